@@ -1,0 +1,1 @@
+"""Whicharm: a self-hosted decision service for A/B tests."""

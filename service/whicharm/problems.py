@@ -1,0 +1,25 @@
+"""Failures that a caller can act on, each with a stable code."""
+
+
+class Problem(Exception):
+    """Becomes an RFC 9457 reply over HTTP, and one line on the command line."""
+
+    def __init__(self, status: int, code: str, detail: str, field: str | None = None) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.code = code
+        self.detail = detail
+        self.field = field
+
+
+def invalid(field: str, complaint: str) -> Problem:
+    return Problem(422, "invalid_field", f"`{field}` {complaint}", field)
+
+
+def unknown_experiment(name: str) -> Problem:
+    return Problem(
+        404,
+        "unknown_experiment",
+        f"No experiment is named {name!r}. Create it with POST /admin/experiments.",
+        "experiment",
+    )
