@@ -1,0 +1,53 @@
+"""Numbers as spreadsheets write them. Each function raises ValueError with the complaint to show."""
+
+import math
+import re
+
+_PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_GROUPED = re.compile(
+    r"(?P<whole>[+-]?[1-9]\d{0,2}(?P<mark>[.,'’\s])(\d{2,3}(?P=mark))*\d{3})(?P<rest>[.,]\d+)?"
+)
+_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
+_TRUTH = {"true": 1.0, "false": 0.0}
+# Spreadsheets separate with semicolons exactly where the comma is their decimal mark.
+_THOUSANDS_MARK = {",": ",", ";": "."}
+
+
+def number(text: str, separator: str) -> float:
+    """Any finite number; TRUE and FALSE are 1 and 0."""
+    if (truth := _TRUTH.get(text.lower())) is not None:
+        return truth
+    if (match := _EITHER_WAY.fullmatch(text)) and (separator, match["mark"]) != (",", "."):
+        raise _ambiguous(match["mark"])
+    return _unambiguous(text)
+
+
+def count(text: str, separator: str) -> float:
+    """A number of events, where three digits after the file's thousands mark are no fraction."""
+    if match := _EITHER_WAY.fullmatch(text):
+        if match["mark"] != _THOUSANDS_MARK.get(separator):
+            raise _ambiguous(match["mark"])
+        text = text.replace(match["mark"], "")
+    value = _unambiguous(text)
+    if value < 0:
+        raise ValueError("is negative")
+    return value
+
+
+def _unambiguous(text: str) -> float:
+    if not _PLAIN.fullmatch(text):
+        match = _GROUPED.fullmatch(text)
+        if not match or match["mark"] in (match["rest"] or ""):
+            raise ValueError("is not a number")
+        text = match["whole"].replace(match["mark"], "") + (match["rest"] or "")
+    value = float(text.replace(",", "."))
+    if not math.isfinite(value):
+        raise ValueError("is too large")
+    return value
+
+
+def _ambiguous(mark: str) -> ValueError:
+    return ValueError(
+        f"is ambiguous: {mark!r} may mark thousands or decimals. "
+        "Save the column without thousands separators, or with another number of decimals"
+    )
