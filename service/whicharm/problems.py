@@ -23,3 +23,17 @@ def unknown_experiment(name: str) -> Problem:
         f"No experiment is named {name!r}. Create it with POST /admin/experiments.",
         "experiment",
     )
+
+
+def unknown_decision() -> Problem:
+    return Problem(
+        404,
+        "unknown_decision",
+        "`decision_id` was not issued by this service, or its experiment has been deleted."
+        " Send it exactly as /choose gave it.",
+        "decision_id",
+    )
+
+
+def unavailable(detail: str) -> Problem:
+    return Problem(503, "unavailable", detail)

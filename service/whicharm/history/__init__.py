@@ -1,0 +1,1 @@
+"""SQL, the record: definitions, trials, rewards and their rollups."""

@@ -1,0 +1,135 @@
+"""Stored experiments and the log of their changes."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, select, update
+
+from whicharm.history import tables
+from whicharm.history.tables import changes, experiments, progress, shards
+from whicharm.model import amendments
+from whicharm.model.clock import to_datetime
+from whicharm.model.definition import Definition
+from whicharm.model.experiment import Experiment, new_token, stamp
+from whicharm.problems import unknown_experiment
+
+
+class Change(Struct):
+    at: datetime
+    action: Literal["created", "updated"]
+    fields: dict[str, Any]
+    key_fingerprint: str | None
+
+
+def where(
+    connection: Connection, *conditions: ColumnElement[bool], limit: int | None = None
+) -> list[Experiment]:
+    query = select(experiments).where(*conditions).order_by(experiments.c.name).limit(limit)
+    return [_experiment(row) for row in connection.execute(query)]
+
+
+def find(connection: Connection, reference: str | int) -> Experiment | None:
+    column = experiments.c.name if isinstance(reference, str) else experiments.c.id
+    return next(iter(where(connection, column == reference)), None)
+
+
+def get(connection: Connection, name: str) -> Experiment:
+    experiment = None if "\0" in name else find(connection, name)
+    if experiment is None:
+        raise unknown_experiment(name)
+    return experiment
+
+
+def page(connection: Connection, state: str | None, text: str, after: str, limit: int) -> list[Experiment]:
+    conditions = [
+        experiments.c.name > after,
+        func.lower(experiments.c.name).contains(text.lower(), autoescape=True),
+    ]
+    if state:
+        conditions.append(experiments.c.state == state)
+    return where(connection, *conditions, limit=limit)
+
+
+def original(connection: Connection, experiment: Experiment) -> Definition:
+    text = connection.execute(
+        select(experiments.c.original).where(experiments.c.id == experiment.id)
+    ).scalar_one()
+    return msgspec.json.decode(text, type=Definition)
+
+
+def stamps(connection: Connection, shard: int) -> dict[str, tuple[int, str]]:
+    """Each experiment's id and stamp, by name."""
+    columns = (experiments.c.name, experiments.c.id, experiments.c.generation, experiments.c.version)
+    rows = connection.execute(select(*columns).where(experiments.c.shard == shard))
+    return {name: (each, stamp(each, generation, version)) for name, each, generation, version in rows}
+
+
+def add(connection: Connection, experiment: Experiment, key_fingerprint: str | None) -> None:
+    row = _row(experiment)
+    connection.execute(insert(experiments), row | {"original": row["definition"]})
+    start = {"experiment_id": experiment.id, "shard": experiment.shard, "trials": 0, "matured_through_ms": 0}
+    connection.execute(insert(progress), start)
+    _log(connection, experiment, experiment.state_since_ms, "created", experiment.definition, key_fingerprint)
+
+
+def replace(
+    connection: Connection, old: Experiment, new: Experiment, at_ms: int, key_fingerprint: str | None
+) -> None:
+    connection.execute(update(experiments).where(experiments.c.id == new.id), _row(new))
+    fields = amendments.differences(old.definition, new.definition)
+    _log(connection, new, at_ms, "updated", fields, key_fingerprint)
+
+
+def remove(connection: Connection, experiment: Experiment) -> None:
+    for table in tables.OF_EXPERIMENT:
+        connection.execute(delete(table).where(table.c.experiment_id == experiment.id))
+    connection.execute(delete(experiments).where(experiments.c.id == experiment.id))
+    revise(connection, experiment.shard)
+
+
+def revise(connection: Connection, shard: int) -> None:
+    """Tells the writer and the workers that the shard's experiments have changed."""
+    connection.execute(update(shards).where(shards.c.shard == shard).values(revision=str(new_token())))
+
+
+def log_of(connection: Connection, experiment: Experiment) -> list[Change]:
+    rows = connection.execute(
+        select(changes).where(changes.c.experiment_id == experiment.id).order_by(changes.c.id)
+    )
+    return [
+        Change(to_datetime(row.at_ms), row.action, msgspec.json.decode(row.fields), row.key_fingerprint)
+        for row in rows
+    ]
+
+
+def _log(
+    connection: Connection,
+    experiment: Experiment,
+    at_ms: int,
+    action: str,
+    fields: Any,
+    fingerprint: str | None,
+) -> None:
+    change = {"at_ms": at_ms, "action": action, "fields": _json(fields), "key_fingerprint": fingerprint}
+    connection.execute(insert(changes), change | {"experiment_id": experiment.id})
+    revise(connection, experiment.shard)
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _row(experiment: Experiment) -> dict[str, Any]:
+    return msgspec.structs.asdict(experiment) | {
+        "name": experiment.name,
+        "shard": experiment.shard,
+        "state": experiment.definition.state,
+        "definition": _json(experiment.definition),
+    }
+
+
+def _experiment(row: Row[Any]) -> Experiment:
+    definition = msgspec.json.decode(row.definition, type=Definition)
+    return Experiment(row.id, row.generation, row.version, definition, row.state_since_ms)

@@ -1,0 +1,65 @@
+"""Everything that can be asked of the history, for routes and commands alike."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from whicharm.history import experiments, export, report
+from whicharm.history.database import Database
+from whicharm.history.report import Regret, Report
+from whicharm.model import validation
+from whicharm.model.clock import Clock
+from whicharm.model.definition import Definition, State
+from whicharm.model.experiment import Experiment
+from whicharm.model.ids import Signer
+
+_Words = Annotated[str, Meta(max_length=128, pattern=validation.TEXT)]
+
+
+class Search(Struct, forbid_unknown_fields=True):
+    state: State | None = None
+    q: _Words = ""
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    cursor: _Words = ""
+
+
+class Listing(Struct):
+    experiments: list[Definition]
+    next: str | None
+
+
+class History:
+    def __init__(self, database: Database, signer: Signer, clock: Clock) -> None:
+        self._database = database
+        self._signer = signer
+        self._clock = clock
+
+    def experiment(self, name: str) -> Experiment:
+        with self._database.reading() as connection:
+            return experiments.get(connection, name)
+
+    def search(self, search: Search) -> Listing:
+        with self._database.reading() as connection:
+            found = experiments.page(connection, search.state, search.q, search.cursor, search.limit + 1)
+        shown = [experiment.definition for experiment in found[: search.limit]]
+        return Listing(shown, shown[-1].name if len(found) > search.limit else None)
+
+    def changes(self, name: str) -> list[experiments.Change]:
+        with self._database.reading() as connection:
+            return experiments.log_of(connection, experiments.get(connection, name))
+
+    def report(self, name: str) -> Report:
+        with self._database.reading() as connection:
+            return report.report(connection, experiments.get(connection, name), self._clock())
+
+    def regret(self, name: str) -> Regret:
+        with self._database.reading() as connection:
+            return report.regret(connection, experiments.get(connection, name))
+
+    def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
+        # Read before the experiment, so that no exported trial has a variant that was added later.
+        through_ms = self._clock()
+        return export.export(
+            self._database, self._signer, self.experiment(name), format, user_ids, through_ms
+        )

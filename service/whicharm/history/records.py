@@ -1,0 +1,93 @@
+"""Reads trials with their rewards, in order of time and a page at a time."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from sqlalchemy import Connection, Select, select, tuple_
+
+from whicharm.history.tables import allocations, rewards, trials
+from whicharm.model.counts import Floats
+from whicharm.model.experiment import Experiment
+from whicharm.model.ids import ASSIGNMENT
+
+PAGE_TRIALS = 2000
+
+Position = tuple[int, int]  # a trial's time and nonce
+START: Position = (-1, 0)
+_LAST_NONCE = 2**63 - 1
+
+
+class Record(NamedTuple):
+    decided_at_ms: int
+    nonce: int
+    variant: int
+    segment: int
+    probability: float
+    allocation_id: int
+    user_id: str | None
+    reward: float | None = None  # in the user's units, and only if it counts
+    rewarded_at_ms: int | None = None
+    late_reward: float | None = None
+
+    @property
+    def position(self) -> Position:
+        return self.decided_at_ms, self.nonce
+
+    @property
+    def assignment(self) -> bytes:
+        return ASSIGNMENT.pack(self.variant, self.segment, self.decided_at_ms, self.nonce, self.probability)
+
+
+def end_of(time_ms: int) -> Position:
+    return time_ms, _LAST_NONCE
+
+
+def page(
+    connection: Connection, experiment: Experiment, after: Position, through_ms: int, limit: int = PAGE_TRIALS
+) -> list[Record]:
+    query = _trials_of(experiment).where(
+        tuple_(trials.c.decided_at_ms, trials.c.nonce) > after, trials.c.decided_at_ms <= through_ms
+    )
+    rows = connection.execute(query.order_by(trials.c.decided_at_ms, trials.c.nonce).limit(limit)).all()
+    if not rows:
+        return []
+    outcomes: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    for _, decided_at_ms, nonce, rewarded_at_ms, reward in connection.execute(
+        select(rewards).where(
+            rewards.c.experiment_id == experiment.id, rewards.c.decided_at_ms.between(rows[0][0], rows[-1][0])
+        )
+    ):
+        late = rewarded_at_ms > decided_at_ms + experiment.window_ms
+        outcomes[decided_at_ms, nonce] = (
+            (None, rewarded_at_ms, reward) if late else (reward, rewarded_at_ms, None)
+        )
+    return [Record(*row, *outcomes.get(row[:2], ())) for row in rows]
+
+
+def pages(
+    connection: Connection, experiment: Experiment, after: Position = START, through_ms: int = _LAST_NONCE
+) -> Iterator[list[Record]]:
+    while found := page(connection, experiment, after, through_ms):
+        yield found
+        after = found[-1].position
+
+
+def of_user(connection: Connection, experiment: Experiment, user_id: str) -> Record | None:
+    row = connection.execute(_trials_of(experiment).where(trials.c.user_id == user_id)).first()
+    return None if row is None else Record(*row)
+
+
+def allocations_of(
+    connection: Connection, experiment: Experiment, records: list[Record]
+) -> dict[int, Floats]:
+    """Each is as long as the list of variants was at its time."""
+    ids = {record.allocation_id for record in records}
+    rows = connection.execute(
+        select(allocations).where(allocations.c.experiment_id == experiment.id, allocations.c.id.in_(ids))
+    )
+    return {row.id: np.frombuffer(row.probabilities, "<f8") for row in rows}
+
+
+def _trials_of(experiment: Experiment) -> Select[*tuple[Any, ...]]:
+    return select(*list(trials.columns)[1:]).where(trials.c.experiment_id == experiment.id)

@@ -1,0 +1,50 @@
+"""Brings a database to the current schema, and gives it its identity."""
+
+import secrets
+from importlib.resources import files
+
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import Connection, insert, select
+
+from whicharm.history import tables
+from whicharm.history.database import Database
+from whicharm.model.experiment import SHARDS
+from whicharm.model.installation import Installation
+from whicharm.problems import Problem
+
+
+def _config() -> Config:
+    config = Config()
+    config.set_main_option("script_location", str(files("whicharm") / "migrations").replace("%", "%%"))
+    return config
+
+
+def is_current(connection: Connection) -> bool:
+    revision = MigrationContext.configure(connection).get_current_revision()
+    scripts = ScriptDirectory.from_config(_config())
+    if revision and revision not in {script.revision for script in scripts.walk_revisions()}:
+        detail = f"The database has schema {revision}, from a later Whicharm. Upgrade this one."
+        raise Problem(409, "newer_schema", detail)
+    return revision == scripts.get_current_head()
+
+
+def migrate(database: Database) -> Installation:
+    with database.writing() as connection:
+        if not is_current(connection):
+            config = _config()
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+        if connection.scalar(select(tables.installation.c.id)) is None:
+            identity = {"one": 1, "id": secrets.token_hex(8), "secret": secrets.token_bytes(32)}
+            connection.execute(insert(tables.installation), identity)
+            rows = [{"shard": shard, "cursor": "start", "revision": "start"} for shard in range(SHARDS)]
+            connection.execute(insert(tables.shards), rows)
+        return installation(connection)
+
+
+def installation(connection: Connection) -> Installation:
+    row = connection.execute(select(tables.installation)).one()
+    return Installation(row.id, row.secret)

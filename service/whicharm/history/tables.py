@@ -1,0 +1,165 @@
+"""The tables. Times are in ms since 1970, UTC; a variant or segment is its place in the definition."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    SmallInteger,
+    Table,
+    Text,
+    text,
+)
+from sqlalchemy.types import TypeEngine
+
+metadata = MetaData()
+
+# SQLite numbers rows by itself only in an INTEGER column.
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _key(name: str, kind: type[TypeEngine[Any]] = BigInteger) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: type[TypeEngine[Any]] = BigInteger) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+installation = Table(
+    "installation",
+    metadata,
+    _key("one", Integer),
+    _required("id", Text),
+    _required("secret", LargeBinary),
+    Column("redis_id", Text),  # the Redis that running nodes use
+    Column("beat_at_ms", BigInteger),  # when one of them last said so
+)
+
+# A row's lock is the right to change that shard's experiments, in SQL and in Redis.
+shards = Table(
+    "shards",
+    metadata,
+    _key("shard", Integer),
+    _required("cursor", Text),  # the last event stored
+    _required("revision", Text),  # changes with any of its experiments
+)
+
+experiments = Table(
+    "experiments",
+    metadata,
+    _key("id"),
+    _required("name", Text),
+    _required("shard", Integer),
+    _required("generation"),
+    _required("version"),
+    _required("state", Text),
+    _required("state_since_ms"),
+    _required("definition", Text),
+    _required("original", Text),
+    Index("experiments_by_name", "name", unique=True),
+    Index("experiments_by_shard", "shard"),
+)
+
+changes = Table(
+    "changes",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    _required("experiment_id"),
+    _required("at_ms"),
+    _required("action", Text),
+    _required("fields", Text),
+    Column("key_fingerprint", Text),
+    Index("changes_by_experiment", "experiment_id"),
+)
+
+allocations = Table(
+    "allocations",
+    metadata,
+    _key("experiment_id"),
+    _key("id"),
+    _required("probabilities", LargeBinary),
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    _key("experiment_id"),
+    _key("decided_at_ms"),
+    _key("nonce"),
+    _required("variant", SmallInteger),
+    _required("segment", SmallInteger),
+    _required("probability", Double),
+    _required("allocation_id"),
+    Column("user_id", Text),
+    Index(
+        "trials_by_user",
+        "user_id",
+        "experiment_id",
+        unique=True,
+        sqlite_where=text("user_id IS NOT NULL"),
+        postgresql_where=text("user_id IS NOT NULL"),
+    ),
+    sqlite_with_rowid=False,
+)
+
+# Late rewards too: whether one counts follows from its time and the window.
+rewards = Table(
+    "rewards",
+    metadata,
+    _key("experiment_id"),
+    _key("decided_at_ms"),
+    _key("nonce"),
+    _required("rewarded_at_ms"),
+    _required("reward", Double),
+    ForeignKeyConstraint(
+        ["experiment_id", "decided_at_ms", "nonce"],
+        [trials.c.experiment_id, trials.c.decided_at_ms, trials.c.nonce],
+        name="rewards_of_trials",
+    ),
+    sqlite_with_rowid=False,
+)
+
+# The rest are rollups of trials and rewards, changed in the same transaction as those.
+totals = Table(
+    "totals",
+    metadata,
+    _key("experiment_id"),
+    _key("segment", SmallInteger),
+    _key("variant", SmallInteger),
+    _required("trials"),
+    _required("rewarded"),
+    _required("successes", Double),
+    _required("squares", Double),
+    _required("late"),
+    _required("expired"),  # matured with no reward
+)
+
+progress = Table(
+    "progress",
+    metadata,
+    _key("experiment_id"),
+    _required("shard", Integer),
+    _required("trials"),
+    _required("matured_through_ms"),  # trials decided up to this time have matured
+    Column("due_at_ms", BigInteger),  # when the next one will
+    Index("progress_by_due", "due_at_ms"),
+)
+
+curve = Table(
+    "curve",
+    metadata,
+    _key("experiment_id"),
+    _key("trials"),
+    _required("at_ms"),
+    _required("variant_trials", LargeBinary),
+)
+
+# All that belongs to one experiment, in an order that can be deleted.
+OF_EXPERIMENT = (rewards, trials, allocations, curve, totals, progress, changes)

@@ -1,0 +1,1 @@
+"""Redis, the working copy: choosing, rewarding, and the events they leave."""

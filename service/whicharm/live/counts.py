@@ -1,0 +1,36 @@
+"""An experiment's counts, to and from the fields of its Redis hash."""
+
+import struct
+from dataclasses import astuple
+
+import numpy as np
+
+from whicharm.live import keys
+from whicharm.live.store import Argument, Store
+from whicharm.model.counts import Counts
+from whicharm.model.experiment import Experiment
+
+_FIELD = struct.Struct(">cHB")  # which count, variant, segment
+_LETTERS = (b"T", b"R", b"S", b"Q")  # in the order of Counts
+
+
+def decode(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
+    counts = Counts.empty(experiment)
+    arrays = dict(zip(_LETTERS, vars(counts).values(), strict=True))
+    for field, value in fields.items():
+        if field[:1] in arrays:
+            letter, variant, segment = _FIELD.unpack(field)
+            arrays[letter][segment, variant] = float(value)
+    return counts
+
+
+def encode(counts: Counts) -> list[Argument]:
+    words: list[Argument] = ["trials", int(counts.trials.sum())]
+    for letter, array in zip(_LETTERS, astuple(counts), strict=True):
+        for segment, variant in np.argwhere(array):
+            words += [_FIELD.pack(letter, variant, segment), f"{array[segment, variant]:.17g}"]
+    return words
+
+
+def read(store: Store, experiment: Experiment) -> Counts:
+    return decode(experiment, store.command("HGETALL", keys.of_experiment(experiment.id).counts))

@@ -1,0 +1,43 @@
+"""Every Redis key. All keys of a shard, and so of an experiment, share one hash tag."""
+
+import itertools
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+
+from whicharm.model.experiment import SHARDS, shard_of_id
+
+REDIS_ID = b"whicharm:redis-id"
+
+
+class ShardKeys(NamedTuple):
+    status: bytes  # hash: installation, cursor, revision, ready
+    stamps: bytes  # hash: name to stamp, which is empty while the experiment is suspended
+    experiments: bytes  # hash: id to the experiment as JSON
+    events: bytes  # stream
+
+
+class ExperimentKeys(NamedTuple):
+    counts: bytes  # hash: trials, revision, and a letter + variant + segment for each count
+    users: bytes  # hash: user hash to assignment
+    marks: bytes  # sorted set: the nonces of rewarded trials, by when they may be forgotten
+
+
+@cache
+def _prefix(shard: int) -> str:
+    """Picks the tag so that the shards spread evenly over a Cluster's slots."""
+    tags = (f"{shard}.{attempt}" for attempt in itertools.count())
+    tag = next(tag for tag in tags if key_slot(tag.encode()) * SHARDS // REDIS_CLUSTER_HASH_SLOTS == shard)
+    return f"whicharm:{{{tag}}}:"
+
+
+@cache
+def of_shard(shard: int) -> ShardKeys:
+    return ShardKeys(*(f"{_prefix(shard)}{name}".encode() for name in ShardKeys._fields))
+
+
+@lru_cache(maxsize=16_384)
+def of_experiment(experiment_id: int) -> ExperimentKeys:
+    prefix = f"{_prefix(shard_of_id(experiment_id))}{experiment_id}:"
+    return ExperimentKeys(*(f"{prefix}{name}".encode() for name in ExperimentKeys._fields))

@@ -1,0 +1,34 @@
+-- Counts the trials of one experiment's batch, and logs them.
+-- KEYS: stamps, events, counts, users
+-- ARGV: name, stamp, trials at which the epoch ends, revision it needs ('' for any), token, event,
+--       then a user hash ('' for none) and an assignment for each trial
+-- Reply: 'changed'; {'stale', counts}; or {'ok', {each user's earlier assignment, or ''}}
+local stamps, events, counts, users = unpack(KEYS)
+if redis.call('HGET', stamps, ARGV[1]) ~= ARGV[2] then return {'changed'} end
+
+if ARGV[3] ~= '' then
+  local now = redis.call('HMGET', counts, 'trials', 'revision')
+  if tonumber(now[1] or 0) >= tonumber(ARGV[3]) or (ARGV[4] ~= '' and ARGV[4] ~= (now[2] or '0')) then
+    return {'stale', redis.call('HGETALL', counts)}
+  end
+end
+
+local earlier, note, added, total = {}, {}, {}, 0
+for i = 7, #ARGV, 2 do
+  local user, assignment, n = ARGV[i], ARGV[i + 1], #note + 1
+  if user == '' or redis.call('HSETNX', users, user, assignment) == 1 then
+    local cell = string.sub(assignment, 1, 3)
+    added[cell], total = (added[cell] or 0) + 1, total + 1
+    earlier[n], note[n] = '', 'n'
+  else
+    earlier[n], note[n] = redis.call('HGET', users, user), 's'
+  end
+end
+
+if total > 0 then
+  redis.call('XADD', events, '*', 'token', ARGV[5], 'event', ARGV[6], 'note', table.concat(note))
+  for cell, trials in pairs(added) do redis.call('HINCRBY', counts, 'T' .. cell, trials) end
+  redis.call('HINCRBY', counts, 'trials', total)
+  redis.call('HINCRBY', counts, 'revision', 1)
+end
+return {'ok', earlier}

@@ -1,0 +1,75 @@
+"""A shard as the writer sees it: its status, its stream, and the stamps it holds."""
+
+from typing import NamedTuple
+
+from whicharm.live import keys
+from whicharm.live.store import Store
+from whicharm.model.events import Entry
+from whicharm.model.installation import Installation
+
+_PAGE_ENTRIES = 64
+
+
+class Status(NamedTuple):
+    installation: str
+    cursor: str
+    revision: str
+    backlog: int
+
+
+class Shard:
+    def __init__(self, store: Store, installation: Installation, number: int) -> None:
+        self._store = store
+        self._installation = installation
+        self._keys = keys.of_shard(number)
+
+    def peek(self) -> Status:
+        *texts, backlog = self._store.run("peek", (self._keys.status, self._keys.events))
+        installation, cursor, revision = (text.decode() for text in texts)
+        return Status(installation, cursor, revision, backlog)
+
+    def can_count(self) -> bool:
+        return bool(self._store.run("probe", (self._keys.status,)))
+
+    def advance(self, cursor: str, *, or_close: bool) -> str:
+        """Drops the events that the history holds, and gives the shard's revision."""
+        revision: bytes = self._store.run(
+            "advance",
+            (self._keys.status, self._keys.stamps, self._keys.events),
+            (self._installation.id, cursor, int(or_close)),
+        )
+        return revision.decode()
+
+    def read(self, max_bytes: int) -> tuple[list[Entry], bool]:
+        """The oldest entries, and whether they are all."""
+        entries: list[Entry] = []
+        start, size = b"-", 0
+        while size < max_bytes:
+            page = self._store.command("XRANGE", self._keys.events, start, "+", "COUNT", _PAGE_ENTRIES)
+            for entry_id, fields in page:
+                cursor = b"%s %s" % (entry_id, fields[b"token"])
+                entries.append(Entry(cursor.decode(), fields[b"event"], fields[b"note"]))
+                start, size = b"(" + entry_id, size + len(fields[b"event"]) + len(fields[b"note"])
+            if len(page) < _PAGE_ENTRIES:
+                return entries, True
+        return entries, False
+
+    def is_open(self) -> bool:
+        return bool(self._store.command("HEXISTS", self._keys.status, "ready"))
+
+    def open(self, revision: str) -> bool:
+        return bool(self._store.run("open", (self._keys.status,), (revision,)))
+
+    def stamps(self) -> dict[str, str]:
+        stamps = self._store.command("HGETALL", self._keys.stamps)
+        return {name.decode(): stamp.decode() for name, stamp in stamps.items()}
+
+    def keep_only(self, experiments: dict[str, int]) -> None:
+        """Removes all trace of any experiment but these, given by name and id."""
+        for name, stamp in self.stamps().items():
+            if name not in experiments or (stamp and not stamp.startswith(f"{experiments[name]}:")):
+                self._store.command("HDEL", self._keys.stamps, name)
+        held = {int(each) for each in self._store.command("HKEYS", self._keys.experiments)}
+        for experiment_id in held - set(experiments.values()):
+            self._store.command("UNLINK", *keys.of_experiment(experiment_id))
+            self._store.command("HDEL", self._keys.experiments, experiment_id)

@@ -1,0 +1,1 @@
+"""What experiments, decisions and events are, and their rules. No I/O."""

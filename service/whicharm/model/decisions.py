@@ -1,0 +1,52 @@
+"""What callers send to /choose and /reward, and what they get back."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from whicharm.model import validation
+from whicharm.model.definition import Label
+from whicharm.problems import invalid
+
+MAX_BATCH = 1000
+MAX_USER_ID = 256
+
+Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
+Reason = Literal["policy", "sticky", "forced", "paused", "winner", "unavailable"]
+Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
+
+
+def as_text(identifier: str | int | None, field: str) -> str | None:
+    if not isinstance(identifier, int):
+        return identifier
+    if abs(identifier) >= 10 ** (MAX_USER_ID - 1):
+        raise invalid(field, f"must be at most {MAX_USER_ID} characters long.")
+    return str(identifier)
+
+
+class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
+    experiment: Text
+    user_id: Text | int | None = None
+    force: Label | None = None
+
+
+class Decision(Struct, gc=False):
+    decision_id: str
+    experiment: str
+    variant: str
+    payload: Any
+    probability: float | None
+    reason: Reason
+    counted: bool
+
+
+class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
+    decision_id: Text | None = None
+    experiment: Text | None = None
+    user_id: Text | int | None = None
+    reward: float | bool | UnsetType = UNSET
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    status: Status
+    message: str | None = None

@@ -1,0 +1,125 @@
+"""An experiment's definition: its fields, defaults and rules."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from whicharm.model import validation
+from whicharm.policies import Policy, PolicyName
+from whicharm.problems import invalid
+
+DAY_SECONDS = 86_400
+MAX_VARIANTS = 1000
+MAX_PAYLOAD_BYTES = 16 * 1024
+
+Label = Annotated[str, Meta(min_length=1, max_length=300, pattern=validation.LABEL)]
+# The bound keeps sums and squares of rewards finite.
+Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
+Pseudocount = Annotated[float, Meta(ge=0.01, le=1e9)]
+State = Literal["running", "paused", "concluded", "archived"]
+
+
+class Prior(Struct, frozen=True, forbid_unknown_fields=True):
+    alpha: Pseudocount
+    beta: Pseudocount
+
+
+class Variant(Struct, frozen=True, forbid_unknown_fields=True):
+    name: Label
+    payload: Any = None
+    prior: Prior | None = None
+    enabled: bool = True
+
+
+class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    name: Annotated[str, Meta(pattern=validation.NAME)]
+    state: State = "running"
+    winner: Label | None = None
+    description: Annotated[str, Meta(max_length=10_000, pattern=validation.TEXT)] = ""
+    window_seconds: Annotated[int, Meta(ge=1, le=90 * DAY_SECONDS)] = 7 * DAY_SECONDS
+    reward_range: tuple[Amount, Amount] = (0.0, 1.0)
+    simulated: bool = False
+
+
+class Definition(_Fields, frozen=True, kw_only=True):
+    """The full form, with defaults filled in."""
+
+    variants: tuple[Variant, ...]
+    policy: Policy
+    missing_reward: Amount
+
+
+class Draft(_Fields, frozen=True, kw_only=True):
+    """The form that callers write, with its short cuts."""
+
+    variants: Annotated[list[Label | Variant], Meta(min_length=2, max_length=MAX_VARIANTS)]
+    policy: PolicyName | Policy = "tuned_thompson"
+    missing_reward: Amount | None = None
+
+
+def define(body: Any) -> Definition:
+    draft = validation.convert(body, Draft)
+    filled = {
+        "variants": tuple(Variant(each) if isinstance(each, str) else each for each in draft.variants),
+        "policy": _policy(draft.policy),
+        "missing_reward": _missing_reward(draft),
+    }
+    definition = Definition(**{**msgspec.structs.asdict(draft), **filled})
+    _check_variants(definition.variants)
+    _check_winner(definition)
+    return definition
+
+
+def canonical(value: Any) -> bytes:
+    """For comparing as JSON does: key order is nothing, and `true` is not 1."""
+    return msgspec.json.encode(value, order="sorted")
+
+
+def same_setup(one: Definition, other: Definition) -> bool:
+    """Whether two definitions agree, whatever state each is in."""
+    return canonical(msgspec.structs.replace(one, state=other.state, winner=other.winner)) == canonical(other)
+
+
+def _policy(policy: PolicyName | Policy) -> Policy:
+    try:
+        return policy if isinstance(policy, Policy) else Policy(policy)
+    except ValueError as error:
+        raise invalid("policy", f"is wrong: {error}") from None
+
+
+def _missing_reward(draft: Draft) -> float:
+    low, high = draft.reward_range
+    if high - low < 1e-9:
+        raise invalid("reward_range", "must be [low, high], with low below high by 1e-9 at least.")
+    missing = draft.missing_reward or 0.0
+    if low <= missing <= high:
+        return missing
+    if draft.missing_reward is None:
+        raise invalid("missing_reward", "is required, since `reward_range` leaves 0 out.")
+    raise invalid("missing_reward", f"must lie in `reward_range`, from {low:g} to {high:g}.")
+
+
+def _check_variants(variants: tuple[Variant, ...]) -> None:
+    name, uses = Counter(variant.name for variant in variants).most_common(1)[0]
+    if uses > 1:
+        raise invalid("variants", f"names {name!r} more than once. Give each variant its own name.")
+    if not any(variant.enabled for variant in variants):
+        raise invalid("variants", "needs one enabled variant at least. To stop the experiment, pause it.")
+    for position, variant in enumerate(variants):
+        field, payload = f"variants[{position}].payload", msgspec.json.encode(variant.payload)
+        if len(payload) > MAX_PAYLOAD_BYTES:
+            raise invalid(field, f"is {len(payload):,} bytes as JSON; the limit is {MAX_PAYLOAD_BYTES:,}.")
+        if rb"\u0000" in payload.replace(b"\\\\", b""):
+            raise invalid(field, "must not hold NUL characters.")
+
+
+def _check_winner(definition: Definition) -> None:
+    if definition.winner is None:
+        if definition.state == "concluded":
+            raise invalid("winner", "is required to conclude an experiment.")
+    elif definition.state in ("running", "paused"):
+        raise invalid("winner", 'goes with `"state": "concluded"`.')
+    elif not any(each.name == definition.winner and each.enabled for each in definition.variants):
+        raise invalid("winner", f"must be an enabled variant; {definition.winner!r} is not.")

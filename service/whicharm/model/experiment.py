@@ -1,0 +1,105 @@
+"""A stored experiment: its definition, its identity, and what follows from them."""
+
+import secrets
+import zlib
+from functools import cached_property
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from whicharm.model.definition import Definition
+
+# Experiments share this many event streams, so an idle one costs the writer nothing.
+# Stored ids depend on the number.
+SHARDS = 16
+
+
+def shard_of_name(name: str) -> int:
+    return zlib.crc32(name.encode()) % SHARDS
+
+
+def shard_of_id(experiment_id: int) -> int:
+    return experiment_id % SHARDS
+
+
+def new_token() -> int:
+    """Random rather than counted, since a counter repeats once a backup is restored."""
+    return secrets.randbits(47)
+
+
+def new_id(name: str) -> int:
+    return new_token() // SHARDS * SHARDS + shard_of_name(name)
+
+
+def stamp(experiment_id: int, generation: int, version: int) -> str:
+    return f"{experiment_id}:{generation}:{version}"
+
+
+class Experiment(Struct, dict=True):
+    """Never changed in place. Variants are only ever appended, so a position names one for good."""
+
+    id: int
+    generation: int  # changes when Redis must load the counts again
+    version: int  # changes with the definition
+    definition: Definition
+    state_since_ms: int
+
+    @cached_property
+    def name(self) -> str:
+        return self.definition.name
+
+    @cached_property
+    def shard(self) -> int:
+        return shard_of_id(self.id)
+
+    @cached_property
+    def stamp(self) -> str:
+        return stamp(self.id, self.generation, self.version)
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {variant.name: position for position, variant in enumerate(self.definition.variants)}
+
+    @cached_property
+    def enabled(self) -> NDArray[np.bool_]:
+        return np.array([variant.enabled for variant in self.definition.variants])
+
+    @cached_property
+    def priors(self) -> NDArray[np.float64]:
+        priors = [variant.prior for variant in self.definition.variants]
+        return np.array([(prior.alpha, prior.beta) if prior else (np.nan, np.nan) for prior in priors])
+
+    @cached_property
+    def control(self) -> int:
+        return int(self.enabled.argmax())
+
+    @cached_property
+    def default(self) -> int:
+        """What is served when nothing is drawn: the winner, or else the control."""
+        winner = self.definition.winner
+        return self.control if winner is None else self.positions[winner]
+
+    @cached_property
+    def window_ms(self) -> int:
+        return self.definition.window_seconds * 1000
+
+    @cached_property
+    def mark_ms(self) -> int:
+        """How long a decision is known as rewarded: past its window, since nodes' clocks differ."""
+        return self.window_ms + min(self.window_ms, 60_000)
+
+    @cached_property
+    def span(self) -> float:
+        low, high = self.definition.reward_range
+        return high - low
+
+    @cached_property
+    def missing(self) -> float:
+        return self.rescale(self.definition.missing_reward)
+
+    def rescale(self, reward: float) -> float:
+        return (reward - self.definition.reward_range[0]) / self.span
+
+    def in_units(self, rescaled: float) -> float:
+        return self.definition.reward_range[0] + float(rescaled) * self.span

@@ -1,0 +1,51 @@
+"""Signed decision ids, and the keyed hash that stands for a user in Redis."""
+
+import hashlib
+import hmac
+import struct
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+
+from whicharm.problems import unknown_decision
+
+# The first letter of an id is its format version.
+FORMAT = "a"
+
+# Variant, segment, time in ms and nonce: all that a reward needs to know of its trial.
+# The Lua scripts read these bytes by position.
+TRIAL = struct.Struct(">HBqq")
+# What Redis keeps for a sticky user: the trial and its probability.
+ASSIGNMENT = struct.Struct(">HBqqd")
+NOT_A_TRIAL = TRIAL.pack(0xFFFF, 0, 0, 0)
+
+_EXPERIMENT_BYTES = 8
+_SIGNATURE_BYTES = 12
+
+
+class Signer:
+    def __init__(self, secret: bytes) -> None:
+        self._signature = hashlib.blake2s(key=secret, digest_size=_SIGNATURE_BYTES, person=b"decision")
+        self._user = hashlib.blake2s(key=secret, digest_size=16, person=b"user")
+
+    def decision_id(self, experiment_id: int, trial: bytes) -> str:
+        body = experiment_id.to_bytes(_EXPERIMENT_BYTES) + trial
+        signature = self._signature.copy()
+        signature.update(body)
+        return FORMAT + urlsafe_b64encode(body + signature.digest()).decode()
+
+    def read(self, decision_id: str) -> tuple[int, bytes]:
+        """The experiment's id and the trial."""
+        try:
+            raw = urlsafe_b64decode(decision_id[1:])
+        except ValueError:
+            raise unknown_decision() from None
+        experiment_id = int.from_bytes(raw[:_EXPERIMENT_BYTES])
+        trial = raw[_EXPERIMENT_BYTES:-_SIGNATURE_BYTES]
+        # Comparing whole ids also refuses other spellings of the same bytes.
+        if not hmac.compare_digest(self.decision_id(experiment_id, trial).encode(), decision_id.encode()):
+            raise unknown_decision()
+        return experiment_id, trial
+
+    def user_hash(self, user_id: str) -> bytes:
+        digest = self._user.copy()
+        digest.update(user_id.encode())
+        return digest.digest()

@@ -1,0 +1,74 @@
+"""Turns a request body into a typed value, or into a Problem that names the field."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from whicharm.problems import Problem, invalid
+
+T = TypeVar("T")
+
+MAX_DEPTH = 32
+
+# `$` alone would let a final newline through.
+NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$(?!\n)"
+LABEL = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
+TEXT = r"^[^\x00]*$"
+
+_PATTERN_IN_WORDS = {
+    NAME: "1 to 128 letters, digits, dots, underscores or hyphens, starting with a letter or digit",
+    LABEL: "text without control characters",
+    TEXT: "text without NUL characters",
+}
+
+
+def parse(body: bytes) -> Any:
+    try:
+        value = msgspec.json.decode(body)
+    except msgspec.ValidationError as error:
+        raise _explain(error) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        detail = f"The body is not valid JSON in UTF-8 (NaN and lone surrogates are not): {error}."
+        raise Problem(400, "invalid_json", detail) from None
+    except RecursionError:
+        raise _too_deep() from None
+    _check_depth(value)
+    return value
+
+
+def convert(value: Any, kind: type[T], *, from_text: bool = False) -> T:
+    try:
+        return msgspec.convert(value, kind, strict=not from_text)
+    except msgspec.ValidationError as error:
+        raise _explain(error) from None
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    raise _too_deep()
+
+
+def _too_deep() -> Problem:
+    return Problem(422, "too_deep", f"The body nests more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def _explain(error: msgspec.ValidationError) -> Problem:
+    message, at, path = str(error).rpartition(" - at `$")
+    if not at:
+        message, path = path, ""
+    field = path.removesuffix("`").removeprefix(".")
+    if found := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", message, re.DOTALL):
+        field = f"{field}.{found[2][:100]}".removeprefix(".")
+        if found[1] == "missing required":
+            return invalid(field, "is required.")
+        return Problem(422, "unknown_field", f"`{field}` is not a known field. Check or remove it.", field)
+    for pattern, words in _PATTERN_IN_WORDS.items():
+        if repr(pattern) in message:
+            return invalid(field, f"must be {words}.")
+    return invalid(field or "body", f"is wrong: {message[:1].lower()}{message[1:300]}.")

@@ -1,0 +1,100 @@
+"""The one place where the parts are put together."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from random import Random
+
+from flask import Flask
+from sqlalchemy import make_url
+from whicharm.runtime.settings import Settings
+
+from whicharm.history import schema
+from whicharm.history.database import Database
+from whicharm.history.reader import History
+from whicharm.live.catalogue import Catalogue
+from whicharm.live.choosing import Chooser
+from whicharm.live.rewarding import Rewarder
+from whicharm.live.store import Store, Unavailable, connect
+from whicharm.model.clock import Clock, wall_clock
+from whicharm.model.ids import Signer
+from whicharm.model.installation import Installation
+from whicharm.problems import Problem, unavailable
+from whicharm.sync.admin import Admin
+from whicharm.sync.pairing import Pairing
+from whicharm.sync.shards import Shards
+from whicharm.sync.writer import Writer
+from whicharm.web import app
+from whicharm.web.auth import Keys
+from whicharm.web.services import Services
+
+
+class Parts:
+    """One process's view of the service. Make it after any fork: it holds connections and a generator."""
+
+    def __init__(
+        self,
+        database: Database,
+        store: Store,
+        installation: Installation,
+        clock: Clock = wall_clock,
+        random: Random | None = None,
+    ) -> None:
+        signer, random = Signer(installation.secret), random or Random()
+        self.database = database
+        self.store = store
+        self.installation = installation
+        self.catalogue = Catalogue(store)
+        self.shards = Shards(database, store, installation, clock)
+        self.pairing = Pairing(database, store, self.shards, installation, clock)
+        self.writer = Writer(database, self.shards, self.pairing, clock)
+        self.chooser = Chooser(store, self.catalogue, signer, clock, random)
+        self.rewarder = Rewarder(store, self.catalogue, signer, clock, random)
+        self.admin = Admin(database, store, self.shards, signer, clock)
+        self.history = History(database, signer, clock)
+
+    def app(self, keys: Keys) -> Flask:
+        return app.create(Services(keys, self.chooser, self.rewarder, self.admin, self.history, self.shards))
+
+
+@contextmanager
+def connected(
+    settings: Settings, redis_url: str, installation: Installation | None = None
+) -> Iterator[Parts]:
+    """Migrates the database first, unless it is known to be ready."""
+    with closing(Database(settings.database_url)) as database, closing(connect(redis_url)) as store:
+        try:
+            yield Parts(database, store, installation or schema.migrate(database))
+        except Unavailable as error:
+            raise unavailable(f"Redis is not available: {error}") from error
+
+
+def prepare(settings: Settings, redis_url: str) -> Installation:
+    with connected(settings, redis_url) as parts:
+        parts.pairing.join()
+        parts.writer.round()
+        return parts.installation
+
+
+def create_app(settings: Settings, redis_url: str, installation: Installation, keys: Keys) -> Flask:
+    return Parts(Database(settings.database_url), connect(redis_url), installation).app(keys)
+
+
+def run_writer(settings: Settings, redis_url: str, installation: Installation, stop: threading.Event) -> None:
+    with connected(settings, redis_url, installation) as parts:
+        parts.writer.run(stop)
+
+
+def open_history(settings: Settings) -> History:
+    url = make_url(settings.database_url)
+    if url.get_backend_name() == "sqlite" and not Path(url.database or "").is_file():
+        detail = f"There is no history at {url.database}. Point --data-dir at the folder that `serve` uses."
+        raise Problem(404, "no_history", detail)
+    database = Database(settings.database_url)
+    with database.reading() as connection:
+        if not schema.is_current(connection):
+            raise Problem(
+                409, "old_schema", "The database is not at this version's schema. Run `whicharm serve`."
+            )
+        return History(database, Signer(schema.installation(connection).secret), wall_clock)

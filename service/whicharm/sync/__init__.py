@@ -1,0 +1,1 @@
+"""What keeps Redis and SQL in step: events go one way, definitions the other."""

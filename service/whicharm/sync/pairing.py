@@ -1,0 +1,78 @@
+"""Keeps one Redis to one database. With two of either, users would be enrolled twice."""
+
+import secrets
+import time
+
+from sqlalchemy import Connection, select, update
+
+from whicharm.history.database import Database
+from whicharm.history.tables import installation as row
+from whicharm.live import keys
+from whicharm.live.store import Store
+from whicharm.model.clock import Clock
+from whicharm.model.installation import Installation
+from whicharm.problems import Problem
+from whicharm.sync.shards import Shards
+
+_BEAT_MS = 2000
+_SILENCE_MS = 3 * _BEAT_MS
+
+
+class Pairing:
+    def __init__(
+        self, database: Database, store: Store, shards: Shards, installation: Installation, clock: Clock
+    ) -> None:
+        self._database = database
+        self._store = store
+        self._shards = shards
+        self._installation = installation
+        self._clock = clock
+        self._beat_at_ms = 0
+
+    def join(self) -> None:
+        if any(shard.peek().installation not in ("", self._installation.id) for shard in self._shards.live):
+            raise Problem(
+                409,
+                "foreign_redis",
+                "This Redis belongs to another database. Give every node the same WHICHARM_DATABASE_URL,"
+                " or give this one a Redis of its own.",
+            )
+        # An empty Redis may be a lost one or the wrong one. Only a node still using another tells them apart.
+        beats: set[int] = set()
+        while (beat_at_ms := self._claim()) is not None:
+            beats.add(beat_at_ms)
+            if len(beats) > 1:
+                raise Problem(
+                    409,
+                    "second_redis",
+                    "A running node uses this database with another Redis, or with its private one."
+                    " Give every node the same WHICHARM_REDIS_URL.",
+                )
+            time.sleep(0.2)
+
+    def beat(self) -> None:
+        if abs(self._clock() - self._beat_at_ms) >= _BEAT_MS:
+            with self._database.writing() as connection:
+                self._sign(connection, self._redis_id())
+
+    def leave(self) -> None:
+        with self._database.writing() as connection:
+            connection.execute(update(row).values(beat_at_ms=None))
+
+    def _claim(self) -> int | None:
+        """Gives the time of the other Redis's last beat, if that stands in the way."""
+        with self._database.writing() as connection:
+            held, mine = connection.execute(select(row).with_for_update()).one(), self._redis_id()
+            if held.redis_id != mine and abs(self._clock() - (held.beat_at_ms or 0)) < _SILENCE_MS:
+                return int(held.beat_at_ms)
+            self._sign(connection, mine)
+            return None
+
+    def _sign(self, connection: Connection, redis_id: str) -> None:
+        self._beat_at_ms = self._clock()
+        connection.execute(update(row).values(redis_id=redis_id, beat_at_ms=self._beat_at_ms))
+
+    def _redis_id(self) -> str:
+        while (held := self._store.command("GET", keys.REDIS_ID)) is None:
+            self._store.command("SET", keys.REDIS_ID, secrets.token_hex(8), "NX")
+        return str(held.decode())

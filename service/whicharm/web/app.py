@@ -1,0 +1,47 @@
+"""The Flask application."""
+
+from flask import Flask, Response
+from werkzeug.routing import BaseConverter
+
+from whicharm.problems import unavailable
+from whicharm.web import admin_routes, decision_routes
+from whicharm.web.replies import handle_errors, reply
+from whicharm.web.services import Services
+
+# A decision shared through a cache by many visitors would ruin the counts.
+STANDING_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+class _Text(BaseConverter):
+    """The rest of the path, whatever it holds: a user id can have slashes and line breaks."""
+
+    regex = r"[\s\S]+"
+    part_isolating = False
+
+
+def create(services: Services) -> Flask:
+    app = Flask(__name__, static_folder=None)
+    app.config["PROVIDE_AUTOMATIC_OPTIONS"] = False
+    app.url_map.merge_slashes = False
+    app.url_map.converters["text"] = _Text
+    handle_errors(app)
+    app.register_blueprint(decision_routes.blueprint(services))
+    app.register_blueprint(admin_routes.blueprint(services))
+
+    @app.get("/healthz")
+    def alive() -> Response:
+        return reply({"status": "ok"})
+
+    @app.get("/readyz")
+    def ready() -> Response:
+        if not all(shard.can_count() for shard in services.shards.live):
+            raise unavailable("Redis is being loaded from the history.")
+        return reply({"status": "ok"})
+
+    @app.after_request
+    def add_headers(response: Response) -> Response:
+        for name, value in STANDING_HEADERS.items():
+            response.headers.setdefault(name, value)
+        return response
+
+    return app

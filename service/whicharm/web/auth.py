@@ -1,0 +1,49 @@
+"""Keys and what each may do."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from whicharm.problems import Problem
+
+Role = Literal["admin", "viewer", "client"]
+
+
+class Caller(NamedTuple):
+    role: Role
+    fingerprint: str
+
+
+@dataclass(frozen=True, repr=False)
+class Keys:
+    admin: tuple[str, ...]
+    viewer: tuple[str, ...]
+    client: tuple[str, ...]
+
+    @cached_property
+    def _callers(self) -> dict[str, Caller]:
+        by_role: dict[Role, tuple[str, ...]] = {
+            "client": self.client,
+            "viewer": self.viewer,
+            "admin": self.admin,
+        }
+        return {
+            _digest(key): Caller(role, _digest(key)[:12]) for role, keys in by_role.items() for key in keys
+        }
+
+    def authorise(self, authorization: str, needed: Role) -> Caller:
+        scheme, _, key = authorization.partition(" ")
+        # Looked up by digest, so that the time taken says nothing of a key.
+        caller = self._callers.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
+        if caller is None:
+            raise Problem(401, "unauthorized", "Send a valid key, as `Authorization: Bearer KEY`.")
+        if caller.role not in (needed, "admin"):
+            raise Problem(
+                403, "forbidden", f"This call needs the {needed} role; the key has the {caller.role} role."
+            )
+        return caller
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()

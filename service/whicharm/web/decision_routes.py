@@ -1,0 +1,68 @@
+"""/choose and /reward. A single call is a batch of one."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
+
+from flask import Blueprint, Response, request
+from msgspec import Meta, Struct
+
+from whicharm.model import validation
+from whicharm.model.decisions import MAX_BATCH, ChooseRequest, RewardRequest
+from whicharm.problems import Problem
+from whicharm.web import inputs
+from whicharm.web.replies import describe, reply
+from whicharm.web.services import Services
+
+Request = TypeVar("Request")
+Core = Callable[[Sequence[Request | Problem]], Sequence[object]]
+
+
+class _Batch(Struct, forbid_unknown_fields=True):
+    requests: Annotated[list[Any], Meta(max_length=MAX_BATCH)]
+
+
+def blueprint(services: Services) -> Blueprint:
+    routes = Blueprint("decisions", __name__)
+
+    @routes.before_request
+    def authorise() -> None:
+        services.keys.authorise(request.headers.get("Authorization", ""), "client")
+
+    @routes.post("/choose")
+    def choose() -> Response:
+        return _one(ChooseRequest, services.chooser.choose)
+
+    @routes.post("/choose/batch")
+    def choose_batch() -> Response:
+        return _many(ChooseRequest, services.chooser.choose)
+
+    @routes.post("/reward")
+    def reward() -> Response:
+        return _one(RewardRequest, services.rewarder.reward)
+
+    @routes.post("/reward/batch")
+    def reward_batch() -> Response:
+        return _many(RewardRequest, services.rewarder.reward)
+
+    return routes
+
+
+def _one(kind: type[Request], core: Core[Request]) -> Response:
+    (answer,) = core([validation.convert(inputs.body(), kind)])
+    if isinstance(answer, Problem):
+        raise answer
+    return reply(answer)
+
+
+def _many(kind: type[Request], core: Core[Request]) -> Response:
+    answers = core([_item(each, kind) for each in validation.convert(inputs.body(), _Batch).requests])
+    return reply(
+        {"results": [{"error": describe(each)} if isinstance(each, Problem) else each for each in answers]}
+    )
+
+
+def _item(value: Any, kind: type[Request]) -> Request | Problem:
+    try:
+        return validation.convert(value, kind)
+    except Problem as problem:
+        return problem

@@ -1,0 +1,35 @@
+"""Reads a request's body and query within their limits."""
+
+from typing import Any, TypeVar
+
+from flask import request
+from werkzeug.exceptions import RequestEntityTooLarge
+
+from whicharm.model import validation
+from whicharm.problems import Problem
+
+T = TypeVar("T")
+
+MIB = 1024 * 1024
+MAX_BODY_BYTES = MIB
+MAX_ADMIN_BODY_BYTES = 16 * MIB
+
+
+def body(limit_bytes: int = MAX_BODY_BYTES) -> Any:
+    """JSON, whatever the Content-Type says."""
+    too_large = Problem(
+        413, "body_too_large", f"The body is over {limit_bytes // MIB} MiB. Send less at once."
+    )
+    # One byte more, because a chunked body is cut at this length without a word.
+    request.max_content_length = limit_bytes + 1
+    try:
+        data = request.get_data()
+    except RequestEntityTooLarge:
+        raise too_large from None
+    if len(data) > limit_bytes:
+        raise too_large
+    return validation.parse(data)
+
+
+def query(kind: type[T]) -> T:
+    return validation.convert(request.args.to_dict(), kind, from_text=True)

@@ -1,0 +1,69 @@
+"""JSON replies, and every failure as an RFC 9457 problem."""
+
+import logging
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from flask import Flask, Response
+from msgspec import Struct
+from sqlalchemy import exc
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+
+from whicharm.live.store import Unavailable
+from whicharm.problems import Problem, unavailable
+
+log = logging.getLogger(__name__)
+
+
+class ProblemBody(Struct, omit_defaults=True):
+    type: str
+    title: str
+    status: int
+    code: str
+    detail: str
+    field: str | None = None
+
+
+def describe(problem: Problem) -> ProblemBody:
+    title = HTTPStatus(problem.status).phrase
+    return ProblemBody("about:blank", title, problem.status, problem.code, problem.detail, problem.field)
+
+
+def reply(value: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, mimetype="application/json")
+
+
+def refuse(problem: Problem) -> Response:
+    response = reply(describe(problem), problem.status)
+    response.mimetype = "application/problem+json"
+    if problem.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if problem.status == 503:
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+def as_problem(error: Exception) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    if isinstance(error, HTTPException):
+        return Problem(
+            error.code or 500, error.name.lower().replace(" ", "_"), error.description or error.name
+        )
+    if isinstance(error, Unavailable):
+        return unavailable(f"Redis is not available: {error}. Try again shortly.")
+    if isinstance(error, exc.OperationalError | exc.InterfaceError | exc.TimeoutError):
+        log.warning("The database is not available: %s", error)
+        return unavailable("The database is not available. Try again shortly.")
+    log.error("A request failed", exc_info=error)
+    return Problem(500, "internal_error", "The service failed; its log has the cause.")
+
+
+def handle_errors(app: Flask) -> None:
+    @app.errorhandler(Exception)
+    def handle(error: Exception) -> Response:
+        response = refuse(as_problem(error))
+        if isinstance(error, MethodNotAllowed):
+            response.headers["Allow"] = ", ".join(error.valid_methods or ())
+        return response

@@ -1,0 +1,56 @@
+"""What a decision costs, counted rather than timed."""
+
+from sqlalchemy import event
+
+from whicharm.live import keys
+
+
+def test_a_decision_or_reward_is_one_round_trip_and_no_sql(service, monkeypatch):
+    service.create()
+    for _ in range(4):
+        service.choose_many(1000)
+    service.reward(service.choose())
+    commands, statements, command = [], [], service.store.command
+    monkeypatch.setattr(service.store, "command", lambda *words: commands.append(words[0]) or command(*words))
+    event.listen(service.database.engine, "before_cursor_execute", lambda *call: statements.append(call))
+    for n in range(20):
+        service.reward(service.choose())
+        service.choose(user_id=n)
+        service.choose(user_id=n)
+        service.reward(experiment="test", user_id=n)
+    service.reward_many(service.choose_many(50))
+    assert (commands, statements) == (["EVALSHA"] * 102, [])
+
+
+def bytes_by_key(service):
+    service.drain()
+    return {
+        key: service.store.command("MEMORY USAGE", key, "SAMPLES", 0)
+        for key in service.store.command("KEYS", "*")
+    }
+
+
+def test_an_anonymous_trial_costs_redis_under_20_bytes_and_they_expire(service):
+    service.create(window_seconds=600)
+    service.choose()
+    before = sum(bytes_by_key(service).values())
+    for _ in range(20):
+        service.reward_many(service.choose_many(1000)[:100])
+    after, marks = (
+        bytes_by_key(service),
+        keys.of_experiment(service.parts.history.experiment("test").id).marks,
+    )
+    assert sum(after.values()) - before <= 20 * 20_000
+    assert sum(after.values()) - after[marks] - before < 1000
+    assert 0 < service.store.command("PTTL", marks) <= 660_000
+    # On a busy experiment the key never expires, so later rewards clear the old marks.
+    service.clock.advance(661)
+    service.reward_many(service.choose_many(1000))
+    assert service.store.command("ZCARD", marks) == 1000
+
+
+def test_a_sticky_user_costs_redis_under_200_bytes_however_long_the_id(service):
+    service.create()
+    for batch in range(10):
+        service.reward_many(service.choose_many(1000, users=f"{'x' * 200}{batch}-")[:100])
+    assert sum(bytes_by_key(service).values()) <= 200 * 10_000

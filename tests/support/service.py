@@ -1,0 +1,122 @@
+"""The whole service in one process, with a clock and a writer that the test moves."""
+
+import csv
+import io
+import json
+from random import Random
+
+from whicharm.history import schema
+from whicharm.history.database import Database
+from whicharm.live import counts
+from whicharm.runtime.wiring import Parts
+from whicharm.web.auth import Keys
+
+KEYS = Keys(
+    admin=("admin-key-for-tests",), viewer=("viewer-key-for-tests",), client=("client-key-for-tests",)
+)
+
+
+class Clock:
+    def __init__(self):
+        self.now_ms = 1_800_000_000_000
+
+    def __call__(self):
+        return self.now_ms
+
+    def advance(self, seconds):
+        self.now_ms += round(seconds * 1000)
+
+
+def _strict(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+class Service:
+    def __init__(self, database_url, store, clock=None, seed=0):
+        self.database_url, self.store, self.clock, self.seed = database_url, store, clock or Clock(), seed
+        self.database = Database(database_url)
+        self.parts = Parts(self.database, store, schema.migrate(self.database), self.clock, Random(seed))
+        self.app = self.parts.app(KEYS)
+        self.client = self.app.test_client()
+        self.drain()
+
+    def another_worker(self):
+        return Service(self.database_url, self.store, self.clock, self.seed + 1)
+
+    def drain(self):
+        self.parts.writer.drain()
+
+    def send(self, method, path, body=None, key=KEYS.admin[0], **options):
+        if body is not None:
+            options["data"] = json.dumps(body)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return self.client.open(path, method=method, headers=headers | options.pop("headers", {}), **options)
+
+    def ok(self, method, path, body=None, **options):
+        response = self.send(method, path, body, **options)
+        assert response.status_code in (200, 201), response.text
+        return json.loads(response.text, parse_constant=_strict)
+
+    def create(self, name="test", variants=("a", "b"), **fields):
+        return self.ok("POST", "/admin/experiments", {"name": name, "variants": variants, **fields})
+
+    def patch(self, name="test", **fields):
+        return self.ok("PATCH", f"/admin/experiments/{name}", fields)
+
+    def choose(self, experiment="test", **fields):
+        return self.ok("POST", "/choose", {"experiment": experiment, **fields})
+
+    def choose_many(self, count, experiment="test", users=None, **fields):
+        """With `users`, a prefix, each request has a user of its own."""
+        requests = [
+            {"experiment": experiment, "user_id": users and f"{users}{n}"} | fields for n in range(count)
+        ]
+        return self.ok("POST", "/choose/batch", {"requests": requests})["results"]
+
+    def reward(self, decision=None, **fields):
+        if decision:
+            fields["decision_id"] = decision["decision_id"]
+        return self.ok("POST", "/reward", fields)["status"]
+
+    def reward_many(self, decisions, **fields):
+        requests = [{"decision_id": each["decision_id"], **fields} for each in decisions]
+        return [
+            each["status"] for each in self.ok("POST", "/reward/batch", {"requests": requests})["results"]
+        ]
+
+    def read(self, part, name="test"):
+        self.drain()
+        return self.ok("GET", f"/admin/experiments/{name}/{part}")
+
+    def report(self, name="test"):
+        return self.read("report", name)
+
+    def column(self, field, name="test"):
+        return [variant[field] for variant in self.report(name)["variants"]]
+
+    def history(self, name="test", format="jsonl", **options):
+        self.drain()
+        text = self.send("GET", f"/admin/experiments/{name}/history?format={format}", **options).text
+        if format == "csv":
+            return list(csv.DictReader(io.StringIO(text, newline="")))
+        return [json.loads(line, parse_constant=_strict) for line in text.split("\n")[:-1]]
+
+    def redis_counts(self, name="test"):
+        return counts.read(self.store, self.parts.history.experiment(name))
+
+    def redis_contents(self):
+        return {key: self.store.command("DUMP", key) for key in self.store.command("KEYS", "*")}
+
+    def assert_stores_agree(self, name="test"):
+        """Redis, the report and the export, each counted in its own way."""
+        report, rows, live = self.report(name), self.history(name), self.redis_counts(name)
+        experiment = self.parts.history.experiment(name)
+        for at, variant in enumerate(report["variants"]):
+            own = [row for row in rows if row["variant"] == variant["name"]]
+            earned = sum(experiment.rescale(row["reward"]) for row in own if row["reward"] is not None)
+            missing = sum(row["reward"] is None and row["matured"] for row in own) * experiment.missing
+            assert variant["trials"] == len(own) == live.trials[:, at].sum()
+            assert variant["pending"] == sum(row["reward"] is None and not row["matured"] for row in own)
+            assert abs(variant["successes"] - earned - missing) < 1e-6
+            assert abs(live.successes[:, at].sum() - earned) < 1e-6
+            assert abs(variant["successes"] + variant["failures"] + variant["pending"] - len(own)) < 1e-6
