@@ -1,0 +1,80 @@
+"""The probability that each variant has the highest rate, by quadrature.
+
+The highest rate has the CDF H = ∏ Fᵢ. Given that it falls at x, it is variant i's with probability
+d log Fᵢ / d log H. So each cell of a grid shares its ΔH out by Δ log Fᵢ, which needs no density.
+"""
+
+import math
+
+import numpy as np
+
+from whicharm.policies.evidence import Floats
+from whicharm.policies.logit_beta import log_cdf, span
+
+# Cells in each attempt. A row goes on to the next only while its grid proves too coarse.
+CELLS = (24, 32, 64, 128, 256)
+# Too coarse: one cell holds more of H than this, or dropping every other point moves an answer by more.
+MAX_CELL_MASS = 0.25
+MAX_CHANGE = 0.01
+# The grid leaves out about exp(−TAIL) of H at each end.
+TAIL = 8.0
+# Rows are taken in blocks of about this many variants, so that the work stays in the processor's cache.
+BLOCK_VARIANTS = 2048
+
+
+def probability_best(alpha: Floats, beta: Floats) -> Floats:
+    """For independent Beta(alpha, beta) rates along the last axis."""
+    shape = alpha.shape
+    alpha, beta = alpha.reshape(-1, shape[-1]), beta.reshape(-1, shape[-1])
+    best = np.empty(alpha.shape)
+    rows = max(1, BLOCK_VARIANTS // shape[-1])
+    for start in range(0, len(best), rows):
+        block = slice(start, start + rows)
+        best[block] = _integrate(alpha[block], beta[block], _first_grid(alpha[block], beta[block]))
+    return best.reshape(shape)
+
+
+def _first_grid(alpha: Floats, beta: Floats) -> Floats:
+    """H is nil below the highest lower end. A narrow variant matters only just above it, so cells widen from there."""
+    lows, highs = span(alpha, beta, TAIL, TAIL + math.log(alpha.shape[-1]))
+    low, high = lows.max(-1, keepdims=True), highs.max(-1, keepdims=True)
+    scale = np.where(highs > low, highs - lows, np.inf).min(-1, keepdims=True)
+    steps = np.arange(CELLS[0] + 1) / CELLS[0]
+    grid: Floats = low + scale * np.sinh(steps * np.arcsinh((high - low) / scale))
+    return grid
+
+
+def _integrate(alpha: Floats, beta: Floats, grid: Floats, attempt: int = 1) -> Floats:
+    logs = log_cdf(alpha, beta, grid)
+    highest = np.exp(logs.sum(1))
+    mass = highest[:, 1:] - highest[:, :-1]
+    fine = _share_out(logs, mass)
+    change = fine - _share_out(logs[..., ::2], mass[:, ::2] + mass[:, 1::2])
+    # The error falls with the square of the cell width, so Richardson extrapolation cancels most of it.
+    best: Floats = np.maximum(fine + change / 3, 0)
+    best /= best.sum(-1, keepdims=True)
+    coarse = (mass.max(-1) > MAX_CELL_MASS) | (np.abs(change).sum(-1) > MAX_CHANGE)
+    if attempt < len(CELLS) and coarse.any():
+        finer = _regrid(grid[coarse], highest[coarse], CELLS[attempt])
+        best[coarse] = _integrate(alpha[coarse], beta[coarse], finer, attempt + 1)
+    return best
+
+
+def _share_out(logs: Floats, mass: Floats) -> Floats:
+    rises = logs[..., 1:] - logs[..., :-1]
+    shares: Floats = np.einsum("rkc,rc->rk", rises, mass / np.maximum(rises.sum(1), 1e-12))
+    return shares
+
+
+def _regrid(grid: Floats, highest: Floats, cells: int) -> Floats:
+    """Spread the points evenly over √H, which evens out the error a cell can make, keeping a few everywhere."""
+    progress = np.sqrt(highest) + np.linspace(0, 0.25, grid.shape[-1])
+    progress = (progress - progress[:, :1]) / (progress[:, -1:] - progress[:, :1])
+    # Offsets keep the rows apart, so that one interpolation serves them all.
+    offsets = 2.0 * np.arange(len(grid))[:, None]
+    finer = np.empty((len(grid), cells + 1))
+    wanted = np.linspace(0, 1, cells // 2 + 1) + offsets
+    finer[:, ::2] = np.interp(wanted, (progress + offsets).ravel(), grid.ravel())
+    # Extrapolation needs each pair of cells to be halves.
+    finer[:, 1::2] = (finer[:, :-1:2] + finer[:, 2::2]) / 2
+    return finer
