@@ -20,29 +20,29 @@ class Regret:
     at_most: float  # the 97.5% quantile
     even_split: float  # had the same trials been split evenly among the tried variants
     gaps: Floats  # (K,), NaN for a variant without trials
-    per_variant: Floats  # (K,)
+    by_variant: Floats  # (K,)
     curve: Floats  # (P,)
 
 
 def regret(evidence: Evidence, curve_trials: Floats, rng: np.random.Generator) -> Regret:
-    """For one experiment. `curve_trials` is (P, K): each variant's trials so far at each point of the curve."""
+    """For one experiment. `curve_trials` is (P, K): each variant's trials so far, at P moments."""
     # An untried variant's posterior is only its prior, which would pass for the best rate.
     tried = evidence.trials > 0
     trials = evidence.trials[tried]
-    gaps, per_variant = np.full(tried.shape, np.nan), np.zeros(tried.shape)
+    gaps, by_variant = np.full(tried.shape, np.nan), np.zeros(tried.shape)
     if not trials.size:
-        return Regret(0.0, 0.0, 0.0, gaps, per_variant, np.zeros(len(curve_trials)))
+        return Regret(0.0, 0.0, 0.0, gaps, by_variant, np.zeros(len(curve_trials)))
     alpha, beta = posterior(evidence)
     draws = min(MAX_DRAWS, MAX_DRAWN_RATES // trials.size)
     rates = rng.beta(alpha[tried], beta[tried], (draws, trials.size))
     drawn_gaps = rates.max(-1, keepdims=True) - rates
     gaps[tried] = drawn_gaps.mean(0)
-    per_variant[tried] = gaps[tried] * trials
+    by_variant[tried] = gaps[tried] * trials
     return Regret(
-        estimate=float(per_variant.sum()),
+        estimate=float(by_variant.sum()),
         at_most=float(np.quantile(drawn_gaps @ trials, 0.975)),
         even_split=float(gaps[tried].mean() * trials.sum()),
         gaps=gaps,
-        per_variant=per_variant,
+        by_variant=by_variant,
         curve=curve_trials.reshape(-1, tried.size)[:, tried] @ gaps[tried],
     )

@@ -12,9 +12,12 @@ from whicharm.policies.evidence import Floats
 from whicharm.policies.logit_beta import log_cdf, span
 
 # Cells in each attempt. A row goes on to the next only while its grid proves too coarse.
-CELLS = (24, 32, 64, 128, 256)
-# Too coarse: one cell holds more of H than this, or dropping every other point moves an answer by more.
-MAX_CELL_MASS = 0.25
+CELLS = (32, 48, 64, 128, 256)
+# A cell may hold this much of H, and where H is still small, this multiple of H plus a negligible mass.
+MAX_CELL_MASS = 0.2
+MAX_CELL_GROWTH = 4.0
+NEGLIGIBLE_MASS = 0.001
+# Dropping every other point may move the probabilities by this much in all.
 MAX_CHANGE = 0.01
 # The grid leaves out about exp(−TAIL) of H at each end.
 TAIL = 8.0
@@ -35,7 +38,7 @@ def probability_best(alpha: Floats, beta: Floats) -> Floats:
 
 
 def _first_grid(alpha: Floats, beta: Floats) -> Floats:
-    """H is nil below the highest lower end. A narrow variant matters only just above it, so cells widen from there."""
+    """H is nil below the highest lower end. Narrow variants matter only near it, so cells widen from it."""
     lows, highs = span(alpha, beta, TAIL, TAIL + math.log(alpha.shape[-1]))
     low, high = lows.max(-1, keepdims=True), highs.max(-1, keepdims=True)
     scale = np.where(highs > low, highs - lows, np.inf).min(-1, keepdims=True)
@@ -53,7 +56,8 @@ def _integrate(alpha: Floats, beta: Floats, grid: Floats, attempt: int = 1) -> F
     # The error falls with the square of the cell width, so Richardson extrapolation cancels most of it.
     best: Floats = np.maximum(fine + change / 3, 0)
     best /= best.sum(-1, keepdims=True)
-    coarse = (mass.max(-1) > MAX_CELL_MASS) | (np.abs(change).sum(-1) > MAX_CHANGE)
+    allowed = np.minimum(NEGLIGIBLE_MASS + MAX_CELL_GROWTH * highest[:, :-1], MAX_CELL_MASS)
+    coarse = (mass > allowed).any(-1) | (np.abs(change).sum(-1) > MAX_CHANGE)
     if attempt < len(CELLS) and coarse.any():
         finer = _regrid(grid[coarse], highest[coarse], CELLS[attempt])
         best[coarse] = _integrate(alpha[coarse], beta[coarse], finer, attempt + 1)
@@ -67,7 +71,7 @@ def _share_out(logs: Floats, mass: Floats) -> Floats:
 
 
 def _regrid(grid: Floats, highest: Floats, cells: int) -> Floats:
-    """Spread the points evenly over √H, which evens out the error a cell can make, keeping a few everywhere."""
+    """Spread most points evenly over √H, which evens out the error that each cell can make."""
     progress = np.sqrt(highest) + np.linspace(0, 0.25, grid.shape[-1])
     progress = (progress - progress[:, :1]) / (progress[:, -1:] - progress[:, :1])
     # Offsets keep the rows apart, so that one interpolation serves them all.

@@ -1,4 +1,4 @@
-"""The Beta distribution on the logit scale, where it is log-concave and rates near 0 and 1 keep their digits."""
+"""The Beta distribution on the logit scale, where rates near 0 and 1 keep their digits."""
 
 import numpy as np
 from scipy.special import betainc, expit, log_expit, ndtr
