@@ -1,0 +1,48 @@
+"""Results on a terminal: tables for people, JSON for programs."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+import click
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Column, Table
+from rich.text import Text
+
+# Control characters steer a terminal, and direction overrides reorder the figures beside a name.
+_STEERING = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_UNWRAPPED_COLUMNS = 2000
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A column of names, then columns of figures. Only the names are ever wrapped."""
+    table = Table(
+        Column(headers[0], overflow="fold"),
+        *(Column(header, justify="right", no_wrap=True) for header in headers[1:]),
+        box=box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),
+        pad_edge=False,
+    )
+    for row in rows:
+        table.add_row(*(Text(_STEERING.sub(lambda found: ascii(found[0])[1:-1], cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else _UNWRAPPED_COLUMNS).print(table)
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def progress() -> Progress:
+    return Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+
+
+def figure(value: float | None, style: str = ",.1f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def amount(value: float) -> str:
+    """A count, which holds fractions only where rewards do."""
+    return f"{value:,.1f}".removesuffix(".0")
