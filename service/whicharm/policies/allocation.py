@@ -19,9 +19,10 @@ def epoch_length(trials: float) -> int:
 def allocate(policy: Policy, evidence: Evidence, decisions: int) -> Floats:
     """Each variant's probability for the next `decisions` (at least 1) decisions."""
     weights = _weights(policy, evidence, decisions)
-    shares: Floats = weights / weights.sum(-1, keepdims=True)
+    shares = weights / weights.sum(-1, keepdims=True)
     floor = _floor(policy, evidence)
-    return floor + (1 - shares.shape[-1] * floor) * shares
+    allocation: Floats = floor + (1 - shares.shape[-1] * floor) * shares
+    return allocation
 
 
 def _weights(policy: Policy, evidence: Evidence, decisions: int) -> Floats:

@@ -55,4 +55,5 @@ def _exact_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
     distance = np.abs(logits)
     capped = np.minimum(distance, FAR_LOGIT)
     tail = betainc(near, far, expit(-capped)) * np.exp(near * (capped - distance))
-    return np.where(upper, 1 - tail, tail)
+    cdf: Floats = np.where(upper, 1 - tail, tail)
+    return cdf

@@ -49,7 +49,8 @@ def _fill(divergence: Divergence, means: Floats, trials: Floats, budget: Floats,
     def needed(level: Floats) -> Floats:
         distance = divergence(means, np.maximum(level, means))
         total = np.divide(budget, distance, out=np.full(means.shape, np.inf), where=distance > 0)
-        return np.minimum(np.maximum(np.ceil(total - trials), 0), decisions)
+        more: Floats = np.minimum(np.maximum(np.ceil(total - trials), 0), decisions)
+        return more
 
     low = means.max(-1, keepdims=True)
     # Above every index, KL-UCB's too, by Pinsker's inequality.

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from whicharm.analysis.posterior import posterior, rate_interval
+from whicharm.analysis.regret import regret
+from whicharm.policies import Evidence
+
+
+def regret_of(successes, trials, curve=()):
+    evidence = Evidence(np.array(successes, float), np.array(trials, float))
+    return regret(evidence, np.array(curve, float), np.random.default_rng(0))
+
+
+def test_the_posterior_starts_from_the_variants_prior_or_a_flat_one():
+    priors = np.array([[np.nan, np.nan], [3, 97]])
+    alpha, beta = posterior(Evidence(np.array([20, 1.5]), np.array([400.0, 10]), priors))
+    assert (list(alpha), list(beta)) == ([21, 4.5], [381, 105.5])
+
+
+@pytest.mark.parametrize(("successes", "trials"), [(20, 400), (0, 7), (7, 7), (1, 10**9)])
+def test_the_interval_is_wilsons(successes, trials):
+    low, high = rate_interval(np.array([successes], float), np.array([trials], float))
+    assert (low[0], high[0]) == pytest.approx(binomtest(successes, trials).proportion_ci(method="wilson"))
+    assert low[0] <= successes / trials <= high[0]
+
+
+def test_without_trials_the_interval_holds_every_rate():
+    assert np.ravel(rate_interval(np.zeros(1), np.zeros(1))) == pytest.approx([0, 1])
+
+
+def test_with_well_known_rates_regret_is_gaps_times_trials():
+    found = regret_of([4e5, 1.8e6], [1e7, 3e7], curve=[[100, 100], [1e7, 3e7]])
+    assert found.gaps == pytest.approx([0.02, 0], rel=1e-3)
+    assert found.by_variant == pytest.approx([2e5, 0], rel=1e-3)
+    assert found.even_split == pytest.approx(4e5, rel=1e-3)
+    assert found.curve == pytest.approx([2, found.estimate], rel=1e-3)
+    deviation = 1e7 * np.sqrt(0.04 * 0.96 / 1e7 + 0.06 * 0.94 / 3e7)
+    assert found.at_most - found.estimate == pytest.approx(1.96 * deviation, rel=0.05)
+
+
+def test_an_untried_variant_changes_nothing():
+    without, found = regret_of([40, 60], [1000, 1000]), regret_of([40, 0, 60], [1000, 0, 1000])
+    assert found.estimate == pytest.approx(without.estimate)
+    assert (found.at_most, found.even_split) == (without.at_most, without.even_split)
+    assert np.isnan(found.gaps[1])
+    assert found.by_variant[1] == 0
+
+
+def test_without_trials_there_is_no_regret():
+    found = regret_of([0, 0], [0, 0])
+    assert (found.estimate, found.at_most, found.even_split, found.curve.size) == (0, 0, 0, 0)
+
+
+def test_at_most_covers_the_true_regret():
+    rng, rates, trials = np.random.default_rng(1), np.array([0.04, 0.05, 0.06]), np.array([500, 1500, 8000])
+    bounds = np.array([regret_of(rng.binomial(trials, rates), trials).at_most for _ in range(200)])
+    assert np.mean(bounds >= trials @ (rates.max() - rates)) >= 0.94
