@@ -1,0 +1,1 @@
+"""Settings, wiring, and the processes that `serve` runs."""

@@ -1,0 +1,50 @@
+"""The keys that a self-contained service makes for itself."""
+
+import os
+import secrets
+from pathlib import Path
+
+import msgspec
+
+from whicharm.problems import Problem
+from whicharm.runtime.settings import KEY_VARIABLES, Settings
+from whicharm.web.auth import Keys
+
+_NAME = "keys.json"
+
+
+def read(data_dir: Path) -> Keys:
+    path = data_dir / _NAME
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Keys)
+    except FileNotFoundError:
+        detail = f"There are no keys in {data_dir}. Point --data-dir at the folder that `serve` uses."
+        raise Problem(404, "no_keys", detail) from None
+    except msgspec.DecodeError as error:
+        detail = f"{path} is damaged ({error}). Delete it, and `serve` makes new keys."
+        raise Problem(422, "damaged_keys", detail) from None
+
+
+def check_source(settings: Settings) -> None:
+    """Nodes that share a store must share keys, which each one's own file would not give."""
+    if settings.keys is None and not settings.self_contained:
+        raise Problem(
+            422,
+            "keys_needed",
+            f"With an outside Redis or database, set the keys yourself: {', '.join(KEY_VARIABLES)}."
+            " `openssl rand -hex 24` makes one.",
+        )
+
+
+def read_or_make(data_dir: Path) -> Keys:
+    """Call it with the data folder locked."""
+    path = data_dir / _NAME
+    if not path.exists():
+        keys = Keys(*((f"{role}-{secrets.token_hex(20)}",) for role in ("admin", "viewer", "client")))
+        draft = path.with_suffix(".new")
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(msgspec.json.encode(keys))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    return read(data_dir)

@@ -1,0 +1,76 @@
+"""The Redis that `serve` runs for itself: durable, and reachable only through the data folder."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import quote
+
+from redis import Redis, RedisError
+
+from whicharm.problems import Problem
+from whicharm.runtime.supervisor import Child, Supervisor
+
+FOLDER_NAME = "redis"
+_SOCKET_NAME = "redis.sock"
+_SOCKET_PATH_BYTES = 100
+_STOP_SECONDS = 60
+_CONFIGURATION = {
+    "port": "0",
+    # Relative, so that the folder's depth does not matter to the server.
+    "unixsocket": _SOCKET_NAME,
+    "unixsocketperm": "600",
+    "appendonly": "yes",
+    "appendfsync": "always",
+    "save": "",
+    "maxmemory-policy": "noeviction",
+    "loglevel": "warning",
+    "logfile": "redis.log",
+}
+
+
+def program() -> str:
+    if found := shutil.which("valkey-server") or shutil.which("redis-server"):
+        return os.path.abspath(found)
+    install = "brew install redis" if sys.platform == "darwin" else "sudo apt-get install redis-server"
+    raise Problem(
+        500,
+        "no_redis",
+        f"Neither valkey-server nor redis-server is on PATH. Run `{install}`, or set WHICHARM_REDIS_URL.",
+    )
+
+
+@contextmanager
+def address(folder: Path) -> Iterator[str]:
+    """A socket's path holds about 100 bytes, so a deep folder is reached through a link."""
+    socket = folder / _SOCKET_NAME
+    if len(bytes(socket)) <= _SOCKET_PATH_BYTES:
+        yield f"unix://{quote(str(socket))}"
+        return
+    # Not TMPDIR, which can be as deep.
+    with TemporaryDirectory(prefix="whicharm-", dir="/tmp") as short:
+        link = Path(short, _SOCKET_NAME)
+        link.symlink_to(socket)
+        yield f"unix://{link}"
+
+
+def start(supervisor: Supervisor, folder: Path, url: str) -> None:
+    """Call it with the data folder locked."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    # A `serve` that was killed leaves its Redis running, and two on one log would corrupt it.
+    with Redis.from_url(url, socket_timeout=_STOP_SECONDS) as left_behind, suppress(RedisError):
+        left_behind.shutdown()
+    options = [word for name, value in _CONFIGURATION.items() for word in (f"--{name}", value)]
+    name = f"private Redis (its log is {folder / _CONFIGURATION['logfile']})"
+    supervisor.start(Child(name, [program(), *options], _STOP_SECONDS, folder=folder))
+    supervisor.watch(until=lambda: answers(url))
+
+
+def answers(url: str) -> bool:
+    """False also while it loads its log."""
+    with Redis.from_url(url, socket_timeout=1) as client, suppress(RedisError):
+        return bool(client.ping())
+    return False

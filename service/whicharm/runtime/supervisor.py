@@ -1,0 +1,130 @@
+"""Runs child processes, and stops them in the reverse of the order in which they started."""
+
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from whicharm.problems import Problem
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+# Wrappers such as `timeout` deliver one signal twice, which must not pass for a second one.
+_ECHO_SECONDS = 0.25
+
+
+class Stopped(Exception):
+    """A signal asked for an orderly stop."""
+
+
+@dataclass
+class Child:
+    """Holds all that starting it takes, so it needs nothing else to be up."""
+
+    name: str
+    command: Sequence[str]
+    stop_seconds: float
+    # Standard input, unlike a command line, is hidden from other users. It closes when the supervisor dies.
+    stdin: bytes = field(default=b"", repr=False)
+    environment: Mapping[str, str] | None = field(default=None, repr=False)
+    folder: Path | None = None
+    descriptors: Sequence[int] = ()
+    process: subprocess.Popen[bytes] = field(init=False)
+
+    def start(self) -> None:
+        # In its own session, so that Ctrl-C reaches the supervisor alone.
+        self.process = subprocess.Popen(
+            self.command,
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            env=self.environment,
+            cwd=self.folder,
+            pass_fds=self.descriptors,
+            start_new_session=True,
+        )
+        assert self.process.stdin
+        with suppress(BrokenPipeError):  # It is dead already, which the supervisor reports.
+            self.process.stdin.write(self.stdin)
+
+    def stop(self) -> bool:
+        """Says whether it stopped in good order."""
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(self.stop_seconds)
+        self.kill()
+        assert self.process.stdin
+        self.process.stdin.close()
+        return self.process.wait() in (0, -signal.SIGTERM)
+
+    def kill(self) -> None:
+        """Takes its own children too."""
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+
+class Supervisor:
+    """The first signal drains, and the second forces."""
+
+    def __init__(self) -> None:
+        self._children: list[Child] = []
+        self._signalled_at: float | None = None
+        self._forced = False
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        self._handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
+        if isinstance(error, Stopped):
+            log.info("Stopping. Another Ctrl-C or SIGTERM forces it.")
+        failed = []
+        while self._children:
+            if not self._children[-1].stop():
+                failed.append(self._children[-1].name)
+            self._children.pop()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if self._forced:
+            raise Problem(500, "forced_stop", "Stopped by force. The next start completes the history.")
+        if failed and isinstance(error, Stopped):
+            raise Problem(500, "unclean_stop", f"The {' and the '.join(failed)} did not stop cleanly.")
+        return isinstance(error, Stopped)
+
+    def start(self, child: Child) -> None:
+        self._check()
+        child.start()
+        self._children.append(child)
+
+    def watch(self, until: Callable[[], bool] = lambda: False) -> None:
+        """Raises if a signal comes, or a child ends, first."""
+        self._check()
+        while not until():
+            time.sleep(_POLL_SECONDS)
+            self._check()
+
+    def _check(self) -> None:
+        if self._signalled_at is not None:
+            raise Stopped
+        for child in self._children:
+            if (status := child.process.poll()) is not None:
+                how = f"signal {-status}" if status < 0 else f"status {status}"
+                raise Problem(500, "child_ended", f"The {child.name} ended with {how}, so `serve` stopped.")
+
+    def _on_signal(self, _number: int, _frame: object) -> None:
+        if self._signalled_at is None:
+            self._signalled_at = time.monotonic()
+        elif time.monotonic() - self._signalled_at > _ECHO_SECONDS:
+            self._forced = True
+            for child in self._children:
+                child.kill()

@@ -1,0 +1,134 @@
+"""Real servers for tests. Each has a folder and a port of its own, so tests can run side by side."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from typing import NamedTuple
+
+import urllib3
+
+from whicharm.runtime import folder, keyfile, private_redis, settings
+
+WHICHARM = str(Path(sys.executable).with_name("whicharm"))
+PATIENCE_SECONDS = 90
+
+
+def wait_for(condition, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Still false after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+def environment(env=None):
+    """Without the developer's own settings, which may name a real service."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("WHICHARM_")}
+    return inherited | {"OPENBLAS_NUM_THREADS": "1"} | (env or {})
+
+
+def run_whicharm(*arguments, env=None):
+    command = [WHICHARM, *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment(env), capture_output=True, text=True, timeout=PATIENCE_SECONDS
+    )
+
+
+@contextmanager
+def _running(command, **options):
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(PATIENCE_SECONDS)
+            finally:
+                process.kill()
+
+
+@contextmanager
+def redis_server(*options):
+    """Gives the URL of an empty Redis that keeps nothing on disk."""
+    command = [private_redis.program(), "--port", "0", "--unixsocket", "redis.sock", "--save", "", *options]
+    with (
+        TemporaryDirectory() as directory,
+        private_redis.address(Path(directory)) as url,
+        _running(command, cwd=directory, stdout=subprocess.DEVNULL) as process,
+    ):
+        wait_for(lambda: process.poll() is not None or private_redis.answers(url))
+        assert process.poll() is None, "Redis did not start"
+        yield url
+
+
+class Reply(NamedTuple):
+    status: int
+    json: object
+    text: str
+    headers: object
+
+
+class Server:
+    def __init__(self, url, keys, data_dir, redis_url, process, log):
+        self.url = url
+        self.keys = keys
+        self.data_dir = data_dir
+        self.redis_url = redis_url
+        self.process = process
+        self.log = log
+        self.http = urllib3.PoolManager(maxsize=64, retries=False, timeout=PATIENCE_SECONDS)
+
+    def request(self, method, path, body=None, key=None):
+        """Safe from many threads. It sends the admin key unless given another."""
+        response = self.http.request(
+            method,
+            self.url + path,
+            body=None if body is None else json.dumps(body),
+            headers={"Authorization": f"Bearer {self.keys.admin[0] if key is None else key}"},
+        )
+        is_json = response.headers.get("Content-Type", "").partition(";")[0].endswith(("/json", "+json"))
+        parsed = response.json() if is_json and response.data else None
+        return Reply(response.status, parsed, response.data.decode(), response.headers)
+
+    def get(self, path):
+        return self._succeed("GET", path)
+
+    def post(self, path, body):
+        return self._succeed("POST", path, body)
+
+    def _succeed(self, method, path, body=None):
+        reply = self.request(method, path, body)
+        assert reply.status < 300, reply.text
+        return reply.text if reply.json is None else reply.json
+
+
+@contextmanager
+def serve(tmp_path, workers=2, env=None):
+    """A real `whicharm serve`. Called again with the same path, it restarts on the same data."""
+    data_dir, env = Path(tmp_path) / "data", environment(env)
+    data_dir.parent.mkdir(parents=True, exist_ok=True)
+    command = [WHICHARM, "serve", "--port", "0", "--workers", str(workers), "--data-dir", data_dir]
+    with ExitStack() as stack:
+        output = stack.enter_context(NamedTemporaryFile(dir=tmp_path, suffix=".log", delete=False))
+        process = stack.enter_context(
+            _running(command, env=env, stdout=output, stderr=output, start_new_session=True)
+        )
+        log, lock = Path(output.name), data_dir / folder.LOCK_NAME
+
+        def announced_url():
+            assert process.poll() is None, log.read_text()
+            pid, _, url = (lock.read_text() if lock.exists() else "").partition(" ")
+            return pid == str(process.pid) and url.strip()
+
+        url, given = wait_for(announced_url), settings.load(env, data_dir)
+        redis_url = given.redis_url or stack.enter_context(
+            private_redis.address(data_dir / private_redis.FOLDER_NAME)
+        )
+        server = Server(url, given.keys or keyfile.read(data_dir), data_dir, redis_url, process, log)
+        stack.enter_context(server.http)
+        yield server
