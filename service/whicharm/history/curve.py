@@ -9,8 +9,8 @@ from sqlalchemy import Connection, select
 
 from whicharm.history import bulk, totals
 from whicharm.history.tables import curve
-from whicharm.model.counts import Floats
 from whicharm.model.experiment import Experiment
+from whicharm.policies import Floats
 
 _POINTS = [int(point) for point in np.unique(np.ceil(1.08 ** np.arange(400)))]
 

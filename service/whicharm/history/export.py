@@ -15,9 +15,9 @@ from whicharm.history import maturing, records
 from whicharm.history.database import Database
 from whicharm.history.records import Record
 from whicharm.model.clock import to_datetime
-from whicharm.model.counts import Floats
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import TRIAL, Signer
+from whicharm.policies import Floats
 
 Format = Literal["csv", "jsonl"]
 

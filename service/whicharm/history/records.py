@@ -7,9 +7,9 @@ import numpy as np
 from sqlalchemy import Connection, Select, select, tuple_
 
 from whicharm.history.tables import allocations, rewards, trials
-from whicharm.model.counts import Floats
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import ASSIGNMENT
+from whicharm.policies import Floats
 
 PAGE_TRIALS = 2000
 

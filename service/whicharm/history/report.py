@@ -13,9 +13,10 @@ from whicharm.analysis import regret as regrets
 from whicharm.history import curve, totals
 from whicharm.model import counts
 from whicharm.model.clock import to_datetime
-from whicharm.model.counts import Counts, Floats
+from whicharm.model.counts import Counts
 from whicharm.model.definition import State
 from whicharm.model.experiment import Experiment
+from whicharm.policies import Floats
 
 
 class Posterior(Struct):

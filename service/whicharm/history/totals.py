@@ -10,8 +10,9 @@ from sqlalchemy import Connection, select
 
 from whicharm.history import bulk
 from whicharm.history.tables import totals
-from whicharm.model.counts import Counts, Floats
+from whicharm.model.counts import Counts
 from whicharm.model.experiment import Experiment
+from whicharm.policies import Floats
 
 
 class Increment(Struct):

@@ -8,9 +8,7 @@ from numpy.typing import NDArray
 
 from whicharm import policies
 from whicharm.model.experiment import Experiment
-from whicharm.policies import Evidence
-
-Floats = NDArray[np.float64]
+from whicharm.policies import Evidence, Floats
 
 
 @dataclass(frozen=True)

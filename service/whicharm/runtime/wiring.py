@@ -8,7 +8,6 @@ from random import Random
 
 from flask import Flask
 from sqlalchemy import make_url
-from whicharm.runtime.settings import Settings
 
 from whicharm.history import schema
 from whicharm.history.database import Database
@@ -21,6 +20,7 @@ from whicharm.model.clock import Clock, wall_clock
 from whicharm.model.ids import Signer
 from whicharm.model.installation import Installation
 from whicharm.problems import Problem, unavailable
+from whicharm.runtime.settings import Settings
 from whicharm.sync.admin import Admin
 from whicharm.sync.pairing import Pairing
 from whicharm.sync.shards import Shards
