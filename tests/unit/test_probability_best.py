@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.special import betaln
+from scipy.special import betaincinv, betaln
 
 from whicharm.policies import probability_best
 
@@ -52,10 +52,13 @@ def test_it_matches_monte_carlo_with_a_thousand_variants(most_trials):
     assert_matches_monte_carlo(successes + 1.0, trials - successes + 1, draws=5_000)
 
 
-def test_one_known_rate_against_999_untried_variants_wins_with_that_rate_to_the_power_999():
-    alpha, beta = np.ones(1000), np.ones(1000)
-    alpha[0], beta[0] = 0.999e9, 0.001e9
-    assert probability_best(alpha, beta)[0] == pytest.approx(0.999**999, abs=TOLERANCE)
+@pytest.mark.parametrize("count", [5, 30, 1000])
+@pytest.mark.parametrize("rivals", [(1, 1), (4, 4), (300, 4), (4, 300), (10, 10), (18, 18)])
+def test_a_known_rate_wins_as_often_as_a_whole_crowd_falls_below_it(count, rivals):
+    alpha, beta = np.tile(np.array(rivals, float), (count, 1)).T
+    rate = betaincinv(*rivals, 0.37 ** (1 / (count - 1)))
+    alpha[0], beta[0] = rate * 1e9, (1 - rate) * 1e9
+    assert probability_best(alpha, beta)[0] == pytest.approx(0.37, abs=TOLERANCE)
 
 
 def test_it_matches_the_closed_form_over_the_whole_range_of_parameters():

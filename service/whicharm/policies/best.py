@@ -12,10 +12,10 @@ from whicharm.policies.evidence import Floats
 from whicharm.policies.logit_beta import log_cdf, span
 
 # Cells in each attempt. A row goes on to the next only while its grid proves too coarse.
-CELLS = (32, 48, 64, 128, 256)
+CELLS = (40, 48, 64, 128, 256)
 # A cell may hold this much of H, and where H is still small, this multiple of H plus a negligible mass.
 MAX_CELL_MASS = 0.2
-MAX_CELL_GROWTH = 4.0
+MAX_CELL_GROWTH = 10.0
 NEGLIGIBLE_MASS = 0.001
 # Dropping every other point may move the probabilities by this much in all.
 MAX_CHANGE = 0.01

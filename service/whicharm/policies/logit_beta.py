@@ -1,5 +1,7 @@
 """The Beta distribution on the logit scale, where rates near 0 and 1 keep their digits."""
 
+import math
+
 import numpy as np
 from scipy.special import betainc, expit, log_expit, ndtr
 
@@ -22,7 +24,8 @@ def span(alpha: Floats, beta: Floats, below: float, above: float) -> tuple[Float
 
 def log_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
     """Parameters (rows, K) and logits (rows, points) give (rows, K, points)."""
-    small = np.minimum(alpha, beta) < NORMAL_FROM
+    # More variants push the best one further up its tail, where the normal form needs a larger beta.
+    small = (alpha < NORMAL_FROM) | (beta < max(NORMAL_FROM, 2.5 * math.log(alpha.shape[-1])))
     if small.any():
         cdf = _normal_cdf(np.maximum(alpha, NORMAL_FROM), np.maximum(beta, NORMAL_FROM), logits)
         cdf[small] = _exact_cdf(alpha[small][:, None], beta[small][:, None], logits[small.nonzero()[0]])
