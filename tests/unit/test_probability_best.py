@@ -61,6 +61,11 @@ def test_a_known_rate_wins_as_often_as_a_whole_crowd_falls_below_it(count, rival
     assert probability_best(alpha, beta)[0] == pytest.approx(0.37, abs=TOLERANCE)
 
 
+def test_a_cliff_between_two_long_tails_is_resolved():
+    alpha, beta = np.array([0.20384103, 0.05315279]), np.array([0.0185829, 3.31992749])
+    assert_matches_monte_carlo(alpha, beta, draws=1_000_000)
+
+
 def test_it_matches_the_closed_form_over_the_whole_range_of_parameters():
     # Beta(a, 1) has the CDF xᵃ, so a rival wins with probability E[Xᵃ].
     alpha, beta, power = 10 ** np.random.default_rng(2).uniform(-2, [9, 9, 4], (3000, 3)).T

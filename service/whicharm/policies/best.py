@@ -19,6 +19,9 @@ MAX_CELL_GROWTH = 10.0
 NEGLIGIBLE_MASS = 0.001
 # Dropping every other point may move the probabilities by this much in all.
 MAX_CHANGE = 0.01
+# A parameter this small makes a long tail that ends in a cliff, which wide cells can miss unnoticed.
+CLIFF_BELOW = 0.25
+CLIFF_REFINEMENTS = 3
 # The grid leaves out about exp(−TAIL) of H at each end.
 TAIL = 8.0
 # Rows are taken in blocks of about this many variants, so that the work stays in the processor's cache.
@@ -58,6 +61,8 @@ def _integrate(alpha: Floats, beta: Floats, grid: Floats, attempt: int = 1) -> F
     best /= best.sum(-1, keepdims=True)
     allowed = np.minimum(NEGLIGIBLE_MASS + MAX_CELL_GROWTH * highest[:, :-1], MAX_CELL_MASS)
     coarse = (mass > allowed).any(-1) | (np.abs(change).sum(-1) > MAX_CHANGE)
+    if attempt <= CLIFF_REFINEMENTS:
+        coarse |= np.minimum(alpha, beta).min(-1) < CLIFF_BELOW
     if attempt < len(CELLS) and coarse.any():
         finer = _regrid(grid[coarse], highest[coarse], CELLS[attempt])
         best[coarse] = _integrate(alpha[coarse], beta[coarse], finer, attempt + 1)
