@@ -1,0 +1,70 @@
+"""`whicharm report`."""
+
+import click
+import msgspec
+
+from whicharm.cli.options import json_option, settings_option
+from whicharm.cli.tables import amount, figure, print_json, print_table
+from whicharm.history.report import Regret, Report, VariantReport
+from whicharm.runtime.settings import Settings
+from whicharm.runtime.wiring import open_history
+
+
+@click.command("report")
+@click.argument("name")
+@json_option
+@settings_option
+def command(settings: Settings, name: str, as_json: bool) -> None:
+    """Show an experiment's counts, rates and regret.
+
+    \b
+    Example:
+      whicharm report checkout
+    """
+    history = open_history(settings)
+    report, regret = history.report(name), history.regret(name)
+    if as_json:
+        print_json(msgspec.to_builtins(report) | {"regret": regret})
+    else:
+        _print(report, regret, binary_range=history.experiment(name).definition.reward_range == (0, 1))
+
+
+def _print(report: Report, regret: Regret, binary_range: bool) -> None:
+    label = ", simulated" if report.simulated else ""
+    click.echo(
+        f"{report.experiment} ({report.state}{label}) at {report.as_of:%Y-%m-%d %H:%M:%S} UTC\n"
+        f"Trials: {report.trials:,}. Late rewards: {report.late_rewards:,}."
+    )
+    print_table(
+        ["variant", "trials", "successes", "failures", "pending"],
+        (
+            [_name(one), *map(amount, (one.trials, one.successes, one.failures, one.pending))]
+            for one in report.variants
+        ),
+    )
+    style = ".2%" if binary_range else ",.3f"
+    print_table(
+        ["variant", "rate", "95% interval", "P(best)", "allocation", "regret"],
+        (
+            [
+                _name(one),
+                figure(one.rate, style),
+                " to ".join(figure(end, style) for end in one.interval or [None]),
+                figure(one.probability_best, ".1%"),
+                figure(one.allocation, ".1%"),
+                figure(lost.regret),
+            ]
+            for one, lost in zip(report.variants, regret.variants, strict=False)
+        ),
+    )
+    if regret.at_most is None:
+        click.echo("Regret is unknown until there are trials.")
+    else:
+        click.echo(
+            f"Regret: at most {figure(regret.at_most)}, estimated at {figure(regret.estimate)}. "
+            f"An even split's: {figure(regret.even_split)}."
+        )
+
+
+def _name(variant: VariantReport) -> str:
+    return variant.name if variant.enabled else f"{variant.name} (disabled)"

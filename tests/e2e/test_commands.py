@@ -1,0 +1,167 @@
+"""`drive`, `report` and `export`, run as programs against a real service."""
+
+import csv
+import io
+import json
+import socket
+import subprocess
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from tests.support.callers import calling
+from tests.support.servers import WHICHARM, environment
+from whicharm.cli import drive as drive_command
+from whicharm.live import counts
+from whicharm.live.store import connect
+from whicharm.runtime import settings, wiring
+
+UPWORTHY = Path(__file__).parents[3] / "shared" / "data" / "upworthy.csv"
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    with calling(tmp_path_factory.mktemp("commands"), workers=2) as caller:
+        yield caller
+
+
+@pytest.fixture(scope="module")
+def driven(caller):
+    run = drive(caller, "--rates", "0.1,0.5", "--decisions", 3000)
+    caller.settled_report(run["experiment"])
+    return run
+
+
+def drive(caller, *words):
+    return json.loads(caller.output("drive", *words, "--url", caller.url, "--seed", 1, "--json"))
+
+
+def assert_counts_agree(caller, run):
+    name = run["experiment"]
+    report = json.loads(caller.output("report", name, "--json"))
+    rows = list(csv.DictReader(io.StringIO(caller.output("export", name))))
+    experiment = wiring.open_history(settings.load({}, caller.server.data_dir)).experiment(name)
+    with closing(connect(caller.server.redis_url)) as store:
+        live = counts.read(store, experiment)
+    trials, successes = (
+        Counter(row["variant"] for row in rows),
+        Counter(row["variant"] for row in rows if row["reward"]),
+    )
+    assert len(rows) == report["trials"] == run["decisions"]
+    for at, (played, reported) in enumerate(zip(run["variants"], report["variants"], strict=True)):
+        variant = played["name"]
+        assert played["trials"] == reported["trials"] == trials[variant] == live.trials[:, at].sum()
+        assert (
+            played["successes"] == reported["successes"] == successes[variant] == live.successes[:, at].sum()
+        )
+
+
+def assert_refused(done, message):
+    assert done.returncode != 0
+    assert done.stdout == ""
+    (line,) = done.stderr.splitlines()
+    assert message in line
+
+
+def test_drive_learns_and_every_store_agrees(caller, driven):
+    assert driven["even_split_regret"] == pytest.approx(600)
+    assert driven["regret"] == pytest.approx(0.4 * driven["variants"][0]["trials"])
+    assert driven["regret"] < 150
+    assert_counts_agree(caller, driven)
+
+
+@pytest.mark.skipif(not UPWORTHY.exists(), reason="needs the Upworthy headline tests in ../shared/data")
+def test_a_real_headline_test_costs_under_a_quarter_of_an_even_split(caller):
+    run = drive(caller, UPWORTHY, "--experiment", "52e6770068476eb3aa00000e", "--decisions", 50_000)
+    assert run["regret"] < run["even_split_regret"] / 4
+    caller.settled_report(run["experiment"])
+    assert_counts_agree(caller, run)
+
+
+def test_each_drive_makes_a_new_simulated_experiment(caller, tmp_path):
+    file = tmp_path / "Früh ling.csv"
+    file.write_text("Variant;Trials;Successes\n[b]Grün;10;1\nold;10;2\n", encoding="utf-16")
+    words = (file, "--decisions", 20, "--policy", "ucb", "--window", 60)
+    name = drive(caller, *words)["experiment"]
+    shown = caller.output("drive", *words, "--seed", 1)  # It finds the port through the data folder.
+    assert "[b]Grün" in shown
+    assert "even split's 1.0" in shown
+    assert name not in shown
+    definition = caller.ok("GET", f"/admin/experiments/{name}")
+    assert (definition["simulated"], definition["window_seconds"]) == (True, 60)
+    assert definition["policy"]["horizon"] == 20
+
+
+def test_a_refused_drive_says_why_and_creates_nothing(caller):
+    before = caller.ok("GET", "/admin/experiments")
+    words = ("drive", "--url", caller.url)
+    assert_refused(caller.run(*words), "--rates")
+    assert_refused(caller.run(*words, "--rates", "0.1,0.2", "--policy", "greedy"), "policy")
+    assert_refused(caller.run(*words, "--rates", "0.1,0.2", WHICHARM_KEY="not-the-admin-key"), "WHICHARM_KEY")
+    assert caller.ok("GET", "/admin/experiments") == before
+
+
+def test_the_data_folders_key_is_not_sent_to_another_machine(caller, monkeypatch):
+    monkeypatch.setattr(drive_command, "Remote", lambda *_: pytest.fail("the key was handed over"))
+    monkeypatch.delenv("WHICHARM_KEY", raising=False)
+    words = ["--rates", "0.1,0.2", "--url", "https://ab.example", "--data-dir", str(caller.server.data_dir)]
+    assert CliRunner().invoke(drive_command.command, words).exception.code == "key_needed"
+
+
+def test_drive_says_when_nothing_answers(caller):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        done = caller.run("drive", "--rates", "0.1,0.2", "--url", f"127.0.0.1:{unused.getsockname()[1]}")
+    assert_refused(done, "Nothing answers")
+
+
+def test_report_shows_counts_and_regret(caller, driven):
+    shown = caller.output("report", driven["experiment"])
+    best = driven["variants"][1]
+    assert ["v2", f"{best['trials']:,}", f"{best['successes']:,}"] in [
+        line.split()[:3] for line in shown.splitlines()
+    ]
+    assert "simulated" in shown
+    regret = caller.ok("GET", f"/admin/experiments/{driven['experiment']}/regret")
+    assert f"at most {regret['at_most']:,.1f}" in shown
+
+
+def test_report_shows_an_experiment_with_no_trials(caller):
+    caller.create("idle")
+    assert "Regret is unknown" in caller.output("report", "idle")
+
+
+def test_export_writes_a_private_file_in_the_format_of_its_name(caller, driven, tmp_path):
+    file = tmp_path / "trials.jsonl"
+    assert caller.output("export", driven["experiment"], "--output", file) == ""
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    assert len(rows) == 3000
+    assert all(row["allocation"][row["variant"]] == row["probability"] for row in rows)
+    assert file.stat().st_mode & 0o077 == 0
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_failed_export_leaves_the_file_as_it_was(caller, driven, tmp_path):
+    file = tmp_path / "trials.csv"
+    file.write_text("earlier")
+    assert_refused(caller.run("export", "absent", "--output", file), "absent")
+    assert file.read_text() == "earlier"
+    assert_refused(caller.run("export", driven["experiment"], "-o", tmp_path / "no" / "x.csv"), "--output")
+
+
+def test_export_is_quiet_on_a_closed_pipe(caller, driven):
+    command = [WHICHARM, "export", driven["experiment"], "--data-dir", caller.server.data_dir]
+    with subprocess.Popen(
+        command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as export:
+        assert export.stdout.readline().startswith(b"decision_id,")
+        export.stdout.close()
+        assert export.stderr.read() == b""
+
+
+def test_a_wrong_data_folder_is_named_and_not_created(caller, tmp_path):
+    assert_refused(caller.run("report", "idle", "--data-dir", tmp_path / "elsewhere"), "elsewhere")
+    assert list(tmp_path.iterdir()) == []
