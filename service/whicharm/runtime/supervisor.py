@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from whicharm.problems import Problem
 
@@ -76,13 +76,13 @@ class Supervisor:
         self._children: list[Child] = []
         self._signalled_at: float | None = None
         self._forced = False
-        self._handlers: dict[int, Any] = {}
+        self._signals = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
 
     def __enter__(self) -> Self:
-        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-            numbers.append(signal.SIGHUP)
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
+            self._signals.append(signal.SIGHUP)
+        for number in self._signals:
+            signal.signal(number, self._on_signal)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
@@ -93,8 +93,9 @@ class Supervisor:
             if not self._children[-1].stop():
                 failed.append(self._children[-1].name)
             self._children.pop()
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        # Only the exit is left, and one more Ctrl-C should not cut its clean-up short.
+        for number in self._signals:
+            signal.signal(number, signal.SIG_IGN)
         if self._forced:
             raise Problem(500, "forced_stop", "Stopped by force. The next start completes the history.")
         if failed and isinstance(error, Stopped):
