@@ -18,6 +18,8 @@ class WebServer(BaseApplication):  # type: ignore[misc]
             # Enough that a few slow exports leave room for decisions.
             "threads": 8,
             "graceful_timeout": grace_seconds,
+            # Longer than the usual 60 s of a proxy or a pool, so that they close first and lose no request.
+            "keepalive": 75,
             # The most allowed. A user id in a path takes up to 12 bytes a character, 3,072 in all.
             "limit_request_line": 8190,
             "control_socket_disable": True,
