@@ -7,7 +7,7 @@ import click
 
 from whicharm.runtime import failures
 
-COMMANDS = ("serve", "keys", "drive", "report", "export")
+COMMANDS = ("serve", "keys", "drive", "report", "export", "simulate")
 
 
 class _Commands(click.Group):

@@ -5,6 +5,7 @@ import math
 import unicodedata
 from pathlib import Path
 
+from whicharm.model.definition import MAX_VARIANTS
 from whicharm.offline import cells
 from whicharm.offline.table import bad_file, read_table
 from whicharm.problems import invalid
@@ -68,9 +69,18 @@ def read_experiment(path: Path, name: str | None) -> tuple[str, Rates]:
     if name not in experiments:
         nearest = difflib.get_close_matches(name, experiments, n=1, cutoff=0)[0]
         raise bad_file(path, f"it holds no experiment {name!r}. The nearest is {nearest!r}.")
-    if len(experiments[name]) < 2:
-        raise bad_file(path, f"experiment {name!r} has one variant, and needs two or more.")
-    return name, experiments[name]
+    return name, _playable(path, name, experiments[name])
+
+
+def read_experiments(path: Path) -> list[Rates]:
+    return [_playable(path, name, rates) for name, rates in read_rates(path).items()]
+
+
+def _playable(path: Path, name: str, rates: Rates) -> Rates:
+    if not 2 <= len(rates) <= MAX_VARIANTS:
+        count = "one variant" if len(rates) == 1 else f"{len(rates):,} variants"
+        raise bad_file(path, f"experiment {name!r} has {count}, and needs 2 to {MAX_VARIANTS:,}.")
+    return rates
 
 
 def parse_rates(text: str) -> Rates:
@@ -79,6 +89,6 @@ def parse_rates(text: str) -> Rates:
         rates = [float(part) for part in text.split(",")]
     except ValueError:
         rates = [math.nan]
-    if len(rates) < 2 or not all(0 <= rate <= 1 for rate in rates):
+    if not 2 <= len(rates) <= MAX_VARIANTS or not all(0 <= rate <= 1 for rate in rates):
         raise invalid("--rates", f"takes two or more numbers from 0 to 1, such as 0.04,0.06, not {text!r}.")
     return {f"v{position}": rate for position, rate in enumerate(rates, 1)}

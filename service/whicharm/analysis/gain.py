@@ -1,0 +1,50 @@
+"""What the policy earned over an even split: a doubly robust sum, unbiased whatever the estimates are."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whicharm.analysis.blocks import Block
+from whicharm.analysis.posterior import Z_95
+from whicharm.policies import Floats
+
+# With fewer rewards than this, the sum is far from normal.
+MIN_REWARDS = 20
+
+
+class GainSums:
+    """Each array has the shape of the runs. Units are rescaled rewards."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.estimate = np.zeros(shape)
+        self.variance = np.zeros(shape)
+        self.lowest_probability = np.ones(shape)
+
+    def add(self, block: Block, rates: Floats) -> None:
+        """`rates` are estimates from before the block."""
+        offered = ~np.isnan(block.allocation)
+        allocation, even = np.where(offered, block.allocation, 0), offered / offered.sum(-1, keepdims=True)
+        weight = 1 - np.divide(even, allocation, out=np.ones(even.shape), where=allocation > 0)
+        first, second = block.residuals(rates)
+        trials, expected = block.trials.sum(-1), (allocation * rates).sum(-1, keepdims=True)
+        self.estimate += (weight * first).sum(-1) + trials * (expected[..., 0] - (even * rates).sum(-1))
+        # The second term is the luck of the draws themselves.
+        self.variance += (weight**2 * second).sum(-1) + trials * (allocation * (rates - expected) ** 2).sum(
+            -1
+        )
+        lowest = np.where(offered, allocation, 1).min(-1)
+        np.minimum(self.lowest_probability, np.where(trials > 0, lowest, 1), out=self.lowest_probability)
+
+    def has_floor(self, promised: float, variants: int, trials: int) -> NDArray[np.bool_]:
+        """Whether every variant kept enough traffic, by rule and in fact, for the interval to hold.
+
+        Going by the log alone would give an interval only to the runs that were lucky.
+        """
+        needed = min(1 / variants, 0.5 / math.sqrt(variants * max(trials, 1))) * 0.999
+        enough: NDArray[np.bool_] = np.minimum(self.lowest_probability, promised) >= needed
+        return enough
+
+
+def margin(variance: Floats | float) -> Floats:
+    return Z_95 * np.sqrt(np.asarray(variance))

@@ -1,0 +1,79 @@
+"""Compares each pair of variants within the same moments, so that drift favours neither.
+
+Given that a trial went to i or j, it went to i with chance 1 − q, where q = pⱼ/(pᵢ+pⱼ). So Z, which is
+q(r − c) for i's trials and −(1 − q)(r − c) for j's, has the mean q(1 − q)(μᵢ − μⱼ) for any c fixed beforehand.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whicharm.analysis.blocks import Block
+from whicharm.policies import Floats
+
+FALSE_WINNER_RATE = 0.05
+# The boundary is tightest when the variance is a few times this, for binary rewards.
+RHO = 25.0
+
+
+def boundary(variance: Floats, rho: Floats | float, alpha: float) -> Floats:
+    """A sum of martingale differences ever crosses ± this with chance about alpha (Robbins's normal mixture)."""
+    return np.sqrt((variance + rho) * np.log((variance + rho) / (rho * alpha**2)))
+
+
+class Pairs:
+    """Each array is (..., K, K). Row i sums over the trials that went to i while j was on offer."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        square = (*shape, shape[-1])
+        self.score = np.zeros(square)
+        self.observed_variance = np.zeros(square)
+        self.expected_variance = np.zeros(square)
+        self.overlap = np.zeros(square)
+        # Above 0 where i beats j: the least that the difference could be when that was shown.
+        self.proven = np.zeros(square)
+
+    def add(self, block: Block, pooled_rate: Floats) -> None:
+        rows = np.flatnonzero(block.trials.reshape(-1, block.trials.shape[-1]).any(0))
+        served = slice(None) if len(rows) == block.trials.shape[-1] else rows
+        own, other = block.allocation[..., served, None], block.allocation[..., None, :]
+        both = own + other
+        q = np.divide(other, both, out=np.zeros(both.shape), where=both > 0)
+        mixed = q * (1 - q)
+        first, second = (each[..., served, None] for each in block.residuals(pooled_rate))
+        self.score[..., served, :] += q * first
+        self.observed_variance[..., served, :] += q * q * second
+        self.expected_variance[..., served, :] += mixed * second
+        self.overlap[..., served, :] += mixed * block.trials[..., served, None]
+
+    def judge(self, dispersion: Floats, variants: int) -> None:
+        score, margin, overlap = self._sums(dispersion, variants)
+        crossed = (score > margin) & (overlap > 0) & (self.proven == 0)
+        if crossed.any():
+            # A pair that reverses keeps only its later result.
+            self.proven[crossed.mT] = 0
+            self.proven[crossed] = np.minimum((score - margin)[crossed] / overlap[crossed], 1)
+
+    @property
+    def beats(self) -> NDArray[np.bool_]:
+        return self.proven > 0
+
+    def differences(self, dispersion: Floats, variants: int) -> tuple[Floats, Floats, Floats]:
+        """μᵢ − μⱼ and the ends of its interval, which leaves 0 out just where one beats the other."""
+        score, margin, overlap = self._sums(dispersion, variants)
+        overlap = np.where(overlap > 0, overlap, np.nan)
+        least = np.where(self.beats, self.proven, -1.0)
+        most = -least.mT
+        return (
+            np.clip(score / overlap, least, most),
+            np.clip((score - margin) / overlap, least, most),
+            np.clip((score + margin) / overlap, least, most),
+        )
+
+    def _sums(self, dispersion: Floats, variants: int) -> tuple[Floats, Floats, Floats]:
+        variance = np.maximum(
+            self.observed_variance + self.observed_variance.mT,
+            self.expected_variance + self.expected_variance.mT,
+        )
+        rho = RHO * dispersion[..., None] ** 2
+        margin = boundary(variance, rho, FALSE_WINNER_RATE / (variants - 1))
+        return self.score - self.score.mT, margin, self.overlap + self.overlap.mT
