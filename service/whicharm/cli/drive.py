@@ -2,14 +2,13 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 import msgspec
 import numpy as np
 from urllib3.util import Url
 
-from whicharm.cli.options import json_option, settings_option
+from whicharm.cli.options import json_option, parse_policy, settings_option
 from whicharm.cli.tables import print_json, print_table, progress
 from whicharm.offline import visitors
 from whicharm.offline.rates import Rates, parse_rates, read_experiment
@@ -59,7 +58,9 @@ def command(
     source, true_rates = _true_rates(file, experiment, rates)
     address = parse_url(_local_url(settings) if url is None else url)
     remote = Remote(address, _key(settings, address))
-    name = visitors.create_experiment(remote, source, true_rates, _policy(policy, decisions), window)
+    name = visitors.create_experiment(
+        remote, source, true_rates, msgspec.to_builtins(parse_policy(policy, decisions)), window
+    )
     with progress() as bar:
         advance = partial(bar.advance, bar.add_task("Playing visitors", total=decisions))
         run = visitors.play(remote, name, true_rates, decisions, np.random.default_rng(seed), advance)
@@ -96,17 +97,6 @@ def _key(settings: Settings, address: Url) -> str:
     if not admin_keys:
         raise Problem(401, "key_needed", "Set WHICHARM_KEY to an admin key of the service.")
     return admin_keys[0]
-
-
-def _policy(text: str, decisions: int) -> str | dict[str, Any]:
-    if text == "ucb":
-        return {"name": text, "horizon": max(decisions, 2)}
-    if not text.lstrip().startswith("{"):
-        return text
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise invalid("--policy", f"is neither a name nor JSON: {error}.") from None
 
 
 def _print(run: visitors.Run) -> None:

@@ -2,10 +2,16 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, get_args
 
 import click
+import msgspec
 
+from whicharm.problems import invalid
 from whicharm.runtime.settings import DEFAULT_DATA_DIR, load
+
+if TYPE_CHECKING:
+    from whicharm.policies import Policy
 
 # Passes `settings: Settings`.
 settings_option = click.option(
@@ -18,3 +24,19 @@ settings_option = click.option(
 
 # Passes `as_json: bool`.
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+
+def parse_policy(text: str, decisions: int) -> "Policy":
+    """A name or JSON. Plain `ucb` takes `decisions` as its horizon."""
+    # Imported late, so that commands without a policy do not wait for SciPy.
+    from whicharm.policies import Policy, PolicyName
+
+    if text.lstrip().startswith("{"):
+        try:
+            return msgspec.json.decode(text, type=Policy)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise invalid("--policy", f"is not a policy's JSON: {error}.") from None
+    if text not in (names := get_args(PolicyName)):
+        raise invalid("--policy", f"takes {', '.join(names)} or a policy's JSON, not {text!r}.")
+    horizon = max(decisions, 2) if text == "ucb" else None
+    return msgspec.convert({"name": text, "horizon": horizon}, Policy)
