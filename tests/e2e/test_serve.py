@@ -97,8 +97,9 @@ def test_a_restart_keeps_counts_users_and_ids_even_in_a_deep_and_odd_folder(tmp_
 def test_ctrl_c_completes_the_history_and_leaves_no_process(tmp_path):
     with serve(tmp_path) as server:
         server.post("/admin/experiments", EXPERIMENT)
+        # Redis, the writer, gunicorn and two workers, the second of which may still be starting.
+        wait_for(lambda: len(descendants(server.process.pid)) == 5)
         family = descendants(server.process.pid)
-        assert len(family) == 5
         enrol(server, range(1000))
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.process.wait() == 0

@@ -1,6 +1,6 @@
 import pytest
-from tests.support.servers import redis_server
 
+from tests.support.servers import redis_server
 from tests.support.service import Service
 from whicharm.live.store import connect
 
