@@ -21,7 +21,7 @@ done
         kill -0 $$ 2>/dev/null || exit 0
         sleep 0.2
     done
-    "$whicharm" drive --rates 0.04,0.06 --url "${note#* }"
+    "$whicharm" drive --rates 0.04,0.06 --goal decide --decisions 40000 --url "${note#* }"
     echo "The service is still running. Ctrl-C stops it."
 ) &
 exec "$whicharm" serve "$@"

@@ -43,6 +43,8 @@ def upgrade() -> None:
         sa.Column("version", sa.BigInteger(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("state_since_ms", sa.BigInteger(), nullable=False),
+        sa.Column("simulated", sa.Boolean(), nullable=False),
+        sa.Column("reward_range", sa.Text(), nullable=False),
         sa.Column("definition", sa.Text(), nullable=False),
         sa.Column("original", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
@@ -59,10 +61,24 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("one"),
     )
     op.create_table(
+        "ledgers",
+        sa.Column("experiment_id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("checkpoint", sa.BigInteger(), nullable=False),
+        sa.Column("after_ms", sa.BigInteger(), nullable=False),
+        sa.Column("after_nonce", sa.BigInteger(), nullable=False),
+        sa.Column("gain", sa.Double(), nullable=True),
+        sa.Column("gain_variance", sa.Double(), nullable=True),
+        sa.Column("sums", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("experiment_id"),
+    )
+    op.create_table(
         "progress",
         sa.Column("experiment_id", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.Column("shard", sa.Integer(), nullable=False),
         sa.Column("trials", sa.BigInteger(), nullable=False),
+        sa.Column("duplicates", sa.BigInteger(), nullable=False),
+        sa.Column("expected", sa.LargeBinary(), nullable=False),
+        sa.Column("matured", sa.BigInteger(), nullable=False),
         sa.Column("matured_through_ms", sa.BigInteger(), nullable=False),
         sa.Column("due_at_ms", sa.BigInteger(), nullable=True),
         sa.PrimaryKeyConstraint("experiment_id"),

@@ -47,4 +47,4 @@ class GainSums:
 
 
 def margin(variance: Floats | float) -> Floats:
-    return Z_95 * np.sqrt(np.asarray(variance))
+    return np.asarray(Z_95 * np.sqrt(variance))

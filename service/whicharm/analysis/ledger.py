@@ -60,8 +60,7 @@ class Ledger:
         return self.pairs.differences(self._dispersion, self.variants)
 
     def beaten(self, enabled: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        beaten: NDArray[np.bool_] = (self.pairs.beats & enabled[..., None]).any(-2)
-        return beaten
+        return np.asarray((self.pairs.beats & enabled[..., None]).any(-2))
 
     def winners(self, enabled: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """True for the variant, if any, that beats every other enabled one."""
@@ -94,8 +93,12 @@ class Ledger:
 
     def _arrays(self) -> list[Floats]:
         """Their order is part of the stored format."""
-        own = [self.offered, self.trials, self.successes, self.squares]
-        return [*own, *vars(self.pairs).values(), *vars(self.gain).values()]
+        pairs, sums = self.pairs, self.gain
+        return [
+            *(self.offered, self.trials, self.successes, self.squares),
+            *(pairs.score, pairs.observed_variance, pairs.expected_variance, pairs.overlap, pairs.proven),
+            *(sums.estimate, sums.variance, sums.lowest_probability),
+        ]
 
     def _estimate(self) -> None:
         trials, successes = self.trials.sum(-1, keepdims=True), self.successes.sum(-1, keepdims=True)

@@ -1,7 +1,7 @@
 """Compares each pair of variants within the same moments, so that drift favours neither.
 
-Given that a trial went to i or j, it went to i with chance 1 − q, where q = pⱼ/(pᵢ+pⱼ). So Z, which is
-q(r − c) for i's trials and −(1 − q)(r − c) for j's, has the mean q(1 − q)(μᵢ − μⱼ) for any c fixed beforehand.
+Given that a trial went to i or j, it went to j with chance q = pⱼ/(pᵢ+pⱼ). So Z, which is q(r − c) for i's
+trials and −(1 − q)(r − c) for j's, has the mean q(1 − q)(μᵢ − μⱼ) for any c fixed beforehand.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ RHO = 25.0
 
 
 def boundary(variance: Floats, rho: Floats | float, alpha: float) -> Floats:
-    """A sum of martingale differences ever crosses ± this with chance about alpha (Robbins's normal mixture)."""
+    """A martingale ever crosses ± this with chance about alpha (Robbins's normal mixture)."""
     return np.sqrt((variance + rho) * np.log((variance + rho) / (rho * alpha**2)))
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import click
 import msgspec
@@ -9,10 +10,11 @@ import numpy as np
 from urllib3.util import Url
 
 from whicharm.cli.options import json_option, parse_policy, settings_option
-from whicharm.cli.tables import print_json, print_table, progress
+from whicharm.cli.tables import print_json, print_line, print_table, progress
 from whicharm.offline import visitors
 from whicharm.offline.rates import Rates, parse_rates, read_experiment
 from whicharm.offline.remote import Remote, is_loopback, parse_url
+from whicharm.policies import Goal
 from whicharm.problems import Problem, invalid
 from whicharm.runtime import folder, keyfile
 from whicharm.runtime.settings import Settings
@@ -29,6 +31,7 @@ _DEFAULT_URL = "http://127.0.0.1:8000"
     "--decisions", type=click.IntRange(1), default=10_000, show_default=True, help="How many visitors."
 )
 @click.option("--policy", default="tuned_thompson", show_default=True, help="A policy's name, or its JSON.")
+@click.option("--goal", type=click.Choice(get_args(Goal)), default="earn", show_default=True)
 @click.option("--seed", type=click.IntRange(0), help="Fixes the visitors' luck, not the service's draws.")
 @click.option(
     "--window", type=click.IntRange(1), default=5, show_default=True, help="Seconds a reward may take."
@@ -43,6 +46,7 @@ def command(
     url: str | None,
     decisions: int,
     policy: str,
+    goal: Goal,
     seed: int | None,
     window: int,
     as_json: bool,
@@ -58,16 +62,21 @@ def command(
     source, true_rates = _true_rates(file, experiment, rates)
     address = parse_url(_local_url(settings) if url is None else url)
     remote = Remote(address, _key(settings, address))
-    name = visitors.create_experiment(
-        remote, source, true_rates, msgspec.to_builtins(parse_policy(policy, decisions)), window
-    )
+    fields = {
+        "policy": msgspec.to_builtins(parse_policy(policy, decisions)),
+        "goal": goal,
+        "window_seconds": window,
+    }
+    name = visitors.create_experiment(remote, source, true_rates, **fields)
     with progress() as bar:
         advance = partial(bar.advance, bar.add_task("Playing visitors", total=decisions))
         run = visitors.play(remote, name, true_rates, decisions, np.random.default_rng(seed), advance)
+        bar.add_task("Waiting out the window", total=None)
+        verdict = visitors.await_verdict(remote, run, window)
     if as_json:
-        print_json(run)
+        print_json(msgspec.to_builtins(run) | {"verdict": verdict})
     else:
-        _print(run)
+        _print(run, verdict["message"])
 
 
 def _true_rates(file: Path | None, experiment: str | None, rates: str | None) -> tuple[str, Rates]:
@@ -99,7 +108,7 @@ def _key(settings: Settings, address: Url) -> str:
     return admin_keys[0]
 
 
-def _print(run: visitors.Run) -> None:
+def _print(run: visitors.Run, verdict: str) -> None:
     click.echo(f"{run.experiment}: {run.decisions:,} simulated visitors")
     print_table(
         ["variant", "true rate", "trials", "share", "successes", "regret"],
@@ -119,4 +128,5 @@ def _print(run: visitors.Run) -> None:
     click.echo(
         f"True regret: {run.regret:,.1f}, against an even split's {run.even_split_regret:,.1f}{share}."
     )
+    print_line(f"Verdict: {verdict}")
     click.echo(f"Next: whicharm report {run.experiment}")

@@ -4,8 +4,10 @@ import click
 import msgspec
 
 from whicharm.cli.options import json_option, settings_option
-from whicharm.cli.tables import amount, figure, print_json, print_table
-from whicharm.history.report import Regret, Report, VariantReport
+from whicharm.cli.tables import amount, figure, print_json, print_line, print_table
+from whicharm.history.regret import Regret
+from whicharm.history.report import Report
+from whicharm.history.variants import VariantReport
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_history
 
@@ -15,7 +17,7 @@ from whicharm.runtime.wiring import open_history
 @json_option
 @settings_option
 def command(settings: Settings, name: str, as_json: bool) -> None:
-    """Show an experiment's counts, rates and regret.
+    """Show an experiment's counts, rates, regret and verdict.
 
     \b
     Example:
@@ -64,6 +66,30 @@ def _print(report: Report, regret: Regret, binary_range: bool) -> None:
             f"Regret: at most {figure(regret.at_most)}, estimated at {figure(regret.estimate)}. "
             f"An even split's: {figure(regret.even_split)}."
         )
+    _print_analysis(report, style)
+
+
+def _print_analysis(report: Report, style: str) -> None:
+    if compared := [one for one in report.verdict.comparisons if one.interval]:
+        print_table(
+            ["comparison", "difference", "interval", "beats"],
+            (
+                [
+                    f"{one.variant} against {one.versus}",
+                    figure(one.difference, f"+{style}"),
+                    " to ".join(figure(end, f"+{style}") for end in one.interval or ()),
+                    "yes" if one.beats else "no",
+                ]
+                for one in compared
+            ),
+        )
+    gain = report.gain
+    known = gain.interval and f"{figure(gain.estimate)} ({' to '.join(map(figure, gain.interval))})."
+    print_line(f"Gain over an even split: {known or f'unknown. {gain.reason}'}")
+    print_line(f"Verdict: {report.verdict.message}")
+    for check in report.health:
+        if not check.ok:
+            print_line(f"Warning: {check.message}")
 
 
 def _name(variant: VariantReport) -> str:

@@ -27,8 +27,16 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         pad_edge=False,
     )
     for row in rows:
-        table.add_row(*(Text(_STEERING.sub(lambda found: ascii(found[0])[1:-1], cell)) for cell in row))
+        table.add_row(*(Text(_inert(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else _UNWRAPPED_COLUMNS).print(table)
+
+
+def print_line(text: str) -> None:
+    click.echo(_inert(text))
+
+
+def _inert(text: str) -> str:
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def print_json(value: object) -> None:

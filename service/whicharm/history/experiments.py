@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, select, update
 
-from whicharm.history import tables
-from whicharm.history.tables import changes, experiments, progress, shards
+from whicharm.history import progress, tables
+from whicharm.history.tables import changes, experiments, shards
 from whicharm.model import amendments
 from whicharm.model.clock import to_datetime
 from whicharm.model.definition import Definition
@@ -69,8 +69,7 @@ def stamps(connection: Connection, shard: int) -> dict[str, tuple[int, str]]:
 def add(connection: Connection, experiment: Experiment, key_fingerprint: str | None) -> None:
     row = _row(experiment)
     connection.execute(insert(experiments), row | {"original": row["definition"]})
-    start = {"experiment_id": experiment.id, "shard": experiment.shard, "trials": 0, "matured_through_ms": 0}
-    connection.execute(insert(progress), start)
+    progress.start(connection, experiment)
     _log(connection, experiment, experiment.state_since_ms, "created", experiment.definition, key_fingerprint)
 
 
@@ -126,6 +125,8 @@ def _row(experiment: Experiment) -> dict[str, Any]:
         "name": experiment.name,
         "shard": experiment.shard,
         "state": experiment.definition.state,
+        "simulated": experiment.definition.simulated,
+        "reward_range": _json(experiment.definition.reward_range),
         "definition": _json(experiment.definition),
     }
 

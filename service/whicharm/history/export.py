@@ -11,7 +11,7 @@ from typing import Literal
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from whicharm.history import maturing, records
+from whicharm.history import progress, records
 from whicharm.history.database import Database
 from whicharm.history.records import Record
 from whicharm.model.clock import to_datetime
@@ -56,7 +56,7 @@ def export(
     after = records.START
     while True:
         with database.reading() as connection:
-            matured_ms = maturing.matured_through(connection, experiment)
+            matured_ms = progress.read(connection, experiment).matured_through_ms
             page = records.page(connection, experiment, after, through_ms, limit)
             allocations = records.allocations_of(connection, experiment, page) if format == "jsonl" else {}
         if not page:

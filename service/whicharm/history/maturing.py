@@ -1,9 +1,10 @@
 """Closes trials whose window has passed."""
 
-from sqlalchemy import Connection, func, select, update
+from sqlalchemy import Connection, select, update
 
-from whicharm.history import experiments, records, tables
-from whicharm.history.tables import progress, totals, trials
+from whicharm.history import experiments, ledgers, progress, records, tables
+from whicharm.history.progress import Progress
+from whicharm.history.tables import totals, trials
 from whicharm.history.totals import Increments
 from whicharm.model.experiment import Experiment
 
@@ -19,52 +20,48 @@ def due_at(experiment: Experiment, decided_at_ms: int) -> int:
 
 
 def shards_due(connection: Connection, now_ms: int) -> set[int]:
-    return set(connection.scalars(select(progress.c.shard).where(progress.c.due_at_ms <= now_ms).distinct()))
+    columns = tables.progress.c
+    return set(connection.scalars(select(columns.shard).where(columns.due_at_ms <= now_ms).distinct()))
 
 
-def matured_through(connection: Connection, experiment: Experiment) -> int:
-    query = select(progress.c.matured_through_ms).where(progress.c.experiment_id == experiment.id)
-    return connection.scalar(query) or 0
-
-
-def mature(connection: Connection, shard: int, complete_at_ms: int) -> None:
-    """The history must hold every event that the shard took before `complete_at_ms`."""
-    due = select(progress.c.experiment_id).where(
-        progress.c.shard == shard, progress.c.due_at_ms <= complete_at_ms
+def mature(connection: Connection, shard: int, complete_at_ms: int) -> list[Experiment]:
+    """Gives those that reached a checkpoint. The history must hold the shard's events up to that time."""
+    columns = tables.progress.c
+    due = select(columns.experiment_id).where(columns.shard == shard, columns.due_at_ms <= complete_at_ms)
+    oldest = progress.read_all(
+        connection, connection.scalars(due.order_by(columns.due_at_ms).limit(_EXPERIMENTS_AT_ONCE)).all()
     )
-    oldest = due.order_by(progress.c.due_at_ms).limit(_EXPERIMENTS_AT_ONCE)
+    judged = []
     for experiment in experiments.where(connection, tables.experiments.c.id.in_(oldest)):
-        _mature(connection, experiment, complete_at_ms - experiment.window_ms - _IN_FLIGHT_MS)
+        done = oldest[experiment.id]
+        _close(connection, experiment, done, complete_at_ms - experiment.window_ms - _IN_FLIGHT_MS)
+        if ledgers.advance(connection, experiment, done.matured, done.matured_through_ms):
+            judged.append(experiment)
+    progress.write(connection, oldest.values())
+    return judged
 
 
-def rewind(connection: Connection, experiment_id: int) -> None:
-    """Has all trials mature again, from the first."""
-    connection.execute(update(totals).where(totals.c.experiment_id == experiment_id).values(expired=0))
-    connection.execute(
-        update(progress)
-        .where(progress.c.experiment_id == experiment_id)
-        .values(matured_through_ms=0, due_at_ms=1)
-    )
+def rewind(connection: Connection, done: Progress) -> None:
+    """Has all trials mature again, from the first. The caller stores `done`."""
+    connection.execute(update(totals).where(totals.c.experiment_id == done.experiment_id).values(expired=0))
+    ledgers.clear(connection, done.experiment_id)
+    done.matured, done.matured_through_ms, done.due_at_ms = 0, 0, 1
 
 
-def _mature(connection: Connection, experiment: Experiment, through_ms: int) -> None:
-    from_ms = matured_through(connection, experiment)
+def _close(connection: Connection, experiment: Experiment, done: Progress, through_ms: int) -> None:
+    from_ms = done.matured_through_ms
     times = select(trials.c.decided_at_ms).where(trials.c.experiment_id == experiment.id)
     ahead = times.where(trials.c.decided_at_ms > from_ms, trials.c.decided_at_ms <= through_ms)
     stop_ms = connection.scalar(ahead.order_by(trials.c.decided_at_ms).offset(_TRIALS_AT_ONCE).limit(1))
-    through_ms = max(from_ms, stop_ms or through_ms)
+    done.matured_through_ms = max(from_ms, stop_ms or through_ms)
 
     increments = Increments()
-    for page in records.pages(connection, experiment, records.end_of(from_ms), through_ms):
+    for page in records.pages(connection, experiment, records.end_of(from_ms), done.matured_through_ms):
+        done.matured += len(page)
         for record in page:
             if record.reward is None:
                 increments[experiment.id, record.segment, record.variant].expired += 1
     increments.store(connection)
 
-    later = times.where(trials.c.decided_at_ms > through_ms)
-    next_ms = connection.scalar(later.with_only_columns(func.min(trials.c.decided_at_ms)))
-    connection.execute(
-        update(progress)
-        .where(progress.c.experiment_id == experiment.id)
-        .values(matured_through_ms=through_ms, due_at_ms=next_ms and due_at(experiment, next_ms))
-    )
+    next_ms = records.first_time(connection, experiment, after_ms=done.matured_through_ms)
+    done.due_at_ms = None if next_ms is None else due_at(experiment, next_ms)

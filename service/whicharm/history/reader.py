@@ -5,9 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from whicharm.history import experiments, export, report
+from whicharm.history import experiments, export, gain, regret, report
 from whicharm.history.database import Database
-from whicharm.history.report import Regret, Report
+from whicharm.history.regret import Regret
+from whicharm.history.report import Report
 from whicharm.model import validation
 from whicharm.model.clock import Clock
 from whicharm.model.definition import Definition, State
@@ -45,6 +46,10 @@ class History:
         shown = [experiment.definition for experiment in found[: search.limit]]
         return Listing(shown, shown[-1].name if len(found) > search.limit else None)
 
+    def summary(self) -> gain.Summary:
+        with self._database.reading() as connection:
+            return gain.summary(connection)
+
     def changes(self, name: str) -> list[experiments.Change]:
         with self._database.reading() as connection:
             return experiments.log_of(connection, experiments.get(connection, name))
@@ -55,7 +60,7 @@ class History:
 
     def regret(self, name: str) -> Regret:
         with self._database.reading() as connection:
-            return report.regret(connection, experiments.get(connection, name))
+            return regret.regret(connection, experiments.get(connection, name))
 
     def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
         # Read before the experiment, so that no exported trial has a variant that was added later.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import Connection, Select, select, tuple_
+from sqlalchemy import Connection, Select, func, select, tuple_
 
 from whicharm.history.tables import allocations, rewards, trials
 from whicharm.model.experiment import Experiment
@@ -71,6 +71,12 @@ def pages(
     while found := page(connection, experiment, after, through_ms):
         yield found
         after = found[-1].position
+
+
+def first_time(connection: Connection, experiment: Experiment, after_ms: int = -1) -> int | None:
+    later = (trials.c.experiment_id == experiment.id, trials.c.decided_at_ms > after_ms)
+    first: int | None = connection.scalar(select(func.min(trials.c.decided_at_ms)).where(*later))
+    return first
 
 
 def of_user(connection: Connection, experiment: Experiment, user_id: str) -> Record | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     Column,
     Double,
     ForeignKeyConstraint,
@@ -61,6 +62,8 @@ experiments = Table(
     _required("version"),
     _required("state", Text),
     _required("state_since_ms"),
+    _required("simulated", Boolean),
+    _required("reward_range", Text),
     _required("definition", Text),
     _required("original", Text),
     Index("experiments_by_name", "name", unique=True),
@@ -147,6 +150,9 @@ progress = Table(
     _key("experiment_id"),
     _required("shard", Integer),
     _required("trials"),
+    _required("duplicates"),
+    _required("expected", LargeBinary),
+    _required("matured"),
     _required("matured_through_ms"),  # trials decided up to this time have matured
     Column("due_at_ms", BigInteger),  # when the next one will
     Index("progress_by_due", "due_at_ms"),
@@ -161,5 +167,17 @@ curve = Table(
     _required("variant_trials", LargeBinary),
 )
 
+ledgers = Table(
+    "ledgers",
+    metadata,
+    _key("experiment_id"),
+    _required("checkpoint"),  # how many matured trials the next judgement needs
+    _required("after_ms"),  # the last trial judged
+    _required("after_nonce"),
+    Column("gain", Double),  # in the user's units, where the log supports one
+    Column("gain_variance", Double),
+    _required("sums", LargeBinary),
+)
+
 # All that belongs to one experiment, in an order that can be deleted.
-OF_EXPERIMENT = (rewards, trials, allocations, curve, totals, progress, changes)
+OF_EXPERIMENT = (rewards, trials, allocations, curve, totals, progress, ledgers, changes)

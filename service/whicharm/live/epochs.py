@@ -3,10 +3,12 @@
 from itertools import accumulate
 from random import Random
 
+import msgspec
 import numpy as np
 
 from whicharm.live import counts as redis_counts
 from whicharm.model import counts
+from whicharm.model.counts import Advice
 from whicharm.model.events import Allocation
 from whicharm.model.experiment import Experiment
 from whicharm.policies import epoch_length
@@ -25,7 +27,10 @@ class Epoch:
         self.decisions = max(batch, epoch_length(trials))
         self._revision = fields.get(b"revision", b"0")
         self._born_ms = now_ms
-        probabilities = counts.allocation(experiment, redis_counts.decode(experiment, fields), self.decisions)
+        advice = msgspec.msgpack.decode(fields[b"advice"], type=Advice) if b"advice" in fields else Advice()
+        probabilities = counts.allocation(
+            experiment, redis_counts.decode(experiment, fields), advice, self.decisions
+        )
         self.allocation = Allocation(random.getrandbits(63), probabilities.astype("<f8").tobytes())
         self._choices = [(int(at), float(probabilities[at])) for at in np.flatnonzero(probabilities > 0)]
         self._cumulative = list(accumulate(probability for _, probability in self._choices))

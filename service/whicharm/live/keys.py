@@ -19,7 +19,7 @@ class ShardKeys(NamedTuple):
 
 
 class ExperimentKeys(NamedTuple):
-    counts: bytes  # hash: trials, revision, and a letter + variant + segment for each count
+    counts: bytes  # hash: trials, revision, advice, and a letter + variant + segment for each count
     users: bytes  # hash: user hash to assignment
     marks: bytes  # sorted set: the nonces of rewarded trials, by when they may be forgotten
 

@@ -8,7 +8,7 @@ import msgspec
 from whicharm.live import counts as redis_counts
 from whicharm.live import keys
 from whicharm.live.store import Argument, Store, Unavailable
-from whicharm.model.counts import Counts
+from whicharm.model.counts import Advice, Counts
 from whicharm.model.experiment import Experiment, new_token
 
 
@@ -31,12 +31,17 @@ def publish(store: Store, experiment: Experiment, *load: Argument) -> None:
         raise Unavailable("Redis lost data while it was being loaded")
 
 
-def load(store: Store, experiment: Experiment, counts: Counts, pages: Iterable[Page]) -> None:
+def advise(store: Store, experiment: Experiment, advice: Advice) -> None:
+    store.run("advise", (keys.of_experiment(experiment.id).counts,), (msgspec.msgpack.encode(advice),))
+
+
+def load(store: Store, experiment: Experiment, counts: Counts, advice: Advice, pages: Iterable[Page]) -> None:
     """Replaces the state of an experiment that is not serving, and then lets it serve."""
     own, token, total_users = keys.of_experiment(experiment.id), new_token(), 0
     store.command("UNLINK", *own)
     # A fresh revision, so that no worker takes its old epoch for current.
     store.command("HSET", own.counts, "load", token, "revision", token, *redis_counts.encode(counts))
+    advise(store, experiment, advice)
     for users, marks in pages:
         if users:
             store.command("HSET", own.users, *(word for pair in users.items() for word in pair))

@@ -21,9 +21,11 @@ _Claim = tuple[RewardRequest, bytes]
 
 _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is nothing to credit.")
 _ARCHIVED = Outcome("ignored", "The experiment is archived.")
+_DUPLICATE = Outcome("duplicate", "The decision has its reward already; the first one stands.")
 _OUTCOMES = {
     events.COUNTED: Outcome("counted"),
-    events.DUPLICATE: Outcome("duplicate", "The decision has its reward already; the first one stands."),
+    events.DUPLICATE: _DUPLICATE,
+    events.DUPLICATE_BY_USER: _DUPLICATE,
     events.LATE: Outcome("late", "The trial's window has closed, so nothing is learned from this reward."),
     events.NOT_ENROLLED: Outcome("not_enrolled", "This user has no trial in this experiment."),
 }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from whicharm import policies
@@ -25,6 +26,12 @@ class Counts:
         return cls(*np.zeros((4, 1, len(experiment.definition.variants))))
 
 
+class Advice(Struct, frozen=True):
+    """What an allocation needs from the history. The writer puts it in Redis."""
+
+    beaten: list[int] = []
+
+
 def evidence(experiment: Experiment, counts: Counts) -> Evidence:
     """Over all variants, with a trial that has no reward worth the missing reward."""
     trials = counts.trials.sum(0)
@@ -37,11 +44,14 @@ def restrict(whole: Evidence, offered: NDArray[np.bool_]) -> Evidence:
     return Evidence(successes=whole.successes[offered], trials=whole.trials[offered], priors=priors)
 
 
-def allocation(experiment: Experiment, counts: Counts, decisions: int) -> Floats:
+def allocation(experiment: Experiment, counts: Counts, advice: Advice, decisions: int) -> Floats:
     """Each variant's probability for the next decisions; NaN where it is not on offer."""
-    offered = experiment.enabled
+    definition, offered = experiment.definition, experiment.enabled
+    beaten = np.zeros(len(offered), bool)
+    beaten[advice.beaten] = True
+    minimum = policies.minimum_shares(definition.min_share, definition.goal, beaten[offered])
     probabilities = np.full(len(offered), np.nan)
     probabilities[offered] = policies.allocate(
-        experiment.definition.policy, restrict(evidence(experiment, counts), offered), decisions
+        definition.policy, restrict(evidence(experiment, counts), offered), decisions, minimum
     )
     return probabilities

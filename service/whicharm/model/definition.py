@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from whicharm.model import validation
-from whicharm.policies import Policy, PolicyName
+from whicharm.policies import Goal, Policy, PolicyName
 from whicharm.problems import invalid
 
 DAY_SECONDS = 86_400
@@ -41,6 +41,8 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     window_seconds: Annotated[int, Meta(ge=1, le=90 * DAY_SECONDS)] = 7 * DAY_SECONDS
     reward_range: tuple[Amount, Amount] = (0.0, 1.0)
     simulated: bool = False
+    goal: Goal = "earn"
+    min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
 class Definition(_Fields, frozen=True, kw_only=True):
@@ -69,6 +71,7 @@ def define(body: Any) -> Definition:
     definition = Definition(**{**msgspec.structs.asdict(draft), **filled})
     _check_variants(definition.variants)
     _check_winner(definition)
+    _check_min_share(definition)
     return definition
 
 
@@ -123,3 +126,9 @@ def _check_winner(definition: Definition) -> None:
         raise invalid("winner", 'goes with `"state": "concluded"`.')
     elif not any(each.name == definition.winner and each.enabled for each in definition.variants):
         raise invalid("winner", f"must be an enabled variant; {definition.winner!r} is not.")
+
+
+def _check_min_share(definition: Definition) -> None:
+    enabled = sum(variant.enabled for variant in definition.variants)
+    if definition.min_share * enabled > 1:
+        raise invalid("min_share", f"can be at most 1/{enabled} with {enabled} enabled variants.")

@@ -11,7 +11,8 @@ from msgspec import Struct
 # The note of a `Trials` event is one of these bytes for each trial.
 NEW, SEEN = b"ns"
 # The note of a `Rewards` event is, for each reward, one of these bytes and the trial.
-COUNTED, DUPLICATE, LATE, NOT_ENROLLED = b"cdlu"
+# A returning customer is no sign of a cached decision, so a duplicate by user is told apart.
+COUNTED, DUPLICATE, DUPLICATE_BY_USER, LATE, NOT_ENROLLED = b"cdrlu"
 REWARD_NOTE = struct.Struct(">BHBqq")
 
 

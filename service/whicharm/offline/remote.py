@@ -36,9 +36,9 @@ class Remote:
             retries=False, timeout=_TIMEOUT, headers={"Authorization": f"Bearer {key}"}
         )
 
-    def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         try:
-            reply = self._pool.request("POST", self._url + path, json=body, redirect=False)
+            reply = self._pool.request(method, self._url + path, json=body, redirect=False)
         except urllib3.exceptions.NewConnectionError:
             raise _unreachable(
                 f"Nothing answers at {self._url}. Start `whicharm serve`, or give --url."
@@ -58,7 +58,7 @@ class Remote:
 
     def batch(self, path: str, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Every item's result; the first item that failed is raised."""
-        results: list[dict[str, Any]] = self.post(path, {"requests": requests})["results"]
+        results: list[dict[str, Any]] = self.call("POST", path, {"requests": requests})["results"]
         for result in results:
             if error := result.get("error"):
                 raise Problem(error["status"], error["code"], f"The service refused: {error['detail']}")

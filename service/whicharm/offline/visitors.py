@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,11 +12,12 @@ import numpy as np
 
 from whicharm.offline.rates import Rates
 from whicharm.offline.remote import Remote
-from whicharm.problems import Problem
+from whicharm.problems import Problem, unavailable
 
 _BATCH_LIMIT = 1000
 # An allocation serves for 3% of growth anyway, so batches of that size cost no learning.
 _BATCH_GROWTH = 0.03
+_WRITER_PATIENCE_SECONDS = 120
 
 
 class Played(msgspec.Struct, frozen=True):
@@ -34,23 +36,24 @@ class Run(msgspec.Struct, frozen=True):
     variants: list[Played]
 
 
-def create_experiment(
-    remote: Remote, source: str, rates: Rates, policy: str | dict[str, Any], window_seconds: int
-) -> str:
+def create_experiment(remote: Remote, source: str, rates: Rates, **fields: Any) -> str:
     # The suffix is not seeded, so that a repeated run never adds to an earlier one.
     words = ["drive", *re.findall(r"[A-Za-z0-9]+", source[:80]), secrets.token_hex(4)]
     name = "-".join(words)
-    remote.post(
-        "/admin/experiments",
-        {
-            "name": name,
-            "variants": list(rates),
-            "policy": policy,
-            "window_seconds": window_seconds,
-            "simulated": True,
-        },
+    remote.call(
+        "POST", "/admin/experiments", {"name": name, "variants": list(rates), "simulated": True} | fields
     )
     return name
+
+
+def await_verdict(remote: Remote, run: Run, window_seconds: int) -> dict[str, Any]:
+    deadline = time.monotonic() + window_seconds + _WRITER_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        verdict: dict[str, Any] = remote.call("GET", f"/admin/experiments/{run.experiment}/report")["verdict"]
+        if verdict["matured_trials"] >= run.decisions:
+            return verdict
+        time.sleep(0.25)
+    raise unavailable(f"The trials of {run.experiment} have not matured. Is the history writer running?")
 
 
 def batch_sizes(decisions: int) -> Iterator[int]:

@@ -34,7 +34,7 @@ def promised_share(policy: Policy, min_share: float) -> float:
 
 
 def allocate(policy: Policy, evidence: Evidence, decisions: int, minimum: Floats | float = 0.0) -> Floats:
-    """Each variant's probability for the next `decisions` (at least 1) decisions; `minimum` is at most 1/K."""
+    """Each variant's probability for the next `decisions` (at least 1). `minimum` is at most 1/K."""
     weights = _weights(policy, evidence, decisions)
     shares = weights / weights.sum(-1, keepdims=True)
     floors = np.broadcast_to(np.maximum(_floor(policy, evidence), minimum), shares.shape)

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from whicharm.history import experiments, records, totals
+from whicharm.history import experiments, ledgers, records, totals
 from whicharm.history.database import Database, lock_shard
 from whicharm.live import keys, loading
 from whicharm.live.choosing import assigned
@@ -62,6 +62,7 @@ class Admin:
             since_ms = old.state_since_ms if definition.state == old.definition.state else now_ms
             new = Experiment(old.id, old.generation, new_token(), definition, since_ms)
             experiments.replace(connection, old, new, now_ms, key_fingerprint)
+            ledgers.restate_gain(connection, new)
         return definition
 
     def delete(self, name: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from sqlalchemy import Connection, update
 
-from whicharm.history import experiments, ingest, maturing, records, tables, totals
+from whicharm.history import advice, experiments, ingest, maturing, records, tables, totals
 from whicharm.history.database import Database, lock_shard
 from whicharm.live import loading
 from whicharm.live.shards import Shard
@@ -53,7 +53,8 @@ class Shards:
                 move = update(tables.shards).where(tables.shards.c.shard == number)
                 connection.execute(move.values(cursor=entries[-1].cursor))
             if drained:
-                maturing.mature(connection, number, read_at_ms)
+                for experiment in maturing.mature(connection, number, read_at_ms):
+                    loading.advise(self._store, experiment, advice.of(connection, experiment))
                 # Only now does the history hold all that Redis had counted for them.
                 for name in suspended:
                     self._load(connection, experiments.get(connection, name))
@@ -77,6 +78,7 @@ class Shards:
             if name not in held:
                 self._load(connection, experiment)  # new, so the stream has nothing of it
             elif held[name].startswith(f"{experiment.id}:{experiment.generation}:"):
+                loading.advise(self._store, experiment, advice.of(connection, experiment))
                 loading.publish(self._store, experiment)
             else:
                 loading.suspend(self._store, experiment)
@@ -88,7 +90,13 @@ class Shards:
             loading.publish(self._store, experiment)
         else:
             counts = totals.read(connection, experiment).counts
-            loading.load(self._store, experiment, counts, self._pages(connection, experiment))
+            loading.load(
+                self._store,
+                experiment,
+                counts,
+                advice.of(connection, experiment),
+                self._pages(connection, experiment),
+            )
 
     def _pages(self, connection: Connection, experiment: Experiment) -> Iterator[loading.Page]:
         marked_since_ms = self._clock() - experiment.mark_ms

@@ -27,6 +27,10 @@ def blueprint(services: Services) -> Blueprint:
             request.headers.get("Authorization", ""), "viewer" if reads else "admin"
         )
 
+    @routes.get("/summary")
+    def summary() -> Response:
+        return reply(history.summary())
+
     @routes.post("/experiments")
     def create() -> Response:
         definition, is_new = admin.create(inputs.body(inputs.MAX_ADMIN_BODY_BYTES), g.caller.fingerprint)

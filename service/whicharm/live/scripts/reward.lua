@@ -12,14 +12,15 @@ local function add(field, amount) sums[field] = (sums[field] or 0) + amount end
 
 for i = 8, #ARGV, 2 do
   local trial, reward, status = ARGV[i], tonumber(ARGV[i + 1]), 'u'
-  if #trial == 16 then trial = redis.call('HGET', users, trial) end
+  local by_user = #trial == 16
+  if by_user then trial = redis.call('HGET', users, trial) end
   if trial then
     local decided = 0
     for place = 4, 11 do decided = decided * 256 + string.byte(trial, place) end
     if now > decided + window then
       status, logged = 'l', true
     elseif redis.call('ZADD', marks, 'NX', decided + lifetime, string.sub(trial, 12, 19)) == 0 then
-      status = 'd'
+      status, logged = by_user and 'r' or 'd', logged or not by_user
     else
       local cell = string.sub(trial, 1, 3)
       add('R' .. cell, 1)

@@ -1,0 +1,63 @@
+"""How often verdicts are wrong, how often they come, and whether intervals cover. About a minute."""
+
+import numpy as np
+
+from whicharm.analysis.regret import regret
+from whicharm.offline.scenario import Scenario
+from whicharm.offline.simulator import Play
+from whicharm.policies import Evidence, Policy
+
+RUNS = 1000
+DRIFTS = (None, "rising", "falling", "sine")
+
+
+def row(label, rates, decisions, goal, policy="tuned_thompson", min_share=0.0, **world):
+    scenario, rng = Scenario(np.array([rates]), decisions, **world), np.random.default_rng(0)
+    play = Play(scenario, np.repeat(scenario.rates, RUNS, 0), Policy(policy), rng, goal, min_share)
+    runs, no_curve = play.run(), np.empty((0, len(rates)))
+    final = zip(play.evidence.successes, play.evidence.trials, strict=True)
+    at_most = np.array([regret(Evidence(*each), no_curve, rng).at_most for each in final])
+    given = runs.gain_covered[~np.isnan(runs.gain_covered)]
+    print(
+        f"{label:<30}{goal:<8}{world.get('drift') or 'flat':<9}"
+        f"{runs.wrong.mean():>7.1%}{runs.correct.mean():>8.1%}"
+        f"{runs.regret.mean() / max(runs.even_split_regret.mean(), 1e-9):>9.3f}"
+        f"{f'{given.mean():.1%}' if given.size else '-':>8}{(runs.regret <= at_most).mean():>9.1%}",
+        flush=True,
+    )
+
+
+def main():
+    print(
+        f"{'case':<30}{'goal':<8}{'drift':<9}{'wrong':>7}{'right':>8}{'regret':>9}{'gain':>8}{'at_most':>9}"
+    )
+    for drift in DRIFTS:
+        for goal in ("earn", "decide"):
+            for variants in (2, 4):
+                row(f"{variants} identical at 5%", [0.05] * variants, 100_000, goal, drift=drift)
+        row("5% against 6%", [0.05, 0.06], 100_000, "decide", drift=drift)
+        row("5% against three at 4%", [0.04, 0.04, 0.04, 0.05], 100_000, "earn", drift=drift)
+        row(
+            "the same, thompson, floor 0.01",
+            [0.04] * 3 + [0.05],
+            100_000,
+            "earn",
+            "thompson",
+            0.01,
+            drift=drift,
+        )
+        row("4% against 6%, 2,000 trials", [0.04, 0.06], 2000, "earn", drift=drift)
+    row("50% against 52%", [0.5, 0.52], 100_000, "decide")
+    for high in (500, 2000):
+        for orders in ((60, 72), (60, 60)):
+            row(
+                f"orders {orders}, range {high}",
+                [0.03, 0.03],
+                200_000,
+                "decide",
+                orders=np.array(orders) / high,
+            )
+
+
+if __name__ == "__main__":
+    main()

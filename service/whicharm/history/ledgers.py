@@ -1,0 +1,107 @@
+"""Keeps each experiment's ledger up with its matured trials."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from sqlalchemy import Connection, delete, insert, select, update
+
+from whicharm import policies
+from whicharm.analysis.blocks import Block
+from whicharm.analysis.ledger import FIRST_CHECKPOINT, Ledger
+from whicharm.history import records
+from whicharm.history.records import Record
+from whicharm.history.tables import ledgers
+from whicharm.model.experiment import Experiment
+
+
+def read(connection: Connection, experiment: Experiment) -> Ledger:
+    sums = connection.scalar(select(ledgers.c.sums).where(ledgers.c.experiment_id == experiment.id))
+    variants = len(experiment.definition.variants)
+    return Ledger(variants) if sums is None else Ledger.from_bytes(sums, variants)
+
+
+def advance(connection: Connection, experiment: Experiment, matured: int, through_ms: int) -> bool:
+    """Judges each checkpoint that the matured trials have reached, and says whether there was one."""
+    own = ledgers.c.experiment_id == experiment.id
+    row = connection.execute(
+        select(ledgers.c.checkpoint, ledgers.c.after_ms, ledgers.c.after_nonce).where(own)
+    ).first()
+    if matured < (row.checkpoint if row else FIRST_CHECKPOINT):
+        return False
+    if experiment.definition.state == "archived":
+        # Rewards are ignored from then on, so later windows were cut short.
+        through_ms = min(through_ms, experiment.state_since_ms - experiment.window_ms)
+    ledger, after = read(connection, experiment), (row.after_ms, row.after_nonce) if row else records.START
+    start = after
+    while ledger.checkpoint <= matured:
+        wanted = ledger.checkpoint - ledger.judged_trials
+        trials = records.page(connection, experiment, after, through_ms, wanted)
+        if len(trials) < wanted:
+            break
+        for block in _blocks(connection, experiment, trials):
+            ledger.add(block)
+        ledger.judge()
+        after = trials[-1].position
+    if after == start:
+        return False
+    clear(connection, experiment.id)
+    place = {"checkpoint": ledger.checkpoint, "after_ms": after[0], "after_nonce": after[1]}
+    connection.execute(
+        insert(ledgers),
+        {"experiment_id": experiment.id, "sums": ledger.to_bytes()} | place | _gain(experiment, ledger),
+    )
+    return True
+
+
+def restate_gain(connection: Connection, experiment: Experiment) -> None:
+    """Whether a gain can be given depends on the definition too."""
+    gain = _gain(experiment, read(connection, experiment))
+    connection.execute(update(ledgers).where(ledgers.c.experiment_id == experiment.id), gain)
+
+
+def clear(connection: Connection, experiment_id: int) -> None:
+    connection.execute(delete(ledgers).where(ledgers.c.experiment_id == experiment_id))
+
+
+def _gain(experiment: Experiment, ledger: Ledger) -> dict[str, float | None]:
+    if no_gain_because(experiment, ledger):
+        return {"gain": None, "gain_variance": None}
+    sums, span = ledger.gain, experiment.span
+    return {"gain": float(sums.estimate) * span, "gain_variance": float(sums.variance) * span**2}
+
+
+def no_gain_because(experiment: Experiment, ledger: Ledger) -> str | None:
+    definition = experiment.definition
+    promised = policies.promised_share(definition.policy, definition.min_share)
+    if not promised:
+        return (
+            f"`{definition.policy.name}` keeps no traffic on the variants that it gives up on, so the log"
+            " cannot say what an even split would have earned. Set `min_share`, or use `tuned_thompson`."
+        )
+    if not ledger.judged_trials:
+        return "Too few trials have matured."
+    if not ledger.gain_has_floor(promised):
+        return "A variant's probability was too low for this many trials. A higher `min_share` prevents that."
+    if not ledger.gain_has_rewards():
+        return "The matured trials hold too few successes, or too few failures."
+    return None
+
+
+def _blocks(connection: Connection, experiment: Experiment, trials: list[Record]) -> Iterator[Block]:
+    variants, missing = len(experiment.definition.variants), experiment.definition.missing_reward
+    for start in range(0, len(trials), records.PAGE_TRIALS):
+        page = trials[start : start + records.PAGE_TRIALS]
+        groups: defaultdict[int, list[Record]] = defaultdict(list)
+        for trial in page:
+            groups[trial.allocation_id].append(trial)
+        allocations = records.allocations_of(connection, experiment, page)
+        for allocation_id, group in groups.items():
+            allocation = np.full(variants, np.nan)
+            allocation[: len(allocations[allocation_id])] = allocations[allocation_id]
+            served = np.array([trial.variant for trial in group])
+            rewards = np.array(
+                [experiment.rescale(missing if each.reward is None else each.reward) for each in group]
+            )
+            sums = (np.bincount(served, rewards**power, variants).astype(float) for power in range(3))
+            yield Block(allocation, *sums)

@@ -1,0 +1,57 @@
+"""An experiment's regret, from its rollups alone."""
+
+import numpy as np
+from msgspec import Struct
+from sqlalchemy import Connection
+
+from whicharm.analysis import regret as regrets
+from whicharm.history import curve, totals
+from whicharm.history.variants import defined
+from whicharm.model import counts
+from whicharm.model.experiment import Experiment
+
+
+class VariantRegret(Struct):
+    name: str
+    gap: float | None
+    trials: int
+    regret: float | None
+
+
+class RegretPoint(Struct):
+    trials: int
+    regret: float
+
+
+class Regret(Struct):
+    estimate: float | None
+    at_most: float | None
+    even_split: float | None
+    variants: list[VariantRegret]
+    curve: list[RegretPoint]
+
+
+def regret(connection: Connection, experiment: Experiment) -> Regret:
+    evidence = counts.evidence(experiment, totals.read(connection, experiment).counts)
+    variants = experiment.definition.variants
+    if not evidence.trials.any():
+        return Regret(None, None, None, [VariantRegret(each.name, None, 0, None) for each in variants], [])
+    points = curve.read(connection, experiment).variant_trials
+    points = np.vstack([points[points.sum(1) < evidence.trials.sum()], evidence.trials])
+    # Seeded, so that the same history gives the same figures.
+    found, span = regrets.regret(evidence, points, np.random.default_rng(0)), experiment.span
+    return Regret(
+        estimate=float(found.estimate * span),
+        at_most=float(found.at_most * span),
+        even_split=float(found.even_split * span),
+        variants=[
+            VariantRegret(each.name, defined(gap * span), int(trials), defined(lost * span))
+            for each, gap, trials, lost in zip(
+                variants, found.gaps, evidence.trials, found.by_variant, strict=True
+            )
+        ],
+        curve=[
+            RegretPoint(int(point.sum()), float(lost * span))
+            for point, lost in zip(points, found.curve, strict=True)
+        ],
+    )

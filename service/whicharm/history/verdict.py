@@ -1,0 +1,120 @@
+"""The verdict, as a report words it."""
+
+from datetime import datetime
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm import policies
+from whicharm.analysis.ledger import Ledger
+from whicharm.analysis.posterior import shrunk_rates
+from whicharm.model.clock import to_datetime
+from whicharm.model.experiment import Experiment
+from whicharm.policies import Evidence
+
+# An even split of two variants gives an overlap of a quarter of the trials.
+_THIN_OVERLAP = 0.01
+
+
+class Comparison(Struct):
+    variant: str
+    versus: str
+    difference: float | None
+    interval: tuple[float, float] | None
+    beats: bool
+
+
+class Verdict(Struct):
+    winner: str | None
+    leader: str | None
+    contenders: list[str]
+    matured_trials: int
+    judged_trials: int
+    first_matures_at: datetime | None
+    message: str
+    comparisons: list[Comparison]
+
+
+def verdict(
+    experiment: Experiment, ledger: Ledger, evidence: Evidence, matured: int, first_trial_ms: int | None
+) -> Verdict:
+    names, enabled = [variant.name for variant in experiment.definition.variants], experiment.enabled
+    contending = enabled & ~ledger.beaten(enabled)
+    if not contending.any():  # they have beaten each other in a ring
+        contending = enabled
+    rates = np.where(evidence.trials > 0, shrunk_rates(evidence.successes, evidence.trials), -1)
+    leader = int(np.where(contending, rates, -2).argmax())
+    found = Verdict(
+        winner=names[leader] if ledger.winners(enabled)[leader] else None,
+        leader=names[leader] if evidence.successes.any() else None,
+        contenders=[names[at] for at in np.flatnonzero(contending)],
+        matured_trials=matured,
+        judged_trials=ledger.judged_trials,
+        first_matures_at=None
+        if first_trial_ms is None
+        else to_datetime(first_trial_ms + experiment.window_ms),
+        message="",
+        comparisons=_comparisons(experiment, ledger, leader),
+    )
+    overlap = ledger.pairs.overlap[leader] + ledger.pairs.overlap[:, leader]
+    rivals = enabled & ~ledger.pairs.beats[leader] & (np.arange(len(names)) != leader)
+    thin = bool((overlap[rivals] < _THIN_OVERLAP * ledger.judged_trials / enabled.sum()).any())
+    found.message = (
+        _known(experiment, found) or f"{_standing(experiment, found)} {_next_step(experiment, thin)}"
+    )
+    return found
+
+
+def _comparisons(experiment: Experiment, ledger: Ledger, leader: int) -> list[Comparison]:
+    variants, beats = experiment.definition.variants, ledger.pairs.beats
+    difference, low, high = (each * experiment.span for each in ledger.differences())
+    return [
+        Comparison(
+            variants[at].name,
+            variants[versus].name,
+            None if np.isnan(difference[at, versus]) else float(difference[at, versus]),
+            None if np.isnan(difference[at, versus]) else (float(low[at, versus]), float(high[at, versus])),
+            bool(beats[at, versus]),
+        )
+        for versus in dict.fromkeys((experiment.control, leader))
+        for at in range(len(variants))
+        if at != versus
+    ]
+
+
+def _known(experiment: Experiment, found: Verdict) -> str | None:
+    """The message, wherever more traffic is not the answer."""
+    if found.winner is not None:
+        return f"“{found.winner}” wins: it has beaten every other variant."
+    if found.first_matures_at is None:
+        return "No trials yet."
+    if experiment.enabled.sum() < 2:
+        return "Only one variant is enabled, so there is nothing to compare."
+    if not found.matured_trials:
+        return (
+            "No winner yet: a trial is judged only after its window closes, and the first closes on"
+            f" {found.first_matures_at:%Y-%m-%d at %H:%M} UTC."
+        )
+    return None
+
+
+def _standing(experiment: Experiment, found: Verdict) -> str:
+    beaten = int(experiment.enabled.sum()) - len(found.contenders)
+    out = f" {beaten:,} of the variants {'is' if beaten == 1 else 'are'} beaten." if beaten else ""
+    ahead = f" “{found.leader}” is ahead, which may still be chance." if found.leader else ""
+    return f"No winner after {found.matured_trials:,} matured trials.{ahead}{out}"
+
+
+def _next_step(experiment: Experiment, thin: bool) -> str:
+    definition = experiment.definition
+    if definition.state != "running":
+        return f"The experiment is {definition.state}, so it gets no more trials."
+    if definition.goal == "decide" or definition.policy.name == "uniform":
+        return "It needs more traffic, or the variants hardly differ."
+    if policies.promised_share(definition.policy, definition.min_share):
+        return "It needs more traffic; `goal: decide` gets there sooner, at some cost in reward."
+    overlap = "leaves almost no overlap" if thin else "may leave too little overlap"
+    return (
+        f"`{definition.policy.name}` {overlap} between the variants to compare them on."
+        " Set `min_share`, or `goal: decide`."
+    )

@@ -1,0 +1,8 @@
+-- Hands the workers what only the history can tell them, as new evidence.
+-- KEYS: counts
+-- ARGV: advice
+local counts = KEYS[1]
+if redis.call('EXISTS', counts) == 0 or redis.call('HGET', counts, 'advice') == ARGV[1] then return end
+redis.call('HDEL', counts, 'advice') -- deleting first lets this run on a full Redis
+redis.call('HSET', counts, 'advice', ARGV[1])
+redis.call('HINCRBY', counts, 'revision', 1)

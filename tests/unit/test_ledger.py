@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from whicharm.analysis.blocks import Block
+from whicharm.analysis.ledger import Ledger
+
+BOTH = np.ones(2, bool)
+
+
+def binary(allocation, trials, successes):
+    return Block(*(np.array(each, float) for each in (allocation, trials, successes, successes)))
+
+
+def test_a_comparison_worked_by_hand():
+    ledger = Ledger(2)
+    ledger.add(binary([0.8, 0.2], [800, 200], [400, 20]))
+    ledger.judge()
+    # Z sums to 0.2·400 − 0.8·20 = 64, over an overlap of 0.16·1000. V = max(0.04·400 + 0.64·20, 0.16·420).
+    margin = np.sqrt(92.2 * np.log(92.2 / (25 * 0.05**2)))
+    assert [each[0, 1] for each in ledger.differences()] == pytest.approx(
+        [0.4, (64 - margin) / 160, (64 + margin) / 160]
+    )
+    assert ledger.winners(BOTH).tolist() == [True, False]
+
+
+def test_variants_never_served_side_by_side_are_not_compared():
+    ledger = Ledger(2)
+    for block in (binary([1, np.nan], [9000, 0], [900, 0]), binary([0, 1], [0, 9000], [0, 8000])):
+        ledger.add(block)
+        ledger.judge()
+    assert np.isnan(ledger.differences()[0][0, 1])
+    assert not ledger.winners(BOTH).any()
+
+
+def test_equal_constant_rewards_name_no_winner():
+    ledger, rng = Ledger(2), np.random.default_rng(0)
+    for _ in range(300):
+        trials = rng.multinomial(1000, [0.9, 0.1]).astype(float)
+        ledger.add(Block(np.array([0.9, 0.1]), trials, 0.3 * trials, 0.09 * trials))
+        ledger.judge()
+    assert not ledger.pairs.beats.any()
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(seed=st.integers(0, 10**6), variants=st.integers(2, 5))
+def test_intervals_agree_with_beats_and_survive_storage_even_as_rates_change(seed, variants):
+    rng, ledger = np.random.default_rng(seed), Ledger(variants)
+    for _ in range(8):
+        allocation = rng.dirichlet(np.ones(variants))
+        trials = rng.multinomial(rng.integers(1, 3000), allocation)
+        ledger.add(binary(allocation, trials, rng.binomial(trials, rng.random(variants))))
+        ledger.judge()
+        difference, low, high = np.nan_to_num(ledger.differences())
+        assert ((low > 0) == ledger.pairs.beats).all()
+        assert ((high < 0) == ledger.pairs.beats.T).all()
+        assert ((low <= difference) & (difference <= high)).all()
+    grown = Ledger.from_bytes(ledger.to_bytes(), variants + 1)
+    np.testing.assert_allclose(np.array(grown.differences())[:, :-1, :-1], ledger.differences(), atol=1e-12)
+    assert grown.checkpoint == ledger.checkpoint
