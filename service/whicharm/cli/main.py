@@ -7,7 +7,7 @@ import click
 
 from whicharm.runtime import failures
 
-COMMANDS = ("serve", "keys", "drive", "report", "export", "simulate")
+COMMANDS = ("serve", "keys", "drive", "report", "export", "simulate", "evaluate", "plan")
 
 
 class _Commands(click.Group):

@@ -11,6 +11,11 @@ _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 _TRUTH = {"true": 1.0, "false": 0.0}
 # Spreadsheets separate with semicolons exactly where the comma is their decimal mark.
 _THOUSANDS_MARK = {",": ",", ";": "."}
+_GUARD = re.compile(r"""(^|[;\t\r\n])'(?=[\s"']*[=+\-@＝＋－＠])""")
+# Single precision can carry a probability this far past 1.
+_ROUNDING = 1e-6
+# Keeps the squares of weights finite.
+_SMALLEST_PROBABILITY = 1e-100
 
 
 def number(text: str, separator: str) -> float:
@@ -32,6 +37,25 @@ def count(text: str, separator: str) -> float:
     if value < 0:
         raise ValueError("is negative")
     return value
+
+
+def probability(text: str, separator: str) -> float:
+    """Above 0 and at most 1, give or take rounding. No mark in it can stand for thousands."""
+    value = _unambiguous(text[:-1].rstrip()) / 100 if text.endswith("%") else _unambiguous(text)
+    if not _SMALLEST_PROBABILITY <= value <= 1 + _ROUNDING:
+        raise ValueError("is not a logged trial's probability, which is above 0 and at most 1")
+    return min(value, 1.0)
+
+
+def truth(text: str, separator: str) -> float:
+    if (value := _TRUTH.get(text.lower(), {"1": 1.0, "0": 0.0}.get(text))) is None:
+        raise ValueError("is neither true nor false")
+    return value
+
+
+def unguard(text: str) -> str:
+    """Takes out the apostrophes that an export puts before a formula."""
+    return _GUARD.sub(r"\1", text)
 
 
 def _unambiguous(text: str) -> float:

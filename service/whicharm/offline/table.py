@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, compress, islice
 from pathlib import Path
 
 import chardet
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whicharm.offline import cells
+from whicharm.offline.columns import Wanted
 from whicharm.problems import Problem
 
 CHUNK_ROWS = 50_000
@@ -22,16 +24,17 @@ _HEAD_LINES = 100
 _HEAD_BYTES = 1 << 18
 
 
-def bad_file(path: Path, complaint: str) -> Problem:
+def bad_file(path: Path | str, complaint: str) -> Problem:
     return Problem(422, "invalid_file", f"{path}: {complaint}")
 
 
 @dataclass(frozen=True)
 class Chunk:
-    path: Path
+    path: Path | str
     separator: str
     rows: list[int]  # As a spreadsheet numbers them, so that a message can be followed.
     columns: dict[str, list[str]]
+    headers: dict[str, str]  # What the file calls each column.
 
     def texts(self, column: str) -> list[str]:
         texts = self.columns[column]
@@ -50,15 +53,26 @@ class Chunk:
                 raise self.bad_cell(texts.index(text), column, str(error)) from None
         return np.array([values[text] for text in texts])
 
+    def only(self, kept: Sequence[bool]) -> "Chunk":
+        columns = {name: list(compress(texts, kept)) for name, texts in self.columns.items()}
+        return replace(self, rows=list(compress(self.rows, kept)), columns=columns)
+
     def bad_cell(self, position: int, column: str, complaint: str) -> Problem:
         text = self.columns[column][position]
         cell = repr(text[:60]) if text else "the cell"
-        return bad_file(self.path, f"row {self.rows[position]}, column `{column}`: {cell} {complaint}.")
+        name = column if self.headers[column].casefold() == column else self.headers[column]
+        return bad_file(self.path, f"row {self.rows[position]}, column `{name}`: {cell} {complaint}.")
 
 
 def read_table(
     path: Path, required: Sequence[str], optional: Sequence[str] = (), chunk_rows: int = CHUNK_ROWS
 ) -> Iterator[Chunk]:
+    with open_lines(path) as lines:
+        yield from csv_chunks(path, lines, Wanted(required, optional), chunk_rows)
+
+
+@contextmanager
+def open_lines(path: Path) -> Iterator[Iterator[str]]:
     try:
         with path.open("rb", buffering=_HEAD_BYTES) as file:
             assert isinstance(file, io.BufferedReader)
@@ -67,28 +81,29 @@ def read_table(
                 raise bad_file(path, "this is not a text file. Save it as CSV.")
             # ASCII at the top says nothing of later rows.
             with io.TextIOWrapper(file, "utf-8" if encoding == "ascii" else encoding, newline="") as lines:
-                yield from _chunks(path, lines, required, optional, chunk_rows)
+                yield lines
     except OSError as error:
         raise bad_file(path, f"{error.strerror}.") from None
     except UnicodeError:
         raise bad_file(path, "its text is not in one encoding. Save it as CSV in UTF-8.") from None
 
 
-def _chunks(
-    path: Path, lines: Iterator[str], required: Sequence[str], optional: Sequence[str], chunk_rows: int
+def csv_chunks(
+    path: Path, lines: Iterator[str], wanted: Wanted, chunk_rows: int = CHUNK_ROWS
 ) -> Iterator[Chunk]:
     head = list(islice(lines, _HEAD_LINES))
     if not any(map(str.strip, head)):
         raise bad_file(path, "the file is empty.")
-    above = _header_position(head, required)
+    above = _header_position(head, wanted)
     dialect = clevercsv.Sniffer().sniff(head[above], delimiters=list(_SEPARATORS))
     separator = (dialect and dialect.delimiter) or ","
     records = _records(path, chain(head[above:], lines), separator, above)
     _, header = next(records, (0, []))
-    places = _places(path, header, required, optional)
+    places = find_columns(path, header, wanted)
+    headers = {name: header[place].strip() for name, place in places.items()}
     width = len(header)
     while True:
-        chunk = Chunk(path, separator, [], {name: [] for name in places})
+        chunk = Chunk(path, separator, [], {name: [] for name in places}, headers)
         targets = [(chunk.columns[name], place) for name, place in places.items()]
         for row, record in islice(records, chunk_rows):
             if len(record) < width:
@@ -106,10 +121,9 @@ def _chunks(
         yield chunk
 
 
-def _header_position(head: list[str], required: Sequence[str]) -> int:
+def _header_position(head: list[str], wanted: Wanted) -> int:
     """The first line that names the most required columns; anything above it is a title."""
-    wanted = set(map(_key, required))
-    named = [len(wanted.intersection(map(_key, re.split(f"[{_SEPARATORS}]", line)))) for line in head]
+    named = [wanted.named_in(re.split(f"[{_SEPARATORS}]", line)) for line in head]
     return max(range(len(head)), key=lambda line: (named[line], bool(head[line].strip())))
 
 
@@ -123,18 +137,8 @@ def _records(path: Path, lines: Iterator[str], separator: str, row: int) -> Iter
         raise bad_file(path, f"row {row + 1} cannot be read ({error}). Check its quotes.") from None
 
 
-def _places(
-    path: Path, header: list[str], required: Sequence[str], optional: Sequence[str]
-) -> dict[str, int]:
-    keys = [_key(cell) for cell in header]
-    for name in (*required, *optional):
-        if keys.count(_key(name)) > 1:
-            raise bad_file(path, f"more than one column is named `{name}`.")
-    if missing := [f"`{name}`" for name in required if _key(name) not in keys]:
-        found = ", ".join(repr(cell[:40]) for cell in header[:20])
-        raise bad_file(path, f"no column is named {' or '.join(missing)}. The header has {found}.")
-    return {name: keys.index(_key(name)) for name in (*required, *optional) if _key(name) in keys}
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s_\"\ufeff-]+", " ", name).strip().casefold()
+def find_columns(path: Path | str, header: Sequence[str], wanted: Wanted) -> dict[str, int]:
+    try:
+        return wanted.places(header)
+    except ValueError as error:
+        raise bad_file(path, str(error)) from None

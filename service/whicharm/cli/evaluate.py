@@ -1,0 +1,153 @@
+"""`whicharm evaluate`."""
+
+import difflib
+from pathlib import Path
+
+import click
+import numpy as np
+from msgspec import Struct
+
+from whicharm.analysis import offpolicy, targets
+from whicharm.analysis.log import Log
+from whicharm.cli.options import json_option, parse_policy, settings_option
+from whicharm.cli.ranges import finite, range_option
+from whicharm.cli.tables import figure, print_json, print_table, progress
+from whicharm.offline import logs
+from whicharm.problems import invalid
+from whicharm.runtime.settings import Settings
+from whicharm.runtime.wiring import open_history
+
+_ALWAYS = "always:"
+
+
+class Evaluation(Struct):
+    rows: int
+    unmatured_rows: int
+    missing_rewards: int
+    missing_reward: float
+    reward_range: tuple[float, float]
+    logged_value: float
+    policies: list[offpolicy.Estimate]
+
+
+@click.command("evaluate")
+@click.argument("file", required=False, type=click.Path(path_type=Path))
+@click.option("--experiment", help="An experiment whose history to use in place of FILE.")
+@click.option(
+    "--policy",
+    "policies",
+    multiple=True,
+    required=True,
+    help="uniform, always:VARIANT, or a learning policy's name or JSON. Repeat it to compare.",
+)
+@click.option("--variant-column", help=f"[default: {', '.join(logs.HEADERS['variant'])}]")
+@click.option("--reward-column", help=f"[default: {', '.join(logs.HEADERS['reward'])}]")
+@click.option("--probability-column", help=f"[default: {', '.join(logs.HEADERS['probability'])}]")
+@range_option
+@click.option(
+    "--missing-reward",
+    type=float,
+    callback=finite,
+    help="What an empty reward is worth.  [default: 0 in an export]",
+)
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Fixes the replays.")
+@json_option
+@settings_option
+def command(
+    settings: Settings,
+    file: Path | None,
+    experiment: str | None,
+    policies: tuple[str, ...],
+    reward_range: tuple[float, float] | None,
+    missing_reward: float | None,
+    seed: int,
+    as_json: bool,
+    **columns: str | None,
+) -> None:
+    """Estimate what other policies would have earned on logged trials.
+
+    FILE is CSV or JSON Lines, a row per trial in order of time, with its variant, reward and probability.
+
+    \b
+    Example:
+      whicharm evaluate --experiment checkout --policy uniform --policy always:new
+    """
+    for text in policies:  # A slip should not cost the reading of a long log.
+        if not text.startswith(_ALWAYS):
+            parse_policy(text, 2)
+    if file is not None and experiment is None:
+        chunks = logs.file_chunks(file, {key.removesuffix("_column"): name for key, name in columns.items()})
+    elif file is None and experiment is not None:
+        if reward_range or missing_reward is not None or any(columns.values()):
+            raise invalid(
+                "--experiment", "brings its own columns, range and missing reward. Leave those out."
+            )
+        history = open_history(settings)
+        definition = history.experiment(experiment).definition
+        reward_range, missing_reward = definition.reward_range, definition.missing_reward
+        chunks = logs.export_chunks(experiment, history.export(experiment, "jsonl", user_ids=False))
+    else:
+        raise invalid("FILE", "or `--experiment` is needed, and not both.")
+    builder = logs.LogBuilder(reward_range, missing_reward)
+    with progress() as bar:
+        task = bar.add_task("Reading", total=None)
+        for chunk in chunks:
+            builder.add(chunk)
+            bar.update(task, description=f"Reading row {chunk.rows[-1]:,}")
+        log = builder.finish(file or str(experiment))
+        bar.remove_task(task)
+        named = [(text, _target(text, log, seed)) for text in policies]
+        estimates = [offpolicy.evaluate(log, *each) for each in bar.track(named, description="Evaluating")]
+    result = Evaluation(
+        len(log),
+        builder.unmatured_rows,
+        builder.missing_rewards,
+        missing_reward or 0.0,
+        log.reward_range,
+        float(log.rewards.mean()),
+        estimates,
+    )
+    (print_json if as_json else _print)(result)
+
+
+def _target(text: str, log: Log, seed: int) -> targets.Target:
+    if text.startswith(_ALWAYS):
+        name = text.removeprefix(_ALWAYS)
+        if name not in log.names:
+            nearest = difflib.get_close_matches(name, log.names, n=1, cutoff=0)[0]
+            raise invalid("--policy", f"names {name!r}, which is not in the log. The nearest is {nearest!r}.")
+        return targets.Always(log.names.index(name))
+    policy = parse_policy(text, len(log))
+    if policy.name == "uniform":
+        return targets.Uniform()
+    return targets.Replay(policy, len(log.names), np.random.default_rng(seed))
+
+
+def _print(result: Evaluation) -> None:
+    style = ",.2f" if abs(result.logged_value) >= 100 else ".4g"
+    click.echo(f"{result.rows:,} trials earned {result.logged_value:{style}} a decision.")
+    if result.unmatured_rows:
+        click.echo(f"Left out: {result.unmatured_rows:,} trials that have not matured.")
+    if result.missing_rewards:
+        click.echo(
+            f"{result.missing_rewards:,} trials have no reward, and count as {result.missing_reward:g}."
+        )
+    print_table(
+        ["policy", "estimate", "95% interval", "IPS", "doubly robust", "effective size"],
+        (
+            [
+                one.policy,
+                figure(one.estimate, style),
+                " to ".join(figure(end, style) for end in one.interval or [None]),
+                figure(one.ips, style),
+                figure(one.doubly_robust, style),
+                f"{one.effective_sample_size:,.0f}",
+            ]
+            for one in result.policies
+        ),
+    )
+    for one in result.policies:
+        if one.reason:
+            click.echo(f"No estimate for {one.policy!r}. {one.reason}")
+        elif one.rows < result.rows:
+            click.echo(f"{one.policy!r} is judged on the {one.rows:,} trials where it was on offer.")

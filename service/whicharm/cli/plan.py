@@ -1,0 +1,118 @@
+"""`whicharm plan`."""
+
+import click
+import numpy as np
+
+from whicharm.cli.options import json_option
+from whicharm.cli.ranges import finite, range_option
+from whicharm.cli.tables import figure, print_json, print_table, progress
+from whicharm.offline import planning
+from whicharm.offline.rates import parse_rates
+from whicharm.problems import invalid
+
+# As a share of the range. Finer than this, the samples run past 10¹⁸.
+_FINEST = 1e-9
+
+
+@click.command("plan", context_settings={"show_default": True})
+@click.option("--tolerance", type=float, callback=finite, help="How far a mean may be off, in reward units.")
+@click.option("--samples", type=click.IntRange(1, 10**15), help="Trials of one variant.")
+@click.option(
+    "--delta",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    callback=finite,
+    default=0.05,
+    help="The chance of being further off, on one side.",
+)
+@click.option("--rates", help="The rates you expect, such as 0.04,0.06.")
+@range_option
+@click.option(
+    "--decisions", type=click.IntRange(2, 10**8), default=100_000, help="The run's length, with --rates."
+)
+@click.option("--seed", type=click.IntRange(0), default=0, help="Fixes the simulation.")
+@json_option
+def command(
+    tolerance: float | None,
+    samples: int | None,
+    delta: float,
+    rates: str | None,
+    reward_range: tuple[float, float] | None,
+    decisions: int,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Work out sample sizes, regret bounds and the likely time to a verdict.
+
+    \b
+    Examples:
+      whicharm plan --tolerance 0.01 --delta 0.05
+      whicharm plan --rates 0.04,0.06
+    """
+    if tolerance is None and samples is None and rates is None:
+        raise invalid("--tolerance", "or `--samples` or `--rates` is needed. Try --rates 0.04,0.06.")
+    low, high = reward_range or (0.0, 1.0)
+    span = high - low
+    if tolerance is not None and not _FINEST <= tolerance / span <= 1:
+        raise invalid(
+            "--tolerance", f"must be from {_FINEST * span:g} to {span:g}, the width of --reward-range."
+        )
+    expected = [] if rates is None else list(parse_rates(rates).values())
+    if (gaps := np.diff(np.unique(expected))).size and gaps[-1] < 2 * _FINEST:
+        raise invalid("--rates", "are too close to tell apart. Give equal rates, or a wider gap.")
+    if tolerance is None and gaps.size:
+        tolerance = span * float(gaps[-1]) / 2
+    plan = planning.sizes(tolerance, samples, delta, expected, span)
+    if expected:
+        plan.decisions = decisions
+        plan.regret_bounds = planning.regret_bounds(np.array(expected), decisions, span)
+    if 0 < len(expected) <= planning.MAX_SIMULATED_VARIANTS:
+        with progress() as bar:
+            bar.add_task("Simulating", total=None)
+            rng = np.random.default_rng(seed)
+            plan.time_to_verdict = planning.times_to_verdict(np.array(expected), decisions, span, rng)
+    (print_json if as_json else _print)(plan)
+
+
+def _print(plan: planning.Plan) -> None:
+    rows = []
+    if plan.tolerance is not None:
+        label = f"samples for a tolerance of {plan.tolerance:g}"
+        rows.append([label, figure(plan.hoeffding_samples, ","), figure(plan.kl_samples, ",")])
+    if plan.samples is not None:
+        label = f"tolerance from {plan.samples:,} samples"
+        rows.append([label, figure(plan.hoeffding_tolerance, ".4g"), figure(plan.kl_tolerance, ".4g")])
+    if rows:
+        print_table([f"each variant, delta {plan.delta:g}", "Hoeffding", "KL (needs --rates)"], rows)
+    if not (regret := plan.regret_bounds):
+        return
+    print_table(
+        [f"regret in {plan.decisions:,} decisions", "rewards", "kind"],
+        [
+            ["even split", figure(regret.even_split), "expected"],
+            ["ucb1", figure(regret.ucb1), "bound"],
+            ["ucb", figure(regret.ucb), "bound"],
+            ["thompson, kl_ucb (Lai-Robbins)", figure(regret.lai_robbins), "guide"],
+            ["worst case over all gaps", figure(regret.worst_case), "guide"],
+        ],
+    )
+    if plan.time_to_verdict is None:
+        click.echo(f"Past {planning.MAX_SIMULATED_VARIANTS} variants, `whicharm simulate` times the verdict.")
+        return
+    print_table(
+        ["policy", "goal", "names the best", "in half of runs by", "in 90% by", "regret"],
+        (
+            [
+                one.policy,
+                one.goal,
+                f"{one.correct:.0%}",
+                figure(one.median_decisions, ","),
+                figure(one.p90_decisions, ","),
+                figure(one.regret),
+            ]
+            for one in plan.time_to_verdict
+        ),
+    )
+    click.echo(
+        f"From {plan.time_to_verdict[0].runs} simulated runs each; a dash means not within --decisions. "
+        "A verdict comes one reward window after its trials."
+    )

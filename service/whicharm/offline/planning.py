@@ -1,0 +1,101 @@
+"""What an experiment will need and cost, before it runs."""
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.analysis import bounds
+from whicharm.offline.scenario import Scenario
+from whicharm.offline.simulator import simulate
+from whicharm.policies import Floats, Goal, Policy
+
+# The simulation keeps about this many pairs of variants over all runs, so that it takes seconds.
+_PAIRS = 4000
+_FEWEST_RUNS, _MOST_RUNS = 20, 200
+MAX_SIMULATED_VARIANTS = 50
+_DESIGNS: tuple[tuple[Policy, Goal], ...] = (
+    (Policy("tuned_thompson"), "earn"),
+    (Policy("tuned_thompson"), "decide"),
+    (Policy("uniform"), "earn"),
+)
+
+
+class RegretBounds(Struct):
+    even_split: float
+    ucb1: float
+    ucb: float
+    lai_robbins: float
+    worst_case: float
+
+
+class TimeToVerdict(Struct):
+    policy: str
+    goal: Goal
+    runs: int
+    correct: float
+    median_decisions: int | None  # null where too few runs had named the best variant by the end
+    p90_decisions: int | None
+    regret: float
+
+
+class Plan(Struct):
+    """Tolerances and regret are in the user's units. Samples are for each variant."""
+
+    delta: float
+    tolerance: float | None
+    samples: int | None
+    hoeffding_samples: int | None = None
+    hoeffding_tolerance: float | None = None
+    kl_samples: int | None = None
+    kl_tolerance: float | None = None
+    decisions: int | None = None
+    regret_bounds: RegretBounds | None = None
+    time_to_verdict: list[TimeToVerdict] | None = None
+
+
+def sizes(
+    tolerance: float | None, samples: int | None, delta: float, rates: list[float], span: float
+) -> Plan:
+    """The KL figures hold for every one of the rates."""
+    plan = Plan(delta, tolerance, samples)
+    if tolerance is not None:
+        plan.hoeffding_samples = bounds.hoeffding_samples(tolerance / span, delta)
+        plan.kl_samples = max(
+            (bounds.kl_samples(rate, tolerance / span, delta) for rate in rates), default=None
+        )
+    if samples is not None:
+        plan.hoeffding_tolerance = span * bounds.hoeffding_tolerance(samples, delta)
+        plan.kl_tolerance = max(
+            (span * bounds.kl_tolerance(rate, samples, delta) for rate in rates), default=None
+        )
+    return plan
+
+
+def regret_bounds(rates: Floats, decisions: int, span: float) -> RegretBounds:
+    at = np.array([float(decisions)])
+    ucb1, ucb = (
+        bounds.regret_bound(each, rates, at) for each in (Policy("ucb1"), Policy("ucb", horizon=decisions))
+    )
+    assert ucb1 is not None and ucb is not None
+    return RegretBounds(
+        even_split=span * decisions * float((rates.max() - rates).mean()),
+        ucb1=span * ucb1.item(),
+        ucb=span * ucb.item(),
+        lai_robbins=span * bounds.lai_robbins(rates, at).item(),
+        worst_case=span * bounds.worst_case(len(rates), decisions),
+    )
+
+
+def times_to_verdict(
+    rates: Floats, decisions: int, span: float, rng: np.random.Generator
+) -> list[TimeToVerdict]:
+    count = min(max(_PAIRS // len(rates) ** 2, _FEWEST_RUNS), _MOST_RUNS)
+    times = []
+    for policy, goal in _DESIGNS:
+        runs = simulate(Scenario(rates[None], decisions), policy, count, rng, goal)
+        named_at = np.where(runs.correct, runs.verdict_at, np.inf)
+        median, p90 = (
+            int(at) if np.isfinite(at) else None for at in np.quantile(named_at, [0.5, 0.9], method="higher")
+        )
+        regret = span * float(runs.regret.mean())
+        times.append(TimeToVerdict(policy.name, goal, count, float(runs.correct.mean()), median, p90, regret))
+    return times
