@@ -1,4 +1,4 @@
-"""How often verdicts are wrong, how often they come, and whether intervals cover. About a minute."""
+"""How often verdicts are wrong, how often they come, and whether intervals cover. A few minutes."""
 
 import numpy as np
 
@@ -15,11 +15,11 @@ def row(label, rates, decisions, goal, policy="tuned_thompson", min_share=0.0, *
     scenario, rng = Scenario(np.array([rates]), decisions, **world), np.random.default_rng(0)
     play = Play(scenario, np.repeat(scenario.rates, RUNS, 0), Policy(policy), rng, goal, min_share)
     runs, no_curve = play.run(), np.empty((0, len(rates)))
-    final = zip(play.evidence.successes, play.evidence.trials, strict=True)
-    at_most = np.array([regret(Evidence(*each), no_curve, rng).at_most for each in final])
+    final = zip(play.evidence.successes, play.evidence.trials, play.ledger.drift_corrections(), strict=True)
+    at_most = np.array([regret(Evidence(*each), no_curve, rng, shift).at_most for *each, shift in final])
     given = runs.gain_covered[~np.isnan(runs.gain_covered)]
     print(
-        f"{label:<30}{goal:<8}{world.get('drift') or 'flat':<9}"
+        f"{label:<32}{goal:<8}{world.get('drift') or 'flat':<9}"
         f"{runs.wrong.mean():>7.1%}{runs.correct.mean():>8.1%}"
         f"{runs.regret.mean() / max(runs.even_split_regret.mean(), 1e-9):>9.3f}"
         f"{f'{given.mean():.1%}' if given.size else '-':>8}{(runs.regret <= at_most).mean():>9.1%}",
@@ -29,7 +29,7 @@ def row(label, rates, decisions, goal, policy="tuned_thompson", min_share=0.0, *
 
 def main():
     print(
-        f"{'case':<30}{'goal':<8}{'drift':<9}{'wrong':>7}{'right':>8}{'regret':>9}{'gain':>8}{'at_most':>9}"
+        f"{'case':<32}{'goal':<8}{'drift':<9}{'wrong':>7}{'right':>8}{'regret':>9}{'gain':>8}{'at_most':>9}"
     )
     for drift in DRIFTS:
         for goal in ("earn", "decide"):

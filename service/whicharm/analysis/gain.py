@@ -18,21 +18,27 @@ class GainSums:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.estimate = np.zeros(shape)
-        self.variance = np.zeros(shape)
+        self.observed_variance = np.zeros(shape)
+        self.expected_variance = np.zeros(shape)
         self.lowest_probability = np.ones(shape)
 
-    def add(self, block: Block, rates: Floats) -> None:
-        """`rates` are estimates from before the block."""
+    @property
+    def variance(self) -> Floats:
+        """A starved variant with no success yet would make the observed one far too small."""
+        return np.asarray(np.maximum(self.observed_variance, self.expected_variance))
+
+    def add(self, block: Block, rates: Floats, dispersion: Floats) -> None:
+        """`rates` and `dispersion` are estimates from before the block."""
         offered = ~np.isnan(block.allocation)
         allocation, even = np.where(offered, block.allocation, 0), offered / offered.sum(-1, keepdims=True)
         weight = 1 - np.divide(even, allocation, out=np.ones(even.shape), where=allocation > 0)
         first, second = block.residuals(rates)
         trials, expected = block.trials.sum(-1), (allocation * rates).sum(-1, keepdims=True)
         self.estimate += (weight * first).sum(-1) + trials * (expected[..., 0] - (even * rates).sum(-1))
-        # The second term is the luck of the draws themselves.
-        self.variance += (weight**2 * second).sum(-1) + trials * (allocation * (rates - expected) ** 2).sum(
-            -1
-        )
+        luck_of_the_draws = trials * (allocation * (rates - expected) ** 2).sum(-1)
+        noise = dispersion * rates * (1 - rates)
+        self.observed_variance += luck_of_the_draws + (weight**2 * second).sum(-1)
+        self.expected_variance += luck_of_the_draws + trials * (allocation * weight**2 * noise).sum(-1)
         lowest = np.where(offered, allocation, 1).min(-1)
         np.minimum(self.lowest_probability, np.where(trials > 0, lowest, 1), out=self.lowest_probability)
 

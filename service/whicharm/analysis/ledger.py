@@ -45,7 +45,7 @@ class Ledger:
 
     def add(self, block: Block) -> None:
         self.pairs.add(block, self._pooled_rate)
-        self.gain.add(block, self._rates)
+        self.gain.add(block, self._rates, self._dispersion)
         self.trials += block.trials
         self.successes += block.successes
         self.squares += block.squares
@@ -67,6 +67,17 @@ class Ledger:
         wins = (self.pairs.beats & enabled).sum(-1)
         winners: NDArray[np.bool_] = enabled & (wins > 0) & (wins == enabled.sum() - 1)
         return winners
+
+    def drift_corrections(self) -> Floats:
+        """Successes to add, so that each rate differs from the busiest variant's as it did side by side."""
+        busiest = self.trials.argmax(-1)[..., None]
+        score, overlap = (
+            np.take_along_axis(each, busiest[..., None], -1)[..., 0]
+            for each in (self.pairs.score - self.pairs.score.mT, self.pairs.overlap + self.pairs.overlap.mT)
+        )
+        reference = np.take_along_axis(self.successes / np.maximum(self.trials, 1), busiest, -1)
+        corrections = self.trials * (reference + score / np.maximum(overlap, 1)) - self.successes
+        return np.where(overlap > np.maximum(0.02 * self.trials, 1), corrections, 0)
 
     def gain_has_floor(self, promised: float) -> NDArray[np.bool_]:
         return self.gain.has_floor(promised, self.variants, self.judged_trials)
@@ -97,7 +108,7 @@ class Ledger:
         return [
             *(self.offered, self.trials, self.successes, self.squares),
             *(pairs.score, pairs.observed_variance, pairs.expected_variance, pairs.overlap, pairs.proven),
-            *(sums.estimate, sums.variance, sums.lowest_probability),
+            *(sums.estimate, sums.observed_variance, sums.expected_variance, sums.lowest_probability),
         ]
 
     def _estimate(self) -> None:

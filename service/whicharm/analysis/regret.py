@@ -24,8 +24,14 @@ class Regret:
     curve: Floats  # (P,)
 
 
-def regret(evidence: Evidence, curve_trials: Floats, rng: np.random.Generator) -> Regret:
-    """For one experiment. `curve_trials` is (P, K): each variant's trials so far, at P moments."""
+def regret(
+    evidence: Evidence, curve_trials: Floats, rng: np.random.Generator, corrections: Floats | None = None
+) -> Regret:
+    """For one experiment. `curve_trials` is (P, K): each variant's trials so far, at P moments.
+
+    Under drift a variant's rate also reflects when it was served, so `at_most` is the larger of two
+    figures: from the rates as they are, and with `corrections` added to the successes.
+    """
     # An untried variant's posterior is only its prior, which would pass for the best rate.
     tried = evidence.trials > 0
     trials = evidence.trials[tried]
@@ -38,9 +44,11 @@ def regret(evidence: Evidence, curve_trials: Floats, rng: np.random.Generator) -
     drawn_gaps = rates.max(-1, keepdims=True) - rates
     gaps[tried] = drawn_gaps.mean(0)
     by_variant[tried] = gaps[tried] * trials
+    corrected = rates if corrections is None else rates + corrections[tried] / trials
+    losses = (drawn_gaps @ trials, (corrected.max(-1, keepdims=True) - corrected) @ trials)
     return Regret(
         estimate=float(by_variant.sum()),
-        at_most=float(np.quantile(drawn_gaps @ trials, 0.975)),
+        at_most=float(np.quantile(losses, 0.975, axis=1).max()),
         even_split=float(gaps[tried].mean() * trials.sum()),
         gaps=gaps,
         by_variant=by_variant,

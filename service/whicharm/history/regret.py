@@ -5,7 +5,7 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from whicharm.analysis import regret as regrets
-from whicharm.history import curve, totals
+from whicharm.history import curve, ledgers, totals
 from whicharm.history.variants import defined
 from whicharm.model import counts
 from whicharm.model.experiment import Experiment
@@ -38,8 +38,9 @@ def regret(connection: Connection, experiment: Experiment) -> Regret:
         return Regret(None, None, None, [VariantRegret(each.name, None, 0, None) for each in variants], [])
     points = curve.read(connection, experiment).variant_trials
     points = np.vstack([points[points.sum(1) < evidence.trials.sum()], evidence.trials])
+    corrections = ledgers.read(connection, experiment).drift_corrections()
     # Seeded, so that the same history gives the same figures.
-    found, span = regrets.regret(evidence, points, np.random.default_rng(0)), experiment.span
+    found, span = regrets.regret(evidence, points, np.random.default_rng(0), corrections), experiment.span
     return Regret(
         estimate=float(found.estimate * span),
         at_most=float(found.at_most * span),
