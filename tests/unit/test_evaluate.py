@@ -71,6 +71,7 @@ def test_a_probability_rounded_past_one_is_accepted(saved):
         ("a,nan,1", "reward"),
         ("a,,1", "reward"),
         (",1,1", "variant"),
+        ("A,1,1", "variant"),
     ],
 )
 def test_a_bad_cell_is_named_by_row_and_column(saved, row, column):

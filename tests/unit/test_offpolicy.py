@@ -22,7 +22,7 @@ def test_a_replayed_policy_learns_the_best_variant_and_repeats_by_seed(name):
     log = logged([0.1, 0.5, 0.1], 6000, np.random.default_rng(1))
     first, again = (evaluate(log, name, Replay(Policy(name), 3, np.random.default_rng(2))) for _ in range(2))
     assert first == again
-    assert 0.4 < first.interval[0] < first.estimate < first.interval[1] < 0.53
+    assert 0.4 < first.interval[0] < first.estimate < 0.53
 
 
 def test_estimates_follow_the_rewards_units():
@@ -49,3 +49,11 @@ def test_thin_overlap_gives_a_reason_and_no_estimate():
 def test_a_log_without_chance_gives_no_estimate():
     log = replace(logged([0.1, 0.9], 2000, np.random.default_rng(6)), probabilities=np.ones(2000))
     assert "weights average 0.50" in evaluate(log, "", Uniform()).reason
+
+
+def test_a_replay_short_of_trials_allows_for_the_real_policy_learning_sooner():
+    log = logged([0.5] + [0.4] * 9, 10_000, np.random.default_rng(7))
+    result = evaluate(log, "", Replay(Policy("kl_ucb"), 10, np.random.default_rng(8)))
+    # Simulated directly, this policy has a regret of 306.
+    assert result.interval[0] < 0.5 - 306 / 10_000 < result.interval[1]
+    assert result.interval[1] - result.estimate > 1.5 * (result.estimate - result.interval[0])

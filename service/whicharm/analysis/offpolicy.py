@@ -93,4 +93,6 @@ def _interval(sums: Sums, rate: float, size: float) -> Interval:
     margin = math.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
     # Decisions that the log could not make may have earned anything in the range.
     unseen = sums.starved / sums.rows
-    return max(centre - margin, 0) * (1 - unseen), min(centre + margin, 1) * (1 - unseen) + unseen
+    return max(centre - margin, 0) * (1 - unseen), min(centre + margin + sums.replay_lag, 1) * (
+        1 - unseen
+    ) + unseen

@@ -54,3 +54,7 @@ class Replay:
             successes += np.bincount(epoch.variants[seen], epoch.rewards[seen], len(trials))
             trials += np.bincount(epoch.variants[seen], minlength=len(trials))
         return allocation
+
+    def missed_share(self, wanted: Floats) -> float:
+        """Of the trials it wanted, the share that the log could not supply, for the worst-served variant."""
+        return float(np.max(1 - (self._trials.mean(0) + 1) / (wanted.mean(0) + 1), initial=0))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from whicharm.analysis.log import Log
-from whicharm.analysis.targets import Target
+from whicharm.analysis.targets import Replay, Target
 from whicharm.policies import Floats
 
 # The reward model starts each variant at the pooled rate, with the weight of this many trials.
@@ -20,6 +20,7 @@ class Sums:
     products: Floats  # Σ xxᵀ for x = (1, w, w·r, r, the doubly robust term)
     starved: float  # the target's decisions for variants that the log gave probability 0
     replay_variance: float  # of the mean reward, between replays
+    replay_lag: float  # how much more the policy might have earned with all the trials it wanted
 
     @property
     def rows(self) -> int:
@@ -54,8 +55,10 @@ def weigh(log: Log, target: Target) -> Sums:
         decisions = decisions + offers @ replays
         successes += np.bincount(epoch.variants, epoch.rewards, len(trials))
         trials += np.bincount(epoch.variants, minlength=len(trials))
-    earned = np.asarray(decisions) @ _rates(successes, trials) / len(log)
-    return Sums(products, starved, float(earned.var()))
+    rates, wanted = _rates(successes, trials), np.asarray(decisions)
+    earned = wanted @ rates / len(log)
+    missed = target.missed_share(wanted) if isinstance(target, Replay) else 0.0
+    return Sums(products, starved, float(earned.var()), missed * float(rates.max() - earned.mean()))
 
 
 def _rates(successes: Floats, trials: Floats) -> Floats:

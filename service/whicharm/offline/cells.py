@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(
@@ -51,6 +52,11 @@ def truth(text: str, separator: str) -> float:
     if (value := _TRUTH.get(text.lower(), {"1": 1.0, "0": 0.0}.get(text))) is None:
         raise ValueError("is neither true nor false")
     return value
+
+
+def loosely(name: str) -> str:
+    """The same for spellings that differ by a slip."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def unguard(text: str) -> str:

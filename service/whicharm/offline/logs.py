@@ -1,5 +1,6 @@
 """Logged trials from a CSV or JSON Lines file: Whicharm's own exports, or anyone's."""
 
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -29,7 +30,7 @@ def file_chunks(path: Path, columns: Mapping[str, str | None]) -> Iterator[Chunk
     headers = HEADERS | {name: (header,) for name, header in columns.items() if header}
     with open_lines(path) as lines:
         head = list(islice(lines, 10))
-        if "".join(head).lstrip().startswith(("{", "[{")):
+        if re.match(r"[\s\[]*\{", "".join(head)):
             wanted = Wanted(list(HEADERS), ["matured", "allocation"], headers)
             yield from json_chunks(path, chain(head, lines), wanted)
             return
@@ -51,6 +52,7 @@ class LogBuilder:
     def __init__(self, reward_range: tuple[float, float] | None, missing_reward: float | None) -> None:
         self._range, self._missing = reward_range, missing_reward
         self._positions: dict[str, int] = {}
+        self._spellings: dict[str, str] = {}
         # None stands for a row that does not say what was on offer.
         self._offer_ids: dict[tuple[bytes, bytes] | None, int] = {None: 0}
         self._variants, self._offers = array("i"), array("i")
@@ -68,6 +70,11 @@ class LogBuilder:
         names = chunk.texts("variant")
         for name in dict.fromkeys(names):
             self._position(name)
+            # A slip would add a variant unnoticed. Our own exports have none, and may hold both `A` and `a`.
+            first = self._spellings.setdefault(cells.loosely(name), name)
+            if first != name and "matured" not in chunk.columns:
+                complaint = f"is spelled {first!r} above. Use one spelling"
+                raise chunk.bad_cell(names.index(name), "variant", complaint)
         self._variants.extend(map(self._positions.__getitem__, names))
         allocations = chunk.columns.get("allocation", [""] * len(names))
         offers = {text: self._offer(chunk, text) for text in dict.fromkeys(allocations)}

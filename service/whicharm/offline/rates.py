@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import unicodedata
 from pathlib import Path
 
 from whicharm.model.definition import MAX_VARIANTS
@@ -30,7 +29,7 @@ def read_rates(path: Path) -> dict[str, Rates]:
         )
         for position, (experiment, variant, trials, successes) in enumerate(rows):
             # A slip in one row would otherwise take that variant out of its experiment unnoticed.
-            first = spellings.setdefault(_loosely(experiment), experiment)
+            first = spellings.setdefault(cells.loosely(experiment), experiment)
             if first != experiment:
                 raise chunk.bad_cell(position, "experiment", f"is spelled {first!r} above. Use one spelling")
             variants = totals.setdefault(experiment, {})
@@ -50,10 +49,6 @@ def read_rates(path: Path) -> dict[str, Rates]:
         experiment: {variant: successes / trials for variant, (trials, successes) in variants.items()}
         for experiment, variants in totals.items()
     }
-
-
-def _loosely(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def read_experiment(path: Path, name: str | None) -> tuple[str, Rates]:
