@@ -104,12 +104,28 @@ def test_thompson_uses_a_variants_own_prior_and_else_a_flat_one():
     assert shares == pytest.approx([0.75, 0.25], abs=0.002)
 
 
-def test_tuned_thompson_squares_under_a_pooled_prior_and_adds_its_floor():
+def test_tuned_thompson_squares_hopeful_narrow_posteriors_and_adds_its_floor():
     # m = 50/1000, so κ = 200 and the prior is Beta(10, 190); the third variant has its own.
     counts = evidence([19, 30, 0], [499, 499, 0], [[np.nan] * 2, [np.nan] * 2, [5, 95]])
-    squares = probability_best(np.array([29.0, 40, 5]), np.array([670.0, 659, 95])) ** 2
+    alpha, beta = np.array([29.0, 40, 5]), np.array([670.0, 659, 95])
+    hopeful = alpha * (1 + 1.2 / (1 + 50 / 150) ** 0.25 * np.sqrt(1 / alpha + 1 / beta))
+    squares = probability_best(3 * hopeful, 3 * beta) ** 2
     floor = 2 / math.sqrt(3 * 998)
     assert allocate(TUNED, counts, 1) == pytest.approx(floor + (1 - 3 * floor) * squares / squares.sum())
+
+
+@pytest.mark.parametrize("trials", [10_000, 1_000_000])
+def test_tuned_thompson_tries_a_variant_added_late(trials):
+    assert allocate(TUNED, evidence([0.05 * trials, 4, 0], [trials, 100, 0]), 1)[2] > 1 / 3
+
+
+@pytest.mark.parametrize("trials", [[30, 10], [5200, 4800], [900_000, 100_000]])
+def test_tuned_thompson_evens_out_traffic_while_there_are_no_rewards(trials):
+    trials = np.array(trials, float)
+    for _ in range(100):
+        decisions = epoch_length(trials.sum())
+        trials += decisions * allocate(TUNED, evidence([0, 0], trials), decisions)
+    assert trials / trials.sum() == pytest.approx(0.5, abs=0.01)
 
 
 @st.composite

@@ -7,6 +7,11 @@ from whicharm.policies.evidence import Evidence, Floats
 
 # The tuned prior is worth this many of the rarer outcome, at the pooled rate.
 PRIOR_OUTCOMES = 10
+# These come from a search on the tuning half of benchmarks/upworthy.py. Near them, a lower mean regret
+# costs a heavier tail.
+OPTIMISM = 1.2  # in standard deviations
+OPTIMISM_FADE_OUTCOMES = 50
+NARROWING = 3  # divides the variance
 
 
 def posterior(
@@ -25,10 +30,15 @@ def weights(evidence: Evidence) -> Floats:
 
 
 def tuned_weights(evidence: Evidence) -> Floats:
+    """Explore by optimism more than by chance, which also spends trials on variants known to be worse."""
     successes = evidence.successes.sum(-1, keepdims=True) + 1
     failures = evidence.failures.sum(-1, keepdims=True) + 1
-    scale = PRIOR_OUTCOMES / np.minimum(successes, failures)
-    return probability_best(*posterior(evidence, scale * successes, scale * failures)) ** 2
+    rarer = np.minimum(successes, failures)
+    alpha, beta = posterior(evidence, PRIOR_OUTCOMES * successes / rarer, PRIOR_OUTCOMES * failures / rarer)
+    optimism = OPTIMISM / (1 + rarer / (OPTIMISM_FADE_OUTCOMES * alpha.shape[-1])) ** 0.25
+    # The root is the standard deviation of the log odds.
+    hopeful = alpha * (1 + optimism * np.sqrt(1 / alpha + 1 / beta))
+    return probability_best(NARROWING * hopeful, NARROWING * beta) ** 2
 
 
 def tuned_floor(evidence: Evidence) -> Floats:
