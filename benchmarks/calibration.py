@@ -47,6 +47,7 @@ def main():
             drift=drift,
         )
         row("4% against 6%, 2,000 trials", [0.04, 0.06], 2000, "earn", drift=drift)
+        row("2% against 1%, 5,000 trials", [0.02, 0.01], 5000, "earn", drift=drift)
     row("50% against 52%", [0.5, 0.52], 100_000, "decide")
     for high in (500, 2000):
         for orders in ((60, 72), (60, 60)):

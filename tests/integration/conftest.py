@@ -1,21 +1,53 @@
+"""Each test that asks for `service` runs on every engine."""
+
 import pytest
 
+from tests.support.engines import Cluster, Postgres, Sentinels
 from tests.support.servers import redis_server
 from tests.support.service import Service
 from whicharm.live.store import connect
 
 
 @pytest.fixture(scope="session")
-def redis_url():
+def single():
     with redis_server() as url:
         yield url
 
 
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster() as servers:
+        yield servers.url
+
+
+@pytest.fixture(scope="session")
+def sentinel():
+    with Sentinels() as servers:
+        yield servers.url
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres("fsync=off") as server:
+        yield server
+
+
 @pytest.fixture
-def service(redis_url, tmp_path):
+def postgres(postgres_server):
+    return postgres_server.emptied()
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return f"sqlite:///{tmp_path}/history.db"
+
+
+@pytest.fixture(params=["single-sqlite", "cluster-postgres", "sentinel-sqlite"])
+def service(request):
+    redis_url, database_url = map(request.getfixturevalue, request.param.split("-"))
     store = connect(redis_url)
-    store.command("FLUSHALL")
-    service = Service(f"sqlite:///{tmp_path}/history.db", store)
+    store.on_each_primary(lambda server: server.flushall())
+    service = Service(database_url, store)
     yield service
-    service.database.close()
+    service.close()
     store.close()

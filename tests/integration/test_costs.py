@@ -24,10 +24,7 @@ def test_a_decision_or_reward_is_one_round_trip_and_no_sql(service, monkeypatch)
 
 def bytes_by_key(service):
     service.drain()
-    return {
-        key: service.store.command("MEMORY USAGE", key, "SAMPLES", 0)
-        for key in service.store.command("KEYS", "*")
-    }
+    return service.on_each_key(lambda server, key: server.memory_usage(key, samples=0))
 
 
 def test_an_anonymous_trial_costs_redis_under_20_bytes_and_they_expire(service):

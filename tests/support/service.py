@@ -7,7 +7,6 @@ from random import Random
 
 from whicharm.history import schema
 from whicharm.history.database import Database
-from whicharm.live import counts
 from whicharm.runtime.wiring import Parts
 from whicharm.web.auth import Keys
 
@@ -36,15 +35,24 @@ class Service:
         self.database_url, self.store, self.clock, self.seed = database_url, store, clock or Clock(), seed
         self.database = Database(database_url)
         self.parts = Parts(self.database, store, schema.migrate(self.database), self.clock, Random(seed))
+        self.others = []
         self.app = self.parts.app(KEYS)
         self.client = self.app.test_client()
         self.drain()
 
     def another_worker(self):
-        return Service(self.database_url, self.store, self.clock, self.seed + 1)
+        self.others.append(
+            Service(self.database_url, self.store, self.clock, self.seed + len(self.others) + 1)
+        )
+        return self.others[-1]
+
+    def close(self):
+        for each in (self, *self.others):
+            each.database.close()
 
     def drain(self):
-        self.parts.writer.drain()
+        while not self.parts.writer.round():
+            pass
 
     def send(self, method, path, body=None, key=KEYS.admin[0], **options):
         if body is not None:
@@ -102,10 +110,17 @@ class Service:
         return [json.loads(line, parse_constant=_strict) for line in text.split("\n")[:-1]]
 
     def redis_counts(self, name="test"):
-        return counts.read(self.store, self.parts.history.experiment(name))
+        experiment = self.parts.history.experiment(name)
+        return self.parts.shards.live[experiment.shard].snapshot(experiment).counts
 
     def redis_contents(self):
-        return {key: self.store.command("DUMP", key) for key in self.store.command("KEYS", "*")}
+        return self.on_each_key(lambda server, key: server.dump(key))
+
+    def on_each_key(self, ask):
+        parts = self.store.on_each_primary(
+            lambda server: {key: ask(server, key) for key in server.scan_iter()}
+        )
+        return {key: value for part in parts for key, value in part.items()}
 
     def assert_stores_agree(self, name="test"):
         """Redis, the report and the export, each counted in its own way."""

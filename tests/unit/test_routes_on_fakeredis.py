@@ -7,7 +7,7 @@ from whicharm.live.store import Store
 
 
 def test_a_first_reward_is_counted(tmp_path):
-    service = Service(f"sqlite:///{tmp_path}/history.db", Store(fakeredis.FakeRedis()))
+    service = Service(f"sqlite:///{tmp_path}/history.db", Store(fakeredis.FakeRedis))
     service.create()
     decision = service.choose(user_id="u")
     assert service.choose(user_id="u")["reason"] == "sticky"

@@ -7,7 +7,19 @@ import click
 
 from whicharm.runtime import failures
 
-COMMANDS = ("serve", "keys", "drive", "report", "export", "simulate", "evaluate", "plan")
+COMMANDS = (
+    "serve",
+    "keys",
+    "drive",
+    "report",
+    "export",
+    "simulate",
+    "evaluate",
+    "plan",
+    "migrate",
+    "check",
+    "rebuild",
+)
 
 
 class _Commands(click.Group):

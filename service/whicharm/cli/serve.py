@@ -1,11 +1,10 @@
-import logging
 import os
 import sys
 
 import click
 
 from whicharm.cli.options import settings_option
-from whicharm.runtime import node
+from whicharm.runtime import logs, node
 from whicharm.runtime.banner import banner
 from whicharm.runtime.settings import Settings
 from whicharm.web.auth import Keys
@@ -35,8 +34,7 @@ def command(host: str, port: int, workers: int, settings: Settings) -> None:
     Example:
       whicharm serve --port 8000 --workers 4
     """
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("whicharm").setLevel(logging.INFO)
+    logs.configure()
 
     def ready(url: str, keys: Keys) -> None:
         click.echo(banner(settings, url, keys, sys.stdout.isatty()))

@@ -1,33 +1,39 @@
 """Writes many rows at once, as plain tuples in a table's column order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Table
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
+
+from whicharm.history.database import cause
 
 Values = tuple[Any, ...]
+Refuse = Callable[[Values, str], None]
+
+_RAISED_BY_A_TRIGGER = "P0001"
+_ROW_TOO_LARGE = "54000"
 
 
-def insert_new(connection: Connection, table: Table, rows: Sequence[Values]) -> Sequence[Values]:
-    """Gives back the rows that went in. Of rows that share a key, the first stands."""
+def insert_new(
+    connection: Connection, table: Table, rows: Sequence[Values], refuse: Refuse
+) -> Sequence[Values]:
+    """Gives back the rows that went in. Of rows that share a primary key, the first stands."""
     if not rows:
         return rows
-    # A conflict is rare, so all rows go in at full speed, and halving finds the one that does not.
+    # Trouble is rare, so all rows first go in by the fastest way, which takes all or none.
     try:
         with connection.begin_nested():
-            connection.exec_driver_sql(_insert(table), list(rows))
-    except IntegrityError:
-        if len(rows) == 1:
-            return []
-        middle = len(rows) // 2
-        return [*insert_new(connection, table, rows[:middle]), *insert_new(connection, table, rows[middle:])]
+            _insert_all(connection, table, rows)
+    except (DBAPIError, connection.dialect.loaded_dbapi.Error):
+        return _insert_with_care(connection, table, rows, refuse)
     return rows
 
 
 def insert_or_skip(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
     if rows:
-        connection.exec_driver_sql(f"{_insert(table)} ON CONFLICT DO NOTHING", list(rows))
+        connection.exec_driver_sql(f"{_insert(connection, table)} ON CONFLICT DO NOTHING", list(rows))
 
 
 def insert_or_add(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
@@ -36,9 +42,45 @@ def insert_or_add(connection: Connection, table: Table, rows: Sequence[Values]) 
     others = [column.name for column in table.columns if not column.primary_key]
     sums = ", ".join(f"{name} = {table.name}.{name} + excluded.{name}" for name in others)
     if rows:
-        connection.exec_driver_sql(f"{_insert(table)} ON CONFLICT ({key}) DO UPDATE SET {sums}", list(rows))
+        connection.exec_driver_sql(
+            f"{_insert(connection, table)} ON CONFLICT ({key}) DO UPDATE SET {sums}", list(rows)
+        )
 
 
-def _insert(table: Table) -> str:
-    names = table.columns.keys()
-    return f"INSERT INTO {table.name} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+def _insert(connection: Connection, table: Table) -> str:
+    names, mark = table.columns.keys(), "?" if connection.dialect.name == "sqlite" else "%s"
+    return f"INSERT INTO {table.name} ({', '.join(names)}) VALUES ({', '.join([mark] * len(names))})"
+
+
+def _insert_all(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql(_insert(connection, table), list(rows))
+        return
+    driver: Any = connection.connection.driver_connection
+    statement = f"COPY {table.name} ({', '.join(table.columns.keys())}) FROM STDIN"
+    with driver.cursor() as cursor, cursor.copy(statement) as copy:
+        for row in rows:
+            copy.write_row(row)
+
+
+def _insert_with_care(
+    connection: Connection, table: Table, rows: Sequence[Values], refuse: Refuse
+) -> list[Values]:
+    """Skips the rows that are there already, and finds those that SQL refuses by halving."""
+    key, names = list(table.primary_key.columns), table.columns.keys()
+    insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
+    statement = insert.on_conflict_do_nothing(index_elements=key).returning(*key)
+    try:
+        with connection.begin_nested():
+            new = connection.execute(statement, [dict(zip(names, row, strict=True)) for row in rows]).all()
+    except DBAPIError as error:
+        of_the_row = getattr(error.orig, "sqlstate", None) in (_RAISED_BY_A_TRIGGER, _ROW_TOO_LARGE)
+        if not (of_the_row or isinstance(error, IntegrityError | DataError)):
+            raise
+        if len(rows) == 1:
+            refuse(rows[0], cause(error))
+            return []
+        halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+        return [row for half in halves for row in _insert_with_care(connection, table, half, refuse)]
+    first = {row[: len(key)]: row for row in reversed(rows)}
+    return [first[tuple(each)] for each in new]

@@ -1,18 +1,45 @@
 """Puts events into the history. Rollups take only the rows that really went in, so a replay adds nothing."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-from sqlalchemy import Connection
+import msgspec
+from sqlalchemy import Connection, Table
 
-from whicharm.history import bulk, experiments, tables
+from whicharm.history import bulk, experiments, forgetting, set_aside, tables
 from whicharm.history.bulk import Values
 from whicharm.history.rollups import Rollups
 from whicharm.model import events
 from whicharm.model.ids import ASSIGNMENT
 
+_Noted = tuple[events.Trials | events.Rewards, bytes]
 
-def ingest(connection: Connection, entries: Sequence[events.Entry]) -> None:
-    decoded = [(events.decoder.decode(entry.event), entry.note) for entry in entries]
+
+def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> None:
+    waiting: list[_Noted] = []
+    for entry in entries:
+        try:
+            event = events.decoder.decode(entry.event)
+        except msgspec.DecodeError as error:
+            set_aside.add(connection, "stream", entry, str(error))
+            continue
+        if isinstance(event, events.Erasure):
+            # In order: earlier trials lose the user, and a later one keeps it.
+            _store(connection, waiting)
+            waiting = []
+            forgetting.unlink_user(connection, shard, event.user_id)
+        else:
+            waiting.append((event, entry.note))
+    _store(connection, waiting)
+
+
+def _insert(connection: Connection, table: Table, rows: list[Values]) -> Sequence[Values]:
+    return bulk.insert_new(connection, table, rows, partial(set_aside.add_row, connection, table))
+
+
+def _store(connection: Connection, decoded: list[_Noted]) -> None:
+    if not decoded:
+        return
     ids = {event.experiment_id for event, _ in decoded}
     known = {each.id: each for each in experiments.where(connection, tables.experiments.c.id.in_(ids))}
     rollups = Rollups(connection, known)
@@ -32,9 +59,9 @@ def ingest(connection: Connection, entries: Sequence[events.Entry]) -> None:
             )
 
     bulk.insert_or_skip(connection, tables.allocations, [(*key, each) for key, each in allocations.items()])
-    rollups.add_trials(bulk.insert_new(connection, tables.trials, trials), allocations)
+    rollups.add_trials(_insert(connection, tables.trials, trials), allocations)
     cells = dict(rewards)
-    for reward in bulk.insert_new(connection, tables.rewards, [row for row, _ in rewards]):
+    for reward in _insert(connection, tables.rewards, [row for row, _ in rewards]):
         rollups.add_reward(reward, *cells[reward])
     rollups.store()
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from whicharm.history import experiments, export, gain, regret, report
+from whicharm.history import experiments, export, gain, regret, report, set_aside
 from whicharm.history.database import Database
 from whicharm.history.regret import Regret
 from whicharm.history.report import Report
@@ -49,6 +49,10 @@ class History:
     def summary(self) -> gain.Summary:
         with self._database.reading() as connection:
             return gain.summary(connection)
+
+    def set_aside(self) -> int:
+        with self._database.reading() as connection:
+            return set_aside.count(connection)
 
     def changes(self, name: str) -> list[experiments.Change]:
         with self._database.reading() as connection:

@@ -7,13 +7,15 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import Connection, func, insert, select, text
 
 from whicharm.history import tables
 from whicharm.history.database import Database
 from whicharm.model.experiment import SHARDS
 from whicharm.model.installation import Installation
 from whicharm.problems import Problem
+
+_MIGRATION_LOCK = int.from_bytes(b"whicharm")
 
 
 def _config() -> Config:
@@ -22,17 +24,25 @@ def _config() -> Config:
     return config
 
 
+def head() -> str | None:
+    return ScriptDirectory.from_config(_config()).get_current_head()
+
+
 def is_current(connection: Connection) -> bool:
     revision = MigrationContext.configure(connection).get_current_revision()
     scripts = ScriptDirectory.from_config(_config())
     if revision and revision not in {script.revision for script in scripts.walk_revisions()}:
         detail = f"The database has schema {revision}, from a later Whicharm. Upgrade this one."
         raise Problem(409, "newer_schema", detail)
-    return revision == scripts.get_current_head()
+    return revision == head()
 
 
 def migrate(database: Database) -> Installation:
     with database.writing() as connection:
+        if connection.dialect.name == "postgresql":
+            # Nodes that start together take turns, however long a migration lasts.
+            connection.execute(text("SET LOCAL lock_timeout = 0"))
+            connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         if not is_current(connection):
             config = _config()
             config.attributes["connection"] = connection

@@ -129,6 +129,17 @@ rewards = Table(
     sqlite_with_rowid=False,
 )
 
+set_aside = Table(
+    "set_aside",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("experiment_id", BigInteger),
+    _required("source", Text),  # the table that refused it, or "stream" if it could not be read
+    _required("reason", Text),
+    _required("event", Text),
+    Column("user_id", Text),
+)
+
 # The rest are rollups of trials and rewards, changed in the same transaction as those.
 totals = Table(
     "totals",
@@ -180,4 +191,4 @@ ledgers = Table(
 )
 
 # All that belongs to one experiment, in an order that can be deleted.
-OF_EXPERIMENT = (rewards, trials, allocations, curve, totals, progress, ledgers, changes)
+OF_EXPERIMENT = (rewards, trials, allocations, curve, totals, progress, ledgers, set_aside, changes)

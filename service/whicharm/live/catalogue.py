@@ -1,28 +1,40 @@
 """A worker's copy of the experiments. Every script checks the copy's stamp, so it is never served stale."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
 
 from whicharm.live import keys
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.experiment import Experiment, shard_of_id, shard_of_name
-from whicharm.problems import unknown_decision, unknown_experiment
+from whicharm.problems import Problem, unavailable, unknown_decision, unknown_experiment
 
 T = TypeVar("T")
 Reference = str | int  # an experiment's name or id
 
 _ATTEMPTS = 5
+_LOADING = "it is being loaded from the history"
+# In an outage, this spares SQL a query for each request.
+_RECENT_SECONDS = 0.05
 
 
 class Changed(Exception):
     """Redis holds another stamp for the experiment."""
 
 
+class Record(Protocol):
+    """The experiments as SQL last had them."""
+
+    def refresh(self, max_age_seconds: float) -> bool: ...
+
+    def get(self, reference: Reference) -> Experiment | None: ...
+
+
 class Catalogue:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, record: Record) -> None:
         self._store = store
+        self._record = record
         self._known: dict[Reference, Experiment] = {}
 
     def with_current(self, reference: Reference, act: Callable[[Experiment], T]) -> T:
@@ -33,20 +45,37 @@ class Catalogue:
                 return act(experiment)
             except Changed:
                 experiment = self._fetch(reference)
-        raise Unavailable("the experiment is being loaded from the history")
+        raise Unavailable(_LOADING)
+
+    def without_redis(self, reference: Reference) -> Experiment:
+        fresh = self._record.refresh(_RECENT_SECONDS)
+        if found := self._record.get(reference) or (not fresh and self._known.get(reference)):
+            return found
+        raise _unknown(reference) if fresh else unavailable("Neither Redis nor the database answers.")
 
     def _fetch(self, reference: Reference) -> Experiment:
-        by_name = isinstance(reference, str)
-        shard = keys.of_shard(
-            shard_of_name(reference) if isinstance(reference, str) else shard_of_id(reference)
-        )
-        arguments = (reference, "") if by_name else ("", reference)
+        if isinstance(reference, str):
+            shard, arguments = keys.of_shard(shard_of_name(reference)), (reference, "")
+        else:
+            shard, arguments = keys.of_shard(shard_of_id(reference)), ("", str(reference))
         status, *found = self._store.run("find", (shard.status, shard.stamps, shard.experiments), arguments)
-        if status == b"loading":
-            raise Unavailable("the experiment is being loaded from the history")
+        if status == b"loading" or (status == b"absent" and self._is_recorded(reference)):
+            raise Unavailable(_LOADING)
         if status == b"absent":
             self._known.pop(reference, None)
-            raise unknown_experiment(str(reference)) if by_name else unknown_decision()
+            raise _unknown(reference)
         experiment = msgspec.json.decode(found[0], type=Experiment)
         self._known[experiment.name] = self._known[experiment.id] = experiment
         return experiment
+
+    def _is_recorded(self, reference: Reference) -> bool:
+        """Tells a Redis that is behind from a deletion. A name never seen costs no query."""
+        if not (self._record.get(reference) or reference in self._known):
+            return False
+        # Twice, since the first may join a refresh that began before the deletion.
+        fresh = self._record.refresh(0) and self._record.refresh(0)
+        return not fresh or self._record.get(reference) is not None
+
+
+def _unknown(reference: Reference) -> Problem:
+    return unknown_experiment(reference) if isinstance(reference, str) else unknown_decision()

@@ -6,6 +6,7 @@ from random import Random
 from whicharm.live import keys
 from whicharm.live.batches import by_experiment
 from whicharm.live.catalogue import Catalogue, Changed, Reference
+from whicharm.live.counts import as_fields
 from whicharm.live.epochs import Epoch
 from whicharm.live.store import Argument, Store, Unavailable
 from whicharm.model import events
@@ -13,7 +14,7 @@ from whicharm.model.clock import Clock
 from whicharm.model.decisions import ChooseRequest, Decision, Reason, as_text
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import ASSIGNMENT, NOT_A_TRIAL, TRIAL, Signer
-from whicharm.problems import Problem, invalid, unavailable
+from whicharm.problems import Problem, invalid
 
 
 class Chooser:
@@ -34,8 +35,19 @@ class Chooser:
     def _choose_in(self, name: Reference, requests: list[ChooseRequest]) -> list[Decision | Problem]:
         try:
             return self._catalogue.with_current(name, lambda experiment: self._decide(experiment, requests))
-        except Unavailable as error:
-            raise unavailable(f"Redis cannot take the decision: {error}.") from error
+        except Unavailable:
+            return self.fall_back(name, requests)
+
+    def fall_back(self, name: Reference, requests: list[ChooseRequest]) -> list[Decision | Problem]:
+        experiment = self._catalogue.without_redis(name)
+        fallback = self._uncounted(experiment, experiment.default, "fallback")
+        answers: list[Decision | Problem] = []
+        for request in requests:
+            try:
+                answers.append(self._forced(experiment, request) or fallback)
+            except Problem as problem:
+                answers.append(problem)
+        return answers
 
     def _decide(self, experiment: Experiment, requests: list[ChooseRequest]) -> list[Decision | Problem]:
         answers: list[Decision | Problem | None] = []
@@ -51,11 +63,16 @@ class Chooser:
         drawn = iter(self._draw(experiment, user_ids))
         return [answer or next(drawn) for answer in answers]
 
+    def _forced(self, experiment: Experiment, request: ChooseRequest) -> Decision | None:
+        if request.force is None:
+            return None
+        if request.force not in experiment.positions:
+            raise invalid("force", f"must name a variant of this experiment; {request.force!r} is none.")
+        return self._uncounted(experiment, experiment.positions[request.force], "forced")
+
     def _without_drawing(self, experiment: Experiment, request: ChooseRequest) -> Decision | None:
-        if request.force is not None:
-            if request.force not in experiment.positions:
-                raise invalid("force", f"must name a variant of this experiment; {request.force!r} is none.")
-            return self._uncounted(experiment, experiment.positions[request.force], "forced")
+        if forced := self._forced(experiment, request):
+            return forced
         if experiment.definition.state != "running":
             reason: Reason = "paused" if experiment.definition.winner is None else "winner"
             return self._uncounted(experiment, experiment.default, reason)
@@ -75,7 +92,7 @@ class Chooser:
         else:
             status, reply = self._run(experiment, 0, "")
         if status == b"stale":
-            fields = dict(zip(reply[::2], reply[1::2], strict=True))
+            fields = as_fields(reply)
             epoch = self._epochs[experiment.name] = Epoch(
                 experiment, fields, len(user_ids), now_ms, self._random
             )

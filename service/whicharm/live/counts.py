@@ -5,8 +5,7 @@ from dataclasses import astuple
 
 import numpy as np
 
-from whicharm.live import keys
-from whicharm.live.store import Argument, Store
+from whicharm.live.store import Argument
 from whicharm.model.counts import Counts
 from whicharm.model.experiment import Experiment
 
@@ -32,5 +31,6 @@ def encode(counts: Counts) -> list[Argument]:
     return words
 
 
-def read(store: Store, experiment: Experiment) -> Counts:
-    return decode(experiment, store.command("HGETALL", keys.of_experiment(experiment.id).counts))
+def as_fields(reply: list[bytes]) -> dict[bytes, bytes]:
+    """A script gives a hash as one flat list."""
+    return dict(zip(reply[::2], reply[1::2], strict=True))

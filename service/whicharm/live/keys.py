@@ -8,11 +8,14 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from whicharm.model.experiment import SHARDS, shard_of_id
 
+# Of all that Redis holds, events included. Each shard records it.
+FORMAT = "1"
+
 REDIS_ID = b"whicharm:redis-id"
 
 
 class ShardKeys(NamedTuple):
-    status: bytes  # hash: installation, cursor, revision, ready
+    status: bytes  # hash: installation, format, cursor, revision, ready
     stamps: bytes  # hash: name to stamp, which is empty while the experiment is suspended
     experiments: bytes  # hash: id to the experiment as JSON
     events: bytes  # stream

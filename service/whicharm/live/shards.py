@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
-from whicharm.live import keys
+from whicharm.live import counts, keys
 from whicharm.live.store import Store
+from whicharm.model import events
+from whicharm.model.counts import Counts
 from whicharm.model.events import Entry
+from whicharm.model.experiment import Experiment, new_token
 from whicharm.model.installation import Installation
 
 _PAGE_ENTRIES = 64
@@ -12,9 +15,16 @@ _PAGE_ENTRIES = 64
 
 class Status(NamedTuple):
     installation: str
+    format: str
     cursor: str
     revision: str
     backlog: int
+
+
+class Snapshot(NamedTuple):
+    last_id: bytes
+    counts: Counts
+    users: int
 
 
 class Shard:
@@ -25,8 +35,26 @@ class Shard:
 
     def peek(self) -> Status:
         *texts, backlog = self._store.run("peek", (self._keys.status, self._keys.events))
-        installation, cursor, revision = (text.decode() for text in texts)
-        return Status(installation, cursor, revision, backlog)
+        installation, format, cursor, revision = (text.decode() for text in texts)
+        return Status(installation, format, cursor, revision, backlog)
+
+    def lag_ms(self, now_ms: int) -> int:
+        oldest = self._store.command("XRANGE", self._keys.events, "-", "+", "COUNT", 1)
+        return max(0, now_ms - int(oldest[0][0].partition(b"-")[0])) if oldest else 0
+
+    def snapshot(self, experiment: Experiment) -> Snapshot:
+        own = keys.of_experiment(experiment.id)
+        last_id, fields, users = self._store.run("snapshot", (self._keys.events, own.counts, own.users))
+        return Snapshot(last_id, counts.decode(experiment, counts.as_fields(fields)), users)
+
+    def erase(self, experiment_ids: list[int], user_id: str, user_hash: bytes) -> None:
+        users = [keys.of_experiment(each).users for each in experiment_ids]
+        event = events.encode(events.Erasure(user_id))
+        self._store.run("erase", (self._keys.events, *users), (user_hash, new_token(), event))
+
+    def close(self) -> None:
+        """Stops the shard's decisions until all its experiments are loaded again."""
+        self._store.command("UNLINK", self._keys.status, self._keys.stamps)
 
     def can_count(self) -> bool:
         return bool(self._store.run("probe", (self._keys.status,)))
@@ -36,20 +64,23 @@ class Shard:
         revision: bytes = self._store.run(
             "advance",
             (self._keys.status, self._keys.stamps, self._keys.events),
-            (self._installation.id, cursor, int(or_close)),
+            (self._installation.id, cursor, int(or_close), keys.FORMAT),
         )
         return revision.decode()
 
-    def read(self, max_bytes: int) -> tuple[list[Entry], bool]:
+    def read(self, max_bytes: int, after: bytes = b"0", through: bytes = b"+") -> tuple[list[Entry], bool]:
         """The oldest entries, and whether they are all."""
         entries: list[Entry] = []
-        start, size = b"-", 0
+        size = 0
         while size < max_bytes:
-            page = self._store.command("XRANGE", self._keys.events, start, "+", "COUNT", _PAGE_ENTRIES)
+            page = self._store.command(
+                "XRANGE", self._keys.events, b"(" + after, through, "COUNT", _PAGE_ENTRIES
+            )
             for entry_id, fields in page:
-                cursor = b"%s %s" % (entry_id, fields[b"token"])
-                entries.append(Entry(cursor.decode(), fields[b"event"], fields[b"note"]))
-                start, size = b"(" + entry_id, size + len(fields[b"event"]) + len(fields[b"note"])
+                cursor = b"%s %s" % (entry_id, fields.get(b"token", b"none"))
+                entry = Entry(cursor.decode(), fields.get(b"event", b""), fields.get(b"note", b""))
+                entries.append(entry)
+                after, size = entry_id, size + len(entry.event) + len(entry.note)
             if len(page) < _PAGE_ENTRIES:
                 return entries, True
         return entries, False

@@ -1,17 +1,27 @@
 """Runs commands and scripts on Redis, and turns every way in which that fails into one exception."""
 
 import hashlib
-from collections.abc import Sequence
-from functools import cache
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
-import redis
-from redis.exceptions import NoScriptError, RedisError
+from redis import RedisCluster
+from redis.exceptions import NoScriptError, RedisClusterException, RedisError, ResponseError
+
+from whicharm.live import topologies
+
+log = logging.getLogger(__name__)
 
 Argument = bytes | str | int | float
 
-TIMEOUT_SECONDS = 1.5
+_FAILURES = (RedisError, RedisClusterException, OSError)
+# A failure that took this long is not worth meeting again on a request's time.
+_SLOW_SECONDS = 0.1
 
 
 class Unavailable(Exception):
@@ -25,21 +35,28 @@ def _script(name: str) -> tuple[str, bytes]:
 
 
 def connect(url: str) -> "Store":
-    # A client made from a URL never retries, so no script runs twice.
-    return Store(
-        redis.Redis.from_url(url, socket_timeout=TIMEOUT_SECONDS, socket_connect_timeout=TIMEOUT_SECONDS)
-    )
+    return Store(partial(topologies.client, topologies.parse(url)))
 
 
 class Store:
-    def __init__(self, client: redis.Redis) -> None:
-        self._client: Any = client
+    def __init__(self, make_client: Callable[[], Any]) -> None:
+        self._make_client = make_client
+        self._client: Any = None
+        self._silent: dict[str, str] = {}  # the servers that requests do not wait for, and why
+        self._closed = threading.Event()
 
     def command(self, *words: Argument) -> Any:
+        if self._silent and (why := self._silent.get(self._server(words))):
+            raise Unavailable(why)
+        started = time.monotonic()
         try:
-            return self._client.execute_command(*words)
-        except RedisError as error:
-            raise Unavailable(str(error)) from error
+            return self._connected().execute_command(*words)
+        except _FAILURES as error:
+            # Some errors go on to quote the command, which can hold a user id.
+            why = str(error).partition("\n")[0][:200].rstrip(".")
+            if time.monotonic() - started > _SLOW_SECONDS and not isinstance(error, ResponseError):
+                self._avoid(words, why)
+            raise Unavailable(why) from error
 
     def run(self, script: str, keys: Sequence[bytes], arguments: Sequence[Argument] = ()) -> Any:
         digest, source = _script(script)
@@ -48,7 +65,50 @@ class Store:
         except Unavailable as error:
             if not isinstance(error.__cause__, NoScriptError):
                 raise
+        # Unlike SCRIPT LOAD, this goes to the one server that needs it.
         return self.command("EVAL", source, len(keys), *keys, *arguments)
 
+    def on_each_primary(self, ask: Callable[[Any], Any]) -> list[Any]:
+        try:
+            client = self._connected()
+            if isinstance(client, RedisCluster):
+                return [ask(client.get_redis_connection(node)) for node in client.get_primaries()]  # type: ignore[no-untyped-call]
+            return [ask(client)]
+        except _FAILURES as error:
+            raise Unavailable(str(error)) from error
+
     def close(self) -> None:
-        self._client.close()
+        self._closed.set()
+        if self._client is not None:
+            self._client.close()
+
+    def _connected(self) -> Any:
+        """Made on first use, so that a worker can start while a Cluster is down."""
+        if self._client is None:
+            self._client = self._make_client()
+        return self._client
+
+    def _server(self, words: Sequence[Argument]) -> str:
+        if isinstance(self._client, RedisCluster):
+            with suppress(*_FAILURES):
+                return str(self._client.get_node_from_key(_key(words)).name)  # type: ignore[no-untyped-call]
+        return ""
+
+    def _avoid(self, words: Sequence[Argument], why: str) -> None:
+        server = self._server(words)
+        if self._silent.setdefault(server, why) is why:
+            log.warning("Redis does not answer: %s", why)
+            threading.Thread(target=self._await, args=(server, _key(words)), daemon=True).start()
+
+    def _await(self, server: str, key: Argument) -> None:
+        while not self._closed.is_set():
+            with suppress(*_FAILURES):
+                self._connected().execute_command("EXISTS", key)
+                log.info("Redis answers again")
+                break
+            self._closed.wait(0.1)
+        del self._silent[server]
+
+
+def _key(words: Sequence[Argument]) -> Argument:
+    return words[3 if words[0] in ("EVAL", "EVALSHA") else 1]

@@ -12,7 +12,7 @@ MAX_BATCH = 1000
 MAX_USER_ID = 256
 
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
-Reason = Literal["policy", "sticky", "forced", "paused", "winner", "unavailable"]
+Reason = Literal["policy", "sticky", "forced", "paused", "winner", "unavailable", "fallback"]
 Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
 
 

@@ -34,7 +34,11 @@ class Rewards(Struct, array_like=True, tag=2):
     rewards: list[float]
 
 
-Event = Trials | Rewards
+class Erasure(Struct, array_like=True, tag=3):
+    user_id: str
+
+
+Event = Trials | Rewards | Erasure
 
 
 class Entry(Struct):

@@ -2,8 +2,9 @@
 
 import re
 
-from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.exc import SQLAlchemyError
 
+from whicharm.history.database import cause
 from whicharm.problems import Problem
 
 EXPECTED = (Problem, OSError, SQLAlchemyError)
@@ -11,12 +12,15 @@ EXPECTED = (Problem, OSError, SQLAlchemyError)
 _PASSWORD = re.compile(r"(://[^\s:/]*:)\S*(?=@)|(password=)[^\s&]+")
 
 
-def one_line(error: Exception) -> str:
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1\2***", text)
+
+
+def one_line(error: BaseException) -> str:
     if isinstance(error, SQLAlchemyError):
-        # The driver's own words, without the statement.
-        text = f"The database failed: {error.orig if isinstance(error, DBAPIError) else error}"
+        text = f"The database failed: {cause(error)}"
     elif isinstance(error, OSError) and error.filename:
         text = f"{error.filename}: {error.strerror}"
     else:
         text = str(error)
-    return _PASSWORD.sub(r"\1\2***", " ".join(text.split()))
+    return without_passwords(" ".join(text.split()))

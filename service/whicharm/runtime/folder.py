@@ -3,12 +3,20 @@
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from whicharm.problems import Problem
 
 LOCK_NAME = "serve.lock"
+
+
+def abandoned(data_dir: Path) -> bool:
+    """Whether the last `serve` here was killed: an orderly one empties its lock file."""
+    with suppress(OSError), (data_dir / LOCK_NAME).open("rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return bool(lock.read())
+    return False
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import shutil
 import signal
 import sys
 import threading
@@ -10,10 +11,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from whicharm.model.installation import Installation
-from whicharm.runtime import failures, wiring
+from whicharm.runtime import logs, wiring
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.supervisor import Child
 from whicharm.web.auth import Keys
+from whicharm.web.metrics import FOLDER_VARIABLE
 
 _REQUEST_GRACE_SECONDS = 10
 _WRITER_GRACE_SECONDS = 60
@@ -23,6 +25,7 @@ _FOREIGN_VARIABLES = (
     "FORWARDED_ALLOW_IPS",
     "GUNICORN_",
     "LISTEN_",
+    "PROMETHEUS_",
     "SCRIPT_NAME",
     "WEB_CONCURRENCY",
 )
@@ -42,12 +45,17 @@ class Job(ABC):
     def run(self) -> None:
         """Until SIGTERM."""
 
-    def _child(self, name: str, stop_seconds: float, *descriptors: int) -> Child:
+    def _child(self, name: str, stop_seconds: float, *descriptors: int, **variables: str) -> Child:
         # -P keeps the working folder's modules out. The last word is for whoever reads `ps`.
         command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", name]
         kept = {key: value for key, value in os.environ.items() if not key.startswith(_FOREIGN_VARIABLES)}
         return Child(
-            name, command, stop_seconds, pickle.dumps(self), kept | _ONE_THREAD, descriptors=descriptors
+            name,
+            command,
+            stop_seconds,
+            pickle.dumps(self),
+            kept | _ONE_THREAD | variables,
+            descriptors=descriptors,
         )
 
 
@@ -70,7 +78,12 @@ class WebJob(Job):
     workers: int
 
     def child(self) -> Child:
-        return self._child("web server", _REQUEST_GRACE_SECONDS + 5, self.listener)
+        folder = self.settings.data_dir / "metrics"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(exist_ok=True)
+        return self._child(
+            "web server", _REQUEST_GRACE_SECONDS + 5, self.listener, **{FOLDER_VARIABLE: str(folder)}
+        )
 
     def run(self) -> None:
         # gunicorn reads the environment as it is imported, so only the child imports it.
@@ -90,10 +103,11 @@ def _end_with_supervisor() -> None:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logs.configure()
     job: Job = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     try:
         job.run()
-    except failures.EXPECTED as error:
-        sys.exit(f"The {sys.argv[1]} failed. {failures.one_line(error)}")
+    except Exception:
+        logging.getLogger(__name__).exception("The %s failed", sys.argv[1])
+        sys.exit(1)

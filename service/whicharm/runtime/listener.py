@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 
@@ -11,7 +12,7 @@ from whicharm.problems import Problem
 _BACKLOG = 2048
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, patience_seconds: float = 0) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host.strip("[]"), port, family, socket.SOCK_STREAM)[0][4]
@@ -19,6 +20,9 @@ def bind(host: str, port: int) -> socket.socket:
     except (socket.gaierror, UnicodeError):
         detail = f"--host {host!r} is not a known name or address."
     except OSError as error:
+        if error.errno == errno.EADDRINUSE and patience_seconds > 0:
+            time.sleep(0.2)
+            return bind(host, port, patience_seconds - 0.2)
         if error.errno == errno.EADDRINUSE:
             detail = f"Port {port} on {host} is already in use. Stop what uses it, or choose another --port."
         else:

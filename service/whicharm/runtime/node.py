@@ -10,6 +10,9 @@ from whicharm.runtime.settings import Settings
 from whicharm.runtime.supervisor import Supervisor
 from whicharm.web.auth import Keys
 
+# The workers of a `serve` that was killed hold its port while they finish their requests.
+_ORPHAN_SECONDS = 20
+
 
 def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[[str, Keys], None]) -> None:
     keyfile.check_source(settings)
@@ -19,7 +22,9 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
     os.umask(0o077)
     redis_folder = settings.data_dir / private_redis.FOLDER_NAME
     with ExitStack() as stack:
-        socket = stack.enter_context(listener.bind(host, port))
+        socket = stack.enter_context(
+            listener.bind(host, port, _ORPHAN_SECONDS if folder.abandoned(settings.data_dir) else 0)
+        )
         note_url = stack.enter_context(folder.held(settings.data_dir))
         keys = settings.keys or keyfile.read_or_make(settings.data_dir)
         redis_url = settings.redis_url or stack.enter_context(private_redis.address(redis_folder))
@@ -37,4 +42,4 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
         url = f"http://{listener.authority(socket)}"
         ready(url, keys)
         note_url(url)
-        supervisor.watch()
+        supervisor.keep_alive()

@@ -27,6 +27,8 @@ _CONFIGURATION = {
     "appendfsync": "always",
     "save": "",
     "maxmemory-policy": "noeviction",
+    # Reward marks expire as one large key, which must not block the server.
+    "lazyfree-lazy-expire": "yes",
     "loglevel": "warning",
     "logfile": "redis.log",
 }

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from redis.connection import parse_url
 from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
 
+from whicharm.live import topologies
 from whicharm.problems import Problem
 from whicharm.web.auth import Keys
 
@@ -28,7 +28,11 @@ class Settings:
 
     @property
     def self_contained(self) -> bool:
-        return self.redis_url is None and self.database_url == _sqlite_in(self.data_dir)
+        return self.redis_url is None and self.database_in_data_dir
+
+    @property
+    def database_in_data_dir(self) -> bool:
+        return self.database_url == _sqlite_in(self.data_dir)
 
 
 def load(environment: Mapping[str, str], data_dir: Path | None = None) -> Settings:
@@ -53,21 +57,29 @@ def _sqlite_in(data_dir: Path) -> str:
 
 
 def _database_url(text: str) -> str:
-    refusal = _bad("WHICHARM_DATABASE_URL", "must name a SQLite file, as in sqlite:////var/lib/history.db")
+    refusal = _bad(
+        "WHICHARM_DATABASE_URL",
+        "must look like postgresql://user:password@host/name or sqlite:////path/history.db",
+    )
     try:
         url = make_url(text)
     except (ArgumentError, ValueError):
         raise refusal from None
-    if url.drivername != "sqlite" or url.host or url.database in (None, "", ":memory:"):
+    is_file = url.drivername == "sqlite" and not url.host and url.database not in (None, "", ":memory:")
+    if not is_file and url.drivername not in ("postgres", "postgresql", "postgresql+psycopg"):
         raise refusal
     return text
 
 
 def _redis_url(text: str) -> str:
     try:
-        parse_url(text)  # type: ignore[no-untyped-call]
+        topologies.parse(text)
     except ValueError:
-        complaint = "must look like redis://:password@host:6379/0 or unix:///path, the password URL-encoded"
+        complaint = (
+            "must look like redis://:password@host:6379/0, rediss://…, unix:///path,"
+            " redis+sentinel://host:port,host:port/primary or redis+cluster://host:port,host:port,"
+            " the password URL-encoded"
+        )
         raise _bad("WHICHARM_REDIS_URL", complaint) from None
     return text
 

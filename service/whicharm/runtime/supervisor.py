@@ -16,6 +16,8 @@ from whicharm.problems import Problem
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
+# A child that cannot run must not take a core by starting over and over.
+_RESTART_SECONDS = 2
 # Wrappers such as `timeout` deliver one signal twice, which must not pass for a second one.
 _ECHO_SECONDS = 0.25
 
@@ -37,8 +39,15 @@ class Child:
     folder: Path | None = None
     descriptors: Sequence[int] = ()
     process: subprocess.Popen[bytes] = field(init=False)
+    started_at: float = field(init=False)
+
+    @property
+    def ending(self) -> str | None:
+        status = self.process.poll()
+        return None if status is None else f"signal {-status}" if status < 0 else f"status {status}"
 
     def start(self) -> None:
+        self.started_at = time.monotonic()
         # In its own session, so that Ctrl-C reaches the supervisor alone.
         self.process = subprocess.Popen(
             self.command,
@@ -107,20 +116,32 @@ class Supervisor:
         child.start()
         self._children.append(child)
 
-    def watch(self, until: Callable[[], bool] = lambda: False) -> None:
+    def watch(self, until: Callable[[], bool]) -> None:
         """Raises if a signal comes, or a child ends, first."""
         self._check()
         while not until():
             time.sleep(_POLL_SECONDS)
             self._check()
 
+    def keep_alive(self) -> None:
+        """Starts again any child that ends, until a signal comes."""
+        while self._signalled_at is None:
+            for child in self._children:
+                if child.ending and time.monotonic() - child.started_at >= _RESTART_SECONDS:
+                    log.error("The %s ended with %s, and starts again.", child.name, child.ending)
+                    child.stop()
+                    child.start()
+            time.sleep(_POLL_SECONDS)
+        raise Stopped
+
     def _check(self) -> None:
         if self._signalled_at is not None:
             raise Stopped
         for child in self._children:
-            if (status := child.process.poll()) is not None:
-                how = f"signal {-status}" if status < 0 else f"status {status}"
-                raise Problem(500, "child_ended", f"The {child.name} ended with {how}, so `serve` stopped.")
+            if child.ending:
+                raise Problem(
+                    500, "child_ended", f"The {child.name} ended with {child.ending} as it started."
+                )
 
     def _on_signal(self, _number: int, _frame: object) -> None:
         if self._signalled_at is None:

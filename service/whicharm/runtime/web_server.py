@@ -5,6 +5,8 @@ from collections.abc import Callable
 from flask import Flask
 from gunicorn.app.base import BaseApplication
 
+from whicharm.runtime import logs
+
 
 class WebServer(BaseApplication):  # type: ignore[misc]
     def __init__(
@@ -26,6 +28,7 @@ class WebServer(BaseApplication):  # type: ignore[misc]
             # Paths hold user ids.
             "accesslog": None,
             "loglevel": "warning",
+            "on_starting": lambda _: logs.configure(),
         }
         super().__init__()
 

@@ -1,5 +1,6 @@
 """The one place where the parts are put together."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,7 +12,9 @@ from sqlalchemy import make_url
 
 from whicharm.history import schema
 from whicharm.history.database import Database
+from whicharm.history.mirror import Mirror
 from whicharm.history.reader import History
+from whicharm.live import server_settings
 from whicharm.live.catalogue import Catalogue
 from whicharm.live.choosing import Chooser
 from whicharm.live.rewarding import Rewarder
@@ -22,12 +25,16 @@ from whicharm.model.installation import Installation
 from whicharm.problems import Problem, unavailable
 from whicharm.runtime.settings import Settings
 from whicharm.sync.admin import Admin
+from whicharm.sync.erasure import Eraser
 from whicharm.sync.pairing import Pairing
 from whicharm.sync.shards import Shards
 from whicharm.sync.writer import Writer
 from whicharm.web import app
 from whicharm.web.auth import Keys
+from whicharm.web.metrics import Metrics, Stores
 from whicharm.web.services import Services
+
+log = logging.getLogger(__name__)
 
 
 class Parts:
@@ -45,17 +52,33 @@ class Parts:
         self.database = database
         self.store = store
         self.installation = installation
-        self.catalogue = Catalogue(store)
+        self.clock = clock
+        self.mirror = Mirror(database)
+        self.catalogue = Catalogue(store, self.mirror)
         self.shards = Shards(database, store, installation, clock)
         self.pairing = Pairing(database, store, self.shards, installation, clock)
         self.writer = Writer(database, self.shards, self.pairing, clock)
         self.chooser = Chooser(store, self.catalogue, signer, clock, random)
         self.rewarder = Rewarder(store, self.catalogue, signer, clock, random)
         self.admin = Admin(database, store, self.shards, signer, clock)
+        self.eraser = Eraser(database, self.shards, signer, clock)
         self.history = History(database, signer, clock)
 
     def app(self, keys: Keys) -> Flask:
-        return app.create(Services(keys, self.chooser, self.rewarder, self.admin, self.history, self.shards))
+        metrics = Metrics(Stores(self.shards, self.mirror, self.history, self.clock))
+        return app.create(
+            Services(
+                keys,
+                self.chooser,
+                self.rewarder,
+                self.admin,
+                self.history,
+                self.eraser,
+                self.shards,
+                self.mirror,
+                metrics,
+            )
+        )
 
 
 @contextmanager
@@ -72,13 +95,20 @@ def connected(
 
 def prepare(settings: Settings, redis_url: str) -> Installation:
     with connected(settings, redis_url) as parts:
+        faults, warnings = server_settings.inspect(parts.store)
+        if faults:
+            raise Problem(409, "unsafe_redis", faults[0])
         parts.pairing.join()
+        for warning in warnings:
+            log.warning(warning)
         parts.writer.round()
         return parts.installation
 
 
 def create_app(settings: Settings, redis_url: str, installation: Installation, keys: Keys) -> Flask:
-    return Parts(Database(settings.database_url), connect(redis_url), installation).app(keys)
+    parts = Parts(Database(settings.database_url), connect(redis_url), installation)
+    threading.Thread(target=parts.mirror.follow, daemon=True).start()
+    return parts.app(keys)
 
 
 def run_writer(settings: Settings, redis_url: str, installation: Installation, stop: threading.Event) -> None:
@@ -87,14 +117,18 @@ def run_writer(settings: Settings, redis_url: str, installation: Installation, s
 
 
 def open_history(settings: Settings) -> History:
+    signer = Signer(existing_installation(settings).secret)
+    return History(Database(settings.database_url), signer, wall_clock)
+
+
+def existing_installation(settings: Settings) -> Installation:
     url = make_url(settings.database_url)
     if url.get_backend_name() == "sqlite" and not Path(url.database or "").is_file():
         detail = f"There is no history at {url.database}. Point --data-dir at the folder that `serve` uses."
         raise Problem(404, "no_history", detail)
-    database = Database(settings.database_url)
-    with database.reading() as connection:
+    with closing(Database(settings.database_url)) as database, database.reading() as connection:
         if not schema.is_current(connection):
             raise Problem(
-                409, "old_schema", "The database is not at this version's schema. Run `whicharm serve`."
+                409, "old_schema", "The database is not at this version's schema. Run `whicharm migrate`."
             )
-        return History(database, Signer(schema.installation(connection).secret), wall_clock)
+        return schema.installation(connection)

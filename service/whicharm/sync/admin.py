@@ -1,12 +1,13 @@
 """Creating, changing and deleting experiments: first in SQL, then in Redis, and only then acknowledged."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import Connection
 
-from whicharm.history import experiments, ledgers, records, totals
+from whicharm.history import experiments, forgetting, ledgers, records, totals
 from whicharm.history.database import Database, lock_shard
 from whicharm.live import keys, loading
 from whicharm.live.choosing import assigned
@@ -66,6 +67,8 @@ class Admin:
         return definition
 
     def delete(self, name: str) -> None:
+        while self._shorten(name):
+            time.sleep(0.1)  # on SQLite, the writer's turn
         with self._changing(name) as connection:
             experiment = experiments.get(connection, name)
             if experiment.definition.state != "archived":
@@ -87,6 +90,14 @@ class Admin:
         if assignment is None:
             raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
         return assigned(experiment, self._signer, assignment, "sticky")
+
+    def _shorten(self, name: str) -> bool:
+        with self._database.writing() as connection:
+            lock_shard(connection, shard_of_name(name))
+            experiment = experiments.get(connection, name)
+            return experiment.definition.state == "archived" and forgetting.delete_oldest(
+                connection, experiment
+            )
 
     @contextmanager
     def _changing(self, name: str) -> Iterator[Connection]:

@@ -29,14 +29,20 @@ class Pairing:
         self._clock = clock
         self._beat_at_ms = 0
 
-    def join(self) -> None:
-        if any(shard.peek().installation not in ("", self._installation.id) for shard in self._shards.live):
+    def verify(self) -> None:
+        held = [shard.peek() for shard in self._shards.live]
+        if any(each.format not in ("", keys.FORMAT) for each in held):
+            raise Problem(409, "newer_format", "Redis holds the data of a later Whicharm. Upgrade this one.")
+        if any(each.installation not in ("", self._installation.id) for each in held):
             raise Problem(
                 409,
                 "foreign_redis",
                 "This Redis belongs to another database. Give every node the same WHICHARM_DATABASE_URL,"
                 " or give this one a Redis of its own.",
             )
+
+    def join(self) -> None:
+        self.verify()
         # An empty Redis may be a lost one or the wrong one. Only a node still using another tells them apart.
         beats: set[int] = set()
         while (beat_at_ms := self._claim()) is not None:

@@ -3,13 +3,15 @@
 Every step holds the shard's SQL lock and may be repeated after a crash at any point.
 """
 
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, update
+from sqlalchemy import Connection, Row, update
 
 from whicharm.history import advice, experiments, ingest, maturing, records, tables, totals
-from whicharm.history.database import Database, lock_shard
+from whicharm.history.database import Database, lock_shard, try_shard
 from whicharm.live import loading
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
@@ -18,7 +20,14 @@ from whicharm.model.experiment import SHARDS, Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.installation import Installation
 
-_BYTES_A_STEP = 1_000_000
+log = logging.getLogger(__name__)
+
+BYTES_A_STEP = 1_000_000
+
+
+class _Result(NamedTuple):
+    drained: bool
+    published: bool
 
 
 class Shards:
@@ -29,27 +38,48 @@ class Shards:
         self._clock = clock
         self.live = [Shard(store, installation, number) for number in range(SHARDS)]
 
+    def can_count(self) -> bool:
+        return all(shard.can_count() for shard in self.live)
+
     def step(self, number: int) -> bool:
-        """Does one transaction's worth, and says whether that emptied the stream."""
-        return self._step(number)[0]
+        """Does one transaction's worth, unless another node is at it, and says whether no more is left."""
+        return self._step(number, try_shard).drained
+
+    def drain(self, number: int, timeout_seconds: float) -> None:
+        self._step_until(number, timeout_seconds, lambda result: result.drained)
 
     def publish(self, number: int, timeout_seconds: float) -> None:
         """Returns once Redis serves the shard's experiments as SQL has them."""
+        self._step_until(number, timeout_seconds, lambda result: result.published)
+
+    def rebuild(self, number: int) -> int:
+        """Says how many experiments the shard has."""
+        with self._database.writing() as connection:
+            lock_shard(connection, number)
+            self.live[number].close()
+            count = len(experiments.stamps(connection, number))
+        # A running writer may be the one that loads it, holding the lock for as long as that takes.
+        while not self._step(number, try_shard).published:
+            time.sleep(0.05)
+        return count
+
+    def _step_until(self, number: int, timeout_seconds: float, done: Callable[[_Result], bool]) -> None:
         deadline = time.monotonic() + timeout_seconds
-        while not self._step(number)[1]:
+        while not done(self._step(number, lock_shard)):
             if time.monotonic() > deadline:
                 raise Unavailable("the history is still catching up")
 
-    def _step(self, number: int) -> tuple[bool, bool]:
+    def _step(self, number: int, lock: Callable[[Connection, int], Row[Any] | None]) -> _Result:
         shard = self.live[number]
         with self._database.writing() as connection:
-            stored = lock_shard(connection, number)
+            if (stored := lock(connection, number)) is None:
+                return _Result(drained=True, published=False)
             revised = shard.advance(stored.cursor, or_close=True) != stored.revision
             suspended = self._update_definitions(connection, number) if revised else []
             read_at_ms = self._clock()
-            entries, drained = shard.read(_BYTES_A_STEP)
+            entries, drained = shard.read(BYTES_A_STEP)
             if entries:
-                ingest.ingest(connection, entries)
+                ingest.ingest(connection, number, entries)
                 move = update(tables.shards).where(tables.shards.c.shard == number)
                 connection.execute(move.values(cursor=entries[-1].cursor))
             if drained:
@@ -57,11 +87,12 @@ class Shards:
                     loading.advise(self._store, experiment, advice.of(connection, experiment))
                 # Only now does the history hold all that Redis had counted for them.
                 for name in suspended:
+                    log.info("Loading %s into Redis from the history", name)
                     self._load(connection, experiments.get(connection, name))
             published = not revised or ((drained or not suspended) and shard.open(stored.revision))
         if entries:
             shard.advance(entries[-1].cursor, or_close=False)
-        return drained, published
+        return _Result(drained, published)
 
     def _update_definitions(self, connection: Connection, number: int) -> list[str]:
         """Gives the names of the experiments that must wait for the stream to drain."""

@@ -5,11 +5,17 @@ from msgspec import Struct
 
 from whicharm.history.export import Format
 from whicharm.history.reader import Search
+from whicharm.model import validation
+from whicharm.model.decisions import Text, as_text
 from whicharm.web import inputs
 from whicharm.web.replies import reply
 from whicharm.web.services import Services
 
 MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/x-ndjson"}
+
+
+class Erasure(Struct, forbid_unknown_fields=True):
+    user_id: Text | int
 
 
 class ExportQuery(Struct, forbid_unknown_fields=True):
@@ -26,6 +32,16 @@ def blueprint(services: Services) -> Blueprint:
         g.caller = services.keys.authorise(
             request.headers.get("Authorization", ""), "viewer" if reads else "admin"
         )
+
+    @routes.before_request
+    def require_database() -> None:
+        services.require_database()
+
+    @routes.post("/erasures")
+    def erase() -> Response:
+        user_id = validation.convert(inputs.body(), Erasure).user_id
+        services.eraser.erase(str(as_text(user_id, "user_id")))
+        return reply({"status": "erased"})
 
     @routes.get("/summary")
     def summary() -> Response:

@@ -3,9 +3,8 @@
 from flask import Flask, Response
 from werkzeug.routing import BaseConverter
 
-from whicharm.problems import unavailable
-from whicharm.web import admin_routes, decision_routes
-from whicharm.web.replies import handle_errors, reply
+from whicharm.web import admin_routes, decision_routes, status_routes
+from whicharm.web.replies import handle_errors
 from whicharm.web.services import Services
 
 # A decision shared through a cache by many visitors would ruin the counts.
@@ -25,18 +24,9 @@ def create(services: Services) -> Flask:
     app.url_map.merge_slashes = False
     app.url_map.converters["text"] = _Text
     handle_errors(app)
+    app.register_blueprint(status_routes.blueprint(services))
     app.register_blueprint(decision_routes.blueprint(services))
     app.register_blueprint(admin_routes.blueprint(services))
-
-    @app.get("/healthz")
-    def alive() -> Response:
-        return reply({"status": "ok"})
-
-    @app.get("/readyz")
-    def ready() -> Response:
-        if not all(shard.can_count() for shard in services.shards.live):
-            raise unavailable("Redis is being loaded from the history.")
-        return reply({"status": "ok"})
 
     @app.after_request
     def add_headers(response: Response) -> Response:

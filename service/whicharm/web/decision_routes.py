@@ -30,19 +30,19 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.post("/choose")
     def choose() -> Response:
-        return _one(ChooseRequest, services.chooser.choose)
+        return _one(ChooseRequest, services.choose)
 
     @routes.post("/choose/batch")
     def choose_batch() -> Response:
-        return _many(ChooseRequest, services.chooser.choose)
+        return _many(ChooseRequest, services.choose)
 
     @routes.post("/reward")
     def reward() -> Response:
-        return _one(RewardRequest, services.rewarder.reward)
+        return _one(RewardRequest, services.reward)
 
     @routes.post("/reward/batch")
     def reward_batch() -> Response:
-        return _many(RewardRequest, services.rewarder.reward)
+        return _many(RewardRequest, services.reward)
 
     return routes
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from sqlalchemy import exc
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
+from whicharm.history.database import cause
 from whicharm.live.store import Unavailable
 from whicharm.problems import Problem, unavailable
 
@@ -54,7 +55,7 @@ def as_problem(error: Exception) -> Problem:
     if isinstance(error, Unavailable):
         return unavailable(f"Redis is not available: {error}. Try again shortly.")
     if isinstance(error, exc.OperationalError | exc.InterfaceError | exc.TimeoutError):
-        log.warning("The database is not available: %s", error)
+        log.warning("The database is not available: %s", cause(error))
         return unavailable("The database is not available. Try again shortly.")
     log.error("A request failed", exc_info=error)
     return Problem(500, "internal_error", "The service failed; its log has the cause.")

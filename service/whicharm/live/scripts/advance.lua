@@ -1,7 +1,7 @@
 -- Drops the events up to the history's cursor.
 -- A cursor that Redis has never seen means that one side went back in time.
 -- KEYS: status, stamps, events
--- ARGV: installation, cursor, '1' to close the shard for a rebuild in that case
+-- ARGV: installation, cursor, '1' to close the shard for a rebuild in that case, format
 -- Reply: the shard's revision, '' if it has none; or an error if the shard is another installation's
 local status, stamps, events = unpack(KEYS)
 local held = redis.call('HMGET', status, 'installation', 'cursor', 'revision')
@@ -11,7 +11,7 @@ if held[2] == ARGV[2] then return held[3] or '' end
 -- Each branch deletes first, since a full Redis lets a script go on once it has written.
 local id, token = string.match(ARGV[2], '^(%S+) (%S+)$')
 local entry = held[2] and id and redis.call('XRANGE', events, id, id)[1]
-if entry and entry[2][2] == token then
+if entry and (entry[2][2] == token or entry[2][1] ~= 'token') then
   redis.call('XTRIM', events, 'MINID', id)
   redis.call('XDEL', events, id)
   redis.call('HSET', status, 'cursor', ARGV[2])
@@ -19,6 +19,6 @@ if entry and entry[2][2] == token then
 end
 if ARGV[3] == '1' then
   redis.call('UNLINK', stamps, status)
-  redis.call('HSET', status, 'installation', ARGV[1], 'cursor', ARGV[2])
+  redis.call('HSET', status, 'installation', ARGV[1], 'format', ARGV[4], 'cursor', ARGV[2])
 end
 return ''

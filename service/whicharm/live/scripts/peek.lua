@@ -1,5 +1,5 @@
 -- Tells the writer whether a shard needs it.
 -- KEYS: status, events
--- Reply: installation, cursor, revision, entries waiting
-local held = redis.call('HMGET', KEYS[1], 'installation', 'cursor', 'revision')
-return {held[1] or '', held[2] or '', held[3] or '', redis.call('XLEN', KEYS[2])}
+-- Reply: installation, format, cursor, revision, entries waiting
+local held = redis.call('HMGET', KEYS[1], 'installation', 'format', 'cursor', 'revision')
+return {held[1] or '', held[2] or '', held[3] or '', held[4] or '', redis.call('XLEN', KEYS[2])}

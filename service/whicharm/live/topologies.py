@@ -1,0 +1,85 @@
+"""Makes the Redis client that a URL's scheme asks for. None retries, so no script runs twice."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis import Redis, RedisCluster, RedisError, Sentinel
+from redis.backoff import NoBackoff
+from redis.cluster import ClusterNode
+from redis.connection import ConnectionPool, parse_url
+from redis.retry import Retry
+
+# Long enough for a slow fsync, and short enough that a fallback comes within 2 seconds.
+TIMEOUT_SECONDS = 1.2
+_SENTINEL_TIMEOUT_SECONDS = 0.25
+_DEFAULT_PORTS = {"sentinel": 26379, "cluster": 6379}
+
+
+@dataclass(frozen=True)
+class Address:
+    topology: str  # "", "sentinel" or "cluster"
+    hosts: list[tuple[str, int]]
+    primary: str  # the name that the sentinels know it by
+    options: dict[str, Any] = field(repr=False)
+
+
+def parse(url: str) -> Address:
+    """Raises ValueError."""
+    parts = urlsplit(url.replace("[", "%5B").replace("]", "%5D"))
+    scheme, _, topology = parts.scheme.partition("+")
+    read: Callable[[str], dict[str, Any]] = parse_url
+    if not topology:
+        return Address("", [], "", read(url))
+    if topology not in _DEFAULT_PORTS or scheme == "unix":
+        raise ValueError("unknown scheme")
+    credentials, at, listed = parts.netloc.rpartition("@")
+    places = [urlsplit("//" + each.replace("%5B", "[").replace("%5D", "]")) for each in listed.split(",")]
+    primary, _, database = parts.path.strip("/").partition("/")
+    if not all(place.hostname for place in places) or bool(primary) != (topology == "sentinel"):
+        raise ValueError("a host or the primary's name is missing")
+    options = read(f"{scheme}://{credentials}{at}/{database}?{parts.query}")
+    options.pop("connection_class", None)
+    hosts = [(str(place.hostname), place.port or _DEFAULT_PORTS[topology]) for place in places]
+    return Address(topology, hosts, primary, options | {"ssl": scheme == "rediss"})
+
+
+def client(address: Address) -> Any:
+    """A Cluster's client connects as it is made; the others do not."""
+    options = _timeouts(TIMEOUT_SECONDS) | address.options
+    options |= {"retry": Retry(NoBackoff(), 0), "protocol": 2, "decode_responses": False}
+    if address.topology == "cluster":
+        nodes = [ClusterNode(*host) for host in address.hosts]  # type: ignore[no-untyped-call]
+        return RedisCluster(startup_nodes=nodes, require_full_coverage=False, **options)
+    if address.topology == "sentinel":
+        return _through_sentinels(address, options)
+    return Redis.from_pool(ConnectionPool(**options))
+
+
+def _timeouts(seconds: float) -> dict[str, Any]:
+    return {"socket_timeout": seconds, "socket_connect_timeout": seconds}
+
+
+def _through_sentinels(address: Address, options: dict[str, Any]) -> Any:
+    own = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    tls = {name: value for name, value in options.items() if name.startswith("ssl")}
+    sentinel = Sentinel(address.hosts, sentinel_kwargs=own | tls | _timeouts(_SENTINEL_TIMEOUT_SECONDS))
+    if not options["ssl"]:
+        del options["ssl"]
+    primary = sentinel.master_for(address.primary, **options)
+    threading.Thread(target=_follow, args=(weakref.ref(primary),), daemon=True).start()
+    return primary
+
+
+def _follow(primary: Callable[[], Any]) -> None:
+    """A deposed primary goes on taking writes for some seconds, all of which it will lose."""
+    while (current := primary()) is not None:
+        with suppress(RedisError):
+            current.connection_pool.get_master_address()
+        del current
+        time.sleep(0.5)

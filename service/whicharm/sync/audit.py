@@ -1,0 +1,74 @@
+"""Compares Redis with SQL, exactly, while traffic flows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+from sqlalchemy import Connection, func, select
+
+from whicharm.history import experiments, ingest, set_aside, tables, totals
+from whicharm.history.database import Database, lock_shard
+from whicharm.live import server_settings
+from whicharm.live.shards import Shard, Snapshot
+from whicharm.live.store import Store
+from whicharm.model.experiment import Experiment
+from whicharm.sync.shards import BYTES_A_STEP, Shards
+
+
+class Audit(Struct):
+    ok: bool
+    experiments: int
+    faults: list[str]
+    warnings: list[str]
+
+
+def audit(database: Database, store: Store, shards: Shards) -> Audit:
+    (faults, warnings), checked = server_settings.inspect(store), 0
+    for number, shard in enumerate(shards.live):
+        with database.writing() as connection:
+            stored = lock_shard(connection, number)
+            own = experiments.where(connection, tables.experiments.c.shard == number)
+            checked += len(own)
+            shard.advance(stored.cursor, or_close=False)
+            if shard.peek().cursor == stored.cursor:
+                faults += _compare_all(connection, shard, own)
+            else:
+                faults += [f"{each.name}: Redis is empty, or from another time than SQL." for each in own]
+            # The events went in only to be counted: storing them is the writer's job.
+            connection.rollback()
+    with database.reading() as connection:
+        for reason, events in set_aside.by_reason(connection, limit=10).items():
+            warnings.append(f"Set aside, in the table `set_aside`: {events:,} refused with “{reason}”.")
+    return Audit(not faults, checked, faults, warnings)
+
+
+def _compare_all(connection: Connection, shard: Shard, own: list[Experiment]) -> Iterator[str]:
+    stamps, after = shard.stamps(), b"0"
+    for experiment in own:
+        if stamps.get(experiment.name) != experiment.stamp:
+            yield f"{experiment.name}: Redis lacks the current definition."
+        elif experiment.definition.state != "archived":
+            snapshot, drained = shard.snapshot(experiment), False
+            while snapshot.last_id and not drained:
+                entries, drained = shard.read(BYTES_A_STEP, after, snapshot.last_id)
+                ingest.ingest(connection, experiment.shard, entries)
+                after = entries[-1].cursor.split()[0].encode() if entries else after
+            yield from _compare(connection, experiment, snapshot)
+
+
+def _compare(connection: Connection, experiment: Experiment, live: Snapshot) -> Iterator[str]:
+    name, counts, trials = experiment.name, totals.read(connection, experiment).counts, tables.trials
+    rows, users = connection.execute(
+        select(func.count(), func.count(trials.c.user_id)).where(trials.c.experiment_id == experiment.id)
+    ).one()
+    pairs = {
+        "trials": (live.counts.trials, counts.trials),
+        "rewards": (live.counts.rewarded, counts.rewarded),
+        "successes": (live.counts.successes, counts.successes),
+        "sticky users": (np.array(live.users), np.array(users)),
+    }
+    for what, (in_redis, in_sql) in pairs.items():
+        if not np.allclose(in_redis, in_sql, rtol=1e-11, atol=1e-6):
+            yield f"{name}: {what} differ; Redis has {in_redis.sum():,.10g} and SQL {in_sql.sum():,.10g}."
+    if rows != counts.trials.sum():
+        yield f"{name}: SQL's totals have {counts.trials.sum():,.0f} trials, but it holds {rows:,} rows."

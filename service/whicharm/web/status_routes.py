@@ -1,0 +1,41 @@
+"""Probes and metrics."""
+
+import time
+
+from flask import Blueprint, Response, g, request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from whicharm.problems import unavailable
+from whicharm.web.replies import reply
+from whicharm.web.services import Services
+
+
+def blueprint(services: Services) -> Blueprint:
+    routes = Blueprint("status", __name__)
+
+    @routes.get("/healthz")
+    def alive() -> Response:
+        return reply({"status": "ok"})
+
+    @routes.get("/readyz")
+    def ready() -> Response:
+        if not services.shards.can_count():
+            raise unavailable("Redis is being loaded from the history.")
+        return reply({"status": "ok"})
+
+    @routes.get("/metrics")
+    def metrics() -> Response:
+        services.keys.authorise(request.headers.get("Authorization", ""), "viewer")
+        return Response(services.metrics.render(), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.before_app_request
+    def start_timing() -> None:
+        g.started = time.perf_counter()
+
+    @routes.after_app_request
+    def count(response: Response) -> Response:
+        route = request.url_rule.rule if request.url_rule else "unknown"
+        services.metrics.count_requests(route, response.status_code, [time.perf_counter() - g.started])
+        return response
+
+    return routes

@@ -1,0 +1,170 @@
+"""Real PostgreSQL, Redis over TCP, Sentinel and Cluster, each of which a test can stop and start."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psycopg
+import pytest
+from redis import Redis, RedisError
+
+from tests.support.servers import wait_for
+from whicharm.runtime import private_redis
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+class RedisNode:
+    """`lines` go in its configuration file."""
+
+    def __init__(self, *lines, sentinel=False):
+        self.port, self.sentinel, self._folder = free_port(), sentinel, TemporaryDirectory()
+        self.folder, self.url = Path(self._folder.name), f"redis://127.0.0.1:{self.port}"
+        common = [f"port {self.port}", "bind 127.0.0.1", *([] if sentinel else ['save ""'])]
+        (self.folder / "node.conf").write_text("\n".join([*common, *lines, ""]))
+        self.client = Redis.from_url(self.url, socket_timeout=5, protocol=2)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.client.close()
+        self._folder.cleanup()
+
+    def start(self):
+        command = [private_redis.program(), "node.conf", *["--sentinel"] * self.sentinel]
+        self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL)
+        wait_for(lambda: self.process.poll() is not None or private_redis.answers(self.url))
+        assert self.process.poll() is None, "Redis did not start"
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Cluster(ExitStack):
+    def __enter__(self):
+        self.nodes, buses = [], [free_port() for _ in range(3)]
+        for number, bus in enumerate(buses):
+            lines = [
+                "cluster-enabled yes",
+                f"cluster-port {bus}",
+                "cluster-require-full-coverage no",
+                "appendonly yes",
+            ]
+            node = self.enter_context(RedisNode(*lines, "appendfsync always"))
+            self.nodes.append(node)
+            slots = 16384 * number // 3, 16384 * (number + 1) // 3 - 1
+            node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+            node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", self.nodes[0].port, buses[0])
+        for node in self.nodes:
+            wait_for(lambda node=node: self._is_whole(node))
+        self.url = "redis+cluster://" + ",".join(f"127.0.0.1:{node.port}" for node in self.nodes)
+        return self
+
+    @staticmethod
+    def _is_whole(node):
+        info = node.client.execute_command("CLUSTER", "INFO")
+        return b"cluster_state:ok" in info and b"cluster_slots_ok:16384" in info
+
+
+class Sentinels(ExitStack):
+    """A primary, its replica, and three sentinels."""
+
+    def __enter__(self):
+        self.primary = self.enter_context(RedisNode("repl-diskless-sync-delay 0"))
+        self.replica = self.enter_context(RedisNode(f"replicaof 127.0.0.1 {self.primary.port}"))
+        wait_for(lambda: self.replica.client.info()["master_link_status"] == "up")
+        lines = [
+            f"sentinel monitor main 127.0.0.1 {self.primary.port} 2",
+            "sentinel down-after-milliseconds main 3000",
+            "sentinel failover-timeout main 5000",
+        ]
+        self.sentinels = [self.enter_context(RedisNode(*lines, sentinel=True)) for _ in range(3)]
+        for sentinel in self.sentinels:
+            wait_for(lambda sentinel=sentinel: self._knows_all(sentinel))
+        self.url = f"redis+sentinel://{','.join(f'127.0.0.1:{each.port}' for each in self.sentinels)}/main"
+        return self
+
+    @staticmethod
+    def _knows_all(sentinel):
+        with suppress(RedisError):
+            state = sentinel.client.sentinel_master("main")
+            return (state["num-slaves"], state["num-other-sentinels"]) == (1, 2)
+        return False
+
+
+def postgres_program(name):
+    places = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
+    return str(places[-1]) if places else shutil.which(name) or pytest.skip("PostgreSQL is not installed")
+
+
+class Postgres:
+    def __init__(self, *settings):
+        self._settings, self._databases = settings, 0
+        # It refuses to run as root.
+        self._user = "nobody" if os.geteuid() == 0 else None
+
+    def __enter__(self):
+        initdb = postgres_program("initdb")
+        self._folder, self.port = TemporaryDirectory(dir="/tmp"), free_port()
+        self.folder = self._folder.name
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        options = ["-D", self.folder, "-U", "tester", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
+        subprocess.run([initdb, *options], user=self._user, cwd="/", check=True, stdout=subprocess.DEVNULL)
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._folder.cleanup()
+
+    def start(self):
+        options = ["-D", self.folder, "-p", str(self.port), "-h", "127.0.0.1", "-k", ""]
+        self.process = subprocess.Popen(
+            [postgres_program("postgres"), *options, *(f"--{each}" for each in self._settings)],
+            user=self._user,
+            cwd="/",
+            stderr=subprocess.DEVNULL,
+        )
+        wait_for(self._answers)
+
+    def stop(self):
+        """As in a crash."""
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
+
+    def url(self, database="postgres"):
+        return f"postgres://tester@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        self._databases += 1
+        self.execute(f"CREATE DATABASE test{self._databases}")
+        return self.url(f"test{self._databases}")
+
+    def emptied(self):
+        """Quicker than a new database."""
+        self.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        return self.url()
+
+    def execute(self, statement):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(statement)
+
+    def _answers(self):
+        assert self.process.poll() is None, "PostgreSQL did not start"
+        with suppress(psycopg.OperationalError):
+            self.execute("SELECT 1")
+            return True
+        return False
