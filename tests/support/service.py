@@ -8,6 +8,7 @@ from random import Random
 from whicharm.history import schema
 from whicharm.history.database import Database
 from whicharm.runtime.wiring import Parts
+from whicharm.sync.audit import audit
 from whicharm.web.auth import Keys
 
 KEYS = Keys(
@@ -31,18 +32,19 @@ def _strict(constant):
 
 
 class Service:
-    def __init__(self, database_url, store, clock=None, seed=0):
+    def __init__(self, database_url, store, clock=None, seed=0, drain=True):
         self.database_url, self.store, self.clock, self.seed = database_url, store, clock or Clock(), seed
         self.database = Database(database_url)
         self.parts = Parts(self.database, store, schema.migrate(self.database), self.clock, Random(seed))
         self.others = []
         self.app = self.parts.app(KEYS)
         self.client = self.app.test_client()
-        self.drain()
+        if drain:
+            self.drain()
 
-    def another_worker(self):
+    def another_worker(self, drain=True):
         self.others.append(
-            Service(self.database_url, self.store, self.clock, self.seed + len(self.others) + 1)
+            Service(self.database_url, self.store, self.clock, self.seed + len(self.others) + 1, drain)
         )
         return self.others[-1]
 
@@ -135,3 +137,17 @@ class Service:
             assert abs(variant["successes"] - earned - missing) < 1e-6
             assert abs(live.successes[:, at].sum() - earned) < 1e-6
             assert abs(variant["successes"] + variant["failures"] + variant["pending"] - len(own)) < 1e-6
+
+    def sql(self, statement):
+        with self.database.writing() as connection:
+            result = connection.exec_driver_sql(statement)
+            return result.all() if result.returns_rows else None
+
+    def audit(self):
+        return audit(self.database, self.store, self.parts.shards)
+
+    def restore_redis(self, contents):
+        """As from a backup, or with `{}` as after losing everything."""
+        self.store.on_each_primary(lambda server: server.flushall())
+        for key, dumped in contents.items():
+            self.store.command("RESTORE", key, 0, dumped)

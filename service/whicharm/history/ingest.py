@@ -15,8 +15,10 @@ from whicharm.model.ids import ASSIGNMENT
 _Noted = tuple[events.Trials | events.Rewards, bytes]
 
 
-def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> None:
+def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> set[int]:
+    """Gives the ids of the experiments that may have had an event left out."""
     waiting: list[_Noted] = []
+    short: set[int] = set()
     for entry in entries:
         try:
             event = events.decoder.decode(entry.event)
@@ -25,21 +27,21 @@ def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) 
             continue
         if isinstance(event, events.Erasure):
             # In order: earlier trials lose the user, and a later one keeps it.
-            _store(connection, waiting)
+            short |= _store(connection, waiting)
             waiting = []
             forgetting.unlink_user(connection, shard, event.user_id)
         else:
             waiting.append((event, entry.note))
-    _store(connection, waiting)
+    return short | _store(connection, waiting)
 
 
 def _insert(connection: Connection, table: Table, rows: list[Values]) -> Sequence[Values]:
     return bulk.insert_new(connection, table, rows, partial(set_aside.add_row, connection, table))
 
 
-def _store(connection: Connection, decoded: list[_Noted]) -> None:
+def _store(connection: Connection, decoded: list[_Noted]) -> set[int]:
     if not decoded:
-        return
+        return set()
     ids = {event.experiment_id for event, _ in decoded}
     known = {each.id: each for each in experiments.where(connection, tables.experiments.c.id.in_(ids))}
     rollups = Rollups(connection, known)
@@ -59,11 +61,14 @@ def _store(connection: Connection, decoded: list[_Noted]) -> None:
             )
 
     bulk.insert_or_skip(connection, tables.allocations, [(*key, each) for key, each in allocations.items()])
-    rollups.add_trials(_insert(connection, tables.trials, trials), allocations)
+    new_trials = _insert(connection, tables.trials, trials)
+    rollups.add_trials(new_trials, allocations)
     cells = dict(rewards)
-    for reward in _insert(connection, tables.rewards, [row for row, _ in rewards]):
+    new_rewards = _insert(connection, tables.rewards, [row for row, _ in rewards])
+    for reward in new_rewards:
         rollups.add_reward(reward, *cells[reward])
     rollups.store()
+    return set() if len(new_trials) + len(new_rewards) == len(trials) + len(rewards) else set(known)
 
 
 def _trial_rows(event: events.Trials, note: bytes) -> list[Values]:

@@ -48,7 +48,7 @@ class Catalogue:
         raise Unavailable(_LOADING)
 
     def without_redis(self, reference: Reference) -> Experiment:
-        fresh = self._record.refresh(_RECENT_SECONDS)
+        fresh = self._record.refresh(_RECENT_SECONDS) and (self._record.get(reference) or self._ask_sql())
         if found := self._record.get(reference) or (not fresh and self._known.get(reference)):
             return found
         raise _unknown(reference) if fresh else unavailable("Neither Redis nor the database answers.")
@@ -69,12 +69,15 @@ class Catalogue:
         return experiment
 
     def _is_recorded(self, reference: Reference) -> bool:
-        """Tells a Redis that is behind from a deletion. A name never seen costs no query."""
+        """Tells a Redis that is behind from a deletion. Made-up names cost SQL next to nothing."""
+        self._record.refresh(_RECENT_SECONDS)
         if not (self._record.get(reference) or reference in self._known):
             return False
-        # Twice, since the first may join a refresh that began before the deletion.
-        fresh = self._record.refresh(0) and self._record.refresh(0)
-        return not fresh or self._record.get(reference) is not None
+        return not self._ask_sql() or self._record.get(reference) is not None
+
+    def _ask_sql(self) -> bool:
+        # Twice, since the first may join a refresh that began before the change in question.
+        return self._record.refresh(0) and self._record.refresh(0)
 
 
 def _unknown(reference: Reference) -> Problem:

@@ -1,6 +1,7 @@
 """Puts what the history knows of an experiment into Redis. Callers hold the shard's SQL lock."""
 
 from collections.abc import Iterable
+from dataclasses import astuple
 from typing import NamedTuple
 
 import msgspec
@@ -33,6 +34,12 @@ def publish(store: Store, experiment: Experiment, *load: Argument) -> None:
 
 def advise(store: Store, experiment: Experiment, advice: Advice) -> None:
     store.run("advise", (keys.of_experiment(experiment.id).counts,), (msgspec.msgpack.encode(advice),))
+
+
+def correct(store: Store, experiment: Experiment, held: Counts, wanted: Counts) -> None:
+    """By the difference, since Redis goes on counting meanwhile."""
+    difference = Counts(*(right - wrong for right, wrong in zip(astuple(wanted), astuple(held), strict=True)))
+    store.run("correct", (keys.of_experiment(experiment.id).counts,), redis_counts.encode(difference))
 
 
 def load(store: Store, experiment: Experiment, counts: Counts, advice: Advice, pages: Iterable[Page]) -> None:

@@ -31,6 +31,7 @@ class Shard:
     def __init__(self, store: Store, installation: Installation, number: int) -> None:
         self._store = store
         self._installation = installation
+        self.number = number
         self._keys = keys.of_shard(number)
 
     def peek(self) -> Status:
@@ -68,7 +69,7 @@ class Shard:
         )
         return revision.decode()
 
-    def read(self, max_bytes: int, after: bytes = b"0", through: bytes = b"+") -> tuple[list[Entry], bool]:
+    def read(self, max_bytes: int, after: bytes, through: bytes) -> tuple[list[Entry], bool]:
         """The oldest entries, and whether they are all."""
         entries: list[Entry] = []
         size = 0

@@ -6,13 +6,14 @@ import numpy as np
 from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
-from whicharm.history import experiments, ingest, set_aside, tables, totals
+from whicharm.history import experiments, set_aside, tables, totals
 from whicharm.history.database import Database, lock_shard
 from whicharm.live import server_settings
 from whicharm.live.shards import Shard, Snapshot
 from whicharm.live.store import Store
 from whicharm.model.experiment import Experiment
-from whicharm.sync.shards import BYTES_A_STEP, Shards
+from whicharm.sync.intake import Intake
+from whicharm.sync.shards import Shards
 
 
 class Audit(Struct):
@@ -43,17 +44,12 @@ def audit(database: Database, store: Store, shards: Shards) -> Audit:
 
 
 def _compare_all(connection: Connection, shard: Shard, own: list[Experiment]) -> Iterator[str]:
-    stamps, after = shard.stamps(), b"0"
+    stamps, intake = shard.stamps(), Intake(connection, shard)
     for experiment in own:
         if stamps.get(experiment.name) != experiment.stamp:
             yield f"{experiment.name}: Redis lacks the current definition."
         elif experiment.definition.state != "archived":
-            snapshot, drained = shard.snapshot(experiment), False
-            while snapshot.last_id and not drained:
-                entries, drained = shard.read(BYTES_A_STEP, after, snapshot.last_id)
-                ingest.ingest(connection, experiment.shard, entries)
-                after = entries[-1].cursor.split()[0].encode() if entries else after
-            yield from _compare(connection, experiment, snapshot)
+            yield from _compare(connection, experiment, intake.level_with(experiment))
 
 
 def _compare(connection: Connection, experiment: Experiment, live: Snapshot) -> Iterator[str]:

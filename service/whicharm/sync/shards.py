@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, update
 
-from whicharm.history import advice, experiments, ingest, maturing, records, tables, totals
+from whicharm.history import advice, experiments, maturing, records, tables, totals
 from whicharm.history.database import Database, lock_shard, try_shard
 from whicharm.live import loading
 from whicharm.live.shards import Shard
@@ -19,10 +19,9 @@ from whicharm.model.clock import Clock
 from whicharm.model.experiment import SHARDS, Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.installation import Installation
+from whicharm.sync.intake import Intake
 
 log = logging.getLogger(__name__)
-
-BYTES_A_STEP = 1_000_000
 
 
 class _Result(NamedTuple):
@@ -76,12 +75,12 @@ class Shards:
                 return _Result(drained=True, published=False)
             revised = shard.advance(stored.cursor, or_close=True) != stored.revision
             suspended = self._update_definitions(connection, number) if revised else []
-            read_at_ms = self._clock()
-            entries, drained = shard.read(BYTES_A_STEP)
-            if entries:
-                ingest.ingest(connection, number, entries)
+            read_at_ms, intake = self._clock(), Intake(connection, shard)
+            drained = intake.take()
+            self._correct(connection, intake, suspended)
+            if intake.cursor:
                 move = update(tables.shards).where(tables.shards.c.shard == number)
-                connection.execute(move.values(cursor=entries[-1].cursor))
+                connection.execute(move.values(cursor=intake.cursor))
             if drained:
                 for experiment in maturing.mature(connection, number, read_at_ms):
                     loading.advise(self._store, experiment, advice.of(connection, experiment))
@@ -90,9 +89,16 @@ class Shards:
                     log.info("Loading %s into Redis from the history", name)
                     self._load(connection, experiments.get(connection, name))
             published = not revised or ((drained or not suspended) and shard.open(stored.revision))
-        if entries:
-            shard.advance(entries[-1].cursor, or_close=False)
+        if intake.cursor:
+            shard.advance(intake.cursor, or_close=False)
         return _Result(drained, published)
+
+    def _correct(self, connection: Connection, intake: Intake, suspended: list[str]) -> None:
+        while intake.overcounted:
+            experiment = experiments.find(connection, intake.overcounted.pop())
+            if experiment and experiment.name not in suspended:
+                held = intake.level_with(experiment).counts
+                loading.correct(self._store, experiment, held, totals.read(connection, experiment).counts)
 
     def _update_definitions(self, connection: Connection, number: int) -> list[str]:
         """Gives the names of the experiments that must wait for the stream to drain."""

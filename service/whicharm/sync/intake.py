@@ -1,0 +1,33 @@
+"""Reads a shard's stream into one transaction."""
+
+from sqlalchemy import Connection
+
+from whicharm.history import ingest
+from whicharm.live.shards import Shard, Snapshot
+from whicharm.model.experiment import Experiment
+
+_BYTES_AT_ONCE = 1_000_000
+
+
+class Intake:
+    def __init__(self, connection: Connection, shard: Shard) -> None:
+        self._connection = connection
+        self._shard = shard
+        self.cursor: str | None = None  # of the last entry taken
+        self.overcounted: set[int] = set()  # experiments with events that Redis counted and SQL did not
+
+    def take(self, through: bytes = b"+") -> bool:
+        """Takes the next entries, and says whether they were the last."""
+        after = self.cursor.split()[0].encode() if self.cursor else b"0"
+        entries, drained = self._shard.read(_BYTES_AT_ONCE, after, through)
+        if entries:
+            self.overcounted |= ingest.ingest(self._connection, self._shard.number, entries)
+            self.cursor = entries[-1].cursor
+        return drained
+
+    def level_with(self, experiment: Experiment) -> Snapshot:
+        """Gives the experiment's state in Redis, having taken just the events that it includes."""
+        snapshot = self._shard.snapshot(experiment)
+        while snapshot.last_id and not self.take(snapshot.last_id):
+            pass
+        return snapshot
