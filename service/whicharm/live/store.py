@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from importlib.resources import files
@@ -22,6 +23,8 @@ Argument = bytes | str | int | float
 _FAILURES = (RedisError, RedisClusterException, OSError)
 # A failure that took this long is not worth meeting again on a request's time.
 _SLOW_SECONDS = 0.1
+_WARY_SECONDS = 10
+_WARY_TIMEOUT_SECONDS = topologies.TIMEOUT_SECONDS + 0.2
 
 
 class Unavailable(Exception):
@@ -44,14 +47,17 @@ class Store:
         self._client: Any = None
         self._silent: dict[str, str] = {}  # the servers that requests do not wait for, and why
         self._closed = threading.Event()
+        self._wary_until = 0.0
 
     def command(self, *words: Argument) -> Any:
         if self._silent and (why := self._silent.get(self._server(words))):
             raise Unavailable(why)
         started = time.monotonic()
         try:
-            return self._connected().execute_command(*words)
+            return self._execute(words)
         except _FAILURES as error:
+            if not isinstance(error, NoScriptError):
+                self._wary_until = time.monotonic() + _WARY_SECONDS
             # Some errors go on to quote the command, which can hold a user id.
             why = str(error).partition("\n")[0][:200].rstrip(".")
             if time.monotonic() - started > _SLOW_SECONDS and not isinstance(error, ResponseError):
@@ -87,6 +93,19 @@ class Store:
         if self._client is None:
             self._client = self._make_client()
         return self._client
+
+    def _execute(self, words: Sequence[Argument]) -> Any:
+        """After a failure, a Cluster's client has the next caller ask server after server for the layout."""
+        client = self._connected()
+        if time.monotonic() > self._wary_until or not isinstance(client, RedisCluster):
+            return client.execute_command(*words)
+        helper = ThreadPoolExecutor(1)
+        try:
+            return helper.submit(client.execute_command, *words).result(_WARY_TIMEOUT_SECONDS)
+        except TimeoutError:
+            raise TimeoutError("Timeout asking the Cluster for its layout") from None
+        finally:
+            helper.shutdown(wait=False)
 
     def _server(self, words: Sequence[Argument]) -> str:
         if isinstance(self._client, RedisCluster):

@@ -4,8 +4,19 @@ from collections.abc import Callable
 
 from flask import Flask
 from gunicorn.app.base import BaseApplication
+from gunicorn.workers.gthread import ThreadWorker
 
 from whicharm.runtime import logs
+
+
+class _Worker(ThreadWorker):  # type: ignore[misc]
+    """Gives up the port as it starts to stop. gunicorn holds it, unanswered, until the last request ends."""
+
+    def set_accept_enabled(self, enabled: bool) -> None:
+        super().set_accept_enabled(enabled)
+        if not self.alive and not enabled:
+            while self.sockets:
+                self.sockets.pop().close()
 
 
 class WebServer(BaseApplication):  # type: ignore[misc]
@@ -16,7 +27,7 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         self._options = {
             "bind": f"fd://{listener}",
             "workers": workers,
-            "worker_class": "gthread",
+            "worker_class": _Worker,
             # Enough that a few slow exports leave room for decisions.
             "threads": 8,
             "graceful_timeout": grace_seconds,
