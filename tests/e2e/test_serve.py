@@ -12,41 +12,21 @@ from urllib.parse import quote
 import pytest
 from redis import Redis
 
-from tests.support.servers import environment, redis_server, run_whicharm, serve, wait_for
+from tests.support.servers import (
+    KEYS,
+    child,
+    descendants,
+    environment,
+    processes,
+    redis_server,
+    refusal,
+    run_whicharm,
+    serve,
+    wait_for,
+)
 from whicharm.runtime.private_redis import answers
 
-KEYS = {"WHICHARM_ADMIN_KEYS": "an-admin-key-for-tests"}
 EXPERIMENT = {"name": "checkout", "variants": ["old", "new"]}
-
-
-def processes():
-    listing = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,stat=,args="], text=True)
-    rows = (line.split(None, 3) for line in listing.splitlines())
-    return {int(pid): (int(parent), words) for pid, parent, state, words in rows if state[0] != "Z"}
-
-
-def descendants(pid):
-    running, found = processes(), {}
-    while new := {
-        each: words
-        for each, (parent, words) in running.items()
-        if (parent == pid or parent in found) and each not in found
-    }:
-        found |= new
-    return found
-
-
-def child(server, word):
-    (pid,) = (
-        pid for pid, (parent, words) in processes().items() if parent == server.process.pid and word in words
-    )
-    return pid
-
-
-def refusal(data_dir, port=0, env=None):
-    result = run_whicharm("serve", "--data-dir", data_dir, "--port", port, env=env)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1), result.stderr
-    return result.stderr
 
 
 def counts(server):
@@ -119,17 +99,6 @@ def test_a_second_signal_forces_a_stop_that_hangs(tmp_path):
         wait_for(lambda: not family.keys() & processes().keys())
 
 
-@pytest.mark.parametrize(("word", "name"), [("-server", "private Redis"), ("web server", "web server")])
-def test_a_dead_child_ends_serve_and_all_the_rest(tmp_path, word, name):
-    with serve(tmp_path) as server:
-        family = descendants(server.process.pid)
-        os.kill(child(server, word), signal.SIGKILL)
-        assert server.process.wait() == 1
-        wait_for(lambda: not family.keys() & processes().keys())
-    assert server.log.read_text().splitlines()[-1].startswith(f"Error: The {name}")
-    assert "Traceback" not in server.log.read_text()
-
-
 def test_a_second_serve_on_the_folder_is_refused(server):
     assert f"(process {server.process.pid}) is using the data folder" in refusal(server.data_dir)
     assert server.get("/readyz") == {"status": "ok"}
@@ -154,6 +123,13 @@ def test_a_second_node_on_a_database_with_a_private_redis_is_refused(server, tmp
     env = KEYS | {"WHICHARM_DATABASE_URL": f"sqlite:///{server.data_dir}/history.db"}
     assert "with its private one" in refusal(tmp_path / "other", env=env)
     assert not (tmp_path / "other" / "redis" / "redis.sock").exists()
+
+
+def test_a_redis_that_may_evict_is_refused_untouched(tmp_path):
+    with redis_server("--maxmemory-policy", "allkeys-lru") as url, Redis.from_url(url) as client:
+        said = refusal(tmp_path / "data", env=KEYS | {"WHICHARM_REDIS_URL": url})
+        assert "`maxmemory-policy` is allkeys-lru" in said
+        assert client.dbsize() == 0
 
 
 def test_a_start_that_cannot_work_says_why_in_one_line(tmp_path):

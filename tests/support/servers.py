@@ -16,6 +16,7 @@ from whicharm.runtime import folder, keyfile, private_redis, settings
 
 WHICHARM = str(Path(sys.executable).with_name("whicharm"))
 PATIENCE_SECONDS = 90
+KEYS = {"WHICHARM_ADMIN_KEYS": "an-admin-key-for-tests"}
 
 
 def wait_for(condition, seconds=PATIENCE_SECONDS):
@@ -37,6 +38,36 @@ def run_whicharm(*arguments, env=None):
     return subprocess.run(
         command, env=environment(env), capture_output=True, text=True, timeout=PATIENCE_SECONDS
     )
+
+
+def processes():
+    listing = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,stat=,args="], text=True)
+    rows = (line.split(None, 3) for line in listing.splitlines())
+    return {int(pid): (int(parent), words) for pid, parent, state, words in rows if state[0] != "Z"}
+
+
+def descendants(pid):
+    running, found = processes(), {}
+    while new := {
+        each: words
+        for each, (parent, words) in running.items()
+        if (parent == pid or parent in found) and each not in found
+    }:
+        found |= new
+    return found
+
+
+def child(server, word):
+    (pid,) = (
+        pid for pid, (parent, words) in processes().items() if parent == server.process.pid and word in words
+    )
+    return pid
+
+
+def refusal(data_dir, port=0, env=None):
+    result = run_whicharm("serve", "--data-dir", data_dir, "--port", port, env=env)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1), result.stderr
+    return result.stderr
 
 
 @contextmanager
@@ -74,13 +105,14 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, url, keys, data_dir, redis_url, process, log):
+    def __init__(self, url, keys, data_dir, redis_url, process, log, env):
         self.url = url
         self.keys = keys
         self.data_dir = data_dir
         self.redis_url = redis_url
         self.process = process
         self.log = log
+        self.env = env
         self.http = urllib3.PoolManager(maxsize=64, retries=False, timeout=PATIENCE_SECONDS)
 
     def request(self, method, path, body=None, key=None):
@@ -101,6 +133,15 @@ class Server:
     def post(self, path, body):
         return self._succeed("POST", path, body)
 
+    def run(self, *words):
+        """A command with this server's settings."""
+        return run_whicharm(*words, "--data-dir", self.data_dir, env=self.env)
+
+    def metrics(self):
+        """By series, as in `name{label="value"}`."""
+        lines = (line.rpartition(" ") for line in self.get("/metrics").splitlines() if line[0] != "#")
+        return {series: float(value) for series, _, value in lines}
+
     def _succeed(self, method, path, body=None):
         reply = self.request(method, path, body)
         assert reply.status < 300, reply.text
@@ -108,11 +149,11 @@ class Server:
 
 
 @contextmanager
-def serve(tmp_path, workers=2, env=None):
+def serve(tmp_path, workers=2, env=None, port=0):
     """A real `whicharm serve`. Called again with the same path, it restarts on the same data."""
     data_dir, env = Path(tmp_path) / "data", environment(env)
     data_dir.parent.mkdir(parents=True, exist_ok=True)
-    command = [WHICHARM, "serve", "--port", "0", "--workers", str(workers), "--data-dir", data_dir]
+    command = [WHICHARM, "serve", "--port", str(port), "--workers", str(workers), "--data-dir", data_dir]
     with ExitStack() as stack:
         output = stack.enter_context(NamedTemporaryFile(dir=tmp_path, suffix=".log", delete=False))
         process = stack.enter_context(
@@ -129,6 +170,6 @@ def serve(tmp_path, workers=2, env=None):
         redis_url = given.redis_url or stack.enter_context(
             private_redis.address(data_dir / private_redis.FOLDER_NAME)
         )
-        server = Server(url, given.keys or keyfile.read(data_dir), data_dir, redis_url, process, log)
+        server = Server(url, given.keys or keyfile.read(data_dir), data_dir, redis_url, process, log, env)
         stack.enter_context(server.http)
         yield server
