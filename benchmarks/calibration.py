@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from whicharm.analysis.regret import regret
-from whicharm.offline.scenario import Scenario
+from whicharm.offline.scenario import Rules, Scenario
 from whicharm.offline.simulator import Play
-from whicharm.policies import Evidence, Policy
+from whicharm.policies import Policy
 
 RUNS = 1000
 DRIFTS = (None, "rising", "falling", "sine")
@@ -13,10 +12,8 @@ DRIFTS = (None, "rising", "falling", "sine")
 
 def row(label, rates, decisions, goal, policy="tuned_thompson", min_share=0.0, **world):
     scenario, rng = Scenario(np.array([rates]), decisions, **world), np.random.default_rng(0)
-    play = Play(scenario, np.repeat(scenario.rates, RUNS, 0), Policy(policy), rng, goal, min_share)
-    runs, no_curve = play.run(), np.empty((0, len(rates)))
-    final = zip(play.evidence.successes, play.evidence.trials, play.ledger.drift_corrections(), strict=True)
-    at_most = np.array([regret(Evidence(*each), no_curve, rng, shift).at_most for *each, shift in final])
+    play = Play(scenario, np.repeat(scenario.rates, RUNS, 0), Rules(Policy(policy), goal, min_share), rng)
+    runs, at_most = play.run(), play.at_most()
     given = runs.gain_covered[~np.isnan(runs.gain_covered)]
     print(
         f"{label:<32}{goal:<8}{world.get('drift') or 'flat':<9}"

@@ -10,7 +10,7 @@ import numpy as np
 from tests.support.logs import logged
 from whicharm.analysis.offpolicy import evaluate
 from whicharm.analysis.targets import Always, Replay, Uniform
-from whicharm.offline.scenario import Scenario
+from whicharm.offline.scenario import Rules, Scenario
 from whicharm.offline.simulator import simulate
 from whicharm.policies import Policy
 
@@ -20,7 +20,7 @@ ROWS, LOGS = 20_000, 100
 
 def main() -> int:
     rng, thompson = np.random.default_rng(0), Policy("thompson")
-    regret = simulate(Scenario(RATES[None], ROWS), thompson, 1000, rng, analyse=False).regret.mean()
+    regret = simulate(Scenario(RATES[None], ROWS), Rules(thompson), 1000, rng, analyse=False).regret.mean()
     cases = {
         "uniform": (Uniform, RATES.mean()),
         "always the worst": (lambda: Always(0), RATES[0]),

@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from whicharm.offline.rates import read_experiments
-from whicharm.offline.scenario import Scenario
+from whicharm.offline.scenario import Rules, Scenario
 from whicharm.offline.simulator import Runs, curve_decisions, simulate
 from whicharm.offline.summaries import by_size
 from whicharm.policies import Policy
@@ -22,7 +22,9 @@ def regrets(experiments, policy, runs, seed):
     """Shaped (runs, horizons). The policies know no horizon: one run serves both."""
     rng, longest = np.random.default_rng(seed), max(HORIZONS)
     scenarios = by_size(experiments, Scenario(np.empty(0), longest))
-    played = Runs.joined([simulate(each, Policy(policy), runs, rng, analyse=False) for each in scenarios])
+    played = Runs.joined(
+        [simulate(each, Rules(Policy(policy)), runs, rng, analyse=False) for each in scenarios]
+    )
     return played.curve[:, np.isin(curve_decisions(longest), HORIZONS)]
 
 

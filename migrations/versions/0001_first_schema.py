@@ -23,9 +23,16 @@ def upgrade() -> None:
         sa.Column("action", sa.Text(), nullable=False),
         sa.Column("fields", sa.Text(), nullable=False),
         sa.Column("key_fingerprint", sa.Text(), nullable=True),
+        sa.Column("reason", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("changes_by_experiment", "changes", ["experiment_id"], unique=False)
+    op.create_table(
+        "cohorts",
+        sa.Column("experiment_id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("sums", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("experiment_id"),
+    )
     op.create_table(
         "curve",
         sa.Column("experiment_id", sa.BigInteger(), autoincrement=False, nullable=False),
@@ -43,6 +50,7 @@ def upgrade() -> None:
         sa.Column("version", sa.BigInteger(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("state_since_ms", sa.BigInteger(), nullable=False),
+        sa.Column("review_at_ms", sa.BigInteger(), nullable=True),
         sa.Column("simulated", sa.Boolean(), nullable=False),
         sa.Column("reward_range", sa.Text(), nullable=False),
         sa.Column("definition", sa.Text(), nullable=False),
@@ -50,6 +58,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("experiments_by_name", "experiments", ["name"], unique=True)
+    op.create_index("experiments_by_review", "experiments", ["review_at_ms"], unique=False)
     op.create_index("experiments_by_shard", "experiments", ["shard"], unique=False)
     op.create_table(
         "installation",
@@ -81,8 +90,12 @@ def upgrade() -> None:
         sa.Column("matured", sa.BigInteger(), nullable=False),
         sa.Column("matured_through_ms", sa.BigInteger(), nullable=False),
         sa.Column("due_at_ms", sa.BigInteger(), nullable=True),
+        sa.Column("advise_after_ms", sa.BigInteger(), nullable=False),
+        sa.Column("advise_at_ms", sa.BigInteger(), nullable=True),
+        sa.Column("recent", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("experiment_id"),
     )
+    op.create_index("progress_by_advice", "progress", ["advise_at_ms"], unique=False)
     op.create_index("progress_by_due", "progress", ["due_at_ms"], unique=False)
     op.create_table(
         "set_aside",
@@ -140,6 +153,7 @@ def upgrade() -> None:
         sa.Column("experiment_id", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.Column("decided_at_ms", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.Column("nonce", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("event_id", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("rewarded_at_ms", sa.BigInteger(), nullable=False),
         sa.Column("reward", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(
@@ -147,6 +161,6 @@ def upgrade() -> None:
             ["trials.experiment_id", "trials.decided_at_ms", "trials.nonce"],
             name="rewards_of_trials",
         ),
-        sa.PrimaryKeyConstraint("experiment_id", "decided_at_ms", "nonce"),
+        sa.PrimaryKeyConstraint("experiment_id", "decided_at_ms", "nonce", "event_id"),
         sqlite_with_rowid=False,
     )

@@ -38,7 +38,7 @@ def test_an_anonymous_trial_costs_redis_under_20_bytes_and_they_expire(service):
         keys.of_experiment(service.parts.history.experiment("test").id).marks,
     )
     assert sum(after.values()) - before <= 20 * 20_000
-    assert sum(after.values()) - after[marks] - before < 1000
+    assert sum(after.values()) - after[marks] - before < 3000
     assert 0 < service.store.command("PTTL", marks) <= 660_000
     # On a busy experiment the key never expires, so later rewards clear the old marks.
     service.clock.advance(661)

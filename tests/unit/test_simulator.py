@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from whicharm.analysis.regret import regret
 from whicharm.cli.main import main
-from whicharm.offline.scenario import Scenario
+from whicharm.offline.scenario import Rules, Scenario
 from whicharm.offline.simulator import Play, simulate
-from whicharm.policies import Evidence, Policy
+from whicharm.policies import Policy
 
 
 def play(rates, decisions, runs, goal="earn", policy="tuned_thompson", **world):
     scenario = Scenario(np.array([rates]), decisions, **world)
-    return simulate(scenario, Policy(policy), runs, np.random.default_rng(0), goal)
+    return simulate(scenario, Rules(Policy(policy), goal), runs, np.random.default_rng(0))
 
 
 def command(*words):
@@ -81,11 +80,6 @@ def test_bad_options_name_their_cause(words, cause):
 
 def test_the_regret_bound_and_a_short_runs_gain_cover_the_truth_under_drift():
     scenario, rng = Scenario(np.array([[0.05, 0.06]]), 100_000, "sine"), np.random.default_rng(0)
-    group = Play(scenario, np.repeat(scenario.rates, 300, 0), Policy("tuned_thompson"), rng, "decide")
-    truth = group.run().regret
-    final = zip(
-        group.evidence.successes, group.evidence.trials, group.ledger.drift_corrections(), strict=True
-    )
-    at_most = [regret(Evidence(*counts), np.empty((0, 2)), rng, shift).at_most for *counts, shift in final]
-    assert (truth <= at_most).mean() >= 0.9
+    group = Play(scenario, np.repeat(scenario.rates, 300, 0), Rules(Policy("tuned_thompson"), "decide"), rng)
+    assert (group.run().regret <= group.at_most()).mean() >= 0.9
     assert np.nanmean(play([0.04, 0.06], 2000, 1000, drift="sine").gain_covered) >= 0.9

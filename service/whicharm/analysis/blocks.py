@@ -15,6 +15,7 @@ class Block:
     trials: Floats
     successes: Floats
     squares: Floats
+    segment: int = 0
 
     def residuals(self, centre: Floats) -> tuple[Floats, Floats]:
         """Σ(r − centre) and Σ(r − centre)², for each variant."""

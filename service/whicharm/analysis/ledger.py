@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whicharm.analysis import gain
+from whicharm.analysis.arrays import Packed
 from whicharm.analysis.blocks import Block
 from whicharm.analysis.pairs import Pairs
 from whicharm.analysis.posterior import dispersion, shrunk_rates
@@ -19,10 +20,17 @@ from whicharm.policies import Floats
 FIRST_CHECKPOINT = 20
 
 
+def next_checkpoint(judged_trials: int, variants: int) -> int:
+    """2% further on, within limits that bound the work of judging often and of one long step."""
+    if not judged_trials:
+        return FIRST_CHECKPOINT
+    return judged_trials + min(max(10 * variants, judged_trials // 50), max(20_000, 100 * variants))
+
+
 class Ledger:
-    def __init__(self, variants: int, runs: tuple[int, ...] = ()) -> None:
+    def __init__(self, variants: int, runs: tuple[int, ...] = (), segments: int = 1) -> None:
         shape = (*runs, variants)
-        self.pairs = Pairs(shape)
+        self.pairs = Pairs(segments, shape)
         self.gain = gain.GainSums(runs)
         self.trials = np.zeros(shape)
         self.successes = np.zeros(shape)
@@ -37,11 +45,7 @@ class Ledger:
 
     @property
     def checkpoint(self) -> int:
-        """2% further on, within limits that bound the work of judging often and of one long step."""
-        if not self.judged_trials:
-            return FIRST_CHECKPOINT
-        longest = max(20_000, 100 * self.variants)
-        return self.judged_trials + min(max(10 * self.variants, self.judged_trials // 50), longest)
+        return next_checkpoint(self.judged_trials, self.variants)
 
     def add(self, block: Block) -> None:
         self.pairs.add(block, self._pooled_rate)
@@ -72,8 +76,7 @@ class Ledger:
         """Successes to add, so that each rate differs from the busiest variant's as it did side by side."""
         busiest = self.trials.argmax(-1)[..., None]
         score, overlap = (
-            np.take_along_axis(each, busiest[..., None], -1)[..., 0]
-            for each in (self.pairs.score - self.pairs.score.mT, self.pairs.overlap + self.pairs.overlap.mT)
+            np.take_along_axis(each, busiest[..., None], -1)[..., 0] for each in self.pairs.totals()[::2]
         )
         reference = np.take_along_axis(self.successes / np.maximum(self.trials, 1), busiest, -1)
         corrections = self.trials * (reference + score / np.maximum(overlap, 1)) - self.successes
@@ -89,15 +92,16 @@ class Ledger:
         return enough
 
     def to_bytes(self) -> bytes:
-        return msgspec.msgpack.encode([array.astype("<f8").tobytes() for array in self._arrays()])
+        return msgspec.msgpack.encode([Packed.of(array) for array in self._arrays()])
 
     @classmethod
-    def from_bytes(cls, data: bytes, variants: int) -> Self:
-        """Leaves room for the variants added since."""
-        ledger, stored = cls(variants), [np.frombuffer(each, "<f8") for each in msgspec.msgpack.decode(data)]
-        before = len(stored[0])
-        for array, values in zip(ledger._arrays(), stored, strict=True):
-            array[(slice(before),) * array.ndim] = values.reshape((before,) * array.ndim)
+    def from_bytes(cls, data: bytes, variants: int, segments: int = 1) -> Self:
+        """Leaves room for the variants and segments added since."""
+        ledger = cls(variants, (), segments)
+        for array, stored in zip(
+            ledger._arrays(), msgspec.msgpack.decode(data, type=list[Packed]), strict=True
+        ):
+            array[...] = stored.unpack(*array.shape)
         ledger.judged_trials = round(ledger.trials.sum())
         ledger._estimate()
         return ledger
@@ -107,6 +111,7 @@ class Ledger:
         pairs, sums = self.pairs, self.gain
         return [
             *(self.offered, self.trials, self.successes, self.squares),
+            pairs.segment_trials,
             *(pairs.score, pairs.observed_variance, pairs.expected_variance, pairs.overlap, pairs.proven),
             *(sums.estimate, sums.observed_variance, sums.expected_variance, sums.lowest_probability),
         ]

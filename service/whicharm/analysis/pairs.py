@@ -21,14 +21,15 @@ def boundary(variance: Floats, rho: Floats | float, alpha: float) -> Floats:
 
 
 class Pairs:
-    """Each array is (..., K, K). Row i sums over the trials that went to i while j was on offer."""
+    """Each sum is (segments, ..., K, K). Row i sums over the trials that went to i while j was on offer."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, segments: int, shape: tuple[int, ...]) -> None:
         square = (*shape, shape[-1])
-        self.score = np.zeros(square)
-        self.observed_variance = np.zeros(square)
-        self.expected_variance = np.zeros(square)
-        self.overlap = np.zeros(square)
+        self.segment_trials = np.zeros((segments, *shape[:-1]))
+        self.score = np.zeros((segments, *square))
+        self.observed_variance = np.zeros((segments, *square))
+        self.expected_variance = np.zeros((segments, *square))
+        self.overlap = np.zeros((segments, *square))
         # Above 0 where i beats j: the least that the difference could be when that was shown.
         self.proven = np.zeros(square)
 
@@ -40,10 +41,11 @@ class Pairs:
         q = np.divide(other, both, out=np.zeros(both.shape), where=both > 0)
         mixed = q * (1 - q)
         first, second = (each[..., served, None] for each in block.residuals(pooled_rate))
-        self.score[..., served, :] += q * first
-        self.observed_variance[..., served, :] += q * q * second
-        self.expected_variance[..., served, :] += mixed * second
-        self.overlap[..., served, :] += mixed * block.trials[..., served, None]
+        self.segment_trials[block.segment] += block.trials.sum(-1)
+        self.score[block.segment][..., served, :] += q * first
+        self.observed_variance[block.segment][..., served, :] += q * q * second
+        self.expected_variance[block.segment][..., served, :] += mixed * second
+        self.overlap[block.segment][..., served, :] += mixed * block.trials[..., served, None]
 
     def judge(self, dispersion: Floats, variants: int) -> None:
         score, margin, overlap = self._sums(dispersion, variants)
@@ -69,11 +71,23 @@ class Pairs:
             np.clip((score + margin) / overlap, least, most),
         )
 
+    def totals(self) -> tuple[Floats, Floats, Floats]:
+        """ΣZ, its variance and the overlap.
+
+        Segments count by their size. A plain sum would favour whichever variant leads in the closest race.
+        """
+        score, overlap = self.score - self.score.mT, self.overlap + self.overlap.mT
+        observed, expected = (each + each.mT for each in (self.observed_variance, self.expected_variance))
+        if len(score) == 1:
+            return score[0], np.maximum(observed, expected)[0], overlap[0]
+        sizes = np.where(overlap > 0, self.segment_trials[..., None, None], 0)
+        weights = sizes / np.maximum(overlap, 1e-9)
+        # Scaled so that all are 1 where the segments overlap alike.
+        weights *= sizes.sum(0) / np.maximum((weights * sizes).sum(0), 1e-9)
+        variance = np.maximum((weights**2 * observed).sum(0), (weights**2 * expected).sum(0))
+        return (weights * score).sum(0), variance, (weights * overlap).sum(0)
+
     def _sums(self, dispersion: Floats, variants: int) -> tuple[Floats, Floats, Floats]:
-        variance = np.maximum(
-            self.observed_variance + self.observed_variance.mT,
-            self.expected_variance + self.expected_variance.mT,
-        )
+        score, variance, overlap = self.totals()
         rho = RHO * dispersion[..., None] ** 2
-        margin = boundary(variance, rho, FALSE_WINNER_RATE / (variants - 1))
-        return self.score - self.score.mT, margin, self.overlap + self.overlap.mT
+        return score, boundary(variance, rho, FALSE_WINNER_RATE / (variants - 1)), overlap

@@ -25,16 +25,21 @@ class Regret:
 
 
 def regret(
-    evidence: Evidence, curve_trials: Floats, rng: np.random.Generator, corrections: Floats | None = None
+    evidence: Evidence,
+    curve_trials: Floats,
+    rng: np.random.Generator,
+    corrections: Floats | None = None,
+    served: Floats | None = None,
 ) -> Regret:
     """For one experiment. `curve_trials` is (P, K): each variant's trials so far, at P moments.
 
     Under drift a variant's rate also reflects when it was served, so `at_most` is the larger of two
     figures: from the rates as they are, and with `corrections` added to the successes.
+    `served` is the real trials, where the evidence has been scaled.
     """
     # An untried variant's posterior is only its prior, which would pass for the best rate.
     tried = evidence.trials > 0
-    trials = evidence.trials[tried]
+    trials = (evidence.trials if served is None else served)[tried]
     gaps, by_variant = np.full(tried.shape, np.nan), np.zeros(tried.shape)
     if not trials.size:
         return Regret(0.0, 0.0, 0.0, gaps, by_variant, np.zeros(len(curve_trials)))

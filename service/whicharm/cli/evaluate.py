@@ -88,7 +88,8 @@ def command(
         chunks = logs.export_chunks(experiment, history.export(experiment, "jsonl", user_ids=False))
     else:
         raise invalid("FILE", "or `--experiment` is needed, and not both.")
-    builder = logs.LogBuilder(reward_range, missing_reward)
+    # The history keeps rewards whole that the experiment capped.
+    builder = logs.LogBuilder(reward_range, missing_reward, clip=experiment is not None)
     with progress() as bar:
         task = bar.add_task("Reading", total=None)
         for chunk in chunks:

@@ -66,6 +66,21 @@ def _print(report: Report, regret: Regret, binary_range: bool) -> None:
             f"Regret: at most {figure(regret.at_most)}, estimated at {figure(regret.estimate)}. "
             f"An even split's: {figure(regret.even_split)}."
         )
+    if report.segments:
+        print_table(
+            ["segment: variant", "trials", "rate", "P(best)", "allocation"],
+            (
+                [
+                    f"{segment.name}: {_name(one)}",
+                    amount(one.trials),
+                    figure(one.rate, style),
+                    figure(one.probability_best, ".1%"),
+                    figure(one.allocation, ".1%"),
+                ]
+                for segment in report.segments
+                for one in segment.variants
+            ),
+        )
     _print_analysis(report, style)
 
 
@@ -86,6 +101,7 @@ def _print_analysis(report: Report, style: str) -> None:
     gain = report.gain
     known = gain.interval and f"{figure(gain.estimate)} ({' to '.join(map(figure, gain.interval))})."
     print_line(f"Gain over an even split: {known or f'unknown. {gain.reason}'}")
+    print_line(f"Delay: {report.delay.message}")
     print_line(f"Verdict: {report.verdict.message}")
     for check in report.health:
         if not check.ok:

@@ -1,5 +1,6 @@
 """`whicharm simulate`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -10,7 +11,7 @@ import numpy as np
 from whicharm.cli.options import json_option, parse_policy
 from whicharm.cli.tables import figure, print_json, print_table, progress
 from whicharm.offline import plots
-from whicharm.offline.rates import Rates, parse_rates, read_experiment, read_experiments
+from whicharm.offline.rates import parse_rates, read_experiment, read_experiments
 from whicharm.offline.scenario import Drift, Scenario
 from whicharm.offline.summaries import Study, Summary, by_size
 from whicharm.policies import Goal
@@ -20,7 +21,9 @@ from whicharm.problems import invalid
 @click.command("simulate", context_settings={"show_default": True})
 @click.argument("file", required=False, type=click.Path(path_type=Path))
 @click.option("--experiment", help="Only this experiment of FILE.")
-@click.option("--rates", help="True rates in place of FILE, such as 0.04,0.06.")
+@click.option(
+    "--rates", multiple=True, help="True rates in place of FILE, as 0.04,0.06. Repeat it for segments."
+)
 @click.option(
     "--policy",
     "names",
@@ -33,13 +36,23 @@ from whicharm.problems import invalid
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--goal", type=click.Choice(get_args(Goal)), default="earn")
 @click.option("--min-share", type=click.FloatRange(0, 0.5), default=0.0, help="A floor under each variant.")
-@click.option("--drift", type=click.Choice(get_args(Drift)), help="Moves all rates together.")
+@click.option("--drift", type=click.Choice(get_args(Drift)), help="Moves all rates together, or swaps them.")
+@click.option(
+    "--delay", type=click.FloatRange(0, 10), default=0.0, help="A reward's mean delay, as a share of the run."
+)
+@click.option(
+    "--half-life", type=click.FloatRange(1e-6, 100), help="How fast evidence fades, as a share of the run."
+)
+@click.option("--orders", help="Each variant's mean order as a share of the reward range, as 0.12,0.14.")
+@click.option(
+    "--eligible", type=click.FloatRange(0, 1), default=1.0, help="A variant's chance of being on offer."
+)
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A .png, .svg or .pdf to draw.")
 @json_option
 def command(
     file: Path | None,
     experiment: str | None,
-    rates: str | None,
+    rates: tuple[str, ...],
     names: tuple[str, ...],
     decisions: int,
     runs: int,
@@ -47,6 +60,10 @@ def command(
     goal: Goal,
     min_share: float,
     drift: Drift | None,
+    delay: float,
+    half_life: float | None,
+    orders: str | None,
+    eligible: float,
     plot: Path | None,
     as_json: bool,
 ) -> None:
@@ -59,16 +76,31 @@ def command(
       whicharm simulate --rates 0.04,0.06 --policy thompson --policy ucb1 --plot regret.png
     """
     policies = [parse_policy(name, decisions) for name in names]
-    experiments = _experiments(file, experiment, rates)
-    if not min_share * max(map(len, experiments)) <= 1:
+    if not np.isfinite([min_share, delay, half_life or 0, eligible]).all():
+        raise invalid("nan", "is no share of anything. Give a number.")
+    if half_life and goal == "decide":
+        raise invalid(
+            "--goal decide", "waits for a lasting winner, and `--half-life` says that there is none."
+        )
+    worth = None if orders is None else np.array(list(parse_rates(orders, "--orders").values()))
+    scenarios = _scenarios(
+        file, experiment, rates, Scenario(np.empty(0), decisions, drift, worth, delay, eligible)
+    )
+    sizes, experiments = (
+        {each.rates.shape[-1] for each in scenarios},
+        sum(len(each.rates) for each in scenarios),
+    )
+    if min_share * max(sizes) > 1:
         raise invalid("--min-share", "times the number of variants must be at most 1.")
+    if worth is not None and sizes != {len(worth)}:
+        raise invalid("--orders", "needs one figure for each variant.")
     if plot and (plot.suffix.lower() not in plots.FORMATS or not plot.parent.is_dir()):
         raise invalid(
             "--plot", f"takes a file in an existing folder, ending in {' or '.join(plots.FORMATS)}."
         )
-    study = Study(by_size(experiments, Scenario(np.empty(0), decisions, drift)), runs, seed, goal, min_share)
+    study = Study(scenarios, runs, seed, goal, min_share, half_life)
     with progress() as bar:
-        task = bar.add_task("Simulating", total=len(policies) * len(experiments) * runs * decisions)
+        task = bar.add_task("Simulating", total=len(policies) * experiments * runs * decisions)
         played = [(policy, study.play(policy, partial(bar.advance, task))) for policy in policies]
     if plot:
         plots.plot_regret(plot, study, played)
@@ -76,17 +108,20 @@ def command(
     if as_json:
         print_json({"policies": summaries})
     else:
-        click.echo(
-            f"{len(experiments) * runs:,} runs of {decisions:,} decisions. Regret is in successes lost."
-        )
+        click.echo(f"{experiments * runs:,} runs of {decisions:,} decisions. Regret is in successes lost.")
         _print(summaries)
 
 
-def _experiments(file: Path | None, name: str | None, rates: str | None) -> list[Rates]:
-    if file is not None and rates is None:
-        return [read_experiment(file, name)[1]] if name else read_experiments(file)
-    if file is None and rates is not None:
-        return [parse_rates(rates)]
+def _scenarios(
+    file: Path | None, name: str | None, rates: tuple[str, ...], world: Scenario
+) -> list[Scenario]:
+    if file is not None and not rates:
+        return by_size([read_experiment(file, name)[1]] if name else read_experiments(file), world)
+    if file is None and rates:
+        segments = [list(parse_rates(each).values()) for each in rates]
+        if len(set(map(len, segments))) > 1:
+            raise invalid("--rates", "must give each segment as many variants.")
+        return [replace(world, rates=np.array([segments] if len(segments) > 1 else segments))]
     raise invalid("FILE", "or `--rates` is needed, and not both. Try --rates 0.04,0.06.")
 
 

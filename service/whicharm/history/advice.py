@@ -1,14 +1,67 @@
-"""The inputs to an allocation that only the history can give."""
+"""Keeps each experiment's cohorts, and turns them and its ledger into advice for the workers."""
 
 import numpy as np
-from sqlalchemy import Connection
+from sqlalchemy import Connection, delete, insert, select
 
-from whicharm.history import ledgers
-from whicharm.model.counts import Advice
+from whicharm.analysis.arrays import Packed
+from whicharm.analysis.cohorts import Cohorts
+from whicharm.history import experiments, ledgers, progress, recent, tables
+from whicharm.history.progress import Progress
+from whicharm.model.advice import Advice, Weights
 from whicharm.model.experiment import Experiment
 
+_SOONEST_MS, _LATEST_MS = 1000, 30_000
+# Wide experiments wait longer, so that none takes much of the writer's time.
+_MS_A_CELL = 2
 
-def of(connection: Connection, experiment: Experiment) -> Advice:
-    if experiment.definition.goal != "decide":
-        return Advice()
-    return Advice(np.flatnonzero(ledgers.read(connection, experiment).beaten(experiment.enabled)).tolist())
+
+def cohorts_of(connection: Connection, experiment: Experiment, done: Progress, now_ms: int) -> Cohorts:
+    stored = connection.scalar(
+        select(tables.cohorts.c.sums).where(tables.cohorts.c.experiment_id == experiment.id)
+    )
+    cohorts = Cohorts(experiment.shape) if stored is None else Cohorts.from_bytes(stored, experiment.shape)
+    recent.fold(cohorts, done.recent, now_ms)
+    return cohorts
+
+
+def of(connection: Connection, experiment: Experiment, now_ms: int, cohorts: Cohorts | None = None) -> Advice:
+    cohorts = cohorts or cohorts_of(connection, experiment, progress.read(connection, experiment), now_ms)
+    beaten = []
+    if experiment.definition.goal == "decide":
+        beaten = np.flatnonzero(ledgers.read(connection, experiment).beaten(experiment.enabled)).tolist()
+    if not len(cohorts.starts_ms):
+        return Advice(beaten)
+    weighed = cohorts.weigh(now_ms, experiment.window_ms, experiment.half_life_ms)
+    arrays = (cohorts.sums.sum(0), weighed.sums, weighed.undue, weighed.arrivals)
+    return Advice(beaten, Weights(now_ms, *map(Packed.of, arrays)))
+
+
+def renew_next(connection: Connection, shard: int, now_ms: int) -> tuple[Experiment, Advice] | None:
+    """One experiment a step, the longest due, which bounds the cost however many are live."""
+    columns = tables.progress.c
+    due = select(columns.experiment_id).where(columns.shard == shard, columns.advise_at_ms <= now_ms)
+    experiment_id = connection.scalar(due.order_by(columns.advise_at_ms).limit(1))
+    if experiment_id is None or (experiment := experiments.find(connection, experiment_id)) is None:
+        return None
+    done = progress.read(connection, experiment)
+    cohorts = cohorts_of(connection, experiment, done, now_ms)
+    store(connection, experiment, cohorts)
+    done.recent, done.advise_at_ms, done.advise_after_ms = (
+        b"",
+        None,
+        now_ms + _pause_ms(experiment, cohorts, now_ms),
+    )
+    progress.write(connection, [done])
+    return experiment, of(connection, experiment, now_ms, cohorts)
+
+
+def store(connection: Connection, experiment: Experiment, cohorts: Cohorts) -> None:
+    connection.execute(delete(tables.cohorts).where(tables.cohorts.c.experiment_id == experiment.id))
+    connection.execute(insert(tables.cohorts), {"experiment_id": experiment.id, "sums": cohorts.to_bytes()})
+
+
+def _pause_ms(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> int:
+    """Weights move slowly in an old experiment, unless its evidence fades."""
+    age_ms = now_ms - cohorts.starts_ms.min(initial=now_ms)
+    wanted_ms = min(age_ms / 50, (experiment.half_life_ms or age_ms) / 10, _LATEST_MS)
+    return int(max(wanted_ms, _SOONEST_MS, _MS_A_CELL * experiment.shape[0] * experiment.shape[1]))

@@ -1,7 +1,7 @@
 """Stored experiments and the log of their changes."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -16,11 +16,19 @@ from whicharm.model.experiment import Experiment, new_token, stamp
 from whicharm.problems import unknown_experiment
 
 
+class Author(NamedTuple):
+    """A key, or else the service itself, with its reason."""
+
+    key_fingerprint: str | None = None
+    reason: str | None = None
+
+
 class Change(Struct):
     at: datetime
     action: Literal["created", "updated"]
     fields: dict[str, Any]
     key_fingerprint: str | None
+    reason: str | None
 
 
 def where(
@@ -66,29 +74,27 @@ def stamps(connection: Connection, shard: int) -> dict[str, tuple[int, str]]:
     return {name: (each, stamp(each, generation, version)) for name, each, generation, version in rows}
 
 
-def add(connection: Connection, experiment: Experiment, key_fingerprint: str | None) -> None:
+def add(connection: Connection, experiment: Experiment, author: Author) -> None:
     row = _row(experiment)
     connection.execute(insert(experiments), row | {"original": row["definition"]})
     progress.start(connection, experiment)
-    _log(connection, experiment, experiment.state_since_ms, "created", experiment.definition, key_fingerprint)
+    _log(connection, experiment, experiment.state_since_ms, "created", experiment.definition, author)
 
 
-def replace(
-    connection: Connection, old: Experiment, new: Experiment, at_ms: int, key_fingerprint: str | None
-) -> None:
+def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int, author: Author) -> None:
     connection.execute(update(experiments).where(experiments.c.id == new.id), _row(new))
     fields = amendments.differences(old.definition, new.definition)
-    _log(connection, new, at_ms, "updated", fields, key_fingerprint)
+    _log(connection, new, at_ms, "updated", fields, author)
 
 
 def remove(connection: Connection, experiment: Experiment) -> None:
     for table in tables.OF_EXPERIMENT:
         connection.execute(delete(table).where(table.c.experiment_id == experiment.id))
     connection.execute(delete(experiments).where(experiments.c.id == experiment.id))
-    revise(connection, experiment.shard)
+    _announce(connection, experiment.shard)
 
 
-def revise(connection: Connection, shard: int) -> None:
+def _announce(connection: Connection, shard: int) -> None:
     """Tells the writer and the workers that the shard's experiments have changed."""
     connection.execute(update(shards).where(shards.c.shard == shard).values(revision=str(new_token())))
 
@@ -98,7 +104,13 @@ def log_of(connection: Connection, experiment: Experiment) -> list[Change]:
         select(changes).where(changes.c.experiment_id == experiment.id).order_by(changes.c.id)
     )
     return [
-        Change(to_datetime(row.at_ms), row.action, msgspec.json.decode(row.fields), row.key_fingerprint)
+        Change(
+            to_datetime(row.at_ms),
+            row.action,
+            msgspec.json.decode(row.fields),
+            row.key_fingerprint,
+            row.reason,
+        )
         for row in rows
     ]
 
@@ -109,11 +121,11 @@ def _log(
     at_ms: int,
     action: str,
     fields: Any,
-    fingerprint: str | None,
+    author: Author,
 ) -> None:
-    change = {"at_ms": at_ms, "action": action, "fields": _json(fields), "key_fingerprint": fingerprint}
+    change = {"at_ms": at_ms, "action": action, "fields": _json(fields)} | author._asdict()
     connection.execute(insert(changes), change | {"experiment_id": experiment.id})
-    revise(connection, experiment.shard)
+    _announce(connection, experiment.shard)
 
 
 def _json(value: Any) -> str:
@@ -125,6 +137,8 @@ def _row(experiment: Experiment) -> dict[str, Any]:
         "name": experiment.name,
         "shard": experiment.shard,
         "state": experiment.definition.state,
+        # At once, if a verdict may be standing already.
+        "review_at_ms": 1 if experiment.definition.auto_conclude else experiment.ending_at_ms,
         "simulated": experiment.definition.simulated,
         "reward_range": _json(experiment.definition.reward_range),
         "definition": _json(experiment.definition),

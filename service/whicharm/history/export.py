@@ -34,6 +34,7 @@ class Row(Struct, gc=False):
     rewarded_at: datetime | None
     late_reward: float | None
     matured: bool
+    segment: str | None
     allocation: dict[str, float] | UnsetType = UNSET
 
 
@@ -83,6 +84,7 @@ def _row(signer: Signer, experiment: Experiment, record: Record, matured_ms: int
         None if record.rewarded_at_ms is None else to_datetime(record.rewarded_at_ms),
         record.late_reward,
         record.decided_at_ms <= matured_ms,
+        experiment.definition.segments[record.segment - 1] if record.segment else None,
     )
 
 
@@ -94,7 +96,7 @@ def _by_name(names: list[str], allocation: Floats) -> dict[str, float]:
 
 def _csv(rows: list[Row]) -> bytes:
     for row in rows:
-        row.variant = guard(row.variant)
+        row.variant, row.segment = guard(row.variant), row.segment and guard(row.segment)
         if isinstance(row.user_id, str):
             row.user_id = guard(row.user_id)
     text = io.StringIO()

@@ -17,8 +17,8 @@ from whicharm.model.experiment import Experiment
 
 def read(connection: Connection, experiment: Experiment) -> Ledger:
     sums = connection.scalar(select(ledgers.c.sums).where(ledgers.c.experiment_id == experiment.id))
-    variants = len(experiment.definition.variants)
-    return Ledger(variants) if sums is None else Ledger.from_bytes(sums, variants)
+    segments, variants = experiment.shape
+    return Ledger(variants, (), segments) if sums is None else Ledger.from_bytes(sums, variants, segments)
 
 
 def advance(connection: Connection, experiment: Experiment, matured: int, through_ms: int) -> bool:
@@ -103,5 +103,5 @@ def _blocks(connection: Connection, experiment: Experiment, trials: list[Record]
             rewards = np.array(
                 [experiment.rescale(missing if each.reward is None else each.reward) for each in group]
             )
-            sums = (np.bincount(served, rewards**power, variants).astype(float) for power in range(3))
-            yield Block(allocation, *sums)
+            sums = [np.bincount(served, rewards**power, variants).astype(float) for power in range(3)]
+            yield Block(allocation, sums[0], sums[1], sums[2], group[0].segment)

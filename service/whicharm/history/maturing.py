@@ -19,11 +19,6 @@ def due_at(experiment: Experiment, decided_at_ms: int) -> int:
     return decided_at_ms + experiment.window_ms + _IN_FLIGHT_MS
 
 
-def shards_due(connection: Connection, now_ms: int) -> set[int]:
-    columns = tables.progress.c
-    return set(connection.scalars(select(columns.shard).where(columns.due_at_ms <= now_ms).distinct()))
-
-
 def mature(connection: Connection, shard: int, complete_at_ms: int) -> list[Experiment]:
     """Gives those that reached a checkpoint. The history must hold the shard's events up to that time."""
     columns = tables.progress.c

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
-from sqlalchemy import Connection, bindparam, insert, select, update
+from sqlalchemy import Connection, bindparam, insert, select, union, update
 
 from whicharm.history.tables import progress
 from whicharm.model.experiment import Experiment
@@ -22,6 +22,9 @@ class Progress(Struct):
     matured: int = 0
     matured_through_ms: int = 0
     due_at_ms: int | None = None
+    advise_after_ms: int = 1
+    advise_at_ms: int | None = None
+    recent: bytes = b""
 
     def expectations(self, variants: int) -> Floats:
         """A row for each variant: the trials that the logged probabilities predict, and their variance."""
@@ -33,6 +36,14 @@ class Progress(Struct):
 
 def start(connection: Connection, experiment: Experiment) -> None:
     connection.execute(insert(progress), asdict(Progress(experiment.id, experiment.shard)))
+
+
+def shards_due(connection: Connection, now_ms: int) -> set[int]:
+    due = (
+        select(progress.c.shard).where(column <= now_ms)
+        for column in (progress.c.due_at_ms, progress.c.advise_at_ms)
+    )
+    return set(connection.scalars(union(*due)))
 
 
 def read(connection: Connection, experiment: Experiment) -> Progress:

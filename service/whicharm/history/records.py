@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from sqlalchemy import Connection, Select, func, select, tuple_
 
-from whicharm.history.tables import allocations, rewards, trials
+from whicharm.history import rewards
+from whicharm.history.rewards import Position
+from whicharm.history.tables import allocations, trials
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import ASSIGNMENT
 from whicharm.policies import Floats
 
 PAGE_TRIALS = 2000
 
-Position = tuple[int, int]  # a trial's time and nonce
 START: Position = (-1, 0)
 _LAST_NONCE = 2**63 - 1
 
@@ -52,17 +53,8 @@ def page(
     rows = connection.execute(query.order_by(trials.c.decided_at_ms, trials.c.nonce).limit(limit)).all()
     if not rows:
         return []
-    outcomes: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-    for _, decided_at_ms, nonce, rewarded_at_ms, reward in connection.execute(
-        select(rewards).where(
-            rewards.c.experiment_id == experiment.id, rewards.c.decided_at_ms.between(rows[0][0], rows[-1][0])
-        )
-    ):
-        late = rewarded_at_ms > decided_at_ms + experiment.window_ms
-        outcomes[decided_at_ms, nonce] = (
-            (None, rewarded_at_ms, reward) if late else (reward, rewarded_at_ms, None)
-        )
-    return [Record(*row, *outcomes.get(row[:2], ())) for row in rows]
+    tallies = rewards.tallies(experiment, rewards.between(connection, experiment, rows[0][0], rows[-1][0]))
+    return [Record(*row, *tallies.get(row[:2], ())) for row in rows]
 
 
 def pages(

@@ -6,8 +6,7 @@ from sqlalchemy import Connection
 
 from whicharm.analysis import regret as regrets
 from whicharm.history import curve, ledgers, totals
-from whicharm.history.variants import defined
-from whicharm.model import counts
+from whicharm.history.variants import defined, described
 from whicharm.model.experiment import Experiment
 
 
@@ -32,24 +31,27 @@ class Regret(Struct):
 
 
 def regret(connection: Connection, experiment: Experiment) -> Regret:
-    evidence = counts.evidence(experiment, totals.read(connection, experiment).counts)
+    stored = totals.read(connection, experiment)
+    trials = stored.counts.trials.sum(0)
+    evidence = described(experiment, stored)
     variants = experiment.definition.variants
     if not evidence.trials.any():
         return Regret(None, None, None, [VariantRegret(each.name, None, 0, None) for each in variants], [])
     points = curve.read(connection, experiment).variant_trials
-    points = np.vstack([points[points.sum(1) < evidence.trials.sum()], evidence.trials])
+    points = np.vstack([points[points.sum(1) < trials.sum()], trials])
     corrections = ledgers.read(connection, experiment).drift_corrections()
     # Seeded, so that the same history gives the same figures.
-    found, span = regrets.regret(evidence, points, np.random.default_rng(0), corrections), experiment.span
+    found, span = (
+        regrets.regret(evidence, points, np.random.default_rng(0), corrections, trials),
+        experiment.span,
+    )
     return Regret(
         estimate=float(found.estimate * span),
         at_most=float(found.at_most * span),
         even_split=float(found.even_split * span),
         variants=[
-            VariantRegret(each.name, defined(gap * span), int(trials), defined(lost * span))
-            for each, gap, trials, lost in zip(
-                variants, found.gaps, evidence.trials, found.by_variant, strict=True
-            )
+            VariantRegret(each.name, defined(gap * span), int(served), defined(lost * span))
+            for each, gap, served, lost in zip(variants, found.gaps, trials, found.by_variant, strict=True)
         ],
         curve=[
             RegretPoint(int(point.sum()), float(lost * span))

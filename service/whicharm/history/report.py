@@ -7,10 +7,11 @@ from sqlalchemy import Connection
 
 from whicharm.analysis import health
 from whicharm.history import advice, gain, ledgers, progress, records, totals
+from whicharm.history.delays import Delay, delay
 from whicharm.history.gain import Gain
-from whicharm.history.variants import VariantReport, variants
+from whicharm.history.variants import SegmentReport, VariantReport, breakdown
 from whicharm.history.verdict import Verdict, verdict
-from whicharm.model import counts
+from whicharm.model.allocator import Allocator
 from whicharm.model.clock import to_datetime
 from whicharm.model.definition import State
 from whicharm.model.experiment import Experiment
@@ -24,6 +25,8 @@ class Report(Struct):
     trials: int
     late_rewards: int
     variants: list[VariantReport]
+    segments: list[SegmentReport]
+    delay: Delay
     verdict: Verdict
     gain: Gain
     health: list[health.Check]
@@ -31,7 +34,22 @@ class Report(Struct):
 
 def report(connection: Connection, experiment: Experiment, now_ms: int) -> Report:
     stored, done = totals.read(connection, experiment), progress.read(connection, experiment)
-    ledger, evidence = ledgers.read(connection, experiment), counts.evidence(experiment, stored.counts)
+    ledger, cohorts = (
+        ledgers.read(connection, experiment),
+        advice.cohorts_of(connection, experiment, done, now_ms),
+    )
+    allocator = Allocator(
+        experiment, stored.counts, advice.of(connection, experiment, now_ms, cohorts), now_ms
+    )
+    variants, segments = breakdown(experiment, stored, allocator)
+    checks = _health(experiment, stored, done)
+    found = verdict(
+        experiment, ledger, allocator.sums, done.matured, records.first_time(connection, experiment)
+    )
+    if found.winner is not None and not checks[1].ok:
+        found.message += (
+            " Many rewards came too late to count, so it may only be the quickest: widen the window."
+        )
     return Report(
         experiment=experiment.name,
         state=experiment.definition.state,
@@ -39,12 +57,12 @@ def report(connection: Connection, experiment: Experiment, now_ms: int) -> Repor
         as_of=to_datetime(now_ms),
         trials=done.trials,
         late_rewards=int(stored.late.sum()),
-        variants=variants(experiment, stored, advice.of(connection, experiment)),
-        verdict=verdict(
-            experiment, ledger, evidence, done.matured, records.first_time(connection, experiment)
-        ),
+        variants=variants,
+        segments=segments,
+        delay=delay(experiment, cohorts, now_ms),
+        verdict=found,
         gain=gain.of(experiment, ledger),
-        health=_health(experiment, stored, done),
+        health=checks,
     )
 
 

@@ -62,12 +62,14 @@ experiments = Table(
     _required("version"),
     _required("state", Text),
     _required("state_since_ms"),
+    Column("review_at_ms", BigInteger),  # when it may be due to conclude or be archived
     _required("simulated", Boolean),
     _required("reward_range", Text),
     _required("definition", Text),
     _required("original", Text),
     Index("experiments_by_name", "name", unique=True),
     Index("experiments_by_shard", "shard"),
+    Index("experiments_by_review", "review_at_ms"),
 )
 
 changes = Table(
@@ -79,6 +81,7 @@ changes = Table(
     _required("action", Text),
     _required("fields", Text),
     Column("key_fingerprint", Text),
+    Column("reason", Text),
     Index("changes_by_experiment", "experiment_id"),
 )
 
@@ -119,6 +122,7 @@ rewards = Table(
     _key("experiment_id"),
     _key("decided_at_ms"),
     _key("nonce"),
+    _key("event_id", Text),  # empty unless rewards add up
     _required("rewarded_at_ms"),
     _required("reward", Double),
     ForeignKeyConstraint(
@@ -166,7 +170,11 @@ progress = Table(
     _required("matured"),
     _required("matured_through_ms"),  # trials decided up to this time have matured
     Column("due_at_ms", BigInteger),  # when the next one will
+    _required("advise_after_ms"),
+    Column("advise_at_ms", BigInteger),  # set while there are recent notes
+    _required("recent", LargeBinary),
     Index("progress_by_due", "due_at_ms"),
+    Index("progress_by_advice", "advise_at_ms"),
 )
 
 curve = Table(
@@ -177,6 +185,8 @@ curve = Table(
     _required("at_ms"),
     _required("variant_trials", LargeBinary),
 )
+
+cohorts = Table("cohorts", metadata, _key("experiment_id"), _required("sums", LargeBinary))
 
 ledgers = Table(
     "ledgers",
@@ -191,4 +201,4 @@ ledgers = Table(
 )
 
 # All that belongs to one experiment, in an order that can be deleted.
-OF_EXPERIMENT = (rewards, trials, allocations, curve, totals, progress, ledgers, set_aside, changes)
+OF_EXPERIMENT = (rewards, trials, allocations, curve, totals, progress, cohorts, ledgers, set_aside, changes)

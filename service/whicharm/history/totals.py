@@ -42,7 +42,7 @@ class Totals:
 
 
 def read(connection: Connection, experiment: Experiment) -> Totals:
-    arrays = np.zeros((len(Increment.__struct_fields__), *Counts.empty(experiment).trials.shape))
+    arrays = np.zeros((len(Increment.__struct_fields__), *experiment.shape))
     for _, segment, variant, *values in connection.execute(
         select(totals).where(totals.c.experiment_id == experiment.id)
     ):

@@ -1,4 +1,4 @@
-"""What a report says of each variant."""
+"""What a report says of each variant, overall and in each segment."""
 
 import math
 
@@ -6,12 +6,12 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
 from whicharm import policies
-from whicharm.analysis import posterior
-from whicharm.history import totals
-from whicharm.model import counts
-from whicharm.model.counts import Advice, Counts
+from whicharm.analysis import learning, posterior
+from whicharm.analysis.cohorts import TRIALS
+from whicharm.history.totals import Totals
+from whicharm.model.allocator import Allocator
 from whicharm.model.experiment import Experiment
-from whicharm.policies import Floats
+from whicharm.policies import Evidence, Floats
 
 
 class Posterior(Struct):
@@ -26,6 +26,7 @@ class VariantReport(Struct):
     successes: float
     failures: float
     pending: int
+    effective_trials: float
     rate: float | None
     interval: tuple[float, float] | None
     posterior: Posterior
@@ -34,45 +35,80 @@ class VariantReport(Struct):
     index: float | UnsetType | None = UNSET
 
 
-def variants(experiment: Experiment, stored: totals.Totals, advice: Advice) -> list[VariantReport]:
-    evidence, enabled = counts.evidence(experiment, stored.counts), experiment.enabled
-    expired = stored.expired.sum(0)
-    pending = evidence.trials - stored.counts.rewarded.sum(0) - expired
-    successes = stored.counts.successes.sum(0) + experiment.missing * expired
+class SegmentReport(Struct):
+    name: str
+    trials: int
+    variants: list[VariantReport]
+
+
+def described(experiment: Experiment, stored: Totals, segments: slice = slice(None)) -> Evidence:
+    """All the counts, with none faded or borrowed, and a pending trial worth the missing reward."""
+    whole = learning.counted(stored.counts.sums(experiment.missing), experiment.missing, match_variance=True)
+    return Evidence(whole.successes[segments].sum(0), whole.trials[segments].sum(0), experiment.priors)
+
+
+def breakdown(
+    experiment: Experiment, stored: Totals, allocator: Allocator
+) -> tuple[list[VariantReport], list[SegmentReport]]:
+    trials, places = stored.counts.trials.sum(-1), list(experiment.segments.values()) or [0]
+    allocations = [_next_allocation(experiment, allocator, place, trials.sum()) for place in places]
+    sizes = trials[places] + 1e-9
+    overall = sizes / sizes.sum() @ np.array(allocations)
+    segments = [
+        SegmentReport(
+            name,
+            int(trials[place]),
+            _variants(experiment, stored, allocator, slice(place, place + 1), allocation),
+        )
+        for (name, place), allocation in zip(experiment.segments.items(), allocations, strict=False)
+    ]
+    return _variants(experiment, stored, allocator, slice(None), overall), segments
+
+
+def _variants(
+    experiment: Experiment, stored: Totals, allocator: Allocator, segments: slice, allocation: Floats
+) -> list[VariantReport]:
+    counts, evidence, enabled = stored.counts, described(experiment, stored, segments), experiment.enabled
+    trials, rewarded, earned, expired, effective = (
+        each[segments].sum(0)
+        for each in (counts.trials, counts.rewarded, counts.successes, stored.expired, allocator.sums[TRIALS])
+    )
+    pending, successes = trials - rewarded - expired, earned + experiment.missing * expired
     low, high = posterior.rate_interval(evidence.successes, evidence.trials)
     alpha, beta = posterior.posterior(evidence)
     best, indices = np.full((2, len(enabled)), np.nan)
     best[enabled] = policies.probability_best(alpha[enabled], beta[enabled])
-    ranked = policies.indices(experiment.definition.policy, counts.restrict(evidence, enabled))
-    if ranked is not None:
-        indices[enabled] = ranked
-    allocation, in_units = _next_allocation(experiment, stored.counts, advice), experiment.in_units
+    ranked = policies.indices(
+        experiment.definition.policy, learning.restrict(allocator.evidence, segments, enabled)
+    )
+    if ranked is not None and len(ranked) == 1:
+        indices[enabled] = ranked[0]
+    in_units = experiment.in_units
     return [
         VariantReport(
             name=variant.name,
             enabled=variant.enabled,
-            trials=int(trials),
+            trials=int(trials[at]),
             successes=float(successes[at]),
-            failures=max(0.0, float(trials - pending[at] - successes[at])),
+            failures=max(0.0, float(trials[at] - pending[at] - successes[at])),
             pending=int(pending[at]),
-            rate=in_units(evidence.successes[at] / trials) if trials else None,
-            interval=(in_units(low[at]), in_units(high[at])) if trials else None,
+            effective_trials=max(0.0, float(effective[at])),
+            rate=in_units((successes[at] + experiment.missing * pending[at]) / trials[at])
+            if trials[at]
+            else None,
+            interval=(in_units(low[at]), in_units(high[at])) if trials[at] else None,
             posterior=Posterior(float(alpha[at]), float(beta[at])),
             probability_best=defined(best[at]),
             allocation=float(allocation[at]),
             index=UNSET if ranked is None else defined(indices[at]),
         )
-        for at, (variant, trials) in enumerate(
-            zip(experiment.definition.variants, evidence.trials, strict=True)
-        )
+        for at, variant in enumerate(experiment.definition.variants)
     ]
 
 
-def _next_allocation(experiment: Experiment, stored: Counts, advice: Advice) -> Floats:
+def _next_allocation(experiment: Experiment, allocator: Allocator, segment: int, trials: float) -> Floats:
     if experiment.definition.state == "running":
-        return np.nan_to_num(
-            counts.allocation(experiment, stored, advice, policies.epoch_length(stored.trials.sum()))
-        )
+        return np.nan_to_num(allocator.allocate(segment, experiment.enabled, policies.epoch_length(trials)))
     allocation = np.zeros(len(experiment.enabled))
     allocation[experiment.default] = 1
     return allocation

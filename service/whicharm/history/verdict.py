@@ -6,11 +6,13 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm import policies
+from whicharm.analysis import learning
+from whicharm.analysis.cohorts import EXCESS
 from whicharm.analysis.ledger import Ledger
 from whicharm.analysis.posterior import shrunk_rates
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
-from whicharm.policies import Evidence
+from whicharm.policies import Floats
 
 # An even split of two variants gives an overlap of a quarter of the trials.
 _THIN_OVERLAP = 0.01
@@ -36,17 +38,20 @@ class Verdict(Struct):
 
 
 def verdict(
-    experiment: Experiment, ledger: Ledger, evidence: Evidence, matured: int, first_trial_ms: int | None
+    experiment: Experiment, ledger: Ledger, sums: Floats, matured: int, first_trial_ms: int | None
 ) -> Verdict:
     names, enabled = [variant.name for variant in experiment.definition.variants], experiment.enabled
-    contending = enabled & ~ledger.beaten(enabled)
-    if not contending.any():  # they have beaten each other in a ring
+    contending, lasting = enabled & ~ledger.beaten(enabled), experiment.half_life_ms is None
+    if not (lasting and contending.any()):  # they can beat each other in a ring
         contending = enabled
-    rates = np.where(evidence.trials > 0, shrunk_rates(evidence.successes, evidence.trials), -1)
+    evidence = learning.counted(sums, experiment.missing, match_variance=True)
+    # By segment, since a variant that is served mostly to the keenest visitors is not the better for that.
+    by_segment = shrunk_rates(evidence.successes, evidence.trials) * evidence.trials.sum(-1, keepdims=True)
+    rates = np.where(evidence.trials.any(0), by_segment.sum(0), -1)
     leader = int(np.where(contending, rates, -2).argmax())
     found = Verdict(
-        winner=names[leader] if ledger.winners(enabled)[leader] else None,
-        leader=names[leader] if evidence.successes.any() else None,
+        winner=names[leader] if lasting and ledger.winners(enabled)[leader] else None,
+        leader=names[leader] if sums[EXCESS].any() else None,
         contenders=[names[at] for at in np.flatnonzero(contending)],
         matured_trials=matured,
         judged_trials=ledger.judged_trials,
@@ -56,7 +61,7 @@ def verdict(
         message="",
         comparisons=_comparisons(experiment, ledger, leader),
     )
-    overlap = ledger.pairs.overlap[leader] + ledger.pairs.overlap[:, leader]
+    overlap = ledger.pairs.totals()[2][leader]
     rivals = enabled & ~ledger.pairs.beats[leader] & (np.arange(len(names)) != leader)
     thin = bool((overlap[rivals] < _THIN_OVERLAP * ledger.judged_trials / enabled.sum()).any())
     found.message = (
@@ -85,7 +90,15 @@ def _comparisons(experiment: Experiment, ledger: Ledger, leader: int) -> list[Co
 def _known(experiment: Experiment, found: Verdict) -> str | None:
     """The message, wherever more traffic is not the answer."""
     if found.winner is not None:
-        return f"“{found.winner}” wins: it has beaten every other variant."
+        overall = (
+            " That is over all segments together; one of them may favour another."
+            if experiment.segments
+            else ""
+        )
+        return f"“{found.winner}” wins: it has beaten every other variant.{overall}"
+    if experiment.half_life_ms is not None:
+        ahead = f" “{found.leader}” is ahead for now." if found.leader else ""
+        return f"There is no lasting winner: `half_life_seconds` says that the best variant changes.{ahead}"
     if found.first_matures_at is None:
         return "No trials yet."
     if experiment.enabled.sum() < 2:

@@ -14,7 +14,7 @@ _LETTERS = (b"T", b"R", b"S", b"Q")  # in the order of Counts
 
 
 def decode(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
-    counts = Counts.empty(experiment)
+    counts = Counts(*np.zeros((len(_LETTERS), *experiment.shape)))
     arrays = dict(zip(_LETTERS, vars(counts).values(), strict=True))
     for field, value in fields.items():
         if field[:1] in arrays:

@@ -1,44 +1,70 @@
-"""An epoch: one allocation, and how long it may serve."""
+"""An epoch: the allocations of one moment's evidence, and how long they may serve."""
 
+from bisect import bisect
 from itertools import accumulate
 from random import Random
 
 import msgspec
 import numpy as np
 
-from whicharm.live import counts as redis_counts
-from whicharm.model import counts
-from whicharm.model.counts import Advice
-from whicharm.model.events import Allocation
+from whicharm.live import counts
+from whicharm.model.advice import Advice
+from whicharm.model.allocator import Allocator
 from whicharm.model.experiment import Experiment
-from whicharm.policies import epoch_length
+from whicharm.model.visits import Offer
+from whicharm.policies import Floats, epoch_length
 
 MAX_AGE_MS = 5000
+# Callers can send any number of different `eligible` lists.
+_OFFERS_KEPT = 256
+
+
+class Wheel:
+    """One allocation, ready to draw from."""
+
+    def __init__(self, probabilities: Floats, random: Random) -> None:
+        self.id = random.getrandbits(63)
+        self.probabilities = probabilities.astype("<f8").tobytes()
+        possible = np.flatnonzero(probabilities > 0)
+        shares = probabilities[possible].tolist()
+        self._choices = list(zip(possible.tolist(), shares, strict=True))
+        self._cumulative = list(accumulate(shares))
+
+    def draw(self, random: Random) -> tuple[int, float]:
+        """A variant, and the probability of drawing it."""
+        # The last bound is left out, so that rounding cannot run past the end.
+        return self._choices[
+            bisect(self._cumulative, random.random() * self._cumulative[-1], 0, len(self._choices) - 1)
+        ]
 
 
 class Epoch:
-    def __init__(
-        self, experiment: Experiment, fields: dict[bytes, bytes], batch: int, now_ms: int, random: Random
-    ) -> None:
+    def __init__(self, experiment: Experiment, fields: dict[bytes, bytes], batch: int, now_ms: int) -> None:
         trials = int(fields.get(b"trials", 0))
-        self.stamp = experiment.stamp
+        self.experiment = experiment
         self.ends_at_trials = trials + epoch_length(trials)
         # Index policies share out this many decisions, so a larger batch needs another epoch.
         self.decisions = max(batch, epoch_length(trials))
         self._revision = fields.get(b"revision", b"0")
         self._born_ms = now_ms
         advice = msgspec.msgpack.decode(fields[b"advice"], type=Advice) if b"advice" in fields else Advice()
-        probabilities = counts.allocation(
-            experiment, redis_counts.decode(experiment, fields), advice, self.decisions
-        )
-        self.allocation = Allocation(random.getrandbits(63), probabilities.astype("<f8").tobytes())
-        self._choices = [(int(at), float(probabilities[at])) for at in np.flatnonzero(probabilities > 0)]
-        self._cumulative = list(accumulate(probability for _, probability in self._choices))
+        self._allocator = Allocator(experiment, counts.decode(experiment, fields), advice, now_ms)
+        self._wheels: dict[Offer, Wheel] = {}
 
     def revision_needed(self, now_ms: int) -> bytes:
         """Once old, the epoch serves only while its evidence is unchanged."""
         return self._revision if abs(now_ms - self._born_ms) >= MAX_AGE_MS else b""
 
-    def draw(self, decisions: int, random: Random) -> list[tuple[int, float]]:
-        """Variants, each with the probability of drawing it."""
-        return random.choices(self._choices, cum_weights=self._cumulative, k=decisions)
+    def wheel(self, offer: Offer, random: Random) -> Wheel:
+        if wheel := self._wheels.get(offer):
+            return wheel
+        offered = self.experiment.enabled
+        if offer.eligible is not None:
+            offered = np.zeros_like(offered)
+            offered[list(offer.eligible)] = True
+        if len(self._wheels) >= _OFFERS_KEPT:
+            self._wheels.clear()
+        wheel = self._wheels[offer] = Wheel(
+            self._allocator.allocate(offer.segment, offered, self.decisions), random
+        )
+        return wheel

@@ -25,6 +25,7 @@ class ExperimentKeys(NamedTuple):
     counts: bytes  # hash: trials, revision, advice, and a letter + variant + segment for each count
     users: bytes  # hash: user hash to assignment
     marks: bytes  # sorted set: the nonces of rewarded trials, by when they may be forgotten
+    sums: bytes  # hash: nonce to the trial's rewards so far, where they add up
 
 
 @cache

@@ -9,13 +9,15 @@ import msgspec
 from whicharm.live import counts as redis_counts
 from whicharm.live import keys
 from whicharm.live.store import Argument, Store, Unavailable
-from whicharm.model.counts import Advice, Counts
+from whicharm.model.advice import Advice
+from whicharm.model.counts import Counts
 from whicharm.model.experiment import Experiment, new_token
 
 
 class Page(NamedTuple):
     users: dict[bytes, bytes]
     marks: dict[bytes, int]
+    sums: dict[bytes, float]
 
 
 def suspend(store: Store, experiment: Experiment, *, only_if_no_trials: bool = False) -> bool:
@@ -49,11 +51,14 @@ def load(store: Store, experiment: Experiment, counts: Counts, advice: Advice, p
     # A fresh revision, so that no worker takes its old epoch for current.
     store.command("HSET", own.counts, "load", token, "revision", token, *redis_counts.encode(counts))
     advise(store, experiment, advice)
-    for users, marks in pages:
+    for users, marks, sums in pages:
         if users:
             store.command("HSET", own.users, *(word for pair in users.items() for word in pair))
             total_users += len(users)
         if marks:
             store.command("ZADD", own.marks, *(word for mark, at in marks.items() for word in (at, mark)))
             store.command("PEXPIRE", own.marks, experiment.mark_ms)
+        if sums:
+            store.command("HSET", own.sums, *(word for pair in sums.items() for word in pair))
+            store.command("PEXPIRE", own.sums, experiment.mark_ms)
     publish(store, experiment, token, total_users)

@@ -10,10 +10,10 @@ from whicharm.live.batches import by_experiment
 from whicharm.live.catalogue import Catalogue, Changed, Reference
 from whicharm.live.store import Argument, Store, Unavailable
 from whicharm.model import events
-from whicharm.model.clock import Clock
+from whicharm.model.clock import Clock, to_ms
 from whicharm.model.decisions import Outcome, RewardRequest, as_text
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import NOT_A_TRIAL, Signer
+from whicharm.model.ids import NOT_A_TRIAL, Signer, event_hash
 from whicharm.problems import Problem, invalid, unavailable
 
 # A request, with its trial or else its user's hash.
@@ -21,11 +21,12 @@ _Claim = tuple[RewardRequest, bytes]
 
 _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is nothing to credit.")
 _ARCHIVED = Outcome("ignored", "The experiment is archived.")
-_DUPLICATE = Outcome("duplicate", "The decision has its reward already; the first one stands.")
+_DUPLICATE = Outcome("duplicate", "The decision has this reward already; the first one stands.")
 _OUTCOMES = {
     events.COUNTED: Outcome("counted"),
     events.DUPLICATE: _DUPLICATE,
-    events.DUPLICATE_BY_USER: _DUPLICATE,
+    events.REPEAT: _DUPLICATE,
+    events.EARLY: Outcome("ignored", "It occurred before the decision, which cannot have caused it."),
     events.LATE: Outcome("late", "The trial's window has closed, so nothing is learned from this reward."),
     events.NOT_ENROLLED: Outcome("not_enrolled", "This user has no trial in this experiment."),
 }
@@ -67,43 +68,73 @@ class Rewarder:
 
     def _credit(self, experiment: Experiment, claims: list[_Claim]) -> list[Outcome | Problem]:
         answers: list[Outcome | Problem | None] = []
-        rewards: list[float] = []
+        event = events.Rewards(experiment.id, self._clock(), [], [])
         items: list[Argument] = []
         for request, target in claims:
-            reward = _amount(experiment, request)
-            if isinstance(reward, Problem):
-                answers.append(reward)
-            elif target == NOT_A_TRIAL:
+            try:
+                reward, event_id = _amount(experiment, request), _event_id(experiment, request)
+            except Problem as problem:
+                answers.append(problem)
+                continue
+            if target == NOT_A_TRIAL:
                 answers.append(_NOT_A_TRIAL)
             elif experiment.definition.state == "archived":
                 answers.append(_ARCHIVED)
             else:
                 answers.append(None)
-                rewards.append(reward)
-                items += (target, experiment.rescale(reward))
-        statuses = iter(self._run(experiment, rewards, items)[:: events.REWARD_NOTE.size])
+                event.rewards.append(reward)
+                event.event_ids.append(event_id)
+                items += (target, reward, _occurred_by_ms(request), event_hash(event_id))
+        statuses = iter(self._run(experiment, event, items)[:: events.REWARD_NOTE.size])
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
 
-    def _run(self, experiment: Experiment, rewards: list[float], items: list[Argument]) -> bytes:
-        shard, now_ms = keys.of_shard(experiment.shard), self._clock()
-        times = (now_ms, experiment.window_ms, experiment.mark_ms)
-        event = events.encode(events.Rewards(experiment.id, now_ms, rewards))
+    def _run(self, experiment: Experiment, event: events.Rewards, items: list[Argument]) -> bytes:
+        shard = keys.of_shard(experiment.shard)
+        rules = (
+            event.rewarded_at_ms,
+            experiment.window_ms,
+            experiment.mark_ms,
+            *experiment.definition.reward_range,
+        )
         reply: list[bytes] = self._store.run(
             "reward",
             (shard.stamps, shard.events, *keys.of_experiment(experiment.id)),
-            (experiment.name, experiment.stamp, *times, self._random.getrandbits(63), event, *items),
+            (
+                experiment.name,
+                experiment.stamp,
+                *rules,
+                self._random.getrandbits(63),
+                events.encode(event),
+                *items,
+            ),
         )
         if reply[0] == b"changed":
             raise Changed
         return reply[1]
 
 
-def _amount(experiment: Experiment, request: RewardRequest) -> float | Problem:
+def _amount(experiment: Experiment, request: RewardRequest) -> float:
     low, high = experiment.definition.reward_range
     if request.reward is UNSET:
         if (low, high) == (0, 1):
             return 1.0
-        return invalid("reward", f"is required, since this experiment's range is {low:g} to {high:g}.")
-    if not low <= request.reward <= high:
-        return invalid("reward", f"must lie in this experiment's `reward_range`, from {low:g} to {high:g}.")
+        raise invalid("reward", f"is required, since this experiment's range is {low:g} to {high:g}.")
+    if not (low <= request.reward <= high or experiment.definition.clip_rewards):
+        raise invalid(
+            "reward", f"must lie from {low:g} to {high:g}. Widen `reward_range`, or set `clip_rewards`."
+        )
     return float(request.reward)
+
+
+def _event_id(experiment: Experiment, request: RewardRequest) -> str:
+    if experiment.definition.aggregate == "first":
+        return ""
+    if (event_id := as_text(request.event_id, "event_id")) is None:
+        raise invalid("event_id", "is required where rewards add up, so that one sent twice counts once.")
+    return event_id
+
+
+def _occurred_by_ms(request: RewardRequest) -> Argument:
+    """A time in whole seconds may have been cut short, so it stands for the end of that second."""
+    moment = request.occurred_at
+    return b"" if moment is None else to_ms(moment) + (0 if moment.microsecond else 999)

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from whicharm.model import validation
+from whicharm.model.clock import to_ms
 from whicharm.model.definition import MAX_VARIANTS, Definition, Label, Prior, canonical, define
 from whicharm.problems import Problem, invalid
 
@@ -24,12 +25,22 @@ class _PatchedVariants(Struct):
     variants: VariantPatches = []
 
 
-def amend(current: Definition, patch: Any) -> Definition:
+def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
     given = validation.convert(patch, _PatchedVariants).variants
     fields = msgspec.to_builtins(current)
-    if patch.get("state") in ("running", "paused"):
-        fields["winner"] = None
+    if patch.get("state") in ("running", "paused") and current.state == "concluded":
+        # Or it would conclude again at once.
+        fields |= {"winner": None, "auto_conclude": False} | (
+            {"ends_at": None} if _has_ended(current, now_ms) else {}
+        )
     amended = define(fields | patch | {"variants": _merge(fields["variants"], given)})
+    if set(current.segments) <= set(amended.segments):
+        # Trials know their segment by its place.
+        amended = msgspec.structs.replace(
+            amended, segments=tuple(dict.fromkeys(current.segments + amended.segments))
+        )
+    if amended.ends_at != current.ends_at:
+        check_end(amended, now_ms)
     if amended.name != current.name:
         raise invalid("name", "cannot change. Create a new experiment under the new name.")
     if current.state == "archived" and differences(current, amended):
@@ -55,10 +66,36 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     for before, after in zip(old.variants, new.variants, strict=False):
         if canonical(before.payload) != canonical(after.payload):
             return _has_trials("payload", f"Add a new variant and disable {before.name!r} instead.")
-    for field in ("reward_range", "missing_reward", "window_seconds"):
+    (old_low, old_high), (low, high) = old.reward_range, new.reward_range
+    if low > old_low or high < old_high:
+        return _has_trials(
+            "reward_range", "It can only be widened; for a narrower one, create a new experiment."
+        )
+    if new.window_seconds < old.window_seconds:
+        return _has_trials(
+            "window_seconds", "It can only be widened; for a shorter one, create a new experiment."
+        )
+    if new.segments[: len(old.segments)] != old.segments:
+        return _has_trials(
+            "segments", "Keep each segment in the list, and stop sending those you are done with."
+        )
+    for field in ("missing_reward", "aggregate"):
         if getattr(old, field) != getattr(new, field):
             return _has_trials(field, "Create a new experiment instead.")
     return None
+
+
+def needs_recount(old: Definition, new: Definition) -> bool:
+    return (old.reward_range, old.window_seconds) != (new.reward_range, new.window_seconds)
+
+
+def check_end(definition: Definition, now_ms: int) -> None:
+    if _has_ended(definition, now_ms):
+        raise invalid("ends_at", 'is in the past. To end an experiment now, set `"state": "concluded"`.')
+
+
+def _has_ended(definition: Definition, now_ms: int) -> bool:
+    return definition.ends_at is not None and to_ms(definition.ends_at) <= now_ms
 
 
 def _has_trials(field: str, instead: str) -> Problem:

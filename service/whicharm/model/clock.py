@@ -15,3 +15,14 @@ def wall_clock() -> int:
 
 def to_datetime(time_ms: int) -> datetime:
     return _ZERO + timedelta(milliseconds=time_ms)
+
+
+def to_ms(moment: datetime) -> int:
+    return (moment - _ZERO) // timedelta(milliseconds=1)
+
+
+def in_words(seconds: float) -> str:
+    units = (("day", 86_400), ("hour", 3600), ("minute", 60))
+    unit, length = next((each for each in units if seconds >= 2 * each[1]), ("second", 1))
+    amount = f"{seconds / length:.2g}" if seconds < 10 * length else f"{seconds / length:.0f}"
+    return f"{amount} {unit}{'' if amount == '1' else 's'}"

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from whicharm.model import validation
-from whicharm.model.definition import Label
+from whicharm.model.definition import MAX_VARIANTS, Amount, Label, Moment
 from whicharm.problems import invalid
 
 MAX_BATCH = 1000
 MAX_USER_ID = 256
 
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
-Reason = Literal["policy", "sticky", "forced", "paused", "winner", "unavailable", "fallback"]
+Reason = Literal["policy", "sticky", "forced", "paused", "winner", "unavailable", "excluded", "fallback"]
 Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
 
 
@@ -28,6 +28,8 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
     experiment: Text
     user_id: Text | int | None = None
     force: Label | None = None
+    segment: Label | None = None
+    eligible: Annotated[list[Label], Meta(min_length=1, max_length=MAX_VARIANTS)] | None = None
 
 
 class Decision(Struct, gc=False):
@@ -44,7 +46,9 @@ class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
     decision_id: Text | None = None
     experiment: Text | None = None
     user_id: Text | int | None = None
-    reward: float | bool | UnsetType = UNSET
+    reward: Amount | bool | UnsetType = UNSET
+    event_id: Text | int | None = None
+    occurred_at: Moment | None = None
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):

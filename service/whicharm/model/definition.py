@@ -1,6 +1,7 @@
 """An experiment's definition: its fields, defaults and rules."""
 
 from collections import Counter
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,13 +12,17 @@ from whicharm.policies import Goal, Policy, PolicyName
 from whicharm.problems import invalid
 
 DAY_SECONDS = 86_400
+MAX_WINDOW_SECONDS = 90 * DAY_SECONDS
 MAX_VARIANTS = 1000
 MAX_PAYLOAD_BYTES = 16 * 1024
+# The verdict keeps sums for each pair of variants in each segment.
+MAX_SEGMENT_PAIRS = 2_000_000
 
 Label = Annotated[str, Meta(min_length=1, max_length=300, pattern=validation.LABEL)]
 # The bound keeps sums and squares of rewards finite.
 Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
 Pseudocount = Annotated[float, Meta(ge=0.01, le=1e9)]
+Moment = Annotated[datetime, Meta(tz=True)]
 State = Literal["running", "paused", "concluded", "archived"]
 
 
@@ -38,11 +43,19 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     state: State = "running"
     winner: Label | None = None
     description: Annotated[str, Meta(max_length=10_000, pattern=validation.TEXT)] = ""
-    window_seconds: Annotated[int, Meta(ge=1, le=90 * DAY_SECONDS)] = 7 * DAY_SECONDS
+    window_seconds: Annotated[int, Meta(ge=1, le=MAX_WINDOW_SECONDS)] = 7 * DAY_SECONDS
     reward_range: tuple[Amount, Amount] = (0.0, 1.0)
     simulated: bool = False
     goal: Goal = "earn"
     min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    clip_rewards: bool = False
+    aggregate: Literal["first", "sum"] = "first"
+    half_life_seconds: Annotated[float, Meta(ge=1, le=3650 * DAY_SECONDS)] | None = None
+    segments: Annotated[tuple[Label, ...], Meta(max_length=100)] = ()
+    traffic: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    ends_at: Moment | None = None
+    auto_conclude: bool = False
+    archive_after_seconds: Annotated[int, Meta(ge=0, le=3650 * DAY_SECONDS)] | None = None
 
 
 class Definition(_Fields, frozen=True, kw_only=True):
@@ -72,6 +85,8 @@ def define(body: Any) -> Definition:
     _check_variants(definition.variants)
     _check_winner(definition)
     _check_min_share(definition)
+    _check_half_life(definition)
+    _check_segments(definition)
     return definition
 
 
@@ -132,3 +147,19 @@ def _check_min_share(definition: Definition) -> None:
     enabled = sum(variant.enabled for variant in definition.variants)
     if definition.min_share * enabled > 1:
         raise invalid("min_share", f"can be at most 1/{enabled} with {enabled} enabled variants.")
+
+
+def _check_half_life(definition: Definition) -> None:
+    if definition.half_life_seconds is not None and (definition.goal == "decide" or definition.auto_conclude):
+        field = "auto_conclude" if definition.auto_conclude else "goal"
+        raise invalid(field, "waits for a lasting winner, and `half_life_seconds` says that there is none.")
+
+
+def _check_segments(definition: Definition) -> None:
+    segments, most = definition.segments, MAX_SEGMENT_PAIRS // len(definition.variants) ** 2
+    if len(set(segments)) < len(segments):
+        raise invalid("segments", "names a segment more than once.")
+    if len(segments) > most:
+        raise invalid(
+            "segments", f"can have at most {most} names with {len(definition.variants):,} variants."
+        )

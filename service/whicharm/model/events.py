@@ -11,19 +11,15 @@ from msgspec import Struct
 # The note of a `Trials` event is one of these bytes for each trial.
 NEW, SEEN = b"ns"
 # The note of a `Rewards` event is, for each reward, one of these bytes and the trial.
-# A returning customer is no sign of a cached decision, so a duplicate by user is told apart.
-COUNTED, DUPLICATE, DUPLICATE_BY_USER, LATE, NOT_ENROLLED = b"cdrlu"
+# A duplicate by user or event id is no sign of a cached decision, so it is told apart as a repeat.
+COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_ENROLLED = b"cdrleu"
 REWARD_NOTE = struct.Struct(">BHBqq")
-
-
-class Allocation(Struct, array_like=True, frozen=True):
-    id: int
-    probabilities: bytes  # a little-endian double for each variant; NaN where not on offer
 
 
 class Trials(Struct, array_like=True, tag=1):
     experiment_id: int
-    allocation: Allocation
+    allocations: dict[int, bytes]  # by id: a little-endian double for each variant; NaN where not on offer
+    allocation_ids: list[int]
     assignments: bytes
     user_ids: list[str | None]
 
@@ -32,6 +28,7 @@ class Rewards(Struct, array_like=True, tag=2):
     experiment_id: int
     rewarded_at_ms: int
     rewards: list[float]
+    event_ids: list[str]
 
 
 class Erasure(Struct, array_like=True, tag=3):

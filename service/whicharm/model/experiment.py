@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from whicharm.model.clock import to_ms
 from whicharm.model.definition import Definition
 
 # Experiments share this many event streams, so an idle one costs the writer nothing.
@@ -62,6 +63,15 @@ class Experiment(Struct, dict=True):
         return {variant.name: position for position, variant in enumerate(self.definition.variants)}
 
     @cached_property
+    def segments(self) -> dict[str, int]:
+        """Place 0 is for the trials from before there were any segments."""
+        return {name: place for place, name in enumerate(self.definition.segments, 1)}
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        return 1 + len(self.segments), len(self.positions)
+
+    @cached_property
     def enabled(self) -> NDArray[np.bool_]:
         return np.array([variant.enabled for variant in self.definition.variants])
 
@@ -85,6 +95,22 @@ class Experiment(Struct, dict=True):
         return self.definition.window_seconds * 1000
 
     @cached_property
+    def half_life_ms(self) -> float | None:
+        return self.definition.half_life_seconds and self.definition.half_life_seconds * 1000
+
+    @cached_property
+    def ending_at_ms(self) -> int | None:
+        """When the clock takes it to its next state."""
+        definition = self.definition
+        if definition.state == "concluded" and definition.archive_after_seconds is not None:
+            return self.state_since_ms + definition.archive_after_seconds * 1000
+        return (
+            to_ms(definition.ends_at)
+            if definition.ends_at and definition.state in ("running", "paused")
+            else None
+        )
+
+    @cached_property
     def mark_ms(self) -> int:
         """How long a decision is known as rewarded: past its window, since nodes' clocks differ."""
         return self.window_ms + min(self.window_ms, 60_000)
@@ -99,7 +125,8 @@ class Experiment(Struct, dict=True):
         return self.rescale(self.definition.missing_reward)
 
     def rescale(self, reward: float) -> float:
-        return (reward - self.definition.reward_range[0]) / self.span
+        low, high = self.definition.reward_range
+        return (min(max(reward, low), high) - low) / self.span
 
     def in_units(self, rescaled: float) -> float:
         return self.definition.reward_range[0] + float(rescaled) * self.span

@@ -49,3 +49,15 @@ class Signer:
         digest = self._user.copy()
         digest.update(user_id.encode())
         return digest.digest()
+
+
+def event_hash(event_id: str) -> bytes:
+    """Empty where rewards do not add up, and so have no id."""
+    return hashlib.blake2s(event_id.encode(), digest_size=12).digest() if event_id else b""
+
+
+def place_in_line(experiment_id: int, user_hash: bytes) -> float:
+    """From 0 to 1, for good, and unrelated to the user's place in any other experiment."""
+    return (
+        int.from_bytes(hashlib.blake2s(experiment_id.to_bytes(8) + user_hash, digest_size=6).digest()) / 2**48
+    )

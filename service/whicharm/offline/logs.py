@@ -49,8 +49,10 @@ def export_chunks(name: str, pages: Iterable[bytes]) -> Iterator[Chunk]:
 class LogBuilder:
     """Keeps 24 bytes a trial."""
 
-    def __init__(self, reward_range: tuple[float, float] | None, missing_reward: float | None) -> None:
-        self._range, self._missing = reward_range, missing_reward
+    def __init__(
+        self, reward_range: tuple[float, float] | None, missing_reward: float | None, clip: bool = False
+    ) -> None:
+        self._range, self._missing, self._clip = reward_range, missing_reward, clip
         self._positions: dict[str, int] = {}
         self._spellings: dict[str, str] = {}
         # None stands for a row that does not say what was on offer.
@@ -113,9 +115,9 @@ class LogBuilder:
     def _reward(self, text: str, separator: str) -> float:
         value = cells.number(text, separator)
         low, high = self._range or (-MAX_REWARD, MAX_REWARD)
-        if not low <= value <= high:
+        if not (low <= value <= high or self._clip):
             raise ValueError(f"is outside the reward range, {low:g} to {high:g}")
-        return value
+        return min(max(value, low), high)
 
     def _position(self, name: str) -> int:
         return self._positions.setdefault(name, len(self._positions))

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.analysis import bounds
-from whicharm.offline.scenario import Scenario
+from whicharm.offline.scenario import Rules, Scenario
 from whicharm.offline.simulator import simulate
 from whicharm.policies import Floats, Goal, Policy
 
@@ -91,7 +91,7 @@ def times_to_verdict(
     count = min(max(_PAIRS // len(rates) ** 2, _FEWEST_RUNS), _MOST_RUNS)
     times = []
     for policy, goal in _DESIGNS:
-        runs = simulate(Scenario(rates[None], decisions), policy, count, rng, goal)
+        runs = simulate(Scenario(rates[None], decisions), Rules(policy, goal), count, rng)
         named_at = np.where(runs.correct, runs.verdict_at, np.inf)
         median, p90 = (
             int(at) if np.isfinite(at) else None for at in np.quantile(named_at, [0.5, 0.9], method="higher")

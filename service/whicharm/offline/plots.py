@@ -29,8 +29,11 @@ def plot_regret(path: Path, study: Study, played: Sequence[tuple[Policy, Runs]])
             axes.plot(decisions, runs.curve.mean(0), color=colour, label=policy.name)
         if (bound := study.bound(policy)) is not None:
             bounded.plot(decisions, bound, "--", color=colour, label=f"{policy.name}: proved bound")
-    guide = np.mean([bounds.lai_robbins(rates, decisions) for rates in study.experiments], axis=0)
-    if guide.any():
+    textbook = study.scenarios[0].is_textbook
+    guide = textbook and np.mean(
+        [bounds.lai_robbins(rates, decisions) for rates in study.experiments], axis=0
+    )
+    if np.any(guide):
         bounded.plot(decisions, guide, ":", color="#555555", label="Lai-Robbins rate (a guide, no bound)")
         bounded.set_yscale("log")
     measured.set(title="Mean regret, and the middle 80% of runs", ylabel="successes lost", ylim=(0, None))

@@ -78,12 +78,12 @@ def _playable(path: Path, name: str, rates: Rates) -> Rates:
     return rates
 
 
-def parse_rates(text: str) -> Rates:
+def parse_rates(text: str, option: str = "--rates") -> Rates:
     """`0.04,0.06` gives variants v1 and v2."""
     try:
         rates = [float(part) for part in text.split(",")]
     except ValueError:
         rates = [math.nan]
     if not 2 <= len(rates) <= MAX_VARIANTS or not all(0 <= rate <= 1 for rate in rates):
-        raise invalid("--rates", f"takes two or more numbers from 0 to 1, such as 0.04,0.06, not {text!r}.")
+        raise invalid(option, f"takes two or more numbers from 0 to 1, such as 0.04,0.06, not {text!r}.")
     return {f"v{position}": rate for position, rate in enumerate(rates, 1)}

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whicharm import policies
-from whicharm.analysis import gain
+from whicharm.analysis import learning
 from whicharm.analysis.blocks import Block
-from whicharm.analysis.ledger import Ledger
-from whicharm.offline.scenario import Scenario
-from whicharm.policies import Evidence, Floats, Goal, Policy
+from whicharm.analysis.regret import regret
+from whicharm.offline.judging import Judge
+from whicharm.offline.outcomes import DECISION_MS, Outcomes
+from whicharm.offline.scenario import Rules, Scenario
+from whicharm.policies import Evidence, Floats
 
 CURVE_POINTS = 50
 # Runs are played in groups of about this many pairs of variants, which bounds the memory.
@@ -45,94 +47,109 @@ def curve_decisions(decisions: int) -> Floats:
 
 def simulate(
     scenario: Scenario,
-    policy: Policy,
+    rules: Rules,
     runs: int,
     rng: np.random.Generator,
-    goal: Goal = "earn",
-    min_share: float = 0.0,
     analyse: bool = True,
     advance: Callable[[float], object] = lambda decisions: None,
 ) -> Runs:
     """`runs` of each experiment. Without `analyse` no verdict or gain is worked out, which is quicker."""
     rates = np.repeat(scenario.rates, runs, axis=0)
-    size = max(1, _PAIRS_AT_ONCE // rates.shape[-1] ** 2)
+    size = max(1, _PAIRS_AT_ONCE // (rates[0].size * rates.shape[-1]))
     groups = (rates[start : start + size] for start in range(0, len(rates), size))
-    return Runs.joined(
-        [Play(scenario, each, policy, rng, goal, min_share, analyse).run(advance) for each in groups]
-    )
+    return Runs.joined([Play(scenario, each, rules, rng, analyse).run(advance) for each in groups])
 
 
 class Play:
-    """One group of runs, in step with each other."""
+    """One group of runs, in step with each other. Arrays are (runs, segments, K)."""
 
     def __init__(
-        self,
-        scenario: Scenario,
-        rates: Floats,
-        policy: Policy,
-        rng: np.random.Generator,
-        goal: Goal = "earn",
-        min_share: float = 0.0,
-        analyse: bool = True,
+        self, scenario: Scenario, rates: Floats, rules: Rules, rng: np.random.Generator, analyse: bool = True
     ) -> None:
-        self._scenario, self._rates, self._policy, self._rng = scenario, rates, policy, rng
-        self._goal, self._min_share, self._analyse = goal, min_share, analyse or goal == "decide"
-        runs, variants = rates.shape
-        self._enabled = np.ones(variants, bool)
-        self.evidence = Evidence(*np.zeros((2, runs, variants)))
-        self.ledger = Ledger(variants, (runs,))
-        self._regret, self._even_split_regret = np.zeros((2, runs))
-        self._verdict_at, self._wrong = np.full(runs, np.inf), np.zeros(runs, bool)
+        self._scenario, self.rules, self._rng = scenario, rules, rng
+        self._rates = rates.reshape(len(rates), -1, rates.shape[-1])
+        self._analyse = analyse or rules.goal == "decide"
+        delays = np.broadcast_to(scenario.delay, rates.shape[-1])
+        window = 2 * delays.mean() if rules.window is None else rules.window
+        self._window = float(window) * scenario.decisions
+        self._in_time = -np.expm1(
+            -np.divide(window, delays, out=np.full(len(delays), np.inf), where=delays > 0)
+        )
+        self.outcomes = Outcomes(scenario, self._rates.shape, self._window, rng)
+        halves = [scenario.chances(self._rates, share * scenario.decisions) for share in (0.25, 0.75)]
+        self.judge = Judge(rules, scenario.means(halves[0] + halves[1]))
+        self.allocation = np.zeros(self._rates.shape)
+        self._regret, self._even_split_regret, self._true_gain = np.zeros((3, len(rates)))
 
     def run(self, advance: Callable[[float], object] = lambda decisions: None) -> Runs:
-        decisions, done, epoch_end = self._scenario.decisions, 0, 0
-        moments, regrets, judged = [0], [self._regret.copy()], self._gain_covered()
+        decisions, judge, done, epoch_end = self._scenario.decisions, self.judge, 0, 0
+        moments, regrets = [0], [self._regret.copy()]
         while done < decisions:
             if done == epoch_end:
                 epoch_end += policies.epoch_length(done)
-                allocation = self._allocate(epoch_end - done)
+                self._allocate(done, epoch_end - done)
             # Cut short so that drift is felt within an epoch.
             end = min(epoch_end, decisions, done + max(1, decisions // 100))
-            end = min(end, self.ledger.checkpoint) if self._analyse else end
-            block = self._serve(allocation, done, end)
+            end = min(end, judge.checkpoint) if self._analyse else end
+            self._serve(done, end)
             advance((end - done) * len(self._rates))
             done = end
             moments.append(done)
             regrets.append(self._regret.copy())
-            if self._analyse:
-                self.ledger.add(block)
-                if done == self.ledger.checkpoint:
-                    self._judge(done)
-                    judged = self._gain_covered()
+            judge.mature(done - self._window if done < decisions else done, self._scenario.enabled(done))
         curve = np.array([np.interp(curve_decisions(decisions), moments, run) for run in np.array(regrets).T])
-        return Runs(self._regret, self._even_split_regret, curve, self._verdict_at, self._wrong, judged)
-
-    def _allocate(self, decisions: int) -> Floats:
-        minimum = policies.minimum_shares(self._min_share, self._goal, self.ledger.beaten(self._enabled))
-        return policies.allocate(self._policy, self.evidence, decisions, minimum)
-
-    def _serve(self, allocation: Floats, start: int, end: int) -> Block:
-        chances = self._scenario.chances(self._rates, (start + end) / 2)
-        trials = self._rng.multinomial(end - start, allocation)
-        successes, squares = self._scenario.worth(
-            self._rng.binomial(trials, chances).astype(float), self._rng
+        return Runs(
+            self._regret, self._even_split_regret, curve, judge.verdict_at, judge.wrong, judge.gain_covered
         )
-        self.evidence = Evidence(self.evidence.successes + successes, self.evidence.trials + trials)
-        means = self._scenario.means(chances)
-        gaps = means.max(-1, keepdims=True) - means
-        self._regret += (gaps * trials).sum(-1)
-        self._even_split_regret += gaps.mean(-1) * (end - start)
-        return Block(allocation, trials.astype(float), successes, squares)
 
-    def _judge(self, done: int) -> None:
-        self.ledger.judge()
-        winners, means = self.ledger.winners(self._enabled), self._scenario.means(self._rates)
-        best = means == means.max(-1, keepdims=True)
-        self._wrong |= (winners & ~(best & (best.sum(-1, keepdims=True) == 1))).any(-1)
-        self._verdict_at[winners.any(-1) & np.isinf(self._verdict_at)] = done
+    def at_most(self) -> Floats:
+        """The bound on regret that each run's report would give at its end."""
+        ledger = self.judge.ledger
+        sums = np.array([ledger.trials, ledger.successes, ledger.squares])[..., None, :]
+        counted, no_curve = learning.counted(sums, 0, match_variance=True), np.empty((0, sums.shape[-1]))
+        each = zip(
+            counted.successes[:, 0],
+            counted.trials[:, 0],
+            ledger.drift_corrections(),
+            ledger.trials,
+            strict=True,
+        )
+        return np.array(
+            [regret(Evidence(won, tried), no_curve, self._rng, *rest).at_most for won, tried, *rest in each]
+        )
 
-    def _gain_covered(self) -> Floats:
-        sums, promised = self.ledger.gain, policies.promised_share(self._policy, self._min_share)
-        error = np.abs(sums.estimate - (self._even_split_regret - self._regret))
-        given = self.ledger.gain_has_floor(promised) & self.ledger.gain_has_rewards()
-        return np.where(given, error <= gain.margin(sums.variance) + 1e-9, np.nan)
+    def evidence(self, now: int) -> Evidence:
+        half_life_ms = self.rules.half_life and self.rules.half_life * self._scenario.decisions * DECISION_MS
+        weighed = self.outcomes.cohorts.weigh(now * DECISION_MS, self._window * DECISION_MS, half_life_ms)
+        return learning.evidence(self.rules.policy, weighed.sums)
+
+    def _allocate(self, now: int, decisions: int) -> None:
+        self.outcomes.deliver(now)
+        rules, offered = self.rules, self._scenario.offered(now, self._rng)
+        beaten = self.judge.ledger.beaten(self._scenario.enabled(now))[:, None, offered]
+        minimum = policies.minimum_shares(rules.min_share, rules.goal, beaten)
+        evidence = learning.restrict(self.evidence(now), slice(None), offered)
+        self.allocation = np.full(self._rates.shape, np.nan)
+        self.allocation[..., offered] = policies.allocate(rules.policy, evidence, decisions, minimum)
+
+    def _serve(self, start: int, end: int) -> None:
+        (runs, segments, _), offered = self._rates.shape, ~np.isnan(self.allocation[0, 0])
+        chances = self._scenario.chances(self._rates, (start + end) / 2)
+        visitors = self._rng.multinomial(end - start, np.full(segments, 1 / segments), runs)
+        trials = np.zeros(self._rates.shape)
+        trials[..., offered] = self._rng.multinomial(visitors, self.allocation[..., offered])
+        successes = self._rng.binomial(trials.astype(int), chances).astype(float)
+        sums, squares = self.outcomes.add((start + end) / 2, trials, successes)
+        means, served = self._scenario.means(chances)[..., offered], trials[..., offered]
+        gaps, counted = means.max(-1, keepdims=True) - means, means * self._in_time[offered]
+        self._regret += (gaps * served).sum((1, 2))
+        self._even_split_regret += (gaps.mean(-1) * visitors).sum(-1)
+        if self._analyse:
+            self._true_gain = self._true_gain + ((counted - counted.mean(-1, keepdims=True)) * served).sum(
+                (1, 2)
+            )
+            blocks = [
+                Block(self.allocation[:, at], trials[:, at], sums[:, at], squares[:, at], at)
+                for at in range(segments)
+            ]
+            self.judge.add(end, blocks, self._true_gain)

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from whicharm.analysis import bounds
 from whicharm.offline.rates import Rates
-from whicharm.offline.scenario import Scenario
+from whicharm.offline.scenario import Rules, Scenario
 from whicharm.offline.simulator import Runs, curve_decisions, simulate
 from whicharm.policies import Floats, Goal, Policy
 
@@ -45,6 +45,7 @@ class Study:
     seed: int
     goal: Goal = "earn"
     min_share: float = 0.0
+    half_life: float | None = None
 
     @property
     def decisions(self) -> int:
@@ -55,17 +56,15 @@ class Study:
         return (rates for scenario in self.scenarios for rates in scenario.rates)
 
     def play(self, policy: Policy, advance: Callable[[float], object] = lambda decisions: None) -> Runs:
-        rng = np.random.default_rng(self.seed)
-        return Runs.joined(
-            [
-                simulate(each, policy, self.runs, rng, self.goal, self.min_share, True, advance)
-                for each in self.scenarios
-            ]
+        rng, rules = (
+            np.random.default_rng(self.seed),
+            Rules(policy, self.goal, self.min_share, self.half_life),
         )
+        return Runs.joined([simulate(each, rules, self.runs, rng, True, advance) for each in self.scenarios])
 
     def bound(self, policy: Policy) -> Floats | None:
         """The mean over the experiments. No bound is proved under a floor or for rates that move."""
-        if self.goal == "decide" or self.min_share or not self.scenarios[0].is_textbook:
+        if self.goal == "decide" or self.min_share or self.half_life or not self.scenarios[0].is_textbook:
             return None
         each = [
             bounds.regret_bound(policy, rates, curve_decisions(self.decisions)) for rates in self.experiments

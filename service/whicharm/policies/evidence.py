@@ -18,6 +18,8 @@ class Evidence:
     successes: Floats
     trials: Floats
     priors: Floats | None = None
+    # (..., 1): the trials behind the evidence, where scaling or borrowing hides how many those are.
+    experiment_trials: Floats | None = None
 
     @property
     def failures(self) -> Floats:

@@ -44,5 +44,7 @@ def tuned_weights(evidence: Evidence) -> Floats:
 def tuned_floor(evidence: Evidence) -> Floats:
     """min(1/K, 2/√(Kt)), written so that t may be 0."""
     count = evidence.trials.shape[-1]
-    floor: Floats = 2 / np.sqrt(count * np.maximum(evidence.trials.sum(-1, keepdims=True), 4 * count))
+    total = evidence.experiment_trials
+    total = evidence.trials.sum(-1, keepdims=True) if total is None else total
+    floor: Floats = 2 / np.sqrt(count * np.maximum(total, 4 * count))
     return floor

@@ -17,6 +17,7 @@ from whicharm.history.reader import History
 from whicharm.live import server_settings
 from whicharm.live.catalogue import Catalogue
 from whicharm.live.choosing import Chooser
+from whicharm.live.drawing import Drawer
 from whicharm.live.rewarding import Rewarder
 from whicharm.live.store import Store, Unavailable, connect
 from whicharm.model.clock import Clock, wall_clock
@@ -58,7 +59,7 @@ class Parts:
         self.shards = Shards(database, store, installation, clock)
         self.pairing = Pairing(database, store, self.shards, installation, clock)
         self.writer = Writer(database, self.shards, self.pairing, clock)
-        self.chooser = Chooser(store, self.catalogue, signer, clock, random)
+        self.chooser = Chooser(self.catalogue, Drawer(store, signer, clock, random), signer)
         self.rewarder = Rewarder(store, self.catalogue, signer, clock, random)
         self.admin = Admin(database, store, self.shards, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)

@@ -7,8 +7,9 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from whicharm.history import experiments, forgetting, ledgers, records, totals
+from whicharm.history import experiments, forgetting, records, revisions, totals
 from whicharm.history.database import Database, lock_shard
+from whicharm.history.experiments import Author
 from whicharm.live import keys, loading
 from whicharm.live.choosing import assigned
 from whicharm.live.store import Store, Unavailable
@@ -46,24 +47,22 @@ class Admin:
                 raise Problem(409, "name_taken", detail, "name")
             if definition.state == "archived":
                 raise invalid("state", "cannot start as archived.")
+            amendments.check_end(definition, self._clock())
             experiment = Experiment(
                 new_id(definition.name), new_token(), new_token(), definition, self._clock()
             )
-            experiments.add(connection, experiment, key_fingerprint)
+            experiments.add(connection, experiment, Author(key_fingerprint))
         return definition, True
 
     def update(self, name: str, patch: Any, key_fingerprint: str) -> Definition:
         with self._changing(name) as connection:
             old, now_ms = experiments.get(connection, name), self._clock()
-            definition = amendments.amend(old.definition, patch)
+            definition = amendments.amend(old.definition, patch, now_ms)
             if not amendments.differences(old.definition, definition):
                 return old.definition
             if objection := amendments.objection(old.definition, definition):
                 self._require_no_trials(connection, old, objection)
-            since_ms = old.state_since_ms if definition.state == old.definition.state else now_ms
-            new = Experiment(old.id, old.generation, new_token(), definition, since_ms)
-            experiments.replace(connection, old, new, now_ms, key_fingerprint)
-            ledgers.restate_gain(connection, new)
+            revisions.revise(connection, old, definition, now_ms, Author(key_fingerprint))
         return definition
 
     def delete(self, name: str) -> None:

@@ -5,12 +5,12 @@ Every step holds the shard's SQL lock and may be repeated after a crash at any p
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, update
 
-from whicharm.history import advice, experiments, maturing, records, tables, totals
+from whicharm.history import advice, endings, experiments, maturing, tables, totals
 from whicharm.history.database import Database, lock_shard, try_shard
 from whicharm.live import loading
 from whicharm.live.shards import Shard
@@ -19,6 +19,7 @@ from whicharm.model.clock import Clock
 from whicharm.model.experiment import SHARDS, Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.installation import Installation
+from whicharm.sync import reloading
 from whicharm.sync.intake import Intake
 
 log = logging.getLogger(__name__)
@@ -82,16 +83,28 @@ class Shards:
                 move = update(tables.shards).where(tables.shards.c.shard == number)
                 connection.execute(move.values(cursor=intake.cursor))
             if drained:
-                for experiment in maturing.mature(connection, number, read_at_ms):
-                    loading.advise(self._store, experiment, advice.of(connection, experiment))
                 # Only now does the history hold all that Redis had counted for them.
                 for name in suspended:
                     log.info("Loading %s into Redis from the history", name)
                     self._load(connection, experiments.get(connection, name))
+            ended = drained and self._review(connection, number, read_at_ms)
+            if renewed := advice.renew_next(connection, number, read_at_ms):
+                loading.advise(self._store, *renewed)
             published = not revised or ((drained or not suspended) and shard.open(stored.revision))
         if intake.cursor:
             shard.advance(intake.cursor, or_close=False)
-        return _Result(drained, published)
+        return _Result(drained and not ended, published and not ended)
+
+    def _review(self, connection: Connection, number: int, complete_at_ms: int) -> bool:
+        """Does what the passing of time calls for, and says whether that changed a definition."""
+        judged = maturing.mature(connection, number, complete_at_ms)
+        for experiment in judged:
+            if experiment.definition.goal == "decide":
+                self._advise(connection, experiment)
+        return endings.review(connection, number, judged, complete_at_ms)
+
+    def _advise(self, connection: Connection, experiment: Experiment) -> None:
+        loading.advise(self._store, experiment, advice.of(connection, experiment, self._clock()))
 
     def _correct(self, connection: Connection, intake: Intake, suspended: list[str]) -> None:
         while intake.overcounted:
@@ -115,7 +128,7 @@ class Shards:
             if name not in held:
                 self._load(connection, experiment)  # new, so the stream has nothing of it
             elif held[name].startswith(f"{experiment.id}:{experiment.generation}:"):
-                loading.advise(self._store, experiment, advice.of(connection, experiment))
+                self._advise(connection, experiment)
                 loading.publish(self._store, experiment)
             else:
                 loading.suspend(self._store, experiment)
@@ -126,27 +139,6 @@ class Shards:
         if experiment.definition.state == "archived":
             loading.publish(self._store, experiment)
         else:
-            counts = totals.read(connection, experiment).counts
-            loading.load(
-                self._store,
-                experiment,
-                counts,
-                advice.of(connection, experiment),
-                self._pages(connection, experiment),
-            )
-
-    def _pages(self, connection: Connection, experiment: Experiment) -> Iterator[loading.Page]:
-        marked_since_ms = self._clock() - experiment.mark_ms
-        for page in records.pages(connection, experiment):
-            yield loading.Page(
-                users={
-                    self._signer.user_hash(record.user_id): record.assignment
-                    for record in page
-                    if record.user_id is not None
-                },
-                marks={
-                    record.nonce.to_bytes(8): record.decided_at_ms + experiment.mark_ms
-                    for record in page
-                    if record.reward is not None and record.decided_at_ms >= marked_since_ms
-                },
-            )
+            counts, now_ms = totals.read(connection, experiment).counts, self._clock()
+            pages = reloading.pages(connection, experiment, self._signer, now_ms)
+            loading.load(self._store, experiment, counts, advice.of(connection, experiment, now_ms), pages)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
-from whicharm.history import maturing, tables
+from whicharm.history import endings, progress, tables
 from whicharm.history.database import Database, cause
 from whicharm.live.store import Unavailable
 from whicharm.model.clock import Clock
@@ -50,7 +50,9 @@ class Writer:
         """Gives each shard one step at most, and says whether nothing is left to do at once."""
         with self._database.reading() as connection:
             stored = connection.execute(select(tables.shards)).all()
-            due = maturing.shards_due(connection, self._clock())
+            due = progress.shards_due(connection, self._clock()) | endings.shards_due(
+                connection, self._clock()
+            )
         drained = True
         for number, cursor, revision in stored:
             # On a Cluster, the other shards' servers may be well.

@@ -1,7 +1,7 @@
 -- Counts the trials of one experiment's batch, and logs them.
 -- KEYS: stamps, events, counts, users
 -- ARGV: name, stamp, trials at which the epoch ends, revision it needs ('' for any), token, event,
---       then a user hash ('' for none) and an assignment for each trial
+--       then a user hash ('' for none) and an assignment ('' to look the user up only) for each visit
 -- Reply: 'changed'; {'stale', counts}; or {'ok', {each user's earlier assignment, or ''}}
 local stamps, events, counts, users = unpack(KEYS)
 if redis.call('HGET', stamps, ARGV[1]) ~= ARGV[2] then return {'changed'} end
@@ -15,13 +15,15 @@ end
 
 local earlier, note, added, total = {}, {}, {}, 0
 for i = 7, #ARGV, 2 do
-  local user, assignment, n = ARGV[i], ARGV[i + 1], #note + 1
-  if user == '' or redis.call('HSETNX', users, user, assignment) == 1 then
+  local user, assignment, n = ARGV[i], ARGV[i + 1], #earlier + 1
+  if assignment == '' then
+    earlier[n] = user ~= '' and redis.call('HGET', users, user) or ''
+  elseif user == '' or redis.call('HSETNX', users, user, assignment) == 1 then
     local cell = string.sub(assignment, 1, 3)
     added[cell], total = (added[cell] or 0) + 1, total + 1
-    earlier[n], note[n] = '', 'n'
+    earlier[n], note[#note + 1] = '', 'n'
   else
-    earlier[n], note[n] = redis.call('HGET', users, user), 's'
+    earlier[n], note[#note + 1] = redis.call('HGET', users, user), 's'
   end
 end
 

@@ -1,31 +1,42 @@
 -- Credits the rewards of one experiment's batch, and logs them.
--- KEYS: stamps, events, counts, users, marks
--- ARGV: name, stamp, now, window and mark lifetime in ms, token, event,
---       then a trial or a user hash, and a rescaled reward, for each reward
+-- KEYS: stamps, events, counts, users, marks, sums
+-- ARGV: name, stamp, now, window and mark lifetime in ms, the range's low and high, token, event, then for each
+--       reward: a trial or a user hash, the amount, when it occurred in ms, a hash of its event id if rewards add up
 -- Reply: 'changed'; or {'ok', a status byte and the trial for each reward}
-local stamps, events, counts, users, marks = unpack(KEYS)
+local stamps, events, counts, users, marks, sums = unpack(KEYS)
 if redis.call('HGET', stamps, ARGV[1]) ~= ARGV[2] then return {'changed'} end
 local now, window, lifetime = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+local low, high = tonumber(ARGV[6]), tonumber(ARGV[7])
 
-local note, sums, logged = {}, {}, false
-local function add(field, amount) sums[field] = (sums[field] or 0) + amount end
+local note, added, logged, adding = {}, {}, false, ARGV[13] ~= ''
+local function count(cell, total, sign)
+  local reward = (math.min(math.max(total, low), high) - low) / (high - low)
+  for letter, amount in pairs({R = 1, S = reward, Q = reward * reward}) do
+    added[letter .. cell] = (added[letter .. cell] or 0) + sign * amount
+  end
+end
 
-for i = 8, #ARGV, 2 do
-  local trial, reward, status = ARGV[i], tonumber(ARGV[i + 1]), 'u'
+for i = 10, #ARGV, 4 do
+  local trial, total, status = ARGV[i], tonumber(ARGV[i + 1]), 'u'
   local by_user = #trial == 16
   if by_user then trial = redis.call('HGET', users, trial) end
   if trial then
-    local decided = 0
+    local cell, nonce, decided = string.sub(trial, 1, 3), string.sub(trial, 12, 19), 0
     for place = 4, 11 do decided = decided * 256 + string.byte(trial, place) end
-    if now > decided + window then
+    if ARGV[i + 2] ~= '' and tonumber(ARGV[i + 2]) < decided then
+      status = 'e'
+    elseif now > decided + window then
       status, logged = 'l', true
-    elseif redis.call('ZADD', marks, 'NX', decided + lifetime, string.sub(trial, 12, 19)) == 0 then
-      status, logged = by_user and 'r' or 'd', logged or not by_user
+    elseif redis.call('ZADD', marks, 'NX', decided + lifetime, nonce .. ARGV[i + 3]) == 0 then
+      status, logged = (by_user or adding) and 'r' or 'd', logged or not (by_user or adding)
     else
-      local cell = string.sub(trial, 1, 3)
-      add('R' .. cell, 1)
-      add('S' .. cell, reward)
-      add('Q' .. cell, reward * reward)
+      if adding then
+        local before = tonumber(redis.call('HGET', sums, nonce) or '')
+        if before then count(cell, before, -1) end
+        total = total + (before or 0)
+        redis.call('HSET', sums, nonce, string.format('%.17g', total))
+      end
+      count(cell, total, 1)
       status, logged = 'c', true
     end
   end
@@ -34,13 +45,17 @@ end
 
 local items = #note
 note = table.concat(note)
-if logged then redis.call('XADD', events, '*', 'token', ARGV[6], 'event', ARGV[7], 'note', note) end
-if next(sums) then
-  for field, amount in pairs(sums) do redis.call('HINCRBYFLOAT', counts, field, amount) end
+if logged then redis.call('XADD', events, '*', 'token', ARGV[8], 'event', ARGV[9], 'note', note) end
+if next(added) then
+  for field, amount in pairs(added) do redis.call('HINCRBYFLOAT', counts, field, amount) end
   redis.call('HINCRBY', counts, 'revision', 1)
-  -- Old marks go a few at a time, so that no call blocks; the key's expiry takes the last ones.
-  local old = math.min(redis.call('ZCOUNT', marks, '-inf', now), 2 * items + 100)
-  if old > 0 then redis.call('ZREMRANGEBYRANK', marks, 0, old - 1) end
+  -- Old marks go a few at a time, so that no call blocks; the keys' expiry takes the last ones.
+  local old = redis.call('ZRANGEBYSCORE', marks, '-inf', now, 'LIMIT', 0, 2 * items + 100)
+  if #old > 0 then redis.call('ZREM', marks, unpack(old)) end
   redis.call('PEXPIRE', marks, lifetime)
+  if adding then
+    for _, mark in ipairs(old) do redis.call('HDEL', sums, string.sub(mark, 1, 8)) end
+    redis.call('PEXPIRE', sums, lifetime)
+  end
 end
 return {'ok', note}

@@ -1,0 +1,97 @@
+"""Late rewards, change, revenue and segments, each against the policy without that feature.
+
+With a rates FILE as its argument, it also measures what weighing by delay costs where there is none.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from whicharm.offline.rates import read_experiments
+from whicharm.offline.scenario import Rules, Scenario
+from whicharm.offline.simulator import Play
+from whicharm.offline.summaries import by_size
+from whicharm.policies import Evidence, Policy
+
+DEFAULT = Policy("tuned_thompson")
+RUNS = 500
+
+
+class Plain(Play):
+    """A pending trial is a failure, the Beta is plain, and each segment is a bandit of its own."""
+
+    def evidence(self, now):
+        trials, successes, _ = self.outcomes.cohorts.sums.sum(0)
+        return Evidence(successes, trials)
+
+
+class Pooled(Play):
+    def evidence(self, now):
+        trials, successes, _ = self.outcomes.cohorts.sums.sum(0)
+        return Evidence(
+            *(np.broadcast_to(each.sum(1, keepdims=True), each.shape) for each in (successes, trials))
+        )
+
+
+def play(kind, scenario, runs=RUNS, analyse=False, **rules):
+    group = kind(
+        scenario,
+        np.repeat(scenario.rates, runs, 0),
+        Rules(DEFAULT, **rules),
+        np.random.default_rng(0),
+        analyse,
+    )
+    return group, group.run()
+
+
+def compare(label, scenario, baseline, **rules):
+    ours, theirs = play(Play, scenario, analyse=True, **rules)[1], play(baseline, scenario)[1].regret.mean()
+    regret, covered = ours.regret.mean(), np.nanmean(ours.gain_covered)
+    print(
+        f"{label}: {regret:.1f} against {theirs:.1f}, {regret / theirs:.2f}x;"
+        f" wrong {ours.wrong.mean():.1%}, gain {covered:.1%}"
+    )
+
+
+def wrong(label, scenario, **rules):
+    runs = play(Play, scenario, 1000, goal="decide", **rules)[1]
+    print(f"{label}: false winners {runs.wrong.mean():.1%}, gain {np.nanmean(runs.gain_covered):.1%}")
+
+
+def without_delay(path):
+    for decisions in (20_000, 200_000):
+        scenarios = by_size(read_experiments(path), Scenario(np.empty(0), decisions))
+        ours, plain = (
+            np.concatenate([play(kind, each, 10)[1].regret for each in scenarios]).mean()
+            for kind in (Play, Plain)
+        )
+        print(f"no delay, {decisions:,}: {ours:.2f} against {plain:.2f}, {ours / plain:.3f}x")
+
+
+def main():
+    rates = [0.015, 0.015, 0.015, 0.022]
+    compare("late rewards", Scenario(np.array([rates]), 100_000, delay=0.3), Plain)
+    group, _ = play(Play, Scenario(np.array([[*rates, 0.005]]), 100_000, delay=0.3, last_joins=0.5), 1000)
+    locked = (group.allocation.argmax(-1) == 4).mean()
+    print(f"bad variant added halfway: locked on it in {locked:.1%} of runs")
+    equal = np.array([[0.05, 0.05]])
+    wrong("one twice as slow", Scenario(equal, 100_000, delay=np.array([0.02, 0.04])), window=0.3)
+    wrong(
+        "three equal, each on offer 70% of the time, rising",
+        Scenario(np.full((1, 3), 0.05), 100_000, "rising", eligible=0.7),
+    )
+    wrong("segments that cancel out", Scenario(np.array([[[0.08, 0.05], *[[0.05, 0.06]] * 3]]), 100_000))
+    compare("swap", Scenario(np.array([[0.06, 0.04]]), 200_000, "swap"), Play, half_life=0.05)
+    compare("revenue", Scenario(np.array([[0.03, 0.03]]), 200_000, orders=np.array([60, 72]) / 500), Plain)
+    compare(
+        "segments alike, against pooling",
+        Scenario(np.array([[[0.04, 0.04, 0.04, 0.05]] * 8]), 100_000),
+        Pooled,
+    )
+    differing = 0.04 + 0.02 * np.eye(4)[np.arange(8) % 4]
+    compare("segments differing, against separate", Scenario(differing[None], 100_000), Plain)
+
+
+if __name__ == "__main__":
+    without_delay(Path(sys.argv[1])) if sys.argv[1:] else main()

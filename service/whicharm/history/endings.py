@@ -1,0 +1,55 @@
+"""Concludes and archives experiments by their own rules. The shard's lock makes each happen once."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+from sqlalchemy import Connection, select, update
+
+from whicharm.history import experiments, report, revisions, tables
+from whicharm.history.experiments import Author
+from whicharm.model.definition import Definition
+from whicharm.model.experiment import Experiment
+
+_COLUMNS = tables.experiments.c
+
+
+def shards_due(connection: Connection, now_ms: int) -> set[int]:
+    return set(connection.scalars(select(_COLUMNS.shard).where(_COLUMNS.review_at_ms <= now_ms).distinct()))
+
+
+def review(connection: Connection, shard: int, judged: Iterable[Experiment], now_ms: int) -> bool:
+    """Says whether any experiment changed."""
+    due = experiments.where(connection, _COLUMNS.review_at_ms <= now_ms, _COLUMNS.shard == shard)
+    candidates = {
+        each.id: each for each in (*due, *(each for each in judged if each.definition.auto_conclude))
+    }
+    changed = False
+    for experiment in candidates.values():
+        if ending := _ending(connection, experiment, now_ms):
+            revisions.revise(connection, experiment, ending[0], now_ms, Author(reason=ending[1]))
+            changed = True
+        else:
+            own = update(tables.experiments).where(_COLUMNS.id == experiment.id)
+            connection.execute(own.values(review_at_ms=experiment.ending_at_ms))
+    return changed
+
+
+def _ending(connection: Connection, experiment: Experiment, now_ms: int) -> tuple[Definition, str] | None:
+    definition = experiment.definition
+    is_time = experiment.ending_at_ms is not None and experiment.ending_at_ms <= now_ms
+    if is_time and definition.state == "concluded":
+        return replace(definition, state="archived"), "`archive_after_seconds` passed since it was concluded."
+    if not is_time and not (definition.auto_conclude and definition.state == "running"):
+        return None
+    verdict = report.report(connection, experiment, now_ms).verdict
+    if verdict.winner is not None:
+        winner, why = verdict.winner, "the verdict named this winner"
+    elif not is_time:
+        return None
+    elif verdict.leader is not None:
+        winner, why = verdict.leader, "this variant led, with no verdict"
+    else:
+        winner, why = definition.variants[experiment.control].name, "no variant led, so the control stays"
+    return replace(
+        definition, state="concluded", winner=winner
+    ), f"`{'ends_at' if is_time else 'auto_conclude'}`: {why}."
