@@ -15,9 +15,11 @@ from whicharm.sync.audit import audit
 def command(settings: Settings, as_json: bool) -> None:
     """Compare Redis with SQL, and check Redis's settings. Exits with 1 on a fault.
 
+    Where the two differ, `whicharm rebuild` makes Redis agree with SQL.
+
     \b
     Example:
-      whicharm check || whicharm rebuild
+      whicharm check
     """
     with both_stores(settings) as parts, progress() as bar:
         bar.add_task("Comparing", total=None)
@@ -28,6 +30,5 @@ def command(settings: Settings, as_json: bool) -> None:
         for label, lines in (("Fault", found.faults), ("Warning", found.warnings)):
             for line in lines:
                 print_line(f"{label}: {line}")
-        outcome = "Redis and SQL agree" if found.ok else "`whicharm rebuild` makes Redis agree with SQL"
-        click.echo(f"Experiments checked: {found.experiments:,}. {outcome}.")
+        click.echo(f"Experiments checked: {found.experiments:,}. Faults: {len(found.faults):,}.")
     raise SystemExit(0 if found.ok else 1)

@@ -1,0 +1,43 @@
+"""The docs' commands, run as they are written."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.servers import WHICHARM, environment, serve
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("guides")) as running:
+        yield running
+
+
+def follow(server, page, first_block=0, blocks=None):
+    found = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[first_block:][:blocks]
+    script = "\n".join(found).replace("http://127.0.0.1:8000", server.url).replace(". .venv/bin/activate", "")
+    env = environment({"WHICHARM_DATA_DIR": str(server.data_dir)})
+    env["PATH"] = f"{Path(WHICHARM).parent}:{env['PATH']}"
+    result = subprocess.run(["sh", "-e", "-c", script], env=env, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return re.findall(r'"status":"(\w+)"', result.stdout)
+
+
+def test_the_readme_gets_to_a_first_reward(server):
+    assert follow(server, "README.md", first_block=1, blocks=1) == ["counted"]
+
+
+def test_the_newsroom_guide(server):
+    assert follow(server, "docs/guides/newsroom.md") == ["counted"]
+    variants = server.get("/admin/experiments/story-1041/report")["variants"]
+    assert [each["name"] for each in variants if each["enabled"]] == ["plain", "teaser-2"]
+
+
+def test_the_checkout_guide(server):
+    assert follow(server, "docs/guides/checkout.md") == ["counted", "duplicate"]
+    phone = server.get("/admin/experiments/checkout-page/report")["segments"][0]
+    assert [each["rate"] for each in phone["variants"] if each["trials"]] == [pytest.approx(64.9)]
