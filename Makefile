@@ -1,8 +1,8 @@
-# ARGS goes to `whicharm serve` or to pytest, as in: make run ARGS="--port 9000"
+# ARGS goes to `whicharm serve` or pytest, or names benchmarks, as in: make run ARGS="--port 9000"
 ARGS ?=
 BIN := .venv/bin
 
-.PHONY: run demo test lint redis
+.PHONY: run demo test lint bench redis
 
 run: .venv/.installed redis
 	@exec $(BIN)/whicharm serve $(ARGS)
@@ -12,6 +12,10 @@ demo: .venv/.installed redis
 
 test: .venv/.installed-dev redis
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
+
+bench: .venv/.installed-dev redis
+	@deploy/setup.sh wrk
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -60,10 +60,11 @@ def wrong(label, scenario, **rules):
 
 
 def without_delay(path):
+    """The window stays open for the whole run, so the curve has to be learned."""
     for decisions in (20_000, 200_000):
         scenarios = by_size(read_experiments(path), Scenario(np.empty(0), decisions))
         ours, plain = (
-            np.concatenate([play(kind, each, 10)[1].regret for each in scenarios]).mean()
+            np.concatenate([play(kind, each, 10, window=1)[1].regret for each in scenarios]).mean()
             for kind in (Play, Plain)
         )
         print(f"no delay, {decisions:,}: {ours:.2f} against {plain:.2f}, {ours / plain:.3f}x")

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Gives the Makefile what pip cannot: `setup.sh venv` makes .venv, and `setup.sh redis` a Redis on PATH.
+# Gives the Makefile what pip cannot: `setup.sh venv` makes .venv, and `redis` or `wrk` puts that on PATH.
 set -eu
 
 has() { command -v "$1" >/dev/null; }
@@ -36,6 +36,16 @@ redis() {
         brew install redis
     else
         fail "Redis is missing. Install your system's valkey or redis package (7.0 or later), and try again."
+    fi
+}
+
+wrk() {
+    if env wrk --version 2>&1 | grep -q Copyright; then
+        return
+    elif has apt-get; then
+        apt_install wrk wrk
+    else
+        fail "wrk is missing. Install it, and try again."
     fi
 }
 

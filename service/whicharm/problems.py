@@ -37,3 +37,7 @@ def unknown_decision() -> Problem:
 
 def unavailable(detail: str) -> Problem:
     return Problem(503, "unavailable", detail)
+
+
+def overloaded() -> Problem:
+    return Problem(503, "overloaded", "The service is overloaded. Try again shortly.")

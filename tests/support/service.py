@@ -9,6 +9,7 @@ from whicharm.history import schema
 from whicharm.history.database import Database
 from whicharm.runtime.wiring import Parts
 from whicharm.sync.audit import audit
+from whicharm.web import app
 from whicharm.web.auth import Keys
 
 KEYS = Keys(
@@ -37,7 +38,8 @@ class Service:
         self.database = Database(database_url)
         self.parts = Parts(self.database, store, schema.migrate(self.database), self.clock, Random(seed))
         self.others = []
-        self.app = self.parts.app(KEYS)
+        self.services = self.parts.services(KEYS)
+        self.app = app.create(self.services)
         self.client = self.app.test_client()
         if drain:
             self.drain()

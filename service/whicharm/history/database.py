@@ -86,11 +86,14 @@ def _sqlite(url: URL) -> Engine:
         driver.isolation_level = None
         # FULL, because a commit is what allows Redis to forget an event.
         driver.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON")
+        # The index of users is written all over, so its pages are worth keeping and copying back rarely.
+        driver.executescript("PRAGMA wal_autocheckpoint=20000; PRAGMA journal_size_limit=100000000")
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
         # A transaction that reads and then writes fails at once unless it took the lock first.
         writing = connection.get_execution_options().get("writing")
+        connection.exec_driver_sql(f"PRAGMA cache_size=-{64_000 if writing else 2000}")
         connection.exec_driver_sql("BEGIN IMMEDIATE" if writing else "BEGIN")
 
     return engine

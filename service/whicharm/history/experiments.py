@@ -1,11 +1,12 @@
 """Stored experiments and the log of their changes."""
 
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from whicharm.history import progress, tables
 from whicharm.history.tables import changes, experiments, shards
@@ -14,6 +15,8 @@ from whicharm.model.clock import to_datetime
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, new_token, stamp
 from whicharm.problems import unknown_experiment
+
+_COLUMNS = [experiments.c[name] for name in Experiment.__struct_fields__]
 
 
 class Author(NamedTuple):
@@ -34,8 +37,8 @@ class Change(Struct):
 def where(
     connection: Connection, *conditions: ColumnElement[bool], limit: int | None = None
 ) -> list[Experiment]:
-    query = select(experiments).where(*conditions).order_by(experiments.c.name).limit(limit)
-    return [_experiment(row) for row in connection.execute(query)]
+    query = select(*_COLUMNS).where(*conditions).order_by(experiments.c.name).limit(limit)
+    return [_experiment(*row) for row in connection.execute(query).all()]
 
 
 def find(connection: Connection, reference: str | int) -> Experiment | None:
@@ -145,6 +148,11 @@ def _row(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def _experiment(row: Row[Any]) -> Experiment:
-    definition = msgspec.json.decode(row.definition, type=Definition)
-    return Experiment(row.id, row.generation, row.version, definition, row.state_since_ms)
+@lru_cache(maxsize=4096)
+def _experiment(
+    experiment_id: int, generation: int, version: int, definition: str, since_ms: int
+) -> Experiment:
+    """Kept, since the writer reads the same ones in every round."""
+    return Experiment(
+        experiment_id, generation, version, msgspec.json.decode(definition, type=Definition), since_ms
+    )

@@ -55,7 +55,7 @@ def read(connection: Connection, experiment: Experiment) -> Progress:
 
 def read_all(connection: Connection, ids: Collection[int]) -> dict[int, Progress]:
     rows = connection.execute(select(progress).where(progress.c.experiment_id.in_(ids)))
-    return {row.experiment_id: Progress(*row) for row in rows}
+    return {row[0]: Progress(*row) for row in rows.all()}
 
 
 def write(connection: Connection, changed: Collection[Progress]) -> None:

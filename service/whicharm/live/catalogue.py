@@ -6,7 +6,8 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from whicharm.live import keys
-from whicharm.live.store import Store, Unavailable
+from whicharm.live.calls import Call, Steps
+from whicharm.live.store import Unavailable
 from whicharm.model.experiment import Experiment, shard_of_id, shard_of_name
 from whicharm.problems import Problem, unavailable, unknown_decision, unknown_experiment
 
@@ -32,19 +33,18 @@ class Record(Protocol):
 
 
 class Catalogue:
-    def __init__(self, store: Store, record: Record) -> None:
-        self._store = store
+    def __init__(self, record: Record) -> None:
         self._record = record
         self._known: dict[Reference, Experiment] = {}
 
-    def with_current(self, reference: Reference, act: Callable[[Experiment], T]) -> T:
+    def with_current(self, reference: Reference, act: Callable[[Experiment], Steps[T]]) -> Steps[T]:
         """Calls `act`, which raises Changed unless Redis accepts the stamp, on the current experiment."""
-        experiment = self._known.get(reference) or self._fetch(reference)
+        experiment = self._known.get(reference) or (yield from self._fetch(reference))
         for _ in range(_ATTEMPTS):
             try:
-                return act(experiment)
+                return (yield from act(experiment))
             except Changed:
-                experiment = self._fetch(reference)
+                experiment = yield from self._fetch(reference)
         raise Unavailable(_LOADING)
 
     def without_redis(self, reference: Reference) -> Experiment:
@@ -53,12 +53,12 @@ class Catalogue:
             return found
         raise _unknown(reference) if fresh else unavailable("Neither Redis nor the database answers.")
 
-    def _fetch(self, reference: Reference) -> Experiment:
+    def _fetch(self, reference: Reference) -> Steps[Experiment]:
         if isinstance(reference, str):
             shard, arguments = keys.of_shard(shard_of_name(reference)), (reference, "")
         else:
             shard, arguments = keys.of_shard(shard_of_id(reference)), ("", str(reference))
-        status, *found = self._store.run("find", (shard.status, shard.stamps, shard.experiments), arguments)
+        status, *found = yield Call("find", (shard.status, shard.stamps, shard.experiments), arguments)
         if status == b"loading" or (status == b"absent" and self._is_recorded(reference)):
             raise Unavailable(_LOADING)
         if status == b"absent":

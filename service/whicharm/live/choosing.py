@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from whicharm.live.batches import by_experiment
+from whicharm.live.calls import Steps
 from whicharm.live.catalogue import Catalogue, Reference
 from whicharm.live.drawing import Draw, Drawer
-from whicharm.live.store import Unavailable
+from whicharm.live.store import Store, Unavailable
 from whicharm.model.decisions import ChooseRequest, Decision, Reason
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import ASSIGNMENT, NOT_A_TRIAL, TRIAL, Signer
@@ -14,33 +15,44 @@ from whicharm.problems import Problem
 
 
 class Chooser:
-    def __init__(self, catalogue: Catalogue, drawer: Drawer, signer: Signer) -> None:
+    def __init__(self, store: Store, catalogue: Catalogue, drawer: Drawer, signer: Signer) -> None:
+        self._store = store
         self._catalogue = catalogue
         self._drawer = drawer
         self._signer = signer
 
     def choose(self, requests: Sequence[ChooseRequest | Problem]) -> list[Decision | Problem]:
         items = [each if isinstance(each, Problem) else (each.experiment, each) for each in requests]
-        return by_experiment(items, self._choose_in)
+        return by_experiment(self._store, items, self._choose_in)
 
-    def _choose_in(self, name: Reference, requests: list[ChooseRequest]) -> list[Decision | Problem]:
+    def fall_back(self, request: ChooseRequest) -> Decision | Problem:
         try:
-            return self._catalogue.with_current(name, lambda experiment: self._decide(experiment, requests))
-        except Unavailable:
-            experiment = self._catalogue.without_redis(name)
-            return [self._undrawn(experiment, _visit(experiment, each), "fallback") for each in requests]
+            return self._fall_back(request.experiment, [request])[0]
+        except Problem as problem:
+            return problem
 
-    def _decide(self, experiment: Experiment, requests: list[ChooseRequest]) -> list[Decision | Problem]:
-        visits, running = (
-            [_visit(experiment, each) for each in requests],
-            experiment.definition.state == "running",
-        )
+    def _fall_back(self, name: Reference, requests: list[ChooseRequest]) -> list[Decision | Problem]:
+        experiment = self._catalogue.without_redis(name)
+        return [self._undrawn(experiment, _visit(experiment, each), "fallback") for each in requests]
+
+    def _choose_in(self, name: Reference, requests: list[ChooseRequest]) -> Steps[list[Decision | Problem]]:
+        try:
+            return (yield from self._catalogue.with_current(name, lambda each: self._decide(each, requests)))
+        except Unavailable:
+            return self._fall_back(name, requests)
+
+    def _decide(
+        self, experiment: Experiment, requests: list[ChooseRequest]
+    ) -> Steps[list[Decision | Problem]]:
+        visits = [_visit(experiment, each) for each in requests]
+        running = experiment.definition.state == "running"
         drawing = {
             place: each
             for place, each in enumerate(visits)
             if running and isinstance(each, Visit) and each.forced is None
         }
-        draws = dict(zip(drawing, self._drawer.draw(experiment, list(drawing.values())), strict=True))
+        drawn = yield from self._drawer.draw(experiment, list(drawing.values()))
+        draws = dict(zip(drawing, drawn, strict=True))
         reason: Reason = "paused" if experiment.definition.winner is None else "winner"
         return [
             self._drawn(experiment, drawing[place], draws[place])

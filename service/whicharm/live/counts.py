@@ -5,7 +5,7 @@ from dataclasses import astuple
 
 import numpy as np
 
-from whicharm.live.store import Argument
+from whicharm.live.calls import Argument
 from whicharm.model.counts import Counts
 from whicharm.model.experiment import Experiment
 

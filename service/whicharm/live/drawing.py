@@ -1,12 +1,13 @@
 """Draws variants for one experiment's visits, and has Redis count them."""
 
 from random import Random
+from typing import Any
 
 from whicharm.live import keys
+from whicharm.live.calls import Argument, Call, Steps
 from whicharm.live.catalogue import Changed
 from whicharm.live.counts import as_fields
 from whicharm.live.epochs import Epoch
-from whicharm.live.store import Argument, Store
 from whicharm.model import events
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment
@@ -18,30 +19,29 @@ Draw = tuple[bytes, bytes]
 
 
 class Drawer:
-    def __init__(self, store: Store, signer: Signer, clock: Clock, random: Random) -> None:
-        self._store = store
+    def __init__(self, signer: Signer, clock: Clock, random: Random) -> None:
         self._signer = signer
         self._clock = clock
         self._random = random
         self._epochs: dict[str, Epoch] = {}
 
-    def draw(self, experiment: Experiment, visits: list[Visit]) -> list[Draw]:
+    def draw(self, experiment: Experiment, visits: list[Visit]) -> Steps[list[Draw]]:
         if not visits:
-            self._run(experiment, "", "")  # the stamp still has to be checked
+            yield from _run(experiment, "", "")  # the stamp still has to be checked
             return []
         now_ms, epoch = self._clock(), self._epochs.get(experiment.name)
         if epoch and epoch.experiment.stamp == experiment.stamp and len(visits) <= epoch.decisions:
             assignments, proposal = self._propose(epoch, visits, now_ms)
-            status, reply = self._run(
+            status, reply = yield from _run(
                 experiment, epoch.ends_at_trials, epoch.revision_needed(now_ms), *proposal
             )
         else:
-            status, reply = self._run(experiment, 0, "")
+            status, reply = yield from _run(experiment, 0, "")
         if status == b"stale":
             epoch = self._epochs[experiment.name] = Epoch(experiment, as_fields(reply), len(visits), now_ms)
             assignments, proposal = self._propose(epoch, visits, now_ms)
             # Unchecked: under a race the check could fail for ever, and this epoch is new.
-            _, reply = self._run(experiment, "", "", *proposal)
+            _, reply = yield from _run(experiment, "", "", *proposal)
         return list(zip(assignments, reply, strict=True))
 
     def _propose(self, epoch: Epoch, visits: list[Visit], now_ms: int) -> tuple[list[bytes], list[Argument]]:
@@ -65,13 +65,11 @@ class Drawer:
         event.assignments = b"".join(assignments)
         return assignments, [random.getrandbits(63), events.encode(event), *pairs]
 
-    def _run(self, experiment: Experiment, *arguments: Argument) -> tuple[bytes, list[bytes]]:
-        shard, own = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
-        reply = self._store.run(
-            "choose",
-            (shard.stamps, shard.events, own.counts, own.users),
-            (experiment.name, experiment.stamp, *arguments),
-        )
-        if reply[0] == b"changed":
-            raise Changed
-        return reply[0], reply[1]
+
+def _run(experiment: Experiment, *arguments: Argument) -> Steps[list[Any]]:
+    shard, own = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
+    script_keys = shard.stamps, shard.events, own.counts, own.users
+    reply: list[Any] = yield Call("choose", script_keys, (experiment.name, experiment.stamp, *arguments))
+    if reply[0] == b"changed":
+        raise Changed
+    return reply

@@ -8,7 +8,8 @@ import msgspec
 
 from whicharm.live import counts as redis_counts
 from whicharm.live import keys
-from whicharm.live.store import Argument, Store, Unavailable
+from whicharm.live.calls import Argument
+from whicharm.live.store import Store, Unavailable
 from whicharm.model.advice import Advice
 from whicharm.model.counts import Counts
 from whicharm.model.experiment import Experiment, new_token

@@ -7,8 +7,9 @@ from msgspec import UNSET
 
 from whicharm.live import keys
 from whicharm.live.batches import by_experiment
+from whicharm.live.calls import Argument, Call, Steps
 from whicharm.live.catalogue import Catalogue, Changed, Reference
-from whicharm.live.store import Argument, Store, Unavailable
+from whicharm.live.store import Store, Unavailable
 from whicharm.model import events
 from whicharm.model.clock import Clock, to_ms
 from whicharm.model.decisions import Outcome, RewardRequest, as_text
@@ -44,7 +45,7 @@ class Rewarder:
 
     def reward(self, requests: Sequence[RewardRequest | Problem]) -> list[Outcome | Problem]:
         items = [each if isinstance(each, Problem) else self._claim(each) for each in requests]
-        return by_experiment(items, self._reward_in)
+        return by_experiment(self._store, items, self._reward_in)
 
     def _claim(self, request: RewardRequest) -> tuple[Reference, _Claim] | Problem:
         try:
@@ -58,15 +59,15 @@ class Rewarder:
             return problem
         return experiment_id, (request, trial)
 
-    def _reward_in(self, reference: Reference, claims: list[_Claim]) -> list[Outcome | Problem]:
+    def _reward_in(self, reference: Reference, claims: list[_Claim]) -> Steps[list[Outcome | Problem]]:
         try:
-            return self._catalogue.with_current(
-                reference, lambda experiment: self._credit(experiment, claims)
+            return (
+                yield from self._catalogue.with_current(reference, lambda each: self._credit(each, claims))
             )
         except Unavailable as error:
             raise unavailable(f"Redis cannot take the reward: {error}. Sending it again is safe.") from error
 
-    def _credit(self, experiment: Experiment, claims: list[_Claim]) -> list[Outcome | Problem]:
+    def _credit(self, experiment: Experiment, claims: list[_Claim]) -> Steps[list[Outcome | Problem]]:
         answers: list[Outcome | Problem | None] = []
         event = events.Rewards(experiment.id, self._clock(), [], [])
         items: list[Argument] = []
@@ -85,10 +86,11 @@ class Rewarder:
                 event.rewards.append(reward)
                 event.event_ids.append(event_id)
                 items += (target, reward, _occurred_by_ms(request), event_hash(event_id))
-        statuses = iter(self._run(experiment, event, items)[:: events.REWARD_NOTE.size])
+        note = yield from self._run(experiment, event, items)
+        statuses = iter(note[:: events.REWARD_NOTE.size])
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
 
-    def _run(self, experiment: Experiment, event: events.Rewards, items: list[Argument]) -> bytes:
+    def _run(self, experiment: Experiment, event: events.Rewards, items: list[Argument]) -> Steps[bytes]:
         shard = keys.of_shard(experiment.shard)
         rules = (
             event.rewarded_at_ms,
@@ -96,7 +98,7 @@ class Rewarder:
             experiment.mark_ms,
             *experiment.definition.reward_range,
         )
-        reply: list[bytes] = self._store.run(
+        reply: list[bytes] = yield Call(
             "reward",
             (shard.stamps, shard.events, *keys.of_experiment(experiment.id)),
             (

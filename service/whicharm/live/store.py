@@ -1,24 +1,21 @@
 """Runs commands and scripts on Redis, and turns every way in which that fails into one exception."""
 
-import hashlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
-from importlib.resources import files
+from functools import partial
 from typing import Any
 
-from redis import RedisCluster
+from redis import Redis, RedisCluster
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError, ResponseError
 
 from whicharm.live import topologies
+from whicharm.live.calls import Argument, Call
 
 log = logging.getLogger(__name__)
-
-Argument = bytes | str | int | float
 
 _FAILURES = (RedisError, RedisClusterException, OSError)
 # A failure that took this long is not worth meeting again on a request's time.
@@ -29,12 +26,6 @@ _WARY_TIMEOUT_SECONDS = topologies.TIMEOUT_SECONDS + 0.2
 
 class Unavailable(Exception):
     """Redis cannot take this now. A script that timed out may still have run."""
-
-
-@cache
-def _script(name: str) -> tuple[str, bytes]:
-    source = (files("whicharm.live") / "scripts" / f"{name}.lua").read_bytes()
-    return hashlib.sha1(source, usedforsecurity=False).hexdigest(), source
 
 
 def connect(url: str) -> "Store":
@@ -50,29 +41,37 @@ class Store:
         self._wary_until = 0.0
 
     def command(self, *words: Argument) -> Any:
-        if self._silent and (why := self._silent.get(self._server(words))):
-            raise Unavailable(why)
-        started = time.monotonic()
-        try:
-            return self._execute(words)
-        except _FAILURES as error:
-            if not isinstance(error, NoScriptError):
-                self._wary_until = time.monotonic() + _WARY_SECONDS
-            # Some errors go on to quote the command, which can hold a user id.
-            why = str(error).partition("\n")[0][:200].rstrip(".")
-            if time.monotonic() - started > _SLOW_SECONDS and not isinstance(error, ResponseError):
-                self._avoid(words, why)
-            raise Unavailable(why) from error
+        return self._guarded(words, lambda: self._execute(words))
 
     def run(self, script: str, keys: Sequence[bytes], arguments: Sequence[Argument] = ()) -> Any:
-        digest, source = _script(script)
+        call = Call(script, keys, arguments)
         try:
-            return self.command("EVALSHA", digest, len(keys), *keys, *arguments)
+            return self.command(*call.by_digest())
         except Unavailable as error:
             if not isinstance(error.__cause__, NoScriptError):
                 raise
-        # Unlike SCRIPT LOAD, this goes to the one server that needs it.
-        return self.command("EVAL", source, len(keys), *keys, *arguments)
+        return self.command(*call.in_full())
+
+    def run_all(self, calls: Sequence[Call]) -> list[Any]:
+        """Each reply, or the Unavailable in its place. One server takes all with one trip and one fsync."""
+        # A Cluster's pipeline may send a command again after a failure.
+        if len(calls) < 2 or not isinstance(self._client, Redis):
+            return [self._attempt(call) for call in calls]
+        pipeline, commands = self._client.pipeline(transaction=False), [call.by_digest() for call in calls]
+        for words in commands:
+            pipeline.execute_command(*words)  # type: ignore[no-untyped-call]
+        try:
+            replies = self._guarded(commands[0], lambda: pipeline.execute(raise_on_error=False))
+        except Unavailable as error:
+            return [error] * len(calls)
+        return [
+            self._attempt(call)
+            if isinstance(reply, NoScriptError)
+            else Unavailable(_why(reply))
+            if isinstance(reply, Exception)
+            else reply
+            for call, reply in zip(calls, replies, strict=True)
+        ]
 
     def on_each_primary(self, ask: Callable[[Any], Any]) -> list[Any]:
         try:
@@ -87,6 +86,25 @@ class Store:
         self._closed.set()
         if self._client is not None:
             self._client.close()
+
+    def _attempt(self, call: Call) -> Any:
+        try:
+            return self.run(*call)
+        except Unavailable as error:
+            return error
+
+    def _guarded(self, words: Sequence[Argument], send: Callable[[], Any]) -> Any:
+        if self._silent and (why := self._silent.get(self._server(words))):
+            raise Unavailable(why)
+        started = time.monotonic()
+        try:
+            return send()
+        except _FAILURES as error:
+            if not isinstance(error, NoScriptError):
+                self._wary_until = time.monotonic() + _WARY_SECONDS
+            if time.monotonic() - started > _SLOW_SECONDS and not isinstance(error, ResponseError):
+                self._avoid(words, _why(error))
+            raise Unavailable(_why(error)) from error
 
     def _connected(self) -> Any:
         """Made on first use, so that a worker can start while a Cluster is down."""
@@ -131,3 +149,8 @@ class Store:
 
 def _key(words: Sequence[Argument]) -> Argument:
     return words[3 if words[0] in ("EVAL", "EVALSHA") else 1]
+
+
+def _why(error: Exception) -> str:
+    """Some errors go on to quote the command, which can hold a user id."""
+    return str(error).partition("\n")[0][:200].rstrip(".")

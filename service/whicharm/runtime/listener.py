@@ -9,14 +9,14 @@ from http.client import HTTPConnection, HTTPException
 
 from whicharm.problems import Problem
 
-_BACKLOG = 2048
+BACKLOG = 2048
 
 
 def bind(host: str, port: int, patience_seconds: float = 0) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host.strip("[]"), port, family, socket.SOCK_STREAM)[0][4]
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
+        return socket.create_server(address, family=family, backlog=BACKLOG)
     except (socket.gaierror, UnicodeError):
         detail = f"--host {host!r} is not a known name or address."
     except OSError as error:

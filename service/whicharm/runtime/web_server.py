@@ -1,35 +1,54 @@
 """gunicorn, on a socket that the supervisor has bound."""
 
+import asyncio
+import gc
+import os
+import sys
 from collections.abc import Callable
 
-from flask import Flask
 from gunicorn.app.base import BaseApplication
-from gunicorn.workers.gthread import ThreadWorker
+from gunicorn.asgi.protocol import ASGIProtocol
+from gunicorn.workers.gasgi import ASGIWorker
 
 from whicharm.runtime import logs
+from whicharm.runtime.listener import BACKLOG
+from whicharm.web.asgi import Application
+from whicharm.web.shortcut import Shortcuts
+
+_TICK_SECONDS = 0.2
 
 
-class _Worker(ThreadWorker):  # type: ignore[misc]
-    """Gives up the port as it starts to stop. gunicorn holds it, unanswered, until the last request ends."""
+class _Worker(ASGIWorker):  # type: ignore[misc]
+    """Puts the shortcut first, and as it stops, waits for requests but not for idle connections."""
 
-    def set_accept_enabled(self, enabled: bool) -> None:
-        super().set_accept_enabled(enabled)
-        if not self.alive and not enabled:
-            while self.sockets:
-                self.sockets.pop().close()
+    def handle_exit_signal(self) -> None:
+        super().handle_exit_signal()
+        for server in self.servers:
+            server.close()
+
+    async def _serve(self) -> None:
+        shortcuts = Shortcuts(self.asgi.lane, lambda: ASGIProtocol(self), self.cfg.keepalive)
+        for listener in self.sockets:
+            self.servers.append(await self.loop.create_server(shortcuts, sock=listener.sock, backlog=BACKLOG))
+        while self.alive and self.ppid == os.getppid():
+            self.notify()
+            await asyncio.sleep(_TICK_SECONDS)
+        self.handle_exit_signal()
+        deadline = self.loop.time() + self.cfg.graceful_timeout
+        while (shortcuts.wind_down() or self.asgi.in_flight) and self.loop.time() < deadline:
+            await asyncio.sleep(0.005)
+        await asyncio.sleep(0.05)  # for the last replies to leave their buffers
 
 
 class WebServer(BaseApplication):  # type: ignore[misc]
     def __init__(
-        self, create_app: Callable[[], Flask], listener: int, workers: int, grace_seconds: int
+        self, create_app: Callable[[], Application], listener: int, workers: int, grace_seconds: int
     ) -> None:
         self._create_app = create_app
         self._options = {
             "bind": f"fd://{listener}",
             "workers": workers,
             "worker_class": _Worker,
-            # Enough that a few slow exports leave room for decisions.
-            "threads": 8,
             "graceful_timeout": grace_seconds,
             # Longer than the usual 60 s of a proxy or a pool, so that they close first and lose no request.
             "keepalive": 75,
@@ -47,6 +66,11 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         for name, value in self._options.items():
             self.cfg.set(name, value)
 
-    def load(self) -> Flask:
+    def load(self) -> Application:
         """Runs in each worker after the fork, so that none shares a connection or a random stream."""
-        return self._create_app()
+        application = self._create_app()
+        # The loop gives the interpreter up at each read and write, and waits this long for a busy thread.
+        sys.setswitchinterval(0.0005)
+        # A full collection would otherwise walk all that was imported, in the middle of a request.
+        gc.freeze()
+        return application

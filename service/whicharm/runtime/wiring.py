@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from random import Random
 
-from flask import Flask
 from sqlalchemy import make_url
 
 from whicharm.history import schema
@@ -31,7 +30,9 @@ from whicharm.sync.pairing import Pairing
 from whicharm.sync.shards import Shards
 from whicharm.sync.writer import Writer
 from whicharm.web import app
+from whicharm.web.asgi import Application
 from whicharm.web.auth import Keys
+from whicharm.web.lane import Lane
 from whicharm.web.metrics import Metrics, Stores
 from whicharm.web.services import Services
 
@@ -55,30 +56,28 @@ class Parts:
         self.installation = installation
         self.clock = clock
         self.mirror = Mirror(database)
-        self.catalogue = Catalogue(store, self.mirror)
+        self.catalogue = Catalogue(self.mirror)
         self.shards = Shards(database, store, installation, clock)
         self.pairing = Pairing(database, store, self.shards, installation, clock)
         self.writer = Writer(database, self.shards, self.pairing, clock)
-        self.chooser = Chooser(self.catalogue, Drawer(store, signer, clock, random), signer)
+        self.chooser = Chooser(store, self.catalogue, Drawer(signer, clock, random), signer)
         self.rewarder = Rewarder(store, self.catalogue, signer, clock, random)
         self.admin = Admin(database, store, self.shards, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)
         self.history = History(database, signer, clock)
 
-    def app(self, keys: Keys) -> Flask:
+    def services(self, keys: Keys) -> Services:
         metrics = Metrics(Stores(self.shards, self.mirror, self.history, self.clock))
-        return app.create(
-            Services(
-                keys,
-                self.chooser,
-                self.rewarder,
-                self.admin,
-                self.history,
-                self.eraser,
-                self.shards,
-                self.mirror,
-                metrics,
-            )
+        return Services(
+            keys,
+            self.chooser,
+            self.rewarder,
+            self.admin,
+            self.history,
+            self.eraser,
+            self.shards,
+            self.mirror,
+            metrics,
         )
 
 
@@ -106,10 +105,11 @@ def prepare(settings: Settings, redis_url: str) -> Installation:
         return parts.installation
 
 
-def create_app(settings: Settings, redis_url: str, installation: Installation, keys: Keys) -> Flask:
+def create_app(settings: Settings, redis_url: str, installation: Installation, keys: Keys) -> Application:
     parts = Parts(Database(settings.database_url), connect(redis_url), installation)
     threading.Thread(target=parts.mirror.follow, daemon=True).start()
-    return parts.app(keys)
+    services = parts.services(keys)
+    return Application(Lane(services), app.create(services))
 
 
 def run_writer(settings: Settings, redis_url: str, installation: Installation, stop: threading.Event) -> None:

@@ -12,7 +12,8 @@ from sqlalchemy import Connection, Row, update
 
 from whicharm.history import advice, endings, experiments, maturing, tables, totals
 from whicharm.history.database import Database, lock_shard, try_shard
-from whicharm.live import loading
+from whicharm.live import keys, loading
+from whicharm.live.calls import Call
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
@@ -40,6 +41,10 @@ class Shards:
 
     def can_count(self) -> bool:
         return all(shard.can_count() for shard in self.live)
+
+    def backlog_bytes(self) -> int:
+        calls = [Call("backlog", (keys.of_shard(number).events,)) for number in range(SHARDS)]
+        return sum(each for each in self._store.run_all(calls) if isinstance(each, int))
 
     def step(self, number: int) -> bool:
         """Does one transaction's worth, unless another node is at it, and says whether no more is left."""

@@ -19,6 +19,8 @@ from whicharm.sync.shards import Shards
 log = logging.getLogger(__name__)
 
 _REST_SECONDS = 0.2
+# Reports promise every event that is 2 seconds old.
+_LONGEST_CYCLE_SECONDS = 1.2
 _LAST_DRAIN_SECONDS = 30
 _COMPLAINT_MS = 10_000
 
@@ -33,12 +35,14 @@ class Writer:
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            drained = True
+            drained, started = True, time.monotonic()
             with self._patiently():
                 drained = self.round()
                 self._pairing.beat()
             if drained:
-                stop.wait(_REST_SECONDS)
+                # Fewer, larger transactions cost far less, so long rounds earn longer rests.
+                worked = time.monotonic() - started
+                stop.wait(max(_REST_SECONDS, min(6 * worked, _LONGEST_CYCLE_SECONDS - worked)))
         # What a store that is down keeps from the history now waits in Redis for the next start.
         deadline = time.monotonic() + _LAST_DRAIN_SECONDS
         with self._patiently():

@@ -4,11 +4,8 @@ from flask import Flask, Response
 from werkzeug.routing import BaseConverter
 
 from whicharm.web import admin_routes, decision_routes, status_routes
-from whicharm.web.replies import handle_errors
+from whicharm.web.replies import STANDING_HEADERS, handle_errors
 from whicharm.web.services import Services
-
-# A decision shared through a cache by many visitors would ruin the counts.
-STANDING_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 class _Text(BaseConverter):

@@ -32,10 +32,17 @@ class Keys:
             _digest(key): Caller(role, _digest(key)[:12]) for role, keys in by_role.items() for key in keys
         }
 
-    def authorise(self, authorization: str, needed: Role) -> Caller:
+    def role(self, authorization: str) -> Role | None:
+        caller = self._caller(authorization)
+        return caller and caller.role
+
+    def _caller(self, authorization: str) -> Caller | None:
         scheme, _, key = authorization.partition(" ")
         # Looked up by digest, so that the time taken says nothing of a key.
-        caller = self._callers.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
+        return self._callers.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
+
+    def authorise(self, authorization: str, needed: Role) -> Caller:
+        caller = self._caller(authorization)
         if caller is None:
             raise Problem(401, "unauthorized", "Send a valid key, as `Authorization: Bearer KEY`.")
         if caller.role not in (needed, "admin"):

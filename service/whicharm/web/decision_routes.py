@@ -10,7 +10,7 @@ from whicharm.model import validation
 from whicharm.model.decisions import MAX_BATCH, ChooseRequest, RewardRequest
 from whicharm.problems import Problem
 from whicharm.web import inputs
-from whicharm.web.replies import describe, reply
+from whicharm.web.replies import reply, results
 from whicharm.web.services import Services
 
 Request = TypeVar("Request")
@@ -56,9 +56,7 @@ def _one(kind: type[Request], core: Core[Request]) -> Response:
 
 def _many(kind: type[Request], core: Core[Request]) -> Response:
     answers = core([_item(each, kind) for each in validation.convert(inputs.body(), _Batch).requests])
-    return reply(
-        {"results": [{"error": describe(each)} if isinstance(each, Problem) else each for each in answers]}
-    )
+    return reply(results(answers))
 
 
 def _item(value: Any, kind: type[Request]) -> Request | Problem:

@@ -4,6 +4,7 @@ import os
 from collections import Counter as Tally
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -39,13 +40,15 @@ class Metrics:
         self._decisions = Counter("whicharm_decisions", "Decisions given", ["reason"], registry=own)
         self._fallbacks = Counter("whicharm_fallbacks", "Decisions that Redis could not take", registry=own)
         self._rewards = Counter("whicharm_rewards", "Rewards answered", ["status"], registry=own)
+        # Finding a series by its labels costs more than counting in it.
+        self._series = cache(
+            lambda route, status: (self._requests.labels(route, status), self._seconds.labels(route))
+        )
 
-    def count_requests(self, route: str, status: int, seconds: Iterable[float]) -> None:
-        histogram, requests = self._seconds.labels(route), 0
-        for each in seconds:
-            histogram.observe(each)
-            requests += 1
-        self._requests.labels(route, status).inc(requests)
+    def count_request(self, route: str, status: int, seconds: float) -> None:
+        requests, latency = self._series(route, status)
+        requests.inc()
+        latency.observe(seconds)
 
     def count_decisions(self, answers: Iterable[Decision | Problem]) -> None:
         for reason, count in Tally(each.reason for each in answers if isinstance(each, Decision)).items():

@@ -1,6 +1,7 @@
 """JSON replies, and every failure as an RFC 9457 problem."""
 
 import logging
+from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
@@ -15,6 +16,9 @@ from whicharm.live.store import Unavailable
 from whicharm.problems import Problem, unavailable
 
 log = logging.getLogger(__name__)
+
+# A decision shared through a cache by many visitors would ruin the counts.
+STANDING_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 class ProblemBody(Struct, omit_defaults=True):
@@ -35,14 +39,17 @@ def reply(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, mimetype="application/json")
 
 
+def results(answers: Iterable[object]) -> dict[str, list[object]]:
+    return {"results": [{"error": describe(each)} if isinstance(each, Problem) else each for each in answers]}
+
+
+def headers_of(problem: Problem) -> dict[str, str]:
+    extra = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(problem.status, {})
+    return {"Content-Type": "application/problem+json"} | extra
+
+
 def refuse(problem: Problem) -> Response:
-    response = reply(describe(problem), problem.status)
-    response.mimetype = "application/problem+json"
-    if problem.status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    if problem.status == 503:
-        response.headers["Retry-After"] = "1"
-    return response
+    return Response(msgspec.json.encode(describe(problem)), problem.status, headers_of(problem))
 
 
 def as_problem(error: Exception) -> Problem:

@@ -7,7 +7,7 @@ from whicharm.history.reader import History
 from whicharm.live.choosing import Chooser
 from whicharm.live.rewarding import Rewarder
 from whicharm.model.decisions import ChooseRequest, Decision, Outcome, RewardRequest
-from whicharm.problems import Problem, unavailable
+from whicharm.problems import Problem, overloaded, unavailable
 from whicharm.sync.admin import Admin
 from whicharm.sync.erasure import Eraser
 from whicharm.sync.shards import Shards
@@ -36,6 +36,16 @@ class Services:
 
     def reward(self, requests: Sequence[RewardRequest | Problem]) -> list[Outcome | Problem]:
         answers = self.rewarder.reward(requests)
+        self.metrics.count_rewards(answers)
+        return answers
+
+    def fall_back(self, requests: Sequence[ChooseRequest]) -> list[Decision | Problem]:
+        answers = [self.chooser.fall_back(each) for each in requests]
+        self.metrics.count_decisions(answers)
+        return answers
+
+    def turn_away(self, requests: Sequence[RewardRequest]) -> list[Outcome | Problem]:
+        answers: list[Outcome | Problem] = [overloaded()] * len(requests)
         self.metrics.count_rewards(answers)
         return answers
 

@@ -35,7 +35,7 @@ def blueprint(services: Services) -> Blueprint:
     @routes.after_app_request
     def count(response: Response) -> Response:
         route = request.url_rule.rule if request.url_rule else "unknown"
-        services.metrics.count_requests(route, response.status_code, [time.perf_counter() - g.started])
+        services.metrics.count_request(route, response.status_code, time.perf_counter() - g.started)
         return response
 
     return routes

@@ -1,0 +1,167 @@
+"""`make bench`, or `make bench ARGS="decisions wide"` for some of the cases."""
+
+import os
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.speed import rig
+from benchmarks.speed.long_history import long_history
+from benchmarks.speed.rig import Measured, alternate, baseline, ratio
+from tests.support.engines import Postgres
+from tests.support.servers import descendants, serve
+
+KEYS = {f"WHICHARM_{role}_KEYS": f"{role}-key-for-benchmarks" for role in ("ADMIN", "CLIENT")}
+
+
+@contextmanager
+def service(folder, **env):
+    with serve(folder, env=KEYS | env) as server:
+        measured = Measured(server)
+        measured.create("four", trials=10_000)
+        yield measured
+
+
+def decisions(folder):
+    with service(folder) as ours, baseline("empty", folder) as empty, baseline("obvious", folder) as obvious:
+        choose = partial(ours.choose, "four")
+        most = 2.5 * choose().requests
+        busy = alternate(
+            {
+                "empty view": empty,
+                "obvious": obvious,
+                "/choose": choose,
+                "/reward": partial(ours.reward, "four", most),
+            }
+        )
+        alone = alternate(
+            {
+                "obvious, alone": partial(obvious, connections=1),
+                "/choose, alone": partial(choose, connections=1),
+            }
+        )
+    ratio("/choose to the empty view", busy["/choose"].rate / busy["empty view"].rate, at_least=1.5)
+    ratio("/choose to the obvious service", busy["/choose"].rate / busy["obvious"].rate, at_least=8)
+    ratio("p99 to the empty view's", busy["/choose"].p99_ms / busy["empty view"].p99_ms, at_most=1)
+    ratio("/reward to /choose", busy["/reward"].rate / busy["/choose"].rate, at_least=0.8)
+    ratio(
+        "one connection's median to the obvious",
+        alone["/choose, alone"].median_ms / alone["obvious, alone"].median_ms,
+        at_most=1,
+    )
+
+
+def batches(folder):
+    with Postgres() as postgres, baseline("obvious", folder) as obvious:
+        for name, env in (("SQLite", {}), ("PostgreSQL", {"WHICHARM_DATABASE_URL": postgres.url()})):
+            with service(folder / name, **env) as ours:
+                before, held, after = obvious(), ours.choose("four", batch=500, seconds=30), obvious()
+            print(f"  obvious: {before}; {after}\n  batches of 500 on {name}: {held}")
+            ratio(
+                f"batches on {name} to the obvious service",
+                2 * held.rate / (before.rate + after.rate),
+                at_least=25,
+            )
+            ratio("seconds until the history was complete", ours.catch_up_seconds, at_most=5)
+
+
+def many(folder):
+    with service(folder) as ours:
+        idle_alone = writer_load(ours.server)
+        ours.create("many", experiments=1000, trials=int(os.environ.get("MANY_TRIALS", 10_000)))
+        time.sleep(35)  # until each has had its last advice
+        idle = writer_load(ours.server)
+        print(f"  idle writer: {idle_alone:.1%} of a core with one experiment, {idle:.1%} with 1,001")
+        found = alternate(
+            {
+                "one": partial(ours.choose, "four"),
+                "1,000 in turn": partial(ours.choose, "many", 1000, seconds=12),
+            }
+        )
+    ratio("1,000 experiments to one", found["1,000 in turn"].rate / found["one"].rate, at_least=1 / 3)
+
+
+def wide(folder):
+    with service(folder) as ours:
+        ours.create("wide", variants=1000, trials=10_000)
+        found = alternate(
+            {"4 variants": partial(ours.choose, "four"), "1,000 variants": partial(ours.choose, "wide")}
+        )
+    ratio("1,000 variants to four", found["1,000 variants"].rate / found["4 variants"].rate, at_least=1 / 3)
+
+
+def readers(folder):
+    with service(folder) as ours:
+        ours.create("long", trials=1_000_000)
+
+        def read(part, stop):
+            server = ours.server
+            headers = {"Authorization": f"Bearer {server.keys.admin[0]}"}
+            while not stop.is_set():
+                reply = server.http.request(
+                    "GET",
+                    f"{server.url}/admin/experiments/long0/{part}",
+                    headers=headers,
+                    preload_content=False,
+                )
+                assert reply.status == 200
+                while reply.read(1 << 16) and not stop.is_set():
+                    pass
+                reply.close()
+
+        def while_reading():
+            stop = threading.Event()
+            threads = [
+                threading.Thread(target=read, args=(part, stop)) for part in ("report", "regret", "history")
+            ]
+            for thread in threads:
+                thread.start()
+            result = ours.choose("four")
+            assert all(thread.is_alive() for thread in threads)
+            stop.set()
+            for thread in threads:
+                thread.join()
+            return result
+
+        found = alternate({"undisturbed": partial(ours.choose, "four"), "with readers": while_reading})
+    ratio("with readers to undisturbed", found["with readers"].rate / found["undisturbed"].rate, at_least=0.5)
+
+
+def memory(folder):
+    with service(folder) as ours:
+        made, sizes = 0, []
+        while made < 10_000_000:
+            made += ours.choose("four", batch=500, seconds=25).requests * 500 + ours.choose("four").requests
+            sizes.append([resident_mib(pid) for pid in processes(ours.server, "web server")[1:]])
+            print(f"  {made:,} decisions: workers at {sizes[-1]} MiB", flush=True)
+    ratio("largest worker, last to first", max(sizes[-1]) / max(sizes[0]), at_most=1.1)
+
+
+def processes(server, name):
+    return sorted(pid for pid, words in descendants(server.process.pid).items() if name in words)
+
+
+def resident_mib(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def writer_load(server, seconds=5):
+    stat = Path(f"/proc/{processes(server, 'history writer')[0]}/stat")
+    before = sum(map(int, stat.read_text().split()[13:15]))
+    time.sleep(seconds)
+    return (sum(map(int, stat.read_text().split()[13:15])) - before) / os.sysconf("SC_CLK_TCK") / seconds
+
+
+CASES = {each.__name__: each for each in (decisions, batches, wide, readers, many, long_history, memory)}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - CASES.keys():
+        sys.exit(f"No such case: {', '.join(unknown)}. There are: {', '.join(CASES)}.")
+    for case in sys.argv[1:] or CASES:
+        print(f"== {case}: {rig.ROUNDS} rounds of {rig.SECONDS} s", flush=True)
+        with TemporaryDirectory() as scratch:
+            CASES[case](Path(scratch))

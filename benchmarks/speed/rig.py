@@ -1,0 +1,152 @@
+"""Servers to measure, and wrk to measure them with. Everything runs on loopback."""
+
+import json
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import urllib3
+
+from tests.support.engines import RedisNode, free_port
+from tests.support.servers import wait_for
+
+HERE = Path(__file__).parent
+CONNECTIONS = 32
+ROUNDS, SECONDS = int(os.environ.get("ROUNDS", 5)), int(os.environ.get("SECONDS_A_ROUND", 5))
+_seeds = count(1)
+
+
+class Round(NamedTuple):
+    requests: int
+    rate: float
+    median_ms: float
+    p99_ms: float
+
+    def __str__(self):
+        return f"{self.rate:,.0f} a second, median {self.median_ms:.2f} ms, p99 {self.p99_ms:.1f} ms"
+
+
+def wrk(url, path, key, *words, connections=CONNECTIONS, seconds=SECONDS):
+    options = f"-t1 -c{connections} -d{seconds}s --timeout 10s -s {HERE / 'requests.lua'}".split()
+    output = subprocess.check_output(
+        ["wrk", *options, url, "--", path, key, *map(str, (next(_seeds), *words))], text=True
+    )
+    result = json.loads(output.splitlines()[-1])
+    assert not result["errors"], output
+    return Round(
+        result["requests"], result["requests"] / result["seconds"], result["median_ms"], result["p99_ms"]
+    )
+
+
+def alternate(cases, rounds=ROUNDS):
+    """The medians of each case, over rounds taken in turn, so that a slow spell hits all alike."""
+    taken = [[run() for run in cases.values()] for _ in range(rounds)]
+    medians = {
+        name: Round(*map(median, zip(*own, strict=True)))
+        for name, own in zip(cases, zip(*taken, strict=True), strict=True)
+    }
+    for name, result in medians.items():
+        print(f"  {name}: {result}", flush=True)
+    return medians
+
+
+def ratio(label, value, at_least=None, at_most=None):
+    met = value >= at_least if at_most is None else value <= at_most
+    target = f"at least {at_least:.3g}" if at_most is None else f"at most {at_most:.3g}"
+    print(f"{label}: {value:.2f} ({target}: {'met' if met else 'MISSED'})", flush=True)
+
+
+@contextmanager
+def baseline(name, folder):
+    """Gives a function that runs one round. Its stores are as durable as the service's."""
+    port, database = free_port(), folder / f"{name}.db"
+    with closing(sqlite3.connect(database)) as connection:
+        connection.executescript(
+            "PRAGMA journal_mode=WAL; CREATE TABLE IF NOT EXISTS trials (id, user_id, variant, at)"
+        )
+    options = f"-b 127.0.0.1:{port} -w 2 -k gthread --threads 4 --log-level error --no-control-socket".split()
+    with RedisNode("appendonly yes", "appendfsync always") as redis:
+        env = os.environ | {"BASELINE_REDIS": redis.url, "BASELINE_SQLITE": str(database)}
+        command, url = (
+            [sys.executable, "-m", "gunicorn", *options, f"baselines:{name}()"],
+            f"http://127.0.0.1:{port}",
+        )
+        with subprocess.Popen(command, cwd=HERE, env=env) as process:
+            try:
+                wait_for(lambda: _answers(url))
+                yield lambda **options: wrk(url, "/choose", "none", "choose", "x", 1, 0, **options)
+            finally:
+                process.terminate()
+
+
+def _answers(url):
+    with suppress(urllib3.exceptions.HTTPError):
+        return urllib3.request("GET", url, retries=False)
+    return None
+
+
+class Measured:
+    """A real `whicharm serve`, whose every round is checked against what reached the history."""
+
+    def __init__(self, server):
+        self.server, self.key, self.catch_up_seconds = server, server.keys.client[0], 0.0
+
+    def create(self, name, variants=4, experiments=1, trials=0):
+        for number in range(experiments):
+            definition = {"name": f"{name}{number}", "variants": [f"v{n}" for n in range(variants)]}
+            self.server.post("/admin/experiments", definition)
+            for _ in range(trials // 1000):
+                self.enrol(f"{name}{number}", rewarded=40)
+        self.settle()
+
+    def enrol(self, experiment, rewarded=0):
+        decisions = self.server.post("/choose/batch", {"requests": [{"experiment": experiment}] * 1000})[
+            "results"
+        ]
+        if rewarded:
+            self.server.post(
+                "/reward/batch",
+                {"requests": [{"decision_id": each["decision_id"]} for each in decisions[:rewarded]]},
+            )
+        return [each["decision_id"] for each in decisions]
+
+    def choose(self, name, experiments=1, batch=0, **options):
+        path = "/choose/batch" if batch else "/choose"
+        return self._checked("trials", batch or 1, path, "choose", name, experiments, batch, **options)
+
+    def reward(self, name, most):
+        ids = self.server.data_dir.parent / "ids.txt"
+        ids.write_text(
+            "\n".join(each for _ in range(int(most) // 1000 + 1) for each in self.enrol(f"{name}0"))
+        )
+        self.settle()
+        return self._checked("rewards", 1, "/reward", "reward", ids)
+
+    def metric(self, name):
+        return float(re.search(rf"^{name} (\S+)$", self.server.get("/metrics"), re.MULTILINE)[1])
+
+    def settle(self):
+        while self.metric("whicharm_writer_backlog"):
+            time.sleep(0.1)
+
+    def _checked(self, field, each, path, *words, **options):
+        before, fallbacks = self.server.get("/admin/summary")[field], self.metric("whicharm_fallbacks_total")
+        result, ended = wrk(self.server.url, path, self.key, *words, **options), time.monotonic()
+        self.settle()
+        self.catch_up_seconds = time.monotonic() - ended
+        stored = self.server.get("/admin/summary")[field] - before
+        # wrk does not count the requests in flight as it stops.
+        assert result.requests * each <= stored <= (result.requests + 2 * CONNECTIONS) * each, (
+            result,
+            stored,
+        )
+        assert self.metric("whicharm_fallbacks_total") == fallbacks
+        return result._replace(rate=result.rate * each)

@@ -1,0 +1,33 @@
+"""Work that needs Redis, written as generators, so that many pieces of it can share each round trip."""
+
+import hashlib
+from collections.abc import Generator, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+Argument = bytes | str | int | float
+
+
+class Call(NamedTuple):
+    script: str
+    keys: Sequence[bytes]
+    arguments: Sequence[Argument] = ()
+
+    def by_digest(self) -> tuple[Argument, ...]:
+        return "EVALSHA", _script(self.script)[0], len(self.keys), *self.keys, *self.arguments
+
+    def in_full(self) -> tuple[Argument, ...]:
+        """Unlike SCRIPT LOAD, this goes to the one server that lacks it."""
+        return "EVAL", _script(self.script)[1], len(self.keys), *self.keys, *self.arguments
+
+
+# It yields a call, and is sent the reply or thrown Unavailable.
+Steps = Generator[Call, Any, T]
+
+
+@cache
+def _script(name: str) -> tuple[str, bytes]:
+    source = (files("whicharm.live") / "scripts" / f"{name}.lua").read_bytes()
+    return hashlib.sha1(source, usedforsecurity=False).hexdigest(), source
