@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -100,11 +101,15 @@ class Measured:
         self.server, self.key, self.catch_up_seconds = server, server.keys.client[0], 0.0
 
     def create(self, name, variants=4, experiments=1, trials=0):
-        for number in range(experiments):
-            definition = {"name": f"{name}{number}", "variants": [f"v{n}" for n in range(variants)]}
-            self.server.post("/admin/experiments", definition)
+        def fill(experiment):
+            self.server.post(
+                "/admin/experiments", {"name": experiment, "variants": [f"v{n}" for n in range(variants)]}
+            )
             for _ in range(trials // 1000):
-                self.enrol(f"{name}{number}", rewarded=40)
+                self.enrol(experiment, rewarded=40)
+
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(fill, (f"{name}{number}" for number in range(experiments))))
         self.settle()
 
     def enrol(self, experiment, rewarded=0):

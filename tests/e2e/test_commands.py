@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from tests.support.callers import calling
 from tests.support.servers import WHICHARM, environment
 from whicharm.cli import drive as drive_command
-from whicharm.live import counts
+from whicharm.live.shards import Shard
 from whicharm.live.store import connect
 from whicharm.runtime import settings, wiring
 
@@ -45,7 +45,7 @@ def assert_counts_agree(caller, run):
     rows = list(csv.DictReader(io.StringIO(caller.output("export", name))))
     experiment = wiring.open_history(settings.load({}, caller.server.data_dir)).experiment(name)
     with closing(connect(caller.server.redis_url)) as store:
-        live = counts.read(store, experiment)
+        live = Shard(store, None, experiment.shard).snapshot(experiment).counts
     trials, successes = (
         Counter(row["variant"] for row in rows),
         Counter(row["variant"] for row in rows if row["reward"]),

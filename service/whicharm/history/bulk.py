@@ -46,8 +46,20 @@ def insert_or_add(connection: Connection, table: Table, rows: Sequence[Values]) 
         )
 
 
+def update_all(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
+    """By the first column, which is the key."""
+    key, *others = (f"{column.name} = {_mark(connection)}" for column in table.columns)
+    if rows:
+        statement = f"UPDATE {table.name} SET {', '.join(others)} WHERE {key}"
+        connection.exec_driver_sql(statement, [(*row[1:], row[0]) for row in rows])
+
+
+def _mark(connection: Connection) -> str:
+    return "?" if connection.dialect.name == "sqlite" else "%s"
+
+
 def _insert(connection: Connection, table: Table) -> str:
-    names, mark = table.columns.keys(), "?" if connection.dialect.name == "sqlite" else "%s"
+    names, mark = table.columns.keys(), _mark(connection)
     return f"INSERT INTO {table.name} ({', '.join(names)}) VALUES ({', '.join([mark] * len(names))})"
 
 

@@ -4,9 +4,10 @@ from collections.abc import Collection
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import asdict
-from sqlalchemy import Connection, bindparam, insert, select, union, update
+from msgspec.structs import asdict, astuple
+from sqlalchemy import Connection, insert, select, union
 
+from whicharm.history import bulk
 from whicharm.history.tables import progress
 from whicharm.model.experiment import Experiment
 from whicharm.policies import Floats
@@ -59,8 +60,4 @@ def read_all(connection: Connection, ids: Collection[int]) -> dict[int, Progress
 
 
 def write(connection: Connection, changed: Collection[Progress]) -> None:
-    rows = [asdict(each) for each in changed]
-    for row in rows:
-        row["of"] = row.pop("experiment_id")
-    if rows:
-        connection.execute(update(progress).where(progress.c.experiment_id == bindparam("of")), rows)
+    bulk.update_all(connection, progress, [astuple(each) for each in changed])

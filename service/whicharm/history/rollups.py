@@ -38,8 +38,8 @@ class Rollups:
         expectations = done.expectations(len(experiment.enabled))
         for allocation_id, count in Counter(map(_ALLOCATION, trials)).items():
             shares = np.fmax(np.frombuffer(allocations[allocation_id], "<f8"), 0)
-            expectations[: len(shares), 0] += count * shares
-            expectations[: len(shares), 1] += count * shares * (1 - shares)
+            expected = count * shares
+            expectations[: len(shares)] += np.array([expected, expected - expected * shares]).T
         done.expected = expectations.astype("<f8").tobytes()
         earliest_ms = min(map(_DECIDED_AT, trials))
         due_at_ms = maturing.due_at(experiment, earliest_ms)

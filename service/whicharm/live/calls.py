@@ -28,6 +28,6 @@ Steps = Generator[Call, Any, T]
 
 
 @cache
-def _script(name: str) -> tuple[str, bytes]:
+def _script(name: str) -> tuple[bytes, bytes]:
     source = (files("whicharm.live") / "scripts" / f"{name}.lua").read_bytes()
-    return hashlib.sha1(source, usedforsecurity=False).hexdigest(), source
+    return hashlib.sha1(source, usedforsecurity=False).hexdigest().encode(), source

@@ -33,7 +33,7 @@ class Drawer:
         if epoch and epoch.experiment.stamp == experiment.stamp and len(visits) <= epoch.decisions:
             assignments, proposal = self._propose(epoch, visits, now_ms)
             status, reply = yield from _run(
-                experiment, epoch.ends_at_trials, epoch.revision_needed(now_ms), *proposal
+                experiment, epoch.ends_at_trials, epoch.evidence_needed(now_ms), *proposal
             )
         else:
             status, reply = yield from _run(experiment, 0, "")

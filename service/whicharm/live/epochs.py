@@ -45,15 +45,15 @@ class Epoch:
         self.ends_at_trials = trials + epoch_length(trials)
         # Index policies share out this many decisions, so a larger batch needs another epoch.
         self.decisions = max(batch, epoch_length(trials))
-        self._revision = fields.get(b"revision", b"0")
+        self._evidence = b"%d %b" % (trials, fields.get(b"revision", b"0"))
         self._born_ms = now_ms
         advice = msgspec.msgpack.decode(fields[b"advice"], type=Advice) if b"advice" in fields else Advice()
         self._allocator = Allocator(experiment, counts.decode(experiment, fields), advice, now_ms)
         self._wheels: dict[Offer, Wheel] = {}
 
-    def revision_needed(self, now_ms: int) -> bytes:
+    def evidence_needed(self, now_ms: int) -> bytes:
         """Once old, the epoch serves only while its evidence is unchanged."""
-        return self._revision if abs(now_ms - self._born_ms) >= MAX_AGE_MS else b""
+        return self._evidence if abs(now_ms - self._born_ms) >= MAX_AGE_MS else b""
 
     def wheel(self, offer: Offer, random: Random) -> Wheel:
         if wheel := self._wheels.get(offer):

@@ -22,7 +22,7 @@ class ShardKeys(NamedTuple):
 
 
 class ExperimentKeys(NamedTuple):
-    counts: bytes  # hash: trials, revision, advice, and a letter + variant + segment for each count
+    counts: bytes  # hash: trials, advice, a revision of all else, and each count by letter, variant, segment
     users: bytes  # hash: user hash to assignment
     marks: bytes  # sorted set: the nonces of rewarded trials, by when they may be forgotten
     sums: bytes  # hash: nonce to the trial's rewards so far, where they add up

@@ -19,7 +19,7 @@ _BODY_SECONDS = 30
 class Application:
     def __init__(self, lane: Lane, app: Flask) -> None:
         self.lane = lane
-        self._bridge = Bridge(app, lambda: lane.answered)
+        self._bridge = Bridge(app, lambda: lane.answered_at)
         self._pacer = Pacer(lane.services.shards)
         self.in_flight = 0
 

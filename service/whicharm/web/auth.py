@@ -36,6 +36,9 @@ class Keys:
         caller = self._caller(authorization)
         return caller and caller.role
 
+    def with_fingerprint(self, fingerprint: str) -> Caller | None:
+        return next((each for each in self._callers.values() if each.fingerprint == fingerprint), None)
+
     def _caller(self, authorization: str) -> Caller | None:
         scheme, _, key = authorization.partition(" ")
         # Looked up by digest, so that the time taken says nothing of a key.

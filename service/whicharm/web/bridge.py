@@ -19,7 +19,8 @@ Send = Callable[[Message], Awaitable[None]]
 _THREADS = 8
 MAX_WAITING = 256
 # Threads share the interpreter with the loop. While decisions flow, long work gets about this share of it.
-_SHARE = 0.2
+_SHARE = 0.125
+_FLOWING_SECONDS = 0.05
 _LONG_WORK_SECONDS = 0.002
 
 
@@ -28,12 +29,12 @@ def encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
 
 
 class Bridge:
-    def __init__(self, app: Flask, decisions: Callable[[], int]) -> None:
+    def __init__(self, app: Flask, decided_at: Callable[[], float]) -> None:
         self._app = app
         self._threads = ThreadPoolExecutor(_THREADS)
         self._rested_at = 0.0
         self.waiting = 0
-        self._decisions = decisions
+        self._decided_at = decided_at
 
     async def serve(self, scope: Any, body: bytes, receive: Receive, send: Send) -> None:
         """A thread is held for one chunk at a time, so a slow reader holds none."""
@@ -61,11 +62,11 @@ class Bridge:
             started = time.thread_time()
             return work(), time.thread_time() - started
 
-        decisions = self._decisions()
+        began = time.perf_counter()
         self.waiting += 1
         try:
             result, seconds = await asyncio.get_running_loop().run_in_executor(self._threads, timed)
-            if seconds > _LONG_WORK_SECONDS and self._decisions() != decisions:
+            if seconds > _LONG_WORK_SECONDS and self._decided_at() > began - _FLOWING_SECONDS:
                 self._rested_at = max(self._rested_at, time.monotonic()) + min(seconds * (1 / _SHARE - 1), 1)
                 await asyncio.sleep(self._rested_at - time.monotonic())
         finally:

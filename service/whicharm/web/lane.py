@@ -58,7 +58,7 @@ class Lane:
             Route("/reward/batch", True, Decoder(_Batch[RewardRequest]), Coalescer(*rewarding)),
         )
         self._routes = {route.path: route for route in routes}
-        self.answered = 0
+        self.answered_at = 0.0
 
     def route(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> Route | None:
         """Header names are in lower case."""
@@ -72,8 +72,8 @@ class Lane:
     def reply(self, route: Route, answers: Sequence[Any], started: float) -> Reply:
         answer = replies.results(answers) if route.is_batch else answers[0]
         reply = refusal(answer) if isinstance(answer, Problem) else Reply(200, _JSON, _encode(answer))
-        self.services.metrics.count_request(route.path, reply.status, time.perf_counter() - started)
-        self.answered += 1
+        self.answered_at = time.perf_counter()
+        self.services.metrics.count_request(route.path, reply.status, self.answered_at - started)
         return reply
 
 

@@ -1,6 +1,6 @@
 -- Counts the trials of one experiment's batch, and logs them.
 -- KEYS: stamps, events, counts, users
--- ARGV: name, stamp, trials at which the epoch ends, revision it needs ('' for any), token, event,
+-- ARGV: name, stamp, trials at which the epoch ends, evidence it needs ('' for any), token, event,
 --       then a user hash ('' for none) and an assignment ('' to look the user up only) for each visit
 -- Reply: 'changed'; {'stale', counts}; or {'ok', {each user's earlier assignment, or ''}}
 local stamps, events, counts, users = unpack(KEYS)
@@ -8,7 +8,8 @@ if redis.call('HGET', stamps, ARGV[1]) ~= ARGV[2] then return {'changed'} end
 
 if ARGV[3] ~= '' then
   local now = redis.call('HMGET', counts, 'trials', 'revision')
-  if tonumber(now[1] or 0) >= tonumber(ARGV[3]) or (ARGV[4] ~= '' and ARGV[4] ~= (now[2] or '0')) then
+  local trials, revision = now[1] or '0', now[2] or '0'
+  if tonumber(trials) >= tonumber(ARGV[3]) or (ARGV[4] ~= '' and ARGV[4] ~= trials .. ' ' .. revision) then
     return {'stale', redis.call('HGETALL', counts)}
   end
 end
@@ -31,6 +32,5 @@ if total > 0 then
   redis.call('XADD', events, '*', 'token', ARGV[5], 'event', ARGV[6], 'note', table.concat(note))
   for cell, trials in pairs(added) do redis.call('HINCRBY', counts, 'T' .. cell, trials) end
   redis.call('HINCRBY', counts, 'trials', total)
-  redis.call('HINCRBY', counts, 'revision', 1)
 end
 return {'ok', earlier}
