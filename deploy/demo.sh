@@ -21,7 +21,14 @@ done
         kill -0 $$ 2>/dev/null || exit 0
         sleep 0.2
     done
-    "$whicharm" drive --rates 0.04,0.06 --goal decide --decisions 40000 --url "${note#* }"
-    echo "The service is still running. Ctrl-C stops it."
+    url=${note#* }
+    "$whicharm" drive "$(dirname "$0")/demo.csv" --window 2 --decisions 1000000 --per-second 300 --url "$url" >/dev/null 2>&1 &
+    # Only for someone at a terminal, and only if the keys are the data folder's own.
+    if [ -t 1 ] && key=$("$whicharm" keys --role viewer 2>/dev/null); then
+        echo "Opening the dashboard: $url/sign-in#key=$key"
+        { xdg-open "$url/sign-in#key=$key" || open "$url/sign-in#key=$key"; } >/dev/null 2>&1 &
+    fi
+    "$whicharm" drive --rates 0.04,0.06 --goal decide --decisions 40000 --url "$url"
+    echo "The service is still running, with visitors on a headline test. Ctrl-C stops it."
 ) &
 exec "$whicharm" serve "$@"

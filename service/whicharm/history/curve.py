@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from whicharm.history import bulk, totals
-from whicharm.history.tables import curve
+from whicharm.history.tables import curve, trials
 from whicharm.model.experiment import Experiment
 from whicharm.policies import Floats
 
@@ -34,12 +34,20 @@ def extend(connection: Connection, experiment: Experiment, before: int, added: S
     bulk.insert_or_skip(connection, curve, rows)
 
 
-def read(connection: Connection, experiment: Experiment) -> Curve:
+def to_date(connection: Connection, experiment: Experiment) -> Curve:
+    """The stored points, and the latest trial as the last."""
+    now, own = (
+        totals.read(connection, experiment).counts.trials.sum(0),
+        curve.c.experiment_id == experiment.id,
+    )
     rows = connection.execute(
-        select(curve).where(curve.c.experiment_id == experiment.id).order_by(curve.c.trials)
+        select(curve).where(own, curve.c.trials < int(now.sum())).order_by(curve.c.trials)
     ).all()
-    variant_trials = np.zeros((len(rows), len(experiment.definition.variants)))
+    variant_trials = np.zeros((len(rows), len(now)))
     for counts, row in zip(variant_trials, rows, strict=True):
         stored = np.frombuffer(row.variant_trials, "<f8")
         counts[: len(stored)] = stored
-    return Curve([row.at_ms for row in rows], variant_trials)
+    last_ms = connection.scalar(
+        select(func.max(trials.c.decided_at_ms)).where(trials.c.experiment_id == experiment.id)
+    )
+    return Curve([*(row.at_ms for row in rows), last_ms or 0], np.vstack([variant_trials, now]))

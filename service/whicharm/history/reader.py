@@ -1,14 +1,17 @@
 """Everything that can be asked of the history, for routes and commands alike."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
+from sqlalchemy import Connection
 
-from whicharm.history import experiments, export, gain, regret, report, set_aside
+from whicharm.history import curve, experiments, export, gain, regret, report, set_aside
+from whicharm.history.curve import Curve
 from whicharm.history.database import Database
 from whicharm.history.regret import Regret
 from whicharm.history.report import Report
+from whicharm.history.verdict import Verdict
 from whicharm.model import validation
 from whicharm.model.clock import Clock
 from whicharm.model.definition import Definition, State
@@ -30,10 +33,26 @@ class Listing(Struct):
     next: str | None
 
 
+class Standing(NamedTuple):
+    definition: Definition
+    trials: int
+    verdict: Verdict
+
+
+class Whole(NamedTuple):
+    """From one snapshot, so that its parts agree."""
+
+    experiment: Experiment
+    report: Report
+    regret: Regret
+    curve: Curve
+    changes: list[experiments.Change]
+
+
 class History:
     def __init__(self, database: Database, signer: Signer, clock: Clock) -> None:
         self._database = database
-        self._signer = signer
+        self.signer = signer
         self._clock = clock
 
     def experiment(self, name: str) -> Experiment:
@@ -42,9 +61,26 @@ class History:
 
     def search(self, search: Search) -> Listing:
         with self._database.reading() as connection:
-            found = experiments.page(connection, search.state, search.q, search.cursor, search.limit + 1)
-        shown = [experiment.definition for experiment in found[: search.limit]]
-        return Listing(shown, shown[-1].name if len(found) > search.limit else None)
+            found, cursor = _page(connection, search)
+        return Listing([experiment.definition for experiment in found], cursor)
+
+    def standings(self, search: Search) -> tuple[list[Standing], str | None]:
+        with self._database.reading() as connection:
+            found, cursor = _page(connection, search)
+            return [
+                Standing(each.definition, *report.standing(connection, each, self._clock())) for each in found
+            ], cursor
+
+    def whole(self, name: str) -> Whole:
+        with self._database.reading() as connection:
+            experiment = experiments.get(connection, name)
+            return Whole(
+                experiment,
+                report.report(connection, experiment, self._clock()),
+                regret.regret(connection, experiment),
+                curve.to_date(connection, experiment),
+                experiments.log_of(connection, experiment),
+            )
 
     def summary(self) -> gain.Summary:
         with self._database.reading() as connection:
@@ -69,6 +105,9 @@ class History:
     def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
         # Read before the experiment, so that no exported trial has a variant that was added later.
         through_ms = self._clock()
-        return export.export(
-            self._database, self._signer, self.experiment(name), format, user_ids, through_ms
-        )
+        return export.export(self._database, self.signer, self.experiment(name), format, user_ids, through_ms)
+
+
+def _page(connection: Connection, search: Search) -> tuple[list[Experiment], str | None]:
+    found = experiments.page(connection, search.state, search.q, search.cursor, search.limit + 1)
+    return found[: search.limit], found[search.limit - 1].name if len(found) > search.limit else None

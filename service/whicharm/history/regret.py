@@ -37,8 +37,7 @@ def regret(connection: Connection, experiment: Experiment) -> Regret:
     variants = experiment.definition.variants
     if not evidence.trials.any():
         return Regret(None, None, None, [VariantRegret(each.name, None, 0, None) for each in variants], [])
-    points = curve.read(connection, experiment).variant_trials
-    points = np.vstack([points[points.sum(1) < trials.sum()], trials])
+    points = curve.to_date(connection, experiment).variant_trials
     corrections = ledgers.read(connection, experiment).drift_corrections()
     # Seeded, so that the same history gives the same figures.
     found, span = (

@@ -66,6 +66,17 @@ def report(connection: Connection, experiment: Experiment, now_ms: int) -> Repor
     )
 
 
+def standing(connection: Connection, experiment: Experiment, now_ms: int) -> tuple[int, Verdict]:
+    """The trials and the verdict, for less than a report costs."""
+    done, ledger = progress.read(connection, experiment), ledgers.read(connection, experiment)
+    sums = advice.of(connection, experiment, now_ms).sums(
+        experiment, totals.read(connection, experiment).counts, now_ms
+    )
+    return done.trials, verdict(
+        experiment, ledger, sums, done.matured, records.first_time(connection, experiment)
+    )
+
+
 def _health(experiment: Experiment, stored: totals.Totals, done: progress.Progress) -> list[health.Check]:
     names, late, counted = (
         list(experiment.positions),

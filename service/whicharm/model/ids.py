@@ -23,6 +23,7 @@ _SIGNATURE_BYTES = 12
 
 class Signer:
     def __init__(self, secret: bytes) -> None:
+        self._secret = secret
         self._signature = hashlib.blake2s(key=secret, digest_size=_SIGNATURE_BYTES, person=b"decision")
         self._user = hashlib.blake2s(key=secret, digest_size=16, person=b"user")
 
@@ -44,6 +45,10 @@ class Signer:
         if not hmac.compare_digest(self.decision_id(experiment_id, trial).encode(), decision_id.encode()):
             raise unknown_decision()
         return experiment_id, trial
+
+    def derive(self, purpose: bytes) -> bytes:
+        """Another secret, the same on every node."""
+        return hashlib.blake2s(key=self._secret, person=purpose).digest()
 
     def user_hash(self, user_id: str) -> bytes:
         digest = self._user.copy()

@@ -4,6 +4,7 @@ from flask import Flask, Response
 from werkzeug.routing import BaseConverter
 
 from whicharm.web import admin_routes, decision_routes, status_routes
+from whicharm.web.dashboard import site
 from whicharm.web.replies import STANDING_HEADERS, handle_errors
 from whicharm.web.services import Services
 
@@ -16,7 +17,7 @@ class _Text(BaseConverter):
 
 
 def create(services: Services) -> Flask:
-    app = Flask(__name__, static_folder=None)
+    app = Flask(__name__)
     app.config["PROVIDE_AUTOMATIC_OPTIONS"] = False
     app.url_map.merge_slashes = False
     app.url_map.converters["text"] = _Text
@@ -24,6 +25,7 @@ def create(services: Services) -> Flask:
     app.register_blueprint(status_routes.blueprint(services))
     app.register_blueprint(decision_routes.blueprint(services))
     app.register_blueprint(admin_routes.blueprint(services))
+    site.install(app, services)
 
     @app.after_request
     def add_headers(response: Response) -> Response:

@@ -1,0 +1,114 @@
+"""The series behind an experiment's charts. static/charts.js draws them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+from scipy.special import betaincinv, betaln, xlog1py, xlogy
+
+from whicharm.history.reader import Whole
+from whicharm.model.clock import in_words, to_datetime
+from whicharm.web.dashboard.shown import Shown
+from whicharm.web.dashboard.words import Units
+
+_CURVE_POINTS = 80
+# A share of fewer trials than this is mostly noise.
+_TRIALS_A_STEP = 40
+_TICK_SECONDS = (0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86_400, 7 * 86_400, 30 * 86_400)
+
+
+class Series(Struct):
+    name: str
+    tone: str
+    x: Sequence[Any]
+    y: Sequence[float]
+    dashed: bool = False
+
+
+class Chart(Struct):
+    title: str
+    note: str
+    kind: Literal["lines", "areas", "stack"]
+    x: dict[str, Any]
+    y: dict[str, Any]
+    series: list[Series]
+
+
+def charts(whole: Whole, shown: Shown, units: Units) -> list[Chart]:
+    if not whole.report.trials:
+        return []
+    found = [_posteriors(whole, shown, units), _traffic(whole, shown), _regret(whole), _delay(whole)]
+    return [chart for chart in found if chart]
+
+
+def _posteriors(whole: Whole, shown: Shown, units: Units) -> Chart:
+    series, in_units = [], whole.experiment.in_units
+    for variant in (each for each in shown.charted if each.trials):
+        alpha, beta = variant.posterior.alpha, variant.posterior.beta
+        x = np.linspace(*betaincinv(alpha, beta, [0.0005, 0.9995]).clip(1e-9, 1 - 1e-9), _CURVE_POINTS)
+        density = np.exp(xlogy(alpha - 1, x) + xlog1py(beta - 1, -x) - betaln(alpha, beta))
+        # On one height, or the busiest variant's spike would flatten the rest.
+        heights = (density / (density.max() or 1)).round(4).tolist()
+        series.append(Series(variant.name, shown.tone(variant.name), [in_units(each) for each in x], heights))
+    x_axis = {"title": units.rate_name, "format": ".2~%" if units.is_share else ",.4~r"}
+    note = "The narrower a curve, the better that variant is known."
+    return Chart("Where the true values may lie", note, "areas", x_axis, {"visible": False}, series)
+
+
+def _traffic(whole: Whole, shown: Shown) -> Chart | None:
+    times_ms, totals = whole.curve
+    kept, step = [], _TRIALS_A_STEP * len(shown.charted)
+    for place, trials in enumerate(totals.sum(1)):
+        if trials >= (totals[kept[-1]].sum() if kept else 0) + step:
+            kept.append(place)
+    if not kept:
+        return None
+    added = np.diff(totals[kept], axis=0, prepend=0)
+    shares = (added / added.sum(1, keepdims=True))[[0, *range(len(kept))]]
+    times = [to_datetime(times_ms[place]).replace(tzinfo=None) for place in (0, *kept)]
+    columns = {each.name: shares[:, whole.experiment.positions[each.name]] for each in shown.charted}
+    series = [Series(name, shown.tone(name), times, each.round(4).tolist()) for name, each in columns.items()]
+    if others := shares.shape[1] - len(columns):
+        rest = (1 - np.sum(list(columns.values()), axis=0)).round(4).tolist()
+        series.append(Series(f"{others:,} other{'s' * (others > 1)}", "other", times, rest))
+    axes = {"title": "Time (UTC)", "type": "date"}, {"format": ".0%", "range": [0, 1]}
+    return Chart("Traffic over time", "Each variant's share of the trials.", "stack", *axes, series)
+
+
+def _regret(whole: Whole) -> Chart:
+    regret = whole.regret
+    x = [0, *(point.trials for point in regret.curve)]
+    series = [
+        Series("This experiment", "0", x, [0, *(point.regret for point in regret.curve)]),
+        Series(
+            "An even split", "other", x, [(regret.even_split or 0) * each / x[-1] for each in x], dashed=True
+        ),
+    ]
+    note = "Estimated reward lost by not always serving the best variant (regret)."
+    return Chart(
+        "The cost of learning",
+        note,
+        "lines",
+        {"title": "Trials", "format": ",~r"},
+        {"format": ",.3~r"},
+        series,
+    )
+
+
+def _delay(whole: Whole) -> Chart | None:
+    delay = whole.report.delay
+    if not delay.curve:
+        return None
+    x, y = [point.seconds for point in delay.curve], [point.share for point in delay.curve]
+    ticks = [each for each in _TICK_SECONDS if x[0] / 10 <= each <= x[-1] * 10]
+    x_axis = {
+        "title": "Time since the decision",
+        "type": "log",
+        "tickvals": ticks,
+        "ticktext": [in_words(each) for each in ticks],
+    }
+    series = [Series("Rewards arrived", "0", [x[0] / 3, *x, x[-1] * 3], [0, *y, y[-1]])]
+    return Chart(
+        "How long rewards take", delay.message, "lines", x_axis, {"format": ".0%", "range": [0, 1.03]}, series
+    )

@@ -1,0 +1,43 @@
+"""The one sentence that a manager can act on. Only the verdict, never `probability_best`, makes a winner."""
+
+from typing import Literal, NamedTuple
+
+from whicharm.history.report import Report
+from whicharm.model.experiment import Experiment
+
+
+class Recommendation(NamedTuple):
+    sentence: str
+    tone: Literal["", "good", "warn"] = ""
+
+
+def recommend(experiment: Experiment, report: Report) -> Recommendation:
+    definition, verdict = experiment.definition, report.verdict
+    served = definition.variants[experiment.default].name
+    if definition.state in ("concluded", "archived"):
+        if served == verdict.winner:
+            return Recommendation(f"Done: everyone gets “{served}”, the proven winner.", "good")
+        return Recommendation(f"Done: everyone gets “{served}”, which the test did not prove best.")
+    if failed := next((check for check in report.health if not check.ok), None):
+        return Recommendation(
+            f"Have the set-up checked before you trust these results: {_PLAIN[failed.check]}.", "warn"
+        )
+    if verdict.winner is not None:
+        return Recommendation(f"“{verdict.winner}” is the proven winner, so you can conclude on it.", "good")
+    if definition.state == "paused":
+        return Recommendation(f"Paused: everyone gets “{served}” until you resume or conclude.")
+    if not report.trials:
+        return Recommendation("Nothing to do yet: no visitor has arrived.")
+    if definition.half_life_seconds:
+        return Recommendation("Leave it running: traffic follows whichever variant is doing best lately.")
+    if verdict.leader is None:
+        return Recommendation("Keep it running: it is too early to tell.")
+    return Recommendation(f"Keep it running: “{verdict.leader}” is ahead, but not proven better.")
+
+
+_PLAIN = {
+    "allocation_match": "the traffic does not match the log",
+    "late_rewards": "many rewards come too late to count",
+    "duplicate_rewards": "many visitors seem to share one decision",
+    "no_rewards": "no reward has arrived",
+}

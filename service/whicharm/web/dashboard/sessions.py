@@ -1,0 +1,89 @@
+"""Signing in. The cookie holds a digest of the key, so it is worth nothing once that key is gone."""
+
+import hmac
+import re
+import secrets
+from datetime import timedelta
+
+from flask import Blueprint, Flask, g, redirect, render_template, request, session, url_for
+from flask.sessions import SecureCookieSessionInterface
+from flask.typing import ResponseReturnValue
+
+from whicharm.model.ids import Signer
+from whicharm.problems import Problem
+from whicharm.web.services import Services
+
+_OWN_PAGE = re.compile(r"/(experiments/[\w.-]+)?", re.ASCII)
+
+
+class _Cookies(SecureCookieSessionInterface):
+    def get_cookie_secure(self, app: Flask) -> bool:
+        # Believing this header can only make the cookie stricter.
+        return request.is_secure or request.headers.get("X-Forwarded-Proto") == "https"
+
+
+def configure(app: Flask, signer: Signer) -> None:
+    app.session_interface = _Cookies()
+    app.secret_key = signer.derive(b"cookie")
+    app.config.update(
+        # Cookies ignore ports, so two services on one host need two names.
+        SESSION_COOKIE_NAME=f"whicharm-{signer.derive(b'name').hex()[:8]}",
+        SESSION_COOKIE_SAMESITE="Lax",
+        PERMANENT_SESSION_LIFETIME=timedelta(days=7),
+    )
+
+
+def guard(services: Services) -> ResponseReturnValue | None:
+    key = _key_with(services, session.get("proof", ""))
+    if key is None:
+        return redirect(
+            url_for("dashboard.sessions.sign_in", next=None if request.path == "/" else request.path), 303
+        )
+    g.caller = services.keys.authorise(f"Bearer {key}", "viewer")
+    _check_token()
+    services.require_database()
+    return None
+
+
+def blueprint(services: Services) -> Blueprint:
+    pages = Blueprint("sessions", __name__)
+    pages.before_request(_check_token)
+
+    @pages.route("/sign-in", methods=["GET", "POST"])
+    def sign_in() -> ResponseReturnValue:
+        session.setdefault("csrf", secrets.token_hex(16))
+        if request.method != "POST":
+            return render_template("sign_in.html")
+        proof = _proof(request.form.get("key", "").strip())
+        if _key_with(services, proof) is None:
+            error = Problem(403, "forbidden", "That is not an admin or viewer key of this service.", "key")
+            return render_template("sign_in.html", error=error), error.status
+        session.update(proof=proof, csrf=secrets.token_hex(16))
+        wanted = request.args.get("next", "")
+        return redirect(wanted if _OWN_PAGE.fullmatch(wanted) else "/", 303)
+
+    @pages.post("/sign-out")
+    def sign_out() -> ResponseReturnValue:
+        session.clear()
+        return redirect(url_for(".sign_in"), 303)
+
+    return pages
+
+
+def _proof(key: str) -> str:
+    """Not the fingerprint: that and the signing secret are both in SQL, where an analyst could read them."""
+    return hmac.new(key.encode(), b"dashboard", "sha256").hexdigest()
+
+
+def _key_with(services: Services, proof: str) -> str | None:
+    keys = (*services.keys.admin, *services.keys.viewer)
+    return next((key for key in keys if hmac.compare_digest(_proof(key), proof)), None)
+
+
+def _check_token() -> None:
+    if request.method == "POST":
+        expected, given = session.get("csrf", ""), request.form.get("csrf", "")
+        if not expected or not hmac.compare_digest(expected.encode(), given.encode()):
+            raise Problem(
+                403, "stale_form", "This form is out of date, or came from another site. Reload the page."
+            )

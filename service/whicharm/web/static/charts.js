@@ -1,0 +1,47 @@
+// Draws each .chart from the series in its data-chart attribute, in the page's own colours.
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+// Plotly reads a little HTML in labels, and users' text must stay text.
+function asText(text) {
+  const short = [...text].length > 40 ? `${[...text].slice(0, 39).join("")}…` : text;
+  return short.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
+}
+
+function trace({ name, tone, x, y, dashed }, chart) {
+  const paint = colour(`series-${tone}`);
+  const style = {
+    lines: {},
+    areas: { fill: "tozeroy", fillcolor: `${paint}26` },
+    stack: { stackgroup: "all", fillcolor: `${paint}d9`, line: { color: colour("card"), width: 0.6 } },
+  }[chart.kind];
+  const line = { color: paint, width: 2, dash: dashed ? "dash" : "solid" };
+  return { name: asText(name), x, y, mode: "lines", line, hoverinfo: chart.kind === "areas" ? "x+name" : "all", ...style };
+}
+
+function axis({ title, format, ...rest }) {
+  return {
+    title: { text: title, standoff: 8 }, tickformat: format, hoverformat: format?.replace(/^\.0%/, ".1%"),
+    gridcolor: colour("line"), zeroline: false, automargin: true, fixedrange: true, nticks: 6, ...rest,
+  };
+}
+
+export function drawCharts() {
+  for (const element of document.querySelectorAll(".chart")) {
+    const chart = JSON.parse(element.dataset.chart);
+    const layout = {
+      xaxis: axis(chart.x), yaxis: axis(chart.y), showlegend: false, dragmode: false,
+      margin: { l: 8, r: 12, t: 8, b: 8 }, paper_bgcolor: "transparent", plot_bgcolor: "transparent",
+      font: { family: "system-ui, sans-serif", size: 12, color: colour("muted") },
+      hovermode: chart.kind === "areas" ? "closest" : "x unified",
+      hoverlabel: { namelength: -1, bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("ink") } },
+    };
+    Plotly.react(element, chart.series.map((each) => trace(each, chart)), layout, { displayModeBar: false, responsive: true });
+  }
+}
+
+export function eraseCharts(parent) {
+  for (const element of parent.querySelectorAll(".chart")) Plotly.purge(element);
+}
+
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);

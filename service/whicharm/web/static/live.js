@@ -1,0 +1,34 @@
+// Keeps #live up to date, without taking away what the reader is using.
+import { drawCharts, eraseCharts } from "./charts.js";
+
+const PERIOD_MS = 3000;
+const live = document.getElementById("live");
+const stale = document.getElementById("stale");
+
+const inUse = () => live.querySelector(".chart:hover") || live.contains(getSelection().toString() ? getSelection().anchorNode : null);
+const focusable = () => [...live.querySelectorAll("a, button, summary, [tabindex]")];
+const identity = (element) => `${element.textContent}|${element.getAttribute("href")}|${element.getAttribute("aria-label")}`;
+
+function replaceWith(fresh) {
+  const focused = live.contains(document.activeElement) && identity(document.activeElement);
+  const scrolled = [...live.querySelectorAll(".scroll")].map((each) => each.scrollLeft);
+  eraseCharts(live);
+  live.replaceChildren(...fresh.childNodes);
+  live.querySelectorAll(".scroll").forEach((each, place) => (each.scrollLeft = scrolled[place] ?? 0));
+  focusable().find((each) => identity(each) === focused)?.focus({ preventScroll: true });
+  drawCharts();
+}
+
+async function refresh() {
+  if (!document.hidden && !inUse()) {
+    const reply = await fetch(live.dataset.url).catch(() => null);
+    if (reply?.redirected || reply?.status === 404) return location.assign(live.dataset.url);
+    stale.hidden = Boolean(reply?.ok);
+    const page = reply?.ok && (await reply.text().catch(() => null));
+    if (page) replaceWith(new DOMParser().parseFromString(page, "text/html").getElementById("live"));
+  }
+  setTimeout(refresh, PERIOD_MS);
+}
+
+drawCharts();
+setTimeout(refresh, PERIOD_MS);

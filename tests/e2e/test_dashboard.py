@@ -1,0 +1,145 @@
+"""The dashboard in real Chromium."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium
+from tests.support.servers import serve
+
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> <a href="/x">%{y}</a> &amp;'
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("dashboard")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, server):
+    context = browser.new_context(base_url=server.url)
+    page, faults = context.new_page(), []
+    # A refused form is a 4xx page, which Chromium also logs.
+    page.on(
+        "console",
+        lambda message: (
+            message.type == "error" and "status of 422" not in message.text and faults.append(message.text)
+        ),
+    )
+    page.on("pageerror", faults.append)
+    page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+    yield page
+    context.close()
+    assert faults == []
+
+
+def sign_in(page, key, path="/"):
+    page.goto(path)
+    page.get_by_label("Key").fill(key)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def drive(server, name, wins, batches):
+    for _ in range(batches):
+        decisions = server.post("/choose/batch", {"requests": [{"experiment": name}] * 100})["results"]
+        won = [
+            {"decision_id": each["decision_id"]}
+            for n, each in enumerate(decisions)
+            if n % wins[each["variant"]] == 0
+        ]
+        server.post("/reward/batch", {"requests": won})
+
+
+def wait_for_regret_curve_to_reach(page, trials):
+    expect(page.locator(".figures").first).to_contain_text(f"Trials{trials:,}")
+    assert (
+        page.locator("section:has-text('The cost of learning') .chart").evaluate(
+            "chart => chart.data[0].x.at(-1)"
+        )
+        == trials
+    )
+
+
+def test_an_admin_creates_watches_concludes_and_archives(page, server):
+    sign_in(page, server.keys.admin[0])
+    expect(page.locator("pre")).to_have_count(3)
+
+    page.get_by_role("link", name="New experiment").click()
+    page.get_by_label("Name").fill("two words")
+    page.get_by_label("Variants").fill("old\nnew\n")
+    page.get_by_label("Goal").select_option("decide")
+    page.get_by_role("button", name="Create").click()
+    expect(page.locator(".field:has(#name) .error")).to_contain_text("letters")
+    page.get_by_label("Name").fill("banner")
+    page.keyboard.press("Enter")
+    expect(page.locator(".lead")).to_contain_text("no visitor")
+    assert (
+        server.request("PATCH", "/admin/experiments/banner", {"window_seconds": 3}).json["goal"] == "decide"
+    )
+
+    drive(server, "banner", {"old": 20, "new": 3}, 2)
+    wait_for_regret_curve_to_reach(page, 200)
+    drive(server, "banner", {"old": 20, "new": 3}, 18)
+    wait_for_regret_curve_to_reach(page, 2000)
+    expect(page.locator(".lead")).to_contain_text("“new” is the proven winner")
+    expect(page.locator(".chart:has(svg)")).to_have_count(4)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="CSV").click()
+    assert download.value.path().read_text().count("\n") == 2001
+
+    page.get_by_role("button", name="Pause").click()
+    page.get_by_role("button", name="Resume").click()
+    page.get_by_role("link", name="Add a variant").click()
+    page.get_by_label("Name").fill("third")
+    page.get_by_label("Payload").fill("not JSON")
+    page.get_by_role("button", name="Add").click()
+    expect(page.locator(".field:has(#payload) .error")).to_contain_text("double quotes")
+    page.get_by_label("Payload").fill('{"size": 3}')
+    page.get_by_role("button", name="Add").click()
+    page.get_by_role("button", name="Disable third").click()
+    page.get_by_role("link", name="Conclude").click()
+    page.get_by_role("button", name="Conclude").click()
+    expect(page.locator(".lead")).to_contain_text("everyone gets “new”")
+    assert server.post("/choose", {"experiment": "banner"})["reason"] == "winner"
+
+    page.get_by_role("link", name="Archive").click()
+    assert server.get("/admin/experiments/banner")["state"] == "concluded"
+    page.get_by_role("button", name="Archive for good").click()
+    expect(page.locator(".badge.archived")).to_be_visible()
+    assert server.get("/admin/experiments/banner")["variants"][2] == {
+        "name": "third",
+        "payload": {"size": 3},
+        "prior": None,
+        "enabled": False,
+    }
+
+
+def test_markup_stays_text_and_a_viewer_on_a_phone_gets_no_controls(page, server):
+    variants = [{"name": MARKUP, "payload": MARKUP}, "plain"]
+    server.post("/admin/experiments", {"name": "markup", "variants": variants, "description": MARKUP})
+    drive(server, "markup", {MARKUP: 2, "plain": 10}, 5)
+    page.set_viewport_size({"width": 375, "height": 700})
+    sign_in(page, server.keys.viewer[0], "/experiments/markup")
+    wait_for_regret_curve_to_reach(page, 500)
+    expect(page.locator(".lead")).to_have_text(
+        f"Keep it running: “{MARKUP}” is ahead, but not proven better."
+    )
+    chart = page.locator("section:has-text('Traffic over time') .chart")
+    chart.hover()
+    expect(chart.locator(".hoverlayer")).to_contain_text(MARKUP[:39])
+    expect(page.locator("main :is(img, b, a[href='/x'], form)")).to_have_count(0)
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_a_key_after_the_hash_signs_in_and_leaves_the_address(page, server):
+    page.goto(f"/sign-in#key={server.keys.viewer[0]}")
+    expect(page.get_by_role("heading", name="Experiments")).to_be_visible()
+    assert page.url == f"{server.url}/"

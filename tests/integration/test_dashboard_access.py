@@ -1,0 +1,97 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.support.service import KEYS
+from tests.support.traffic import play
+from whicharm.web import app
+
+ACTIONS = [
+    "/new",
+    *(f"/experiments/test/{each}" for each in ("variants", "switch", "run", "conclude", "archive", "delete")),
+]
+
+
+def token(client, path):
+    return re.search(r'name="csrf" value="(\w+)"', client.get(path).text)[1]
+
+
+def sign_in(client, key, query="", **options):
+    return client.post(f"/sign-in{query}", data={"key": key, "csrf": token(client, "/sign-in")}, **options)
+
+
+def test_only_admin_and_viewer_keys_sign_in_and_the_cookie_opens_no_api(service):
+    client = service.client
+    assert [sign_in(client, key).status_code for key in (KEYS.client[0], "wrong")] == [403, 403]
+    assert {
+        client.get(path).status_code for path in ("/", "/new", "/experiments/x", "/experiments/x/history")
+    } == {303}
+    reply = sign_in(client, KEYS.admin[0], "?next=//elsewhere.example")
+    assert (reply.location, KEYS.admin[0] in reply.headers["Set-Cookie"]) == ("/", False)
+    assert {"HttpOnly", "SameSite=Lax"} <= set(reply.headers["Set-Cookie"].split("; "))
+    assert "unsafe" not in client.get("/").headers["Content-Security-Policy"]
+    assert client.get("/admin/experiments").status_code == 401
+    client.post("/sign-out", data={"csrf": token(client, "/")})
+    assert client.get("/").status_code == 303
+    assert (
+        "Secure"
+        in sign_in(client, KEYS.admin[0], headers={"X-Forwarded-Proto": "https"}).headers["Set-Cookie"]
+    )
+
+
+def test_the_cookie_holds_on_every_node_and_dies_with_its_key(service):
+    name, value = sign_in(service.client, KEYS.admin[0]).headers["Set-Cookie"].split(";")[0].split("=", 1)
+    for admin, status in ((("a-newer-admin-key", *KEYS.admin), 200), (("a-newer-admin-key",), 303)):
+        client = app.create(service.parts.services(replace(KEYS, admin=admin))).test_client()
+        client.set_cookie(name, value)
+        assert client.get("/").status_code == status
+
+
+@pytest.mark.parametrize(("key", "with_token"), [(KEYS.viewer[0], True), (KEYS.admin[0], False)])
+def test_neither_a_viewer_nor_a_forged_form_changes_anything(service, key, with_token):
+    service.create()
+    sign_in(service.client, key)
+    form = {"csrf": token(service.client, "/") if with_token else "é", "state": "paused", "winner": "a"}
+    assert {service.client.post(path, data=form).status_code for path in ACTIONS} == {403}
+    assert len(service.read("changes")["changes"]) == 1
+
+
+def test_a_viewers_export_has_no_user_ids(service):
+    service.create()
+    service.choose(user_id="private")
+    service.drain()
+    sign_in(service.client, KEYS.viewer[0])
+    text = service.client.get("/experiments/test/history?format=csv").text
+    assert (text.count("\n"), "private" in text) == (2, False)
+
+
+def test_the_overview_searches_and_pages(service):
+    for number in range(27):
+        service.create(f"page-{number:02}")
+    sign_in(service.client, KEYS.viewer[0])
+
+    def names(query):
+        return re.findall(r'href="/experiments/([\w-]+)"', service.client.get(f"/?{query}").text)
+
+    assert "cursor=page-24" in service.client.get("/").text
+    assert (len(names("")), names("cursor=page-24"), names("q=E-07&state=")) == (
+        25,
+        ["page-25", "page-26"],
+        ["page-07"],
+    )
+
+
+def test_a_variant_that_only_looks_best_is_not_called_a_winner(service):
+    service.create(segments=["s"], reward_range=[0, 50])
+    play(service, {"a": 0.1, "b": 0.6}, 500, segment="s", reward=20)
+    assert service.column("probability_best")[1] > 0.99
+    sign_in(service.client, KEYS.admin[0])
+    text = service.client.get("/experiments/test").text
+    assert ("not proven better" in text, "proven winner" in text, ">winner<" in text, "100%" in text) == (
+        True,
+        False,
+        False,
+        False,
+    )
+    assert "your judgement" in service.client.get("/experiments/test/conclude").text
