@@ -1,6 +1,6 @@
 """What callers send to /choose and /reward, and what they get back."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -11,6 +11,7 @@ from whicharm.problems import invalid
 MAX_BATCH = 1000
 MAX_USER_ID = 256
 
+Request = TypeVar("Request")
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
 Reason = Literal["policy", "sticky", "forced", "paused", "winner", "unavailable", "excluded", "fallback"]
 Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
@@ -49,6 +50,10 @@ class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
     reward: Amount | bool | UnsetType = UNSET
     event_id: Text | int | None = None
     occurred_at: Moment | None = None
+
+
+class Batch(Struct, Generic[Request], forbid_unknown_fields=True):
+    requests: Annotated[list[Request], Meta(max_length=MAX_BATCH)]
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):

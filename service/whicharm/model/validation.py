@@ -16,7 +16,7 @@ NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$(?!\n)"
 LABEL = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
 TEXT = r"^[^\x00]*$"
 
-_PATTERN_IN_WORDS = {
+PATTERN_IN_WORDS = {
     NAME: "1 to 128 letters, digits, dots, underscores or hyphens, starting with a letter or digit",
     LABEL: "text without control characters",
     TEXT: "text without NUL characters",
@@ -68,7 +68,7 @@ def _explain(error: msgspec.ValidationError) -> Problem:
         if found[1] == "missing required":
             return invalid(field, "is required.")
         return Problem(422, "unknown_field", f"`{field}` is not a known field. Check or remove it.", field)
-    for pattern, words in _PATTERN_IN_WORDS.items():
+    for pattern, words in PATTERN_IN_WORDS.items():
         if repr(pattern) in message:
             return invalid(field, f"must be {words}.")
     return invalid(field or "body", f"is wrong: {message[:1].lower()}{message[1:300]}.")

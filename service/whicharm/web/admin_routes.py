@@ -1,8 +1,11 @@
 """The routes under /admin."""
 
+from typing import Literal
+
 from flask import Blueprint, Response, g, request
 from msgspec import Struct
 
+from whicharm.history.experiments import Change
 from whicharm.history.export import Format
 from whicharm.history.reader import Search
 from whicharm.model import validation
@@ -16,6 +19,14 @@ MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/x-ndjson"}
 
 class Erasure(Struct, forbid_unknown_fields=True):
     user_id: Text | int
+
+
+class Erased(Struct):
+    status: Literal["erased"]
+
+
+class Changes(Struct):
+    changes: list[Change]
 
 
 class ExportQuery(Struct, forbid_unknown_fields=True):
@@ -41,7 +52,7 @@ def blueprint(services: Services) -> Blueprint:
     def erase() -> Response:
         user_id = validation.convert(inputs.body(), Erasure).user_id
         services.eraser.erase(str(as_text(user_id, "user_id")))
-        return reply({"status": "erased"})
+        return reply(Erased("erased"))
 
     @routes.get("/summary")
     def summary() -> Response:
@@ -75,7 +86,7 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.get("/experiments/<name>/changes")
     def changes(name: str) -> Response:
-        return reply({"changes": history.changes(name)})
+        return reply(Changes(history.changes(name)))
 
     @routes.get("/experiments/<name>/history")
     def export(name: str) -> Response:

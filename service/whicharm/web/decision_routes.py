@@ -1,15 +1,15 @@
 """/choose and /reward. A single call is a batch of one."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 from flask import Blueprint, Response, request
-from msgspec import Meta, Struct
 
 from whicharm.model import validation
-from whicharm.model.decisions import MAX_BATCH, ChooseRequest, RewardRequest
+from whicharm.model.decisions import Batch, ChooseRequest, RewardRequest
 from whicharm.problems import Problem
 from whicharm.web import inputs
+from whicharm.web.access import PublicCalls, calls_for
 from whicharm.web.replies import reply, results
 from whicharm.web.services import Services
 
@@ -17,32 +17,27 @@ Request = TypeVar("Request")
 Core = Callable[[Sequence[Request | Problem]], Sequence[object]]
 
 
-class _Batch(Struct, forbid_unknown_fields=True):
-    requests: Annotated[list[Any], Meta(max_length=MAX_BATCH)]
-
-
 def blueprint(services: Services) -> Blueprint:
     routes = Blueprint("decisions", __name__)
 
-    @routes.before_request
-    def authorise() -> None:
-        services.keys.authorise(request.headers.get("Authorization", ""), "client")
+    def calls() -> Services | PublicCalls:
+        return calls_for(services, request.headers.get("Authorization", ""))
 
     @routes.post("/choose")
     def choose() -> Response:
-        return _one(ChooseRequest, services.choose)
+        return _one(ChooseRequest, calls().choose)
 
     @routes.post("/choose/batch")
     def choose_batch() -> Response:
-        return _many(ChooseRequest, services.choose)
+        return _many(ChooseRequest, calls().choose)
 
     @routes.post("/reward")
     def reward() -> Response:
-        return _one(RewardRequest, services.reward)
+        return _one(RewardRequest, calls().reward)
 
     @routes.post("/reward/batch")
     def reward_batch() -> Response:
-        return _many(RewardRequest, services.reward)
+        return _many(RewardRequest, calls().reward)
 
     return routes
 
@@ -55,7 +50,7 @@ def _one(kind: type[Request], core: Core[Request]) -> Response:
 
 
 def _many(kind: type[Request], core: Core[Request]) -> Response:
-    answers = core([_item(each, kind) for each in validation.convert(inputs.body(), _Batch).requests])
+    answers = core([_item(each, kind) for each in validation.convert(inputs.body(), Batch[Any]).requests])
     return reply(results(answers))
 
 

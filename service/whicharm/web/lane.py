@@ -2,27 +2,21 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Meta, Struct
 from msgspec.json import Decoder
 
-from whicharm.model.decisions import MAX_BATCH, ChooseRequest, RewardRequest
+from whicharm.model.decisions import Batch, ChooseRequest, RewardRequest
 from whicharm.problems import Problem
 from whicharm.web import inputs, replies
 from whicharm.web.coalescing import Coalescer
 from whicharm.web.services import Services
 
-Request = TypeVar("Request")
 Headers = tuple[tuple[str, str], ...]
 
 _JSON = (("Content-Type", "application/json"), *replies.STANDING_HEADERS.items())
 _encode = msgspec.json.Encoder().encode
-
-
-class _Batch(Struct, Generic[Request], forbid_unknown_fields=True):
-    requests: Annotated[list[Request], Meta(max_length=MAX_BATCH)]
 
 
 class Reply(NamedTuple):
@@ -53,9 +47,9 @@ class Lane:
         # A queue each, so that no single call waits behind a line of batches.
         routes = (
             Route("/choose", False, Decoder(ChooseRequest), Coalescer(*choosing)),
-            Route("/choose/batch", True, Decoder(_Batch[ChooseRequest]), Coalescer(*choosing)),
+            Route("/choose/batch", True, Decoder(Batch[ChooseRequest]), Coalescer(*choosing)),
             Route("/reward", False, Decoder(RewardRequest), Coalescer(*rewarding)),
-            Route("/reward/batch", True, Decoder(_Batch[RewardRequest]), Coalescer(*rewarding)),
+            Route("/reward/batch", True, Decoder(Batch[RewardRequest]), Coalescer(*rewarding)),
         )
         self._routes = {route.path: route for route in routes}
         self.answered_at = 0.0

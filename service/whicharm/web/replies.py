@@ -30,6 +30,10 @@ class ProblemBody(Struct, omit_defaults=True):
     field: str | None = None
 
 
+class Failure(Struct):
+    error: ProblemBody
+
+
 def describe(problem: Problem) -> ProblemBody:
     title = HTTPStatus(problem.status).phrase
     return ProblemBody("about:blank", title, problem.status, problem.code, problem.detail, problem.field)
@@ -40,7 +44,7 @@ def reply(value: Any, status: int = 200) -> Response:
 
 
 def results(answers: Iterable[object]) -> dict[str, list[object]]:
-    return {"results": [{"error": describe(each)} if isinstance(each, Problem) else each for each in answers]}
+    return {"results": [Failure(describe(each)) if isinstance(each, Problem) else each for each in answers]}
 
 
 def headers_of(problem: Problem) -> dict[str, str]:

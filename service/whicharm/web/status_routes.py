@@ -1,8 +1,10 @@
 """Probes and metrics."""
 
 import time
+from typing import Literal
 
 from flask import Blueprint, Response, g, request
+from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from whicharm.problems import unavailable
@@ -10,18 +12,22 @@ from whicharm.web.replies import reply
 from whicharm.web.services import Services
 
 
+class Healthy(Struct):
+    status: Literal["ok"]
+
+
 def blueprint(services: Services) -> Blueprint:
     routes = Blueprint("status", __name__)
 
     @routes.get("/healthz")
     def alive() -> Response:
-        return reply({"status": "ok"})
+        return reply(Healthy("ok"))
 
     @routes.get("/readyz")
     def ready() -> Response:
         if not services.shards.can_count():
             raise unavailable("Redis is being loaded from the history.")
-        return reply({"status": "ok"})
+        return reply(Healthy("ok"))
 
     @routes.get("/metrics")
     def metrics() -> Response:
