@@ -19,7 +19,7 @@ class Mirror:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._experiments: dict[str | int, Experiment] = {}
-        self._revisions: dict[int, str] = {}
+        self.revisions: dict[int, str] = {}
         self._lock = threading.Lock()
         self._attempt: Future[bool] = Future()
         self._attempt.set_result(False)
@@ -27,6 +27,10 @@ class Mirror:
 
     def get(self, reference: str | int) -> Experiment | None:
         return self._experiments.get(reference)
+
+    def in_shard(self, shard: int) -> list[Experiment]:
+        """At least as new as a revision read before."""
+        return [each for name, each in self._experiments.items() if each.shard == shard and name == each.name]
 
     def follow(self) -> None:
         while True:
@@ -59,7 +63,7 @@ class Mirror:
         with self._database.reading() as connection:
             revisions = {row.shard: row.revision for row in connection.execute(select(tables.shards))}
             revised = {
-                shard for shard, revision in revisions.items() if self._revisions.get(shard) != revision
+                shard for shard, revision in revisions.items() if self.revisions.get(shard) != revision
             }
             if not revised:
                 return
@@ -71,4 +75,4 @@ class Mirror:
                     new[name] = new[experiment_id] = (
                         old[name] if unchanged else experiments.get(connection, name)
                     )
-        self._experiments, self._revisions = new, revisions
+        self._experiments, self.revisions = new, revisions

@@ -2,13 +2,15 @@
 
 import os
 import secrets
+from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
 from whicharm.problems import Problem
-from whicharm.runtime.settings import KEY_VARIABLES, Settings
-from whicharm.web.auth import Keys
+from whicharm.runtime.settings import KEY_VARIABLES, Settings, check_own_keys
+from whicharm.web.auth import Keys, Role
 
 _NAME = "keys.json"
 
@@ -36,11 +38,17 @@ def check_source(settings: Settings) -> None:
         )
 
 
-def read_or_make(data_dir: Path) -> Keys:
+def in_force(settings: Settings) -> Keys:
     """Call it with the data folder locked."""
+    keys = settings.keys or read_or_make(settings.data_dir)
+    check_own_keys("WHICHARM_PUBLIC_KEYS", settings.public_keys, [keys.admin, keys.viewer, keys.client])
+    return replace(keys, public=settings.public_keys)
+
+
+def read_or_make(data_dir: Path) -> Keys:
     path = data_dir / _NAME
     if not path.exists():
-        keys = Keys(*((f"{role}-{secrets.token_hex(20)}",) for role in ("admin", "viewer", "client")))
+        keys = {role: [f"{role}-{secrets.token_hex(20)}"] for role in get_args(Role)}
         draft = path.with_suffix(".new")
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(msgspec.json.encode(keys))

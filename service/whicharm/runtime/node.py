@@ -26,7 +26,7 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
             listener.bind(host, port, _ORPHAN_SECONDS if folder.abandoned(settings.data_dir) else 0)
         )
         note_url = stack.enter_context(folder.held(settings.data_dir))
-        keys = settings.keys or keyfile.read_or_make(settings.data_dir)
+        keys = keyfile.in_force(settings)
         redis_url = settings.redis_url or stack.enter_context(private_redis.address(redis_folder))
         supervisor = stack.enter_context(Supervisor())
         # Closed before the children stop, so that a late caller is refused and not left waiting.

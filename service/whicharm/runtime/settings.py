@@ -16,6 +16,8 @@ from whicharm.web.auth import Keys
 DEFAULT_DATA_DIR = "whicharm-data"
 KEY_VARIABLES = ("WHICHARM_ADMIN_KEYS", "WHICHARM_VIEWER_KEYS", "WHICHARM_CLIENT_KEYS")
 _KEY = re.compile(r"[!-~]{16,}")
+_ORIGIN = re.compile(r"(https?)://([a-z0-9_-]+(?:\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(?::([1-9][0-9]{0,4}))?/?")
+_USUAL_PORTS = {"http": "80", "https": "443"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Settings:
     redis_url: str | None = field(default=None, repr=False)  # None: a private Redis
     keys: Keys | None = None  # None: those in the data folder
     key: str | None = field(default=None, repr=False)  # what a command sends to a service
+    public_keys: tuple[str, ...] = field(default=(), repr=False)
+    cors_origins: frozenset[str] = frozenset()
 
     @property
     def self_contained(self) -> bool:
@@ -45,6 +49,8 @@ def load(environment: Mapping[str, str], data_dir: Path | None = None) -> Settin
         redis_url=_redis_url(given["WHICHARM_REDIS_URL"]) if "WHICHARM_REDIS_URL" in given else None,
         keys=_keys(given) if given.keys() & KEY_VARIABLES else None,
         key=_key("WHICHARM_KEY", given["WHICHARM_KEY"]) if "WHICHARM_KEY" in given else None,
+        public_keys=_key_list(given, "WHICHARM_PUBLIC_KEYS"),
+        cors_origins=frozenset(map(_origin, _items(given, "WHICHARM_CORS_ORIGINS"))),
     )
 
 
@@ -90,13 +96,39 @@ def _key(variable: str, key: str) -> str:
     return key
 
 
+def _items(given: Mapping[str, str], variable: str) -> list[str]:
+    return [item.strip() for item in given.get(variable, "").split(",") if item.strip()]
+
+
+def _origin(text: str) -> str:
+    """As a browser spells it."""
+    found = _ORIGIN.fullmatch(text.lower())
+    if not found or int(found[3] or 0) > 65535:
+        complaint = (
+            "must list origins like https://shop.example or http://localhost:3000,"
+            " in ASCII, with no path and no wildcard"
+        )
+        raise _bad("WHICHARM_CORS_ORIGINS", complaint)
+    scheme, host, port = found.groups()
+    return f"{scheme}://{host}" + ("" if port in (None, _USUAL_PORTS[scheme]) else f":{port}")
+
+
+def _key_list(given: Mapping[str, str], variable: str) -> tuple[str, ...]:
+    keys = tuple(_key(variable, key) for key in _items(given, variable))
+    if variable in given and not keys:
+        raise _bad(variable, "holds no key")
+    return keys
+
+
+def check_own_keys(variable: str, keys: tuple[str, ...], other_roles: list[tuple[str, ...]]) -> None:
+    if any(key in others for others in other_roles for key in keys):
+        raise _bad(variable, "repeats a key of another role. Give each role keys of its own")
+
+
 def _keys(given: Mapping[str, str]) -> Keys:
     by_role: list[tuple[str, ...]] = []
     for variable in KEY_VARIABLES:
-        keys = tuple(_key(variable, key.strip()) for key in given.get(variable, "").split(",") if key.strip())
-        if variable in given and not keys:
-            raise _bad(variable, "holds no key")
-        if any(key in stronger for stronger in by_role for key in keys):
-            raise _bad(variable, "repeats a key of another role. Give each role keys of its own")
+        keys = _key_list(given, variable)
+        check_own_keys(variable, keys, by_role)
         by_role.append(keys)
     return Keys(*by_role)

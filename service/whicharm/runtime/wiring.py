@@ -28,6 +28,7 @@ from whicharm.sync.admin import Admin
 from whicharm.sync.erasure import Eraser
 from whicharm.sync.pairing import Pairing
 from whicharm.sync.shards import Shards
+from whicharm.sync.standing import Standing
 from whicharm.sync.writer import Writer
 from whicharm.web import app
 from whicharm.web.asgi import Application
@@ -64,9 +65,10 @@ class Parts:
         self.rewarder = Rewarder(store, self.catalogue, signer, clock, random)
         self.admin = Admin(database, store, self.shards, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)
+        self.standing = Standing(store, self.mirror, signer)
         self.history = History(database, signer, clock)
 
-    def services(self, keys: Keys) -> Services:
+    def services(self, keys: Keys, cors_origins: frozenset[str] = frozenset()) -> Services:
         metrics = Metrics(Stores(self.shards, self.mirror, self.history, self.clock))
         return Services(
             keys,
@@ -78,6 +80,8 @@ class Parts:
             self.shards,
             self.mirror,
             metrics,
+            self.standing,
+            cors_origins,
         )
 
 
@@ -108,7 +112,7 @@ def prepare(settings: Settings, redis_url: str) -> Installation:
 def create_app(settings: Settings, redis_url: str, installation: Installation, keys: Keys) -> Application:
     parts = Parts(Database(settings.database_url), connect(redis_url), installation)
     threading.Thread(target=parts.mirror.follow, daemon=True).start()
-    services = parts.services(keys)
+    services = parts.services(keys, settings.cors_origins)
     return Application(Lane(services), app.create(services))
 
 

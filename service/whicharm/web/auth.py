@@ -8,10 +8,12 @@ from typing import Literal, NamedTuple
 from whicharm.problems import Problem
 
 Role = Literal["admin", "viewer", "client"]
+# Public keys are only ever given, never generated.
+AnyRole = Role | Literal["public"]
 
 
 class Caller(NamedTuple):
-    role: Role
+    role: AnyRole
     fingerprint: str
 
 
@@ -20,10 +22,12 @@ class Keys:
     admin: tuple[str, ...]
     viewer: tuple[str, ...]
     client: tuple[str, ...]
+    public: tuple[str, ...] = ()
 
     @cached_property
     def _callers(self) -> dict[str, Caller]:
-        by_role: dict[Role, tuple[str, ...]] = {
+        by_role: dict[AnyRole, tuple[str, ...]] = {
+            "public": self.public,
             "client": self.client,
             "viewer": self.viewer,
             "admin": self.admin,
@@ -32,20 +36,20 @@ class Keys:
             _digest(key): Caller(role, _digest(key)[:12]) for role, keys in by_role.items() for key in keys
         }
 
-    def role(self, authorization: str) -> Role | None:
-        caller = self._caller(authorization)
+    def role(self, authorization: str) -> AnyRole | None:
+        caller = self._bearer(authorization)
         return caller and caller.role
 
-    def with_fingerprint(self, fingerprint: str) -> Caller | None:
-        return next((each for each in self._callers.values() if each.fingerprint == fingerprint), None)
-
-    def _caller(self, authorization: str) -> Caller | None:
-        scheme, _, key = authorization.partition(" ")
+    def caller(self, key: str) -> Caller | None:
         # Looked up by digest, so that the time taken says nothing of a key.
-        return self._callers.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
+        return self._callers.get(_digest(key.strip()))
+
+    def _bearer(self, authorization: str) -> Caller | None:
+        scheme, _, key = authorization.partition(" ")
+        return self.caller(key) if scheme.lower() == "bearer" else None
 
     def authorise(self, authorization: str, needed: Role) -> Caller:
-        caller = self._caller(authorization)
+        caller = self._bearer(authorization)
         if caller is None:
             raise Problem(401, "unauthorized", "Send a valid key, as `Authorization: Bearer KEY`.")
         if caller.role not in (needed, "admin"):

@@ -31,7 +31,7 @@ class FlagMetadata(Struct):
     """The protocol allows no null here."""
 
     decision_id: str
-    reason: Reason
+    reason: Reason | Literal["not_enrolled"]
     counted: bool
     probability: float | UnsetType = UNSET
 
@@ -65,3 +65,12 @@ def evaluation(decision: Decision) -> Evaluation:
         _FLAG_REASONS.get(decision.reason, "STATIC"),
         FlagMetadata(decision.decision_id, decision.reason, decision.counted, probability),
     )
+
+
+def bulk_evaluation(decisions: list[Decision]) -> BulkEvaluation:
+    flags = [evaluation(each) for each in decisions]
+    for flag in flags:
+        # With nothing drawn, those outside the traffic are not told apart from those yet to come.
+        if flag.metadata.reason == "excluded":
+            flag.metadata.reason = "not_enrolled"
+    return BulkEvaluation(flags)

@@ -11,6 +11,7 @@ from whicharm.problems import Problem, overloaded, unavailable
 from whicharm.sync.admin import Admin
 from whicharm.sync.erasure import Eraser
 from whicharm.sync.shards import Shards
+from whicharm.sync.standing import Standing
 from whicharm.web.auth import Keys
 from whicharm.web.metrics import Metrics
 
@@ -28,6 +29,8 @@ class Services:
     shards: Shards
     mirror: Mirror
     metrics: Metrics
+    standing: Standing
+    cors_origins: frozenset[str]
 
     def choose(self, requests: Sequence[ChooseRequest | Problem]) -> list[Decision | Problem]:
         answers = self.chooser.choose(requests)

@@ -1,0 +1,115 @@
+"""Runs the examples in the docs: OpenFeature's own SDK, and a page in Chromium."""
+
+import re
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from openfeature import api
+from openfeature.contrib.provider.ofrep import OFREPProvider
+from openfeature.evaluation_context import EvaluationContext
+
+from tests.support.browser import chromium
+from tests.support.servers import environment, serve, wait_for
+
+PUBLIC = "public-key-for-tests"
+
+
+def example(page, language):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    return re.search(f"```{language}\n(.*?)```", text, re.DOTALL)[1]
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as pages:
+        threading.Thread(target=pages.serve_forever, daemon=True).start()
+        yield folder, f"http://127.0.0.1:{pages.server_port}"
+        pages.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, shop):
+    env = {"WHICHARM_PUBLIC_KEYS": PUBLIC, "WHICHARM_CORS_ORIGINS": shop[1]}
+    with serve(tmp_path_factory.mktemp("clients"), env=env) as running:
+        yield running
+
+
+def create(server, name, variants=("old", "new")):
+    server.post("/admin/experiments", {"name": name, "variants": variants})
+
+
+def rewarded(server, name):
+    """The variant of the experiment's one trial, once its reward is in the history."""
+
+    def variants():
+        report = server.get(f"/admin/experiments/{name}/report")
+        return report["trials"] == 1 and [each["name"] for each in report["variants"] if each["successes"]]
+
+    (variant,) = wait_for(variants, 20)
+    return variant
+
+
+def test_the_openfeature_example_ends_in_a_counted_reward(server):
+    create(server, "checkout")
+    code = example("openfeature.md", "python").replace("http://localhost:8000", server.url)
+    env = environment({"WHICHARM_KEY": server.keys.client[0]})
+    printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=60)
+    assert printed.strip() == rewarded(server, "checkout")
+
+
+def test_the_sdk_understands_payloads_and_errors(server):
+    create(server, "colour", [{"name": name, "payload": {"colour": name}} for name in ("red", "green")])
+    headers = {"X-API-Key": server.keys.client[0]}
+    api.set_provider_and_wait(OFREPProvider(server.url, headers_factory=lambda: headers), "test")
+    evaluate, user = api.get_client("test").get_object_details, EvaluationContext("u", {"plan": "pro"})
+    flag = evaluate("colour", {}, user)
+    assert (flag.value, flag.reason) == ({"colour": flag.variant}, "SPLIT")
+    assert evaluate("nothing", {}, user).error_code.value == "FLAG_NOT_FOUND"
+    assert evaluate("colour", {}).error_code.value == "TARGETING_KEY_MISSING"
+
+
+def test_an_unchanged_bulk_reply_leaves_the_connection_usable(server):
+    headers = {"X-API-Key": server.keys.client[0]}
+    post = partial(server.http.request, "POST", f"{server.url}/ofrep/v1/evaluate/flags", body="{}")
+    etag = post(headers=headers).headers["ETag"]
+    assert [post(headers=headers | {"If-None-Match": each}).status for each in (etag, '"x"')] == [304, 200]
+
+
+def test_the_browser_example_sends_a_beacon_from_another_origin(server, shop):
+    create(server, "button")
+    html = example("browsers.md", "html").replace("https://whicharm.example", server.url)
+    (shop[0] / "index.html").write_text(html.replace("PUBLIC_KEY", PUBLIC).replace("checkout", "button"))
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(shop[1])
+        page.wait_for_function("document.querySelector('#buy').onclick !== null")
+        shown = page.text_content("#buy")
+        page.click("#buy")
+        page.goto("about:blank")
+        assert rewarded(server, "button") == shown
+
+
+def test_calls_that_need_a_preflight_work_from_a_listed_origin_only(server, shop):
+    create(server, "typed")
+    (shop[0] / "empty.html").write_text("<p>")
+    script = """async ([url, key]) => {
+        const type = "application/json", headers = {"Authorization": `Bearer ${key}`, "Content-Type": type};
+        const reply = await fetch(`${url}/choose`, {method: "POST", headers, body: '{"experiment": "typed"}'})
+            .catch(() => null);
+        if (!reply) return "blocked";
+        const {variant, decision_id} = await reply.json();
+        navigator.sendBeacon(`${url}/reward?key=${key}`, new Blob([JSON.stringify({decision_id})], {type}));
+        return variant;
+    }"""
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(f"{shop[1].replace('127.0.0.1', 'localhost')}/empty.html")
+        assert page.evaluate(script, [server.url, PUBLIC]) == "blocked"
+        page.goto(f"{shop[1]}/empty.html")
+        assert page.evaluate(script, [server.url, PUBLIC]) == rewarded(server, "typed")
