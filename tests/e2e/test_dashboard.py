@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium
-from tests.support.servers import serve
+from tests.support.servers import serve, wait_for
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> <a href="/x">%{y}</a> &amp;'
 expect.set_options(timeout=30_000)
@@ -59,13 +59,9 @@ def drive(server, name, wins, batches):
 
 
 def wait_for_regret_curve_to_reach(page, trials):
-    expect(page.locator(".figures").first).to_contain_text(f"Trials{trials:,}")
-    assert (
-        page.locator("section:has-text('The cost of learning') .chart").evaluate(
-            "chart => chart.data[0].x.at(-1)"
-        )
-        == trials
-    )
+    drawn = "document.querySelectorAll('.chart')[2]?.data?.[0].x.at(-1)"
+    wait_for(lambda: page.evaluate(drawn) == trials)
+    expect(page.locator(".figures")).to_contain_text(f"Trials{trials:,}")
 
 
 def test_an_admin_creates_watches_concludes_and_archives(page, server):

@@ -112,3 +112,11 @@ def test_a_writer_that_dies_before_trimming_stores_nothing_twice(service, monkey
         service.drain()
     assert shard.peek().backlog == 2
     assert (service.report()["trials"], sum(service.column("successes")), shard.peek().backlog) == (50, 5, 0)
+
+
+def test_a_crowd_of_barely_tried_variants_does_not_inflate_the_regret(service):
+    service.create(variants=[str(n) for n in range(500)], policy="uniform")
+    for _ in range(3):
+        service.reward_many(service.choose_many(1000)[:10])
+    # All are at 1%. A flat prior would put the best near 70%, and the regret near 1,700.
+    assert service.read("regret")["at_most"] < 400

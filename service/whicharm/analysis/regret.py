@@ -43,7 +43,9 @@ def regret(
     gaps, by_variant = np.full(tried.shape, np.nan), np.zeros(tried.shape)
     if not trials.size:
         return Regret(0.0, 0.0, 0.0, gaps, by_variant, np.zeros(len(curve_trials)))
-    alpha, beta = posterior(evidence)
+    # A flat prior would let any barely tried variant pass for the best. This one is at the pooled rate.
+    pooled = np.array([evidence.successes.sum(), evidence.failures.sum()]) + 1
+    alpha, beta = posterior(evidence, *(pooled / pooled.min()))
     draws = min(MAX_DRAWS, MAX_DRAWN_RATES // trials.size)
     rates = rng.beta(alpha[tried], beta[tried], (draws, trials.size))
     drawn_gaps = rates.max(-1, keepdims=True) - rates

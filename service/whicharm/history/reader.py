@@ -1,7 +1,7 @@
 """Everything that can be asked of the history, for routes and commands alike."""
 
 from collections.abc import Iterator
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 from sqlalchemy import Connection
@@ -22,7 +22,7 @@ _Words = Annotated[str, Meta(max_length=128, pattern=validation.TEXT)]
 
 
 class Search(Struct, forbid_unknown_fields=True):
-    state: State | None = None
+    state: Literal[State, ""] = ""
     q: _Words = ""
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     cursor: _Words = ""
@@ -109,5 +109,5 @@ class History:
 
 
 def _page(connection: Connection, search: Search) -> tuple[list[Experiment], str | None]:
-    found = experiments.page(connection, search.state, search.q, search.cursor, search.limit + 1)
+    found = experiments.page(connection, search.state or None, search.q, search.cursor, search.limit + 1)
     return found[: search.limit], found[search.limit - 1].name if len(found) > search.limit else None

@@ -9,6 +9,7 @@ from flask.typing import ResponseReturnValue
 from whicharm.model import validation
 from whicharm.policies import PolicyName
 from whicharm.problems import Problem, invalid
+from whicharm.web.dashboard import sessions
 from whicharm.web.services import Services
 
 _BOTH = ["GET", "POST"]
@@ -16,6 +17,7 @@ _BOTH = ["GET", "POST"]
 
 def blueprint(services: Services) -> Blueprint:
     pages, admin, history = Blueprint("actions", __name__), services.admin, services.history
+    pages.before_request(lambda: sessions.guard(services))
 
     def update(name: str, **patch: Any) -> str:
         return admin.update(name, patch, g.caller.fingerprint).name

@@ -46,7 +46,8 @@ def _posteriors(whole: Whole, shown: Shown, units: Units) -> Chart:
     series, in_units = [], whole.experiment.in_units
     for variant in (each for each in shown.charted if each.trials):
         alpha, beta = variant.posterior.alpha, variant.posterior.beta
-        x = np.linspace(*betaincinv(alpha, beta, [0.0005, 0.9995]).clip(1e-9, 1 - 1e-9), _CURVE_POINTS)
+        low, high = betaincinv(alpha, beta, [0.0005, 0.9995]).clip(1e-9, 1 - 1e-9)
+        x = np.linspace(low, high, _CURVE_POINTS)
         density = np.exp(xlogy(alpha - 1, x) + xlog1py(beta - 1, -x) - betaln(alpha, beta))
         # On one height, or the busiest variant's spike would flatten the rest.
         heights = (density / (density.max() or 1)).round(4).tolist()
@@ -58,7 +59,8 @@ def _posteriors(whole: Whole, shown: Shown, units: Units) -> Chart:
 
 def _traffic(whole: Whole, shown: Shown) -> Chart | None:
     times_ms, totals = whole.curve
-    kept, step = [], _TRIALS_A_STEP * len(shown.charted)
+    kept: list[int] = []
+    step = _TRIALS_A_STEP * len(shown.charted)
     for place, trials in enumerate(totals.sum(1)):
         if trials >= (totals[kept[-1]].sum() if kept else 0) + step:
             kept.append(place)

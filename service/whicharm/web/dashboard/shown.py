@@ -35,7 +35,10 @@ class Shown:
         report, definition = whole.report, whole.experiment.definition
         self.control = definition.variants[whole.experiment.control].name
         key_names = (report.verdict.leader, definition.winner, self.control)
-        ranked = sorted(report.variants, key=lambda each: (each.name not in key_names, -each.trials))
+        ranked = sorted(
+            report.variants,
+            key=lambda each: (each.name not in key_names, -each.trials - each.allocation * report.trials),
+        )
         listed, coloured = (
             {each.name for each in ranked[:most]} for most in (None if everything else _ROWS, _COLOURS)
         )

@@ -1,13 +1,8 @@
 """Puts the dashboard's parts together."""
 
-import gzip
-from datetime import timedelta
-from functools import cache
-from importlib.resources import files
+from flask import Blueprint, Flask, Response, render_template
 
-from flask import Blueprint, Flask, Response, render_template, request
-
-from whicharm.web.dashboard import actions, sessions, views, words
+from whicharm.web.dashboard import actions, plotly, sessions, views, words
 from whicharm.web.inputs import MAX_BODY_BYTES
 from whicharm.web.replies import as_problem, describe
 from whicharm.web.services import Services
@@ -25,19 +20,9 @@ def install(app: Flask, services: Services) -> None:
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     site = Blueprint("dashboard", __name__)
     site.register_blueprint(sessions.blueprint(services))
-    for pages in (views.blueprint(services), actions.blueprint(services)):
-        pages.before_request(lambda: sessions.guard(services))
-        site.register_blueprint(pages)
-
-    @site.get("/static/plotly-<version>.js")
-    def plotly(version: str) -> Response:
-        """The version is in the address only so that a browser can keep the file for good."""
-        packed = "gzip" in request.accept_encodings
-        response = Response(_plotly(packed), mimetype="text/javascript")
-        response.cache_control.max_age = int(timedelta(days=365).total_seconds())
-        response.content_encoding = "gzip" if packed else None
-        response.vary.add("Accept-Encoding")
-        return response
+    site.register_blueprint(views.blueprint(services))
+    site.register_blueprint(actions.blueprint(services))
+    site.add_url_rule("/static/plotly-<version>.js", "plotly", plotly.serve)
 
     @site.errorhandler(Exception)
     def explain(error: Exception) -> tuple[str, int]:
@@ -53,9 +38,3 @@ def install(app: Flask, services: Services) -> None:
         return response
 
     app.register_blueprint(site)
-
-
-@cache
-def _plotly(packed: bool) -> bytes:
-    script = (files("plotly") / "package_data" / "plotly.min.js").read_bytes()
-    return gzip.compress(script, compresslevel=6) if packed else script

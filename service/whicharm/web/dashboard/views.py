@@ -1,6 +1,5 @@
 """The pages that only show."""
 
-from importlib.metadata import version
 from typing import get_args
 
 from flask import Blueprint, Response, render_template, request
@@ -9,6 +8,7 @@ from whicharm.history.reader import Search
 from whicharm.model import validation
 from whicharm.model.definition import State
 from whicharm.web.admin_routes import download
+from whicharm.web.dashboard import plotly, sessions
 from whicharm.web.dashboard.charts import charts
 from whicharm.web.dashboard.recommendation import recommend
 from whicharm.web.dashboard.shown import Shown
@@ -20,7 +20,8 @@ _EXPERIMENTS_A_PAGE = 25
 
 
 def blueprint(services: Services) -> Blueprint:
-    pages, history, plotly_version = Blueprint("views", __name__), services.history, version("plotly")
+    pages, history = Blueprint("views", __name__), services.history
+    pages.before_request(lambda: sessions.guard(services))
 
     @pages.get("/")
     def overview() -> str:
@@ -53,7 +54,7 @@ def blueprint(services: Services) -> Blueprint:
             charts=charts(whole, shown, units),
             shown=shown,
             units=units,
-            plotly_version=plotly_version,
+            plotly=plotly.bundle(),
         )
 
     @pages.get("/experiments/<name>/history")

@@ -52,7 +52,7 @@ def chance(share: float | None) -> str:
 
 def ticks(text: str) -> Markup:
     """The API's messages put the names of fields in backticks."""
-    return Markup(re.sub(r"`([\w:\[\]. ]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([\w:\[\]. ]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def as_json(value: object) -> str:
