@@ -7,6 +7,7 @@ import socket
 import subprocess
 from collections import Counter
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from click.testing import CliRunner
 
 from tests.support.callers import calling
 from tests.support.servers import WHICHARM, environment
+from whicharm.cli import connection
 from whicharm.cli import drive as drive_command
 from whicharm.live.shards import Shard
 from whicharm.live.store import connect
@@ -30,13 +32,14 @@ def caller(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def driven(caller):
-    run = drive(caller, "--rates", "0.1,0.5", "--decisions", 3000)
-    caller.settled_report(run["experiment"])
-    return run
+    return drive(caller, "--rates", "0.1,0.5", "--decisions", 3000)
 
 
 def drive(caller, *words):
-    return json.loads(caller.output("drive", *words, "--url", caller.url, "--seed", 1, "--json"))
+    """It ends once every trial has matured, so the history is complete by then."""
+    return json.loads(
+        caller.output("drive", *words, "--window", 2, "--url", caller.url, "--seed", 1, "--json")
+    )
 
 
 def assert_counts_agree(caller, run):
@@ -77,22 +80,29 @@ def test_drive_learns_and_every_store_agrees(caller, driven):
 def test_a_real_headline_test_costs_under_a_quarter_of_an_even_split(caller):
     run = drive(caller, UPWORTHY, "--experiment", "52e6770068476eb3aa00000e", "--decisions", 50_000)
     assert run["regret"] < run["even_split_regret"] / 4
-    caller.settled_report(run["experiment"])
     assert_counts_agree(caller, run)
 
 
 def test_each_drive_makes_a_new_simulated_experiment(caller, tmp_path):
     file = tmp_path / "Früh ling.csv"
-    file.write_text("Variant;Trials;Successes\n[b]Grün;10;1\nold;10;2\n", encoding="utf-16")
-    words = (file, "--decisions", 20, "--policy", "ucb", "--window", 60)
+    file.write_text("Variant;Trials;Successes;Headline\n[b]Grün;10;1;<b>Süß\nold;10;2;\n", encoding="utf-16")
+    words = (file, "--decisions", 20, "--policy", "ucb", "--per-second", 100)
     name = drive(caller, *words)["experiment"]
-    shown = caller.output("drive", *words, "--seed", 1)  # It finds the port through the data folder.
+    shown = caller.output("drive", *words, "--window", 1)  # It finds the port through the data folder.
     assert "[b]Grün" in shown
     assert "even split's 1.0" in shown
     assert name not in shown
     definition = caller.ok("GET", f"/admin/experiments/{name}")
-    assert (definition["simulated"], definition["window_seconds"]) == (True, 60)
+    assert (definition["simulated"], definition["window_seconds"]) == (True, 2)
+    assert [variant["payload"] for variant in definition["variants"]] == ["<b>Süß", None]
     assert definition["policy"]["horizon"] == 20
+
+
+def test_a_paced_drive_spreads_its_visitors_over_time(caller):
+    run = drive(caller, "--rates", "0.1,0.2", "--decisions", 21, "--per-second", 20)
+    moments = sorted(datetime.fromisoformat(row["decided_at"]) for row in caller.history(run["experiment"]))
+    assert len(moments) == 21
+    assert (moments[-1] - moments[1]).total_seconds() > 0.6
 
 
 def test_a_refused_drive_says_why_and_creates_nothing(caller):
@@ -105,7 +115,7 @@ def test_a_refused_drive_says_why_and_creates_nothing(caller):
 
 
 def test_the_data_folders_key_is_not_sent_to_another_machine(caller, monkeypatch):
-    monkeypatch.setattr(drive_command, "Remote", lambda *_: pytest.fail("the key was handed over"))
+    monkeypatch.setattr(connection, "Client", lambda *_, **__: pytest.fail("the key was handed over"))
     monkeypatch.delenv("WHICHARM_KEY", raising=False)
     words = ["--rates", "0.1,0.2", "--url", "https://ab.example", "--data-dir", str(caller.server.data_dir)]
     assert CliRunner().invoke(drive_command.command, words).exception.code == "key_needed"

@@ -159,12 +159,12 @@ def serve(tmp_path, workers=2, env=None, port=0):
         process = stack.enter_context(
             _running(command, env=env, stdout=output, stderr=output, start_new_session=True)
         )
-        log, lock = Path(output.name), data_dir / folder.LOCK_NAME
+        log = Path(output.name)
 
         def announced_url():
             assert process.poll() is None, log.read_text()
-            pid, _, url = (lock.read_text() if lock.exists() else "").partition(" ")
-            return pid == str(process.pid) and url.strip()
+            pid, url = folder.holder(data_dir)
+            return pid == str(process.pid) and url
 
         url, given = wait_for(announced_url), settings.load(env, data_dir)
         redis_url = given.redis_url or stack.enter_context(

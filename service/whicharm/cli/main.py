@@ -10,6 +10,7 @@ from whicharm.runtime import failures
 COMMANDS = (
     "serve",
     "keys",
+    "experiments",
     "drive",
     "report",
     "export",

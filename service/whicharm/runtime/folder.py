@@ -5,10 +5,23 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from whicharm.problems import Problem
 
 LOCK_NAME = "serve.lock"
+
+
+class Holder(NamedTuple):
+    pid: str
+    url: str
+
+
+def holder(data_dir: Path) -> Holder:
+    """What the `serve` on this folder has noted so far; either may be empty."""
+    lock = data_dir / LOCK_NAME
+    pid, _, url = (lock.read_text() if lock.exists() else "").partition(" ")
+    return Holder(pid, url.strip())
 
 
 def abandoned(data_dir: Path) -> bool:
@@ -31,11 +44,10 @@ def held(data_dir: Path) -> Iterator[Callable[[str], object]]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            lock.seek(0)
             raise Problem(
                 409,
                 "data_dir_in_use",
-                f"Another `whicharm serve` (process {lock.read().decode().partition(' ')[0]}) is using"
+                f"Another `whicharm serve` (process {holder(data_dir).pid}) is using"
                 f" the data folder {data_dir}. Stop it, or choose another --data-dir.",
             ) from None
         lock.truncate(0)

@@ -1,0 +1,69 @@
+"""Finds the running service, and the admin key to send it."""
+
+import ipaddress
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+from urllib3.util import Url
+
+from whicharm.client import Client
+from whicharm.client.transport import parse_url
+from whicharm.problems import Problem
+from whicharm.runtime import folder, keyfile
+from whicharm.runtime.settings import Settings
+
+_DEFAULT_URL = "http://127.0.0.1:8000"
+# No visitor is waiting, so a command can sit out a busy service.
+_PATIENCE_SECONDS = 60
+
+# Passes `url: str | None`.
+url_option = click.option(
+    "--url", help=f"The service.  [default: the one on the data folder, or {_DEFAULT_URL}]"
+)
+
+
+@contextmanager
+def connected(settings: Settings, url: str | None) -> Iterator[Client]:
+    if url is None:
+        # Where the `serve` on this data folder listens, so that its key does not go to another port.
+        url = folder.holder(settings.data_dir).url or _DEFAULT_URL
+    address = parse_url(url, "--url")
+    key = _key(settings, address)
+    with Client(
+        address.url, key, choose_seconds=_PATIENCE_SECONDS, reward_seconds=_PATIENCE_SECONDS
+    ) as client:
+        try:
+            yield client
+        except Problem as problem:
+            raise Problem(problem.status, problem.code, problem.detail + _hint(problem)) from None
+
+
+def is_loopback(url: Url) -> bool:
+    try:
+        return ipaddress.ip_address((url.host or "").strip("[]")).is_loopback
+    except ValueError:
+        return url.host == "localhost"
+
+
+def _key(settings: Settings, address: Url) -> str:
+    if settings.key:
+        return settings.key
+    if not is_loopback(address):
+        detail = (
+            f"Set WHICHARM_KEY to an admin key of {address.host}. Local keys go to loopback addresses only."
+        )
+        raise Problem(401, "key_needed", detail)
+    # The keys that `serve` takes under these settings.
+    admin_keys = (settings.keys or keyfile.read(settings.data_dir)).admin
+    if not admin_keys:
+        raise Problem(401, "key_needed", "Set WHICHARM_KEY to an admin key of the service.")
+    return admin_keys[0]
+
+
+def _hint(problem: Problem) -> str:
+    if problem.code == "unreachable":
+        return " Start `whicharm serve`, or give --url."
+    if problem.code == "not_whicharm":
+        return " Check --url."
+    return " Set WHICHARM_KEY to an admin key of that service." if problem.status in (401, 403) else ""

@@ -1,0 +1,76 @@
+"""Definitions at the command line: read from a file, and printed for people."""
+
+import json
+
+import click
+
+from whicharm.cli.tables import print_line, print_table
+from whicharm.client.transport import Json
+from whicharm.offline.table import bad_file
+from whicharm.web.inputs import MAX_ADMIN_BODY_BYTES, MIB
+
+_PAYLOAD_CHARACTERS = 40
+
+
+def read_object(path: str) -> Json:
+    with click.open_file(path, "rb") as file:
+        content = file.read(MAX_ADMIN_BODY_BYTES + 1)
+    source = "standard input" if path == "-" else path
+    if len(content) > MAX_ADMIN_BODY_BYTES:
+        raise bad_file(source, f"it is over the limit of {MAX_ADMIN_BODY_BYTES // MIB} MiB.")
+    try:
+        value = json.loads(content)
+    except UnicodeError:
+        raise bad_file(source, "its text is not Unicode. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise bad_file(source, f"this is not JSON. {error}.") from None
+    if not isinstance(value, dict):
+        raise bad_file(source, "it must hold one JSON object, in braces.")
+    return value
+
+
+def print_definitions(definitions: list[Json]) -> None:
+    print_table(
+        ["experiment", "state", "variants", "policy", "goal", "traffic"],
+        (
+            [
+                each["name"] + (" (simulated)" if each["simulated"] else ""),
+                each["state"],
+                f"{len(each['variants']):,}",
+                each["policy"]["name"],
+                each["goal"],
+                f"{each['traffic'] * 100:g}%",
+            ]
+            for each in definitions
+        ),
+    )
+
+
+def print_definition(definition: Json) -> None:
+    shown = {field: value for field, value in definition.items() if value not in (None, "", [])}
+    shown["policy"] = ", ".join(
+        value if name == "name" else f"{name} {value}"
+        for name, value in definition["policy"].items()
+        if value is not None
+    )
+    variants = shown.pop("variants")
+    width = max(map(len, shown))
+    for field, value in shown.items():
+        print_line(f"{field:<{width}}  {_text(value)}")
+    print_table(["variant", "enabled", "prior", "payload"], map(_variant_row, variants))
+
+
+def _variant_row(variant: Json) -> list[str]:
+    payload = _text(variant["payload"])
+    return [
+        variant["name"],
+        _text(variant["enabled"]),
+        "Beta({alpha:g}, {beta:g})".format(**variant["prior"]) if variant["prior"] else "-",
+        payload if len(payload) <= _PAYLOAD_CHARACTERS else payload[: _PAYLOAD_CHARACTERS - 1] + "…",
+    ]
+
+
+def _text(value: object) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,144 @@
+"""`whicharm experiments`."""
+
+from typing import get_args
+
+import click
+
+from whicharm.cli.connection import connected, url_option
+from whicharm.cli.definitions import print_definition, print_definitions, read_object
+from whicharm.cli.options import json_option, settings_option
+from whicharm.cli.tables import print_json
+from whicharm.client.transport import Json
+from whicharm.model.definition import State
+from whicharm.problems import invalid
+from whicharm.runtime.settings import Settings
+
+_STATES = click.Choice(get_args(State), case_sensitive=False)
+
+
+@click.group("experiments")
+def command() -> None:
+    """List, create, show and change the experiments of a running service.
+
+    \b
+    Example:
+      whicharm experiments list
+    """
+
+
+@command.command("list")
+@click.option("--state", type=_STATES, help="Only those in this state.")
+@click.option("--search", help="Only those whose name holds this text.")
+@url_option
+@json_option
+@settings_option
+def list_(
+    state: State | None, search: str | None, url: str | None, as_json: bool, settings: Settings
+) -> None:
+    """List the experiments.
+
+    \b
+    Example:
+      whicharm experiments list --state running
+    """
+    with connected(settings, url) as client:
+        definitions = list(client.admin.experiments(state=state, q=search))
+    if as_json:
+        print_json({"experiments": definitions})
+    elif definitions:
+        print_definitions(definitions)
+    elif state or search:
+        click.echo("No experiment matches.")
+    else:
+        click.echo("There are no experiments yet. Make one with `whicharm experiments create FILE`.")
+
+
+@command.command()
+@click.argument("file")
+@url_option
+@json_option
+@settings_option
+def create(file: str, url: str | None, as_json: bool, settings: Settings) -> None:
+    """Create an experiment from its JSON in FILE, or on standard input for `-`. Repeating it is safe.
+
+    \b
+    Example:
+      echo '{"name": "checkout", "variants": ["old", "new"]}' | whicharm experiments create -
+    """
+    definition = read_object(file)
+    with connected(settings, url) as client:
+        _print(client.admin.create(definition), as_json)
+
+
+@command.command()
+@click.argument("name")
+@url_option
+@json_option
+@settings_option
+def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
+    """Show an experiment's definition. `whicharm report` has its results.
+
+    \b
+    Example:
+      whicharm experiments show checkout
+    """
+    with connected(settings, url) as client:
+        _print(client.admin.experiment(name), as_json)
+
+
+@command.command()
+@click.argument("name")
+@click.argument("file", required=False)
+@click.option("--state", type=_STATES, help="`archived` is final.")
+@click.option("--winner", metavar="VARIANT", help="Conclude, and serve this variant to everyone.")
+@click.option("--enable", metavar="VARIANT", multiple=True, help="Serve this variant again.")
+@click.option("--disable", metavar="VARIANT", multiple=True, help="Stop serving this variant.")
+@click.option("--traffic", type=click.FloatRange(0, 1), help="The share of visitors to enrol.")
+@click.option("--description", help="Free text.")
+@url_option
+@json_option
+@settings_option
+def update(
+    name: str,
+    file: str | None,
+    enable: tuple[str, ...],
+    disable: tuple[str, ...],
+    url: str | None,
+    as_json: bool,
+    settings: Settings,
+    **fields: str | float | None,
+) -> None:
+    """Change the fields in the JSON of FILE (`-` is standard input), and those given as options.
+
+    \b
+    Example:
+      whicharm experiments update checkout --winner new
+    """
+    patch = {field: value for field, value in fields.items() if value is not None}
+    if file is None and not (patch or enable or disable):
+        raise invalid("FILE", "or an option such as `--state` is needed, to say what to change.")
+    if "winner" in patch:
+        patch.setdefault("state", "concluded")
+    changes = ({} if file is None else read_object(file)) | patch
+    with connected(settings, url) as client:
+        if enable or disable:
+            if "variants" in changes:
+                raise invalid("variants", "is in FILE, so set `enabled` there, not by --enable or --disable.")
+            changes["variants"] = _switches(client.admin.experiment(name), enable, disable)
+        _print(client.admin.update(name, changes), as_json)
+
+
+def _switches(definition: Json, enable: tuple[str, ...], disable: tuple[str, ...]) -> list[Json]:
+    switches = [{"name": name, "enabled": True} for name in enable]
+    switches += [{"name": name, "enabled": False} for name in disable]
+    known = {variant["name"] for variant in definition["variants"]}
+    # The service would take a mistyped name for a new variant.
+    for name in (*enable, *disable):
+        if name not in known:
+            option = "--enable" if name in enable else "--disable"
+            raise invalid(option, f"must name a variant of {definition['name']}; {name!r} is none.")
+    return switches
+
+
+def _print(definition: Json, as_json: bool) -> None:
+    (print_json if as_json else print_definition)(definition)

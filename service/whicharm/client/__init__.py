@@ -1,0 +1,102 @@
+"""The Python client. Applications import it, so it loads none of the service's libraries."""
+
+import math
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, Self
+
+from whicharm.client import choosing, rewarding
+from whicharm.client.admin import Admin
+from whicharm.client.messages import ChooseRequest, Decision, Outcome, RewardRequest
+from whicharm.client.retries import Retries
+from whicharm.client.transport import Transport
+from whicharm.problems import Problem, invalid
+
+
+class Client:
+    """Make one and share it, among threads and forked workers too. It connects at the first call."""
+
+    def __init__(
+        self,
+        url: str,
+        key: str,
+        *,
+        choose_seconds: float = 0.5,
+        reward_seconds: float = 5.0,
+        admin_seconds: float = 60.0,
+    ) -> None:
+        limits = {"choose": choose_seconds, "reward": reward_seconds, "admin": admin_seconds}
+        for call, seconds in limits.items():
+            if not 0 < seconds < math.inf:
+                raise invalid(f"{call}_seconds", "must be a finite number above 0.")
+        self._transport = Transport(url, key)
+        self._choose_seconds = choose_seconds
+        self._reward_seconds = reward_seconds
+        self.admin = Admin(self._transport, admin_seconds)
+
+    def choose(
+        self,
+        experiment: str,
+        user_id: str | int | None = None,
+        *,
+        default: str | None = None,
+        default_payload: Any = None,
+        force: str | None = None,
+        segment: str | None = None,
+        eligible: list[str] | None = None,
+    ) -> Decision:
+        """If the service cannot answer, gives the variant named by `default`, or raises NoAnswer without one.
+
+        A wrong key or a wrong call raises Problem either way.
+        """
+        request = ChooseRequest(
+            experiment=experiment,
+            user_id=user_id,
+            default=default,
+            default_payload=default_payload,
+            force=force,
+            segment=segment,
+            eligible=eligible,
+        )
+        return choosing.choose(self._transport, request, self._choose_seconds)
+
+    def reward(
+        self,
+        decision: Decision | str | None = None,
+        reward: float | None = None,
+        *,
+        experiment: str | None = None,
+        user_id: str | int | None = None,
+        event_id: str | int | None = None,
+        occurred_at: datetime | None = None,
+    ) -> Outcome:
+        """Credits a decision (or its id), or else a user's trial in an experiment.
+
+        Tries for `reward_seconds`, then raises NoAnswer. Sending it again later is safe.
+        """
+        request = RewardRequest(
+            decision_id=decision.decision_id if isinstance(decision, Decision) else decision,
+            reward=reward,
+            experiment=experiment,
+            user_id=user_id,
+            event_id=event_id,
+            occurred_at=occurred_at,
+        )
+        return rewarding.reward(self._transport, request, Retries(self._reward_seconds))
+
+    def choose_batch(self, requests: Iterable[ChooseRequest]) -> list[Decision | Problem]:
+        """Up to 1,000, answered in order. Where `choose` would raise for an item, its Problem stands."""
+        return choosing.choose_batch(self._transport, list(requests), self._choose_seconds)
+
+    def reward_batch(self, requests: Iterable[RewardRequest]) -> list[Outcome | Problem]:
+        """Up to 1,000, answered in order. Where `reward` would raise for an item, its Problem stands."""
+        return rewarding.reward_batch(self._transport, list(requests), Retries(self._reward_seconds))
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

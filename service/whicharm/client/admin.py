@@ -1,0 +1,81 @@
+"""The calls under /admin. Each gives the service's JSON as it is."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import msgspec
+
+from whicharm.client.transport import Json, Transport
+from whicharm.problems import unknown_experiment
+
+_PAGE = 200
+
+
+class Admin:
+    def __init__(self, transport: Transport, timeout_seconds: float) -> None:
+        self._transport = transport
+        self._timeout_seconds = timeout_seconds
+
+    def create(self, definition: Mapping[str, Any]) -> Json:
+        """Safe at every deploy: repeating a definition changes nothing."""
+        return self._call("POST", "/admin/experiments", dict(definition))
+
+    def experiments(self, *, state: str | None = None, q: str | None = None) -> Iterator[Json]:
+        """Fetches further pages as you iterate."""
+        query = {"limit": _PAGE, "state": state, "q": q}
+        while True:
+            given = {name: value for name, value in query.items() if value is not None}
+            page = self._call("GET", f"/admin/experiments?{urlencode(given, errors='surrogatepass')}")
+            yield from page["experiments"]
+            if page["next"] is None:
+                return
+            query["cursor"] = page["next"]
+
+    def experiment(self, name: str) -> Json:
+        return self._call("GET", _path(name))
+
+    def update(self, name: str, patch: Mapping[str, Any]) -> Json:
+        return self._call("PATCH", _path(name), dict(patch))
+
+    def delete(self, name: str) -> None:
+        self._call("DELETE", _path(name))
+
+    def decision_of(self, name: str, user_id: str | int) -> Json:
+        """Enrols nobody."""
+        return self._call("GET", f"{_path(name)}/users/{_as_text(str(user_id))}")
+
+    def erase(self, user_id: str | int) -> None:
+        self._call("POST", "/admin/erasures", {"user_id": user_id})
+
+    def report(self, name: str) -> Json:
+        return self._call("GET", f"{_path(name)}/report")
+
+    def regret(self, name: str) -> Json:
+        return self._call("GET", f"{_path(name)}/regret")
+
+    def changes(self, name: str) -> list[Json]:
+        return list(self._call("GET", f"{_path(name)}/changes")["changes"])
+
+    def history(self, name: str) -> Iterator[Json]:
+        """Streams a row per trial."""
+        for line in self._transport.lines(f"{_path(name)}/history?format=jsonl", self._timeout_seconds):
+            yield msgspec.json.decode(line)
+
+    def summary(self) -> Json:
+        return self._call("GET", "/admin/summary")
+
+    def _call(self, method: str, path: str, body: Json | None = None) -> Json:
+        return self._transport.call(method, path, body, Json, self._timeout_seconds)
+
+
+def _path(name: str) -> str:
+    # A server decodes %2F before it routes, so such a name would reach another call. No experiment has one.
+    if not name or "/" in name:
+        raise unknown_experiment(name)
+    return f"/admin/experiments/{_as_text(name)}"
+
+
+def _as_text(text: str) -> str:
+    """Dots too, since `..` is a step up in a path."""
+    return quote(text, safe="", errors="surrogatepass").replace(".", "%2E")

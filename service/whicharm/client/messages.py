@@ -1,0 +1,48 @@
+"""What an application sends and gets back. The service's own types would bring NumPy along."""
+
+from datetime import datetime
+from typing import Any, Literal, Required, TypedDict
+
+from msgspec import Struct
+
+# The id of every default decision, so that it can be stored and rewarded like any other.
+DEFAULT_ID = "default"
+
+
+class Decision(Struct, frozen=True):
+    decision_id: str
+    experiment: str
+    variant: str
+    payload: Any
+    probability: float | None
+    reason: str  # Not a Literal, so that a newer service may add one.
+    counted: bool
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the service gave no answer, and the caller's default stands in."""
+        return self.decision_id == DEFAULT_ID
+
+
+class Outcome(Struct, frozen=True):
+    status: Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
+    message: str | None = None
+
+
+class ChooseRequest(TypedDict, total=False):
+    experiment: Required[str]
+    user_id: str | int | None
+    default: str | None
+    default_payload: Any
+    force: str | None
+    segment: str | None
+    eligible: list[str] | None
+
+
+class RewardRequest(TypedDict, total=False):
+    decision_id: str | None
+    reward: float | None
+    experiment: str | None
+    user_id: str | int | None
+    event_id: str | int | None
+    occurred_at: datetime | None

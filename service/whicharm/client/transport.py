@@ -1,0 +1,138 @@
+"""One HTTP call to a service, with every failure as a Problem."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import msgspec
+import urllib3
+from urllib3 import exceptions
+
+from whicharm.problems import Problem, invalid
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+# More threads than this still get a connection each, which is then closed.
+_KEPT_CONNECTIONS = 64
+
+
+class NoAnswer(Problem):
+    """The service is unreachable, too slow or failing. The call itself may be right."""
+
+    retry_after_seconds = 0.0
+
+
+class _Refusal(msgspec.Struct):
+    status: int
+    code: str
+    detail: str
+    field: str | None = None
+
+
+def parse_url(text: str, field: str = "url") -> urllib3.util.Url:
+    try:
+        url = urllib3.util.parse_url(text if "://" in text else f"http://{text}")
+    except exceptions.LocationParseError:
+        url = urllib3.util.Url()
+    if url.scheme not in ("http", "https") or not url.host or url.auth or url.query or url.fragment:
+        raise invalid(field, "takes the service's address, such as http://127.0.0.1:8000.")
+    return url
+
+
+def problem_from(body: object) -> Problem:
+    refusal = msgspec.convert(body, _Refusal)
+    kind = NoAnswer if _is_passing(refusal.status) else Problem
+    return kind(refusal.status, refusal.code, refusal.detail, refusal.field)
+
+
+def _is_passing(status: int) -> bool:
+    """408 and 429 come from a proxy in front of the service."""
+    return status >= 500 or status in (408, 429)
+
+
+class Transport:
+    def __init__(self, url: str, key: str) -> None:
+        address = parse_url(url)
+        if not re.fullmatch(r"[!-~]+", key or ""):
+            raise invalid("key", "must be one of the service's keys, without spaces or line breaks.")
+        self._url = address.url.rstrip("/")
+        self._prefix = (address.path or "").rstrip("/")
+        self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        # By process id: a forked child that read from its parent's sockets would get the parent's answers.
+        self._pools: dict[int, urllib3.HTTPConnectionPool] = {}
+
+    def close(self) -> None:
+        if pool := self._pools.pop(os.getpid(), None):
+            pool.close()
+
+    def call(self, method: str, path: str, body: object, kind: type[T], timeout_seconds: float) -> T:
+        with self._answering():
+            reply = self._open(method, path, body, timeout_seconds, preload=True)
+        try:
+            return msgspec.json.decode(b"{}" if reply.status == 204 else reply.data, type=kind)
+        except (msgspec.DecodeError, UnicodeError):
+            raise self._foreign(reply.status) from None
+
+    def lines(self, path: str, timeout_seconds: float) -> Iterator[bytes]:
+        with self._answering(), self._open("GET", path, None, timeout_seconds, preload=False) as reply:
+            yield from reply
+
+    def _open(
+        self, method: str, path: str, body: object, timeout_seconds: float, preload: bool
+    ) -> urllib3.BaseHTTPResponse:
+        # A retry could count a trial twice, and a redirect could carry the key elsewhere.
+        reply = self._pool().urlopen(
+            method,
+            self._prefix + path,
+            None if body is None else _encode(body),
+            self._headers,
+            retries=False,
+            redirect=False,
+            timeout=urllib3.Timeout(total=timeout_seconds),
+            preload_content=preload,
+        )
+        if reply.status < 300:
+            return reply
+        try:
+            problem = problem_from(msgspec.json.decode(reply.data))
+        except (msgspec.DecodeError, UnicodeError):
+            problem = self._foreign(reply.status)
+        if isinstance(problem, NoAnswer):
+            with suppress(exceptions.InvalidHeader):
+                problem.retry_after_seconds = urllib3.Retry().get_retry_after(reply) or 0.0
+        raise problem
+
+    def _pool(self) -> urllib3.HTTPConnectionPool:
+        pid = os.getpid()
+        return self._pools.get(pid) or self._pools.setdefault(
+            pid, urllib3.connection_from_url(self._url, maxsize=_KEPT_CONNECTIONS)
+        )
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.NewConnectionError as error:
+            raise NoAnswer(503, "unreachable", f"Nothing answers at {self._url}.") from error
+        except exceptions.TimeoutError as error:
+            raise NoAnswer(504, "timeout", f"{self._url} did not answer in time.") from error
+        except exceptions.HTTPError as error:
+            raise NoAnswer(502, "connection_failed", f"The call to {self._url} failed: {error}") from error
+
+    def _foreign(self, status: int) -> Problem:
+        detail = f"{self._url} answered {status}, and not as Whicharm does."
+        return (NoAnswer if _is_passing(status) else Problem)(status, "not_whicharm", detail)
+
+
+def _encode(body: object) -> bytes:
+    try:
+        plain = msgspec.to_builtins(body, builtin_types=[Decimal])
+        # msgspec's own encoder would send NaN as null, which means something else.
+        return json.dumps(plain, allow_nan=False, ensure_ascii=False, default=float).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Problem(400, "invalid_json", f"This cannot be sent as JSON: {error}.") from None

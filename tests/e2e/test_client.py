@@ -1,0 +1,172 @@
+"""The client and `whicharm experiments`, against a real service."""
+
+import json
+import re
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from tests.support.callers import at_once
+from tests.support.servers import serve, wait_for
+from whicharm import Client, Problem
+from whicharm.cli.main import main
+from whicharm.client import admin
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("client")) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.url, server.keys.admin[0], choose_seconds=30, reward_seconds=30) as client:
+        yield client
+
+
+@pytest.fixture
+def name(client, request):
+    variants = ["old", {"name": "new", "payload": {"colour": "grün"}}]
+    return client.admin.create({"name": request.node.originalname, "variants": variants})["name"]
+
+
+@pytest.fixture
+def run(server):
+    def run(*words, input=None):
+        words = ["experiments", *map(str, words), "--data-dir", str(server.data_dir)]
+        return CliRunner().invoke(main, words, input, env={"WHICHARM_KEY": None}, catch_exceptions=False)
+
+    return run
+
+
+def code_of(call, *arguments, **options):
+    with pytest.raises(Problem) as raised:
+        call(*arguments, **options)
+    return raised.value.code
+
+
+def test_a_decision_is_sticky_and_its_reward_counts_once(client, name):
+    first, again = client.choose(name, 0, default="old"), client.choose(name, "0")
+    assert (first.reason, first.is_default, again.decision_id) == ("policy", False, first.decision_id)
+    assert client.choose(name, force="new").payload == {"colour": "grün"}
+    assert client.reward(first, Decimal("0.25"), occurred_at=datetime.now(UTC)).status == "counted"
+    assert client.reward(experiment=name, user_id=0).status == "duplicate"
+    wait_for(lambda: [row["reward"] for row in client.admin.history(name)] == [0.25])
+    assert client.admin.report(name)["trials"] == 1
+    assert len(client.admin.regret(name)["variants"]) == 2
+    assert client.admin.summary()["trials"] >= 1
+
+
+def test_a_default_hides_no_mistake(server, client, name):
+    assert code_of(client.choose, "absent", default="old") == "unknown_experiment"
+    assert code_of(client.choose, name, "", default="old") == "invalid_field"
+    assert code_of(client.choose, name, float("nan"), default="old") == "invalid_json"
+    assert code_of(client.choose_batch, [{"experiment": name, "default": "old"}] * 1001) == "invalid_field"
+    with (
+        Client(server.url, "not-one-of-its-keys", choose_seconds=30) as stranger,
+        pytest.raises(Problem) as raised,
+    ):
+        stranger.choose(name, default="old")
+    assert raised.value.status == 401
+
+
+def test_a_failed_item_keeps_its_place_in_a_batch(client, name):
+    decision, failed = client.choose_batch([{"experiment": name}, {"experiment": "absent", "default": "old"}])
+    assert failed.code == "unknown_experiment"
+    failed, outcome = client.reward_batch([{"decision_id": "made-up"}, {"decision_id": decision.decision_id}])
+    assert (failed.code, outcome.status) == ("unknown_decision", "counted")
+
+
+def test_threads_that_share_a_client_get_their_own_answers(client, name):
+    decisions = at_once(lambda user: client.choose(name, user), range(24))
+    for user, decision in enumerate(decisions):
+        assert client.admin.decision_of(name, user)["decision_id"] == decision.decision_id
+
+
+@pytest.mark.parametrize("user_id", ["..", "../report", "/a//b/", "a?b#c", "%2F", "a b+c", "ü\n😀", "."])
+def test_a_user_id_stays_text_in_a_path(client, name, user_id):
+    decision = client.choose(name, user_id)
+    assert client.admin.decision_of(name, user_id)["decision_id"] == decision.decision_id
+    client.admin.erase(user_id)
+    assert code_of(client.admin.decision_of, name, user_id) == "not_enrolled"
+
+
+@pytest.mark.parametrize("form", ["{}/report", "{}?x", "{}#x", "x/../{}", "..", ""])
+def test_a_name_stays_text_in_a_path(client, name, form):
+    assert code_of(client.admin.experiment, form.format(name)) == "unknown_experiment"
+
+
+def test_experiments_are_paged_changed_and_deleted(client, monkeypatch):
+    monkeypatch.setattr(admin, "_PAGE", 2)
+    names = [client.admin.create({"name": f"pg-{n}", "variants": ["a", "b"]})["name"] for n in range(4)]
+    client.admin.update("pg-0", {"state": "paused"})
+    assert {change["action"] for change in client.admin.changes("pg-0")} == {"created", "updated"}
+    client.admin.delete("pg-3")
+    assert sorted(each["name"] for each in client.admin.experiments(q="pg-")) == names[:3]
+
+
+def test_the_manuals_examples_run(server, client, monkeypatch, capsys):
+    client.admin.create({"name": "checkout", "variants": ["old", "new"]})
+    monkeypatch.setenv("WHICHARM_KEY", server.keys.client[0])
+    manual = (Path(__file__).parents[2] / "docs" / "client.md").read_text()
+    code = "".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
+    names = {}
+    exec(code.replace("http://127.0.0.1:8000", server.url).replace('"])', '"], choose_seconds=30)', 1), names)
+    assert capsys.readouterr().out.endswith("counted\n")
+    assert names["outcomes"][0].status == "counted"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_create_reads_a_file_as_editors_save_it(run, tmp_path, encoding):
+    file = tmp_path / "saved.json"
+    file.write_bytes('{"name": "saved",\r\n "variants": ["Grün", "b"]}\r\n'.encode(encoding))
+    for result in (run("create", file, "--json"), run("create", "-", "--json", input=file.read_bytes())):
+        assert json.loads(result.stdout)["variants"][0]["name"] == "Grün"
+
+
+def test_list_and_show_keep_users_text_inert(client, run):
+    variants = ["[red]a", {"name": "b", "payload": "\x1b[2J", "prior": {"alpha": 3, "beta": 97}}]
+    client.admin.create({"name": "inert", "variants": variants, "description": "\x1b[2J", "state": "paused"})
+    shown = run("show", "inert").stdout
+    assert "[red]a" in shown
+    assert "Beta(3, 97)" in shown
+    assert shown.count(r"\x1b[2J") == 2
+    assert "inert paused 2 tuned_thompson earn 100%" in " ".join(run("list").stdout.split())
+    assert run("list", "--search", "inert", "--state", "running").stdout == "No experiment matches.\n"
+    listed = json.loads(run("list", "--search", "inert", "--json").stdout)
+    assert listed == {"experiments": [client.admin.experiment("inert")]}
+
+
+def test_update_takes_a_file_and_options(client, run, name):
+    run("update", name, "-", "--traffic", 0, input='{"variants": ["third"], "traffic": 0.5}')
+    run("update", name, "--disable", "old", "--winner", "new")
+    definition = client.admin.experiment(name)
+    assert (definition["state"], definition["winner"], definition["traffic"]) == ("concluded", "new", 0)
+    assert [variant["enabled"] for variant in definition["variants"]] == [False, True, True]
+    assert json.loads(run("update", name, "--state", "running", "--json").stdout)["winner"] is None
+
+
+@pytest.mark.parametrize(
+    ("words", "input", "cause"),
+    [
+        ([], None, "what to change"),
+        (["--disable", "nwe"], None, "'nwe' is none"),
+        (["--state", "concluded"], None, "`winner` is required"),
+        (["absent.json"], None, "No such file"),
+        (["-"], '{\n"state": "paused",}', "line 2"),
+        (["-"], "[]", "one JSON object"),
+        (["-"], '{"half_life_seconds": NaN}', "JSON"),
+        (["-"], '{"description": "Grün"}'.encode("cp1252"), "UTF-8"),
+        (["-"], '{"stat": "paused"}', "`stat`"),
+    ],
+)
+def test_a_refused_update_says_why_and_changes_nothing(client, run, name, words, input, cause):
+    result = run("update", name, *words, input=input)
+    assert (result.exit_code != 0, result.stdout) == (True, "")
+    (line,) = result.stderr.splitlines()
+    assert cause in line
+    assert len(client.admin.changes(name)) == 1
