@@ -240,3 +240,22 @@ def test_settings_that_make_no_sense_are_refused(service, fields, field):
         422,
         field,
     )
+
+
+def test_a_window_too_short_for_the_slower_of_two_equals_makes_no_winner(service):
+    service.create(policy="uniform", window_seconds=10, auto_conclude=True)
+    decisions = [each for _ in range(3) for each in service.choose_many(1000)][::3]
+    slow = [each for each in decisions if each["variant"] == "b"][::2]
+    service.reward_many([each for each in decisions if each not in slow])
+    service.clock.advance(20)
+    service.reward_many(slow)
+    report = service.report()
+    assert (report["verdict"]["winner"], report["verdict"]["contenders"], report["state"]) == (
+        None,
+        ["a"],
+        "running",
+    )
+    assert "Widen" in report["verdict"]["message"]
+    service.patch(window_seconds=30)
+    service.clock.advance(20)
+    assert service.report()["verdict"]["contenders"] == ["a", "b"]

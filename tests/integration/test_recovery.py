@@ -7,6 +7,7 @@ from alembic.runtime.migration import MigrationContext
 from whicharm.history import forgetting, tables
 from whicharm.live import keys
 from whicharm.live.store import Unavailable
+from whicharm.model.experiment import shard_of_name
 
 
 def reward_status(service, decision):
@@ -213,3 +214,18 @@ def test_an_erasure_reaches_undrained_events_and_survives_a_rebuild_and_an_old_b
         assert (service.report()["trials"], sum(service.column("successes"))) == (2, 1)
     assert service.choose(user_id=42)["counted"]
     assert service.audit().ok
+
+
+def test_a_creation_that_a_full_redis_refuses_does_not_stop_the_drain(service, monkeypatch):
+    service.create()
+    service.choose_many(100)
+    twin = next(name for n in range(999) if shard_of_name(name := f"twin{n}") == shard_of_name("test"))
+    monkeypatch.setattr(service.parts.shards, "publish", lambda *_: None)
+    service.create(twin)
+    service.store.on_each_primary(lambda server: server.config_set("maxmemory", 1))
+    try:
+        assert service.report()["trials"] == 100
+    finally:
+        service.store.on_each_primary(lambda server: server.config_set("maxmemory", 0))
+    service.drain()
+    assert service.choose(twin)["counted"]

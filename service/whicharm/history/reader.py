@@ -33,7 +33,7 @@ class Listing(Struct):
     next: str | None
 
 
-class Standing(NamedTuple):
+class Glance(NamedTuple):
     definition: Definition
     trials: int
     verdict: Verdict
@@ -64,11 +64,12 @@ class History:
             found, cursor = _page(connection, search)
         return Listing([experiment.definition for experiment in found], cursor)
 
-    def standings(self, search: Search) -> tuple[list[Standing], str | None]:
+    def glances(self, search: Search) -> tuple[list[Glance], str | None]:
         with self._database.reading() as connection:
             found, cursor = _page(connection, search)
             return [
-                Standing(each.definition, *report.standing(connection, each, self._clock())) for each in found
+                Glance(each.definition, *report.at_a_glance(connection, each, self._clock()))
+                for each in found
             ], cursor
 
     def whole(self, name: str) -> Whole:
@@ -109,5 +110,5 @@ class History:
 
 
 def _page(connection: Connection, search: Search) -> tuple[list[Experiment], str | None]:
-    found = experiments.page(connection, search.state or None, search.q, search.cursor, search.limit + 1)
+    found = experiments.page(connection, search.state, search.q, search.cursor, search.limit + 1)
     return found[: search.limit], found[search.limit - 1].name if len(found) > search.limit else None

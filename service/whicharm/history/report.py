@@ -2,10 +2,13 @@
 
 from datetime import datetime
 
+import numpy as np
 from msgspec import Struct
 from sqlalchemy import Connection
 
 from whicharm.analysis import health
+from whicharm.analysis.cohorts import EXCESS
+from whicharm.analysis.ledger import Ledger
 from whicharm.history import advice, gain, ledgers, progress, records, totals
 from whicharm.history.delays import Delay, delay
 from whicharm.history.gain import Gain
@@ -15,6 +18,7 @@ from whicharm.model.allocator import Allocator
 from whicharm.model.clock import to_datetime
 from whicharm.model.definition import State
 from whicharm.model.experiment import Experiment
+from whicharm.policies import Floats
 
 
 class Report(Struct):
@@ -42,14 +46,6 @@ def report(connection: Connection, experiment: Experiment, now_ms: int) -> Repor
         experiment, stored.counts, advice.of(connection, experiment, now_ms, cohorts), now_ms
     )
     variants, segments = breakdown(experiment, stored, allocator)
-    checks = _health(experiment, stored, done)
-    found = verdict(
-        experiment, ledger, allocator.sums, done.matured, records.first_time(connection, experiment)
-    )
-    if found.winner is not None and not checks[1].ok:
-        found.message += (
-            " Many rewards came too late to count, so it may only be the quickest: widen the window."
-        )
     return Report(
         experiment=experiment.name,
         state=experiment.definition.state,
@@ -60,21 +56,48 @@ def report(connection: Connection, experiment: Experiment, now_ms: int) -> Repor
         variants=variants,
         segments=segments,
         delay=delay(experiment, cohorts, now_ms),
-        verdict=found,
+        verdict=_verdict(connection, experiment, ledger, stored, allocator.sums, done),
         gain=gain.of(experiment, ledger),
-        health=checks,
+        health=_health(experiment, stored, done),
     )
 
 
-def standing(connection: Connection, experiment: Experiment, now_ms: int) -> tuple[int, Verdict]:
+def at_a_glance(connection: Connection, experiment: Experiment, now_ms: int) -> tuple[int, Verdict]:
     """The trials and the verdict, for less than a report costs."""
-    done, ledger = progress.read(connection, experiment), ledgers.read(connection, experiment)
-    sums = advice.of(connection, experiment, now_ms).sums(
-        experiment, totals.read(connection, experiment).counts, now_ms
+    stored, done = totals.read(connection, experiment), progress.read(connection, experiment)
+    sums = advice.of(connection, experiment, now_ms).sums(experiment, stored.counts, now_ms)
+    return done.trials, _verdict(
+        connection, experiment, ledgers.read(connection, experiment), stored, sums, done
     )
-    return done.trials, verdict(
-        experiment, ledger, sums, done.matured, records.first_time(connection, experiment)
-    )
+
+
+def _verdict(
+    connection: Connection,
+    experiment: Experiment,
+    ledger: Ledger,
+    stored: totals.Totals,
+    sums: Floats,
+    done: progress.Progress,
+) -> Verdict:
+    found = verdict(experiment, ledger, sums, done.matured, records.first_time(connection, experiment))
+    if found.winner is not None and _may_only_be_quickest(experiment, ledger, stored, found.winner):
+        found.winner, found.message = (
+            None,
+            (
+                f"“{found.winner}” has beaten the others within the window, but more of their rewards come late,"
+                " which may be all the difference. Widen `window_seconds` to count those."
+            ),
+        )
+    return found
+
+
+def _may_only_be_quickest(experiment: Experiment, ledger: Ledger, stored: totals.Totals, winner: str) -> bool:
+    """Whether a rival's late rewards, beyond the winner's own, would close half of the gap."""
+    place, counts = experiment.positions[winner], stored.counts
+    worth = counts.sums(experiment.missing)[EXCESS].sum() / max(counts.rewarded.sum(), 1)
+    late = worth * stored.late.sum(0) / np.maximum(ledger.trials, 1)
+    closes = late - late[place] > ledger.differences()[0][place] / 2
+    return bool((closes & experiment.enabled & ledger.pairs.beats[place]).any())
 
 
 def _health(experiment: Experiment, stored: totals.Totals, done: progress.Progress) -> list[health.Check]:

@@ -76,12 +76,9 @@ class Chooser:
     def _undrawn(self, experiment: Experiment, visit: Visit | Problem, reason: Reason) -> Decision | Problem:
         if isinstance(visit, Problem):
             return visit
-        position = visit.offer.or_first(experiment.default)
         if visit.forced is not None:
-            position, reason = visit.forced, "forced"
-        variant = experiment.definition.variants[position]
-        decision_id = self._signer.decision_id(experiment.id, NOT_A_TRIAL)
-        return Decision(decision_id, experiment.name, variant.name, variant.payload, None, reason, False)
+            return uncounted(experiment, self._signer, visit.forced, "forced")
+        return uncounted(experiment, self._signer, visit.offer.or_first(experiment.default), reason)
 
 
 def _visit(experiment: Experiment, request: ChooseRequest) -> Visit | Problem:
@@ -98,3 +95,11 @@ def assigned(experiment: Experiment, signer: Signer, assignment: bytes, reason: 
     return Decision(
         decision_id, experiment.name, variant.name, variant.payload, probability, reason, reason == "policy"
     )
+
+
+def uncounted(experiment: Experiment, signer: Signer, position: int, reason: Reason) -> Decision:
+    variant, decision_id = (
+        experiment.definition.variants[position],
+        signer.decision_id(experiment.id, NOT_A_TRIAL),
+    )
+    return Decision(decision_id, experiment.name, variant.name, variant.payload, None, reason, False)

@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import os
+import resource
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from gunicorn.app.base import BaseApplication
 from gunicorn.asgi.protocol import ASGIProtocol
@@ -16,6 +18,7 @@ from whicharm.web.asgi import Application
 from whicharm.web.shortcut import Shortcuts
 
 _TICK_SECONDS = 0.2
+_OPEN_FILES = 65_536
 
 
 class _Worker(ASGIWorker):  # type: ignore[misc]
@@ -69,6 +72,13 @@ class WebServer(BaseApplication):  # type: ignore[misc]
     def load(self) -> Application:
         """Runs in each worker after the fork, so that none shares a connection or a random stream."""
         application = self._create_app()
+        # Under the usual limit, a thousand idle connections would shut all others out.
+        files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # macOS has a lower ceiling than it admits to
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE,
+                (max(files, min(most, _OPEN_FILES) if most > 0 else _OPEN_FILES), most),
+            )
         # The loop gives the interpreter up at each read and write, and waits this long for a busy thread.
         sys.setswitchinterval(0.0005)
         # A full collection would otherwise walk all that was imported, in the middle of a request.

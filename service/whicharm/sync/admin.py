@@ -66,6 +66,7 @@ class Admin:
         return definition
 
     def delete(self, name: str) -> None:
+        self._shards.publish(shard_of_name(name), _PUBLISH_SECONDS)  # nothing goes while Redis is away
         while self._shorten(name):
             time.sleep(0.1)  # on SQLite, the writer's turn
         with self._changing(name) as connection:

@@ -3,7 +3,6 @@
 Every step holds the shard's SQL lock and may be repeated after a crash at any point.
 """
 
-import logging
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,13 +16,11 @@ from whicharm.live.calls import Call
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
-from whicharm.model.experiment import SHARDS, Experiment
+from whicharm.model.experiment import SHARDS
 from whicharm.model.ids import Signer
 from whicharm.model.installation import Installation
-from whicharm.sync import reloading
 from whicharm.sync.intake import Intake
-
-log = logging.getLogger(__name__)
+from whicharm.sync.publishing import Publisher
 
 
 class _Result(NamedTuple):
@@ -35,7 +32,7 @@ class Shards:
     def __init__(self, database: Database, store: Store, installation: Installation, clock: Clock) -> None:
         self._database = database
         self._store = store
-        self._signer = Signer(installation.secret)
+        self._publisher = Publisher(store, Signer(installation.secret), clock)
         self._clock = clock
         self.live = [Shard(store, installation, number) for number in range(SHARDS)]
 
@@ -75,29 +72,35 @@ class Shards:
                 raise Unavailable("the history is still catching up")
 
     def _step(self, number: int, lock: Callable[[Connection, int], Row[Any] | None]) -> _Result:
-        shard = self.live[number]
+        shard, refusal = self.live[number], None
         with self._database.writing() as connection:
             if (stored := lock(connection, number)) is None:
                 return _Result(drained=True, published=False)
             revised = shard.advance(stored.cursor, or_close=True) != stored.revision
-            suspended = self._update_definitions(connection, number) if revised else []
+            new, suspended = self._publisher.update(connection, shard) if revised else ([], [])
             read_at_ms, intake = self._clock(), Intake(connection, shard)
             drained = intake.take()
             self._correct(connection, intake, suspended)
             if intake.cursor:
                 move = update(tables.shards).where(tables.shards.c.shard == number)
                 connection.execute(move.values(cursor=intake.cursor))
-            if drained:
-                # Only now does the history hold all that Redis had counted for them.
-                for name in suspended:
-                    log.info("Loading %s into Redis from the history", name)
-                    self._load(connection, experiments.get(connection, name))
+            try:
+                # A suspended one waits until the history holds all that Redis had counted for it.
+                for name in new + suspended if drained else new:
+                    self._publisher.load(connection, name)
+            except Unavailable as error:
+                # A full Redis refuses a load, and may need this very drain to make room.
+                refusal = error
             ended = drained and self._review(connection, number, read_at_ms)
             if renewed := advice.renew_next(connection, number, read_at_ms):
                 loading.advise(self._store, *renewed)
-            published = not revised or ((drained or not suspended) and shard.open(stored.revision))
+            published = not revised or (
+                not refusal and (drained or not suspended) and shard.open(stored.revision)
+            )
         if intake.cursor:
             shard.advance(intake.cursor, or_close=False)
+        if refusal:
+            raise refusal
         return _Result(drained and not ended, published and not ended)
 
     def _review(self, connection: Connection, number: int, complete_at_ms: int) -> bool:
@@ -105,11 +108,8 @@ class Shards:
         judged = maturing.mature(connection, number, complete_at_ms)
         for experiment in judged:
             if experiment.definition.goal == "decide":
-                self._advise(connection, experiment)
+                self._publisher.advise(connection, experiment)
         return endings.review(connection, number, judged, complete_at_ms)
-
-    def _advise(self, connection: Connection, experiment: Experiment) -> None:
-        loading.advise(self._store, experiment, advice.of(connection, experiment, self._clock()))
 
     def _correct(self, connection: Connection, intake: Intake, suspended: list[str]) -> None:
         while intake.overcounted:
@@ -117,33 +117,3 @@ class Shards:
             if experiment and experiment.name not in suspended:
                 held = intake.level_with(experiment).counts
                 loading.correct(self._store, experiment, held, totals.read(connection, experiment).counts)
-
-    def _update_definitions(self, connection: Connection, number: int) -> list[str]:
-        """Gives the names of the experiments that must wait for the stream to drain."""
-        shard, wanted = self.live[number], experiments.stamps(connection, number)
-        shard.keep_only({name: experiment_id for name, (experiment_id, _) in wanted.items()})
-        held, is_open, suspended = shard.stamps(), shard.is_open(), []
-        for name, (_, stamp) in wanted.items():
-            if held.get(name) == stamp:
-                continue
-            if name not in held and not is_open:
-                suspended.append(name)
-                continue
-            experiment = experiments.get(connection, name)
-            if name not in held:
-                self._load(connection, experiment)  # new, so the stream has nothing of it
-            elif held[name].startswith(f"{experiment.id}:{experiment.generation}:"):
-                self._advise(connection, experiment)
-                loading.publish(self._store, experiment)
-            else:
-                loading.suspend(self._store, experiment)
-                suspended.append(name)
-        return suspended
-
-    def _load(self, connection: Connection, experiment: Experiment) -> None:
-        if experiment.definition.state == "archived":
-            loading.publish(self._store, experiment)
-        else:
-            counts, now_ms = totals.read(connection, experiment).counts, self._clock()
-            pages = reloading.pages(connection, experiment, self._signer, now_ms)
-            loading.load(self._store, experiment, counts, advice.of(connection, experiment, now_ms), pages)

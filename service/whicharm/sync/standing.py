@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 from whicharm.history.mirror import Mirror
 from whicharm.live import keys
 from whicharm.live.calls import Call
-from whicharm.live.choosing import assigned
+from whicharm.live.choosing import assigned, uncounted
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.decisions import Decision, Reason
 from whicharm.model.experiment import SHARDS, Experiment
-from whicharm.model.ids import ASSIGNMENT, NOT_A_TRIAL, Signer
+from whicharm.model.ids import ASSIGNMENT, Signer
 from whicharm.problems import unavailable
 
 
@@ -82,9 +82,7 @@ class Standing:
         return self._default(experiment, "unavailable")
 
     def _default(self, experiment: Experiment, reason: Reason) -> Decision:
-        variant = experiment.definition.variants[experiment.default]
-        decision_id = self._signer.decision_id(experiment.id, NOT_A_TRIAL)
-        return Decision(decision_id, experiment.name, variant.name, variant.payload, None, reason, False)
+        return uncounted(experiment, self._signer, experiment.default, reason)
 
 
 def _without_trial(experiment: Experiment) -> Reason:

@@ -103,7 +103,7 @@ class Shortcut(asyncio.Protocol):
         buffer = self._buffer
         body_at = buffer.find(b"\r\n\r\n", 0, _MAX_HEAD_BYTES) + 4
         if body_at == 3:
-            if len(buffer) >= _MAX_HEAD_BYTES or not b"POST /".startswith(buffer[:6]) or b"\n\n" in buffer:
+            if len(buffer) >= _MAX_HEAD_BYTES or not buffer[:1].isalpha() or b"\n\n" in buffer:
                 self._hand_over()
             return
         if (plan := self._shared.plan(buffer[:body_at])) is None:

@@ -29,7 +29,7 @@ def blueprint(services: Services) -> Blueprint:
             name: text for name in ("q", "state", "cursor") if (text := request.args.get(name, "").strip())
         }
         search = validation.convert(given | {"limit": _EXPERIMENTS_A_PAGE}, Search)
-        rows, cursor = history.standings(search)
+        rows, cursor = history.glances(search)
         return render_template(
             "overview.html",
             summary=history.summary(),

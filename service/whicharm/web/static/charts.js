@@ -22,7 +22,7 @@ function trace({ name, tone, x, y, dashed }, chart) {
 function axis({ title, format, ...rest }) {
   return {
     title: { text: title, standoff: 8 }, tickformat: format, hoverformat: format?.replace(/^\.0%/, ".1%"),
-    gridcolor: colour("line"), zeroline: false, automargin: true, fixedrange: true, nticks: 6, ticklabelstandoff: 4, ...rest,
+    gridcolor: colour("line"), zeroline: false, automargin: true, fixedrange: true, nticks: innerWidth < 600 ? 4 : 6, tickangle: 0, ticklabelstandoff: 4, ...rest,
   };
 }
 
