@@ -67,7 +67,7 @@ def test_every_way_in_gives_the_same_answer(server):
     chooses += [
         {"user_id": "\0"},
         {"user_id": "\ud800"},
-        {"user_id": 1.0},
+        {"user_id": 1.5},
         {"other": 1},
         {"eligible": []},
         {"segment": "s"},

@@ -16,6 +16,8 @@ NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$(?!\n)"
 LABEL = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
 TEXT = r"^[^\x00]*$"
 
+_FLOAT_FOR_INT = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float` - at `\$\.([\w.]+)`")
+
 PATTERN_IN_WORDS = {
     NAME: "1 to 128 letters, digits, dots, underscores or hyphens, starting with a letter or digit",
     LABEL: "text without control characters",
@@ -41,7 +43,20 @@ def convert(value: Any, kind: type[T], *, from_text: bool = False) -> T:
     try:
         return msgspec.convert(value, kind, strict=not from_text)
     except msgspec.ValidationError as error:
-        raise _explain(error) from None
+        found = _FLOAT_FOR_INT.fullmatch(str(error))
+        if not found:
+            raise _explain(error) from None
+    return convert(_with_integer(value, found[1].split("."), found[1]), kind, from_text=from_text)
+
+
+def _with_integer(value: Any, keys: list[str], field: str) -> Any:
+    """To JSON Schema 3600.0 is an integer, and it is how many programs write one."""
+    if keys:
+        return value | {keys[0]: _with_integer(value[keys[0]], keys[1:], field)}
+    # Past that size, two users' ids could have been rounded to one.
+    if not value.is_integer() or abs(value) >= 2**53:
+        raise invalid(field, "cannot be a fraction, or a float too large to be exact.")
+    return int(value)
 
 
 def _check_depth(value: Any) -> None:

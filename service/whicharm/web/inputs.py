@@ -6,7 +6,7 @@ from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from whicharm.model import validation
-from whicharm.problems import Problem
+from whicharm.problems import Problem, invalid
 
 T = TypeVar("T")
 
@@ -32,4 +32,7 @@ def body(limit_bytes: int = MAX_BODY_BYTES) -> Any:
 
 
 def query(kind: type[T]) -> T:
+    for name, values in request.args.lists():
+        if len(values) > 1:
+            raise invalid(name[:100], "is given more than once. Send one value.")
     return validation.convert(request.args.to_dict(), kind, from_text=True)
