@@ -3,8 +3,9 @@
 from flask import Flask, Response
 from werkzeug.routing import BaseConverter
 
-from whicharm.web import admin_routes, decision_routes, status_routes
+from whicharm.web import admin_routes, cors, decision_routes, ofrep_routes, status_routes
 from whicharm.web.dashboard import site
+from whicharm.web.openapi import routes as openapi_routes
 from whicharm.web.replies import STANDING_HEADERS, handle_errors
 from whicharm.web.services import Services
 
@@ -24,7 +25,10 @@ def create(services: Services) -> Flask:
     handle_errors(app)
     app.register_blueprint(status_routes.blueprint(services))
     app.register_blueprint(decision_routes.blueprint(services))
+    app.register_blueprint(ofrep_routes.blueprint(services))
+    cors.install(app, services.cors_origins)
     app.register_blueprint(admin_routes.blueprint(services))
+    app.register_blueprint(openapi_routes.blueprint())
     site.install(app, services)
 
     @app.after_request

@@ -1,0 +1,149 @@
+"""One call of the API, and its OpenAPI form."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from whicharm.web.openapi.schemas import REFERENCE, Schema
+from whicharm.web.replies import ProblemBody
+
+JSON = "application/json"
+
+SECURITY_SCHEMES = {
+    "bearer": {
+        "type": "http",
+        "scheme": "bearer",
+        "description": "Send your key as `Authorization: Bearer KEY`.",
+    },
+    "apiKey": {
+        "type": "apiKey",
+        "in": "header",
+        "name": "X-API-Key",
+        "description": "OpenFeature's calls also take it as `X-API-Key: KEY`.",
+    },
+    "publicKey": {
+        "type": "apiKey",
+        "in": "query",
+        "name": "key",
+        "description": "A public key, for browsers, can also go as `?key=KEY`."
+        " It may only choose without `force` or `eligible`, and reward by `decision_id`.",
+    },
+}
+
+_PROBLEMS = {
+    400: "The body is not JSON.",
+    401: "The key is missing or unknown.",
+    403: "The key's role does not allow this.",
+    404: "No such experiment, decision or user.",
+    409: "It conflicts with the experiment as it stands.",
+    413: "The body is too large.",
+    422: "A field is unknown or has a wrong value.",
+    503: "A store is unreachable, or the service is overloaded. Try again after `Retry-After` seconds.",
+}
+_IN_PATH = {
+    "name": ("The experiment's name.", "checkout"),
+    "key": ("The experiment's name.", "checkout"),
+    "user_id": ("As it was sent to /choose.", "u42"),
+}
+
+
+class Reply(NamedTuple):
+    description: str
+    # By media type; `str` for plain text.
+    content: Mapping[str, type] = {}
+
+
+def json(description: str, kind: type) -> Reply:
+    return Reply(description, {JSON: kind})
+
+
+class Protocol(NamedTuple):
+    """How keys are sent and requests refused."""
+
+    schemes: tuple[str, ...]
+    problem: Mapping[str, type]
+    wrong_field: int
+
+
+_OWN = Protocol(("bearer",), {"application/problem+json": ProblemBody}, wrong_field=422)
+
+
+@dataclass(frozen=True)
+class Operation:
+    id: str
+    call: str  # the method and the path
+    summary: str
+    description: str
+    roles: tuple[str, ...]  # none where it is open
+    replies: Mapping[int, Reply]
+    problems: tuple[int, ...] = ()  # beyond those that follow from having a key, a body or a query
+    body: type | None = None
+    example: Any = None
+    query: type | None = None
+    path_examples: Mapping[str, str] = field(default_factory=dict)
+    protocol: Protocol = _OWN
+
+    @property
+    def kinds(self) -> list[type]:
+        replied = [kind for reply in self._replies().values() for kind in reply.content.values()]
+        return [kind for kind in (self.body, self.query, *replied) if kind and kind is not str]
+
+    def describe(self, schemas: Mapping[str, Schema]) -> Schema:
+        schemes = self.protocol.schemes + (("publicKey",) if "public" in self.roles else ())
+        described: Schema = {
+            "operationId": self.id,
+            "summary": self.summary,
+            "description": self.description,
+            "security": [{scheme: []} for scheme in schemes] if self.roles else [],
+            "x-roles": list(self.roles),
+            "parameters": self._path_parameters() + self._query_parameters(schemas),
+            "responses": {str(status): _response(reply) for status, reply in sorted(self._replies().items())},
+        }
+        if self.body:
+            content = {JSON: {"schema": _schema(self.body), "example": self.example}}
+            described["requestBody"] = {"required": True, "content": content}
+        return described
+
+    def _replies(self) -> dict[int, Reply]:
+        follow = ((self.roles, (401, 403)), (self.body, (400, 413, 422)), (self.query, (422,)))
+        causes = defaultdict(list)
+        for status in sorted({*self.problems, *(status for has, those in follow if has for status in those)}):
+            causes[self.protocol.wrong_field if status == 422 else status].append(_PROBLEMS[status])
+        refusals = {
+            status: Reply(" Or: ".join(each), self.protocol.problem) for status, each in causes.items()
+        }
+        if self.body:
+            # The server says this before any route is asked.
+            refusals[408] = Reply("The body took too long to arrive.", _OWN.problem)
+        return refusals | dict(self.replies)
+
+    def _path_parameters(self) -> list[Schema]:
+        return [
+            {
+                "name": name,
+                "in": "path",
+                "required": True,
+                "description": _IN_PATH[name][0],
+                "schema": {"type": "string", "minLength": 1},
+                "example": self.path_examples.get(name, _IN_PATH[name][1]),
+            }
+            for name in re.findall(r"{(\w+)}", self.call)
+        ]
+
+    def _query_parameters(self, schemas: Mapping[str, Schema]) -> list[Schema]:
+        fields = schemas[self.query.__name__]["properties"] if self.query else {}
+        return [
+            {"name": name, "in": "query", "description": schema["description"], "schema": schema}
+            for name, schema in fields.items()
+        ]
+
+
+def _schema(kind: type) -> Schema:
+    return {"type": "string"} if kind is str else {"$ref": REFERENCE.format(name=kind.__name__)}
+
+
+def _response(reply: Reply) -> Schema:
+    content = {media_type: {"schema": _schema(kind)} for media_type, kind in reply.content.items()}
+    return {"description": reply.description} | ({"content": content} if content else {})

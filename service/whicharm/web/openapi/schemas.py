@@ -1,0 +1,70 @@
+"""JSON Schemas from the Structs that check requests and shape replies."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import UNSET, Meta, Struct
+
+from whicharm.model.amendments import VariantPatches
+from whicharm.model.decisions import Batch, ChooseRequest, Decision, Outcome, RewardRequest
+from whicharm.model.definition import Definition, Draft
+from whicharm.web.openapi.meanings import MEANINGS
+from whicharm.web.replies import Failure
+
+Schema = dict[str, Any]
+
+REFERENCE = "#/components/schemas/{name}"
+
+
+class ChooseBatch(Batch[ChooseRequest]):
+    pass
+
+
+class RewardBatch(Batch[RewardRequest]):
+    pass
+
+
+def _results(name: str, answer: type[Struct]) -> type[Struct]:
+    # msgspec has no union of untagged Structs.
+    either = {"anyOf": [{"$ref": REFERENCE.format(name=each.__name__)} for each in (answer, Failure)]}
+    item: Any = Annotated[Any, Meta(extra_json_schema=either)]
+    return msgspec.defstruct(name, [("results", list[item])])
+
+
+Decisions = _results("Decisions", Decision)
+Outcomes = _results("Outcomes", Outcome)
+
+Patch = msgspec.defstruct(
+    "Patch",
+    [
+        (field.name, VariantPatches if field.name == "variants" else field.type, UNSET)
+        for field in msgspec.structs.fields(Draft)
+    ],
+    forbid_unknown_fields=True,
+)
+
+
+def components(kinds: Iterable[type]) -> dict[str, Schema]:
+    """By name: these, and all that they hold."""
+    schemas = msgspec.json.schema_components([*kinds, Failure], ref_template=REFERENCE)[1]
+    _make_patterns_portable(schemas)
+    for name, meanings in MEANINGS.items():
+        for field, meaning in meanings.items():
+            schemas[name]["properties"][field]["description"] = meaning
+    # A reply has every field, also those that a request may leave out.
+    schemas["Definition"]["required"] = list(Definition.__struct_fields__)
+    return schemas
+
+
+def portable(pattern: str) -> str:
+    """In JSON Schema `$` needs no help to refuse a final newline, and many tools know no look-ahead."""
+    return pattern.removesuffix(r"(?!\n)")
+
+
+def _make_patterns_portable(part: object) -> None:
+    if isinstance(part, dict) and "pattern" in part:
+        part["pattern"] = portable(part["pattern"])
+    elif isinstance(part, dict | list):
+        for each in part.values() if isinstance(part, dict) else part:
+            _make_patterns_portable(each)
