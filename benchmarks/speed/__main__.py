@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.speed import rig
 from benchmarks.speed.long_history import long_history
+from benchmarks.speed.overview import overview
 from benchmarks.speed.rig import Measured, alternate, baseline, ratio
 from tests.support.engines import Postgres
 from tests.support.servers import descendants, serve
@@ -156,7 +157,9 @@ def writer_load(server, seconds=5):
     return (sum(map(int, stat.read_text().split()[13:15])) - before) / os.sysconf("SC_CLK_TCK") / seconds
 
 
-CASES = {each.__name__: each for each in (decisions, batches, wide, readers, many, long_history, memory)}
+CASES = {
+    each.__name__: each for each in (decisions, batches, wide, readers, many, long_history, overview, memory)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - CASES.keys():

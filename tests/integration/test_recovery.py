@@ -125,10 +125,10 @@ def test_redis_emptied_during_a_load_is_loaded_again(service, monkeypatch):
 )
 def test_sql_wins_after_a_crash_between_the_halves_of_a_change(service, monkeypatch, call, after):
     service.create()
-    halves = iter([lambda *_: None])
+    before = service.sql("SELECT * FROM experiments")
 
-    def publish(*arguments):
-        if next(halves, None) is None:
+    def publish(*_):
+        if service.sql("SELECT * FROM experiments") != before:
             raise Unavailable("gone")
 
     monkeypatch.setattr(service.parts.shards, "publish", publish)

@@ -84,8 +84,8 @@ def _verdict(
         found.winner, found.message = (
             None,
             (
-                f"“{found.winner}” has beaten the others within the window, but more of their rewards come late,"
-                " which may be all the difference. Widen `window_seconds` to count those."
+                f"“{found.winner}” has beaten the others within the window, but more of their rewards come"
+                " late, which may be all the difference. Widen `window_seconds` to count those."
             ),
         )
     return found

@@ -24,7 +24,7 @@ class Publisher:
         self._clock = clock
 
     def update(self, connection: Connection, shard: Shard) -> tuple[list[str], list[str]]:
-        """Gives the names that need a load: the new ones, and those that must wait for the stream to drain."""
+        """Gives the names that need a load: new ones, and those that must wait for the stream to drain."""
         wanted = experiments.stamps(connection, shard.number)
         shard.keep_only({name: experiment_id for name, (experiment_id, _) in wanted.items()})
         held, is_open = shard.stamps(), shard.is_open()

@@ -55,7 +55,14 @@ class Shown:
             (each.interval for each in self.variants if each.interval),
             [each.rate for each in self.variants if each.rate is not None],
         )
-        compared = [each for each in report.verdict.comparisons if each.interval and each.variant in listed]
+        compared = [
+            each
+            for each in report.verdict.comparisons
+            # An interval as wide as the whole range says nothing.
+            if each.variant in listed
+            and each.interval
+            and each.interval[1] - each.interval[0] < whole.experiment.span
+        ]
         self.difference_scale = Scale.around(
             [*(each.interval for each in compared if each.interval)],
             [0, *(each.difference or 0 for each in compared)],
