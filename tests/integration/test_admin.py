@@ -60,7 +60,7 @@ def test_a_concluded_experiment_runs_again_but_an_archived_one_does_not(service)
     service.patch(state="concluded", winner="b")
     assert service.patch(state="running")["winner"] is None
     assert service.choose(user_id="u")["decision_id"] == first["decision_id"]
-    service.patch(state="archived")
+    service.patch(state="archived", winner="b")
     assert service.send("PATCH", f"{PATH}/test", {"state": "running"}).status_code == 409
     assert service.report()["trials"] == 1
 

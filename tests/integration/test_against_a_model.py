@@ -119,7 +119,8 @@ class Machine(RuleBasedStateMachine):
             return "ignored"
         if trial is None:
             return None
-        if self.service.clock() > trial.at_ms + WINDOW_MS:
+        remembered = trial.reward is not None and self.service.clock() < trial.at_ms + 2 * WINDOW_MS
+        if self.service.clock() > trial.at_ms + WINDOW_MS and not remembered:
             if trial.reward is None and trial.late_reward is None:
                 trial.late_reward = reward
             return "late"

@@ -21,7 +21,7 @@ def test_an_experiment_ends_on_its_leader_and_is_archived_once_with_two_nodes(se
     service.clock.advance(10)
     assert state(other) == state(service) == ("concluded", "b")
     assert service.choose()["reason"] == "winner"
-    assert service.create(**fields)["state"] == "concluded"
+    assert service.create(**fields | {"ends_at": "2027-01-15T10:00:00+01:00"})["state"] == "concluded"
     service.clock.advance(600)
     assert state(service) == state(other) == ("archived", "b")
     assert [reason.split("`")[1] for reason in reasons(service)] == ["ends_at", "archive_after_seconds"]

@@ -120,3 +120,10 @@ def test_a_crowd_of_barely_tried_variants_does_not_inflate_the_regret(service):
         service.reward_many(service.choose_many(1000)[:10])
     # All are at 1%. A flat prior would put the best near 70%, and the regret near 1,700.
     assert service.read("regret")["at_most"] < 400
+
+
+def test_the_export_is_whole_on_a_node_whose_clock_is_behind(service):
+    service.create()
+    service.choose_many(10)
+    service.clock.advance(-5)
+    assert len(service.history()) == 10

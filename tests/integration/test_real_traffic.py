@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.traffic import play
+from whicharm.history import maturing
 
 HOUR = 3600
 
@@ -113,22 +114,47 @@ def test_summed_rewards_count_each_event_once_through_a_rebuild(service):
     ]
     assert statuses == ["duplicate", "counted"]
     service.clock.advance(61)
-    assert {service.reward(each, reward=4, event_id=n) for each in (decision, other) for n in "344"} == {
+    assert {service.reward(each, reward=4, event_id=n) for each in (decision, other) for n in "445"} == {
         "late"
     }
     assert (service.column("successes")[0], service.report()["late_rewards"]) == (pytest.approx(1), 1)
-    assert {(row["reward"], row["late_reward"]) for row in service.history()} == {(130, 4), (None, 8)}
+    assert {(row["reward"], row["late_reward"]) for row in service.history()} == {(130, 8), (None, 8)}
     assert service.audit().ok
     service.assert_stores_agree()
 
 
-def test_revenue_is_learned_as_fast_whatever_its_range(service):
-    for name, high in (("test", 2000), ("snug", 20)):
-        service.create(name, reward_range=[0, high])
-        play(service, {"a": 0.1, "b": 0.2}, 4000, experiment=name, reward=20)
-        best = service.report(name)["variants"][1]
-        assert (best["allocation"] > 0.9, best["probability_best"] > 0.99) == (True, True)
-        assert 3 < best["interval"][0] < best["rate"] < best["interval"][1] < 5
+def test_revenue_that_uses_little_of_its_range_gets_an_interval_in_its_own_scale(service):
+    service.create(reward_range=[0, 500])
+    play(service, {"a": 0.1, "b": 0.2}, 6000, reward=20)
+    best = service.report()["variants"][1]
+    assert (best["allocation"] > 0.8, best["probability_best"] > 0.95) == (True, True)
+    # A plain Beta would give about ±1.3.
+    assert best["interval"] == pytest.approx([best["rate"] - 0.3, best["rate"] + 0.3], abs=0.1)
+
+
+def test_a_variant_whose_rare_large_reward_has_yet_to_come_is_not_written_off(service):
+    service.create(variants=["cheap", "premium"], reward_range=[0, 100], window_seconds=1, auto_conclude=True)
+    play(service, {"cheap": 0.5, "premium": 0}, 200, reward=2, batch=20)
+    service.clock.advance(2)
+    report = service.report()
+    assert (report["state"], report["verdict"]["contenders"]) == ("running", ["cheap", "premium"])
+    assert report["variants"][1]["interval"][1] > 2
+    assert report["variants"][1]["allocation"] > 0.1
+
+
+def test_a_widening_keeps_what_priors_mean_and_what_has_matured(service, monkeypatch):
+    monkeypatch.setattr(maturing, "_TRIALS_AT_ONCE", 150)
+    service.create(variants=[{"name": "a", "prior": {"alpha": 300, "beta": 9700}}, "b"], window_seconds=10)
+    play(service, {"a": 0.02, "b": 0.2}, 1000)
+    service.clock.advance(100)
+    for _ in range(10):
+        before = service.report()
+    prior = service.patch(reward_range=[0, 10], window_seconds=20)["variants"][0]["prior"]
+    after = service.ok("GET", "/admin/experiments/test/report")
+    assert 10 * prior["alpha"] / (prior["alpha"] + prior["beta"]) == pytest.approx(0.03)
+    assert after["variants"][1]["allocation"] > 0.8
+    assert after["verdict"]["matured_trials"] == before["verdict"]["matured_trials"] == 1000
+    assert after["verdict"]["judged_trials"] == before["verdict"]["judged_trials"]
 
 
 def test_a_reward_that_occurred_before_its_decision_is_ignored(service):
@@ -173,6 +199,8 @@ def test_segments_learn_their_own_winners_and_a_new_one_borrows(service):
         assert refusal(service, "/choose", {"experiment": "test"} | body) == (422, "segment")
     assert refusal(service, "/admin/experiments/test", {"segments": ["tv"]}, "PATCH") == (409, "segments")
     service.assert_stores_agree()
+    service.patch(state="concluded", winner="b")
+    assert service.choose()["reason"] == "winner"
 
     service.create("alike")
     play(service, {"a": 0.1, "b": 0.4}, 600, experiment="alike")

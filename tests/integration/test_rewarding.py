@@ -84,8 +84,9 @@ def test_a_late_reward_is_kept_once_and_not_learned_from(service):
     service.clock.advance(10)
     assert service.reward(edge) == "counted"
     service.clock.advance(0.001)
-    assert [service.reward(each) for each in (slow, slow, rewarded)] == ["late"] * 3
-    service.clock.advance(1)
+    assert [service.reward(each) for each in (slow, slow, rewarded)] == ["late", "late", "duplicate"]
+    service.clock.advance(10)
+    assert service.reward(rewarded) == "late"
     rows = {
         row["decision_id"]: (row["reward"], row["late_reward"], row["matured"]) for row in service.history()
     }
@@ -128,3 +129,12 @@ def test_a_reward_from_a_node_with_a_slow_clock_corrects_a_matured_trial(service
     assert service.reward(decision) == "counted"
     service.clock.advance(3)
     assert [sum(service.column(each)) for each in ("successes", "failures", "pending")] == [1, 4, 0]
+
+
+def test_a_number_too_large_for_a_float_fails_its_own_item_alone(service):
+    service.create()
+    item = f'{{"decision_id": "{service.choose()["decision_id"]}", "reward": %s}}'
+    bad, good = service.ok("POST", "/reward/batch", data=f'{{"requests": [{item % "1e400"}, {item % 1}]}}')[
+        "results"
+    ]
+    assert (bad["error"]["field"], good["status"]) == ("reward", "counted")

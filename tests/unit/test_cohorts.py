@@ -41,11 +41,11 @@ def test_the_curve_of_a_young_experiment_is_not_biased_towards_short_delays():
 
 
 def test_binary_rewards_are_not_scaled_and_index_policies_never_are():
-    binary = np.array([[[1000.0, 1000]], [[30, 50]], [[30, 50]]])
+    binary = np.array([[[1000.0, 1000]], [[30, 50]], [[30, 50]]]) * 100
     revenue = binary * np.array([1, 0.1, 0.01])[:, None, None]
-    assert learning.evidence(DEFAULT, binary).trials.tolist() == [[1000, 1000]]
-    assert learning.evidence(DEFAULT, revenue).successes[0] == pytest.approx([30, 50], rel=0.05)
-    assert learning.evidence(Policy("ucb1"), revenue).trials.tolist() == [[1000, 1000]]
+    assert learning.evidence(DEFAULT, binary).trials.tolist() == [[100_000] * 2]
+    assert learning.evidence(DEFAULT, revenue).successes[0] == pytest.approx([3000, 5000], rel=0.05)
+    assert learning.evidence(Policy("ucb1"), revenue).trials.tolist() == [[100_000] * 2]
 
 
 def test_segments_borrow_all_where_they_agree_and_next_to_nothing_where_they_differ():

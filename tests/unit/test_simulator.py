@@ -83,3 +83,8 @@ def test_the_regret_bound_and_a_short_runs_gain_cover_the_truth_under_drift():
     group = Play(scenario, np.repeat(scenario.rates, 300, 0), Rules(Policy("tuned_thompson"), "decide"), rng)
     assert (group.run().regret <= group.at_most()).mean() >= 0.9
     assert np.nanmean(play([0.04, 0.06], 2000, 1000, drift="sine").gain_covered) >= 0.9
+
+
+@pytest.mark.parametrize("goal", ["earn", "decide"])
+def test_a_cheap_variant_does_not_beat_an_equal_one_that_pays_rarely_but_well(goal):
+    assert play([0.5, 0.005], 20_000, 300, goal, orders=np.array([0.002, 0.2])).wrong.mean() <= 0.05

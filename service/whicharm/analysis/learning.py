@@ -9,8 +9,6 @@ from whicharm.policies import Evidence, Floats, Policy
 
 # How many successes' worth of the other segments' counts a segment may borrow.
 _BORROWINGS = np.array([0, 1, 3, 10, 30, 100, 300, 1000, 1e18])
-# A variance from few trials may be far too small, so it takes this many to earn each unit of scale.
-_TRIALS_A_SCALE = 10
 
 
 def evidence(policy: Policy, sums: Floats, missing: float = 0.0, priors: Floats | None = None) -> Evidence:
@@ -30,12 +28,17 @@ def counted(sums: Floats, missing: float, match_variance: bool) -> Evidence:
     successes = np.clip(missing * trials + excess, 0, trials)
     total = _pooled(trials)
     if match_variance:
-        spread = dispersion(
-            _pooled(successes), _pooled(missing**2 * trials + 2 * missing * excess + squares), total
-        )
-        scale = np.clip(1 / spread, 1, np.maximum(total / _TRIALS_A_SCALE, 1))
+        scale = 1 / _spread(successes, missing**2 * trials + 2 * missing * excess + squares, trials)
         successes, trials = successes * scale, trials * scale
     return Evidence(successes, trials, experiment_trials=total)
+
+
+def _spread(successes: Floats, squares: Floats, trials: Floats) -> Floats:
+    """For each variant. A reward at the far end of the range is added, as one may not have come yet."""
+    pooled = dispersion(_pooled(successes), _pooled(squares), _pooled(trials))
+    successes, squares, trials = (each.sum(-2, keepdims=True) for each in (successes, squares, trials))
+    far_end = successes < trials / 2
+    return np.maximum(dispersion(successes + far_end, squares + far_end, trials + 1), pooled)
 
 
 def borrow(successes: Floats, trials: Floats) -> tuple[Floats, Floats]:

@@ -90,4 +90,12 @@ class Pairs:
     def _sums(self, dispersion: Floats, variants: int) -> tuple[Floats, Floats, Floats]:
         score, variance, overlap = self.totals()
         rho = RHO * dispersion[..., None] ** 2
-        return score, boundary(variance, rho, FALSE_WINNER_RATE / (variants - 1)), overlap
+        # The variance knows nothing of a rare, large reward that has yet to come. So a lead must also be
+        # more than such rewards could be worth, had they stayed away by bad luck.
+        observed, expected = self.observed_variance.sum(0), self.expected_variance.sum(0)
+        weight = np.divide(
+            observed, observed + expected, out=np.ones(score.shape), where=observed + expected > 0
+        )
+        alpha = FALSE_WINNER_RATE / (variants - 1)
+        unseen = np.maximum(weight, weight.mT) * np.log(2 / alpha)
+        return score, np.maximum(boundary(variance, rho, alpha), unseen), overlap

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
-from whicharm.history import bulk, totals
-from whicharm.history.tables import curve, trials
+from whicharm.history import bulk, records, totals
+from whicharm.history.tables import curve
 from whicharm.model.experiment import Experiment
 from whicharm.policies import Floats
 
@@ -47,7 +47,7 @@ def to_date(connection: Connection, experiment: Experiment) -> Curve:
     for counts, row in zip(variant_trials, rows, strict=True):
         stored = np.frombuffer(row.variant_trials, "<f8")
         counts[: len(stored)] = stored
-    last_ms = connection.scalar(
-        select(func.max(trials.c.decided_at_ms)).where(trials.c.experiment_id == experiment.id)
+    return Curve(
+        [*(row.at_ms for row in rows), records.last_time(connection, experiment)],
+        np.vstack([variant_trials, now]),
     )
-    return Curve([*(row.at_ms for row in rows), last_ms or 0], np.vstack([variant_trials, now]))

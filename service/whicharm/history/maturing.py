@@ -36,6 +36,15 @@ def mature(connection: Connection, shard: int, complete_at_ms: int) -> list[Expe
     return judged
 
 
+def catch_up(connection: Connection, experiment: Experiment, now_ms: int) -> None:
+    """All at once, however long that takes. An event that was still in the stream would rewind it."""
+    done, through_ms = progress.read(connection, experiment), now_ms - experiment.window_ms - _IN_FLIGHT_MS
+    while done.matured_through_ms < through_ms:
+        _close(connection, experiment, done, through_ms)
+    ledgers.advance(connection, experiment, done.matured, done.matured_through_ms)
+    progress.write(connection, [done])
+
+
 def rewind(connection: Connection, done: Progress) -> None:
     """Has all trials mature again, from the first. The caller stores `done`."""
     connection.execute(update(totals).where(totals.c.experiment_id == done.experiment_id).values(expired=0))

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 from sqlalchemy import Connection
 
-from whicharm.history import curve, experiments, export, gain, regret, report, set_aside
+from whicharm.history import curve, experiments, export, gain, records, regret, report, set_aside
 from whicharm.history.curve import Curve
 from whicharm.history.database import Database
 from whicharm.history.regret import Regret
@@ -104,9 +104,11 @@ class History:
             return regret.regret(connection, experiments.get(connection, name))
 
     def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
-        # Read before the experiment, so that no exported trial has a variant that was added later.
-        through_ms = self._clock()
-        return export.export(self._database, self.signer, self.experiment(name), format, user_ids, through_ms)
+        with self._database.reading() as connection:
+            experiment = experiments.get(connection, name)
+            # From one snapshot, so that no exported trial has a variant that was added later.
+            through_ms = records.last_time(connection, experiment)
+        return export.export(self._database, self.signer, experiment, format, user_ids, through_ms)
 
 
 def _page(connection: Connection, search: Search) -> tuple[list[Experiment], str | None]:

@@ -71,6 +71,12 @@ def first_time(connection: Connection, experiment: Experiment, after_ms: int = -
     return first
 
 
+def last_time(connection: Connection, experiment: Experiment) -> int:
+    """0 if there are no trials."""
+    query = select(func.max(trials.c.decided_at_ms)).where(trials.c.experiment_id == experiment.id)
+    return connection.scalar(query) or 0
+
+
 def of_user(connection: Connection, experiment: Experiment, user_id: str) -> Record | None:
     row = connection.execute(_trials_of(experiment).where(trials.c.user_id == user_id)).first()
     return None if row is None else Record(*row)

@@ -24,3 +24,4 @@ def recount(connection: Connection, experiment: Experiment, now_ms: int) -> None
         recent.fold(cohorts, rollups.take_notes(experiment.id), now_ms)
     advice.store(connection, experiment, cohorts)
     rollups.store()
+    maturing.catch_up(connection, experiment, now_ms)

@@ -28,7 +28,7 @@ _OUTCOMES = {
     events.DUPLICATE: _DUPLICATE,
     events.REPEAT: _DUPLICATE,
     events.EARLY: Outcome("ignored", "It occurred before the decision, which cannot have caused it."),
-    events.LATE: Outcome("late", "The trial's window has closed, so nothing is learned from this reward."),
+    events.LATE: Outcome("late", "The trial's window has closed. Any reward that counted earlier stands."),
     events.NOT_ENROLLED: Outcome("not_enrolled", "This user has no trial in this experiment."),
 }
 

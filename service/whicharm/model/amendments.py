@@ -7,7 +7,17 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from whicharm.model import validation
 from whicharm.model.clock import to_ms
-from whicharm.model.definition import MAX_VARIANTS, Definition, Label, Prior, canonical, define
+from whicharm.model.definition import (
+    MAX_PSEUDOCOUNT,
+    MAX_VARIANTS,
+    MIN_PSEUDOCOUNT,
+    Definition,
+    Label,
+    Prior,
+    Variant,
+    canonical,
+    define,
+)
 from whicharm.problems import Problem, invalid
 
 
@@ -28,6 +38,8 @@ class _PatchedVariants(Struct):
 def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
     given = validation.convert(patch, _PatchedVariants).variants
     fields = msgspec.to_builtins(current)
+    if current.state == "archived" and patch.get("state", "archived") != "archived":
+        raise _archived()
     if patch.get("state") in ("running", "paused") and current.state == "concluded":
         # Or it would conclude again at once.
         fields |= {"winner": None, "auto_conclude": False} | (
@@ -44,8 +56,31 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
     if amended.name != current.name:
         raise invalid("name", "cannot change. Create a new experiment under the new name.")
     if current.state == "archived" and differences(current, amended):
-        raise Problem(409, "archived", "An archived experiment is final. Create a new one.", "state")
-    return amended
+        raise _archived()
+    restated = {each.name for each in given if isinstance(each, VariantPatch) and each.prior is not UNSET}
+    variants = (
+        each if each.name in restated else _in_wider_range(each, current, amended)
+        for each in amended.variants
+    )
+    return msgspec.structs.replace(amended, variants=tuple(variants))
+
+
+def _archived() -> Problem:
+    return Problem(409, "archived", "An archived experiment is final. Create a new one.", "state")
+
+
+def _in_wider_range(variant: Variant, old: Definition, new: Definition) -> Variant:
+    """A prior is about rescaled rewards, so it is restated to keep its mean and variance in user units."""
+    (old_low, old_high), (low, high) = old.reward_range, new.reward_range
+    if variant.prior is None or old.reward_range == new.reward_range or low > old_low or high < old_high:
+        return variant
+    shrink, size = (old_high - old_low) / (high - low), variant.prior.alpha + variant.prior.beta
+    old_mean = variant.prior.alpha / size
+    mean = (old_low - low) / (high - low) + shrink * old_mean
+    size = mean * (1 - mean) * (size + 1) / (shrink**2 * old_mean * (1 - old_mean)) - 1
+    size = min(size, MAX_PSEUDOCOUNT / max(mean, 1 - mean))
+    alpha, beta = (min(max(size * share, MIN_PSEUDOCOUNT), MAX_PSEUDOCOUNT) for share in (mean, 1 - mean))
+    return msgspec.structs.replace(variant, prior=Prior(alpha, beta))
 
 
 def differences(old: Definition, new: Definition) -> dict[str, Any]:

@@ -20,7 +20,7 @@ Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
 def as_text(identifier: str | int | None, field: str) -> str | None:
     if not isinstance(identifier, int):
         return identifier
-    if abs(identifier) >= 10 ** (MAX_USER_ID - 1):
+    if not -(10 ** (MAX_USER_ID - 1)) < identifier < 10**MAX_USER_ID:
         raise invalid(field, f"must be at most {MAX_USER_ID} characters long.")
     return str(identifier)
 

@@ -1,7 +1,7 @@
 """An experiment's definition: its fields, defaults and rules."""
 
 from collections import Counter
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -14,6 +14,7 @@ from whicharm.problems import invalid
 DAY_SECONDS = 86_400
 MAX_WINDOW_SECONDS = 90 * DAY_SECONDS
 MAX_VARIANTS = 1000
+MIN_PSEUDOCOUNT, MAX_PSEUDOCOUNT = 0.01, 1e9
 MAX_PAYLOAD_BYTES = 16 * 1024
 # The verdict keeps sums for each pair of variants in each segment.
 MAX_SEGMENT_PAIRS = 2_000_000
@@ -21,7 +22,7 @@ MAX_SEGMENT_PAIRS = 2_000_000
 Label = Annotated[str, Meta(min_length=1, max_length=300, pattern=validation.LABEL)]
 # The bound keeps sums and squares of rewards finite.
 Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
-Pseudocount = Annotated[float, Meta(ge=0.01, le=1e9)]
+Pseudocount = Annotated[float, Meta(ge=MIN_PSEUDOCOUNT, le=MAX_PSEUDOCOUNT)]
 Moment = Annotated[datetime, Meta(tz=True)]
 State = Literal["running", "paused", "concluded", "archived"]
 
@@ -79,6 +80,7 @@ def define(body: Any) -> Definition:
     filled = {
         "variants": tuple(Variant(each) if isinstance(each, str) else each for each in draft.variants),
         "policy": _policy(draft.policy),
+        "ends_at": draft.ends_at and _in_utc(draft.ends_at),
         "missing_reward": _missing_reward(draft),
     }
     definition = Definition(**{**msgspec.structs.asdict(draft), **filled})
@@ -107,6 +109,13 @@ def _policy(policy: PolicyName | Policy) -> Policy:
         raise invalid("policy", f"is wrong: {error}") from None
 
 
+def _in_utc(moment: datetime) -> datetime:
+    try:
+        return moment.astimezone(UTC)
+    except OverflowError:
+        raise invalid("ends_at", "is outside the years 1 to 9999.") from None
+
+
 def _missing_reward(draft: Draft) -> float:
     low, high = draft.reward_range
     if high - low < 1e-9:
@@ -131,6 +140,8 @@ def _check_variants(variants: tuple[Variant, ...]) -> None:
             raise invalid(field, f"is {len(payload):,} bytes as JSON; the limit is {MAX_PAYLOAD_BYTES:,}.")
         if rb"\u0000" in payload.replace(b"\\\\", b""):
             raise invalid(field, "must not hold NUL characters.")
+        if msgspec.json.decode(payload) != variant.payload:  # an infinity is encoded as null
+            raise invalid(field, "holds a number too large for a float.")
 
 
 def _check_winner(definition: Definition) -> None:

@@ -18,6 +18,9 @@ TEXT = r"^[^\x00]*$"
 
 _FLOAT_FOR_INT = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float` - at `\$\.([\w.]+)`")
 
+# 1e999 becomes an infinity, for its own field to refuse, so that it fails no other item of a batch.
+_DECODER = msgspec.json.Decoder(float_hook=float)
+
 PATTERN_IN_WORDS = {
     NAME: "1 to 128 letters, digits, dots, underscores or hyphens, starting with a letter or digit",
     LABEL: "text without control characters",
@@ -27,7 +30,7 @@ PATTERN_IN_WORDS = {
 
 def parse(body: bytes) -> Any:
     try:
-        value = msgspec.json.decode(body)
+        value = _DECODER.decode(body)
     except msgspec.ValidationError as error:
         raise _explain(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -47,7 +47,7 @@ def _variant(experiment: Experiment, name: str, field: str) -> int:
 
 
 def _segment(experiment: Experiment, name: str | None) -> int:
-    if name is None and experiment.segments:
+    if name is None and experiment.segments and experiment.definition.state == "running":
         raise invalid("segment", "is required, since this experiment has `segments`.")
     if name is not None and name not in experiment.segments:
         raise invalid("segment", f"must be one of this experiment's `segments`; {name!r} is not.")

@@ -23,11 +23,12 @@ for i = 10, #ARGV, 4 do
   if trial then
     local cell, nonce, decided = string.sub(trial, 1, 3), string.sub(trial, 12, 19), 0
     for place = 4, 11 do decided = decided * 256 + string.byte(trial, place) end
+    local mark, is_late = nonce .. ARGV[i + 3], now > decided + window
     if ARGV[i + 2] ~= '' and tonumber(ARGV[i + 2]) < decided then
       status = 'e'
-    elseif now > decided + window then
+    elseif is_late and tonumber(redis.call('ZSCORE', marks, mark) or 0) <= now then
       status, logged = 'l', true
-    elseif redis.call('ZADD', marks, 'NX', decided + lifetime, nonce .. ARGV[i + 3]) == 0 then
+    elseif is_late or redis.call('ZADD', marks, 'NX', decided + lifetime, mark) == 0 then
       status, logged = (by_user or adding) and 'r' or 'd', logged or not (by_user or adding)
     else
       if adding then
