@@ -47,7 +47,7 @@ def main():
         row("2% against 1%, 5,000 trials", [0.02, 0.01], 5000, "earn", drift=drift)
     row("50% against 52%", [0.5, 0.52], 100_000, "decide")
     for goal in ("earn", "decide"):
-        row("50% pay 0.4, 1% pay 20; range 100", [0.5, 0.01], 100_000, goal, orders=np.array([0.004, 0.2]))
+        row("50% pay 0.4, 1% pay 20, of 100", [0.5, 0.01], 100_000, goal, orders=np.array([0.004, 0.2]))
     for high in (500, 2000):
         for orders in ((60, 72), (60, 60)):
             row(
