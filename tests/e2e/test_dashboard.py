@@ -129,8 +129,8 @@ def test_markup_stays_text_and_a_viewer_on_a_phone_gets_no_controls(page, server
         f"Keep it running: “{MARKUP}” is ahead, but not proven better."
     )
     chart = page.locator("section:has-text('Traffic over time') .chart")
-    chart.hover()
-    expect(chart.locator(".hoverlayer")).to_contain_text(MARKUP[:39])
+    # Again and again, since a refresh that was under way redraws the chart.
+    wait_for(lambda: chart.hover() or MARKUP[:39] in chart.locator(".hoverlayer").text_content(), 30)
     expect(page.locator("main :is(img, b, a[href='/x'], form)")).to_have_count(0)
     assert page.evaluate("document.documentElement.scrollWidth") == 375
 

@@ -33,6 +33,7 @@ export function drawCharts() {
       xaxis: axis(chart.x), yaxis: axis(chart.y), showlegend: false, dragmode: false,
       margin: { l: 8, r: 12, t: 8, b: 8 }, paper_bgcolor: "transparent", plot_bgcolor: "transparent",
       font: { family: "system-ui, sans-serif", size: 12, color: colour("muted") },
+      hoverdistance: -1,
       hovermode: chart.kind === "areas" ? "closest" : "x unified",
       hoverlabel: { namelength: -1, bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("ink") } },
     };
