@@ -139,8 +139,11 @@ class Measured:
         return float(re.search(rf"^{name} (\S+)$", self.server.get("/metrics"), re.MULTILINE)[1])
 
     def settle(self):
-        while self.metric("whicharm_writer_backlog"):
+        """Several looks, since batches that were held back go in once the backlog has shrunk."""
+        empty_looks = 0
+        while empty_looks < 3:
             time.sleep(0.1)
+            empty_looks = 0 if self.metric("whicharm_writer_backlog") else empty_looks + 1
 
     def _checked(self, field, each, path, *words, **options):
         before, fallbacks = self.server.get("/admin/summary")[field], self.metric("whicharm_fallbacks_total")
