@@ -1,6 +1,8 @@
-"""The database is down or locked for a while."""
+"""The database is down, frozen or locked for a while."""
 
 import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import pytest
@@ -51,6 +53,23 @@ def outlives(server, fault):
 def test_decisions_go_on_while_sqlite_is_locked(tmp_path):
     with serve(tmp_path, workers=1) as server:
         outlives(server, locked(server))
+
+
+def test_admin_calls_that_wait_for_a_lock_hold_up_no_probe_and_no_flag(tmp_path):
+    with serve(tmp_path, workers=1) as server, ThreadPoolExecutor(12) as pool:
+        server.post("/admin/experiments", NEW)
+        with locked(server):
+            waiting = [pool.submit(server.request, "POST", "/admin/experiments", NEW) for _ in range(12)]
+            time.sleep(0.5)
+            assert server.get("/healthz") == server.get("/readyz") == {"status": "ok"}
+            flag = server.post("/ofrep/v1/evaluate/flags/later", {"context": {"targetingKey": "u"}})
+            assert flag["metadata"]["counted"]
+            assert not any(each.done() for each in waiting)
+
+
+def test_decisions_go_on_while_postgresql_is_frozen(tmp_path, postgres):
+    with serve(tmp_path, workers=1, env=KEYS | {"WHICHARM_DATABASE_URL": postgres.new_database()}) as server:
+        outlives(server, postgres.frozen())
 
 
 def test_decisions_go_on_while_postgresql_is_down_and_sigterm_then_loses_nothing(tmp_path, postgres):

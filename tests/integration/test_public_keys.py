@@ -1,9 +1,12 @@
+import asyncio
 from dataclasses import replace
 
 import pytest
 
 from tests.support.service import KEYS
-from whicharm.web import app
+from whicharm.web import app, bridge
+from whicharm.web.asgi import Application
+from whicharm.web.lane import Lane
 
 PUBLIC, SHOP = "public-key-for-tests", "https://shop.example"
 CHOICE, FLAGS = {"experiment": "test", "user_id": "u"}, "/ofrep/v1/evaluate/flags"
@@ -92,6 +95,21 @@ def test_browser_routes_answer_preflights_and_share_their_errors(site):
         for reply, status in [(preflight, 204), (unsigned, 401), (post(site, path, None), 400)]:
             assert (reply.status_code, reply.headers["Access-Control-Allow-Origin"]) == (status, SHOP)
         assert cors_headers(site.send("OPTIONS", path, headers={"Origin": "https://other.example"})) == {}
+
+
+def test_a_page_can_read_that_the_service_is_overloaded(service, monkeypatch):
+    async def receive():
+        return {"type": "http.request", "body": b"{}"}
+
+    async def send(message):
+        sent.append(message)
+
+    monkeypatch.setattr(bridge, "MAX_WAITING", 0)
+    services, sent = service.parts.services(KEYS, frozenset([SHOP])), []
+    scope = {"type": "http", "method": "POST", "path": "/reward", "headers": [(b"origin", SHOP.encode())]}
+    asyncio.run(Application(Lane(services), app.create(services))(scope, receive, send))
+    assert sent[0]["status"] == 503
+    assert (b"access-control-allow-origin", SHOP.encode()) in sent[0]["headers"]
 
 
 def test_no_other_route_is_shared(site):

@@ -5,7 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,7 +13,7 @@ import psycopg
 import pytest
 from redis import Redis, RedisError
 
-from tests.support.servers import wait_for
+from tests.support.servers import descendants, wait_for
 from whicharm.runtime import private_redis
 
 
@@ -145,6 +145,17 @@ class Postgres:
         self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
 
+    @contextmanager
+    def frozen(self):
+        """Its connections stay open, so no timeout of TCP's ever fires."""
+        self.process.send_signal(signal.SIGSTOP)
+        backends = descendants(self.process.pid)
+        try:
+            _signal(backends, signal.SIGSTOP)
+            yield
+        finally:
+            _signal([*backends, self.process.pid], signal.SIGCONT)
+
     def url(self, database="postgres"):
         return f"postgres://tester@127.0.0.1:{self.port}/{database}"
 
@@ -168,3 +179,9 @@ class Postgres:
             self.execute("SELECT 1")
             return True
         return False
+
+
+def _signal(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)

@@ -9,17 +9,19 @@ from flask import Flask
 
 from whicharm.problems import Problem, overloaded
 from whicharm.sync.pacing import Pacer
-from whicharm.web import bridge, inputs
+from whicharm.web import bridge, cors, inputs
 from whicharm.web.bridge import Bridge, Receive, Send
 from whicharm.web.lane import Lane, Reply, refusal
 
 _BODY_SECONDS = 30
+# These go on while SQL is locked, so they get threads that no call waiting for it can hold.
+_URGENT = ("/choose", "/reward", "/ofrep/", "/healthz", "/readyz")
 
 
 class Application:
     def __init__(self, lane: Lane, app: Flask) -> None:
         self.lane = lane
-        self._bridge = Bridge(app, lambda: lane.answered_at)
+        self._urgent, self._other = (Bridge(app, lambda: lane.answered_at) for _ in range(2))
         self._pacer = Pacer(lane.services.shards)
         self.in_flight = 0
 
@@ -47,15 +49,21 @@ class Application:
                 body, receive, inputs.MAX_ADMIN_BODY_BYTES if is_admin else inputs.MAX_BODY_BYTES
             )
         if body is None or message["type"] != "http.request":
-            return refusal(Problem(408, "request_timeout", "The body did not arrive in time."))
+            return self._refuse(scope, Problem(408, "request_timeout", "The body did not arrive in time."))
         route = self.lane.route(scope["method"], scope["path"], headers)
         if route and (requests := route.requests(body)) is not None:
             await self._pacer.admit(len(requests))
             return self.lane.reply(route, await route.coalescer.answer(requests), started)
-        if self._bridge.waiting >= bridge.MAX_WAITING:
-            return refusal(overloaded())
-        await self._bridge.serve(scope, body, receive, send)
+        flask = self._urgent if scope["path"].startswith(_URGENT) else self._other
+        if flask.waiting >= bridge.MAX_WAITING:
+            return self._refuse(scope, overloaded())
+        await flask.serve(scope, body, receive, send)
         return None
+
+    def _refuse(self, scope: Any, problem: Problem) -> Reply:
+        origin = dict(scope["headers"]).get(b"origin", b"").decode("latin-1")
+        reply, shared = refusal(problem), cors.headers(self.lane.services.cors_origins, scope["path"], origin)
+        return reply._replace(headers=(*reply.headers, *shared.items()))
 
 
 async def _rest_of_body(start: bytes, receive: Receive, limit_bytes: int) -> bytes | None:

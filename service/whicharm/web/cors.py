@@ -11,7 +11,7 @@ _PREFLIGHT = {
 }
 
 
-def _headers(origins: frozenset[str], path: str, origin: str | None) -> dict[str, str]:
+def headers(origins: frozenset[str], path: str, origin: str | None) -> dict[str, str]:
     if origin is None or origin not in origins or not (path in _PATHS or path.startswith(_ONE_FLAG)):
         return {}
     return {
@@ -26,11 +26,11 @@ def _headers(origins: frozenset[str], path: str, origin: str | None) -> dict[str
 def install(app: Flask, origins: frozenset[str]) -> None:
     @app.before_request
     def preflight() -> Response | None:
-        if request.method == "OPTIONS" and _headers(origins, request.path, request.origin):
+        if request.method == "OPTIONS" and headers(origins, request.path, request.origin):
             return Response(status=204, headers=_PREFLIGHT)
         return None
 
     @app.after_request
     def share(response: Response) -> Response:
-        response.headers.update(_headers(origins, request.path, request.origin))
+        response.headers.update(headers(origins, request.path, request.origin))
         return response
