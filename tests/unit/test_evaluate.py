@@ -43,13 +43,14 @@ def test_a_thompson_log_predicts_what_the_uniform_log_earned():
         CLEAN.replace(",", ";").replace(".", ","),
         "My log\n\n" + CLEAN.replace("variant,reward,probability", "Arm,CLICK,Propensity Score") + ",,\n",
         CLEAN.replace(",1,", ",TRUE,").replace(",0,", ",FALSE,"),
+        CLEAN.replace(",1,", ",t,").replace(",0,", ",f,"),
         CLEAN.replace("0.25", "25%"),
         lines(
             {"action": a, "click": r, "propensity": p}
             for a, r, p in [(1, True, 0.25), (2, 0, 0.75), (2, 1, 0.75), (2, 0, 0.75)] * 100
         ),
     ],
-    ids=["clean", "windows", "semicolons", "titled", "truths", "percent", "json"],
+    ids=["clean", "windows", "semicolons", "titled", "truths", "postgres", "percent", "json"],
 )
 def test_files_read_the_same_however_they_were_saved(saved, text):
     result = answer("evaluate", saved(text), *UNIFORM)
@@ -72,10 +73,23 @@ def test_a_probability_rounded_past_one_is_accepted(saved):
         ("a,,1", "reward"),
         (",1,1", "variant"),
         ("A,1,1", "variant"),
+        ("a\0,1,1", "variant"),
+        ("\u200ba,1,1", "variant"),
     ],
 )
 def test_a_bad_cell_is_named_by_row_and_column(saved, row, column):
     assert f"row 402, column `{column}`" in refusal("evaluate", saved(CLEAN + row), *UNIFORM)
+
+
+def test_a_padded_name_in_json_is_no_new_variant(saved):
+    rows = [{"variant": name, "reward": 1, "probability": 0.5} for name in ("a", "b", "a ")]
+    assert "row 3, column `variant`: 'a ' is spelled 'a'" in refusal("evaluate", saved(lines(rows)), *UNIFORM)
+
+
+def test_a_typed_name_is_found_however_its_accent_is_stored(saved):
+    file = saved(CLEAN.replace("a,", "cafe\u0301,").replace("reward", "paye\u0301"))
+    result = answer("evaluate", file, "--policy", "always:caf\xe9", "--reward-column", "pay\xe9")
+    assert result["policies"][0]["estimate"] == 1
 
 
 def test_a_missing_column_is_named_and_can_be_given(saved):

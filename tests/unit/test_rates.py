@@ -26,6 +26,9 @@ def read(tmp_path):
         CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("\n", "\r"),
         CLEAN + "Total,2500,105\n",
+        CLEAN + "Overall:,2500,105\n",
+        CLEAN.replace(HEADER, HEADER + "Total,2500,105\n"),
+        "variant;trials;successes;Price, EUR, net, gross\nGrün;2000;100;1\nold;500;5;2\n",
         "Trials, by variant\n\n" + CLEAN.replace("\n", "\n,,\n\n"),
         "sep=;\n Variant ; TRIALS ;Successes;\nGrün;2.000;100,0;\nold;500;5,00;\n",
         'successes, note, variant, trials\n100, "a, b", Grün, "2,000"\n5, , old, 500',
@@ -48,6 +51,7 @@ def test_a_file_gives_the_same_rates_however_it_was_saved(read, content):
         (CLEAN + "c,2,000,5\n", "row 4 has more cells"),
         (CLEAN + '"c,2,1\nd,2,1\n', "row 4 cannot be read"),
         (CLEAN + "c,2.000,1\n", "row 4, column `trials`: '2.000' is ambiguous"),
+        (CLEAN + "Gesamt,2500,105\n", "row 4, 'Gesamt', is the sum of the rows above"),
         (CLEAN + "c,0,0\n", "row 4, column `trials`"),
         (CLEAN + "c,5\n", "row 4, column `successes`: the cell is empty"),
         (CLEAN + "c,5,6\n", "row 4, column `successes`: '6' is more than"),
@@ -82,3 +86,15 @@ def test_rates_on_the_command_line_get_names():
 def test_wrong_rates_are_refused(text):
     with pytest.raises(Problem, match="--rates"):
         parse_rates(text)
+
+
+def test_variants_that_only_resemble_a_sum_are_kept(read):
+    assert read(HEADER + "a,100,5\nb,100,5\n") == {"a": 0.05, "b": 0.05}
+    assert read(HEADER + "c,200,10\na,100,4\nb,100,6\n") == {"c": 0.05, "a": 0.04, "b": 0.06}
+    assert read(HEADER + "total,100,4\nnet,100,6\n") == {"total": 0.04, "net": 0.06}
+    assert read(CLEAN + "Total,100,2\n") == {"Grün": 0.05, "old": 0.01, "Total": 0.02}
+
+
+def test_an_experiment_is_found_however_its_accent_is_stored(read):
+    text = f"experiment,{HEADER}cafe\u0301,a,10,1\ncafe\u0301,b,10,2\ntea,a,10,3\n"
+    assert read(text, "caf\xe9") == {"a": 0.1, "b": 0.2}

@@ -1,6 +1,5 @@
 """`whicharm evaluate`."""
 
-import difflib
 from pathlib import Path
 
 import click
@@ -12,7 +11,7 @@ from whicharm.analysis.log import Log
 from whicharm.cli.options import json_option, parse_policy, settings_option
 from whicharm.cli.ranges import finite, range_option
 from whicharm.cli.tables import figure, print_json, print_table, progress
-from whicharm.offline import logs
+from whicharm.offline import logs, names
 from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_history
@@ -114,10 +113,10 @@ def command(
 def _target(text: str, log: Log, seed: int) -> targets.Target:
     if text.startswith(_ALWAYS):
         name = text.removeprefix(_ALWAYS)
-        if name not in log.names:
-            nearest = difflib.get_close_matches(name, log.names, n=1, cutoff=0)[0]
+        if (found := names.find(name, log.names)) is None:
+            nearest = names.nearest(name, log.names)
             raise invalid("--policy", f"names {name!r}, which is not in the log. The nearest is {nearest!r}.")
-        return targets.Always(log.names.index(name))
+        return targets.Always(log.names.index(found))
     policy = parse_policy(text, len(log))
     if policy.name == "uniform":
         return targets.Uniform()

@@ -2,14 +2,14 @@
 
 import math
 import re
-import unicodedata
 
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(
     r"(?P<whole>[+-]?[1-9]\d{0,2}(?P<mark>[.,'’\s])(\d{2,3}(?P=mark))*\d{3})(?P<rest>[.,]\d+)?"
 )
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
-_TRUTH = {"true": 1.0, "false": 0.0}
+# PostgreSQL writes `t` and `f`.
+_TRUTH = {"true": 1.0, "false": 0.0, "t": 1.0, "f": 0.0}
 # Spreadsheets separate with semicolons exactly where the comma is their decimal mark.
 _THOUSANDS_MARK = {",": ",", ";": "."}
 _GUARD = re.compile(r"""(^|[;\t\r\n])'(?=[\s"']*[=+\-@＝＋－＠])""")
@@ -52,11 +52,6 @@ def truth(text: str, separator: str) -> float:
     if (value := _TRUTH.get(text.lower(), {"1": 1.0, "0": 0.0}.get(text))) is None:
         raise ValueError("is neither true nor false")
     return value
-
-
-def loosely(name: str) -> str:
-    """The same for spellings that differ by a slip."""
-    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def unguard(text: str) -> str:

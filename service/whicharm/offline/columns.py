@@ -1,6 +1,7 @@
 """Finds the wanted columns in a header, whatever their case and spacing."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -48,4 +49,4 @@ class Wanted:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_\"\ufeff-]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_\"\ufeff-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()

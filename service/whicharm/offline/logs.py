@@ -14,6 +14,7 @@ from whicharm.analysis.log import Log
 from whicharm.offline import cells
 from whicharm.offline.columns import Wanted
 from whicharm.offline.json_lines import json_chunks
+from whicharm.offline.names import loosely
 from whicharm.offline.table import Chunk, bad_file, csv_chunks, open_lines
 
 HEADERS = {
@@ -73,7 +74,7 @@ class LogBuilder:
         for name in dict.fromkeys(names):
             self._position(name)
             # A slip would add a variant unnoticed. Our own exports have none, and may hold both `A` and `a`.
-            first = self._spellings.setdefault(cells.loosely(name), name)
+            first = self._spellings.setdefault(loosely(name), name)
             if first != name and "matured" not in chunk.columns:
                 complaint = f"is spelled {first!r} above. Use one spelling"
                 raise chunk.bad_cell(names.index(name), "variant", complaint)

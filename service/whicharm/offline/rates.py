@@ -1,22 +1,24 @@
 """True success rates for simulated visitors, from a file of totals or from the command line."""
 
-import difflib
 import math
 from pathlib import Path
 
 from whicharm.model.definition import MAX_VARIANTS
-from whicharm.offline import cells
+from whicharm.offline import cells, names
 from whicharm.offline.table import bad_file, read_table
 from whicharm.problems import invalid
 
 # Variant to true rate, the control first.
 Rates = dict[str, float]
-_TOTAL_LABELS = {"total", "totals", "grand total", "sum"}
+# Variant to its trials and successes.
+_Counts = dict[str, tuple[float, float]]
+_TOTAL_LABELS = {"total", "totals", "grand total", "sum", "overall", "all variants"}
 
 
 def read_rates(path: Path) -> dict[str, Rates]:
     """Each experiment's rates. A file with no `experiment` column holds one, named after the file."""
-    totals: dict[str, dict[str, tuple[float, float]]] = {}
+    totals: dict[str, _Counts] = {}
+    last_rows: dict[str, int] = {}
     spellings: dict[str, str] = {}
     for chunk in read_table(path, ["variant", "trials", "successes"], optional=["experiment"]):
         named = "experiment" in chunk.columns
@@ -29,7 +31,7 @@ def read_rates(path: Path) -> dict[str, Rates]:
         )
         for position, (experiment, variant, trials, successes) in enumerate(rows):
             # A slip in one row would otherwise take that variant out of its experiment unnoticed.
-            first = spellings.setdefault(cells.loosely(experiment), experiment)
+            first = spellings.setdefault(names.loosely(experiment), experiment)
             if first != experiment:
                 raise chunk.bad_cell(position, "experiment", f"is spelled {first!r} above. Use one spelling")
             variants = totals.setdefault(experiment, {})
@@ -39,16 +41,29 @@ def read_rates(path: Path) -> dict[str, Rates]:
                 raise chunk.bad_cell(position, "successes", f"is more than the {trials:.0f} trials")
             if variant in variants:
                 raise chunk.bad_cell(position, "variant", "appears twice in one experiment")
-            # A spreadsheet's sum row is no variant.
-            if variant.casefold() in _TOTAL_LABELS and trials == sum(n for n, _ in variants.values()):
-                continue
             variants[variant] = (trials, successes)
+            last_rows[experiment] = chunk.rows[position]
     if not totals:
         raise bad_file(path, "there are no rows under the header.")
-    return {
-        experiment: {variant: successes / trials for variant, (trials, successes) in variants.items()}
-        for experiment, variants in totals.items()
-    }
+    return {name: _rates(path, variants, last_rows[name]) for name, variants in totals.items()}
+
+
+def _rates(path: Path, variants: _Counts, last_row: int) -> Rates:
+    """A spreadsheet's sum row, which holds half of all the trials, is no variant."""
+    rates = {variant: successes / trials for variant, (trials, successes) in variants.items()}
+    all_trials, all_successes = map(sum, zip(*variants.values(), strict=True))
+    half = next((name for name, (trials, _) in variants.items() if 2 * trials == all_trials), None)
+    if half is None or len(variants) < 3:
+        return rates
+    if names.loosely(half).rstrip(": ") in _TOTAL_LABELS:
+        del rates[half]
+    elif half == list(variants)[-1] and math.isclose(2 * variants[half][1], all_successes):
+        raise bad_file(
+            path,
+            f"row {last_row}, {half!r}, is the sum of the rows above it. "
+            "Delete it, or move it up if it is a variant.",
+        )
+    return rates
 
 
 def read_experiment(path: Path, name: str | None) -> tuple[str, Rates]:
@@ -61,10 +76,10 @@ def read_experiment(path: Path, name: str | None) -> tuple[str, Rates]:
                 path,
                 f"it holds {len(experiments):,} experiments. Name one with --experiment, such as {name!r}.",
             )
-    if name not in experiments:
-        nearest = difflib.get_close_matches(name, experiments, n=1, cutoff=0)[0]
+    if (found := names.find(name, experiments)) is None:
+        nearest = names.nearest(name, experiments)
         raise bad_file(path, f"it holds no experiment {name!r}. The nearest is {nearest!r}.")
-    return name, _playable(path, name, experiments[name])
+    return found, _playable(path, found, experiments[found])
 
 
 def read_experiments(path: Path) -> list[Rates]:

@@ -95,8 +95,7 @@ def csv_chunks(
     if not any(map(str.strip, head)):
         raise bad_file(path, "the file is empty.")
     above = _header_position(head, wanted)
-    dialect = clevercsv.Sniffer().sniff(head[above], delimiters=list(_SEPARATORS))
-    separator = (dialect and dialect.delimiter) or ","
+    separator = _separator(head[above], wanted)
     records = _records(path, chain(head[above:], lines), separator, above)
     _, header = next(records, (0, []))
     places = find_columns(path, header, wanted)
@@ -125,6 +124,14 @@ def _header_position(head: list[str], wanted: Wanted) -> int:
     """The first line that names the most required columns; anything above it is a title."""
     named = [wanted.named_in(re.split(f"[{_SEPARATORS}]", line)) for line in head]
     return max(range(len(head)), key=lambda line: (named[line], bool(head[line].strip())))
+
+
+def _separator(header: str, wanted: Wanted) -> str:
+    """The one that sets the required columns apart, though other headers may hold more of another."""
+    named = {mark: wanted.named_in(header.split(mark)) for mark in _SEPARATORS}
+    best = [mark for mark, count in named.items() if count == max(named.values())]
+    dialect = clevercsv.Sniffer().sniff(header, delimiters=best)
+    return (dialect and dialect.delimiter) or best[0]
 
 
 def _records(path: Path, lines: Iterator[str], separator: str, row: int) -> Iterator[tuple[int, list[str]]]:
