@@ -92,6 +92,16 @@ def test_a_typed_name_is_found_however_its_accent_is_stored(saved):
     assert result["policies"][0]["estimate"] == 1
 
 
+def test_policies_may_share_one_option_before_the_file(saved):
+    result = answer("evaluate", "--policy", "always:a", "always:b", "uniform", saved(CLEAN))
+    assert [one["estimate"] for one in result["policies"]] == pytest.approx([1, 1 / 3, 2 / 3])
+
+
+def test_a_missing_reward_must_be_in_the_range(saved):
+    words = ("--reward-range", "0,1", "--missing-reward", 5)
+    assert "`--missing-reward`" in refusal("evaluate", saved(CLEAN + "a,,1"), *UNIFORM, *words)
+
+
 def test_a_missing_column_is_named_and_can_be_given(saved):
     file = saved(CLEAN.replace("probability", "chance"))
     assert "no column is named `probability`" in refusal("evaluate", file, *UNIFORM)
@@ -107,7 +117,7 @@ def test_a_missing_column_is_named_and_can_be_given(saved):
         ('{"variant":"a","reward":1,"probability":1}\n{"var', "uniform", "row 2"),
         ('{"variant":"a","reward":1,"probability":1,"allocation":3}', "uniform", "`allocation`"),
         (CLEAN, "always:c", "not in the log"),
-        (CLEAN, "greedy", "--policy"),
+        (CLEAN, "greedy", "`--policy` takes always:VARIANT"),
     ],
     ids=range(7),
 )

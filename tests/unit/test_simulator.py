@@ -57,6 +57,20 @@ def test_the_command_is_repeatable_and_gives_a_bound_only_where_one_is_proved(tm
     assert (tmp_path / "regret.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_policies_may_share_one_option_and_keep_the_names_they_were_given():
+    names = ['{"name": "ucb", "delta": 0.1}', '{"name": "ucb", "delta": 0.0001}', "uniform"]
+    results = json.loads(command("--policy", *names, "--rates", "0.2,0.5", "--json").stdout)["policies"]
+    assert [each["policy"] for each in results] == names
+    assert results[2]["regret"]["mean"] == pytest.approx(300, rel=0.02)
+
+
+@pytest.mark.parametrize(("words", "has_theory"), [([], True), (["--drift", "sine"], False)])
+def test_the_plot_shows_theory_only_where_some_applies(tmp_path, words, has_theory):
+    command("--rates", "0.2,0.5", "--policy", "ucb1", "--plot", str(tmp_path / "regret.svg"), *words)
+    drawn = (tmp_path / "regret.svg").read_text()
+    assert ("Beside the theory" in drawn, "proved bound" in drawn) == (has_theory, has_theory)
+
+
 def test_a_file_plays_each_of_its_experiments(tmp_path):
     path = tmp_path / "rates.csv"
     path.write_text("experiment,variant,trials,successes\nx,a,10,1\nx,b,10,2\ny,a,10,1\ny,b,10,1\ny,c,10,4\n")
@@ -68,6 +82,8 @@ def test_a_file_plays_each_of_its_experiments(tmp_path):
     ("words", "cause"),
     [
         ([], "--rates"),
+        (["--rates", "0.1,0.2", "--delay", "nan"], "--delay"),
+        (["--rates", "0.1,0.2", "--experiment", "spring"], "--experiment"),
         (["--rates", "0.1,0.2", "--plot", "x.doc"], "--plot"),
         (["--rates", "0,0,0", "--min-share", "0.4"], "--min-share"),
     ],

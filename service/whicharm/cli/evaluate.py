@@ -9,14 +9,13 @@ from msgspec import Struct
 from whicharm.analysis import offpolicy, targets
 from whicharm.analysis.log import Log
 from whicharm.cli.options import json_option, parse_policy, settings_option
+from whicharm.cli.policy_lists import ALWAYS, ComparesPolicies
 from whicharm.cli.ranges import finite, range_option
 from whicharm.cli.tables import figure, print_json, print_table, progress
 from whicharm.offline import logs, names
 from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_history
-
-_ALWAYS = "always:"
 
 
 class Evaluation(Struct):
@@ -29,7 +28,7 @@ class Evaluation(Struct):
     policies: list[offpolicy.Estimate]
 
 
-@click.command("evaluate")
+@click.command("evaluate", cls=ComparesPolicies)
 @click.argument("file", required=False, type=click.Path(path_type=Path))
 @click.option("--experiment", help="An experiment whose history to use in place of FILE.")
 @click.option(
@@ -37,7 +36,7 @@ class Evaluation(Struct):
     "policies",
     multiple=True,
     required=True,
-    help="uniform, always:VARIANT, or a learning policy's name or JSON. Repeat it to compare.",
+    help="uniform, always:VARIANT, or a learning policy's name or JSON. Give several to compare.",
 )
 @click.option("--variant-column", help=f"[default: {', '.join(logs.HEADERS['variant'])}]")
 @click.option("--reward-column", help=f"[default: {', '.join(logs.HEADERS['reward'])}]")
@@ -72,8 +71,14 @@ def command(
       whicharm evaluate --experiment checkout --policy uniform --policy always:new
     """
     for text in policies:  # A slip should not cost the reading of a long log.
-        if not text.startswith(_ALWAYS):
-            parse_policy(text, 2)
+        if not text.startswith(ALWAYS):
+            parse_policy(text, 2, also=f"{ALWAYS}VARIANT, ")
+    if (
+        reward_range
+        and missing_reward is not None
+        and not reward_range[0] <= missing_reward <= reward_range[1]
+    ):
+        raise invalid("--missing-reward", "must be within --reward-range.")
     if file is not None and experiment is None:
         chunks = logs.file_chunks(file, {key.removesuffix("_column"): name for key, name in columns.items()})
     elif file is None and experiment is not None:
@@ -111,8 +116,8 @@ def command(
 
 
 def _target(text: str, log: Log, seed: int) -> targets.Target:
-    if text.startswith(_ALWAYS):
-        name = text.removeprefix(_ALWAYS)
+    if text.startswith(ALWAYS):
+        name = text.removeprefix(ALWAYS)
         if (found := names.find(name, log.names)) is None:
             nearest = names.nearest(name, log.names)
             raise invalid("--policy", f"names {name!r}, which is not in the log. The nearest is {nearest!r}.")

@@ -26,8 +26,8 @@ settings_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 
-def parse_policy(text: str, decisions: int) -> "Policy":
-    """A name or JSON. Plain `ucb` takes `decisions` as its horizon."""
+def parse_policy(text: str, decisions: int, also: str = "") -> "Policy":
+    """A name or JSON. Plain `ucb` takes `decisions` as its horizon. `also` is what else the option takes."""
     # Imported late, so that commands without a policy do not wait for SciPy.
     from whicharm.policies import Policy, PolicyName
 
@@ -37,6 +37,6 @@ def parse_policy(text: str, decisions: int) -> "Policy":
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise invalid("--policy", f"is not a policy's JSON: {error}.") from None
     if text not in (names := get_args(PolicyName)):
-        raise invalid("--policy", f"takes {', '.join(names)} or a policy's JSON, not {text!r}.")
+        raise invalid("--policy", f"takes {also}{', '.join(names)} or a policy's JSON, not {text!r}.")
     horizon = max(decisions, 2) if text == "ucb" else None
     return msgspec.convert({"name": text, "horizon": horizon}, Policy)

@@ -9,6 +9,8 @@ import click
 import numpy as np
 
 from whicharm.cli.options import json_option, parse_policy
+from whicharm.cli.policy_lists import ComparesPolicies
+from whicharm.cli.ranges import finite
 from whicharm.cli.tables import figure, print_json, print_table, progress
 from whicharm.offline import plots
 from whicharm.offline.rates import parse_rates, read_experiment, read_experiments
@@ -18,7 +20,7 @@ from whicharm.policies import Goal
 from whicharm.problems import invalid
 
 
-@click.command("simulate", context_settings={"show_default": True})
+@click.command("simulate", cls=ComparesPolicies, context_settings={"show_default": True})
 @click.argument("file", required=False, type=click.Path(path_type=Path))
 @click.option("--experiment", help="Only this experiment of FILE.")
 @click.option(
@@ -29,23 +31,40 @@ from whicharm.problems import invalid
     "names",
     multiple=True,
     default=["tuned_thompson", "thompson"],
-    help="A name or JSON; repeat it.",
+    help="A name or JSON. Give several to compare.",
 )
 @click.option("--decisions", type=click.IntRange(1, 10**8), default=20_000, help="In each run.")
 @click.option("--runs", type=click.IntRange(1, 100_000), default=200, help="Of each experiment.")
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--goal", type=click.Choice(get_args(Goal)), default="earn")
-@click.option("--min-share", type=click.FloatRange(0, 0.5), default=0.0, help="A floor under each variant.")
+@click.option(
+    "--min-share",
+    type=click.FloatRange(0, 0.5),
+    callback=finite,
+    default=0.0,
+    help="A floor under each variant.",
+)
 @click.option("--drift", type=click.Choice(get_args(Drift)), help="Moves all rates together, or swaps them.")
 @click.option(
-    "--delay", type=click.FloatRange(0, 10), default=0.0, help="A reward's mean delay, as a share of the run."
+    "--delay",
+    type=click.FloatRange(0, 10),
+    callback=finite,
+    default=0.0,
+    help="A reward's mean delay, as a share of the run.",
 )
 @click.option(
-    "--half-life", type=click.FloatRange(1e-6, 100), help="How fast evidence fades, as a share of the run."
+    "--half-life",
+    type=click.FloatRange(1e-6, 100),
+    callback=finite,
+    help="How fast evidence fades, as a share of the run.",
 )
 @click.option("--orders", help="Each variant's mean order as a share of the reward range, as 0.12,0.14.")
 @click.option(
-    "--eligible", type=click.FloatRange(0, 1), default=1.0, help="A variant's chance of being on offer."
+    "--eligible",
+    type=click.FloatRange(0, 1, min_open=True),
+    callback=finite,
+    default=1.0,
+    help="A variant's chance of being on offer.",
 )
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A .png, .svg or .pdf to draw.")
 @json_option
@@ -76,8 +95,6 @@ def command(
       whicharm simulate --rates 0.04,0.06 --policy thompson --policy ucb1 --plot regret.png
     """
     policies = [parse_policy(name, decisions) for name in names]
-    if not np.isfinite([min_share, delay, half_life or 0, eligible]).all():
-        raise invalid("nan", "is no share of anything. Give a number.")
     if half_life and goal == "decide":
         raise invalid(
             "--goal decide", "waits for a lasting winner, and `--half-life` says that there is none."
@@ -101,10 +118,13 @@ def command(
     study = Study(scenarios, runs, seed, goal, min_share, half_life)
     with progress() as bar:
         task = bar.add_task("Simulating", total=len(policies) * experiments * runs * decisions)
-        played = [(policy, study.play(policy, partial(bar.advance, task))) for policy in policies]
+        played = [
+            (name, policy, study.play(policy, partial(bar.advance, task)))
+            for name, policy in zip(names, policies, strict=True)
+        ]
     if plot:
         plots.plot_regret(plot, study, played)
-    summaries = [study.summarise(policy, each) for policy, each in played]
+    summaries = [study.summarise(*each) for each in played]
     if as_json:
         print_json({"policies": summaries})
     else:
@@ -118,6 +138,8 @@ def _scenarios(
     if file is not None and not rates:
         return by_size([read_experiment(file, name)[1]] if name else read_experiments(file), world)
     if file is None and rates:
+        if name is not None:
+            raise invalid("--experiment", "picks from a FILE, so it cannot go with --rates.")
         segments = [list(parse_rates(each).values()) for each in rates]
         if len(set(map(len, segments))) > 1:
             raise invalid("--rates", "must give each segment as many variants.")

@@ -72,12 +72,12 @@ class Study:
         known = [bound for bound in each if bound is not None]
         return np.mean(known, axis=0) if len(known) == len(each) else None
 
-    def summarise(self, policy: Policy, runs: Runs) -> Summary:
+    def summarise(self, name: str, policy: Policy, runs: Runs) -> Summary:
         regret, bound = runs.regret, self.bound(policy)
         median = np.quantile(runs.verdict_at, 0.5, method="higher")
         given = runs.gain_covered[~np.isnan(runs.gain_covered)]
         return Summary(
-            policy=policy.name,
+            policy=name,
             regret=RegretSummary(
                 float(regret.mean()),
                 float(regret.std(ddof=1) / len(regret) ** 0.5) if len(regret) > 1 else None,
