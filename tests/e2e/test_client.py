@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -59,6 +60,17 @@ def test_a_decision_is_sticky_and_its_reward_counts_once(client, name):
     assert client.admin.report(name)["trials"] == 1
     assert len(client.admin.regret(name)["variants"]) == 2
     assert client.admin.summary()["trials"] >= 1
+
+
+def test_numpys_values_are_sent_as_the_plain_ones(client, name):
+    decision = client.choose(name, np.int64(42), eligible=np.array(["new"]))
+    assert decision.variant == "new"
+    assert client.choose(np.str_(name), "42").decision_id == decision.decision_id
+    assert client.reward(decision, np.float64(0.25)).status == "counted"
+    assert client.reward(client.choose(name, 43), np.True_).status == "counted"
+    wait_for(lambda: {row["reward"] for row in client.admin.history(name)} == {0.25, 1})
+    assert code_of(client.reward, decision, np.float32("nan")) == "invalid_json"
+    assert code_of(client.choose, name, object()) == "invalid_json"
 
 
 def test_a_default_hides_no_mistake(server, client, name):
@@ -159,7 +171,11 @@ def test_update_takes_a_file_and_options(client, run, name):
         (["absent.json"], None, "No such file"),
         (["-"], '{\n"state": "paused",}', "line 2"),
         (["-"], "[]", "one JSON object"),
-        (["-"], '{"half_life_seconds": NaN}', "JSON"),
+        (["-"], '{"half_life_seconds": NaN}', "NaN is not a finite number"),
+        (["-"], '{"half_life_seconds": 1e999}', "1e999 is not a finite number"),
+        (["-"], '{"traffic": 0.1, "traffic": 0.5}', "'traffic' is given more than once"),
+        (["-"], "\n", "empty"),
+        (["--traffic", "nan"], None, "`--traffic`"),
         (["-"], '{"description": "Grün"}'.encode("cp1252"), "UTF-8"),
         (["-"], '{"stat": "paused"}', "`stat`"),
     ],

@@ -1,6 +1,8 @@
 """Definitions at the command line: read from a file, and printed for people."""
 
 import json
+import math
+from collections import Counter
 
 import click
 
@@ -18,14 +20,32 @@ def read_object(path: str) -> Json:
     source = "standard input" if path == "-" else path
     if len(content) > MAX_ADMIN_BODY_BYTES:
         raise bad_file(source, f"it is over the limit of {MAX_ADMIN_BODY_BYTES // MIB} MiB.")
+    if not content.strip():
+        raise bad_file(source, "it is empty.")
     try:
-        value = json.loads(content)
+        value = json.loads(content, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
     except UnicodeError:
         raise bad_file(source, "its text is not Unicode. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise bad_file(source, f"this is not JSON. {error}.") from None
+    except ValueError as error:
+        raise bad_file(source, str(error)) from None
     if not isinstance(value, dict):
         raise bad_file(source, "it must hold one JSON object, in braces.")
+    return value
+
+
+def _object(pairs: list[tuple[str, object]]) -> Json:
+    """JSON readers keep the last of a repeated field, and would drop the other unnoticed."""
+    for field, count in Counter(field for field, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{field!r} is given more than once in one object. Keep one.")
+    return dict(pairs)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text[:60]} is not a finite number, which JSON needs.")
     return value
 
 

@@ -7,6 +7,7 @@ import click
 from whicharm.cli.connection import connected, url_option
 from whicharm.cli.definitions import print_definition, print_definitions, read_object
 from whicharm.cli.options import json_option, settings_option
+from whicharm.cli.ranges import finite
 from whicharm.cli.tables import print_json
 from whicharm.client.transport import Json
 from whicharm.model.definition import State
@@ -93,7 +94,9 @@ def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
 @click.option("--winner", metavar="VARIANT", help="Conclude, and serve this variant to everyone.")
 @click.option("--enable", metavar="VARIANT", multiple=True, help="Serve this variant again.")
 @click.option("--disable", metavar="VARIANT", multiple=True, help="Stop serving this variant.")
-@click.option("--traffic", type=click.FloatRange(0, 1), help="The share of visitors to enrol.")
+@click.option(
+    "--traffic", type=click.FloatRange(0, 1), callback=finite, help="The share of visitors to enrol."
+)
 @click.option("--description", help="Free text.")
 @url_option
 @json_option

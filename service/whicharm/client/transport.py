@@ -129,9 +129,18 @@ class Transport:
         return (NoAnswer if _is_passing(status) else Problem)(status, "not_whicharm", detail)
 
 
+def _plain(value: Any) -> object:
+    """Ids and rewards often come out of NumPy or pandas, and text from a subclass of `str`."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if hasattr(value, "tolist") and type(plain := value.tolist()) is not type(value):
+        return plain
+    raise TypeError(f"{type(value).__name__} is no JSON type")
+
+
 def _encode(body: object) -> bytes:
     try:
-        plain = msgspec.to_builtins(body, builtin_types=[Decimal])
+        plain = msgspec.to_builtins(body, builtin_types=[Decimal], enc_hook=_plain)
         # msgspec's own encoder would send NaN as null, which means something else.
         return json.dumps(plain, allow_nan=False, ensure_ascii=False, default=float).encode()
     except (TypeError, ValueError, RecursionError) as error:
