@@ -14,9 +14,11 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.callers import calling
+from tests.support.logs import refusal
 from tests.support.servers import WHICHARM, environment
 from whicharm.cli import connection
 from whicharm.cli import drive as drive_command
+from whicharm.cli.main import main
 from whicharm.live.shards import Shard
 from whicharm.live.store import connect
 from whicharm.runtime import settings, wiring
@@ -144,8 +146,9 @@ def test_report_shows_an_experiment_with_no_trials(caller):
     assert "Regret is unknown" in caller.output("report", "idle")
 
 
-def test_export_writes_a_private_file_in_the_format_of_its_name(caller, driven, tmp_path):
-    file = tmp_path / "trials.jsonl"
+@pytest.mark.parametrize("name", ["trials.jsonl", "trials.json"])
+def test_export_writes_a_private_file_in_the_format_of_its_name(caller, driven, tmp_path, name):
+    file = tmp_path / name
     assert caller.output("export", driven["experiment"], "--output", file) == ""
     rows = [json.loads(line) for line in file.read_text().splitlines()]
     assert len(rows) == 3000
@@ -175,3 +178,8 @@ def test_export_is_quiet_on_a_closed_pipe(caller, driven):
 def test_a_wrong_data_folder_is_named_and_not_created(caller, tmp_path):
     assert_refused(caller.run("report", "idle", "--data-dir", tmp_path / "elsewhere"), "elsewhere")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_group_alone_gives_its_help_and_a_stray_option_one_line():
+    assert CliRunner().invoke(main, ["experiments"]).stderr.startswith("Usage:")
+    assert "--data-dir" in refusal("--data-dir", "data", "keys")

@@ -15,13 +15,15 @@ from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_history
 
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
 
 @click.command("export")
 @click.argument("name")
 @click.option(
     "--format",
     type=click.Choice(get_args(Format), case_sensitive=False),
-    help="Default: csv, or jsonl for an --output ending in .jsonl.",
+    help="Default: csv, or jsonl for an --output ending in .jsonl, .ndjson or .json.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Short for --format jsonl.")
 @click.option(
@@ -41,7 +43,7 @@ def command(settings: Settings, name: str, format: Format | None, as_json: bool,
     if as_json and format == "csv":
         raise invalid("--json", "cannot go with --format csv.")
     if format is None:
-        format = "jsonl" if as_json or (output and output.suffix.lower() == ".jsonl") else "csv"
+        format = "jsonl" if as_json or (output and output.suffix.lower() in _JSON_SUFFIXES) else "csv"
     history = open_history(settings)
     chunks = history.export(name, format)
     if output is None or output == Path("-"):

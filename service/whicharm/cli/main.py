@@ -1,5 +1,7 @@
 """The `whicharm` command."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -32,16 +34,26 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"whicharm.cli.{cmd_name}").command if cmd_name in COMMANDS else None
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _one_line_failures():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _one_line_failures():
             return super().invoke(ctx)
-        except click.UsageError as error:
-            # Without its context, Click prints the one line and not the usage above it.
-            raise click.UsageError(error.format_message()) from error
-        except BrokenPipeError:
-            raise  # As after `| head`. Click ends quietly.
-        except failures.EXPECTED as error:
-            raise click.ClickException(failures.one_line(error)) from error
+
+
+@contextmanager
+def _one_line_failures() -> Iterator[None]:
+    try:
+        yield
+    except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
+        raise  # Click prints the help, or ends quietly, as after `| head`.
+    except click.UsageError as error:
+        # Without its context, Click prints the one line and not the usage above it.
+        raise click.UsageError(error.format_message()) from error
+    except failures.EXPECTED as error:
+        raise click.ClickException(failures.one_line(error)) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
