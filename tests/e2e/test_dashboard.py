@@ -139,3 +139,39 @@ def test_a_key_after_the_hash_signs_in_and_leaves_the_address(page, server):
     page.goto(f"/sign-in#key={server.keys.viewer[0]}")
     expect(page.get_by_role("heading", name="Experiments")).to_be_visible()
     assert page.url == f"{server.url}/"
+
+
+def test_a_refresh_does_not_swallow_a_click(page, server):
+    server.post("/admin/experiments", {"name": "pressed", "variants": ["a", "b"]})
+    sign_in(page, server.keys.admin[0], "/experiments/pressed")
+    held = []
+    page.route("**/experiments/pressed?*", lambda route: held.append(route), times=1)
+    page.get_by_role("button", name="Pause").hover()
+    wait_for(lambda: page.wait_for_timeout(50) or held)
+    page.mouse.down()
+    with page.expect_event("requestfinished"):
+        held[0].continue_()
+    page.wait_for_timeout(300)
+    page.mouse.up()
+    expect(page.locator(".lead")).to_contain_text("Paused", timeout=10_000)
+
+
+def test_on_a_phone_a_segments_variants_have_a_line_each(page, server):
+    variants = ["free shipping for members", "nothing"]
+    server.post("/admin/experiments", {"name": "split", "variants": variants, "segments": ["desktop"]})
+    page.set_viewport_size({"width": 375, "height": 700})
+    sign_in(page, server.keys.viewer[0], "/experiments/split")
+    cell = page.get_by_role("region", name="Segments").get_by_text(variants[0])
+    assert cell.bounding_box()["width"] > 300
+
+
+def test_tapping_a_chart_does_not_stop_the_refreshing(browser, server):
+    server.post("/admin/experiments", {"name": "tapped", "variants": ["a", "b"]})
+    drive(server, "tapped", {"a": 5, "b": 5}, 4)
+    with browser.new_context(base_url=server.url, has_touch=True, is_mobile=True) as phone:
+        page = phone.new_page()
+        sign_in(page, server.keys.viewer[0], "/experiments/tapped")
+        wait_for_regret_curve_to_reach(page, 400)
+        page.locator(".chart").first.tap()
+        drive(server, "tapped", {"a": 5, "b": 5}, 1)
+        expect(page.locator(".figures")).to_contain_text("Trials500", timeout=15_000)

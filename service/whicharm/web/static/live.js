@@ -5,7 +5,11 @@ const PERIOD_MS = 3000;
 const live = document.getElementById("live");
 const stale = document.getElementById("stale");
 
-const inUse = () => live.querySelector(".chart:hover") || live.contains(getSelection().toString() ? getSelection().anchorNode : null);
+// On a touch screen, whatever was last tapped stays hovered.
+const pointedAt = () => matchMedia("(hover: hover)").matches && live.querySelector(".chart:hover");
+const selected = () => getSelection().toString() && live.contains(getSelection().anchorNode);
+// A control that is replaced between press and release gets no click.
+const inUse = () => pointedAt() || selected() || live.querySelector("a:active, button:active");
 const focusable = () => [...live.querySelectorAll("a, button, summary, [tabindex]")];
 const identity = (element) => `${element.textContent}|${element.getAttribute("href")}|${element.getAttribute("aria-label")}`;
 
@@ -25,7 +29,7 @@ async function refresh() {
     if (reply?.redirected || reply?.status === 404) return location.assign(live.dataset.url);
     stale.hidden = Boolean(reply?.ok);
     const page = reply?.ok && (await reply.text().catch(() => null));
-    if (page) replaceWith(new DOMParser().parseFromString(page, "text/html").getElementById("live"));
+    if (page && !inUse()) replaceWith(new DOMParser().parseFromString(page, "text/html").getElementById("live"));
   }
   setTimeout(refresh, PERIOD_MS);
 }
