@@ -95,3 +95,64 @@ def test_a_variant_that_only_looks_best_is_not_called_a_winner(service):
         False,
     )
     assert "your judgement" in service.client.get("/experiments/test/conclude").text
+
+
+def page_of(service, path="/experiments/test"):
+    service.drain()
+    sign_in(service.client, KEYS.admin[0])
+    return service.client.get(path).text
+
+
+def test_the_log_of_changes_says_what_was_done(service):
+    service.create()
+    for patch in (
+        {"variants": ["c"]},
+        {"variants": [{"name": "c", "enabled": False}, {"name": "b", "payload": 1}]},
+        {"variants": [{"name": "c", "enabled": True}]},
+        {"window_seconds": 30 * 86_400, "traffic": 0.5},
+        {"ends_at": "2999-01-01T02:00:00+02:00", "auto_conclude": True, "archive_after_seconds": 7200},
+    ):
+        service.patch(**patch)
+    text = page_of(service)
+    said = (
+        *("Added “c”", "Disabled “c”", "Edited “b”", "Enabled “c”"),
+        *("Window set to 30 days", "Traffic set to 50.0%", "End set to 2999-01-01 00:00 UTC"),
+        *("Auto conclude turned on", "concludes by itself", "archived for good 2 hours after"),
+    )
+    assert [each for each in said if each not in text] == []
+
+
+def test_no_regret_or_proof_is_claimed_where_the_best_variant_changes(service):
+    service.create(policy="uniform", window_seconds=60)
+    play(service, {"a": 0.1, "b": 0.6}, 500)
+    service.clock.advance(120)
+    claims = ("Lost to learning", "The cost of learning", "a proven difference")
+    assert all(each in page_of(service) for each in claims)
+    service.patch(half_life_seconds=3600)
+    assert not any(each in page_of(service) for each in claims)
+
+
+def test_segments_come_with_warnings_about_pooling_them(service):
+    service.create(segments=["phone", "desktop"])
+    assert "compare them within a segment" in page_of(service)
+    assert "in every segment" in page_of(service, "/experiments/test/conclude")
+
+
+def test_the_largest_segments_are_listed_until_all_are_asked_for(service):
+    service.create(segments=list("stuvwxyz"))
+    service.choose(segment="z")
+    few, every = (
+        "".join(re.findall(r'class="group">(\w)', page_of(service, f"/experiments/test{query}")))
+        for query in ("", "?all=1")
+    )
+    assert (few, every) == ("stuvwz", "stuvwxyz")
+
+
+def test_a_conclusion_against_the_verdict_says_so(service):
+    service.create(policy="uniform", window_seconds=60, simulated=True)
+    play(service, {"a": 0.1, "b": 0.7}, 1000)
+    service.clock.advance(120)
+    service.patch(state="concluded", winner="a")
+    assert "Everyone gets “a”, although the test proved “b” better." in page_of(service)
+    overview = page_of(service, "/")
+    assert ("Concluded on a" in overview, "Simulated gain" in overview) == (True, True)

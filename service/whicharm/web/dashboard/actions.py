@@ -66,6 +66,7 @@ def blueprint(services: Services) -> Blueprint:
             lambda: update(name, state="concluded", winner=request.form["winner"]),
             name=name,
             verdict=report.verdict,
+            segments=report.segments,
             options=[(each.name, each.name) for each in report.variants if each.enabled],
         )
 

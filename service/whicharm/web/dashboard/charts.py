@@ -78,7 +78,9 @@ def _traffic(whole: Whole, shown: Shown) -> Chart | None:
     return Chart("Traffic over time", "Each variant's share of the trials.", "stack", *axes, series)
 
 
-def _regret(whole: Whole) -> Chart:
+def _regret(whole: Whole) -> Chart | None:
+    if whole.experiment.definition.half_life_seconds:
+        return None
     regret = whole.regret
     x = [0, *(point.trials for point in regret.curve)]
     series = [

@@ -17,6 +17,10 @@ def recommend(experiment: Experiment, report: Report) -> Recommendation:
     if definition.state in ("concluded", "archived"):
         if served == verdict.winner:
             return Recommendation(f"Done: everyone gets “{served}”, the proven winner.", "good")
+        if verdict.winner is not None:
+            return Recommendation(
+                f"Everyone gets “{served}”, although the test proved “{verdict.winner}” better.", "warn"
+            )
         return Recommendation(f"Done: everyone gets “{served}”, which the test did not prove best.")
     if failed := next((check for check in report.health if not check.ok), None):
         return Recommendation(

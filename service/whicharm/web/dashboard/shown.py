@@ -1,4 +1,4 @@
-"""Which of an experiment's variants a page shows, in what colour, and on what scale."""
+"""Which of an experiment's variants and segments a page shows, in what colour, and on what scale."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from whicharm.web.dashboard.words import as_json
 
 _COLOURS = 7
 _ROWS = 20
+_SEGMENTS = 6
 
 
 class Scale(NamedTuple):
@@ -45,6 +46,8 @@ class Shown:
         # Kept in the definition's order, so that rows and colours stay put as the page refreshes.
         self.variants = [each for each in report.variants if each.name in listed]
         self.charted = [each for each in report.variants if each.name in coloured]
+        largest = sorted(report.segments, key=lambda each: -each.trials)[: None if everything else _SEGMENTS]
+        self.segments = [each for each in report.segments if each in largest]
         self._tones = {each.name: str(tone) for tone, each in enumerate(self.charted)}
         self.payloads = {
             each.name: each.payload if isinstance(each.payload, str) else as_json(each.payload)

@@ -8,7 +8,7 @@ from whicharm.history.reader import Search
 from whicharm.model import validation
 from whicharm.model.definition import State
 from whicharm.web.admin_routes import download
-from whicharm.web.dashboard import plotly, sessions
+from whicharm.web.dashboard import changes, plotly, sessions
 from whicharm.web.dashboard.charts import charts
 from whicharm.web.dashboard.recommendation import recommend
 from whicharm.web.dashboard.shown import Shown
@@ -49,7 +49,7 @@ def blueprint(services: Services) -> Blueprint:
             definition=whole.experiment.definition,
             report=whole.report,
             regret=whole.regret,
-            changes=whole.changes[::-1],
+            changes=changes.latest_first(whole.changes),
             recommendation=recommend(whole.experiment, whole.report),
             charts=charts(whole, shown, units),
             shown=shown,

@@ -1,19 +1,18 @@
-"""Figures and changes, as people read them."""
+"""Figures, as people read them."""
 
 import math
 import re
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 from markupsafe import Markup, escape
 
-from whicharm.history.experiments import Change
 from whicharm.model.clock import in_words
 from whicharm.model.definition import Definition
 
 NOTHING = "–"
-_STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded", "archived": "Archived"}
 
 
 class Units:
@@ -25,9 +24,9 @@ class Units:
         self._decimals = max(2, 3 - int(math.log10(definition.reward_range[1] - definition.reward_range[0])))
 
     def rate(self, value: float | None) -> str:
-        return (
-            NOTHING if value is None else f"{value:.2%}" if self.is_share else f"{value:,.{self._decimals}f}"
-        )
+        if value is None:
+            return NOTHING
+        return f"{value:.2%}" if self.is_share else f"{value:,.{self._decimals}f}".replace("-", "−")
 
     def between(self, interval: tuple[float, float] | None) -> str:
         return NOTHING if interval is None else " to ".join(map(self.rate, interval))
@@ -50,6 +49,10 @@ def chance(share: float | None) -> str:
     return NOTHING if share is None else ">99%" if share > 0.99 else "<1%" if share < 0.01 else f"{share:.0%}"
 
 
+def moment(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
 def ticks(text: str) -> Markup:
     """The API's messages put the names of fields in backticks."""
     return Markup(re.sub(r"`([\w:\[\]. ]+)`", r"<code>\1</code>", str(escape(text))))
@@ -59,25 +62,12 @@ def as_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def change_in_words(change: Change) -> str:
-    fields = dict(change.fields)
-    if change.action == "created":
-        return f"Created with {len(fields['variants']):,} variants"
-    state, winner = _STATES.get(fields.pop("state", "")), fields.pop("winner", None)
-    parts = [f"{state or 'Concluded'} on “{winner}”"] if winner else [state] if state else []
-    parts += [
-        f"“{each['name']}” is {'enabled' if each['enabled'] else 'disabled'}"
-        for each in fields.pop("variants", ())
-    ]
-    return "; ".join(parts + [f"{field} set to {as_json(value)}" for field, value in fields.items()])
-
-
 FILTERS: dict[str, Callable[..., Any]] = {
     "amount": amount,
     "chance": chance,
-    "change_in_words": change_in_words,
     "duration": in_words,
     "json": as_json,
+    "moment": moment,
     "percent": percent,
     "ticks": ticks,
 }
