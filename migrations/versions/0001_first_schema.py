@@ -92,11 +92,18 @@ def upgrade() -> None:
         sa.Column("due_at_ms", sa.BigInteger(), nullable=True),
         sa.Column("advise_after_ms", sa.BigInteger(), nullable=False),
         sa.Column("advise_at_ms", sa.BigInteger(), nullable=True),
-        sa.Column("recent", sa.LargeBinary(), nullable=False),
+        sa.Column("recent_bytes", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("experiment_id"),
     )
     op.create_index("progress_by_advice", "progress", ["advise_at_ms"], unique=False)
     op.create_index("progress_by_due", "progress", ["due_at_ms"], unique=False)
+    op.create_table(
+        "recent",
+        sa.Column("experiment_id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("start", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("notes", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("experiment_id", "start"),
+    )
     op.create_table(
         "set_aside",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),

@@ -20,7 +20,7 @@ def cohorts_of(connection: Connection, experiment: Experiment, done: Progress, n
         select(tables.cohorts.c.sums).where(tables.cohorts.c.experiment_id == experiment.id)
     )
     cohorts = Cohorts(experiment.shape) if stored is None else Cohorts.from_bytes(stored, experiment.shape)
-    recent.fold(cohorts, done.recent, now_ms)
+    recent.fold(cohorts, recent.read(connection, done), now_ms)
     return cohorts
 
 
@@ -46,11 +46,8 @@ def renew_next(connection: Connection, shard: int, now_ms: int) -> tuple[Experim
     done = progress.read(connection, experiment)
     cohorts = cohorts_of(connection, experiment, done, now_ms)
     store(connection, experiment, cohorts)
-    done.recent, done.advise_at_ms, done.advise_after_ms = (
-        b"",
-        None,
-        now_ms + _pause_ms(experiment, cohorts, now_ms),
-    )
+    recent.clear(connection, done)
+    done.advise_at_ms, done.advise_after_ms = None, now_ms + _pause_ms(experiment, cohorts, now_ms)
     progress.write(connection, [done])
     return experiment, of(connection, experiment, now_ms, cohorts)
 

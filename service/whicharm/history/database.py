@@ -88,6 +88,8 @@ def _sqlite(url: URL) -> Engine:
         driver.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON")
         # The index of users is written all over, so its pages are worth keeping and copying back rarely.
         driver.executescript("PRAGMA wal_autocheckpoint=20000; PRAGMA journal_size_limit=100000000")
+        # A savepoint copies each page that it changes, and would write all those copies to a file.
+        driver.execute("PRAGMA temp_store=MEMORY")
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:

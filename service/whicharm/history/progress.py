@@ -25,7 +25,7 @@ class Progress(Struct):
     due_at_ms: int | None = None
     advise_after_ms: int = 1
     advise_at_ms: int | None = None
-    recent: bytes = b""
+    recent_bytes: int = 0
 
     def expectations(self, variants: int) -> Floats:
         """A row for each variant: the trials that the logged probabilities predict, and their variance."""

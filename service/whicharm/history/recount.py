@@ -13,7 +13,7 @@ def recount(connection: Connection, experiment: Experiment, now_ms: int) -> None
     rollups, cohorts = Rollups(connection, {experiment.id: experiment}), Cohorts(experiment.shape)
     done = rollups.progress[experiment.id]
     maturing.rewind(connection, done)
-    done.recent = b""
+    recent.clear(connection, done)
     for page in records.pages(connection, experiment):
         rollups.count_trials(
             experiment.id, [(each.decided_at_ms, each.segment, each.variant) for each in page]

@@ -19,7 +19,6 @@ Cell = tuple[int, int]  # a segment and a variant
 _DECIDED_AT, _ALLOCATION, _TIME_AND_CELL = itemgetter(1), itemgetter(6), itemgetter(1, 4, 3)
 # Trials this close in time share a note.
 _NOTE_MS = 100
-_LONG_NOTES_BYTES = 500_000
 
 
 class Rollups:
@@ -95,11 +94,9 @@ class Rollups:
         return b"".join(self._notes.pop(experiment_id, ()))
 
     def store(self) -> None:
-        for experiment_id in list(self._notes):
-            done = self.progress[experiment_id]
-            done.recent += self.take_notes(experiment_id)
-            # Long notes cost more to rewrite than to fold.
-            done.advise_at_ms = 1 if len(done.recent) > _LONG_NOTES_BYTES else done.advise_after_ms
+        recent.append(
+            self._connection, [(self.progress[each], self.take_notes(each)) for each in list(self._notes)]
+        )
         self._increments.store(self._connection)
         progress.write(self._connection, self.progress.values())
 

@@ -172,7 +172,7 @@ progress = Table(
     Column("due_at_ms", BigInteger),  # when the next one will
     _required("advise_after_ms"),
     Column("advise_at_ms", BigInteger),  # set while there are recent notes
-    _required("recent", LargeBinary),
+    _required("recent_bytes"),
     Index("progress_by_due", "due_at_ms"),
     Index("progress_by_advice", "advise_at_ms"),
 )
@@ -185,6 +185,9 @@ curve = Table(
     _required("at_ms"),
     _required("variant_trials", LargeBinary),
 )
+
+# Only appended to, until it is folded into the cohorts: one growing value would be rewritten in each round.
+recent = Table("recent", metadata, _key("experiment_id"), _key("start"), _required("notes", LargeBinary))
 
 cohorts = Table("cohorts", metadata, _key("experiment_id"), _required("sums", LargeBinary))
 
@@ -201,4 +204,16 @@ ledgers = Table(
 )
 
 # All that belongs to one experiment, in an order that can be deleted.
-OF_EXPERIMENT = (rewards, trials, allocations, curve, totals, progress, cohorts, ledgers, set_aside, changes)
+OF_EXPERIMENT = (
+    rewards,
+    trials,
+    allocations,
+    curve,
+    totals,
+    progress,
+    recent,
+    cohorts,
+    ledgers,
+    set_aside,
+    changes,
+)
