@@ -11,6 +11,10 @@ class Problem(Exception):
         self.detail = detail
         self.field = field
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that it can come back from a process pool or a job queue."""
+        return type(self), (self.status, self.code, self.detail), vars(self)
+
 
 def invalid(field: str, complaint: str) -> Problem:
     return Problem(422, "invalid_field", f"`{field}` {complaint}", field)
@@ -20,7 +24,7 @@ def unknown_experiment(name: str) -> Problem:
     return Problem(
         404,
         "unknown_experiment",
-        f"No experiment is named {name!r}. Create it with POST /admin/experiments.",
+        f"No experiment is named {name!r}. Check the name, or create the experiment first.",
         "experiment",
     )
 

@@ -137,3 +137,7 @@ ROUTES = [("POST", path) for path in ("/choose", "/reward", "/choose/batch", "/r
 def test_no_body_gives_a_server_error(service, route, body):
     service.create()
     assert service.send(*route, data=json.dumps(body)).status_code < 500
+
+
+def test_a_body_saved_with_a_byte_order_mark_reads_the_same(service):
+    assert service.ok("POST", CREATE, data=new().encode("utf-8-sig"))["name"] == "new"

@@ -1,6 +1,7 @@
 """The client, when the service is in trouble."""
 
 import multiprocessing
+import pickle
 import socket
 import subprocess
 import sys
@@ -170,3 +171,10 @@ def test_a_wrong_argument_is_named_without_the_key(wrong):
     with pytest.raises(Problem, match=next(iter(wrong))) as raised:
         Client(**{"url": "127.0.0.1:8000", "key": KEY} | wrong)
     assert KEY not in str(raised.value)
+
+
+def test_a_failure_survives_the_way_back_from_another_process():
+    sent = NoAnswer(503, "unavailable", "Try again.", "reward")
+    sent.retry_after_seconds = 2
+    received = pickle.loads(pickle.dumps(sent))
+    assert (type(received), str(received), vars(received)) == (NoAnswer, "Try again.", vars(sent))

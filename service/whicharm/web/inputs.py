@@ -1,5 +1,6 @@
 """Reads a request's body and query within their limits."""
 
+from codecs import BOM_UTF8
 from typing import Any, TypeVar
 
 from flask import request
@@ -28,7 +29,7 @@ def body(limit_bytes: int = MAX_BODY_BYTES) -> Any:
         raise too_large from None
     if len(data) > limit_bytes:
         raise too_large
-    return validation.parse(data)
+    return validation.parse(data.removeprefix(BOM_UTF8))
 
 
 def query(kind: type[T]) -> T:
