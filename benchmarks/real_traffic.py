@@ -34,6 +34,19 @@ class Pooled(Play):
         )
 
 
+class Members(Scenario):
+    """In every other epoch the last variant is on offer too, and the visitors are five times as keen."""
+
+    members = False
+
+    def offered(self, decision, rng):
+        Members.members = not Members.members
+        return np.array([True, True, self.members])
+
+    def chances(self, rates, decision):
+        return rates if self.members else rates / 5
+
+
 def play(kind, scenario, runs=RUNS, analyse=False, **rules):
     group = kind(
         scenario,
@@ -46,11 +59,16 @@ def play(kind, scenario, runs=RUNS, analyse=False, **rules):
 
 
 def compare(label, scenario, baseline, **rules):
-    ours, theirs = play(Play, scenario, analyse=True, **rules)[1], play(baseline, scenario)[1].regret.mean()
+    """The baseline judges no trials, so none of its rates is shifted."""
+    (group, ours), theirs = (
+        play(Play, scenario, analyse=True, **rules),
+        play(baseline, scenario)[1].regret.mean(),
+    )
+    bounded = "" if "half_life" in rules else f", at_most {(ours.regret <= group.at_most()).mean():.1%}"
     regret, covered = ours.regret.mean(), np.nanmean(ours.gain_covered)
     print(
         f"{label}: {regret:.1f} against {theirs:.1f}, {regret / theirs:.2f}x;"
-        f" wrong {ours.wrong.mean():.1%}, gain {covered:.1%}"
+        f" wrong {ours.wrong.mean():.1%}, gain {covered:.1%}{bounded}"
     )
 
 
@@ -83,6 +101,9 @@ def main():
         Scenario(np.full((1, 3), 0.05), 100_000, "rising", eligible=0.7),
     )
     wrong("segments that cancel out", Scenario(np.array([[[0.08, 0.05], *[[0.05, 0.06]] * 3]]), 100_000))
+    compare("a worse variant for keen visitors alone", Members(np.array([[0.1, 0.1, 0.08]]), 100_000), Play)
+    late_best = Scenario(np.array([[0.04, 0.04, 0.05]]), 100_000, "falling", last_joins=0.5)
+    compare("the best variant added halfway, falling", late_best, Play)
     compare("swap", Scenario(np.array([[0.06, 0.04]]), 200_000, "swap"), Play, half_life=0.05)
     compare("revenue", Scenario(np.array([[0.03, 0.03]]), 200_000, orders=np.array([60, 72]) / 500), Plain)
     compare(

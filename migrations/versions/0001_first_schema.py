@@ -38,7 +38,7 @@ def upgrade() -> None:
         sa.Column("experiment_id", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.Column("trials", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.Column("at_ms", sa.BigInteger(), nullable=False),
-        sa.Column("variant_trials", sa.LargeBinary(), nullable=False),
+        sa.Column("served", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("experiment_id", "trials"),
     )
     op.create_table(
@@ -77,6 +77,7 @@ def upgrade() -> None:
         sa.Column("after_nonce", sa.BigInteger(), nullable=False),
         sa.Column("gain", sa.Double(), nullable=True),
         sa.Column("gain_variance", sa.Double(), nullable=True),
+        sa.Column("shifts", sa.LargeBinary(), nullable=True),
         sa.Column("sums", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("experiment_id"),
     )

@@ -49,8 +49,11 @@ def test_a_new_variant_reopens_the_question_and_what_was_shown_stands(service):
     service.patch(variants=["c"])
     verdict = service.report()["verdict"]
     assert (verdict["winner"], verdict["contenders"]) == (None, ["b", "c"])
+    assert "“c” is new" in verdict["message"]
     play(service, {"a": 0.1, "b": 0.4, "c": 0.7}, 2000)
     assert settle(service)["verdict"]["winner"] == "c"
+    service.patch(variants=[{"name": "c", "enabled": False}])
+    assert service.report()["verdict"]["message"] == "“b” wins: it has beaten every other enabled variant."
 
 
 def test_the_service_and_the_simulators_ledger_give_one_verdict_for_one_log(service):

@@ -126,7 +126,7 @@ def test_no_regret_or_proof_is_claimed_where_the_best_variant_changes(service):
     service.create(policy="uniform", window_seconds=60)
     play(service, {"a": 0.1, "b": 0.6}, 500)
     service.clock.advance(120)
-    claims = ("Lost to learning", "The cost of learning", "a proven difference")
+    claims = ("Estimated at", "The cost of learning", "a proven difference")
     assert all(each in page_of(service) for each in claims)
     service.patch(half_life_seconds=3600)
     assert not any(each in page_of(service) for each in claims)
@@ -134,7 +134,7 @@ def test_no_regret_or_proof_is_claimed_where_the_best_variant_changes(service):
 
 def test_segments_come_with_warnings_about_pooling_them(service):
     service.create(segments=["phone", "desktop"])
-    assert "compare them within a segment" in page_of(service)
+    assert "Each segment counts by its size" in page_of(service)
     assert "in every segment" in page_of(service, "/experiments/test/conclude")
 
 

@@ -179,6 +179,8 @@ def test_with_a_half_life_traffic_follows_a_change_and_counts_stay_whole(service
     report = service.report()
     assert (report["trials"], report["verdict"]["winner"], report["verdict"]["leader"]) == (6000, None, "b")
     assert "no lasting winner" in report["verdict"]["message"]
+    regret = service.read("regret")
+    assert (regret["at_most"], regret["curve"], "half_life_seconds" in regret["reason"]) == (None, [], True)
     assert sum(service.column("effective_trials")) == pytest.approx(600, rel=0.1)
     assert Counter(each["variant"] for each in service.choose_many(200))["b"] > 150
 
@@ -207,6 +209,59 @@ def test_segments_learn_their_own_winners_and_a_new_one_borrows(service):
     service.patch("alike", segments=["one", "two"])
     play(service, {"a": 0.1, "b": 0.4}, 600, experiment="alike", segment="one")
     assert service.report("alike")["segments"][1]["variants"][1]["allocation"] > 0.9
+
+
+def test_regret_and_overall_rates_allow_for_each_variants_mix_of_segments(service):
+    rates = {"keen": {"a": 0.5, "b": 0.7}, "cool": {"a": 0.4, "b": 0.02}}
+    service.create(segments=list(rates))
+    for seed in range(20):
+        for segment, own in rates.items():
+            play(service, own, 100, seed, segment=segment, batch=20)
+    a, b = service.report()["variants"]
+    assert a["successes"] / a["trials"] < 0.45 < 0.6 < b["successes"] / b["trials"]
+    assert a["interval"][0] < 0.45 < a["interval"][1]
+    assert b["interval"][0] < 0.36 < b["interval"][1]
+    assert a["probability_best"] > b["probability_best"]
+    lost = np.cumsum(
+        [
+            max(rates[row["segment"]].values()) - rates[row["segment"]][row["variant"]]
+            for row in service.history()
+        ]
+    )
+    regret = service.read("regret")
+    assert regret["estimate"] == pytest.approx(lost[-1], rel=0.4)
+    assert lost[-1] < regret["at_most"] < 2 * lost[-1]
+    assert regret["even_split"] == pytest.approx(580, rel=0.3)
+    early = next(point for point in regret["curve"] if point["trials"] >= 1000)
+    assert early["regret"] == pytest.approx(lost[early["trials"] - 1], rel=0.4)
+
+
+def play_members(service, rounds):
+    """`c` is the worst, but is offered only to visitors who are ten times as keen."""
+    for seed in rounds:
+        play(service, {"a": 0.05, "b": 0.05}, 100, seed, eligible=["a", "b"])
+        play(service, {"a": 0.6, "b": 0.6, "c": 0.4}, 100, seed)
+        service.clock.advance(2)
+        service.drain()
+
+
+def test_a_variant_for_keen_visitors_alone_neither_leads_nor_keeps_their_traffic(service):
+    service.create(variants=["a", "b", "c"], window_seconds=1)
+    play_members(service, range(30))
+    lose_redis(service)
+    report = service.report()
+    assert max(report["variants"], key=lambda each: each["rate"])["name"] == "c"
+    assert report["verdict"]["leader"] != "c"
+    assert [each["check"] for each in report["health"] if not each["ok"]] == ["comparable_rates"]
+    assert Counter(each["variant"] for each in service.choose_many(200))["c"] < 40
+
+
+def test_nor_does_an_experiment_end_on_it_before_any_window_has_closed(service):
+    service.create(variants=["a", "b", "c"], policy="uniform", ends_at="2027-01-15T09:00:00Z")
+    play_members(service, range(15))
+    service.clock.advance(HOUR)
+    assert (service.report()["state"], service.report()["verdict"]["judged_trials"]) == ("concluded", 0)
+    assert service.choose()["variant"] != "c"
 
 
 @pytest.mark.parametrize("policy", ["tuned_thompson", "ucb1"])

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from whicharm.analysis.blocks import Block
 from whicharm.analysis.ledger import Ledger
+from whicharm.analysis.shifts import shifts
 
 BOTH = np.ones(2, bool)
 
@@ -32,6 +33,19 @@ def test_variants_never_served_side_by_side_are_not_compared():
         ledger.judge()
     assert np.isnan(ledger.differences()[0][0, 1])
     assert not ledger.winners(BOTH).any()
+
+
+@pytest.mark.parametrize(("first", "sure"), [([0.5, 0.5, np.nan], True), ([0.5, 0.499, 0.001], False)])
+def test_a_rate_is_shifted_for_good_only_if_its_variant_was_on_offer_to_unlike_visitors(first, sure):
+    ledger = Ledger(3)
+    ledger.add(binary(first, [1000, 1000, 0], [50, 50, 0]))
+    ledger.judge()
+    ledger.add(binary([0.2, 0.2, 0.6], [1000, 1000, 3000], [500, 500, 1200]))
+    ledger.judge()
+    found = shifts(ledger)
+    # Side by side the first two are 10 points above the third's 40%, and their own rates are 27.5%.
+    assert (found.sure[0] * 2000 + found.unsure_successes)[0] == pytest.approx([450, 450, 0], abs=2)
+    assert found.sure.any() == sure
 
 
 def test_equal_constant_rewards_name_no_winner():

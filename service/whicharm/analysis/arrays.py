@@ -3,7 +3,7 @@
 from typing import Self
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from whicharm.policies import Floats
 
@@ -15,6 +15,13 @@ class Packed(Struct, array_like=True, frozen=True):
     @classmethod
     def of(cls, array: Floats) -> Self:
         return cls(array.shape, array.astype("<f8").tobytes())
+
+    def to_bytes(self) -> bytes:
+        return msgpack.encode(self)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return msgpack.decode(data, type=cls)
 
     def unpack(self, *shape: int) -> Floats:
         """With its last axes cut or padded with zeros to `shape`."""

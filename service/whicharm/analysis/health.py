@@ -53,3 +53,16 @@ def no_rewards(rewards: int, trials: int, matured: int) -> Check:
     ok = matured < _SILENT_MATURED_TRIALS and trials < _SILENT_TRIALS
     advice = "" if ok else " Check that /reward is called, with the same user id or the decision id."
     return Check("no_rewards", ok, f"No reward yet, after {trials:,} trials.{advice}")
+
+
+def comparable_rates(by_rate: str, side_by_side: str) -> Check:
+    """Takes the leader by each measure."""
+    if by_rate == side_by_side:
+        return Check("comparable_rates", True, "The judged trials do not contradict the rates.")
+    return Check(
+        "comparable_rates",
+        False,
+        f"{by_rate!r} may owe its higher rate to when or to whom it was served. Side by side,"
+        f" {side_by_side!r} leads: go by the comparisons. If `eligible` depends on the kind of visitor, name"
+        " those kinds as `segments`.",
+    )

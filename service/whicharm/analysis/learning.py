@@ -11,10 +11,16 @@ from whicharm.policies import Evidence, Floats, Policy
 _BORROWINGS = np.array([0, 1, 3, 10, 30, 100, 300, 1000, 1e18])
 
 
-def evidence(policy: Policy, sums: Floats, missing: float = 0.0, priors: Floats | None = None) -> Evidence:
+def evidence(
+    policy: Policy,
+    sums: Floats,
+    missing: float = 0.0,
+    priors: Floats | None = None,
+    shifts: Floats | None = None,
+) -> Evidence:
     # The index policies' guarantees rest on the range alone.
     own = counted(sums, missing, match_variance=policy.name in ("thompson", "tuned_thompson"))
-    successes, trials = borrow(own.successes, own.trials)
+    successes, trials = borrow(*shifted(own.successes, own.trials, shifts))
     return Evidence(successes, trials, priors, own.experiment_trials)
 
 
@@ -39,6 +45,14 @@ def _spread(successes: Floats, squares: Floats, trials: Floats) -> Floats:
     successes, squares, trials = (each.sum(-2, keepdims=True) for each in (successes, squares, trials))
     far_end = successes < trials / 2
     return np.maximum(dispersion(successes + far_end, squares + far_end, trials + 1), pooled)
+
+
+def shifted(successes: Floats, trials: Floats, shifts: Floats | None) -> tuple[Floats, Floats]:
+    """By the sure shifts, which leave a variant only as many trials as it had side by side."""
+    if shifts is None:
+        return successes, trials
+    kept = 1 - shifts[1]
+    return kept * np.clip(successes + shifts[0] * trials, 0, trials), kept * trials
 
 
 def borrow(successes: Floats, trials: Floats) -> tuple[Floats, Floats]:

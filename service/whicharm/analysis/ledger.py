@@ -32,12 +32,22 @@ class Ledger:
         shape = (*runs, variants)
         self.pairs = Pairs(segments, shape)
         self.gain = gain.GainSums(runs)
-        self.trials = np.zeros(shape)
-        self.successes = np.zeros(shape)
-        self.squares = np.zeros(shape)
-        self.offered = np.zeros(variants)  # 1 for each variant that has ever been on offer
+        self.served = np.zeros((3, segments, *shape))  # trials, successes and squares
+        self.offers = np.zeros((2, segments, *shape))  # all trials and successes while each was on offer
         self.judged_trials = 0
         self._estimate()
+
+    @property
+    def trials(self) -> Floats:
+        return np.asarray(self.served[0].sum(0))
+
+    @property
+    def successes(self) -> Floats:
+        return np.asarray(self.served[1].sum(0))
+
+    @property
+    def offered(self) -> NDArray[np.bool_]:
+        return np.asarray(self.offers[0].reshape(-1, self.offers.shape[-1]).any(0))
 
     @property
     def variants(self) -> int:
@@ -49,19 +59,18 @@ class Ledger:
 
     def add(self, block: Block) -> None:
         self.pairs.add(block, self._pooled_rate)
-        self.gain.add(block, self._rates, self._dispersion)
-        self.trials += block.trials
-        self.successes += block.successes
-        self.squares += block.squares
-        self.offered[~np.isnan(block.allocation).reshape(-1, len(self.offered)).all(0)] = 1
+        self.gain.add(block, self._rates, self.dispersion)
+        sums = np.array([block.trials, block.successes, block.squares])
+        self.served[:, block.segment] += sums
+        self.offers[:, block.segment] += sums[:2].sum(-1, keepdims=True) * ~np.isnan(block.allocation)
 
     def judge(self) -> None:
         self.judged_trials = round(self.trials.sum(-1).max())
         self._estimate()
-        self.pairs.judge(self._dispersion, self.variants)
+        self.pairs.judge(self.dispersion, self.variants)
 
     def differences(self) -> tuple[Floats, Floats, Floats]:
-        return self.pairs.differences(self._dispersion, self.variants)
+        return self.pairs.differences(self.dispersion, self.variants)
 
     def beaten(self, enabled: NDArray[np.bool_]) -> NDArray[np.bool_]:
         return np.asarray((self.pairs.beats & enabled[..., None]).any(-2))
@@ -72,23 +81,13 @@ class Ledger:
         winners: NDArray[np.bool_] = enabled & (wins > 0) & (wins == enabled.sum() - 1)
         return winners
 
-    def drift_corrections(self) -> Floats:
-        """Successes to add, so that each rate differs from the busiest variant's as it did side by side."""
-        busiest = self.trials.argmax(-1)[..., None]
-        score, overlap = (
-            np.take_along_axis(each, busiest[..., None], -1)[..., 0] for each in self.pairs.totals()[::2]
-        )
-        reference = np.take_along_axis(self.successes / np.maximum(self.trials, 1), busiest, -1)
-        corrections = self.trials * (reference + score / np.maximum(overlap, 1)) - self.successes
-        return np.where(overlap > np.maximum(0.02 * self.trials, 1), corrections, 0)
-
     def gain_has_floor(self, promised: float) -> NDArray[np.bool_]:
         return self.gain.has_floor(promised, self.variants, self.judged_trials)
 
     def gain_has_rewards(self) -> NDArray[np.bool_]:
         """Counts the rarer outcome, and a fractional reward by how much it varies."""
         rarer = np.minimum(self.successes.sum(-1), (self.trials - self.successes).sum(-1))
-        enough: NDArray[np.bool_] = rarer >= gain.MIN_REWARDS * self._dispersion[..., 0]
+        enough: NDArray[np.bool_] = rarer >= gain.MIN_REWARDS * self.dispersion[..., 0]
         return enough
 
     def to_bytes(self) -> bytes:
@@ -110,14 +109,13 @@ class Ledger:
         """Their order is part of the stored format."""
         pairs, sums = self.pairs, self.gain
         return [
-            *(self.offered, self.trials, self.successes, self.squares),
-            pairs.segment_trials,
+            *(self.served, self.offers, pairs.segment_trials),
             *(pairs.score, pairs.observed_variance, pairs.expected_variance, pairs.overlap, pairs.proven),
             *(sums.estimate, sums.observed_variance, sums.expected_variance, sums.lowest_probability),
         ]
 
     def _estimate(self) -> None:
-        trials, successes = self.trials.sum(-1, keepdims=True), self.successes.sum(-1, keepdims=True)
+        trials, successes, squares = self.served.sum(1).sum(-1, keepdims=True)
         self._pooled_rate = successes / np.maximum(trials, 1)
         self._rates = shrunk_rates(self.successes, self.trials)
-        self._dispersion = dispersion(successes, self.squares.sum(-1, keepdims=True), trials)
+        self.dispersion = dispersion(successes, squares, trials)

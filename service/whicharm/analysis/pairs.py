@@ -87,6 +87,16 @@ class Pairs:
         variance = np.maximum((weights**2 * observed).sum(0), (weights**2 * expected).sum(0))
         return (weights * score).sum(0), variance, (weights * overlap).sum(0)
 
+    def against(self, versus: NDArray[np.intp]) -> tuple[Floats, Floats, Floats]:
+        """As `totals`, but within each segment, and of every variant with the one in `versus`."""
+
+        def both_ways(sums: Floats, sign: int = 1) -> Floats:
+            own, other = (np.take_along_axis(each, versus[..., None], -1)[..., 0] for each in (sums, sums.mT))
+            return own + sign * other
+
+        variance = np.maximum(both_ways(self.observed_variance), both_ways(self.expected_variance))
+        return both_ways(self.score, -1), variance, both_ways(self.overlap)
+
     def _sums(self, dispersion: Floats, variants: int) -> tuple[Floats, Floats, Floats]:
         score, variance, overlap = self.totals()
         rho = RHO * dispersion[..., None] ** 2

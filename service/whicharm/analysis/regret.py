@@ -1,13 +1,16 @@
-"""Regret, Σ trials · (best rate − rate), from posterior draws: it has no unbiased estimate."""
+"""Regret, Σ trials · (best rate − rate) in each segment, by posterior draws: no estimate is unbiased."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from whicharm.analysis import learning
 from whicharm.analysis.posterior import posterior
+from whicharm.analysis.shifts import Shifts
 from whicharm.policies import Evidence, Floats
 
-MAX_DRAWS = 10_000
+MIN_DRAWS, MAX_DRAWS = 200, 10_000
 # Bounds the cost with many variants: 400 draws of 1,000.
 MAX_DRAWN_RATES = 400_000
 
@@ -18,46 +21,45 @@ class Regret:
 
     estimate: float
     at_most: float  # the 97.5% quantile
-    even_split: float  # had the same trials been split evenly among the tried variants
-    gaps: Floats  # (K,), NaN for a variant without trials
-    by_variant: Floats  # (K,)
-    curve: Floats  # (P,)
+    even_split: float  # had each segment's trials been split evenly among its tried variants
+    gaps: Floats  # (segments, K), 0 where there are no trials
 
 
-def regret(
-    evidence: Evidence,
-    curve_trials: Floats,
-    rng: np.random.Generator,
-    corrections: Floats | None = None,
-    served: Floats | None = None,
-) -> Regret:
-    """For one experiment. `curve_trials` is (P, K): each variant's trials so far, at P moments.
+def regret(evidence: Evidence, served: Floats, shifts: Shifts, rng: np.random.Generator) -> Regret:
+    """For one experiment. Arrays are (segments, K); `served` is the real trials behind scaled evidence.
 
-    Under drift a variant's rate also reflects when it was served, so `at_most` is the larger of two
-    figures: from the rates as they are, and with `corrections` added to the successes.
-    `served` is the real trials, where the evidence has been scaled.
+    `at_most` trusts neither the rates as they are nor the shifted ones, and takes the worse. Nor does it let
+    segments borrow, which would count each trial once for every segment.
     """
+    used, gaps = served.any(-1), np.zeros(served.shape)
+    if not used.any():
+        return Regret(0.0, 0.0, 0.0, gaps)
+    own, trials = (evidence.successes[used], evidence.trials[used]), served[used]
     # An untried variant's posterior is only its prior, which would pass for the best rate.
-    tried = evidence.trials > 0
-    trials = (evidence.trials if served is None else served)[tried]
-    gaps, by_variant = np.full(tried.shape, np.nan), np.zeros(tried.shape)
-    if not trials.size:
-        return Regret(0.0, 0.0, 0.0, gaps, by_variant, np.zeros(len(curve_trials)))
-    # A flat prior would let any barely tried variant pass for the best. This one is at the pooled rate.
-    pooled = np.array([evidence.successes.sum(), evidence.failures.sum()]) + 1
-    alpha, beta = posterior(evidence, *(pooled / pooled.min()))
-    draws = min(MAX_DRAWS, MAX_DRAWN_RATES // trials.size)
-    rates = rng.beta(alpha[tried], beta[tried], (draws, trials.size))
-    drawn_gaps = rates.max(-1, keepdims=True) - rates
-    gaps[tried] = drawn_gaps.mean(0)
-    by_variant[tried] = gaps[tried] * trials
-    corrected = rates if corrections is None else rates + corrections[tried] / trials
-    losses = (drawn_gaps @ trials, (corrected.max(-1, keepdims=True) - corrected) @ trials)
+    tried = trials > 0
+    rates = _draw(Evidence(*own, evidence.priors), rng)
+    possible = shifts.sure[0, used] + shifts.unsure_successes[used] / np.maximum(trials, 1)
+    losses = [(_gaps(each, tried) * trials).sum((1, 2)) for each in (rates, rates + possible)]
+    if len(trials) > 1 or shifts.sure.any():
+        borrowed = learning.borrow(*learning.shifted(*own, shifts.sure[:, used]))
+        rates = _draw(Evidence(*borrowed, evidence.priors), rng)
+    gaps[used] = _gaps(rates, tried).mean(0)
+    estimate = float((gaps * served).sum())
     return Regret(
-        estimate=float(by_variant.sum()),
-        at_most=float(np.quantile(losses, 0.975, axis=1).max()),
-        even_split=float(gaps[tried].mean() * trials.sum()),
+        estimate=estimate,
+        at_most=max(estimate, float(np.quantile(losses, 0.975, axis=1).max())),
+        even_split=float(gaps[used].sum(-1) / tried.sum(-1) @ trials.sum(-1)),
         gaps=gaps,
-        by_variant=by_variant,
-        curve=curve_trials.reshape(-1, tried.size)[:, tried] @ gaps[tried],
     )
+
+
+def _draw(evidence: Evidence, rng: np.random.Generator) -> Floats:
+    # A flat prior would let any barely tried variant pass for the best. This one is at the pooled rate.
+    pooled = np.array([evidence.successes, evidence.failures]).sum(-1, keepdims=True) + 1
+    alpha, beta = posterior(evidence, *(pooled / pooled.min(0)))
+    draws = np.clip(MAX_DRAWN_RATES // alpha.size, MIN_DRAWS, MAX_DRAWS)
+    return rng.beta(alpha, beta, (draws, *alpha.shape))
+
+
+def _gaps(rates: Floats, tried: NDArray[np.bool_]) -> Floats:
+    return np.where(tried, rates.max(-1, keepdims=True, where=tried, initial=-np.inf) - rates, 0)

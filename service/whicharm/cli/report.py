@@ -60,7 +60,7 @@ def _print(report: Report, regret: Regret, binary_range: bool) -> None:
         ),
     )
     if regret.at_most is None:
-        click.echo("Regret is unknown until there are trials.")
+        print_line(f"Regret: unknown. {regret.reason}")
     else:
         click.echo(
             f"Regret: at most {figure(regret.at_most)}, estimated at {figure(regret.estimate)}. "

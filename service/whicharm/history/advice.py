@@ -33,7 +33,9 @@ def of(connection: Connection, experiment: Experiment, now_ms: int, cohorts: Coh
         return Advice(beaten)
     weighed = cohorts.weigh(now_ms, experiment.window_ms, experiment.half_life_ms)
     arrays = (cohorts.sums.sum(0), weighed.sums, weighed.undue, weighed.arrivals)
-    return Advice(beaten, Weights(now_ms, *map(Packed.of, arrays)))
+    # They are over the whole run, which says nothing of evidence that has faded.
+    shifts = ledgers.stored_shifts(connection, experiment) if experiment.half_life_ms is None else None
+    return Advice(beaten, Weights(now_ms, *map(Packed.of, arrays)), shifts)
 
 
 def renew_next(connection: Connection, shard: int, now_ms: int) -> tuple[Experiment, Advice] | None:

@@ -1,4 +1,4 @@
-"""Each variant's trials at points ever further apart: a few hundred rows, however long the experiment."""
+"""Each segment's trials of each variant, at points ever further apart: a few hundred rows at most."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from sqlalchemy import Connection, select
 
+from whicharm.analysis.arrays import Packed
 from whicharm.history import bulk, records, totals
 from whicharm.history.tables import curve
 from whicharm.model.experiment import Experiment
@@ -17,7 +18,7 @@ _POINTS = [int(point) for point in np.unique(np.ceil(1.08 ** np.arange(400)))]
 
 class Curve(NamedTuple):
     at_ms: list[int]
-    variant_trials: Floats  # by point, then variant
+    served: Floats  # by point, segment and variant
 
 
 def extend(connection: Connection, experiment: Experiment, before: int, added: Sequence[bulk.Values]) -> None:
@@ -25,29 +26,22 @@ def extend(connection: Connection, experiment: Experiment, before: int, added: S
     passed = _POINTS[bisect_right(_POINTS, before) : bisect_right(_POINTS, before + len(added))]
     if not passed:
         return
-    start = totals.read(connection, experiment).counts.trials.sum(0)
-    variants = np.array([trial[3] for trial in added])
+    start = totals.read(connection, experiment).counts.trials
+    cells = np.array([trial[4] * start.shape[1] + trial[3] for trial in added])
     rows = []
     for point in passed:
-        counts = start + np.bincount(variants[: point - before], minlength=len(start))
-        rows.append((experiment.id, point, added[point - before - 1][1], counts.astype("<f8").tobytes()))
+        served = start + np.bincount(cells[: point - before], minlength=start.size).reshape(start.shape)
+        at_ms = added[point - before - 1][1]
+        rows.append((experiment.id, point, at_ms, Packed.of(served).to_bytes()))
     bulk.insert_or_skip(connection, curve, rows)
 
 
 def to_date(connection: Connection, experiment: Experiment) -> Curve:
     """The stored points, and the latest trial as the last."""
-    now, own = (
-        totals.read(connection, experiment).counts.trials.sum(0),
-        curve.c.experiment_id == experiment.id,
-    )
-    rows = connection.execute(
-        select(curve).where(own, curve.c.trials < int(now.sum())).order_by(curve.c.trials)
-    ).all()
-    variant_trials = np.zeros((len(rows), len(now)))
-    for counts, row in zip(variant_trials, rows, strict=True):
-        stored = np.frombuffer(row.variant_trials, "<f8")
-        counts[: len(stored)] = stored
+    now = totals.read(connection, experiment).counts.trials
+    earlier = select(curve).where(curve.c.experiment_id == experiment.id, curve.c.trials < int(now.sum()))
+    rows = connection.execute(earlier.order_by(curve.c.trials)).all()
+    stored = [Packed.from_bytes(row.served).unpack(*now.shape) for row in rows]
     return Curve(
-        [*(row.at_ms for row in rows), records.last_time(connection, experiment)],
-        np.vstack([variant_trials, now]),
+        [*(row.at_ms for row in rows), records.last_time(connection, experiment)], np.array([*stored, now])
     )

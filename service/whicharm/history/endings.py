@@ -41,7 +41,7 @@ def _ending(connection: Connection, experiment: Experiment, now_ms: int) -> tupl
         return replace(definition, state="archived"), "`archive_after_seconds` passed since it was concluded."
     if not is_time and not (definition.auto_conclude and definition.state == "running"):
         return None
-    verdict = report.at_a_glance(connection, experiment, now_ms)[1]
+    verdict = report.at_a_glance(connection, experiment, now_ms, last=is_time)[1]
     if verdict.winner is not None:
         winner, why = verdict.winner, "the verdict named this winner"
     elif not is_time:

@@ -7,12 +7,18 @@ import numpy as np
 from sqlalchemy import Connection, delete, insert, select, update
 
 from whicharm import policies
+from whicharm.analysis.arrays import Packed
 from whicharm.analysis.blocks import Block
 from whicharm.analysis.ledger import FIRST_CHECKPOINT, Ledger
+from whicharm.analysis.shifts import shifts
 from whicharm.history import records
 from whicharm.history.records import Record
+from whicharm.history.rewards import Position
 from whicharm.history.tables import ledgers
 from whicharm.model.experiment import Experiment
+
+# Keeps a transaction short.
+_PREVIEW_TRIALS = 50_000
 
 
 def read(connection: Connection, experiment: Experiment) -> Ledger:
@@ -23,18 +29,55 @@ def read(connection: Connection, experiment: Experiment) -> Ledger:
 
 def advance(connection: Connection, experiment: Experiment, matured: int, through_ms: int) -> bool:
     """Judges each checkpoint that the matured trials have reached, and says whether there was one."""
-    own = ledgers.c.experiment_id == experiment.id
-    row = connection.execute(
-        select(ledgers.c.checkpoint, ledgers.c.after_ms, ledgers.c.after_nonce).where(own)
-    ).first()
-    if matured < (row.checkpoint if row else FIRST_CHECKPOINT):
+    checkpoint, start = _place(connection, experiment)
+    if matured < checkpoint:
         return False
     if experiment.definition.state == "archived":
         # Rewards are ignored from then on, so later windows were cut short.
         through_ms = min(through_ms, experiment.state_since_ms - experiment.window_ms)
-    ledger, after = read(connection, experiment), (row.after_ms, row.after_nonce) if row else records.START
-    start = after
-    while ledger.checkpoint <= matured:
+    ledger = read(connection, experiment)
+    if (after := _feed(connection, experiment, ledger, start, matured, through_ms)) == start:
+        return False
+    clear(connection, experiment.id)
+    place = {"checkpoint": ledger.checkpoint, "after_ms": after[0], "after_nonce": after[1]}
+    sure = shifts(ledger).sure
+    blobs = {"shifts": Packed.of(sure).to_bytes() if sure.any() else None, "sums": ledger.to_bytes()}
+    connection.execute(
+        insert(ledgers), {"experiment_id": experiment.id} | place | blobs | _gain(experiment, ledger)
+    )
+    return True
+
+
+def stored_shifts(connection: Connection, experiment: Experiment) -> Packed | None:
+    """The sure ones, kept apart since the sums of a wide experiment take long to read."""
+    stored = connection.scalar(select(ledgers.c.shifts).where(ledgers.c.experiment_id == experiment.id))
+    return None if stored is None else Packed.from_bytes(stored)
+
+
+def preview(connection: Connection, experiment: Experiment, through_ms: int) -> Ledger:
+    """With the next trials as they stand, matured or not. It proves nothing, and is never stored."""
+    ledger, (_, after) = read(connection, experiment), _place(connection, experiment)
+    _feed(connection, experiment, ledger, after, ledger.judged_trials + _PREVIEW_TRIALS, through_ms)
+    return ledger
+
+
+def _place(connection: Connection, experiment: Experiment) -> tuple[int, Position]:
+    """The next checkpoint, and the last trial judged."""
+    place = select(ledgers.c.checkpoint, ledgers.c.after_ms, ledgers.c.after_nonce)
+    row = connection.execute(place.where(ledgers.c.experiment_id == experiment.id)).first()
+    return (row.checkpoint, (row.after_ms, row.after_nonce)) if row else (FIRST_CHECKPOINT, records.START)
+
+
+def _feed(
+    connection: Connection,
+    experiment: Experiment,
+    ledger: Ledger,
+    after: Position,
+    most: int,
+    through_ms: int,
+) -> Position:
+    """Whole checkpoints only, until the ledger has `most` trials. Gives the last trial that it took."""
+    while ledger.checkpoint <= most:
         wanted = ledger.checkpoint - ledger.judged_trials
         trials = records.page(connection, experiment, after, through_ms, wanted)
         if len(trials) < wanted:
@@ -43,15 +86,7 @@ def advance(connection: Connection, experiment: Experiment, matured: int, throug
             ledger.add(block)
         ledger.judge()
         after = trials[-1].position
-    if after == start:
-        return False
-    clear(connection, experiment.id)
-    place = {"checkpoint": ledger.checkpoint, "after_ms": after[0], "after_nonce": after[1]}
-    connection.execute(
-        insert(ledgers),
-        {"experiment_id": experiment.id, "sums": ledger.to_bytes()} | place | _gain(experiment, ledger),
-    )
-    return True
+    return after
 
 
 def restate_gain(connection: Connection, experiment: Experiment) -> None:

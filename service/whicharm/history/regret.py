@@ -5,8 +5,9 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from whicharm.analysis import regret as regrets
+from whicharm.analysis.shifts import shifts
 from whicharm.history import curve, ledgers, totals
-from whicharm.history.variants import defined, described
+from whicharm.history.variants import described
 from whicharm.model.experiment import Experiment
 
 
@@ -28,32 +29,36 @@ class Regret(Struct):
     even_split: float | None
     variants: list[VariantRegret]
     curve: list[RegretPoint]
+    reason: str | None = None
 
 
 def regret(connection: Connection, experiment: Experiment) -> Regret:
-    stored = totals.read(connection, experiment)
-    trials = stored.counts.trials.sum(0)
-    evidence = described(experiment, stored)
-    variants = experiment.definition.variants
-    if not evidence.trials.any():
-        return Regret(None, None, None, [VariantRegret(each.name, None, 0, None) for each in variants], [])
-    points = curve.to_date(connection, experiment).variant_trials
-    corrections = ledgers.read(connection, experiment).drift_corrections()
+    stored, names, span = totals.read(connection, experiment), list(experiment.positions), experiment.span
+    served = stored.counts.trials
+    trials = [int(each) for each in served.sum(0)]
+    if reason := _unknown_because(experiment, sum(trials)):
+        unknown = [VariantRegret(name, None, count, None) for name, count in zip(names, trials, strict=True)]
+        return Regret(None, None, None, unknown, [], reason)
+    shifted = shifts(ledgers.read(connection, experiment))
     # Seeded, so that the same history gives the same figures.
-    found, span = (
-        regrets.regret(evidence, points, np.random.default_rng(0), corrections, trials),
-        experiment.span,
-    )
+    found = regrets.regret(described(experiment, stored), served, shifted, np.random.default_rng(0))
+    gaps = found.gaps * span
     return Regret(
-        estimate=float(found.estimate * span),
-        at_most=float(found.at_most * span),
-        even_split=float(found.even_split * span),
+        estimate=found.estimate * span,
+        at_most=found.at_most * span,
+        even_split=found.even_split * span,
         variants=[
-            VariantRegret(each.name, defined(gap * span), int(served), defined(lost * span))
-            for each, gap, served, lost in zip(variants, found.gaps, trials, found.by_variant, strict=True)
+            VariantRegret(name, lost / count if count else None, count, lost)
+            for name, count, lost in zip(names, trials, (gaps * served).sum(0).tolist(), strict=True)
         ],
         curve=[
-            RegretPoint(int(point.sum()), float(lost * span))
-            for point, lost in zip(points, found.curve, strict=True)
+            RegretPoint(int(point.sum()), float(np.vdot(gaps, point)))
+            for point in curve.to_date(connection, experiment).served
         ],
     )
+
+
+def _unknown_because(experiment: Experiment, trials: int) -> str | None:
+    if experiment.half_life_ms is not None:
+        return "It is measured against a best variant, and `half_life_seconds` says that none lasts."
+    return None if trials else "No trials yet."

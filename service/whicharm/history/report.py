@@ -9,11 +9,12 @@ from sqlalchemy import Connection
 from whicharm.analysis import health
 from whicharm.analysis.cohorts import EXCESS
 from whicharm.analysis.ledger import Ledger
+from whicharm.analysis.shifts import shifts
 from whicharm.history import advice, gain, ledgers, progress, records, totals
 from whicharm.history.delays import Delay, delay
 from whicharm.history.gain import Gain
 from whicharm.history.variants import SegmentReport, VariantReport, breakdown
-from whicharm.history.verdict import Verdict, verdict
+from whicharm.history.verdict import Verdict, leading, verdict
 from whicharm.model.allocator import Allocator
 from whicharm.model.clock import to_datetime
 from whicharm.model.definition import State
@@ -46,6 +47,8 @@ def report(connection: Connection, experiment: Experiment, now_ms: int) -> Repor
         experiment, stored.counts, advice.of(connection, experiment, now_ms, cohorts), now_ms
     )
     variants, segments = breakdown(experiment, stored, allocator)
+    sure = allocator.shifts
+    leaders = [variants[leading(experiment, ledger, allocator.sums, each)].name for each in (None, sure)]
     return Report(
         experiment=experiment.name,
         state=experiment.definition.state,
@@ -56,19 +59,25 @@ def report(connection: Connection, experiment: Experiment, now_ms: int) -> Repor
         variants=variants,
         segments=segments,
         delay=delay(experiment, cohorts, now_ms),
-        verdict=_verdict(connection, experiment, ledger, stored, allocator.sums, done),
+        verdict=_verdict(connection, experiment, ledger, stored, allocator.sums, sure, done),
         gain=gain.of(experiment, ledger),
-        health=_health(experiment, stored, done),
+        health=[*_health(experiment, stored, done), health.comparable_rates(*leaders)],
     )
 
 
-def at_a_glance(connection: Connection, experiment: Experiment, now_ms: int) -> tuple[int, Verdict]:
-    """The trials and the verdict, for less than a report costs."""
+def at_a_glance(
+    connection: Connection, experiment: Experiment, now_ms: int, *, last: bool = False
+) -> tuple[int, Verdict]:
+    """The trials and the verdict, for less than a report costs.
+
+    A `last` look cannot wait for windows to close, so its leader goes by unjudged trials too.
+    """
     stored, done = totals.read(connection, experiment), progress.read(connection, experiment)
-    sums = advice.of(connection, experiment, now_ms).sums(experiment, stored.counts, now_ms)
-    return done.trials, _verdict(
-        connection, experiment, ledgers.read(connection, experiment), stored, sums, done
-    )
+    given, ledger = advice.of(connection, experiment, now_ms), ledgers.read(connection, experiment)
+    sums, sure = given.sums(experiment, stored.counts, now_ms), given.sure_shifts(experiment)
+    if last and experiment.half_life_ms is None:
+        sure = shifts(ledgers.preview(connection, experiment, now_ms)).sure
+    return done.trials, _verdict(connection, experiment, ledger, stored, sums, sure, done)
 
 
 def _verdict(
@@ -77,9 +86,10 @@ def _verdict(
     ledger: Ledger,
     stored: totals.Totals,
     sums: Floats,
+    sure: Floats | None,
     done: progress.Progress,
 ) -> Verdict:
-    found = verdict(experiment, ledger, sums, done.matured, records.first_time(connection, experiment))
+    found = verdict(experiment, ledger, sums, sure, done.matured, records.first_time(connection, experiment))
     if found.winner is not None and _may_only_be_quickest(experiment, ledger, stored, found.winner):
         found.winner, found.message = (
             None,

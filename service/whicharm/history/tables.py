@@ -183,7 +183,7 @@ curve = Table(
     _key("experiment_id"),
     _key("trials"),
     _required("at_ms"),
-    _required("variant_trials", LargeBinary),
+    _required("served", LargeBinary),
 )
 
 # Only appended to, until it is folded into the cohorts: one growing value would be rewritten in each round.
@@ -200,6 +200,7 @@ ledgers = Table(
     _required("after_nonce"),
     Column("gain", Double),  # in the user's units, where the log supports one
     Column("gain_variance", Double),
+    Column("shifts", LargeBinary),
     _required("sums", LargeBinary),
 )
 

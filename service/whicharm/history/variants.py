@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
 from whicharm import policies
-from whicharm.analysis import learning, posterior
+from whicharm.analysis import learning, overall, posterior
 from whicharm.analysis.cohorts import TRIALS
 from whicharm.history.totals import Totals
 from whicharm.model.allocator import Allocator
@@ -41,10 +41,10 @@ class SegmentReport(Struct):
     variants: list[VariantReport]
 
 
-def described(experiment: Experiment, stored: Totals, segments: slice = slice(None)) -> Evidence:
-    """All the counts, with none faded or borrowed, and a pending trial worth the missing reward."""
+def described(experiment: Experiment, stored: Totals) -> Evidence:
+    """Each segment's counts, with none faded or borrowed, and a pending trial worth the missing reward."""
     whole = learning.counted(stored.counts.sums(experiment.missing), experiment.missing, match_variance=True)
-    return Evidence(whole.successes[segments].sum(0), whole.trials[segments].sum(0), experiment.priors)
+    return Evidence(whole.successes, whole.trials, experiment.priors)
 
 
 def breakdown(
@@ -53,7 +53,7 @@ def breakdown(
     trials, places = stored.counts.trials.sum(-1), list(experiment.segments.values()) or [0]
     allocations = [_next_allocation(experiment, allocator, place, trials.sum()) for place in places]
     sizes = trials[places] + 1e-9
-    overall = sizes / sizes.sum() @ np.array(allocations)
+    mixed = sizes / sizes.sum() @ np.array(allocations)
     segments = [
         SegmentReport(
             name,
@@ -62,13 +62,15 @@ def breakdown(
         )
         for (name, place), allocation in zip(experiment.segments.items(), allocations, strict=False)
     ]
-    return _variants(experiment, stored, allocator, slice(None), overall), segments
+    return _variants(experiment, stored, allocator, slice(None), mixed), segments
 
 
 def _variants(
     experiment: Experiment, stored: Totals, allocator: Allocator, segments: slice, allocation: Floats
 ) -> list[VariantReport]:
-    counts, evidence, enabled = stored.counts, described(experiment, stored, segments), experiment.enabled
+    counts, whole, enabled = stored.counts, described(experiment, stored), experiment.enabled
+    chosen = Evidence(whole.successes[segments], whole.trials[segments], whole.priors)
+    evidence = overall.evidence(chosen, counts.trials[segments].sum(-1))
     trials, rewarded, earned, expired, effective = (
         each[segments].sum(0)
         for each in (counts.trials, counts.rewarded, counts.successes, stored.expired, allocator.sums[TRIALS])
@@ -93,14 +95,12 @@ def _variants(
             failures=max(0.0, float(trials[at] - pending[at] - successes[at])),
             pending=int(pending[at]),
             effective_trials=max(0.0, float(effective[at])),
-            rate=in_units((successes[at] + experiment.missing * pending[at]) / trials[at])
-            if trials[at]
-            else None,
+            rate=in_units(evidence.successes[at] / evidence.trials[at]) if trials[at] else None,
             interval=(in_units(low[at]), in_units(high[at])) if trials[at] else None,
             posterior=Posterior(float(alpha[at]), float(beta[at])),
-            probability_best=defined(best[at]),
+            probability_best=_defined(best[at]),
             allocation=float(allocation[at]),
-            index=UNSET if ranked is None else defined(indices[at]),
+            index=UNSET if ranked is None else _defined(indices[at]),
         )
         for at, variant in enumerate(experiment.definition.variants)
     ]
@@ -114,5 +114,5 @@ def _next_allocation(experiment: Experiment, allocator: Allocator, segment: int,
     return allocation
 
 
-def defined(value: float) -> float | None:
+def _defined(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None

@@ -4,12 +4,12 @@ from datetime import datetime
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from whicharm import policies
-from whicharm.analysis import learning
-from whicharm.analysis.cohorts import EXCESS
+from whicharm.analysis import learning, overall
+from whicharm.analysis.cohorts import EXCESS, TRIALS
 from whicharm.analysis.ledger import Ledger
-from whicharm.analysis.posterior import shrunk_rates
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.policies import Floats
@@ -37,22 +37,31 @@ class Verdict(Struct):
     comparisons: list[Comparison]
 
 
-def verdict(
-    experiment: Experiment, ledger: Ledger, sums: Floats, matured: int, first_trial_ms: int | None
-) -> Verdict:
-    names, enabled = [variant.name for variant in experiment.definition.variants], experiment.enabled
-    contending, lasting = enabled & ~ledger.beaten(enabled), experiment.half_life_ms is None
-    if not (lasting and contending.any()):  # they can beat each other in a ring
-        contending = enabled
+def leading(experiment: Experiment, ledger: Ledger, sums: Floats, shifts: Floats | None) -> int:
     evidence = learning.counted(sums, experiment.missing, match_variance=True)
-    # By segment, since a variant that is served mostly to the keenest visitors is not the better for that.
-    by_segment = shrunk_rates(evidence.successes, evidence.trials) * evidence.trials.sum(-1, keepdims=True)
-    rates = np.where(evidence.trials.any(0), by_segment.sum(0), -1)
-    leader = int(np.where(contending, rates, -2).argmax())
+    return overall.leader(evidence, sums[TRIALS].sum(-1).clip(0), shifts, _contending(experiment, ledger))
+
+
+def _contending(experiment: Experiment, ledger: Ledger) -> NDArray[np.bool_]:
+    unbeaten = experiment.enabled & ~ledger.beaten(experiment.enabled)
+    # They can beat each other in a ring.
+    return unbeaten if experiment.half_life_ms is None and unbeaten.any() else experiment.enabled
+
+
+def verdict(
+    experiment: Experiment,
+    ledger: Ledger,
+    sums: Floats,
+    shifts: Floats | None,
+    matured: int,
+    first_trial_ms: int | None,
+) -> Verdict:
+    names, enabled = list(experiment.positions), experiment.enabled
+    leader, lasting = leading(experiment, ledger, sums, shifts), experiment.half_life_ms is None
     found = Verdict(
         winner=names[leader] if lasting and ledger.winners(enabled)[leader] else None,
         leader=names[leader] if sums[EXCESS].any() else None,
-        contenders=[names[at] for at in np.flatnonzero(contending)],
+        contenders=[names[at] for at in np.flatnonzero(_contending(experiment, ledger))],
         matured_trials=matured,
         judged_trials=ledger.judged_trials,
         first_matures_at=None
@@ -64,9 +73,9 @@ def verdict(
     overlap = ledger.pairs.totals()[2][leader]
     rivals = enabled & ~ledger.pairs.beats[leader] & (np.arange(len(names)) != leader)
     thin = bool((overlap[rivals] < _THIN_OVERLAP * ledger.judged_trials / enabled.sum()).any())
-    found.message = (
-        _known(experiment, found) or f"{_standing(experiment, found)} {_next_step(experiment, thin)}"
-    )
+    unjudged = [names[at] for at in np.flatnonzero(enabled & ~ledger.offered)]
+    next_step = _next_step(experiment, thin, unjudged if ledger.judged_trials else [])
+    found.message = _known(experiment, found) or f"{_standing(experiment, found)} {next_step}"
     return found
 
 
@@ -90,12 +99,13 @@ def _comparisons(experiment: Experiment, ledger: Ledger, leader: int) -> list[Co
 def _known(experiment: Experiment, found: Verdict) -> str | None:
     """The message, wherever more traffic is not the answer."""
     if found.winner is not None:
-        overall = (
+        caveat = (
             " That is over all segments together; one of them may favour another."
             if experiment.segments
             else ""
         )
-        return f"“{found.winner}” wins: it has beaten every other variant.{overall}"
+        others = "variant" if experiment.enabled.all() else "enabled variant"
+        return f"“{found.winner}” wins: it has beaten every other {others}.{caveat}"
     if experiment.half_life_ms is not None:
         ahead = f" “{found.leader}” is ahead for now." if found.leader else ""
         return f"There is no lasting winner: `half_life_seconds` says that the best variant changes.{ahead}"
@@ -115,13 +125,16 @@ def _standing(experiment: Experiment, found: Verdict) -> str:
     beaten = int(experiment.enabled.sum()) - len(found.contenders)
     out = f" {beaten:,} of the variants {'is' if beaten == 1 else 'are'} beaten." if beaten else ""
     ahead = f" “{found.leader}” is ahead, which may still be chance." if found.leader else ""
-    return f"No winner after {found.matured_trials:,} matured trials.{ahead}{out}"
+    trials = "trial" if found.matured_trials == 1 else "trials"
+    return f"No winner after {found.matured_trials:,} matured {trials}.{ahead}{out}"
 
 
-def _next_step(experiment: Experiment, thin: bool) -> str:
+def _next_step(experiment: Experiment, thin: bool, unjudged: list[str]) -> str:
     definition = experiment.definition
     if definition.state != "running":
         return f"The experiment is {definition.state}, so it gets no more trials."
+    if unjudged:
+        return f"“{unjudged[0]}” is new, and waits for its first trials to be judged."
     if definition.goal == "decide" or definition.policy.name == "uniform":
         return "It needs more traffic, or the variants hardly differ."
     if policies.promised_share(definition.policy, definition.min_share):

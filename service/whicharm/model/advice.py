@@ -24,6 +24,10 @@ class Advice(Struct, frozen=True):
 
     beaten: list[int] = []
     weights: Weights | None = None
+    shifts: Packed | None = None
+
+    def sure_shifts(self, experiment: Experiment) -> Floats | None:
+        return None if self.shifts is None else self.shifts.unpack(*experiment.shape)
 
     def sums(self, experiment: Experiment, counts: Counts, now_ms: int) -> Floats:
         """Each trial counts by the share of its rewards now due, and all evidence fades with its age."""

@@ -17,7 +17,10 @@ class Allocator:
         self._beaten = np.zeros(len(definition.variants), bool)
         self._beaten[advice.beaten] = True
         self.sums = advice.sums(experiment, counts, now_ms)
-        self.evidence = learning.evidence(definition.policy, self.sums, experiment.missing, experiment.priors)
+        self.shifts = advice.sure_shifts(experiment)
+        self.evidence = learning.evidence(
+            definition.policy, self.sums, experiment.missing, experiment.priors, self.shifts
+        )
 
     def allocate(self, segment: int, offered: NDArray[np.bool_], decisions: int) -> Floats:
         """Each variant's probability for the next decisions; NaN where it is not on offer."""

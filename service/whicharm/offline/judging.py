@@ -10,6 +10,7 @@ from whicharm import policies
 from whicharm.analysis import gain
 from whicharm.analysis.blocks import Block
 from whicharm.analysis.ledger import Ledger, next_checkpoint
+from whicharm.analysis.shifts import shifts
 from whicharm.offline.scenario import Rules
 from whicharm.policies import Floats
 
@@ -33,6 +34,7 @@ class Judge:
         self.checkpoint = next_checkpoint(0, self._variants)
         self.verdict_at, self.wrong = np.full(runs, np.inf), np.zeros(runs, bool)
         self.gain_covered = np.full(runs, np.nan)
+        self.shifts: Floats | None = None
 
     def add(self, end: int, blocks: list[Block], true_gain: Floats) -> None:
         self._waiting.append(_Step(end, blocks, true_gain, end == self.checkpoint))
@@ -46,6 +48,8 @@ class Judge:
                 self.ledger.add(block)
             if step.is_checkpoint:
                 self.ledger.judge()
+                if self._rules.half_life is None:
+                    self.shifts = shifts(self.ledger).sure
                 self._score(step, enabled)
 
     def _score(self, step: _Step, enabled: NDArray[np.bool_]) -> None:

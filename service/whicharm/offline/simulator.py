@@ -11,6 +11,7 @@ from whicharm import policies
 from whicharm.analysis import learning
 from whicharm.analysis.blocks import Block
 from whicharm.analysis.regret import regret
+from whicharm.analysis.shifts import Shifts, shifts
 from whicharm.offline.judging import Judge
 from whicharm.offline.outcomes import DECISION_MS, Outcomes
 from whicharm.offline.scenario import Rules, Scenario
@@ -105,23 +106,19 @@ class Play:
     def at_most(self) -> Floats:
         """The bound on regret that each run's report would give at its end."""
         ledger = self.judge.ledger
-        sums = np.array([ledger.trials, ledger.successes, ledger.squares])[..., None, :]
-        counted, no_curve = learning.counted(sums, 0, match_variance=True), np.empty((0, sums.shape[-1]))
-        each = zip(
-            counted.successes[:, 0],
-            counted.trials[:, 0],
-            ledger.drift_corrections(),
-            ledger.trials,
-            strict=True,
-        )
+        sums, (sure, unsure) = np.moveaxis(ledger.served, 1, -2), shifts(ledger)
+        counted = learning.counted(sums, 0, match_variance=True)
         return np.array(
-            [regret(Evidence(won, tried), no_curve, self._rng, *rest).at_most for won, tried, *rest in each]
+            [
+                regret(Evidence(*own), sums[0, run], Shifts(sure[:, run], unsure[run]), self._rng).at_most
+                for run, own in enumerate(zip(counted.successes, counted.trials, strict=True))
+            ]
         )
 
     def evidence(self, now: int) -> Evidence:
         half_life_ms = self.rules.half_life and self.rules.half_life * self._scenario.decisions * DECISION_MS
         weighed = self.outcomes.cohorts.weigh(now * DECISION_MS, self._window * DECISION_MS, half_life_ms)
-        return learning.evidence(self.rules.policy, weighed.sums)
+        return learning.evidence(self.rules.policy, weighed.sums, shifts=self.judge.shifts)
 
     def _allocate(self, now: int, decisions: int) -> None:
         self.outcomes.deliver(now)

@@ -58,7 +58,7 @@ def _posteriors(whole: Whole, shown: Shown, units: Units) -> Chart:
 
 
 def _traffic(whole: Whole, shown: Shown) -> Chart | None:
-    times_ms, totals = whole.curve
+    times_ms, totals = whole.curve.at_ms, whole.curve.served.sum(1)
     kept: list[int] = []
     step = _TRIALS_A_STEP * len(shown.charted)
     for place, trials in enumerate(totals.sum(1)):
@@ -79,9 +79,9 @@ def _traffic(whole: Whole, shown: Shown) -> Chart | None:
 
 
 def _regret(whole: Whole) -> Chart | None:
-    if whole.experiment.definition.half_life_seconds:
-        return None
     regret = whole.regret
+    if regret.reason:
+        return None
     x = [0, *(point.trials for point in regret.curve)]
     series = [
         Series("This experiment", "0", x, [0, *(point.regret for point in regret.curve)]),

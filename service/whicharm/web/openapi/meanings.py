@@ -83,7 +83,7 @@ MEANINGS = {
         "successes": "The sum of rewards, rescaled to [0, 1].",
         "pending": "Trials still waiting for a reward.",
         "effective_trials": "The trials that the policy sees, after weighing by delay and age.",
-        "rate": "The mean reward, in your units.",
+        "rate": "The mean reward, in your units. Segments count by their size.",
         "interval": "At 95%, for `rate`.",
         "probability_best": "The posterior chance of the highest rate. No stopping rule: act on the verdict.",
         "allocation": "Its share of the next draws.",
@@ -105,6 +105,7 @@ MEANINGS = {
         "estimate": "The posterior mean, which runs high when variants are alike.",
         "at_most": "The 97.5% quantile; the figure to quote.",
         "even_split": "The regret had the same trials been split evenly.",
+        "reason": "Why there are no figures.",
     },
     "Row": {
         "user_id": "Shown to admin keys only.",
