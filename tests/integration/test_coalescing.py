@@ -1,5 +1,8 @@
 import asyncio
 
+from whicharm.live import keys
+from whicharm.live.calls import Call
+from whicharm.live.store import Unavailable
 from whicharm.model.decisions import ChooseRequest, RewardRequest
 from whicharm.sync import pacing
 from whicharm.web import coalescing
@@ -60,3 +63,11 @@ def test_large_batches_wait_for_a_working_writer_but_not_for_a_dead_one(service,
     assert 900 < waited_ms(500) < 1100
     service.clock.advance(5)
     assert waited_ms(500) == 0
+
+
+def test_a_refused_call_leaves_the_others_in_its_round_trip_their_own_replies(service):
+    shard = keys.of_shard(0)
+    good, bad = Call("probe", (shard.status,)), Call("peek", (shard.status, shard.status))
+    first, refused, last = service.store.run_all([good, bad, Call("probe", (shard.stamps,))])
+    assert (first, last) == (1, 0)
+    assert isinstance(refused, Unavailable) and "WRONGTYPE" in str(refused)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from hiredis import pack_command
 from redis import Redis, RedisCluster
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError, ResponseError
 
@@ -57,11 +58,9 @@ class Store:
         # A Cluster's pipeline may send a command again after a failure.
         if len(calls) < 2 or not isinstance(self._client, Redis):
             return [self._attempt(call) for call in calls]
-        pipeline, commands = self._client.pipeline(transaction=False), [call.by_digest() for call in calls]
-        for words in commands:
-            pipeline.execute_command(*words)  # type: ignore[no-untyped-call]
+        commands = [call.by_digest() for call in calls]
         try:
-            replies = self._guarded(commands[0], lambda: pipeline.execute(raise_on_error=False))
+            replies = self._guarded(commands[0], lambda: _pipelined(self._client, commands))
         except Unavailable as error:
             return [error] * len(calls)
         return [
@@ -145,6 +144,24 @@ class Store:
                 break
             self._closed.wait(0.1)
         del self._silent[server]
+
+
+def _pipelined(client: Any, commands: list[Any]) -> list[Any]:
+    """redis-py's pipeline sends 6 KB at a time, each with its own fsync, and is slow to pack them."""
+    connection, replies = client.connection_pool.get_connection(), []
+    try:
+        connection.send_packed_command([b"".join(map(pack_command, commands))])
+        for _ in commands:
+            try:
+                replies.append(connection.read_response())
+            except ResponseError as error:
+                replies.append(error)
+        return replies
+    except BaseException:
+        connection.disconnect()  # or its next user would read these replies
+        raise
+    finally:
+        client.connection_pool.release(connection)
 
 
 def _key(words: Sequence[Argument]) -> Argument:
