@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.service import KEYS
-from tests.support.traffic import play
+from tests.support.traffic import play, play_members
 from whicharm.web import app
 
 ACTIONS = [
@@ -156,3 +156,9 @@ def test_a_conclusion_against_the_verdict_says_so(service):
     assert "Everyone gets “a”, although the test proved “b” better." in page_of(service)
     overview = page_of(service, "/")
     assert ("Concluded on a" in overview, "Simulated gain" in overview) == (True, True)
+
+
+def test_misleading_rates_are_pointed_out_without_doubting_the_leader(service):
+    service.create(variants=["a", "b", "c"], window_seconds=1)
+    play_members(service, 30)
+    assert all(each in page_of(service) for each in ("may owe its higher rate", "is ahead, but not proven"))

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.support.traffic import play
+from tests.support.traffic import play, play_members
 from whicharm.history import maturing
 
 HOUR = 3600
@@ -236,18 +236,9 @@ def test_regret_and_overall_rates_allow_for_each_variants_mix_of_segments(servic
     assert early["regret"] == pytest.approx(lost[early["trials"] - 1], rel=0.4)
 
 
-def play_members(service, rounds):
-    """`c` is the worst, but is offered only to visitors who are ten times as keen."""
-    for seed in rounds:
-        play(service, {"a": 0.05, "b": 0.05}, 100, seed, eligible=["a", "b"])
-        play(service, {"a": 0.6, "b": 0.6, "c": 0.4}, 100, seed)
-        service.clock.advance(2)
-        service.drain()
-
-
 def test_a_variant_for_keen_visitors_alone_neither_leads_nor_keeps_their_traffic(service):
     service.create(variants=["a", "b", "c"], window_seconds=1)
-    play_members(service, range(30))
+    play_members(service, 30)
     lose_redis(service)
     report = service.report()
     assert max(report["variants"], key=lambda each: each["rate"])["name"] == "c"
@@ -258,7 +249,7 @@ def test_a_variant_for_keen_visitors_alone_neither_leads_nor_keeps_their_traffic
 
 def test_nor_does_an_experiment_end_on_it_before_any_window_has_closed(service):
     service.create(variants=["a", "b", "c"], policy="uniform", ends_at="2027-01-15T09:00:00Z")
-    play_members(service, range(15))
+    play_members(service, 15)
     service.clock.advance(HOUR)
     assert (service.report()["state"], service.report()["verdict"]["judged_trials"]) == ("concluded", 0)
     assert service.choose()["variant"] != "c"

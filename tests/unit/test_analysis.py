@@ -77,3 +77,8 @@ def test_over_all_segments_each_counts_by_its_size():
     assert found.successes == pytest.approx([0.4 * 360, 0.31 * 360, 0])
     alike = overall.evidence(evidence_of([[1, 27], [6, 50]], [[10, 90], [30, 270]]), np.array([1.0, 3.0]))
     assert (*alike.successes, *alike.trials) == pytest.approx((7, 77, 40, 360))
+
+
+def test_a_variant_counts_as_average_in_a_segment_that_never_had_it():
+    found = overall.evidence(evidence_of([[100, 0], [300, 200]], [[1000, 0], [500, 500]]), np.ones(2))
+    assert (found.trials[1], found.successes[1]) == pytest.approx((500, 500 * (0.1 + 0.4) / 2))

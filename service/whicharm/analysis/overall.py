@@ -18,11 +18,11 @@ def evidence(by_segment: Evidence, sizes: Floats) -> Evidence:
     successes, trials = by_segment.successes[used], by_segment.trials[used]
     if len(trials) < 2:
         return Evidence(successes.sum(0), trials.sum(0), by_segment.priors)
-    # A variant that a segment has not had counts there as one average trial.
-    counted = np.where(trials > 0, trials, 1)
+    # Where a variant was never served, as when it is not eligible there, it neither gains nor loses.
     average = successes.sum(-1, keepdims=True) / trials.sum(-1, keepdims=True)
-    rates, shares = np.where(trials > 0, successes, average) / counted, sizes[used, None] / sizes.sum()
-    worth = trials.any(0) / (shares**2 / counted).sum(0)
+    per_trial = np.divide(1, trials, out=np.zeros(trials.shape), where=trials > 0)
+    rates, shares = np.where(trials > 0, successes * per_trial, average), sizes[used, None] / sizes.sum()
+    worth = np.minimum(1 / np.maximum((shares**2 * per_trial).sum(0), 1e-300), trials.sum(0))
     return Evidence(worth * (shares * rates).sum(0), worth, by_segment.priors)
 
 

@@ -22,7 +22,7 @@ def recommend(experiment: Experiment, report: Report) -> Recommendation:
                 f"Everyone gets “{served}”, although the test proved “{verdict.winner}” better.", "warn"
             )
         return Recommendation(f"Done: everyone gets “{served}”, which the test did not prove best.")
-    if failed := next((check for check in report.health if not check.ok), None):
+    if failed := next((check for check in report.health if not check.ok and check.check in _PLAIN), None):
         return Recommendation(
             f"Have the set-up checked before you trust these results: {_PLAIN[failed.check]}.", "warn"
         )
@@ -39,6 +39,7 @@ def recommend(experiment: Experiment, report: Report) -> Recommendation:
     return Recommendation(f"Keep it running: “{verdict.leader}” is ahead, but not proven better.")
 
 
+# The checks that put the verdict in doubt.
 _PLAIN = {
     "allocation_match": "the traffic does not match the log",
     "late_rewards": "many rewards come too late to count",
