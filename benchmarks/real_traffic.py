@@ -47,6 +47,13 @@ class Members(Scenario):
         return rates if self.members else rates / 5
 
 
+class Stock(Scenario):
+    """Offers that have nothing to do with the visitors, and are the same for each policy compared."""
+
+    def offered(self, decision, rng):
+        return super().offered(decision, np.random.default_rng(decision))
+
+
 def play(kind, scenario, runs=RUNS, analyse=False, **rules):
     group = kind(
         scenario,
@@ -102,6 +109,7 @@ def main():
     )
     wrong("segments that cancel out", Scenario(np.array([[[0.08, 0.05], *[[0.05, 0.06]] * 3]]), 100_000))
     compare("a worse variant for keen visitors alone", Members(np.array([[0.1, 0.1, 0.08]]), 100_000), Play)
+    compare("offers at random", Stock(np.array([[0.04, 0.04, 0.05]]), 100_000, eligible=0.7), Play)
     late_best = Scenario(np.array([[0.04, 0.04, 0.05]]), 100_000, "falling", last_joins=0.5)
     compare("the best variant added halfway, falling", late_best, Play)
     compare("swap", Scenario(np.array([[0.06, 0.04]]), 200_000, "swap"), Play, half_life=0.05)

@@ -162,3 +162,12 @@ def test_misleading_rates_are_pointed_out_without_doubting_the_leader(service):
     service.create(variants=["a", "b", "c"], window_seconds=1)
     play_members(service, 30)
     assert all(each in page_of(service) for each in ("may owe its higher rate", "is ahead, but not proven"))
+
+
+def test_concluding_is_not_advised_where_a_segment_favours_another_variant(service):
+    service.create(segments=["many", "few"], window_seconds=1, goal="decide")
+    play(service, {"a": 0.6, "b": 0.1}, 2000, segment="many")
+    service.clock.advance(2)
+    assert "so you can conclude on it" in page_of(service)
+    play(service, {"a": 0.1, "b": 0.7}, 400, segment="few", batch=20)
+    assert "leaving it running may earn more" in page_of(service)

@@ -48,6 +48,14 @@ def test_a_rate_is_shifted_for_good_only_if_its_variant_was_on_offer_to_unlike_v
     assert found.sure.any() == sure
 
 
+def test_two_variants_that_are_always_offered_together_are_shifted_if_the_offers_vary():
+    ledger = Ledger(3)
+    ledger.add(binary([0.2, 0.8, np.nan], [1000, 4000, 0], [50, 200, 0]))
+    ledger.add(binary([0.8, 0.1, 0.1], [8000, 1000, 1000], [4000, 500, 500]))
+    ledger.judge()
+    assert 700 / 5000 + shifts(ledger).sure[0, 0, 1] == pytest.approx(4050 / 9000)
+
+
 def test_equal_constant_rewards_name_no_winner():
     ledger, rng = Ledger(2), np.random.default_rng(0)
     for _ in range(300):

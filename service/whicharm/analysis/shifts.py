@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from whicharm.analysis.ledger import Ledger
 from whicharm.policies import Floats
 
-_SURE_DEVIATIONS = 2
-# Two variants met like visitors if the rates of all trials that offered each agree to within this share.
+# Lower ends a lock on the wrong variant sooner, and costs more where nothing was wrong.
+_SURE_DEVIATIONS = 2.5
+# Variants met like visitors if the rates of all trials that offered each agree to within this share.
 _ALIKE = 0.05
 # With less overlap than this share of a variant's trials, a shift that is not sure is mostly noise.
 _THIN_OVERLAP = 0.02
@@ -17,7 +19,7 @@ _THIN_OVERLAP = 0.02
 class Shifts(NamedTuple):
     """What makes each rate differ from its segment's busiest as it did side by side.
 
-    A shift is sure where the two were on offer to unlike visitors, and chance cannot explain it. Acting on
+    A shift is sure where variants were on offer to unlike visitors, and chance cannot explain it. Acting on
     the others, which drift leaves, costs more in noise than it gains.
     """
 
@@ -32,13 +34,19 @@ def shifts(ledger: Ledger) -> Shifts:
     score, variance, overlap = ledger.pairs.against(busiest)
     rates = successes / np.maximum(trials, 1)
     shift = np.take_along_axis(rates, busiest, -1) + score / np.maximum(overlap, 1) - rates
-    keenness = ledger.offers[1] / np.maximum(ledger.offers[0], 1)
-    unlike = np.abs(keenness - np.take_along_axis(keenness, busiest, -1)) > _ALIKE * np.minimum(
-        keenness, 1 - keenness
-    )
     # One more reward, since a variance from none at all is 0.
-    sure = unlike & (np.abs(shift) * overlap > _SURE_DEVIATIONS * np.sqrt(variance + ledger.dispersion**2))
+    sure = _visitors_differ(ledger) & (
+        np.abs(shift) * overlap > _SURE_DEVIATIONS * np.sqrt(variance + ledger.dispersion**2)
+    )
     unsure = ~sure & (overlap > np.maximum(_THIN_OVERLAP * trials, 1))
     unmatched = np.maximum(1 - overlap / np.maximum(trials, 1), 0)
     found = np.moveaxis(np.array([shift * sure, unmatched * sure, shift * unsure * trials]), 1, -2)
     return Shifts(found[:2], found[2])
+
+
+def _visitors_differ(ledger: Ledger) -> NDArray[np.bool_]:
+    """For each segment. Then even two variants that are always offered together get their own mixes."""
+    offers, successes = ledger.offers
+    rates = successes / np.maximum(offers, 1)
+    low, high = rates.min(-1, keepdims=True, where=offers > 0, initial=1), rates.max(-1, keepdims=True)
+    return np.asarray(high - low > _ALIKE * np.minimum(low, 1 - high))

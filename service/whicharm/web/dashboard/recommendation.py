@@ -26,6 +26,12 @@ def recommend(experiment: Experiment, report: Report) -> Recommendation:
         return Recommendation(
             f"Have the set-up checked before you trust these results: {_PLAIN[failed.check]}.", "warn"
         )
+    if verdict.winner is not None and _favourites(report) - {verdict.winner}:
+        return Recommendation(
+            f"“{verdict.winner}” is the proven winner overall, but a segment favours another variant,"
+            " so leaving it running may earn more than concluding.",
+            "good",
+        )
     if verdict.winner is not None:
         return Recommendation(f"“{verdict.winner}” is the proven winner, so you can conclude on it.", "good")
     if definition.state == "paused":
@@ -37,6 +43,11 @@ def recommend(experiment: Experiment, report: Report) -> Recommendation:
     if verdict.leader is None:
         return Recommendation("Keep it running: it is too early to tell.")
     return Recommendation(f"Keep it running: “{verdict.leader}” is ahead, but not proven better.")
+
+
+def _favourites(report: Report) -> set[str]:
+    """The variants that get most of some segment's traffic."""
+    return {each.name for segment in report.segments for each in segment.variants if each.allocation > 0.5}
 
 
 # The checks that put the verdict in doubt.
