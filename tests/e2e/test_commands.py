@@ -143,7 +143,7 @@ def test_report_shows_counts_and_regret(caller, driven):
 
 def test_report_shows_an_experiment_with_no_trials(caller):
     caller.create("idle")
-    assert "Regret is unknown" in caller.output("report", "idle")
+    assert "Regret: unknown. No trials yet." in caller.output("report", "idle")
 
 
 @pytest.mark.parametrize("name", ["trials.jsonl", "trials.json"])

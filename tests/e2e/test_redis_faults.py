@@ -82,9 +82,10 @@ def test_an_outage_gives_fallbacks_and_503_at_once_and_a_retry_counts_once(serve
         reward = {"decision_id": load.trials[visitor]["decision_id"]}
         with fault(redis):
             seconds = []
-            for _ in range(30):
+            for user in (f"{USER_PREFIX}timed-{number}" for number in range(30)):
+                load.sent.add((visitor[0], user))  # a frozen Redis runs it once it thaws
                 started = time.monotonic()
-                decision = server.post("/choose", {"experiment": visitor[0]})
+                decision = server.post("/choose", {"experiment": visitor[0], "user_id": user})
                 seconds.append(time.monotonic() - started)
                 assert (decision["reason"], decision["variant"]) == ("fallback", "old")
             # By order of magnitude: waiting for Redis each time would cost its timeout.

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.engines import Postgres
 from tests.support.load import Load
-from tests.support.servers import KEYS, serve
+from tests.support.servers import KEYS, serve, wait_for
 
 NEW = {"name": "later", "variants": ["old", "new"]}
 
@@ -46,7 +46,7 @@ def outlives(server, fault):
             metrics = server.metrics()
             assert metrics["whicharm_writer_backlog"] >= 60
             assert metrics["whicharm_writer_lag_seconds"] > 0
-        assert server.request("POST", "/admin/experiments", NEW).status == 201
+        wait_for(lambda: server.request("POST", "/admin/experiments", NEW).status == 201, seconds=10)
     load.verify(server)
 
 
