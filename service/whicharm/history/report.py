@@ -73,7 +73,8 @@ def at_a_glance(
     A `last` look cannot wait for windows to close, so its leader goes by unjudged trials too.
     """
     stored, done = totals.read(connection, experiment), progress.read(connection, experiment)
-    given, ledger = advice.of(connection, experiment, now_ms), ledgers.read(connection, experiment)
+    given = advice.of(connection, experiment, now_ms, advice.cohorts_of(connection, experiment, done, now_ms))
+    ledger = ledgers.read(connection, experiment)
     sums, sure = given.sums(experiment, stored.counts, now_ms), given.sure_shifts(experiment)
     if last and experiment.half_life_ms is None:
         sure = shifts(ledgers.preview(connection, experiment, now_ms)).sure

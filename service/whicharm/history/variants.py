@@ -54,21 +54,27 @@ def breakdown(
     allocations = [_next_allocation(experiment, allocator, place, trials.sum()) for place in places]
     sizes = trials[places] + 1e-9
     mixed = sizes / sizes.sum() @ np.array(allocations)
+    whole = described(experiment, stored)
     segments = [
         SegmentReport(
             name,
             int(trials[place]),
-            _variants(experiment, stored, allocator, slice(place, place + 1), allocation),
+            _variants(experiment, stored, whole, allocator, slice(place, place + 1), allocation),
         )
         for (name, place), allocation in zip(experiment.segments.items(), allocations, strict=False)
     ]
-    return _variants(experiment, stored, allocator, slice(None), mixed), segments
+    return _variants(experiment, stored, whole, allocator, slice(None), mixed), segments
 
 
 def _variants(
-    experiment: Experiment, stored: Totals, allocator: Allocator, segments: slice, allocation: Floats
+    experiment: Experiment,
+    stored: Totals,
+    whole: Evidence,
+    allocator: Allocator,
+    segments: slice,
+    allocation: Floats,
 ) -> list[VariantReport]:
-    counts, whole, enabled = stored.counts, described(experiment, stored), experiment.enabled
+    counts, enabled = stored.counts, experiment.enabled
     chosen = Evidence(whole.successes[segments], whole.trials[segments], whole.priors)
     evidence = overall.evidence(chosen, counts.trials[segments].sum(-1))
     trials, rewarded, earned, expired, effective = (
