@@ -49,6 +49,11 @@ class Mirror:
         except TimeoutError:
             return False
 
+    def catch_up(self) -> bool:
+        """Says whether the copy now holds every change made before this call."""
+        # Twice, since the first may join a refresh that began before the change.
+        return self.refresh(0) and self.refresh(0)
+
     def _try(self, attempt: Future[bool]) -> None:
         answered = False
         try:

@@ -29,6 +29,8 @@ class Record(Protocol):
 
     def refresh(self, max_age_seconds: float) -> bool: ...
 
+    def catch_up(self) -> bool: ...
+
     def get(self, reference: Reference) -> Experiment | None: ...
 
 
@@ -48,7 +50,9 @@ class Catalogue:
         raise Unavailable(_LOADING)
 
     def without_redis(self, reference: Reference) -> Experiment:
-        fresh = self._record.refresh(_RECENT_SECONDS) and (self._record.get(reference) or self._ask_sql())
+        fresh = self._record.refresh(_RECENT_SECONDS) and (
+            self._record.get(reference) or self._record.catch_up()
+        )
         if found := self._record.get(reference) or (not fresh and self._known.get(reference)):
             return found
         raise _unknown(reference) if fresh else unavailable("Neither Redis nor the database answers.")
@@ -73,11 +77,7 @@ class Catalogue:
         self._record.refresh(_RECENT_SECONDS)
         if not (self._record.get(reference) or reference in self._known):
             return False
-        return not self._ask_sql() or self._record.get(reference) is not None
-
-    def _ask_sql(self) -> bool:
-        # Twice, since the first may join a refresh that began before the change in question.
-        return self._record.refresh(0) and self._record.refresh(0)
+        return not self._record.catch_up() or self._record.get(reference) is not None
 
 
 def _unknown(reference: Reference) -> Problem:

@@ -53,11 +53,10 @@ class Chooser:
         }
         drawn = yield from self._drawer.draw(experiment, list(drawing.values()))
         draws = dict(zip(drawing, drawn, strict=True))
-        reason: Reason = "paused" if experiment.definition.winner is None else "winner"
         return [
             self._drawn(experiment, drawing[place], draws[place])
             if place in draws
-            else self._undrawn(experiment, each, reason)
+            else self._undrawn(experiment, each, stopped_reason(experiment))
             for place, each in enumerate(visits)
         ]
 
@@ -86,6 +85,10 @@ def _visit(experiment: Experiment, request: ChooseRequest) -> Visit | Problem:
         return visit(experiment, request)
     except Problem as problem:
         return problem
+
+
+def stopped_reason(experiment: Experiment) -> Reason:
+    return "paused" if experiment.definition.winner is None else "winner"
 
 
 def assigned(experiment: Experiment, signer: Signer, assignment: bytes, reason: Reason) -> Decision:

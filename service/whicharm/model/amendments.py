@@ -71,9 +71,9 @@ def _archived() -> Problem:
 
 def _in_wider_range(variant: Variant, old: Definition, new: Definition) -> Variant:
     """A prior is about rescaled rewards, so it is restated to keep its mean and variance in user units."""
-    (old_low, old_high), (low, high) = old.reward_range, new.reward_range
-    if variant.prior is None or old.reward_range == new.reward_range or low > old_low or high < old_high:
+    if variant.prior is None or old.reward_range == new.reward_range or _narrows_range(old, new):
         return variant
+    (old_low, old_high), (low, high) = old.reward_range, new.reward_range
     shrink, size = (old_high - old_low) / (high - low), variant.prior.alpha + variant.prior.beta
     old_mean = variant.prior.alpha / size
     mean = (old_low - low) / (high - low) + shrink * old_mean
@@ -101,8 +101,7 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     for before, after in zip(old.variants, new.variants, strict=False):
         if canonical(before.payload) != canonical(after.payload):
             return _has_trials("payload", f"Add a new variant and disable {before.name!r} instead.")
-    (old_low, old_high), (low, high) = old.reward_range, new.reward_range
-    if low > old_low or high < old_high:
+    if _narrows_range(old, new):
         return _has_trials(
             "reward_range", "It can only be widened; for a narrower one, create a new experiment."
         )
@@ -118,6 +117,11 @@ def objection(old: Definition, new: Definition) -> Problem | None:
         if getattr(old, field) != getattr(new, field):
             return _has_trials(field, "Create a new experiment instead.")
     return None
+
+
+def _narrows_range(old: Definition, new: Definition) -> bool:
+    (old_low, old_high), (low, high) = old.reward_range, new.reward_range
+    return low > old_low or high < old_high
 
 
 def needs_recount(old: Definition, new: Definition) -> bool:

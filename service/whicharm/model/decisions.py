@@ -13,6 +13,7 @@ MAX_USER_ID = 256
 
 Request = TypeVar("Request")
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
+Eligible = Annotated[list[Label], Meta(min_length=1, max_length=MAX_VARIANTS)]
 Reason = Literal["policy", "sticky", "forced", "paused", "winner", "unavailable", "excluded", "fallback"]
 Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
 
@@ -30,7 +31,7 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
     user_id: Text | int | None = None
     force: Label | None = None
     segment: Label | None = None
-    eligible: Annotated[list[Label], Meta(min_length=1, max_length=MAX_VARIANTS)] | None = None
+    eligible: Eligible | None = None
 
 
 class Decision(Struct, gc=False):

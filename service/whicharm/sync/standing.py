@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from whicharm.history.mirror import Mirror
 from whicharm.live import keys
 from whicharm.live.calls import Call
-from whicharm.live.choosing import assigned, uncounted
+from whicharm.live.choosing import assigned, stopped_reason, uncounted
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.decisions import Decision, Reason
 from whicharm.model.experiment import SHARDS, Experiment
@@ -35,8 +35,7 @@ class Standing:
             self._mirror.refresh(0)
         found = self._recall(user_id)
         is_current = all(reply and reply[0].decode() == shard.revision for shard, reply in found)
-        # Twice, since the first may join a refresh that began before the change.
-        if not is_current and self._mirror.refresh(0) and self._mirror.refresh(0):
+        if not is_current and self._mirror.catch_up():
             found = self._recall(user_id)
         decisions: dict[str, Decision] = {}
         for shard, reply in found:
@@ -86,6 +85,4 @@ class Standing:
 
 
 def _without_trial(experiment: Experiment) -> Reason:
-    if experiment.definition.state == "running":
-        return "excluded"
-    return "paused" if experiment.definition.winner is None else "winner"
+    return "excluded" if experiment.definition.state == "running" else stopped_reason(experiment)

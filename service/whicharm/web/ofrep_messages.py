@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from whicharm.model import validation
-from whicharm.model.decisions import MAX_USER_ID, Decision, Reason
-from whicharm.model.definition import MAX_VARIANTS, Label
+from whicharm.model.decisions import MAX_USER_ID, Decision, Eligible, Reason
 
 ErrorCode = Literal["FLAG_NOT_FOUND", "PARSE_ERROR", "TARGETING_KEY_MISSING", "INVALID_CONTEXT", "GENERAL"]
 FlagReason = Literal["SPLIT", "STATIC", "UNKNOWN"]
@@ -20,7 +19,7 @@ class Context(Struct, frozen=True, rename="camel"):
 
     targeting_key: Annotated[str, Meta(max_length=MAX_USER_ID, pattern=validation.TEXT)] | int | None = None
     segment: Any = None
-    eligible: Annotated[list[Label], Meta(min_length=1, max_length=MAX_VARIANTS)] | None = None
+    eligible: Eligible | None = None
 
 
 class EvaluationRequest(Struct):
