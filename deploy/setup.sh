@@ -5,9 +5,10 @@ set -eu
 has() { command -v "$1" >/dev/null; }
 fail() { echo "$1" >&2; exit 1; }
 
+sudo=
+[ "$(id -u)" = 0 ] || sudo="sudo "
+
 apt_install() {
-    sudo=
-    [ "$(id -u)" = 0 ] || sudo="sudo "
     echo "$1 is missing. Installing it with: ${sudo}apt-get install $2"
     # One broken third-party source fails the update, though the install may well work.
     $sudo apt-get update -qq || true
@@ -31,6 +32,10 @@ redis() {
         return
     elif has apt-get; then
         apt_install Redis redis-server
+    elif has dnf; then
+        # Fedora has Valkey in place of Redis, and older Red Hat releases have only Redis.
+        echo "Redis is missing. Installing it with: ${sudo}dnf install valkey"
+        $sudo dnf install --assumeyes --quiet valkey || $sudo dnf install --assumeyes --quiet redis
     elif has brew; then
         echo "Redis is missing. Installing it with: brew install redis"
         brew install redis

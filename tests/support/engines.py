@@ -16,6 +16,9 @@ from redis import Redis, RedisError
 from tests.support.servers import descendants, wait_for
 from whicharm.runtime import private_redis
 
+# PostgreSQL and PgBouncer refuse to run as root.
+SERVER_USER = "nobody" if os.geteuid() == 0 else None
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -112,17 +115,15 @@ def postgres_program(name):
 class Postgres:
     def __init__(self, *settings):
         self._settings, self._databases = settings, 0
-        # It refuses to run as root.
-        self._user = "nobody" if os.geteuid() == 0 else None
 
     def __enter__(self):
         initdb = postgres_program("initdb")
         self._folder, self.port = TemporaryDirectory(dir="/tmp"), free_port()
         self.folder = self._folder.name
-        if self._user:
-            shutil.chown(self.folder, self._user)
+        if SERVER_USER:
+            shutil.chown(self.folder, SERVER_USER)
         options = ["-D", self.folder, "-U", "tester", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
-        subprocess.run([initdb, *options], user=self._user, cwd="/", check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([initdb, *options], user=SERVER_USER, cwd="/", check=True, stdout=subprocess.DEVNULL)
         self.start()
         return self
 
@@ -131,10 +132,10 @@ class Postgres:
         self._folder.cleanup()
 
     def start(self):
-        options = ["-D", self.folder, "-p", str(self.port), "-h", "127.0.0.1", "-k", ""]
+        options = ["-D", self.folder, "-p", str(self.port), "-h", "127.0.0.1", "-k", self.folder]
         self.process = subprocess.Popen(
             [postgres_program("postgres"), *options, *(f"--{each}" for each in self._settings)],
-            user=self._user,
+            user=SERVER_USER,
             cwd="/",
             stderr=subprocess.DEVNULL,
         )
@@ -159,9 +160,9 @@ class Postgres:
     def url(self, database="postgres"):
         return f"postgres://tester@127.0.0.1:{self.port}/{database}"
 
-    def new_database(self):
+    def new_database(self, options=""):
         self._databases += 1
-        self.execute(f"CREATE DATABASE test{self._databases}")
+        self.execute(f"CREATE DATABASE test{self._databases} {options}")
         return self.url(f"test{self._databases}")
 
     def emptied(self):

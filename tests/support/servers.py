@@ -47,10 +47,10 @@ def processes():
 
 
 def descendants(pid):
-    running, found = processes(), {}
+    alive, found = processes(), {}
     while new := {
         each: words
-        for each, (parent, words) in running.items()
+        for each, (parent, words) in alive.items()
         if (parent == pid or parent in found) and each not in found
     }:
         found |= new
@@ -71,7 +71,7 @@ def refusal(data_dir, port=0, env=None):
 
 
 @contextmanager
-def _running(command, **options):
+def running(command, **options):
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, **options) as process:
         try:
             yield process
@@ -90,7 +90,7 @@ def redis_server(*options):
     with (
         TemporaryDirectory() as directory,
         private_redis.address(Path(directory)) as url,
-        _running(command, cwd=directory, stdout=subprocess.DEVNULL) as process,
+        running(command, cwd=directory, stdout=subprocess.DEVNULL) as process,
     ):
         wait_for(lambda: process.poll() is not None or private_redis.answers(url))
         assert process.poll() is None, "Redis did not start"
@@ -157,7 +157,7 @@ def serve(tmp_path, workers=2, env=None, port=0):
     with ExitStack() as stack:
         output = stack.enter_context(NamedTemporaryFile(dir=tmp_path, suffix=".log", delete=False))
         process = stack.enter_context(
-            _running(command, env=env, stdout=output, stderr=output, start_new_session=True)
+            running(command, env=env, stdout=output, stderr=output, start_new_session=True)
         )
         log = Path(output.name)
 

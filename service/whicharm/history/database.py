@@ -1,23 +1,56 @@
 """Connections and transactions, the same on SQLite and PostgreSQL."""
 
+import re
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Row, create_engine, event, make_url, select
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection, Engine, Row, create_engine, event, make_url, select
+from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from whicharm.history.tables import shards
+from whicharm.problems import Problem
 
 LOCK_TIMEOUT_SECONDS = 5
 # Frees the shards of a node that froze or was cut off while it held them.
 _ABANDONED_SECONDS = 30
+_POSTGRESQL_SCHEME = re.compile(r"(postgres|postgresql|postgresql\+psycopg)://")
+# The first with RETURNING.
+_OLDEST_SQLITE = (3, 35)
+# Set in each transaction, since behind PgBouncer the next one may run in another session.
+# A commit is what allows Redis to forget an event, so it must be on disk.
+_TRANSACTION_SETTINGS = f"""
+    SELECT set_config('lock_timeout', '{LOCK_TIMEOUT_SECONDS}s', true),
+        set_config('idle_in_transaction_session_timeout', '{_ABANDONED_SECONDS}s', true),
+        CASE current_setting('synchronous_commit')
+            WHEN 'off' THEN set_config('synchronous_commit', 'local', true) END
+"""
+
+
+def location(url: str) -> Path | dict[str, Any]:
+    """Returns SQLite's file, or libpq's connection options. Raises ValueError for any other URL."""
+    if scheme := _POSTGRESQL_SCHEME.match(url):
+        import psycopg  # here, since it adds 20 MB to each process
+
+        try:
+            return psycopg.conninfo.conninfo_to_dict(f"postgresql://{url[scheme.end() :]}")
+        except psycopg.Error:
+            raise ValueError("libpq cannot read it") from None
+    try:
+        parsed = make_url(url)
+    except ArgumentError:
+        raise ValueError("not a URL") from None
+    if parsed.drivername != "sqlite" or parsed.host or not parsed.database or parsed.database == ":memory:":
+        raise ValueError("neither PostgreSQL nor a SQLite file")
+    return Path(parsed.database)
 
 
 class Database:
     def __init__(self, url: str) -> None:
-        parsed = make_url(url)
-        self.engine = _sqlite(parsed) if parsed.get_backend_name() == "sqlite" else _postgresql(parsed)
+        place = location(url)
+        self.engine = _sqlite(url) if isinstance(place, Path) else _postgresql(place)
         # One snapshot for all of a report's queries. SQLite gives that by itself.
         snapshot = {} if self.engine.name == "sqlite" else {"isolation_level": "REPEATABLE READ"}
         self._for_reading = self.engine.execution_options(**snapshot)
@@ -53,31 +86,47 @@ def cause(error: Exception) -> str:
     return str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]
 
 
-def _postgresql(url: URL) -> Engine:
+def _postgresql(options: dict[str, Any]) -> Engine:
     patience = {
-        "connect_timeout": "3",
-        "keepalives_idle": "5",
-        "keepalives_interval": "2",
-        "tcp_user_timeout": "15000",
+        "connect_timeout": 3,
+        "keepalives_idle": 5,
+        "keepalives_interval": 2,
+        "tcp_user_timeout": 15000,
     }
-    url = url.set(drivername="postgresql+psycopg", query=patience | dict(url.query))
-    engine = create_engine(url, hide_parameters=True, pool_pre_ping=True, pool_timeout=LOCK_TIMEOUT_SECONDS)
+    engine = create_engine(
+        "postgresql+psycopg://",
+        # A prepared statement belongs to one session, and PgBouncer shares those out.
+        connect_args=patience | options | {"client_encoding": "UTF8", "prepare_threshold": None},
+        hide_parameters=True,
+        pool_pre_ping=True,
+        pool_timeout=LOCK_TIMEOUT_SECONDS,
+    )
 
     @event.listens_for(engine, "connect")
-    def configure(driver: Any, _: Any) -> None:
-        driver.execute(f"SET lock_timeout = '{LOCK_TIMEOUT_SECONDS}s'")
-        driver.execute(f"SET idle_in_transaction_session_timeout = '{_ABANDONED_SECONDS}s'")
-        # A commit is what allows Redis to forget an event, so it must be on disk.
-        driver.execute(
-            "SELECT set_config('synchronous_commit', 'local', false)"
-            " WHERE current_setting('synchronous_commit') = 'off'"
-        )
-        driver.commit()
+    def require_utf8(driver: Any, _: Any) -> None:
+        if (encoding := driver.info.parameter_status("server_encoding")) != "UTF8":
+            raise Problem(
+                409,
+                "unsafe_database",
+                f"The database's encoding is {encoding}, and user ids need UTF8."
+                " Make one with: createdb --encoding UTF8 --template template0",
+            )
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        connection.exec_driver_sql(_TRANSACTION_SETTINGS)
 
     return engine
 
 
-def _sqlite(url: URL) -> Engine:
+def _sqlite(url: str) -> Engine:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise Problem(
+            409,
+            "unsafe_database",
+            f"This Python has SQLite {sqlite3.sqlite_version}, and 3.35 or later is needed."
+            " Use a newer Python, or PostgreSQL.",
+        )
     # Parameters hold user ids, which must not reach a log through an error's text.
     engine = create_engine(url, hide_parameters=True, connect_args={"timeout": LOCK_TIMEOUT_SECONDS})
 

@@ -7,7 +7,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, func, insert, select, text
+from sqlalchemy import Connection, func, insert, inspect, select, text
 
 from whicharm.history import tables
 from whicharm.history.database import Database
@@ -31,6 +31,9 @@ def head() -> str | None:
 def is_current(connection: Connection) -> bool:
     revision = MigrationContext.configure(connection).get_current_revision()
     scripts = ScriptDirectory.from_config(_config())
+    if revision and not all(map(inspect(connection).has_table, ("installation", "shards"))):
+        detail = "Another application keeps its tables in this database. Give Whicharm a database of its own."
+        raise Problem(409, "foreign_database", detail)
     if revision and revision not in {script.revision for script in scripts.walk_revisions()}:
         detail = f"The database has schema {revision}, from a later Whicharm. Upgrade this one."
         raise Problem(409, "newer_schema", detail)

@@ -16,7 +16,12 @@ class Findings(NamedTuple):
 def inspect(store: Store) -> Findings:
     faults, warnings = set(), set()
     for said in store.on_each_primary(_ask):
-        if (policy := said.get("maxmemory_policy", "noeviction")) != "noeviction":
+        if (policy := said.get("maxmemory_policy")) is None:
+            warnings.add(
+                "Redis does not answer INFO in full, so its replicas and its `maxmemory-policy` are unknown."
+                " Allow INFO: any policy but noeviction loses counts, and so does an unseen failover."
+            )
+        elif policy != "noeviction":
             faults.add(f"Redis may evict counts: `maxmemory-policy` is {policy}. Set it to noeviction.")
         if int(str(said.get("redis_version", 7)).partition(".")[0]) < 7:
             faults.add(f"Redis is version {said['redis_version']}, and 7.0 or later is needed.")

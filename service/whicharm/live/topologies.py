@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from redis import Redis, RedisCluster, RedisError, Sentinel
 from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode
-from redis.connection import ConnectionPool, parse_url
+from redis.connection import Connection, ConnectionPool, SSLConnection, UnixDomainSocketConnection, parse_url
 from redis.retry import Retry
 
 # Long enough for a slow fsync, and short enough that a fallback comes within 2 seconds.
@@ -29,13 +29,16 @@ class Address:
     options: dict[str, Any] = field(repr=False)
 
 
+class UnusableOption(ValueError):
+    """Names an option in the URL's query that the client does not take."""
+
+
 def parse(url: str) -> Address:
     """Raises ValueError."""
     parts = urlsplit(url.replace("[", "%5B").replace("]", "%5D"))
     scheme, _, topology = parts.scheme.partition("+")
-    read: Callable[[str], dict[str, Any]] = parse_url
     if not topology:
-        return Address("", [], "", read(url))
+        return Address("", [], "", _options(url))
     if topology not in _DEFAULT_PORTS or scheme == "unix":
         raise ValueError("unknown scheme")
     credentials, at, listed = parts.netloc.rpartition("@")
@@ -43,10 +46,32 @@ def parse(url: str) -> Address:
     primary, _, database = parts.path.strip("/").partition("/")
     if not all(place.hostname for place in places) or bool(primary) != (topology == "sentinel"):
         raise ValueError("a host or the primary's name is missing")
-    options = read(f"{scheme}://{credentials}{at}/{database}?{parts.query}")
-    options.pop("connection_class", None)
+    own = ("sentinel_username", "sentinel_password") if topology == "sentinel" else ()
+    options = _options(f"{scheme}://{credentials}{at}/{database}?{parts.query}", own)
+    encrypted = options.pop("connection_class", None) is SSLConnection
     hosts = [(str(place.hostname), place.port or _DEFAULT_PORTS[topology]) for place in places]
-    return Address(topology, hosts, primary, options | {"ssl": scheme == "rediss"})
+    return Address(topology, hosts, primary, options | {"ssl": encrypted})
+
+
+def _options(url: str, also_allowed: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Returns redis-py's options. Hosts hand out URLs with `ssl=true` and `family=0`, for other clients."""
+    read: Callable[[str], dict[str, Any]] = parse_url
+    options = read(url)
+    kind = options.get("connection_class", Connection)
+    ssl = options.get("ssl", "").lower()
+    if ssl in ("true", "1") and kind is not UnixDomainSocketConnection:
+        options["connection_class"] = kind = SSLConnection
+        del options["ssl"]
+    elif ssl in ("false", "0") and kind is not SSLConnection:
+        del options["ssl"]
+    if options.get("family") == "0":  # IPv4 or IPv6, which is what Python tries anyway
+        del options["family"]
+    for name in options.keys() - {"connection_class", *also_allowed}:
+        try:
+            ConnectionPool(kind, **{name: options[name]}).make_connection()  # which does not connect yet
+        except (TypeError, RedisError):
+            raise UnusableOption(name) from None
+    return options
 
 
 def client(address: Address) -> Any:

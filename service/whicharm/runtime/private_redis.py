@@ -67,7 +67,11 @@ def start(supervisor: Supervisor, folder: Path, url: str) -> None:
         left_behind.shutdown()
     options = [word for name, value in _CONFIGURATION.items() for word in (f"--{name}", value)]
     name = f"private Redis (its log is {folder / _CONFIGURATION['logfile']})"
-    supervisor.start(Child(name, [program(), *options], _STOP_SECONDS, folder=folder))
+    # Redis 7.2 and later exit if the environment names a locale that is not installed.
+    environment = os.environ | {"LC_ALL": "C"}
+    supervisor.start(
+        Child(name, [program(), *options], _STOP_SECONDS, environment=environment, folder=folder)
+    )
     supervisor.watch(until=lambda: answers(url))
 
 

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from sqlalchemy import make_url
-from sqlalchemy.exc import ArgumentError
-
+from whicharm.history import database
 from whicharm.live import topologies
 from whicharm.problems import Problem
 from whicharm.web.auth import Keys
@@ -63,23 +61,24 @@ def _sqlite_in(data_dir: Path) -> str:
 
 
 def _database_url(text: str) -> str:
-    refusal = _bad(
-        "WHICHARM_DATABASE_URL",
-        "must look like postgresql://user:password@host/name or sqlite:////path/history.db",
-    )
     try:
-        url = make_url(text)
-    except (ArgumentError, ValueError):
-        raise refusal from None
-    is_file = url.drivername == "sqlite" and not url.host and url.database not in (None, "", ":memory:")
-    if not is_file and url.drivername not in ("postgres", "postgresql", "postgresql+psycopg"):
-        raise refusal
+        database.location(text)
+    except ValueError:
+        complaint = (
+            "must look like postgresql://user:password@host/name, with libpq's options and the password"
+            " URL-encoded, or sqlite:////path/history.db"
+        )
+        raise _bad("WHICHARM_DATABASE_URL", complaint) from None
     return text
 
 
 def _redis_url(text: str) -> str:
     try:
         topologies.parse(text)
+    except topologies.UnusableOption as error:
+        raise _bad(
+            "WHICHARM_REDIS_URL", f"has the option `{error}`, which cannot be used. Remove it"
+        ) from None
     except ValueError:
         complaint = (
             "must look like redis://:password@host:6379/0, rediss://…, unix:///path,"

@@ -7,10 +7,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from random import Random
 
-from sqlalchemy import make_url
-
 from whicharm.history import schema
-from whicharm.history.database import Database
+from whicharm.history.database import Database, location
 from whicharm.history.mirror import Mirror
 from whicharm.history.reader import History
 from whicharm.live import server_settings
@@ -127,9 +125,9 @@ def open_history(settings: Settings) -> History:
 
 
 def existing_installation(settings: Settings) -> Installation:
-    url = make_url(settings.database_url)
-    if url.get_backend_name() == "sqlite" and not Path(url.database or "").is_file():
-        detail = f"There is no history at {url.database}. Point --data-dir at the folder that `serve` uses."
+    place = location(settings.database_url)
+    if isinstance(place, Path) and not place.is_file():
+        detail = f"There is no history at {place}. Point --data-dir at the folder that `serve` uses."
         raise Problem(404, "no_history", detail)
     with closing(Database(settings.database_url)) as database, database.reading() as connection:
         if not schema.is_current(connection):
