@@ -95,3 +95,13 @@ tests:
         exp_alerts:
           - exp_labels: {job: whicharm, severity: warning}
             exp_annotations: {summary: "Over 1% of /choose calls take more than 100 ms."}
+  - interval: 1m
+    input_series:
+      - {series: 'whicharm_failing_jobs{job="whicharm",job_name="judge"}', values: 0x19 1x20}
+    alert_rule_test:
+      - {alertname: WhicharmJobFailing, eval_time: 19m, exp_alerts: []}
+      - alertname: WhicharmJobFailing
+        eval_time: 38m
+        exp_alerts:
+          - exp_labels: {job: whicharm, job_name: judge, severity: warning}
+            exp_annotations: {summary: "A job fails for an experiment; `whicharm check` names it."}

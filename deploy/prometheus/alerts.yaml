@@ -37,6 +37,11 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "The table set_aside holds events that SQL refused."}
+      - alert: WhicharmJobFailing
+        expr: max by (job, job_name) (whicharm_failing_jobs) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "A job fails for an experiment; `whicharm check` names it."}
       - alert: WhicharmErrors
         expr: sum by (job) (rate(whicharm_requests_total{status="500"}[5m])) > 0
         for: 2m

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import suppress
 
 from redis import Redis
 
@@ -63,3 +64,24 @@ def test_check_finds_a_difference_and_rebuild_mends_it_with_serve_running_or_sto
     assert server.run("rebuild").returncode == 0
     assert server.run("check").returncode == 0
     assert not (server.data_dir / "redis" / "redis.sock").exists()
+
+
+def test_an_erased_user_leaves_the_data_folders_files(tmp_path):
+    def holders(user_id):
+        files = [path for path in server.data_dir.rglob("*") if path.is_file()]
+        with suppress(FileNotFoundError):  # an old log, as it is removed
+            return {path.parts[len(server.data_dir.parts)] for path in files if user_id in path.read_bytes()}
+        return {"unknown"}
+
+    with serve(tmp_path, workers=1) as server:
+        with Load(server) as load:
+            server.post("/choose", {"experiment": load.names[0], "user_id": "erase-this-user"})
+            wait_for(lambda: holders(b"erase-this-user") >= {"redis", "history.db-wal"})
+            server.post("/admin/erasures", {"user_id": "erase-this-user"})
+            wait_for(lambda: not holders(b"erase-this-user"), seconds=60)
+            load.goes_on()
+        assert load.answers.keys() == {"policy", "counted"}
+        assert "history.db" in holders(b"visitor-0-0")
+    with serve(tmp_path, workers=1) as server:
+        assert server.run("check").returncode == 0
+        assert "Loaded" not in server.log.read_text()

@@ -51,3 +51,15 @@ def test_a_sticky_user_costs_redis_under_200_bytes_however_long_the_id(service):
     for batch in range(10):
         service.reward_many(service.choose_many(1000, users=f"{'x' * 200}{batch}-")[:100])
     assert sum(bytes_by_key(service).values()) <= 200 * 10_000
+
+
+def test_a_short_eligible_list_takes_little_room_among_many_variants(service):
+    service.create(variants=[f"v{n}" for n in range(1000)], window_seconds=1)
+    lists = [[f"v{n}", f"v{999 - 3 * n}"] for n in range(100)]
+    service.ok(
+        "POST", "/choose/batch", {"requests": [{"experiment": "test", "eligible": each} for each in lists]}
+    )
+    service.clock.advance(2)
+    assert sorted(list(row["allocation"]) for row in service.history()) == sorted(lists)
+    assert service.sql("SELECT max(length(probabilities)) FROM allocations") == [(40,)]
+    assert service.report()["verdict"]["judged_trials"] == 20

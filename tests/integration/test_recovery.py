@@ -4,6 +4,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
+from tests.support.service import name_in_shard
 from whicharm.history import forgetting, tables
 from whicharm.live import keys
 from whicharm.live.store import Unavailable
@@ -101,7 +102,7 @@ def test_redis_emptied_during_a_load_is_loaded_again(service, monkeypatch):
     )
 
     def lose_everything_once(*words):
-        if words[:2] == ("HSET", users):
+        if words[0] == "EVALSHA" and users in words and len(words) > 100:
             monkeypatch.undo()
             service.restore_redis({})
         return command(*words)
@@ -174,7 +175,7 @@ def test_the_audit_counts_undrained_events_without_storing_them_and_finds_any_di
 
 
 def test_archiving_and_deleting_free_redis_and_sql(service, monkeypatch):
-    monkeypatch.setattr(forgetting, "_TRIALS_AT_ONCE", 150)
+    monkeypatch.setattr(forgetting, "_ROWS_AT_ONCE", 150)
     service.create()
     for batch in range(5):
         service.reward_many(service.choose_many(100, users=f"{batch}-")[:10])
@@ -187,9 +188,8 @@ def test_archiving_and_deleting_free_redis_and_sql(service, monkeypatch):
     assert service.report()["trials"] == 500
     assert not own & service.redis_contents().keys()
     assert service.send("DELETE", "/admin/experiments/test").status_code == 204
-    assert [service.sql(f"SELECT * FROM {table.name}") for table in tables.OF_EXPERIMENT] == [[]] * len(
-        tables.OF_EXPERIMENT
-    )
+    of_experiments = [table for table in tables.metadata.sorted_tables if "experiment_id" in table.c]
+    assert [table.name for table in of_experiments if service.sql(f"SELECT * FROM {table.name}")] == []
     assert all(key.endswith((b":status", b":events")) for key in service.redis_contents())
 
 
@@ -219,7 +219,7 @@ def test_an_erasure_reaches_undrained_events_and_survives_a_rebuild_and_an_old_b
 def test_a_creation_that_a_full_redis_refuses_does_not_stop_the_drain(service, monkeypatch):
     service.create()
     service.choose_many(100)
-    twin = next(name for n in range(999) if shard_of_name(name := f"twin{n}") == shard_of_name("test"))
+    twin = name_in_shard(shard_of_name("test"))
     monkeypatch.setattr(service.parts.shards, "publish", lambda *_: None)
     service.create(twin)
     service.store.on_each_primary(lambda server: server.config_set("maxmemory", 1))

@@ -138,3 +138,25 @@ def test_a_number_too_large_for_a_float_fails_its_own_item_alone(service):
         "results"
     ]
     assert (bad["error"]["field"], good["status"]) == ("reward", "counted")
+
+
+def test_a_decision_takes_a_thousand_rewards(service):
+    def send(numbers):
+        requests = [{"decision_id": decision["decision_id"], "reward": 1, "event_id": n} for n in numbers]
+        results = service.ok("POST", "/reward/batch", {"requests": requests})["results"]
+        return [each.get("status") or each["error"]["status"] for each in results]
+
+    service.create(aggregate="sum", reward_range=[0, 5000], window_seconds=10)
+    decision, other = service.choose_many(2)
+    assert send(range(999)) == ["counted"] * 999
+    assert send([5, 999, 1000, 999]) == ["duplicate", "counted", 422, "duplicate"]
+    service.drain()
+    service.restore_redis({})
+    service.drain()
+    assert send([1001, 0]) == [422, "duplicate"]
+    assert service.reward(other, reward=1, event_id=1001) == "counted"
+    service.clock.advance(30)
+    assert send([1002]) == ["late"]
+    service.drain()
+    assert service.sql("SELECT count(*) FROM rewards") == [(1001,)]
+    assert service.audit().ok

@@ -2,11 +2,13 @@
 
 import csv
 import io
+import itertools
 import json
 from random import Random
 
-from whicharm.history import schema
+from whicharm.history import schema, tables
 from whicharm.history.database import Database
+from whicharm.model.experiment import shard_of_name
 from whicharm.runtime.wiring import Parts
 from whicharm.sync.audit import audit
 from whicharm.web import app
@@ -26,6 +28,10 @@ class Clock:
 
     def advance(self, seconds):
         self.now_ms += round(seconds * 1000)
+
+
+def name_in_shard(number, prefix="other"):
+    return next(name for n in itertools.count() if shard_of_name(name := f"{prefix}{n}") == number)
 
 
 def _strict(constant):
@@ -147,6 +153,21 @@ class Service:
 
     def audit(self):
         return audit(self.database, self.store, self.parts.shards)
+
+    def sql_contents(self):
+        with self.database.reading() as connection:
+            return {
+                table: connection.execute(table.select()).mappings().all()
+                for table in tables.metadata.sorted_tables
+            }
+
+    def restore_sql(self, contents):
+        with self.database.writing() as connection:
+            for table in reversed(contents):
+                connection.execute(table.delete())
+            for table, rows in contents.items():
+                if rows:
+                    connection.execute(table.insert(), rows)
 
     def restore_redis(self, contents):
         """As from a backup, or with `{}` as after losing everything."""

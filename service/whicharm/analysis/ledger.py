@@ -4,6 +4,7 @@ The service and the simulator both feed it blocks up to `checkpoint` trials, the
 and estimates depend on nothing but the order of the trials, so one history always gives one verdict.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 import msgspec
@@ -13,11 +14,13 @@ from numpy.typing import NDArray
 from whicharm.analysis import gain
 from whicharm.analysis.arrays import Packed
 from whicharm.analysis.blocks import Block
-from whicharm.analysis.pairs import Pairs
+from whicharm.analysis.pairs import ALL, Pairs
 from whicharm.analysis.posterior import dispersion, shrunk_rates
 from whicharm.policies import Floats
 
 FIRST_CHECKPOINT = 20
+# An array with more numbers than this is stored in slices of this many.
+_SLICE_NUMBERS = 100_000
 
 
 def next_checkpoint(judged_trials: int, variants: int) -> int:
@@ -69,8 +72,8 @@ class Ledger:
         self._estimate()
         self.pairs.judge(self.dispersion, self.variants)
 
-    def differences(self) -> tuple[Floats, Floats, Floats]:
-        return self.pairs.differences(self.dispersion, self.variants)
+    def differences(self, rows: slice = ALL) -> tuple[Floats, Floats, Floats]:
+        return self.pairs.differences(self.dispersion, self.variants, rows)
 
     def beaten(self, enabled: NDArray[np.bool_]) -> NDArray[np.bool_]:
         return np.asarray((self.pairs.beats & enabled[..., None]).any(-2))
@@ -91,16 +94,39 @@ class Ledger:
         return enough
 
     def to_bytes(self) -> bytes:
-        return msgspec.msgpack.encode([Packed.of(array) for array in self._arrays()])
+        """Holds only the shape of a large array. Its numbers are in `slices`."""
+        return msgspec.msgpack.encode(
+            [
+                Packed(array.shape, b"") if array.size > _SLICE_NUMBERS else Packed.of(array)
+                for array in self._arrays()
+            ]
+        )
+
+    def slices(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yields which large array, where in it, and little-endian doubles. All zeros are left out."""
+        for part, array in enumerate(self._arrays()):
+            if array.size > _SLICE_NUMBERS:
+                # Whole rows, so that each still has its place once variants are added.
+                rows, height = array.reshape(-1, array.shape[-1]), _SLICE_NUMBERS // array.shape[-1]
+                for start in range(0, len(rows), height):
+                    if rows[start : start + height].any():
+                        yield part, start, rows[start : start + height].astype("<f8").tobytes()
 
     @classmethod
-    def from_bytes(cls, data: bytes, variants: int, segments: int = 1) -> Self:
+    def from_bytes(
+        cls, data: bytes, variants: int, segments: int = 1, slices: Iterable[tuple[int, int, bytes]] = ()
+    ) -> Self:
         """Leaves room for the variants and segments added since."""
-        ledger = cls(variants, (), segments)
-        for array, stored in zip(
-            ledger._arrays(), msgspec.msgpack.decode(data, type=list[Packed]), strict=True
-        ):
-            array[...] = stored.unpack(*array.shape)
+        ledger, stored = cls(variants, (), segments), msgspec.msgpack.decode(data, type=list[Packed])
+        arrays = ledger._arrays()
+        for array, packed in zip(arrays, stored, strict=True):
+            if packed.data:
+                array[...] = packed.unpack(*array.shape)
+        for part, start, numbers in slices:
+            *leading, width = stored[part].shape
+            rows = np.frombuffer(numbers, "<f8").reshape(-1, width)
+            places = np.unravel_index(start + np.arange(len(rows)), leading)
+            arrays[part][..., :width][places] = rows
         ledger.judged_trials = round(ledger.trials.sum())
         ledger._estimate()
         return ledger

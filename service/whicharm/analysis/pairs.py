@@ -13,6 +13,9 @@ from whicharm.policies import Floats
 FALSE_WINNER_RATE = 0.05
 # The boundary is tightest when the variance is a few times this, for binary rewards.
 RHO = 25.0
+ALL = slice(None)
+# A wide experiment is judged in bands of rows, which bounds the temporary arrays.
+_PAIRS_AT_ONCE = 100_000
 
 
 def boundary(variance: Floats, rho: Floats | float, alpha: float) -> Floats:
@@ -48,36 +51,44 @@ class Pairs:
         self.overlap[block.segment][..., served, :] += mixed * block.trials[..., served, None]
 
     def judge(self, dispersion: Floats, variants: int) -> None:
-        score, margin, overlap = self._sums(dispersion, variants)
-        crossed = (score > margin) & (overlap > 0) & (self.proven == 0)
-        if crossed.any():
+        least = np.zeros(self.proven.shape)
+        for rows in self._bands():
+            score, margin, overlap = self._sums(dispersion, variants, rows)
+            crossed = (score > margin) & (overlap > 0) & (self.proven[..., rows, :] == 0)
+            np.divide(score - margin, overlap, out=least[..., rows, :], where=crossed)
+        if (crossed := least > 0).any():
             # A pair that reverses keeps only its later result.
             self.proven[crossed.mT] = 0
-            self.proven[crossed] = np.minimum((score - margin)[crossed] / overlap[crossed], 1)
+            self.proven[crossed] = np.minimum(least[crossed], 1)
 
     @property
     def beats(self) -> NDArray[np.bool_]:
         return self.proven > 0
 
-    def differences(self, dispersion: Floats, variants: int) -> tuple[Floats, Floats, Floats]:
+    def differences(self, dispersion: Floats, variants: int, rows: slice) -> tuple[Floats, Floats, Floats]:
         """μᵢ − μⱼ and the ends of its interval, which leaves 0 out just where one beats the other."""
-        score, margin, overlap = self._sums(dispersion, variants)
+        score, margin, overlap = self._sums(dispersion, variants, rows)
         overlap = np.where(overlap > 0, overlap, np.nan)
-        least = np.where(self.beats, self.proven, -1.0)
-        most = -least.mT
+        least, most = (
+            np.where(each[..., rows, :] > 0, each[..., rows, :], -1.0)
+            for each in (self.proven, self.proven.mT)
+        )
         return (
-            np.clip(score / overlap, least, most),
-            np.clip((score - margin) / overlap, least, most),
-            np.clip((score + margin) / overlap, least, most),
+            np.clip(score / overlap, least, -most),
+            np.clip((score - margin) / overlap, least, -most),
+            np.clip((score + margin) / overlap, least, -most),
         )
 
-    def totals(self) -> tuple[Floats, Floats, Floats]:
-        """ΣZ, its variance and the overlap.
+    def totals(self, rows: slice = ALL) -> tuple[Floats, Floats, Floats]:
+        """ΣZ, its variance and the overlap, of the variants in `rows` with every other.
 
         Segments count by their size. A plain sum would favour whichever variant leads in the closest race.
         """
-        score, overlap = self.score - self.score.mT, self.overlap + self.overlap.mT
-        observed, expected = (each + each.mT for each in (self.observed_variance, self.expected_variance))
+        score = self.score[..., rows, :] - self.score.mT[..., rows, :]
+        overlap, observed, expected = (
+            each[..., rows, :] + each.mT[..., rows, :]
+            for each in (self.overlap, self.observed_variance, self.expected_variance)
+        )
         if len(score) == 1:
             return score[0], np.maximum(observed, expected)[0], overlap[0]
         sizes = np.where(overlap > 0, self.segment_trials[..., None, None], 0)
@@ -97,15 +108,25 @@ class Pairs:
         variance = np.maximum(both_ways(self.observed_variance), both_ways(self.expected_variance))
         return both_ways(self.score, -1), variance, both_ways(self.overlap)
 
-    def _sums(self, dispersion: Floats, variants: int) -> tuple[Floats, Floats, Floats]:
-        score, variance, overlap = self.totals()
+    def _bands(self) -> list[slice]:
+        segments, variants = len(self.score), self.score.shape[-1]
+        height = max(1, _PAIRS_AT_ONCE // (segments * variants))
+        return [slice(start, start + height) for start in range(0, variants, height)]
+
+    def _sums(self, dispersion: Floats, variants: int, rows: slice) -> tuple[Floats, Floats, Floats]:
+        score, variance, overlap = self.totals(rows)
         rho = RHO * dispersion[..., None] ** 2
         # The variance knows nothing of a rare, large reward that has yet to come. So a lead must also be
         # more than such rewards could be worth, had they stayed away by bad luck.
-        observed, expected = self.observed_variance.sum(0), self.expected_variance.sum(0)
-        weight = np.divide(
-            observed, observed + expected, out=np.ones(score.shape), where=observed + expected > 0
-        )
+        observed, expected = self.observed_variance, self.expected_variance
+        weight = np.maximum(_share(observed, expected, rows), _share(observed.mT, expected.mT, rows))
         alpha = FALSE_WINNER_RATE / (variants - 1)
-        unseen = np.maximum(weight, weight.mT) * np.log(2 / alpha)
-        return score, np.maximum(boundary(variance, rho, alpha), unseen), overlap
+        return score, np.maximum(boundary(variance, rho, alpha), weight * np.log(2 / alpha)), overlap
+
+
+def _share(observed: Floats, expected: Floats, rows: slice) -> Floats:
+    """The observed variance as a share of both, over all segments; 1 where there is neither."""
+    observed, expected = observed[..., rows, :].sum(0), expected[..., rows, :].sum(0)
+    both = observed + expected
+    share: Floats = np.divide(observed, both, out=np.ones(both.shape), where=both > 0)
+    return share

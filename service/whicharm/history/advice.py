@@ -1,15 +1,17 @@
 """Keeps each experiment's cohorts, and turns them and its ledger into advice for the workers."""
 
 import numpy as np
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, insert, select, update
 
 from whicharm.analysis.arrays import Packed
 from whicharm.analysis.cohorts import Cohorts
-from whicharm.history import experiments, ledgers, progress, recent, tables
+from whicharm.history import ledgers, progress, recent, tables
 from whicharm.history.progress import Progress
 from whicharm.model.advice import Advice, Weights
 from whicharm.model.experiment import Experiment
 
+# As `advise_at_ms`, this goes ahead of the routine renewals.
+SOON = 0
 _SOONEST_MS, _LATEST_MS = 1000, 30_000
 # Wide experiments wait longer, so that none takes much of the writer's time.
 _MS_A_CELL = 2
@@ -38,20 +40,20 @@ def of(connection: Connection, experiment: Experiment, now_ms: int, cohorts: Coh
     return Advice(beaten, Weights(now_ms, *map(Packed.of, arrays)), shifts)
 
 
-def renew_next(connection: Connection, shard: int, now_ms: int) -> tuple[Experiment, Advice] | None:
-    """One experiment a step, the longest due, which bounds the cost however many are live."""
-    columns = tables.progress.c
-    due = select(columns.experiment_id).where(columns.shard == shard, columns.advise_at_ms <= now_ms)
-    experiment_id = connection.scalar(due.order_by(columns.advise_at_ms).limit(1))
-    if experiment_id is None or (experiment := experiments.find(connection, experiment_id)) is None:
-        return None
+def renew(connection: Connection, experiment: Experiment, now_ms: int) -> Advice:
+    """Folds the recent notes into the stored cohorts, and returns the advice that follows."""
     done = progress.read(connection, experiment)
     cohorts = cohorts_of(connection, experiment, done, now_ms)
     store(connection, experiment, cohorts)
     recent.clear(connection, done)
     done.advise_at_ms, done.advise_after_ms = None, now_ms + _pause_ms(experiment, cohorts, now_ms)
     progress.write(connection, [done])
-    return experiment, of(connection, experiment, now_ms, cohorts)
+    return of(connection, experiment, now_ms, cohorts)
+
+
+def renew_soon(connection: Connection, experiment: Experiment) -> None:
+    own = update(tables.progress).where(tables.progress.c.experiment_id == experiment.id)
+    connection.execute(own.values(advise_at_ms=SOON))
 
 
 def store(connection: Connection, experiment: Experiment, cohorts: Cohorts) -> None:

@@ -2,18 +2,25 @@
 
 import re
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, Engine, Row, create_engine, event, make_url, select
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from whicharm.history.tables import shards
 from whicharm.problems import Problem
 
+Lock = Callable[[Connection, int], Row[Any] | None]
+
+OUTAGES = (OperationalError, InterfaceError, PoolTimeoutError)
 LOCK_TIMEOUT_SECONDS = 5
+# Long work pauses for this long between transactions, so that whoever waits for the lock gets it.
+TURN_SECONDS = 0.005
 # Frees the shards of a node that froze or was cut off while it held them.
 _ABANDONED_SECONDS = 30
 _POSTGRESQL_SCHEME = re.compile(r"(postgres|postgresql|postgresql\+psycopg)://")
@@ -65,6 +72,27 @@ class Database:
     def writing(self) -> Iterator[Connection]:
         with self._for_writing.begin() as connection:
             yield connection
+
+    def rewrite_files(self) -> float:
+        """Leaves no trace of deleted values in SQLite's files, and returns for how long writers had to wait.
+
+        `secure_delete` is not enough: a page that has been split can keep a stale copy of a value.
+        """
+        if self.engine.name != "sqlite":
+            return 0
+        with self.engine.connect() as connection:
+            driver: Any = connection.connection.driver_connection
+            connection.detach()  # its settings change, so it must not go back to the pool
+            try:
+                started = time.monotonic()
+                driver.executescript("PRAGMA temp_store=FILE; VACUUM; PRAGMA busy_timeout=100")
+                seconds = time.monotonic() - started
+                # The log can be emptied only while nobody reads from it.
+                while driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                    time.sleep(1)
+            except sqlite3.Error as error:
+                raise OperationalError("VACUUM", None, error) from error
+        return seconds
 
     def close(self) -> None:
         self.engine.dispose()
@@ -139,12 +167,34 @@ def _sqlite(url: str) -> Engine:
         driver.executescript("PRAGMA wal_autocheckpoint=20000; PRAGMA journal_size_limit=100000000")
         # A savepoint copies each page that it changes, and would write all those copies to a file.
         driver.execute("PRAGMA temp_store=MEMORY")
+        driver.execute("PRAGMA secure_delete=ON")
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
         # A transaction that reads and then writes fails at once unless it took the lock first.
         writing = connection.get_execution_options().get("writing")
         connection.exec_driver_sql(f"PRAGMA cache_size=-{64_000 if writing else 2000}")
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if writing else "BEGIN")
+        if writing:
+            _take_write_lock(connection)
+        else:
+            connection.exec_driver_sql("BEGIN")
 
     return engine
+
+
+def _take_write_lock(connection: Connection) -> None:
+    """Tries every few ms. SQLite's own wait backs off to 100 ms, and would miss each pause in long work."""
+    driver: Any = connection.connection.driver_connection
+    deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
+    driver.execute("PRAGMA busy_timeout=0")
+    try:
+        while True:
+            try:
+                driver.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
+                    raise OperationalError("BEGIN IMMEDIATE", None, error) from error
+            time.sleep(TURN_SECONDS / 2)
+    finally:
+        driver.execute(f"PRAGMA busy_timeout={LOCK_TIMEOUT_SECONDS * 1000}")

@@ -1,37 +1,24 @@
 """Concludes and archives experiments by their own rules. The shard's lock makes each happen once."""
 
-from collections.abc import Iterable
-
 from msgspec.structs import replace
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, update
 
-from whicharm.history import experiments, report, revisions, tables
+from whicharm.history import report, revisions, tables
 from whicharm.history.experiments import Author
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment
 
-_COLUMNS = tables.experiments.c
+
+def review(connection: Connection, experiment: Experiment, now_ms: int) -> None:
+    if ending := _ending(connection, experiment, now_ms):
+        revisions.revise(connection, experiment, ending[0], now_ms, Author(reason=ending[1]))
+    else:
+        review_at(connection, experiment, experiment.ending_at_ms)
 
 
-def shards_due(connection: Connection, now_ms: int) -> set[int]:
-    return set(connection.scalars(select(_COLUMNS.shard).where(_COLUMNS.review_at_ms <= now_ms).distinct()))
-
-
-def review(connection: Connection, shard: int, judged: Iterable[Experiment], now_ms: int) -> bool:
-    """Says whether any experiment changed."""
-    due = experiments.where(connection, _COLUMNS.review_at_ms <= now_ms, _COLUMNS.shard == shard)
-    candidates = {
-        each.id: each for each in (*due, *(each for each in judged if each.definition.auto_conclude))
-    }
-    changed = False
-    for experiment in candidates.values():
-        if ending := _ending(connection, experiment, now_ms):
-            revisions.revise(connection, experiment, ending[0], now_ms, Author(reason=ending[1]))
-            changed = True
-        else:
-            own = update(tables.experiments).where(_COLUMNS.id == experiment.id)
-            connection.execute(own.values(review_at_ms=experiment.ending_at_ms))
-    return changed
+def review_at(connection: Connection, experiment: Experiment, at_ms: int | None) -> None:
+    own = update(tables.experiments).where(tables.experiments.c.id == experiment.id)
+    connection.execute(own.values(review_at_ms=at_ms))
 
 
 def _ending(connection: Connection, experiment: Experiment, now_ms: int) -> tuple[Definition, str] | None:

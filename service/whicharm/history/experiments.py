@@ -46,10 +46,10 @@ def find(connection: Connection, reference: str | int) -> Experiment | None:
     return next(iter(where(connection, column == reference)), None)
 
 
-def get(connection: Connection, name: str) -> Experiment:
-    experiment = None if "\0" in name else find(connection, name)
+def get(connection: Connection, reference: str | int) -> Experiment:
+    experiment = None if "\0" in str(reference) else find(connection, reference)
     if experiment is None:
-        raise unknown_experiment(name)
+        raise unknown_experiment(str(reference))
     return experiment
 
 
@@ -91,8 +91,10 @@ def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int
 
 
 def remove(connection: Connection, experiment: Experiment) -> None:
-    for table in tables.OF_EXPERIMENT:
+    """Takes effect at once. The job `purge` removes the history afterwards."""
+    for table in tables.DELETED_AT_ONCE:
         connection.execute(delete(table).where(table.c.experiment_id == experiment.id))
+    connection.execute(insert(tables.deletions).values((experiment.id, experiment.shard)))
     connection.execute(delete(experiments).where(experiments.c.id == experiment.id))
     _announce(connection, experiment.shard)
 

@@ -1,53 +1,94 @@
 """Puts events into the history. Rollups take only the rows that really went in, so a replay adds nothing."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
+from typing import Self
 
-import msgspec
+import numpy as np
 from sqlalchemy import Connection, Table
+from sqlalchemy.exc import SQLAlchemyError
 
-from whicharm.history import bulk, experiments, forgetting, rewards, set_aside, tables
+from whicharm.history import bulk, experiments, forgetting, set_aside, tables
 from whicharm.history.bulk import Row, Values
-from whicharm.history.rewards import Position, Reward
-from whicharm.history.rollups import Cell, Rollups
-from whicharm.model import events
+from whicharm.history.rewards import Cell, Position, Reward
+from whicharm.history.rollups import Rollups
+from whicharm.model import allocations, events
+from whicharm.model.decisions import MAX_REWARDS
+from whicharm.model.experiment import Experiment
 from whicharm.model.ids import ASSIGNMENT
+from whicharm.model.tally import Tally
+
+log = logging.getLogger(__name__)
+
+_MISFIT = "it does not fit the stored definition"
+_SEGMENT = itemgetter(4)
 
 
-def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> set[int]:
-    """Gives the ids of the experiments for which Redis counted an event that the history left out."""
-    rows, short = _Rows(), set()
+@dataclass
+class Discrepancies:
+    """The ids of the experiments for which Redis holds something that the history left out."""
+
+    overcounted: set[int] = field(default_factory=set)
+    # With events of a definition that SQL does not have, as after a restore.
+    misfitting: set[int] = field(default_factory=set)
+
+    def __ior__(self, other: Self) -> Self:
+        self.overcounted |= other.overcounted
+        self.misfitting |= other.misfitting
+        return self
+
+
+def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> Discrepancies:
+    """An entry that cannot be stored is found by halving, and set aside."""
+    try:
+        with connection.begin_nested():
+            return _ingest(connection, shard, entries)
+    except (SQLAlchemyError, MemoryError):
+        raise  # an outage, and no fault of the entries
+    except Exception as error:
+        if len(entries) == 1:
+            log.exception("An event cannot be stored, and is set aside")
+            set_aside.add(connection, "stream", entries[0], type(error).__name__)
+            return Discrepancies()
+    found = ingest(connection, shard, entries[: len(entries) // 2])
+    found |= ingest(connection, shard, entries[len(entries) // 2 :])
+    return found
+
+
+def _ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> Discrepancies:
+    rows, found = _Rows(connection), Discrepancies()
     for entry in entries:
-        try:
-            event = events.decoder.decode(entry.event)
-        except msgspec.DecodeError as error:
-            set_aside.add(connection, "stream", entry, str(error))
-            continue
+        event = events.decoder.decode(entry.event)
         if isinstance(event, events.Trials):
             rows.add_trials(event, entry.note)
         elif isinstance(event, events.Rewards):
             rows.add_rewards(event, entry.note)
         else:
             # In order: earlier trials lose the user, and a later one keeps it.
-            short |= rows.store(connection)
-            rows = _Rows()
+            found |= rows.store()
+            rows = _Rows(connection)
             forgetting.unlink_user(connection, shard, event.user_id)
-    return short | rows.store(connection)
+    found |= rows.store()
+    return found
 
 
 class _Rows:
     """By experiment id."""
 
-    def __init__(self) -> None:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._allocations: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
         self._trials: defaultdict[int, list[Values]] = defaultdict(list)
         self._rewards: defaultdict[int, list[Reward]] = defaultdict(list)
         self._duplicates: defaultdict[int, int] = defaultdict(int)
-        self._counted: list[Reward] = []
+        self._counted: Counter[Reward] = Counter()
         self._cells: dict[Position, Cell] = {}
+        self._misfitting: set[int] = set()
 
     def add_trials(self, event: events.Trials, note: bytes) -> None:
         experiment_id = event.experiment_id
@@ -77,41 +118,84 @@ class _Rows:
                 )
                 self._cells[decided_at_ms, nonce] = segment, variant
                 if status == events.COUNTED:
-                    self._counted.append(own[-1])
+                    self._counted[own[-1]] += 1
 
-    def store(self, connection: Connection) -> set[int]:
+    def store(self) -> Discrepancies:
+        connection = self._connection
         if not (ids := self._trials.keys() | self._rewards.keys()):
-            return set()
+            return Discrepancies()
         # Those deleted since are left out.
         known = {each.id: each for each in experiments.where(connection, tables.experiments.c.id.in_(ids))}
         rollups = Rollups(connection, known)
-        allocations = [(each, *pair) for each in known for pair in self._allocations[each].items()]
-        bulk.insert_or_skip(connection, tables.allocations, allocations)
 
-        trials = _insert(connection, tables.trials, [row for each in known for row in self._trials[each]])
+        fitting = [row for experiment in known.values() for row in self._fitting_trials(experiment)]
+        used = [(each, *pair) for each in known for pair in self._allocations[each].items()]
+        bulk.insert_or_skip(connection, tables.allocations, used)
+        trials = self._insert(tables.trials, fitting)
         for each, added in trials.items():
             rollups.add_trials(known[each], added, self._allocations[each])
         short = {each for each in known if len(trials[each]) < len(self._trials[each])}
 
         earlier = {
-            each.id: list(
-                rewards.at_times(connection, each, {row.decided_at_ms for row in self._rewards[each.id]})
-            )
-            for each in known.values()
-            if each.definition.aggregate == "sum"
+            each: rollups.tallies(experiment, self._rewards[each]) for each, experiment in known.items()
         }
-        new = _insert(connection, tables.rewards, [row for each in known for row in self._rewards[each]])
+        new = self._insert(
+            tables.rewards,
+            [row for each in known for row in self._fitting_rewards(known[each], earlier[each])],
+        )
         for each, experiment in known.items():
-            rollups.add_rewards(experiment, new[each], self._cells, earlier.get(each, ()))
+            rollups.add_rewards(experiment, new[each], self._cells, earlier[each])
             rollups.progress[each].duplicates += self._duplicates[each]
         rollups.store()
-        left_out = Counter(self._counted) - Counter(row for added in new.values() for row in added)
-        return short | {row.experiment_id for row in left_out}
+        left_out = self._counted - Counter(row for added in new.values() for row in added)
+        return Discrepancies(short | {row.experiment_id for row in left_out}, self._misfitting)
 
+    def _fitting_trials(self, experiment: Experiment) -> list[Values]:
+        """Sets aside the trials of unknown variants and segments.
 
-def _insert(connection: Connection, table: Table, rows: list[Row]) -> defaultdict[int, list[Row]]:
-    added: defaultdict[int, list[Row]] = defaultdict(list)
-    new = bulk.insert_new(connection, table, rows, partial(set_aside.add_row, connection, table))
-    for experiment_id, group in groupby(new, itemgetter(0)):
-        added[experiment_id] += group
-    return added
+        A trial that was drawn beside an unknown variant keeps its chance among the known ones.
+        """
+        (segments, variants), own = experiment.shape, self._allocations[experiment.id]
+        rows, known_shares = self._trials[experiment.id], {}
+        for allocation_id, stored in own.items():
+            if len(shares := allocations.decode(stored)) > variants:
+                known_shares[allocation_id] = float(np.nansum(shares[:variants])) or 1.0
+                own[allocation_id] = allocations.encode(shares[:variants] / known_shares[allocation_id])
+        if not known_shares and max(map(_SEGMENT, rows), default=0) < segments:
+            return rows
+        fitting = []
+        for row in rows:
+            *key, variant, segment, probability, allocation_id, user_id = row
+            if variant < variants and segment < segments:
+                probability /= known_shares.get(allocation_id, 1)
+                fitting.append((*key, variant, segment, probability, allocation_id, user_id))
+            else:
+                self._set_misfit_aside(tables.trials, row)
+        self._misfitting.add(experiment.id)
+        return fitting
+
+    def _fitting_rewards(self, experiment: Experiment, earlier: dict[Position, Tally]) -> list[Reward]:
+        (segments, variants), adding = experiment.shape, experiment.definition.aggregate == "sum"
+        fitting, held = [], Counter({position: tally.rewards for position, tally in earlier.items()})
+        for reward in self._rewards[experiment.id]:
+            segment, variant = self._cells[reward.position]
+            if segment >= segments or variant >= variants or bool(reward.event_id) != adding:
+                self._set_misfit_aside(tables.rewards, reward)
+            # Redis limits the rewards that count, and keeps no record of late ones.
+            elif reward in self._counted or held[reward.position] < MAX_REWARDS:
+                held[reward.position] += 1
+                fitting.append(reward)
+        return fitting
+
+    def _set_misfit_aside(self, table: Table, row: Values) -> None:
+        set_aside.add_row(self._connection, table, row, _MISFIT)
+        self._misfitting.add(row[0])
+
+    def _insert(self, table: Table, rows: list[Row]) -> defaultdict[int, list[Row]]:
+        added: defaultdict[int, list[Row]] = defaultdict(list)
+        new = bulk.insert_new(
+            self._connection, table, rows, partial(set_aside.add_row, self._connection, table)
+        )
+        for experiment_id, group in groupby(new, itemgetter(0)):
+            added[experiment_id] += group
+        return added

@@ -11,10 +11,10 @@ from whicharm.analysis.arrays import Packed
 from whicharm.analysis.blocks import Block
 from whicharm.analysis.ledger import FIRST_CHECKPOINT, Ledger
 from whicharm.analysis.shifts import shifts
-from whicharm.history import records
+from whicharm.history import bulk, records
 from whicharm.history.records import Record
 from whicharm.history.rewards import Position
-from whicharm.history.tables import ledgers
+from whicharm.history.tables import ledger_slices, ledgers
 from whicharm.model.experiment import Experiment
 
 # Keeps a transaction short.
@@ -24,7 +24,17 @@ _PREVIEW_TRIALS = 50_000
 def read(connection: Connection, experiment: Experiment) -> Ledger:
     sums = connection.scalar(select(ledgers.c.sums).where(ledgers.c.experiment_id == experiment.id))
     segments, variants = experiment.shape
-    return Ledger(variants, (), segments) if sums is None else Ledger.from_bytes(sums, variants, segments)
+    if sums is None:
+        return Ledger(variants, (), segments)
+    return Ledger.from_bytes(sums, variants, segments, _slices(connection, experiment))
+
+
+def _slices(connection: Connection, experiment: Experiment) -> Iterator[tuple[int, int, bytes]]:
+    """One query each, since PostgreSQL's driver would fetch them all at once."""
+    own = select(ledger_slices.c.part, ledger_slices.c.start).filter_by(experiment_id=experiment.id)
+    for part, start in connection.execute(own).all():
+        query = own.with_only_columns(ledger_slices.c.sums).filter_by(part=part, start=start)
+        yield part, start, connection.execute(query).scalar_one()
 
 
 def advance(connection: Connection, experiment: Experiment, matured: int, through_ms: int) -> bool:
@@ -45,6 +55,8 @@ def advance(connection: Connection, experiment: Experiment, matured: int, throug
     connection.execute(
         insert(ledgers), {"experiment_id": experiment.id} | place | blobs | _gain(experiment, ledger)
     )
+    for piece in ledger.slices():
+        bulk.insert_or_skip(connection, ledger_slices, [(experiment.id, *piece)])
     return True
 
 
@@ -96,7 +108,8 @@ def restate_gain(connection: Connection, experiment: Experiment) -> None:
 
 
 def clear(connection: Connection, experiment_id: int) -> None:
-    connection.execute(delete(ledgers).where(ledgers.c.experiment_id == experiment_id))
+    for table in (ledgers, ledger_slices):
+        connection.execute(delete(table).where(table.c.experiment_id == experiment_id))
 
 
 def _gain(experiment: Experiment, ledger: Ledger) -> dict[str, float | None]:

@@ -2,47 +2,26 @@
 
 from sqlalchemy import Connection, select, update
 
-from whicharm.history import experiments, ledgers, progress, records, tables
+from whicharm.history import ledgers, progress, records
 from whicharm.history.progress import Progress
 from whicharm.history.tables import totals, trials
 from whicharm.history.totals import Increments
-from whicharm.model.experiment import Experiment
+from whicharm.model.experiment import IN_FLIGHT_MS, Experiment
 
-# A reward stamped just inside the window may still be on its way to Redis.
-_IN_FLIGHT_MS = 500
-# These keep a transaction short. Whatever is left stays due.
-_EXPERIMENTS_AT_ONCE = 20
-_TRIALS_AT_ONCE = 20_000
+# Keeps a transaction short. Whatever is left stays due.
+_TRIALS_AT_ONCE = 5000
 
 
 def due_at(experiment: Experiment, decided_at_ms: int) -> int:
-    return decided_at_ms + experiment.window_ms + _IN_FLIGHT_MS
+    return decided_at_ms + experiment.window_ms + IN_FLIGHT_MS
 
 
-def mature(connection: Connection, shard: int, complete_at_ms: int) -> list[Experiment]:
-    """Gives those that reached a checkpoint. The history must hold the shard's events up to that time."""
-    columns = tables.progress.c
-    due = select(columns.experiment_id).where(columns.shard == shard, columns.due_at_ms <= complete_at_ms)
-    oldest = progress.read_all(
-        connection, connection.scalars(due.order_by(columns.due_at_ms).limit(_EXPERIMENTS_AT_ONCE)).all()
-    )
-    judged = []
-    for experiment in experiments.where(connection, tables.experiments.c.id.in_(oldest)):
-        done = oldest[experiment.id]
-        _close(connection, experiment, done, complete_at_ms - experiment.window_ms - _IN_FLIGHT_MS)
-        if ledgers.advance(connection, experiment, done.matured, done.matured_through_ms):
-            judged.append(experiment)
-    progress.write(connection, oldest.values())
-    return judged
-
-
-def catch_up(connection: Connection, experiment: Experiment, now_ms: int) -> None:
-    """All at once, however long that takes. An event that was still in the stream would rewind it."""
-    done, through_ms = progress.read(connection, experiment), now_ms - experiment.window_ms - _IN_FLIGHT_MS
-    while done.matured_through_ms < through_ms:
-        _close(connection, experiment, done, through_ms)
-    ledgers.advance(connection, experiment, done.matured, done.matured_through_ms)
+def mature(connection: Connection, experiment: Experiment, complete_at_ms: int) -> bool:
+    """Says whether it reached a checkpoint. The history must hold the shard's events up to that time."""
+    done = progress.read(connection, experiment)
+    _close(connection, experiment, done, complete_at_ms - experiment.window_ms - IN_FLIGHT_MS)
     progress.write(connection, [done])
+    return ledgers.advance(connection, experiment, done.matured, done.matured_through_ms)
 
 
 def rewind(connection: Connection, done: Progress) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
-from sqlalchemy import Connection, insert, select, union
+from sqlalchemy import Connection, insert, select
 
 from whicharm.history import bulk
 from whicharm.history.tables import progress
@@ -26,6 +26,7 @@ class Progress(Struct):
     advise_after_ms: int = 1
     advise_at_ms: int | None = None
     recent_bytes: int = 0
+    limited: int = 0
 
     def expectations(self, variants: int) -> Floats:
         """A row for each variant: the trials that the logged probabilities predict, and their variance."""
@@ -37,14 +38,6 @@ class Progress(Struct):
 
 def start(connection: Connection, experiment: Experiment) -> None:
     connection.execute(insert(progress), asdict(Progress(experiment.id, experiment.shard)))
-
-
-def shards_due(connection: Connection, now_ms: int) -> set[int]:
-    due = (
-        select(progress.c.shard).where(column <= now_ms)
-        for column in (progress.c.due_at_ms, progress.c.advise_at_ms)
-    )
-    return set(connection.scalars(union(*due)))
 
 
 def read(connection: Connection, experiment: Experiment) -> Progress:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 from sqlalchemy import Connection
 
-from whicharm.history import curve, experiments, export, gain, records, regret, report, set_aside
+from whicharm.history import curve, experiments, export, failures, gain, records, regret, report, set_aside
 from whicharm.history.curve import Curve
 from whicharm.history.database import Database
 from whicharm.history.regret import Regret
@@ -90,6 +90,10 @@ class History:
     def set_aside(self) -> int:
         with self._database.reading() as connection:
             return set_aside.count(connection)
+
+    def failing_jobs(self) -> dict[str, int]:
+        with self._database.reading() as connection:
+            return failures.count_by_job(connection)
 
     def changes(self, name: str) -> list[experiments.Change]:
         with self._database.reading() as connection:

@@ -14,7 +14,8 @@ from whicharm.history.tables import recent
 
 # When the trial was decided, its segment and variant; trials, excess and squares; a reward's delay; its kind.
 NOTE = struct.Struct("<8d")
-OF_TRIALS, COUNTED, LATE, SILENT = -1, 0, 1, 2  # a silent reward says nothing about delays
+# A silent reward says nothing about delays. A reopened one was late until the window was widened.
+OF_TRIALS, COUNTED, LATE, SILENT, REOPENED = -1, 0, 1, 2, 3
 # Every report folds the notes, so past this the writer does it without waiting.
 _LONG_BYTES = 500_000
 
@@ -52,4 +53,7 @@ def fold(cohorts: Cohorts, notes: bytes, now_ms: int) -> None:
             np.add.at(cohorts.sums[:, row], (places, segments.astype(int), variants.astype(int)), amounts)
     telling = (kinds == COUNTED) | (kinds == LATE)
     np.add.at(cohorts.delays, (kinds[telling].astype(int), delay.bucket_of(delays_ms[telling])), 1)
+    reopened = np.bincount(delay.bucket_of(delays_ms[kinds == REOPENED]), minlength=delay.BUCKETS)
+    cohorts.delays[COUNTED] += reopened
+    cohorts.delays[LATE] -= reopened
     cohorts.merge(now_ms)

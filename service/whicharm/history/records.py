@@ -1,14 +1,15 @@
 """Reads trials with their rewards, in order of time and a page at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from sqlalchemy import Connection, Select, func, select, tuple_
 
 from whicharm.history import rewards
 from whicharm.history.rewards import Position
-from whicharm.history.tables import allocations, trials
+from whicharm.history.tables import allocations as stored_allocations
+from whicharm.history.tables import trials
+from whicharm.model import allocations
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import ASSIGNMENT
 from whicharm.policies import Floats
@@ -47,14 +48,23 @@ def end_of(time_ms: int) -> Position:
 def page(
     connection: Connection, experiment: Experiment, after: Position, through_ms: int, limit: int = PAGE_TRIALS
 ) -> list[Record]:
+    if not (rows := _rows(connection, experiment, after, through_ms, limit)):
+        return []
+    tallies = rewards.tallies_between(connection, experiment, rows[0][0], rows[-1][0])
+    return [Record(*row, *tallies.get(row[:2], ())[:3]) for row in rows]
+
+
+def page_without_rewards(connection: Connection, experiment: Experiment, after: Position) -> list[Record]:
+    return [Record(*row) for row in _rows(connection, experiment, after, _LAST_NONCE, PAGE_TRIALS)]
+
+
+def _rows(
+    connection: Connection, experiment: Experiment, after: Position, through_ms: int, limit: int
+) -> Sequence[Any]:
     query = _trials_of(experiment).where(
         tuple_(trials.c.decided_at_ms, trials.c.nonce) > after, trials.c.decided_at_ms <= through_ms
     )
-    rows = connection.execute(query.order_by(trials.c.decided_at_ms, trials.c.nonce).limit(limit)).all()
-    if not rows:
-        return []
-    tallies = rewards.tallies(experiment, rewards.between(connection, experiment, rows[0][0], rows[-1][0]))
-    return [Record(*row, *tallies.get(row[:2], ())) for row in rows]
+    return connection.execute(query.order_by(trials.c.decided_at_ms, trials.c.nonce).limit(limit)).all()
 
 
 def pages(
@@ -87,10 +97,9 @@ def allocations_of(
 ) -> dict[int, Floats]:
     """Each is as long as the list of variants was at its time."""
     ids = {record.allocation_id for record in records}
-    rows = connection.execute(
-        select(allocations).where(allocations.c.experiment_id == experiment.id, allocations.c.id.in_(ids))
-    )
-    return {row.id: np.frombuffer(row.probabilities, "<f8") for row in rows}
+    query = select(stored_allocations).filter_by(experiment_id=experiment.id)
+    rows = connection.execute(query.where(stored_allocations.c.id.in_(ids)))
+    return {row.id: allocations.decode(row.probabilities) for row in rows}
 
 
 def _trials_of(experiment: Experiment) -> Select[*tuple[Any, ...]]:

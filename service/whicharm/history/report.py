@@ -107,7 +107,7 @@ def _may_only_be_quickest(experiment: Experiment, ledger: Ledger, stored: totals
     place, counts = experiment.positions[winner], stored.counts
     worth = counts.sums(experiment.missing)[EXCESS].sum() / max(counts.rewarded.sum(), 1)
     late = worth * stored.late.sum(0) / np.maximum(ledger.trials, 1)
-    closes = late - late[place] > ledger.differences()[0][place] / 2
+    closes = late - late[place] > ledger.differences(slice(place, place + 1))[0][0] / 2
     return bool((closes & experiment.enabled & ledger.pairs.beats[place]).any())
 
 

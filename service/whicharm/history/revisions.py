@@ -2,9 +2,8 @@
 
 from sqlalchemy import Connection
 
-from whicharm.history import experiments, ledgers
+from whicharm.history import experiments, ledgers, recount
 from whicharm.history.experiments import Author
-from whicharm.history.recount import recount
 from whicharm.model import amendments
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, new_token
@@ -19,5 +18,5 @@ def revise(
     new = Experiment(old.id, new_token() if recounts else old.generation, new_token(), definition, since_ms)
     experiments.replace(connection, old, new, now_ms, author)
     if recounts:
-        recount(connection, new, now_ms)
+        recount.start(connection, old, new, now_ms)
     ledgers.restate_gain(connection, new)

@@ -1,18 +1,20 @@
 """Reads rewards back, by the trials that they belong to."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, case, func, select, tuple_
 
-from whicharm.history.tables import rewards
+from whicharm.history.tables import rewards, trials
 from whicharm.model.experiment import Experiment
 from whicharm.model.tally import Tally
 
 Position = tuple[int, int]  # a trial's time and nonce
+Cell = tuple[int, int]  # a segment and a variant
 
-_TIMES_A_QUERY = 5000
+_TRIALS_A_QUERY = 5000
+_PAGE_REWARDS = 2000
+_POSITION = rewards.c.decided_at_ms, rewards.c.nonce
 
 
 class Reward(NamedTuple):
@@ -29,29 +31,73 @@ class Reward(NamedTuple):
     def position(self) -> Position:
         return self.decided_at_ms, self.nonce
 
-    def added_to(self, tally: Tally, experiment: Experiment) -> Tally:
-        return tally.plus(self.reward, self.rewarded_at_ms, self.decided_at_ms + experiment.window_ms)
+    @property
+    def delay_ms(self) -> int:
+        return self.rewarded_at_ms - self.decided_at_ms
+
+    def added_to(self, tally: Tally, window_ms: int) -> Tally:
+        return tally.plus(self.reward, self.rewarded_at_ms, self.decided_at_ms + window_ms)
 
 
-def between(connection: Connection, experiment: Experiment, first_ms: int, last_ms: int) -> list[Reward]:
-    return _where(connection, experiment, rewards.c.decided_at_ms.between(first_ms, last_ms))
+class RewardedTrial(NamedTuple):
+    position: Position
+    cell: Cell
+    rewards: list[Reward]
+
+    def tally(self, window_ms: int) -> Tally:
+        tally = Tally()
+        for reward in self.rewards:
+            tally = reward.added_to(tally, window_ms)
+        return tally
 
 
-def at_times(connection: Connection, experiment: Experiment, times_ms: Collection[int]) -> Iterable[Reward]:
-    ordered: Sequence[int] = sorted(times_ms)
-    for start in range(0, len(ordered), _TIMES_A_QUERY):
-        yield from _where(
-            connection, experiment, rewards.c.decided_at_ms.in_(ordered[start : start + _TIMES_A_QUERY])
-        )
+def page(connection: Connection, experiment: Experiment, after: Position) -> list[RewardedTrial]:
+    """Returns the next trials that have rewards, each with all of them."""
+    later = [rewards.c.experiment_id == experiment.id, tuple_(*_POSITION) > after]
+    last = connection.execute(
+        select(*_POSITION).where(*later).order_by(*_POSITION).offset(_PAGE_REWARDS).limit(1)
+    )
+    later += [tuple_(*_POSITION) <= tuple(position) for position in last]
+    query = select(rewards, trials.c.segment, trials.c.variant).join(trials).where(*later)
+    found: list[RewardedTrial] = []
+    for *columns, segment, variant in connection.execute(query.order_by(*_POSITION)):
+        reward = Reward(*columns)
+        if not found or found[-1].position != reward.position:
+            found.append(RewardedTrial(reward.position, (segment, variant), []))
+        found[-1].rewards.append(reward)
+    return found
 
 
-def tallies(experiment: Experiment, found: Iterable[Reward]) -> defaultdict[Position, Tally]:
-    by_trial: defaultdict[Position, Tally] = defaultdict(Tally)
-    for each in found:
-        by_trial[each.position] = each.added_to(by_trial[each.position], experiment)
-    return by_trial
+def tallies_between(
+    connection: Connection, experiment: Experiment, first_ms: int, last_ms: int
+) -> dict[Position, Tally]:
+    period = rewards.c.decided_at_ms.between(first_ms, last_ms)
+    return _tallies(connection, experiment, experiment.window_ms, period)
 
 
-def _where(connection: Connection, experiment: Experiment, condition: ColumnElement[bool]) -> list[Reward]:
-    query = select(rewards).where(rewards.c.experiment_id == experiment.id, condition)
-    return [Reward(*row) for row in connection.execute(query).all()]
+def tallies_at(
+    connection: Connection, experiment: Experiment, window_ms: int, positions: Collection[Position]
+) -> dict[Position, Tally]:
+    ordered = sorted(positions)
+    found: dict[Position, Tally] = {}
+    for start in range(0, len(ordered), _TRIALS_A_QUERY):
+        times_ms, nonces = zip(*ordered[start : start + _TRIALS_A_QUERY], strict=True)
+        # Adding 0 keeps SQLite from looking up every time with every nonce.
+        wanted = rewards.c.decided_at_ms.in_(set(times_ms)) & (rewards.c.nonce + 0).in_(nonces)
+        found |= _tallies(connection, experiment, window_ms, wanted)
+    return found
+
+
+def _tallies(
+    connection: Connection, experiment: Experiment, window_ms: int, condition: ColumnElement[bool]
+) -> dict[Position, Tally]:
+    """Adds up in SQL, since one trial can have a thousand rewards."""
+    in_time = rewards.c.rewarded_at_ms <= rewards.c.decided_at_ms + window_ms
+    query = select(
+        *_POSITION,
+        func.sum(case((in_time, rewards.c.reward))),
+        func.max(case((in_time, rewards.c.rewarded_at_ms))),
+        func.sum(case((~in_time, rewards.c.reward))),
+        func.count(),
+    ).where(rewards.c.experiment_id == experiment.id, condition)
+    return {row[:2]: Tally(*row[2:]) for row in connection.execute(query.group_by(*_POSITION)).all()}

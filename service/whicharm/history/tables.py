@@ -50,6 +50,7 @@ shards = Table(
     _key("shard", Integer),
     _required("cursor", Text),  # the last event stored
     _required("revision", Text),  # changes with any of its experiments
+    Column("erasure", BigInteger),  # set anew by each erasure, until files no longer hold the user id
 )
 
 experiments = Table(
@@ -173,6 +174,7 @@ progress = Table(
     _required("advise_after_ms"),
     Column("advise_at_ms", BigInteger),  # set while there are recent notes
     _required("recent_bytes"),
+    Column("limited", BigInteger, nullable=False, server_default="0"),  # visitors past the public rate limit
     Index("progress_by_due", "due_at_ms"),
     Index("progress_by_advice", "advise_at_ms"),
 )
@@ -204,17 +206,54 @@ ledgers = Table(
     _required("sums", LargeBinary),
 )
 
-# All that belongs to one experiment, in an order that can be deleted.
-OF_EXPERIMENT = (
+# The arrays of a wide experiment's ledger, in pieces, so that none needs a second copy in memory.
+ledger_slices = Table(
+    "ledger_slices",
+    metadata,
+    _key("experiment_id"),
+    _key("part", Integer),
+    _key("start"),
+    _required("sums", LargeBinary),
+)
+
+# Widenings under way. The rollups count the rewards of trials after that one by this old window and range.
+recounts = Table(
+    "recounts",
+    metadata,
+    _key("experiment_id"),
+    _required("shard", Integer),
+    _required("window_ms"),
+    _required("low", Double),
+    _required("high", Double),
+    _required("after_ms"),
+    _required("after_nonce"),
+)
+
+# Deleted experiments whose rows are still being purged.
+deletions = Table("deletions", metadata, _key("experiment_id"), _required("shard", Integer))
+
+job_failures = Table(
+    "job_failures",
+    metadata,
+    _key("experiment_id"),
+    _key("job", Text),
+    _required("retry_at_ms"),
+    _required("error", Text),
+)
+
+# All that belongs to one experiment. These go as it is deleted, since they call for jobs on it:
+DELETED_AT_ONCE = (progress, recounts, job_failures)
+# And these are purged afterwards, in an order that the foreign keys allow:
+PURGED = (
     rewards,
     trials,
     allocations,
     curve,
     totals,
-    progress,
     recent,
     cohorts,
     ledgers,
+    ledger_slices,
     set_aside,
     changes,
 )

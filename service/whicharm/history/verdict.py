@@ -70,7 +70,7 @@ def verdict(
         message="",
         comparisons=_comparisons(experiment, ledger, leader),
     )
-    overlap = ledger.pairs.totals()[2][leader]
+    overlap = ledger.pairs.totals(slice(leader, leader + 1))[2][0]
     rivals = enabled & ~ledger.pairs.beats[leader] & (np.arange(len(names)) != leader)
     thin = bool((overlap[rivals] < _THIN_OVERLAP * ledger.judged_trials / enabled.sum()).any())
     unjudged = [names[at] for at in np.flatnonzero(enabled & ~ledger.offered)]
@@ -80,20 +80,23 @@ def verdict(
 
 
 def _comparisons(experiment: Experiment, ledger: Ledger, leader: int) -> list[Comparison]:
-    variants, beats = experiment.definition.variants, ledger.pairs.beats
-    difference, low, high = (each * experiment.span for each in ledger.differences())
-    return [
-        Comparison(
-            variants[at].name,
-            variants[versus].name,
-            None if np.isnan(difference[at, versus]) else float(difference[at, versus]),
-            None if np.isnan(difference[at, versus]) else (float(low[at, versus]), float(high[at, versus])),
-            bool(beats[at, versus]),
-        )
-        for versus in dict.fromkeys((experiment.control, leader))
-        for at in range(len(variants))
-        if at != versus
-    ]
+    variants, beats, found = experiment.definition.variants, ledger.pairs.beats, []
+    for versus in dict.fromkeys((experiment.control, leader)):
+        # Its differences from all the others, turned round.
+        row = ledger.differences(slice(versus, versus + 1))
+        differences, highs, lows = ((0 - each[0] * experiment.span).tolist() for each in row)
+        found += [
+            Comparison(
+                variants[at].name,
+                variants[versus].name,
+                None if np.isnan(differences[at]) else differences[at],
+                None if np.isnan(differences[at]) else (lows[at], highs[at]),
+                bool(beats[at, versus]),
+            )
+            for at in range(len(variants))
+            if at != versus
+        ]
+    return found
 
 
 def _known(experiment: Experiment, found: Verdict) -> str | None:

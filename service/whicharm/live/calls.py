@@ -1,6 +1,7 @@
 """Work that needs Redis, written as generators, so that many pieces of it can share each round trip."""
 
 import hashlib
+import re
 from collections.abc import Generator, Sequence
 from functools import cache
 from importlib.resources import files
@@ -29,5 +30,11 @@ Steps = Generator[Call, Any, T]
 
 @cache
 def _script(name: str) -> tuple[bytes, bytes]:
-    source = (files("whicharm.live") / "scripts" / f"{name}.lua").read_bytes()
+    source = _source(name)
     return hashlib.sha1(source, usedforsecurity=False).hexdigest().encode(), source
+
+
+def _source(name: str) -> bytes:
+    """Redis's Lua has no `require`, so a line `--include NAME` stands for that file."""
+    text = (files("whicharm.live") / "scripts" / f"{name}.lua").read_bytes()
+    return re.sub(rb"(?m)^--include (\w+)$", lambda found: _source(found[1].decode()), text)

@@ -19,7 +19,9 @@ def decode(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
     for field, value in fields.items():
         if field[:1] in arrays:
             letter, variant, segment = _FIELD.unpack(field)
-            arrays[letter][segment, variant] = float(value)
+            # After a restore, Redis can know of more variants and segments until it is reloaded.
+            if segment < experiment.shape[0] and variant < experiment.shape[1]:
+                arrays[letter][segment, variant] = float(value)
     return counts
 
 

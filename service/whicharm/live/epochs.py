@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from whicharm.live import counts
+from whicharm.model import allocations
 from whicharm.model.advice import Advice
 from whicharm.model.allocator import Allocator
 from whicharm.model.experiment import Experiment
@@ -24,7 +25,7 @@ class Wheel:
 
     def __init__(self, probabilities: Floats, random: Random) -> None:
         self.id = random.getrandbits(63)
-        self.probabilities = probabilities.astype("<f8").tobytes()
+        self.probabilities = allocations.encode(probabilities)
         possible = np.flatnonzero(probabilities > 0)
         shares = probabilities[possible].tolist()
         self._choices = list(zip(possible.tolist(), shares, strict=True))

@@ -9,7 +9,9 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from whicharm.model.experiment import SHARDS, shard_of_id
 
 # Of all that Redis holds, events included. Each shard records it.
-FORMAT = "1"
+FORMAT = "2"
+# Format 2 only adds to format 1, which is read as it is.
+READABLE_FORMATS = ("1", FORMAT)
 
 REDIS_ID = b"whicharm:redis-id"
 
@@ -19,13 +21,14 @@ class ShardKeys(NamedTuple):
     stamps: bytes  # hash: name to stamp, which is empty while the experiment is suspended
     experiments: bytes  # hash: id to the experiment as JSON
     events: bytes  # stream
+    loads: bytes  # hash: id to how far the experiment's load has come
 
 
 class ExperimentKeys(NamedTuple):
     counts: bytes  # hash: trials, advice, a revision of all else, and each count by letter, variant, segment
     users: bytes  # hash: user hash to assignment
     marks: bytes  # sorted set: the nonces of rewarded trials, by when they may be forgotten
-    sums: bytes  # hash: nonce to the trial's rewards so far, where they add up
+    sums: bytes  # hash: where rewards add up, nonce to the trial's sum, and nonce and `#` to their number
 
 
 @cache

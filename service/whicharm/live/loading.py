@@ -1,10 +1,10 @@
 """Puts what the history knows of an experiment into Redis. Callers hold the shard's SQL lock."""
 
-from collections.abc import Iterable
 from dataclasses import astuple
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from whicharm.live import counts as redis_counts
 from whicharm.live import keys
@@ -15,6 +15,17 @@ from whicharm.model.counts import Counts
 from whicharm.model.experiment import Experiment, new_token
 
 
+class Load(Struct, frozen=True, array_like=True):
+    """How far the loading of an experiment has come. Redis keeps it, so that any node can go on."""
+
+    generation: int
+    stage: Literal["rewards", "users", "counts"]
+    after: tuple[int, int]  # the last trial loaded in this stage
+    # None in a reload, when the experiment does not serve. After a widening it does, but trials decided
+    # up to this time, whose old window had closed, take no reward until their marks are loaded.
+    reopened_ms: int | None = None
+
+
 class Page(NamedTuple):
     users: dict[bytes, bytes]
     marks: dict[bytes, int]
@@ -23,16 +34,31 @@ class Page(NamedTuple):
 
 def suspend(store: Store, experiment: Experiment, *, only_if_no_trials: bool = False) -> bool:
     shard = keys.of_shard(experiment.shard)
-    script_keys = (shard.status, shard.stamps, keys.of_experiment(experiment.id).counts)
-    return bool(store.run("suspend", script_keys, (experiment.name, int(only_if_no_trials))))
+    script_keys = (shard.status, shard.stamps, shard.loads, keys.of_experiment(experiment.id).counts)
+    return bool(store.run("suspend", script_keys, (experiment.name, experiment.id, int(only_if_no_trials))))
 
 
-def publish(store: Store, experiment: Experiment, *load: Argument) -> None:
-    shard, own = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
+def publish(store: Store, experiment: Experiment, before: Load | None, after: Load | None) -> None:
+    """Puts the definition in force, and moves its load on."""
     record, state = msgspec.json.encode(experiment), experiment.definition.state
-    arguments = (experiment.name, experiment.stamp, experiment.id, record, state, *load)
-    if not store.run("publish", (shard.stamps, shard.experiments, *own), arguments):
-        raise Unavailable("Redis lost data while it was being loaded")
+    _run(store, "publish", experiment, before, after, experiment.name, experiment.stamp, record, state)
+
+
+def begin(store: Store, experiment: Experiment, before: Load | None, after: Load) -> None:
+    """Empties an experiment that is not serving."""
+    store.command("UNLINK", *keys.of_experiment(experiment.id))
+    add(store, experiment, before, after, Page({}, {}, {}))
+
+
+def add(store: Store, experiment: Experiment, before: Load | None, after: Load | None, page: Page) -> None:
+    users, marks, sums = ([word for pair in part.items() for word in pair] for part in page)
+    _run(store, "load", experiment, before, after, len(page.users), len(page.marks), *users, *marks, *sums)
+
+
+def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:
+    # A fresh revision, so that no worker takes its old epoch for current.
+    own = keys.of_experiment(experiment.id)
+    store.command("HSET", own.counts, "revision", new_token(), *redis_counts.encode(counts))
 
 
 def advise(store: Store, experiment: Experiment, advice: Advice) -> None:
@@ -45,21 +71,25 @@ def correct(store: Store, experiment: Experiment, held: Counts, wanted: Counts) 
     store.run("correct", (keys.of_experiment(experiment.id).counts,), redis_counts.encode(difference))
 
 
-def load(store: Store, experiment: Experiment, counts: Counts, advice: Advice, pages: Iterable[Page]) -> None:
-    """Replaces the state of an experiment that is not serving, and then lets it serve."""
-    own, token, total_users = keys.of_experiment(experiment.id), new_token(), 0
-    store.command("UNLINK", *own)
-    # A fresh revision, so that no worker takes its old epoch for current.
-    store.command("HSET", own.counts, "load", token, "revision", token, *redis_counts.encode(counts))
-    advise(store, experiment, advice)
-    for users, marks, sums in pages:
-        if users:
-            store.command("HSET", own.users, *(word for pair in users.items() for word in pair))
-            total_users += len(users)
-        if marks:
-            store.command("ZADD", own.marks, *(word for mark, at in marks.items() for word in (at, mark)))
-            store.command("PEXPIRE", own.marks, experiment.mark_ms)
-        if sums:
-            store.command("HSET", own.sums, *(word for pair in sums.items() for word in pair))
-            store.command("PEXPIRE", own.sums, experiment.mark_ms)
-    publish(store, experiment, token, total_users)
+def _run(
+    store: Store,
+    script: str,
+    experiment: Experiment,
+    before: Load | None,
+    after: Load | None,
+    *rest: Argument,
+) -> None:
+    """Runs a script that goes ahead only if Redis still has the load as it was before."""
+    shard = keys.of_shard(experiment.shard)
+    script_keys = (
+        shard.status,
+        shard.stamps,
+        shard.experiments,
+        shard.loads,
+        *keys.of_experiment(experiment.id),
+    )
+    loads = (b"" if load is None else msgspec.msgpack.encode(load) for load in (before, after))
+    awaits_marks = after and after.stage == "rewards" and after.reopened_ms is not None
+    unmarked = f"{after.after[0]} {after.reopened_ms}" if after and awaits_marks else ""
+    if not store.run(script, script_keys, (experiment.id, *loads, unmarked, experiment.mark_ms, *rest)):
+        raise Unavailable("Redis lost data while it was being loaded")

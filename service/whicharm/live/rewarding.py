@@ -12,10 +12,10 @@ from whicharm.live.catalogue import Catalogue, Changed, Reference
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import events
 from whicharm.model.clock import Clock, to_ms
-from whicharm.model.decisions import Outcome, RewardRequest, as_text
+from whicharm.model.decisions import MAX_REWARDS, Outcome, RewardRequest, as_text
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import NOT_A_TRIAL, Signer, event_hash
-from whicharm.problems import Problem, invalid, unavailable
+from whicharm.model.ids import NOT_A_TRIAL, TRIAL, Signer, event_hash
+from whicharm.problems import Problem, invalid, unavailable, unknown_decision
 
 # A request, with its trial or else its user's hash.
 _Claim = tuple[RewardRequest, bytes]
@@ -23,13 +23,19 @@ _Claim = tuple[RewardRequest, bytes]
 _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is nothing to credit.")
 _ARCHIVED = Outcome("ignored", "The experiment is archived.")
 _DUPLICATE = Outcome("duplicate", "The decision has this reward already; the first one stands.")
-_OUTCOMES = {
+_OUTCOMES: dict[int, Outcome | Problem] = {
     events.COUNTED: Outcome("counted"),
     events.DUPLICATE: _DUPLICATE,
     events.REPEAT: _DUPLICATE,
     events.EARLY: Outcome("ignored", "It occurred before the decision, which cannot have caused it."),
     events.LATE: Outcome("late", "The trial's window has closed. Any reward that counted earlier stands."),
     events.NOT_ENROLLED: Outcome("not_enrolled", "This user has no trial in this experiment."),
+    events.TOO_MANY: invalid(
+        "event_id", f"is one too many: a decision takes at most {MAX_REWARDS:,} rewards."
+    ),
+    events.WIDENING: unavailable(
+        "The window is being widened to reach this decision. Send the reward again."
+    ),
 }
 
 
@@ -81,6 +87,8 @@ class Rewarder:
                 answers.append(_NOT_A_TRIAL)
             elif experiment.definition.state == "archived":
                 answers.append(_ARCHIVED)
+            elif request.decision_id and not _fits(experiment, target):
+                answers.append(unknown_decision())
             else:
                 answers.append(None)
                 event.rewards.append(reward)
@@ -97,6 +105,7 @@ class Rewarder:
             experiment.window_ms,
             experiment.mark_ms,
             *experiment.definition.reward_range,
+            MAX_REWARDS,
         )
         reply: list[bytes] = yield Call(
             "reward",
@@ -113,6 +122,12 @@ class Rewarder:
         if reply[0] == b"changed":
             raise Changed
         return reply[1]
+
+
+def _fits(experiment: Experiment, trial: bytes) -> bool:
+    """After a restore, an id can name a variant or a segment that the experiment no longer has."""
+    variant, segment, _, _ = TRIAL.unpack(trial)
+    return bool(segment < experiment.shape[0] and variant < experiment.shape[1])
 
 
 def _amount(experiment: Experiment, request: RewardRequest) -> float:

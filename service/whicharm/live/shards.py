@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from whicharm.live import counts, keys
+from whicharm.live.loading import Load
 from whicharm.live.store import Store
 from whicharm.model import events
 from whicharm.model.counts import Counts
@@ -10,7 +13,8 @@ from whicharm.model.events import Entry
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.model.installation import Installation
 
-_PAGE_ENTRIES = 64
+# Keeps one script call short.
+_PAGE_ENTRIES = 256
 
 
 class Status(NamedTuple):
@@ -55,7 +59,7 @@ class Shard:
 
     def close(self) -> None:
         """Stops the shard's decisions until all its experiments are loaded again."""
-        self._store.command("UNLINK", self._keys.status, self._keys.stamps)
+        self._store.command("UNLINK", self._keys.status, self._keys.stamps, self._keys.loads)
 
     def can_count(self) -> bool:
         return bool(self._store.run("probe", (self._keys.status,)))
@@ -64,33 +68,40 @@ class Shard:
         """Drops the events that the history holds, and gives the shard's revision."""
         revision: bytes = self._store.run(
             "advance",
-            (self._keys.status, self._keys.stamps, self._keys.events),
+            (self._keys.status, self._keys.stamps, self._keys.events, self._keys.loads),
             (self._installation.id, cursor, int(or_close), keys.FORMAT),
         )
         return revision.decode()
 
-    def read(self, max_bytes: int, after: bytes, through: bytes) -> tuple[list[Entry], bool]:
-        """The oldest entries, and whether they are all."""
+    def read(self, max_bytes: int, cursor: str, through: bytes) -> tuple[list[Entry], bool]:
+        """Returns the entries after the cursor, and whether they are all. The last may pass the size."""
         entries: list[Entry] = []
-        size = 0
-        while size < max_bytes:
-            page = self._store.command(
-                "XRANGE", self._keys.events, b"(" + after, through, "COUNT", _PAGE_ENTRIES
+        while max_bytes > 0:
+            is_all, *words = self._store.run(
+                "read", (self._keys.status, self._keys.events), (cursor, through, _PAGE_ENTRIES, max_bytes)
             )
-            for entry_id, fields in page:
-                cursor = b"%s %s" % (entry_id, fields.get(b"token", b"none"))
-                entry = Entry(cursor.decode(), fields.get(b"event", b""), fields.get(b"note", b""))
-                entries.append(entry)
-                after, size = entry_id, size + len(entry.event) + len(entry.note)
-            if len(page) < _PAGE_ENTRIES:
+            entries += map(Entry, map(bytes.decode, words[::3]), words[1::3], words[2::3])
+            if is_all:
                 return entries, True
+            cursor, max_bytes = entries[-1].cursor, max_bytes - sum(map(len, words))
         return entries, False
 
-    def is_open(self) -> bool:
-        return bool(self._store.command("HEXISTS", self._keys.status, "ready"))
+    def open(self, revision: str) -> None:
+        self._store.run("open", (self._keys.status,), (revision,))
 
-    def open(self, revision: str) -> bool:
-        return bool(self._store.run("open", (self._keys.status,), (revision,)))
+    def experiment(self, experiment_id: int) -> Experiment | None:
+        record = self._store.command("HGET", self._keys.experiments, experiment_id)
+        return None if record is None else msgspec.json.decode(record, type=Experiment)
+
+    def loads(self) -> dict[int, Load]:
+        held = self._store.command("HGETALL", self._keys.loads)
+        return {int(each): msgspec.msgpack.decode(load, type=Load) for each, load in held.items()}
+
+    def never_served(self, experiments: dict[str, int]) -> set[int]:
+        """Returns the ids of those, given by name and id, that the stream can hold no event of."""
+        if not self._store.command("HEXISTS", self._keys.status, "ready"):
+            return set()
+        return {experiments[name] for name in experiments.keys() - self.stamps().keys()}
 
     def stamps(self) -> dict[str, str]:
         stamps = self._store.command("HGETALL", self._keys.stamps)
@@ -101,7 +112,8 @@ class Shard:
         for name, stamp in self.stamps().items():
             if name not in experiments or (stamp and not stamp.startswith(f"{experiments[name]}:")):
                 self._store.command("HDEL", self._keys.stamps, name)
-        held = {int(each) for each in self._store.command("HKEYS", self._keys.experiments)}
+        held = {*map(int, self._store.command("HKEYS", self._keys.experiments)), *self.loads()}
         for experiment_id in held - set(experiments.values()):
             self._store.command("UNLINK", *keys.of_experiment(experiment_id))
+            self._store.command("HDEL", self._keys.loads, experiment_id)
             self._store.command("HDEL", self._keys.experiments, experiment_id)

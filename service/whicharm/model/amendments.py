@@ -119,6 +119,11 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     return None
 
 
+def can_follow(old: Definition, new: Definition) -> bool:
+    """Whether trials under the old definition keep their meaning under the new. A restore can break that."""
+    return len(old.variants) <= len(new.variants) and objection(old, new) is None
+
+
 def _narrows_range(old: Definition, new: Definition) -> bool:
     (old_low, old_high), (low, high) = old.reward_range, new.reward_range
     return low > old_low or high < old_high

@@ -10,6 +10,7 @@ from whicharm.problems import invalid
 
 MAX_BATCH = 1000
 MAX_USER_ID = 256
+MAX_REWARDS = 1000  # of one decision
 
 Request = TypeVar("Request")
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]

@@ -12,13 +12,13 @@ from msgspec import Struct
 NEW, SEEN = b"ns"
 # The note of a `Rewards` event is, for each reward, one of these bytes and the trial.
 # A duplicate by user or event id is no sign of a cached decision, so it is told apart as a repeat.
-COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_ENROLLED = b"cdrleu"
+COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_ENROLLED, TOO_MANY, WIDENING = b"cdrleumw"
 REWARD_NOTE = struct.Struct(">BHBqq")
 
 
 class Trials(Struct, array_like=True, tag=1):
     experiment_id: int
-    allocations: dict[int, bytes]  # by id: a little-endian double for each variant; NaN where not on offer
+    allocations: dict[int, bytes]  # by id: as `model.allocations` encodes them
     allocation_ids: list[int]
     assignments: bytes
     user_ids: list[str | None]

@@ -14,6 +14,8 @@ from whicharm.model.definition import Definition
 # Experiments share this many event streams, so an idle one costs the writer nothing.
 # Stored ids depend on the number.
 SHARDS = 16
+# A reward stamped just inside the window may take this long to reach Redis.
+IN_FLIGHT_MS = 500
 
 
 def shard_of_name(name: str) -> int:

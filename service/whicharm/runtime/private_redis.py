@@ -25,6 +25,8 @@ _CONFIGURATION = {
     "unixsocketperm": "600",
     "appendonly": "yes",
     "appendfsync": "always",
+    # A snapshot at the head of the log would hold deleted stream entries, with their user ids.
+    "aof-use-rdb-preamble": "no",
     "save": "",
     "maxmemory-policy": "noeviction",
     # Reward marks expire as one large key, which must not block the server.

@@ -24,7 +24,9 @@ from whicharm.problems import Problem, unavailable
 from whicharm.runtime.settings import Settings
 from whicharm.sync.admin import Admin
 from whicharm.sync.erasure import Eraser
+from whicharm.sync.jobs import Jobs
 from whicharm.sync.pairing import Pairing
+from whicharm.sync.scrubbing import Scrubber
 from whicharm.sync.shards import Shards
 from whicharm.sync.standing import Standing
 from whicharm.sync.writer import Writer
@@ -36,6 +38,9 @@ from whicharm.web.metrics import Metrics, Stores
 from whicharm.web.services import Services
 
 log = logging.getLogger(__name__)
+
+# Enough to load all but large experiments, which fall back until the writer has them loaded.
+_HEAD_START_SECONDS = 3
 
 
 class Parts:
@@ -58,10 +63,11 @@ class Parts:
         self.catalogue = Catalogue(self.mirror)
         self.shards = Shards(database, store, installation, clock)
         self.pairing = Pairing(database, store, self.shards, installation, clock)
-        self.writer = Writer(database, self.shards, self.pairing, clock)
+        self.jobs = Jobs(database, store, clock)
+        self.writer = Writer(database, self.shards, self.jobs, self.pairing, clock)
         self.chooser = Chooser(store, self.catalogue, Drawer(signer, clock, random), signer)
         self.rewarder = Rewarder(store, self.catalogue, signer, clock, random)
-        self.admin = Admin(database, store, self.shards, signer, clock)
+        self.admin = Admin(database, store, self.shards, self.jobs, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)
         self.standing = Standing(store, self.mirror, signer)
         self.history = History(database, signer, clock)
@@ -103,7 +109,7 @@ def prepare(settings: Settings, redis_url: str) -> Installation:
         parts.pairing.join()
         for warning in warnings:
             log.warning(warning)
-        parts.writer.round()
+        parts.writer.catch_up(_HEAD_START_SECONDS)
         return parts.installation
 
 
@@ -116,6 +122,8 @@ def create_app(settings: Settings, redis_url: str, installation: Installation, k
 
 def run_writer(settings: Settings, redis_url: str, installation: Installation, stop: threading.Event) -> None:
     with connected(settings, redis_url, installation) as parts:
+        scrubber = Scrubber(parts.database, parts.store, parts.shards, settings.redis_url is None)
+        threading.Thread(target=scrubber.run, daemon=True).start()
         parts.writer.run(stop)
 
 

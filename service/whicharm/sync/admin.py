@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sqlalchemy import Connection
 
-from whicharm.history import experiments, forgetting, records, revisions, totals
-from whicharm.history.database import Database, lock_shard
+from whicharm.history import experiments, records, revisions, totals
+from whicharm.history.database import OUTAGES, Database, lock_shard
 from whicharm.history.experiments import Author
 from whicharm.live import keys, loading
 from whicharm.live.choosing import assigned
@@ -20,18 +20,21 @@ from whicharm.model.definition import Definition, define, same_setup
 from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_name
 from whicharm.model.ids import Signer
 from whicharm.problems import Problem, invalid, unavailable
-from whicharm.sync.shards import Shards
+from whicharm.sync.jobs import Jobs
+from whicharm.sync.shards import SLICE_SECONDS, Shards
 
-_PUBLISH_SECONDS = 20
+# Well within the minute that a proxy usually waits.
+_PATIENCE_SECONDS = 20
 
 
 class Admin:
     def __init__(
-        self, database: Database, store: Store, shards: Shards, signer: Signer, clock: Clock
+        self, database: Database, store: Store, shards: Shards, jobs: Jobs, signer: Signer, clock: Clock
     ) -> None:
         self._database = database
         self._store = store
         self._shards = shards
+        self._jobs = jobs
         self._signer = signer
         self._clock = clock
 
@@ -63,18 +66,18 @@ class Admin:
             if objection := amendments.objection(old.definition, definition):
                 self._require_no_trials(connection, old, objection)
             revisions.revise(connection, old, definition, now_ms, Author(key_fingerprint))
+        if amendments.needs_recount(old.definition, definition):
+            self._see_through(old)
         return definition
 
     def delete(self, name: str) -> None:
-        self._shards.publish(shard_of_name(name), _PUBLISH_SECONDS)  # nothing goes while Redis is away
-        while self._shorten(name):
-            time.sleep(0.1)  # on SQLite, the writer's turn
         with self._changing(name) as connection:
             experiment = experiments.get(connection, name)
             if experiment.definition.state != "archived":
                 detail = 'The experiment has trials. Archive it first: PATCH {"state": "archived"}.'
                 self._require_no_trials(connection, experiment, Problem(409, "has_trials", detail))
             experiments.remove(connection, experiment)
+        self._see_through(experiment)
 
     def decision_of(self, name: str, user_id: str) -> Decision:
         with self._database.reading() as connection:
@@ -91,24 +94,30 @@ class Admin:
             raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
         return assigned(experiment, self._signer, assignment, "sticky")
 
-    def _shorten(self, name: str) -> bool:
-        with self._database.writing() as connection:
-            lock_shard(connection, shard_of_name(name))
-            experiment = experiments.get(connection, name)
-            return experiment.definition.state == "archived" and forgetting.delete_oldest(
-                connection, experiment
-            )
+    def _see_through(self, experiment: Experiment) -> None:
+        """Does the loading and the jobs that a change calls for. The writer finishes what takes too long."""
+        deadline, number, complete_at_ms = time.monotonic() + _PATIENCE_SECONDS, experiment.shard, 0
+        with suppress(Unavailable, *OUTAGES):  # the change is in force all the same
+            while time.monotonic() < deadline:
+                step = self._shards.step(number, lock_shard, load=True, only=experiment.name)
+                assert step
+                # The first such time, since with steady traffic more trials are always maturing.
+                complete_at_ms = complete_at_ms or step.complete_at_ms or 0
+                has_worked = self._jobs.run(number, complete_at_ms, lock_shard, only=experiment.id)
+                if complete_at_ms and not has_worked and not step.can_load_more:
+                    return
+                # Decisions share this process.
+                time.sleep(SLICE_SECONDS)
 
     @contextmanager
     def _changing(self, name: str) -> Iterator[Connection]:
-        number = shard_of_name(name)
         # Also first, so that nothing changes while Redis is away, and its counts can be trusted.
-        self._shards.publish(number, _PUBLISH_SECONDS)
+        self._shards.publish(name, _PATIENCE_SECONDS)
         with self._database.writing() as connection:
-            lock_shard(connection, number)
+            lock_shard(connection, shard_of_name(name))
             yield connection
         try:
-            self._shards.publish(number, _PUBLISH_SECONDS)
+            self._shards.publish(name, _PATIENCE_SECONDS)
         except Unavailable as error:
             raise unavailable(f"The change is saved, and holds once Redis has it: {error}.") from error
 

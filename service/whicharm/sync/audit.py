@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
-from whicharm.history import experiments, set_aside, tables, totals
+from whicharm.history import experiments, failures, set_aside, tables, totals
 from whicharm.history.database import Database, lock_shard
 from whicharm.live import server_settings
 from whicharm.live.shards import Shard, Snapshot
@@ -32,23 +32,25 @@ def audit(database: Database, store: Store, shards: Shards) -> Audit:
             checked += len(own)
             shard.advance(stored.cursor, or_close=False)
             if shard.peek().cursor == stored.cursor:
-                faults += _compare_all(connection, shard, own)
+                faults += _compare_all(connection, shard, stored.cursor, own)
             else:
                 faults += [f"{each.name}: Redis is empty, or from another time than SQL." for each in own]
             # The events went in only to be counted: storing them is the writer's job.
             connection.rollback()
     with database.reading() as connection:
+        faults += failures.described(connection)
         for reason, events in set_aside.by_reason(connection, limit=10).items():
             warnings.append(f"Set aside, in the table `set_aside`: {events:,} refused with “{reason}”.")
     return Audit(not faults, checked, faults, warnings)
 
 
-def _compare_all(connection: Connection, shard: Shard, own: list[Experiment]) -> Iterator[str]:
-    stamps, intake = shard.stamps(), Intake(connection, shard)
+def _compare_all(connection: Connection, shard: Shard, cursor: str, own: list[Experiment]) -> Iterator[str]:
+    stamps, loads, intake = shard.stamps(), shard.loads(), Intake(connection, shard, cursor)
     for experiment in own:
         if stamps.get(experiment.name) != experiment.stamp:
             yield f"{experiment.name}: Redis lacks the current definition."
-        elif experiment.definition.state != "archived":
+        # While a widening is recounted, the two count by different rules.
+        elif experiment.definition.state != "archived" and experiment.id not in loads:
             yield from _compare(connection, experiment, intake.level_with(experiment))
 
 

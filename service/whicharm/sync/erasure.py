@@ -25,9 +25,9 @@ class Eraser:
             with self._database.writing() as connection:
                 lock_shard(connection, number)
                 ids = [experiment_id for experiment_id, _ in experiments.stamps(connection, number).values()]
-                if ids:
+                if has_rows := bool(ids) or forgetting.is_purging(connection, number):
                     shard.erase(ids, user_id, self._signer.user_hash(user_id))
-            if ids:
+            if has_rows:
                 self._shards.drain(number, _DRAIN_SECONDS)
         with self._database.reading() as connection:
             if forgetting.knows_user(connection, user_id, started_ms):

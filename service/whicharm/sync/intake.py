@@ -10,18 +10,17 @@ _BYTES_AT_ONCE = 1_000_000
 
 
 class Intake:
-    def __init__(self, connection: Connection, shard: Shard) -> None:
+    def __init__(self, connection: Connection, shard: Shard, cursor: str) -> None:
         self._connection = connection
         self._shard = shard
-        self.cursor: str | None = None  # of the last entry taken
-        self.overcounted: set[int] = set()  # experiments with events that Redis counted and SQL did not
+        self.cursor = cursor  # of the last entry that the history holds
+        self.discrepancies = ingest.Discrepancies()
 
     def take(self, through: bytes = b"+") -> bool:
         """Takes the next entries, and says whether they were the last."""
-        after = self.cursor.split()[0].encode() if self.cursor else b"0"
-        entries, drained = self._shard.read(_BYTES_AT_ONCE, after, through)
+        entries, drained = self._shard.read(_BYTES_AT_ONCE, self.cursor, through)
         if entries:
-            self.overcounted |= ingest.ingest(self._connection, self._shard.number, entries)
+            self.discrepancies |= ingest.ingest(self._connection, self._shard.number, entries)
             self.cursor = entries[-1].cursor
         return drained
 

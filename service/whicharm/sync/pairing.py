@@ -31,7 +31,7 @@ class Pairing:
 
     def verify(self) -> None:
         held = [shard.peek() for shard in self._shards.live]
-        if any(each.format not in ("", keys.FORMAT) for each in held):
+        if any(each.format not in ("", *keys.READABLE_FORMATS) for each in held):
             raise Problem(409, "newer_format", "Redis holds the data of a later Whicharm. Upgrade this one.")
         if any(each.installation not in ("", self._installation.id) for each in held):
             raise Problem(

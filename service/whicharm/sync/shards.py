@@ -5,34 +5,39 @@ Every step holds the shard's SQL lock and may be repeated after a crash at any p
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Connection, Row, update
+from sqlalchemy import update
 
-from whicharm.history import advice, endings, experiments, maturing, tables, totals
-from whicharm.history.database import Database, lock_shard, try_shard
-from whicharm.live import keys, loading
+from whicharm.history import experiments, tables
+from whicharm.history.database import TURN_SECONDS, Database, Lock, lock_shard, try_shard
+from whicharm.live import keys
 from whicharm.live.calls import Call
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
-from whicharm.model.experiment import SHARDS
+from whicharm.model.experiment import SHARDS, shard_of_name
 from whicharm.model.ids import Signer
 from whicharm.model.installation import Installation
 from whicharm.sync.intake import Intake
 from whicharm.sync.publishing import Publisher
 
+# Work that can take long holds a shard's lock for about this long at a time.
+SLICE_SECONDS = 0.05
 
-class _Result(NamedTuple):
-    drained: bool
-    published: bool
+
+class Step(NamedTuple):
+    complete_at_ms: int | None  # if the stream was drained: the history holds all events before this time
+    unserved: frozenset[str]  # the experiments whose current definition Redis lacks
+    is_loaded: bool
+    can_load_more: bool
 
 
 class Shards:
     def __init__(self, database: Database, store: Store, installation: Installation, clock: Clock) -> None:
         self._database = database
         self._store = store
-        self._publisher = Publisher(store, Signer(installation.secret), clock)
+        self._signer = Signer(installation.secret)
         self._clock = clock
         self.live = [Shard(store, installation, number) for number in range(SHARDS)]
 
@@ -43,16 +48,18 @@ class Shards:
         calls = [Call("backlog", (keys.of_shard(number).events,)) for number in range(SHARDS)]
         return sum(each for each in self._store.run_all(calls) if isinstance(each, int))
 
-    def step(self, number: int) -> bool:
-        """Does one transaction's worth, unless another node is at it, and says whether no more is left."""
-        return self._step(number, try_shard).drained
-
     def drain(self, number: int, timeout_seconds: float) -> None:
-        self._step_until(number, timeout_seconds, lambda result: result.drained)
+        _repeat(
+            lambda: self.step(number, lock_shard), lambda step: bool(step.complete_at_ms), timeout_seconds
+        )
 
-    def publish(self, number: int, timeout_seconds: float) -> None:
-        """Returns once Redis serves the shard's experiments as SQL has them."""
-        self._step_until(number, timeout_seconds, lambda result: result.published)
+    def publish(self, name: str, timeout_seconds: float) -> None:
+        """Returns once Redis serves this experiment as SQL has it, or knows that it is gone."""
+        _repeat(
+            lambda: self.step(shard_of_name(name), lock_shard, load=True, only=name),
+            lambda step: name not in step.unserved,
+            timeout_seconds,
+        )
 
     def rebuild(self, number: int) -> int:
         """Says how many experiments the shard has."""
@@ -60,60 +67,60 @@ class Shards:
             lock_shard(connection, number)
             self.live[number].close()
             count = len(experiments.stamps(connection, number))
-        # A running writer may be the one that loads it, holding the lock for as long as that takes.
-        while not self._step(number, try_shard).published:
-            time.sleep(0.05)
+
+        def is_over(step: Step) -> bool:
+            if step.unserved and step.complete_at_ms and not step.can_load_more:
+                raise Unavailable(f"{min(step.unserved)} cannot be loaded; `whicharm check` says more")
+            return not step.unserved
+
+        _repeat(lambda: self.step(number, lock_shard, load=True), is_over, float("inf"))
         return count
 
-    def _step_until(self, number: int, timeout_seconds: float, done: Callable[[_Result], bool]) -> None:
-        deadline = time.monotonic() + timeout_seconds
-        while not done(self._step(number, lock_shard)):
-            if time.monotonic() > deadline:
-                raise Unavailable("the history is still catching up")
+    def step(
+        self, number: int, lock: Lock = try_shard, *, load: bool = False, only: str | None = None
+    ) -> Step | None:
+        """Stores one transaction's worth of events, and publishes changes. None if another node is at it.
 
-    def _step(self, number: int, lock: Callable[[Connection, int], Row[Any] | None]) -> _Result:
-        shard, refusal = self.live[number], None
+        With `load`, it also loads a slice of what Redis lacks, of every experiment or `only` one.
+        """
+        shard, refusal, can_load_more = self.live[number], None, False
         with self._database.writing() as connection:
             if (stored := lock(connection, number)) is None:
-                return _Result(drained=True, published=False)
-            revised = shard.advance(stored.cursor, or_close=True) != stored.revision
-            new, suspended = self._publisher.update(connection, shard) if revised else ([], [])
-            read_at_ms, intake = self._clock(), Intake(connection, shard)
-            drained = intake.take()
-            self._correct(connection, intake, suspended)
-            if intake.cursor:
-                move = update(tables.shards).where(tables.shards.c.shard == number)
-                connection.execute(move.values(cursor=intake.cursor))
+                return None
+            publisher = Publisher(connection, self._store, shard, self._signer, self._clock())
+            if is_revised := shard.advance(stored.cursor, or_close=True) != stored.revision:
+                publisher.update()
+            read_at_ms, intake = self._clock(), Intake(connection, shard, stored.cursor)
+            is_drained = intake.take()
+            if publisher.reconcile(intake):
+                is_drained = False  # of events from just before the suspension
             try:
-                # A suspended one waits until the history holds all that Redis had counted for it.
-                for name in new + suspended if drained else new:
-                    self._publisher.load(connection, name)
+                if load and is_revised:
+                    can_load_more = publisher.load(intake, is_drained, time.monotonic() + SLICE_SECONDS, only)
+                    publisher.reconcile(intake)
             except Unavailable as error:
                 # A full Redis refuses a load, and may need this very drain to make room.
                 refusal = error
-            ended = drained and self._review(connection, number, read_at_ms)
-            if renewed := advice.renew_next(connection, number, read_at_ms):
-                loading.advise(self._store, *renewed)
-            published = not revised or (
-                not refusal and (drained or not suspended) and shard.open(stored.revision)
-            )
-        if intake.cursor:
+            if intake.cursor != stored.cursor:
+                move = update(tables.shards).where(tables.shards.c.shard == number)
+                connection.execute(move.values(cursor=intake.cursor))
+            if is_revised and not refusal and not publisher.unserved:
+                shard.open(stored.revision if publisher.is_complete else "")
+        if intake.cursor != stored.cursor:
             shard.advance(intake.cursor, or_close=False)
         if refusal:
             raise refusal
-        return _Result(drained and not ended, published and not ended)
+        return Step(
+            read_at_ms if is_drained else None,
+            frozenset(publisher.unserved),
+            publisher.is_complete,
+            can_load_more,
+        )
 
-    def _review(self, connection: Connection, number: int, complete_at_ms: int) -> bool:
-        """Does what the passing of time calls for, and says whether that changed a definition."""
-        judged = maturing.mature(connection, number, complete_at_ms)
-        for experiment in judged:
-            if experiment.definition.goal == "decide":
-                self._publisher.advise(connection, experiment)
-        return endings.review(connection, number, judged, complete_at_ms)
 
-    def _correct(self, connection: Connection, intake: Intake, suspended: list[str]) -> None:
-        while intake.overcounted:
-            experiment = experiments.find(connection, intake.overcounted.pop())
-            if experiment and experiment.name not in suspended:
-                held = intake.level_with(experiment).counts
-                loading.correct(self._store, experiment, held, totals.read(connection, experiment).counts)
+def _repeat(take: Callable[[], Step | None], is_over: Callable[[Step], bool], timeout_seconds: float) -> None:
+    deadline = time.monotonic() + timeout_seconds
+    while not ((step := take()) and is_over(step)):
+        if time.monotonic() > deadline:
+            raise Unavailable("the history is still catching up")
+        time.sleep(TURN_SECONDS)

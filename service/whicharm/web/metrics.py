@@ -90,6 +90,12 @@ class Stores(Collector):
                 yield GaugeMetricFamily(
                     "whicharm_set_aside", "Events that SQL refused", self._history.set_aside()
                 )
+                failing = GaugeMetricFamily(
+                    "whicharm_failing_jobs", "Experiments whose job fails", labels=["job_name"]
+                )
+                for job, count in self._history.failing_jobs().items():
+                    failing.add_metric([job], count)
+                yield failing
                 database_up = True
         yield GaugeMetricFamily("whicharm_redis_ready", "Whether Redis can count decisions", ready)
         yield GaugeMetricFamily("whicharm_database_up", "Whether SQL answers", database_up)

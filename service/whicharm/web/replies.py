@@ -8,10 +8,9 @@ from typing import Any
 import msgspec
 from flask import Flask, Response
 from msgspec import Struct
-from sqlalchemy import exc
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from whicharm.history.database import cause
+from whicharm.history.database import OUTAGES, cause
 from whicharm.live.store import Unavailable
 from whicharm.problems import Problem, unavailable
 
@@ -65,7 +64,7 @@ def as_problem(error: Exception) -> Problem:
         )
     if isinstance(error, Unavailable):
         return unavailable(f"Redis is not available: {error}. Try again shortly.")
-    if isinstance(error, exc.OperationalError | exc.InterfaceError | exc.TimeoutError):
+    if isinstance(error, OUTAGES):
         log.warning("The database is not available: %s", cause(error))
         return unavailable("The database is not available. Try again shortly.")
     log.error("A request failed", exc_info=error)

@@ -1,14 +1,17 @@
 -- Credits the rewards of one experiment's batch, and logs them.
 -- KEYS: stamps, events, counts, users, marks, sums
--- ARGV: name, stamp, now, window and mark lifetime in ms, the range's low and high, token, event, then for each
---       reward: a trial or a user hash, the amount, when it occurred in ms, a hash of its event id if rewards add up
+-- ARGV: name, stamp, now, window and mark lifetime in ms, the range's low and high, the most rewards a trial
+--       takes, token, event, then for each reward: a trial or a user hash, the amount, when it occurred in ms,
+--       and a hash of its event id if rewards add up
 -- Reply: 'changed'; or {'ok', a status byte and the trial for each reward}
 local stamps, events, counts, users, marks, sums = unpack(KEYS)
 if redis.call('HGET', stamps, ARGV[1]) ~= ARGV[2] then return {'changed'} end
 local now, window, lifetime = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
-local low, high = tonumber(ARGV[6]), tonumber(ARGV[7])
+local low, high, most = tonumber(ARGV[6]), tonumber(ARGV[7]), tonumber(ARGV[8])
+-- After a widening, trials decided between these times may have rewards that Redis has not been told of yet.
+local unmarked_from, unmarked_to = string.match(redis.call('HGET', counts, 'unmarked') or '', '(%S+) (%S+)')
 
-local note, added, logged, adding = {}, {}, false, ARGV[13] ~= ''
+local note, added, logged, adding = {}, {}, false, ARGV[14] ~= ''
 local function count(cell, total, sign)
   local reward = (math.min(math.max(total, low), high) - low) / (high - low)
   for letter, amount in pairs({R = 1, S = reward, Q = reward * reward}) do
@@ -16,7 +19,7 @@ local function count(cell, total, sign)
   end
 end
 
-for i = 10, #ARGV, 4 do
+for i = 11, #ARGV, 4 do
   local trial, total, status = ARGV[i], tonumber(ARGV[i + 1]), 'u'
   local by_user = #trial == 16
   if by_user then trial = redis.call('HGET', users, trial) end
@@ -26,8 +29,12 @@ for i = 10, #ARGV, 4 do
     local mark, is_late = nonce .. ARGV[i + 3], now > decided + window
     if ARGV[i + 2] ~= '' and tonumber(ARGV[i + 2]) < decided then
       status = 'e'
+    elseif unmarked_from and tonumber(unmarked_from) <= decided and decided <= tonumber(unmarked_to) then
+      status = 'w'
     elseif is_late and tonumber(redis.call('ZSCORE', marks, mark) or 0) <= now then
       status, logged = 'l', true
+    elseif adding and tonumber(redis.call('HGET', sums, nonce .. '#') or 0) >= most then
+      status = redis.call('ZSCORE', marks, mark) and 'r' or 'm'
     elseif is_late or redis.call('ZADD', marks, 'NX', decided + lifetime, mark) == 0 then
       status, logged = (by_user or adding) and 'r' or 'd', logged or not (by_user or adding)
     else
@@ -36,6 +43,7 @@ for i = 10, #ARGV, 4 do
         if before then count(cell, before, -1) end
         total = total + (before or 0)
         redis.call('HSET', sums, nonce, string.format('%.17g', total))
+        redis.call('HINCRBY', sums, nonce .. '#', 1)
       end
       count(cell, total, 1)
       status, logged = 'c', true
@@ -46,16 +54,20 @@ end
 
 local items = #note
 note = table.concat(note)
-if logged then redis.call('XADD', events, '*', 'token', ARGV[8], 'event', ARGV[9], 'note', note) end
+if logged then redis.call('XADD', events, '*', 'token', ARGV[9], 'event', ARGV[10], 'note', note) end
 if next(added) then
   for field, amount in pairs(added) do redis.call('HINCRBYFLOAT', counts, field, amount) end
   redis.call('HINCRBY', counts, 'revision', 1)
   -- Old marks go a few at a time, so that no call blocks; the keys' expiry takes the last ones.
-  local old = redis.call('ZRANGEBYSCORE', marks, '-inf', now, 'LIMIT', 0, 2 * items + 100)
+  -- None goes while a widening is being loaded, which has yet to prolong them.
+  local old = unmarked_from and {} or redis.call('ZRANGEBYSCORE', marks, '-inf', now, 'LIMIT', 0, 2 * items + 100)
   if #old > 0 then redis.call('ZREM', marks, unpack(old)) end
   redis.call('PEXPIRE', marks, lifetime)
   if adding then
-    for _, mark in ipairs(old) do redis.call('HDEL', sums, string.sub(mark, 1, 8)) end
+    for _, mark in ipairs(old) do
+      local nonce = string.sub(mark, 1, 8)
+      redis.call('HDEL', sums, nonce, nonce .. '#')
+    end
     redis.call('PEXPIRE', sums, lifetime)
   end
 end

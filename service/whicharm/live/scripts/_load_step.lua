@@ -1,0 +1,17 @@
+-- The start of load.lua and publish.lua: moves an experiment's load on, unless Redis has lost its place.
+-- KEYS: status, stamps, experiments, loads, counts, users, marks, sums
+-- ARGV: id, the load before and after ('' for none), the times of the trials that await their marks
+--       ('' for none), the marks' lifetime in ms
+local status, stamps, experiments, loads, counts, users, marks, sums = unpack(KEYS)
+local id, lifetime = ARGV[1], ARGV[5]
+if redis.call('HEXISTS', status, 'cursor') == 0 or (redis.call('HGET', loads, id) or '') ~= ARGV[2] then
+  return 0
+end
+local function move_on()
+  redis.call('HDEL', status, 'revision') -- so that the writer goes on if the caller dies
+  if ARGV[3] == '' then redis.call('HDEL', loads, id) else redis.call('HSET', loads, id, ARGV[3]) end
+  if ARGV[4] == '' then redis.call('HDEL', counts, 'unmarked') else redis.call('HSET', counts, 'unmarked', ARGV[4]) end
+  redis.call('PEXPIRE', marks, lifetime)
+  redis.call('PEXPIRE', sums, lifetime)
+  return 1
+end

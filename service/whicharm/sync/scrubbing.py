@@ -1,0 +1,69 @@
+"""Rewrites SQLite's files and the private Redis's log after an erasure, so that they forget the id too."""
+
+import logging
+import time
+
+from sqlalchemy import select, update
+from sqlalchemy.exc import SQLAlchemyError
+
+from whicharm.history.database import Database, cause
+from whicharm.history.tables import shards
+from whicharm.live.store import Store, Unavailable
+from whicharm.sync.shards import Shards
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 1
+_DRAIN_SECONDS = 30
+# SQLite takes no writes while it is rewritten, so a large history is rewritten less often.
+_PAUSE_FACTOR = 300
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 23 * 3600
+
+
+class Scrubber:
+    def __init__(self, database: Database, store: Store, shards: Shards, redis_is_private: bool) -> None:
+        self._database = database
+        self._store = store
+        self._shards = shards
+        self._redis_is_private = redis_is_private
+
+    def run(self) -> None:
+        while True:
+            pause_seconds: float = _LOOK_SECONDS
+            try:
+                if erasures := self._erasures():
+                    pause_seconds = _SHORTEST_PAUSE_SECONDS
+                    pause_seconds = max(pause_seconds, _PAUSE_FACTOR * self._scrub(erasures))
+            except (Unavailable, SQLAlchemyError) as error:
+                if pause_seconds > _LOOK_SECONDS:
+                    log.warning("Files still hold an erased user id, until the next try: %s", cause(error))
+            time.sleep(min(pause_seconds, _LONGEST_PAUSE_SECONDS))
+
+    def _erasures(self) -> dict[int, int]:
+        with self._database.reading() as connection:
+            query = select(shards.c.shard, shards.c.erasure).where(shards.c.erasure.is_not(None))
+            return dict(connection.execute(query).all())
+
+    def _scrub(self, erasures: dict[int, int]) -> float:
+        """Returns how many seconds the database took."""
+        if self._redis_is_private:
+            for number in erasures:
+                self._shards.drain(number, _DRAIN_SECONDS)  # the erasure's own event holds the id
+            self._rewrite_redis_log()
+        seconds = self._database.rewrite_files()
+        with self._database.writing() as connection:
+            for number, erasure in erasures.items():
+                connection.execute(
+                    update(shards).filter_by(shard=number, erasure=erasure).values(erasure=None)
+                )
+        return seconds
+
+    def _rewrite_redis_log(self) -> None:
+        self._store.command("BGREWRITEAOF")
+        while True:
+            (said,) = self._store.on_each_primary(lambda server: server.info("persistence"))
+            if not said["aof_rewrite_in_progress"] and not said["aof_rewrite_scheduled"]:
+                break
+            time.sleep(0.1)
+        if said["aof_last_bgrewrite_status"] != "ok":
+            raise Unavailable("Redis could not rewrite its log")
