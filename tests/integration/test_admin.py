@@ -131,3 +131,14 @@ def test_each_role_may_do_its_own(service, key, statuses):
     calls = [("POST", "/choose", {"experiment": "test"}), ("GET", PATH, None), ("PATCH", f"{PATH}/test", {})]
     assert [service.send(*call, key=key).status_code for call in calls] == statuses
     assert [service.send("GET", path, key=key).status_code for path in ("/healthz", "/readyz")] == [200, 200]
+
+
+def test_a_payload_with_its_keys_in_another_order_is_the_same_payload(service):
+    service.create(variants=[{"name": "a", "payload": {"x": 1, "y": True}}, "b"])
+    service.choose()
+    turned = [{"name": "a", "payload": {"y": True, "x": 1}}, "b"]
+    assert service.send("POST", "/admin/experiments", {"name": "test", "variants": turned}).status_code == 200
+    service.patch(variants=turned)
+    assert len(service.read("changes")["changes"]) == 1
+    changed = {"variants": [{"name": "a", "payload": {"y": 1, "x": 1}}]}
+    assert service.send("PATCH", "/admin/experiments/test", changed).status_code == 409

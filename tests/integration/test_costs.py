@@ -1,7 +1,12 @@
 """What a decision costs, counted rather than timed."""
 
+import gc
+import json
+import tracemalloc
+
 from sqlalchemy import event
 
+from whicharm.history import experiments
 from whicharm.live import keys
 
 
@@ -63,3 +68,30 @@ def test_a_short_eligible_list_takes_little_room_among_many_variants(service):
     assert sorted(list(row["allocation"]) for row in service.history()) == sorted(lists)
     assert service.sql("SELECT max(length(probabilities)) FROM allocations") == [(40,)]
     assert service.report()["verdict"]["judged_trials"] == 20
+
+
+def test_a_large_definition_is_never_parsed_whole_and_its_old_versions_are_not_kept(service):
+    variants = [{"name": f"v{n}", "payload": [[]] * 5000} for n in range(100)]
+    body = json.dumps({"name": "test", "variants": variants}, separators=",:")
+    tracemalloc.start()
+    try:
+        assert service.send("POST", "/admin/experiments", data=body).status_code == 201
+        assert service.send("GET", "/admin/experiments/test/changes").status_code == 200
+        assert tracemalloc.get_traced_memory()[1] < 15 * len(body)  # parsed, it is 21 times the text
+        for number in range(40):
+            service.send("PATCH", "/admin/experiments/test", {"description": str(number)})
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 30 * len(body)
+    finally:
+        tracemalloc.stop()
+    assert service.choose()["payload"] == [[]] * 5000
+
+
+def test_a_page_of_large_definitions_ends_early(service, monkeypatch):
+    monkeypatch.setattr(experiments, "_PAGE_BYTES", 25_000)
+    for name in "abc":
+        service.create(name, [{"name": "a", "payload": "x" * 10_000}, "b"])
+    first = service.ok("GET", "/admin/experiments")
+    second = service.ok("GET", f"/admin/experiments?cursor={first['next']}")
+    assert [[each["name"] for each in page["experiments"]] for page in (first, second)] == [["a", "b"], ["c"]]
+    assert second["next"] is None

@@ -1,11 +1,15 @@
 """Stored experiments and the log of their changes."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from cachetools import LRUCache
+from msgspec import Raw, Struct
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from whicharm.history import progress, tables
@@ -17,6 +21,11 @@ from whicharm.model.experiment import Experiment, new_token, stamp
 from whicharm.problems import unknown_experiment
 
 _COLUMNS = [experiments.c[name] for name in Experiment.__struct_fields__]
+# Experiments and their sizes by id and version, since the writer reads the same ones in every round.
+_cache = LRUCache[tuple[int, int], tuple[Experiment, int]](32 * 1024 * 1024, itemgetter(1))
+_cache_lock = threading.Lock()
+_BYTES_A_VARIANT = 500
+_PAGE_BYTES = 16 * 1024 * 1024
 
 
 class Author(NamedTuple):
@@ -29,7 +38,7 @@ class Author(NamedTuple):
 class Change(Struct):
     at: datetime
     action: Literal["created", "updated"]
-    fields: dict[str, Any]
+    fields: dict[str, Raw]
     key_fingerprint: str | None
     reason: str | None
 
@@ -37,8 +46,27 @@ class Change(Struct):
 def where(
     connection: Connection, *conditions: ColumnElement[bool], limit: int | None = None
 ) -> list[Experiment]:
-    query = select(*_COLUMNS).where(*conditions).order_by(experiments.c.name).limit(limit)
-    return [_experiment(*row) for row in connection.execute(query).all()]
+    return [experiment for experiment, _ in _with_sizes(connection, *conditions, limit=limit)]
+
+
+def _with_sizes(
+    connection: Connection, *conditions: ColumnElement[bool], limit: int | None
+) -> Iterator[tuple[Experiment, int]]:
+    """Yields each experiment with about how many bytes it takes. A cached definition is not read again."""
+    versions = select(experiments.c.id, experiments.c.version).where(*conditions)
+    for experiment_id, version in connection.execute(
+        versions.order_by(experiments.c.name).limit(limit)
+    ).all():
+        with _cache_lock:
+            found = _cache.get((experiment_id, version))
+        if found is None:
+            row = connection.execute(select(*_COLUMNS).where(experiments.c.id == experiment_id)).one()
+            definition = msgspec.json.decode(row.definition.encode(), type=Definition)
+            experiment = Experiment(row.id, row.generation, row.version, definition, row.state_since_ms)
+            found = experiment, len(row.definition) + _BYTES_A_VARIANT * len(definition.variants)
+            with _cache_lock, suppress(ValueError):  # larger than the whole cache
+                _cache[experiment.id, experiment.version] = found
+        yield found
 
 
 def find(connection: Connection, reference: str | int) -> Experiment | None:
@@ -53,14 +81,24 @@ def get(connection: Connection, reference: str | int) -> Experiment:
     return experiment
 
 
-def page(connection: Connection, state: str | None, text: str, after: str, limit: int) -> list[Experiment]:
+def page(
+    connection: Connection, state: str | None, text: str, after: str, limit: int
+) -> tuple[list[Experiment], str | None]:
+    """Returns the next experiments by name, fewer if they are large, and the cursor for any more."""
     conditions = [
         experiments.c.name > after,
         func.lower(experiments.c.name).contains(text.lower(), autoescape=True),
     ]
     if state:
         conditions.append(experiments.c.state == state)
-    return where(connection, *conditions, limit=limit)
+    found: list[Experiment] = []
+    total_bytes = 0
+    for experiment, size in _with_sizes(connection, *conditions, limit=limit + 1):
+        total_bytes += size
+        if len(found) == limit or (found and total_bytes > _PAGE_BYTES):
+            return found, found[-1].name
+        found.append(experiment)
+    return found, None
 
 
 def original(connection: Connection, experiment: Experiment) -> Definition:
@@ -112,7 +150,7 @@ def log_of(connection: Connection, experiment: Experiment) -> list[Change]:
         Change(
             to_datetime(row.at_ms),
             row.action,
-            msgspec.json.decode(row.fields),
+            msgspec.json.decode(row.fields, type=dict[str, Raw]),
             row.key_fingerprint,
             row.reason,
         )
@@ -148,13 +186,3 @@ def _row(experiment: Experiment) -> dict[str, Any]:
         "reward_range": _json(experiment.definition.reward_range),
         "definition": _json(experiment.definition),
     }
-
-
-@lru_cache(maxsize=4096)
-def _experiment(
-    experiment_id: int, generation: int, version: int, definition: str, since_ms: int
-) -> Experiment:
-    """Kept, since the writer reads the same ones in every round."""
-    return Experiment(
-        experiment_id, generation, version, msgspec.json.decode(definition, type=Definition), since_ms
-    )

@@ -116,5 +116,4 @@ class History:
 
 
 def _page(connection: Connection, search: Search) -> tuple[list[Experiment], str | None]:
-    found = experiments.page(connection, search.state, search.q, search.cursor, search.limit + 1)
-    return found[: search.limit], found[search.limit - 1].name if len(found) > search.limit else None
+    return experiments.page(connection, search.state, search.q, search.cursor, search.limit)

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from whicharm.model import validation
 from whicharm.model.clock import to_ms
@@ -17,6 +17,7 @@ from whicharm.model.definition import (
     Variant,
     canonical,
     define,
+    spelled_as,
 )
 from whicharm.problems import Problem, invalid
 
@@ -37,7 +38,7 @@ class _PatchedVariants(Struct):
 
 def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
     given = validation.convert(patch, _PatchedVariants).variants
-    fields = msgspec.to_builtins(current)
+    fields = msgspec.to_builtins(current, builtin_types=[Raw])
     if current.state == "archived" and patch.get("state", "archived") != "archived":
         raise _archived()
     if patch.get("state") in ("running", "paused") and current.state == "concluded":
@@ -45,7 +46,7 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         fields |= {"winner": None, "auto_conclude": False} | (
             {"ends_at": None} if _has_ended(current, now_ms) else {}
         )
-    amended = define(fields | patch | {"variants": _merge(fields["variants"], given)})
+    amended = spelled_as(define(fields | patch | {"variants": _merge(fields["variants"], given)}), current)
     if set(current.segments) <= set(amended.segments):
         # Trials know their segment by its place.
         amended = msgspec.structs.replace(
@@ -99,7 +100,7 @@ def differences(old: Definition, new: Definition) -> dict[str, Any]:
 def objection(old: Definition, new: Definition) -> Problem | None:
     """Why this change must be refused if there are trials."""
     for before, after in zip(old.variants, new.variants, strict=False):
-        if canonical(before.payload) != canonical(after.payload):
+        if before.payload != after.payload:
             return _has_trials("payload", f"Add a new variant and disable {before.name!r} instead.")
     if _narrows_range(old, new):
         return _has_trials(
@@ -153,5 +154,5 @@ def _merge(current: list[dict[str, Any]], given: list[str | VariantPatch]) -> li
         raise invalid("variants", "names a variant more than once.")
     merged = {variant["name"]: variant for variant in current}
     for patch in patches:
-        merged[patch.name] = merged.get(patch.name, {}) | msgspec.to_builtins(patch)
+        merged[patch.name] = merged.get(patch.name, {}) | msgspec.to_builtins(patch, builtin_types=[Raw])
     return list(merged.values())

@@ -1,8 +1,8 @@
 """What callers send to /choose and /reward, and what they get back."""
 
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from whicharm.model import validation
 from whicharm.model.definition import MAX_VARIANTS, Amount, Label, Moment
@@ -39,7 +39,7 @@ class Decision(Struct, gc=False):
     decision_id: str
     experiment: str
     variant: str
-    payload: Any
+    payload: Raw
     probability: float | None
     reason: Reason
     counted: bool

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct, field
 
-from whicharm.model import validation
+from whicharm.model import payloads, validation
 from whicharm.policies import Goal, Policy, PolicyName
 from whicharm.problems import invalid
 
@@ -15,7 +15,6 @@ DAY_SECONDS = 86_400
 MAX_WINDOW_SECONDS = 90 * DAY_SECONDS
 MAX_VARIANTS = 1000
 MIN_PSEUDOCOUNT, MAX_PSEUDOCOUNT = 0.01, 1e9
-MAX_PAYLOAD_BYTES = 16 * 1024
 # The verdict keeps sums for each pair of variants in each segment.
 MAX_SEGMENT_PAIRS = 2_000_000
 
@@ -34,7 +33,7 @@ class Prior(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Variant(Struct, frozen=True, forbid_unknown_fields=True):
     name: Label
-    payload: Any = None
+    payload: Raw = field(default_factory=lambda: payloads.NULL)
     prior: Prior | None = None
     enabled: bool = True
 
@@ -93,13 +92,26 @@ def define(body: Any) -> Definition:
 
 
 def canonical(value: Any) -> bytes:
-    """For comparing as JSON does: key order is nothing, and `true` is not 1."""
+    """For comparing as JSON does, where `true` is not 1. Payloads are compared to the letter."""
     return msgspec.json.encode(value, order="sorted")
 
 
 def same_setup(one: Definition, other: Definition) -> bool:
     """Whether two definitions agree, whatever state each is in."""
-    return canonical(msgspec.structs.replace(one, state=other.state, winner=other.winner)) == canonical(other)
+    alike = msgspec.structs.replace(spelled_as(one, other), state=other.state, winner=other.winner)
+    return canonical(alike) == canonical(other)
+
+
+def spelled_as(definition: Definition, other: Definition) -> Definition:
+    """Takes from `other` each payload that differs only in the order of its keys."""
+    known = {variant.name: variant.payload for variant in other.variants}
+    variants = (
+        msgspec.structs.replace(variant, payload=known[variant.name])
+        if variant.name in known and payloads.same(variant.payload, known[variant.name])
+        else variant
+        for variant in definition.variants
+    )
+    return msgspec.structs.replace(definition, variants=tuple(variants))
 
 
 def _policy(policy: PolicyName | Policy) -> Policy:
@@ -134,14 +146,6 @@ def _check_variants(variants: tuple[Variant, ...]) -> None:
         raise invalid("variants", f"names {name!r} more than once. Give each variant its own name.")
     if not any(variant.enabled for variant in variants):
         raise invalid("variants", "needs one enabled variant at least. To stop the experiment, pause it.")
-    for position, variant in enumerate(variants):
-        field, payload = f"variants[{position}].payload", msgspec.json.encode(variant.payload)
-        if len(payload) > MAX_PAYLOAD_BYTES:
-            raise invalid(field, f"is {len(payload):,} bytes as JSON; the limit is {MAX_PAYLOAD_BYTES:,}.")
-        if rb"\u0000" in payload.replace(b"\\\\", b""):
-            raise invalid(field, "must not hold NUL characters.")
-        if msgspec.json.decode(payload) != variant.payload:  # an infinity is encoded as null
-            raise invalid(field, "holds a number too large for a float.")
 
 
 def _check_winner(definition: Definition) -> None:
@@ -162,8 +166,8 @@ def _check_min_share(definition: Definition) -> None:
 
 def _check_half_life(definition: Definition) -> None:
     if definition.half_life_seconds is not None and (definition.goal == "decide" or definition.auto_conclude):
-        field = "auto_conclude" if definition.auto_conclude else "goal"
-        raise invalid(field, "waits for a lasting winner, and `half_life_seconds` says that there is none.")
+        setting = "auto_conclude" if definition.auto_conclude else "goal"
+        raise invalid(setting, "waits for a lasting winner, and `half_life_seconds` says that there is none.")
 
 
 def _check_segments(definition: Definition) -> None:

@@ -28,7 +28,7 @@ PATTERN_IN_WORDS = {
 }
 
 
-def parse(body: bytes) -> Any:
+def parse(body: bytes, max_depth: int = MAX_DEPTH) -> Any:
     try:
         value = _DECODER.decode(body)
     except msgspec.ValidationError as error:
@@ -38,7 +38,7 @@ def parse(body: bytes) -> Any:
         raise Problem(400, "invalid_json", detail) from None
     except RecursionError:
         raise _too_deep() from None
-    _check_depth(value)
+    _check_depth(value, max_depth)
     return value
 
 
@@ -62,9 +62,9 @@ def _with_integer(value: Any, keys: list[str], field: str) -> Any:
     return int(value)
 
 
-def _check_depth(value: Any) -> None:
+def _check_depth(value: Any, max_depth: int) -> None:
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(max_depth + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return

@@ -60,7 +60,7 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.post("/experiments")
     def create() -> Response:
-        definition, is_new = admin.create(inputs.body(inputs.MAX_ADMIN_BODY_BYTES), g.caller.fingerprint)
+        definition, is_new = admin.create(inputs.definition(), g.caller.fingerprint)
         return reply(definition, 201 if is_new else 200)
 
     @routes.get("/experiments")
@@ -73,7 +73,7 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.patch("/experiments/<name>")
     def update(name: str) -> Response:
-        return reply(admin.update(name, inputs.body(inputs.MAX_ADMIN_BODY_BYTES), g.caller.fingerprint))
+        return reply(admin.update(name, inputs.definition(), g.caller.fingerprint))
 
     @routes.delete("/experiments/<name>")
     def delete(name: str) -> Response:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from whicharm.model import validation
+from whicharm.model import payloads, validation
 from whicharm.problems import Problem, invalid
 
 T = TypeVar("T")
@@ -16,8 +16,16 @@ MAX_BODY_BYTES = MIB
 MAX_ADMIN_BODY_BYTES = 16 * MIB
 
 
-def body(limit_bytes: int = MAX_BODY_BYTES) -> Any:
+def body() -> Any:
     """JSON, whatever the Content-Type says."""
+    return validation.parse(_read(MAX_BODY_BYTES))
+
+
+def definition() -> Any:
+    return payloads.parse_definition(_read(MAX_ADMIN_BODY_BYTES))
+
+
+def _read(limit_bytes: int) -> bytes:
     too_large = Problem(
         413, "body_too_large", f"The body is over {limit_bytes // MIB} MiB. Send less at once."
     )
@@ -29,7 +37,7 @@ def body(limit_bytes: int = MAX_BODY_BYTES) -> Any:
         raise too_large from None
     if len(data) > limit_bytes:
         raise too_large
-    return validation.parse(data.removeprefix(BOM_UTF8))
+    return data.removeprefix(BOM_UTF8)
 
 
 def query(kind: type[T]) -> T:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from whicharm.model import validation
+from whicharm.model import payloads, validation
 from whicharm.model.decisions import MAX_USER_ID, Decision, Eligible, Reason
 
 ErrorCode = Literal["FLAG_NOT_FOUND", "PARSE_ERROR", "TARGETING_KEY_MISSING", "INVALID_CONTEXT", "GENERAL"]
@@ -59,7 +59,7 @@ def evaluation(decision: Decision) -> Evaluation:
     probability = UNSET if decision.probability is None else decision.probability
     return Evaluation(
         decision.experiment,
-        decision.variant if decision.payload is None else decision.payload,
+        decision.variant if decision.payload == payloads.NULL else decision.payload,
         decision.variant,
         _FLAG_REASONS.get(decision.reason, "STATIC"),
         FlagMetadata(decision.decision_id, decision.reason, decision.counted, probability),

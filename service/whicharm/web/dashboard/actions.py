@@ -5,8 +5,9 @@ from typing import Any, get_args
 
 from flask import Blueprint, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
+from msgspec import Raw
 
-from whicharm.model import validation
+from whicharm.model import payloads, validation
 from whicharm.policies import PolicyName
 from whicharm.problems import Problem, invalid
 from whicharm.web.dashboard import sessions
@@ -118,8 +119,11 @@ def _draft() -> dict[str, Any]:
     )
 
 
-def _payload() -> Any:
-    return _json("payload", "JSON: put text in double quotes") if request.form["payload"].strip() else None
+def _payload() -> Raw:
+    if not request.form["payload"].strip():
+        return payloads.NULL
+    _json("payload", "JSON: put text in double quotes")
+    return payloads.checked(request.form["payload"].encode(), "payload")
 
 
 def _json(field: str, wanted: str = "a number, such as 500 or 99.5") -> Any:

@@ -3,8 +3,11 @@
 from datetime import datetime
 from typing import Any
 
+import msgspec
+
 from whicharm.history.experiments import Change
 from whicharm.model.clock import in_words
+from whicharm.model.definition import Variant
 from whicharm.web.dashboard.words import as_json, moment, percent
 
 _STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded", "archived": "Archived"}
@@ -12,31 +15,30 @@ _STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded
 
 def latest_first(changes: list[Change]) -> list[tuple[Change, str]]:
     """The log holds a variant as it became, so only the entries before tell what was done to it."""
-    variants: dict[str, dict[str, Any]] = {}
+    before: dict[str, Variant] = {}
     told = []
     for change in changes:
-        told.append((change, _sentence(change, variants)))
-        variants |= {each["name"]: each for each in change.fields.get("variants", ())}
+        variants = msgspec.json.decode(change.fields.get("variants", b"[]"), type=list[Variant])
+        told.append((change, _sentence(change, variants, before)))
+        before |= {variant.name: variant for variant in variants}
     return told[::-1]
 
 
-def _sentence(change: Change, before: dict[str, dict[str, Any]]) -> str:
-    fields = dict(change.fields)
+def _sentence(change: Change, variants: list[Variant], before: dict[str, Variant]) -> str:
     if change.action == "created":
-        return f"Created with {len(fields['variants']):,} variants"
+        return f"Created with {len(variants):,} variants"
+    fields = {name: msgspec.json.decode(text) for name, text in change.fields.items() if name != "variants"}
     state, winner = _STATES.get(fields.pop("state", "")), fields.pop("winner", None)
     parts = [f"{state or 'Concluded'} on “{winner}”"] if winner else [state] if state else []
-    parts += [
-        f"{_done_to(each, before.get(each['name']))} “{each['name']}”" for each in fields.pop("variants", ())
-    ]
+    parts += [f"{_done_to(variant, before.get(variant.name))} “{variant.name}”" for variant in variants]
     return "; ".join(parts + [_setting(field, value) for field, value in fields.items()])
 
 
-def _done_to(variant: dict[str, Any], before: dict[str, Any] | None) -> str:
+def _done_to(variant: Variant, before: Variant | None) -> str:
     if before is None:
         return "Added"
-    if variant["enabled"] != before["enabled"]:
-        return "Enabled" if variant["enabled"] else "Disabled"
+    if variant.enabled != before.enabled:
+        return "Enabled" if variant.enabled else "Disabled"
     return "Edited"
 
 

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from statistics import median
 from typing import NamedTuple, Self
 
+import msgspec
+
 from whicharm.history.reader import Whole
 from whicharm.history.verdict import Comparison
-from whicharm.web.dashboard.words import as_json
+from whicharm.model import payloads
 
 _COLOURS = 7
 _ROWS = 20
@@ -50,9 +52,9 @@ class Shown:
         self.segments = [each for each in report.segments if each in largest]
         self._tones = {each.name: str(tone) for tone, each in enumerate(self.charted)}
         self.payloads = {
-            each.name: each.payload if isinstance(each.payload, str) else as_json(each.payload)
+            each.name: _payload_text(each.payload)
             for each in definition.variants
-            if each.name in listed and each.payload is not None
+            if each.name in listed and each.payload != payloads.NULL
         }
         self.rate_scale = Scale.around(
             (each.interval for each in self.variants if each.interval),
@@ -78,3 +80,8 @@ class Shown:
 
     def tone(self, name: str) -> str:
         return self._tones.get(name, "other")
+
+
+def _payload_text(payload: msgspec.Raw) -> str:
+    text = bytes(payload).decode()
+    return msgspec.json.decode(text, type=str) if text.startswith('"') else text

@@ -1,0 +1,70 @@
+"""Payloads, which are kept as compact JSON: parsed, a definition of 16 MiB can take 400 MB."""
+
+from collections.abc import Sized
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from whicharm.model import validation
+from whicharm.problems import Problem, invalid
+
+MAX_PAYLOAD_BYTES = 16 * 1024
+# Of all in a definition but its payloads. The longest names of the most variants take less.
+MAX_OTHER_BYTES = 4 * 1024 * 1024
+NULL = Raw(b"null")
+
+# Within the body, its list of variants, and a variant.
+_DEPTH = 3
+_FIELDS = msgspec.json.Decoder(dict[str, Raw])
+_VARIANTS = msgspec.json.Decoder(list[str | dict[str, Raw]])
+
+
+def parse_definition(body: bytes) -> Any:
+    """Parses a definition or a patch, and leaves each variant's payload as checked JSON."""
+    try:
+        fields = _FIELDS.decode(body)
+        variants = _VARIANTS.decode(fields["variants"])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError):
+        return _parse_rest(body)  # it has no payloads, or is wrong in a way that this explains
+    objects = {place: variant for place, variant in enumerate(variants) if isinstance(variant, dict)}
+    found = {place: variant.pop("payload") for place, variant in objects.items() if "payload" in variant}
+    parsed = _parse_rest(msgspec.json.encode(fields | {"variants": variants}))
+    for place, text in found.items():
+        parsed["variants"][place]["payload"] = checked(text, f"variants[{place}].payload")
+    return parsed
+
+
+def checked(text: bytes | Raw, field: str) -> Raw:
+    # Spaces and escapes do not count, so the size is known only once it is parsed.
+    if len(text) > 64 * MAX_PAYLOAD_BYTES:
+        raise _too_large(text, field)
+    value = validation.parse(bytes(text), validation.MAX_DEPTH - _DEPTH)
+    compact = msgspec.json.encode(value)
+    if len(compact) > MAX_PAYLOAD_BYTES:
+        raise _too_large(compact, field)
+    if rb"\u0000" in compact.replace(b"\\\\", b""):
+        raise invalid(field, "must not hold NUL characters.")
+    if b"null" in compact and msgspec.json.decode(compact) != value:  # an infinity is encoded as null
+        raise invalid(field, "holds a number too large for a float.")
+    return Raw(compact)
+
+
+def same(one: Raw, other: Raw) -> bool:
+    """Compares as JSON does: the order of keys is nothing, and `true` is not 1."""
+    return one == other or _sorted(one) == _sorted(other)
+
+
+def _sorted(payload: Raw) -> bytes:
+    return msgspec.json.encode(msgspec.json.decode(payload), order="sorted")
+
+
+def _parse_rest(text: bytes) -> Any:
+    if len(text) > MAX_OTHER_BYTES:
+        detail = "The body must be a JSON object with at most 4 MiB outside its variants' payloads."
+        raise Problem(413, "body_too_large", detail)
+    return validation.parse(text)
+
+
+def _too_large(text: Sized, field: str) -> Problem:
+    return invalid(field, f"is {len(text):,} bytes as JSON; the limit is {MAX_PAYLOAD_BYTES:,}.")
