@@ -43,5 +43,9 @@ def unavailable(detail: str) -> Problem:
     return Problem(503, "unavailable", detail)
 
 
+def internal_error() -> Problem:
+    return Problem(500, "internal_error", "The service failed; its log has the cause.")
+
+
 def overloaded() -> Problem:
     return Problem(503, "overloaded", "The service is overloaded. Try again shortly.")

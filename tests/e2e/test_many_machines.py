@@ -1,14 +1,13 @@
-"""Two nodes, Sentinel, Cluster and TLS."""
+"""Two nodes, Cluster and TLS."""
 
 import os
 import signal
-import subprocess
 from contextlib import ExitStack, closing
 
 import pytest
 
 from tests.support.callers import at_once
-from tests.support.engines import Cluster, Postgres, RedisNode, Sentinels, free_port
+from tests.support.engines import Cluster, Postgres, RedisNode, free_port, self_signed
 from tests.support.load import OUTAGE, Load
 from tests.support.servers import KEYS, descendants, refusal, serve, wait_for
 from whicharm.live import keys
@@ -28,18 +27,6 @@ def test_two_nodes_start_and_migrate_together_and_one_outlives_the_other(tmp_pat
             load.servers = [other]
             load.goes_on()
         load.verify(other, allowing=["cut off"])
-
-
-def test_the_service_follows_a_sentinel_failover(tmp_path):
-    with Sentinels() as redis, serve(tmp_path, 1, KEYS | {"WHICHARM_REDIS_URL": redis.url}) as server:
-        with Load(server) as load:
-            # Replication is asynchronous, so only what SQL has is sure to outlive the primary.
-            before = wait_for(lambda: len(rows := load.stored(server)) > 50 and rows)
-            redis.primary.kill()
-            load.meets("fallback")
-            load.goes_on()
-        assert redis.replica.client.info()["role"] == "master"
-        load.verify(server, OUTAGE, surviving=before)
 
 
 def test_a_cluster_with_one_primary_down_counts_on_the_others(tmp_path):
@@ -78,9 +65,7 @@ def test_no_caller_waits_while_a_cluster_client_asks_frozen_servers_for_the_layo
 
 
 def test_rediss_works_and_checks_the_certificate(tmp_path):
-    certificate, key, port = tmp_path / "certificate.pem", tmp_path / "key.pem", free_port()
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    (certificate, key), port = self_signed(tmp_path), free_port()
     tls = [f"tls-port {port}", f"tls-cert-file {certificate}", f"tls-key-file {key}", "tls-auth-clients no"]
     with RedisNode(*tls):
         url = f"rediss://127.0.0.1:{port}"

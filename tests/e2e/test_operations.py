@@ -85,3 +85,12 @@ def test_an_erased_user_leaves_the_data_folders_files(tmp_path):
     with serve(tmp_path, workers=1) as server:
         assert server.run("check").returncode == 0
         assert "Loaded" not in server.log.read_text()
+
+
+def test_series_that_alerts_read_start_at_0_and_take_no_file_that_a_full_disk_could_refuse(tmp_path):
+    with serve(tmp_path, workers=1) as server:
+        metrics = server.metrics()
+        assert metrics['whicharm_requests_total{route="/choose",status="500"}'] == 0
+        assert metrics['whicharm_rewards_total{status="unavailable"}'] == 0
+        others = {path.name for path in server.data_dir.iterdir() if not path.name.startswith("history.db")}
+        assert others == {".gitignore", "keys.json", "redis", "serve.lock"}

@@ -41,7 +41,7 @@ def server(tmp_path_factory, shop):
 
 
 def create(server, name, variants=("old", "new")):
-    server.post("/admin/experiments", {"name": name, "variants": variants})
+    server.post("/admin/experiments", {"name": name, "variants": variants, "public": True})
 
 
 def rewarded(server, name):

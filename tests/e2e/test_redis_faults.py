@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import socket
 import statistics
 import time
@@ -40,13 +39,7 @@ def stopped(redis):
         redis.start()
 
 
-@contextmanager
-def frozen(redis):
-    redis.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        redis.process.send_signal(signal.SIGCONT)
+frozen = RedisNode.frozen
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import psycopg
 import pytest
 
-from tests.support.engines import SERVER_USER, Postgres, RedisNode, free_port, postgres_program
+from tests.support.engines import SERVER_USER, Postgres, RedisNode, free_port, postgres_program, self_signed
 from tests.support.load import Load
 from tests.support.proxies import pgbouncer
 from tests.support.servers import KEYS, refusal, serve
@@ -117,11 +117,8 @@ def test_libpq_uses_tls_with_the_home_that_the_systemd_unit_gives_it(tmp_path):
     home, state = (re.search(pattern, unit)[1] for pattern in ("=HOME=(.+)", "StateDirectory=(.+)"))
     assert home == f"/var/lib/{state}"
     with Postgres("fsync=off") as postgres:
-        request = (
-            "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -out server.crt -keyout server.key"
-        )
-        as_the_service = {"user": SERVER_USER, "cwd": postgres.folder, "capture_output": True, "text": True}
-        subprocess.run(request.split(), check=True, **as_the_service)
+        self_signed(Path(postgres.folder), SERVER_USER)
+        as_the_service = {"user": SERVER_USER, "cwd": "/", "capture_output": True, "text": True}
         postgres.execute("ALTER SYSTEM SET ssl = on")
         postgres.stop()
         postgres.start()

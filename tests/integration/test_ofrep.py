@@ -88,7 +88,7 @@ def test_the_bulk_route_shows_what_stands_and_enrols_nobody(service):
     service.patch("paused", state="paused")
     service.patch("won", state="concluded", winner="c")
     service.patch("disabled", variants=[{"name": "b", "enabled": False}])
-    before = service.redis_contents()
+    before = service.redis_counts("new").trials.sum(), service.redis_counts("own").trials.sum()
     assert every_flag(service) == {
         "own": ("b", "sticky"),
         "new": ("a", "not_enrolled"),
@@ -97,7 +97,7 @@ def test_the_bulk_route_shows_what_stands_and_enrols_nobody(service):
         "disabled": ("a", "unavailable"),
     }
     assert every_flag(service, "v")["own"] == every_flag(service, None)["own"] == ("a", "not_enrolled")
-    assert service.redis_contents() == before
+    assert before == (0, 1) == (service.report("new")["trials"], service.report("own")["trials"])
 
 
 def test_the_etag_holds_until_the_users_flags_change_on_any_worker(service):
@@ -130,6 +130,7 @@ def test_the_bulk_route_asks_sql_nothing_while_no_definition_changes(service):
 
 def test_flags_fall_back_while_redis_is_empty(service):
     service.create()
+    service.drain()
     service.restore_redis({})
     assert every_flag(service) == {"test": ("a", "fallback")}
     assert send(service).json["reason"] == "UNKNOWN"

@@ -1,12 +1,9 @@
-import asyncio
 from dataclasses import replace
 
 import pytest
 
 from tests.support.service import KEYS
-from whicharm.web import app, bridge
-from whicharm.web.asgi import Application
-from whicharm.web.lane import Lane
+from whicharm.web import app
 
 PUBLIC, SHOP = "public-key-for-tests", "https://shop.example"
 CHOICE, FLAGS = {"experiment": "test", "user_id": "u"}, "/ofrep/v1/evaluate/flags"
@@ -17,12 +14,18 @@ pytestmark = pytest.mark.parametrize("service", ["single-sqlite"], indirect=True
 def site(service):
     services = service.parts.services(replace(KEYS, public=(PUBLIC,)), frozenset([SHOP]))
     service.client = app.create(services).test_client()
-    service.create()
+    service.create(public=True)
     return service
 
 
-def post(site, path, body, origin=SHOP):
-    return site.send("POST", f"{path}?key={PUBLIC}", body, key=None, headers={"Origin": origin})
+def post(site, path, body, origin=SHOP, **headers):
+    return site.send("POST", f"{path}?key={PUBLIC}", body, key=None, headers={"Origin": origin} | headers)
+
+
+def reasons(site, address, users, experiment="test"):
+    requests = [{"experiment": experiment, "user_id": user} for user in users]
+    reply = post(site, "/choose/batch", {"requests": requests}, **{"X-Forwarded-For": address})
+    return [each["reason"] for each in reply.json["results"]]
 
 
 def cors_headers(reply):
@@ -85,6 +88,8 @@ def test_a_page_that_could_not_read_its_decision_gets_no_trial(site):
         assert (reply.json["code"], cors_headers(reply)) == ("forbidden_origin", {})
     assert site.report()["trials"] == 0
     assert post(site, "/choose", CHOICE, "http://localhost").json["counted"]
+    for proxied in ({"Sec-Fetch-Site": "same-origin"}, {"X-Forwarded-Host": "ab.example"}):
+        assert post(site, "/choose", CHOICE, "https://ab.example", **proxied).status_code == 200
 
 
 def test_browser_routes_answer_preflights_and_share_their_errors(site):
@@ -97,19 +102,65 @@ def test_browser_routes_answer_preflights_and_share_their_errors(site):
         assert cors_headers(site.send("OPTIONS", path, headers={"Origin": "https://other.example"})) == {}
 
 
-def test_a_page_can_read_that_the_service_is_overloaded(service, monkeypatch):
-    async def receive():
-        return {"type": "http.request", "body": b"{}"}
+def test_an_experiment_that_is_not_public_is_like_none_to_a_public_key(site):
+    def answers():
+        choice = {"experiment": "secret", "user_id": "u", "segment": "wrong"}
+        return [
+            (reply.status_code, reply.json)
+            for reply in (
+                post(site, "/choose", choice),
+                post(site, "/choose/batch", {"requests": [choice]}),
+                post(site, f"{FLAGS}/secret", {"context": {"targetingKey": "u"}}),
+                post(site, "/reward", {"decision_id": decision_id, "reward": 7}),
+            )
+        ]
 
-    async def send(message):
-        sent.append(message)
+    decision_id = "made-up"
+    of_none = answers()
+    assert [status for status, _ in of_none] == [404, 200, 404, 404]
+    assert site.create("secret")["public"] is False
+    decision_id = site.choose("secret")["decision_id"]
+    assert answers() == of_none
+    site.another_worker().patch("secret", public=True)
+    assert post(site, "/choose", {"experiment": "secret"}).json["counted"]
+    site.another_worker().patch("secret", public=False)
+    assert answers() == of_none
+    site.drain()
+    site.restore_redis({})
+    assert answers()[:3] == of_none[:3]
+    assert (site.report("secret")["trials"], sum(site.column("successes", "secret"))) == (2, 0)
 
-    monkeypatch.setattr(bridge, "MAX_WAITING", 0)
-    services, sent = service.parts.services(KEYS, frozenset([SHOP])), []
-    scope = {"type": "http", "method": "POST", "path": "/reward", "headers": [(b"origin", SHOP.encode())]}
-    asyncio.run(Application(Lane(services), app.create(services))(scope, receive, send))
-    assert sent[0]["status"] == 503
-    assert (b"access-control-allow-origin", SHOP.encode()) in sent[0]["headers"]
+
+def test_one_address_starts_120_trials_a_minute_in_each_experiment(site):
+    site.create("other", public=True)
+    for _ in range(3):  # those who come back use none of it
+        assert set(reasons(site, "203.0.113.1", range(20))) <= {"policy", "sticky"}
+    assert reasons(site, "203.0.113.1", [*range(20, 130), 0]) == ["policy"] * 100 + ["limited"] * 10 + [
+        "sticky"
+    ]
+    limited = post(
+        site, "/choose", {"experiment": "test"}, **{"X-Forwarded-For": "9.9.9.9, 203.0.113.1"}
+    ).json
+    assert (limited["variant"], limited["counted"], site.reward(limited)) == ("a", False, "ignored")
+    assert reasons(site, "203.0.113.2", [500]) == reasons(site, "203.0.113.1", [1], "other") == ["policy"]
+    assert len({each["reason"] for each in site.choose_many(200)}) == 1
+    site.clock.advance(60)
+    assert reasons(site, "203.0.113.1", [129]) == ["policy"]
+    assert site.report()["trials"] == 322
+    assert site.audit().ok
+
+
+def test_health_fails_when_many_visitors_are_limited(site):
+    def check():
+        return next(each for each in site.report()["health"] if each["check"] == "rate_limit")
+
+    reasons(site, "", range(125))
+    assert check()["ok"]
+    reasons(site, "", range(100, 200))
+    site.drain()
+    site.restore_redis({})
+    assert not check()["ok"]
+    assert check()["message"].startswith("85 of 205 new visitors") and "X-Forwarded-For" in check()["message"]
 
 
 def test_no_other_route_is_shared(site):

@@ -60,7 +60,6 @@ def test_a_redis_behind_sql_never_makes_sql_count_twice(service):
     first = service.choose(user_id="u")
     service.reward_many([first, early[0]])
     service.create("newer")
-    service.parts.mirror.refresh(0)  # as a worker does each second
     service.drain()
     service.restore_redis(backup)
 
@@ -190,7 +189,9 @@ def test_archiving_and_deleting_free_redis_and_sql(service, monkeypatch):
     assert service.send("DELETE", "/admin/experiments/test").status_code == 204
     of_experiments = [table for table in tables.metadata.sorted_tables if "experiment_id" in table.c]
     assert [table.name for table in of_experiments if service.sql(f"SELECT * FROM {table.name}")] == []
-    assert all(key.endswith((b":status", b":events")) for key in service.redis_contents())
+    assert all(
+        key.endswith((b":status", b":events", b":deleted", b":receipts")) for key in service.redis_contents()
+    )
 
 
 def test_an_erasure_reaches_undrained_events_and_survives_a_rebuild_and_an_old_backup(service):

@@ -25,9 +25,9 @@ def test_successes_never_exceed_trials_among_unknown_and_repeated_rewards(servic
 
 def test_a_reward_before_the_first_decision_leaves_no_trace(service):
     service.create()
-    before = service.redis_contents()
     assert service.reward(experiment="test", user_id="u") == "not_enrolled"
-    assert service.redis_contents() == before
+    service.drain()
+    assert (service.sql("SELECT * FROM rewards"), service.redis_counts().rewarded.sum()) == ([], 0)
     service.choose(user_id="u")
     assert service.reward(experiment="test", user_id="u") == "counted"
 

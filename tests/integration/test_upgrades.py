@@ -5,13 +5,15 @@ import gzip
 import json
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import psycopg
 import pytest
 
-from tests.support.service import Clock, Service
+from tests.support.service import KEYS, Clock, Service
 from whicharm.live.store import connect
+from whicharm.web import app
 
 RECORDS = sorted((Path(__file__).parents[1] / "released").glob("*.json.gz"))
 COUNTS = ("name", "enabled", "trials", "successes", "failures", "pending", "effective_trials")
@@ -92,3 +94,19 @@ def test_users_keep_their_decisions_and_old_ids_are_rewarded_once(upgraded, redi
     for name, said in record["said"].items():
         assert service.report(name)["verdict"]["matured_trials"] == len(said["history"]), name
     assert service.audit().faults == []
+
+
+def test_public_keys_reach_a_stored_experiment_until_its_owner_says_otherwise(upgraded):
+    def status():
+        return service.send("POST", "/choose", {"experiment": "default"}, key="public-key").status_code
+
+    service, record = upgraded
+    service.client = app.create(service.parts.services(replace(KEYS, public=("public-key",)))).test_client()
+    stored = service.patch("default", description="edited")
+    assert (stored["public"], status()) == (None, 200)
+    for body, answer in [(stored, 200), (stored | {"public": False}, 409), (stored | {"public": True}, 409)]:
+        assert service.send("POST", "/admin/experiments", body).status_code == answer
+    service.patch("default", public=False)
+    assert status() == 404
+    assert service.patch("default", public=None)["public"] is False
+    assert service.send("POST", "/admin/experiments", record["bodies"]["default"]).status_code == 200

@@ -25,6 +25,15 @@ def free_port():
         return taken.getsockname()[1]
 
 
+def self_signed(folder, user=None):
+    """Makes a certificate for 127.0.0.1 and its key, under the names that PostgreSQL looks for."""
+    certificate, key = folder / "server.crt", folder / "server.key"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = [*request.split(), "-out", certificate, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True, user=user, cwd="/")
+    return certificate, key
+
+
 class RedisNode:
     """`lines` go in its configuration file."""
 
@@ -54,6 +63,29 @@ class RedisNode:
         self.process.kill()
         self.process.wait()
 
+    @contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def replica_of(primary, *lines):
+    with RedisNode(f"replicaof 127.0.0.1 {primary.port}", *lines) as replica:
+        wait_until_replicated(primary)
+        yield replica
+
+
+def wait_until_replicated(primary):
+    def is_acknowledged():
+        with primary.client.pipeline(transaction=False) as pipeline:
+            return pipeline.set("{probe}", "").delete("{probe}").wait(1, 200).execute()[-1]
+
+    wait_for(is_acknowledged)
+
 
 class Cluster(ExitStack):
     def __enter__(self):
@@ -82,15 +114,18 @@ class Cluster(ExitStack):
 
 
 class Sentinels(ExitStack):
-    """A primary, its replica, and three sentinels."""
+    """A primary, its replica, and three sentinels. `lines` go in both servers' configuration."""
+
+    def __init__(self, *lines, down_after_ms=3000):
+        super().__init__()
+        self._lines, self._down_after_ms = ("repl-diskless-sync-delay 0", *lines), down_after_ms
 
     def __enter__(self):
-        self.primary = self.enter_context(RedisNode("repl-diskless-sync-delay 0"))
-        self.replica = self.enter_context(RedisNode(f"replicaof 127.0.0.1 {self.primary.port}"))
-        wait_for(lambda: self.replica.client.info()["master_link_status"] == "up")
+        self.primary = self.enter_context(RedisNode(*self._lines))
+        self.replica = self.enter_context(replica_of(self.primary, *self._lines))
         lines = [
             f"sentinel monitor main 127.0.0.1 {self.primary.port} 2",
-            "sentinel down-after-milliseconds main 3000",
+            f"sentinel down-after-milliseconds main {self._down_after_ms}",
             "sentinel failover-timeout main 5000",
         ]
         self.sentinels = [self.enter_context(RedisNode(*lines, sentinel=True)) for _ in range(3)]
@@ -169,6 +204,10 @@ class Postgres:
         """Quicker than a new database."""
         self.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
         return self.url()
+
+    @staticmethod
+    def run(program, *arguments):
+        subprocess.run([postgres_program(program), *arguments], check=True)
 
     def execute(self, statement):
         with psycopg.connect(self.url(), autocommit=True) as connection:

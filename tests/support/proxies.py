@@ -1,6 +1,7 @@
 """Real PgBouncer and nginx."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,8 +11,10 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from tests.support.engines import SERVER_USER, free_port
+from tests.support.engines import SERVER_USER, free_port, self_signed
 from tests.support.servers import running, wait_for
+
+OPERATIONS = Path(__file__).parents[2] / "docs" / "operations.md"
 
 
 def _program(name):
@@ -30,6 +33,32 @@ def _listening(command, port, **options):
     with running(command, stderr=subprocess.DEVNULL, **options) as process:
         wait_for(accepts)
         yield
+
+
+@contextmanager
+def nginx(service_url, *, documented):
+    """Gives the proxy's URL and certificate. It has the docs' block, or else only a proxy_pass."""
+    program, port = _program("nginx"), free_port()
+    with TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        certificate, key = self_signed(Path(folder))
+        block = f"server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {service_url}; }} }}"
+        if documented:
+            block = re.search(r"```nginx\n(.*?)```", OPERATIONS.read_text(), re.DOTALL)[1]
+            for example, ours in {
+                "127.0.0.1:8000": service_url.removeprefix("http://"),
+                "443": f"127.0.0.1:{port}",
+                "/etc/ssl/whicharm.pem": certificate,
+                "/etc/ssl/private/whicharm.key": key,
+            }.items():
+                block = block.replace(f" {example}", f" {ours}")
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        own_folders = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
+        Path(folder, "nginx.conf").write_text(
+            f"daemon off; pid nginx.pid; events {{}} http {{ access_log off; {own_folders}\n{block} }}"
+        )
+        with _listening([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"], port):
+            yield f"{'https' if documented else 'http'}://127.0.0.1:{port}", str(certificate)
 
 
 @contextmanager

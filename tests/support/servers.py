@@ -149,11 +149,11 @@ class Server:
 
 
 @contextmanager
-def serve(tmp_path, workers=2, env=None, port=0):
+def serve(tmp_path, workers=2, env=None, port=0, program=WHICHARM):
     """A real `whicharm serve`. Called again with the same path, it restarts on the same data."""
     data_dir, env = Path(tmp_path) / "data", environment(env)
     data_dir.parent.mkdir(parents=True, exist_ok=True)
-    command = [WHICHARM, "serve", "--port", str(port), "--workers", str(workers), "--data-dir", data_dir]
+    command = [program, "serve", "--port", str(port), "--workers", str(workers), "--data-dir", data_dir]
     with ExitStack() as stack:
         output = stack.enter_context(NamedTemporaryFile(dir=tmp_path, suffix=".log", delete=False))
         process = stack.enter_context(

@@ -61,8 +61,10 @@ class Service:
             each.database.close()
 
     def drain(self):
+        """Does all that the writer and a worker's threads would."""
         while not self.parts.writer.round():
             pass
+        self.parts.refresh_definitions()
 
     def send(self, method, path, body=None, key=KEYS.admin[0], **options):
         if body is not None:

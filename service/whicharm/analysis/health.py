@@ -10,6 +10,7 @@ _FALSE_ALARM_RATE = 0.001
 _MIN_EVENTS = 10
 _LATE_SHARE = 0.1
 _DUPLICATE_SHARE = 0.2
+_LIMITED_SHARE = 0.1
 _SILENT_MATURED_TRIALS = 100
 _SILENT_TRIALS = 1000
 
@@ -45,6 +46,18 @@ def duplicate_rewards(duplicates: int, counted: int) -> Check:
     advice = "" if ok else " A cached decision may be shared by many visitors: call /choose for each one."
     message = f"{duplicates:,} of {duplicates + counted:,} rewards repeated a decision id.{advice}"
     return Check("duplicate_rewards", ok, message)
+
+
+def rate_limit(limited: int, trials: int) -> Check:
+    ok = limited < _MIN_EVENTS or limited <= _LIMITED_SHARE * (limited + trials)
+    advice = (
+        ""
+        if ok
+        else " A proxy may be hiding their addresses: have it send X-Forwarded-For, and list it in"
+        " WHICHARM_TRUSTED_PROXIES. Otherwise someone is making up visitors."
+    )
+    message = f"{limited:,} of {limited + trials:,} new visitors were past the public rate limit.{advice}"
+    return Check("rate_limit", ok, message)
 
 
 def no_rewards(rewards: int, trials: int, matured: int) -> Check:

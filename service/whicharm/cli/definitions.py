@@ -9,7 +9,7 @@ import click
 from whicharm.cli.tables import print_line, print_table
 from whicharm.client.transport import Json
 from whicharm.offline.table import bad_file
-from whicharm.web.inputs import MAX_ADMIN_BODY_BYTES, MIB
+from whicharm.web.messages import MAX_ADMIN_BODY_BYTES, MIB
 
 _PAYLOAD_CHARACTERS = 40
 

@@ -55,9 +55,10 @@ def location(url: str) -> Path | dict[str, Any]:
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, in_bulk: bool = False) -> None:
+        """`in_bulk` gives SQLite the larger cache that storing events needs."""
         place = location(url)
-        self.engine = _sqlite(url) if isinstance(place, Path) else _postgresql(place)
+        self.engine = _sqlite(url, in_bulk) if isinstance(place, Path) else _postgresql(place)
         # One snapshot for all of a report's queries. SQLite gives that by itself.
         snapshot = {} if self.engine.name == "sqlite" else {"isolation_level": "REPEATABLE READ"}
         self._for_reading = self.engine.execution_options(**snapshot)
@@ -147,7 +148,7 @@ def _postgresql(options: dict[str, Any]) -> Engine:
     return engine
 
 
-def _sqlite(url: str) -> Engine:
+def _sqlite(url: str, in_bulk: bool) -> Engine:
     if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
         raise Problem(
             409,
@@ -155,8 +156,10 @@ def _sqlite(url: str) -> Engine:
             f"This Python has SQLite {sqlite3.sqlite_version}, and 3.35 or later is needed."
             " Use a newer Python, or PostgreSQL.",
         )
+    # A cached statement would keep its last parameters, which can be a whole definition.
+    options = {"timeout": LOCK_TIMEOUT_SECONDS, "cached_statements": 0}
     # Parameters hold user ids, which must not reach a log through an error's text.
-    engine = create_engine(url, hide_parameters=True, connect_args={"timeout": LOCK_TIMEOUT_SECONDS})
+    engine = create_engine(url, hide_parameters=True, connect_args=options)
 
     @event.listens_for(engine, "connect")
     def configure(driver: Any, _: Any) -> None:
@@ -173,7 +176,7 @@ def _sqlite(url: str) -> Engine:
     def begin(connection: Connection) -> None:
         # A transaction that reads and then writes fails at once unless it took the lock first.
         writing = connection.get_execution_options().get("writing")
-        connection.exec_driver_sql(f"PRAGMA cache_size=-{64_000 if writing else 2000}")
+        connection.exec_driver_sql(f"PRAGMA cache_size=-{64_000 if writing and in_bulk else 2000}")
         if writing:
             _take_write_lock(connection)
         else:

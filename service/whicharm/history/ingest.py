@@ -68,7 +68,7 @@ def _ingest(connection: Connection, shard: int, entries: Sequence[events.Entry])
             rows.add_trials(event, entry.note)
         elif isinstance(event, events.Rewards):
             rows.add_rewards(event, entry.note)
-        else:
+        elif isinstance(event, events.Erasure):
             # In order: earlier trials lose the user, and a later one keeps it.
             found |= rows.store()
             rows = _Rows(connection)
@@ -86,12 +86,14 @@ class _Rows:
         self._trials: defaultdict[int, list[Values]] = defaultdict(list)
         self._rewards: defaultdict[int, list[Reward]] = defaultdict(list)
         self._duplicates: defaultdict[int, int] = defaultdict(int)
+        self._limited: defaultdict[int, int] = defaultdict(int)
         self._counted: Counter[Reward] = Counter()
         self._cells: dict[Position, Cell] = {}
         self._misfitting: set[int] = set()
 
     def add_trials(self, event: events.Trials, note: bytes) -> None:
-        experiment_id = event.experiment_id
+        experiment_id, limited = event.experiment_id, note.count(events.LIMITED)
+        self._limited[experiment_id] += limited
         self._allocations[experiment_id].update(event.allocations)
         self._trials[experiment_id] += [
             (experiment_id, decided_at_ms, nonce, variant, segment, probability, allocation_id, user_id)
@@ -99,7 +101,7 @@ class _Rows:
                 ASSIGNMENT.iter_unpack(event.assignments),
                 event.allocation_ids,
                 event.user_ids,
-                note,
+                note[: len(note) - limited],
                 strict=True,
             )
             if status == events.NEW
@@ -146,6 +148,7 @@ class _Rows:
         for each, experiment in known.items():
             rollups.add_rewards(experiment, new[each], self._cells, earlier[each])
             rollups.progress[each].duplicates += self._duplicates[each]
+            rollups.progress[each].limited += self._limited[each]
         rollups.store()
         left_out = self._counted - Counter(row for added in new.values() for row in added)
         return Discrepancies(short | {row.experiment_id for row in left_out}, self._misfitting)

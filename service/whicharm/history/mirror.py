@@ -1,4 +1,4 @@
-"""A worker's copy of the experiments in SQL, for when Redis cannot say. No request waits long for it."""
+"""A worker's copy of the experiments in SQL, which a thread keeps up. Reading it never waits."""
 
 import threading
 import time
@@ -10,9 +10,10 @@ from sqlalchemy.exc import SQLAlchemyError
 from whicharm.history import experiments, tables
 from whicharm.history.database import Database
 from whicharm.model.experiment import Experiment
+from whicharm.problems import Problem
 
-_PERIOD_SECONDS = 1.0
-_PATIENCE_SECONDS = 0.4
+# A copy that SQL has not confirmed for this long may lack an experiment.
+_CURRENT_SECONDS = 2
 
 
 class Mirror:
@@ -20,27 +21,28 @@ class Mirror:
         self._database = database
         self._experiments: dict[str | int, Experiment] = {}
         self.revisions: dict[int, str] = {}
+        self.read_at = 0.0  # on the monotonic clock: the copy holds every change from before this time
         self._lock = threading.Lock()
         self._attempt: Future[bool] = Future()
         self._attempt.set_result(False)
-        self._started = -float("inf")
+        self._started = 0.0
+
+    @property
+    def is_current(self) -> bool:
+        return bool(self.read_at) and (
+            self.read_at == self._started or time.monotonic() - self.read_at < _CURRENT_SECONDS
+        )
 
     def get(self, reference: str | int) -> Experiment | None:
         return self._experiments.get(reference)
 
     def in_shard(self, shard: int) -> list[Experiment]:
-        """At least as new as a revision read before."""
         return [each for name, each in self._experiments.items() if each.shard == shard and name == each.name]
 
-    def follow(self) -> None:
-        while True:
-            self.refresh(0)
-            time.sleep(_PERIOD_SECONDS)
-
-    def refresh(self, max_age_seconds: float, patience_seconds: float = _PATIENCE_SECONDS) -> bool:
+    def refresh(self, patience_seconds: float) -> bool:
         """Says whether SQL answered. The query gets a thread, which a frozen server may hold for ever."""
         with self._lock:
-            if self._attempt.done() and time.monotonic() - self._started >= max_age_seconds:
+            if self._attempt.done():
                 self._attempt, self._started = Future(), time.monotonic()
                 threading.Thread(target=self._try, args=(self._attempt,), daemon=True).start()
             attempt, deadline = self._attempt, self._started + patience_seconds
@@ -49,18 +51,13 @@ class Mirror:
         except TimeoutError:
             return False
 
-    def catch_up(self) -> bool:
-        """Says whether the copy now holds every change made before this call."""
-        # Twice, since the first may join a refresh that began before the change.
-        return self.refresh(0) and self.refresh(0)
-
     def _try(self, attempt: Future[bool]) -> None:
         answered = False
         try:
             self._read()
-            answered = True
-        except SQLAlchemyError:
-            pass  # the writer logs it
+            self.read_at, answered = self._started, True
+        except (SQLAlchemyError, Problem):
+            pass  # an outage, which the writer logs
         finally:
             attempt.set_result(answered)
 

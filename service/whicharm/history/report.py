@@ -49,6 +49,9 @@ def report(connection: Connection, experiment: Experiment, now_ms: int) -> Repor
     variants, segments = breakdown(experiment, stored, allocator)
     sure = allocator.shifts
     leaders = [variants[leading(experiment, ledger, allocator.sums, each)].name for each in (None, sure)]
+    checks = [*_health(experiment, stored, done), health.comparable_rates(*leaders)]
+    if experiment.definition.public or done.limited:
+        checks.append(health.rate_limit(done.limited, done.trials))
     return Report(
         experiment=experiment.name,
         state=experiment.definition.state,
@@ -61,7 +64,7 @@ def report(connection: Connection, experiment: Experiment, now_ms: int) -> Repor
         delay=delay(experiment, cohorts, now_ms),
         verdict=_verdict(connection, experiment, ledger, stored, allocator.sums, sure, done),
         gain=gain.of(experiment, ledger),
-        health=[*_health(experiment, stored, done), health.comparable_rates(*leaders)],
+        health=checks,
     )
 
 

@@ -1,41 +1,87 @@
-"""Splits a batch by experiment, runs the parts side by side, and puts the answers back in order."""
+"""Runs pieces of work side by side, so that they share each round trip to Redis."""
 
+import logging
+import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from whicharm.live.calls import Steps
+from whicharm.live.calls import Call, Claim, Steps, Work
 from whicharm.live.catalogue import Reference
-from whicharm.live.store import Store, Unavailable
-from whicharm.problems import Problem
+from whicharm.live.confirming import Confirmer
+from whicharm.live.store import Unavailable
+from whicharm.problems import Problem, internal_error
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
+# After this long, other requests get a turn.
+SLICE_SECONDS = 0.01
+
 
 def by_experiment(
-    store: Store,
+    confirmer: Confirmer,
     items: Sequence[tuple[Reference, Item] | Problem],
     answer: Callable[[Reference, list[Item]], Steps[Sequence[Answer | Problem]]],
-) -> list[Answer | Problem]:
+) -> Work[list[Answer | Problem]]:
+    """Splits a batch by experiment, and puts the answers back in order."""
     answers: list[Any] = list(items)
     groups: defaultdict[Reference, dict[int, Item]] = defaultdict(dict)
     for place, item in enumerate(items):
         if not isinstance(item, Problem):
             groups[item[0]][place] = item[1]
-    running = [(answer(reference, list(group.values())), group) for reference, group in groups.items()]
-    replies: list[Any] = [None] * len(running)
-    while running:
-        calls, unfinished = [], []
-        for (steps, group), reply in zip(running, replies, strict=True):
-            try:
-                calls.append(steps.throw(reply) if isinstance(reply, Unavailable) else steps.send(reply))
-                unfinished.append((steps, group))
-            except StopIteration as finished:
-                for place, each in zip(group, finished.value, strict=True):
-                    answers[place] = each
-            except Problem as problem:
-                for place in group:
-                    answers[place] = problem
-        running, replies = unfinished, store.run_all(calls)
+    pieces = [answer(reference, list(group.values())) for reference, group in groups.items()]
+    for group, result in zip(groups.values(), (yield from side_by_side(confirmer, pieces)), strict=True):
+        own = [result] * len(group) if isinstance(result, Problem) else result
+        for place, each in zip(group, own, strict=True):
+            answers[place] = each
     return answers
+
+
+def side_by_side(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work[list[Answer | Problem]]:
+    """Returns each piece's result. One that raises gives a Problem, and the others go on."""
+    results: list[Any] = [None] * len(pieces)
+    replies: dict[int, Any] = dict.fromkeys(range(len(pieces)))
+    claims: dict[int, Claim] = {}
+    safe_shards: Collection[int] = ()
+    pause_at, trip_seconds = time.monotonic() + SLICE_SECONDS, 0.0
+    while replies:
+        calls: dict[int, Call] = {}
+        for place, reply in replies.items():
+            steps, wanted = pieces[place], None
+            try:
+                while wanted is None or (isinstance(wanted, Claim) and wanted.shard in safe_shards):
+                    wanted = None
+                    if time.monotonic() > pause_at:
+                        yield ()
+                        pause_at = time.monotonic() + SLICE_SECONDS
+                    wanted = steps.throw(reply) if isinstance(reply, Unavailable) else steps.send(reply)
+                    reply = None
+            except StopIteration as finished:
+                results[place] = finished.value
+            except Problem as problem:
+                results[place] = problem
+            except Exception:
+                log.exception("A decision failed")
+                results[place] = internal_error()
+            if isinstance(wanted, Call):
+                calls[place] = wanted
+            elif wanted:
+                claims[place] = wanted._replace(waited_seconds=trip_seconds)
+        sent_at = time.monotonic()
+        answered, safe_shards = confirmer.run_all(list(calls.values()))
+        trip_seconds = time.monotonic() - sent_at
+        replies = dict(zip(calls, answered, strict=True))
+        if claims and not replies:
+            confirmed, doubt = (
+                (yield claims.values()),
+                Unavailable("neither its replicas nor SQL confirmed it"),
+            )
+            replies, claims = (
+                {place: None if claim in confirmed else doubt for place, claim in claims.items()},
+                {},
+            )
+            pause_at = time.monotonic() + SLICE_SECONDS
+    return results

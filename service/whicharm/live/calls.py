@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +15,7 @@ class Call(NamedTuple):
     script: str
     keys: Sequence[bytes]
     arguments: Sequence[Argument] = ()
+    logs_in: int | None = None  # the shard in whose stream it may make a claim
 
     def by_digest(self) -> tuple[Argument, ...]:
         return "EVALSHA", _script(self.script)[0], len(self.keys), *self.keys, *self.arguments
@@ -24,8 +25,20 @@ class Call(NamedTuple):
         return "EVAL", _script(self.script)[1], len(self.keys), *self.keys, *self.arguments
 
 
-# It yields a call, and is sent the reply or thrown Unavailable.
-Steps = Generator[Call, Any, T]
+class Claim(NamedTuple):
+    """An entry in a shard's stream, which must be safe from a failover before its caller is answered."""
+
+    shard: int
+    cursor: bytes
+    waited_seconds: float = 0  # for replicas, in the trip that made it
+
+
+# One piece of work. It yields a call or a claim, and is sent the reply or thrown Unavailable.
+# Amid long computing it yields None, where it may be paused.
+Steps = Generator[Call | Claim | None, Any, T]
+# Many pieces, as their caller sees them. It yields claims, and is sent those that were confirmed.
+# With no claims, it asks only that other requests get a turn.
+Work = Generator[Collection[Claim], Collection[Claim], T]
 
 
 @cache

@@ -1,5 +1,6 @@
-"""A worker's copy of the experiments. Every script checks the copy's stamp, so it is never served stale."""
+"""Finds an experiment's definition without waiting for SQL. Every script checks the copy's stamp."""
 
+import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
@@ -16,8 +17,6 @@ Reference = str | int  # an experiment's name or id
 
 _ATTEMPTS = 5
 _LOADING = "it is being loaded from the history"
-# In an outage, this spares SQL a query for each request.
-_RECENT_SECONDS = 0.05
 
 
 class Changed(Exception):
@@ -27,58 +26,74 @@ class Changed(Exception):
 class Record(Protocol):
     """The experiments as SQL last had them."""
 
-    def refresh(self, max_age_seconds: float) -> bool: ...
+    read_at: float  # on the monotonic clock: it holds every change from before this time
 
-    def catch_up(self) -> bool: ...
+    @property
+    def is_current(self) -> bool: ...
 
     def get(self, reference: Reference) -> Experiment | None: ...
+
+    def in_shard(self, shard: int) -> list[Experiment]: ...
 
 
 class Catalogue:
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._known: dict[Reference, Experiment] = {}
+        # What Redis has said since the record was read, and when.
+        self._fetched: dict[Reference, tuple[Experiment, float]] = {}
+
+    def latest(self, reference: Reference) -> Experiment | None:
+        fetched = self._fetched.get(reference)
+        return fetched[0] if fetched and fetched[1] > self._record.read_at else self._record.get(reference)
+
+    def prune(self) -> None:
+        for reference, (_, fetched_at) in self._fetched.copy().items():
+            if fetched_at <= self._record.read_at:
+                self._fetched.pop(reference, None)
 
     def with_current(self, reference: Reference, act: Callable[[Experiment], Steps[T]]) -> Steps[T]:
         """Calls `act`, which raises Changed unless Redis accepts the stamp, on the current experiment."""
-        experiment = self._known.get(reference) or (yield from self._fetch(reference))
+        experiment = self.latest(reference) or (yield from self.fetch(reference))
         for _ in range(_ATTEMPTS):
             try:
                 return (yield from act(experiment))
             except Changed:
-                experiment = yield from self._fetch(reference)
+                experiment = yield from self.fetch(reference)
         raise Unavailable(_LOADING)
 
     def without_redis(self, reference: Reference) -> Experiment:
-        fresh = self._record.refresh(_RECENT_SECONDS) and (
-            self._record.get(reference) or self._record.catch_up()
-        )
-        if found := self._record.get(reference) or (not fresh and self._known.get(reference)):
+        if found := self.latest(reference):
             return found
-        raise _unknown(reference) if fresh else unavailable("Neither Redis nor the database answers.")
+        raise _unknown(reference) if self._record.is_current else _no_store()
 
-    def _fetch(self, reference: Reference) -> Steps[Experiment]:
+    def all_without_redis(self, shard: int) -> list[Experiment]:
+        if not self._record.read_at:
+            raise _no_store()
+        return self._record.in_shard(shard)
+
+    def fetch(self, reference: Reference) -> Steps[Experiment]:
         if isinstance(reference, str):
             shard, arguments = keys.of_shard(shard_of_name(reference)), (reference, "")
         else:
             shard, arguments = keys.of_shard(shard_of_id(reference)), ("", str(reference))
-        status, *found = yield Call("find", (shard.status, shard.stamps, shard.experiments), arguments)
-        if status == b"loading" or (status == b"absent" and self._is_recorded(reference)):
+        known = self.latest(reference)
+        tombstones = [keys.tombstone(known.id)] if known else []
+        status, *found = yield Call(
+            "find", (shard.status, shard.stamps, shard.experiments, *tombstones), arguments
+        )
+        # One that Redis lacks and has not deleted means that Redis is behind.
+        if status == b"loading" or (status == b"absent" and known):
             raise Unavailable(_LOADING)
-        if status == b"absent":
-            self._known.pop(reference, None)
+        if status != b"found":
             raise _unknown(reference)
         experiment = msgspec.json.decode(found[0], type=Experiment)
-        self._known[experiment.name] = self._known[experiment.id] = experiment
+        self._fetched[experiment.name] = self._fetched[experiment.id] = experiment, time.monotonic()
         return experiment
-
-    def _is_recorded(self, reference: Reference) -> bool:
-        """Tells a Redis that is behind from a deletion. Made-up names cost SQL next to nothing."""
-        self._record.refresh(_RECENT_SECONDS)
-        if not (self._record.get(reference) or reference in self._known):
-            return False
-        return not self._record.catch_up() or self._record.get(reference) is not None
 
 
 def _unknown(reference: Reference) -> Problem:
     return unknown_experiment(reference) if isinstance(reference, str) else unknown_decision()
+
+
+def _no_store() -> Problem:
+    return unavailable("Neither Redis nor the database answers.")

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from whicharm.live.batches import by_experiment
-from whicharm.live.calls import Steps
+from whicharm.live.calls import Steps, Work
 from whicharm.live.catalogue import Catalogue, Reference
-from whicharm.live.drawing import Draw, Drawer
-from whicharm.live.store import Store, Unavailable
-from whicharm.model.decisions import ChooseRequest, Decision, Reason
+from whicharm.live.confirming import Confirmer
+from whicharm.live.drawing import LIMITED, Draw, Drawer
+from whicharm.live.store import Unavailable
+from whicharm.model.decisions import Choice, Decision, Reason
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import ASSIGNMENT, NOT_A_TRIAL, TRIAL, Signer
 from whicharm.model.visits import Visit, visit
@@ -15,36 +16,34 @@ from whicharm.problems import Problem
 
 
 class Chooser:
-    def __init__(self, store: Store, catalogue: Catalogue, drawer: Drawer, signer: Signer) -> None:
-        self._store = store
+    def __init__(self, catalogue: Catalogue, confirmer: Confirmer, drawer: Drawer, signer: Signer) -> None:
+        self._confirmer = confirmer
         self._catalogue = catalogue
         self._drawer = drawer
         self._signer = signer
 
-    def choose(self, requests: Sequence[ChooseRequest | Problem]) -> list[Decision | Problem]:
-        items = [each if isinstance(each, Problem) else (each.experiment, each) for each in requests]
-        return by_experiment(self._store, items, self._choose_in)
+    def choose(self, choices: Sequence[Choice | Problem]) -> Work[list[Decision | Problem]]:
+        items = [each if isinstance(each, Problem) else (each.request.experiment, each) for each in choices]
+        return by_experiment(self._confirmer, items, self._choose_in)
 
-    def fall_back(self, request: ChooseRequest) -> Decision | Problem:
+    def fall_back(self, choice: Choice) -> Decision | Problem:
         try:
-            return self._fall_back(request.experiment, [request])[0]
+            return self._fall_back(choice.request.experiment, [choice])[0]
         except Problem as problem:
             return problem
 
-    def _fall_back(self, name: Reference, requests: list[ChooseRequest]) -> list[Decision | Problem]:
+    def _fall_back(self, name: Reference, choices: list[Choice]) -> list[Decision | Problem]:
         experiment = self._catalogue.without_redis(name)
-        return [self._undrawn(experiment, _visit(experiment, each), "fallback") for each in requests]
+        return [self._undrawn(experiment, _visit(experiment, each), "fallback") for each in choices]
 
-    def _choose_in(self, name: Reference, requests: list[ChooseRequest]) -> Steps[list[Decision | Problem]]:
+    def _choose_in(self, name: Reference, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
         try:
-            return (yield from self._catalogue.with_current(name, lambda each: self._decide(each, requests)))
+            return (yield from self._catalogue.with_current(name, lambda each: self._decide(each, choices)))
         except Unavailable:
-            return self._fall_back(name, requests)
+            return self._fall_back(name, choices)
 
-    def _decide(
-        self, experiment: Experiment, requests: list[ChooseRequest]
-    ) -> Steps[list[Decision | Problem]]:
-        visits = [_visit(experiment, each) for each in requests]
+    def _decide(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
+        visits = [_visit(experiment, each) for each in choices]
         running = experiment.definition.state == "running"
         drawing = {
             place: each
@@ -63,11 +62,9 @@ class Chooser:
     def _drawn(self, experiment: Experiment, visit: Visit, draw: Draw) -> Decision | Problem:
         new, earlier = draw
         if not earlier:
-            return (
-                assigned(experiment, self._signer, new, "policy")
-                if new
-                else self._undrawn(experiment, visit, "excluded")
-            )
+            if new and new != LIMITED:
+                return assigned(experiment, self._signer, new, "policy")
+            return self._undrawn(experiment, visit, "limited" if new else "excluded")
         if visit.offer.allows(experiment, ASSIGNMENT.unpack(earlier)[0]):
             return assigned(experiment, self._signer, earlier, "sticky")
         return self._undrawn(experiment, visit, "unavailable")
@@ -80,9 +77,9 @@ class Chooser:
         return uncounted(experiment, self._signer, visit.offer.or_first(experiment.default), reason)
 
 
-def _visit(experiment: Experiment, request: ChooseRequest) -> Visit | Problem:
+def _visit(experiment: Experiment, choice: Choice) -> Visit | Problem:
     try:
-        return visit(experiment, request)
+        return visit(experiment, choice)
     except Problem as problem:
         return problem
 

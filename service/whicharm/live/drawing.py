@@ -4,23 +4,31 @@ from random import Random
 from typing import Any
 
 from whicharm.live import keys
-from whicharm.live.calls import Argument, Call, Steps
-from whicharm.live.catalogue import Changed
+from whicharm.live.calls import Argument, Call, Claim, Steps
+from whicharm.live.catalogue import Catalogue, Changed
+from whicharm.live.confirming import Confirmer
 from whicharm.live.counts import as_fields
-from whicharm.live.epochs import Epoch
+from whicharm.live.epochs import Epoch, Wheel
+from whicharm.live.rate_limit import RateLimit
 from whicharm.model import events
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import ASSIGNMENT, Signer, place_in_line
-from whicharm.model.visits import Visit
+from whicharm.model.visits import Offer, Visit
 
-# What was drawn for a visit (empty if it is outside the traffic), and what its user had before (or empty).
+# In place of an assignment, for a visit that gets no new trial.
+EXCLUDED, LIMITED = b"", bytes([events.LIMITED])
+# What was drawn for a visit, and what its user had before (or empty).
 Draw = tuple[bytes, bytes]
 
 
 class Drawer:
-    def __init__(self, signer: Signer, clock: Clock, random: Random) -> None:
+    def __init__(
+        self, signer: Signer, confirmer: Confirmer, rate_limit: RateLimit, clock: Clock, random: Random
+    ) -> None:
         self._signer = signer
+        self._confirmer = confirmer
+        self._rate_limit = rate_limit
         self._clock = clock
         self._random = random
         self._epochs: dict[str, Epoch] = {}
@@ -29,47 +37,85 @@ class Drawer:
         if not visits:
             yield from _run(experiment, "", "")  # the stamp still has to be checked
             return []
-        now_ms, epoch = self._clock(), self._epochs.get(experiment.name)
-        if epoch and epoch.experiment.stamp == experiment.stamp and len(visits) <= epoch.decisions:
-            assignments, proposal = self._propose(epoch, visits, now_ms)
-            status, reply = yield from _run(
-                experiment, epoch.ends_at_trials, epoch.evidence_needed(now_ms), *proposal
-            )
-        else:
-            status, reply = yield from _run(experiment, 0, "")
-        if status == b"stale":
-            epoch = self._epochs[experiment.name] = Epoch(experiment, as_fields(reply), len(visits), now_ms)
-            assignments, proposal = self._propose(epoch, visits, now_ms)
-            # Unchecked: under a race the check could fail for ever, and this epoch is new.
-            _, reply = yield from _run(experiment, "", "", *proposal)
-        return list(zip(assignments, reply, strict=True))
+        token, epoch = self._confirmer.token(experiment.shard), self._epochs.get(experiment.name)
+        users = [b"" if visit.user_id is None else self._signer.user_hash(visit.user_id) for visit in visits]
+        barred = [self._barred(experiment, *pair) for pair in zip(visits, users, strict=True)]
+        draws: list[Draw] = []
+        try:
+            if epoch and epoch.experiment.stamp == experiment.stamp and len(visits) <= epoch.decisions:
+                assignments, proposal = yield from self._propose(epoch, visits, users, barred)
+                checks = epoch.ends_at_trials, epoch.evidence_needed(self._clock())
+                status, *reply = yield from _run(experiment, *checks, token, *proposal)
+            else:
+                status, *reply = yield from _run(experiment, 0, "")
+            if status == b"stale":
+                epoch = Epoch(experiment, as_fields(reply[0]), len(visits), self._clock())
+                self._epochs[experiment.name] = epoch
+                assignments, proposal = yield from self._propose(epoch, visits, users, barred)
+                # Unchecked: under a race the check could fail for ever, and this epoch is new.
+                _, *reply = yield from _run(experiment, "", "", token, *proposal)
+            draws = list(zip(assignments, reply[0], strict=True))
+        finally:
+            # Only a new trial counts towards the rate limit.
+            for place, visit in enumerate(visits):
+                if visit.address is not None and barred[place] is None and (not draws or draws[place][1]):
+                    self._rate_limit.give_back(visit.address, experiment.id)
+        if cursor := reply[1]:
+            yield Claim(experiment.shard, cursor)
+        return draws
 
-    def _propose(self, epoch: Epoch, visits: list[Visit], now_ms: int) -> tuple[list[bytes], list[Argument]]:
-        experiment, random, traffic = epoch.experiment, self._random, epoch.experiment.definition.traffic
-        event = events.Trials(experiment.id, {}, [], b"", [])
+    def prune(self, catalogue: Catalogue) -> None:
+        for name, epoch in self._epochs.copy().items():
+            if (latest := catalogue.latest(name)) is None or latest.stamp != epoch.experiment.stamp:
+                self._epochs.pop(name, None)
+
+    def _barred(self, experiment: Experiment, visit: Visit, user: bytes) -> bytes | None:
+        """Returns why the visit may not start a trial, if it may not."""
+        traffic = experiment.definition.traffic
+        if traffic < 1 and (place_in_line(experiment.id, user) if user else self._random.random()) >= traffic:
+            return EXCLUDED
+        if visit.address is not None and not self._rate_limit.take(visit.address, experiment.id):
+            return LIMITED
+        return None
+
+    def _propose(
+        self, epoch: Epoch, visits: list[Visit], users: list[bytes], barred: list[bytes | None]
+    ) -> Steps[tuple[list[bytes], list[Argument]]]:
+        """Returns each visit's assignment, and the script's arguments that propose them."""
+        random = self._random
+        wheels: dict[Offer, Wheel] = {}
+        for visit, reason in zip(visits, barred, strict=True):
+            if reason is None and visit.offer not in wheels:
+                if wheels:
+                    yield None  # each `eligible` list can take milliseconds
+                wheels[visit.offer] = epoch.wheel(visit.offer, random)
+        allocations = {wheel.id: wheel.probabilities for wheel in wheels.values()}
+        event, now_ms = events.Trials(epoch.experiment.id, allocations, [], b"", []), self._clock()
         assignments: list[bytes] = []
+        drawn: list[bytes] = []
         pairs: list[Argument] = []
-        for user_id, offer, _ in visits:
-            user, assignment = b"" if user_id is None else self._signer.user_hash(user_id), b""
-            if traffic == 1 or (place_in_line(experiment.id, user) if user else random.random()) < traffic:
-                wheel = epoch.wheel(offer, random)
+        for visit, user, assignment in zip(visits, users, barred, strict=True):
+            if assignment is None:
+                wheel = wheels[visit.offer]
                 variant, probability = wheel.draw(random)
                 assignment = ASSIGNMENT.pack(
-                    variant, offer.segment, now_ms, random.getrandbits(63), probability
+                    variant, visit.offer.segment, now_ms, random.getrandbits(63), probability
                 )
-                event.allocations[wheel.id] = wheel.probabilities
+                drawn.append(assignment)
                 event.allocation_ids.append(wheel.id)
-                event.user_ids.append(user_id)
+                event.user_ids.append(visit.user_id)
             assignments.append(assignment)
             pairs += (user, assignment)
-        event.assignments = b"".join(assignments)
-        return assignments, [random.getrandbits(63), events.encode(event), *pairs]
+        event.assignments = b"".join(drawn)
+        return assignments, [events.encode(event), *pairs]
 
 
 def _run(experiment: Experiment, *arguments: Argument) -> Steps[list[Any]]:
     shard, own = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
     script_keys = shard.stamps, shard.events, own.counts, own.users
-    reply: list[Any] = yield Call("choose", script_keys, (experiment.name, experiment.stamp, *arguments))
+    reply: list[Any] = yield Call(
+        "choose", script_keys, (experiment.name, experiment.stamp, *arguments), experiment.shard
+    )
     if reply[0] == b"changed":
         raise Changed
     return reply

@@ -1,5 +1,6 @@
 """An epoch: the allocations of one moment's evidence, and how long they may serve."""
 
+from array import array
 from bisect import bisect
 from itertools import accumulate
 from random import Random
@@ -27,16 +28,16 @@ class Wheel:
         self.id = random.getrandbits(63)
         self.probabilities = allocations.encode(probabilities)
         possible = np.flatnonzero(probabilities > 0)
-        shares = probabilities[possible].tolist()
-        self._choices = list(zip(possible.tolist(), shares, strict=True))
-        self._cumulative = list(accumulate(shares))
+        # Arrays take a sixth of the memory of lists.
+        self._variants = array("H", possible.tolist())
+        self._shares = array("d", probabilities[possible].tolist())
+        self._cumulative = array("d", accumulate(self._shares))
 
     def draw(self, random: Random) -> tuple[int, float]:
         """A variant, and the probability of drawing it."""
         # The last bound is left out, so that rounding cannot run past the end.
-        return self._choices[
-            bisect(self._cumulative, random.random() * self._cumulative[-1], 0, len(self._choices) - 1)
-        ]
+        place = bisect(self._cumulative, random.random() * self._cumulative[-1], 0, len(self._variants) - 1)
+        return self._variants[place], self._shares[place]
 
 
 class Epoch:

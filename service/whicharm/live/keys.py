@@ -14,14 +14,16 @@ FORMAT = "2"
 READABLE_FORMATS = ("1", FORMAT)
 
 REDIS_ID = b"whicharm:redis-id"
+WAKE = b"whicharm:wake"  # list: an item asks a writer to end its rest
 
 
 class ShardKeys(NamedTuple):
-    status: bytes  # hash: installation, format, cursor, revision, ready
+    status: bytes  # hash: installation, format, cursor, revision, ready, primary
     stamps: bytes  # hash: name to stamp, which is empty while the experiment is suspended
     experiments: bytes  # hash: id to the experiment as JSON
     events: bytes  # stream
     loads: bytes  # hash: id to how far the experiment's load has come
+    receipts: bytes  # sorted set: the cursors of claims that SQL has just committed
 
 
 class ExperimentKeys(NamedTuple):
@@ -48,3 +50,8 @@ def of_shard(shard: int) -> ShardKeys:
 def of_experiment(experiment_id: int) -> ExperimentKeys:
     prefix = f"{_prefix(shard_of_id(experiment_id))}{experiment_id}:"
     return ExperimentKeys(*(f"{prefix}{name}".encode() for name in ExperimentKeys._fields))
+
+
+def tombstone(experiment_id: int) -> bytes:
+    """Exists for a while after the experiment is deleted."""
+    return f"{_prefix(shard_of_id(experiment_id))}{experiment_id}:deleted".encode()

@@ -1,15 +1,17 @@
 """Credits rewards to their trials."""
 
 from collections.abc import Sequence
-from random import Random
+from functools import partial
+from typing import NamedTuple
 
 from msgspec import UNSET
 
 from whicharm.live import keys
 from whicharm.live.batches import by_experiment
-from whicharm.live.calls import Argument, Call, Steps
+from whicharm.live.calls import Argument, Call, Claim, Steps, Work
 from whicharm.live.catalogue import Catalogue, Changed, Reference
-from whicharm.live.store import Store, Unavailable
+from whicharm.live.confirming import Confirmer
+from whicharm.live.store import Unavailable
 from whicharm.model import events
 from whicharm.model.clock import Clock, to_ms
 from whicharm.model.decisions import MAX_REWARDS, Outcome, RewardRequest, as_text
@@ -17,8 +19,11 @@ from whicharm.model.experiment import Experiment
 from whicharm.model.ids import NOT_A_TRIAL, TRIAL, Signer, event_hash
 from whicharm.problems import Problem, invalid, unavailable, unknown_decision
 
-# A request, with its trial or else its user's hash.
-_Claim = tuple[RewardRequest, bytes]
+
+class _Credit(NamedTuple):
+    request: RewardRequest
+    target: bytes  # its trial, or else its user's hash
+
 
 _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is nothing to credit.")
 _ARCHIVED = Outcome("ignored", "The experiment is archived.")
@@ -40,44 +45,52 @@ _OUTCOMES: dict[int, Outcome | Problem] = {
 
 
 class Rewarder:
-    def __init__(
-        self, store: Store, catalogue: Catalogue, signer: Signer, clock: Clock, random: Random
-    ) -> None:
-        self._store = store
+    def __init__(self, catalogue: Catalogue, confirmer: Confirmer, signer: Signer, clock: Clock) -> None:
         self._catalogue = catalogue
+        self._confirmer = confirmer
         self._signer = signer
         self._clock = clock
-        self._random = random
 
-    def reward(self, requests: Sequence[RewardRequest | Problem]) -> list[Outcome | Problem]:
-        items = [each if isinstance(each, Problem) else self._claim(each) for each in requests]
-        return by_experiment(self._store, items, self._reward_in)
+    def reward(
+        self, requests: Sequence[RewardRequest | Problem], is_public: bool
+    ) -> Work[list[Outcome | Problem]]:
+        items = [each if isinstance(each, Problem) else self._addressed(each) for each in requests]
+        return by_experiment(self._confirmer, items, partial(self._reward_in, is_public=is_public))
 
-    def _claim(self, request: RewardRequest) -> tuple[Reference, _Claim] | Problem:
+    def _addressed(self, request: RewardRequest) -> tuple[Reference, _Credit] | Problem:
         try:
             user_id = as_text(request.user_id, "user_id")
             if request.decision_id is None and request.experiment is not None and user_id is not None:
-                return request.experiment, (request, self._signer.user_hash(user_id))
+                return request.experiment, _Credit(request, self._signer.user_hash(user_id))
             if request.decision_id is None or request.experiment is not None or user_id is not None:
                 return invalid("decision_id", "must be given alone, or else `experiment` and `user_id`.")
             experiment_id, trial = self._signer.read(request.decision_id)
         except Problem as problem:
             return problem
-        return experiment_id, (request, trial)
+        return experiment_id, _Credit(request, trial)
 
-    def _reward_in(self, reference: Reference, claims: list[_Claim]) -> Steps[list[Outcome | Problem]]:
+    def _reward_in(
+        self, reference: Reference, credits: list[_Credit], is_public: bool
+    ) -> Steps[list[Outcome | Problem]]:
         try:
             return (
-                yield from self._catalogue.with_current(reference, lambda each: self._credit(each, claims))
+                yield from self._catalogue.with_current(
+                    reference, lambda each: self._credit(each, credits, is_public)
+                )
             )
         except Unavailable as error:
             raise unavailable(f"Redis cannot take the reward: {error}. Sending it again is safe.") from error
 
-    def _credit(self, experiment: Experiment, claims: list[_Claim]) -> Steps[list[Outcome | Problem]]:
+    def _credit(
+        self, experiment: Experiment, credits: list[_Credit], is_public: bool
+    ) -> Steps[list[Outcome | Problem]]:
         answers: list[Outcome | Problem | None] = []
         event = events.Rewards(experiment.id, self._clock(), [], [])
         items: list[Argument] = []
-        for request, target in claims:
+        for request, target in credits:
+            if is_public and not experiment.admits_public_keys:
+                answers.append(unknown_decision())
+                continue
             try:
                 reward, event_id = _amount(experiment, request), _event_id(experiment, request)
             except Problem as problem:
@@ -114,13 +127,16 @@ class Rewarder:
                 experiment.name,
                 experiment.stamp,
                 *rules,
-                self._random.getrandbits(63),
+                self._confirmer.token(experiment.shard),
                 events.encode(event),
                 *items,
             ),
+            experiment.shard,
         )
         if reply[0] == b"changed":
             raise Changed
+        if cursor := reply[2]:
+            yield Claim(experiment.shard, cursor)
         return reply[1]
 
 

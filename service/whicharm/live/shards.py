@@ -15,6 +15,7 @@ from whicharm.model.installation import Installation
 
 # Keeps one script call short.
 _PAGE_ENTRIES = 256
+_TOMBSTONE_SECONDS = 86_400
 
 
 class Status(NamedTuple):
@@ -89,6 +90,12 @@ class Shard:
     def open(self, revision: str) -> None:
         self._store.run("open", (self._keys.status,), (revision,))
 
+    def serves_any(self) -> bool:
+        return bool(self._store.command("EXISTS", self._keys.stamps))
+
+    def give_receipts(self, cursors: list[str]) -> None:
+        self._store.run("receipt", (self._keys.receipts,), cursors)
+
     def experiment(self, experiment_id: int) -> Experiment | None:
         record = self._store.command("HGET", self._keys.experiments, experiment_id)
         return None if record is None else msgspec.json.decode(record, type=Experiment)
@@ -111,9 +118,14 @@ class Shard:
         """Removes all trace of any experiment but these, given by name and id."""
         for name, stamp in self.stamps().items():
             if name not in experiments or (stamp and not stamp.startswith(f"{experiments[name]}:")):
+                self._store.command("HDEL", self._keys.status, "revision")
                 self._store.command("HDEL", self._keys.stamps, name)
         held = {*map(int, self._store.command("HKEYS", self._keys.experiments)), *self.loads()}
-        for experiment_id in held - set(experiments.values()):
-            self._store.command("UNLINK", *keys.of_experiment(experiment_id))
-            self._store.command("HDEL", self._keys.loads, experiment_id)
-            self._store.command("HDEL", self._keys.experiments, experiment_id)
+        for gone in held - set(experiments.values()):
+            script_keys = (
+                self._keys.experiments,
+                self._keys.loads,
+                keys.tombstone(gone),
+                *keys.of_experiment(gone),
+            )
+            self._store.run("bury", script_keys, (gone, _TOMBSTONE_SECONDS))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from hiredis import pack_command
 from redis import Redis, RedisCluster
@@ -17,6 +17,8 @@ from whicharm.live import topologies
 from whicharm.live.calls import Argument, Call
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _FAILURES = (RedisError, RedisClusterException, OSError)
 # A failure that took this long is not worth meeting again on a request's time.
@@ -55,22 +57,47 @@ class Store:
 
     def run_all(self, calls: Sequence[Call]) -> list[Any]:
         """Each reply, or the Unavailable in its place. One server takes all with one trip and one fsync."""
-        # A Cluster's pipeline may send a command again after a failure.
-        if len(calls) < 2 or not isinstance(self._client, Redis):
+        if len(calls) < 2 or not self.is_one_server:
             return [self._attempt(call) for call in calls]
-        commands = [call.by_digest() for call in calls]
+        return self.run_and_wait(calls, 0, 0)[0]
+
+    def run_and_wait(self, calls: Sequence[Call], replicas: int, timeout_ms: int) -> tuple[list[Any], int]:
+        """As `run_all`, on one primary. Also returns how many replicas have what the scripts wrote."""
+        commands = [call.by_digest() for call in calls] + [("WAIT", replicas, timeout_ms)] * bool(replicas)
         try:
-            replies = self._guarded(commands[0], lambda: _pipelined(self._client, commands))
+            replies = self.on_primary_of(calls[0].keys[0], lambda primary: _pipelined(primary, commands))
         except Unavailable as error:
-            return [error] * len(calls)
-        return [
-            self._attempt(call)
-            if isinstance(reply, NoScriptError)
-            else Unavailable(_why(reply))
-            if isinstance(reply, Exception)
-            else reply
-            for call, reply in zip(calls, replies, strict=True)
-        ]
+            return [error] * len(calls), 0
+        acknowledged = replies.pop() if replicas else 0
+        for place, reply in enumerate(replies):
+            if isinstance(reply, NoScriptError):
+                replies[place], acknowledged = self._attempt(calls[place]), 0
+            elif isinstance(reply, Exception):
+                replies[place] = Unavailable(_why(reply))
+        # Some managed servers refuse WAIT.
+        return replies, 0 if isinstance(acknowledged, Exception) else acknowledged
+
+    @property
+    def is_one_server(self) -> bool:
+        """A Cluster's calls go one by one, since its client then follows a slot that has moved."""
+        return isinstance(self._client, Redis)
+
+    def server_of(self, key: Argument) -> str:
+        """Names the key's primary in a Cluster, and is empty elsewhere."""
+        if isinstance(self._client, RedisCluster):
+            with suppress(*_FAILURES):
+                return str(self._client.get_node_from_key(key).name)  # type: ignore[no-untyped-call]
+        return ""
+
+    def on_primary_of(self, key: bytes, ask: Callable[[Any], T]) -> T:
+        def send() -> T:
+            client = self._connected()
+            if isinstance(client, RedisCluster):
+                return ask(client.get_redis_connection(client.get_node_from_key(key)))  # type: ignore[no-untyped-call]
+            return ask(client)
+
+        answer: T = self._guarded(("EXISTS", key), send)
+        return answer
 
     def on_each_primary(self, ask: Callable[[Any], Any]) -> list[Any]:
         try:
@@ -88,12 +115,12 @@ class Store:
 
     def _attempt(self, call: Call) -> Any:
         try:
-            return self.run(*call)
+            return self.run(call.script, call.keys, call.arguments)
         except Unavailable as error:
             return error
 
     def _guarded(self, words: Sequence[Argument], send: Callable[[], Any]) -> Any:
-        if self._silent and (why := self._silent.get(self._server(words))):
+        if self._silent and (why := self._silent.get(self.server_of(_key(words)))):
             raise Unavailable(why)
         started = time.monotonic()
         try:
@@ -124,14 +151,8 @@ class Store:
         finally:
             helper.shutdown(wait=False)
 
-    def _server(self, words: Sequence[Argument]) -> str:
-        if isinstance(self._client, RedisCluster):
-            with suppress(*_FAILURES):
-                return str(self._client.get_node_from_key(_key(words)).name)  # type: ignore[no-untyped-call]
-        return ""
-
     def _avoid(self, words: Sequence[Argument], why: str) -> None:
-        server = self._server(words)
+        server = self.server_of(_key(words))
         if self._silent.setdefault(server, why) is why:
             log.warning("Redis does not answer: %s", why)
             threading.Thread(target=self._await, args=(server, _key(words)), daemon=True).start()

@@ -14,6 +14,7 @@ from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode
 from redis.connection import Connection, ConnectionPool, SSLConnection, UnixDomainSocketConnection, parse_url
 from redis.retry import Retry
+from redis.sentinel import SentinelConnectionPool
 
 # Long enough for a slow fsync, and short enough that a fallback comes within 2 seconds.
 TIMEOUT_SECONDS = 1.2
@@ -86,6 +87,20 @@ def client(address: Address) -> Any:
     return Redis.from_pool(ConnectionPool(**options))
 
 
+def listed_replicas(primary: Any, in_cluster: bool) -> int | None:
+    """Returns how many replicas the sentinels or the Cluster know of, down or not. None if neither says."""
+    if in_cluster:
+        return len(primary.execute_command("CLUSTER", "REPLICAS", primary.execute_command("CLUSTER", "MYID")))
+    pool = primary.connection_pool
+    if not isinstance(pool, SentinelConnectionPool):
+        return None
+    counts = []
+    for sentinel in pool.sentinel_manager.sentinels:
+        with suppress(RedisError):
+            counts.append(int(sentinel.sentinel_master(pool.service_name)["num-slaves"]))
+    return max(counts, default=None)
+
+
 def _timeouts(seconds: float) -> dict[str, Any]:
     return {"socket_timeout": seconds, "socket_connect_timeout": seconds}
 
@@ -93,7 +108,8 @@ def _timeouts(seconds: float) -> dict[str, Any]:
 def _through_sentinels(address: Address, options: dict[str, Any]) -> Any:
     own = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
     tls = {name: value for name, value in options.items() if name.startswith("ssl")}
-    sentinel = Sentinel(address.hosts, sentinel_kwargs=own | tls | _timeouts(_SENTINEL_TIMEOUT_SECONDS))
+    patience = _timeouts(_SENTINEL_TIMEOUT_SECONDS) | {"retry": options["retry"]}
+    sentinel = Sentinel(address.hosts, sentinel_kwargs=own | tls | patience)
     if not options["ssl"]:
         del options["ssl"]
     primary = sentinel.master_for(address.primary, **options)

@@ -15,7 +15,6 @@ from whicharm.model.definition import (
     Label,
     Prior,
     Variant,
-    canonical,
     define,
     spelled_as,
 )
@@ -47,6 +46,8 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
             {"ends_at": None} if _has_ended(current, now_ms) else {}
         )
     amended = spelled_as(define(fields | patch | {"variants": _merge(fields["variants"], given)}), current)
+    if amended.public is None:
+        amended = msgspec.structs.replace(amended, public=current.public)
     if set(current.segments) <= set(amended.segments):
         # Trials know their segment by its place.
         amended = msgspec.structs.replace(
@@ -87,13 +88,11 @@ def _in_wider_range(variant: Variant, old: Definition, new: Definition) -> Varia
 def differences(old: Definition, new: Definition) -> dict[str, Any]:
     """The patch that leads from one to the other."""
     changed = {
-        field: value
-        for field, value in msgspec.structs.asdict(new).items()
-        if canonical(value) != canonical(getattr(old, field))
+        field: value for field, value in msgspec.structs.asdict(new).items() if value != getattr(old, field)
     }
     if "variants" in changed:
-        known = {canonical(variant) for variant in old.variants}
-        changed["variants"] = [variant for variant in new.variants if canonical(variant) not in known]
+        known = {variant.name: variant for variant in old.variants}
+        changed["variants"] = [variant for variant in new.variants if variant != known.get(variant.name)]
     return changed
 
 

@@ -1,6 +1,6 @@
 """What callers send to /choose and /reward, and what they get back."""
 
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
@@ -15,7 +15,9 @@ MAX_REWARDS = 1000  # of one decision
 Request = TypeVar("Request")
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
 Eligible = Annotated[list[Label], Meta(min_length=1, max_length=MAX_VARIANTS)]
-Reason = Literal["policy", "sticky", "forced", "paused", "winner", "unavailable", "excluded", "fallback"]
+Reason = Literal[
+    "policy", "sticky", "forced", "paused", "winner", "unavailable", "excluded", "limited", "fallback"
+]
 Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
 
 
@@ -33,6 +35,15 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
     force: Label | None = None
     segment: Label | None = None
     eligible: Eligible | None = None
+
+
+class Choice(NamedTuple):
+    """A request to choose, with what its route and key add."""
+
+    request: ChooseRequest
+    address: bytes | None = None  # of a caller with a public key
+    # OpenFeature sends one context with every flag, so its segment may be meant for another experiment.
+    shares_context: bool = False
 
 
 class Decision(Struct, gc=False):

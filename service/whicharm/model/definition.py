@@ -46,6 +46,8 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     window_seconds: Annotated[int, Meta(ge=1, le=MAX_WINDOW_SECONDS)] = 7 * DAY_SECONDS
     reward_range: tuple[Amount, Amount] = (0.0, 1.0)
     simulated: bool = False
+    # None in an experiment stored before there was such a field, which public keys still reach.
+    public: bool | None = None
     goal: Goal = "earn"
     min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     clip_rewards: bool = False
@@ -75,6 +77,7 @@ class Draft(_Fields, frozen=True, kw_only=True):
 
 
 def define(body: Any) -> Definition:
+    """`public` stays None unless it is given."""
     draft = validation.convert(body, Draft)
     filled = {
         "variants": tuple(Variant(each) if isinstance(each, str) else each for each in draft.variants),
@@ -91,15 +94,13 @@ def define(body: Any) -> Definition:
     return definition
 
 
-def canonical(value: Any) -> bytes:
-    """For comparing as JSON does, where `true` is not 1. Payloads are compared to the letter."""
-    return msgspec.json.encode(value, order="sorted")
-
-
 def same_setup(one: Definition, other: Definition) -> bool:
-    """Whether two definitions agree, whatever state each is in."""
-    alike = msgspec.structs.replace(spelled_as(one, other), state=other.state, winner=other.winner)
-    return canonical(alike) == canonical(other)
+    """Whether a given definition agrees with a stored one, whatever state each is in."""
+    public = None if one.public is None and other.public is None else bool(one.public)
+    alike = msgspec.structs.replace(
+        spelled_as(one, other), state=other.state, winner=other.winner, public=public
+    )
+    return alike == other
 
 
 def spelled_as(definition: Definition, other: Definition) -> Definition:

@@ -8,8 +8,10 @@ import struct
 import msgspec
 from msgspec import Struct
 
-# The note of a `Trials` event is one of these bytes for each trial.
-NEW, SEEN = b"ns"
+# An entry's token starts with this if a worker waits to hear that SQL has it.
+NEEDS_RECEIPT = "r"
+# The note of a `Trials` event is NEW or SEEN for each trial, then LIMITED for each visitor past the limit.
+NEW, SEEN, LIMITED = b"nsl"
 # The note of a `Rewards` event is, for each reward, one of these bytes and the trial.
 # A duplicate by user or event id is no sign of a cached decision, so it is told apart as a repeat.
 COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_ENROLLED, TOO_MANY, WIDENING = b"cdrleumw"
@@ -35,13 +37,21 @@ class Erasure(Struct, array_like=True, tag=3):
     user_id: str
 
 
-Event = Trials | Rewards | Erasure
+class Marker(Struct, array_like=True, tag=4):
+    """Stores nothing. Once it is safe, so is the earlier event that a `sticky` or `duplicate` vouches for."""
+
+
+Event = Trials | Rewards | Erasure | Marker
 
 
 class Entry(Struct):
     cursor: str  # the stream's id and a random token: ids alone can repeat after a failover
     event: bytes
     note: bytes
+
+    @property
+    def needs_receipt(self) -> bool:
+        return f" {NEEDS_RECEIPT}" in self.cursor
 
 
 encode = msgspec.msgpack.Encoder().encode

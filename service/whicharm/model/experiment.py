@@ -83,6 +83,10 @@ class Experiment(Struct, dict=True):
         return np.array([(prior.alpha, prior.beta) if prior else (np.nan, np.nan) for prior in priors])
 
     @cached_property
+    def admits_public_keys(self) -> bool:
+        return self.definition.public is not False
+
+    @cached_property
     def control(self) -> int:
         return int(self.enabled.argmax())
 

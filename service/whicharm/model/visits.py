@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from whicharm.model.decisions import ChooseRequest, as_text
+from whicharm.model.decisions import Choice, as_text
 from whicharm.model.experiment import Experiment
-from whicharm.problems import invalid
+from whicharm.problems import invalid, unknown_experiment
 
 
 class Offer(NamedTuple):
@@ -24,19 +24,25 @@ class Visit(NamedTuple):
     user_id: str | None
     offer: Offer
     forced: int | None
+    address: bytes | None
 
 
 _PLAIN = Offer()
 
 
-def visit(experiment: Experiment, request: ChooseRequest) -> Visit:
-    user_id = as_text(request.user_id, "user_id")
+def visit(experiment: Experiment, choice: Choice) -> Visit:
+    request, address, shares_context = choice
+    if address is not None and not experiment.admits_public_keys:
+        raise unknown_experiment(experiment.name)
+    user_id, segment = as_text(request.user_id, "user_id"), request.segment
     if request.force is not None:
-        return Visit(user_id, _PLAIN, _variant(experiment, request.force, "force"))
-    if request.segment is None and request.eligible is None and not experiment.segments:
-        return Visit(user_id, _PLAIN, None)
+        return Visit(user_id, _PLAIN, _variant(experiment, request.force, "force"), address)
+    if shares_context and not (experiment.segments and experiment.definition.state == "running"):
+        segment = None
+    if segment is None and request.eligible is None and not experiment.segments:
+        return Visit(user_id, _PLAIN, None, address)
     return Visit(
-        user_id, Offer(_segment(experiment, request.segment), _eligible(experiment, request.eligible)), None
+        user_id, Offer(_segment(experiment, segment), _eligible(experiment, request.eligible)), None, address
     )
 
 

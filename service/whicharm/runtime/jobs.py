@@ -3,36 +3,38 @@
 import logging
 import os
 import pickle
-import shutil
 import signal
 import sys
 import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import partial
 
 from whicharm.model.installation import Installation
 from whicharm.runtime import logs, wiring
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.supervisor import Child
 from whicharm.web.auth import Keys
-from whicharm.web.metrics import FOLDER_VARIABLE
 
 _REQUEST_GRACE_SECONDS = 10
 _WRITER_GRACE_SECONDS = 60
 # gunicorn and Flask would obey these, though they were set for some other program.
 _FOREIGN_VARIABLES = (
     "FLASK_",
-    "FORWARDED_ALLOW_IPS",
     "GUNICORN_",
     "LISTEN_",
-    "PROMETHEUS_",
-    "SCRIPT_NAME",
     "WEB_CONCURRENCY",
 )
 # Workers are the parallelism. A pool of BLAS threads in each would only fight for the cores.
 _ONE_THREAD = dict.fromkeys(
     ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
+# Otherwise glibc keeps, for each thread, the memory that a large definition once took.
+_RETURN_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 * 2**20),
+    "MALLOC_ARENA_MAX": "2",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Job(ABC):
     def run(self) -> None:
         """Until SIGTERM."""
 
-    def _child(self, name: str, stop_seconds: float, *descriptors: int, **variables: str) -> Child:
+    def _child(self, name: str, stop_seconds: float, *descriptors: int) -> Child:
         # -P keeps the working folder's modules out. The last word is for whoever reads `ps`.
         command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", name]
         kept = {key: value for key, value in os.environ.items() if not key.startswith(_FOREIGN_VARIABLES)}
@@ -54,7 +56,7 @@ class Job(ABC):
             command,
             stop_seconds,
             pickle.dumps(self),
-            kept | _ONE_THREAD | variables,
+            _RETURN_MEMORY | kept | _ONE_THREAD,
             descriptors=descriptors,
         )
 
@@ -78,19 +80,14 @@ class WebJob(Job):
     workers: int
 
     def child(self) -> Child:
-        folder = self.settings.data_dir / "metrics"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(exist_ok=True)
-        return self._child(
-            "web server", _REQUEST_GRACE_SECONDS + 5, self.listener, **{FOLDER_VARIABLE: str(folder)}
-        )
+        return self._child("web server", _REQUEST_GRACE_SECONDS + 5, self.listener)
 
     def run(self) -> None:
         # gunicorn reads the environment as it is imported, so only the child imports it.
         from whicharm.runtime.web_server import WebServer
 
         WebServer(
-            lambda: wiring.create_app(self.settings, self.redis_url, self.installation, self.keys),
+            partial(wiring.create_server, self.settings, self.redis_url, self.installation, self.keys),
             self.listener,
             self.workers,
             _REQUEST_GRACE_SECONDS,

@@ -9,9 +9,6 @@ import msgspec
 
 from whicharm.runtime.failures import one_line, without_passwords
 
-# gunicorn goes on to quote what the caller sent: a path can hold a user id, and a header a key.
-_QUOTING = ("Invalid request", "Error handling request", "Malformed request")
-
 
 class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
@@ -19,8 +16,7 @@ class _Formatter(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        message = record.getMessage()
-        message = without_passwords(next((start for start in _QUOTING if message.startswith(start)), message))
+        message = without_passwords(record.getMessage())
         error = record.exc_info[1] if record.exc_info else None
         trace = "" if error is None else _trace(error)
         if not self._as_json:

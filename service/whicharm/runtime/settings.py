@@ -3,15 +3,18 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from ipaddress import ip_network
 from pathlib import Path
 from urllib.parse import quote
 
 from whicharm.history import database
 from whicharm.live import topologies
 from whicharm.problems import Problem
+from whicharm.web.addresses import Network
 from whicharm.web.auth import Keys
 
 DEFAULT_DATA_DIR = "whicharm-data"
+DEFAULT_PUBLIC_RATE_LIMIT = 120
 KEY_VARIABLES = ("WHICHARM_ADMIN_KEYS", "WHICHARM_VIEWER_KEYS", "WHICHARM_CLIENT_KEYS")
 _KEY = re.compile(r"[!-~]{16,}")
 _ORIGIN = re.compile(r"(https?)://([a-z0-9_-]+(?:\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(?::([1-9][0-9]{0,4}))?/?")
@@ -27,6 +30,8 @@ class Settings:
     key: str | None = field(default=None, repr=False)  # what a command sends to a service
     public_keys: tuple[str, ...] = field(default=(), repr=False)
     cors_origins: frozenset[str] = frozenset()
+    public_rate_limit: int = DEFAULT_PUBLIC_RATE_LIMIT
+    trusted_proxies: tuple[Network, ...] = ()
 
     @property
     def self_contained(self) -> bool:
@@ -49,6 +54,10 @@ def load(environment: Mapping[str, str], data_dir: Path | None = None) -> Settin
         key=_key("WHICHARM_KEY", given["WHICHARM_KEY"]) if "WHICHARM_KEY" in given else None,
         public_keys=_key_list(given, "WHICHARM_PUBLIC_KEYS"),
         cors_origins=frozenset(map(_origin, _items(given, "WHICHARM_CORS_ORIGINS"))),
+        public_rate_limit=_rate_limit(
+            given.get("WHICHARM_PUBLIC_RATE_LIMIT", str(DEFAULT_PUBLIC_RATE_LIMIT))
+        ),
+        trusted_proxies=tuple(map(_network, _items(given, "WHICHARM_TRUSTED_PROXIES"))),
     )
 
 
@@ -110,6 +119,22 @@ def _origin(text: str) -> str:
         raise _bad("WHICHARM_CORS_ORIGINS", complaint)
     scheme, host, port = found.groups()
     return f"{scheme}://{host}" + ("" if port in (None, _USUAL_PORTS[scheme]) else f":{port}")
+
+
+def _rate_limit(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise _bad(
+            "WHICHARM_PUBLIC_RATE_LIMIT", "must be a whole number of trials a minute, or 0 for no limit"
+        )
+    return int(text)
+
+
+def _network(text: str) -> Network:
+    try:
+        return ip_network(text, strict=False)
+    except ValueError:
+        complaint = "must list addresses or networks like 203.0.113.7, 198.51.100.0/24 or 2001:db8::/32"
+        raise _bad("WHICHARM_TRUSTED_PROXIES", complaint) from None
 
 
 def _key_list(given: Mapping[str, str], variable: str) -> tuple[str, ...]:

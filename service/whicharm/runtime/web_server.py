@@ -1,67 +1,70 @@
-"""gunicorn, on a socket that the supervisor has bound."""
+"""gunicorn's master, with our own server in each worker, on a socket that the supervisor has bound."""
 
 import asyncio
 import gc
 import os
 import resource
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
+import uvloop
 from gunicorn.app.base import BaseApplication
-from gunicorn.asgi.protocol import ASGIProtocol
-from gunicorn.workers.gasgi import ASGIWorker
+from gunicorn.workers.base import Worker
 
 from whicharm.runtime import logs
 from whicharm.runtime.listener import BACKLOG
-from whicharm.web.asgi import Application
-from whicharm.web.shortcut import Shortcuts
+from whicharm.web.metrics import CounterTable
+from whicharm.web.server.connection import Connections
 
 _TICK_SECONDS = 0.2
 _OPEN_FILES = 65_536
 
 
-class _Worker(ASGIWorker):  # type: ignore[misc]
-    """Puts the shortcut first, and as it stops, waits for requests but not for idle connections."""
+class _Worker(Worker):  # type: ignore[misc]
+    """A custom worker, as gunicorn documents. It stops after its requests, not its idle connections."""
 
-    def handle_exit_signal(self) -> None:
-        super().handle_exit_signal()
-        for server in self.servers:
-            server.close()
+    def run(self) -> None:
+        uvloop.run(self._serve(self.wsgi))
 
-    async def _serve(self) -> None:
-        shortcuts = Shortcuts(self.asgi.lane, lambda: ASGIProtocol(self), self.cfg.keepalive)
-        for listener in self.sockets:
-            self.servers.append(await self.loop.create_server(shortcuts, sock=listener.sock, backlog=BACKLOG))
+    async def _serve(self, connections: Connections) -> None:
+        loop = asyncio.get_running_loop()
+        servers = [
+            await loop.create_server(connections, sock=each.sock, backlog=BACKLOG) for each in self.sockets
+        ]
         while self.alive and self.ppid == os.getppid():
             self.notify()
+            connections.expire()
             await asyncio.sleep(_TICK_SECONDS)
-        self.handle_exit_signal()
-        deadline = self.loop.time() + self.cfg.graceful_timeout
-        while (shortcuts.wind_down() or self.asgi.in_flight) and self.loop.time() < deadline:
+        for server in servers:
+            server.close()
+        deadline = time.monotonic() + self.cfg.graceful_timeout
+        while connections.wind_down() and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
-        await asyncio.sleep(0.05)  # for the last replies to leave their buffers
 
 
 class WebServer(BaseApplication):  # type: ignore[misc]
     def __init__(
-        self, create_app: Callable[[], Application], listener: int, workers: int, grace_seconds: int
+        self,
+        create_server: Callable[[CounterTable], Connections],
+        listener: int,
+        workers: int,
+        grace_seconds: int,
     ) -> None:
-        self._create_app = create_app
+        self._create_server = create_server
+        # With rows to spare, since old and new workers overlap when gunicorn is told to replace them.
+        self._counters = CounterTable(2 * workers + 8)
         self._options = {
             "bind": f"fd://{listener}",
             "workers": workers,
             "worker_class": _Worker,
             "graceful_timeout": grace_seconds,
-            # Longer than the usual 60 s of a proxy or a pool, so that they close first and lose no request.
-            "keepalive": 75,
-            # The most allowed. A user id in a path takes up to 12 bytes a character, 3,072 in all.
-            "limit_request_line": 8190,
             "control_socket_disable": True,
-            # Paths hold user ids.
-            "accesslog": None,
             "loglevel": "warning",
             "on_starting": lambda _: logs.configure(),
+            "pre_fork": self._assign_counters,
         }
         super().__init__()
 
@@ -69,9 +72,13 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         for name, value in self._options.items():
             self.cfg.set(name, value)
 
-    def load(self) -> Application:
+    def _assign_counters(self, master: Any, worker: Any) -> None:
+        free = set(range(self._counters.rows)) - {other.counter_row for other in master.WORKERS.values()}
+        self._counters.own_row = worker.counter_row = min(free, default=0)
+
+    def load(self) -> Connections:
         """Runs in each worker after the fork, so that none shares a connection or a random stream."""
-        application = self._create_app()
+        application = self._create_server(self._counters)
         # Under the usual limit, a thousand idle connections would shut all others out.
         files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # macOS has a lower ceiling than it admits to

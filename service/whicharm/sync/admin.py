@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from whicharm.history import experiments, records, revisions, totals
@@ -51,6 +52,7 @@ class Admin:
             if definition.state == "archived":
                 raise invalid("state", "cannot start as archived.")
             amendments.check_end(definition, self._clock())
+            definition = replace(definition, public=bool(definition.public))
             experiment = Experiment(
                 new_id(definition.name), new_token(), new_token(), definition, self._clock()
             )

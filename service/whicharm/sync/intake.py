@@ -15,6 +15,7 @@ class Intake:
         self._shard = shard
         self.cursor = cursor  # of the last entry that the history holds
         self.discrepancies = ingest.Discrepancies()
+        self.claims: list[str] = []  # the cursors of the entries taken that need a receipt
 
     def take(self, through: bytes = b"+") -> bool:
         """Takes the next entries, and says whether they were the last."""
@@ -22,6 +23,7 @@ class Intake:
         if entries:
             self.discrepancies |= ingest.ingest(self._connection, self._shard.number, entries)
             self.cursor = entries[-1].cursor
+            self.claims += [entry.cursor for entry in entries if entry.needs_receipt]
         return drained
 
     def level_with(self, experiment: Experiment) -> Snapshot:

@@ -24,6 +24,8 @@ from whicharm.sync.publishing import Publisher
 
 # Work that can take long holds a shard's lock for about this long at a time.
 SLICE_SECONDS = 0.05
+# Well within the timeout of a call to Redis.
+_LISTEN_SECONDS = 0.5
 
 
 class Step(NamedTuple):
@@ -47,6 +49,10 @@ class Shards:
     def backlog_bytes(self) -> int:
         calls = [Call("backlog", (keys.of_shard(number).events,)) for number in range(SHARDS)]
         return sum(each for each in self._store.run_all(calls) if isinstance(each, int))
+
+    def wait_for_claim(self) -> bool:
+        """Waits a moment, and says whether a worker needs the writer to confirm an event."""
+        return self._store.command("BLPOP", keys.WAKE, _LISTEN_SECONDS) is not None
 
     def drain(self, number: int, timeout_seconds: float) -> None:
         _repeat(
@@ -90,6 +96,8 @@ class Shards:
             publisher = Publisher(connection, self._store, shard, self._signer, self._clock())
             if is_revised := shard.advance(stored.cursor, or_close=True) != stored.revision:
                 publisher.update()
+            # A Redis that had gone back in time may have answered wrongly, so its claims get no receipt.
+            is_trusted = not is_revised or shard.serves_any()
             read_at_ms, intake = self._clock(), Intake(connection, shard, stored.cursor)
             is_drained = intake.take()
             if publisher.reconcile(intake):
@@ -106,6 +114,8 @@ class Shards:
                 connection.execute(move.values(cursor=intake.cursor))
             if is_revised and not refusal and not publisher.unserved:
                 shard.open(stored.revision if publisher.is_complete else "")
+        if intake.claims and is_trusted:
+            shard.give_receipts(intake.claims)
         if intake.cursor != stored.cursor:
             shard.advance(intake.cursor, or_close=False)
         if refusal:

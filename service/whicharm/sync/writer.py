@@ -45,15 +45,20 @@ class Writer:
         self._unloaded: set[int] = set()
 
     def run(self, stop: threading.Event) -> None:
+        wake = threading.Event()
+        threading.Thread(target=self._listen, args=(wake, stop), daemon=True).start()
         while not stop.is_set():
             is_done, started = True, time.monotonic()
+            wake.clear()
             with self._patiently():
                 is_done = self.round()
                 self._pairing.beat()
             # Fewer, larger transactions cost far less, so long rounds earn longer rests.
             worked = time.monotonic() - started
             rest = max(_REST_SECONDS, min(6 * worked, _LONGEST_CYCLE_SECONDS - worked))
-            stop.wait(rest if is_done else TURN_SECONDS)
+            time.sleep(TURN_SECONDS)
+            if is_done:
+                wake.wait(rest)
         # What a store that is down keeps from the history now waits in Redis for the next start.
         deadline = time.monotonic() + _LAST_DRAIN_SECONDS
         with self._patiently():
@@ -70,6 +75,15 @@ class Writer:
         """Says whether nothing is left to do at once."""
         is_drained = self._store_events()
         return self._do_other_work() and is_drained
+
+    def _listen(self, wake: threading.Event, stop: threading.Event) -> None:
+        while not stop.is_set():
+            try:
+                if self._shards.wait_for_claim():
+                    wake.set()
+            except Unavailable:
+                stop.wait(_REST_SECONDS / 2)  # the round reports it
+        wake.set()
 
     def _store_events(self) -> bool:
         """Gives each shard one step at most, and says whether all are drained."""

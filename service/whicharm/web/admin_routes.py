@@ -11,6 +11,7 @@ from whicharm.history.reader import Search
 from whicharm.model import validation
 from whicharm.model.decisions import Text, as_text
 from whicharm.web import inputs
+from whicharm.web.auth import Caller, Keys
 from whicharm.web.replies import reply
 from whicharm.web.services import Services
 
@@ -33,16 +34,17 @@ class ExportQuery(Struct, forbid_unknown_fields=True):
     format: Format = "csv"
 
 
+def authorise(keys: Keys, method: str, authorization: str) -> Caller:
+    return keys.authorise(authorization, "viewer" if method in ("GET", "HEAD") else "admin")
+
+
 def blueprint(services: Services) -> Blueprint:
     routes = Blueprint("admin", __name__, url_prefix="/admin")
     admin, history = services.admin, services.history
 
     @routes.before_request
-    def authorise() -> None:
-        reads = request.method in ("GET", "HEAD")
-        g.caller = services.keys.authorise(
-            request.headers.get("Authorization", ""), "viewer" if reads else "admin"
-        )
+    def identify() -> None:
+        g.caller = authorise(services.keys, request.method, request.headers.get("Authorization", ""))
 
     @routes.before_request
     def require_database() -> None:

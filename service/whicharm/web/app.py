@@ -3,10 +3,11 @@
 from flask import Flask, Response
 from werkzeug.routing import BaseConverter
 
-from whicharm.web import admin_routes, cors, decision_routes, ofrep_routes, status_routes
+from whicharm.web import admin_routes, decision_routes, status_routes
 from whicharm.web.dashboard import site
+from whicharm.web.messages import STANDING_HEADERS
 from whicharm.web.openapi import routes as openapi_routes
-from whicharm.web.replies import STANDING_HEADERS, handle_errors
+from whicharm.web.replies import handle_errors
 from whicharm.web.services import Services
 
 
@@ -25,15 +26,14 @@ def create(services: Services) -> Flask:
     handle_errors(app)
     app.register_blueprint(status_routes.blueprint(services))
     app.register_blueprint(decision_routes.blueprint(services))
-    app.register_blueprint(ofrep_routes.blueprint(services))
-    cors.install(app, services.cors_origins)
     app.register_blueprint(admin_routes.blueprint(services))
     app.register_blueprint(openapi_routes.blueprint())
     site.install(app, services)
+    services.metrics.name_routes(rule.rule for rule in app.url_map.iter_rules())
 
     @app.after_request
     def add_headers(response: Response) -> Response:
-        for name, value in STANDING_HEADERS.items():
+        for name, value in STANDING_HEADERS:
             response.headers.setdefault(name, value)
         return response
 

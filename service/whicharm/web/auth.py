@@ -48,11 +48,11 @@ class Keys:
         scheme, _, key = authorization.partition(" ")
         return self.caller(key) if scheme.lower() == "bearer" else None
 
-    def authorise(self, authorization: str, needed: Role) -> Caller:
+    def authorise(self, authorization: str, needed: Role, *also: AnyRole) -> Caller:
         caller = self._bearer(authorization)
         if caller is None:
             raise Problem(401, "unauthorized", "Send a valid key, as `Authorization: Bearer KEY`.")
-        if caller.role not in (needed, "admin"):
+        if caller.role not in (needed, "admin", *also):
             raise Problem(
                 403, "forbidden", f"This call needs the {needed} role; the key has the {caller.role} role."
             )

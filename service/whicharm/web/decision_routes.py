@@ -1,61 +1,31 @@
-"""/choose and /reward. A single call is a batch of one."""
-
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+"""The decision handler behind Flask. Under `serve`, the server calls the handler itself."""
 
 from flask import Blueprint, Response, request
 
-from whicharm.model import validation
-from whicharm.model.decisions import Batch, ChooseRequest, RewardRequest
 from whicharm.problems import Problem
 from whicharm.web import inputs
-from whicharm.web.access import PublicCalls, calls_for
-from whicharm.web.replies import reply, results
+from whicharm.web.handler import ROUTES, Call
+from whicharm.web.messages import MAX_BODY_BYTES, Head
+from whicharm.web.replies import response
 from whicharm.web.services import Services
-
-Request = TypeVar("Request")
-Core = Callable[[Sequence[Request | Problem]], Sequence[object]]
 
 
 def blueprint(services: Services) -> Blueprint:
-    routes = Blueprint("decisions", __name__)
+    routes, handler = Blueprint("decisions", __name__), services.handler
 
-    def calls() -> Services | PublicCalls:
-        return calls_for(services, request.headers.get("Authorization", ""))
+    # Before routing, which would refuse a preflight's method.
+    @routes.before_app_request
+    def decide() -> Response | None:
+        headers = {name.lower().encode("latin-1"): value.encode("latin-1") for name, value in request.headers}
+        head = Head(request.method, request.path, request.query_string, headers, request.remote_addr or "")
+        if not isinstance(call := handler.admit(head), Call):
+            return call and response(call)
+        try:
+            body = inputs.read(MAX_BODY_BYTES)
+        except Problem as problem:
+            return response(handler.refuse(head, problem))
+        return response(services.confirmer.finish(handler.answer([(call, body)]))[0])
 
-    @routes.post("/choose")
-    def choose() -> Response:
-        return _one(ChooseRequest, calls().choose)
-
-    @routes.post("/choose/batch")
-    def choose_batch() -> Response:
-        return _many(ChooseRequest, calls().choose)
-
-    @routes.post("/reward")
-    def reward() -> Response:
-        return _one(RewardRequest, calls().reward)
-
-    @routes.post("/reward/batch")
-    def reward_batch() -> Response:
-        return _many(RewardRequest, calls().reward)
-
+    for number, route in enumerate(ROUTES):
+        routes.add_url_rule(route.rule, str(number), methods=["POST"])
     return routes
-
-
-def _one(kind: type[Request], core: Core[Request]) -> Response:
-    (answer,) = core([validation.convert(inputs.body(), kind)])
-    if isinstance(answer, Problem):
-        raise answer
-    return reply(answer)
-
-
-def _many(kind: type[Request], core: Core[Request]) -> Response:
-    answers = core([_item(each, kind) for each in validation.convert(inputs.body(), Batch[Any]).requests])
-    return reply(results(answers))
-
-
-def _item(value: Any, kind: type[Request]) -> Request | Problem:
-    try:
-        return validation.convert(value, kind)
-    except Problem as problem:
-        return problem

@@ -7,37 +7,31 @@ from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from whicharm.model import payloads, validation
-from whicharm.problems import Problem, invalid
+from whicharm.problems import invalid
+from whicharm.web.messages import MAX_ADMIN_BODY_BYTES, MAX_BODY_BYTES, too_large
 
 T = TypeVar("T")
-
-MIB = 1024 * 1024
-MAX_BODY_BYTES = MIB
-MAX_ADMIN_BODY_BYTES = 16 * MIB
 
 
 def body() -> Any:
     """JSON, whatever the Content-Type says."""
-    return validation.parse(_read(MAX_BODY_BYTES))
+    return validation.parse(read(MAX_BODY_BYTES).removeprefix(BOM_UTF8))
 
 
 def definition() -> Any:
-    return payloads.parse_definition(_read(MAX_ADMIN_BODY_BYTES))
+    return payloads.parse_definition(read(MAX_ADMIN_BODY_BYTES).removeprefix(BOM_UTF8))
 
 
-def _read(limit_bytes: int) -> bytes:
-    too_large = Problem(
-        413, "body_too_large", f"The body is over {limit_bytes // MIB} MiB. Send less at once."
-    )
+def read(limit_bytes: int) -> bytes:
     # One byte more, because a chunked body is cut at this length without a word.
     request.max_content_length = limit_bytes + 1
     try:
-        data = request.get_data()
+        data = request.get_data(cache=False)
     except RequestEntityTooLarge:
-        raise too_large from None
+        raise too_large(limit_bytes) from None
     if len(data) > limit_bytes:
-        raise too_large
-    return data.removeprefix(BOM_UTF8)
+        raise too_large(limit_bytes)
+    return data
 
 
 def query(kind: type[T]) -> T:

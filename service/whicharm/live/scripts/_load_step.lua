@@ -8,7 +8,7 @@ if redis.call('HEXISTS', status, 'cursor') == 0 or (redis.call('HGET', loads, id
   return 0
 end
 local function move_on()
-  redis.call('HDEL', status, 'revision') -- so that the writer goes on if the caller dies
+  redis.call('HDEL', status, 'revision') -- so that the writer and the workers read the stamps again
   if ARGV[3] == '' then redis.call('HDEL', loads, id) else redis.call('HSET', loads, id, ARGV[3]) end
   if ARGV[4] == '' then redis.call('HDEL', counts, 'unmarked') else redis.call('HSET', counts, 'unmarked', ARGV[4]) end
   redis.call('PEXPIRE', marks, lifetime)

@@ -1,8 +1,10 @@
 -- Counts the trials of one experiment's batch, and logs them.
 -- KEYS: stamps, events, counts, users
 -- ARGV: name, stamp, trials at which the epoch ends, evidence it needs ('' for any), token, event,
---       then a user hash ('' for none) and an assignment ('' to look the user up only) for each visit
--- Reply: 'changed'; {'stale', counts}; or {'ok', {each user's earlier assignment, or ''}}
+--       then for each visit a user hash ('' for none) and an assignment. In place of that, '' looks the user
+--       up only, and so does 'l', which is past the rate limit
+-- Reply: 'changed'; {'stale', counts}; or {'ok', {each user's earlier assignment, or ''}, a claim or ''}
+--include _log
 local stamps, events, counts, users = unpack(KEYS)
 if redis.call('HGET', stamps, ARGV[1]) ~= ARGV[2] then return {'changed'} end
 
@@ -14,11 +16,12 @@ if ARGV[3] ~= '' then
   end
 end
 
-local earlier, note, added, total = {}, {}, {}, 0
+local earlier, note, added, total, limited, any_earlier = {}, {}, {}, 0, 0, false
 for i = 7, #ARGV, 2 do
   local user, assignment, n = ARGV[i], ARGV[i + 1], #earlier + 1
-  if assignment == '' then
+  if #assignment <= 1 then
     earlier[n] = user ~= '' and redis.call('HGET', users, user) or ''
+    if assignment == 'l' and earlier[n] == '' then limited = limited + 1 end
   elseif user == '' or redis.call('HSETNX', users, user, assignment) == 1 then
     local cell = string.sub(assignment, 1, 3)
     added[cell], total = (added[cell] or 0) + 1, total + 1
@@ -26,11 +29,17 @@ for i = 7, #ARGV, 2 do
   else
     earlier[n], note[#note + 1] = redis.call('HGET', users, user), 's'
   end
+  any_earlier = any_earlier or earlier[n] ~= ''
 end
 
+local claim = ''
+if total + limited > 0 then
+  claim = log(events, ARGV[5], ARGV[6], table.concat(note) .. string.rep('l', limited))
+elseif any_earlier and is_claim(ARGV[5]) then
+  claim = log(events, ARGV[5])
+end
 if total > 0 then
-  redis.call('XADD', events, '*', 'token', ARGV[5], 'event', ARGV[6], 'note', table.concat(note))
   for cell, trials in pairs(added) do redis.call('HINCRBY', counts, 'T' .. cell, trials) end
   redis.call('HINCRBY', counts, 'trials', total)
 end
-return {'ok', earlier}
+return {'ok', earlier, claim}

@@ -1,15 +1,16 @@
--- Looks up one user in many experiments of a shard, and enrols them in none.
--- KEYS: status, then each experiment's users
--- ARGV: user hash
--- Reply: {the shard's revision, then the place and assignment of each one found}; {} while it is loading
-local status = redis.call('HMGET', KEYS[1], 'ready', 'revision')
-if not status[1] then return {} end
-local reply = {status[2] or ''}
-for i = 2, #KEYS do
-  local assignment = redis.call('HGET', KEYS[i], ARGV[1])
-  if assignment then
-    reply[#reply + 1] = i - 2
-    reply[#reply + 1] = assignment
+-- Looks up users in the running experiments of a shard, and enrols them in none.
+-- KEYS: status, stamps, events, then each experiment's users
+-- ARGV: the shard's revision as the caller knows it ('' for any), token, then user hashes ('' for none)
+-- Reply: {'stale', the revision or '', stamps}; or {'ok', a claim or '', {{user, experiment, assignment}}},
+--        users and experiments by their places from 0
+--include _log
+local revision = redis.call('HGET', KEYS[1], 'revision') or ''
+if ARGV[1] ~= '' and ARGV[1] ~= revision then return {'stale', revision, redis.call('HGETALL', KEYS[2])} end
+local found = {}
+for user = 3, #ARGV do
+  for experiment = 4, ARGV[user] == '' and 0 or #KEYS do
+    local assignment = redis.call('HGET', KEYS[experiment], ARGV[user])
+    if assignment then found[#found + 1] = {user - 3, experiment - 4, assignment} end
   end
 end
-return reply
+return {'ok', #found > 0 and is_claim(ARGV[2]) and log(KEYS[3], ARGV[2]) or '', found}

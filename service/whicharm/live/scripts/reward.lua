@@ -3,7 +3,8 @@
 -- ARGV: name, stamp, now, window and mark lifetime in ms, the range's low and high, the most rewards a trial
 --       takes, token, event, then for each reward: a trial or a user hash, the amount, when it occurred in ms,
 --       and a hash of its event id if rewards add up
--- Reply: 'changed'; or {'ok', a status byte and the trial for each reward}
+-- Reply: 'changed'; or {'ok', a status byte and the trial for each reward, a claim or ''}
+--include _log
 local stamps, events, counts, users, marks, sums = unpack(KEYS)
 if redis.call('HGET', stamps, ARGV[1]) ~= ARGV[2] then return {'changed'} end
 local now, window, lifetime = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
@@ -54,7 +55,8 @@ end
 
 local items = #note
 note = table.concat(note)
-if logged then redis.call('XADD', events, '*', 'token', ARGV[9], 'event', ARGV[10], 'note', note) end
+local claim = logged and log(events, ARGV[9], ARGV[10], note)
+  or items > 0 and is_claim(ARGV[9]) and log(events, ARGV[9]) or ''
 if next(added) then
   for field, amount in pairs(added) do redis.call('HINCRBYFLOAT', counts, field, amount) end
   redis.call('HINCRBY', counts, 'revision', 1)
@@ -71,4 +73,4 @@ if next(added) then
     redis.call('PEXPIRE', sums, lifetime)
   end
 end
-return {'ok', note}
+return {'ok', note, claim}

@@ -5,12 +5,13 @@ import re
 import secrets
 from datetime import timedelta
 
-from flask import Blueprint, Flask, g, redirect, render_template, request, session, url_for
+from flask import Blueprint, Flask, Request, g, redirect, render_template, request, session, url_for
 from flask.sessions import SecureCookieSessionInterface
 from flask.typing import ResponseReturnValue
 
 from whicharm.model.ids import Signer
 from whicharm.problems import Problem
+from whicharm.web.auth import AnyRole, Keys
 from whicharm.web.services import Services
 
 _OWN_PAGE = re.compile(r"/(experiments/[\w.-]+)?", re.ASCII)
@@ -33,8 +34,15 @@ def configure(app: Flask, signer: Signer) -> None:
     )
 
 
+def role(app: Flask, keys: Keys, cookies: str) -> AnyRole | None:
+    """Returns the role that a Cookie header is signed in with, outside any request."""
+    opened = app.session_interface.open_session(app, Request({"HTTP_COOKIE": cookies}))
+    key = _key_with(keys, opened.get("proof", "")) if opened else None
+    return keys.role(f"Bearer {key}") if key else None
+
+
 def guard(services: Services) -> ResponseReturnValue | None:
-    key = _key_with(services, session.get("proof", ""))
+    key = _key_with(services.keys, session.get("proof", ""))
     if key is None:
         return redirect(
             url_for("dashboard.sessions.sign_in", next=None if request.path == "/" else request.path), 303
@@ -55,7 +63,7 @@ def blueprint(services: Services) -> Blueprint:
         if request.method != "POST":
             return render_template("sign_in.html")
         proof = _proof(request.form.get("key", "").strip())
-        if _key_with(services, proof) is None:
+        if _key_with(services.keys, proof) is None:
             error = Problem(403, "forbidden", "That is not an admin or viewer key of this service.", "key")
             return render_template("sign_in.html", error=error), error.status
         session.update(proof=proof, csrf=secrets.token_hex(16))
@@ -75,9 +83,8 @@ def _proof(key: str) -> str:
     return hmac.new(key.encode(), b"dashboard", "sha256").hexdigest()
 
 
-def _key_with(services: Services, proof: str) -> str | None:
-    keys = (*services.keys.admin, *services.keys.viewer)
-    return next((key for key in keys if hmac.compare_digest(_proof(key), proof)), None)
+def _key_with(keys: Keys, proof: str) -> str | None:
+    return next((key for key in (*keys.admin, *keys.viewer) if hmac.compare_digest(_proof(key), proof)), None)
 
 
 def _check_token() -> None:

@@ -3,8 +3,8 @@
 from flask import Blueprint, Flask, Response, render_template
 
 from whicharm.web.dashboard import actions, plotly, sessions, views, words
-from whicharm.web.inputs import MAX_BODY_BYTES
-from whicharm.web.replies import as_problem, describe
+from whicharm.web.messages import MAX_BODY_BYTES, describe
+from whicharm.web.replies import as_problem
 from whicharm.web.services import Services
 
 CONTENT_POLICY = (

@@ -30,7 +30,11 @@ EXPERIMENTS = (
         },
         problems=(409, 503),
         body=Draft,
-        example={"name": "checkout", "variants": ["old", {"name": "new", "payload": {"colour": "green"}}]},
+        example={
+            "name": "checkout",
+            "variants": ["old", {"name": "new", "payload": {"colour": "green"}}],
+            "public": True,
+        },
     ),
     _read(
         "listExperiments",

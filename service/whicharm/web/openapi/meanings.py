@@ -9,6 +9,8 @@ _EXPERIMENT = {
     "window_seconds": "How long after a trial its reward counts.",
     "reward_range": "The lowest and the highest reward.",
     "simulated": "Marks made-up traffic, which is totalled apart.",
+    "public": "Whether a public key may use it: false unless given. Null in one that version 0.1.0 stored,"
+    " which public keys reach until you set it.",
     "goal": "`decide` gives up some reward for a sooner verdict.",
     "min_share": "The least probability of each enabled variant; at most 1 divided by their number.",
     "clip_rewards": "Caps a reward outside the range for learning, instead of refusing it.",

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from whicharm.web.ofrep_messages import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
+from whicharm.web.ofrep import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
 from whicharm.web.openapi.operation import JSON, Operation, Protocol, Reply, json
 
 _evaluate = partial(

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from whicharm.web.messages import ProblemBody
 from whicharm.web.openapi.schemas import REFERENCE, Schema
-from whicharm.web.replies import ProblemBody
 
 JSON = "application/json"
 

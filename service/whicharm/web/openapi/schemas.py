@@ -9,8 +9,8 @@ from msgspec import UNSET, Meta, Struct
 from whicharm.model.amendments import VariantPatches
 from whicharm.model.decisions import Batch, ChooseRequest, Decision, Outcome, RewardRequest
 from whicharm.model.definition import Definition, Draft
+from whicharm.web.messages import Failure
 from whicharm.web.openapi.meanings import MEANINGS
-from whicharm.web.replies import Failure
 
 Schema = dict[str, Any]
 

@@ -1,0 +1,187 @@
+"""Where Redis can fail over, finds out whether an event is safe: on every replica, or else in SQL.
+
+A script's entry in the stream is a claim, and the primary is asked to wait until its replicas have it.
+If they lag, a thread wakes the writer, which leaves a receipt in Redis for each claim that it has committed.
+"""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from random import Random
+from typing import Any, TypeVar
+
+from whicharm.live import keys
+from whicharm.live.calls import Call, Claim, Work
+from whicharm.live.replicas import Replicas
+from whicharm.live.store import Store, Unavailable
+from whicharm.model.events import NEEDS_RECEIPT
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 0.25
+# An idle Redis ends a wait up to 100 ms late, and the writer needs the rest of the time.
+_REPLICA_WAIT_MS = 20
+# After replicas have kept it waiting, it asks only for receipts for this long.
+_LAGGING_SECONDS = 0.1
+_POLL_SECONDS = 0.003
+_OVERDUE_POLL_SECONDS = 0.05
+_IN_STREAM, _IN_SQL, _GONE, _ONLY_SQL_WILL_DO = b"esgq"
+
+
+class Confirmation:
+    """Claims that are waited for together."""
+
+    def __init__(self, claims: Collection[Claim], when_confirmed: Callable[[], object]) -> None:
+        self.confirmed: set[Claim] = set()
+        self.open = set(claims)
+        self.seconds = _PATIENCE_SECONDS - min(claim.waited_seconds for claim in claims)
+        self.deadline = time.monotonic() + self.seconds
+        self.has_woken_writer = False
+        self.when_confirmed = when_confirmed
+
+
+class Confirmer:
+    def __init__(self, store: Store, replicas: Replicas, random: Random) -> None:
+        self._store = store
+        self._replicas = replicas
+        self._random = random
+        self._lock = threading.Lock()
+        self._waiting: list[Confirmation] = []
+        self._has_news = threading.Event()
+        self._is_running = False
+        self._lagging_until: dict[str, float] = {}  # by server, until its replicas have caught up
+        # Shards with a claim that is overdue. Until that is settled, a script would only count
+        # trials whose visitors then get the fallback.
+        self._stalled: set[int] = set()
+
+    def token(self, shard: int) -> str:
+        """Returns a token for a script's entry. It tells the script whether to make a claim."""
+        if shard in self._stalled:
+            raise Unavailable("neither its replicas nor SQL confirm events")
+        prefix = NEEDS_RECEIPT if self._replicas.of_shard[shard].promotable else ""
+        return f"{prefix}{self._random.getrandbits(63)}"
+
+    def run_all(self, calls: Sequence[Call]) -> tuple[list[Any], Collection[int]]:
+        """Returns the calls' replies, and the shards whose claims the replicas confirmed in the same trip."""
+        replication = self._replicas.of_shard[0]
+        is_healthy = replication.promotable and replication.is_whole and not self._lagging_until
+        if not (
+            is_healthy
+            and self._store.is_one_server
+            and (shards := {*(call.logs_in for call in calls)} - {None})
+        ):
+            return self._store.run_all(calls), ()
+        checks = {shard: _question(shard, []) for shard in shards if shard is not None}
+        replies, is_replicated = self._run_and_wait("", [*calls, *checks.values()], replication.promotable)
+        states = zip(checks, replies[len(calls) :], strict=True)
+        return replies[: len(calls)], [
+            shard for shard, state in states if is_replicated and state == bytes([_IN_STREAM])
+        ]
+
+    def pursue(self, claims: Collection[Claim], when_confirmed: Callable[[], object]) -> Confirmation:
+        """Calls back from another thread, and only if all are confirmed. The caller keeps the deadline."""
+        confirmation = Confirmation(claims, when_confirmed)
+        with self._lock:
+            self._waiting.append(confirmation)
+            self._has_news.set()
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._run, daemon=True).start()
+        return confirmation
+
+    def finish(self, work: Work[T]) -> T:
+        """Does the work in this thread, waiting wherever it must."""
+        confirmed: Collection[Claim] = ()
+        try:
+            claims = next(work)
+            while True:
+                if claims:
+                    confirmation = self.pursue(claims, (is_confirmed := threading.Event()).set)
+                    is_confirmed.wait(confirmation.seconds)
+                    confirmed = confirmation.confirmed
+                claims = work.send(confirmed)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                self._has_news.clear()
+                self._waiting = [each for each in self._waiting if each.open]
+                waiting = self._waiting.copy()
+            now = time.monotonic()
+            self._stalled = {claim.shard for each in waiting if each.deadline < now for claim in each.open}
+            if waiting:
+                try:
+                    self._look(waiting)
+                except Exception:
+                    log.exception("Events could not be confirmed")
+                if unsettled := [each for each in waiting if each.open]:
+                    is_urgent = any(each.deadline > now for each in unsettled)
+                    self._has_news.wait(_POLL_SECONDS if is_urgent else _OVERDUE_POLL_SECONDS)
+            elif not self._has_news.wait(1):
+                with self._lock:
+                    if not self._waiting:
+                        self._is_running = False
+                        return
+
+    def _look(self, waiting: list[Confirmation]) -> None:
+        by_server: defaultdict[str, defaultdict[int, list[Claim]]] = defaultdict(lambda: defaultdict(list))
+        for confirmation in waiting:
+            for claim in confirmation.open:
+                by_server[self._store.server_of(keys.of_shard(claim.shard).status)][claim.shard].append(claim)
+        confirmed: set[Claim] = set()
+        held: set[Claim] = set()
+        for server, by_shard in by_server.items():
+            for claim, state in self._ask(server, by_shard).items():
+                if state != _GONE:
+                    (confirmed if state == _IN_SQL else held).add(claim)
+        for confirmation in waiting:
+            confirmation.confirmed |= confirmation.open & confirmed
+            confirmation.open -= confirmed
+            if not confirmation.open:
+                confirmation.when_confirmed()
+            elif confirmation.deadline < time.monotonic():
+                confirmation.open &= held  # the others are lost, or Redis itself is away
+        if unhurried := [each for each in waiting if each.open and not each.has_woken_writer]:
+            with suppress(Unavailable):
+                self._store.run("wake", (keys.WAKE,))
+            for confirmation in unhurried:
+                confirmation.has_woken_writer = True
+
+    def _ask(self, server: str, by_shard: dict[int, list[Claim]]) -> dict[Claim, int]:
+        """Returns each claim's state, with one that all replicas have as good as in SQL."""
+        replication = self._replicas.of_shard[next(iter(by_shard))]
+        will_wait = replication.is_whole and time.monotonic() > self._lagging_until.get(server, 0)
+        questions = [_question(*each) for each in by_shard.items()]
+        if will_wait:
+            replies, is_replicated = self._run_and_wait(server, questions, replication.promotable)
+        else:
+            replies, is_replicated = self._store.run_all(questions), False
+        return {
+            claim: _IN_SQL if state == _IN_STREAM and is_replicated else state
+            for claims, states in zip(by_shard.values(), replies, strict=True)
+            if not isinstance(states, Unavailable)
+            for claim, state in zip(claims, states, strict=True)
+        }
+
+    def _run_and_wait(self, server: str, calls: list[Call], replicas: int) -> tuple[list[Any], bool]:
+        replies, acknowledged = self._store.run_and_wait(calls, replicas, _REPLICA_WAIT_MS)
+        if acknowledged < replicas:
+            self._lagging_until[server] = time.monotonic() + _LAGGING_SECONDS
+        else:
+            self._lagging_until.pop(server, None)
+        return replies, acknowledged >= replicas
+
+
+def _question(shard: int, claims: list[Claim]) -> Call:
+    own = keys.of_shard(shard)
+    return Call(
+        "confirm", (own.status, own.stamps, own.events, own.receipts), [claim.cursor for claim in claims]
+    )

@@ -1,0 +1,142 @@
+"""Joins the decision calls that are waiting, so that they share one round trip to Redis.
+
+The handler runs on the event loop. While it waits for Redis, the next calls gather in the sockets.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from whicharm.live.calls import Claim, Work
+from whicharm.live.confirming import Confirmer
+from whicharm.problems import internal_error
+from whicharm.web.handler import Call, Core, DecisionHandler
+from whicharm.web.messages import Reply
+from whicharm.web.server.backpressure import LOOK_SECONDS, Backpressure
+
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[Reply], None]
+# Each kind has its own queue, so that no quick call waits behind a line of slow ones.
+Kind = Literal["quick", "eligible", "large", "overloaded"]
+
+# In one queue. Past it, waiting would cost a caller more than a fallback does.
+MAX_WAITING_BYTES = 4 * 1024 * 1024
+_LARGE_BYTES = 4096
+# Keeps one script call short, and within the values that Lua can unpack.
+_BYTES_AT_ONCE = 32 * 1024
+# What a call is taken to cost beside its body. One for all flags looks into every experiment.
+_CALL_BYTES: dict[Core, int] = {"choose": 100, "reward": 100, "all_flags": 4096}
+_QUIET_TURNS = 3
+
+
+class _Waiting(NamedTuple):
+    call: Call
+    body: bytes
+    deliver: Deliver
+    size: int
+    arrived_at: float
+
+
+class _Queue:
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
+        self.calls: deque[_Waiting] = deque()
+        self.size = 0
+        self.is_scheduled = False
+
+
+class Coalescer:
+    def __init__(self, handler: DecisionHandler, confirmer: Confirmer, backpressure: Backpressure) -> None:
+        self._handler = handler
+        self._confirmer = confirmer
+        self._backpressure = backpressure
+        self._queues: dict[tuple[Core, bool, Kind], _Queue] = {}
+        self.answered_at = 0.0
+
+    def submit(self, call: Call, body: bytes, deliver: Deliver) -> None:
+        # A body is parsed only when its turn comes, so this goes by its looks.
+        kind: Kind = "large" if len(body) > _LARGE_BYTES else "eligible" if b"eligible" in body else "quick"
+        if (queue := self._queue(call, kind)).size >= MAX_WAITING_BYTES:
+            queue = self._queue(call, "overloaded")
+        size = len(body) + _CALL_BYTES[call.route.core]
+        queue.calls.append(_Waiting(call, body, deliver, size, time.monotonic()))
+        queue.size += size
+        if not queue.is_scheduled:
+            queue.is_scheduled = True
+            asyncio.get_running_loop().call_soon(self._gather, queue, 0, 0)
+
+    def _queue(self, call: Call, kind: Kind) -> _Queue:
+        key = call.route.core, call.role == "public", kind
+        return self._queues.get(key) or self._queues.setdefault(key, _Queue(kind))
+
+    def _gather(self, queue: _Queue, seen_bytes: int, quiet_turns: int) -> None:
+        """A request takes a few turns of the loop to get here. With no timer, a lone one never waits."""
+        loop, quiet_turns = asyncio.get_running_loop(), quiet_turns + 1 if queue.size == seen_bytes else 0
+        if quiet_turns < _QUIET_TURNS and queue.size < _BYTES_AT_ONCE:
+            loop.call_soon(self._gather, queue, queue.size, quiet_turns)
+        elif queue.kind == "large" and self._backpressure.holds_back(queue.calls[0].arrived_at):
+            loop.call_later(LOOK_SECONDS, self._gather, queue, 0, 0)
+        else:
+            taken: list[_Waiting] = []
+            room = _BYTES_AT_ONCE
+            while queue.calls and (not taken or queue.calls[0].size <= room):
+                taken.append(waiting := queue.calls.popleft())
+                room -= waiting.size
+                queue.size -= waiting.size
+            work = self._handler.answer([each[:2] for each in taken], queue.kind == "overloaded")
+            self._resume(work, None, taken, queue)
+
+    def _resume(
+        self,
+        work: Work[list[Reply]],
+        sent: Collection[Claim] | None,
+        taken: list[_Waiting],
+        queue: _Queue | None,
+    ) -> None:
+        """Goes on with the work. Its queue waits through a pause, but not for a confirmation."""
+        loop = asyncio.get_running_loop()
+        try:
+            claims = next(work) if sent is None else work.send(sent)
+        except StopIteration as finished:
+            self._deliver(taken, finished.value)
+        except Exception:
+            log.exception("A decision failed")
+            self._deliver(taken, [self._handler.refuse(each.call.head, internal_error()) for each in taken])
+        else:
+            if not claims:
+                loop.call_soon(self._resume, work, (), taken, queue)
+                return
+            self._await_confirmation(claims, lambda confirmed: self._resume(work, confirmed, taken, None))
+        if queue and queue.calls:
+            loop.call_soon(self._gather, queue, 0, 0)
+        elif queue:
+            queue.is_scheduled = False
+
+    def _await_confirmation(
+        self, claims: Collection[Claim], go_on: Callable[[Collection[Claim]], None]
+    ) -> None:
+        loop, is_settled = asyncio.get_running_loop(), False
+
+        def settle() -> None:
+            nonlocal is_settled
+            if not is_settled:
+                is_settled = True
+                timer.cancel()
+                go_on(confirmation.confirmed)
+
+        def call_back() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(settle)
+
+        confirmation = self._confirmer.pursue(claims, call_back)
+        timer = loop.call_later(confirmation.seconds, settle)
+
+    def _deliver(self, taken: list[_Waiting], replies: list[Reply]) -> None:
+        self.answered_at = time.monotonic()
+        for waiting, reply in zip(taken, replies, strict=True):
+            waiting.deliver(reply)

@@ -1,0 +1,384 @@
+"""One HTTP/1.1 connection: it takes one request at a time, within limits on time and memory."""
+
+import asyncio
+import logging
+import math
+import socket
+import struct
+import time
+from collections.abc import AsyncIterator, Iterable
+from email.utils import formatdate
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from whicharm.problems import Problem, overloaded
+from whicharm.web.messages import Headers, Reply, too_large
+from whicharm.web.server.parsing import Request, RequestReader
+from whicharm.web.server.routing import Admission, Router
+from whicharm.web.server.wsgi import StreamedReply
+
+log = logging.getLogger(__name__)
+
+# Longer than the usual 60 s of a proxy or a pool, so that they close first and lose no request.
+IDLE_SECONDS = 75
+# For a request to arrive, from its first byte; and for the caller to take each piece of a reply.
+PATIENCE_SECONDS = 30
+# After a refusal, the rest of the request is read and dropped for this long. A reset could lose the reply.
+_LINGER_SECONDS = 10
+# A connection may hold this much at any time. More comes out of its role's share of the worker's memory.
+FREE_BYTES = 8 * 1024
+SHARE_BYTES = 32 * 1024 * 1024
+# The parser gets this much at once, so that it never runs far into pipelined requests.
+_FEED_BYTES = 4096
+_WRITE_BYTES = 256 * 1024
+_HEADS_KEPT = 256
+
+
+class _Known(NamedTuple):
+    """What came of parsing and admitting a decision's head."""
+
+    request: Request
+    admission: Admission
+    body_bytes: int
+
+
+class Connections:
+    """A worker's open connections, and the memory that they hold."""
+
+    def __init__(self, router: Router) -> None:
+        self.router = router
+        self.open: set[Connection] = set()
+        # By role, so that callers with a public key, or none, cannot take the memory of the others.
+        self.held_bytes: dict[str | None, int] = {}
+        self.is_stopping = False
+        # By peer and head, since a server sends the same few over and over.
+        self.known: dict[tuple[str, bytes], _Known] = {}
+
+    def __call__(self) -> "Connection":
+        return Connection(self)
+
+    def expire(self) -> None:
+        now = time.monotonic()
+        for connection in [connection for connection in self.open if connection.deadline < now]:
+            connection.expire()
+
+    def wind_down(self) -> bool:
+        """Has each connection end with its next reply, and says whether any is amid a request."""
+        self.is_stopping = True
+        return any(connection.is_amid_request for connection in self.open)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, shared: Connections) -> None:
+        self._shared = shared
+        self._router = shared.router
+        self._unparsed = b""
+        self._parsed_to = 0
+        self._whole: tuple[bytes, int] | None = None  # the head and body's length, if one read held a request
+        self._admission: Admission | None = None  # of the first request
+        self._is_dropping_body = False  # the first request was refused on its head
+        self._is_busy = False  # with an answer
+        self._is_closing = self._has_eof = False
+        self._received_bytes = self._held_bytes = 0
+        self._role: str | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._drained: asyncio.Future[None] | None = None  # while the caller has yet to take what was written
+        self._began: float | None = None  # the request that is arriving
+        self.deadline = time.monotonic() + IDLE_SECONDS
+
+    @property
+    def is_amid_request(self) -> bool:
+        return not self._is_closing and (self._is_busy or bool(self._reader.requests))
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        # So that `pause_writing` tells of any byte that the socket has not taken.
+        transport.set_write_buffer_limits(0)
+        self._peer: str = (transport.get_extra_info("peername") or ("",))[0]
+        self._reader = RequestReader(self._peer)
+        self._shared.open.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._shared.open.discard(self)
+        self._forget_requests()
+        if self._task:
+            self._task.cancel()
+        # A request that waits for its answer still takes memory.
+        if self._task or not self._is_busy:
+            self._hold(0)
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_closing:
+            return
+        self._whole = None
+        if not (self._is_busy or self._reader.requests) and len(data) <= _FEED_BYTES:
+            head, _, body = data.partition(b"\r\n\r\n")
+            if (known := self._shared.known.get((self._peer, head))) and len(body) == known.body_bytes:
+                self._dispatch(known.request, known.admission, body)
+                return
+            self._whole = head, len(body)
+        self._unparsed, self._parsed_to = self._unparsed[self._parsed_to :] + data, 0
+        self._received_bytes += len(data)
+        if not self._is_busy:
+            self._advance()
+        elif self._hold(self._held_bytes + len(data)):
+            self._transport.pause_reading()
+        else:
+            self._transport.abort()
+
+    def eof_received(self) -> bool:
+        """A caller that has closed its half still gets its answers."""
+        self._has_eof = True
+        return self._is_busy
+
+    def pause_writing(self) -> None:
+        self._drained = asyncio.get_running_loop().create_future()
+
+    def resume_writing(self) -> None:
+        if self._drained and not self._drained.done():
+            self._drained.set_result(None)
+        self._drained = None
+
+    def expire(self) -> None:
+        if self._is_busy or self._is_closing:
+            self._transport.abort()
+        elif self._reader.requests and not self._is_dropping_body:
+            detail = f"The request did not arrive within {PATIENCE_SECONDS} seconds."
+            self._refuse(self._reader.requests[0], Problem(408, "request_timeout", detail))
+        else:
+            self._transport.close()
+
+    def _advance(self) -> None:
+        """Parses until a request can be answered, or more of it is needed."""
+        requests, self._is_busy = self._reader.requests, False
+        if self._is_closing:
+            self._hold(0)
+        while not (self._is_busy or self._is_closing):
+            if requests and self._act_on(requests[0]):
+                continue
+            if self._parsed_to >= len(self._unparsed):
+                self._await_more()
+                return
+            self._parsed_to += _FEED_BYTES
+            self._reader.feed(self._unparsed[self._parsed_to - _FEED_BYTES : self._parsed_to])
+
+    def _act_on(self, request: Request) -> bool:
+        """Says whether there was anything to do, with what has come of the request."""
+        if self._is_dropping_body:
+            request.body.clear()
+            self._received_bytes = 0
+            if request.problem:
+                self._close()
+            elif request.is_complete:
+                self._reader.requests.popleft()
+                self._is_dropping_body, self._began = False, None
+                self.deadline = time.monotonic() + IDLE_SECONDS
+            return request.is_complete or self._is_closing
+        if request.problem:
+            self._refuse(request, request.problem)
+        elif request.head is None:
+            return False
+        elif self._admission is None:
+            self._admit(request)
+        elif len(request.body) > self._admission.limit_bytes:
+            self._refuse(request, too_large(self._admission.limit_bytes))
+        elif not request.is_complete:
+            return False
+        elif self._hold(self._received_bytes):
+            self._remember(request, self._admission)
+            body, request.body = bytes(request.body), bytearray()
+            self._dispatch(self._reader.requests.popleft(), self._admission, body)
+        else:
+            self._refuse(request, overloaded())
+        return True
+
+    def _admit(self, request: Request) -> None:
+        assert request.head
+        declared_bytes = request.declared_bytes
+        admitted = self._router.admit(request.head, declared_bytes)
+        awaits_go_ahead = (
+            not request.is_complete and b"expect" in request.headers and request.version == "1.1"
+        )
+        if isinstance(admitted, Admission):
+            if admitted.role != self._role:
+                self._hold(0)
+            self._admission, self._role = admitted, admitted.role
+            if awaits_go_ahead:
+                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            return
+        # A short body is worth dropping, to keep the connection.
+        self._is_dropping_body, self._whole = True, None
+        request.is_last |= not request.is_complete and (
+            awaits_go_ahead or declared_bytes is None or declared_bytes > FREE_BYTES
+        )
+        self._send(request, admitted)
+
+    def _remember(self, request: Request, admission: Admission) -> None:
+        whole, self._whole, known = self._whole, None, self._shared.known
+        if whole and admission.call and whole[1] == request.declared_bytes:
+            if len(known) >= _HEADS_KEPT:
+                known.clear()
+            known[self._peer, whole[0]] = _Known(request, admission, whole[1])
+
+    def _dispatch(self, request: Request, admission: Admission, body: bytes) -> None:
+        self._is_busy, self._admission, self._began, self.deadline = True, None, None, math.inf
+        self._router.dispatch(admission, body, lambda reply: self._send(request, reply))
+
+    def _await_more(self) -> None:
+        self._unparsed, self._parsed_to, requests = b"", 0, self._reader.requests
+        if self._has_eof:
+            self._close()
+        elif requests and not self._hold(self._received_bytes):
+            self._refuse(requests[0], overloaded())
+        else:
+            if requests and self._began is None:
+                self._began = time.monotonic()
+                self.deadline = self._began + PATIENCE_SECONDS
+            self._transport.resume_reading()
+
+    def _refuse(self, request: Request, problem: Problem) -> None:
+        request.is_last = True
+        self._send(request, self._router.refuse(request.head, problem))
+
+    def _send(self, request: Request, reply: Reply | StreamedReply) -> None:
+        self._is_busy = True
+        if self._transport.is_closing():
+            self._hold(0)
+            return
+        request.is_last |= self._shared.is_stopping or request.version != "1.1"
+        if isinstance(reply, Reply) and isinstance(reply.body, bytes) and len(reply.body) <= _WRITE_BYTES:
+            self._transport.write(_head(request, reply, len(reply.body)) + _unless_head(request, reply.body))
+            if self._drained is None:
+                self._finish(request)
+                return
+            sending = self._drain(len(reply.body))
+        else:
+            sending = self._send_in_pieces(request, reply)
+        self._task = asyncio.create_task(sending)
+        self._task.add_done_callback(lambda task: self._sent(request, task))
+
+    async def _send_in_pieces(self, request: Request, reply: Reply | StreamedReply) -> None:
+        length = reply.length if isinstance(reply, StreamedReply) else len(reply.body)
+        is_chunked = length is None and request.version == "1.1"
+        # Under HTTP/1.0, as from nginx by default, a reply of unknown length ends where the connection does.
+        # Until it is whole, any close must then be a reset, even one by the death of this process.
+        self._reset_on_close(length is None and not is_chunked)
+        self._transport.write(_head(request, reply, length))
+        async for piece, held_bytes in _pieces(reply):
+            if piece := _unless_head(request, piece):
+                self._transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if is_chunked else piece)
+                await self._drain(held_bytes)
+        if is_chunked:
+            self._transport.write(_unless_head(request, b"0\r\n\r\n"))
+        await self._drain(0)
+        self._reset_on_close(False)
+
+    async def _drain(self, held_bytes: int) -> None:
+        """Waits for the caller to take what was written."""
+        if self._drained:
+            if not self._hold(held_bytes + len(self._unparsed)):
+                raise ConnectionAbortedError
+            self.deadline = time.monotonic() + PATIENCE_SECONDS
+            await self._drained
+            self.deadline = math.inf
+        await asyncio.sleep(0)
+
+    def _sent(self, request: Request, task: "asyncio.Task[None]") -> None:
+        self._task = None
+        if not task.cancelled() and task.exception() is None:
+            self._finish(request)
+            return
+        if not task.cancelled() and not isinstance(task.exception(), ConnectionError):
+            log.warning("A reply was cut short", exc_info=task.exception())
+        self._hold(0)
+        self._transport.abort()
+
+    def _finish(self, request: Request) -> None:
+        self._received_bytes = max(0, len(self._unparsed) - self._parsed_to)
+        self._hold(self._received_bytes)
+        if self._began is None:
+            self.deadline = time.monotonic() + IDLE_SECONDS
+        if request.is_last:
+            self._close()
+        elif self._received_bytes or self._reader.requests or self._has_eof:
+            # One request a turn of the loop, however many are pipelined.
+            asyncio.get_running_loop().call_soon(self._advance)
+        else:
+            self._is_busy, self._unparsed, self._parsed_to = False, b"", 0
+            self._transport.resume_reading()
+
+    def _close(self) -> None:
+        may_send_more = (self._reader.requests or self._received_bytes) and not self._has_eof
+        self._forget_requests()
+        self._hold(0)
+        self._is_busy, self.deadline = False, time.monotonic() + _LINGER_SECONDS
+        if may_send_more and not self._transport.is_closing():
+            self._transport.write_eof()
+            self._transport.resume_reading()
+        else:
+            self._transport.close()
+
+    def _forget_requests(self) -> None:
+        for request in self._reader.requests:
+            request.body.clear()
+        self._reader.requests.clear()
+        self._unparsed, self._is_closing = b"", True
+
+    def _hold(self, held_bytes: int) -> bool:
+        """Notes how much memory the connection takes, and says whether it may."""
+        if held_bytes <= FREE_BYTES:
+            if not self._held_bytes:
+                return True
+            held_bytes = 0
+        shares = self._shared.held_bytes
+        others = shares.get(self._role, 0) - self._held_bytes
+        is_growing, self._held_bytes, shares[self._role] = (
+            held_bytes > self._held_bytes,
+            held_bytes,
+            others + held_bytes,
+        )
+        return not (is_growing and others and others + held_bytes > SHARE_BYTES)
+
+    def _reset_on_close(self, is_on: bool) -> None:
+        linger = struct.pack("ii", is_on, 0)
+        self._transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+
+
+async def _pieces(reply: Reply | StreamedReply) -> AsyncIterator[tuple[bytes, int]]:
+    """Yields the body's pieces, each with the memory that the reply takes meanwhile."""
+    if isinstance(reply, StreamedReply):
+        async for chunk in reply.chunks:
+            for piece in _cut(chunk):
+                yield piece, len(chunk)
+    elif isinstance(reply.body, bytes):
+        for piece in _cut(reply.body):
+            yield piece, len(reply.body)
+    else:
+        for piece in reply.body:
+            yield piece, reply.body.held_bytes
+
+
+def _cut(data: bytes) -> Iterable[bytes]:
+    return (data[start : start + _WRITE_BYTES] for start in range(0, len(data), _WRITE_BYTES))
+
+
+def _unless_head(request: Request, data: bytes) -> bytes:
+    return b"" if request.head and request.head.method == "HEAD" else data
+
+
+def _head(request: Request, reply: Reply | StreamedReply, length: int | None) -> bytes:
+    if reply.status in (204, 304):
+        framing = b""
+    elif length is None:
+        framing = b"Transfer-Encoding: chunked\r\n" if request.version == "1.1" else b""
+    else:
+        framing = b"Content-Length: %d\r\n" % length
+    closing = b"Connection: close\r\n\r\n" if request.is_last else b"\r\n"
+    return _lines(reply.status, reply.headers, int(time.time())) + framing + closing
+
+
+@lru_cache(maxsize=64)
+def _lines(status: int, headers: Headers, second: int) -> bytes:
+    lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", f"Date: {formatdate(second, usegmt=True)}"]
+    return "\r\n".join([*lines, *map(": ".join, headers), ""]).encode("latin-1")

@@ -1,0 +1,105 @@
+"""Turns a connection's bytes into requests, with httptools."""
+
+from collections import deque
+from urllib.parse import unquote
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
+
+from whicharm.problems import Problem
+from whicharm.web.messages import Head
+
+MAX_HEAD_BYTES = 64 * 1024
+# A user id in a path takes up to 12 bytes a character, 3,072 in all.
+MAX_TARGET_BYTES = 8190
+
+
+class Request:
+    __slots__ = ("body", "head", "headers", "is_complete", "is_last", "problem", "target", "version")
+
+    def __init__(self) -> None:
+        self.target = b""
+        self.headers: dict[bytes, bytes] = {}
+        self.head: Head | None = None  # once all of it has come
+        self.version = "1.1"
+        self.is_last = False  # on its connection
+        self.body = bytearray()
+        self.is_complete = False
+        self.problem: Problem | None = None  # why it cannot be read, nor anything after it
+
+    @property
+    def declared_bytes(self) -> int | None:
+        """None for a chunked body."""
+        return None if b"transfer-encoding" in self.headers else int(self.headers.get(b"content-length", 0))
+
+
+class RequestReader:
+    """The methods `on_…` are httptools' callbacks."""
+
+    def __init__(self, peer: str) -> None:
+        self.requests: deque[Request] = deque()  # begun, and not yet taken by the connection
+        self._peer = peer
+        self._parser = HttpRequestParser(self)
+        self._current = Request()
+        self._framing_bytes = 0  # since the last piece of a body, or the end of a head
+
+    def feed(self, data: bytes) -> None:
+        self._framing_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except HttpParserError:
+            self.fail(_malformed())
+        if self._framing_bytes > MAX_HEAD_BYTES:
+            self.fail(Problem(431, "headers_too_large", "The headers are over 64 KiB."))
+
+    def fail(self, problem: Problem) -> None:
+        if not self.requests or self.requests[-1].is_complete:
+            self.on_message_begin()
+        self._current.problem = self._current.problem or problem
+
+    def on_message_begin(self) -> None:
+        self._current = Request()
+        self.requests.append(self._current)
+
+    def on_url(self, part: bytes) -> None:
+        self._current.target += part
+        if len(self._current.target) > MAX_TARGET_BYTES:
+            self.fail(
+                Problem(414, "uri_too_long", f"The path and query are over {MAX_TARGET_BYTES:,} bytes.")
+            )
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._current.head is None:  # or it is a trailer
+            name, value, headers = name.lower(), value.rstrip(), self._current.headers
+            if name in headers:
+                value = headers[name] + (b"; " if name == b"cookie" else b", ") + value
+            headers[name] = value
+
+    def on_headers_complete(self) -> None:
+        request, parser, self._framing_bytes = self._current, self._parser, 0
+        url = parse_url(request.target)
+        path = unquote((url.path or b"/").decode(errors="replace"))
+        request.head = Head(parser.get_method().decode(), path, url.query or b"", request.headers, self._peer)
+        request.version, request.is_last = parser.get_http_version(), not parser.should_keep_alive()
+
+    def on_body(self, part: bytes) -> None:
+        self._current.body += part
+        self._framing_bytes = 0
+
+    def on_message_complete(self) -> None:
+        self._current.is_complete = True
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Reads a request again without its offer of HTTP/2, which makes httptools skip the body."""
+        request = self.requests.pop()
+        if request.head is None or request.headers.pop(b"upgrade", None) is None:
+            self.fail(_malformed())
+            return
+        start = b"%b %b HTTP/%b" % (request.head.method.encode(), request.target, request.version.encode())
+        self._parser = HttpRequestParser(self)
+        self.feed(b"\r\n".join([start, *map(b": ".join, request.headers.items()), b"", rest]))
+
+
+def _malformed() -> Problem:
+    return Problem(400, "bad_request", "This is not a well-formed HTTP/1.1 request.")

@@ -1,0 +1,131 @@
+"""Calls Flask in threads, as PEP 3333 describes, without letting it starve the decisions on the event loop.
+
+A thread is held for one chunk of a reply at a time, so a slow reader holds none.
+"""
+
+import asyncio
+import io
+import logging
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from flask import Flask
+
+from whicharm.problems import internal_error, overloaded
+from whicharm.web.messages import Head, Headers
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_THREADS = 8
+MAX_WAITING = 256
+# Threads share the interpreter with the loop. While decisions flow, long work gets about this share of it.
+_SHARE = 0.125
+_FLOWING_SECONDS = 0.05
+_LONG_WORK_SECONDS = 0.002
+
+
+class StreamedReply(NamedTuple):
+    status: int
+    headers: Headers
+    length: int | None
+    chunks: AsyncIterator[bytes]
+
+
+class WsgiThreads:
+    def __init__(self, app: Flask, decided_at: Callable[[], float]) -> None:
+        self._app = app
+        self._threads = ThreadPoolExecutor(_THREADS)
+        # Held while work rests too, so that few finished replies wait in memory.
+        self._places = asyncio.Semaphore(_THREADS)
+        self._waiting = 0
+        self._rested_at = 0.0
+        self._decided_at = decided_at
+
+    async def ask(self, head: Head, body: bytes) -> StreamedReply:
+        if self._waiting >= MAX_WAITING:
+            raise overloaded()
+        try:
+            status, headers, length, chunks = await self._work(lambda: self._call(head, body))
+        except Exception:
+            log.exception("A request failed")
+            raise internal_error() from None
+        return StreamedReply(status, headers, length, self._each(chunks))
+
+    def _call(self, head: Head, body: bytes) -> tuple[int, Headers, int | None, Iterable[bytes]]:
+        """Reads a reply of known length at once."""
+        started: list[Any] = []
+        chunks = self._app(_environ(head, body), lambda *start: started.extend(start))  # type: ignore[arg-type]
+        status = int(started[0][:3])
+        headers = tuple((name, value) for name, value in started[1] if name not in ("Content-Length", "Date"))
+        if (length := dict(started[1]).get("Content-Length")) is None and status not in (204, 304):
+            return status, headers, None, chunks
+        try:
+            return status, headers, int(length or 0), [b"".join(chunks)]
+        finally:
+            _close(chunks)
+
+    async def _each(self, chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
+        if isinstance(chunks, list):
+            yield chunks.pop()
+            return
+        rest = iter(chunks)
+        while (chunk := await self._work(lambda: next(rest, None))) is not None:
+            yield chunk
+        _close(chunks)
+
+    async def _work(self, work: Callable[[], T]) -> T:
+        def timed() -> tuple[T, float]:
+            started = time.thread_time()
+            return work(), time.thread_time() - started
+
+        began = time.monotonic()
+        self._waiting += 1
+        try:
+            async with self._places:
+                result, seconds = await asyncio.get_running_loop().run_in_executor(self._threads, timed)
+                if seconds > _LONG_WORK_SECONDS and self._decided_at() > began - _FLOWING_SECONDS:
+                    rest = min(seconds * (1 / _SHARE - 1), 1)
+                    self._rested_at = max(self._rested_at, time.monotonic()) + rest
+                    await asyncio.sleep(self._rested_at - time.monotonic())
+        finally:
+            self._waiting -= 1
+        return result
+
+
+def _close(chunks: Iterable[bytes]) -> None:
+    if close := getattr(chunks, "close", None):
+        close()
+
+
+def _environ(head: Head, body: bytes) -> dict[str, Any]:
+    # With an underscore, a name could pass for another that a proxy has set.
+    headers = {
+        f"HTTP_{name.decode('latin-1').upper().replace('-', '_')}": value.decode("latin-1")
+        for name, value in head.headers.items()
+        if b"_" not in name and name not in (b"content-length", b"content-type", b"transfer-encoding")
+    }
+    return headers | {
+        "REQUEST_METHOD": head.method,
+        "SCRIPT_NAME": "",
+        "PATH_INFO": head.path.encode().decode("latin-1"),
+        "QUERY_STRING": head.query.decode("latin-1"),
+        "CONTENT_TYPE": head.header(b"content-type"),
+        "CONTENT_LENGTH": str(len(body)),
+        "REMOTE_ADDR": head.peer,
+        "SERVER_NAME": "localhost",
+        "SERVER_PORT": "80",
+        "SERVER_PROTOCOL": "HTTP/1.1",
+        "wsgi.version": (1, 0),
+        # Believing this header changes only the links in pages, and makes the cookie stricter.
+        "wsgi.url_scheme": "https" if head.header(b"x-forwarded-proto") == "https" else "http",
+        "wsgi.input": io.BytesIO(body),
+        "wsgi.errors": sys.stderr,
+        "wsgi.multithread": True,
+        "wsgi.multiprocess": True,
+        "wsgi.run_once": False,
+    }
