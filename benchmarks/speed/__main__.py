@@ -10,21 +10,73 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.speed import rig
+from benchmarks.speed.isolation import bounds, long_work
 from benchmarks.speed.long_history import long_history
 from benchmarks.speed.overview import overview
-from benchmarks.speed.rig import Measured, alternate, baseline, ratio
-from tests.support.engines import Postgres
-from tests.support.servers import descendants, serve
+from benchmarks.speed.rig import KEYS, Measured, alternate, baseline, processes, ratio, released_program
+from tests.support.engines import Postgres, RedisNode, Sentinels
+from tests.support.servers import WHICHARM, serve
 
-KEYS = {f"WHICHARM_{role}_KEYS": f"{role}-key-for-benchmarks" for role in ("ADMIN", "CLIENT")}
+DURABLE = ("appendonly yes", "appendfsync always")
 
 
 @contextmanager
-def service(folder, **env):
-    with serve(folder, env=KEYS | env) as server:
+def service(folder, program=WHICHARM, **env):
+    with serve(folder, env=KEYS | env, program=program) as server:
         measured = Measured(server)
         measured.create("four", trials=10_000)
         yield measured
+
+
+def released(folder):
+    with (
+        service(folder / "ours") as ours,
+        service(folder / "theirs", released_program(folder / "venv")) as theirs,
+        baseline("empty", folder) as empty,
+    ):
+        found = alternate(
+            {
+                "empty view": empty,
+                "released": partial(theirs.choose, "four"),
+                "now": partial(ours.choose, "four"),
+            }
+        )
+    print(f"  to the empty view: {found['now'].rate / found['empty view'].rate:.2f} now,", end=" ")
+    print(f"{found['released'].rate / found['empty view'].rate:.2f} released")
+    ratio("/choose to the release's", found["now"].rate / found["released"].rate, at_least=0.9)
+
+
+def callers(folder):
+    with service(folder, WHICHARM_CORS_ORIGINS="https://shop.example") as ours:
+        ours.server.request("PATCH", "/admin/experiments/four0", {"public": True})
+        forms = ("choose", "mixed", "browser", "flag")
+        found = alternate({form: partial(ours.choose, "four", form=form) for form in forms})
+    for form, label, target in (
+        ("mixed", "with one other request in 200", 0.8),
+        ("browser", "from browsers at many addresses", 0.6),
+        ("flag", "through OFREP", 0.6),
+    ):
+        ratio(f"{label}, to plain", found[form].rate / found["choose"].rate, at_least=target)
+
+
+def sentinel(folder):
+    with (
+        RedisNode(*DURABLE) as single,
+        Sentinels(*DURABLE) as sentinels,
+        service(folder / "single", WHICHARM_REDIS_URL=single.url) as alone,
+        service(folder / "sentinel", WHICHARM_REDIS_URL=sentinels.url) as replicated,
+    ):
+        found = alternate(
+            {
+                "no replica": partial(alone.choose, "four"),
+                "under Sentinel": partial(replicated.choose, "four"),
+            }
+        )
+        sentinels.replica.kill()
+        found |= alternate({"with the replica away": partial(replicated.choose, "four")})
+    ratio(
+        "under Sentinel to no replica", found["under Sentinel"].rate / found["no replica"].rate, at_least=0.6
+    )
 
 
 def decisions(folder):
@@ -142,10 +194,6 @@ def memory(folder):
     ratio("largest worker, last to first", max(sizes[-1]) / max(sizes[0]), at_most=1.1)
 
 
-def processes(server, name):
-    return sorted(pid for pid, words in descendants(server.process.pid).items() if name in words)
-
-
 def resident_mib(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
 
@@ -158,7 +206,11 @@ def writer_load(server, seconds=5):
 
 
 CASES = {
-    each.__name__: each for each in (decisions, batches, wide, readers, many, long_history, overview, memory)
+    each.__name__: each
+    for each in (
+        *(decisions, released, callers, sentinel, batches, wide, readers, many),
+        *(long_history, overview, memory, bounds, long_work),
+    )
 }
 
 if __name__ == "__main__":

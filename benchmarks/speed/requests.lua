@@ -1,13 +1,23 @@
 -- wrk ... -- PATH KEY SEED choose NAME EXPERIMENTS BATCH: a new user in each request, the experiments in turn.
+-- With `browser`, `flag` or `mixed` in place of `choose`: from a new address each time, as a page sends it;
+-- through OFREP; or with a probe as every 200th request.
 -- wrk ... -- PATH KEY SEED reward FILE: each decision id in FILE, once.
-local path, headers, seed, next_body
+local path, headers, seed, form, next_body
 local made = 0
 
 function init(args)
-  path, seed = args[1], args[3]
+  path, seed, form = args[1], args[3], args[4]
   headers = {Authorization = 'Bearer ' .. args[2], ['Content-Type'] = 'application/json'}
   math.randomseed(tonumber(seed))
-  if args[4] == 'reward' then
+  if form == 'browser' then
+    path, headers = path .. '?key=' .. args[2], {
+      Accept = '*/*', ['Accept-Encoding'] = 'gzip, deflate, br, zstd', ['Accept-Language'] = 'en-GB,en;q=0.9',
+      ['Content-Type'] = 'text/plain;charset=UTF-8', Origin = 'https://shop.example', Referer = 'https://shop.example/',
+      ['Sec-Fetch-Dest'] = 'empty', ['Sec-Fetch-Mode'] = 'cors', ['Sec-Fetch-Site'] = 'cross-site',
+      ['User-Agent'] = 'Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0',
+      ['X-Forwarded-Proto'] = 'https',
+    }
+  elseif form == 'reward' then
     local ids = io.lines(args[5])
     next_body = function() return '{"decision_id":"' .. assert(ids(), 'out of decision ids') .. '"}' end
     return
@@ -16,8 +26,9 @@ function init(args)
   local function one()
     made = made + 1
     -- Random first, so that SQL's index of users is written all over, as real ids would have it.
-    return string.format('{"experiment":"%s%d","user_id":"%08x-%s-%d"}',
-      name, made % experiments, math.random(0, 2 ^ 31), seed, made)
+    local user = string.format('%08x-%s-%d', math.random(0, 2 ^ 31), seed, made)
+    if form == 'flag' then return '{"context":{"targetingKey":"' .. user .. '"}}' end
+    return string.format('{"experiment":"%s%d","user_id":"%s"}', name, made % experiments, user)
   end
   next_body = batch == 0 and one or function()
     local items = {}
@@ -26,7 +37,14 @@ function init(args)
   end
 end
 
+local sent = 0
+
 function request()
+  sent = sent + 1
+  if form == 'mixed' and sent % 200 == 0 then return wrk.format('GET', '/healthz') end
+  if form == 'browser' then
+    headers['X-Forwarded-For'] = string.format('2001:db8:%x:%x::1', math.random(0, 65535), math.random(0, 65535))
+  end
   return wrk.format('POST', path, headers, next_body())
 end
 

@@ -17,10 +17,13 @@ from typing import NamedTuple
 import urllib3
 
 from tests.support.engines import RedisNode, free_port
-from tests.support.servers import wait_for
+from tests.support.servers import descendants, wait_for
 
 HERE = Path(__file__).parent
 CONNECTIONS = 32
+KEYS = {f"WHICHARM_{role}_KEYS": f"{role}-key-for-benchmarks" for role in ("ADMIN", "CLIENT", "PUBLIC")}
+PUBLIC_KEY = KEYS["WHICHARM_PUBLIC_KEYS"]
+RELEASE = "affbcd7"
 ROUNDS, SECONDS = int(os.environ.get("ROUNDS", 5)), int(os.environ.get("SECONDS_A_ROUND", 5))
 _seeds = count(1)
 
@@ -94,17 +97,28 @@ def _answers(url):
     return None
 
 
+def released_program(folder):
+    """Installs the last release from this repository's history, and returns its command."""
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    source = f"git+{HERE.parents[1].as_uri()}@{RELEASE}"
+    subprocess.run([folder / "bin" / "pip", "install", "--quiet", source], check=True, capture_output=True)
+    return folder / "bin" / "whicharm"
+
+
+def processes(server, name):
+    return sorted(pid for pid, words in descendants(server.process.pid).items() if name in words)
+
+
 class Measured:
     """A real `whicharm serve`, whose every round is checked against what reached the history."""
 
     def __init__(self, server):
         self.server, self.key, self.catch_up_seconds = server, server.keys.client[0], 0.0
 
-    def create(self, name, variants=4, experiments=1, trials=0):
+    def create(self, name, variants=4, experiments=1, trials=0, **fields):
         def fill(experiment):
-            self.server.post(
-                "/admin/experiments", {"name": experiment, "variants": [f"v{n}" for n in range(variants)]}
-            )
+            names = [f"v{n}" for n in range(variants)]
+            self.server.post("/admin/experiments", {"name": experiment, "variants": names} | fields)
             for _ in range(trials // 1000):
                 self.enrol(experiment, rewarded=40)
 
@@ -123,9 +137,14 @@ class Measured:
             )
         return [each["decision_id"] for each in decisions]
 
-    def choose(self, name, experiments=1, batch=0, **options):
-        path = "/choose/batch" if batch else "/choose"
-        return self._checked("trials", batch or 1, path, "choose", name, experiments, batch, **options)
+    def choose(self, name, experiments=1, batch=0, form="choose", **options):
+        """`form` is one of those in requests.lua."""
+        path = (
+            f"/ofrep/v1/evaluate/flags/{name}0" if form == "flag" else "/choose/batch" if batch else "/choose"
+        )
+        key = PUBLIC_KEY if form == "browser" else self.key
+        each = 199 / 200 if form == "mixed" else batch or 1
+        return self._checked("trials", each, path, key, form, name, experiments, batch, **options)
 
     def reward(self, name, most):
         ids = self.server.data_dir.parent / "ids.txt"
@@ -133,7 +152,7 @@ class Measured:
             "\n".join(each for _ in range(int(most) // 1000 + 1) for each in self.enrol(f"{name}0"))
         )
         self.settle()
-        return self._checked("rewards", 1, "/reward", "reward", ids)
+        return self._checked("rewards", 1, "/reward", self.key, "reward", ids)
 
     def metric(self, name):
         return float(re.search(rf"^{name} (\S+)$", self.server.get("/metrics"), re.MULTILINE)[1])
@@ -147,12 +166,14 @@ class Measured:
 
     def _checked(self, field, each, path, *words, **options):
         before, fallbacks = self.server.get("/admin/summary")[field], self.metric("whicharm_fallbacks_total")
-        result, ended = wrk(self.server.url, path, self.key, *words, **options), time.monotonic()
+        result, ended = wrk(self.server.url, path, *words, **options), time.monotonic()
         self.settle()
         self.catch_up_seconds = time.monotonic() - ended
         stored = self.server.get("/admin/summary")[field] - before
         # wrk does not count the requests in flight as it stops.
-        assert result.requests * each <= stored <= (result.requests + 2 * CONNECTIONS) * each, (
+        assert (
+            int(result.requests * each) - (each < 1) <= stored <= (result.requests + 2 * CONNECTIONS) * each
+        ), (
             result,
             stored,
         )
