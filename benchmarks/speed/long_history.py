@@ -9,7 +9,7 @@ from benchmarks.speed.rig import ratio
 from tests.support.servers import redis_server
 from tests.support.service import Service
 from whicharm.live.store import connect
-from whicharm.model.decisions import ChooseRequest, RewardRequest
+from whicharm.model.decisions import Choice, ChooseRequest, RewardRequest
 
 STEPS = 1000
 RATES = {"a": 0.04, "b": 0.04, "c": 0.045, "d": 0.05}
@@ -19,18 +19,19 @@ SIZES = {"short": 1_000_000, "long": 10_000_000}
 def long_history(folder):
     luck = Random(0)
     with redis_server() as url, closing(Service(f"sqlite:///{folder}/history.db", connect(url))) as service:
+        finish = service.parts.confirmer.finish
         for name in SIZES:
             service.create(name, list(RATES))
         for _ in range(STEPS):
             for name, trials in SIZES.items():
                 for _ in range(trials // STEPS // 1000):
-                    chosen = service.parts.chooser.choose([ChooseRequest(name)] * 1000)
+                    chosen = finish(service.parts.chooser.choose([Choice(ChooseRequest(name))] * 1000))
                     won = [
                         RewardRequest(each.decision_id)
                         for each in chosen
                         if luck.random() < RATES[each.variant]
                     ]
-                    service.parts.rewarder.reward(won)
+                    finish(service.parts.rewarder.reward(won, is_public=False))
             service.drain()
             service.clock.advance(90 * 86_400 / STEPS)
         assert {name: service.report(name)["trials"] for name in SIZES} == SIZES

@@ -256,8 +256,13 @@ def test_a_refusal_reaches_a_caller_that_sends_its_whole_body_first(server):
 
 @pytest.mark.parametrize(
     ("start", "status"),
-    [(b"GET /" + b"x" * 9000, 414), (b"GET / HTTP/1.1\r\nX: " + b"x" * 70_000, 431), (b"\r\n" * 40_000, 431)],
-    ids=["path", "header", "blank lines"],
+    [
+        (b"GET /" + b"x" * 9000, 414),
+        (b"GET / HTTP/1.1\r\nX: " + b"x" * 70_000, 431),
+        (b"\r\n" * 40_000, 431),
+        (b"GET / HTTP/1.1\r\n" + b"".join(b"h%d:\r\n" % n for n in range(200)), 431),
+    ],
+    ids=["path", "header", "blank lines", "many headers"],
 )
 def test_an_endless_head_is_refused(server, start, status):
     with connect(server) as connection:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.service import name_in_shard
-from whicharm.history import forgetting, ledgers, records
+from whicharm.history import curve, forgetting, ledgers, records
 from whicharm.live import keys
 from whicharm.model import events
 from whicharm.model.experiment import SHARDS, shard_of_name
@@ -189,3 +189,36 @@ def test_a_deletion_holds_at_once_and_its_rows_go_in_slices(service, thin_slices
     assert service.report()["trials"] == 1
     assert service.sql("SELECT count(*) FROM trials") == [(1,)]
     assert service.sql("SELECT * FROM deletions") == []
+
+
+def test_events_that_one_experiments_rollups_fail_on_are_set_aside_where_an_erasure_finds_them(
+    service, monkeypatch
+):
+    def extend(connection, experiment, *rest):
+        assert experiment.name != "test"
+
+    monkeypatch.setattr(curve, "extend", extend)
+    for name in ("test", NEIGHBOUR):
+        service.create(name)
+    for name in ("test", NEIGHBOUR):
+        service.choose(name, user_id="u")
+    assert (service.report()["trials"], stored_trials(service, NEIGHBOUR)) == (0, 1)
+    assert service.sql("SELECT source, user_id FROM set_aside") == [("trials", "u")]
+    assert service.audit().ok
+
+
+def test_anonymous_trials_are_reloaded_in_slices_too(service, thin_slices):
+    service.create()
+    service.choose_many(1000)
+    service.drain()
+    service.restore_redis({})
+    assert [service.parts.writer.round() for _ in range(5)] == [False] * 5
+
+
+def test_the_writer_rests_although_trials_mature_in_every_round(service):
+    service.create(window_seconds=1)
+    for _ in range(30):
+        service.choose()
+        service.clock.advance(0.1)
+        assert service.parts.writer.round()
+    assert service.report()["verdict"]["matured_trials"] == 16

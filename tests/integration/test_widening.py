@@ -46,7 +46,7 @@ def test_it_ends_as_if_it_had_always_been_wide_whatever_arrives_meanwhile(servic
 
     widened = False
     for _ in range(6):
-        play(15, 20)
+        play(30, 20)
         service.clock.advance(80)
         service.drain()
     play(15, 10)
@@ -60,7 +60,7 @@ def test_it_ends_as_if_it_had_always_been_wide_whatever_arrives_meanwhile(servic
             service.drain()
     assert rounds > 5
     assert {each["reason"] for each in decisions["test"]} == {"policy"}
-    play(1, 30)
+    play(1, 60)
 
     ours, theirs = service.report("test"), service.report("wide")
     for field in ("trials", "successes", "failures", "pending", "rate"):
@@ -112,3 +112,16 @@ def test_redis_can_be_emptied_amid_a_recount(service, monkeypatch):
     service.drain()
     assert service.redis_counts().successes.sum() == pytest.approx(200 * 50 / 70)
     assert service.audit().ok
+
+
+def test_a_recount_ends_although_a_new_reward_comes_in_every_round(service, monkeypatch):
+    service.create(**NARROW)
+    service.reward_many(service.choose_many(30), reward=1)
+    service.drain()
+    widen_only(service, monkeypatch)
+    for _ in range(15):
+        service.clock.advance(0.1)
+        service.reward(service.choose(), reward=1)
+        is_done = service.parts.writer.round()
+    assert is_done and service.sql("SELECT * FROM recounts") == []
+    assert service.parts.shards.live[service.parts.history.experiment("test").shard].loads() == {}

@@ -1,6 +1,7 @@
 """Puts events into the history. Rollups take only the rows that really went in, so a replay adds nothing."""
 
 import logging
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -34,7 +35,7 @@ class Discrepancies:
     """The ids of the experiments for which Redis holds something that the history left out."""
 
     overcounted: set[int] = field(default_factory=set)
-    # With events of a definition that SQL does not have, as after a restore.
+    # These need a reload: their events do not fit what SQL has, as after a restore.
     misfitting: set[int] = field(default_factory=set)
 
     def __ior__(self, other: Self) -> Self:
@@ -53,22 +54,29 @@ def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) 
     except Exception as error:
         if len(entries) == 1:
             log.exception("An event cannot be stored, and is set aside")
-            set_aside.add(connection, "stream", entries[0], type(error).__name__)
-            return Discrepancies()
+            return _set_whole_aside(connection, entries[0], type(error).__name__)
     found = ingest(connection, shard, entries[: len(entries) // 2])
     found |= ingest(connection, shard, entries[len(entries) // 2 :])
     return found
+
+
+def _set_whole_aside(connection: Connection, entry: events.Entry, reason: str) -> Discrepancies:
+    """Row by row if it can be read, so that an erasure finds its users."""
+    rows = _Rows(connection)
+    try:
+        rows.add(events.decoder.decode(entry.event), entry.note)
+    except (ValueError, struct.error):
+        set_aside.add(connection, "stream", entry, reason)
+        return Discrepancies()
+    return rows.set_all_aside(reason)
 
 
 def _ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> Discrepancies:
     rows, found = _Rows(connection), Discrepancies()
     for entry in entries:
         event = events.decoder.decode(entry.event)
-        if isinstance(event, events.Trials):
-            rows.add_trials(event, entry.note)
-        elif isinstance(event, events.Rewards):
-            rows.add_rewards(event, entry.note)
-        elif isinstance(event, events.Erasure):
+        rows.add(event, entry.note)
+        if isinstance(event, events.Erasure):
             # In order: earlier trials lose the user, and a later one keeps it.
             found |= rows.store()
             rows = _Rows(connection)
@@ -91,7 +99,20 @@ class _Rows:
         self._cells: dict[Position, Cell] = {}
         self._misfitting: set[int] = set()
 
-    def add_trials(self, event: events.Trials, note: bytes) -> None:
+    def add(self, event: events.Event, note: bytes) -> None:
+        if isinstance(event, events.Trials):
+            self._add_trials(event, note)
+        elif isinstance(event, events.Rewards):
+            self._add_rewards(event, note)
+
+    def set_all_aside(self, reason: str) -> Discrepancies:
+        for table, by_experiment in ((tables.trials, self._trials), (tables.rewards, self._rewards)):
+            for rows in by_experiment.values():
+                for row in rows:
+                    self._set_misfit_aside(table, row, reason)
+        return Discrepancies(misfitting=self._misfitting)
+
+    def _add_trials(self, event: events.Trials, note: bytes) -> None:
         experiment_id, limited = event.experiment_id, note.count(events.LIMITED)
         self._limited[experiment_id] += limited
         self._allocations[experiment_id].update(event.allocations)
@@ -107,7 +128,7 @@ class _Rows:
             if status == events.NEW
         ]
 
-    def add_rewards(self, event: events.Rewards, note: bytes) -> None:
+    def _add_rewards(self, event: events.Rewards, note: bytes) -> None:
         own = self._rewards[event.experiment_id]
         for amount, event_id, (status, variant, segment, decided_at_ms, nonce) in zip(
             event.rewards, event.event_ids, events.REWARD_NOTE.iter_unpack(note), strict=True
@@ -190,8 +211,8 @@ class _Rows:
                 fitting.append(reward)
         return fitting
 
-    def _set_misfit_aside(self, table: Table, row: Values) -> None:
-        set_aside.add_row(self._connection, table, row, _MISFIT)
+    def _set_misfit_aside(self, table: Table, row: Values, reason: str = _MISFIT) -> None:
+        set_aside.add_row(self._connection, table, row, reason)
         self._misfitting.add(row[0])
 
     def _insert(self, table: Table, rows: list[Row]) -> defaultdict[int, list[Row]]:

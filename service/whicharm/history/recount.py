@@ -44,8 +44,10 @@ def start(connection: Connection, old: Experiment, new: Experiment, now_ms: int)
 def advance(connection: Connection, experiment: Experiment) -> None:
     changes, own = Rollups(connection, {experiment.id: experiment}), recounts.c.experiment_id == experiment.id
     under_way = changes.recounts[experiment.id]
-    if page := rewards.page(connection, experiment, under_way.after):
-        changes.widen(experiment, page, under_way.old)
+    page = rewards.page(connection, experiment, under_way.after)
+    changes.widen(experiment, page, under_way.old)
+    # Under traffic there is always one more reward by the next slice, so it ends with the last page.
+    if not rewards.is_last(page):
         after_ms, after_nonce = page[-1].position
         connection.execute(update(recounts).where(own).values(after_ms=after_ms, after_nonce=after_nonce))
     else:

@@ -68,6 +68,10 @@ def page(connection: Connection, experiment: Experiment, after: Position) -> lis
     return found
 
 
+def is_last(page: list[RewardedTrial]) -> bool:
+    return sum(len(trial.rewards) for trial in page) <= _PAGE_REWARDS
+
+
 def tallies_between(
     connection: Connection, experiment: Experiment, first_ms: int, last_ms: int
 ) -> dict[Position, Tally]:

@@ -101,13 +101,13 @@ class Admin:
         deadline, number, complete_at_ms = time.monotonic() + _PATIENCE_SECONDS, experiment.shard, 0
         with suppress(Unavailable, *OUTAGES):  # the change is in force all the same
             while time.monotonic() < deadline:
+                has_more = self._jobs.run(number, complete_at_ms, lock_shard, only=experiment.id)
                 step = self._shards.step(number, lock_shard, load=True, only=experiment.name)
                 assert step
+                if complete_at_ms and not has_more and not step.can_load_more:
+                    return
                 # The first such time, since with steady traffic more trials are always maturing.
                 complete_at_ms = complete_at_ms or step.complete_at_ms or 0
-                has_worked = self._jobs.run(number, complete_at_ms, lock_shard, only=experiment.id)
-                if complete_at_ms and not has_worked and not step.can_load_more:
-                    return
                 # Decisions share this process.
                 time.sleep(SLICE_SECONDS)
 

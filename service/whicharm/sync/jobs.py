@@ -117,8 +117,8 @@ class Jobs:
         )
 
     def run(self, number: int, complete_at_ms: int, lock: Lock = try_shard, only: int | None = None) -> bool:
-        """Gives each of a shard's jobs a slice, in one transaction. Says whether more than routine ran."""
-        now_ms, has_worked = self._clock(), False
+        """Gives each of a shard's jobs a slice, in one transaction. Says whether more is due."""
+        now_ms, has_more = self._clock(), False
         times: dict[str, Any] = {"number": number, "now_ms": now_ms, "complete_at_ms": complete_at_ms}
         with self._database.writing() as connection:
             if lock(connection, number) is None:
@@ -127,11 +127,15 @@ class Jobs:
                 if only is not None:
                     due = due.where(due.selected_columns[0] == only)
                 until = time.monotonic() + SLICE_SECONDS
-                most = 1 if job.is_routine else _EXPERIMENTS_AT_ONCE
-                for experiment_id in connection.scalars(due.limit(most), times).all():
+                ids = connection.scalars(
+                    due.limit(1 if job.is_routine else _EXPERIMENTS_AT_ONCE), times
+                ).all()
+                for experiment_id in ids:
                     with failures.isolated(connection, job.name, experiment_id, now_ms, Unavailable):
                         job.run(_Turn(connection, self._store, experiment_id, complete_at_ms, now_ms))
-                    has_worked |= not job.is_routine
                     if time.monotonic() > until:
                         break
-        return has_worked
+                if ids and not job.is_routine:
+                    # An ending has yet to be published.
+                    has_more |= job.run is _end or connection.scalar(due.limit(1), times) is not None
+        return has_more

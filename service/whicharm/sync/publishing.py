@@ -17,6 +17,7 @@ from whicharm.live.loading import Load, Page
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments
+from whicharm.model.clock import Clock
 from whicharm.model.experiment import IN_FLIGHT_MS, Experiment
 from whicharm.model.ids import Signer, event_hash
 from whicharm.sync.intake import Intake
@@ -26,13 +27,13 @@ log = logging.getLogger(__name__)
 
 class Publisher:
     def __init__(
-        self, connection: Connection, store: Store, shard: Shard, signer: Signer, now_ms: int
+        self, connection: Connection, store: Store, shard: Shard, signer: Signer, clock: Clock
     ) -> None:
         self._connection = connection
         self._store = store
         self._shard = shard
         self._signer = signer
-        self._now_ms = now_ms
+        self._clock = clock
         self._loads: dict[int, Load] = {}
         self._resting: set[int] = set()  # those that failed a moment ago
         self.unserved: dict[str, int] = {}  # by name, the ids of those whose current definition Redis lacks
@@ -46,7 +47,7 @@ class Publisher:
         wanted = experiments.stamps(self._connection, self._shard.number)
         self._shard.keep_only({name: experiment_id for name, (experiment_id, _) in wanted.items()})
         held, self._loads = self._shard.stamps(), self._shard.loads()
-        self._resting = set(self._connection.scalars(failures.waiting("load", self._now_ms)))
+        self._resting = set(self._connection.scalars(failures.waiting("load", self._clock())))
         for name, (experiment_id, stamp) in wanted.items():
             if held.get(name) != stamp:
                 self.unserved[name] = experiment_id
@@ -92,12 +93,13 @@ class Publisher:
         if not held or not amendments.can_follow(held.definition, experiment.definition):
             self._suspend(experiment)
             return
+        self._advise(experiment)
         after = before
         if experiment.definition.state == "archived":
             after = None
         elif held.generation != experiment.generation:
             closed_ms = (
-                self._now_ms - held.window_ms + IN_FLIGHT_MS if held.window_ms < experiment.window_ms else 0
+                self._clock() - held.window_ms + IN_FLIGHT_MS if held.window_ms < experiment.window_ms else 0
             )
             earlier_ms = (before and before.reopened_ms) or 0
             after = Load(experiment.generation, "rewards", records.START, max(closed_ms, earlier_ms))
@@ -118,11 +120,12 @@ class Publisher:
             page, after = (self._marks if load.stage == "rewards" else self._users)(experiment, load)
             loading.add(self._store, experiment, load, after, page)
             self._loads[experiment.id] = load = after
-            if any(page) and time.monotonic() > until:
+            if load.after != records.START and time.monotonic() > until:
                 return
         if is_reload:
             counts = totals.read(self._connection, experiment).counts
             loading.set_counts(self._store, experiment, counts)
+            self._advise(experiment)
             is_recounting = recount.is_under_way(self._connection, experiment)
             self._publish(experiment, replace(load, reopened_ms=0) if is_recounting else None)
             if counts.trials.any():
@@ -130,11 +133,8 @@ class Publisher:
 
     def _marks(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
         page, adding = Page({}, {}, {}), experiment.definition.aggregate == "sum"
-        after = max(load.after, (self._now_ms - experiment.mark_ms, -1))
-        if not (trials := rewards.page(self._connection, experiment, after)):
-            return page, replace(
-                load, stage="users" if load.reopened_ms is None else "counts", after=records.START
-            )
+        after = max(load.after, (self._clock() - experiment.mark_ms, -1))
+        trials = rewards.page(self._connection, experiment, after)
         for trial in trials:
             decided_at_ms, nonce = trial.position[0], trial.position[1].to_bytes(8)
             counted = [reward for reward in trial.rewards if reward.delay_ms <= experiment.window_ms]
@@ -144,7 +144,11 @@ class Publisher:
             if adding and counted and (load.reopened_ms is None or decided_at_ms <= load.reopened_ms):
                 page.sums[nonce] = sum(reward.reward for reward in counted)
                 page.sums[nonce + b"#"] = len(counted)
-        return page, replace(load, after=trials[-1].position)
+        if not rewards.is_last(trials):
+            return page, replace(load, after=trials[-1].position)
+        return page, replace(
+            load, stage="users" if load.reopened_ms is None else "counts", after=records.START
+        )
 
     def _users(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
         trials = records.page_without_rewards(self._connection, experiment, load.after)
@@ -164,10 +168,12 @@ class Publisher:
             loading.add(self._store, experiment, load, None, Page({}, {}, {}))
             del self._loads[experiment.id]
 
-    def _publish(self, experiment: Experiment, load: Load | None) -> None:
+    def _advise(self, experiment: Experiment) -> None:
         # Without advice, decisions go by the plain counts. That is better than none.
         with self._isolated("weigh", experiment.id):
-            loading.advise(self._store, experiment, advice.of(self._connection, experiment, self._now_ms))
+            loading.advise(self._store, experiment, advice.of(self._connection, experiment, self._clock()))
+
+    def _publish(self, experiment: Experiment, load: Load | None) -> None:
         loading.publish(self._store, experiment, self._loads.pop(experiment.id, None), load)
         del self.unserved[experiment.name]
         if load:
@@ -183,4 +189,4 @@ class Publisher:
         loading.correct(self._store, experiment, held, totals.read(self._connection, experiment).counts)
 
     def _isolated(self, job: str, experiment_id: int) -> AbstractContextManager[None]:
-        return failures.isolated(self._connection, job, experiment_id, self._now_ms, Unavailable)
+        return failures.isolated(self._connection, job, experiment_id, self._clock(), Unavailable)

@@ -93,7 +93,7 @@ class Shards:
         with self._database.writing() as connection:
             if (stored := lock(connection, number)) is None:
                 return None
-            publisher = Publisher(connection, self._store, shard, self._signer, self._clock())
+            publisher = Publisher(connection, self._store, shard, self._signer, self._clock)
             if is_revised := shard.advance(stored.cursor, or_close=True) != stored.revision:
                 publisher.update()
             # A Redis that had gone back in time may have answered wrongly, so its claims get no receipt.

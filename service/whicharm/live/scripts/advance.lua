@@ -1,7 +1,7 @@
 -- Drops the events up to the history's cursor.
 -- A cursor that Redis has never seen means that one side went back in time.
 -- KEYS: status, stamps, events, loads
--- ARGV: installation, cursor, '1' to close the shard for a rebuild in that case, format
+-- ARGV: installation, cursor, '1' if the caller holds the lock, to close the shard in that case, format
 -- Reply: the shard's revision, '' if it has none; or an error if the shard is another installation's
 --include _entries
 --include _primary
@@ -24,9 +24,9 @@ if cursor ~= ARGV[2] then
   redis.call('XDEL', events, id)
   redis.call('HSET', status, 'format', ARGV[4], 'cursor', ARGV[2])
 end
--- This primary lacks nothing that the history has, so its replicas may confirm claims.
-local current = primary()
-if checked_on ~= current then
+-- Under the lock the cursor is the latest. So this primary lacks nothing, and its replicas may confirm claims.
+local current = ARGV[3] == '1' and primary()
+if current and checked_on ~= current then
   redis.call('HDEL', status, 'primary')
   redis.call('HSET', status, 'primary', current)
 end

@@ -116,6 +116,7 @@ def _draft() -> dict[str, Any]:
         texts
         | lines
         | {"window_seconds": _json("window_seconds"), "reward_range": [0, _json("reward_range")]}
+        | {"public": bool(form.get("public"))}
     )
 
 

@@ -22,11 +22,13 @@ log = logging.getLogger(__name__)
 
 Deliver = Callable[[Reply], None]
 # Each kind has its own queue, so that no quick call waits behind a line of slow ones.
-Kind = Literal["quick", "eligible", "large", "overloaded"]
+Kind = Literal["quick", "slow", "large", "overloaded"]
 
 # In one queue. Past it, waiting would cost a caller more than a fallback does.
 MAX_WAITING_BYTES = 4 * 1024 * 1024
-_LARGE_BYTES = 4096
+_SLOW_BYTES = 4096
+# A batch this large may be held back for the writer, which the client allows for.
+_LARGE_ITEMS = 100
 # Keeps one script call short, and within the values that Lua can unpack.
 _BYTES_AT_ONCE = 32 * 1024
 # What a call is taken to cost beside its body. One for all flags looks into every experiment.
@@ -59,9 +61,7 @@ class Coalescer:
         self.answered_at = 0.0
 
     def submit(self, call: Call, body: bytes, deliver: Deliver) -> None:
-        # A body is parsed only when its turn comes, so this goes by its looks.
-        kind: Kind = "large" if len(body) > _LARGE_BYTES else "eligible" if b"eligible" in body else "quick"
-        if (queue := self._queue(call, kind)).size >= MAX_WAITING_BYTES:
+        if (queue := self._queue(call, _kind(call, body))).size >= MAX_WAITING_BYTES:
             queue = self._queue(call, "overloaded")
         size = len(body) + _CALL_BYTES[call.route.core]
         queue.calls.append(_Waiting(call, body, deliver, size, time.monotonic()))
@@ -140,3 +140,10 @@ class Coalescer:
         self.answered_at = time.monotonic()
         for waiting, reply in zip(taken, replies, strict=True):
             waiting.deliver(reply)
+
+
+def _kind(call: Call, body: bytes) -> Kind:
+    """A body is parsed only when its turn comes, so this goes by its looks."""
+    if call.route.is_batch and body.count(b"{") > _LARGE_ITEMS:
+        return "large"
+    return "slow" if len(body) > _SLOW_BYTES or b"eligible" in body else "quick"

@@ -115,6 +115,7 @@ class Connection(asyncio.Protocol):
         if not (self._is_busy or self._reader.requests) and len(data) <= _FEED_BYTES:
             head, _, body = data.partition(b"\r\n\r\n")
             if (known := self._shared.known.get((self._peer, head))) and len(body) == known.body_bytes:
+                self._role = known.admission.role
                 self._dispatch(known.request, known.admission, body)
                 return
             self._whole = head, len(body)
@@ -297,8 +298,7 @@ class Connection(asyncio.Protocol):
     def _finish(self, request: Request) -> None:
         self._received_bytes = max(0, len(self._unparsed) - self._parsed_to)
         self._hold(self._received_bytes)
-        if self._began is None:
-            self.deadline = time.monotonic() + IDLE_SECONDS
+        self.deadline = self._began + PATIENCE_SECONDS if self._began else time.monotonic() + IDLE_SECONDS
         if request.is_last:
             self._close()
         elif self._received_bytes or self._reader.requests or self._has_eof:

@@ -9,6 +9,8 @@ from whicharm.problems import Problem
 from whicharm.web.messages import Head
 
 MAX_HEAD_BYTES = 64 * 1024
+# Each takes about a hundred bytes of memory, however short it is.
+MAX_HEADERS = 100
 # A user id in a path takes up to 12 bytes a character, 3,072 in all.
 MAX_TARGET_BYTES = 8190
 
@@ -51,7 +53,7 @@ class RequestReader:
         except HttpParserError:
             self.fail(_malformed())
         if self._framing_bytes > MAX_HEAD_BYTES:
-            self.fail(Problem(431, "headers_too_large", "The headers are over 64 KiB."))
+            self.fail(_too_many_headers())
 
     def fail(self, problem: Problem) -> None:
         if not self.requests or self.requests[-1].is_complete:
@@ -70,7 +72,9 @@ class RequestReader:
             )
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._current.head is None:  # or it is a trailer
+        if len(self._current.headers) >= MAX_HEADERS:
+            self.fail(_too_many_headers())
+        elif self._current.head is None:  # or it is a trailer
             name, value, headers = name.lower(), value.rstrip(), self._current.headers
             if name in headers:
                 value = headers[name] + (b"; " if name == b"cookie" else b", ") + value
@@ -89,6 +93,7 @@ class RequestReader:
 
     def on_message_complete(self) -> None:
         self._current.is_complete = True
+        self._current = Request()  # so that an idle connection keeps no head
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Reads a request again without its offer of HTTP/2, which makes httptools skip the body."""
@@ -99,6 +104,10 @@ class RequestReader:
         start = b"%b %b HTTP/%b" % (request.head.method.encode(), request.target, request.version.encode())
         self._parser = HttpRequestParser(self)
         self.feed(b"\r\n".join([start, *map(b": ".join, request.headers.items()), b"", rest]))
+
+
+def _too_many_headers() -> Problem:
+    return Problem(431, "headers_too_large", f"The headers are over 64 KiB, or more than {MAX_HEADERS}.")
 
 
 def _malformed() -> Problem:
