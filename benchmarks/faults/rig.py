@@ -119,17 +119,17 @@ class Rig(ExitStack):
     def fail_over_to_a_lagging_replica(self):
         primary, replica = self._roles()
         with replica.frozen():
-            primary.client.execute_command("CLIENT", "KILL", "TYPE", "replica")
+            _ask(primary, "CLIENT", "KILL", "TYPE", "replica")
             self._a_while()
             primary.kill()
         deadline = time.monotonic() + 15  # the sentinels may decline, soon after another failover
-        wait_for(lambda: replica.client.info()["role"] == "master" or time.monotonic() > deadline)
+        wait_for(lambda: _ask(replica, "INFO")["role"] == "master" or time.monotonic() > deadline)
         self._a_while()
         primary.start()
 
     def empty_redis(self):
         stored_before = self.store_all()
-        self._roles()[0].client.flushall()
+        _ask(self._roles()[0], "FLUSHALL")
         self.callers.excused.append((stored_before, time.monotonic()))
 
     def restore_backup(self):
@@ -257,6 +257,16 @@ FAULTS = {
     Rig.rebuild: 2,
     Rig.change_experiment: 18,
 }
+
+
+def _ask(node, *command):
+    """Repeats a command until it is answered: a failover disconnects a server's clients."""
+
+    def attempt():
+        with suppress(RedisError):
+            return [node.client.execute_command(*command)]
+
+    return wait_for(attempt)[0]
 
 
 @contextmanager
