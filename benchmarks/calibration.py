@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from whicharm.offline.scenario import Rules, Scenario
-from whicharm.offline.simulator import Play
+from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.simulator import Play
 from whicharm.policies import Policy
 
 RUNS = 1000

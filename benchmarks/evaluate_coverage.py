@@ -8,10 +8,10 @@ import sys
 import numpy as np
 
 from tests.support.logs import logged
-from whicharm.analysis.offpolicy import evaluate
-from whicharm.analysis.targets import Always, Replay, Uniform
-from whicharm.offline.scenario import Rules, Scenario
-from whicharm.offline.simulator import simulate
+from whicharm.offline.evaluation.estimates import evaluate
+from whicharm.offline.evaluation.targets import Always, Replay, Uniform
+from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
 
 RATES = np.array([0.04, 0.05, 0.06])

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from whicharm.offline.rates import read_experiments
-from whicharm.offline.scenario import Rules, Scenario
-from whicharm.offline.simulator import Play
-from whicharm.offline.summaries import by_size
+from whicharm.offline.files.rates import read_experiments
+from whicharm.offline.files.table import TextFile
+from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.simulator import Play
+from whicharm.offline.simulation.study import by_size
 from whicharm.policies import Evidence, Policy
 
 DEFAULT = Policy("tuned_thompson")
@@ -87,7 +88,7 @@ def wrong(label, scenario, **rules):
 def without_delay(path):
     """The window stays open for the whole run, so the curve has to be learned."""
     for decisions in (20_000, 200_000):
-        scenarios = by_size(read_experiments(path), Scenario(np.empty(0), decisions))
+        scenarios = by_size(read_experiments(TextFile(path)), Scenario(np.empty(0), decisions))
         ours, plain = (
             np.concatenate([play(kind, each, 10, window=1)[1].regret for each in scenarios]).mean()
             for kind in (Play, Plain)

@@ -8,10 +8,11 @@ from pathlib import Path
 import click
 import numpy as np
 
-from whicharm.offline.rates import read_experiments
-from whicharm.offline.scenario import Rules, Scenario
-from whicharm.offline.simulator import Runs, curve_decisions, simulate
-from whicharm.offline.summaries import by_size
+from whicharm.offline.files.rates import read_experiments
+from whicharm.offline.files.table import TextFile
+from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.simulator import Runs, curve_decisions, simulate
+from whicharm.offline.simulation.study import by_size
 from whicharm.policies import Policy
 
 HORIZONS = (20_000, 200_000)
@@ -37,7 +38,7 @@ def figures(regret):
 @click.option("--runs", type=click.IntRange(1), default=10, help="Of each test.")
 @click.option("--seed", type=click.IntRange(0), default=0)
 def main(file, runs, seed):
-    experiments = read_experiments(file)
+    experiments = read_experiments(TextFile(file))
     if len(experiments) < 2:
         raise click.BadParameter("needs two tests or more, one for each half.", param_hint="FILE")
     parts = {

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest_plugins = ["tests.support.fixtures"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")

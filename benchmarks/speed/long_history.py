@@ -9,7 +9,7 @@ from benchmarks.speed.rig import ratio
 from tests.support.servers import redis_server
 from tests.support.service import Service
 from whicharm.live.store import connect
-from whicharm.model.decisions import Choice, ChooseRequest, RewardRequest
+from whicharm.model.requests import Choice, ChooseRequest, RewardRequest
 
 STEPS = 1000
 RATES = {"a": 0.04, "b": 0.04, "c": 0.045, "d": 0.05}

@@ -10,9 +10,9 @@ from tests.support.servers import redis_server
 from tests.support.service import KEYS, Service
 from whicharm.history import experiments
 from whicharm.live.store import connect
-from whicharm.model.decisions import ChooseRequest
 from whicharm.model.definition import define
 from whicharm.model.experiment import Experiment, new_id
+from whicharm.model.requests import ChooseRequest
 
 
 def overview(folder):

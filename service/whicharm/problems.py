@@ -20,6 +20,10 @@ def invalid(field: str, complaint: str) -> Problem:
     return Problem(422, "invalid_field", f"`{field}` {complaint}", field)
 
 
+def bad_file(path: object, complaint: str) -> Problem:
+    return Problem(422, "invalid_file", f"{path}: {complaint}")
+
+
 def unknown_experiment(name: str) -> Problem:
     return Problem(
         404,

@@ -48,9 +48,9 @@ def assert_counts_agree(caller, run):
     name = run["experiment"]
     report = json.loads(caller.output("report", name, "--json"))
     rows = list(csv.DictReader(io.StringIO(caller.output("export", name))))
-    experiment = wiring.open_history(settings.load({}, caller.server.data_dir)).experiment(name)
+    experiment = wiring.open_reports(settings.load({}, caller.server.data_dir)).experiment(name)
     with closing(connect(caller.server.redis_url)) as store:
-        live = Shard(store, None, experiment.shard).snapshot(experiment).counts
+        live = Shard(store, None, experiment.shard).counts(experiment).counts
     trials, successes = (
         Counter(row["variant"] for row in rows),
         Counter(row["variant"] for row in rows if row["reward"]),

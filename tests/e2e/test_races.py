@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.support.callers import at_once, calling
-from whicharm.model.ids import TRIAL
+from whicharm.model.trial import TRIAL
 
 MIB = 1024 * 1024
 

@@ -17,7 +17,7 @@ from tests.support.proxies import pgbouncer
 from tests.support.servers import KEYS, refusal, serve
 from whicharm.history import schema
 from whicharm.history.database import Database
-from whicharm.live import server_settings
+from whicharm.live import servers
 from whicharm.live.store import connect
 from whicharm.problems import Problem
 from whicharm.runtime import private_redis
@@ -86,7 +86,7 @@ def test_eviction_is_never_accepted_in_silence(denied, part, words):
         RedisNode("maxmemory-policy volatile-lru", f"user service on >word ~* +@all -{denied}") as redis,
         closing(connect(redis.url.replace("//", "//service:word@"))) as store,
     ):
-        assert words in " ".join(getattr(server_settings.inspect(store), part))
+        assert words in " ".join(getattr(servers.inspect(store), part))
 
 
 def script(path, text):

@@ -5,8 +5,8 @@ import json
 import numpy as np
 from click.testing import CliRunner
 
-from whicharm.analysis.log import Log
 from whicharm.cli.main import main
+from whicharm.offline.evaluation.log import Log
 from whicharm.policies import Evidence, Policy, allocate, epoch_length
 
 

@@ -1,18 +1,25 @@
 """The whole service in one process, with a clock and a writer that the test moves."""
 
+import asyncio
 import csv
 import io
 import itertools
 import json
 from random import Random
 
+from werkzeug import Request
+
+from whicharm.admin.audit import audit
 from whicharm.history import schema, tables
 from whicharm.history.database import Database
 from whicharm.model.experiment import shard_of_name
 from whicharm.runtime.wiring import Parts
-from whicharm.sync.audit import audit
 from whicharm.web import app
+from whicharm.web.api.flask_io import response
+from whicharm.web.api.handler import route_of
 from whicharm.web.auth import Keys
+from whicharm.web.messages import Head, Reply
+from whicharm.web.server.routing import Router
 
 KEYS = Keys(
     admin=("admin-key-for-tests",), viewer=("viewer-key-for-tests",), client=("client-key-for-tests",)
@@ -38,6 +45,30 @@ def _strict(constant):
     raise AssertionError(f"{constant} is not JSON")
 
 
+def client_of(services):
+    """A test client whose decisions go as in production: through the server's router and coalescer."""
+    flask = app.create(services)
+    ask_flask = flask.wsgi_app
+
+    async def decide(request):
+        headers = {name.lower().encode("latin-1"): value.encode("latin-1") for name, value in request.headers}
+        head = Head(request.method, request.path, request.query_string, headers, request.remote_addr or "")
+        router, reply = Router(services, flask), asyncio.Future()
+        if isinstance(admission := router.admit(head, request.content_length), Reply):
+            return admission
+        router.dispatch(admission, request.get_data(), reply.set_result)
+        return await reply
+
+    def route(environ, start_response):
+        request = Request(environ)
+        if request.method != "POST" or not route_of(request.path):
+            return ask_flask(environ, start_response)
+        return response(asyncio.run(decide(request)))(environ, start_response)
+
+    flask.wsgi_app = route
+    return flask.test_client()
+
+
 class Service:
     def __init__(self, database_url, store, clock=None, seed=0, drain=True):
         self.database_url, self.store, self.clock, self.seed = database_url, store, clock or Clock(), seed
@@ -46,7 +77,7 @@ class Service:
         self.others = []
         self.services = self.parts.services(KEYS)
         self.app = app.create(self.services)
-        self.client = self.app.test_client()
+        self.client = client_of(self.services)
         if drain:
             self.drain()
 
@@ -122,8 +153,8 @@ class Service:
         return [json.loads(line, parse_constant=_strict) for line in text.split("\n")[:-1]]
 
     def redis_counts(self, name="test"):
-        experiment = self.parts.history.experiment(name)
-        return self.parts.shards.live[experiment.shard].snapshot(experiment).counts
+        experiment = self.parts.reports.experiment(name)
+        return self.parts.shards.live[experiment.shard].counts(experiment).counts
 
     def redis_contents(self):
         return self.on_each_key(lambda server, key: server.dump(key))
@@ -137,11 +168,11 @@ class Service:
     def assert_stores_agree(self, name="test"):
         """Redis, the report and the export, each counted in its own way."""
         report, rows, live = self.report(name), self.history(name), self.redis_counts(name)
-        experiment = self.parts.history.experiment(name)
+        experiment = self.parts.reports.experiment(name)
         for at, variant in enumerate(report["variants"]):
             own = [row for row in rows if row["variant"] == variant["name"]]
-            earned = sum(experiment.rescale(row["reward"]) for row in own if row["reward"] is not None)
-            missing = sum(row["reward"] is None and row["matured"] for row in own) * experiment.missing
+            earned = sum(experiment.metric.rescale(row["reward"]) for row in own if row["reward"] is not None)
+            missing = sum(row["reward"] is None and row["matured"] for row in own) * experiment.metric.missing
             assert variant["trials"] == len(own) == live.trials[:, at].sum()
             assert variant["pending"] == sum(row["reward"] is None and not row["matured"] for row in own)
             assert abs(variant["successes"] - earned - missing) < 1e-6

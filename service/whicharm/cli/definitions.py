@@ -6,9 +6,9 @@ from collections import Counter
 
 import click
 
-from whicharm.cli.tables import print_line, print_table
+from whicharm.cli.output import print_line, print_table
 from whicharm.client.transport import Json
-from whicharm.offline.table import bad_file
+from whicharm.problems import bad_file
 from whicharm.web.messages import MAX_ADMIN_BODY_BYTES, MIB
 
 _PAYLOAD_CHARACTERS = 40

@@ -9,11 +9,12 @@ import msgspec
 import numpy as np
 
 from whicharm.cli.connection import connected, url_option
-from whicharm.cli.options import json_option, parse_policy, settings_option
-from whicharm.cli.tables import print_json, print_line, print_table, progress
-from whicharm.offline import visitors
-from whicharm.offline.headlines import read_headlines
-from whicharm.offline.rates import Rates, parse_rates, read_experiment
+from whicharm.cli.options import encoding_option, json_option, settings_option
+from whicharm.cli.output import print_json, print_line, print_table, progress
+from whicharm.cli.policy_option import parse_policy
+from whicharm.offline import drive
+from whicharm.offline.files.rates import Rates, parse_rates, read_experiment, read_headlines
+from whicharm.offline.files.table import TextFile
 from whicharm.policies import Goal
 from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
@@ -34,6 +35,7 @@ from whicharm.runtime.settings import Settings
 @click.option(
     "--window", type=click.IntRange(1), default=5, show_default=True, help="Seconds a reward may take."
 )
+@encoding_option
 @json_option
 @settings_option
 def command(
@@ -48,6 +50,7 @@ def command(
     goal: Goal,
     seed: int | None,
     window: int,
+    encoding: str | None,
     as_json: bool,
 ) -> None:
     """Play simulated visitors against a running service, in a new experiment.
@@ -59,8 +62,9 @@ def command(
     Example:
       whicharm drive --rates 0.04,0.06 --decisions 20000
     """
-    source, true_rates = _true_rates(file, experiment, rates)
-    headlines = read_headlines(file, source) if file else {}
+    text = TextFile(file, encoding) if file else None
+    source, true_rates = _true_rates(text, experiment, rates)
+    headlines = read_headlines(text, source) if text else {}
     fields = {
         "variants": [{"name": name, "payload": headlines.get(name)} for name in true_rates],
         "policy": msgspec.to_builtins(parse_policy(policy, decisions)),
@@ -68,19 +72,19 @@ def command(
         "window_seconds": window,
     }
     with connected(settings, url) as client, progress() as bar:
-        name = visitors.create_experiment(client, source, fields)
+        name = drive.create_experiment(client, source, fields)
         advance = partial(bar.advance, bar.add_task("Playing visitors", total=decisions))
-        batches = visitors.arrivals(decisions, per_second)
-        run = visitors.play(client, name, true_rates, batches, np.random.default_rng(seed), advance)
+        batches = drive.arrivals(decisions, per_second)
+        run = drive.play(client, name, true_rates, batches, np.random.default_rng(seed), advance)
         bar.add_task("Waiting out the window", total=None)
-        verdict = visitors.await_verdict(client, run, window)
+        verdict = drive.await_verdict(client, run, window)
     if as_json:
         print_json(msgspec.to_builtins(run) | {"verdict": verdict})
     else:
         _print(run, verdict["message"])
 
 
-def _true_rates(file: Path | None, experiment: str | None, rates: str | None) -> tuple[str, Rates]:
+def _true_rates(file: TextFile | None, experiment: str | None, rates: str | None) -> tuple[str, Rates]:
     if file is not None and rates is None:
         return read_experiment(file, experiment)
     if file is None and rates is not None:
@@ -88,7 +92,7 @@ def _true_rates(file: Path | None, experiment: str | None, rates: str | None) ->
     raise invalid("FILE", "or `--rates` is needed, and not both. Try --rates 0.04,0.06.")
 
 
-def _print(run: visitors.Run, verdict: str) -> None:
+def _print(run: drive.Run, verdict: str) -> None:
     click.echo(f"{run.experiment}: {run.decisions:,} simulated visitors")
     print_table(
         ["variant", "true rate", "trials", "share", "successes", "regret"],

@@ -6,16 +6,17 @@ import click
 import numpy as np
 from msgspec import Struct
 
-from whicharm.analysis import offpolicy, targets
-from whicharm.analysis.log import Log
-from whicharm.cli.options import json_option, parse_policy, settings_option
-from whicharm.cli.policy_lists import ALWAYS, ComparesPolicies
-from whicharm.cli.ranges import finite, range_option
-from whicharm.cli.tables import figure, print_json, print_table, progress
-from whicharm.offline import logs, names
+from whicharm.cli.options import encoding_option, finite, json_option, range_option, settings_option
+from whicharm.cli.output import figure, print_json, print_table, progress
+from whicharm.cli.policy_option import ALWAYS, ComparesPolicies, parse_policy
+from whicharm.offline.evaluation import targets
+from whicharm.offline.evaluation.estimates import Estimate, evaluate
+from whicharm.offline.evaluation.log import Log
+from whicharm.offline.files import cells, logs
+from whicharm.offline.files.table import TextFile
 from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
-from whicharm.runtime.wiring import open_history
+from whicharm.runtime.wiring import open_reports
 
 
 class Evaluation(Struct):
@@ -25,7 +26,7 @@ class Evaluation(Struct):
     missing_reward: float
     reward_range: tuple[float, float]
     logged_value: float
-    policies: list[offpolicy.Estimate]
+    policies: list[Estimate]
 
 
 @click.command("evaluate", cls=ComparesPolicies)
@@ -49,6 +50,7 @@ class Evaluation(Struct):
     help="What an empty reward is worth.  [default: 0 in an export]",
 )
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Fixes the replays.")
+@encoding_option
 @json_option
 @settings_option
 def command(
@@ -59,6 +61,7 @@ def command(
     reward_range: tuple[float, float] | None,
     missing_reward: float | None,
     seed: int,
+    encoding: str | None,
     as_json: bool,
     **columns: str | None,
 ) -> None:
@@ -80,16 +83,17 @@ def command(
     ):
         raise invalid("--missing-reward", "must be within --reward-range.")
     if file is not None and experiment is None:
-        chunks = logs.file_chunks(file, {key.removesuffix("_column"): name for key, name in columns.items()})
+        headers = {key.removesuffix("_column"): name for key, name in columns.items()}
+        chunks = logs.file_chunks(TextFile(file, encoding), headers)
     elif file is None and experiment is not None:
         if reward_range or missing_reward is not None or any(columns.values()):
             raise invalid(
                 "--experiment", "brings its own columns, range and missing reward. Leave those out."
             )
-        history = open_history(settings)
-        definition = history.experiment(experiment).definition
+        reports = open_reports(settings)
+        definition = reports.experiment(experiment).definition
         reward_range, missing_reward = definition.reward_range, definition.missing_reward
-        chunks = logs.export_chunks(experiment, history.export(experiment, "jsonl", user_ids=False))
+        chunks = logs.export_chunks(experiment, reports.export(experiment, "jsonl", user_ids=False))
     else:
         raise invalid("FILE", "or `--experiment` is needed, and not both.")
     # The history keeps rewards whole that the experiment capped.
@@ -102,7 +106,7 @@ def command(
         log = builder.finish(file or str(experiment))
         bar.remove_task(task)
         named = [(text, _target(text, log, seed)) for text in policies]
-        estimates = [offpolicy.evaluate(log, *each) for each in bar.track(named, description="Evaluating")]
+        estimates = [evaluate(log, *each) for each in bar.track(named, description="Evaluating")]
     result = Evaluation(
         len(log),
         builder.unmatured_rows,
@@ -118,12 +122,12 @@ def command(
 def _target(text: str, log: Log, seed: int) -> targets.Target:
     if text.startswith(ALWAYS):
         name = text.removeprefix(ALWAYS)
-        if (found := names.find(name, log.names)) is None:
-            nearest = names.nearest(name, log.names)
+        if (found := cells.find_name(name, log.names)) is None:
+            nearest = cells.nearest_name(name, log.names)
             raise invalid("--policy", f"names {name!r}, which is not in the log. The nearest is {nearest!r}.")
         return targets.Always(log.names.index(found))
     policy = parse_policy(text, len(log))
-    if policy.name == "uniform":
+    if not policy.kind.learns:
         return targets.Uniform()
     return targets.Replay(policy, len(log.names), np.random.default_rng(seed))
 

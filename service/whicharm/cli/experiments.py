@@ -6,11 +6,10 @@ import click
 
 from whicharm.cli.connection import connected, url_option
 from whicharm.cli.definitions import print_definition, print_definitions, read_object
-from whicharm.cli.options import json_option, settings_option
-from whicharm.cli.ranges import finite
-from whicharm.cli.tables import print_json
+from whicharm.cli.options import finite, json_option, settings_option
+from whicharm.cli.output import print_json
 from whicharm.client.transport import Json
-from whicharm.model.definition import State
+from whicharm.model.states import State
 from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
 

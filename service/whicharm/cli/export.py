@@ -9,11 +9,11 @@ from typing import get_args
 import click
 
 from whicharm.cli.options import settings_option
-from whicharm.cli.tables import progress
-from whicharm.history.export import Format
+from whicharm.cli.output import progress
 from whicharm.problems import invalid
+from whicharm.reports.export import Format
 from whicharm.runtime.settings import Settings
-from whicharm.runtime.wiring import open_history
+from whicharm.runtime.wiring import open_reports
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -44,15 +44,15 @@ def command(settings: Settings, name: str, format: Format | None, as_json: bool,
         raise invalid("--json", "cannot go with --format csv.")
     if format is None:
         format = "jsonl" if as_json or (output and output.suffix.lower() in _JSON_SUFFIXES) else "csv"
-    history = open_history(settings)
-    chunks = history.export(name, format)
+    reports = open_reports(settings)
+    chunks = reports.export(name, format)
     if output is None or output == Path("-"):
         # Click ends quietly on a closed pipe, provided that it is met here and not at exit.
         sys.stdout.buffer.writelines(chunks)
         sys.stdout.buffer.flush()
         return
     try:
-        _save(_with_progress(chunks, history.report(name).trials), output)
+        _save(_with_progress(chunks, reports.report(name).trials), output)
     except OSError as error:
         raise invalid("--output", f"cannot be written to {output}: {error.strerror}.") from None
 

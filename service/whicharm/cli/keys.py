@@ -3,9 +3,9 @@ from typing import get_args
 import click
 
 from whicharm.cli.options import json_option, settings_option
-from whicharm.cli.tables import print_json
+from whicharm.cli.output import print_json
 from whicharm.runtime import keyfile
-from whicharm.runtime.banner import key_lines
+from whicharm.runtime.keyfile import key_lines
 from whicharm.runtime.settings import Settings
 from whicharm.web.auth import Role
 

@@ -2,27 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import click
 
-from whicharm.runtime import failures
+from whicharm.runtime import logs
 
-COMMANDS = (
-    "serve",
-    "keys",
-    "experiments",
-    "drive",
-    "report",
-    "export",
-    "simulate",
-    "evaluate",
-    "plan",
-    "migrate",
-    "check",
-    "rebuild",
-)
+# Each command's place in this package, and its line in the help.
+COMMANDS = {
+    "serve": ("serve:command", "Run the service."),
+    "keys": ("keys:command", "Show the keys in the data folder."),
+    "experiments": ("experiments:command", "List, create, show and change experiments."),
+    "drive": ("drive:command", "Play simulated visitors against a running service."),
+    "report": ("report:command", "Show an experiment's counts, rates, regret and verdict."),
+    "export": ("export:command", "Write an experiment's history, a row per trial."),
+    "simulate": ("simulate:command", "Compare policies on known rates, with no server."),
+    "evaluate": ("evaluate:command", "Estimate what other policies would have earned."),
+    "plan": ("plan:command", "Work out sample sizes and the likely time to a verdict."),
+    "migrate": ("stores:migrate", "Bring the database up to this version's schema."),
+    "check": ("stores:check", "Compare Redis with SQL, and check Redis's settings."),
+    "rebuild": ("stores:rebuild", "Restore Redis from SQL."),
+}
 
 
 class _Commands(click.Group):
@@ -32,7 +33,11 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"whicharm.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        return resolve_name(f"whicharm.cli.{COMMANDS[cmd_name][0]}") if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _one_line_failures():
@@ -52,8 +57,10 @@ def _one_line_failures() -> Iterator[None]:
     except click.UsageError as error:
         # Without its context, Click prints the one line and not the usage above it.
         raise click.UsageError(error.format_message()) from error
-    except failures.EXPECTED as error:
-        raise click.ClickException(failures.one_line(error)) from error
+    except Exception as error:
+        if not logs.is_expected(error):
+            raise
+        raise click.ClickException(logs.one_line(error)) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,17 +1,13 @@
 """Options that commands share."""
 
+import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
 
 import click
-import msgspec
 
 from whicharm.problems import invalid
 from whicharm.runtime.settings import DEFAULT_DATA_DIR, load
-
-if TYPE_CHECKING:
-    from whicharm.policies import Policy
 
 # Passes `settings: Settings`.
 settings_option = click.option(
@@ -26,17 +22,45 @@ settings_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 
-def parse_policy(text: str, decisions: int, also: str = "") -> "Policy":
-    """A name or JSON. Plain `ucb` takes `decisions` as its horizon. `also` is what else the option takes."""
-    # Imported late, so that commands without a policy do not wait for SciPy.
-    from whicharm.policies import Policy, PolicyName
+def _parse_range(
+    _context: click.Context, _option: click.Parameter, text: str | None
+) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low = high = math.nan
+    if not (high - low >= 1e-9 and max(-low, high) <= 1e15):
+        raise invalid("--reward-range", f"takes LOW,HIGH with LOW below HIGH, such as 0,500, not {text!r}.")
+    return low, high
 
-    if text.lstrip().startswith("{"):
-        try:
-            return msgspec.json.decode(text, type=Policy)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise invalid("--policy", f"is not a policy's JSON: {error}.") from None
-    if text not in (names := get_args(PolicyName)):
-        raise invalid("--policy", f"takes {also}{', '.join(names)} or a policy's JSON, not {text!r}.")
-    horizon = max(decisions, 2) if text == "ucb" else None
-    return msgspec.convert({"name": text, "horizon": horizon}, Policy)
+
+def finite(_context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise invalid(option.opts[0], "must be a finite number.")
+    return value
+
+
+# Passes `reward_range: tuple[float, float] | None`.
+range_option = click.option(
+    "--reward-range",
+    "--range",
+    metavar="LOW,HIGH",
+    callback=_parse_range,
+    help="The least and the most a reward can be.",
+)
+
+
+def _check_encoding(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
+    try:
+        "".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise invalid("--encoding", f"takes a text encoding, such as cp1251, not {name!r}.") from None
+    return name
+
+
+# Passes `encoding: str | None`.
+encoding_option = click.option(
+    "--encoding", callback=_check_encoding, help="FILE's encoding.  [default: UTF-8, UTF-16 or cp1252]"
+)

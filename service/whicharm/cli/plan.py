@@ -3,11 +3,10 @@
 import click
 import numpy as np
 
-from whicharm.cli.options import json_option
-from whicharm.cli.ranges import finite, range_option
-from whicharm.cli.tables import figure, print_json, print_table, progress
+from whicharm.cli.options import finite, json_option, range_option
+from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.offline import planning
-from whicharm.offline.rates import parse_rates
+from whicharm.offline.files.rates import parse_rates
 from whicharm.problems import invalid
 
 # As a share of the range. Finer than this, the samples run past 10¹⁸.

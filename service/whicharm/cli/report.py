@@ -4,12 +4,12 @@ import click
 import msgspec
 
 from whicharm.cli.options import json_option, settings_option
-from whicharm.cli.tables import amount, figure, print_json, print_line, print_table
-from whicharm.history.regret import Regret
-from whicharm.history.report import Report
-from whicharm.history.variants import VariantReport
+from whicharm.cli.output import amount, figure, print_json, print_line, print_table
+from whicharm.reports.regret import Regret
+from whicharm.reports.report import Report
+from whicharm.reports.variants import VariantReport
 from whicharm.runtime.settings import Settings
-from whicharm.runtime.wiring import open_history
+from whicharm.runtime.wiring import open_reports
 
 
 @click.command("report")
@@ -23,12 +23,12 @@ def command(settings: Settings, name: str, as_json: bool) -> None:
     Example:
       whicharm report checkout
     """
-    history = open_history(settings)
-    report, regret = history.report(name), history.regret(name)
+    reports = open_reports(settings)
+    report, regret = reports.report(name), reports.regret(name)
     if as_json:
         print_json(msgspec.to_builtins(report) | {"regret": regret})
     else:
-        _print(report, regret, binary_range=history.experiment(name).definition.reward_range == (0, 1))
+        _print(report, regret, binary_range=reports.experiment(name).definition.reward_range == (0, 1))
 
 
 def _print(report: Report, regret: Regret, binary_range: bool) -> None:

@@ -2,20 +2,21 @@
 
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
 
 import click
 import numpy as np
 
-from whicharm.cli.options import json_option, parse_policy
-from whicharm.cli.policy_lists import ComparesPolicies
-from whicharm.cli.ranges import finite
-from whicharm.cli.tables import figure, print_json, print_table, progress
-from whicharm.offline import plots
-from whicharm.offline.rates import parse_rates, read_experiment, read_experiments
-from whicharm.offline.scenario import Drift, Scenario
-from whicharm.offline.summaries import Study, Summary, by_size
+from whicharm.cli.options import encoding_option, finite, json_option
+from whicharm.cli.output import figure, print_json, print_table, progress
+from whicharm.cli.policy_option import ComparesPolicies, parse_policy
+from whicharm.offline.files.rates import parse_rates, read_experiment, read_experiments
+from whicharm.offline.files.table import TextFile
+from whicharm.offline.simulation import plots
+from whicharm.offline.simulation.scenario import Drift, Scenario
+from whicharm.offline.simulation.study import Study, Summary, by_size
 from whicharm.policies import Goal
 from whicharm.problems import invalid
 
@@ -67,6 +68,7 @@ from whicharm.problems import invalid
     help="A variant's chance of being on offer.",
 )
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A .png, .svg or .pdf to draw.")
+@encoding_option
 @json_option
 def command(
     file: Path | None,
@@ -84,6 +86,7 @@ def command(
     orders: str | None,
     eligible: float,
     plot: Path | None,
+    encoding: str | None,
     as_json: bool,
 ) -> None:
     """Compare policies on known rates, with no server.
@@ -100,9 +103,8 @@ def command(
             "--goal decide", "waits for a lasting winner, and `--half-life` says that there is none."
         )
     worth = None if orders is None else np.array(list(parse_rates(orders, "--orders").values()))
-    scenarios = _scenarios(
-        file, experiment, rates, Scenario(np.empty(0), decisions, drift, worth, delay, eligible)
-    )
+    template = Scenario(np.empty(0), decisions, drift, worth, delay, eligible)
+    scenarios = _scenarios(TextFile(file, encoding) if file else None, experiment, rates, template)
     sizes, experiments = (
         {each.rates.shape[-1] for each in scenarios},
         sum(len(each.rates) for each in scenarios),
@@ -115,6 +117,8 @@ def command(
         raise invalid(
             "--plot", f"takes a file in an existing folder, ending in {' or '.join(plots.FORMATS)}."
         )
+    if plot and not find_spec("matplotlib"):
+        raise invalid("--plot", "needs Matplotlib. Install Whicharm with its extra: pip install '.[plot]'")
     study = Study(scenarios, runs, seed, goal, min_share, half_life)
     with progress() as bar:
         task = bar.add_task("Simulating", total=len(policies) * experiments * runs * decisions)
@@ -133,7 +137,7 @@ def command(
 
 
 def _scenarios(
-    file: Path | None, name: str | None, rates: tuple[str, ...], world: Scenario
+    file: TextFile | None, name: str | None, rates: tuple[str, ...], world: Scenario
 ) -> list[Scenario]:
     if file is not None and not rates:
         return by_size([read_experiment(file, name)[1]] if name else read_experiments(file), world)

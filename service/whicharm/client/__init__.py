@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Self
 
-from whicharm.client import choosing, rewarding
+from whicharm.client import decisions
 from whicharm.client.admin import Admin
+from whicharm.client.decisions import Retries
 from whicharm.client.messages import ChooseRequest, Decision, Outcome, RewardRequest
-from whicharm.client.retries import Retries
 from whicharm.client.transport import Transport
 from whicharm.problems import Problem, invalid
 
@@ -58,7 +58,7 @@ class Client:
             segment=segment,
             eligible=eligible,
         )
-        return choosing.choose(self._transport, request, self._choose_seconds)
+        return decisions.choose(self._transport, request, self._choose_seconds)
 
     def reward(
         self,
@@ -82,15 +82,15 @@ class Client:
             event_id=event_id,
             occurred_at=occurred_at,
         )
-        return rewarding.reward(self._transport, request, Retries(self._reward_seconds))
+        return decisions.reward(self._transport, request, Retries(self._reward_seconds))
 
     def choose_batch(self, requests: Iterable[ChooseRequest]) -> list[Decision | Problem]:
         """Up to 1,000, answered in order. Where `choose` would raise for an item, its Problem stands."""
-        return choosing.choose_batch(self._transport, list(requests), self._choose_seconds)
+        return decisions.choose_batch(self._transport, list(requests), self._choose_seconds)
 
     def reward_batch(self, requests: Iterable[RewardRequest]) -> list[Outcome | Problem]:
         """Up to 1,000, answered in order. Where `reward` would raise for an item, its Problem stands."""
-        return rewarding.reward_batch(self._transport, list(requests), Retries(self._reward_seconds))
+        return decisions.reward_batch(self._transport, list(requests), Retries(self._reward_seconds))
 
     def close(self) -> None:
         self._transport.close()

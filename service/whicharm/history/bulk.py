@@ -3,21 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Table
+from sqlalchemy import Table
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 
-from whicharm.history.database import cause
+from whicharm.history.database import Connection, cause
 
 Values = tuple[Any, ...]
 Row = TypeVar("Row", bound=Values)
-Refuse = Callable[[Values, str], None]
 
 _RAISED_BY_A_TRIGGER = "P0001"
 _ROW_TOO_LARGE = "54000"
 
 
-def insert_new(connection: Connection, table: Table, rows: Sequence[Row], refuse: Refuse) -> Sequence[Row]:
+def insert_new(
+    connection: Connection, table: Table, rows: Sequence[Row], refuse: Callable[[Row, str], None]
+) -> Sequence[Row]:
     """Gives back the rows that went in. Of rows that share a primary key, the first stands."""
     if not rows:
         return rows
@@ -74,7 +75,9 @@ def _insert_all(connection: Connection, table: Table, rows: Sequence[Values]) ->
             copy.write_row(row)
 
 
-def _insert_with_care(connection: Connection, table: Table, rows: Sequence[Row], refuse: Refuse) -> list[Row]:
+def _insert_with_care(
+    connection: Connection, table: Table, rows: Sequence[Row], refuse: Callable[[Row, str], None]
+) -> list[Row]:
     """Skips the rows that are there already, and finds those that SQL refuses by halving."""
     key, names = list(table.primary_key.columns), table.columns.keys()
     insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)

@@ -1,29 +1,29 @@
 """Connections and transactions, the same on SQLite and PostgreSQL."""
 
-import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from sqlalchemy import Connection, Engine, Row, create_engine, event, make_url, select
-from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
+import sqlalchemy
+from sqlalchemy import Engine, create_engine, event
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
-from whicharm.history.tables import shards
+from whicharm.history.location import location
 from whicharm.problems import Problem
 
-Lock = Callable[[Connection, int], Row[Any] | None]
-
+# Other packages pass connections along and catch these, and import no SQLAlchemy themselves.
+Connection: TypeAlias = sqlalchemy.Connection
+DatabaseError = sqlalchemy.exc.SQLAlchemyError
 OUTAGES = (OperationalError, InterfaceError, PoolTimeoutError)
 LOCK_TIMEOUT_SECONDS = 5
 # Long work pauses for this long between transactions, so that whoever waits for the lock gets it.
 TURN_SECONDS = 0.005
 # Frees the shards of a node that froze or was cut off while it held them.
 _ABANDONED_SECONDS = 30
-_POSTGRESQL_SCHEME = re.compile(r"(postgres|postgresql|postgresql\+psycopg)://")
 # The first with RETURNING.
 _OLDEST_SQLITE = (3, 35)
 # Set in each transaction, since behind PgBouncer the next one may run in another session.
@@ -34,24 +34,6 @@ _TRANSACTION_SETTINGS = f"""
         CASE current_setting('synchronous_commit')
             WHEN 'off' THEN set_config('synchronous_commit', 'local', true) END
 """
-
-
-def location(url: str) -> Path | dict[str, Any]:
-    """Returns SQLite's file, or libpq's connection options. Raises ValueError for any other URL."""
-    if scheme := _POSTGRESQL_SCHEME.match(url):
-        import psycopg  # here, since it adds 20 MB to each process
-
-        try:
-            return psycopg.conninfo.conninfo_to_dict(f"postgresql://{url[scheme.end() :]}")
-        except psycopg.Error:
-            raise ValueError("libpq cannot read it") from None
-    try:
-        parsed = make_url(url)
-    except ArgumentError:
-        raise ValueError("not a URL") from None
-    if parsed.drivername != "sqlite" or parsed.host or not parsed.database or parsed.database == ":memory:":
-        raise ValueError("neither PostgreSQL nor a SQLite file")
-    return Path(parsed.database)
 
 
 class Database:
@@ -99,18 +81,7 @@ class Database:
         self.engine.dispose()
 
 
-def lock_shard(connection: Connection, shard: int) -> Row[Any]:
-    """Held until the transaction ends. On SQLite, any writing transaction holds all shards."""
-    return connection.execute(select(shards).where(shards.c.shard == shard).with_for_update()).one()
-
-
-def try_shard(connection: Connection, shard: int) -> Row[Any] | None:
-    """Gives None at once if another node has it."""
-    query = select(shards).where(shards.c.shard == shard).with_for_update(skip_locked=True)
-    return connection.execute(query).first()
-
-
-def cause(error: Exception) -> str:
+def cause(error: BaseException) -> str:
     """The driver's first line. Later ones quote the row, which can hold a user id."""
     return str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]
 

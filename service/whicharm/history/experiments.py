@@ -1,23 +1,26 @@
 """Stored experiments and the log of their changes."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import datetime
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from cachetools import LRUCache
 from msgspec import Raw, Struct
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, delete, func, insert, select, tuple_, update
 
 from whicharm.history import progress, tables
-from whicharm.history.tables import changes, experiments, shards
+from whicharm.history.database import Connection
+from whicharm.history.shards import revise_shard
+from whicharm.history.tables import changes, experiments
 from whicharm.model import amendments
 from whicharm.model.clock import to_datetime
 from whicharm.model.definition import Definition
-from whicharm.model.experiment import Experiment, new_token, stamp
+from whicharm.model.experiment import Experiment, stamp
+from whicharm.model.validation import means
 from whicharm.problems import unknown_experiment
 
 _COLUMNS = [experiments.c[name] for name in Experiment.__struct_fields__]
@@ -25,7 +28,13 @@ _COLUMNS = [experiments.c[name] for name in Experiment.__struct_fields__]
 _cache = LRUCache[tuple[int, int], tuple[Experiment, int]](32 * 1024 * 1024, itemgetter(1))
 _cache_lock = threading.Lock()
 _BYTES_A_VARIANT = 500
+_ROWS_AT_ONCE = 5000
 _PAGE_BYTES = 16 * 1024 * 1024
+
+
+def review_at(connection: Connection, experiment: Experiment, at_ms: int | None) -> None:
+    own = update(tables.experiments).where(tables.experiments.c.id == experiment.id)
+    connection.execute(own.values(review_at_ms=at_ms))
 
 
 class Author(NamedTuple):
@@ -38,15 +47,21 @@ class Author(NamedTuple):
 class Change(Struct):
     at: datetime
     action: Literal["created", "updated"]
-    fields: dict[str, Raw]
-    key_fingerprint: str | None
-    reason: str | None
+    fields: Annotated[dict[str, Raw], means("What was set.")]
+    key_fingerprint: Annotated[str | None, means("The key that made the change.")]
+    reason: Annotated[str | None, means("Why the service made the change itself.")]
 
 
-def where(
-    connection: Connection, *conditions: ColumnElement[bool], limit: int | None = None
-) -> list[Experiment]:
-    return [experiment for experiment, _ in _with_sizes(connection, *conditions, limit=limit)]
+def with_ids(connection: Connection, ids: Collection[int]) -> list[Experiment]:
+    return _where(connection, experiments.c.id.in_(ids))
+
+
+def in_shard(connection: Connection, shard: int) -> list[Experiment]:
+    return _where(connection, experiments.c.shard == shard)
+
+
+def _where(connection: Connection, condition: ColumnElement[bool]) -> list[Experiment]:
+    return [experiment for experiment, _ in _with_sizes(connection, condition, limit=None)]
 
 
 def _with_sizes(
@@ -71,7 +86,7 @@ def _with_sizes(
 
 def find(connection: Connection, reference: str | int) -> Experiment | None:
     column = experiments.c.name if isinstance(reference, str) else experiments.c.id
-    return next(iter(where(connection, column == reference)), None)
+    return next(iter(_where(connection, column == reference)), None)
 
 
 def get(connection: Connection, reference: str | int) -> Experiment:
@@ -134,12 +149,24 @@ def remove(connection: Connection, experiment: Experiment) -> None:
         connection.execute(delete(table).where(table.c.experiment_id == experiment.id))
     connection.execute(insert(tables.deletions).values((experiment.id, experiment.shard)))
     connection.execute(delete(experiments).where(experiments.c.id == experiment.id))
-    _announce(connection, experiment.shard)
+    revise_shard(connection, experiment.shard)
 
 
-def _announce(connection: Connection, shard: int) -> None:
-    """Tells the writer and the workers that the shard's experiments have changed."""
-    connection.execute(update(shards).where(shards.c.shard == shard).values(revision=str(new_token())))
+def is_purging(connection: Connection, shard: int) -> bool:
+    return connection.execute(select(tables.deletions).filter_by(shard=shard).limit(1)).first() is not None
+
+
+def purge(connection: Connection, experiment_id: int) -> None:
+    """Deletes some more rows of a deleted experiment, and with the last of them its row in `deletions`."""
+    for table in tables.PURGED:
+        own = table.c.experiment_id == experiment_id
+        key = [column for column in table.primary_key if column.name != "experiment_id"]
+        last = select(*key).where(own).order_by(*key).offset(_ROWS_AT_ONCE).limit(1)
+        if key and (row := connection.execute(last).first()):
+            connection.execute(delete(table).where(own, tuple_(*key) <= tuple(row)))
+            return
+        connection.execute(delete(table).where(own))
+    connection.execute(delete(tables.deletions).filter_by(experiment_id=experiment_id))
 
 
 def log_of(connection: Connection, experiment: Experiment) -> list[Change]:
@@ -168,7 +195,7 @@ def _log(
 ) -> None:
     change = {"at_ms": at_ms, "action": action, "fields": _json(fields)} | author._asdict()
     connection.execute(insert(changes), change | {"experiment_id": experiment.id})
-    _announce(connection, experiment.shard)
+    revise_shard(connection, experiment.shard)
 
 
 def _json(value: Any) -> str:

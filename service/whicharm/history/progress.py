@@ -1,56 +1,106 @@
-"""How far the writer has come with each experiment."""
+"""Stores how far the writer has come with each experiment, and with any recount of it."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import delete, insert, select, update
 
-from whicharm.history import bulk
-from whicharm.history.tables import progress
+from whicharm.history import bulk, sequential_tests, tables
+from whicharm.history.database import Connection
+from whicharm.history.tables import recounts, totals
 from whicharm.model.experiment import Experiment
-from whicharm.policies import Floats
+from whicharm.model.metric import Metric
+from whicharm.model.trial import Position
 from whicharm.problems import unknown_experiment
+from whicharm.stats.health import ExpectedTrials
+
+# As `advise_at_ms`, this goes ahead of the routine renewals.
+SOON = 0
 
 
 class Progress(Struct):
+    """A row of the table `progress`."""
+
     experiment_id: int
     shard: int
     trials: int = 0
     duplicates: int = 0
-    expected: bytes = b""
+    expected: bytes = b""  # see `expected_trials`
     matured: int = 0
-    matured_through_ms: int = 0
-    due_at_ms: int | None = None
-    advise_after_ms: int = 1
-    advise_at_ms: int | None = None
-    recent_bytes: int = 0
+    matured_through_ms: int = 0  # the trials decided up to this time have matured
+    due_at_ms: int | None = None  # when the next one will
+    advise_after_ms: int = 1  # the earliest time at which to weigh the evidence again
+    advise_at_ms: int | None = None  # when to do so; None while nothing is new
+    recent_bytes: int = 0  # of the updates that have yet to be folded into the cohorts
     limited: int = 0
 
-    def expectations(self, variants: int) -> Floats:
-        """A row for each variant: the trials that the logged probabilities predict, and their variance."""
-        sums = np.zeros(2 * variants)
-        stored = np.frombuffer(self.expected, "<f8")
+    def expected_trials(self, variants: int) -> ExpectedTrials:
+        sums, stored = np.zeros(2 * variants), np.frombuffer(self.expected, "<f8")
         sums[: len(stored)] = stored
-        return sums.reshape(variants, 2)
+        return ExpectedTrials(*sums.reshape(variants, 2).T)
+
+    def set_expected_trials(self, expected: ExpectedTrials) -> None:
+        self.expected = np.array(expected, "<f8").T.tobytes()
+
+
+class Recount(NamedTuple):
+    """A widening under way. The rollups count the rewards of trials `after` that one by the old metric."""
+
+    old: Metric
+    after: Position
 
 
 def start(connection: Connection, experiment: Experiment) -> None:
-    connection.execute(insert(progress), asdict(Progress(experiment.id, experiment.shard)))
+    connection.execute(insert(tables.progress), asdict(Progress(experiment.id, experiment.shard)))
 
 
 def read(connection: Connection, experiment: Experiment) -> Progress:
-    found = read_all(connection, [experiment.id])
-    if not found:
+    if not (found := read_all(connection, [experiment.id])):
         raise unknown_experiment(experiment.name)
     return found[experiment.id]
 
 
 def read_all(connection: Connection, ids: Collection[int]) -> dict[int, Progress]:
-    rows = connection.execute(select(progress).where(progress.c.experiment_id.in_(ids)))
-    return {row[0]: Progress(*row) for row in rows.all()}
+    rows = connection.execute(select(tables.progress).where(tables.progress.c.experiment_id.in_(ids)))
+    return {row.experiment_id: Progress(*row) for row in rows.all()}
 
 
-def write(connection: Connection, changed: Collection[Progress]) -> None:
-    bulk.update_all(connection, progress, [astuple(each) for each in changed])
+def write(connection: Connection, *changed: Progress) -> None:
+    bulk.update_all(connection, tables.progress, [astuple(progress) for progress in changed])
+
+
+def weigh_soon(connection: Connection, experiment: Experiment) -> None:
+    connection.execute(
+        update(tables.progress).filter_by(experiment_id=experiment.id).values(advise_at_ms=SOON)
+    )
+
+
+def rewind(connection: Connection, progress: Progress) -> None:
+    """Has all trials mature and be judged again, from the first. The caller stores `progress`."""
+    connection.execute(update(totals).filter_by(experiment_id=progress.experiment_id).values(expired=0))
+    sequential_tests.clear(connection, progress.experiment_id)
+    progress.matured, progress.matured_through_ms, progress.due_at_ms = 0, 0, 1
+
+
+def read_recounts(connection: Connection, *experiments: Experiment) -> dict[int, Recount]:
+    """Returns the recounts that are under way, by experiment id."""
+    metrics = {experiment.id: experiment.metric for experiment in experiments}
+    return {
+        row.experiment_id: Recount(
+            replace(metrics[row.experiment_id], low=row.low, high=row.high, window_ms=row.window_ms),
+            (row.after_ms, row.after_nonce),
+        )
+        for row in connection.execute(select(recounts).where(recounts.c.experiment_id.in_(metrics)))
+    }
+
+
+def write_recount(connection: Connection, experiment: Experiment, recount: Recount | None) -> None:
+    """None ends it."""
+    connection.execute(delete(recounts).filter_by(experiment_id=experiment.id))
+    if recount:
+        row = experiment.id, experiment.shard, recount.old.window_ms, recount.old.low, recount.old.high
+        connection.execute(insert(recounts).values((*row, *recount.after)))

@@ -1,42 +1,21 @@
-"""Reads rewards back, by the trials that they belong to."""
+"""Stores rewards, and reads them back by the trials that they belong to."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, case, func, select, tuple_
+from sqlalchemy import ColumnElement, case, func, select, tuple_
 
+from whicharm.history import bulk, dead_letters
+from whicharm.history.database import Connection
 from whicharm.history.tables import rewards, trials
 from whicharm.model.experiment import Experiment
-from whicharm.model.tally import Tally
-
-Position = tuple[int, int]  # a trial's time and nonce
-Cell = tuple[int, int]  # a segment and a variant
+from whicharm.model.metric import Tally
+from whicharm.model.trial import Cell, Position, Reward
 
 _TRIALS_A_QUERY = 5000
 _PAGE_REWARDS = 2000
 _POSITION = rewards.c.decided_at_ms, rewards.c.nonce
-
-
-class Reward(NamedTuple):
-    """A row of the table."""
-
-    experiment_id: int
-    decided_at_ms: int
-    nonce: int
-    event_id: str
-    rewarded_at_ms: int
-    reward: float
-
-    @property
-    def position(self) -> Position:
-        return self.decided_at_ms, self.nonce
-
-    @property
-    def delay_ms(self) -> int:
-        return self.rewarded_at_ms - self.decided_at_ms
-
-    def added_to(self, tally: Tally, window_ms: int) -> Tally:
-        return tally.plus(self.reward, self.rewarded_at_ms, self.decided_at_ms + window_ms)
 
 
 class RewardedTrial(NamedTuple):
@@ -51,7 +30,12 @@ class RewardedTrial(NamedTuple):
         return tally
 
 
-def page(connection: Connection, experiment: Experiment, after: Position) -> list[RewardedTrial]:
+def add_rewards(connection: Connection, rows: Sequence[Reward]) -> Sequence[Reward]:
+    """Returns those that went in. Repeats are skipped, and those that SQL refuses are set aside."""
+    return bulk.insert_new(connection, rewards, rows, partial(dead_letters.add_row, connection))
+
+
+def read_page(connection: Connection, experiment: Experiment, after: Position) -> list[RewardedTrial]:
     """Returns the next trials that have rewards, each with all of them."""
     later = [rewards.c.experiment_id == experiment.id, tuple_(*_POSITION) > after]
     last = connection.execute(
@@ -76,7 +60,7 @@ def tallies_between(
     connection: Connection, experiment: Experiment, first_ms: int, last_ms: int
 ) -> dict[Position, Tally]:
     period = rewards.c.decided_at_ms.between(first_ms, last_ms)
-    return _tallies(connection, experiment, experiment.window_ms, period)
+    return _tallies(connection, experiment, experiment.metric.window_ms, period)
 
 
 def tallies_at(

@@ -1,4 +1,4 @@
-"""Brings a database to the current schema, and gives it its identity."""
+"""Brings a database to the current schema, and keeps its one row of identity."""
 
 import secrets
 from importlib.resources import files
@@ -7,12 +7,12 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, func, insert, inspect, select, text
+from sqlalchemy import func, insert, inspect, select, text, update
 
 from whicharm.history import tables
-from whicharm.history.database import Database
+from whicharm.history.database import Connection, Database
 from whicharm.model.experiment import SHARDS
-from whicharm.model.installation import Installation
+from whicharm.model.ids import Installation
 from whicharm.problems import Problem
 
 _MIGRATION_LOCK = int.from_bytes(b"whicharm")
@@ -61,3 +61,13 @@ def migrate(database: Database) -> Installation:
 def installation(connection: Connection) -> Installation:
     row = connection.execute(select(tables.installation)).one()
     return Installation(row.id, row.secret)
+
+
+def lock_heartbeat(connection: Connection) -> tuple[str | None, int | None]:
+    """Returns the id of the Redis that running nodes use, and when one of them last said so."""
+    row = connection.execute(select(tables.installation).with_for_update()).one()
+    return row.redis_id, row.beat_at_ms
+
+
+def write_heartbeat(connection: Connection, **columns: str | int | None) -> None:
+    connection.execute(update(tables.installation).values(columns))

@@ -1,18 +1,34 @@
-"""Each variant's running totals."""
+"""Stores each variant's running totals, and the curve of its trials over the run."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import Connection, select
+from sqlalchemy import func, select, update
 
 from whicharm.history import bulk
-from whicharm.history.tables import totals
-from whicharm.model.counts import Counts
+from whicharm.history.database import Connection
+from whicharm.history.tables import curve, experiments, totals
+from whicharm.history.trials import last_time
 from whicharm.model.experiment import Experiment
+from whicharm.model.trial import Trial
 from whicharm.policies import Floats
+from whicharm.stats.sums import Counts, Packed
+
+# The numbers of trials at which the curve has a point. They are ever further apart, so there are few.
+_POINTS = [int(point) for point in np.unique(np.ceil(1.08 ** np.arange(400)))]
+
+
+class Totals(NamedTuple):
+    """Each array is (segments, K)."""
+
+    counts: Counts
+    late: Floats  # trials whose only reward came late
+    expired: Floats  # trials that matured with no reward
 
 
 class Increment(Struct):
@@ -25,26 +41,69 @@ class Increment(Struct):
 
 
 class Increments(defaultdict[tuple[int, int, int], Increment]):
-    """What a transaction adds, by experiment id, segment and variant."""
+    """What a transaction adds to the totals, by experiment id, segment and variant."""
 
     def __init__(self) -> None:
         super().__init__(Increment)
 
     def store(self, connection: Connection) -> None:
-        bulk.insert_or_add(connection, totals, [(*key, *astuple(each)) for key, each in self.items()])
+        bulk.insert_or_add(connection, totals, [(*key, *astuple(amounts)) for key, amounts in self.items()])
 
 
-@dataclass(frozen=True)
-class Totals:
-    counts: Counts
-    late: Floats
-    expired: Floats
+class Curve(NamedTuple):
+    at_ms: list[int]
+    served: Floats  # (points, segments, K): the trials up to each point
 
 
 def read(connection: Connection, experiment: Experiment) -> Totals:
     arrays = np.zeros((len(Increment.__struct_fields__), *experiment.shape))
     for _, segment, variant, *values in connection.execute(
-        select(totals).where(totals.c.experiment_id == experiment.id)
+        select(totals).filter_by(experiment_id=experiment.id)
     ):
         arrays[:, segment, variant] = values
-    return Totals(Counts(*arrays[:4]), *arrays[4:])
+    *counts, late, expired = arrays
+    return Totals(Counts(*counts), late, expired)
+
+
+def rescale(connection: Connection, experiment: Experiment, scale: float, offset: float) -> None:
+    """Restates the totals as if each rescaled reward x had been scale·x + offset."""
+    sums = totals.c
+    successes = scale * sums.successes + offset * sums.rewarded
+    squares = scale**2 * sums.squares + 2 * scale * offset * sums.successes + offset**2 * sums.rewarded
+    own = update(totals).filter_by(experiment_id=experiment.id)
+    connection.execute(own.values(successes=successes, squares=squares))
+
+
+def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:
+    """Returns how many experiments, trials and counted rewards there are, either simulated or real."""
+    chosen = experiments.c.simulated == simulated
+    sums = select(func.sum(totals.c.trials), func.sum(totals.c.rewarded))
+    trials, rewards = connection.execute(sums.where(totals.c.experiment_id == experiments.c.id, chosen)).one()
+    return (
+        connection.execute(select(func.count()).where(chosen)).scalar_one(),
+        int(trials or 0),
+        int(rewards or 0),
+    )
+
+
+def extend_curve(connection: Connection, experiment: Experiment, before: int, added: Sequence[Trial]) -> None:
+    """Adds the points that these new trials pass. The totals must not hold them yet."""
+    if not (passed := _POINTS[bisect_right(_POINTS, before) : bisect_right(_POINTS, before + len(added))]):
+        return
+    start, rows = read(connection, experiment).counts.trials, []
+    cells = np.array([trial.segment * start.shape[1] + trial.variant for trial in added])
+    for point in passed:
+        served = start + np.bincount(cells[: point - before], minlength=start.size).reshape(start.shape)
+        rows.append(
+            (experiment.id, point, added[point - before - 1].decided_at_ms, Packed.of(served).to_bytes())
+        )
+    bulk.insert_or_skip(connection, curve, rows)
+
+
+def read_curve(connection: Connection, experiment: Experiment) -> Curve:
+    """Returns the stored points, and the latest trial as the last."""
+    now = read(connection, experiment).counts.trials
+    earlier = select(curve).where(curve.c.experiment_id == experiment.id, curve.c.trials < int(now.sum()))
+    rows = connection.execute(earlier.order_by(curve.c.trials)).all()
+    stored = [Packed.from_bytes(row.served).unpack(*now.shape) for row in rows]
+    return Curve([*(row.at_ms for row in rows), last_time(connection, experiment)], np.array([*stored, now]))

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from whicharm.live.calls import Call, Claim, Steps, Work
-from whicharm.live.catalogue import Reference
 from whicharm.live.confirming import Confirmer
+from whicharm.live.definition_cache import Reference
 from whicharm.live.store import Unavailable
 from whicharm.problems import Problem, internal_error
 

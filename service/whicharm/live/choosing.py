@@ -4,21 +4,23 @@ from collections.abc import Sequence
 
 from whicharm.live.batches import by_experiment
 from whicharm.live.calls import Steps, Work
-from whicharm.live.catalogue import Catalogue, Reference
 from whicharm.live.confirming import Confirmer
+from whicharm.live.definition_cache import DefinitionCache, Reference
 from whicharm.live.drawing import LIMITED, Draw, Drawer
 from whicharm.live.store import Unavailable
-from whicharm.model.decisions import Choice, Decision, Reason
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import ASSIGNMENT, NOT_A_TRIAL, TRIAL, Signer
-from whicharm.model.visits import Visit, visit
+from whicharm.model.ids import Signer
+from whicharm.model.requests import Choice, Decision, Reason, Visit, visit
+from whicharm.model.trial import ASSIGNMENT, NOT_A_TRIAL, TRIAL
 from whicharm.problems import Problem
 
 
 class Chooser:
-    def __init__(self, catalogue: Catalogue, confirmer: Confirmer, drawer: Drawer, signer: Signer) -> None:
+    def __init__(
+        self, definitions: DefinitionCache, confirmer: Confirmer, drawer: Drawer, signer: Signer
+    ) -> None:
         self._confirmer = confirmer
-        self._catalogue = catalogue
+        self._definitions = definitions
         self._drawer = drawer
         self._signer = signer
 
@@ -33,12 +35,12 @@ class Chooser:
             return problem
 
     def _fall_back(self, name: Reference, choices: list[Choice]) -> list[Decision | Problem]:
-        experiment = self._catalogue.without_redis(name)
+        experiment = self._definitions.without_redis(name)
         return [self._undrawn(experiment, _visit(experiment, each), "fallback") for each in choices]
 
     def _choose_in(self, name: Reference, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
         try:
-            return (yield from self._catalogue.with_current(name, lambda each: self._decide(each, choices)))
+            return (yield from self._definitions.with_current(name, lambda each: self._decide(each, choices)))
         except Unavailable:
             return self._fall_back(name, choices)
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from whicharm.live import keys
 from whicharm.live.calls import Call, Claim, Work
-from whicharm.live.replicas import Replicas
+from whicharm.live.servers import Replicas
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.events import NEEDS_RECEIPT
 

@@ -5,16 +5,17 @@ from typing import Any
 
 from whicharm.live import keys
 from whicharm.live.calls import Argument, Call, Claim, Steps
-from whicharm.live.catalogue import Catalogue, Changed
 from whicharm.live.confirming import Confirmer
-from whicharm.live.counts import as_fields
-from whicharm.live.epochs import Epoch, Wheel
+from whicharm.live.definition_cache import Changed, DefinitionCache
+from whicharm.live.epochs import Epoch, Sampler
+from whicharm.live.keys import as_fields
 from whicharm.live.rate_limit import RateLimit
 from whicharm.model import events
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import ASSIGNMENT, Signer, place_in_line
-from whicharm.model.visits import Offer, Visit
+from whicharm.model.ids import Signer, place_in_line
+from whicharm.model.requests import Offer, Visit
+from whicharm.model.trial import ASSIGNMENT
 
 # In place of an assignment, for a visit that gets no new trial.
 EXCLUDED, LIMITED = b"", bytes([events.LIMITED])
@@ -64,9 +65,9 @@ class Drawer:
             yield Claim(experiment.shard, cursor)
         return draws
 
-    def prune(self, catalogue: Catalogue) -> None:
+    def prune(self, definitions: DefinitionCache) -> None:
         for name, epoch in self._epochs.copy().items():
-            if (latest := catalogue.latest(name)) is None or latest.stamp != epoch.experiment.stamp:
+            if (latest := definitions.latest(name)) is None or latest.stamp != epoch.experiment.stamp:
                 self._epochs.pop(name, None)
 
     def _barred(self, experiment: Experiment, visit: Visit, user: bytes) -> bytes | None:
@@ -83,26 +84,26 @@ class Drawer:
     ) -> Steps[tuple[list[bytes], list[Argument]]]:
         """Returns each visit's assignment, and the script's arguments that propose them."""
         random = self._random
-        wheels: dict[Offer, Wheel] = {}
+        samplers: dict[Offer, Sampler] = {}
         for visit, reason in zip(visits, barred, strict=True):
-            if reason is None and visit.offer not in wheels:
-                if wheels:
+            if reason is None and visit.offer not in samplers:
+                if samplers:
                     yield None  # each `eligible` list can take milliseconds
-                wheels[visit.offer] = epoch.wheel(visit.offer, random)
-        allocations = {wheel.id: wheel.probabilities for wheel in wheels.values()}
+                samplers[visit.offer] = epoch.sampler(visit.offer, random)
+        allocations = {sampler.id: sampler.probabilities for sampler in samplers.values()}
         event, now_ms = events.Trials(epoch.experiment.id, allocations, [], b"", []), self._clock()
         assignments: list[bytes] = []
         drawn: list[bytes] = []
         pairs: list[Argument] = []
         for visit, user, assignment in zip(visits, users, barred, strict=True):
             if assignment is None:
-                wheel = wheels[visit.offer]
-                variant, probability = wheel.draw(random)
+                sampler = samplers[visit.offer]
+                variant, probability = sampler.draw(random)
                 assignment = ASSIGNMENT.pack(
                     variant, visit.offer.segment, now_ms, random.getrandbits(63), probability
                 )
                 drawn.append(assignment)
-                event.allocation_ids.append(wheel.id)
+                event.allocation_ids.append(sampler.id)
                 event.user_ids.append(visit.user_id)
             assignments.append(assignment)
             pairs += (user, assignment)

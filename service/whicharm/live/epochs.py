@@ -8,25 +8,24 @@ from random import Random
 import msgspec
 import numpy as np
 
-from whicharm.live import counts
-from whicharm.model import allocations
-from whicharm.model.advice import Advice
-from whicharm.model.allocator import Allocator
+from whicharm.live import keys
 from whicharm.model.experiment import Experiment
-from whicharm.model.visits import Offer
+from whicharm.model.requests import Offer
+from whicharm.model.trial import encode_allocation
 from whicharm.policies import Floats, epoch_length
+from whicharm.stats.evidence import Allocator, EvidenceSnapshot
 
 MAX_AGE_MS = 5000
 # Callers can send any number of different `eligible` lists.
 _OFFERS_KEPT = 256
 
 
-class Wheel:
+class Sampler:
     """One allocation, ready to draw from."""
 
     def __init__(self, probabilities: Floats, random: Random) -> None:
         self.id = random.getrandbits(63)
-        self.probabilities = allocations.encode(probabilities)
+        self.probabilities = encode_allocation(probabilities)
         possible = np.flatnonzero(probabilities > 0)
         # Arrays take a sixth of the memory of lists.
         self._variants = array("H", possible.tolist())
@@ -49,24 +48,28 @@ class Epoch:
         self.decisions = max(batch, epoch_length(trials))
         self._evidence = b"%d %b" % (trials, fields.get(b"revision", b"0"))
         self._born_ms = now_ms
-        advice = msgspec.msgpack.decode(fields[b"advice"], type=Advice) if b"advice" in fields else Advice()
-        self._allocator = Allocator(experiment, counts.decode(experiment, fields), advice, now_ms)
-        self._wheels: dict[Offer, Wheel] = {}
+        snapshot = (
+            msgspec.msgpack.decode(fields[b"advice"], type=EvidenceSnapshot)
+            if b"advice" in fields
+            else EvidenceSnapshot()
+        )
+        self._allocator = Allocator.of(experiment, keys.decode_counts(experiment, fields), snapshot, now_ms)
+        self._samplers: dict[Offer, Sampler] = {}
 
     def evidence_needed(self, now_ms: int) -> bytes:
         """Once old, the epoch serves only while its evidence is unchanged."""
         return self._evidence if abs(now_ms - self._born_ms) >= MAX_AGE_MS else b""
 
-    def wheel(self, offer: Offer, random: Random) -> Wheel:
-        if wheel := self._wheels.get(offer):
-            return wheel
+    def sampler(self, offer: Offer, random: Random) -> Sampler:
+        if sampler := self._samplers.get(offer):
+            return sampler
         offered = self.experiment.enabled
         if offer.eligible is not None:
             offered = np.zeros_like(offered)
             offered[list(offer.eligible)] = True
-        if len(self._wheels) >= _OFFERS_KEPT:
-            self._wheels.clear()
-        wheel = self._wheels[offer] = Wheel(
+        if len(self._samplers) >= _OFFERS_KEPT:
+            self._samplers.clear()
+        sampler = self._samplers[offer] = Sampler(
             self._allocator.allocate(offer.segment, offered, self.decisions), random
         )
-        return wheel
+        return sampler

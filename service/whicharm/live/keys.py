@@ -1,12 +1,16 @@
-"""Every Redis key. All keys of a shard, and so of an experiment, share one hash tag."""
+"""Every Redis key, and the fields that hold counts. All keys of a shard share one hash tag."""
 
 import itertools
+import struct
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from whicharm.model.experiment import SHARDS, shard_of_id
+from whicharm.live.calls import Argument
+from whicharm.model.experiment import SHARDS, Experiment, shard_of_id
+from whicharm.stats.sums import Counts
 
 # Of all that Redis holds, events included. Each shard records it.
 FORMAT = "2"
@@ -15,6 +19,9 @@ READABLE_FORMATS = ("1", FORMAT)
 
 REDIS_ID = b"whicharm:redis-id"
 WAKE = b"whicharm:wake"  # list: an item asks a writer to end its rest
+
+_FIELD = struct.Struct(">cHB")  # which count, variant, segment
+_LETTERS = (b"T", b"R", b"S", b"Q")  # in the order of Counts
 
 
 class ShardKeys(NamedTuple):
@@ -55,3 +62,28 @@ def of_experiment(experiment_id: int) -> ExperimentKeys:
 def tombstone(experiment_id: int) -> bytes:
     """Exists for a while after the experiment is deleted."""
     return f"{_prefix(shard_of_id(experiment_id))}{experiment_id}:deleted".encode()
+
+
+def decode_counts(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
+    counts = Counts(*np.zeros((len(_LETTERS), *experiment.shape)))
+    arrays = dict(zip(_LETTERS, counts, strict=True))
+    for field, value in fields.items():
+        if field[:1] in arrays:
+            letter, variant, segment = _FIELD.unpack(field)
+            # After a restore, Redis can know of more variants and segments until it is reloaded.
+            if segment < experiment.shape[0] and variant < experiment.shape[1]:
+                arrays[letter][segment, variant] = float(value)
+    return counts
+
+
+def encode_counts(counts: Counts) -> list[Argument]:
+    words: list[Argument] = ["trials", int(counts.trials.sum())]
+    for letter, array in zip(_LETTERS, counts, strict=True):
+        for segment, variant in np.argwhere(array):
+            words += [_FIELD.pack(letter, variant, segment), f"{array[segment, variant]:.17g}"]
+    return words
+
+
+def as_fields(reply: list[bytes]) -> dict[bytes, bytes]:
+    """A script gives a hash as one flat list."""
+    return dict(zip(reply[::2], reply[1::2], strict=True))

@@ -1,18 +1,18 @@
 """Puts what the history knows of an experiment into Redis. Callers hold the shard's SQL lock."""
 
-from dataclasses import astuple
 from typing import Literal, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
-from whicharm.live import counts as redis_counts
 from whicharm.live import keys
+from whicharm.live import keys as redis_counts
 from whicharm.live.calls import Argument
 from whicharm.live.store import Store, Unavailable
-from whicharm.model.advice import Advice
-from whicharm.model.counts import Counts
 from whicharm.model.experiment import Experiment, new_token
+from whicharm.stats.evidence import EvidenceSnapshot
+from whicharm.stats.sums import Counts
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -58,17 +58,19 @@ def add(store: Store, experiment: Experiment, before: Load | None, after: Load |
 def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:
     # A fresh revision, so that no worker takes its old epoch for current.
     own = keys.of_experiment(experiment.id)
-    store.command("HSET", own.counts, "revision", new_token(), *redis_counts.encode(counts))
+    store.command("HSET", own.counts, "revision", new_token(), *redis_counts.encode_counts(counts))
 
 
-def advise(store: Store, experiment: Experiment, advice: Advice) -> None:
-    store.run("advise", (keys.of_experiment(experiment.id).counts,), (msgspec.msgpack.encode(advice),))
+def set_snapshot(store: Store, experiment: Experiment, snapshot: EvidenceSnapshot) -> None:
+    store.run(
+        "set_snapshot", (keys.of_experiment(experiment.id).counts,), (msgspec.msgpack.encode(snapshot),)
+    )
 
 
 def correct(store: Store, experiment: Experiment, held: Counts, wanted: Counts) -> None:
     """By the difference, since Redis goes on counting meanwhile."""
-    difference = Counts(*(right - wrong for right, wrong in zip(astuple(wanted), astuple(held), strict=True)))
-    store.run("correct", (keys.of_experiment(experiment.id).counts,), redis_counts.encode(difference))
+    difference = Counts(*np.subtract(wanted, held))
+    store.run("correct", (keys.of_experiment(experiment.id).counts,), redis_counts.encode_counts(difference))
 
 
 def _run(
@@ -91,5 +93,7 @@ def _run(
     loads = (b"" if load is None else msgspec.msgpack.encode(load) for load in (before, after))
     awaits_marks = after and after.stage == "rewards" and after.reopened_ms is not None
     unmarked = f"{after.after[0]} {after.reopened_ms}" if after and awaits_marks else ""
-    if not store.run(script, script_keys, (experiment.id, *loads, unmarked, experiment.mark_ms, *rest)):
+    if not store.run(
+        script, script_keys, (experiment.id, *loads, unmarked, experiment.metric.mark_ms, *rest)
+    ):
         raise Unavailable("Redis lost data while it was being loaded")

@@ -9,14 +9,16 @@ from msgspec import UNSET
 from whicharm.live import keys
 from whicharm.live.batches import by_experiment
 from whicharm.live.calls import Argument, Call, Claim, Steps, Work
-from whicharm.live.catalogue import Catalogue, Changed, Reference
 from whicharm.live.confirming import Confirmer
+from whicharm.live.definition_cache import Changed, DefinitionCache, Reference
 from whicharm.live.store import Unavailable
 from whicharm.model import events
 from whicharm.model.clock import Clock, to_ms
-from whicharm.model.decisions import MAX_REWARDS, Outcome, RewardRequest, as_text
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import NOT_A_TRIAL, TRIAL, Signer, event_hash
+from whicharm.model.ids import Signer, event_hash
+from whicharm.model.metric import Metric
+from whicharm.model.requests import MAX_REWARDS, Outcome, RewardRequest, as_text
+from whicharm.model.trial import NOT_A_TRIAL, TRIAL
 from whicharm.problems import Problem, invalid, unavailable, unknown_decision
 
 
@@ -45,8 +47,10 @@ _OUTCOMES: dict[int, Outcome | Problem] = {
 
 
 class Rewarder:
-    def __init__(self, catalogue: Catalogue, confirmer: Confirmer, signer: Signer, clock: Clock) -> None:
-        self._catalogue = catalogue
+    def __init__(
+        self, definitions: DefinitionCache, confirmer: Confirmer, signer: Signer, clock: Clock
+    ) -> None:
+        self._definitions = definitions
         self._confirmer = confirmer
         self._signer = signer
         self._clock = clock
@@ -74,7 +78,7 @@ class Rewarder:
     ) -> Steps[list[Outcome | Problem]]:
         try:
             return (
-                yield from self._catalogue.with_current(
+                yield from self._definitions.with_current(
                     reference, lambda each: self._credit(each, credits, is_public)
                 )
             )
@@ -92,7 +96,7 @@ class Rewarder:
                 answers.append(unknown_decision())
                 continue
             try:
-                reward, event_id = _amount(experiment, request), _event_id(experiment, request)
+                reward, event_id = _amount(experiment.metric, request), _event_id(experiment.metric, request)
             except Problem as problem:
                 answers.append(problem)
                 continue
@@ -115,8 +119,8 @@ class Rewarder:
         shard = keys.of_shard(experiment.shard)
         rules = (
             event.rewarded_at_ms,
-            experiment.window_ms,
-            experiment.mark_ms,
+            experiment.metric.window_ms,
+            experiment.metric.mark_ms,
             *experiment.definition.reward_range,
             MAX_REWARDS,
         )
@@ -146,21 +150,21 @@ def _fits(experiment: Experiment, trial: bytes) -> bool:
     return bool(segment < experiment.shape[0] and variant < experiment.shape[1])
 
 
-def _amount(experiment: Experiment, request: RewardRequest) -> float:
-    low, high = experiment.definition.reward_range
+def _amount(metric: Metric, request: RewardRequest) -> float:
+    low, high = metric.low, metric.high
     if request.reward is UNSET:
         if (low, high) == (0, 1):
             return 1.0
         raise invalid("reward", f"is required, since this experiment's range is {low:g} to {high:g}.")
-    if not (low <= request.reward <= high or experiment.definition.clip_rewards):
+    if not (low <= request.reward <= high or metric.clips):
         raise invalid(
             "reward", f"must lie from {low:g} to {high:g}. Widen `reward_range`, or set `clip_rewards`."
         )
     return float(request.reward)
 
 
-def _event_id(experiment: Experiment, request: RewardRequest) -> str:
-    if experiment.definition.aggregate == "first":
+def _event_id(metric: Metric, request: RewardRequest) -> str:
+    if metric.aggregate == "first":
         return ""
     if (event_id := as_text(request.event_id, "event_id")) is None:
         raise invalid("event_id", "is required where rewards add up, so that one sent twice counts once.")

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from whicharm.live import counts, keys
+from whicharm.live import keys
 from whicharm.live.loading import Load
 from whicharm.live.store import Store
 from whicharm.model import events
-from whicharm.model.counts import Counts
 from whicharm.model.events import Entry
 from whicharm.model.experiment import Experiment, new_token
-from whicharm.model.installation import Installation
+from whicharm.model.ids import Installation
+from whicharm.stats.sums import Counts
 
 # Keeps one script call short.
 _PAGE_ENTRIES = 256
@@ -26,7 +26,7 @@ class Status(NamedTuple):
     backlog: int
 
 
-class Snapshot(NamedTuple):
+class LiveCounts(NamedTuple):
     last_id: bytes
     counts: Counts
     users: int
@@ -48,10 +48,10 @@ class Shard:
         oldest = self._store.command("XRANGE", self._keys.events, "-", "+", "COUNT", 1)
         return max(0, now_ms - int(oldest[0][0].partition(b"-")[0])) if oldest else 0
 
-    def snapshot(self, experiment: Experiment) -> Snapshot:
+    def counts(self, experiment: Experiment) -> LiveCounts:
         own = keys.of_experiment(experiment.id)
-        last_id, fields, users = self._store.run("snapshot", (self._keys.events, own.counts, own.users))
-        return Snapshot(last_id, counts.decode(experiment, counts.as_fields(fields)), users)
+        last_id, fields, users = self._store.run("counts", (self._keys.events, own.counts, own.users))
+        return LiveCounts(last_id, keys.decode_counts(experiment, keys.as_fields(fields)), users)
 
     def erase(self, experiment_ids: list[int], user_id: str, user_hash: bytes) -> None:
         users = [keys.of_experiment(each).users for each in experiment_ids]

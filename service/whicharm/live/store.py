@@ -1,6 +1,7 @@
 """Runs commands and scripts on Redis, and turns every way in which that fails into one exception."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,8 +24,8 @@ T = TypeVar("T")
 _FAILURES = (RedisError, RedisClusterException, OSError)
 # A failure that took this long is not worth meeting again on a request's time.
 _SLOW_SECONDS = 0.1
-_WARY_SECONDS = 10
-_WARY_TIMEOUT_SECONDS = topologies.TIMEOUT_SECONDS + 0.2
+_LATELY_SECONDS = 10
+_DISCOVERY_SECONDS = topologies.TIMEOUT_SECONDS + 0.2
 
 
 class Unavailable(Exception):
@@ -35,16 +36,55 @@ def connect(url: str) -> "Store":
     return Store(partial(topologies.client, topologies.parse(url)))
 
 
+class CircuitBreaker:
+    """Remembers the servers that have timed out, so that requests fail at once until they answer again."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[str, str] = {}  # by server
+        self._failed_at = -math.inf
+        self.is_shut_down = threading.Event()
+
+    @property
+    def has_failed_lately(self) -> bool:
+        return time.monotonic() - self._failed_at < _LATELY_SECONDS
+
+    def call(self, send: Callable[[], T], server: Callable[[], str], probe: Callable[[], object]) -> T:
+        """Sends a command, unless its server is known to be down. Every failure becomes Unavailable."""
+        if self._reasons and (reason := self._reasons.get(server())):
+            raise Unavailable(reason)
+        started = time.monotonic()
+        try:
+            return send()
+        except _FAILURES as error:
+            if not isinstance(error, NoScriptError):
+                self._failed_at = time.monotonic()
+            if time.monotonic() - started > _SLOW_SECONDS and not isinstance(error, ResponseError):
+                self._open(server(), _why(error), probe)
+            raise Unavailable(_why(error)) from error
+
+    def _open(self, server: str, reason: str, probe: Callable[[], object]) -> None:
+        if self._reasons.setdefault(server, reason) is reason:
+            log.warning("Redis does not answer: %s", reason)
+            threading.Thread(target=self._close_once_it_answers, args=(server, probe), daemon=True).start()
+
+    def _close_once_it_answers(self, server: str, probe: Callable[[], object]) -> None:
+        while not self.is_shut_down.is_set():
+            with suppress(*_FAILURES):
+                probe()
+                log.info("Redis answers again")
+                break
+            self.is_shut_down.wait(0.1)
+        del self._reasons[server]
+
+
 class Store:
     def __init__(self, make_client: Callable[[], Any]) -> None:
         self._make_client = make_client
         self._client: Any = None
-        self._silent: dict[str, str] = {}  # the servers that requests do not wait for, and why
-        self._closed = threading.Event()
-        self._wary_until = 0.0
+        self._breaker = CircuitBreaker()
 
     def command(self, *words: Argument) -> Any:
-        return self._guarded(words, lambda: self._execute(words))
+        return self._guarded(_key(words), lambda: self._execute(words))
 
     def run(self, script: str, keys: Sequence[bytes], arguments: Sequence[Argument] = ()) -> Any:
         call = Call(script, keys, arguments)
@@ -96,8 +136,7 @@ class Store:
                 return ask(client.get_redis_connection(client.get_node_from_key(key)))  # type: ignore[no-untyped-call]
             return ask(client)
 
-        answer: T = self._guarded(("EXISTS", key), send)
-        return answer
+        return self._guarded(key, send)
 
     def on_each_primary(self, ask: Callable[[Any], Any]) -> list[Any]:
         try:
@@ -109,7 +148,7 @@ class Store:
             raise Unavailable(str(error)) from error
 
     def close(self) -> None:
-        self._closed.set()
+        self._breaker.is_shut_down.set()
         if self._client is not None:
             self._client.close()
 
@@ -119,18 +158,10 @@ class Store:
         except Unavailable as error:
             return error
 
-    def _guarded(self, words: Sequence[Argument], send: Callable[[], Any]) -> Any:
-        if self._silent and (why := self._silent.get(self.server_of(_key(words)))):
-            raise Unavailable(why)
-        started = time.monotonic()
-        try:
-            return send()
-        except _FAILURES as error:
-            if not isinstance(error, NoScriptError):
-                self._wary_until = time.monotonic() + _WARY_SECONDS
-            if time.monotonic() - started > _SLOW_SECONDS and not isinstance(error, ResponseError):
-                self._avoid(words, _why(error))
-            raise Unavailable(_why(error)) from error
+    def _guarded(self, key: Argument, send: Callable[[], T]) -> T:
+        return self._breaker.call(
+            send, lambda: self.server_of(key), lambda: self._connected().execute_command("EXISTS", key)
+        )
 
     def _connected(self) -> Any:
         """Made on first use, so that a worker can start while a Cluster is down."""
@@ -139,32 +170,20 @@ class Store:
         return self._client
 
     def _execute(self, words: Sequence[Argument]) -> Any:
-        """After a failure, a Cluster's client has the next caller ask server after server for the layout."""
+        """Runs a command. For 10 s after an error, a Cluster's commands run in a thread with a deadline.
+
+        RedisCluster then rediscovers its nodes, which can take several timeouts.
+        """
         client = self._connected()
-        if time.monotonic() > self._wary_until or not isinstance(client, RedisCluster):
+        if not self._breaker.has_failed_lately or not isinstance(client, RedisCluster):
             return client.execute_command(*words)
         helper = ThreadPoolExecutor(1)
         try:
-            return helper.submit(client.execute_command, *words).result(_WARY_TIMEOUT_SECONDS)
+            return helper.submit(client.execute_command, *words).result(_DISCOVERY_SECONDS)
         except TimeoutError:
             raise TimeoutError("Timeout asking the Cluster for its layout") from None
         finally:
             helper.shutdown(wait=False)
-
-    def _avoid(self, words: Sequence[Argument], why: str) -> None:
-        server = self.server_of(_key(words))
-        if self._silent.setdefault(server, why) is why:
-            log.warning("Redis does not answer: %s", why)
-            threading.Thread(target=self._await, args=(server, _key(words)), daemon=True).start()
-
-    def _await(self, server: str, key: Argument) -> None:
-        while not self._closed.is_set():
-            with suppress(*_FAILURES):
-                self._connected().execute_command("EXISTS", key)
-                log.info("Redis answers again")
-                break
-            self._closed.wait(0.1)
-        del self._silent[server]
 
 
 def _pipelined(client: Any, commands: list[Any]) -> list[Any]:
@@ -186,7 +205,7 @@ def _pipelined(client: Any, commands: list[Any]) -> list[Any]:
 
 
 def _key(words: Sequence[Argument]) -> Argument:
-    return words[3 if words[0] in ("EVAL", "EVALSHA") else 1]
+    return words[3 if words[0] in ("EVAL", "EVALSHA") else min(1, len(words) - 1)]
 
 
 def _why(error: Exception) -> str:

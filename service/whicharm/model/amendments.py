@@ -18,14 +18,15 @@ from whicharm.model.definition import (
     define,
     spelled_as,
 )
+from whicharm.model.validation import means
 from whicharm.problems import Problem, invalid
 
 
 class VariantPatch(Struct, forbid_unknown_fields=True):
-    name: Label
-    payload: Any = UNSET
-    prior: Prior | UnsetType | None = UNSET
-    enabled: bool | UnsetType = UNSET
+    name: Annotated[Label, means("Unique in the experiment.")]
+    payload: Annotated[Any, means("Up to 16 KiB, returned with each decision.")] = UNSET
+    prior: Annotated[Prior | UnsetType | None, means("A Beta prior, for the Thompson policies.")] = UNSET
+    enabled: Annotated[bool | UnsetType, means("Whether it can be drawn.")] = UNSET
 
 
 VariantPatches = Annotated[list[Label | VariantPatch], Meta(max_length=MAX_VARIANTS)]

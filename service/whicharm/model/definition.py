@@ -2,12 +2,15 @@
 
 from collections import Counter
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from whicharm.model import payloads, validation
+from whicharm.model.metric import Aggregate
+from whicharm.model.states import State
+from whicharm.model.validation import means
 from whicharm.policies import Goal, Policy, PolicyName
 from whicharm.problems import invalid
 
@@ -23,7 +26,6 @@ Label = Annotated[str, Meta(min_length=1, max_length=300, pattern=validation.LAB
 Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
 Pseudocount = Annotated[float, Meta(ge=MIN_PSEUDOCOUNT, le=MAX_PSEUDOCOUNT)]
 Moment = Annotated[datetime, Meta(tz=True)]
-State = Literal["running", "paused", "concluded", "archived"]
 
 
 class Prior(Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,48 +34,84 @@ class Prior(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Variant(Struct, frozen=True, forbid_unknown_fields=True):
-    name: Label
-    payload: Raw = field(default_factory=lambda: payloads.NULL)
-    prior: Prior | None = None
-    enabled: bool = True
+    name: Annotated[Label, means("Unique in the experiment.")]
+    payload: Annotated[Raw, means("Up to 16 KiB, returned with each decision.")] = field(
+        default_factory=lambda: payloads.NULL
+    )
+    prior: Annotated[Prior | None, means("A Beta prior, for the Thompson policies.")] = None
+    enabled: Annotated[bool, means("Whether it can be drawn.")] = True
 
 
 class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    name: Annotated[str, Meta(pattern=validation.NAME)]
-    state: State = "running"
-    winner: Label | None = None
-    description: Annotated[str, Meta(max_length=10_000, pattern=validation.TEXT)] = ""
-    window_seconds: Annotated[int, Meta(ge=1, le=MAX_WINDOW_SECONDS)] = 7 * DAY_SECONDS
-    reward_range: tuple[Amount, Amount] = (0.0, 1.0)
-    simulated: bool = False
-    # None in an experiment stored before there was such a field, which public keys still reach.
-    public: bool | None = None
-    goal: Goal = "earn"
-    min_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    clip_rewards: bool = False
-    aggregate: Literal["first", "sum"] = "first"
-    half_life_seconds: Annotated[float, Meta(ge=1, le=3650 * DAY_SECONDS)] | None = None
-    segments: Annotated[tuple[Label, ...], Meta(max_length=100)] = ()
-    traffic: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    ends_at: Moment | None = None
-    auto_conclude: bool = False
-    archive_after_seconds: Annotated[int, Meta(ge=0, le=3650 * DAY_SECONDS)] | None = None
+    name: Annotated[str, Meta(pattern=validation.NAME), means("The experiment's name, for good.")]
+    state: Annotated[
+        State,
+        means("`paused` serves the control, and `concluded` the winner. `archived` is final."),
+    ] = "running"
+    winner: Annotated[Label | None, means("An enabled variant; goes with the state `concluded`.")] = None
+    description: Annotated[str, Meta(max_length=10_000, pattern=validation.TEXT), means("Free text.")] = ""
+    window_seconds: Annotated[
+        int, Meta(ge=1, le=MAX_WINDOW_SECONDS), means("How long after a trial its reward counts.")
+    ] = 7 * DAY_SECONDS
+    reward_range: Annotated[tuple[Amount, Amount], means("The lowest and the highest reward.")] = (0.0, 1.0)
+    simulated: Annotated[bool, means("Marks made-up traffic, which is totalled apart.")] = False
+    public: Annotated[
+        bool | None,
+        means("Whether a public key may use it: false unless given. Null, from version 0.1.0, lets it."),
+    ] = None
+    goal: Annotated[Goal, means("`decide` gives up some reward for a sooner verdict.")] = "earn"
+    min_share: Annotated[
+        float,
+        Meta(ge=0, le=1),
+        means("The least probability of each enabled variant; at most 1 divided by their number."),
+    ] = 0.0
+    clip_rewards: Annotated[
+        bool, means("Caps a reward outside the range for learning, instead of refusing it.")
+    ] = False
+    aggregate: Annotated[
+        Aggregate, means("Whether a decision's first reward stands, or its rewards add up.")
+    ] = "first"
+    half_life_seconds: Annotated[
+        Annotated[float, Meta(ge=1, le=3650 * DAY_SECONDS)] | None,
+        means("Fades old evidence. Not with the goal `decide`, nor with `auto_conclude`."),
+    ] = None
+    segments: Annotated[
+        tuple[Label, ...], Meta(max_length=100), means("Each learns its own allocation.")
+    ] = ()
+    traffic: Annotated[float, Meta(ge=0, le=1), means("The share of visitors enrolled.")] = 1.0
+    ends_at: Annotated[Moment | None, means("When to conclude on the leader.")] = None
+    auto_conclude: Annotated[bool, means("Concludes once the verdict names a winner.")] = False
+    archive_after_seconds: Annotated[
+        Annotated[int, Meta(ge=0, le=3650 * DAY_SECONDS)] | None,
+        means("How long after concluding to archive."),
+    ] = None
 
 
 class Definition(_Fields, frozen=True, kw_only=True):
     """The full form, with defaults filled in."""
 
-    variants: tuple[Variant, ...]
-    policy: Policy
-    missing_reward: Amount
+    variants: Annotated[tuple[Variant, ...], means("The first enabled one is the control.")]
+    policy: Annotated[Policy, means("How the allocation follows from the evidence.")]
+    missing_reward: Annotated[
+        Amount, means("The worth of a trial with no reward: 0 unless given; required if 0 is out of range.")
+    ]
 
 
 class Draft(_Fields, frozen=True, kw_only=True):
     """The form that callers write, with its short cuts."""
 
-    variants: Annotated[list[Label | Variant], Meta(min_length=2, max_length=MAX_VARIANTS)]
-    policy: PolicyName | Policy = "tuned_thompson"
-    missing_reward: Amount | None = None
+    variants: Annotated[
+        list[Label | Variant],
+        Meta(min_length=2, max_length=MAX_VARIANTS),
+        means("The first enabled one is the control."),
+    ]
+    policy: Annotated[PolicyName | Policy, means("How the allocation follows from the evidence.")] = (
+        "tuned_thompson"
+    )
+    missing_reward: Annotated[
+        Amount | None,
+        means("The worth of a trial with no reward: 0 unless given; required if 0 is out of range."),
+    ] = None
 
 
 def define(body: Any) -> Definition:

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from whicharm.model.clock import to_ms
 from whicharm.model.definition import Definition
+from whicharm.model.metric import Metric
+from whicharm.policies import Bools
 
 # Experiments share this many event streams, so an idle one costs the writer nothing.
 # Stored ids depend on the number.
 SHARDS = 16
-# A reward stamped just inside the window may take this long to reach Redis.
-IN_FLIGHT_MS = 500
 
 
 def shard_of_name(name: str) -> int:
@@ -74,7 +74,7 @@ class Experiment(Struct, dict=True):
         return 1 + len(self.segments), len(self.positions)
 
     @cached_property
-    def enabled(self) -> NDArray[np.bool_]:
+    def enabled(self) -> Bools:
         return np.array([variant.enabled for variant in self.definition.variants])
 
     @cached_property
@@ -97,8 +97,17 @@ class Experiment(Struct, dict=True):
         return self.control if winner is None else self.positions[winner]
 
     @cached_property
-    def window_ms(self) -> int:
-        return self.definition.window_seconds * 1000
+    def metric(self) -> Metric:
+        fields = self.definition
+        window_ms = fields.window_seconds * 1000
+        return Metric(
+            *fields.reward_range, fields.missing_reward, window_ms, fields.aggregate, fields.clip_rewards
+        )
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether one variant can be best for good. A half-life says that none is."""
+        return self.definition.half_life_seconds is None
 
     @cached_property
     def half_life_ms(self) -> float | None:
@@ -115,24 +124,3 @@ class Experiment(Struct, dict=True):
             if definition.ends_at and definition.state in ("running", "paused")
             else None
         )
-
-    @cached_property
-    def mark_ms(self) -> int:
-        """How long a decision is known as rewarded: past its window, since nodes' clocks differ."""
-        return self.window_ms + min(self.window_ms, 60_000)
-
-    @cached_property
-    def span(self) -> float:
-        low, high = self.definition.reward_range
-        return high - low
-
-    @cached_property
-    def missing(self) -> float:
-        return self.rescale(self.definition.missing_reward)
-
-    def rescale(self, reward: float) -> float:
-        low, high = self.definition.reward_range
-        return (min(max(reward, low), high) - low) / self.span
-
-    def in_units(self, rescaled: float) -> float:
-        return self.definition.reward_range[0] + float(rescaled) * self.span

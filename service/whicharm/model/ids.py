@@ -2,20 +2,13 @@
 
 import hashlib
 import hmac
-import struct
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from dataclasses import dataclass, field
 
 from whicharm.problems import unknown_decision
 
 # The first letter of an id is its format version.
 FORMAT = "a"
-
-# Variant, segment, time in ms and nonce: all that a reward needs to know of its trial.
-# The Lua scripts read these bytes by position.
-TRIAL = struct.Struct(">HBqq")
-# What Redis keeps for a sticky user: the trial and its probability.
-ASSIGNMENT = struct.Struct(">HBqqd")
-NOT_A_TRIAL = TRIAL.pack(0xFFFF, 0, 0, 0)
 
 _EXPERIMENT_BYTES = 8
 _SIGNATURE_BYTES = 12
@@ -66,3 +59,11 @@ def place_in_line(experiment_id: int, user_hash: bytes) -> float:
     return (
         int.from_bytes(hashlib.blake2s(experiment_id.to_bytes(8) + user_hash, digest_size=6).digest()) / 2**48
     )
+
+
+@dataclass(frozen=True)
+class Installation:
+    """What ties one Redis to one database, and signs their decision ids."""
+
+    id: str
+    secret: bytes = field(repr=False)

@@ -28,6 +28,11 @@ PATTERN_IN_WORDS = {
 }
 
 
+def means(description: str) -> msgspec.Meta:
+    """Annotates a field with its description in the OpenAPI document."""
+    return msgspec.Meta(description=description)
+
+
 def parse(body: bytes, max_depth: int = MAX_DEPTH) -> Any:
     try:
         value = _DECODER.decode(body)

@@ -1,12 +1,22 @@
-"""Pure functions from evidence to an allocation, vectorised over any leading axes."""
+"""Policies: pure functions from evidence to an allocation, vectorised over any leading axes."""
 
-from whicharm.policies.allocation import Goal, allocate, epoch_length, minimum_shares, promised_share
 from whicharm.policies.best import probability_best
-from whicharm.policies.evidence import Evidence, Floats
-from whicharm.policies.policy import Policy, PolicyName
-from whicharm.policies.ucb import indices
+from whicharm.policies.kind import Bools, Evidence, Floats
+from whicharm.policies.policy import (
+    KINDS,
+    Goal,
+    Policy,
+    PolicyName,
+    allocate,
+    epoch_length,
+    indices,
+    minimum_shares,
+    promised_share,
+)
 
 __all__ = [
+    "KINDS",
+    "Bools",
     "Evidence",
     "Floats",
     "Goal",

@@ -7,9 +7,9 @@ d log Fᵢ / d log H. So each cell of a grid shares its ΔH out by Δ log Fᵢ, 
 import math
 
 import numpy as np
+from scipy.special import betainc, expit, log_expit, ndtr
 
-from whicharm.policies.evidence import Floats
-from whicharm.policies.logit_beta import log_cdf, span
+from whicharm.policies.kind import Floats
 
 # Cells in each attempt. A row goes on to the next only while its grid proves too coarse.
 CELLS = (40, 48, 64, 128, 256)
@@ -27,6 +27,13 @@ TAIL = 8.0
 # Rows are taken in blocks of about this many variants, so that the work stays in the processor's cache.
 BLOCK_VARIANTS = 2048
 
+# With both parameters at least this, the normal form stands in for the much slower exact function.
+NORMAL_FROM = 4.0
+# Past this logit a tail is exponential to within rounding, and further out the rate would underflow.
+FAR_LOGIT = 60.0
+# Keeps logarithms finite.
+SMALLEST_CDF = 1e-30
+
 
 def probability_best(alpha: Floats, beta: Floats) -> Floats:
     """For independent Beta(alpha, beta) rates along the last axis."""
@@ -42,7 +49,7 @@ def probability_best(alpha: Floats, beta: Floats) -> Floats:
 
 def _first_grid(alpha: Floats, beta: Floats) -> Floats:
     """H is nil below the highest lower end. Narrow variants matter only near it, so cells widen from it."""
-    lows, highs = span(alpha, beta, TAIL, TAIL + math.log(alpha.shape[-1]))
+    lows, highs = _logit_span(alpha, beta, TAIL, TAIL + math.log(alpha.shape[-1]))
     low, high = lows.max(-1, keepdims=True), highs.max(-1, keepdims=True)
     scale = np.where(highs > low, highs - lows, np.inf).min(-1, keepdims=True)
     steps = np.arange(CELLS[0] + 1) / CELLS[0]
@@ -51,7 +58,7 @@ def _first_grid(alpha: Floats, beta: Floats) -> Floats:
 
 
 def _integrate(alpha: Floats, beta: Floats, grid: Floats, attempt: int = 1) -> Floats:
-    logs = log_cdf(alpha, beta, grid)
+    logs = _log_cdf(alpha, beta, grid)
     highest = np.exp(logs.sum(1))
     mass = highest[:, 1:] - highest[:, :-1]
     fine = _share_out(logs, mass)
@@ -87,3 +94,50 @@ def _regrid(grid: Floats, highest: Floats, cells: int) -> Floats:
     # Extrapolation needs each pair of cells to be halves.
     finer[:, 1::2] = (finer[:, :-1:2] + finer[:, 2::2]) / 2
     return finer
+
+
+def _logit_span(alpha: Floats, beta: Floats, below: float, above: float) -> tuple[Floats, Floats]:
+    """Logits that leave out no more than about exp(−below) and exp(−above) of the mass."""
+    mode = np.log(alpha / beta)
+    spread = np.sqrt(2 / alpha + 2 / beta)
+    return mode - spread * below**0.5 - below / alpha, mode + spread * above**0.5 + above / beta
+
+
+def _log_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
+    """Parameters (rows, K) and logits (rows, points) give (rows, K, points)."""
+    # More variants push the best one further up its tail, where the normal form needs a larger beta.
+    small = (alpha < NORMAL_FROM) | (beta < max(NORMAL_FROM, 2.5 * math.log(alpha.shape[-1])))
+    if small.any():
+        cdf = _normal_cdf(np.maximum(alpha, NORMAL_FROM), np.maximum(beta, NORMAL_FROM), logits)
+        cdf[small] = _exact_cdf(alpha[small][:, None], beta[small][:, None], logits[small.nonzero()[0]])
+    else:
+        cdf = _normal_cdf(alpha, beta, logits)
+    return np.log(np.maximum(cdf, SMALLEST_CDF, out=cdf), out=cdf)
+
+
+def _normal_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
+    """The signed root of the deviance is very nearly normal; its mean and variance come from a series."""
+    alpha, beta, logits = alpha[..., None], beta[..., None], logits[:, None]
+    total = alpha + beta
+    rate, rest = alpha / total, beta / total
+    log_rate, log_rest = np.log(rate), np.log(rest)
+    variance = 1 / alpha + 1 / beta
+    precision = 1 - variance * (1 + 5 * rate * rest) / 18
+    root = alpha * (log_rate - log_expit(logits))
+    root += beta * (log_rest - log_expit(-logits))
+    np.sqrt(np.abs(root, out=root), out=root)
+    np.copysign(root, logits - (log_rate - log_rest), out=root)
+    root *= np.sqrt(2 * precision)
+    root += (rest - rate) * np.sqrt(variance / precision) / 3
+    cdf: Floats = ndtr(root, out=root)
+    return cdf
+
+
+def _exact_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
+    upper = logits > 0
+    near, far = np.where(upper, beta, alpha), np.where(upper, alpha, beta)
+    distance = np.abs(logits)
+    capped = np.minimum(distance, FAR_LOGIT)
+    tail = betainc(near, far, expit(-capped)) * np.exp(near * (capped - distance))
+    cdf: Floats = np.where(upper, 1 - tail, tail)
+    return cdf

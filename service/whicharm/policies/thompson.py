@@ -3,7 +3,7 @@
 import numpy as np
 
 from whicharm.policies.best import probability_best
-from whicharm.policies.evidence import Evidence, Floats
+from whicharm.policies.kind import Evidence, Floats, Kind
 
 # The tuned prior is worth this many of the rarer outcome, at the pooled rate.
 PRIOR_OUTCOMES = 10
@@ -25,11 +25,11 @@ def posterior(
     return alpha + evidence.successes, beta + evidence.failures
 
 
-def weights(evidence: Evidence) -> Floats:
+def _weights(evidence: Evidence, decisions: int) -> Floats:
     return probability_best(*posterior(evidence))
 
 
-def tuned_weights(evidence: Evidence) -> Floats:
+def _tuned_weights(evidence: Evidence, decisions: int) -> Floats:
     """Explore by optimism more than by chance, which also spends trials on variants known to be worse."""
     successes = evidence.successes.sum(-1, keepdims=True) + 1
     failures = evidence.failures.sum(-1, keepdims=True) + 1
@@ -41,10 +41,14 @@ def tuned_weights(evidence: Evidence) -> Floats:
     return probability_best(NARROWING * hopeful, NARROWING * beta) ** 2
 
 
-def tuned_floor(evidence: Evidence) -> Floats:
+def _tuned_floor(evidence: Evidence) -> Floats:
     """min(1/K, 2/√(Kt)), written so that t may be 0."""
     count = evidence.trials.shape[-1]
     total = evidence.experiment_trials
     total = evidence.trials.sum(-1, keepdims=True) if total is None else total
     floor: Floats = 2 / np.sqrt(count * np.maximum(total, 4 * count))
     return floor
+
+
+TEXTBOOK = Kind("thompson", _weights, matches_variance=True)
+TUNED = Kind("tuned_thompson", _tuned_weights, _tuned_floor, matches_variance=True)

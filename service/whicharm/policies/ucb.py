@@ -5,40 +5,41 @@ All three share one form: a variant's index is the largest q with trials · dive
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 from scipy.special import xlog1py
 
-from whicharm.policies.evidence import Evidence, Floats
-from whicharm.policies.policy import Policy
+from whicharm.policies.kind import Evidence, Floats, Kind
 
 Divergence = Callable[[Floats, Floats], Floats]
 
+MAX_HORIZON = 10**15
 # Enough to narrow a bracket to the precision of a float.
 BISECTIONS = 56
 
 
-def indices(policy: Policy, evidence: Evidence) -> Floats | None:
-    """Infinite for an untried variant; None for a policy that has no index."""
-    if policy.name not in ("ucb1", "ucb", "kl_ucb"):
-        return None
-    tried = evidence.trials > 0
-    means = _means(evidence)
-    radius = _budget(policy, evidence.trials.sum(-1, keepdims=True)) / np.where(tried, evidence.trials, 1)
-    index = _kl_index(means, radius) if policy.name == "kl_ucb" else means + np.sqrt(2 * radius)
-    return np.where(tried, index, np.inf)
+def _indices(
+    index: Callable[[Floats, Floats], Floats], evidence: Evidence, **confidence: float | None
+) -> Floats:
+    """Returns each variant's upper confidence bound, which is infinite until it has been tried."""
+    tried, budget = evidence.trials > 0, _budget(evidence.trials.sum(-1, keepdims=True), **confidence)
+    return np.where(tried, index(_means(evidence), budget / np.where(tried, evidence.trials, 1)), np.inf)
 
 
-def weights(policy: Policy, evidence: Evidence, decisions: int) -> Floats:
-    """How many of `decisions` each variant gets if they are made one by one with the means held still."""
+def _weights(
+    divergence: Divergence, evidence: Evidence, decisions: int, **confidence: float | None
+) -> Floats:
+    """Returns how many of `decisions` each variant gets if they are made one by one, the means held still."""
     shape = evidence.trials.shape
     means = _means(evidence).reshape(-1, shape[-1])
     trials = evidence.trials.reshape(means.shape)
     untried = trials == 0
     left = np.maximum(decisions - untried.sum(-1, keepdims=True, dtype=float), 0)
     # The budget at the last decision is the one that settles where the counts end.
-    budget = _budget(policy, trials.sum(-1, keepdims=True) + decisions - 1)
-    divergence = _kl if policy.name == "kl_ucb" else _quadratic
+    budget = _budget(trials.sum(-1, keepdims=True) + decisions - 1, **confidence)
     shared: Floats = untried + _fill(divergence, means, trials + untried, budget, left)
     return shared.reshape(shape)
 
@@ -74,16 +75,21 @@ def _means(evidence: Evidence) -> Floats:
     return np.minimum(evidence.successes / np.where(evidence.trials > 0, evidence.trials, 1), 1.0)
 
 
-def _budget(policy: Policy, total_trials: Floats) -> Floats:
-    if policy.delta is not None:
-        return np.full(total_trials.shape, -math.log(policy.delta))
-    if policy.horizon is not None:
-        return np.full(total_trials.shape, 2 * math.log(policy.horizon))
+def _budget(total_trials: Floats, delta: float | None = None, horizon: float | None = None) -> Floats:
+    if delta is not None:
+        return np.full(total_trials.shape, -math.log(delta))
+    if horizon is not None:
+        return np.full(total_trials.shape, 2 * math.log(horizon))
     return np.log(np.maximum(total_trials, 1.0))
 
 
 def _quadratic(mean: Floats, level: Floats) -> Floats:
     return (level - mean) ** 2 / 2
+
+
+def _quadratic_index(means: Floats, radius: Floats) -> Floats:
+    index: Floats = means + np.sqrt(2 * radius)
+    return index
 
 
 def _kl(mean: Floats, level: Floats) -> Floats:
@@ -101,3 +107,50 @@ def _kl_index(means: Floats, radius: Floats) -> Floats:
         within = _kl(means, level) <= radius
         low, high = np.where(within, level, low), np.where(within, high, level)
     return low
+
+
+def _check_confidence(delta: float | None, horizon: int | None) -> None:
+    if (delta is None) == (horizon is None):
+        raise ValueError(
+            'ucb needs exactly one of delta and horizon, such as {"name": "ucb", "horizon": 100000}'
+        )
+    if delta is not None and not 0 < delta < 1:
+        raise ValueError("delta must be above 0 and below 1")
+    if horizon is not None and not 2 <= horizon <= MAX_HORIZON:
+        raise ValueError(f"horizon must be from 2 to {MAX_HORIZON:,} trials")
+
+
+def _ucb1_bound(gaps: Floats, steps: Floats) -> Floats:
+    trials: Floats = np.ceil(8 * np.log(steps) / gaps**2) + math.pi**2 / 3
+    return trials
+
+
+def _ucb_bound(gaps: Floats, steps: Floats, delta: float | None, horizon: int | None) -> Floats:
+    """Lattimore and Szepesvári's Theorem 7.1, for any δ. With δ = 1/T² it is 16 ln T/Δ² + 3 at T."""
+    delta = delta or float(horizon or 1) ** -2
+    trials: Floats = -8 * math.log(delta) / gaps**2 + 2 + np.maximum(steps**2 * delta, 1)
+    return trials
+
+
+# Their guarantees rest on the rewards' range alone, so none matches variance.
+UCB1 = Kind(
+    "ucb1", partial(_weights, _quadratic), index=partial(_indices, _quadratic_index), regret_bound=_ucb1_bound
+)
+KL_UCB = Kind("kl_ucb", partial(_weights, _kl), index=partial(_indices, _kl_index))
+UCB = Kind(
+    "ucb",
+    UCB1.weights,
+    parameters={
+        "delta": Annotated[
+            Annotated[float, Meta(gt=0, lt=1)] | None,
+            Meta(description="For `ucb`, which needs this or `horizon`."),
+        ],
+        "horizon": Annotated[
+            Annotated[int, Meta(ge=2, le=MAX_HORIZON)] | None,
+            Meta(description="For `ucb`: the trials expected, for δ = 1/horizon²."),
+        ],
+    },
+    check=_check_confidence,
+    index=UCB1.index,
+    regret_bound=_ucb_bound,
+)

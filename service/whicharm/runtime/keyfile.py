@@ -15,6 +15,10 @@ from whicharm.web.auth import Keys, Role
 _NAME = "keys.json"
 
 
+def key_lines(keys: Keys) -> list[str]:
+    return [f"{role:<7}{key}" for role in ("admin", "viewer", "client") for key in getattr(keys, role)]
+
+
 def read(data_dir: Path) -> Keys:
     path = data_dir / _NAME
     try:

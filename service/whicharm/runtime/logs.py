@@ -1,13 +1,42 @@
-"""Logs: plain lines on a terminal and JSON elsewhere, with no key, password or user id."""
+"""Logs and error lines, with no key, password or user id: plain on a terminal, and JSON elsewhere."""
 
 import logging
+import re
 import sys
 import traceback
 from datetime import UTC, datetime
 
 import msgspec
 
-from whicharm.runtime.failures import one_line, without_passwords
+from whicharm.problems import Problem
+
+_PASSWORD = re.compile(r"(://[^\s:/]*:)\S*(?=@)|(password=)[^\s&]+")
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1\2***", text)
+
+
+def is_expected(error: BaseException) -> bool:
+    """Whether one line explains the error. Any other is a bug, and needs its traceback."""
+    return isinstance(error, Problem | OSError) or _is_from_database(error)
+
+
+def _is_from_database(error: BaseException) -> bool:
+    # By name, so that a command that uses no database need not load SQLAlchemy.
+    return type(error).__module__.startswith("sqlalchemy.")
+
+
+def one_line(error: BaseException) -> str:
+    if _is_from_database(error):
+        from whicharm.history.database import cause
+
+        text = f"The database failed: {cause(error)}"
+    elif isinstance(error, OSError) and error.filename:
+        text = f"{error.filename}: {error.strerror}"
+    else:
+        text = str(error)
+    return without_passwords(" ".join(text.split()))
 
 
 class _Formatter(logging.Formatter):

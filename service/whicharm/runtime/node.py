@@ -1,12 +1,17 @@
-"""One node, from start to stop."""
+"""One node from start to stop: it binds the port, then starts Redis, the writer and the web server."""
 
+import errno
 import os
+import socket
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection, HTTPException
 
-from whicharm.runtime import folder, keyfile, listener, private_redis, wiring
-from whicharm.runtime.jobs import WebJob, WriterJob
-from whicharm.runtime.settings import Settings
+from whicharm.problems import Problem
+from whicharm.runtime import folder, keyfile, private_redis, wiring
+from whicharm.runtime.children import WebRole, WriterRole
+from whicharm.runtime.settings import BACKLOG, Settings
 from whicharm.runtime.supervisor import Supervisor
 from whicharm.web.auth import Keys
 
@@ -23,7 +28,7 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
     redis_folder = settings.data_dir / private_redis.FOLDER_NAME
     with ExitStack() as stack:
         socket = stack.enter_context(
-            listener.bind(host, port, _ORPHAN_SECONDS if folder.abandoned(settings.data_dir) else 0)
+            bind(host, port, _ORPHAN_SECONDS if folder.abandoned(settings.data_dir) else 0)
         )
         note_url = stack.enter_context(folder.held(settings.data_dir))
         keys = keyfile.in_force(settings)
@@ -35,11 +40,44 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
         if settings.redis_url is None:
             private_redis.start(supervisor, redis_folder, redis_url)
         installation = wiring.prepare(settings, redis_url)
-        supervisor.start(WriterJob(settings, redis_url, installation).child())
-        supervisor.start(WebJob(settings, redis_url, installation, keys, socket.fileno(), workers).child())
-        supervisor.watch(until=lambda: listener.answers(socket))
+        supervisor.start(WriterRole(settings, redis_url, installation).child())
+        supervisor.start(WebRole(settings, redis_url, installation, keys, socket.fileno(), workers).child())
+        supervisor.watch(until=lambda: answers(socket))
 
-        url = f"http://{listener.authority(socket)}"
+        url = f"http://{authority(socket)}"
         ready(url, keys)
         note_url(url)
         supervisor.keep_alive()
+
+
+def bind(host: str, port: int, patience_seconds: float = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        address = socket.getaddrinfo(host.strip("[]"), port, family, socket.SOCK_STREAM)[0][4]
+        return socket.create_server(address, family=family, backlog=BACKLOG)
+    except (socket.gaierror, UnicodeError):
+        detail = f"--host {host!r} is not a known name or address."
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE and patience_seconds > 0:
+            time.sleep(0.2)
+            return bind(host, port, patience_seconds - 0.2)
+        if error.errno == errno.EADDRINUSE:
+            detail = f"Port {port} on {host} is already in use. Stop what uses it, or choose another --port."
+        else:
+            detail = f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}."
+    raise Problem(409, "cannot_listen", detail)
+
+
+def authority(listener: socket.socket) -> str:
+    """As a caller on this machine writes it."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def answers(listener: socket.socket) -> bool:
+    connection = HTTPConnection(authority(listener), timeout=0.5)
+    with closing(connection), suppress(OSError, HTTPException):
+        connection.request("GET", "/healthz")
+        return connection.getresponse().status == 200
+    return False

@@ -7,11 +7,13 @@ from ipaddress import ip_network
 from pathlib import Path
 from urllib.parse import quote
 
-from whicharm.history import database
+from whicharm.history import location
 from whicharm.live import topologies
 from whicharm.problems import Problem
-from whicharm.web.addresses import Network
+from whicharm.web.api.browsers import Network
 from whicharm.web.auth import Keys
+
+BACKLOG = 2048
 
 DEFAULT_DATA_DIR = "whicharm-data"
 DEFAULT_PUBLIC_RATE_LIMIT = 120
@@ -71,7 +73,7 @@ def _sqlite_in(data_dir: Path) -> str:
 
 def _database_url(text: str) -> str:
     try:
-        database.location(text)
+        location.location(text)
     except ValueError:
         complaint = (
             "must look like postgresql://user:password@host/name, with libpq's options and the password"

@@ -15,7 +15,7 @@ from gunicorn.app.base import BaseApplication
 from gunicorn.workers.base import Worker
 
 from whicharm.runtime import logs
-from whicharm.runtime.listener import BACKLOG
+from whicharm.runtime.settings import BACKLOG
 from whicharm.web.metrics import CounterTable
 from whicharm.web.server.connection import Connections
 

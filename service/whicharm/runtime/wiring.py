@@ -4,44 +4,46 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from random import Random
 
+from whicharm.admin.changes import Admin
+from whicharm.admin.erasure import Eraser
 from whicharm.history import schema
-from whicharm.history.database import Database, location
-from whicharm.history.mirror import Mirror
-from whicharm.history.reader import History
-from whicharm.live import server_settings
-from whicharm.live.catalogue import Catalogue
+from whicharm.history.database import Database
+from whicharm.history.definition_cache import SqlDefinitionCache
+from whicharm.history.location import location
+from whicharm.live import servers
+from whicharm.live.assignments import AssignmentLookup
 from whicharm.live.choosing import Chooser
 from whicharm.live.confirming import Confirmer
+from whicharm.live.definition_cache import DefinitionCache
 from whicharm.live.drawing import Drawer
 from whicharm.live.rate_limit import RateLimit
-from whicharm.live.replicas import Replicas
 from whicharm.live.rewarding import Rewarder
-from whicharm.live.standing import Standing
+from whicharm.live.servers import Replicas
 from whicharm.live.store import Store, Unavailable, connect
 from whicharm.model.clock import Clock, wall_clock
-from whicharm.model.ids import Signer
-from whicharm.model.installation import Installation
+from whicharm.model.ids import Installation, Signer
 from whicharm.problems import Problem, unavailable
+from whicharm.reports.reader import Reports
+from whicharm.runtime import folder, private_redis
 from whicharm.runtime.settings import DEFAULT_PUBLIC_RATE_LIMIT, Settings
-from whicharm.sync.admin import Admin
-from whicharm.sync.erasure import Eraser
-from whicharm.sync.jobs import Jobs
-from whicharm.sync.pairing import Pairing
-from whicharm.sync.scrubbing import Scrubber
-from whicharm.sync.shards import Shards
-from whicharm.sync.writer import Writer
+from whicharm.runtime.supervisor import Supervisor
 from whicharm.web import app
-from whicharm.web.addresses import Network, Proxies
+from whicharm.web.api.browsers import Network, Proxies
+from whicharm.web.api.handler import DecisionHandler
 from whicharm.web.auth import Keys
-from whicharm.web.handler import DecisionHandler
 from whicharm.web.metrics import CounterTable, Metrics, Stores
 from whicharm.web.server.connection import Connections
 from whicharm.web.server.routing import Router
 from whicharm.web.services import Services
+from whicharm.writer.binding import StoreBinding
+from whicharm.writer.jobs.runner import JobRunner
+from whicharm.writer.loop import Writer
+from whicharm.writer.scrubbing import Scrubber
+from whicharm.writer.shards import Shards
 
 log = logging.getLogger(__name__)
 
@@ -67,21 +69,21 @@ class Parts:
         self.store = store
         self.installation = installation
         self.clock = clock
-        self.mirror = Mirror(database)
-        self.catalogue = Catalogue(self.mirror)
+        self.sql_definitions = SqlDefinitionCache(database)
+        self.definitions = DefinitionCache(self.sql_definitions)
         self.replicas = Replicas(store)
         self.confirmer = Confirmer(store, self.replicas, random)
         self.shards = Shards(database, store, installation, clock)
-        self.pairing = Pairing(database, store, self.shards, installation, clock)
-        self.jobs = Jobs(database, store, clock)
-        self.writer = Writer(database, self.shards, self.jobs, self.pairing, clock)
+        self.binding = StoreBinding(database, store, self.shards, installation, clock)
+        self.jobs = JobRunner(database, store, clock)
+        self.writer = Writer(database, self.shards, self.jobs, self.binding, clock)
         self.drawer = Drawer(signer, self.confirmer, RateLimit(public_rate_limit, clock), clock, random)
-        self.chooser = Chooser(self.catalogue, self.confirmer, self.drawer, signer)
-        self.rewarder = Rewarder(self.catalogue, self.confirmer, signer, clock)
+        self.chooser = Chooser(self.definitions, self.confirmer, self.drawer, signer)
+        self.rewarder = Rewarder(self.definitions, self.confirmer, signer, clock)
         self.admin = Admin(database, store, self.shards, self.jobs, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)
-        self.standing = Standing(self.catalogue, self.confirmer, signer)
-        self.history = History(database, signer, clock)
+        self.assignments = AssignmentLookup(self.definitions, self.confirmer, signer)
+        self.reports = Reports(database, signer, clock)
 
     def services(
         self,
@@ -93,29 +95,35 @@ class Parts:
         self.refresh_definitions()
         self.replicas.refresh()
         metrics = Metrics(
-            Stores(self.shards, self.mirror, self.history, self.clock), counters or CounterTable()
+            Stores(self.shards, self.sql_definitions, self.reports, self.clock), counters or CounterTable()
         )
         handler = DecisionHandler(
-            self.chooser, self.rewarder, self.standing, keys, cors_origins, Proxies(trusted_proxies), metrics
+            self.chooser,
+            self.rewarder,
+            self.assignments,
+            keys,
+            cors_origins,
+            Proxies(trusted_proxies),
+            metrics,
         )
         return Services(
             keys,
             handler,
             self.confirmer,
             self.admin,
-            self.history,
+            self.reports,
             self.eraser,
             self.shards,
-            self.mirror,
+            self.sql_definitions,
             metrics,
         )
 
     def refresh_definitions(self) -> None:
         """Reads the experiments that have changed in SQL, and lets go of all that held their old versions."""
-        self.mirror.refresh(patience_seconds=2)
-        self.catalogue.prune()
-        self.drawer.prune(self.catalogue)
-        self.standing.prune(self.mirror.revisions)
+        self.sql_definitions.refresh(patience_seconds=2)
+        self.definitions.prune()
+        self.drawer.prune(self.definitions)
+        self.assignments.prune(self.sql_definitions.revisions)
 
 
 @contextmanager
@@ -135,10 +143,10 @@ def connected(
 
 def prepare(settings: Settings, redis_url: str) -> Installation:
     with connected(settings, redis_url) as parts:
-        faults, warnings = server_settings.inspect(parts.store)
+        faults, warnings = servers.inspect(parts.store)
         if faults:
             raise Problem(409, "unsafe_redis", faults[0])
-        parts.pairing.join()
+        parts.binding.join()
         for warning in warnings:
             log.warning(warning)
         parts.writer.catch_up(_HEAD_START_SECONDS)
@@ -169,9 +177,9 @@ def run_writer(settings: Settings, redis_url: str, installation: Installation, s
         parts.writer.run(stop)
 
 
-def open_history(settings: Settings) -> History:
+def open_reports(settings: Settings) -> Reports:
     signer = Signer(existing_installation(settings).secret)
-    return History(Database(settings.database_url), signer, wall_clock)
+    return Reports(Database(settings.database_url), signer, wall_clock)
 
 
 def existing_installation(settings: Settings) -> Installation:
@@ -185,3 +193,18 @@ def existing_installation(settings: Settings) -> Installation:
                 409, "old_schema", "The database is not at this version's schema. Run `whicharm migrate`."
             )
         return schema.installation(connection)
+
+
+@contextmanager
+def both_stores(settings: Settings) -> Iterator[Parts]:
+    installation, redis_url = existing_installation(settings), settings.redis_url
+    with ExitStack() as stack:
+        if redis_url is None:
+            redis_folder = settings.data_dir / private_redis.FOLDER_NAME
+            redis_url = stack.enter_context(private_redis.address(redis_folder))
+            if not private_redis.answers(redis_url):
+                stack.enter_context(folder.held(settings.data_dir))
+                private_redis.start(stack.enter_context(Supervisor()), redis_folder, redis_url)
+        parts = stack.enter_context(connected(settings, redis_url, installation))
+        parts.binding.verify()
+        yield parts

@@ -1,13 +1,15 @@
 """The Flask application."""
 
-from flask import Flask, Response
+from flask import Blueprint, Flask, Response, request
 from werkzeug.routing import BaseConverter
 
-from whicharm.web import admin_routes, decision_routes, status_routes
+from whicharm.problems import Problem
+from whicharm.web.api import admin, flask_io, status
+from whicharm.web.api.flask_io import handle_errors, response
+from whicharm.web.api.handler import ROUTES, Call
 from whicharm.web.dashboard import site
-from whicharm.web.messages import STANDING_HEADERS
-from whicharm.web.openapi import routes as openapi_routes
-from whicharm.web.replies import handle_errors
+from whicharm.web.messages import MAX_BODY_BYTES, STANDING_HEADERS, Head
+from whicharm.web.openapi import page as openapi_routes
 from whicharm.web.services import Services
 
 
@@ -24,9 +26,9 @@ def create(services: Services) -> Flask:
     app.url_map.merge_slashes = False
     app.url_map.converters["text"] = _Text
     handle_errors(app)
-    app.register_blueprint(status_routes.blueprint(services))
-    app.register_blueprint(decision_routes.blueprint(services))
-    app.register_blueprint(admin_routes.blueprint(services))
+    app.register_blueprint(status.blueprint(services))
+    app.register_blueprint(_decision_routes(services))
+    app.register_blueprint(admin.blueprint(services))
     app.register_blueprint(openapi_routes.blueprint())
     site.install(app, services)
     services.metrics.name_routes(rule.rule for rule in app.url_map.iter_rules())
@@ -38,3 +40,24 @@ def create(services: Services) -> Flask:
         return response
 
     return app
+
+
+def _decision_routes(services: Services) -> Blueprint:
+    routes, handler = Blueprint("decisions", __name__), services.handler
+
+    # Before routing, which would refuse a preflight's method.
+    @routes.before_app_request
+    def decide() -> Response | None:
+        headers = {name.lower().encode("latin-1"): value.encode("latin-1") for name, value in request.headers}
+        head = Head(request.method, request.path, request.query_string, headers, request.remote_addr or "")
+        if not isinstance(call := handler.admit(head), Call):
+            return call and response(call)
+        try:
+            body = flask_io.read_body(MAX_BODY_BYTES)
+        except Problem as problem:
+            return response(handler.refuse(head, problem))
+        return response(services.confirmer.finish(handler.answer([(call, body)]))[0])
+
+    for number, route in enumerate(ROUTES):
+        routes.add_url_rule(route.rule, str(number), methods=["POST"])
+    return routes

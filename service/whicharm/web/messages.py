@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
+from whicharm.model.validation import means
 from whicharm.problems import Problem
 
 Headers = tuple[tuple[str, str], ...]
@@ -75,9 +76,9 @@ class ProblemBody(Struct, omit_defaults=True):
     type: str
     title: str
     status: int
-    code: str
-    detail: str
-    field: str | None = None
+    code: Annotated[str, means("Stable: branch on this.")]
+    detail: Annotated[str, means("For people: the cause, and how to mend it.")]
+    field: Annotated[str | None, means("The field at fault.")] = None
 
 
 class Failure(Struct):

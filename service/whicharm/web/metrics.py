@@ -15,15 +15,15 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
-from sqlalchemy.exc import SQLAlchemyError
 
-from whicharm.history.mirror import Mirror
-from whicharm.history.reader import History
+from whicharm.history.database import DatabaseError
+from whicharm.history.definition_cache import SqlDefinitionCache
 from whicharm.live.store import Unavailable
 from whicharm.model.clock import Clock
-from whicharm.model.decisions import Decision, Outcome, Reason, Status
+from whicharm.model.requests import Decision, Outcome, Reason, Status
 from whicharm.problems import Problem
-from whicharm.sync.shards import Shards
+from whicharm.reports.reader import Reports
+from whicharm.writer.shards import Shards
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, float("inf"))
 _REASONS, _STATUSES = get_args(Reason), (*get_args(Status), "unavailable", "refused")
@@ -142,10 +142,12 @@ class Metrics(Collector):
 class Stores(Collector):
     """Read at each scrape, so that a dead writer cannot leave a good figure standing."""
 
-    def __init__(self, shards: Shards, mirror: Mirror, history: History, clock: Clock) -> None:
+    def __init__(
+        self, shards: Shards, sql_definitions: SqlDefinitionCache, reports: Reports, clock: Clock
+    ) -> None:
         self._shards = shards
-        self._mirror = mirror
-        self._history = history
+        self._sql_definitions = sql_definitions
+        self._reports = reports
         self._clock = clock
 
     def collect(self) -> Iterator[Metric]:
@@ -156,15 +158,15 @@ class Stores(Collector):
             lag_ms = max(shard.lag_ms(self._clock()) for shard in self._shards.live)
             yield GaugeMetricFamily("whicharm_writer_lag_seconds", "The age of the oldest", lag_ms / 1000)
             ready = self._shards.can_count()
-        with suppress(SQLAlchemyError):
-            if self._mirror.refresh(patience_seconds=2):
+        with suppress(DatabaseError):
+            if self._sql_definitions.refresh(patience_seconds=2):
                 yield GaugeMetricFamily(
-                    "whicharm_set_aside", "Events that SQL refused", self._history.set_aside()
+                    "whicharm_set_aside", "Events that SQL refused", self._reports.dead_letters()
                 )
                 failing = GaugeMetricFamily(
                     "whicharm_failing_jobs", "Experiments whose job fails", labels=["job_name"]
                 )
-                for job, count in self._history.failing_jobs().items():
+                for job, count in self._reports.failing_jobs().items():
                     failing.add_metric([job], count)
                 yield failing
                 database_up = True

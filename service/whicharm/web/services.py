@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
+from whicharm.admin.changes import Admin
+from whicharm.admin.erasure import Eraser
 from whicharm.history.database import LOCK_TIMEOUT_SECONDS
-from whicharm.history.mirror import Mirror
-from whicharm.history.reader import History
+from whicharm.history.definition_cache import SqlDefinitionCache
 from whicharm.live.confirming import Confirmer
 from whicharm.problems import unavailable
-from whicharm.sync.admin import Admin
-from whicharm.sync.erasure import Eraser
-from whicharm.sync.shards import Shards
+from whicharm.reports.reader import Reports
+from whicharm.web.api.handler import DecisionHandler
 from whicharm.web.auth import Keys
-from whicharm.web.handler import DecisionHandler
 from whicharm.web.metrics import Metrics
+from whicharm.writer.shards import Shards
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Services:
     handler: DecisionHandler
     confirmer: Confirmer
     admin: Admin
-    history: History
+    reports: Reports
     eraser: Eraser
     shards: Shards
-    mirror: Mirror
+    sql_definitions: SqlDefinitionCache
     metrics: Metrics
 
     def require_database(self) -> None:
         """A frozen server would otherwise hold every thread that asks it anything."""
-        if not self.mirror.refresh(LOCK_TIMEOUT_SECONDS):
+        if not self.sql_definitions.refresh(LOCK_TIMEOUT_SECONDS):
             raise unavailable("The database is not available. Try again shortly.")

@@ -1,14 +1,14 @@
 """The forms. Each becomes the body that the API would be sent, and goes through the same code."""
 
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 from flask import Blueprint, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 from msgspec import Raw
 
 from whicharm.model import payloads, validation
-from whicharm.policies import PolicyName
+from whicharm.policies import KINDS
 from whicharm.problems import Problem, invalid
 from whicharm.web.dashboard import sessions
 from whicharm.web.services import Services
@@ -17,7 +17,7 @@ _BOTH = ["GET", "POST"]
 
 
 def blueprint(services: Services) -> Blueprint:
-    pages, admin, history = Blueprint("actions", __name__), services.admin, services.history
+    pages, admin, reports = Blueprint("actions", __name__), services.admin, services.reports
     pages.before_request(lambda: sessions.guard(services))
 
     def update(name: str, **patch: Any) -> str:
@@ -30,8 +30,8 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.route("/new", methods=_BOTH)
     def create() -> ResponseReturnValue:
-        # `ucb` needs parameters, which only the API takes.
-        policies = [(each, each) for each in get_args(PolicyName) if each != "ucb"]
+        # Only the API takes a policy's parameters.
+        policies = [(name, name) for name, kind in KINDS.items() if not kind.parameters]
         return _form(
             "create.html", lambda: admin.create(_draft(), g.caller.fingerprint)[0].name, policies=policies
         )
@@ -44,7 +44,7 @@ def blueprint(services: Services) -> Blueprint:
                 raise invalid("variants", "has one of that name already.")
             return update(name, variants=[{"name": variant, "payload": _payload()}])
 
-        experiment = history.experiment(name)
+        experiment = reports.experiment(name)
         return _form("add_variant.html", add, name=name)
 
     @pages.post("/experiments/<name>/switch")
@@ -61,7 +61,7 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.route("/experiments/<name>/conclude", methods=_BOTH)
     def conclude(name: str) -> ResponseReturnValue:
-        report = history.report(name)
+        report = reports.report(name)
         return _form(
             "conclude.html",
             lambda: update(name, state="concluded", winner=request.form["winner"]),
@@ -73,13 +73,13 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.route("/experiments/<name>/archive", methods=_BOTH)
     def archive(name: str) -> ResponseReturnValue:
-        experiment = history.experiment(name)
+        experiment = reports.experiment(name)
         served = experiment.definition.variants[experiment.default].name
         return _form("archive.html", lambda: update(name, state="archived"), name=name, served=served)
 
     @pages.route("/experiments/<name>/delete", methods=_BOTH)
     def delete(name: str) -> ResponseReturnValue:
-        return _form("delete.html", lambda: admin.delete(name), name=history.experiment(name).name)
+        return _form("delete.html", lambda: admin.delete(name), name=reports.experiment(name).name)
 
     return pages
 

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct
 from scipy.special import betaincinv, betaln, xlog1py, xlogy
 
-from whicharm.history.reader import Whole
 from whicharm.model.clock import in_words, to_datetime
+from whicharm.reports.reader import ExperimentDetail
 from whicharm.web.dashboard.shown import Shown
 from whicharm.web.dashboard.words import Units
 
@@ -35,15 +35,15 @@ class Chart(Struct):
     series: list[Series]
 
 
-def charts(whole: Whole, shown: Shown, units: Units) -> list[Chart]:
-    if not whole.report.trials:
+def charts(detail: ExperimentDetail, shown: Shown, units: Units) -> list[Chart]:
+    if not detail.report.trials:
         return []
-    found = [_posteriors(whole, shown, units), _traffic(whole, shown), _regret(whole), _delay(whole)]
+    found = [_posteriors(detail, shown, units), _traffic(detail, shown), _regret(detail), _delay(detail)]
     return [chart for chart in found if chart]
 
 
-def _posteriors(whole: Whole, shown: Shown, units: Units) -> Chart:
-    series, in_units = [], whole.experiment.in_units
+def _posteriors(detail: ExperimentDetail, shown: Shown, units: Units) -> Chart:
+    series, in_units = [], detail.experiment.metric.in_units
     for variant in (each for each in shown.charted if each.trials):
         alpha, beta = variant.posterior.alpha, variant.posterior.beta
         low, high = betaincinv(alpha, beta, [0.0005, 0.9995]).clip(1e-9, 1 - 1e-9)
@@ -57,8 +57,8 @@ def _posteriors(whole: Whole, shown: Shown, units: Units) -> Chart:
     return Chart("Where the true values may lie", note, "areas", x_axis, {"visible": False}, series)
 
 
-def _traffic(whole: Whole, shown: Shown) -> Chart | None:
-    times_ms, totals = whole.curve.at_ms, whole.curve.served.sum(1)
+def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
+    times_ms, totals = detail.curve.at_ms, detail.curve.served.sum(1)
     kept: list[int] = []
     step = _TRIALS_A_STEP * len(shown.charted)
     for place, trials in enumerate(totals.sum(1)):
@@ -69,7 +69,7 @@ def _traffic(whole: Whole, shown: Shown) -> Chart | None:
     added = np.diff(totals[kept], axis=0, prepend=0)
     shares = (added / added.sum(1, keepdims=True))[[0, *range(len(kept))]]
     times = [to_datetime(times_ms[place]).replace(tzinfo=None) for place in (0, *kept)]
-    columns = {each.name: shares[:, whole.experiment.positions[each.name]] for each in shown.charted}
+    columns = {each.name: shares[:, detail.experiment.positions[each.name]] for each in shown.charted}
     series = [Series(name, shown.tone(name), times, each.round(4).tolist()) for name, each in columns.items()]
     if others := shares.shape[1] - len(columns):
         rest = (1 - np.sum(list(columns.values()), axis=0)).round(4).tolist()
@@ -78,8 +78,8 @@ def _traffic(whole: Whole, shown: Shown) -> Chart | None:
     return Chart("Traffic over time", "Each variant's share of the trials.", "stack", *axes, series)
 
 
-def _regret(whole: Whole) -> Chart | None:
-    regret = whole.regret
+def _regret(detail: ExperimentDetail) -> Chart | None:
+    regret = detail.regret
     if regret.reason:
         return None
     x = [0, *(point.trials for point in regret.curve)]
@@ -100,8 +100,8 @@ def _regret(whole: Whole) -> Chart | None:
     )
 
 
-def _delay(whole: Whole) -> Chart | None:
-    delay = whole.report.delay
+def _delay(detail: ExperimentDetail) -> Chart | None:
+    delay = detail.report.delay
     if not delay.curve:
         return None
     x, y = [point.seconds for point in delay.curve], [point.share for point in delay.curve]

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from whicharm.history.report import Report
 from whicharm.model.experiment import Experiment
+from whicharm.reports.report import Report
 
 
 class Recommendation(NamedTuple):

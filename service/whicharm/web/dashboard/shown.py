@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from whicharm.history.reader import Whole
-from whicharm.history.verdict import Comparison
 from whicharm.model import payloads
+from whicharm.reports.reader import ExperimentDetail
+from whicharm.reports.verdict import Comparison
 
 _COLOURS = 7
 _ROWS = 20
@@ -34,9 +34,9 @@ class Scale(NamedTuple):
 
 
 class Shown:
-    def __init__(self, whole: Whole, everything: bool) -> None:
-        report, definition = whole.report, whole.experiment.definition
-        self.control = definition.variants[whole.experiment.control].name
+    def __init__(self, detail: ExperimentDetail, everything: bool) -> None:
+        report, definition = detail.report, detail.experiment.definition
+        self.control = definition.variants[detail.experiment.control].name
         key_names = (report.verdict.leader, definition.winner, self.control)
         ranked = sorted(
             report.variants,
@@ -66,7 +66,7 @@ class Shown:
             # An interval as wide as the whole range says nothing.
             if each.variant in listed
             and each.interval
-            and each.interval[1] - each.interval[0] < whole.experiment.span
+            and each.interval[1] - each.interval[0] < detail.experiment.metric.span
         ]
         self.difference_scale = Scale.around(
             [*(each.interval for each in compared if each.interval)],

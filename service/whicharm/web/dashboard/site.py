@@ -2,9 +2,9 @@
 
 from flask import Blueprint, Flask, Response, render_template
 
+from whicharm.web.api.flask_io import as_problem
 from whicharm.web.dashboard import actions, plotly, sessions, views, words
 from whicharm.web.messages import MAX_BODY_BYTES, describe
-from whicharm.web.replies import as_problem
 from whicharm.web.services import Services
 
 CONTENT_POLICY = (
@@ -14,7 +14,7 @@ CONTENT_POLICY = (
 
 
 def install(app: Flask, services: Services) -> None:
-    sessions.configure(app, services.history.signer)
+    sessions.configure(app, services.reports.signer)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.jinja_env.filters.update(words.FILTERS)
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True

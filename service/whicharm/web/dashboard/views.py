@@ -4,10 +4,10 @@ from typing import get_args
 
 from flask import Blueprint, Response, render_template, request
 
-from whicharm.history.reader import Search
 from whicharm.model import validation
-from whicharm.model.definition import State
-from whicharm.web.admin_routes import download
+from whicharm.model.states import State
+from whicharm.reports.reader import Search
+from whicharm.web.api.admin import download
 from whicharm.web.dashboard import changes, plotly, sessions
 from whicharm.web.dashboard.charts import charts
 from whicharm.web.dashboard.recommendation import recommend
@@ -20,7 +20,7 @@ _EXPERIMENTS_A_PAGE = 25
 
 
 def blueprint(services: Services) -> Blueprint:
-    pages, history = Blueprint("views", __name__), services.history
+    pages, reports = Blueprint("views", __name__), services.reports
     pages.before_request(lambda: sessions.guard(services))
 
     @pages.get("/")
@@ -29,10 +29,10 @@ def blueprint(services: Services) -> Blueprint:
             name: text for name in ("q", "state", "cursor") if (text := request.args.get(name, "").strip())
         }
         search = validation.convert(given | {"limit": _EXPERIMENTS_A_PAGE}, Search)
-        rows, cursor = history.glances(search)
+        rows, cursor = reports.summaries(search)
         return render_template(
             "overview.html",
-            summary=history.summary(),
+            summary=reports.summary(),
             search=search,
             rows=rows,
             next=cursor,
@@ -42,16 +42,16 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.get("/experiments/<name>")
     def experiment(name: str) -> str:
-        whole = history.whole(name)
-        shown, units = Shown(whole, everything="all" in request.args), Units(whole.experiment.definition)
+        detail = reports.detail(name)
+        shown, units = Shown(detail, everything="all" in request.args), Units(detail.experiment.definition)
         return render_template(
             "experiment.html",
-            definition=whole.experiment.definition,
-            report=whole.report,
-            regret=whole.regret,
-            changes=changes.latest_first(whole.changes),
-            recommendation=recommend(whole.experiment, whole.report),
-            charts=charts(whole, shown, units),
+            definition=detail.experiment.definition,
+            report=detail.report,
+            regret=detail.regret,
+            changes=changes.latest_first(detail.changes),
+            recommendation=recommend(detail.experiment, detail.report),
+            charts=charts(detail, shown, units),
             shown=shown,
             units=units,
             plotly=plotly.bundle(),

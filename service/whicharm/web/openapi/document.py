@@ -4,9 +4,7 @@ from functools import cache
 from importlib.metadata import metadata
 
 from whicharm.web.openapi import schemas
-from whicharm.web.openapi.admin_calls import EXPERIMENTS, RESULTS, STATUS, USERS
-from whicharm.web.openapi.decision_calls import DECISIONS
-from whicharm.web.openapi.ofrep_calls import OPENFEATURE
+from whicharm.web.openapi.calls import DECISIONS, EXPERIMENTS, OPENFEATURE, RESULTS, STATUS, USERS
 from whicharm.web.openapi.operation import SECURITY_SCHEMES
 from whicharm.web.openapi.schemas import Schema
 

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import UNSET, Meta, Struct
 
 from whicharm.model.amendments import VariantPatches
-from whicharm.model.decisions import Batch, ChooseRequest, Decision, Outcome, RewardRequest
 from whicharm.model.definition import Definition, Draft
+from whicharm.model.requests import Batch, ChooseRequest, Decision, Outcome, RewardRequest
+from whicharm.model.validation import means
 from whicharm.web.messages import Failure
-from whicharm.web.openapi.meanings import MEANINGS
 
 Schema = dict[str, Any]
 
@@ -35,10 +35,11 @@ def _results(name: str, answer: type[Struct]) -> type[Struct]:
 Decisions = _results("Decisions", Decision)
 Outcomes = _results("Outcomes", Outcome)
 
+_VARIANT_PATCHES: Any = Annotated[VariantPatches, means("By name: new ones are added, those left out stay.")]
 Patch = msgspec.defstruct(
     "Patch",
     [
-        (field.name, VariantPatches if field.name == "variants" else field.type, UNSET)
+        (field.name, _VARIANT_PATCHES if field.name == "variants" else field.type, UNSET)
         for field in msgspec.structs.fields(Draft)
     ],
     forbid_unknown_fields=True,
@@ -49,9 +50,6 @@ def components(kinds: Iterable[type]) -> dict[str, Schema]:
     """By name: these, and all that they hold."""
     schemas = msgspec.json.schema_components([*kinds, Failure], ref_template=REFERENCE)[1]
     _make_patterns_portable(schemas)
-    for name, meanings in MEANINGS.items():
-        for field, meaning in meanings.items():
-            schemas[name]["properties"][field]["description"] = meaning
     # A reply has every field, also those that a request may leave out.
     schemas["Definition"]["required"] = list(Definition.__struct_fields__)
     return schemas

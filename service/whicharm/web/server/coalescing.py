@@ -1,6 +1,7 @@
 """Joins the decision calls that are waiting, so that they share one round trip to Redis.
 
-The handler runs on the event loop. While it waits for Redis, the next calls gather in the sockets.
+The handler runs on the event loop. While it waits for Redis, the next calls gather in the sockets. Large
+batches are held back while the writer is behind, since they can outrun any database.
 """
 
 import asyncio
@@ -14,9 +15,16 @@ from typing import Literal, NamedTuple
 from whicharm.live.calls import Claim, Work
 from whicharm.live.confirming import Confirmer
 from whicharm.problems import internal_error
-from whicharm.web.handler import Call, Core, DecisionHandler
+from whicharm.web.api.handler import Call, Core, DecisionHandler
 from whicharm.web.messages import Reply
-from whicharm.web.server.backpressure import LOOK_SECONDS, Backpressure
+from whicharm.writer.shards import Shards
+
+LOOK_SECONDS = 0.05
+# About half a second of the writer's work.
+_BEHIND_BYTES = 2_000_000
+_LONGEST_SECONDS = 1.0
+# A writer that has stored nothing for this long is down, and decisions must go on without it.
+_STALLED_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +42,24 @@ _BYTES_AT_ONCE = 32 * 1024
 # What a call is taken to cost beside its body. One for all flags looks into every experiment.
 _CALL_BYTES: dict[Core, int] = {"choose": 100, "reward": 100, "all_flags": 4096}
 _QUIET_TURNS = 3
+
+
+class Backpressure:
+    def __init__(self, shards: Shards, seconds: Callable[[], float] = time.monotonic) -> None:
+        self._seconds = seconds
+        self._shards = shards
+        self._looked_at = self._progressed_at = 0.0
+        self._backlog_bytes = 0
+
+    def holds_back(self, arrived_at: float) -> bool:
+        now = self._seconds()
+        if now - self._looked_at >= LOOK_SECONDS:
+            before, self._looked_at = self._backlog_bytes, now
+            self._backlog_bytes = self._shards.backlog_bytes()
+            if self._backlog_bytes < max(before, _BEHIND_BYTES):
+                self._progressed_at = now
+        is_behind = self._backlog_bytes >= _BEHIND_BYTES and now - self._progressed_at < _STALLED_SECONDS
+        return is_behind and now - arrived_at < _LONGEST_SECONDS
 
 
 class _Waiting(NamedTuple):

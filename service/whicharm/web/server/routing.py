@@ -8,12 +8,11 @@ from typing import NamedTuple
 from flask import Flask
 
 from whicharm.problems import Problem
-from whicharm.web import admin_routes
+from whicharm.web.api import admin
+from whicharm.web.api.handler import Call, route_of
 from whicharm.web.dashboard import sessions
-from whicharm.web.handler import Call, route_of
 from whicharm.web.messages import MAX_ADMIN_BODY_BYTES, MAX_BODY_BYTES, Head, Reply, refusal, too_large
-from whicharm.web.server.backpressure import Backpressure
-from whicharm.web.server.coalescing import Coalescer
+from whicharm.web.server.coalescing import Backpressure, Coalescer
 from whicharm.web.server.wsgi import StreamedReply, WsgiThreads
 from whicharm.web.services import Services
 
@@ -80,7 +79,7 @@ class Router:
         if declared_bytes is not None and declared_bytes <= KEYLESS_BODY_BYTES:
             return Admission(head, None, KEYLESS_BODY_BYTES, role)
         if head.path.startswith("/admin/"):
-            role = admin_routes.authorise(keys, head.method, authorization).role
+            role = admin.authorise(keys, head.method, authorization).role
         elif signed_in := sessions.role(self._app, keys, head.header(b"cookie")):
             return Admission(head, None, MAX_BODY_BYTES, signed_in)
         return Admission(head, None, MAX_ADMIN_BODY_BYTES if role == "admin" else KEYLESS_BODY_BYTES, role)

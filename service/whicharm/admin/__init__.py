@@ -1,0 +1,1 @@
+"""What an operator asks for: changes to experiments, erasures and audits."""

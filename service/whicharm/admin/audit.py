@@ -1,0 +1,75 @@
+"""Compares Redis with SQL, exactly, while traffic flows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.history import dead_letters, experiments, jobs, totals
+from whicharm.history.database import Connection, Database
+from whicharm.history.shards import lock_shard
+from whicharm.history.trials import count_trials_and_users
+from whicharm.live import servers
+from whicharm.live.shards import LiveCounts, Shard
+from whicharm.live.store import Store
+from whicharm.model.experiment import Experiment
+from whicharm.writer.ingest import Intake
+from whicharm.writer.shards import Shards
+
+
+class Audit(Struct):
+    ok: bool
+    experiments: int
+    faults: list[str]
+    warnings: list[str]
+
+
+def audit(database: Database, store: Store, shards: Shards) -> Audit:
+    (faults, warnings), checked = servers.inspect(store), 0
+    for number, shard in enumerate(shards.live):
+        with database.writing() as connection:
+            stored = lock_shard(connection, number)
+            own = experiments.in_shard(connection, number)
+            checked += len(own)
+            shard.advance(stored.cursor, or_close=False)
+            if shard.peek().cursor == stored.cursor:
+                faults += _compare_all(connection, shard, stored.cursor, own)
+            else:
+                faults += [f"{each.name}: Redis is empty, or from another time than SQL." for each in own]
+            # The events went in only to be counted: storing them is the writer's job.
+            connection.rollback()
+    with database.reading() as connection:
+        for name, job, error in jobs.read_failures(connection):
+            faults.append(
+                f"{name or 'A deleted experiment'}: the job `{job}` fails with {error}."
+                " The writer's log has the cause."
+            )
+        for reason, events in dead_letters.by_reason(connection, limit=10).items():
+            warnings.append(f"Set aside, in the table `set_aside`: {events:,} refused with “{reason}”.")
+    return Audit(not faults, checked, faults, warnings)
+
+
+def _compare_all(connection: Connection, shard: Shard, cursor: str, own: list[Experiment]) -> Iterator[str]:
+    stamps, loads, intake = shard.stamps(), shard.loads(), Intake(connection, shard, cursor)
+    for experiment in own:
+        if stamps.get(experiment.name) != experiment.stamp:
+            yield f"{experiment.name}: Redis lacks the current definition."
+        # While a widening is recounted, the two count by different rules.
+        elif experiment.definition.state != "archived" and experiment.id not in loads:
+            yield from _compare(connection, experiment, intake.level_with(experiment))
+
+
+def _compare(connection: Connection, experiment: Experiment, live: LiveCounts) -> Iterator[str]:
+    name, counts = experiment.name, totals.read(connection, experiment).counts
+    rows, users = count_trials_and_users(connection, experiment)
+    pairs = {
+        "trials": (live.counts.trials, counts.trials),
+        "rewards": (live.counts.rewarded, counts.rewarded),
+        "successes": (live.counts.successes, counts.successes),
+        "sticky users": (np.array(live.users), np.array(users)),
+    }
+    for what, (in_redis, in_sql) in pairs.items():
+        if not np.allclose(in_redis, in_sql, rtol=1e-11, atol=1e-6):
+            yield f"{name}: {what} differ; Redis has {in_redis.sum():,.10g} and SQL {in_sql.sum():,.10g}."
+    if rows != counts.trials.sum():
+        yield f"{name}: SQL's totals have {counts.trials.sum():,.0f} trials, but it holds {rows:,} rows."

@@ -1,0 +1,130 @@
+"""Creating, changing and deleting experiments: first in SQL, then in Redis, and only then acknowledged."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from whicharm.history import experiments, totals, trials
+from whicharm.history.database import OUTAGES, Connection, Database
+from whicharm.history.experiments import Author
+from whicharm.history.shards import lock_shard
+from whicharm.live import keys, loading
+from whicharm.live.choosing import assigned
+from whicharm.live.store import Store, Unavailable
+from whicharm.model import amendments
+from whicharm.model.clock import Clock
+from whicharm.model.definition import Definition, define, same_setup
+from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_name
+from whicharm.model.ids import Signer
+from whicharm.model.requests import Decision
+from whicharm.problems import Problem, invalid, unavailable
+from whicharm.writer import revisions
+from whicharm.writer.jobs.runner import JobRunner
+from whicharm.writer.shards import SLICE_SECONDS, Shards
+
+# Well within the minute that a proxy usually waits.
+_PATIENCE_SECONDS = 20
+
+
+class Admin:
+    def __init__(
+        self, database: Database, store: Store, shards: Shards, jobs: JobRunner, signer: Signer, clock: Clock
+    ) -> None:
+        self._database = database
+        self._store = store
+        self._shards = shards
+        self._jobs = jobs
+        self._signer = signer
+        self._clock = clock
+
+    def create(self, body: Any, key_fingerprint: str) -> tuple[Definition, bool]:
+        """Gives the definition in force, and whether this call made it."""
+        definition = define(body)
+        with self._changing(definition.name) as connection:
+            if existing := experiments.find(connection, definition.name):
+                known = (existing.definition, experiments.original(connection, existing))
+                if any(same_setup(definition, each) for each in known):
+                    return existing.definition, False
+                detail = f"{definition.name!r} exists with another definition. PATCH it, or pick a new name."
+                raise Problem(409, "name_taken", detail, "name")
+            if definition.state == "archived":
+                raise invalid("state", "cannot start as archived.")
+            amendments.check_end(definition, self._clock())
+            definition = replace(definition, public=bool(definition.public))
+            experiment = Experiment(
+                new_id(definition.name), new_token(), new_token(), definition, self._clock()
+            )
+            experiments.add(connection, experiment, Author(key_fingerprint))
+        return definition, True
+
+    def update(self, name: str, patch: Any, key_fingerprint: str) -> Definition:
+        with self._changing(name) as connection:
+            old, now_ms = experiments.get(connection, name), self._clock()
+            definition = amendments.amend(old.definition, patch, now_ms)
+            if not amendments.differences(old.definition, definition):
+                return old.definition
+            if objection := amendments.objection(old.definition, definition):
+                self._require_no_trials(connection, old, objection)
+            revisions.revise(connection, old, definition, now_ms, Author(key_fingerprint))
+        if amendments.needs_recount(old.definition, definition):
+            self._see_through(old)
+        return definition
+
+    def delete(self, name: str) -> None:
+        with self._changing(name) as connection:
+            experiment = experiments.get(connection, name)
+            if experiment.definition.state != "archived":
+                detail = 'The experiment has trials. Archive it first: PATCH {"state": "archived"}.'
+                self._require_no_trials(connection, experiment, Problem(409, "has_trials", detail))
+            experiments.remove(connection, experiment)
+        self._see_through(experiment)
+
+    def decision_of(self, name: str, user_id: str) -> Decision:
+        with self._database.reading() as connection:
+            experiment = experiments.get(connection, name)
+            trial = None if "\0" in user_id else trials.trial_of_user(connection, experiment, user_id)
+        # Redis knows of a user before the history does.
+        users = keys.of_experiment(experiment.id).users
+        assignment = (
+            trial.assignment if trial else self._store.command("HGET", users, self._signer.user_hash(user_id))
+        )
+        if assignment is None:
+            raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
+        return assigned(experiment, self._signer, assignment, "sticky")
+
+    def _see_through(self, experiment: Experiment) -> None:
+        """Does the loading and the jobs that a change calls for. The writer finishes what takes too long."""
+        deadline, number, complete_at_ms = time.monotonic() + _PATIENCE_SECONDS, experiment.shard, 0
+        with suppress(Unavailable, *OUTAGES):  # the change is in force all the same
+            while time.monotonic() < deadline:
+                has_more = self._jobs.run(number, complete_at_ms, lock_shard, only=experiment.id)
+                step = self._shards.step(number, lock_shard, load=True, only=experiment.name)
+                assert step
+                if complete_at_ms and not has_more and not step.can_load_more:
+                    return
+                # The first such time, since with steady traffic more trials are always maturing.
+                complete_at_ms = complete_at_ms or step.complete_at_ms or 0
+                # Decisions share this process.
+                time.sleep(SLICE_SECONDS)
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[Connection]:
+        # Also first, so that nothing changes while Redis is away, and its counts can be trusted.
+        self._shards.publish(name, _PATIENCE_SECONDS)
+        with self._database.writing() as connection:
+            lock_shard(connection, shard_of_name(name))
+            yield connection
+        try:
+            self._shards.publish(name, _PATIENCE_SECONDS)
+        except Unavailable as error:
+            raise unavailable(f"The change is saved, and holds once Redis has it: {error}.") from error
+
+    def _require_no_trials(self, connection: Connection, experiment: Experiment, refusal: Problem) -> None:
+        """Suspends the experiment, so that no trial slips in between this check and the change."""
+        if totals.read(connection, experiment).counts.trials.any():
+            raise refusal
+        if not loading.suspend(self._store, experiment, only_if_no_trials=True):
+            raise refusal

@@ -1,0 +1,35 @@
+"""Unlinks a user from every experiment, in Redis and in SQL."""
+
+from whicharm.history import experiments, trials
+from whicharm.history.database import Database
+from whicharm.history.shards import lock_shard
+from whicharm.live.store import Unavailable
+from whicharm.model.clock import Clock
+from whicharm.model.ids import Signer
+from whicharm.writer.shards import Shards
+
+_DRAIN_SECONDS = 30
+
+
+class Eraser:
+    def __init__(self, database: Database, shards: Shards, signer: Signer, clock: Clock) -> None:
+        self._database = database
+        self._shards = shards
+        self._signer = signer
+        self._clock = clock
+
+    def erase(self, user_id: str) -> None:
+        """Safe to repeat, which is what to do after any failure."""
+        started_ms = self._clock()
+        for number, shard in enumerate(self._shards.live):
+            # Under the lock, so that no load from the history puts the user back.
+            with self._database.writing() as connection:
+                lock_shard(connection, number)
+                ids = [experiment_id for experiment_id, _ in experiments.stamps(connection, number).values()]
+                if has_rows := bool(ids) or experiments.is_purging(connection, number):
+                    shard.erase(ids, user_id, self._signer.user_hash(user_id))
+            if has_rows:
+                self._shards.drain(number, _DRAIN_SECONDS)
+        with self._database.reading() as connection:
+            if trials.knows_user(connection, user_id, started_ms):
+                raise Unavailable("it lost the erasure before the history had it")

@@ -1,0 +1,34 @@
+"""The option `--policy`."""
+
+import click
+import msgspec
+
+from whicharm.policies import KINDS, Policy
+from whicharm.problems import invalid
+
+ALWAYS = "always:"
+
+
+def parse_policy(text: str, decisions: int, also: str = "") -> Policy:
+    """A name or JSON. Plain `ucb` takes `decisions` as its horizon. `also` is what else the option takes."""
+    if text.lstrip().startswith("{"):
+        try:
+            return msgspec.json.decode(text, type=Policy)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise invalid("--policy", f"is not a policy's JSON: {error}.") from None
+    if text not in KINDS:
+        raise invalid("--policy", f"takes {also}{', '.join(KINDS)} or a policy's JSON, not {text!r}.")
+    horizon = max(decisions, 2) if "horizon" in KINDS[text].parameters else None
+    return Policy(text, horizon=horizon)
+
+
+class ComparesPolicies(click.Command):
+    """Click's options take a fixed number of words, so it would take the second policy for FILE."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            if words[-2:-1] == ["--policy"] and (word in KINDS or word.startswith((ALWAYS, "{"))):
+                words.append("--policy")
+            words.append(word)
+        return super().parse_args(ctx, words)

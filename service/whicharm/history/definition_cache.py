@@ -1,0 +1,78 @@
+"""A worker's copy of the experiments in SQL, which a thread keeps up. Reading it never waits."""
+
+import threading
+import time
+from concurrent.futures import Future
+
+from whicharm.history import experiments
+from whicharm.history.database import Database, DatabaseError
+from whicharm.history.shards import read_shards
+from whicharm.model.experiment import Experiment
+from whicharm.problems import Problem
+
+# A copy that SQL has not confirmed for this long may lack an experiment.
+_CURRENT_SECONDS = 2
+
+
+class SqlDefinitionCache:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._experiments: dict[str | int, Experiment] = {}
+        self.revisions: dict[int, str] = {}
+        self.read_at = 0.0  # on the monotonic clock: the copy holds every change from before this time
+        self._lock = threading.Lock()
+        self._attempt: Future[bool] = Future()
+        self._attempt.set_result(False)
+        self._started = 0.0
+
+    @property
+    def is_current(self) -> bool:
+        return bool(self.read_at) and (
+            self.read_at == self._started or time.monotonic() - self.read_at < _CURRENT_SECONDS
+        )
+
+    def get(self, reference: str | int) -> Experiment | None:
+        return self._experiments.get(reference)
+
+    def in_shard(self, shard: int) -> list[Experiment]:
+        return [each for name, each in self._experiments.items() if each.shard == shard and name == each.name]
+
+    def refresh(self, patience_seconds: float) -> bool:
+        """Says whether SQL answered. The query gets a thread, which a frozen server may hold for ever."""
+        with self._lock:
+            if self._attempt.done():
+                self._attempt, self._started = Future(), time.monotonic()
+                threading.Thread(target=self._try, args=(self._attempt,), daemon=True).start()
+            attempt, deadline = self._attempt, self._started + patience_seconds
+        try:
+            return attempt.result(max(0, deadline - time.monotonic()))
+        except TimeoutError:
+            return False
+
+    def _try(self, attempt: Future[bool]) -> None:
+        answered = False
+        try:
+            self._read()
+            self.read_at, answered = self._started, True
+        except (DatabaseError, Problem):
+            pass  # an outage, which the writer logs
+        finally:
+            attempt.set_result(answered)
+
+    def _read(self) -> None:
+        with self._database.reading() as connection:
+            revisions = {row.shard: row.revision for row in read_shards(connection)}
+            revised = {
+                shard for shard, revision in revisions.items() if self.revisions.get(shard) != revision
+            }
+            if not revised:
+                return
+            old = self._experiments
+            new = {reference: each for reference, each in old.items() if each.shard not in revised}
+            for shard in revised:
+                for name, (experiment_id, stamp) in experiments.stamps(connection, shard).items():
+                    unchanged = name in old and old[name].stamp == stamp
+                    new[name] = new[experiment_id] = (
+                        old[name] if unchanged else experiments.get(connection, name)
+                    )
+        self._experiments, self.revisions = new, revisions

@@ -1,0 +1,107 @@
+"""Finds the experiments that are due for each job, and records the jobs that fail."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import BigInteger, Select, bindparam, delete, func, insert, select, union
+
+from whicharm.history import tables
+from whicharm.history.database import Connection
+from whicharm.history.progress import SOON
+from whicharm.history.tables import experiments, job_failures
+
+log = logging.getLogger(__name__)
+
+_RETRY_MS = 30_000
+# The shard's history is complete up to this time, so windows and endings go by it.
+_COMPLETE_AT_MS = bindparam("complete_at_ms", type_=BigInteger)
+_NOW_MS = bindparam("now_ms", type_=BigInteger)
+
+
+def _failed_lately(job: str) -> Select[int]:
+    return select(job_failures.c.experiment_id).where(
+        job_failures.c.job == job, job_failures.c.retry_at_ms > _NOW_MS
+    )
+
+
+def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
+    """Returns the experiments that are due and their shards, by job and by whether it is routine."""
+    progress, recounts, deletions = tables.progress.c, tables.recounts.c, tables.deletions.c
+    in_progress, to_judge = (
+        select(progress.experiment_id, progress.shard),
+        progress.due_at_ms <= _COMPLETE_AT_MS,
+    )
+    is_counted = progress.experiment_id.not_in(select(recounts.experiment_id))
+    # An ending waits for the verdict to take in every matured trial.
+    is_judged = experiments.c.id.not_in(select(progress.experiment_id).where(to_judge))
+    to_end = experiments.c.review_at_ms <= _COMPLETE_AT_MS
+    queries = {
+        ("recount", False): select(recounts.experiment_id, recounts.shard),
+        ("judge", False): in_progress.where(to_judge, is_counted).order_by(progress.due_at_ms),
+        ("weigh", False): in_progress.where(progress.advise_at_ms == SOON),
+        ("weigh", True): in_progress.where(progress.advise_at_ms <= _NOW_MS).order_by(progress.advise_at_ms),
+        ("end", False): select(experiments.c.id, experiments.c.shard).where(to_end, is_judged),
+        ("purge", False): select(deletions.experiment_id, deletions.shard),
+    }
+    return {
+        key: due.where(due.selected_columns[0].not_in(_failed_lately(key[0]))) for key, due in queries.items()
+    }
+
+
+_DUE = _due_queries()
+_DUE_IN_SHARD = {key: due.where(due.selected_columns[1] == bindparam("number")) for key, due in _DUE.items()}
+_SHARDS_DUE = union(*(due.with_only_columns(due.selected_columns[1]).order_by(None) for due in _DUE.values()))
+
+
+def shards_due(connection: Connection, now_ms: int) -> set[int]:
+    return set(connection.scalars(_SHARDS_DUE, {"now_ms": now_ms, "complete_at_ms": now_ms}))
+
+
+def experiments_due(
+    connection: Connection, job: str, is_routine: bool, limit: int, only: int | None, **moment: int
+) -> list[int]:
+    """Returns ids, the most urgent first. `moment` has the shard's `number`, `now_ms`, `complete_at_ms`."""
+    due = _DUE_IN_SHARD[job, is_routine]
+    if only is not None:
+        due = due.where(due.selected_columns[0] == only)
+    return list(connection.scalars(due.limit(limit), moment))
+
+
+def failed_lately(connection: Connection, job: str, now_ms: int) -> set[int]:
+    """Returns the ids of the experiments for which it is too soon to try the job again."""
+    return set(connection.scalars(_failed_lately(job), {"now_ms": now_ms}))
+
+
+@contextmanager
+def isolated(
+    connection: Connection, job: str, experiment_id: int, now_ms: int, outage: type[Exception]
+) -> Iterator[None]:
+    """Undoes the block's SQL if it raises anything but `outage`, and notes when to try the job again."""
+    earlier = delete(job_failures).filter_by(experiment_id=experiment_id, job=job)
+    try:
+        with connection.begin_nested():
+            yield
+            connection.execute(earlier)
+    except outage:
+        raise
+    except Exception as error:
+        connection.execute(earlier)
+        # Only its type, since the text could quote a user id.
+        row = (experiment_id, job, now_ms + _RETRY_MS, type(error).__name__)
+        connection.execute(insert(job_failures).values(row))
+        name = connection.scalar(select(experiments.c.name).where(experiments.c.id == experiment_id))
+        log.exception("The job %s failed for %s, and will be tried again", job, name or experiment_id)
+
+
+def count_failures(connection: Connection) -> dict[str, int]:
+    """Returns for how many experiments each job fails."""
+    query = select(job_failures.c.job, func.count()).group_by(job_failures.c.job)
+    return dict.fromkeys(("load", *(job for job, _ in _DUE)), 0) | dict(connection.execute(query).all())
+
+
+def read_failures(connection: Connection) -> list[tuple[str | None, str, str]]:
+    """Returns each failure's experiment (None if it is deleted), job and type of error."""
+    joined = job_failures.outerjoin(experiments, experiments.c.id == job_failures.c.experiment_id)
+    query = select(experiments.c.name, job_failures.c.job, job_failures.c.error).select_from(joined)
+    return [(name, job, error) for name, job, error in connection.execute(query)]

@@ -1,0 +1,53 @@
+"""A shard's row: its lock, its cursor in Redis's stream, and whether an erasure awaits scrubbing."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sqlalchemy import select, update
+
+from whicharm.history.database import Connection
+from whicharm.history.tables import shards
+from whicharm.model.experiment import new_token
+
+
+class ShardRow(NamedTuple):
+    shard: int
+    cursor: str  # of the last event stored
+    revision: str  # changes whenever one of its experiments does
+    erasure: int | None  # a token of the last erasure, until the files are scrubbed
+
+
+Lock = Callable[[Connection, int], ShardRow | None]
+
+
+def read_shards(connection: Connection) -> list[ShardRow]:
+    return list(map(ShardRow._make, connection.execute(select(shards).order_by(shards.c.shard))))
+
+
+def lock_shard(connection: Connection, shard: int) -> ShardRow:
+    """Locks the shard until the transaction ends. On SQLite, any writing transaction holds all shards."""
+    return ShardRow._make(connection.execute(select(shards).filter_by(shard=shard).with_for_update()).one())
+
+
+def try_shard(connection: Connection, shard: int) -> ShardRow | None:
+    """Locks the shard, or returns None at once if another node has it."""
+    row = connection.execute(select(shards).filter_by(shard=shard).with_for_update(skip_locked=True)).first()
+    return None if row is None else ShardRow._make(row)
+
+
+def move_cursor(connection: Connection, shard: int, cursor: str) -> None:
+    connection.execute(update(shards).filter_by(shard=shard).values(cursor=cursor))
+
+
+def revise_shard(connection: Connection, shard: int) -> None:
+    """Tells the writer and the workers that the shard's experiments have changed."""
+    connection.execute(update(shards).filter_by(shard=shard).values(revision=str(new_token())))
+
+
+def note_erasure(connection: Connection, shard: int) -> None:
+    connection.execute(update(shards).filter_by(shard=shard).values(erasure=new_token()))
+
+
+def clear_erasure(connection: Connection, row: ShardRow) -> None:
+    """Notes that the files are scrubbed, unless another erasure has come since the row was read."""
+    connection.execute(update(shards).filter_by(shard=row.shard, erasure=row.erasure).values(erasure=None))

@@ -1,0 +1,119 @@
+"""Stores trials and their allocations, and reads them back with their rewards, a page at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+from sqlalchemy import func, select, tuple_, union, update
+
+from whicharm.history import bulk, dead_letters, rewards, shards
+from whicharm.history.database import Connection
+from whicharm.history.tables import allocations, deletions, experiments, set_aside, trials
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Tally
+from whicharm.model.trial import Position, Trial, decode_allocation
+from whicharm.policies import Floats
+
+PAGE_TRIALS = 2000
+START: Position = (-1, 0)  # before every trial
+
+_LAST = 2**63 - 1
+_NO_REWARDS = Tally()
+
+
+def add_trials(connection: Connection, rows: Sequence[Trial]) -> Sequence[Trial]:
+    """Returns those that went in. Repeats are skipped, and those that SQL refuses are set aside."""
+    return bulk.insert_new(connection, trials, rows, partial(dead_letters.add_row, connection))
+
+
+def add_allocations(connection: Connection, rows: Sequence[tuple[int, int, bytes]]) -> None:
+    """Each row is an experiment's id, the allocation's id and its encoded probabilities."""
+    bulk.insert_or_skip(connection, allocations, rows)
+
+
+def end_of(time_ms: int) -> Position:
+    """Returns the position after every trial decided at that time."""
+    return time_ms, _LAST
+
+
+def read_trials(
+    connection: Connection, experiment: Experiment, after: Position, through_ms: int = _LAST, limit: int = 0
+) -> list[Trial]:
+    """Returns the next trials in order: a page of them, unless `limit` says how many."""
+    order = trials.c.decided_at_ms, trials.c.nonce
+    query = select(trials).filter_by(experiment_id=experiment.id).order_by(*order).limit(limit or PAGE_TRIALS)
+    rows = connection.execute(query.where(tuple_(*order) > after, trials.c.decided_at_ms <= through_ms))
+    return list(map(Trial._make, rows.all()))
+
+
+def read_outcomes(
+    connection: Connection, experiment: Experiment, after: Position, through_ms: int, limit: int = 0
+) -> list[tuple[Trial, Tally]]:
+    """Returns the next trials in order, each with the sum of its rewards."""
+    if not (page := read_trials(connection, experiment, after, through_ms, limit)):
+        return []
+    tallies = rewards.tallies_between(connection, experiment, page[0].decided_at_ms, page[-1].decided_at_ms)
+    return [(trial, tallies.get(trial.position, _NO_REWARDS)) for trial in page]
+
+
+def all_outcomes(
+    connection: Connection, experiment: Experiment, after: Position, through_ms: int
+) -> Iterator[tuple[Trial, Tally]]:
+    while page := read_outcomes(connection, experiment, after, through_ms):
+        yield from page
+        after = page[-1][0].position
+
+
+def allocations_of(
+    connection: Connection, experiment: Experiment, drawn: Iterable[Trial]
+) -> dict[int, Floats]:
+    """Returns the allocations that these trials were drawn from, by id."""
+    query = select(allocations).filter_by(experiment_id=experiment.id)
+    rows = connection.execute(query.where(allocations.c.id.in_({trial.allocation_id for trial in drawn})))
+    return {row.id: decode_allocation(row.probabilities) for row in rows}
+
+
+def first_time(
+    connection: Connection, experiment: Experiment, after_ms: int = -1, skip: int = 0
+) -> int | None:
+    """Returns when the first trial after that time was decided, leaving out `skip` of them."""
+    times = (
+        select(trials.c.decided_at_ms).filter_by(experiment_id=experiment.id).order_by(trials.c.decided_at_ms)
+    )
+    first: int | None = connection.scalar(
+        times.where(trials.c.decided_at_ms > after_ms).offset(skip).limit(1)
+    )
+    return first
+
+
+def last_time(connection: Connection, experiment: Experiment) -> int:
+    """Returns when the last trial was decided, or 0 if there is none."""
+    query = select(func.max(trials.c.decided_at_ms)).where(trials.c.experiment_id == experiment.id)
+    return connection.scalar(query) or 0
+
+
+def count_trials_and_users(connection: Connection, experiment: Experiment) -> tuple[int, int]:
+    query = select(func.count(), func.count(trials.c.user_id)).where(trials.c.experiment_id == experiment.id)
+    rows, users = connection.execute(query).one()
+    return rows, users
+
+
+def trial_of_user(connection: Connection, experiment: Experiment, user_id: str) -> Trial | None:
+    row = connection.execute(select(trials).filter_by(experiment_id=experiment.id, user_id=user_id)).first()
+    return None if row is None else Trial._make(row)
+
+
+def knows_user(connection: Connection, user_id: str, before_ms: int) -> bool:
+    query = select(trials.c.nonce).where(trials.c.user_id == user_id, trials.c.decided_at_ms < before_ms)
+    return connection.execute(query.limit(1)).first() is not None
+
+
+def unlink_user(connection: Connection, shard: int, user_id: str) -> None:
+    """Takes the user's id out of a shard's trials and dead letters."""
+    in_shard = union(
+        select(experiments.c.id).where(experiments.c.shard == shard),
+        select(deletions.c.experiment_id).where(deletions.c.shard == shard),
+    )
+    for table in (trials, set_aside):
+        own = (table.c.user_id == user_id, table.c.experiment_id.in_(in_shard))
+        connection.execute(update(table).where(*own).values(user_id=None))
+    shards.note_erasure(connection, shard)

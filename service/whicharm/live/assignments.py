@@ -1,0 +1,117 @@
+"""What every experiment serves a user as things stand, with nothing drawn and nothing counted."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from whicharm.live import keys
+from whicharm.live.batches import side_by_side
+from whicharm.live.calls import Call, Claim, Steps, Work
+from whicharm.live.choosing import assigned, stopped_reason, uncounted
+from whicharm.live.confirming import Confirmer
+from whicharm.live.definition_cache import DefinitionCache
+from whicharm.live.keys import as_fields
+from whicharm.live.store import Unavailable
+from whicharm.model.experiment import SHARDS, Experiment
+from whicharm.model.ids import Signer
+from whicharm.model.requests import Decision, Reason
+from whicharm.model.trial import ASSIGNMENT
+from whicharm.problems import Problem
+
+_Decisions = dict[str, Decision]  # by experiment
+
+
+class _Shard(NamedTuple):
+    """All that is the same for every user, kept until the shard's revision changes."""
+
+    revision: bytes
+    running: list[Experiment]
+    users_keys: list[bytes]
+    decisions: _Decisions
+
+
+_UNREAD = _Shard(b"unread", [], [], {})
+
+
+class AssignmentLookup:
+    def __init__(self, definitions: DefinitionCache, confirmer: Confirmer, signer: Signer) -> None:
+        self._definitions = definitions
+        self._confirmer = confirmer
+        self._signer = signer
+        self._shards: dict[int, _Shard] = {}
+
+    def decisions(self, user_ids: Sequence[str | None]) -> Work[Iterator[list[Decision]]]:
+        """Returns each user's decisions, in the order of the experiments' names."""
+        users = [b"" if user_id is None else self._signer.user_hash(user_id) for user_id in user_ids]
+        common: _Decisions = {}
+        own: list[_Decisions] = [{} for _ in users]
+        for found in (
+            yield from side_by_side(self._confirmer, [self._in(shard, users) for shard in range(SHARDS)])
+        ):
+            if isinstance(found, Problem):
+                raise found
+            common |= found[0]
+            for user, decision in found[1]:
+                own[user][decision.experiment] = decision
+        names = sorted(common)
+        return ([decisions.get(name) or common[name] for name in names] for decisions in own)
+
+    def prune(self, revisions: dict[int, str]) -> None:
+        for number, shard in self._shards.copy().items():
+            if shard.revision.decode() != revisions.get(number):
+                self._shards.pop(number, None)
+
+    def _in(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, list[tuple[int, Decision]]]]:
+        """Returns what a user without a trial gets, and the decisions of the users who have one."""
+        shard, own = self._shards.get(number, _UNREAD), keys.of_shard(number)
+        script_keys = own.status, own.stamps, own.events
+        try:
+            token = self._confirmer.token(number)
+            status, *reply = yield Call(
+                "recall", (*script_keys, *shard.users_keys), (shard.revision, token, *users), number
+            )
+            if status == b"stale":
+                shard = yield from self._read(number, reply[0], as_fields(reply[1]))
+                _, *reply = yield Call(
+                    "recall", (*script_keys, *shard.users_keys), ("", token, *users), number
+                )
+            if cursor := reply[0]:
+                yield Claim(number, cursor)
+        except Unavailable:
+            return self._fallbacks(number), []
+        return shard.decisions, [
+            (user, self._own(shard.running[place], assignment)) for user, place, assignment in reply[1]
+        ]
+
+    def _read(self, number: int, revision: bytes, stamps: dict[bytes, bytes]) -> Steps[_Shard]:
+        """A shard has no revision while it changes or loads. Those that it does not serve then fall back."""
+        served = []
+        for name, stamp in ((name.decode(), stamp.decode()) for name, stamp in stamps.items() if stamp):
+            known = self._definitions.latest(name)
+            with suppress(Problem):  # deleted this moment
+                served.append(
+                    known if known and known.stamp == stamp else (yield from self._definitions.fetch(name))
+                )
+        running = [each for each in served if each.definition.state == "running"]
+        decisions = {} if revision else self._fallbacks(number)
+        decisions |= {each.name: self._default(each, "excluded") for each in served}
+        shard = _Shard(revision, running, [keys.of_experiment(each.id).users for each in running], decisions)
+        if revision:
+            self._shards[number] = shard
+        return shard
+
+    def _fallbacks(self, number: int) -> _Decisions:
+        return {
+            each.name: self._default(each, "fallback") for each in self._definitions.all_without_redis(number)
+        }
+
+    def _own(self, experiment: Experiment, assignment: bytes) -> Decision:
+        position = ASSIGNMENT.unpack(assignment)[0]
+        # A variant can have been added since the stamps were read.
+        if position < len(experiment.enabled) and experiment.enabled[position]:
+            return assigned(experiment, self._signer, assignment, "sticky")
+        return self._default(experiment, "unavailable")
+
+    def _default(self, experiment: Experiment, if_running: Reason) -> Decision:
+        reason = if_running if experiment.definition.state == "running" else stopped_reason(experiment)
+        return uncounted(experiment, self._signer, experiment.default, reason)

@@ -1,0 +1,157 @@
+"""What callers send to /choose and /reward, how it is checked against an experiment, and the answers."""
+
+from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
+
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+
+from whicharm.model import validation
+from whicharm.model.definition import MAX_VARIANTS, Amount, Label, Moment
+from whicharm.model.experiment import Experiment
+from whicharm.model.validation import means
+from whicharm.problems import invalid, unknown_experiment
+
+MAX_BATCH = 1000
+MAX_USER_ID = 256
+MAX_REWARDS = 1000  # of one decision
+
+Request = TypeVar("Request")
+Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
+Eligible = Annotated[list[Label], Meta(min_length=1, max_length=MAX_VARIANTS)]
+Reason = Literal[
+    "policy", "sticky", "forced", "paused", "winner", "unavailable", "excluded", "limited", "fallback"
+]
+Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
+
+
+def as_text(identifier: str | int | None, field: str) -> str | None:
+    if not isinstance(identifier, int):
+        return identifier
+    if not -(10 ** (MAX_USER_ID - 1)) < identifier < 10**MAX_USER_ID:
+        raise invalid(field, f"must be at most {MAX_USER_ID} characters long.")
+    return str(identifier)
+
+
+class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
+    experiment: Annotated[Text, means("The experiment's name.")]
+    user_id: Annotated[
+        Text | int | None,
+        means("A user gets one trial, and the same variant ever after. An integer stands for its digits."),
+    ] = None
+    force: Annotated[Label | None, means("A variant to preview. It adds no trial.")] = None
+    segment: Annotated[Label | None, means("One of the experiment's `segments`; required if it has any.")] = (
+        None
+    )
+    eligible: Annotated[Eligible | None, means("The variants allowed this time.")] = None
+
+
+class Choice(NamedTuple):
+    """A request to choose, with what its route and key add."""
+
+    request: ChooseRequest
+    address: bytes | None = None  # of a caller with a public key
+    # OpenFeature sends one context with every flag, so its segment may be meant for another experiment.
+    shares_context: bool = False
+
+
+class Decision(Struct, gc=False):
+    decision_id: Annotated[str, means("Send it to /reward.")]
+    experiment: str
+    variant: str
+    payload: Annotated[Raw, means("The variant's payload.")]
+    probability: Annotated[
+        float | None, means("The chance that the draw gave this variant; null if nothing was drawn.")
+    ]
+    reason: Annotated[
+        Reason, means("Rewards count after `policy` and `sticky`, and are ignored after the others.")
+    ]
+    counted: Annotated[bool, means("Whether this call added a trial.")]
+
+
+class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
+    decision_id: Annotated[
+        Text | None, means("As /choose gave it. Send this, or `experiment` and `user_id`.")
+    ] = None
+    experiment: Annotated[Text | None, means("The experiment's name; goes with `user_id`.")] = None
+    user_id: Annotated[
+        Text | int | None, means("The reward goes to this user's trial. An integer stands for its digits.")
+    ] = None
+    reward: Annotated[
+        Amount | bool | UnsetType,
+        means("Within `reward_range`. With the range [0, 1] it may be left out, for 1."),
+    ] = UNSET
+    event_id: Annotated[
+        Text | int | None,
+        means("Names this reward among its decision's; required where `aggregate` is `sum`."),
+    ] = None
+    occurred_at: Annotated[Moment | None, means("A reward from before its decision is ignored.")] = None
+
+
+class Batch(Struct, Generic[Request], forbid_unknown_fields=True):
+    requests: Annotated[list[Request], Meta(max_length=MAX_BATCH)]
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    status: Status
+    message: Annotated[str | None, means("Why it did not count.")] = None
+
+
+class Offer(NamedTuple):
+    """Requests with the same offer draw from the same allocation."""
+
+    segment: int = 0
+    eligible: tuple[int, ...] | None = None  # None for all the enabled variants
+
+    def allows(self, experiment: Experiment, variant: int) -> bool:
+        return bool(experiment.enabled[variant]) if self.eligible is None else variant in self.eligible
+
+    def or_first(self, variant: int) -> int:
+        return variant if self.eligible is None or variant in self.eligible else self.eligible[0]
+
+
+class Visit(NamedTuple):
+    user_id: str | None
+    offer: Offer
+    forced: int | None
+    address: bytes | None
+
+
+_PLAIN = Offer()
+
+
+def visit(experiment: Experiment, choice: Choice) -> Visit:
+    request, address, shares_context = choice
+    if address is not None and not experiment.admits_public_keys:
+        raise unknown_experiment(experiment.name)
+    user_id, segment = as_text(request.user_id, "user_id"), request.segment
+    if request.force is not None:
+        return Visit(user_id, _PLAIN, _variant(experiment, request.force, "force"), address)
+    if shares_context and not (experiment.segments and experiment.definition.state == "running"):
+        segment = None
+    if segment is None and request.eligible is None and not experiment.segments:
+        return Visit(user_id, _PLAIN, None, address)
+    return Visit(
+        user_id, Offer(_segment(experiment, segment), _eligible(experiment, request.eligible)), None, address
+    )
+
+
+def _variant(experiment: Experiment, name: str, field: str) -> int:
+    if name not in experiment.positions:
+        raise invalid(field, f"must name a variant of this experiment; {name!r} is none.")
+    return experiment.positions[name]
+
+
+def _segment(experiment: Experiment, name: str | None) -> int:
+    if name is None and experiment.segments and experiment.definition.state == "running":
+        raise invalid("segment", "is required, since this experiment has `segments`.")
+    if name is not None and name not in experiment.segments:
+        raise invalid("segment", f"must be one of this experiment's `segments`; {name!r} is not.")
+    return 0 if name is None else experiment.segments[name]
+
+
+def _eligible(experiment: Experiment, names: list[str] | None) -> tuple[int, ...] | None:
+    if names is None:
+        return None
+    named = {_variant(experiment, name, "eligible") for name in names}
+    if eligible := tuple(sorted(variant for variant in named if experiment.enabled[variant])):
+        return eligible
+    raise invalid("eligible", "names only disabled variants, so none can be served.")

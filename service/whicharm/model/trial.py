@@ -1,0 +1,87 @@
+"""A trial and its rewards, and the compact forms in which ids, Redis and SQL hold them."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from whicharm.model.metric import Tally
+from whicharm.policies import Floats
+
+# Variant, segment, time in ms and nonce: all that a reward needs to know of its trial.
+# The Lua scripts read these bytes by position.
+TRIAL = struct.Struct(">HBqq")
+# What Redis keeps for a sticky user: the trial and its probability.
+ASSIGNMENT = struct.Struct(">HBqqd")
+NOT_A_TRIAL = TRIAL.pack(0xFFFF, 0, 0, 0)
+
+Position = tuple[int, int]  # a trial's time and nonce, which put an experiment's trials in order
+Cell = tuple[int, int]  # a segment and a variant
+
+_MOST_VARIANTS_IN_FULL = 32
+
+
+class Trial(NamedTuple):
+    """A row of the table `trials`."""
+
+    experiment_id: int
+    decided_at_ms: int
+    nonce: int
+    variant: int
+    segment: int
+    probability: float
+    allocation_id: int
+    user_id: str | None
+
+    @property
+    def position(self) -> Position:
+        return self.decided_at_ms, self.nonce
+
+    @property
+    def assignment(self) -> bytes:
+        return ASSIGNMENT.pack(self.variant, self.segment, self.decided_at_ms, self.nonce, self.probability)
+
+
+class Reward(NamedTuple):
+    """A row of the table `rewards`."""
+
+    experiment_id: int
+    decided_at_ms: int
+    nonce: int
+    event_id: str
+    rewarded_at_ms: int
+    reward: float
+
+    @property
+    def position(self) -> Position:
+        return self.decided_at_ms, self.nonce
+
+    @property
+    def delay_ms(self) -> int:
+        return self.rewarded_at_ms - self.decided_at_ms
+
+    def added_to(self, tally: Tally, window_ms: int) -> Tally:
+        return tally.plus(self.reward, self.rewarded_at_ms, self.decided_at_ms + window_ms)
+
+
+def encode_allocation(probabilities: Floats) -> bytes:
+    """Returns a little-endian double for each variant, NaN where it is not on offer.
+
+    With many variants, −n stands for a run of n NaNs, so that a short `eligible` list takes little room.
+    """
+    stored = probabilities.astype("<f8")
+    if len(stored) <= _MOST_VARIANTS_IN_FULL:
+        return stored.tobytes()
+    kept = ~np.isnan(stored)
+    starts, ends = np.flatnonzero(np.diff(kept, prepend=True, append=True)).reshape(-1, 2).T
+    stored[starts], kept[starts] = starts - ends, True
+    return stored.compress(kept).tobytes()
+
+
+def decode_allocation(data: bytes) -> Floats:
+    """Returns a probability, or NaN, for each variant that the experiment had at the time."""
+    stored = np.frombuffer(data, "<f8")
+    is_run = stored < 0
+    if not is_run.any():
+        return stored
+    return np.repeat(np.where(is_run, np.nan, stored), np.where(is_run, -stored, 1).astype(int))

@@ -1,0 +1,123 @@
+"""Simulated visitors, played against a running service."""
+
+import re
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from whicharm.client import Client
+from whicharm.client.messages import Decision
+from whicharm.offline.files.rates import Rates
+from whicharm.problems import Problem, unavailable
+
+T = TypeVar("T")
+
+_BATCH_LIMIT = 1000
+# An allocation serves for 3% of growth anyway, so batches of that size cost no learning.
+_BATCH_GROWTH = 0.03
+_PACED_BATCHES_A_SECOND = 10
+_WRITER_PATIENCE_SECONDS = 120
+
+
+class Played(msgspec.Struct, frozen=True):
+    name: str
+    true_rate: float
+    trials: int
+    successes: int
+    regret: float
+
+
+class Run(msgspec.Struct, frozen=True):
+    experiment: str
+    decisions: int
+    regret: float
+    even_split_regret: float
+    variants: list[Played]
+
+
+def create_experiment(client: Client, source: str, fields: dict[str, Any]) -> str:
+    # The suffix is not seeded, so that a repeated run never adds to an earlier one.
+    words = ["drive", *re.findall(r"[A-Za-z0-9]+", source[:80]), secrets.token_hex(4)]
+    name = "-".join(words)
+    client.admin.create({"name": name, "simulated": True} | fields)
+    return name
+
+
+def await_verdict(client: Client, run: Run, window_seconds: int) -> dict[str, Any]:
+    deadline = time.monotonic() + window_seconds + _WRITER_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        verdict: dict[str, Any] = client.admin.report(run.experiment)["verdict"]
+        if verdict["matured_trials"] >= run.decisions:
+            return verdict
+        time.sleep(0.25)
+    raise unavailable(f"The trials of {run.experiment} have not matured. Is the history writer running?")
+
+
+def arrivals(
+    decisions: int,
+    per_second: int | None = None,
+    seconds: Callable[[], float] = time.monotonic,
+    sleep: Callable[[float], None] = time.sleep,
+) -> Iterator[int]:
+    """The size of each batch of visitors, once it is due."""
+    limit = min(per_second // _PACED_BATCHES_A_SECOND, _BATCH_LIMIT) if per_second else _BATCH_LIMIT
+    done, due = 0, seconds()
+    while done < decisions:
+        size = max(1, min(int(done * _BATCH_GROWTH), limit, decisions - done))
+        if per_second:
+            # Time lost to a stall is not made up in a burst.
+            due = max(due + size / per_second, seconds())
+            sleep(max(0, due - seconds()))
+        done += size
+        yield size
+
+
+def play(
+    client: Client,
+    experiment: str,
+    rates: Rates,
+    batches: Iterable[int],
+    generator: np.random.Generator,
+    advance: Callable[[int], None],
+) -> Run:
+    """Like a real site, the visitors report their successes alone."""
+    trials: Counter[str] = Counter()
+    successes: Counter[str] = Counter()
+    for size in batches:
+        chosen = list(_succeeded(client.choose_batch({"experiment": experiment} for _ in range(size))))
+        if not all(decision.counted and decision.variant in rates for decision in chosen):
+            raise Problem(409, "interrupted", f"{experiment} was changed or stopped counting during the run.")
+        luck = generator.random(size)
+        converted = [one for one, draw in zip(chosen, luck, strict=True) if draw < rates[one.variant]]
+        _reward(client, converted)
+        trials.update(decision.variant for decision in chosen)
+        successes.update(decision.variant for decision in converted)
+        advance(size)
+    decisions = trials.total()
+    best = max(rates.values())
+    variants = [
+        Played(name, rate, trials[name], successes[name], (best - rate) * trials[name])
+        for name, rate in rates.items()
+    ]
+    even_split_regret = decisions * sum(best - rate for rate in rates.values()) / len(rates)
+    return Run(experiment, decisions, sum(one.regret for one in variants), even_split_regret, variants)
+
+
+def _reward(client: Client, converted: list[Decision]) -> None:
+    for outcome in _succeeded(client.reward_batch({"decision_id": one.decision_id} for one in converted)):
+        # A duplicate is a retry whose first try counted.
+        if outcome.status not in ("counted", "duplicate"):
+            hint = " Give a longer --window." if outcome.status == "late" else ""
+            raise Problem(409, "interrupted", f"A reward did not count: {outcome.message}{hint}")
+
+
+def _succeeded(results: list[T | Problem]) -> Iterator[T]:
+    for result in results:
+        if isinstance(result, Problem):
+            raise result
+        yield result

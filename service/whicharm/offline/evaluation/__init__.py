@@ -1,0 +1,1 @@
+"""Estimates from a log what another policy would have earned."""

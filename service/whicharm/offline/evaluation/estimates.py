@@ -1,0 +1,157 @@
+"""What another policy would have earned a decision: IPS, self-normalised and doubly robust estimates."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.offline.evaluation.log import Log
+from whicharm.offline.evaluation.targets import Replay, Target
+from whicharm.policies import Floats
+
+# The reward model starts each variant at the pooled rate, with the weight of this many trials.
+_MODEL_PRIOR_TRIALS = 20
+
+
+ONE, WEIGHT, WEIGHTED_REWARD, REWARD, DOUBLY_ROBUST = np.eye(5)
+
+Interval = tuple[float, float]
+
+MIN_EFFECTIVE_SAMPLE_SIZE = 100
+MAX_STARVED_SHARE = 0.01
+# Weights average 1 where the log covers the target. They may miss by this much, or by this many errors.
+WEIGHT_SLACK = 0.05
+WEIGHT_ERRORS = 4
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class WeightedSums:
+    """Over the trials that the target could serve, with weight w and rescaled reward r."""
+
+    products: Floats  # Σ xxᵀ for x = (1, w, w·r, r, the doubly robust term)
+    starved: float  # the target's decisions for variants that the log gave probability 0
+    replay_variance: float  # of the mean reward, between replays
+    replay_lag: float  # how much more the policy might have earned with all the trials it wanted
+
+    @property
+    def rows(self) -> int:
+        return int(self.products[0, 0])
+
+    def mean(self, terms: Floats) -> tuple[float, float]:
+        """The mean of a linear combination of x, and its standard error."""
+        mean = float(self.products[0] @ terms) / self.rows
+        variance = float(terms @ self.products @ terms) / self.rows - mean**2
+        return mean, math.sqrt(max(variance, 0) / max(self.rows - 1, 1))
+
+
+def weigh(log: Log, target: Target) -> WeightedSums:
+    products, starved = np.zeros((5, 5)), 0.0
+    successes, trials = np.zeros((2, len(log.names)))
+    decisions: Floats | float = 0.0
+    for epoch in log.epochs():
+        replays = target.play(epoch)
+        allocation = replays.mean(0)
+        # From earlier epochs alone, which keeps the doubly robust estimate unbiased.
+        model = _rates(successes, trials)
+        weights = allocation[epoch.offers, epoch.variants] / epoch.probabilities
+        robust = (allocation @ model)[epoch.offers] + weights * (epoch.rewards - model[epoch.variants])
+        served = allocation.any(-1)[epoch.offers]
+        terms = np.array([served, weights, weights * epoch.rewards, served * epoch.rewards, robust])
+        products += terms @ terms.T
+        offers = np.bincount(epoch.offers)
+        starved += float(offers @ (allocation * epoch.starved).sum(-1))
+        decisions = decisions + offers @ replays
+        successes += np.bincount(epoch.variants, epoch.rewards, len(trials))
+        trials += np.bincount(epoch.variants, minlength=len(trials))
+    rates, wanted = _rates(successes, trials), np.asarray(decisions)
+    earned = wanted @ rates / len(log)
+    missed = target.missed_share(wanted) if isinstance(target, Replay) else 0.0
+    return WeightedSums(products, starved, float(earned.var()), missed * float(rates.max() - earned.mean()))
+
+
+def _rates(successes: Floats, trials: Floats) -> Floats:
+    pooled = successes.sum() / max(trials.sum(), 1)
+    rates: Floats = (successes + _MODEL_PRIOR_TRIALS * pooled) / (trials + _MODEL_PRIOR_TRIALS)
+    return rates
+
+
+class Estimate(Struct):
+    """Values are mean rewards in the user's units, and intervals are at 95%."""
+
+    policy: str
+    rows: int
+    estimate: float | None = None
+    interval: Interval | None = None
+    ips: float | None = None
+    ips_interval: Interval | None = None
+    snips: float | None = None
+    doubly_robust: float | None = None
+    doubly_robust_interval: Interval | None = None
+    effective_sample_size: float = 0.0
+    mean_weight: float | None = None
+    reason: str | None = None
+
+
+def evaluate(log: Log, name: str, target: Target) -> Estimate:
+    sums = weigh(log, target)
+    if not (weight_squares := float(WEIGHT @ sums.products @ WEIGHT)):
+        return Estimate(name, sums.rows, reason="The log holds no trial that this policy would have made.")
+    low, high = log.reward_range
+    span = high - low
+    weight, _ = sums.mean(WEIGHT)
+    size = (weight * sums.rows) ** 2 / weight_squares
+    ips, ips_error = sums.mean(low * WEIGHT + span * WEIGHTED_REWARD)
+    robust, robust_error = sums.mean(span * DOUBLY_ROBUST)
+    rate = min(sums.mean(WEIGHTED_REWARD)[0] / weight, 1.0)
+    result = Estimate(name, sums.rows, effective_sample_size=size, mean_weight=weight)
+    result.ips, result.snips, result.doubly_robust = ips, low + span * rate, low + robust
+    result.reason = _too_thin(sums, size)
+    if result.reason is None:
+        lower, upper = _interval(sums, rate, size)
+        result.estimate, result.interval = result.snips, (low + span * lower, low + span * upper)
+        result.ips_interval = _normal(ips, ips_error)
+        result.doubly_robust_interval = _normal(low + robust, robust_error)
+    return result
+
+
+def _too_thin(sums: WeightedSums, size: float) -> str | None:
+    if (starved := sums.starved / sums.rows) > MAX_STARVED_SHARE:
+        return (
+            f"{starved:.0%} of this policy's decisions go to variants that had probability 0 at the time. "
+            "Log with a `min_share`."
+        )
+    if round(size, 6) < MIN_EFFECTIVE_SAMPLE_SIZE:
+        return (
+            f"The overlap is too thin: the effective sample size is {math.floor(size + 1e-6)}, and "
+            f"{MIN_EFFECTIVE_SAMPLE_SIZE} is needed. Log more trials, or with a higher `min_share`."
+        )
+    weight, error = sums.mean(WEIGHT)
+    if abs(weight - 1) > max(WEIGHT_SLACK, WEIGHT_ERRORS * error):
+        return (
+            f"The weights average {weight:.2f}, not 1: some variants were at times never served, "
+            "or the logged probabilities are wrong. An export as JSON Lines records what was on offer."
+        )
+    return None
+
+
+def _normal(mean: float, error: float) -> Interval | None:
+    return (mean - _Z * error, mean + _Z * error) if error > 0 else None
+
+
+def _interval(sums: WeightedSums, rate: float, size: float) -> Interval:
+    """Wilson's, at the sample size that has this variance, so that rare rewards get a lopsided interval."""
+    observed = (sums.mean(WEIGHTED_REWARD - rate * WEIGHT)[1] / sums.mean(WEIGHT)[0]) ** 2
+    # The observed variance is far too low when, by luck, no heavy trial was rewarded.
+    squares = float(REWARD @ sums.products @ WEIGHTED_REWARD / (sums.products[0] @ WEIGHT))
+    variance = max(observed, (squares - rate**2) / size) + sums.replay_variance
+    spread = rate * (1 - rate)
+    pull = _Z**2 * (variance / spread if min(variance, spread) > 1e-15 else 1 / size)
+    centre = (rate + pull / 2) / (1 + pull)
+    margin = math.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
+    # Decisions that the log could not make may have earned anything in the range.
+    unseen = sums.starved / sums.rows
+    return max(centre - margin, 0) * (1 - unseen), min(centre + margin + sums.replay_lag, 1) * (
+        1 - unseen
+    ) + unseen

@@ -1,0 +1,56 @@
+"""Logged trials, as the off-policy estimates take them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whicharm.policies import Bools, Floats, epoch_length
+
+# Epochs stop growing here, which bounds the working memory.
+_EPOCH_ROWS = 200_000
+
+
+@dataclass(frozen=True)
+class LoggedEpoch:
+    variants: NDArray[np.intc]
+    rewards: Floats  # rescaled
+    probabilities: Floats
+    offers: NDArray[np.intp]  # each trial's row in the two tables below
+    offered: Bools
+    starved: Bools
+
+
+@dataclass(frozen=True)
+class Log:
+    """Trials in order of time. An offer is a set of variants on offer, and those of them at probability 0."""
+
+    names: list[str]
+    variants: NDArray[np.intc]
+    rewards: Floats  # in the user's units
+    probabilities: Floats
+    offers: NDArray[np.intc]  # each trial's row in the two tables below
+    offered: Bools  # (offers, K)
+    starved: Bools  # (offers, K)
+    reward_range: tuple[float, float]
+
+    def __len__(self) -> int:
+        return len(self.variants)
+
+    def epochs(self) -> Iterator[LoggedEpoch]:
+        low, high = self.reward_range
+        done = 0
+        while done < len(self):
+            rows = slice(done, done + min(epoch_length(done), _EPOCH_ROWS))
+            used, offers = np.unique(self.offers[rows], return_inverse=True)
+            rewards = (self.rewards[rows] - low) / (high - low)
+            yield LoggedEpoch(
+                self.variants[rows],
+                rewards,
+                self.probabilities[rows],
+                offers,
+                self.offered[used],
+                self.starved[used],
+            )
+            done = rows.stop

@@ -1,0 +1,1 @@
+"""Reads users' CSV and JSON Lines files."""

@@ -1,0 +1,65 @@
+"""Judges simulated trials as they mature, and scores the verdicts and the gain against the truth."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from whicharm import policies
+from whicharm.offline.simulation.scenario import Rules
+from whicharm.policies import Bools, Floats
+from whicharm.stats import gain
+from whicharm.stats.sequential_test import SequentialTest, next_checkpoint
+from whicharm.stats.shifts import Shift, shifts
+from whicharm.stats.sums import Block
+
+
+class _Step(NamedTuple):
+    end: int
+    blocks: list[Block]
+    true_gain: Floats  # up to here
+    is_checkpoint: bool
+
+
+class Judge:
+    def __init__(self, rules: Rules, means: Floats) -> None:
+        """`means` is (runs, segments, K): the true mean rewards over the run."""
+        runs, segments, self._variants = means.shape
+        self._rules, self._waiting = rules, deque[_Step]()
+        overall = means.mean(1)
+        best = np.isclose(overall, overall.max(-1, keepdims=True), rtol=1e-9, atol=0)
+        self._sole_best = best & (best.sum(-1, keepdims=True) == 1)
+        self.test = SequentialTest(self._variants, (runs,), segments)
+        self.checkpoint = next_checkpoint(0, self._variants)
+        self.verdict_at, self.wrong = np.full(runs, np.inf), np.zeros(runs, bool)
+        self.gain_covered = np.full(runs, np.nan)
+        self.shift: Shift | None = None
+
+    def add(self, end: int, blocks: list[Block], true_gain: Floats) -> None:
+        self._waiting.append(_Step(end, blocks, true_gain, end == self.checkpoint))
+        if end == self.checkpoint:
+            self.checkpoint = next_checkpoint(end, self._variants)
+
+    def mature(self, through: float, enabled: Bools) -> None:
+        while self._waiting and self._waiting[0].end <= through:
+            step = self._waiting.popleft()
+            for block in step.blocks:
+                self.test.add(block)
+            if step.is_checkpoint:
+                self.test.judge()
+                if self._rules.half_life is None:
+                    self.shift = shifts(self.test).sure
+                self._score(step, enabled)
+
+    def _score(self, step: _Step, enabled: Bools) -> None:
+        test, rules = self.test, self._rules
+        if rules.half_life is None and enabled.all():
+            winners = test.winners(enabled)
+            self.wrong |= (winners & ~self._sole_best).any(-1)
+            self.verdict_at[winners.any(-1) & np.isinf(self.verdict_at)] = step.end
+        given = (
+            test.gain_has_floor(policies.promised_share(rules.policy, rules.min_share))
+            & test.gain_has_rewards()
+        )
+        covered = np.abs(test.gain.estimate - step.true_gain) <= gain.margin(test.gain.variance) + 1e-9
+        self.gain_covered = np.where(given, covered, np.nan)

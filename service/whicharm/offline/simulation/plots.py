@@ -1,0 +1,57 @@
+"""Regret curves, as a picture."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from whicharm.offline.simulation.simulator import Runs, curve_decisions
+from whicharm.offline.simulation.study import Study
+from whicharm.policies import Policy
+from whicharm.stats import bounds
+
+FORMATS = (".png", ".svg", ".pdf")
+# Okabe and Ito's palette, which the colour-blind can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+
+
+def plot_regret(path: Path, study: Study, played: Sequence[tuple[str, Policy, Runs]]) -> None:
+    """Bounds are often far above the curves, so they get a panel with a log scale, where any apply."""
+    from matplotlib.figure import Figure  # here, since it is an extra
+
+    decisions = curve_decisions(study.decisions)
+    guide = study.scenarios[0].is_textbook and np.mean(
+        [bounds.lai_robbins(rates, decisions) for rates in study.experiments], axis=0
+    )
+    proved = [study.bound(policy) for _, policy, _ in played]
+    has_theory = np.any(guide) or any(bound is not None and bound.any() for bound in proved)
+    figure = Figure(figsize=(11 if has_theory else 7, 5), layout="constrained")
+    panels = figure.subplots(1, 2 if has_theory else 1, squeeze=False)[0]
+    measured, theory = panels[0], panels[-1]
+    for (name, _, runs), bound, colour in zip(played, proved, cycle(_COLOURS), strict=False):
+        low, high = np.quantile(runs.curve, [0.1, 0.9], axis=0)
+        measured.fill_between(decisions, low, high, color=colour, alpha=0.15, linewidth=0)
+        for axes in panels:
+            axes.plot(decisions, runs.curve.mean(0), color=colour, label=name)
+        if has_theory and bound is not None:
+            theory.plot(decisions, bound, "--", color=colour, label=f"{name}: proved bound")
+    if np.any(guide):
+        theory.plot(decisions, guide, ":", color="#555555", label="Lai-Robbins rate (a guide, no bound)")
+    if has_theory:
+        theory.set(title="Beside the theory", yscale="log")
+    measured.set(title="Mean regret, and the middle 80% of runs", ylabel="successes lost", ylim=(0, None))
+    for axes in panels:
+        axes.set(xlabel="decisions", xlim=(0, study.decisions))
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.2)
+    # Inside a panel, it would lie over some curve.
+    figure.legend(
+        handles=theory.lines,
+        loc="outside lower center",
+        ncols=4 if has_theory else 3,
+        frameon=False,
+        fontsize="small",
+    )
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,73 @@
+"""The world that a simulation plays, and the rules that the experiment in it is given."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whicharm.policies import Bools, Floats, Goal, Policy
+
+Drift = Literal["rising", "falling", "sine", "swap"]
+
+# Order values follow a gamma law of this shape: a standard deviation of 0.7 times the mean.
+_ORDER_SHAPE = 2.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Times are shares of the run."""
+
+    policy: Policy
+    goal: Goal = "earn"
+    min_share: float = 0.0
+    half_life: float | None = None
+    window: float | None = None  # twice the mean delay, unless given
+
+
+@dataclass(frozen=True)
+class Scenario:
+    rates: Floats  # chances of a success: (experiments, K), or (experiments, segments, K) with equal segments
+    decisions: int
+    drift: Drift | None = None
+    orders: Floats | None = None  # (K,): a success's mean worth, as a share of the range; else 1
+    delay: Floats | float = 0.0  # a reward's mean delay as a share of the run, for all variants or for each
+    eligible: float = 1.0  # each variant's chance of being on offer in an epoch
+    last_joins: float = 0.0  # the share of the run after which the last variant is added
+
+    @property
+    def is_textbook(self) -> bool:
+        plain = self.drift is None and self.orders is None and self.rates.ndim == 2
+        return plain and not np.any(self.delay) and (self.eligible, self.last_joins) == (1, 0)
+
+    def chances(self, rates: Floats, decision: float) -> Floats:
+        progress = decision / self.decisions
+        if self.drift == "swap":
+            return rates if progress < 0.5 else rates[..., ::-1]
+        factor = {
+            None: 1.0,
+            "rising": 0.6 + progress,
+            "falling": 1.6 - progress,
+            "sine": 1 + 0.5 * math.sin(10 * math.pi * progress),
+        }[self.drift]
+        return np.minimum(rates * factor, 1.0)
+
+    def means(self, chances: Floats) -> Floats:
+        return chances if self.orders is None else chances * self.orders
+
+    def enabled(self, decision: int) -> Bools:
+        enabled = np.ones(self.rates.shape[-1], bool)
+        enabled[-1] = decision >= self.last_joins * self.decisions
+        return enabled
+
+    def offered(self, decision: int, rng: np.random.Generator) -> Bools:
+        enabled = self.enabled(decision)
+        offered = enabled & (rng.random(len(enabled)) < self.eligible)
+        return offered if offered.any() else enabled
+
+    def worth(self, variants: NDArray[np.intp], rng: np.random.Generator) -> Floats:
+        """The reward of a success of each of these variants."""
+        if self.orders is None:
+            return np.ones(len(variants))
+        return np.minimum(rng.gamma(_ORDER_SHAPE, self.orders[variants] / _ORDER_SHAPE), 1)

@@ -1,0 +1,51 @@
+"""What a policy is handed, and what each kind of policy declares about itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The counts of the K variants on offer, shaped (..., K) and possibly fractional."""
+
+    successes: Floats
+    trials: Floats
+    priors: Floats | None = None  # (K, 2): each variant's own alpha and beta, or NaN where it has none
+    # (..., 1): the experiment's real number of trials, which scaling or borrowing hides.
+    experiment_trials: Floats | None = None
+
+    @property
+    def failures(self) -> Floats:
+        """Includes pending trials. Rounding in a sum of rewards must not make it negative."""
+        return np.maximum(self.trials - self.successes, 0.0)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One kind of policy. To add one, declare it in a file of its own and list it in `policy.KINDS`.
+
+    `weights`, `check`, `index` and `regret_bound` also get the policy's parameters, by keyword.
+    """
+
+    name: str
+    # From the evidence and how many decisions will be made: each variant's weight, on any scale.
+    weights: Callable[..., Floats]
+    # From the evidence: the least probability of each variant, if the policy keeps one of its own.
+    floor: Callable[[Evidence], Floats | float] | None = None
+    # Whether rewards that vary less than 0-or-1 ones count as more trials.
+    matches_variance: bool = False
+    # False if the weights ignore the evidence.
+    learns: bool = True
+    # The type of each parameter that a definition may give it. `check` raises ValueError for wrong ones.
+    parameters: Mapping[str, object] = field(default_factory=dict)
+    check: Callable[..., None] | None = None
+    # From the evidence: each variant's upper confidence bound, for the report.
+    index: Callable[..., Floats] | None = None
+    # From the gaps to the best rate and the decisions so far: a proved bound on each worse variant's trials.
+    regret_bound: Callable[..., Floats] | None = None

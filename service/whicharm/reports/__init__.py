@@ -1,0 +1,1 @@
+"""Reads the history, calls the statistics, and words the result."""

@@ -1,0 +1,50 @@
+"""What a report says of how long rewards take."""
+
+import math
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.model.clock import in_words
+from whicharm.model.definition import MAX_WINDOW_SECONDS
+from whicharm.model.experiment import Experiment
+from whicharm.stats.delay import Cohorts
+
+_MIN_REWARDS = 20
+_COVERED_SHARE = 0.99
+
+
+class DelayPoint(Struct):
+    seconds: float
+    share: float
+
+
+class Delay(Struct):
+    curve: list[DelayPoint]
+    median_seconds: float | None
+    suggested_window_seconds: int | None
+    message: str
+
+
+def describe_delay(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> Delay:
+    if not (rewards := cohorts.counted_delays.sum() + cohorts.late_delays.sum()):
+        return Delay([], None, None, "No rewards yet.")
+    ages_ms, shares = cohorts.curve(now_ms)
+    seconds = ages_ms / 1000
+    # From the last age with nothing to the first with all.
+    shown = slice(max(int((shares > 0).argmax()) - 1, 0), int((shares >= shares[-1]).argmax()) + 1)
+    curve = [
+        DelayPoint(*point) for point in zip(seconds[shown].tolist(), shares[shown].tolist(), strict=True)
+    ]
+    median = float(np.interp(0.5, shares[shown], seconds[shown]))
+    if rewards < _MIN_REWARDS:
+        return Delay(curve, median, None, "Too few rewards to suggest a window.")
+    suggested = min(math.ceil(seconds[(shares >= _COVERED_SHARE).argmax()]), MAX_WINDOW_SECONDS)
+    message = f"Half of the rewards come within {in_words(median)}, and 99% within {in_words(suggested)}."
+    if suggested > experiment.definition.window_seconds:
+        message += " Widen `window_seconds` to count the late ones too."
+    elif 2 * suggested > seconds[-1]:
+        message += " The experiment is too young to have seen longer delays."
+    elif 4 * suggested < experiment.definition.window_seconds:
+        message += " A shorter window would give the next experiment its verdict sooner."
+    return Delay(curve, median, suggested, message)

@@ -1,0 +1,92 @@
+"""What a report says of the gain over an even split, for one experiment and over all."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Struct
+
+from whicharm import policies
+from whicharm.history import sequential_tests, totals
+from whicharm.history.database import Connection
+from whicharm.model.experiment import Experiment
+from whicharm.model.validation import means
+from whicharm.stats.gain import GainEstimate, margin
+from whicharm.stats.sequential_test import SequentialTest
+
+
+class Gain(Struct):
+    estimate: Annotated[float | None, means("The reward earned over an even split.")]
+    interval: Annotated[tuple[float, float] | None, means("At 95%.")]
+    reason: Annotated[str | None, means("Why there is no estimate.")]
+
+
+class RangeGain(Struct):
+    reward_range: tuple[float, float]
+    experiments: int
+    gain: Gain
+
+
+class Total(Struct):
+    experiments: int
+    trials: int
+    rewards: int
+    gain: Gain
+    gain_by_range: list[RangeGain]
+
+
+class Summary(Total):
+    simulated: Total
+
+
+def describe_gain(experiment: Experiment, test: SequentialTest) -> Gain:
+    gain = estimate_gain(experiment, test)
+    return _with_interval(gain) if gain else Gain(None, None, _no_gain_because(experiment, test))
+
+
+def estimate_gain(experiment: Experiment, test: SequentialTest) -> GainEstimate | None:
+    """Returns the gain in the user's units, if the trials support an interval for it."""
+    if _no_gain_because(experiment, test):
+        return None
+    span = experiment.metric.span
+    return GainEstimate(float(test.gain.estimate) * span, float(test.gain.variance) * span**2)
+
+
+def summary(connection: Connection) -> Summary:
+    real, simulated = _total(connection, simulated=False), _total(connection, simulated=True)
+    return Summary(**msgspec.structs.asdict(real), simulated=simulated)
+
+
+def _with_interval(gain: GainEstimate) -> Gain:
+    half = float(margin(gain.variance))
+    return Gain(gain.estimate, (gain.estimate - half, gain.estimate + half), None)
+
+
+def _total(connection: Connection, simulated: bool) -> Total:
+    # Conversions and money cannot be added, so each range has its own sum.
+    by_range = [
+        RangeGain(reward_range, count, _with_interval(gain))
+        for reward_range, count, gain in sequential_tests.gains_by_range(connection, simulated)
+    ]
+    headline = [each.gain for each in by_range if len(by_range) == 1 or each.reward_range == (0, 1)]
+    reason = (
+        "The ranges differ: see `gain_by_range`." if by_range else "No experiment's log supports a gain yet."
+    )
+    gain = headline[0] if headline else Gain(None, None, reason)
+    return Total(*totals.count_all(connection, simulated), gain, by_range)
+
+
+def _no_gain_because(experiment: Experiment, test: SequentialTest) -> str | None:
+    definition = experiment.definition
+    promised = policies.promised_share(definition.policy, definition.min_share)
+    if not promised:
+        return (
+            f"`{definition.policy.name}` keeps no traffic on the variants that it gives up on, so the log"
+            " cannot say what an even split would have earned. Set `min_share`, or use `tuned_thompson`."
+        )
+    if not test.judged_trials:
+        return "Too few trials have matured."
+    if not test.gain_has_floor(promised):
+        return "A variant's probability was too low for this many trials. A higher `min_share` prevents that."
+    if not test.gain_has_rewards():
+        return "The matured trials hold too few successes, or too few failures."
+    return None

@@ -1,0 +1,118 @@
+"""Everything that can be asked of the history, for routes and commands alike."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from whicharm.history import dead_letters, experiments, jobs, totals, trials
+from whicharm.history.database import Database
+from whicharm.history.totals import Curve
+from whicharm.model import validation
+from whicharm.model.clock import Clock
+from whicharm.model.definition import Definition
+from whicharm.model.experiment import Experiment
+from whicharm.model.ids import Signer
+from whicharm.model.states import State
+from whicharm.model.validation import means
+from whicharm.reports import export, gain, regret
+from whicharm.reports.regret import Regret
+from whicharm.reports.report import Report, Results
+from whicharm.reports.verdict import Verdict
+
+_Words = Annotated[str, Meta(max_length=128, pattern=validation.TEXT)]
+
+
+class Search(Struct, forbid_unknown_fields=True):
+    state: Annotated[Literal[State, ""], means("Only experiments in this state; empty for all.")] = ""
+    q: Annotated[_Words, means("Part of the name.")] = ""
+    limit: Annotated[int, Meta(ge=1, le=1000), means("The most experiments on a page.")] = 100
+    cursor: Annotated[_Words, means("The `next` of the page before.")] = ""
+
+
+class Listing(Struct):
+    experiments: list[Definition]
+    next: Annotated[str | None, means("The `cursor` for the next page; null on the last.")]
+
+
+class ExperimentSummary(NamedTuple):
+    definition: Definition
+    trials: int
+    verdict: Verdict
+
+
+class ExperimentDetail(NamedTuple):
+    """From one snapshot, so that its parts agree."""
+
+    experiment: Experiment
+    report: Report
+    regret: Regret
+    curve: Curve
+    changes: list[experiments.Change]
+
+
+class Reports:
+    def __init__(self, database: Database, signer: Signer, clock: Clock) -> None:
+        self._database = database
+        self.signer = signer
+        self._clock = clock
+
+    def experiment(self, name: str) -> Experiment:
+        with self._database.reading() as connection:
+            return experiments.get(connection, name)
+
+    def search(self, search: Search) -> Listing:
+        with self._database.reading() as connection:
+            found, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
+        return Listing([experiment.definition for experiment in found], cursor)
+
+    def summaries(self, search: Search) -> tuple[list[ExperimentSummary], str | None]:
+        with self._database.reading() as connection:
+            found, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
+            return [
+                ExperimentSummary(each.definition, results.progress.trials, results.verdict())
+                for each in found
+                for results in [Results(connection, each, self._clock())]
+            ], cursor
+
+    def detail(self, name: str) -> ExperimentDetail:
+        with self._database.reading() as connection:
+            experiment = experiments.get(connection, name)
+            return ExperimentDetail(
+                experiment,
+                Results(connection, experiment, self._clock()).report(),
+                regret.regret(connection, experiment),
+                totals.read_curve(connection, experiment),
+                experiments.log_of(connection, experiment),
+            )
+
+    def summary(self) -> gain.Summary:
+        with self._database.reading() as connection:
+            return gain.summary(connection)
+
+    def dead_letters(self) -> int:
+        with self._database.reading() as connection:
+            return dead_letters.count(connection)
+
+    def failing_jobs(self) -> dict[str, int]:
+        with self._database.reading() as connection:
+            return jobs.count_failures(connection)
+
+    def changes(self, name: str) -> list[experiments.Change]:
+        with self._database.reading() as connection:
+            return experiments.log_of(connection, experiments.get(connection, name))
+
+    def report(self, name: str) -> Report:
+        with self._database.reading() as connection:
+            return Results(connection, experiments.get(connection, name), self._clock()).report()
+
+    def regret(self, name: str) -> Regret:
+        with self._database.reading() as connection:
+            return regret.regret(connection, experiments.get(connection, name))
+
+    def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
+        with self._database.reading() as connection:
+            experiment = experiments.get(connection, name)
+            # From one snapshot, so that no exported trial has a variant that was added later.
+            through_ms = trials.last_time(connection, experiment)
+        return export.export(self._database, self.signer, experiment, format, user_ids, through_ms)

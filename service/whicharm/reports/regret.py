@@ -1,0 +1,71 @@
+"""An experiment's regret, from its rollups alone."""
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.history import sequential_tests, totals
+from whicharm.history.database import Connection
+from whicharm.model.experiment import Experiment
+from whicharm.model.validation import means
+from whicharm.reports.variants import described
+from whicharm.stats import regret as regrets
+from whicharm.stats.shifts import shifts
+
+
+class VariantRegret(Struct):
+    name: str
+    gap: float | None
+    trials: int
+    regret: float | None
+
+
+class RegretPoint(Struct):
+    trials: int
+    regret: float
+
+
+class Regret(Struct):
+    estimate: Annotated[float | None, means("The posterior mean, which runs high when variants are alike.")]
+    at_most: Annotated[float | None, means("The 97.5% quantile; the figure to quote.")]
+    even_split: Annotated[float | None, means("The regret had the same trials been split evenly.")]
+    variants: list[VariantRegret]
+    curve: list[RegretPoint]
+    reason: Annotated[str | None, means("Why there are no figures.")] = None
+
+
+def regret(connection: Connection, experiment: Experiment) -> Regret:
+    stored, names, span = (
+        totals.read(connection, experiment),
+        list(experiment.positions),
+        experiment.metric.span,
+    )
+    served = stored.counts.trials
+    trials = [int(each) for each in served.sum(0)]
+    if reason := _unknown_because(experiment, sum(trials)):
+        unknown = [VariantRegret(name, None, count, None) for name, count in zip(names, trials, strict=True)]
+        return Regret(None, None, None, unknown, [], reason)
+    shifted = shifts(sequential_tests.read(connection, experiment))
+    # Seeded, so that the same history gives the same figures.
+    found = regrets.regret(described(experiment, stored), served, shifted, np.random.default_rng(0))
+    gaps = found.gaps * span
+    return Regret(
+        estimate=found.estimate * span,
+        at_most=found.at_most * span,
+        even_split=found.even_split * span,
+        variants=[
+            VariantRegret(name, lost / count if count else None, count, lost)
+            for name, count, lost in zip(names, trials, (gaps * served).sum(0).tolist(), strict=True)
+        ],
+        curve=[
+            RegretPoint(int(point.sum()), float(np.vdot(gaps, point)))
+            for point in totals.read_curve(connection, experiment).served
+        ],
+    )
+
+
+def _unknown_because(experiment: Experiment, trials: int) -> str | None:
+    if experiment.half_life_ms is not None:
+        return "It is measured against a best variant, and `half_life_seconds` says that none lasts."
+    return None if trials else "No trials yet."

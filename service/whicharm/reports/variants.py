@@ -1,0 +1,132 @@
+"""What a report says of each variant, overall and in each segment."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+from msgspec import UNSET, Struct, UnsetType
+
+from whicharm import policies
+from whicharm.history.totals import Totals
+from whicharm.model.experiment import Experiment
+from whicharm.model.validation import means
+from whicharm.policies import Evidence, Floats
+from whicharm.policies.thompson import posterior
+from whicharm.stats import estimates
+from whicharm.stats.evidence import Allocator, as_evidence
+
+
+class Posterior(Struct):
+    alpha: float
+    beta: float
+
+
+class VariantReport(Struct):
+    name: str
+    enabled: bool
+    trials: int
+    successes: Annotated[float, means("The sum of rewards, rescaled to [0, 1].")]
+    failures: float
+    pending: Annotated[int, means("Trials still waiting for a reward.")]
+    effective_trials: Annotated[
+        float, means("The trials that the policy sees, after weighing by delay and age.")
+    ]
+    rate: Annotated[float | None, means("The mean reward, in your units. Segments count by their size.")]
+    interval: Annotated[tuple[float, float] | None, means("At 95%, for `rate`.")]
+    posterior: Posterior
+    probability_best: Annotated[
+        float | None, means("The posterior chance of the highest rate. No stopping rule: act on the verdict.")
+    ]
+    allocation: Annotated[float, means("Its share of the next draws.")]
+    index: Annotated[
+        float | UnsetType | None, means("Its upper confidence bound, under the UCB policies.")
+    ] = UNSET
+
+
+class SegmentReport(Struct):
+    name: str
+    trials: int
+    variants: list[VariantReport]
+
+
+def described(experiment: Experiment, stored: Totals) -> Evidence:
+    """Each segment's counts, with none faded or borrowed, and a pending trial worth the missing reward."""
+    whole = as_evidence(
+        stored.counts.sums(experiment.metric.missing), experiment.metric.missing, match_variance=True
+    )
+    return Evidence(whole.successes, whole.trials, experiment.priors)
+
+
+def breakdown(
+    experiment: Experiment, stored: Totals, allocator: Allocator
+) -> tuple[list[VariantReport], list[SegmentReport]]:
+    trials, places = stored.counts.trials.sum(-1), list(experiment.segments.values()) or [0]
+    allocations = [_next_allocation(experiment, allocator, place, trials.sum()) for place in places]
+    sizes = trials[places] + 1e-9
+    mixed = sizes / sizes.sum() @ np.array(allocations)
+    whole = described(experiment, stored)
+    segments = [
+        SegmentReport(
+            name,
+            int(trials[place]),
+            _variants(experiment, stored, whole, allocator, slice(place, place + 1), allocation),
+        )
+        for (name, place), allocation in zip(experiment.segments.items(), allocations, strict=False)
+    ]
+    return _variants(experiment, stored, whole, allocator, slice(None), mixed), segments
+
+
+def _variants(
+    experiment: Experiment,
+    stored: Totals,
+    whole: Evidence,
+    allocator: Allocator,
+    segments: slice,
+    allocation: Floats,
+) -> list[VariantReport]:
+    counts, enabled = stored.counts, experiment.enabled
+    chosen = Evidence(whole.successes[segments], whole.trials[segments], whole.priors)
+    evidence = estimates.over_segments(chosen, counts.trials[segments].sum(-1))
+    trials, rewarded, earned, expired, effective = (
+        each[segments].sum(0)
+        for each in (counts.trials, counts.rewarded, counts.successes, stored.expired, allocator.sums.trials)
+    )
+    pending, successes = trials - rewarded - expired, earned + experiment.metric.missing * expired
+    low, high = estimates.rate_interval(evidence.successes, evidence.trials)
+    alpha, beta = posterior(evidence)
+    best, indices = np.full((2, len(enabled)), np.nan)
+    best[enabled] = policies.probability_best(alpha[enabled], beta[enabled])
+    ranked = policies.indices(experiment.definition.policy, allocator.evidence(segments, enabled))
+    if ranked is not None and len(ranked) == 1:
+        indices[enabled] = ranked[0]
+    in_units = experiment.metric.in_units
+    return [
+        VariantReport(
+            name=variant.name,
+            enabled=variant.enabled,
+            trials=int(trials[at]),
+            successes=float(successes[at]),
+            failures=max(0.0, float(trials[at] - pending[at] - successes[at])),
+            pending=int(pending[at]),
+            effective_trials=max(0.0, float(effective[at])),
+            rate=in_units(evidence.successes[at] / evidence.trials[at]) if trials[at] else None,
+            interval=(in_units(low[at]), in_units(high[at])) if trials[at] else None,
+            posterior=Posterior(float(alpha[at]), float(beta[at])),
+            probability_best=_defined(best[at]),
+            allocation=float(allocation[at]),
+            index=UNSET if ranked is None else _defined(indices[at]),
+        )
+        for at, variant in enumerate(experiment.definition.variants)
+    ]
+
+
+def _next_allocation(experiment: Experiment, allocator: Allocator, segment: int, trials: float) -> Floats:
+    if experiment.definition.state == "running":
+        return np.nan_to_num(allocator.allocate(segment, experiment.enabled, policies.epoch_length(trials)))
+    allocation = np.zeros(len(experiment.enabled))
+    allocation[experiment.default] = 1
+    return allocation
+
+
+def _defined(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,144 @@
+"""The verdict, as a report words it."""
+
+from datetime import datetime
+from typing import Annotated
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm import policies
+from whicharm.history.totals import Totals
+from whicharm.model.clock import to_datetime
+from whicharm.model.experiment import Experiment
+from whicharm.model.validation import means
+from whicharm.stats.sequential_test import SequentialTest
+from whicharm.stats.verdict import contenders, winners
+
+# An even split of two variants gives an overlap of a quarter of the trials.
+_THIN_OVERLAP = 0.01
+
+
+class Comparison(Struct):
+    variant: str
+    versus: str
+    difference: float | None
+    interval: tuple[float, float] | None
+    beats: bool
+
+
+class Verdict(Struct):
+    winner: Annotated[str | None, means("The variant that has beaten every other enabled one.")]
+    leader: Annotated[str | None, means("The contender that looks best so far.")]
+    contenders: Annotated[list[str], means("The enabled variants that none has beaten.")]
+    matured_trials: Annotated[int, means("Trials whose outcome is final.")]
+    judged_trials: Annotated[int, means("The matured trials that the last checkpoint took in.")]
+    first_matures_at: datetime | None
+    message: str
+    comparisons: list[Comparison]
+
+
+def describe_verdict(
+    experiment: Experiment,
+    test: SequentialTest,
+    stored: Totals,
+    leader: int,
+    has_rewards: bool,
+    matured: int,
+    first_trial_ms: int | None,
+) -> Verdict:
+    names, enabled, metric = list(experiment.positions), experiment.enabled, experiment.metric
+    mean_excess = stored.counts.sums(metric.missing).total.sum() / max(stored.counts.rewarded.sum(), 1)
+    named, withheld = winners(test, enabled, experiment.is_lasting, mean_excess * stored.late.sum(0))
+    found = Verdict(
+        winner=names[leader] if named[leader] else None,
+        leader=names[leader] if has_rewards else None,
+        contenders=[names[at] for at in np.flatnonzero(contenders(test, enabled, experiment.is_lasting))],
+        matured_trials=matured,
+        judged_trials=test.judged_trials,
+        first_matures_at=None if first_trial_ms is None else to_datetime(first_trial_ms + metric.window_ms),
+        message="",
+        comparisons=_comparisons(experiment, test, leader),
+    )
+    if withheld[leader]:
+        found.message = (
+            f"“{names[leader]}” has beaten the others within the window, but more of their rewards come"
+            " late, which may be all the difference. Widen `window_seconds` to count those."
+        )
+    else:
+        next_step = _next_step(experiment, test, leader)
+        found.message = _known(experiment, found) or f"{_state_of_play(experiment, found)} {next_step}"
+    return found
+
+
+def _comparisons(experiment: Experiment, test: SequentialTest, leader: int) -> list[Comparison]:
+    variants, beats, found = experiment.definition.variants, test.pairs.beats, []
+    for versus in dict.fromkeys((experiment.control, leader)):
+        # Its differences from all the others, turned round.
+        row = test.differences(slice(versus, versus + 1))
+        differences, highs, lows = ((0 - each[0] * experiment.metric.span).tolist() for each in row)
+        found += [
+            Comparison(
+                variants[at].name,
+                variants[versus].name,
+                None if np.isnan(differences[at]) else differences[at],
+                None if np.isnan(differences[at]) else (lows[at], highs[at]),
+                bool(beats[at, versus]),
+            )
+            for at in range(len(variants))
+            if at != versus
+        ]
+    return found
+
+
+def _known(experiment: Experiment, found: Verdict) -> str | None:
+    """The message, wherever more traffic is not the answer."""
+    if found.winner is not None:
+        caveat = (
+            " That is over all segments together; one of them may favour another."
+            if experiment.segments
+            else ""
+        )
+        others = "variant" if experiment.enabled.all() else "enabled variant"
+        return f"“{found.winner}” wins: it has beaten every other {others}.{caveat}"
+    if not experiment.is_lasting:
+        ahead = f" “{found.leader}” is ahead for now." if found.leader else ""
+        return f"There is no lasting winner: `half_life_seconds` says that the best variant changes.{ahead}"
+    if found.first_matures_at is None:
+        return "No trials yet."
+    if experiment.enabled.sum() < 2:
+        return "Only one variant is enabled, so there is nothing to compare."
+    if not found.matured_trials:
+        return (
+            "No winner yet: a trial is judged only after its window closes, and the first closes on"
+            f" {found.first_matures_at:%Y-%m-%d at %H:%M} UTC."
+        )
+    return None
+
+
+def _state_of_play(experiment: Experiment, found: Verdict) -> str:
+    beaten = int(experiment.enabled.sum()) - len(found.contenders)
+    out = f" {beaten:,} of the variants {'is' if beaten == 1 else 'are'} beaten." if beaten else ""
+    ahead = f" “{found.leader}” is ahead, which may still be chance." if found.leader else ""
+    trials = "trial" if found.matured_trials == 1 else "trials"
+    return f"No winner after {found.matured_trials:,} matured {trials}.{ahead}{out}"
+
+
+def _next_step(experiment: Experiment, test: SequentialTest, leader: int) -> str:
+    definition, enabled = experiment.definition, experiment.enabled
+    if definition.state != "running":
+        return f"The experiment is {definition.state}, so it gets no more trials."
+    if test.judged_trials and (unjudged := enabled & ~test.offered).any():
+        name = definition.variants[unjudged.argmax()].name
+        return f"“{name}” is new, and waits for its first trials to be judged."
+    if definition.goal == "decide" or not definition.policy.kind.learns:
+        return "It needs more traffic, or the variants hardly differ."
+    if policies.promised_share(definition.policy, definition.min_share):
+        return "It needs more traffic; `goal: decide` gets there sooner, at some cost in reward."
+    overlaps = test.pairs.totals(slice(leader, leader + 1)).overlap[0]
+    rivals = enabled & ~test.pairs.beats[leader] & (np.arange(len(enabled)) != leader)
+    thin = (overlaps[rivals] < _THIN_OVERLAP * test.judged_trials / enabled.sum()).any()
+    overlap = "leaves almost no overlap" if thin else "may leave too little overlap"
+    return (
+        f"`{definition.policy.name}` {overlap} between the variants to compare them on."
+        " Set `min_share`, or `goal: decide`."
+    )

@@ -1,0 +1,74 @@
+"""Sample sizes, tolerances and regret bounds, for rewards rescaled to [0, 1]."""
+
+import math
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import xlog1py
+
+from whicharm.policies import Floats, Policy
+
+
+def hoeffding_samples(tolerance: float, delta: float) -> int:
+    """Enough for P(mean ≥ truth + tolerance) ≤ delta, and likewise below."""
+    return math.ceil(-math.log(delta) / (2 * tolerance**2))
+
+
+def hoeffding_tolerance(samples: int, delta: float) -> float:
+    return math.sqrt(-math.log(delta) / (2 * samples))
+
+
+def kl_samples(rate: float, tolerance: float, delta: float) -> int:
+    """The Chernoff form of `hoeffding_samples` for a known rate, on the side that needs more."""
+    sides = [mean for mean in (rate - tolerance, rate + tolerance) if 0 <= mean <= 1]
+    divergence = min((_kl(mean, rate) for mean in sides), default=math.inf)
+    # Pinsker's inequality, which rounding would otherwise break at tiny tolerances.
+    return max(1, math.ceil(-math.log(delta) / max(divergence, 2 * tolerance**2)))
+
+
+def kl_tolerance(rate: float, samples: int, delta: float) -> float:
+    """The Chernoff form of `hoeffding_tolerance` for a known rate, on the wider side."""
+    if rate in (0, 1):
+        return 0.0
+    budget = -math.log(delta) / samples
+
+    def reach(end: float) -> float:
+        if _kl(end, rate) <= budget:
+            return end
+        return float(brentq(lambda mean: _kl(mean, rate) - budget, rate, end, xtol=1e-15, maxiter=500))
+
+    return max(rate - reach(0.0), reach(1.0) - rate)
+
+
+def regret_bound(policy: Policy, rates: Floats, decisions: Floats) -> Floats | None:
+    """Expected regret's ceiling after each of `decisions`, on steady rates and without a floor."""
+    gaps = (rates.max() - rates)[rates < rates.max()]
+    steps = np.maximum(np.asarray(decisions, dtype=float), 1)[..., None]
+    if policy.kind.regret_bound is None:
+        return None
+    bound: Floats = (gaps * policy.kind.regret_bound(gaps, steps, **policy.parameters)).sum(-1)
+    return bound
+
+
+def lai_robbins(rates: Floats, decisions: Floats) -> Floats:
+    """Σ Δ ln T / KL, the rate that `thompson` and `kl_ucb` approach. Asymptotic: a guide, not a bound."""
+    best = float(rates.max())
+    slope = sum((best - rate) / _kl(rate, best) for rate in rates.tolist() if rate < best)
+    guide: Floats = slope * np.log(np.maximum(np.asarray(decisions, dtype=float), 1))
+    return guide
+
+
+def worst_case(variants: int, decisions: int) -> float:
+    """√(KT ln T), the order of regret over all gaps. A guide, since it leaves out the constant."""
+    return math.sqrt(variants * decisions * math.log(decisions))
+
+
+def _kl(mean: float, rate: float) -> float:
+    """Between Bernoulli laws, in a form that keeps its digits when the two are close."""
+    gap = mean - rate
+    if gap == 0:
+        return 0.0
+    if rate in (0, 1):
+        return math.inf
+    divergence = xlog1py(mean, max(gap / rate, -1)) + xlog1py(1 - mean, max(-gap / (1 - rate), -1))
+    return max(float(divergence), 2 * gap**2)

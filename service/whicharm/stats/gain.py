@@ -1,0 +1,61 @@
+"""What the policy earned over an even split: a doubly robust sum, unbiased whatever the estimates are."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from whicharm.policies import Bools, Floats
+from whicharm.stats.estimates import Z_95
+from whicharm.stats.sums import Block
+
+# With fewer rewards than this, the sum is far from normal.
+MIN_REWARDS = 20
+
+
+class GainEstimate(NamedTuple):
+    estimate: float
+    variance: float
+
+
+class GainSums:
+    """Each array has the shape of the runs. Units are rescaled rewards."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.estimate = np.zeros(shape)
+        self.observed_variance = np.zeros(shape)
+        self.expected_variance = np.zeros(shape)
+        self.lowest_probability = np.ones(shape)
+
+    @property
+    def variance(self) -> Floats:
+        """A starved variant with no success yet would make the observed one far too small."""
+        return np.asarray(np.maximum(self.observed_variance, self.expected_variance))
+
+    def add(self, block: Block, rates: Floats, dispersion: Floats) -> None:
+        """`rates` and `dispersion` are estimates from before the block."""
+        offered = ~np.isnan(block.allocation)
+        allocation, even = np.where(offered, block.allocation, 0), offered / offered.sum(-1, keepdims=True)
+        weight = 1 - np.divide(even, allocation, out=np.ones(even.shape), where=allocation > 0)
+        first, second = block.sums.residuals(rates)
+        trials, expected = block.sums.trials.sum(-1), (allocation * rates).sum(-1, keepdims=True)
+        self.estimate += (weight * first).sum(-1) + trials * (expected[..., 0] - (even * rates).sum(-1))
+        luck_of_the_draws = trials * (allocation * (rates - expected) ** 2).sum(-1)
+        noise = dispersion * rates * (1 - rates)
+        self.observed_variance += luck_of_the_draws + (weight**2 * second).sum(-1)
+        self.expected_variance += luck_of_the_draws + trials * (allocation * weight**2 * noise).sum(-1)
+        lowest = np.where(offered, allocation, 1).min(-1)
+        np.minimum(self.lowest_probability, np.where(trials > 0, lowest, 1), out=self.lowest_probability)
+
+    def has_floor(self, promised: float, variants: int, trials: int) -> Bools:
+        """Whether every variant kept enough traffic, by rule and in fact, for the interval to hold.
+
+        Going by the log alone would give an interval only to the runs that were lucky.
+        """
+        needed = min(1 / variants, 0.5 / math.sqrt(variants * max(trials, 1))) * 0.999
+        enough: Bools = np.minimum(self.lowest_probability, promised) >= needed
+        return enough
+
+
+def margin(variance: Floats | float) -> Floats:
+    return np.asarray(Z_95 * np.sqrt(variance))

@@ -1,0 +1,147 @@
+"""Matured trials, summed so that the verdict and the gain can be read off.
+
+The service and the simulator both feed it blocks up to `checkpoint` trials, then call `judge`. Checkpoints
+and estimates depend on nothing but the order of the trials, so one history always gives one verdict.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from whicharm.policies import Bools, Floats
+from whicharm.stats import gain
+from whicharm.stats.estimates import dispersion, shrunk_rates
+from whicharm.stats.pairwise import ALL, Differences, PairwiseScores
+from whicharm.stats.sums import Block, Packed, Sums
+
+FIRST_CHECKPOINT = 20
+# An array with more numbers than this is stored in slices of this many.
+_SLICE_NUMBERS = 100_000
+
+
+def next_checkpoint(judged_trials: int, variants: int) -> int:
+    """2% further on, within limits that bound the work of judging often and of one long step."""
+    if not judged_trials:
+        return FIRST_CHECKPOINT
+    return judged_trials + min(max(10 * variants, judged_trials // 50), max(20_000, 100 * variants))
+
+
+class SequentialTest:
+    def __init__(self, variants: int, runs: tuple[int, ...] = (), segments: int = 1) -> None:
+        shape = (*runs, variants)
+        self.pairs = PairwiseScores(segments, shape)
+        self.gain = gain.GainSums(runs)
+        self._served, self._offers = np.zeros((3, segments, *shape)), np.zeros((2, segments, *shape))
+        # Views of those two, each (segments, ..., K).
+        self.served = Sums(*self._served)
+        self.offered_trials, self.offered_successes = self._offers  # of all variants, while each was on offer
+        self.judged_trials = 0
+        self._estimate()
+
+    @property
+    def trials(self) -> Floats:
+        return np.asarray(self.served.trials.sum(0))
+
+    @property
+    def successes(self) -> Floats:
+        return np.asarray(self.served.total.sum(0))
+
+    @property
+    def offered(self) -> Bools:
+        return np.asarray(self.offered_trials.reshape(-1, self._offers.shape[-1]).any(0))
+
+    @property
+    def variants(self) -> int:
+        return max(2, int(self.offered.sum()))
+
+    @property
+    def checkpoint(self) -> int:
+        return next_checkpoint(self.judged_trials, self.variants)
+
+    def add(self, block: Block) -> None:
+        self.pairs.add(block, self._pooled_rate)
+        self.gain.add(block, self._rates, self.dispersion)
+        sums = np.array(block.sums)
+        self._served[:, block.segment] += sums
+        self._offers[:, block.segment] += sums[:2].sum(-1, keepdims=True) * ~np.isnan(block.allocation)
+
+    def judge(self) -> None:
+        self.judged_trials = round(self.trials.sum(-1).max())
+        self._estimate()
+        self.pairs.judge(self.dispersion, self.variants)
+
+    def differences(self, rows: slice = ALL) -> Differences:
+        return self.pairs.differences(self.dispersion, self.variants, rows)
+
+    def beaten(self, enabled: Bools) -> Bools:
+        return np.asarray((self.pairs.beats & enabled[..., None]).any(-2))
+
+    def winners(self, enabled: Bools) -> Bools:
+        """True for the variant, if any, that beats every other enabled one."""
+        wins = (self.pairs.beats & enabled).sum(-1)
+        winners: Bools = enabled & (wins > 0) & (wins == enabled.sum() - 1)
+        return winners
+
+    def gain_has_floor(self, promised: float) -> Bools:
+        return self.gain.has_floor(promised, self.variants, self.judged_trials)
+
+    def gain_has_rewards(self) -> Bools:
+        """Counts the rarer outcome, and a fractional reward by how much it varies."""
+        rarer = np.minimum(self.successes.sum(-1), (self.trials - self.successes).sum(-1))
+        enough: Bools = rarer >= gain.MIN_REWARDS * self.dispersion[..., 0]
+        return enough
+
+    def to_bytes(self) -> bytes:
+        """Holds only the shape of a large array. Its numbers are in `slices`."""
+        return msgspec.msgpack.encode(
+            [
+                Packed(array.shape, b"") if array.size > _SLICE_NUMBERS else Packed.of(array)
+                for array in self._arrays()
+            ]
+        )
+
+    def slices(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yields which large array, where in it, and little-endian doubles. All zeros are left out."""
+        for part, array in enumerate(self._arrays()):
+            if array.size > _SLICE_NUMBERS:
+                # Whole rows, so that each still has its place once variants are added.
+                rows, height = array.reshape(-1, array.shape[-1]), _SLICE_NUMBERS // array.shape[-1]
+                for start in range(0, len(rows), height):
+                    if rows[start : start + height].any():
+                        yield part, start, rows[start : start + height].astype("<f8").tobytes()
+
+    @classmethod
+    def from_bytes(
+        cls, data: bytes, variants: int, segments: int = 1, slices: Iterable[tuple[int, int, bytes]] = ()
+    ) -> Self:
+        """Leaves room for the variants and segments added since."""
+        test, stored = cls(variants, (), segments), msgspec.msgpack.decode(data, type=list[Packed])
+        arrays = test._arrays()
+        for array, packed in zip(arrays, stored, strict=True):
+            if packed.data:
+                array[...] = packed.unpack(*array.shape)
+        for part, start, numbers in slices:
+            *leading, width = stored[part].shape
+            rows = np.frombuffer(numbers, "<f8").reshape(-1, width)
+            places = np.unravel_index(start + np.arange(len(rows)), leading)
+            arrays[part][..., :width][places] = rows
+        test.judged_trials = round(test.trials.sum())
+        test._estimate()
+        return test
+
+    def _arrays(self) -> list[Floats]:
+        """Their order is part of the stored format."""
+        pairs, sums = self.pairs, self.gain
+        return [
+            *(self._served, self._offers, pairs.segment_trials),
+            *(pairs.score, pairs.observed_variance, pairs.expected_variance, pairs.overlap, pairs.proven),
+            *(sums.estimate, sums.observed_variance, sums.expected_variance, sums.lowest_probability),
+        ]
+
+    def _estimate(self) -> None:
+        pooled = Sums(*self._served.sum(1).sum(-1, keepdims=True))
+        self._pooled_rate = pooled.total / np.maximum(pooled.trials, 1)
+        self._rates = shrunk_rates(self.successes, self.trials)
+        self.dispersion = dispersion(pooled)

@@ -1,0 +1,84 @@
+"""The sums that all the statistics start from, and how arrays of them are stored."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from msgspec import Struct, msgpack
+from numpy.typing import NDArray
+
+from whicharm.policies import Floats
+
+
+class Sums(NamedTuple):
+    """The sufficient statistics of rescaled rewards x. The last axis of each array is the variant.
+
+    While trials may still be waiting, x is a reward's excess over the missing reward, so that a trial with
+    no reward adds nothing. For matured trials it is the reward itself.
+    """
+
+    trials: Floats
+    total: Floats  # Σx
+    squares: Floats  # Σx²
+
+    @classmethod
+    def by_variant(cls, variants: NDArray[np.integer], rewards: Floats, count: int) -> Self:
+        """Sums trials that are given one by one, for so many variants."""
+        trials, total, squares = (
+            np.bincount(variants, rewards**power, count).astype(float) for power in range(3)
+        )
+        return cls(trials, total, squares)
+
+    def residuals(self, centre: Floats) -> tuple[Floats, Floats]:
+        """Returns Σ(x − centre) and Σ(x − centre)²."""
+        first = self.total - centre * self.trials
+        return first, np.maximum(self.squares - centre * (self.total + first), 0)
+
+
+class Block(NamedTuple):
+    """Matured trials of one segment that were drawn from one allocation. Each array is (..., K)."""
+
+    allocation: Floats  # NaN where a variant was not on offer
+    sums: Sums
+    segment: int = 0
+
+
+class Counts(NamedTuple):
+    """The running counts that Redis and SQL both keep. Each array is (segments, K)."""
+
+    trials: Floats
+    rewarded: Floats  # trials with a counted reward
+    successes: Floats  # the sum of their rescaled rewards
+    squares: Floats
+
+    def sums(self, missing: float) -> Sums:
+        """Returns the sums of each reward's excess over the missing reward."""
+        excess = self.successes - missing * self.rewarded
+        return Sums(self.trials, excess, self.squares - missing * (self.successes + excess))
+
+
+class Packed(Struct, array_like=True, frozen=True):
+    """An array as it is stored. It can be read back after the experiment has gained variants or segments."""
+
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, array: Floats | tuple[Floats, ...]) -> Self:
+        """A tuple of arrays is stacked along a first axis."""
+        stacked = np.asarray(array, "<f8")
+        return cls(stacked.shape, stacked.tobytes())
+
+    def to_bytes(self) -> bytes:
+        return msgpack.encode(self)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return msgpack.decode(data, type=cls)
+
+    def unpack(self, *shape: int) -> Floats:
+        """Returns the array, with its last axes cut or padded with zeros to `shape`."""
+        stored = np.frombuffer(self.data, "<f8").reshape(self.shape)
+        array = np.zeros(self.shape[: len(self.shape) - len(shape)] + shape)
+        common = tuple(slice(min(sizes)) for sizes in zip(array.shape, stored.shape, strict=True))
+        array[common] = stored[common]
+        return array

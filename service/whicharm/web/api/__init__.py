@@ -1,0 +1,1 @@
+"""The HTTP API: decisions, OpenFeature, admin calls and probes."""

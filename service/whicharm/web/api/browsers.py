@@ -1,0 +1,72 @@
+"""What a call from a browser needs: CORS, and the visitor's address behind any proxies."""
+
+import socket
+from collections.abc import Iterable
+from ipaddress import IPv4Network, IPv6Network, ip_network
+
+from whicharm.web.messages import Head, Headers
+
+PREFLIGHT: Headers = (
+    ("Access-Control-Allow-Methods", "POST"),
+    ("Access-Control-Allow-Headers", "Authorization, Content-Type, X-API-Key"),
+    ("Access-Control-Max-Age", "7200"),
+)
+
+Network = IPv4Network | IPv6Network
+
+_LOOPBACK_AND_PRIVATE = (
+    *("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "169.254.0.0/16"),
+    *("::1/128", "fc00::/7", "fe80::/10"),
+)
+# Every address is handled as IPv6, with IPv4 mapped into it.
+_IPV4 = bytes(10) + b"\xff\xff"
+
+
+def cors_headers(origins: frozenset[str], head: Head) -> Headers:
+    if (origin := head.header(b"origin")) not in origins:
+        return ()
+    return (
+        ("Access-Control-Allow-Origin", origin),
+        # A beacon always asks to send cookies, and is dropped unseen if it may not. These routes read none.
+        ("Access-Control-Allow-Credentials", "true"),
+        ("Access-Control-Expose-Headers", "Retry-After"),
+        ("Vary", "Origin"),
+    )
+
+
+def is_foreign(head: Head) -> bool:
+    """Whether the call comes from a page that the service did not serve. A proxy may have rewritten Host."""
+    if not (origin := head.header(b"origin")) or head.header(b"sec-fetch-site") == "same-origin":
+        return False
+    own = {head.header(b"host"), head.header(b"x-forwarded-host")} - {""}
+    return origin.partition("://")[2] not in own
+
+
+class Proxies:
+    def __init__(self, trusted: Iterable[Network]) -> None:
+        # As bytes, since `ipaddress` is too slow for every request.
+        self._ranges = [
+            (_packed(str(network.network_address)), _packed(str(network.broadcast_address)))
+            for network in (*map(ip_network, _LOOPBACK_AND_PRIVATE), *trusted)
+        ]
+
+    def visitor(self, peer: str, forwarded_for: str) -> bytes:
+        """Returns the rightmost address that is not a trusted proxy's; of an IPv6 address, its /64."""
+        address, earlier = _packed(peer), forwarded_for
+        while earlier and any(first <= address <= last for first, last in self._ranges):
+            earlier, _, text = earlier.rpartition(",")
+            if not (previous := _packed(text)):
+                break
+            address = previous
+        return address if address.startswith(_IPV4) else address[:8]
+
+
+def _packed(text: str) -> bytes:
+    """Returns 16 bytes, or none if it is no address. Some proxies add a port."""
+    text = text.strip()
+    try:
+        if text.count(":") < 2:
+            return _IPV4 + socket.inet_pton(socket.AF_INET, text.partition(":")[0])
+        return socket.inet_pton(socket.AF_INET6, text.lstrip("[").partition("]")[0].partition("%")[0])
+    except (OSError, ValueError):
+        return b""

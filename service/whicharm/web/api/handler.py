@@ -1,0 +1,279 @@
+"""Answers /choose, /reward, their batches and OFREP, with their keys, CORS, limits and errors.
+
+It knows no framework. The server gives it many calls at once, and Flask one at a time.
+"""
+
+import hashlib
+import logging
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from typing import Any, Literal, NamedTuple, TypeVar
+from urllib.parse import parse_qs
+
+import msgspec
+from msgspec.json import Decoder
+
+from whicharm.live.assignments import AssignmentLookup
+from whicharm.live.calls import Work
+from whicharm.live.choosing import Chooser
+from whicharm.live.rewarding import Rewarder
+from whicharm.model import validation
+from whicharm.model.requests import Batch, Choice, ChooseRequest, Decision, Outcome, RewardRequest
+from whicharm.problems import Problem, internal_error, overloaded, unavailable
+from whicharm.web.api import browsers, ofrep
+from whicharm.web.api.browsers import Proxies
+from whicharm.web.auth import AnyRole, Keys
+from whicharm.web.messages import (
+    JSON_HEADERS,
+    STANDING_HEADERS,
+    Failure,
+    Head,
+    Headers,
+    Reply,
+    describe,
+    encode,
+    list_body,
+    refusal,
+)
+from whicharm.web.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Core = Literal["choose", "reward", "all_flags"]
+
+
+class Route(NamedTuple):
+    rule: str  # as Flask and the metrics name it
+    core: Core
+    is_batch: bool = False
+
+
+_FLAGS = "/ofrep/v1/evaluate/flags"
+_ONE_FLAG, _ALL_FLAGS = Route(f"{_FLAGS}/<text:key>", "choose"), Route(_FLAGS, "all_flags")
+ROUTES = (
+    Route("/choose", "choose"),
+    Route("/choose/batch", "choose", is_batch=True),
+    Route("/reward", "reward"),
+    Route("/reward/batch", "reward", is_batch=True),
+    _ONE_FLAG,
+    _ALL_FLAGS,
+)
+_BY_PATH = {route.rule: route for route in ROUTES}
+_DECODERS: dict[Any, Decoder[Any]] = {
+    kind: Decoder(kind) for kind in (ChooseRequest, RewardRequest, Batch[ChooseRequest], Batch[RewardRequest])
+}
+
+
+class Call(NamedTuple):
+    """A request that is admitted on its head."""
+
+    route: Route
+    head: Head
+    role: AnyRole
+    cors: Headers
+
+
+def route_of(path: str) -> Route | None:
+    return _ONE_FLAG if _flag_key(path) else _BY_PATH.get(path)
+
+
+class DecisionHandler:
+    def __init__(
+        self,
+        chooser: Chooser,
+        rewarder: Rewarder,
+        assignments: AssignmentLookup,
+        keys: Keys,
+        cors_origins: frozenset[str],
+        proxies: Proxies,
+        metrics: Metrics,
+    ) -> None:
+        self._chooser = chooser
+        self._rewarder = rewarder
+        self._assignments = assignments
+        self._keys = keys
+        self._cors_origins = cors_origins
+        self._proxies = proxies
+        self._metrics = metrics
+
+    def admit(self, head: Head) -> Call | Reply | None:
+        """Returns the call, or the reply if that needs no body. None if it is no decision."""
+        if (route := route_of(head.path)) is None:
+            return None
+        shared = self._cors_headers(route, head)
+        if head.method != "POST":
+            is_preflight = head.method == "OPTIONS" and shared
+            return Reply(204, browsers.PREFLIGHT + shared + STANDING_HEADERS) if is_preflight else None
+        try:
+            role = self._role(route, head)
+        except Problem as problem:
+            return self.refuse(head, problem)
+        # A browser sends the call even where it will hide the answer, and nobody would see that trial.
+        # A reward may have any origin: some referrer policies hide a beacon's, and the id is proof enough.
+        if role == "public" and route.core == "choose" and not shared and browsers.is_foreign(head):
+            detail = "This page's origin is not in WHICHARM_CORS_ORIGINS."
+            return self.refuse(head, Problem(403, "forbidden_origin", detail))
+        return Call(route, head, role, shared)
+
+    def refuse(self, head: Head, problem: Problem) -> Reply:
+        """Words a problem as the request's route does."""
+        route = route_of(head.path)
+        is_ofrep = route in (_ONE_FLAG, _ALL_FLAGS)
+        reply = ofrep.refusal(problem, _flag_key(head.path)) if is_ofrep else refusal(problem)
+        return reply._replace(headers=reply.headers + self._cors_headers(route, head)) if route else reply
+
+    def answer(self, calls: Sequence[tuple[Call, bytes]], is_overloaded: bool = False) -> Work[list[Reply]]:
+        """Answers calls in one round trip. They have the same core, and all or none are public."""
+        first, parsed = calls[0][0], [self._parse(*each) for each in calls]
+        items = [item for own in parsed if not isinstance(own, Problem) for item in own]
+        try:
+            answers = yield from self._run(first, items, is_overloaded)
+        except Problem as problem:
+            answers = iter([problem] * len(items))
+        except Exception:
+            log.exception("A decision failed")
+            answers = iter([internal_error()] * len(items))
+        replies = []
+        for (call, _), own in zip(calls, parsed, strict=True):
+            if isinstance(own, Problem):
+                replies.append(self.refuse(call.head, own))
+            else:
+                replies.append(self._reply(call, list(islice(answers, len(own)))))
+            if call.route is _ALL_FLAGS:
+                yield ()  # each is as long as the list of experiments
+        return replies
+
+    def _cors_headers(self, route: Route, head: Head) -> Headers:
+        return () if route is _ALL_FLAGS else browsers.cors_headers(self._cors_origins, head)
+
+    def _role(self, route: Route, head: Head) -> AnyRole:
+        authorization = head.header(b"authorization")
+        if route in (_ONE_FLAG, _ALL_FLAGS) and (key := head.header(b"x-api-key")):
+            authorization = f"Bearer {key}"
+        if route is _ALL_FLAGS:  # not for public keys: it names every experiment
+            return self._keys.authorise(authorization, "client").role
+        if not authorization and (in_query := _key_in(head.query)) is not None:
+            # Any other key gets the answer of a wrong one: a URL ends up in logs.
+            if (caller := self._keys.caller(in_query)) and caller.role == "public":
+                return "public"
+            detail = "`?key=` takes only a public key. Send any other as `Authorization: Bearer KEY`."
+            raise Problem(401, "unauthorized", detail)
+        return self._keys.authorise(authorization, "client", "public").role
+
+    def _parse(self, call: Call, body: bytes) -> Sequence[Any] | Problem:
+        """Returns the items for the call's core. In a batch, one that is wrong is a Problem."""
+        route, head, is_public = call.route, call.head, call.role == "public"
+        body = body.removeprefix(BOM_UTF8)
+        try:
+            if route is _ALL_FLAGS:
+                return [ofrep.user_id(ofrep.context(body))]
+            if route.core == "reward":
+                rewards = _requests(body, RewardRequest, route.is_batch)
+                return [_forbid(each, "user_id", "experiment") for each in rewards] if is_public else rewards
+            is_flag, address = route is _ONE_FLAG, None
+            requests: Sequence[ChooseRequest | Problem] = (
+                [ofrep.request(_flag_key(head.path), ofrep.context(body))]
+                if is_flag
+                else _requests(body, ChooseRequest, route.is_batch)
+            )
+        except Problem as problem:
+            return problem
+        if is_public:
+            # An `eligible` of one variant is a `force` that counts.
+            requests = [_forbid(each, "force", "eligible") for each in requests]
+            address = self._proxies.visitor(head.peer, head.header(b"x-forwarded-for"))
+        return [each if isinstance(each, Problem) else Choice(each, address, is_flag) for each in requests]
+
+    def _run(self, call: Call, items: list[Any], is_overloaded: bool) -> Work[Iterator[Any]]:
+        if call.route.core == "choose":
+            if is_overloaded:
+                decisions = [
+                    each if isinstance(each, Problem) else self._chooser.fall_back(each) for each in items
+                ]
+            else:
+                decisions = yield from self._chooser.choose(items)
+            self._metrics.count_decisions(decisions)
+            return iter(decisions)
+        if call.route.core == "reward":
+            outcomes: list[Outcome | Problem] = [overloaded()] * len(items)
+            if not is_overloaded:
+                outcomes = yield from self._rewarder.reward(items, call.role == "public")
+            self._metrics.count_rewards(outcomes)
+            return iter(outcomes)
+        if is_overloaded:
+            raise overloaded()
+        return (yield from self._assignments.decisions(items))
+
+    def _reply(self, call: Call, answers: list[Any]) -> Reply:
+        route, headers = call.route, JSON_HEADERS + call.cors
+        if call.role == "public":
+            answers = [_for_the_public(each) if isinstance(each, Problem) else each for each in answers]
+        if route.is_batch:
+            results = [Failure(describe(each)) if isinstance(each, Problem) else each for each in answers]
+            payloads = (each.payload for each in answers if isinstance(each, Decision))
+            return Reply(200, headers, list_body("results", results, payloads))
+        if isinstance(answer := answers[0], Problem):
+            return self.refuse(call.head, answer)
+        if route is _ALL_FLAGS:
+            return _all_flags(call.head, answer)
+        return Reply(200, headers, encode(ofrep.evaluation(answer) if route is _ONE_FLAG else answer))
+
+
+def _flag_key(path: str) -> str:
+    return path[len(_FLAGS) + 1 :] if path.startswith(f"{_FLAGS}/") else ""
+
+
+@lru_cache(maxsize=64)
+def _key_in(query: bytes) -> str | None:
+    return next(iter(parse_qs(query.decode("latin-1"), keep_blank_values=True).get("key", ())), None)
+
+
+def _requests(body: bytes, kind: type[T], is_batch: bool) -> Sequence[T | Problem]:
+    """Decodes straight to the type. Only a body that fails goes the slow way, which can say what is wrong."""
+    try:
+        decoded = _DECODERS[Batch[kind] if is_batch else kind].decode(body)  # type: ignore[valid-type]
+        requests: list[T] = decoded.requests if is_batch else [decoded]
+        return requests
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        value = validation.parse(body)
+    if not is_batch:
+        return [validation.convert(value, kind)]
+    return [_item(each, kind) for each in validation.convert(value, Batch[Any]).requests]
+
+
+def _item(value: Any, kind: type[T]) -> T | Problem:
+    try:
+        return validation.convert(value, kind)
+    except Problem as problem:
+        return problem
+
+
+def _forbid(item: T, *fields: str) -> T | Problem:
+    for field in fields:
+        if getattr(item, field, None) is not None:
+            return Problem(403, "forbidden", f"A public key may not send `{field}` here. Remove it.", field)
+    return item
+
+
+def _for_the_public(problem: Problem) -> Problem:
+    if problem.code == "unavailable":  # the cause of an outage can name a server
+        return unavailable("The service is not available. Try again shortly.")
+    if problem.code == "unknown_experiment":
+        detail = f"{problem.detail} A public key reaches only experiments with `public` set."
+        return Problem(problem.status, problem.code, detail, problem.field)
+    return problem
+
+
+def _all_flags(head: Head, decisions: list[Decision]) -> Reply:
+    body = list_body("flags", ofrep.bulk_evaluation(decisions).flags, (each.payload for each in decisions))
+    digest = hashlib.blake2s(digest_size=20)
+    for piece in [body] if isinstance(body, bytes) else body:
+        digest.update(piece)
+    etag = f'"{digest.hexdigest()}"'
+    known = {tag.strip().removeprefix("W/") for tag in head.header(b"if-none-match").split(",")}
+    if known & {etag, "*"}:
+        return Reply(304, (("ETag", etag), *STANDING_HEADERS))
+    return Reply(200, (("ETag", etag), *JSON_HEADERS), body)

@@ -1,0 +1,240 @@
+"""Every call of the API, as the OpenAPI document describes it."""
+
+from functools import partial
+
+from whicharm.model.definition import Definition, Draft
+from whicharm.model.requests import ChooseRequest, Decision, Outcome, RewardRequest
+from whicharm.reports.export import Row
+from whicharm.reports.gain import Summary
+from whicharm.reports.reader import Listing, Search
+from whicharm.reports.regret import Regret
+from whicharm.reports.report import Report
+from whicharm.web.api.admin import MEDIA_TYPES, Changes, Erased, Erasure, ExportQuery
+from whicharm.web.api.ofrep import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
+from whicharm.web.api.status import Healthy
+from whicharm.web.openapi.operation import JSON, Operation, Protocol, Reply, json
+from whicharm.web.openapi.schemas import ChooseBatch, Decisions, Outcomes, Patch, RewardBatch
+
+_ROLES = ("public", "client", "admin")
+_VISITOR = {"experiment": "checkout", "user_id": "u42"}
+_IN_ORDER = "A result for each request, in order. One that fails is an `error`, and the rest go through."
+
+DECISIONS = (
+    Operation(
+        "choose",
+        "POST /choose",
+        "Choose a variant",
+        "Without `user_id`, every call is a new trial. Never share a reply among visitors through a cache.",
+        _ROLES,
+        {200: json("The decision.", Decision)},
+        problems=(404, 503),
+        body=ChooseRequest,
+        example=_VISITOR,
+    ),
+    Operation(
+        "reward",
+        "POST /reward",
+        "Report a reward",
+        "Name the decision or the user. It is safe to send again. Failures need no report.",
+        _ROLES,
+        {200: json("What became of it.", Outcome)},
+        problems=(404, 503),
+        body=RewardRequest,
+        example=_VISITOR | {"reward": 1},
+    ),
+    Operation(
+        "chooseBatch",
+        "POST /choose/batch",
+        "Choose many",
+        "For any mix of experiments. Each is drawn from one allocation, so keep batches small at first.",
+        _ROLES,
+        {200: json(_IN_ORDER, Decisions)},
+        problems=(503,),
+        body=ChooseBatch,
+        example={"requests": [_VISITOR, {"experiment": "checkout"}]},
+    ),
+    Operation(
+        "rewardBatch",
+        "POST /reward/batch",
+        "Report many rewards",
+        "For any mix of experiments.",
+        _ROLES,
+        {200: json(_IN_ORDER, Outcomes)},
+        problems=(503,),
+        body=RewardBatch,
+        example={"requests": [_VISITOR]},
+    ),
+)
+
+_write = partial(Operation, roles=("admin",), problems=(404, 409, 503))
+_read = partial(Operation, roles=("viewer", "admin"), problems=(404, 503))
+_open = partial(Operation, roles=())
+
+EXPERIMENTS = (
+    _write(
+        "createExperiment",
+        "POST /admin/experiments",
+        "Create an experiment",
+        "Safe to repeat at every deploy. No other call creates an experiment.",
+        replies={
+            201: json("Created.", Definition),
+            200: json("It exists, and this is its original or current definition.", Definition),
+        },
+        problems=(409, 503),
+        body=Draft,
+        example={
+            "name": "checkout",
+            "variants": ["old", {"name": "new", "payload": {"colour": "green"}}],
+            "public": True,
+        },
+    ),
+    _read(
+        "listExperiments",
+        "GET /admin/experiments",
+        "List experiments",
+        "Follow `next` until it is null.",
+        replies={200: json("A page of experiments.", Listing)},
+        problems=(503,),
+        query=Search,
+    ),
+    _read(
+        "showExperiment",
+        "GET /admin/experiments/{name}",
+        "Show an experiment",
+        "With defaults filled in.",
+        replies={200: json("The definition.", Definition)},
+    ),
+    _write(
+        "updateExperiment",
+        "PATCH /admin/experiments/{name}",
+        "Change an experiment",
+        "Changes the fields sent, and keeps counts and users. A change to what past trials mean is refused.",
+        replies={200: json("The definition now in force.", Definition)},
+        body=Patch,
+        example={"variants": [{"name": "bold", "payload": {"colour": "red"}}]},
+    ),
+    _write(
+        "deleteExperiment",
+        "DELETE /admin/experiments/{name}",
+        "Delete an experiment",
+        "Its history goes too. One with trials must be archived first.",
+        replies={204: Reply("Deleted.")},
+        path_examples={"name": "old-banner"},
+    ),
+    _read(
+        "listChanges",
+        "GET /admin/experiments/{name}/changes",
+        "List its changes",
+        "When, what and by which key.",
+        replies={200: json("Every change.", Changes)},
+    ),
+)
+
+RESULTS = (
+    _read(
+        "showReport",
+        "GET /admin/experiments/{name}/report",
+        "Read the report",
+        "Holds all that was acknowledged over 2 seconds ago. An undefined figure is null.",
+        replies={200: json("Rates, the verdict, the gain and health checks.", Report)},
+    ),
+    _read(
+        "showRegret",
+        "GET /admin/experiments/{name}/regret",
+        "Read the regret",
+        "The reward lost by not always serving the best variant.",
+        replies={200: json("The regret, drawn from the posterior.", Regret)},
+    ),
+    _read(
+        "exportHistory",
+        "GET /admin/experiments/{name}/history",
+        "Export the history",
+        "Streamed, a row for each trial.",
+        replies={200: Reply("A line for each row.", {MEDIA_TYPES["csv"]: str, MEDIA_TYPES["jsonl"]: Row})},
+        query=ExportQuery,
+    ),
+    _read(
+        "showSummary",
+        "GET /admin/summary",
+        "Total all experiments",
+        "Simulated experiments are totalled apart.",
+        replies={200: json("Trials, rewards and gain.", Summary)},
+        problems=(503,),
+    ),
+)
+
+USERS = (
+    _read(
+        "showUser",
+        "GET /admin/experiments/{name}/users/{user_id}",
+        "Look up a user",
+        "It enrols nobody.",
+        replies={200: json("The user's decision.", Decision)},
+    ),
+    _write(
+        "eraseUser",
+        "POST /admin/erasures",
+        "Erase a user",
+        "Unlinks the user from every experiment, for good. No count changes.",
+        replies={200: json("Erased, or never known.", Erased)},
+        problems=(503,),
+        body=Erasure,
+        example={"user_id": "u7"},
+    ),
+)
+
+STATUS = (
+    _open(
+        "checkAlive",
+        "GET /healthz",
+        "Is it alive?",
+        "Route traffic by this: a node that cannot count still gives fallbacks.",
+        replies={200: json("The process is alive.", Healthy)},
+    ),
+    _open(
+        "checkReady",
+        "GET /readyz",
+        "Can it count?",
+        "Fails while Redis is away or being loaded.",
+        replies={200: json("Decisions are counted.", Healthy)},
+        problems=(503,),
+    ),
+    _read(
+        "showMetrics",
+        "GET /metrics",
+        "Read the metrics",
+        "For Prometheus.",
+        replies={200: Reply("The text exposition format.", {"text/plain": str})},
+        problems=(),
+    ),
+)
+
+_evaluate = partial(
+    Operation,
+    body=EvaluationRequest,
+    example={"context": {"targetingKey": "u42"}},
+    problems=(503,),
+    protocol=Protocol(("bearer", "apiKey"), {JSON: EvaluationFailure}, wrong_field=400),
+)
+
+OPENFEATURE = (
+    _evaluate(
+        "evaluateFlag",
+        "POST /ofrep/v1/evaluate/flags/{key}",
+        "Evaluate a flag",
+        "A /choose in OpenFeature's remote protocol, OFREP. It needs `targetingKey`.",
+        ("public", "client", "admin"),
+        {200: json("The decision.", Evaluation), 404: json("No such experiment.", EvaluationFailure)},
+    ),
+    _evaluate(
+        "evaluateFlags",
+        "POST /ofrep/v1/evaluate/flags",
+        "Evaluate all flags",
+        "It enrols nobody.",
+        ("client", "admin"),
+        {
+            200: json("The flags, with an `ETag`.", BulkEvaluation),
+            304: Reply("Nothing has changed since the `ETag` sent as `If-None-Match`."),
+        },
+    ),
+)

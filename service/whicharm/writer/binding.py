@@ -1,0 +1,82 @@
+"""Keeps one Redis to one database. With two of either, users would be enrolled twice."""
+
+import secrets
+import time
+
+from whicharm.history.database import Connection, Database
+from whicharm.history.schema import lock_heartbeat, write_heartbeat
+from whicharm.live import keys
+from whicharm.live.store import Store
+from whicharm.model.clock import Clock
+from whicharm.model.ids import Installation
+from whicharm.problems import Problem
+from whicharm.writer.shards import Shards
+
+_BEAT_MS = 2000
+_SILENCE_MS = 3 * _BEAT_MS
+
+
+class StoreBinding:
+    def __init__(
+        self, database: Database, store: Store, shards: Shards, installation: Installation, clock: Clock
+    ) -> None:
+        self._database = database
+        self._store = store
+        self._shards = shards
+        self._installation = installation
+        self._clock = clock
+        self._beat_at_ms = 0
+
+    def verify(self) -> None:
+        held = [shard.peek() for shard in self._shards.live]
+        if any(each.format not in ("", *keys.READABLE_FORMATS) for each in held):
+            raise Problem(409, "newer_format", "Redis holds the data of a later Whicharm. Upgrade this one.")
+        if any(each.installation not in ("", self._installation.id) for each in held):
+            raise Problem(
+                409,
+                "foreign_redis",
+                "This Redis belongs to another database. Give every node the same WHICHARM_DATABASE_URL,"
+                " or give this one a Redis of its own.",
+            )
+
+    def join(self) -> None:
+        self.verify()
+        # An empty Redis may be a lost one or the wrong one. Only a node still using another tells them apart.
+        beats: set[int] = set()
+        while (beat_at_ms := self._claim()) is not None:
+            beats.add(beat_at_ms)
+            if len(beats) > 1:
+                raise Problem(
+                    409,
+                    "second_redis",
+                    "A running node uses this database with another Redis, or with its private one."
+                    " Give every node the same WHICHARM_REDIS_URL.",
+                )
+            time.sleep(0.2)
+
+    def beat(self) -> None:
+        if abs(self._clock() - self._beat_at_ms) >= _BEAT_MS:
+            with self._database.writing() as connection:
+                self._sign(connection, self._redis_id())
+
+    def leave(self) -> None:
+        with self._database.writing() as connection:
+            write_heartbeat(connection, beat_at_ms=None)
+
+    def _claim(self) -> int | None:
+        """Gives the time of the other Redis's last beat, if that stands in the way."""
+        with self._database.writing() as connection:
+            (redis_id, beat_at_ms), mine = lock_heartbeat(connection), self._redis_id()
+            if redis_id != mine and abs(self._clock() - (beat_at_ms or 0)) < _SILENCE_MS:
+                return beat_at_ms
+            self._sign(connection, mine)
+            return None
+
+    def _sign(self, connection: Connection, redis_id: str) -> None:
+        self._beat_at_ms = self._clock()
+        write_heartbeat(connection, redis_id=redis_id, beat_at_ms=self._beat_at_ms)
+
+    def _redis_id(self) -> str:
+        while (held := self._store.command("GET", keys.REDIS_ID)) is None:
+            self._store.command("SET", keys.REDIS_ID, secrets.token_hex(8), "NX")
+        return str(held.decode())

@@ -1,0 +1,260 @@
+"""Puts events into the history. Rollups take only the rows that really went in, so a replay adds nothing."""
+
+import logging
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
+from typing import Self, TypeVar
+
+import numpy as np
+
+from whicharm.history import dead_letters, experiments
+from whicharm.history.database import Connection, DatabaseError
+from whicharm.history.rewards import add_rewards
+from whicharm.history.trials import add_allocations, add_trials, unlink_user
+from whicharm.live.shards import LiveCounts, Shard
+from whicharm.model import events
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Tally
+from whicharm.model.requests import MAX_REWARDS
+from whicharm.model.trial import (
+    ASSIGNMENT,
+    Cell,
+    Position,
+    Reward,
+    Trial,
+    decode_allocation,
+    encode_allocation,
+)
+from whicharm.writer.rollups import Rollups
+
+log = logging.getLogger(__name__)
+
+Row = TypeVar("Row", Trial, Reward)
+
+_BYTES_AT_ONCE = 1_000_000
+_MISFIT = "it does not fit the stored definition"
+
+
+@dataclass
+class Discrepancies:
+    """The ids of the experiments for which Redis holds something that the history left out."""
+
+    overcounted: set[int] = field(default_factory=set)
+    # These need a reload: their events do not fit what SQL has, as after a restore.
+    misfitting: set[int] = field(default_factory=set)
+
+    def __ior__(self, other: Self) -> Self:
+        self.overcounted |= other.overcounted
+        self.misfitting |= other.misfitting
+        return self
+
+
+@dataclass
+class _Rows:
+    """What a run of events holds for one experiment."""
+
+    allocations: dict[int, bytes] = field(default_factory=dict)
+    trials: list[Trial] = field(default_factory=list)
+    rewards: list[Reward] = field(default_factory=list)
+    cells: dict[Position, Cell] = field(default_factory=dict)  # of the rewarded trials
+    counted: list[Reward] = field(default_factory=list)  # the rewards that Redis counted; the rest are late
+    duplicates: int = 0
+    limited: int = 0
+    misfits: bool = False
+
+    def add(self, event: events.Trials | events.Rewards, note: bytes) -> None:
+        if isinstance(event, events.Trials):
+            self._add_trials(event, note)
+        else:
+            self._add_rewards(event, note)
+
+    def _add_trials(self, event: events.Trials, note: bytes) -> None:
+        experiment_id, statuses = event.experiment_id, note.rstrip(bytes([events.LIMITED]))
+        self.limited += len(note) - len(statuses)
+        self.allocations |= event.allocations
+        self.trials += [
+            Trial(experiment_id, decided_at_ms, nonce, variant, segment, probability, allocation_id, user_id)
+            for (variant, segment, decided_at_ms, nonce, probability), allocation_id, user_id, status in zip(
+                ASSIGNMENT.iter_unpack(event.assignments),
+                event.allocation_ids,
+                event.user_ids,
+                statuses,
+                strict=True,
+            )
+            if status == events.NEW
+        ]
+
+    def _add_rewards(self, event: events.Rewards, note: bytes) -> None:
+        for amount, event_id, (status, variant, segment, decided_at_ms, nonce) in zip(
+            event.rewards, event.event_ids, events.REWARD_NOTE.iter_unpack(note), strict=True
+        ):
+            self.duplicates += status == events.DUPLICATE
+            if status in (events.COUNTED, events.LATE):
+                reward = Reward(
+                    event.experiment_id, decided_at_ms, nonce, event_id, event.rewarded_at_ms, amount
+                )
+                self.rewards.append(reward)
+                self.cells[reward.position] = segment, variant
+                if status == events.COUNTED:
+                    self.counted.append(reward)
+
+    def fitting_trials(self, connection: Connection, experiment: Experiment) -> list[Trial]:
+        """Sets aside the trials of unknown variants and segments, and returns the rest.
+
+        A trial that was drawn beside an unknown variant gets its probability among the known ones.
+        """
+        (segments, variants), known_shares = experiment.shape, {}
+        for allocation_id, stored in self.allocations.items():
+            if len(shares := decode_allocation(stored)) > variants:
+                known_shares[allocation_id] = float(np.nansum(shares[:variants])) or 1.0
+                self.allocations[allocation_id] = encode_allocation(
+                    shares[:variants] / known_shares[allocation_id]
+                )
+        if not known_shares and max(map(attrgetter("segment"), self.trials), default=0) < segments:
+            return self.trials
+        fitting, self.misfits = [], True
+        for trial in self.trials:
+            if trial.variant < variants and trial.segment < segments:
+                fitting.append(
+                    trial._replace(probability=trial.probability / known_shares.get(trial.allocation_id, 1))
+                )
+            else:
+                dead_letters.add_row(connection, trial, _MISFIT)
+        return fitting
+
+    def fitting_rewards(
+        self, connection: Connection, experiment: Experiment, earlier: dict[Position, Tally]
+    ) -> list[Reward]:
+        """Sets aside the rewards that the definition cannot have had, and returns those to store."""
+        (segments, variants), adds_up = experiment.shape, experiment.metric.aggregate == "sum"
+        fitting, counted = [], set(self.counted)
+        held = Counter({position: tally.rewards for position, tally in earlier.items()})
+        for reward in self.rewards:
+            segment, variant = self.cells[reward.position]
+            if segment >= segments or variant >= variants or bool(reward.event_id) != adds_up:
+                dead_letters.add_row(connection, reward, _MISFIT)
+                self.misfits = True
+            # Redis limits the rewards that count, and keeps no record of late ones.
+            elif reward in counted or held[reward.position] < MAX_REWARDS:
+                held[reward.position] += 1
+                fitting.append(reward)
+        return fitting
+
+
+def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> Discrepancies:
+    """Stores the entries. One that cannot be stored is found by halving, and set aside."""
+    try:
+        with connection.begin_nested():
+            return _ingest(connection, shard, entries)
+    except (DatabaseError, MemoryError):
+        raise  # an outage, and no fault of the entries
+    except Exception as error:
+        if len(entries) == 1:
+            log.exception("An event cannot be stored, and is set aside")
+            return _set_aside(connection, entries[0], type(error).__name__)
+    found = ingest(connection, shard, entries[: len(entries) // 2])
+    found |= ingest(connection, shard, entries[len(entries) // 2 :])
+    return found
+
+
+def _ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> Discrepancies:
+    by_experiment, found = defaultdict[int, _Rows](_Rows), Discrepancies()
+    for entry in entries:
+        event = events.decoder.decode(entry.event)
+        if isinstance(event, events.Trials | events.Rewards):
+            by_experiment[event.experiment_id].add(event, entry.note)
+        elif isinstance(event, events.Erasure):
+            # In order: earlier trials lose the user, and a later one keeps it.
+            found |= _store(connection, by_experiment)
+            by_experiment.clear()
+            unlink_user(connection, shard, event.user_id)
+    found |= _store(connection, by_experiment)
+    return found
+
+
+def _store(connection: Connection, by_experiment: dict[int, _Rows]) -> Discrepancies:
+    """Inserts all experiments' rows together, and rolls up those that went in. Deleted ones are left out."""
+    if not by_experiment:
+        return Discrepancies()
+    known = [(each, by_experiment[each.id]) for each in experiments.with_ids(connection, list(by_experiment))]
+    rollups, found = Rollups(connection, *(experiment for experiment, _ in known)), Discrepancies()
+    trials = [trial for experiment, rows in known for trial in rows.fitting_trials(connection, experiment)]
+    earlier = {experiment.id: rollups.tallies(experiment, rows.rewards) for experiment, rows in known}
+    rewards = [
+        reward
+        for experiment, rows in known
+        for reward in rows.fitting_rewards(connection, experiment, earlier[experiment.id])
+    ]
+    add_allocations(
+        connection,
+        [(experiment.id, *pair) for experiment, rows in known for pair in rows.allocations.items()],
+    )
+    new_trials, new_rewards = (
+        _grouped(add_trials(connection, trials)),
+        _grouped(add_rewards(connection, rewards)),
+    )
+    for experiment, rows in known:
+        if trials := new_trials[experiment.id]:
+            rollups.add_trials(experiment, trials, rows.allocations)
+        rollups.add_rewards(experiment, new_rewards[experiment.id], rows.cells, earlier[experiment.id])
+        rollups.progress[experiment.id].duplicates += rows.duplicates
+        rollups.progress[experiment.id].limited += rows.limited
+        if rows.misfits:
+            found.misfitting.add(experiment.id)
+        elif len(trials) < len(rows.trials) or Counter(rows.counted) - Counter(new_rewards[experiment.id]):
+            found.overcounted.add(experiment.id)
+    rollups.store()
+    return found
+
+
+def _grouped(rows: Iterable[Row]) -> defaultdict[int, list[Row]]:
+    by_experiment: defaultdict[int, list[Row]] = defaultdict(list)
+    for experiment_id, group in groupby(rows, attrgetter("experiment_id")):
+        by_experiment[experiment_id] += group
+    return by_experiment
+
+
+def _set_aside(connection: Connection, entry: events.Entry, reason: str) -> Discrepancies:
+    """Sets an entry aside row by row if it can be read, so that an erasure finds its users."""
+    rows = _Rows()
+    try:
+        if isinstance(event := events.decoder.decode(entry.event), events.Trials | events.Rewards):
+            rows.add(event, entry.note)
+    except (ValueError, struct.error):
+        dead_letters.add_unreadable(connection, entry, reason)
+        return Discrepancies()
+    aside: list[Trial | Reward] = [*rows.trials, *rows.rewards]
+    for row in aside:
+        dead_letters.add_row(connection, row, reason)
+    return Discrepancies(misfitting={row.experiment_id for row in aside})
+
+
+class Intake:
+    """Reads a shard's stream into one transaction."""
+
+    def __init__(self, connection: Connection, shard: Shard, cursor: str) -> None:
+        self._connection = connection
+        self._shard = shard
+        self.cursor = cursor  # of the last entry that the history holds
+        self.discrepancies = Discrepancies()
+        self.claims: list[str] = []  # the cursors of the entries taken that need a receipt
+
+    def take(self, through: bytes = b"+") -> bool:
+        """Takes the next entries, and says whether they were the last."""
+        entries, drained = self._shard.read(_BYTES_AT_ONCE, self.cursor, through)
+        if entries:
+            self.discrepancies |= ingest(self._connection, self._shard.number, entries)
+            self.cursor = entries[-1].cursor
+            self.claims += [entry.cursor for entry in entries if entry.needs_receipt]
+        return drained
+
+    def level_with(self, experiment: Experiment) -> LiveCounts:
+        """Gives the experiment's state in Redis, having taken just the events that it includes."""
+        held = self._shard.counts(experiment)
+        while held.last_id and not self.take(held.last_id):
+            pass
+        return held

@@ -1,0 +1,66 @@
+"""Runs the jobs that follow once an experiment's events are stored. Each goes in slices and fails alone."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from whicharm.history import experiments, jobs
+from whicharm.history.database import Database
+from whicharm.history.shards import Lock, try_shard
+from whicharm.live.store import Store, Unavailable
+from whicharm.model.clock import Clock
+from whicharm.writer.jobs.end import end
+from whicharm.writer.jobs.judge import judge
+from whicharm.writer.jobs.recount import recount
+from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.jobs.weigh import weigh
+from whicharm.writer.shards import SLICE_SECONDS
+
+_EXPERIMENTS_AT_ONCE = 100
+
+
+class Job(NamedTuple):
+    name: str  # `history.jobs` has a query under this name, for the experiments that are due
+    run: Callable[[Turn], None]
+    # A routine job is due again and again. One experiment a pass bounds its cost however many are live.
+    is_routine: bool = False
+    # The writer has to come round again at once, to publish what it changed.
+    changes_definitions: bool = False
+
+
+JOBS = (
+    Job("recount", recount),
+    Job("judge", judge),
+    Job("weigh", weigh),
+    Job("weigh", weigh, is_routine=True),
+    Job("end", end, changes_definitions=True),
+    Job("purge", lambda turn: experiments.purge(turn.connection, turn.experiment_id)),
+)
+
+
+class JobRunner:
+    def __init__(self, database: Database, store: Store, clock: Clock) -> None:
+        self._database = database
+        self._store = store
+        self._clock = clock
+
+    def run(self, number: int, complete_at_ms: int, lock: Lock = try_shard, only: int | None = None) -> bool:
+        """Gives each job a slice for a shard's experiments, or `only` one. Says whether more is due."""
+        now_ms, has_more = self._clock(), False
+        moment = {"number": number, "now_ms": now_ms, "complete_at_ms": complete_at_ms}
+        with self._database.writing() as connection:
+            if lock(connection, number) is None:
+                return False
+            for job in JOBS:
+                due = partial(jobs.experiments_due, connection, job.name, job.is_routine, only=only, **moment)
+                ids = due(limit=1 if job.is_routine else _EXPERIMENTS_AT_ONCE)
+                until = time.monotonic() + SLICE_SECONDS
+                for experiment_id in ids:
+                    with jobs.isolated(connection, job.name, experiment_id, now_ms, Unavailable):
+                        job.run(Turn(connection, self._store, experiment_id, complete_at_ms, now_ms))
+                    if time.monotonic() > until:
+                        break
+                if ids and not job.is_routine:
+                    has_more |= job.changes_definitions or bool(due(limit=1))
+        return has_more

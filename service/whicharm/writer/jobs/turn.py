@@ -1,0 +1,21 @@
+"""What a job is given."""
+
+from typing import NamedTuple
+
+from whicharm.history import experiments
+from whicharm.history.database import Connection
+from whicharm.live.store import Store
+from whicharm.model.experiment import Experiment
+
+
+class Turn(NamedTuple):
+    """One slice of one job for one experiment, in a transaction that holds its shard's lock."""
+
+    connection: Connection
+    store: Store
+    experiment_id: int
+    complete_at_ms: int  # the history holds all of the shard's events before this time
+    now_ms: int
+
+    def read_experiment(self) -> Experiment:
+        return experiments.get(self.connection, self.experiment_id)

@@ -1,0 +1,31 @@
+"""The job `weigh`: renews the evidence snapshot that the workers allocate from."""
+
+from whicharm.history import progress
+from whicharm.history.cohorts import read_cohorts, write_cohorts
+from whicharm.live import loading
+from whicharm.model.experiment import Experiment
+from whicharm.reports.evidence import snapshot_of
+from whicharm.stats.delay import Cohorts
+from whicharm.writer.jobs.turn import Turn
+
+_SOONEST_MS, _LATEST_MS = 1000, 30_000
+# Wide experiments wait longer, so that none takes much of the writer's time.
+_MS_A_CELL = 2
+
+
+def weigh(turn: Turn) -> None:
+    """Folds the waiting updates into the stored cohorts, and puts the snapshot that follows into Redis."""
+    connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.now_ms
+    state = progress.read(connection, experiment)
+    cohorts = read_cohorts(connection, experiment, state, now_ms)
+    write_cohorts(connection, state, cohorts)
+    state.advise_at_ms, state.advise_after_ms = None, now_ms + _pause_ms(experiment, cohorts, now_ms)
+    progress.write(connection, state)
+    loading.set_snapshot(turn.store, experiment, snapshot_of(connection, experiment, now_ms, cohorts))
+
+
+def _pause_ms(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> int:
+    """Returns the time until the next renewal. Weights move slowly in an old experiment, unless they fade."""
+    age_ms = now_ms - cohorts.starts_ms.min(initial=now_ms)
+    wanted_ms = min(age_ms / 50, (experiment.half_life_ms or age_ms) / 10, _LATEST_MS)
+    return int(max(wanted_ms, _SOONEST_MS, _MS_A_CELL * experiment.shape[0] * experiment.shape[1]))

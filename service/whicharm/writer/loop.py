@@ -1,0 +1,137 @@
+"""The history writer: stores every shard's events first, and then gives the other work a slice."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from whicharm.history.database import OUTAGES, TURN_SECONDS, Database, DatabaseError, cause
+from whicharm.history.jobs import shards_due
+from whicharm.history.shards import read_shards
+from whicharm.live.store import Unavailable
+from whicharm.model.clock import Clock
+from whicharm.model.experiment import SHARDS
+from whicharm.writer.binding import StoreBinding
+from whicharm.writer.jobs.runner import JobRunner
+from whicharm.writer.shards import Shards
+
+log = logging.getLogger(__name__)
+
+_REST_SECONDS = 0.2
+# Reports promise every event that is 2 seconds old.
+_LONGEST_CYCLE_SECONDS = 1.2
+# After this long on loads and jobs, events come first again.
+_OTHER_WORK_SECONDS = 0.1
+_LAST_DRAIN_SECONDS = 30
+_COMPLAINT_MS = 10_000
+
+
+class Writer:
+    def __init__(
+        self, database: Database, shards: Shards, jobs: JobRunner, binding: StoreBinding, clock: Clock
+    ) -> None:
+        self._database = database
+        self._shards = shards
+        self._jobs = jobs
+        self._binding = binding
+        self._clock = clock
+        self._complained_ms = 0
+        self._turns = deque(range(SHARDS))  # the shard that has waited longest comes first
+        self._complete_at_ms = [0] * SHARDS
+        self._unloaded: set[int] = set()
+
+    def run(self, stop: threading.Event) -> None:
+        wake = threading.Event()
+        threading.Thread(target=self._listen, args=(wake, stop), daemon=True).start()
+        while not stop.is_set():
+            is_done, started = True, time.monotonic()
+            wake.clear()
+            with self._patiently():
+                is_done = self.round()
+                self._binding.beat()
+            # Fewer, larger transactions cost far less, so long rounds earn longer rests.
+            worked = time.monotonic() - started
+            rest = max(_REST_SECONDS, min(6 * worked, _LONGEST_CYCLE_SECONDS - worked))
+            time.sleep(TURN_SECONDS)
+            if is_done:
+                wake.wait(rest)
+        # What a store that is down keeps from the history now waits in Redis for the next start.
+        deadline = time.monotonic() + _LAST_DRAIN_SECONDS
+        with self._patiently():
+            while not self._store_events() and time.monotonic() < deadline:
+                pass
+            self._binding.leave()
+
+    def catch_up(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.round() and time.monotonic() < deadline:
+            pass
+
+    def round(self) -> bool:
+        """Says whether nothing is left to do at once."""
+        is_drained = self._store_events()
+        return self._do_other_work() and is_drained
+
+    def _listen(self, wake: threading.Event, stop: threading.Event) -> None:
+        while not stop.is_set():
+            try:
+                if self._shards.wait_for_claim():
+                    wake.set()
+            except Unavailable:
+                stop.wait(_REST_SECONDS / 2)  # the round reports it
+        wake.set()
+
+    def _store_events(self) -> bool:
+        """Gives each shard one step at most, and says whether all are drained."""
+        with self._database.reading() as connection:
+            stored = read_shards(connection)
+        is_drained, self._unloaded = True, set()
+        for row in stored:
+            # On a Cluster, the other shards' servers may be well.
+            with self._patiently(row.shard):
+                now_ms, held = self._clock(), self._shards.live[row.shard].peek()
+                if (held.cursor, held.revision, held.backlog) == (row.cursor, row.revision, 0):
+                    self._complete_at_ms[row.shard] = now_ms
+                elif step := self._shards.step(row.shard):
+                    is_drained &= step.complete_at_ms is not None
+                    self._complete_at_ms[row.shard] = step.complete_at_ms or self._complete_at_ms[row.shard]
+                    if not step.is_loaded:
+                        self._unloaded.add(row.shard)
+        return is_drained
+
+    def _do_other_work(self) -> bool:
+        """Says whether it is all done."""
+        with self._database.reading() as connection:
+            due = shards_due(connection, self._clock())
+        is_done, until = True, time.monotonic() + _OTHER_WORK_SECONDS
+        for number in [number for number in self._turns if number in due or number in self._unloaded]:
+            if time.monotonic() > until:
+                return False
+            self._turns.remove(number)
+            self._turns.append(number)
+            with self._patiently(number):
+                if number in due and self._jobs.run(number, self._complete_at_ms[number]):
+                    is_done = False
+            with self._patiently(number):
+                if number in self._unloaded and (step := self._shards.step(number, load=True)):
+                    is_done &= not step.can_load_more
+        return is_done
+
+    @contextmanager
+    def _patiently(self, shard: int | None = None) -> Iterator[None]:
+        """Logs a failure, now and then, and goes on. With a shard, an outage of SQL still ends the round."""
+        try:
+            yield
+        except Exception as error:
+            if shard is not None and isinstance(error, OUTAGES):
+                raise
+            if abs(self._clock() - self._complained_ms) < _COMPLAINT_MS:
+                return
+            self._complained_ms = self._clock()
+            if isinstance(error, Unavailable | DatabaseError):
+                store = "Redis" if isinstance(error, Unavailable) else "the database"
+                log.warning("The writer is waiting for %s: %s", store, cause(error))
+            else:
+                log.exception("The writer failed, and goes on with its other work")

@@ -1,0 +1,197 @@
+"""Puts into Redis what the history says of a shard's experiments, within one locked transaction.
+
+A changed definition goes at once. State that Redis lacks is loaded in slices, small experiments first: all of
+it after Redis has lost data, and only the reward marks after a widening.
+"""
+
+import logging
+import time
+from contextlib import AbstractContextManager
+
+from msgspec.structs import replace
+
+from whicharm.history import experiments, jobs, progress, rewards, totals
+from whicharm.history.database import Connection
+from whicharm.history.trials import START, read_trials
+from whicharm.live import loading
+from whicharm.live.loading import Load, Page
+from whicharm.live.shards import Shard
+from whicharm.live.store import Store, Unavailable
+from whicharm.model import amendments
+from whicharm.model.clock import Clock
+from whicharm.model.experiment import Experiment
+from whicharm.model.ids import Signer, event_hash
+from whicharm.model.metric import IN_FLIGHT_MS
+from whicharm.reports.evidence import snapshot_of
+from whicharm.writer.ingest import Intake
+
+log = logging.getLogger(__name__)
+
+
+class Publisher:
+    def __init__(
+        self, connection: Connection, store: Store, shard: Shard, signer: Signer, clock: Clock
+    ) -> None:
+        self._connection = connection
+        self._store = store
+        self._shard = shard
+        self._signer = signer
+        self._clock = clock
+        self._loads: dict[int, Load] = {}
+        self._resting: set[int] = set()  # those that failed a moment ago
+        self.unserved: dict[str, int] = {}  # by name, the ids of those whose current definition Redis lacks
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.unserved and not self._loads
+
+    def update(self) -> None:
+        """Removes deleted experiments, publishes changed ones, and finds those that need a load."""
+        wanted = experiments.stamps(self._connection, self._shard.number)
+        self._shard.keep_only({name: experiment_id for name, (experiment_id, _) in wanted.items()})
+        held, self._loads = self._shard.stamps(), self._shard.loads()
+        self._resting = jobs.failed_lately(self._connection, "load", self._clock())
+        for name, (experiment_id, stamp) in wanted.items():
+            if held.get(name) != stamp:
+                self.unserved[name] = experiment_id
+                if held.get(name) and experiment_id not in self._resting:
+                    self._resting.add(experiment_id)
+                    with self._isolated("load", experiment_id):
+                        self._change(experiments.get(self._connection, name))
+                        self._resting.remove(experiment_id)
+
+    def reconcile(self, intake: Intake) -> bool:
+        """Takes out of Redis what the history left out. Says whether that took a suspension."""
+        found, before = intake.discrepancies, len(self.unserved)
+        while ids := found.misfitting or found.overcounted:
+            is_misfit = ids is found.misfitting
+            experiment = experiments.find(self._connection, ids.pop())
+            if experiment and experiment.name not in self.unserved:
+                if is_misfit:
+                    self._suspend(experiment)
+                else:
+                    self._correct(experiment, intake)
+        return len(self.unserved) > before
+
+    def load(self, intake: Intake, is_drained: bool, until: float, only: str | None = None) -> bool:
+        """Loads until that time on the monotonic clock, and says whether more could be loaded at once."""
+        ids = {*self.unserved.values(), *self._loads} - self._resting
+        trials = {each: done.trials for each, done in progress.read_all(self._connection, ids).items()}
+        if only is not None:
+            ids &= {each.id for each in [experiments.find(self._connection, only)] if each}
+        # An experiment waits until the history holds all that Redis had counted for it. A new one has none.
+        if not is_drained:
+            ids = ids & self._shard.never_served(self.unserved)
+        for experiment_id in sorted(ids, key=trials.__getitem__):
+            with self._isolated("load", experiment_id):
+                self._load(experiments.get(self._connection, experiment_id), until)
+            if (load := self._loads.get(experiment_id)) and load.reopened_ms is not None:
+                self._settle(experiments.get(self._connection, experiment_id), load, intake)
+            if time.monotonic() > until:
+                return not self.is_complete
+        return False
+
+    def _change(self, experiment: Experiment) -> None:
+        held, before = self._shard.experiment(experiment.id), self._loads.get(experiment.id)
+        if not held or not amendments.can_follow(held.definition, experiment.definition):
+            self._suspend(experiment)
+            return
+        self._set_snapshot(experiment)
+        after = before
+        if experiment.definition.state == "archived":
+            after = None
+        elif held.generation != experiment.generation:
+            closed_ms = (
+                self._clock() - held.metric.window_ms + IN_FLIGHT_MS
+                if held.metric.window_ms < experiment.metric.window_ms
+                else 0
+            )
+            earlier_ms = (before and before.reopened_ms) or 0
+            after = Load(experiment.generation, "rewards", START, max(closed_ms, earlier_ms))
+        self._publish(experiment, after)
+
+    def _load(self, experiment: Experiment, until: float) -> None:
+        if experiment.definition.state == "archived":
+            self._publish(experiment, None)
+            return
+        load, is_reload = self._loads.get(experiment.id), experiment.name in self.unserved
+        if load is None or (
+            is_reload and (load.generation, load.reopened_ms) != (experiment.generation, None)
+        ):
+            before, load = load, Load(experiment.generation, "rewards", START)
+            loading.begin(self._store, experiment, before, load)
+            self._loads[experiment.id] = load
+        while load.stage != "counts":
+            page, after = (self._marks if load.stage == "rewards" else self._users)(experiment, load)
+            loading.add(self._store, experiment, load, after, page)
+            self._loads[experiment.id] = load = after
+            if load.after != START and time.monotonic() > until:
+                return
+        if is_reload:
+            counts = totals.read(self._connection, experiment).counts
+            loading.set_counts(self._store, experiment, counts)
+            self._set_snapshot(experiment)
+            is_recounting = progress.read_recounts(self._connection, experiment)
+            self._publish(experiment, replace(load, reopened_ms=0) if is_recounting else None)
+            if counts.trials.any():
+                log.info("Loaded %s into Redis from the history", experiment.name)
+
+    def _marks(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
+        page, adding = Page({}, {}, {}), experiment.definition.aggregate == "sum"
+        after = max(load.after, (self._clock() - experiment.metric.mark_ms, -1))
+        trials = rewards.read_page(self._connection, experiment, after)
+        for trial in trials:
+            decided_at_ms, nonce = trial.position[0], trial.position[1].to_bytes(8)
+            counted = [reward for reward in trial.rewards if reward.delay_ms <= experiment.metric.window_ms]
+            for reward in counted:
+                page.marks[nonce + event_hash(reward.event_id)] = decided_at_ms + experiment.metric.mark_ms
+            # A trial that went on taking rewards has a sum in Redis that may be ahead of the history's.
+            if adding and counted and (load.reopened_ms is None or decided_at_ms <= load.reopened_ms):
+                page.sums[nonce] = sum(reward.reward for reward in counted)
+                page.sums[nonce + b"#"] = len(counted)
+        if not rewards.is_last(trials):
+            return page, replace(load, after=trials[-1].position)
+        return page, replace(load, stage="users" if load.reopened_ms is None else "counts", after=START)
+
+    def _users(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
+        trials = read_trials(self._connection, experiment, load.after)
+        users = {
+            self._signer.user_hash(trial.user_id): trial.assignment
+            for trial in trials
+            if trial.user_id is not None
+        }
+        after = replace(load, after=trials[-1].position) if trials else replace(load, stage="counts")
+        return Page(users, {}, {}), after
+
+    def _settle(self, experiment: Experiment, load: Load, intake: Intake) -> None:
+        """Has a widened experiment's counts follow the recount, and ends its load once that is over."""
+        is_over = load.stage == "counts" and not progress.read_recounts(self._connection, experiment)
+        self._correct(experiment, intake)
+        if is_over:
+            loading.add(self._store, experiment, load, None, Page({}, {}, {}))
+            del self._loads[experiment.id]
+
+    def _set_snapshot(self, experiment: Experiment) -> None:
+        # Without a snapshot, decisions go by the plain counts. That is better than none.
+        with self._isolated("weigh", experiment.id):
+            loading.set_snapshot(
+                self._store, experiment, snapshot_of(self._connection, experiment, self._clock())
+            )
+
+    def _publish(self, experiment: Experiment, load: Load | None) -> None:
+        loading.publish(self._store, experiment, self._loads.pop(experiment.id, None), load)
+        del self.unserved[experiment.name]
+        if load:
+            self._loads[experiment.id] = load
+
+    def _suspend(self, experiment: Experiment) -> None:
+        loading.suspend(self._store, experiment)
+        self._loads.pop(experiment.id, None)
+        self.unserved[experiment.name] = experiment.id
+
+    def _correct(self, experiment: Experiment, intake: Intake) -> None:
+        held = intake.level_with(experiment).counts
+        loading.correct(self._store, experiment, held, totals.read(self._connection, experiment).counts)
+
+    def _isolated(self, job: str, experiment_id: int) -> AbstractContextManager[None]:
+        return jobs.isolated(self._connection, job, experiment_id, self._clock(), Unavailable)

@@ -1,0 +1,144 @@
+"""Works out what one transaction's new rows add to the rollups: totals, curve, cohorts and progress."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
+
+import numpy as np
+
+from whicharm.history import progress, rewards, totals
+from whicharm.history.cohorts import append_updates
+from whicharm.history.database import Connection
+from whicharm.history.rewards import RewardedTrial
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric, Tally
+from whicharm.model.trial import Cell, Position, Reward, Trial, decode_allocation
+from whicharm.stats.delay import UpdateKind, encode_update
+
+# Trials this close in time share one update of the cohorts.
+_UPDATE_MS = 100
+
+
+class Rollups:
+    def __init__(self, connection: Connection, *experiments: Experiment) -> None:
+        self._connection = connection
+        self._increments = totals.Increments()
+        self._updates: defaultdict[int, list[bytes]] = defaultdict(list)
+        self.progress = progress.read_all(connection, [experiment.id for experiment in experiments])
+        self.recounts = progress.read_recounts(connection, *experiments)
+
+    def add_trials(
+        self, experiment: Experiment, trials: Sequence[Trial], allocations: Mapping[int, bytes]
+    ) -> None:
+        state = self.progress[experiment.id]
+        totals.extend_curve(self._connection, experiment, state.trials, trials)
+        state.trials += len(trials)
+        expected = state.expected_trials(len(experiment.enabled))
+        for allocation_id, count in Counter(map(attrgetter("allocation_id"), trials)).items():
+            expected.add(np.fmax(decode_allocation(allocations[allocation_id]), 0), count)
+        state.set_expected_trials(expected)
+        earliest_ms = min(map(attrgetter("decided_at_ms"), trials))
+        due_at_ms = earliest_ms + experiment.metric.maturing_ms
+        state.due_at_ms = min(due_at_ms, state.due_at_ms or due_at_ms)
+        self._rewind_if_matured(experiment, earliest_ms)
+
+        coarse: Counter[tuple[int, int, int]] = Counter()
+        for (at_ms, *cell), count in Counter(
+            map(attrgetter("decided_at_ms", "segment", "variant"), trials)
+        ).items():
+            coarse[at_ms - at_ms % _UPDATE_MS, *cell] += count
+        for (at_ms, segment, variant), count in coarse.items():
+            self._increments[experiment.id, segment, variant].trials += count
+            self._updates[experiment.id].append(
+                encode_update(at_ms, segment, variant, count, 0, 0, 0, UpdateKind.TRIALS)
+            )
+
+    def tallies(self, experiment: Experiment, new: Iterable[Reward]) -> dict[Position, Tally]:
+        """Returns what the trials of these rewards have had so far. Call it before they are inserted."""
+        if experiment.metric.aggregate == "first":
+            return {}  # a trial that has a reward takes no other
+        by_window = defaultdict(set)
+        for reward in new:
+            by_window[self._metric_at(experiment, reward.position).window_ms].add(reward.position)
+        found: dict[Position, Tally] = {}
+        for window_ms, positions in by_window.items():
+            found |= rewards.tallies_at(self._connection, experiment, window_ms, positions)
+        return found
+
+    def add_rewards(
+        self,
+        experiment: Experiment,
+        new: Iterable[Reward],
+        cells: Mapping[Position, Cell],
+        tallies: dict[Position, Tally],
+    ) -> None:
+        for reward in new:
+            position = reward.position
+            cell, metric = cells[position], self._metric_at(experiment, position)
+            before = tallies.get(position) or Tally()
+            after = tallies[position] = reward.added_to(before, metric.window_ms)
+            kind = UpdateKind.LATE if reward.delay_ms > metric.window_ms else UpdateKind.COUNTED
+            if kind == UpdateKind.COUNTED:
+                self._rewind_if_matured(experiment, reward.decided_at_ms)
+            change = self._swap_tally(experiment, cell, (before, metric), (after, metric))
+            self._update_cohorts(experiment, reward, cell, change, kind)
+
+    def widen(self, experiment: Experiment, trials: Iterable[RewardedTrial], old: Metric) -> None:
+        """Counts these trials' rewards by the experiment's metric, in place of the old one."""
+        new = experiment.metric
+        for trial in trials:
+            before, after = trial.tally(old.window_ms), trial.tally(new.window_ms)
+            if any(change := self._swap_tally(experiment, trial.cell, (before, old), (after, new))):
+                self._update_cohorts(experiment, trial.rewards[0], trial.cell, change, UpdateKind.SILENT)
+            for reward in trial.rewards:
+                if old.window_ms < reward.delay_ms <= new.window_ms:
+                    self._update_cohorts(experiment, reward, trial.cell, (0, 0), UpdateKind.REOPENED)
+
+    def store(self) -> None:
+        append_updates(
+            self._connection, [(self.progress[key], b"".join(own)) for key, own in self._updates.items()]
+        )
+        self._increments.store(self._connection)
+        progress.write(self._connection, *self.progress.values())
+
+    def _metric_at(self, experiment: Experiment, position: Position) -> Metric:
+        """Returns the metric that a trial is counted by: the old one until a recount has reached it."""
+        recount = self.recounts.get(experiment.id)
+        return recount.old if recount and position > recount.after else experiment.metric
+
+    def _swap_tally(
+        self, experiment: Experiment, cell: Cell, before: tuple[Tally, Metric], after: tuple[Tally, Metric]
+    ) -> tuple[float, float]:
+        """Replaces a trial's tally in the totals. Returns the change in its excess, and in that squared."""
+        increment, excess, squares = self._increments[experiment.id, *cell], 0.0, 0.0
+        increment.late += after[0].only_late - before[0].only_late
+        if before[0].reward == after[0].reward and before[1] is after[1]:
+            return excess, squares
+        for sign, (tally, metric) in ((-1, before), (1, after)):
+            if tally.reward is not None:
+                rescaled = experiment.metric.rescale(metric.cap(tally.reward))
+                increment.rewarded += sign
+                increment.successes += sign * rescaled
+                increment.squares += sign * rescaled**2
+                excess += sign * (rescaled - experiment.metric.missing)
+                squares += sign * (rescaled - experiment.metric.missing) ** 2
+        return excess, squares
+
+    def _update_cohorts(
+        self,
+        experiment: Experiment,
+        reward: Reward,
+        cell: Cell,
+        change: tuple[float, float],
+        kind: UpdateKind,
+    ) -> None:
+        if reward.reward == experiment.metric.missing_reward:
+            kind = UpdateKind.SILENT
+        self._updates[experiment.id].append(
+            encode_update(reward.decided_at_ms, *cell, 0, *change, reward.delay_ms, kind)
+        )
+
+    def _rewind_if_matured(self, experiment: Experiment, decided_at_ms: int) -> None:
+        # Only a stalled node or a slow clock can change a trial that has matured.
+        if decided_at_ms <= self.progress[experiment.id].matured_through_ms:
+            progress.rewind(self._connection, self.progress[experiment.id])

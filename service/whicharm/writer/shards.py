@@ -1,0 +1,133 @@
+"""Brings one shard of Redis and the history into step. Where they disagree, the history wins.
+
+Every step holds the shard's SQL lock and may be repeated after a crash at any point.
+"""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from whicharm.history import experiments
+from whicharm.history.database import TURN_SECONDS, Database
+from whicharm.history.shards import Lock, lock_shard, move_cursor, try_shard
+from whicharm.live import keys
+from whicharm.live.calls import Call
+from whicharm.live.shards import Shard
+from whicharm.live.store import Store, Unavailable
+from whicharm.model.clock import Clock
+from whicharm.model.experiment import SHARDS, shard_of_name
+from whicharm.model.ids import Installation, Signer
+from whicharm.writer.ingest import Intake
+from whicharm.writer.publishing import Publisher
+
+# Work that can take long holds a shard's lock for about this long at a time.
+SLICE_SECONDS = 0.05
+# Well within the timeout of a call to Redis.
+_LISTEN_SECONDS = 0.5
+
+
+class Step(NamedTuple):
+    complete_at_ms: int | None  # if the stream was drained: the history holds all events before this time
+    unserved: frozenset[str]  # the experiments whose current definition Redis lacks
+    is_loaded: bool
+    can_load_more: bool
+
+
+class Shards:
+    def __init__(self, database: Database, store: Store, installation: Installation, clock: Clock) -> None:
+        self._database = database
+        self._store = store
+        self._signer = Signer(installation.secret)
+        self._clock = clock
+        self.live = [Shard(store, installation, number) for number in range(SHARDS)]
+
+    def can_count(self) -> bool:
+        return all(shard.can_count() for shard in self.live)
+
+    def backlog_bytes(self) -> int:
+        calls = [Call("backlog", (keys.of_shard(number).events,)) for number in range(SHARDS)]
+        return sum(each for each in self._store.run_all(calls) if isinstance(each, int))
+
+    def wait_for_claim(self) -> bool:
+        """Waits a moment, and says whether a worker needs the writer to confirm an event."""
+        return self._store.command("BLPOP", keys.WAKE, _LISTEN_SECONDS) is not None
+
+    def drain(self, number: int, timeout_seconds: float) -> None:
+        _repeat(
+            lambda: self.step(number, lock_shard), lambda step: bool(step.complete_at_ms), timeout_seconds
+        )
+
+    def publish(self, name: str, timeout_seconds: float) -> None:
+        """Returns once Redis serves this experiment as SQL has it, or knows that it is gone."""
+        _repeat(
+            lambda: self.step(shard_of_name(name), lock_shard, load=True, only=name),
+            lambda step: name not in step.unserved,
+            timeout_seconds,
+        )
+
+    def rebuild(self, number: int) -> int:
+        """Says how many experiments the shard has."""
+        with self._database.writing() as connection:
+            lock_shard(connection, number)
+            self.live[number].close()
+            count = len(experiments.stamps(connection, number))
+
+        def is_over(step: Step) -> bool:
+            if step.unserved and step.complete_at_ms and not step.can_load_more:
+                raise Unavailable(f"{min(step.unserved)} cannot be loaded; `whicharm check` says more")
+            return not step.unserved
+
+        _repeat(lambda: self.step(number, lock_shard, load=True), is_over, float("inf"))
+        return count
+
+    def step(
+        self, number: int, lock: Lock = try_shard, *, load: bool = False, only: str | None = None
+    ) -> Step | None:
+        """Stores one transaction's worth of events, and publishes changes. None if another node is at it.
+
+        With `load`, it also loads a slice of what Redis lacks, of every experiment or `only` one.
+        """
+        shard, refusal, can_load_more = self.live[number], None, False
+        with self._database.writing() as connection:
+            if (stored := lock(connection, number)) is None:
+                return None
+            publisher = Publisher(connection, self._store, shard, self._signer, self._clock)
+            if is_revised := shard.advance(stored.cursor, or_close=True) != stored.revision:
+                publisher.update()
+            # A Redis that had gone back in time may have answered wrongly, so its claims get no receipt.
+            is_trusted = not is_revised or shard.serves_any()
+            read_at_ms, intake = self._clock(), Intake(connection, shard, stored.cursor)
+            is_drained = intake.take()
+            if publisher.reconcile(intake):
+                is_drained = False  # of events from just before the suspension
+            try:
+                if load and is_revised:
+                    can_load_more = publisher.load(intake, is_drained, time.monotonic() + SLICE_SECONDS, only)
+                    publisher.reconcile(intake)
+            except Unavailable as error:
+                # A full Redis refuses a load, and may need this very drain to make room.
+                refusal = error
+            if intake.cursor != stored.cursor:
+                move_cursor(connection, number, intake.cursor)
+            if is_revised and not refusal and not publisher.unserved:
+                shard.open(stored.revision if publisher.is_complete else "")
+        if intake.claims and is_trusted:
+            shard.give_receipts(intake.claims)
+        if intake.cursor != stored.cursor:
+            shard.advance(intake.cursor, or_close=False)
+        if refusal:
+            raise refusal
+        return Step(
+            read_at_ms if is_drained else None,
+            frozenset(publisher.unserved),
+            publisher.is_complete,
+            can_load_more,
+        )
+
+
+def _repeat(take: Callable[[], Step | None], is_over: Callable[[Step], bool], timeout_seconds: float) -> None:
+    deadline = time.monotonic() + timeout_seconds
+    while not ((step := take()) and is_over(step)):
+        if time.monotonic() > deadline:
+            raise Unavailable("the history is still catching up")
+        time.sleep(TURN_SECONDS)

@@ -1,0 +1,100 @@
+"""What a decision costs, counted rather than timed."""
+
+import gc
+import json
+import tracemalloc
+
+import pytest
+from sqlalchemy import event
+
+from whicharm.history import experiments
+from whicharm.live import keys
+
+pytestmark = pytest.mark.storage
+
+
+def test_a_decision_or_reward_is_one_round_trip_and_no_sql(service, monkeypatch):
+    service.create()
+    for _ in range(4):
+        service.choose_many(1000)
+    service.reward(service.choose())
+    commands, statements, command = [], [], service.store.command
+    monkeypatch.setattr(service.store, "command", lambda *words: commands.append(words[0]) or command(*words))
+    event.listen(service.database.engine, "before_cursor_execute", lambda *call: statements.append(call))
+    for n in range(20):
+        service.reward(service.choose())
+        service.choose(user_id=n)
+        service.choose(user_id=n)
+        service.reward(experiment="test", user_id=n)
+    service.reward_many(service.choose_many(50))
+    assert (commands, statements) == (["EVALSHA"] * 102, [])
+
+
+def bytes_by_key(service):
+    service.drain()
+    return service.on_each_key(lambda server, key: server.memory_usage(key, samples=0))
+
+
+def test_an_anonymous_trial_costs_redis_under_20_bytes_and_they_expire(service):
+    service.create(window_seconds=600)
+    service.choose()
+    before = sum(bytes_by_key(service).values())
+    for _ in range(20):
+        service.reward_many(service.choose_many(1000)[:100])
+    after, marks = (
+        bytes_by_key(service),
+        keys.of_experiment(service.parts.reports.experiment("test").id).marks,
+    )
+    assert sum(after.values()) - before <= 20 * 20_000
+    assert sum(after.values()) - after[marks] - before < 3000
+    assert 0 < service.store.command("PTTL", marks) <= 660_000
+    # On a busy experiment the key never expires, so later rewards clear the old marks.
+    service.clock.advance(661)
+    service.reward_many(service.choose_many(1000))
+    assert service.store.command("ZCARD", marks) == 1000
+
+
+def test_a_sticky_user_costs_redis_under_200_bytes_however_long_the_id(service):
+    service.create()
+    for batch in range(10):
+        service.reward_many(service.choose_many(1000, users=f"{'x' * 200}{batch}-")[:100])
+    assert sum(bytes_by_key(service).values()) <= 200 * 10_000
+
+
+def test_a_short_eligible_list_takes_little_room_among_many_variants(service):
+    service.create(variants=[f"v{n}" for n in range(1000)], window_seconds=1)
+    lists = [[f"v{n}", f"v{999 - 3 * n}"] for n in range(100)]
+    service.ok(
+        "POST", "/choose/batch", {"requests": [{"experiment": "test", "eligible": each} for each in lists]}
+    )
+    service.clock.advance(2)
+    assert sorted(list(row["allocation"]) for row in service.history()) == sorted(lists)
+    assert service.sql("SELECT max(length(probabilities)) FROM allocations") == [(40,)]
+    assert service.report()["verdict"]["judged_trials"] == 20
+
+
+def test_a_large_definition_is_never_parsed_whole_and_its_old_versions_are_not_kept(service):
+    variants = [{"name": f"v{n}", "payload": [[]] * 5000} for n in range(100)]
+    body = json.dumps({"name": "test", "variants": variants}, separators=",:")
+    tracemalloc.start()
+    try:
+        assert service.send("POST", "/admin/experiments", data=body).status_code == 201
+        assert service.send("GET", "/admin/experiments/test/changes").status_code == 200
+        assert tracemalloc.get_traced_memory()[1] < 15 * len(body)  # parsed, it is 21 times the text
+        for number in range(40):
+            service.send("PATCH", "/admin/experiments/test", {"description": str(number)})
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 30 * len(body)
+    finally:
+        tracemalloc.stop()
+    assert service.choose()["payload"] == [[]] * 5000
+
+
+def test_a_page_of_large_definitions_ends_early(service, monkeypatch):
+    monkeypatch.setattr(experiments, "_PAGE_BYTES", 25_000)
+    for name in "abc":
+        service.create(name, [{"name": "a", "payload": "x" * 10_000}, "b"])
+    first = service.ok("GET", "/admin/experiments")
+    second = service.ok("GET", f"/admin/experiments?cursor={first['next']}")
+    assert [[each["name"] for each in page["experiments"]] for page in (first, second)] == [["a", "b"], ["c"]]
+    assert second["next"] is None

@@ -1,0 +1,70 @@
+import csv
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from whicharm.offline.files import cells
+from whicharm.offline.files.table import TextFile, read_table
+from whicharm.problems import Problem
+
+
+@pytest.mark.parametrize(
+    ("text", "separator", "value"),
+    [
+        ("0,125", ";", 0.125),
+        ("1.125", ",", 1.125),
+        ("1.234,5", ";", 1234.5),
+        ("1,234.5", ",", 1234.5),
+        ("1,234,567", "\t", 1234567),
+        ("12,34,567", ",", 1234567),
+        ("1\u202f234,5", ";", 1234.5),
+        ("1'234", ";", 1234),
+        ("-1,5E-03", ";", -0.0015),
+        ("TRUE", ",", 1),
+        ("false", ",", 0),
+    ],
+)
+def test_numbers_are_read_as_spreadsheets_write_them(text, separator, value):
+    assert cells.number(text, separator) == value
+
+
+@pytest.mark.parametrize(
+    "text", ["nan", "inf", "1e999", "1_000", "1.2.3", "1,234,5", "#N/A", "1,234", "1.234"]
+)
+def test_what_is_not_plainly_one_number_is_refused(text):
+    with pytest.raises(ValueError, match=r"not a number|too large|ambiguous"):
+        cells.number(text, "\t")
+
+
+def test_a_later_chunk_keeps_row_numbers_and_only_the_wanted_columns(tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_text('A log\nnote,click\n"two\nlines",1\n\nb,0\nc,oops\n')
+    first, second = read_table(TextFile(path), ["click"], optional=["absent"], chunk_rows=2)
+    assert first.columns == {"click": ["1", "0"]}
+    with pytest.raises(Problem, match="row 6, column `click`: 'oops' is not a number"):
+        second.numbers("click")
+
+
+def test_utf8_far_below_an_ascii_top_is_read(tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_text("variant,click\n" + f"{'a' * 99},1\n" * 4000 + "Grün,1\n", encoding="utf-8")
+    (chunk,) = read_table(TextFile(path), ["variant"])
+    assert chunk.texts("variant")[-1] == "Grün"
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    names=st.lists(
+        st.text("ab ,;\t|'\"\\\n", min_size=1).map(str.strip).filter(bool), min_size=1, max_size=5
+    ),
+    separator=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_any_text_survives_any_dialect(tmp_path_factory, names, separator, quoting):
+    path = tmp_path_factory.mktemp("table") / "log.csv"
+    with path.open("w", newline="") as file:
+        rows = [("variant", "click"), *((name, 1) for name in names)]
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows(rows)
+    (chunk,) = read_table(TextFile(path), ["variant", "click"])
+    assert chunk.texts("variant") == names

@@ -1,0 +1,167 @@
+from itertools import groupby
+
+import numpy as np
+import pytest
+from sqlalchemy import text
+
+from tests.support.traffic import play
+from whicharm.stats.sequential_test import SequentialTest
+from whicharm.stats.sums import Block, Sums
+
+
+def settle(service):
+    service.clock.advance(11)
+    return service.report()
+
+
+def failing(service):
+    return [check["check"] for check in service.report()["health"] if not check["ok"]]
+
+
+@pytest.mark.storage
+def test_a_verdict_waits_for_windows_to_close_and_then_names_the_winner(service):
+    service.create(goal="decide", window_seconds=10)
+    assert service.report()["verdict"]["message"] == "No trials yet."
+    play(service, {"a": 0.1, "b": 0.3}, 3000)
+    early = service.report()["verdict"]
+    assert (early["winner"], early["matured_trials"], early["contenders"]) == (None, 0, ["a", "b"])
+    assert "window" in early["message"]
+    assert early["first_matures_at"] == "2027-01-15T08:00:10Z"
+    assert service.column("allocation")[0] >= 0.2
+
+    verdict = settle(service)["verdict"]
+    assert (verdict["winner"], verdict["contenders"], verdict["matured_trials"]) == ("b", ["b"], 3000)
+    against_control = verdict["comparisons"][0]
+    assert (against_control["variant"], against_control["versus"], against_control["beats"]) == (
+        "b",
+        "a",
+        True,
+    )
+    assert 0 < against_control["interval"][0] < 0.2 < against_control["interval"][1]
+    # The floor under a beaten variant goes, in the report and on the workers.
+    assert service.column("allocation")[0] < 0.05
+    assert min(each["probability"] for each in service.choose_many(500)) < 0.05
+
+
+def test_a_new_variant_reopens_the_question_and_what_was_shown_stands(service):
+    service.create(goal="decide", window_seconds=10)
+    play(service, {"a": 0.1, "b": 0.4}, 1500)
+    assert settle(service)["verdict"]["winner"] == "b"
+    service.patch(variants=["c"])
+    verdict = service.report()["verdict"]
+    assert (verdict["winner"], verdict["contenders"]) == (None, ["b", "c"])
+    assert "“c” is new" in verdict["message"]
+    play(service, {"a": 0.1, "b": 0.4, "c": 0.7}, 2000)
+    assert settle(service)["verdict"]["winner"] == "c"
+    service.patch(variants=[{"name": "c", "enabled": False}])
+    assert service.report()["verdict"]["message"] == "“b” wins: it has beaten every other enabled variant."
+
+
+def test_the_service_and_the_simulator_give_one_verdict_for_one_log(service):
+    rates = {"a": 0.3, "b": 0.36, "c": 0.5}
+    service.create(variants=list(rates), goal="decide", window_seconds=10, reward_range=[0, 40])
+    for seed in range(6):  # the writer meets the log in uneven pieces
+        play(service, rates, 300 + 200 * seed, seed, reward=10 + seed)
+        service.clock.advance(3.7)
+        service.drain()
+    report, test, done = settle(service), SequentialTest(3, (1,)), 0
+    rows = service.history()
+    while test.checkpoint <= len(rows):
+        for allocation, group in groupby(
+            rows[done : test.checkpoint], lambda row: list(row["allocation"].values())
+        ):
+            sums = np.zeros((3, 1, 3))
+            for row in group:
+                sums[:, 0, "abc".index(row["variant"])] += ((row["reward"] or 0) / 40) ** np.arange(3)
+            test.add(Block(np.array([allocation]), Sums(*sums)))
+        done = test.checkpoint
+        test.judge()
+    assert report["verdict"]["winner"] == "c"
+    assert test.winners(np.ones(3, bool)).tolist() == [[False, False, True]]
+    for each in report["verdict"]["comparisons"]:
+        pair = 0, "abc".index(each["variant"]), "abc".index(each["versus"])
+        assert [each["difference"], *each["interval"]] == pytest.approx(
+            [40 * part[pair] for part in test.differences()]
+        )
+        assert each["beats"] == test.pairs.beats[pair] == (each["interval"][0] > 0)
+    assert report["gain"]["estimate"] == pytest.approx(40 * test.gain.estimate[0])
+
+
+def test_identical_variants_get_no_winner_however_often_the_report_is_read(service):
+    service.create(goal="decide", window_seconds=1)
+    for look in range(20):
+        play(service, {"a": 0.2, "b": 0.2}, 500, look)
+        assert settle(service)["verdict"]["winner"] is None
+    assert "more traffic" in service.report()["verdict"]["message"]
+    assert failing(service) == []
+
+
+@pytest.mark.parametrize("policy", ["thompson", "ucb1"])
+def test_without_a_floor_the_report_names_min_share_and_with_one_it_gives_a_gain(service, policy):
+    for name, min_share in (("test", 0), ("floored", 0.1)):
+        service.create(name, policy=policy, window_seconds=10, min_share=min_share)
+        play(service, {"a": 0.3, "b": 0.31}, 600, experiment=name)
+    report = settle(service)
+    assert report["gain"]["estimate"] is None
+    assert "min_share" in report["gain"]["reason"]
+    assert "min_share" in report["verdict"]["message"]
+    assert min(min(row["allocation"].values()) for row in service.history("floored")) >= 0.1
+    assert service.report("floored")["gain"]["reason"] is None
+
+
+def test_min_share_must_fit_the_variants(service):
+    service.create(min_share=0.5)
+    refusal = service.send("PATCH", "/admin/experiments/test", {"variants": ["c"]})
+    assert (refusal.status_code, refusal.json["field"]) == (422, "min_share")
+
+
+@pytest.mark.storage
+def test_the_summary_adds_like_to_like(service):
+    assert service.ok("GET", "/admin/summary")["gain"]["estimate"] is None
+    fields = {"one": {}, "two": {}, "money": {"reward_range": [0, 9]}, "pretend": {"simulated": True}}
+    for name, extra in fields.items():
+        service.create(name, window_seconds=10, **extra)
+        play(service, {"a": 0.1, "b": 0.3}, 2000, experiment=name, reward=1)
+    service.clock.advance(11)
+    gains = {name: service.report(name)["gain"] for name in fields}
+    assert (
+        gains["one"]["interval"][0]
+        < 0.2 * (service.column("trials", "one")[1] - 1000)
+        < gains["one"]["interval"][1]
+    )
+    summary = service.ok("GET", "/admin/summary")
+    assert (summary["experiments"], summary["trials"], summary["simulated"]["trials"]) == (3, 6000, 2000)
+    assert summary["gain"]["estimate"] == pytest.approx(gains["one"]["estimate"] + gains["two"]["estimate"])
+    assert summary["gain_by_range"][1]["gain"]["estimate"] == pytest.approx(gains["money"]["estimate"])
+    assert summary["simulated"]["gain"]["interval"] == pytest.approx(gains["pretend"]["interval"])
+
+
+def test_trials_cut_short_by_archiving_are_not_judged(service):
+    service.create(window_seconds=10)
+    play(service, {"a": 0.1, "b": 0.9}, 500)
+    service.patch(state="archived")
+    verdict = settle(service)["verdict"]
+    assert (verdict["matured_trials"], verdict["judged_trials"]) == (500, 0)
+
+
+def test_health_notices_silence_cached_decisions_and_late_rewards(service):
+    service.create(window_seconds=10)
+    decisions = service.choose_many(1000, users="u")
+    assert failing(service) == ["no_rewards"]
+    for _ in range(30):
+        service.reward(experiment="test", user_id="u0")
+    assert failing(service) == []
+    service.reward_many([decisions[1]] * 30)
+    assert failing(service) == ["duplicate_rewards"]
+    service.clock.advance(11)
+    service.reward_many(decisions[2:40])
+    assert failing(service) == ["late_rewards", "duplicate_rewards"]
+
+
+def test_health_notices_traffic_that_strays_from_its_probabilities(service):
+    service.create()
+    play(service, {"a": 0.2, "b": 0.2}, 3000)
+    assert failing(service) == []
+    with service.database.writing() as connection:
+        connection.execute(text("UPDATE totals SET trials = trials + 300 WHERE variant = 0"))
+    assert failing(service) == ["allocation_match"]
