@@ -13,7 +13,7 @@ from whicharm.offline.files.table import TextFile
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import Play
 from whicharm.offline.simulation.study import by_size
-from whicharm.policies import Evidence, Policy
+from whicharm.policies import Evidence, Policy, allocate
 
 DEFAULT = Policy("tuned_thompson")
 RUNS = 500
@@ -22,17 +22,17 @@ RUNS = 500
 class Plain(Play):
     """A pending trial is a failure, the Beta is plain, and each segment is a bandit of its own."""
 
-    def evidence(self, now):
-        trials, successes, _ = self.outcomes.cohorts.sums.sum(0)
-        return Evidence(successes, trials)
+    def allocate(self, now, offered, decisions):
+        trials, successes = (self.merged(sums.sum(0)) for sums in self.outcomes.cohorts.sums[:2])
+        return allocate(DEFAULT, Evidence(successes, trials), decisions)
+
+    def merged(self, by_segment):
+        return by_segment
 
 
-class Pooled(Play):
-    def evidence(self, now):
-        trials, successes, _ = self.outcomes.cohorts.sums.sum(0)
-        return Evidence(
-            *(np.broadcast_to(each.sum(1, keepdims=True), each.shape) for each in (successes, trials))
-        )
+class Pooled(Plain):
+    def merged(self, by_segment):
+        return np.broadcast_to(by_segment.sum(1, keepdims=True), by_segment.shape)
 
 
 class Members(Scenario):
@@ -104,6 +104,7 @@ def main():
     print(f"bad variant added halfway: locked on it in {locked:.1%} of runs")
     equal = np.array([[0.05, 0.05]])
     wrong("one twice as slow", Scenario(equal, 100_000, delay=np.array([0.02, 0.04])), window=0.3)
+    wrong("one four times as slow", Scenario(equal, 100_000, delay=np.array([0.01, 0.04])), window=0.04)
     wrong(
         "three equal, each on offer 70% of the time, rising",
         Scenario(np.full((1, 3), 0.05), 100_000, "rising", eligible=0.7),

@@ -57,3 +57,12 @@ def test_a_replay_short_of_trials_allows_for_the_real_policy_learning_sooner():
     # Simulated directly, this policy has a regret of 306.
     assert result.interval[0] < 0.5 - 306 / 10_000 < result.interval[1]
     assert result.interval[1] - result.estimate > 1.5 * (result.estimate - result.interval[0])
+
+
+def test_a_replay_learns_from_small_rewards_as_fast_as_the_service_does():
+    log = logged(np.array([0.3, 0.4, 0.5]), 20_000, np.random.default_rng(0), "uniform")
+    replay = Replay(Policy("tuned_thompson"), 3, np.random.default_rng(0))
+    # With a plain Beta it earns 0.00965.
+    assert evaluate(replace(log, rewards=log.rewards / 50), "", replay).estimate == pytest.approx(
+        0.0099, abs=1e-4
+    )

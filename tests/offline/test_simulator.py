@@ -104,3 +104,17 @@ def test_the_regret_bound_and_a_short_runs_gain_cover_the_truth_under_drift():
 @pytest.mark.parametrize("goal", ["earn", "decide"])
 def test_a_cheap_variant_does_not_beat_an_equal_one_that_pays_rarely_but_well(goal):
     assert play([0.5, 0.005], 20_000, 300, goal, orders=np.array([0.002, 0.2])).wrong.mean() <= 0.05
+
+
+def test_a_winner_that_is_only_quicker_is_withheld_as_in_the_service():
+    """Its late rewards take one window on average, so many have come when the first verdict is due."""
+    scenario = Scenario(np.array([[0.05, 0.05]]), 40_000, delay=np.array([0.0005, 0.002]))
+    play = Play(
+        scenario,
+        np.repeat(scenario.rates, 50, 0),
+        Rules(Policy("uniform"), window=0.002),
+        np.random.default_rng(0),
+    )
+    runs = play.run()
+    assert play.judge.test.winners(np.ones(2, bool))[:, 0].mean() > 0.9
+    assert runs.wrong.mean() < 0.3

@@ -28,7 +28,7 @@ _Z = 1.959964
 
 @dataclass(frozen=True)
 class WeightedSums:
-    """Over the trials that the target could serve, with weight w and rescaled reward r."""
+    """Sums over the trials that the target could serve, with weight w and rescaled reward r."""
 
     products: Floats  # Σ xxᵀ for x = (1, w, w·r, r, the doubly robust term)
     starved: float  # the target's decisions for variants that the log gave probability 0
@@ -141,7 +141,7 @@ def _normal(mean: float, error: float) -> Interval | None:
 
 
 def _interval(sums: WeightedSums, rate: float, size: float) -> Interval:
-    """Wilson's, at the sample size that has this variance, so that rare rewards get a lopsided interval."""
+    """Returns Wilson's interval, for the sample size that has this variance. It suits rare rewards."""
     observed = (sums.mean(WEIGHTED_REWARD - rate * WEIGHT)[1] / sums.mean(WEIGHT)[0]) ** 2
     # The observed variance is far too low when, by luck, no heavy trial was rewarded.
     squares = float(REWARD @ sums.products @ WEIGHTED_REWARD / (sums.products[0] @ WEIGHT))
@@ -152,6 +152,5 @@ def _interval(sums: WeightedSums, rate: float, size: float) -> Interval:
     margin = math.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
     # Decisions that the log could not make may have earned anything in the range.
     unseen = sums.starved / sums.rows
-    return max(centre - margin, 0) * (1 - unseen), min(centre + margin + sums.replay_lag, 1) * (
-        1 - unseen
-    ) + unseen
+    lower, upper = max(centre - margin, 0), min(centre + margin + sums.replay_lag, 1)
+    return lower * (1 - unseen), upper * (1 - unseen) + unseen

@@ -45,12 +45,6 @@ class Log:
             rows = slice(done, done + min(epoch_length(done), _EPOCH_ROWS))
             used, offers = np.unique(self.offers[rows], return_inverse=True)
             rewards = (self.rewards[rows] - low) / (high - low)
-            yield LoggedEpoch(
-                self.variants[rows],
-                rewards,
-                self.probabilities[rows],
-                offers,
-                self.offered[used],
-                self.starved[used],
-            )
+            trials = self.variants[rows], rewards, self.probabilities[rows]
+            yield LoggedEpoch(*trials, offers, self.offered[used], self.starved[used])
             done = rows.stop

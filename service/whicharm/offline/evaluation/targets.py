@@ -5,14 +5,16 @@ from typing import Protocol
 import numpy as np
 
 from whicharm.offline.evaluation.log import LoggedEpoch
-from whicharm.policies import Evidence, Floats, Policy, allocate
+from whicharm.policies import Floats, Policy
+from whicharm.stats.evidence import Allocator
+from whicharm.stats.sums import Sums
 
 REPLAYS = 8
 
 
 class Target(Protocol):
     def play(self, epoch: LoggedEpoch) -> Floats:
-        """(replays, offers, K), from earlier epochs alone. All zero under an offer that it cannot serve."""
+        """Returns allocations, (replays, offers, K), from earlier epochs. Zeros where it cannot serve."""
 
 
 class Uniform:
@@ -39,22 +41,21 @@ class Replay:
 
     def __init__(self, policy: Policy, variants: int, rng: np.random.Generator) -> None:
         self._policy, self._rng = policy, rng
-        self._successes, self._trials = np.zeros((2, REPLAYS, variants))
+        self._sums = Sums(*np.zeros((len(Sums._fields), REPLAYS, 1, variants)))  # one segment
 
     def play(self, epoch: LoggedEpoch) -> Floats:
         sets, set_of_offer = np.unique(epoch.offered, axis=0, return_inverse=True)
-        allocation = np.zeros((REPLAYS, *sets.shape))
-        for at, offered in enumerate(sets):
-            evidence = Evidence(self._successes[:, offered], self._trials[:, offered])
-            allocation[:, at, offered] = allocate(self._policy, evidence, len(epoch.variants))
-        allocation = allocation[:, set_of_offer.ravel()]
-        for own, successes, trials in zip(allocation, self._successes, self._trials, strict=True):
+        allocator = Allocator(self._policy, self._sums)
+        by_set = [allocator.allocate(0, offered, len(epoch.variants)) for offered in sets]
+        allocations: Floats = np.nan_to_num(np.stack(by_set, 1))[:, set_of_offer.ravel()]
+        for replay, allocation in enumerate(allocations):
             luck = self._rng.random(len(epoch.variants))
-            seen = luck * epoch.probabilities < own[epoch.offers, epoch.variants]
-            successes += np.bincount(epoch.variants[seen], epoch.rewards[seen], len(trials))
-            trials += np.bincount(epoch.variants[seen], minlength=len(trials))
-        return allocation
+            seen = luck * epoch.probabilities < allocation[epoch.offers, epoch.variants]
+            added = Sums.by_variant(epoch.variants[seen], epoch.rewards[seen], sets.shape[1])
+            for sums, amounts in zip(self._sums, added, strict=True):
+                sums[replay] += amounts
+        return allocations
 
     def missed_share(self, wanted: Floats) -> float:
-        """Of the trials it wanted, the share that the log could not supply, for the worst-served variant."""
-        return float(np.max(1 - (self._trials.mean(0) + 1) / (wanted.mean(0) + 1), initial=0))
+        """Returns the share of its wanted trials that the log lacked, for the worst-served variant."""
+        return float(np.max(1 - (self._sums.trials.mean((0, 1)) + 1) / (wanted.mean(0) + 1), initial=0))

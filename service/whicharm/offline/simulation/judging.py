@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from whicharm import policies
+from whicharm.offline.simulation.outcomes import Outcomes
 from whicharm.offline.simulation.scenario import Rules
 from whicharm.policies import Bools, Floats
 from whicharm.stats import gain
 from whicharm.stats.sequential_test import SequentialTest, next_checkpoint
 from whicharm.stats.shifts import Shift, shifts
 from whicharm.stats.sums import Block
+from whicharm.stats.verdict import winners
 
 
 class _Step(NamedTuple):
@@ -22,10 +24,10 @@ class _Step(NamedTuple):
 
 
 class Judge:
-    def __init__(self, rules: Rules, means: Floats) -> None:
+    def __init__(self, rules: Rules, means: Floats, outcomes: Outcomes) -> None:
         """`means` is (runs, segments, K): the true mean rewards over the run."""
         runs, segments, self._variants = means.shape
-        self._rules, self._waiting = rules, deque[_Step]()
+        self._rules, self._outcomes, self._waiting = rules, outcomes, deque[_Step]()
         overall = means.mean(1)
         best = np.isclose(overall, overall.max(-1, keepdims=True), rtol=1e-9, atol=0)
         self._sole_best = best & (best.sum(-1, keepdims=True) == 1)
@@ -41,6 +43,7 @@ class Judge:
             self.checkpoint = next_checkpoint(end, self._variants)
 
     def mature(self, through: float, enabled: Bools) -> None:
+        """Feeds the test the trials up to that decision, and scores each checkpoint among them."""
         while self._waiting and self._waiting[0].end <= through:
             step = self._waiting.popleft()
             for block in step.blocks:
@@ -53,13 +56,10 @@ class Judge:
 
     def _score(self, step: _Step, enabled: Bools) -> None:
         test, rules = self.test, self._rules
-        if rules.half_life is None and enabled.all():
-            winners = test.winners(enabled)
-            self.wrong |= (winners & ~self._sole_best).any(-1)
-            self.verdict_at[winners.any(-1) & np.isinf(self.verdict_at)] = step.end
-        given = (
-            test.gain_has_floor(policies.promised_share(rules.policy, rules.min_share))
-            & test.gain_has_rewards()
-        )
+        if enabled.all():
+            named = winners(test, enabled, rules.half_life is None, self._outcomes.late_rewards()).named
+            self.wrong |= (named & ~self._sole_best).any(-1)
+            self.verdict_at[named.any(-1) & np.isinf(self.verdict_at)] = step.end
+        has_floor = test.gain_has_floor(policies.promised_share(rules.policy, rules.min_share))
         covered = np.abs(test.gain.estimate - step.true_gain) <= gain.margin(test.gain.variance) + 1e-9
-        self.gain_covered = np.where(given, covered, np.nan)
+        self.gain_covered = np.where(has_floor & test.gain_has_rewards(), covered, np.nan)

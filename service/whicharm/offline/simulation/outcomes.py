@@ -6,6 +6,7 @@ from whicharm.offline.simulation.scenario import Scenario
 from whicharm.policies import Floats
 from whicharm.stats import delay
 from whicharm.stats.delay import Cohorts
+from whicharm.stats.sums import Sums
 
 # The service's clock, if it made ten decisions a second.
 DECISION_MS = 100
@@ -19,52 +20,50 @@ class Outcomes:
     ) -> None:
         self._scenario, self._shape, self._window, self._rng = scenario, shape, window, rng
         self._mean_delays = np.broadcast_to(scenario.delay, shape[-1]) * scenario.decisions
-        self._on_their_way = np.zeros((4, 0))  # when decided, delay, place in the arrays, reward
+        self._on_their_way = np.zeros((4, 0))  # rows: when decided, delay, place in the arrays, reward
+        self._late = np.zeros(shape)
         self.cohorts = Cohorts(shape)
 
-    def add(self, at: float, trials: Floats, successes: Floats) -> tuple[Floats, Floats]:
-        """Gives the sums of the rewards that will come within the window, and of their squares."""
+    def add(self, at: float, trials: Floats, successes: Floats) -> Sums:
+        """Adds trials decided at that time. Returns their sums as they will be once the window has closed."""
         self.cohorts.open(np.array([at * DECISION_MS]), at * DECISION_MS)
-        newest = self.cohorts.sums
+        newest, matured = self.cohorts.sums, Sums(trials, successes, successes)
         newest.trials[-1] += trials
-        sums = squares = successes
         if self._scenario.orders is not None or self._mean_delays.any():
             places = np.repeat(np.arange(successes.size), successes.astype(int).ravel())
             variants = places % self._shape[-1]
             delays = self._rng.exponential(self._mean_delays[variants])
-            each = np.array(
-                [np.full(len(places), at), delays, places, self._scenario.worth(variants, self._rng)]
-            )
-            each = each[:, delays <= self._window]
-            sums, squares = (
-                np.bincount(each[2].astype(int), each[3] ** power, successes.size)
-                .reshape(self._shape)
-                .astype(float)
-                for power in (1, 2)
-            )
+            rewards, in_time = self._scenario.worth(variants, self._rng), delays <= self._window
+            by_place = Sums.by_variant(places[in_time], rewards[in_time], successes.size)
+            matured = Sums(trials, by_place.total.reshape(self._shape), by_place.squares.reshape(self._shape))
             if self._mean_delays.any():
-                self._on_their_way = np.hstack([self._on_their_way, each])
-                return sums, squares
-        newest.total[-1] += sums
-        newest.squares[-1] += squares
+                sent = [np.full(len(places), at), delays, places, rewards]
+                self._on_their_way = np.hstack([self._on_their_way, sent])
+                return matured
+        newest.total[-1] += matured.total
+        newest.squares[-1] += matured.squares
         self.cohorts.counted_delays[:, 0] += successes.sum((-2, -1))
-        return sums, squares
+        return matured
 
     def deliver(self, now: float) -> None:
+        """Counts the rewards that have arrived by now: in the cohorts, or as late."""
         arrived = self._on_their_way[0] + self._on_their_way[1] <= now
         if arrived.any():
-            decided, delays, places, rewards = self._on_their_way[:, arrived]
+            is_late = self._on_their_way[1] > self._window
+            np.add.at(self._late.ravel(), self._on_their_way[2, arrived & is_late].astype(int), 1)
+            decided, delays, places, rewards = self._on_their_way[:, arrived & ~is_late]
             self._on_their_way = self._on_their_way[:, ~arrived]
-            cells, cohorts = (
-                np.unravel_index(places.astype(int), self._shape),
-                self.cohorts.index_of(decided * DECISION_MS),
-            )
-            for sums, amounts in (
-                (self.cohorts.sums.total, rewards),
-                (self.cohorts.sums.squares, rewards**2),
-            ):
-                np.add.at(sums, (cohorts, *cells), amounts)
-            np.add.at(self.cohorts.counted_delays, (cells[0], delay.bucket_of(delays * DECISION_MS)), 1)
+            runs, *rest = np.unravel_index(places.astype(int), self._shape)
+            cells = self.cohorts.index_of(decided * DECISION_MS), runs, *rest
+            np.add.at(self.cohorts.sums.total, cells, rewards)
+            np.add.at(self.cohorts.sums.squares, cells, rewards**2)
+            np.add.at(self.cohorts.counted_delays, (runs, delay.bucket_of(delays * DECISION_MS)), 1)
         # Merging copies every cohort, so it waits until there are a few to merge.
         if len(self.cohorts.starts_ms) % 8 == 0:
             self.cohorts.merge(now * DECISION_MS)
+
+    def late_rewards(self) -> Floats:
+        """Returns the worth of each variant's late rewards so far, (runs, K), at the mean reward each."""
+        mean = self.cohorts.sums.total.sum((0, 2, 3)) / np.maximum(self.cohorts.counted_delays.sum(-1), 1)
+        worth: Floats = mean[:, None] * self._late.sum(1)
+        return worth

@@ -17,7 +17,7 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 
 
 def plot_regret(path: Path, study: Study, played: Sequence[tuple[str, Policy, Runs]]) -> None:
-    """Bounds are often far above the curves, so they get a panel with a log scale, where any apply."""
+    """Draws each policy's regret. Any bounds get a panel with a log scale, as they lie far above it."""
     from matplotlib.figure import Figure  # here, since it is an extra
 
     decisions = curve_decisions(study.decisions)

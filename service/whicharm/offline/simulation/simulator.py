@@ -53,7 +53,7 @@ def simulate(
     analyse: bool = True,
     advance: Callable[[float], object] = lambda decisions: None,
 ) -> Runs:
-    """`runs` of each experiment. Without `analyse` no verdict or gain is worked out, which is quicker."""
+    """Plays each experiment `runs` times. Without `analyse` it skips verdict and gain, and is quicker."""
     rates = np.repeat(scenario.rates, runs, axis=0)
     size = max(1, _PAIRS_AT_ONCE // (rates[0].size * rates.shape[-1]))
     groups = (rates[start : start + size] for start in range(0, len(rates), size))
@@ -77,7 +77,7 @@ class Play:
         )
         self.outcomes = Outcomes(scenario, self._rates.shape, self._window, rng)
         halves = [scenario.chances(self._rates, share * scenario.decisions) for share in (0.25, 0.75)]
-        self.judge = Judge(rules, scenario.means(halves[0] + halves[1]))
+        self.judge = Judge(rules, scenario.means(halves[0] + halves[1]), self.outcomes)
         self.allocation = np.zeros(self._rates.shape)
         self._regret, self._even_split_regret, self._true_gain = np.zeros((3, len(rates)))
 
@@ -87,7 +87,9 @@ class Play:
         while done < decisions:
             if done == epoch_end:
                 epoch_end += policies.epoch_length(done)
-                self._allocate(done, epoch_end - done)
+                self.outcomes.deliver(done)
+                offered = self._scenario.offered(done, self._rng)
+                self.allocation = self.allocate(done, offered, epoch_end - done)
             # Cut short so that drift is felt within an epoch.
             end = min(epoch_end, decisions, done + max(1, decisions // 100))
             end = min(end, judge.checkpoint) if self._analyse else end
@@ -96,6 +98,8 @@ class Play:
             done = end
             moments.append(done)
             regrets.append(self._regret.copy())
+            if done == decisions:  # The last trials are judged one window later.
+                self.outcomes.deliver(done + self._window)
             judge.mature(done - self._window if done < decisions else done, self._scenario.enabled(done))
         curve = np.array([np.interp(curve_decisions(decisions), moments, run) for run in np.array(regrets).T])
         return Runs(
@@ -103,20 +107,18 @@ class Play:
         )
 
     def at_most(self) -> Floats:
-        """The bound on regret that each run's report would give at its end."""
-        sums, (sure, unsure) = (
-            Sums(*np.moveaxis(np.array(self.judge.test.served), 1, -2)),
-            shifts(self.judge.test),
-        )
+        """Returns the bound on regret that each run's report would give at its end."""
+        sums = Sums(*np.moveaxis(np.array(self.judge.test.served), 1, -2))
+        sure, unsure = shifts(self.judge.test)
         evidence, bounds = as_evidence(sums, 0, match_variance=True), []
         for run, own in enumerate(zip(evidence.successes, evidence.trials, strict=True)):
             own_shifts = Shifts(Shift(sure.rate[run], sure.unmatched[run]), unsure[run])
             bounds.append(regret(Evidence(*own), sums.trials[run], own_shifts, self._rng).at_most)
         return np.array(bounds)
 
-    def _allocate(self, now: int, decisions: int) -> None:
-        self.outcomes.deliver(now)
-        rules, offered = self.rules, self._scenario.offered(now, self._rng)
+    def allocate(self, now: int, offered: Bools, decisions: int) -> Floats:
+        """Returns the allocation that the service would compute for the next decisions."""
+        rules = self.rules
         half_life_ms = rules.half_life and rules.half_life * self._scenario.decisions * DECISION_MS
         weighed = self.outcomes.cohorts.weigh(now * DECISION_MS, self._window * DECISION_MS, half_life_ms)
         beaten = self.judge.test.beaten(self._scenario.enabled(now))[:, None]
@@ -128,7 +130,7 @@ class Play:
             min_share=rules.min_share,
             beaten=beaten,
         )
-        self.allocation = allocator.allocate(ALL_SEGMENTS, offered, decisions)
+        return allocator.allocate(ALL_SEGMENTS, offered, decisions)
 
     def _serve(self, start: int, end: int) -> None:
         (runs, segments, _), offered = self._rates.shape, ~np.isnan(self.allocation[0, 0])
@@ -137,17 +139,16 @@ class Play:
         trials = np.zeros(self._rates.shape)
         trials[..., offered] = self._rng.multinomial(visitors, self.allocation[..., offered])
         successes = self._rng.binomial(trials.astype(int), chances).astype(float)
-        sums, squares = self.outcomes.add((start + end) / 2, trials, successes)
+        matured = self.outcomes.add((start + end) / 2, trials, successes)
         means, served = self._scenario.means(chances)[..., offered], trials[..., offered]
         gaps, counted = means.max(-1, keepdims=True) - means, means * self._in_time[offered]
         self._regret += (gaps * served).sum((1, 2))
         self._even_split_regret += (gaps.mean(-1) * visitors).sum(-1)
         if self._analyse:
-            self._true_gain = self._true_gain + ((counted - counted.mean(-1, keepdims=True)) * served).sum(
-                (1, 2)
-            )
+            gains = (counted - counted.mean(-1, keepdims=True)) * served
+            self._true_gain = self._true_gain + gains.sum((1, 2))
             blocks = [
-                Block(self.allocation[:, at], Sums(trials[:, at], sums[:, at], squares[:, at]), at)
+                Block(self.allocation[:, at], Sums(*(sums[:, at] for sums in matured)), at)
                 for at in range(segments)
             ]
             self.judge.add(end, blocks, self._true_gain)

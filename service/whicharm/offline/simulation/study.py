@@ -38,7 +38,7 @@ class Summary(Struct):
 
 @dataclass(frozen=True)
 class Study:
-    """All that is the same for every policy."""
+    """A comparison of policies: the scenarios, seed and rules that they share."""
 
     scenarios: list[Scenario]
     runs: int
@@ -56,14 +56,12 @@ class Study:
         return (rates for scenario in self.scenarios for rates in scenario.rates)
 
     def play(self, policy: Policy, advance: Callable[[float], object] = lambda decisions: None) -> Runs:
-        rng, rules = (
-            np.random.default_rng(self.seed),
-            Rules(policy, self.goal, self.min_share, self.half_life),
-        )
+        rng = np.random.default_rng(self.seed)
+        rules = Rules(policy, self.goal, self.min_share, self.half_life)
         return Runs.joined([simulate(each, rules, self.runs, rng, True, advance) for each in self.scenarios])
 
     def bound(self, policy: Policy) -> Floats | None:
-        """The mean over the experiments. No bound is proved under a floor or for rates that move."""
+        """Returns the proved regret bound, averaged over the experiments; None under a floor or drift."""
         if self.goal == "decide" or self.min_share or self.half_life or not self.scenarios[0].is_textbook:
             return None
         each = [
