@@ -12,7 +12,7 @@ class Problem(Exception):
         self.field = field
 
     def __reduce__(self) -> tuple[object, ...]:
-        """So that it can come back from a process pool or a job queue."""
+        """Makes it picklable, so that it can come back from a process pool or a job queue."""
         return type(self), (self.status, self.code, self.detail), vars(self)
 
 
@@ -25,22 +25,13 @@ def bad_file(path: object, complaint: str) -> Problem:
 
 
 def unknown_experiment(name: str) -> Problem:
-    return Problem(
-        404,
-        "unknown_experiment",
-        f"No experiment is named {name!r}. Check the name, or create the experiment first.",
-        "experiment",
-    )
+    detail = f"No experiment is named {name!r}. Check the name, or create the experiment first."
+    return Problem(404, "unknown_experiment", detail, "experiment")
 
 
 def unknown_decision() -> Problem:
-    return Problem(
-        404,
-        "unknown_decision",
-        "`decision_id` was not issued by this service, or its experiment has been deleted."
-        " Send it exactly as /choose gave it.",
-        "decision_id",
-    )
+    cause = "`decision_id` was not issued by this service, or its experiment has been deleted."
+    return Problem(404, "unknown_decision", f"{cause} Send it exactly as /choose gave it.", "decision_id")
 
 
 def unavailable(detail: str) -> Problem:

@@ -1,1 +1,1 @@
-"""Thin commands."""
+"""The `whicharm` commands, which parse options, call the other packages and print."""

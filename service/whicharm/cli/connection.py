@@ -14,8 +14,8 @@ from whicharm.runtime import folder, keyfile
 from whicharm.runtime.settings import Settings
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
-# No visitor is waiting, so a command can sit out a busy service.
-_PATIENCE_SECONDS = 60
+# No visitor is waiting, so a command can wait for a busy service.
+_TIMEOUT_SECONDS = 60
 
 # Passes `url: str | None`.
 url_option = click.option(
@@ -26,13 +26,11 @@ url_option = click.option(
 @contextmanager
 def connected(settings: Settings, url: str | None) -> Iterator[Client]:
     if url is None:
-        # Where the `serve` on this data folder listens, so that its key does not go to another port.
+        # Prefer the `serve` on this data folder, so that its key is not sent to another port.
         url = folder.holder(settings.data_dir).url or _DEFAULT_URL
     address = parse_url(url, "--url")
     key = _key(settings, address)
-    with Client(
-        address.url, key, choose_seconds=_PATIENCE_SECONDS, reward_seconds=_PATIENCE_SECONDS
-    ) as client:
+    with Client(address.url, key, choose_seconds=_TIMEOUT_SECONDS, reward_seconds=_TIMEOUT_SECONDS) as client:
         try:
             yield client
         except Problem as problem:
@@ -50,11 +48,9 @@ def _key(settings: Settings, address: Url) -> str:
     if settings.key:
         return settings.key
     if not is_loopback(address):
-        detail = (
-            f"Set WHICHARM_KEY to an admin key of {address.host}. Local keys go to loopback addresses only."
-        )
-        raise Problem(401, "key_needed", detail)
-    # The keys that `serve` takes under these settings.
+        remedy = f"Set WHICHARM_KEY to an admin key of {address.host}."
+        raise Problem(401, "key_needed", f"{remedy} Local keys go to loopback addresses only.")
+    # The keys that `serve` accepts under these settings.
     admin_keys = (settings.keys or keyfile.read(settings.data_dir)).admin
     if not admin_keys:
         raise Problem(401, "key_needed", "Set WHICHARM_KEY to an admin key of the service.")

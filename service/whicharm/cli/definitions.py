@@ -36,7 +36,7 @@ def read_object(path: str) -> Json:
 
 
 def _object(pairs: list[tuple[str, object]]) -> Json:
-    """JSON readers keep the last of a repeated field, and would drop the other unnoticed."""
+    """Builds a JSON object, and refuses a repeated field, whose first value would be dropped unnoticed."""
     for field, count in Counter(field for field, _ in pairs).items():
         if count > 1:
             raise ValueError(f"{field!r} is given more than once in one object. Keep one.")
@@ -54,14 +54,14 @@ def print_definitions(definitions: list[Json]) -> None:
         ["experiment", "state", "variants", "policy", "goal", "traffic"],
         (
             [
-                each["name"] + (" (simulated)" if each["simulated"] else ""),
-                each["state"],
-                f"{len(each['variants']):,}",
-                each["policy"]["name"],
-                each["goal"],
-                f"{each['traffic'] * 100:g}%",
+                definition["name"] + (" (simulated)" if definition["simulated"] else ""),
+                definition["state"],
+                f"{len(definition['variants']):,}",
+                definition["policy"]["name"],
+                definition["goal"],
+                f"{definition['traffic'] * 100:g}%",
             ]
-            for each in definitions
+            for definition in definitions
         ),
     )
 

@@ -20,21 +20,17 @@ from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
 
 
-@click.command("drive")
+@click.command("drive", context_settings={"show_default": True})
 @click.argument("file", required=False, type=click.Path(path_type=Path))
 @click.option("--experiment", help="Which experiment of FILE to play, if it holds several.")
 @click.option("--rates", help="True rates in place of FILE, such as 0.04,0.06.")
 @url_option
-@click.option(
-    "--decisions", type=click.IntRange(1), default=10_000, show_default=True, help="How many visitors."
-)
+@click.option("--decisions", type=click.IntRange(1), default=10_000, help="How many visitors.")
 @click.option("--per-second", type=click.IntRange(1), help="Visitors a second.  [default: no limit]")
-@click.option("--policy", default="tuned_thompson", show_default=True, help="A policy's name, or its JSON.")
-@click.option("--goal", type=click.Choice(get_args(Goal)), default="earn", show_default=True)
+@click.option("--policy", default="tuned_thompson", help="A policy's name, or its JSON.")
+@click.option("--goal", type=click.Choice(get_args(Goal)), default="earn")
 @click.option("--seed", type=click.IntRange(0), help="Fixes the visitors' luck, not the service's draws.")
-@click.option(
-    "--window", type=click.IntRange(1), default=5, show_default=True, help="Seconds a reward may take."
-)
+@click.option("--window", type=click.IntRange(1), default=5, help="Seconds a reward may take.")
 @encoding_option
 @json_option
 @settings_option
@@ -98,19 +94,18 @@ def _print(run: drive.Run, verdict: str) -> None:
         ["variant", "true rate", "trials", "share", "successes", "regret"],
         (
             [
-                one.name,
-                f"{one.true_rate:.2%}",
-                f"{one.trials:,}",
-                f"{one.trials / run.decisions:.1%}",
-                f"{one.successes:,}",
-                f"{one.regret:,.1f}",
+                variant.name,
+                f"{variant.true_rate:.2%}",
+                f"{variant.trials:,}",
+                f"{variant.trials / run.decisions:.1%}",
+                f"{variant.successes:,}",
+                f"{variant.regret:,.1f}",
             ]
-            for one in run.variants
+            for variant in run.variants
         ),
     )
-    share = f" ({run.regret / run.even_split_regret:.0%} of it)" if run.even_split_regret else ""
-    click.echo(
-        f"True regret: {run.regret:,.1f}, against an even split's {run.even_split_regret:,.1f}{share}."
-    )
+    even_split = run.even_split_regret
+    share = f" ({run.regret / even_split:.0%} of it)" if even_split else ""
+    click.echo(f"True regret: {run.regret:,.1f}, against an even split's {even_split:,.1f}{share}.")
     print_line(f"Verdict: {verdict}")
     click.echo(f"Next: whicharm report {run.experiment}")

@@ -6,7 +6,7 @@ import click
 import numpy as np
 from msgspec import Struct
 
-from whicharm.cli.options import encoding_option, finite, json_option, range_option, settings_option
+from whicharm.cli.options import encoding_option, float_option, json_option, range_option, settings_option
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ALWAYS, ComparesPolicies, parse_policy
 from whicharm.offline.evaluation import targets
@@ -43,11 +43,8 @@ class Evaluation(Struct):
 @click.option("--reward-column", help=f"[default: {', '.join(logs.HEADERS['reward'])}]")
 @click.option("--probability-column", help=f"[default: {', '.join(logs.HEADERS['probability'])}]")
 @range_option
-@click.option(
-    "--missing-reward",
-    type=float,
-    callback=finite,
-    help="What an empty reward is worth.  [default: 0 in an export]",
+@float_option(
+    "--missing-reward", type=float, help="What an empty reward is worth.  [default: 0 in an export]"
 )
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Fixes the replays.")
 @encoding_option
@@ -73,30 +70,26 @@ def command(
     Example:
       whicharm evaluate --experiment checkout --policy uniform --policy always:new
     """
-    for text in policies:  # A slip should not cost the reading of a long log.
+    for text in policies:  # Catch a mistyped policy before reading a long log.
         if not text.startswith(ALWAYS):
             parse_policy(text, 2, also=f"{ALWAYS}VARIANT, ")
-    if (
-        reward_range
-        and missing_reward is not None
-        and not reward_range[0] <= missing_reward <= reward_range[1]
-    ):
+    low, high = reward_range or (-np.inf, np.inf)
+    if missing_reward is not None and not low <= missing_reward <= high:
         raise invalid("--missing-reward", "must be within --reward-range.")
     if file is not None and experiment is None:
         headers = {key.removesuffix("_column"): name for key, name in columns.items()}
         chunks = logs.file_chunks(TextFile(file, encoding), headers)
     elif file is None and experiment is not None:
         if reward_range or missing_reward is not None or any(columns.values()):
-            raise invalid(
-                "--experiment", "brings its own columns, range and missing reward. Leave those out."
-            )
+            complaint = "brings its own columns, range and missing reward. Leave those out."
+            raise invalid("--experiment", complaint)
         reports = open_reports(settings)
         definition = reports.experiment(experiment).definition
         reward_range, missing_reward = definition.reward_range, definition.missing_reward
         chunks = logs.export_chunks(experiment, reports.export(experiment, "jsonl", user_ids=False))
     else:
         raise invalid("FILE", "or `--experiment` is needed, and not both.")
-    # The history keeps rewards whole that the experiment capped.
+    # The history stores rewards uncapped, so they are clipped here as the experiment clipped them.
     builder = logs.LogBuilder(reward_range, missing_reward, clip=experiment is not None)
     with progress() as bar:
         task = bar.add_task("Reading", total=None)
@@ -105,8 +98,8 @@ def command(
             bar.update(task, description=f"Reading row {chunk.rows[-1]:,}")
         log = builder.finish(file or str(experiment))
         bar.remove_task(task)
-        named = [(text, _target(text, log, seed)) for text in policies]
-        estimates = [evaluate(log, *each) for each in bar.track(named, description="Evaluating")]
+        named_targets = [(text, _target(text, log, seed)) for text in policies]
+        estimates = [evaluate(log, *named) for named in bar.track(named_targets, description="Evaluating")]
     result = Evaluation(
         len(log),
         builder.unmatured_rows,
@@ -122,10 +115,10 @@ def command(
 def _target(text: str, log: Log, seed: int) -> targets.Target:
     if text.startswith(ALWAYS):
         name = text.removeprefix(ALWAYS)
-        if (found := cells.find_name(name, log.names)) is None:
+        if (variant := cells.find_name(name, log.names)) is None:
             nearest = cells.nearest_name(name, log.names)
             raise invalid("--policy", f"names {name!r}, which is not in the log. The nearest is {nearest!r}.")
-        return targets.Always(log.names.index(found))
+        return targets.Always(log.names.index(variant))
     policy = parse_policy(text, len(log))
     if not policy.kind.learns:
         return targets.Uniform()
@@ -137,26 +130,24 @@ def _print(result: Evaluation) -> None:
     click.echo(f"{result.rows:,} trials earned {result.logged_value:{style}} a decision.")
     if result.unmatured_rows:
         click.echo(f"Left out: {result.unmatured_rows:,} trials that have not matured.")
-    if result.missing_rewards:
-        click.echo(
-            f"{result.missing_rewards:,} trials have no reward, and count as {result.missing_reward:g}."
-        )
+    if missing := result.missing_rewards:
+        click.echo(f"{missing:,} trials have no reward, and count as {result.missing_reward:g}.")
     print_table(
         ["policy", "estimate", "95% interval", "IPS", "doubly robust", "effective size"],
         (
             [
-                one.policy,
-                figure(one.estimate, style),
-                " to ".join(figure(end, style) for end in one.interval or [None]),
-                figure(one.ips, style),
-                figure(one.doubly_robust, style),
-                f"{one.effective_sample_size:,.0f}",
+                target.policy,
+                figure(target.estimate, style),
+                " to ".join(figure(end, style) for end in target.interval or [None]),
+                figure(target.ips, style),
+                figure(target.doubly_robust, style),
+                f"{target.effective_sample_size:,.0f}",
             ]
-            for one in result.policies
+            for target in result.policies
         ),
     )
-    for one in result.policies:
-        if one.reason:
-            click.echo(f"No estimate for {one.policy!r}. {one.reason}")
-        elif one.rows < result.rows:
-            click.echo(f"{one.policy!r} is judged on the {one.rows:,} trials where it was on offer.")
+    for target in result.policies:
+        if target.reason:
+            click.echo(f"No estimate for {target.policy!r}. {target.reason}")
+        elif target.rows < result.rows:
+            click.echo(f"{target.policy!r} is judged on the {target.rows:,} trials where it was on offer.")

@@ -6,7 +6,7 @@ import click
 
 from whicharm.cli.connection import connected, url_option
 from whicharm.cli.definitions import print_definition, print_definitions, read_object
-from whicharm.cli.options import finite, json_option, settings_option
+from whicharm.cli.options import float_option, json_option, settings_option
 from whicharm.cli.output import print_json
 from whicharm.client.transport import Json
 from whicharm.model.states import State
@@ -93,9 +93,7 @@ def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
 @click.option("--winner", metavar="VARIANT", help="Conclude, and serve this variant to everyone.")
 @click.option("--enable", metavar="VARIANT", multiple=True, help="Serve this variant again.")
 @click.option("--disable", metavar="VARIANT", multiple=True, help="Stop serving this variant.")
-@click.option(
-    "--traffic", type=click.FloatRange(0, 1), callback=finite, help="The share of visitors to enrol."
-)
+@float_option("--traffic", type=click.FloatRange(0, 1), help="The share of visitors to enrol.")
 @click.option("--description", help="Free text.")
 @url_option
 @json_option

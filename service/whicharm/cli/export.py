@@ -47,7 +47,7 @@ def command(settings: Settings, name: str, format: Format | None, as_json: bool,
     reports = open_reports(settings)
     chunks = reports.export(name, format)
     if output is None or output == Path("-"):
-        # Click ends quietly on a closed pipe, provided that it is met here and not at exit.
+        # Click ends quietly on a closed pipe, but only if the error is raised here and not at exit.
         sys.stdout.buffer.writelines(chunks)
         sys.stdout.buffer.flush()
         return
@@ -66,7 +66,7 @@ def _with_progress(chunks: Iterable[bytes], trials: int) -> Iterator[bytes]:
 
 
 def _save(chunks: Iterable[bytes], output: Path) -> None:
-    """A failed export leaves an earlier file as it was, and no part that could pass for the whole."""
+    """Writes atomically, so that a failed export leaves no partial file and any earlier one intact."""
     if output.exists() and not output.is_file():  # A device or a pipe must not be replaced.
         with output.open("wb") as stream:
             stream.writelines(chunks)

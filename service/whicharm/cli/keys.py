@@ -25,6 +25,6 @@ def command(role: Role | None, settings: Settings, as_json: bool) -> None:
         click.echo("Keys are set in the environment, so `serve` ignores the data folder's.", err=True)
     keys = keyfile.read(settings.data_dir)
     if as_json:
-        print_json({each: getattr(keys, each) for each in ([role] if role else get_args(Role))})
+        print_json({name: getattr(keys, name) for name in ([role] if role else get_args(Role))})
     else:
         click.echo("\n".join(getattr(keys, role)[:1] if role else key_lines(keys)))

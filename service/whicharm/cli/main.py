@@ -9,7 +9,7 @@ import click
 
 from whicharm.runtime import logs
 
-# Each command's place in this package, and its line in the help.
+# Each command's `module:attribute` in this package, and its summary in the help.
 COMMANDS = {
     "serve": ("serve:command", "Run the service."),
     "keys": ("keys:command", "Show the keys in the data folder."),

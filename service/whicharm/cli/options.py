@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import partial
 from pathlib import Path
 
 import click
@@ -14,7 +15,7 @@ settings_option = click.option(
     "--data-dir",
     "settings",
     type=click.Path(file_okay=False, path_type=Path),
-    callback=lambda _context, _option, data_dir: load(os.environ, data_dir),
+    callback=lambda _ctx, _option, data_dir: load(os.environ, data_dir),
     help=f"The data folder.  [default: WHICHARM_DATA_DIR, or ./{DEFAULT_DATA_DIR}]",
 )
 
@@ -22,9 +23,7 @@ settings_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 
-def _parse_range(
-    _context: click.Context, _option: click.Parameter, text: str | None
-) -> tuple[float, float] | None:
+def _parse_range(_ctx: click.Context, _option: object, text: str | None) -> tuple[float, float] | None:
     if text is None:
         return None
     try:
@@ -36,11 +35,14 @@ def _parse_range(
     return low, high
 
 
-def finite(_context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+def _check_finite(_ctx: click.Context, option: click.Parameter, value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise invalid(option.opts[0], "must be a finite number.")
     return value
 
+
+# An option that refuses NaN and infinity, which Click's float types let through.
+float_option = partial(click.option, callback=_check_finite)
 
 # Passes `reward_range: tuple[float, float] | None`.
 range_option = click.option(
@@ -52,7 +54,7 @@ range_option = click.option(
 )
 
 
-def _check_encoding(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
+def _check_encoding(_ctx: click.Context, _option: object, name: str | None) -> str | None:
     try:
         "".encode(name or "utf-8")
     except (LookupError, ValueError):

@@ -12,13 +12,13 @@ from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-# Control characters steer a terminal, and direction overrides reorder the figures beside a name.
-_STEERING = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# Control characters can command a terminal, and direction overrides reorder the figures beside a name.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _UNWRAPPED_COLUMNS = 2000
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A column of names, then columns of figures. Only the names are ever wrapped."""
+    """Prints a column of names, then columns of figures. Only the names are ever wrapped."""
     table = Table(
         Column(headers[0], overflow="fold"),
         *(Column(header, justify="right", no_wrap=True) for header in headers[1:]),
@@ -27,16 +27,16 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         pad_edge=False,
     )
     for row in rows:
-        table.add_row(*(Text(_inert(cell)) for cell in row))
+        table.add_row(*(Text(_escape(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else _UNWRAPPED_COLUMNS).print(table)
 
 
 def print_line(text: str) -> None:
-    click.echo(_inert(text))
+    click.echo(_escape(text))
 
 
-def _inert(text: str) -> str:
-    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+def _escape(text: str) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def print_json(value: object) -> None:
@@ -52,5 +52,5 @@ def figure(value: float | None, style: str = ",.1f") -> str:
 
 
 def amount(value: float) -> str:
-    """A count, which holds fractions only where rewards do."""
+    """Formats a count, with a decimal only if fractional rewards gave it one."""
     return f"{value:,.1f}".removesuffix(".0")

@@ -3,23 +3,22 @@
 import click
 import numpy as np
 
-from whicharm.cli.options import finite, json_option, range_option
+from whicharm.cli.options import float_option, json_option, range_option
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.offline import planning
 from whicharm.offline.files.rates import parse_rates
 from whicharm.problems import invalid
 
-# As a share of the range. Finer than this, the samples run past 10¹⁸.
+# The smallest tolerance, as a share of the reward range. A smaller one needs over 10¹⁸ samples.
 _FINEST = 1e-9
 
 
 @click.command("plan", context_settings={"show_default": True})
-@click.option("--tolerance", type=float, callback=finite, help="How far a mean may be off, in reward units.")
+@float_option("--tolerance", type=float, help="How far a mean may be off, in reward units.")
 @click.option("--samples", type=click.IntRange(1, 10**15), help="Trials of one variant.")
-@click.option(
+@float_option(
     "--delta",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    callback=finite,
     default=0.05,
     help="The chance of being further off, on one side.",
 )
@@ -52,9 +51,8 @@ def command(
     low, high = reward_range or (0.0, 1.0)
     span = high - low
     if tolerance is not None and not _FINEST <= tolerance / span <= 1:
-        raise invalid(
-            "--tolerance", f"must be from {_FINEST * span:g} to {span:g}, the width of --reward-range."
-        )
+        complaint = f"must be from {_FINEST * span:g} to {span:g}, the width of --reward-range."
+        raise invalid("--tolerance", complaint)
     expected = [] if rates is None else list(parse_rates(rates).values())
     if (gaps := np.diff(np.unique(expected))).size and gaps[-1] < 2 * _FINEST:
         raise invalid("--rates", "are too close to tell apart. Give equal rates, or a wider gap.")
@@ -101,14 +99,14 @@ def _print(plan: planning.Plan) -> None:
         ["policy", "goal", "names the best", "in half of runs by", "in 90% by", "regret"],
         (
             [
-                one.policy,
-                one.goal,
-                f"{one.correct:.0%}",
-                figure(one.median_decisions, ","),
-                figure(one.p90_decisions, ","),
-                figure(one.regret),
+                design.policy,
+                design.goal,
+                f"{design.correct:.0%}",
+                figure(design.median_decisions, ","),
+                figure(design.p90_decisions, ","),
+                figure(design.regret),
             ]
-            for one in plan.time_to_verdict
+            for design in plan.time_to_verdict
         ),
     )
     click.echo(

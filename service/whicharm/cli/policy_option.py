@@ -10,7 +10,10 @@ ALWAYS = "always:"
 
 
 def parse_policy(text: str, decisions: int, also: str = "") -> Policy:
-    """A name or JSON. Plain `ucb` takes `decisions` as its horizon. `also` is what else the option takes."""
+    """Parses a policy's name or JSON. Plain `ucb` takes `decisions` as its horizon.
+
+    `also` names the option's other forms, for the error message.
+    """
     if text.lstrip().startswith("{"):
         try:
             return msgspec.json.decode(text, type=Policy)
@@ -23,7 +26,7 @@ def parse_policy(text: str, decisions: int, also: str = "") -> Policy:
 
 
 class ComparesPolicies(click.Command):
-    """Click's options take a fixed number of words, so it would take the second policy for FILE."""
+    """Accepts `--policy A B`, where Click alone would take the second policy for FILE."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words: list[str] = []

@@ -37,26 +37,24 @@ def _print(report: Report, regret: Regret, binary_range: bool) -> None:
         f"{report.experiment} ({report.state}{label}) at {report.as_of:%Y-%m-%d %H:%M:%S} UTC\n"
         f"Trials: {report.trials:,}. Late rewards: {report.late_rewards:,}."
     )
-    print_table(
-        ["variant", "trials", "successes", "failures", "pending"],
-        (
-            [_name(one), *map(amount, (one.trials, one.successes, one.failures, one.pending))]
-            for one in report.variants
-        ),
-    )
+    count_rows = []
+    for variant in report.variants:
+        counts = variant.trials, variant.successes, variant.failures, variant.pending
+        count_rows.append([_name(variant), *map(amount, counts)])
+    print_table(["variant", "trials", "successes", "failures", "pending"], count_rows)
     style = ".2%" if binary_range else ",.3f"
     print_table(
         ["variant", "rate", "95% interval", "P(best)", "allocation", "regret"],
         (
             [
-                _name(one),
-                figure(one.rate, style),
-                " to ".join(figure(end, style) for end in one.interval or [None]),
-                figure(one.probability_best, ".1%"),
-                figure(one.allocation, ".1%"),
+                _name(variant),
+                figure(variant.rate, style),
+                " to ".join(figure(end, style) for end in variant.interval or [None]),
+                figure(variant.probability_best, ".1%"),
+                figure(variant.allocation, ".1%"),
                 figure(lost.regret),
             ]
-            for one, lost in zip(report.variants, regret.variants, strict=False)
+            for variant, lost in zip(report.variants, regret.variants, strict=False)
         ),
     )
     if regret.at_most is None:
@@ -71,36 +69,36 @@ def _print(report: Report, regret: Regret, binary_range: bool) -> None:
             ["segment: variant", "trials", "rate", "P(best)", "allocation"],
             (
                 [
-                    f"{segment.name}: {_name(one)}",
-                    amount(one.trials),
-                    figure(one.rate, style),
-                    figure(one.probability_best, ".1%"),
-                    figure(one.allocation, ".1%"),
+                    f"{segment.name}: {_name(variant)}",
+                    amount(variant.trials),
+                    figure(variant.rate, style),
+                    figure(variant.probability_best, ".1%"),
+                    figure(variant.allocation, ".1%"),
                 ]
                 for segment in report.segments
-                for one in segment.variants
+                for variant in segment.variants
             ),
         )
     _print_analysis(report, style)
 
 
 def _print_analysis(report: Report, style: str) -> None:
-    if compared := [one for one in report.verdict.comparisons if one.interval]:
+    if compared := [pair for pair in report.verdict.comparisons if pair.interval]:
         print_table(
             ["comparison", "difference", "interval", "beats"],
             (
                 [
-                    f"{one.variant} against {one.versus}",
-                    figure(one.difference, f"+{style}"),
-                    " to ".join(figure(end, f"+{style}") for end in one.interval or ()),
-                    "yes" if one.beats else "no",
+                    f"{pair.variant} against {pair.versus}",
+                    figure(pair.difference, f"+{style}"),
+                    " to ".join(figure(end, f"+{style}") for end in pair.interval or ()),
+                    "yes" if pair.beats else "no",
                 ]
-                for one in compared
+                for pair in compared
             ),
         )
     gain = report.gain
-    known = gain.interval and f"{figure(gain.estimate)} ({' to '.join(map(figure, gain.interval))})."
-    print_line(f"Gain over an even split: {known or f'unknown. {gain.reason}'}")
+    gain_text = gain.interval and f"{figure(gain.estimate)} ({' to '.join(map(figure, gain.interval))})."
+    print_line(f"Gain over an even split: {gain_text or f'unknown. {gain.reason}'}")
     print_line(f"Delay: {report.delay.message}")
     print_line(f"Verdict: {report.verdict.message}")
     for check in report.health:

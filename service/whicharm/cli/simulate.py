@@ -9,7 +9,7 @@ from typing import get_args
 import click
 import numpy as np
 
-from whicharm.cli.options import encoding_option, finite, json_option
+from whicharm.cli.options import encoding_option, float_option, json_option
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ComparesPolicies, parse_policy
 from whicharm.offline.files.rates import parse_rates, read_experiment, read_experiments
@@ -38,32 +38,18 @@ from whicharm.problems import invalid
 @click.option("--runs", type=click.IntRange(1, 100_000), default=200, help="Of each experiment.")
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--goal", type=click.Choice(get_args(Goal)), default="earn")
-@click.option(
-    "--min-share",
-    type=click.FloatRange(0, 0.5),
-    callback=finite,
-    default=0.0,
-    help="A floor under each variant.",
-)
+@float_option("--min-share", type=click.FloatRange(0, 0.5), default=0.0, help="A floor under each variant.")
 @click.option("--drift", type=click.Choice(get_args(Drift)), help="Moves all rates together, or swaps them.")
-@click.option(
-    "--delay",
-    type=click.FloatRange(0, 10),
-    callback=finite,
-    default=0.0,
-    help="A reward's mean delay, as a share of the run.",
+@float_option(
+    "--delay", type=click.FloatRange(0, 10), default=0.0, help="A reward's mean delay, as a share of the run."
 )
-@click.option(
-    "--half-life",
-    type=click.FloatRange(1e-6, 100),
-    callback=finite,
-    help="How fast evidence fades, as a share of the run.",
+@float_option(
+    "--half-life", type=click.FloatRange(1e-6, 100), help="How fast evidence fades, as a share of the run."
 )
 @click.option("--orders", help="Each variant's mean order as a share of the reward range, as 0.12,0.14.")
-@click.option(
+@float_option(
     "--eligible",
     type=click.FloatRange(0, 1, min_open=True),
-    callback=finite,
     default=1.0,
     help="A variant's chance of being on offer.",
 )
@@ -99,24 +85,20 @@ def command(
     """
     policies = [parse_policy(name, decisions) for name in names]
     if half_life and goal == "decide":
-        raise invalid(
-            "--goal decide", "waits for a lasting winner, and `--half-life` says that there is none."
-        )
-    worth = None if orders is None else np.array(list(parse_rates(orders, "--orders").values()))
-    template = Scenario(np.empty(0), decisions, drift, worth, delay, eligible)
+        complaint = "waits for a lasting winner, and `--half-life` says that there is none."
+        raise invalid("--goal decide", complaint)
+    mean_orders = None if orders is None else np.array(list(parse_rates(orders, "--orders").values()))
+    template = Scenario(np.empty(0), decisions, drift, mean_orders, delay, eligible)
     scenarios = _scenarios(TextFile(file, encoding) if file else None, experiment, rates, template)
-    sizes, experiments = (
-        {each.rates.shape[-1] for each in scenarios},
-        sum(len(each.rates) for each in scenarios),
-    )
+    sizes = {scenario.rates.shape[-1] for scenario in scenarios}
+    experiments = sum(len(scenario.rates) for scenario in scenarios)
     if min_share * max(sizes) > 1:
         raise invalid("--min-share", "times the number of variants must be at most 1.")
-    if worth is not None and sizes != {len(worth)}:
+    if mean_orders is not None and sizes != {len(mean_orders)}:
         raise invalid("--orders", "needs one figure for each variant.")
     if plot and (plot.suffix.lower() not in plots.FORMATS or not plot.parent.is_dir()):
-        raise invalid(
-            "--plot", f"takes a file in an existing folder, ending in {' or '.join(plots.FORMATS)}."
-        )
+        suffixes = " or ".join(plots.FORMATS)
+        raise invalid("--plot", f"takes a file in an existing folder, ending in {suffixes}.")
     if plot and not find_spec("matplotlib"):
         raise invalid("--plot", "needs Matplotlib. Install Whicharm with its extra: pip install '.[plot]'")
     study = Study(scenarios, runs, seed, goal, min_share, half_life)
@@ -128,7 +110,7 @@ def command(
         ]
     if plot:
         plots.plot_regret(plot, study, played)
-    summaries = [study.summarise(*each) for each in played]
+    summaries = [study.summarise(*result) for result in played]
     if as_json:
         print_json({"policies": summaries})
     else:
@@ -137,42 +119,38 @@ def command(
 
 
 def _scenarios(
-    file: TextFile | None, name: str | None, rates: tuple[str, ...], world: Scenario
+    file: TextFile | None, name: str | None, rates: tuple[str, ...], template: Scenario
 ) -> list[Scenario]:
     if file is not None and not rates:
-        return by_size([read_experiment(file, name)[1]] if name else read_experiments(file), world)
+        return by_size([read_experiment(file, name)[1]] if name else read_experiments(file), template)
     if file is None and rates:
         if name is not None:
             raise invalid("--experiment", "picks from a FILE, so it cannot go with --rates.")
-        segments = [list(parse_rates(each).values()) for each in rates]
+        segments = [list(parse_rates(text).values()) for text in rates]
         if len(set(map(len, segments))) > 1:
             raise invalid("--rates", "must give each segment as many variants.")
-        return [replace(world, rates=np.array([segments] if len(segments) > 1 else segments))]
+        return [replace(template, rates=np.array([segments] if len(segments) > 1 else segments))]
     raise invalid("FILE", "or `--rates` is needed, and not both. Try --rates 0.04,0.06.")
 
 
 def _print(summaries: list[Summary]) -> None:
-    print_table(
-        ["policy", "mean regret", "± se", "95th", "99th", "bound"],
-        (
-            [
-                one.policy,
-                *map(figure, (one.regret.mean, one.regret.se, one.regret.p95, one.regret.p99, one.bound)),
-            ]
-            for one in summaries
-        ),
-    )
+    regret_rows = []
+    for summary in summaries:
+        regret = summary.regret
+        figures = regret.mean, regret.se, regret.p95, regret.p99, summary.bound
+        regret_rows.append([summary.policy, *map(figure, figures)])
+    print_table(["policy", "mean regret", "± se", "95th", "99th", "bound"], regret_rows)
     print_table(
         ["policy", "right winner", "wrong winner", "median decisions", "gain coverage"],
         (
             [
-                one.policy,
-                figure(one.verdicts.correct, ".1%"),
-                figure(one.verdicts.wrong, ".1%"),
-                figure(one.verdicts.median_decisions, ","),
-                figure(one.gain_coverage, ".1%"),
+                summary.policy,
+                figure(summary.verdicts.correct, ".1%"),
+                figure(summary.verdicts.wrong, ".1%"),
+                figure(summary.verdicts.median_decisions, ","),
+                figure(summary.gain_coverage, ".1%"),
             ]
-            for one in summaries
+            for summary in summaries
         ),
     )
     click.echo(f"An even split's regret: {figure(summaries[0].even_split_regret)}.")

@@ -51,15 +51,15 @@ def check(settings: Settings, as_json: bool) -> None:
     """
     with both_stores(settings) as parts, progress() as bar:
         bar.add_task("Comparing", total=None)
-        found = audit(parts.database, parts.store, parts.shards)
+        findings = audit(parts.database, parts.store, parts.shards)
     if as_json:
-        print_json(found)
+        print_json(findings)
     else:
-        for label, lines in (("Fault", found.faults), ("Warning", found.warnings)):
+        for label, lines in (("Fault", findings.faults), ("Warning", findings.warnings)):
             for line in lines:
                 print_line(f"{label}: {line}")
-        click.echo(f"Experiments checked: {found.experiments:,}. Faults: {len(found.faults):,}.")
-    raise SystemExit(0 if found.ok else 1)
+        click.echo(f"Experiments checked: {findings.experiments:,}. Faults: {len(findings.faults):,}.")
+    raise SystemExit(0 if findings.ok else 1)
 
 
 @click.command("rebuild")
@@ -76,9 +76,7 @@ def rebuild(settings: Settings, as_json: bool) -> None:
       whicharm rebuild
     """
     with both_stores(settings) as parts, progress() as bar:
-        rebuilt = sum(
-            parts.shards.rebuild(number) for number in bar.track(range(SHARDS), description="Loading")
-        )
+        rebuilt = sum(map(parts.shards.rebuild, bar.track(range(SHARDS), description="Loading")))
     if as_json:
         print_json({"experiments": rebuilt})
     else:

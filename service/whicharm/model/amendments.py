@@ -42,28 +42,27 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
     if current.state == "archived" and patch.get("state", "archived") != "archived":
         raise _archived()
     if patch.get("state") in ("running", "paused") and current.state == "concluded":
-        # Or it would conclude again at once.
-        fields |= {"winner": None, "auto_conclude": False} | (
-            {"ends_at": None} if _has_ended(current, now_ms) else {}
-        )
+        # Clear whatever would conclude it again at once.
+        fields |= {"winner": None, "auto_conclude": False}
+        if _has_ended(current, now_ms):
+            fields["ends_at"] = None
     amended = spelled_as(define(fields | patch | {"variants": _merge(fields["variants"], given)}), current)
     if amended.public is None:
         amended = msgspec.structs.replace(amended, public=current.public)
     if set(current.segments) <= set(amended.segments):
-        # Trials know their segment by its place.
-        amended = msgspec.structs.replace(
-            amended, segments=tuple(dict.fromkeys(current.segments + amended.segments))
-        )
+        # Trials store their segment's position, so existing segments keep their order.
+        segments = tuple(dict.fromkeys(current.segments + amended.segments))
+        amended = msgspec.structs.replace(amended, segments=segments)
     if amended.ends_at != current.ends_at:
         check_end(amended, now_ms)
     if amended.name != current.name:
         raise invalid("name", "cannot change. Create a new experiment under the new name.")
     if current.state == "archived" and differences(current, amended):
         raise _archived()
-    restated = {each.name for each in given if isinstance(each, VariantPatch) and each.prior is not UNSET}
+    restated = {item.name for item in given if isinstance(item, VariantPatch) and item.prior is not UNSET}
     variants = (
-        each if each.name in restated else _in_wider_range(each, current, amended)
-        for each in amended.variants
+        variant if variant.name in restated else _in_wider_range(variant, current, amended)
+        for variant in amended.variants
     )
     return msgspec.structs.replace(amended, variants=tuple(variants))
 
@@ -73,7 +72,7 @@ def _archived() -> Problem:
 
 
 def _in_wider_range(variant: Variant, old: Definition, new: Definition) -> Variant:
-    """A prior is about rescaled rewards, so it is restated to keep its mean and variance in user units."""
+    """Refits the variant's prior to a widened reward range, keeping its mean and variance in user units."""
     if variant.prior is None or old.reward_range == new.reward_range or _narrows_range(old, new):
         return variant
     (old_low, old_high), (low, high) = old.reward_range, new.reward_range
@@ -87,10 +86,9 @@ def _in_wider_range(variant: Variant, old: Definition, new: Definition) -> Varia
 
 
 def differences(old: Definition, new: Definition) -> dict[str, Any]:
-    """The patch that leads from one to the other."""
-    changed = {
-        field: value for field, value in msgspec.structs.asdict(new).items() if value != getattr(old, field)
-    }
+    """Returns the patch that turns `old` into `new`."""
+    fields = msgspec.structs.asdict(new)
+    changed = {field: value for field, value in fields.items() if value != getattr(old, field)}
     if "variants" in changed:
         known = {variant.name: variant for variant in old.variants}
         changed["variants"] = [variant for variant in new.variants if variant != known.get(variant.name)]
@@ -98,22 +96,19 @@ def differences(old: Definition, new: Definition) -> dict[str, Any]:
 
 
 def objection(old: Definition, new: Definition) -> Problem | None:
-    """Why this change must be refused if there are trials."""
+    """Returns the Problem that refuses this change once there are trials, or None if it is safe."""
     for before, after in zip(old.variants, new.variants, strict=False):
         if before.payload != after.payload:
             return _has_trials("payload", f"Add a new variant and disable {before.name!r} instead.")
     if _narrows_range(old, new):
-        return _has_trials(
-            "reward_range", "It can only be widened; for a narrower one, create a new experiment."
-        )
+        instead = "It can only be widened; for a narrower one, create a new experiment."
+        return _has_trials("reward_range", instead)
     if new.window_seconds < old.window_seconds:
-        return _has_trials(
-            "window_seconds", "It can only be widened; for a shorter one, create a new experiment."
-        )
+        instead = "It can only be widened; for a shorter one, create a new experiment."
+        return _has_trials("window_seconds", instead)
     if new.segments[: len(old.segments)] != old.segments:
-        return _has_trials(
-            "segments", "Keep each segment in the list, and stop sending those you are done with."
-        )
+        instead = "Keep each segment in the list, and stop sending those you are done with."
+        return _has_trials("segments", instead)
     for field in ("missing_reward", "aggregate"):
         if getattr(old, field) != getattr(new, field):
             return _has_trials(field, "Create a new experiment instead.")
@@ -121,7 +116,7 @@ def objection(old: Definition, new: Definition) -> Problem | None:
 
 
 def can_follow(old: Definition, new: Definition) -> bool:
-    """Whether trials under the old definition keep their meaning under the new. A restore can break that."""
+    """Returns whether trials under `old` keep their meaning under `new`. After a restore they may not."""
     return len(old.variants) <= len(new.variants) and objection(old, new) is None
 
 
@@ -149,7 +144,7 @@ def _has_trials(field: str, instead: str) -> Problem:
 
 
 def _merge(current: list[dict[str, Any]], given: list[str | VariantPatch]) -> list[dict[str, Any]]:
-    patches = [VariantPatch(each) if isinstance(each, str) else each for each in given]
+    patches = [VariantPatch(item) if isinstance(item, str) else item for item in given]
     if len({patch.name for patch in patches}) < len(patches):
         raise invalid("variants", "names a variant more than once.")
     merged = {variant["name"]: variant for variant in current}

@@ -23,6 +23,6 @@ def to_ms(moment: datetime) -> int:
 
 def in_words(seconds: float) -> str:
     units = (("day", 86_400), ("hour", 3600), ("minute", 60))
-    unit, length = next((each for each in units if seconds >= 2 * each[1]), ("second", 1))
+    unit, length = next(((name, size) for name, size in units if seconds >= 2 * size), ("second", 1))
     amount = f"{seconds / length:.2g}" if seconds < 10 * length else f"{seconds / length:.0f}"
     return f"{amount} {unit}{'' if amount == '1' else 's'}"

@@ -42,11 +42,16 @@ class Variant(Struct, frozen=True, forbid_unknown_fields=True):
     enabled: Annotated[bool, means("Whether it can be drawn.")] = True
 
 
+# Descriptions that the draft and the full definition share.
+_CONTROL = means("The first enabled one is the control.")
+_POLICY = means("How the allocation follows from the evidence.")
+_MISSING = means("The worth of a trial with no reward: 0 unless given; required if 0 is out of range.")
+
+
 class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     name: Annotated[str, Meta(pattern=validation.NAME), means("The experiment's name, for good.")]
     state: Annotated[
-        State,
-        means("`paused` serves the control, and `concluded` the winner. `archived` is final."),
+        State, means("`paused` serves the control, and `concluded` the winner. `archived` is final.")
     ] = "running"
     winner: Annotated[Label | None, means("An enabled variant; goes with the state `concluded`.")] = None
     description: Annotated[str, Meta(max_length=10_000, pattern=validation.TEXT), means("Free text.")] = ""
@@ -65,19 +70,13 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         Meta(ge=0, le=1),
         means("The least probability of each enabled variant; at most 1 divided by their number."),
     ] = 0.0
-    clip_rewards: Annotated[
-        bool, means("Caps a reward outside the range for learning, instead of refusing it.")
-    ] = False
-    aggregate: Annotated[
-        Aggregate, means("Whether a decision's first reward stands, or its rewards add up.")
-    ] = "first"
+    clip_rewards: Annotated[bool, means("Accepts an out-of-range reward, capped for learning.")] = False
+    aggregate: Annotated[Aggregate, means("Keeps a decision's first reward, or sums its rewards.")] = "first"
     half_life_seconds: Annotated[
         Annotated[float, Meta(ge=1, le=3650 * DAY_SECONDS)] | None,
         means("Fades old evidence. Not with the goal `decide`, nor with `auto_conclude`."),
     ] = None
-    segments: Annotated[
-        tuple[Label, ...], Meta(max_length=100), means("Each learns its own allocation.")
-    ] = ()
+    segments: Annotated[tuple[Label, ...], Meta(max_length=100), means("Each has its own allocation.")] = ()
     traffic: Annotated[float, Meta(ge=0, le=1), means("The share of visitors enrolled.")] = 1.0
     ends_at: Annotated[Moment | None, means("When to conclude on the leader.")] = None
     auto_conclude: Annotated[bool, means("Concludes once the verdict names a winner.")] = False
@@ -90,35 +89,24 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 class Definition(_Fields, frozen=True, kw_only=True):
     """The full form, with defaults filled in."""
 
-    variants: Annotated[tuple[Variant, ...], means("The first enabled one is the control.")]
-    policy: Annotated[Policy, means("How the allocation follows from the evidence.")]
-    missing_reward: Annotated[
-        Amount, means("The worth of a trial with no reward: 0 unless given; required if 0 is out of range.")
-    ]
+    variants: Annotated[tuple[Variant, ...], _CONTROL]
+    policy: Annotated[Policy, _POLICY]
+    missing_reward: Annotated[Amount, _MISSING]
 
 
 class Draft(_Fields, frozen=True, kw_only=True):
     """The form that callers write, with its short cuts."""
 
-    variants: Annotated[
-        list[Label | Variant],
-        Meta(min_length=2, max_length=MAX_VARIANTS),
-        means("The first enabled one is the control."),
-    ]
-    policy: Annotated[PolicyName | Policy, means("How the allocation follows from the evidence.")] = (
-        "tuned_thompson"
-    )
-    missing_reward: Annotated[
-        Amount | None,
-        means("The worth of a trial with no reward: 0 unless given; required if 0 is out of range."),
-    ] = None
+    variants: Annotated[list[Label | Variant], Meta(min_length=2, max_length=MAX_VARIANTS), _CONTROL]
+    policy: Annotated[PolicyName | Policy, _POLICY] = "tuned_thompson"
+    missing_reward: Annotated[Amount | None, _MISSING] = None
 
 
 def define(body: Any) -> Definition:
-    """`public` stays None unless it is given."""
+    """Validates a request body and returns its definition with defaults. `public` stays None unless given."""
     draft = validation.convert(body, Draft)
     filled = {
-        "variants": tuple(Variant(each) if isinstance(each, str) else each for each in draft.variants),
+        "variants": tuple(Variant(item) if isinstance(item, str) else item for item in draft.variants),
         "policy": _policy(draft.policy),
         "ends_at": draft.ends_at and _in_utc(draft.ends_at),
         "missing_reward": _missing_reward(draft),
@@ -132,17 +120,17 @@ def define(body: Any) -> Definition:
     return definition
 
 
-def same_setup(one: Definition, other: Definition) -> bool:
-    """Whether a given definition agrees with a stored one, whatever state each is in."""
-    public = None if one.public is None and other.public is None else bool(one.public)
+def same_setup(submitted: Definition, stored: Definition) -> bool:
+    """Returns whether a submitted definition equals a stored one, ignoring state and winner."""
+    public = None if submitted.public is None and stored.public is None else bool(submitted.public)
     alike = msgspec.structs.replace(
-        spelled_as(one, other), state=other.state, winner=other.winner, public=public
+        spelled_as(submitted, stored), state=stored.state, winner=stored.winner, public=public
     )
-    return alike == other
+    return alike == stored
 
 
 def spelled_as(definition: Definition, other: Definition) -> Definition:
-    """Takes from `other` each payload that differs only in the order of its keys."""
+    """Returns `definition`, with `other`'s copy of each payload that differs only in key order."""
     known = {variant.name: variant.payload for variant in other.variants}
     variants = (
         msgspec.structs.replace(variant, payload=known[variant.name])
@@ -193,7 +181,7 @@ def _check_winner(definition: Definition) -> None:
             raise invalid("winner", "is required to conclude an experiment.")
     elif definition.state in ("running", "paused"):
         raise invalid("winner", 'goes with `"state": "concluded"`.')
-    elif not any(each.name == definition.winner and each.enabled for each in definition.variants):
+    elif not any(variant.name == definition.winner and variant.enabled for variant in definition.variants):
         raise invalid("winner", f"must be an enabled variant; {definition.winner!r} is not.")
 
 
@@ -210,10 +198,8 @@ def _check_half_life(definition: Definition) -> None:
 
 
 def _check_segments(definition: Definition) -> None:
-    segments, most = definition.segments, MAX_SEGMENT_PAIRS // len(definition.variants) ** 2
+    segments, variants = definition.segments, len(definition.variants)
     if len(set(segments)) < len(segments):
         raise invalid("segments", "names a segment more than once.")
-    if len(segments) > most:
-        raise invalid(
-            "segments", f"can have at most {most} names with {len(definition.variants):,} variants."
-        )
+    if len(segments) > (most := MAX_SEGMENT_PAIRS // variants**2):
+        raise invalid("segments", f"can have at most {most} names with {variants:,} variants.")

@@ -1,6 +1,6 @@
-"""What one script call leaves in the stream, for the writer to put into the history.
+"""The events that Redis scripts append to a stream, for the writer to store in the history.
 
-A worker encodes all that it proposes; the script adds a note of what it made of each item.
+A worker encodes every item that it submits; the script adds a note with the outcome of each.
 """
 
 import struct
@@ -13,14 +13,14 @@ NEEDS_RECEIPT = "r"
 # The note of a `Trials` event is NEW or SEEN for each trial, then LIMITED for each visitor past the limit.
 NEW, SEEN, LIMITED = b"nsl"
 # The note of a `Rewards` event is, for each reward, one of these bytes and the trial.
-# A duplicate by user or event id is no sign of a cached decision, so it is told apart as a repeat.
+# REPEAT is a duplicate by user or event id. Unlike DUPLICATE, it does not suggest a cached decision.
 COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_ENROLLED, TOO_MANY, WIDENING = b"cdrleumw"
 REWARD_NOTE = struct.Struct(">BHBqq")
 
 
 class Trials(Struct, array_like=True, tag=1):
     experiment_id: int
-    allocations: dict[int, bytes]  # by id: as `model.allocations` encodes them
+    allocations: dict[int, bytes]  # by id: as `trial.encode_allocation` encodes them
     allocation_ids: list[int]
     assignments: bytes
     user_ids: list[str | None]
@@ -38,7 +38,7 @@ class Erasure(Struct, array_like=True, tag=3):
 
 
 class Marker(Struct, array_like=True, tag=4):
-    """Stores nothing. Once it is safe, so is the earlier event that a `sticky` or `duplicate` vouches for."""
+    """An empty event. Once it is durable, so is the earlier one that a `sticky` or `duplicate` relies on."""
 
 
 Event = Trials | Rewards | Erasure | Marker

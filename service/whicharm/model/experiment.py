@@ -27,7 +27,7 @@ def shard_of_id(experiment_id: int) -> int:
 
 
 def new_token() -> int:
-    """Random rather than counted, since a counter repeats once a backup is restored."""
+    """Returns a random 47-bit id. A counter would repeat once a backup is restored."""
     return secrets.randbits(47)
 
 
@@ -40,7 +40,7 @@ def stamp(experiment_id: int, generation: int, version: int) -> str:
 
 
 class Experiment(Struct, dict=True):
-    """Never changed in place. Variants are only ever appended, so a position names one for good."""
+    """An immutable stored experiment. Variants are only appended, so a position always means the same one."""
 
     id: int
     generation: int  # changes when Redis must load the counts again
@@ -66,7 +66,7 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def segments(self) -> dict[str, int]:
-        """Place 0 is for the trials from before there were any segments."""
+        """Each segment's position, from 1. Position 0 holds the trials made while there were no segments."""
         return {name: place for place, name in enumerate(self.definition.segments, 1)}
 
     @cached_property
@@ -92,21 +92,20 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def default(self) -> int:
-        """What is served when nothing is drawn: the winner, or else the control."""
+        """The variant served when nothing is drawn: the winner, or else the control."""
         winner = self.definition.winner
         return self.control if winner is None else self.positions[winner]
 
     @cached_property
     def metric(self) -> Metric:
         fields = self.definition
+        low, high = fields.reward_range
         window_ms = fields.window_seconds * 1000
-        return Metric(
-            *fields.reward_range, fields.missing_reward, window_ms, fields.aggregate, fields.clip_rewards
-        )
+        return Metric(low, high, fields.missing_reward, window_ms, fields.aggregate, fields.clip_rewards)
 
     @property
     def is_lasting(self) -> bool:
-        """Whether one variant can be best for good. A half-life says that none is."""
+        """Whether a permanent winner is possible. A half-life means that the best variant changes."""
         return self.definition.half_life_seconds is None
 
     @cached_property
@@ -115,12 +114,10 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def ending_at_ms(self) -> int | None:
-        """When the clock takes it to its next state."""
+        """When it is due to be concluded or archived automatically, if ever."""
         definition = self.definition
         if definition.state == "concluded" and definition.archive_after_seconds is not None:
             return self.state_since_ms + definition.archive_after_seconds * 1000
-        return (
-            to_ms(definition.ends_at)
-            if definition.ends_at and definition.state in ("running", "paused")
-            else None
-        )
+        if definition.ends_at and definition.state in ("running", "paused"):
+            return to_ms(definition.ends_at)
+        return None

@@ -27,7 +27,7 @@ class Signer:
         return FORMAT + urlsafe_b64encode(body + signature.digest()).decode()
 
     def read(self, decision_id: str) -> tuple[int, bytes]:
-        """The experiment's id and the trial."""
+        """Returns the experiment id and the packed trial in a decision id, after checking its signature."""
         try:
             raw = urlsafe_b64decode(decision_id[1:])
         except ValueError:
@@ -40,7 +40,7 @@ class Signer:
         return experiment_id, trial
 
     def derive(self, purpose: bytes) -> bytes:
-        """Another secret, the same on every node."""
+        """Returns a secret derived for this purpose, the same on every node."""
         return hashlib.blake2s(key=self._secret, person=purpose).digest()
 
     def user_hash(self, user_id: str) -> bytes:
@@ -50,20 +50,19 @@ class Signer:
 
 
 def event_hash(event_id: str) -> bytes:
-    """Empty where rewards do not add up, and so have no id."""
+    """Returns a short hash of a reward's event id, or empty bytes if it has none."""
     return hashlib.blake2s(event_id.encode(), digest_size=12).digest() if event_id else b""
 
 
 def place_in_line(experiment_id: int, user_hash: bytes) -> float:
-    """From 0 to 1, for good, and unrelated to the user's place in any other experiment."""
-    return (
-        int.from_bytes(hashlib.blake2s(experiment_id.to_bytes(8) + user_hash, digest_size=6).digest()) / 2**48
-    )
+    """Hashes a user to a fixed number in [0, 1), independent between experiments, for enrolment."""
+    digest = hashlib.blake2s(experiment_id.to_bytes(8) + user_hash, digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48
 
 
 @dataclass(frozen=True)
 class Installation:
-    """What ties one Redis to one database, and signs their decision ids."""
+    """The id that binds one Redis to one database, and the secret that signs decision ids."""
 
     id: str
     secret: bytes = field(repr=False)

@@ -32,7 +32,7 @@ class Metric:
 
     @property
     def mark_ms(self) -> int:
-        """How long Redis remembers a reward: past the window, since nodes' clocks differ."""
+        """How long Redis remembers a reward: longer than the window, since nodes' clocks differ."""
         return self.window_ms + min(self.window_ms, 60_000)
 
     @property

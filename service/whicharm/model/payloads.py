@@ -1,4 +1,4 @@
-"""Payloads, which are kept as compact JSON: parsed, a definition of 16 MiB can take 400 MB."""
+"""Variants' payloads. They stay compact JSON, since a definition of 16 MiB can take 400 MB once parsed."""
 
 from collections.abc import Sized
 from typing import Any
@@ -10,11 +10,11 @@ from whicharm.model import validation
 from whicharm.problems import Problem, invalid
 
 MAX_PAYLOAD_BYTES = 16 * 1024
-# Of all in a definition but its payloads. The longest names of the most variants take less.
+# The limit on a definition without its payloads. The most variants with the longest names fit in it.
 MAX_OTHER_BYTES = 4 * 1024 * 1024
 NULL = Raw(b"null")
 
-# Within the body, its list of variants, and a variant.
+# A payload is nested three deep: in the body, its list of variants, and a variant.
 _DEPTH = 3
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _VARIANTS = msgspec.json.Decoder(list[str | dict[str, Raw]])
@@ -26,11 +26,11 @@ def parse_definition(body: bytes) -> Any:
         fields = _FIELDS.decode(body)
         variants = _VARIANTS.decode(fields["variants"])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError):
-        return _parse_rest(body)  # it has no payloads, or is wrong in a way that this explains
+        return _parse_rest(body)  # It has no payloads, or is malformed and this raises the error.
     objects = {place: variant for place, variant in enumerate(variants) if isinstance(variant, dict)}
-    found = {place: variant.pop("payload") for place, variant in objects.items() if "payload" in variant}
+    texts = {place: variant.pop("payload") for place, variant in objects.items() if "payload" in variant}
     parsed = _parse_rest(msgspec.json.encode(fields | {"variants": variants}))
-    for place, text in found.items():
+    for place, text in texts.items():
         parsed["variants"][place]["payload"] = checked(text, f"variants[{place}].payload")
     return parsed
 
@@ -51,7 +51,7 @@ def checked(text: bytes | Raw, field: str) -> Raw:
 
 
 def same(one: Raw, other: Raw) -> bool:
-    """Compares as JSON does: the order of keys is nothing, and `true` is not 1."""
+    """Returns whether two payloads are equal as JSON: key order is ignored, and `true` is not 1."""
     return one == other or _sorted(one) == _sorted(other)
 
 

@@ -38,14 +38,12 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
         means("A user gets one trial, and the same variant ever after. An integer stands for its digits."),
     ] = None
     force: Annotated[Label | None, means("A variant to preview. It adds no trial.")] = None
-    segment: Annotated[Label | None, means("One of the experiment's `segments`; required if it has any.")] = (
-        None
-    )
+    segment: Annotated[Label | None, means("One of the experiment's `segments`; required if any.")] = None
     eligible: Annotated[Eligible | None, means("The variants allowed this time.")] = None
 
 
 class Choice(NamedTuple):
-    """A request to choose, with what its route and key add."""
+    """A /choose request, with the context that its route and key supply."""
 
     request: ChooseRequest
     address: bytes | None = None  # of a caller with a public key
@@ -76,12 +74,10 @@ class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
         Text | int | None, means("The reward goes to this user's trial. An integer stands for its digits.")
     ] = None
     reward: Annotated[
-        Amount | bool | UnsetType,
-        means("Within `reward_range`. With the range [0, 1] it may be left out, for 1."),
+        Amount | bool | UnsetType, means("Within `reward_range`. Defaults to 1 if that is [0, 1].")
     ] = UNSET
     event_id: Annotated[
-        Text | int | None,
-        means("Names this reward among its decision's; required where `aggregate` is `sum`."),
+        Text | int | None, means("Tells a decision's rewards apart; required if `aggregate` is `sum`.")
     ] = None
     occurred_at: Annotated[Moment | None, means("A reward from before its decision is ignored.")] = None
 
@@ -96,7 +92,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
 
 
 class Offer(NamedTuple):
-    """Requests with the same offer draw from the same allocation."""
+    """A request's segment and eligible variants. Requests with the same offer share an allocation."""
 
     segment: int = 0
     eligible: tuple[int, ...] | None = None  # None for all the enabled variants
@@ -119,6 +115,7 @@ _PLAIN = Offer()
 
 
 def visit(experiment: Experiment, choice: Choice) -> Visit:
+    """Checks a request against its experiment, and returns it with names resolved to positions."""
     request, address, shares_context = choice
     if address is not None and not experiment.admits_public_keys:
         raise unknown_experiment(experiment.name)
@@ -129,9 +126,8 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
         segment = None
     if segment is None and request.eligible is None and not experiment.segments:
         return Visit(user_id, _PLAIN, None, address)
-    return Visit(
-        user_id, Offer(_segment(experiment, segment), _eligible(experiment, request.eligible)), None, address
-    )
+    offer = Offer(_segment(experiment, segment), _eligible(experiment, request.eligible))
+    return Visit(user_id, offer, None, address)
 
 
 def _variant(experiment: Experiment, name: str, field: str) -> int:

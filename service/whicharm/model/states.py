@@ -1,4 +1,4 @@
-"""An experiment's states. They are apart from `definition`, so that a light command loads no SciPy."""
+"""An experiment's states, kept out of `definition` so that a command can import them without SciPy."""
 
 from typing import Literal
 

@@ -18,7 +18,7 @@ TEXT = r"^[^\x00]*$"
 
 _FLOAT_FOR_INT = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float` - at `\$\.([\w.]+)`")
 
-# 1e999 becomes an infinity, for its own field to refuse, so that it fails no other item of a batch.
+# 1e999 parses as infinity, so that its field's check refuses it without failing the rest of a batch.
 _DECODER = msgspec.json.Decoder(float_hook=float)
 
 PATTERN_IN_WORDS = {
@@ -51,17 +51,17 @@ def convert(value: Any, kind: type[T], *, from_text: bool = False) -> T:
     try:
         return msgspec.convert(value, kind, strict=not from_text)
     except msgspec.ValidationError as error:
-        found = _FLOAT_FOR_INT.fullmatch(str(error))
-        if not found:
+        match = _FLOAT_FOR_INT.fullmatch(str(error))
+        if not match:
             raise _explain(error) from None
-    return convert(_with_integer(value, found[1].split("."), found[1]), kind, from_text=from_text)
+    return convert(_with_integer(value, match[1].split("."), match[1]), kind, from_text=from_text)
 
 
 def _with_integer(value: Any, keys: list[str], field: str) -> Any:
-    """To JSON Schema 3600.0 is an integer, and it is how many programs write one."""
+    """Returns `value` with the float at `keys` made an int, since JSON Schema counts 3600.0 as an integer."""
     if keys:
         return value | {keys[0]: _with_integer(value[keys[0]], keys[1:], field)}
-    # Past that size, two users' ids could have been rounded to one.
+    # From 2**53 up, two users' ids could have been rounded to one.
     if not value.is_integer() or abs(value) >= 2**53:
         raise invalid(field, "cannot be a fraction, or a float too large to be exact.")
     return int(value)
@@ -73,7 +73,7 @@ def _check_depth(value: Any, max_depth: int) -> None:
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        level = [item for node in containers for item in (node.values() if isinstance(node, dict) else node)]
     raise _too_deep()
 
 
@@ -86,9 +86,9 @@ def _explain(error: msgspec.ValidationError) -> Problem:
     if not at:
         message, path = path, ""
     field = path.removesuffix("`").removeprefix(".")
-    if found := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", message, re.DOTALL):
-        field = f"{field}.{found[2][:100]}".removeprefix(".")
-        if found[1] == "missing required":
+    if match := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", message, re.DOTALL):
+        field = f"{field}.{match[2][:100]}".removeprefix(".")
+        if match[1] == "missing required":
             return invalid(field, "is required.")
         return Problem(422, "unknown_field", f"`{field}` is not a known field. Check or remove it.", field)
     for pattern, words in PATTERN_IN_WORDS.items():

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,7 +19,7 @@ from whicharm.problems import Problem, unavailable
 T = TypeVar("T")
 
 _BATCH_LIMIT = 1000
-# An allocation serves for 3% of growth anyway, so batches of that size cost no learning.
+# An allocation is reused until the trials grow by 3%, so batches of that size do not slow learning.
 _BATCH_GROWTH = 0.03
 _PACED_BATCHES_A_SECOND = 10
 _WRITER_PATIENCE_SECONDS = 120
@@ -42,8 +43,7 @@ class Run(msgspec.Struct, frozen=True):
 
 def create_experiment(client: Client, source: str, fields: dict[str, Any]) -> str:
     # The suffix is not seeded, so that a repeated run never adds to an earlier one.
-    words = ["drive", *re.findall(r"[A-Za-z0-9]+", source[:80]), secrets.token_hex(4)]
-    name = "-".join(words)
+    name = "-".join(["drive", *re.findall(r"[A-Za-z0-9]+", source[:80]), secrets.token_hex(4)])
     client.admin.create({"name": name, "simulated": True} | fields)
     return name
 
@@ -64,16 +64,16 @@ def arrivals(
     seconds: Callable[[], float] = time.monotonic,
     sleep: Callable[[float], None] = time.sleep,
 ) -> Iterator[int]:
-    """The size of each batch of visitors, once it is due."""
+    """Yields the size of each batch of visitors, sleeping until it is due."""
     limit = min(per_second // _PACED_BATCHES_A_SECOND, _BATCH_LIMIT) if per_second else _BATCH_LIMIT
-    done, due = 0, seconds()
-    while done < decisions:
-        size = max(1, min(int(done * _BATCH_GROWTH), limit, decisions - done))
+    sent, due = 0, seconds()
+    while sent < decisions:
+        size = max(1, min(int(sent * _BATCH_GROWTH), limit, decisions - sent))
         if per_second:
             # Time lost to a stall is not made up in a burst.
             due = max(due + size / per_second, seconds())
             sleep(max(0, due - seconds()))
-        done += size
+        sent += size
         yield size
 
 
@@ -85,7 +85,7 @@ def play(
     generator: np.random.Generator,
     advance: Callable[[int], None],
 ) -> Run:
-    """Like a real site, the visitors report their successes alone."""
+    """Sends the visitors to the service and returns the totals. Only successes get a reward."""
     trials: Counter[str] = Counter()
     successes: Counter[str] = Counter()
     for size in batches:
@@ -93,7 +93,7 @@ def play(
         if not all(decision.counted and decision.variant in rates for decision in chosen):
             raise Problem(409, "interrupted", f"{experiment} was changed or stopped counting during the run.")
         luck = generator.random(size)
-        converted = [one for one, draw in zip(chosen, luck, strict=True) if draw < rates[one.variant]]
+        converted = list(compress(chosen, luck < [rates[decision.variant] for decision in chosen]))
         _reward(client, converted)
         trials.update(decision.variant for decision in chosen)
         successes.update(decision.variant for decision in converted)
@@ -105,11 +105,12 @@ def play(
         for name, rate in rates.items()
     ]
     even_split_regret = decisions * sum(best - rate for rate in rates.values()) / len(rates)
-    return Run(experiment, decisions, sum(one.regret for one in variants), even_split_regret, variants)
+    return Run(experiment, decisions, sum(played.regret for played in variants), even_split_regret, variants)
 
 
 def _reward(client: Client, converted: list[Decision]) -> None:
-    for outcome in _succeeded(client.reward_batch({"decision_id": one.decision_id} for one in converted)):
+    outcomes = client.reward_batch({"decision_id": decision.decision_id} for decision in converted)
+    for outcome in _succeeded(outcomes):
         # A duplicate is a retry whose first try counted.
         if outcome.status not in ("counted", "duplicate"):
             hint = " Give a longer --window." if outcome.status == "late" else ""

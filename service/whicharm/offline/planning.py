@@ -55,26 +55,23 @@ class Plan(Struct):
 def sizes(
     tolerance: float | None, samples: int | None, delta: float, rates: list[float], span: float
 ) -> Plan:
-    """The KL figures hold for every one of the rates."""
+    """Returns a plan with sample sizes and tolerances. The KL figures are the worst over the rates."""
     plan = Plan(delta, tolerance, samples)
     if tolerance is not None:
         plan.hoeffding_samples = bounds.hoeffding_samples(tolerance / span, delta)
-        plan.kl_samples = max(
-            (bounds.kl_samples(rate, tolerance / span, delta) for rate in rates), default=None
-        )
+        kl_samples = (bounds.kl_samples(rate, tolerance / span, delta) for rate in rates)
+        plan.kl_samples = max(kl_samples, default=None)
     if samples is not None:
         plan.hoeffding_tolerance = span * bounds.hoeffding_tolerance(samples, delta)
-        plan.kl_tolerance = max(
-            (span * bounds.kl_tolerance(rate, samples, delta) for rate in rates), default=None
-        )
+        kl_tolerances = (span * bounds.kl_tolerance(rate, samples, delta) for rate in rates)
+        plan.kl_tolerance = max(kl_tolerances, default=None)
     return plan
 
 
 def regret_bounds(rates: Floats, decisions: int, span: float) -> RegretBounds:
     at = np.array([float(decisions)])
-    ucb1, ucb = (
-        bounds.regret_bound(each, rates, at) for each in (Policy("ucb1"), Policy("ucb", horizon=decisions))
-    )
+    ucb1 = bounds.regret_bound(Policy("ucb1"), rates, at)
+    ucb = bounds.regret_bound(Policy("ucb", horizon=decisions), rates, at)
     assert ucb1 is not None and ucb is not None
     return RegretBounds(
         even_split=span * decisions * float((rates.max() - rates).mean()),
@@ -93,9 +90,8 @@ def times_to_verdict(
     for policy, goal in _DESIGNS:
         runs = simulate(Scenario(rates[None], decisions), Rules(policy, goal), count, rng)
         named_at = np.where(runs.correct, runs.verdict_at, np.inf)
-        median, p90 = (
-            int(at) if np.isfinite(at) else None for at in np.quantile(named_at, [0.5, 0.9], method="higher")
-        )
+        quantiles = np.quantile(named_at, [0.5, 0.9], method="higher")
+        median, p90 = (int(at) if np.isfinite(at) else None for at in quantiles)
         regret = span * float(runs.regret.mean())
         times.append(TimeToVerdict(policy.name, goal, count, float(runs.correct.mean()), median, p90, regret))
     return times

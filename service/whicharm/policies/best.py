@@ -11,7 +11,7 @@ from scipy.special import betainc, expit, log_expit, ndtr
 
 from whicharm.policies.kind import Floats
 
-# Cells in each attempt. A row goes on to the next only while its grid proves too coarse.
+# The grid's cells at each attempt. A row is tried again only if its grid proves too coarse.
 CELLS = (40, 48, 64, 128, 256)
 # A cell may hold this much of H, and where H is still small, this multiple of H plus a negligible mass.
 MAX_CELL_MASS = 0.2
@@ -36,7 +36,7 @@ SMALLEST_CDF = 1e-30
 
 
 def probability_best(alpha: Floats, beta: Floats) -> Floats:
-    """For independent Beta(alpha, beta) rates along the last axis."""
+    """Returns each variant's chance of the highest rate, for independent Betas along the last axis."""
     shape = alpha.shape
     alpha, beta = alpha.reshape(-1, shape[-1]), beta.reshape(-1, shape[-1])
     best = np.empty(alpha.shape)
@@ -48,7 +48,7 @@ def probability_best(alpha: Floats, beta: Floats) -> Floats:
 
 
 def _first_grid(alpha: Floats, beta: Floats) -> Floats:
-    """H is nil below the highest lower end. Narrow variants matter only near it, so cells widen from it."""
+    """Returns a grid of logits that starts where H leaves 0 and is finest there, for narrow posteriors."""
     lows, highs = _logit_span(alpha, beta, TAIL, TAIL + math.log(alpha.shape[-1]))
     low, high = lows.max(-1, keepdims=True), highs.max(-1, keepdims=True)
     scale = np.where(highs > low, highs - lows, np.inf).min(-1, keepdims=True)
@@ -83,7 +83,7 @@ def _share_out(logs: Floats, mass: Floats) -> Floats:
 
 
 def _regrid(grid: Floats, highest: Floats, cells: int) -> Floats:
-    """Spread most points evenly over √H, which evens out the error that each cell can make."""
+    """Returns a finer grid, with most points spread evenly over √H to even out the cells' errors."""
     progress = np.sqrt(highest) + np.linspace(0, 0.25, grid.shape[-1])
     progress = (progress - progress[:, :1]) / (progress[:, -1:] - progress[:, :1])
     # Offsets keep the rows apart, so that one interpolation serves them all.
@@ -97,14 +97,14 @@ def _regrid(grid: Floats, highest: Floats, cells: int) -> Floats:
 
 
 def _logit_span(alpha: Floats, beta: Floats, below: float, above: float) -> tuple[Floats, Floats]:
-    """Logits that leave out no more than about exp(−below) and exp(−above) of the mass."""
+    """Returns the logits that cut off at most about exp(−below) and exp(−above) of the mass at each end."""
     mode = np.log(alpha / beta)
     spread = np.sqrt(2 / alpha + 2 / beta)
     return mode - spread * below**0.5 - below / alpha, mode + spread * above**0.5 + above / beta
 
 
 def _log_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
-    """Parameters (rows, K) and logits (rows, points) give (rows, K, points)."""
+    """Returns log Beta CDFs shaped (rows, K, points), from parameters (rows, K) and logits (rows, points)."""
     # More variants push the best one further up its tail, where the normal form needs a larger beta.
     small = (alpha < NORMAL_FROM) | (beta < max(NORMAL_FROM, 2.5 * math.log(alpha.shape[-1])))
     if small.any():
@@ -116,7 +116,7 @@ def _log_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
 
 
 def _normal_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
-    """The signed root of the deviance is very nearly normal; its mean and variance come from a series."""
+    """Approximates the Beta CDF: the signed root deviance is nearly normal, with moments from a series."""
     alpha, beta, logits = alpha[..., None], beta[..., None], logits[:, None]
     total = alpha + beta
     rate, rest = alpha / total, beta / total

@@ -17,12 +17,12 @@ class Evidence:
     successes: Floats
     trials: Floats
     priors: Floats | None = None  # (K, 2): each variant's own alpha and beta, or NaN where it has none
-    # (..., 1): the experiment's real number of trials, which scaling or borrowing hides.
+    # (..., 1): the experiment's number of trials before variance matching and borrowing.
     experiment_trials: Floats | None = None
 
     @property
     def failures(self) -> Floats:
-        """Includes pending trials. Rounding in a sum of rewards must not make it negative."""
+        """Trials less successes, pending ones included. Clamped at 0 against rounding."""
         return np.maximum(self.trials - self.successes, 0.0)
 
 
@@ -34,9 +34,9 @@ class Kind:
     """
 
     name: str
-    # From the evidence and how many decisions will be made: each variant's weight, on any scale.
+    # Given the evidence and the number of decisions to make, returns each variant's weight, on any scale.
     weights: Callable[..., Floats]
-    # From the evidence: the least probability of each variant, if the policy keeps one of its own.
+    # Given the evidence, returns the least probability of each variant, if the policy keeps one of its own.
     floor: Callable[[Evidence], Floats | float] | None = None
     # Whether rewards that vary less than 0-or-1 ones count as more trials.
     matches_variance: bool = False
@@ -45,7 +45,7 @@ class Kind:
     # The type of each parameter that a definition may give it. `check` raises ValueError for wrong ones.
     parameters: Mapping[str, object] = field(default_factory=dict)
     check: Callable[..., None] | None = None
-    # From the evidence: each variant's upper confidence bound, for the report.
+    # Given the evidence, returns each variant's upper confidence bound, for the report.
     index: Callable[..., Floats] | None = None
-    # From the gaps to the best rate and the decisions so far: a proved bound on each worse variant's trials.
+    # Given the gaps to the best rate and the decisions so far, bounds each worse variant's expected trials.
     regret_bound: Callable[..., Floats] | None = None

@@ -83,7 +83,7 @@ def epoch_length(trials: float) -> int:
 def minimum_shares(min_share: float, goal: Goal, beaten: Bools) -> Floats:
     """Returns the least probability that the experiment's settings give each variant.
 
-    A bandit starves its own comparison, so `decide` keeps traffic on each variant until it is beaten.
+    A bandit sends trailing variants too little traffic to compare, so `decide` keeps some on the unbeaten.
     """
     undecided = DECIDE_SHARE / beaten.shape[-1] if goal == "decide" else 0.0
     return np.maximum(min_share, np.where(beaten, 0.0, undecided))

@@ -5,7 +5,7 @@ import numpy as np
 from whicharm.policies.best import probability_best
 from whicharm.policies.kind import Evidence, Floats, Kind
 
-# The tuned prior is worth this many of the rarer outcome, at the pooled rate.
+# The tuned prior is centred on the pooled rate, with this pseudo-count for the rarer outcome.
 PRIOR_OUTCOMES = 10
 # These come from a search on the tuning half of benchmarks/upworthy.py. Near them, a lower mean regret
 # costs a heavier tail.
@@ -17,7 +17,7 @@ NARROWING = 3  # divides the variance
 def posterior(
     evidence: Evidence, alpha: Floats | float = 1.0, beta: Floats | float = 1.0
 ) -> tuple[Floats, Floats]:
-    """Update each variant's own prior, or Beta(alpha, beta) where it has none."""
+    """Returns the posterior alpha and beta, from each variant's own prior or else Beta(alpha, beta)."""
     if evidence.priors is not None:
         own_alpha, own_beta = evidence.priors.T
         alpha = np.where(np.isnan(own_alpha), alpha, own_alpha)
@@ -30,19 +30,19 @@ def _weights(evidence: Evidence, decisions: int) -> Floats:
 
 
 def _tuned_weights(evidence: Evidence, decisions: int) -> Floats:
-    """Explore by optimism more than by chance, which also spends trials on variants known to be worse."""
+    """Returns P(best)² under optimistic, narrowed posteriors, which waste fewer trials on clear losers."""
     successes = evidence.successes.sum(-1, keepdims=True) + 1
     failures = evidence.failures.sum(-1, keepdims=True) + 1
     rarer = np.minimum(successes, failures)
     alpha, beta = posterior(evidence, PRIOR_OUTCOMES * successes / rarer, PRIOR_OUTCOMES * failures / rarer)
     optimism = OPTIMISM / (1 + rarer / (OPTIMISM_FADE_OUTCOMES * alpha.shape[-1])) ** 0.25
     # The root is the standard deviation of the log odds.
-    hopeful = alpha * (1 + optimism * np.sqrt(1 / alpha + 1 / beta))
-    return probability_best(NARROWING * hopeful, NARROWING * beta) ** 2
+    optimistic_alpha = alpha * (1 + optimism * np.sqrt(1 / alpha + 1 / beta))
+    return probability_best(NARROWING * optimistic_alpha, NARROWING * beta) ** 2
 
 
 def _tuned_floor(evidence: Evidence) -> Floats:
-    """min(1/K, 2/√(Kt)), written so that t may be 0."""
+    """Returns min(1/K, 2/√(Kt)), written so that t may be 0."""
     count = evidence.trials.shape[-1]
     total = evidence.experiment_trials
     total = evidence.trials.sum(-1, keepdims=True) if total is None else total

@@ -15,15 +15,14 @@ from scipy.special import xlog1py
 from whicharm.policies.kind import Evidence, Floats, Kind
 
 Divergence = Callable[[Floats, Floats], Floats]
+Index = Callable[[Floats, Floats], Floats]
 
 MAX_HORIZON = 10**15
 # Enough to narrow a bracket to the precision of a float.
 BISECTIONS = 56
 
 
-def _indices(
-    index: Callable[[Floats, Floats], Floats], evidence: Evidence, **confidence: float | None
-) -> Floats:
+def _indices(index: Index, evidence: Evidence, **confidence: float | None) -> Floats:
     """Returns each variant's upper confidence bound, which is infinite until it has been tried."""
     tried, budget = evidence.trials > 0, _budget(evidence.trials.sum(-1, keepdims=True), **confidence)
     return np.where(tried, index(_means(evidence), budget / np.where(tried, evidence.trials, 1)), np.inf)
@@ -32,20 +31,20 @@ def _indices(
 def _weights(
     divergence: Divergence, evidence: Evidence, decisions: int, **confidence: float | None
 ) -> Floats:
-    """Returns how many of `decisions` each variant gets if they are made one by one, the means held still."""
+    """Returns how many of `decisions` each variant gets if they are made one by one at fixed means."""
     shape = evidence.trials.shape
     means = _means(evidence).reshape(-1, shape[-1])
     trials = evidence.trials.reshape(means.shape)
     untried = trials == 0
     left = np.maximum(decisions - untried.sum(-1, keepdims=True, dtype=float), 0)
-    # The budget at the last decision is the one that settles where the counts end.
+    # The final counts depend only on the budget at the last decision.
     budget = _budget(trials.sum(-1, keepdims=True) + decisions - 1, **confidence)
     shared: Floats = untried + _fill(divergence, means, trials + untried, budget, left)
     return shared.reshape(shape)
 
 
 def _fill(divergence: Divergence, means: Floats, trials: Floats, budget: Floats, decisions: Floats) -> Floats:
-    """Bisect for the level to which `decisions` more trials bring the highest indices down."""
+    """Returns each variant's extra trials, by bisecting for the level that the highest indices fall to."""
 
     def needed(level: Floats) -> Floats:
         distance = divergence(means, np.maximum(level, means))
@@ -63,7 +62,7 @@ def _fill(divergence: Divergence, means: Floats, trials: Floats, budget: Floats,
         high = np.where(excess <= 0, level, high)
         if not excess.any():
             break
-    # What the two ends still disagree on is a tie.
+    # Trials on which the bracket's two ends still disagree are ties, and share what is left.
     certain = needed(high)
     tied = needed(low) - certain
     spare = decisions - certain.sum(-1, keepdims=True)
@@ -93,7 +92,7 @@ def _quadratic_index(means: Floats, radius: Floats) -> Floats:
 
 
 def _kl(mean: Floats, level: Floats) -> Floats:
-    """Bernoulli KL for level ≥ mean, in a form that keeps its digits when the two are close."""
+    """Returns the Bernoulli KL divergence for level ≥ mean, without cancellation when the two are close."""
     gap = level - mean
     with np.errstate(divide="ignore", invalid="ignore"):
         inside = xlog1py(1 - mean, gap / (1 - level)) - mean * np.log1p(gap / np.maximum(mean, 1e-300))
@@ -111,9 +110,8 @@ def _kl_index(means: Floats, radius: Floats) -> Floats:
 
 def _check_confidence(delta: float | None, horizon: int | None) -> None:
     if (delta is None) == (horizon is None):
-        raise ValueError(
-            'ucb needs exactly one of delta and horizon, such as {"name": "ucb", "horizon": 100000}'
-        )
+        example = '{"name": "ucb", "horizon": 100000}'
+        raise ValueError(f"ucb needs exactly one of delta and horizon, such as {example}")
     if delta is not None and not 0 < delta < 1:
         raise ValueError("delta must be above 0 and below 1")
     if horizon is not None and not 2 <= horizon <= MAX_HORIZON:
@@ -126,13 +124,13 @@ def _ucb1_bound(gaps: Floats, steps: Floats) -> Floats:
 
 
 def _ucb_bound(gaps: Floats, steps: Floats, delta: float | None, horizon: int | None) -> Floats:
-    """Lattimore and Szepesvári's Theorem 7.1, for any δ. With δ = 1/T² it is 16 ln T/Δ² + 3 at T."""
+    """Returns the bound of Lattimore and Szepesvári's Theorem 7.1, for any δ: 16 ln T/Δ² + 3 at δ = 1/T²."""
     delta = delta or float(horizon or 1) ** -2
     trials: Floats = -8 * math.log(delta) / gaps**2 + 2 + np.maximum(steps**2 * delta, 1)
     return trials
 
 
-# Their guarantees rest on the rewards' range alone, so none matches variance.
+# None uses variance matching, since their guarantees rest on the rewards' range alone.
 UCB1 = Kind(
     "ucb1", partial(_weights, _quadratic), index=partial(_indices, _quadratic_index), regret_bound=_ucb1_bound
 )

@@ -31,11 +31,9 @@ def describe_delay(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> Del
         return Delay([], None, None, "No rewards yet.")
     ages_ms, shares = cohorts.curve(now_ms)
     seconds = ages_ms / 1000
-    # From the last age with nothing to the first with all.
+    # Show the curve from the last age with no rewards to the first with all of them.
     shown = slice(max(int((shares > 0).argmax()) - 1, 0), int((shares >= shares[-1]).argmax()) + 1)
-    curve = [
-        DelayPoint(*point) for point in zip(seconds[shown].tolist(), shares[shown].tolist(), strict=True)
-    ]
+    curve = list(map(DelayPoint, seconds[shown].tolist(), shares[shown].tolist()))
     median = float(np.interp(0.5, shares[shown], seconds[shown]))
     if rewards < _MIN_REWARDS:
         return Delay(curve, median, None, "Too few rewards to suggest a window.")

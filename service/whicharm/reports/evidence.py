@@ -28,14 +28,13 @@ def snapshot_of(
     cohorts = cohorts or read_cohorts(connection, experiment, progress.read(connection, experiment), now_ms)
     beaten = []
     if experiment.definition.goal == "decide":
-        beaten = np.flatnonzero(
-            sequential_tests.read(connection, experiment).beaten(experiment.enabled)
-        ).tolist()
+        test = sequential_tests.read(connection, experiment)
+        beaten = np.flatnonzero(test.beaten(experiment.enabled)).tolist()
     if not len(cohorts.starts_ms):
         return EvidenceSnapshot(beaten)
     weighed = cohorts.weigh(now_ms, experiment.metric.window_ms, experiment.half_life_ms)
     covered = Packed.of(tuple(sums.sum(0) for sums in cohorts.sums))
-    # A shift is measured over the whole run, which says nothing of evidence that has faded.
+    # A shift is measured over the whole run, so it does not apply to evidence that fades.
     shift = sequential_tests.read_shift(connection, experiment) if experiment.is_lasting else None
     packed = (Packed.of(sums) for sums in weighed)
     return EvidenceSnapshot(beaten, DelayAdjustedSums(now_ms, covered, *packed), shift)
@@ -64,10 +63,8 @@ def feed(
 
 def preview(connection: Connection, experiment: Experiment, through_ms: int) -> SequentialTest:
     """Returns the test with the next trials added, matured or not. It proves nothing, and is never stored."""
-    test, (_, after) = (
-        sequential_tests.read(connection, experiment),
-        sequential_tests.read_place(connection, experiment),
-    )
+    test = sequential_tests.read(connection, experiment)
+    _, after = sequential_tests.read_place(connection, experiment)
     feed(connection, experiment, test, after, test.judged_trials + _PREVIEW_TRIALS, through_ms)
     return test
 

@@ -50,7 +50,7 @@ def export(
     user_ids: bool,
     through_ms: int,
 ) -> Iterator[bytes]:
-    """Each page is its own transaction, so a slow reader holds nothing up."""
+    """Yields the trials a page at a time, each in its own transaction, so a slow reader blocks nothing."""
     names = [variant.name for variant in experiment.definition.variants]
     columns = [name for name in Row.__struct_fields__[:-1] if user_ids or name != "user_id"]
     limit = trials.PAGE_TRIALS if format == "csv" else min(trials.PAGE_TRIALS, _NUMBERS_A_PAGE // len(names))
@@ -94,9 +94,8 @@ def _row(
 
 
 def _by_name(names: list[str], allocation: Floats) -> dict[str, float]:
-    return {
-        name: share for name, share in zip(names, allocation.tolist(), strict=False) if not math.isnan(share)
-    }
+    shares = zip(names, allocation.tolist(), strict=False)
+    return {name: share for name, share in shares if not math.isnan(share)}
 
 
 def _csv(rows: list[Row]) -> bytes:

@@ -67,7 +67,7 @@ def _total(connection: Connection, simulated: bool) -> Total:
         RangeGain(reward_range, count, _with_interval(gain))
         for reward_range, count, gain in sequential_tests.gains_by_range(connection, simulated)
     ]
-    headline = [each.gain for each in by_range if len(by_range) == 1 or each.reward_range == (0, 1)]
+    headline = [entry.gain for entry in by_range if len(by_range) == 1 or entry.reward_range == (0, 1)]
     reason = (
         "The ranges differ: see `gain_by_range`." if by_range else "No experiment's log supports a gain yet."
     )

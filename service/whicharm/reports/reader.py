@@ -42,7 +42,7 @@ class ExperimentSummary(NamedTuple):
 
 
 class ExperimentDetail(NamedTuple):
-    """From one snapshot, so that its parts agree."""
+    """All that is shown of one experiment, read in one transaction so that its parts agree."""
 
     experiment: Experiment
     report: Report
@@ -63,17 +63,18 @@ class Reports:
 
     def search(self, search: Search) -> Listing:
         with self._database.reading() as connection:
-            found, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
-        return Listing([experiment.definition for experiment in found], cursor)
+            page, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
+        return Listing([experiment.definition for experiment in page], cursor)
 
     def summaries(self, search: Search) -> tuple[list[ExperimentSummary], str | None]:
         with self._database.reading() as connection:
-            found, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
-            return [
-                ExperimentSummary(each.definition, results.progress.trials, results.verdict())
-                for each in found
-                for results in [Results(connection, each, self._clock())]
-            ], cursor
+            page, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
+            summaries = []
+            for experiment in page:
+                results = Results(connection, experiment, self._clock())
+                trial_count = results.progress.trials
+                summaries.append(ExperimentSummary(experiment.definition, trial_count, results.verdict()))
+        return summaries, cursor
 
     def detail(self, name: str) -> ExperimentDetail:
         with self._database.reading() as connection:
@@ -113,6 +114,6 @@ class Reports:
     def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
         with self._database.reading() as connection:
             experiment = experiments.get(connection, name)
-            # From one snapshot, so that no exported trial has a variant that was added later.
+            # Read in the same transaction, so that no exported trial has a variant that was added later.
             through_ms = trials.last_time(connection, experiment)
         return export.export(self._database, self.signer, experiment, format, user_ids, through_ms)

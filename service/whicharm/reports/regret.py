@@ -36,24 +36,21 @@ class Regret(Struct):
 
 
 def regret(connection: Connection, experiment: Experiment) -> Regret:
-    stored, names, span = (
-        totals.read(connection, experiment),
-        list(experiment.positions),
-        experiment.metric.span,
-    )
+    stored = totals.read(connection, experiment)
+    names, span = list(experiment.positions), experiment.metric.span
     served = stored.counts.trials
-    trials = [int(each) for each in served.sum(0)]
+    trials = [int(count) for count in served.sum(0)]
     if reason := _unknown_because(experiment, sum(trials)):
         unknown = [VariantRegret(name, None, count, None) for name, count in zip(names, trials, strict=True)]
         return Regret(None, None, None, unknown, [], reason)
     shifted = shifts(sequential_tests.read(connection, experiment))
     # Seeded, so that the same history gives the same figures.
-    found = regrets.regret(described(experiment, stored), served, shifted, np.random.default_rng(0))
-    gaps = found.gaps * span
+    rescaled = regrets.regret(described(experiment, stored), served, shifted, np.random.default_rng(0))
+    gaps = rescaled.gaps * span
     return Regret(
-        estimate=found.estimate * span,
-        at_most=found.at_most * span,
-        even_split=found.even_split * span,
+        estimate=rescaled.estimate * span,
+        at_most=rescaled.at_most * span,
+        even_split=rescaled.even_split * span,
         variants=[
             VariantRegret(name, lost / count if count else None, count, lost)
             for name, count, lost in zip(names, trials, (gaps * served).sum(0).tolist(), strict=True)

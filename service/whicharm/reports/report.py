@@ -70,15 +70,13 @@ class Results:
         )
 
     def verdict(self, *, is_last_look: bool = False) -> Verdict:
-        """At a last look there is no time for windows to close, so the leader goes by unjudged trials too."""
+        """Returns the verdict. At a last look, the leader also goes by trials that are not yet judged."""
         connection, experiment, shift = self._connection, self._experiment, self._allocator.shift
         if is_last_look and experiment.is_lasting:
             shift = shifts(preview(connection, experiment, self._now_ms)).sure
-        ahead = self._leader(shift), bool(self._allocator.sums.total.any())
-        first_trial_ms = first_time(connection, experiment)
-        return describe_verdict(
-            experiment, self._test, self._totals, *ahead, self.progress.matured, first_trial_ms
-        )
+        ahead, has_rewards = self._leader(shift), bool(self._allocator.sums.total.any())
+        matured, first_ms = self.progress.matured, first_time(connection, experiment)
+        return describe_verdict(experiment, self._test, self._totals, ahead, has_rewards, matured, first_ms)
 
     def _leader(self, shift: Shift | None) -> int:
         experiment = self._experiment

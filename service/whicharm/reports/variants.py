@@ -28,9 +28,7 @@ class VariantReport(Struct):
     successes: Annotated[float, means("The sum of rewards, rescaled to [0, 1].")]
     failures: float
     pending: Annotated[int, means("Trials still waiting for a reward.")]
-    effective_trials: Annotated[
-        float, means("The trials that the policy sees, after weighing by delay and age.")
-    ]
+    effective_trials: Annotated[float, means("The trials that the policy sees, weighted by delay and age.")]
     rate: Annotated[float | None, means("The mean reward, in your units. Segments count by their size.")]
     interval: Annotated[tuple[float, float] | None, means("At 95%, for `rate`.")]
     posterior: Posterior
@@ -38,9 +36,7 @@ class VariantReport(Struct):
         float | None, means("The posterior chance of the highest rate. No stopping rule: act on the verdict.")
     ]
     allocation: Annotated[float, means("Its share of the next draws.")]
-    index: Annotated[
-        float | UnsetType | None, means("Its upper confidence bound, under the UCB policies.")
-    ] = UNSET
+    index: Annotated[float | UnsetType | None, means("A UCB policy's upper confidence bound.")] = UNSET
 
 
 class SegmentReport(Struct):
@@ -50,10 +46,9 @@ class SegmentReport(Struct):
 
 
 def described(experiment: Experiment, stored: Totals) -> Evidence:
-    """Each segment's counts, with none faded or borrowed, and a pending trial worth the missing reward."""
-    whole = as_evidence(
-        stored.counts.sums(experiment.metric.missing), experiment.metric.missing, match_variance=True
-    )
+    """Returns each segment's counts, not faded or borrowed, with pending trials at the missing reward."""
+    missing = experiment.metric.missing
+    whole = as_evidence(stored.counts.sums(missing), missing, match_variance=True)
     return Evidence(whole.successes, whole.trials, experiment.priors)
 
 
@@ -65,14 +60,10 @@ def breakdown(
     sizes = trials[places] + 1e-9
     mixed = sizes / sizes.sum() @ np.array(allocations)
     whole = described(experiment, stored)
-    segments = [
-        SegmentReport(
-            name,
-            int(trials[place]),
-            _variants(experiment, stored, whole, allocator, slice(place, place + 1), allocation),
-        )
-        for (name, place), allocation in zip(experiment.segments.items(), allocations, strict=False)
-    ]
+    segments = []
+    for (name, place), allocation in zip(experiment.segments.items(), allocations, strict=False):
+        variants = _variants(experiment, stored, whole, allocator, slice(place, place + 1), allocation)
+        segments.append(SegmentReport(name, int(trials[place]), variants))
     return _variants(experiment, stored, whole, allocator, slice(None), mixed), segments
 
 
@@ -87,10 +78,8 @@ def _variants(
     counts, enabled = stored.counts, experiment.enabled
     chosen = Evidence(whole.successes[segments], whole.trials[segments], whole.priors)
     evidence = estimates.over_segments(chosen, counts.trials[segments].sum(-1))
-    trials, rewarded, earned, expired, effective = (
-        each[segments].sum(0)
-        for each in (counts.trials, counts.rewarded, counts.successes, stored.expired, allocator.sums.trials)
-    )
+    trials, rewarded, earned, _ = (array[segments].sum(0) for array in counts)
+    expired, effective = stored.expired[segments].sum(0), allocator.sums.trials[segments].sum(0)
     pending, successes = trials - rewarded - expired, earned + experiment.metric.missing * expired
     low, high = estimates.rate_interval(evidence.successes, evidence.trials)
     alpha, beta = posterior(evidence)

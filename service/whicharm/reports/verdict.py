@@ -49,7 +49,7 @@ def describe_verdict(
     names, enabled, metric = list(experiment.positions), experiment.enabled, experiment.metric
     mean_excess = stored.counts.sums(metric.missing).total.sum() / max(stored.counts.rewarded.sum(), 1)
     named, withheld = winners(test, enabled, experiment.is_lasting, mean_excess * stored.late.sum(0))
-    found = Verdict(
+    verdict = Verdict(
         winner=names[leader] if named[leader] else None,
         leader=names[leader] if has_rewards else None,
         contenders=[names[at] for at in np.flatnonzero(contenders(test, enabled, experiment.is_lasting))],
@@ -60,23 +60,23 @@ def describe_verdict(
         comparisons=_comparisons(experiment, test, leader),
     )
     if withheld[leader]:
-        found.message = (
+        verdict.message = (
             f"“{names[leader]}” has beaten the others within the window, but more of their rewards come"
             " late, which may be all the difference. Widen `window_seconds` to count those."
         )
     else:
-        next_step = _next_step(experiment, test, leader)
-        found.message = _known(experiment, found) or f"{_state_of_play(experiment, found)} {next_step}"
-    return found
+        progress = f"{_state_of_play(experiment, verdict)} {_next_step(experiment, test, leader)}"
+        verdict.message = _settled_message(experiment, verdict) or progress
+    return verdict
 
 
 def _comparisons(experiment: Experiment, test: SequentialTest, leader: int) -> list[Comparison]:
-    variants, beats, found = experiment.definition.variants, test.pairs.beats, []
+    variants, beats, comparisons = experiment.definition.variants, test.pairs.beats, []
     for versus in dict.fromkeys((experiment.control, leader)):
-        # Its differences from all the others, turned round.
+        # The row holds `versus` minus each other variant, so it is negated.
         row = test.differences(slice(versus, versus + 1))
-        differences, highs, lows = ((0 - each[0] * experiment.metric.span).tolist() for each in row)
-        found += [
+        differences, highs, lows = ((0 - array[0] * experiment.metric.span).tolist() for array in row)
+        comparisons += [
             Comparison(
                 variants[at].name,
                 variants[versus].name,
@@ -87,40 +87,37 @@ def _comparisons(experiment: Experiment, test: SequentialTest, leader: int) -> l
             for at in range(len(variants))
             if at != versus
         ]
-    return found
+    return comparisons
 
 
-def _known(experiment: Experiment, found: Verdict) -> str | None:
-    """The message, wherever more traffic is not the answer."""
-    if found.winner is not None:
-        caveat = (
-            " That is over all segments together; one of them may favour another."
-            if experiment.segments
-            else ""
-        )
+def _settled_message(experiment: Experiment, verdict: Verdict) -> str | None:
+    """Returns the whole message in the cases that need no advice on traffic, or else None."""
+    if verdict.winner is not None:
+        caveat = " That is over all segments together; one of them may favour another."
         others = "variant" if experiment.enabled.all() else "enabled variant"
-        return f"“{found.winner}” wins: it has beaten every other {others}.{caveat}"
+        message = f"“{verdict.winner}” wins: it has beaten every other {others}."
+        return message + caveat if experiment.segments else message
     if not experiment.is_lasting:
-        ahead = f" “{found.leader}” is ahead for now." if found.leader else ""
+        ahead = f" “{verdict.leader}” is ahead for now." if verdict.leader else ""
         return f"There is no lasting winner: `half_life_seconds` says that the best variant changes.{ahead}"
-    if found.first_matures_at is None:
+    if verdict.first_matures_at is None:
         return "No trials yet."
     if experiment.enabled.sum() < 2:
         return "Only one variant is enabled, so there is nothing to compare."
-    if not found.matured_trials:
+    if not verdict.matured_trials:
         return (
             "No winner yet: a trial is judged only after its window closes, and the first closes on"
-            f" {found.first_matures_at:%Y-%m-%d at %H:%M} UTC."
+            f" {verdict.first_matures_at:%Y-%m-%d at %H:%M} UTC."
         )
     return None
 
 
-def _state_of_play(experiment: Experiment, found: Verdict) -> str:
-    beaten = int(experiment.enabled.sum()) - len(found.contenders)
+def _state_of_play(experiment: Experiment, verdict: Verdict) -> str:
+    beaten = int(experiment.enabled.sum()) - len(verdict.contenders)
     out = f" {beaten:,} of the variants {'is' if beaten == 1 else 'are'} beaten." if beaten else ""
-    ahead = f" “{found.leader}” is ahead, which may still be chance." if found.leader else ""
-    trials = "trial" if found.matured_trials == 1 else "trials"
-    return f"No winner after {found.matured_trials:,} matured {trials}.{ahead}{out}"
+    ahead = f" “{verdict.leader}” is ahead, which may still be chance." if verdict.leader else ""
+    trials = "trial" if verdict.matured_trials == 1 else "trials"
+    return f"No winner after {verdict.matured_trials:,} matured {trials}.{ahead}{out}"
 
 
 def _next_step(experiment: Experiment, test: SequentialTest, leader: int) -> str:

@@ -10,7 +10,7 @@ from whicharm.policies import Floats, Policy
 
 
 def hoeffding_samples(tolerance: float, delta: float) -> int:
-    """Enough for P(mean ≥ truth + tolerance) ≤ delta, and likewise below."""
+    """Returns the samples needed for P(mean ≥ truth + tolerance) ≤ delta, and likewise below."""
     return math.ceil(-math.log(delta) / (2 * tolerance**2))
 
 
@@ -19,7 +19,7 @@ def hoeffding_tolerance(samples: int, delta: float) -> float:
 
 
 def kl_samples(rate: float, tolerance: float, delta: float) -> int:
-    """The Chernoff form of `hoeffding_samples` for a known rate, on the side that needs more."""
+    """Returns the Chernoff form of `hoeffding_samples` for a known rate, on the side that needs more."""
     sides = [mean for mean in (rate - tolerance, rate + tolerance) if 0 <= mean <= 1]
     divergence = min((_kl(mean, rate) for mean in sides), default=math.inf)
     # Pinsker's inequality, which rounding would otherwise break at tiny tolerances.
@@ -27,7 +27,7 @@ def kl_samples(rate: float, tolerance: float, delta: float) -> int:
 
 
 def kl_tolerance(rate: float, samples: int, delta: float) -> float:
-    """The Chernoff form of `hoeffding_tolerance` for a known rate, on the wider side."""
+    """Returns the Chernoff form of `hoeffding_tolerance` for a known rate, on the wider side."""
     if rate in (0, 1):
         return 0.0
     budget = -math.log(delta) / samples
@@ -41,7 +41,7 @@ def kl_tolerance(rate: float, samples: int, delta: float) -> float:
 
 
 def regret_bound(policy: Policy, rates: Floats, decisions: Floats) -> Floats | None:
-    """Expected regret's ceiling after each of `decisions`, on steady rates and without a floor."""
+    """Returns the policy's bound on expected regret after each of `decisions`: steady rates, no floor."""
     gaps = (rates.max() - rates)[rates < rates.max()]
     steps = np.maximum(np.asarray(decisions, dtype=float), 1)[..., None]
     if policy.kind.regret_bound is None:
@@ -51,7 +51,7 @@ def regret_bound(policy: Policy, rates: Floats, decisions: Floats) -> Floats | N
 
 
 def lai_robbins(rates: Floats, decisions: Floats) -> Floats:
-    """Σ Δ ln T / KL, the rate that `thompson` and `kl_ucb` approach. Asymptotic: a guide, not a bound."""
+    """Returns Σ Δ ln T / KL, the regret that `thompson` and `kl_ucb` approach: asymptotic, not a bound."""
     best = float(rates.max())
     slope = sum((best - rate) / _kl(rate, best) for rate in rates.tolist() if rate < best)
     guide: Floats = slope * np.log(np.maximum(np.asarray(decisions, dtype=float), 1))
@@ -59,12 +59,12 @@ def lai_robbins(rates: Floats, decisions: Floats) -> Floats:
 
 
 def worst_case(variants: int, decisions: int) -> float:
-    """√(KT ln T), the order of regret over all gaps. A guide, since it leaves out the constant."""
+    """Returns √(KT ln T), the order of the worst regret over all gaps, without its constant."""
     return math.sqrt(variants * decisions * math.log(decisions))
 
 
 def _kl(mean: float, rate: float) -> float:
-    """Between Bernoulli laws, in a form that keeps its digits when the two are close."""
+    """Returns the Bernoulli KL divergence, without cancellation when the two are close."""
     gap = mean - rate
     if gap == 0:
         return 0.0

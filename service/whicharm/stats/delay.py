@@ -58,7 +58,7 @@ class Cohorts:
         return Sums(*self._stacked.swapaxes(0, 1))
 
     def open(self, times_ms: Floats, now_ms: float) -> None:
-        """Adds empty cohorts for trials decided at these times, unless they belong to those there are."""
+        """Adds empty cohorts for trials decided at these times, unless existing cohorts cover them."""
         later = np.unique(times_ms[times_ms > self.means_ms.max(initial=-np.inf)])
         # Grouped at once, since a backlog can bring hours of them.
         age_groups = np.floor(-np.log1p(np.maximum(now_ms - later, 0)) / _SPAN * 2)
@@ -99,9 +99,8 @@ class Cohorts:
                 firsts.append(index)
         if len(firsts) < len(starts):
             sizes = self.sums.trials.reshape(len(starts), -1).sum(-1) + 1e-9
-            offsets = np.add.reduceat(sizes * (self.means_ms - now_ms), firsts) / np.add.reduceat(
-                sizes, firsts
-            )
+            weighted_ms = np.add.reduceat(sizes * (self.means_ms - now_ms), firsts)
+            offsets = weighted_ms / np.add.reduceat(sizes, firsts)
             self.starts_ms, self.means_ms = self.starts_ms[firsts], now_ms + offsets
             self._stacked = np.array([group.sum(0) for group in np.split(self._stacked, firsts[1:])])
 

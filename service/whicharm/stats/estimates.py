@@ -10,7 +10,7 @@ Z_95 = float(ndtri(0.975))
 
 
 def rate_interval(successes: Floats, trials: Floats) -> tuple[Floats, Floats]:
-    """Wilson's 95% interval; [0, 1] where there are no trials."""
+    """Returns Wilson's 95% interval; [0, 1] where there are no trials."""
     rate = np.minimum(successes / np.where(trials > 0, trials, 1), 1.0)
     centre = successes + Z_95**2 / 2
     margin = Z_95 * np.sqrt(trials * rate * (1 - rate) + Z_95**2 / 4)
@@ -20,7 +20,7 @@ def rate_interval(successes: Floats, trials: Floats) -> tuple[Floats, Floats]:
 
 
 def shrunk_rates(successes: Floats, trials: Floats) -> Floats:
-    """Drawn towards the pooled rate, so that a few lucky trials make no leader."""
+    """Returns the rates shrunk towards the pooled rate, so that a few lucky trials make no leader."""
     pooled = successes.sum(-1, keepdims=True) / np.maximum(trials.sum(-1, keepdims=True), 1e-9)
     weight = 3 / np.maximum(np.minimum(pooled, 1 - pooled), 1e-3)
     rates: Floats = (successes + weight * pooled) / (trials + weight)
@@ -28,7 +28,7 @@ def shrunk_rates(successes: Floats, trials: Floats) -> Floats:
 
 
 def dispersion(sums: Sums) -> Floats:
-    """The rewards' variance as a share of the most that their mean allows: 1 for rewards of 0 or 1."""
+    """Returns the rewards' variance as a share of the most that their mean allows: 1 for 0-or-1 rewards."""
     trials, successes, squares = sums
     explained = successes**2 / np.maximum(trials, 1e-9)
     most = successes - explained
@@ -50,5 +50,5 @@ def over_segments(by_segment: Evidence, sizes: Floats) -> Evidence:
     average = successes.sum(-1, keepdims=True) / trials.sum(-1, keepdims=True)
     per_trial = np.divide(1, trials, out=np.zeros(trials.shape), where=trials > 0)
     rates, shares = np.where(trials > 0, successes * per_trial, average), sizes[used, None] / sizes.sum()
-    worth = np.minimum(1 / np.maximum((shares**2 * per_trial).sum(0), 1e-300), trials.sum(0))
-    return Evidence(worth * (shares * rates).sum(0), worth, by_segment.priors)
+    effective = np.minimum(1 / np.maximum((shares**2 * per_trial).sum(0), 1e-300), trials.sum(0))
+    return Evidence(effective * (shares * rates).sum(0), effective, by_segment.priors)

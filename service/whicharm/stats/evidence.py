@@ -1,7 +1,7 @@
 """The one pipeline from sums to an allocation. Arrays are (..., segments, K).
 
-The sums arrive weighed by delay and age. `Allocator` then matches their variance, shifts the rates that
-mislead, lets segments borrow from each other, and hands the result to the policy.
+The sums arrive weighted by delay and age. `Allocator` then matches their variance, corrects biased
+rates (see `shifts`), lets segments borrow from each other, and hands the result to the policy.
 """
 
 from typing import Self
@@ -19,15 +19,15 @@ from whicharm.stats.shifts import Shift, shifted
 from whicharm.stats.sums import Counts, Packed, Sums
 
 ALL_SEGMENTS = slice(None)
-# How many successes' worth of the other segments' counts a segment may borrow.
+# Candidate limits on what a segment borrows from the others, in counts of the rarer outcome.
 _BORROWINGS = np.array([0, 1, 3, 10, 30, 100, 300, 1000, 1e18])
 
 
 class DelayAdjustedSums(Struct, frozen=True):
-    """An experiment's weighed cohorts at one moment."""
+    """An experiment's sums at one moment, weighted by reward delay and age."""
 
     as_of_ms: int
-    covered: Packed  # the sums before weighing, which tell what Redis has counted since
+    covered: Packed  # the unweighted sums; what Redis holds beyond them is newer than the snapshot
     sums: Packed
     undue: Packed
     arrivals: Packed
@@ -44,12 +44,12 @@ class EvidenceSnapshot(Struct, frozen=True):
         return None if self.shifts is None else Shift(*self.shifts.unpack(*experiment.shape))
 
     def sums(self, experiment: Experiment, counts: Counts, now_ms: int) -> Sums:
-        """Returns the weighed sums as of now, with all that has been counted since the snapshot."""
+        """Returns the weighted sums as of now, including everything counted since the snapshot."""
         live, weights, shape = counts.sums(experiment.metric.missing), self.weights, experiment.shape
         if weights is None:
             return live
         since_ms = max(now_ms - weights.as_of_ms, 0)
-        # What has been counted since is taken to be half that old.
+        # Trials counted since the snapshot are taken to be half as old as it is.
         ages_ms = np.array([since_ms, since_ms / 2])
         lived = passed(np.minimum(ages_ms, experiment.metric.window_ms))
         older_due, newer_due = np.minimum(lived @ weights.arrivals.unpack(), 1)
@@ -78,10 +78,9 @@ class Allocator:
         self._policy, self._goal, self._min_share = policy, goal, min_share
         self._beaten = np.zeros(sums.trials.shape[-1], bool) if beaten is None else beaten
         self.sums, self.shift = sums, shift
-        own = as_evidence(sums, missing, policy.kind.matches_variance)
-        self._evidence = Evidence(
-            *borrow(*shifted(own.successes, own.trials, shift)), priors, own.experiment_trials
-        )
+        raw = as_evidence(sums, missing, policy.kind.matches_variance)
+        successes, trials = borrow(*shifted(raw.successes, raw.trials, shift))
+        self._evidence = Evidence(successes, trials, priors, raw.experiment_trials)
 
     @classmethod
     def of(cls, experiment: Experiment, counts: Counts, snapshot: EvidenceSnapshot, now_ms: int) -> Self:
@@ -124,15 +123,14 @@ def as_evidence(sums: Sums, missing: float, match_variance: bool) -> Evidence:
     as more trials to make up for it.
     """
     trials, excess, squares = sums
-    # Rewards can outrun the trials that were due to have them.
+    # Rewards can arrive sooner than expected, so raise the delay-weighted trials to cover them.
     reach = np.where(excess > 0, max(1 - missing, 1e-9), max(missing, 1e-9))
     trials = np.maximum(trials, np.abs(excess) / reach)
     successes = np.clip(missing * trials + excess, 0, trials)
     total = _pooled(trials)
     if match_variance:
-        scale = 1 / _dispersions(
-            Sums(trials, successes, missing**2 * trials + 2 * missing * excess + squares)
-        )
+        reward_squares = missing**2 * trials + 2 * missing * excess + squares
+        scale = 1 / _dispersions(Sums(trials, successes, reward_squares))
         successes, trials = successes * scale, trials * scale
     return Evidence(successes, trials, experiment_trials=total)
 
@@ -144,8 +142,8 @@ def _dispersions(sums: Sums) -> Floats:
     """
     trials, total, squares = (array.sum(-2, keepdims=True) for array in sums)
     far_end = total < trials / 2
-    own = dispersion(Sums(trials + 1, total + far_end, squares + far_end))
-    return np.maximum(own, dispersion(Sums(*map(_pooled, sums))))
+    by_variant = dispersion(Sums(trials + 1, total + far_end, squares + far_end))
+    return np.maximum(by_variant, dispersion(Sums(*map(_pooled, sums))))
 
 
 def borrow(successes: Floats, trials: Floats) -> tuple[Floats, Floats]:

@@ -19,7 +19,7 @@ class GainEstimate(NamedTuple):
 
 
 class GainSums:
-    """Each array has the shape of the runs. Units are rescaled rewards."""
+    """Running sums for the gain, in rescaled rewards. Each array has the shape of the simulated runs."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.estimate = np.zeros(shape)
@@ -29,26 +29,26 @@ class GainSums:
 
     @property
     def variance(self) -> Floats:
-        """A starved variant with no success yet would make the observed one far too small."""
+        """The larger of observed and expected: a rarely served variant makes the observed one too small."""
         return np.asarray(np.maximum(self.observed_variance, self.expected_variance))
 
     def add(self, block: Block, rates: Floats, dispersion: Floats) -> None:
-        """`rates` and `dispersion` are estimates from before the block."""
+        """Adds a block. `rates` and `dispersion` must be estimates from before it."""
         offered = ~np.isnan(block.allocation)
         allocation, even = np.where(offered, block.allocation, 0), offered / offered.sum(-1, keepdims=True)
         weight = 1 - np.divide(even, allocation, out=np.ones(even.shape), where=allocation > 0)
         first, second = block.sums.residuals(rates)
         trials, expected = block.sums.trials.sum(-1), (allocation * rates).sum(-1, keepdims=True)
         self.estimate += (weight * first).sum(-1) + trials * (expected[..., 0] - (even * rates).sum(-1))
-        luck_of_the_draws = trials * (allocation * (rates - expected) ** 2).sum(-1)
+        draw_variance = trials * (allocation * (rates - expected) ** 2).sum(-1)
         noise = dispersion * rates * (1 - rates)
-        self.observed_variance += luck_of_the_draws + (weight**2 * second).sum(-1)
-        self.expected_variance += luck_of_the_draws + trials * (allocation * weight**2 * noise).sum(-1)
+        self.observed_variance += draw_variance + (weight**2 * second).sum(-1)
+        self.expected_variance += draw_variance + trials * (allocation * weight**2 * noise).sum(-1)
         lowest = np.where(offered, allocation, 1).min(-1)
         np.minimum(self.lowest_probability, np.where(trials > 0, lowest, 1), out=self.lowest_probability)
 
     def has_floor(self, promised: float, variants: int, trials: int) -> Bools:
-        """Whether every variant kept enough traffic, by rule and in fact, for the interval to hold.
+        """Returns whether every variant's promised and actual probability sufficed for the interval to hold.
 
         Going by the log alone would give an interval only to the runs that were lucky.
         """

@@ -36,42 +36,40 @@ class ExpectedTrials(NamedTuple):
 
 
 def allocation_match(names: list[str], served: Floats, expected_trials: ExpectedTrials) -> Check:
-    """The bandit's sample-ratio check, valid however often it is read."""
+    """Checks for a sample ratio mismatch against the logged probabilities. Valid however often it is run."""
     expected, variance = expected_trials
     excess = np.abs(served - expected) / boundary(variance, RHO, _FALSE_ALARM_RATE / len(names))
     worst = int(excess.argmax())
     if excess[worst] <= 1:
         return Check("allocation_match", True, "Traffic matches the logged probabilities.")
-    return Check(
-        "allocation_match",
-        False,
+    message = (
         f"{names[worst]!r} has {served[worst]:,.0f} trials where the logged probabilities give about"
-        f" {expected[worst]:,.0f}. Trials were lost or altered, so do not trust the comparisons.",
+        f" {expected[worst]:,.0f}. Trials were lost or altered, so do not trust the comparisons."
     )
+    return Check("allocation_match", False, message)
 
 
 def late_rewards(late: int, counted: int) -> Check:
     ok = late < _MIN_EVENTS or late <= _LATE_SHARE * (late + counted)
-    advice = "" if ok else " They are not learned from, so `window_seconds` is too short."
-    return Check("late_rewards", ok, f"{late:,} of {late + counted:,} rewards came after the window.{advice}")
+    hint = "" if ok else " They are not learned from, so `window_seconds` is too short."
+    return Check("late_rewards", ok, f"{late:,} of {late + counted:,} rewards came after the window.{hint}")
 
 
 def duplicate_rewards(duplicates: int, counted: int) -> Check:
     ok = duplicates < _MIN_EVENTS or duplicates <= _DUPLICATE_SHARE * (duplicates + counted)
-    advice = "" if ok else " A cached decision may be shared by many visitors: call /choose for each one."
-    message = f"{duplicates:,} of {duplicates + counted:,} rewards repeated a decision id.{advice}"
+    hint = "" if ok else " A cached decision may be shared by many visitors: call /choose for each one."
+    message = f"{duplicates:,} of {duplicates + counted:,} rewards repeated a decision id.{hint}"
     return Check("duplicate_rewards", ok, message)
 
 
 def rate_limit(limited: int, trials: int) -> Check:
     ok = limited < _MIN_EVENTS or limited <= _LIMITED_SHARE * (limited + trials)
-    advice = (
-        ""
-        if ok
-        else " A proxy may be hiding their addresses: have it send X-Forwarded-For, and list it in"
-        " WHICHARM_TRUSTED_PROXIES. Otherwise someone is making up visitors."
-    )
-    message = f"{limited:,} of {limited + trials:,} new visitors were past the public rate limit.{advice}"
+    message = f"{limited:,} of {limited + trials:,} new visitors were past the public rate limit."
+    if not ok:
+        message += (
+            " A proxy may be hiding their addresses: have it send X-Forwarded-For, and list it in"
+            " WHICHARM_TRUSTED_PROXIES. Otherwise someone is making up visitors."
+        )
     return Check("rate_limit", ok, message)
 
 
@@ -79,18 +77,17 @@ def no_rewards(rewards: int, trials: int, matured: int) -> Check:
     if rewards:
         return Check("no_rewards", True, "Rewards are arriving.")
     ok = matured < _SILENT_MATURED_TRIALS and trials < _SILENT_TRIALS
-    advice = "" if ok else " Check that /reward is called, with the same user id or the decision id."
-    return Check("no_rewards", ok, f"No reward yet, after {trials:,} trials.{advice}")
+    hint = "" if ok else " Check that /reward is called, with the same user id or the decision id."
+    return Check("no_rewards", ok, f"No reward yet, after {trials:,} trials.{hint}")
 
 
 def comparable_rates(by_rate: str, side_by_side: str) -> Check:
-    """Takes the leader by each measure."""
+    """Checks that the leader by raw rate is also the leader on concurrent trials."""
     if by_rate == side_by_side:
         return Check("comparable_rates", True, "The judged trials do not contradict the rates.")
-    return Check(
-        "comparable_rates",
-        False,
+    message = (
         f"{by_rate!r} may owe its higher rate to when or to whom it was served. Side by side,"
         f" {side_by_side!r} leads: go by the comparisons. If `eligible` depends on the kind of visitor, name"
-        " those kinds as `segments`.",
+        " those kinds as `segments`."
     )
+    return Check("comparable_rates", False, message)

@@ -1,4 +1,4 @@
-"""Compares each pair of variants within the same moments, so that drift favours neither.
+"""Compares each pair of variants on concurrent trials only, so that drift favours neither.
 
 Given that a trial went to i or j, it went to j with chance q = pⱼ/(pᵢ+pⱼ). So Z, which is q(r − c) for i's
 trials and −(1 − q)(r − c) for j's, has the mean q(1 − q)(μᵢ − μⱼ) for any c fixed beforehand.
@@ -16,19 +16,19 @@ FALSE_WINNER_RATE = 0.05
 # The boundary is tightest when the variance is a few times this, for binary rewards.
 RHO = 25.0
 ALL = slice(None)
-# A wide experiment is judged in bands of rows, which bounds the temporary arrays.
+# An experiment with many variants is judged in bands of rows, which bounds the temporary arrays.
 _PAIRS_AT_ONCE = 100_000
 
 
 def boundary(variance: Floats, rho: Floats | float, alpha: float) -> Floats:
-    """A martingale ever crosses ± this with chance about alpha (Robbins's normal mixture)."""
+    """Returns Robbins's normal-mixture boundary, which a martingale ever crosses with chance about alpha."""
     return np.sqrt((variance + rho) * np.log((variance + rho) / (rho * alpha**2)))
 
 
 class Scores(NamedTuple):
     score: Floats  # ΣZ
     variance: Floats
-    overlap: Floats  # Σq(1 − q), of which the score is μᵢ − μⱼ times as much on average
+    overlap: Floats  # Σq(1 − q); the score's mean is this times μᵢ − μⱼ
 
 
 class Differences(NamedTuple):
@@ -40,7 +40,7 @@ class Differences(NamedTuple):
 
 
 class PairwiseScores:
-    """Each sum is (segments, ..., K, K). Row i sums over the trials that went to i while j was on offer."""
+    """Pairwise sums, each (segments, ..., K, K). Cell i, j sums i's trials while j was on offer."""
 
     def __init__(self, segments: int, shape: tuple[int, ...]) -> None:
         square = (*shape, shape[-1])
@@ -49,17 +49,17 @@ class PairwiseScores:
         self.observed_variance = np.zeros((segments, *square))
         self.expected_variance = np.zeros((segments, *square))
         self.overlap = np.zeros((segments, *square))
-        # Above 0 where i beats j: the least that the difference could be when that was shown.
+        # Above 0 where i beats j: the difference's lower bound at the time that this was shown.
         self.proven = np.zeros(square)
 
     def add(self, block: Block, pooled_rate: Floats) -> None:
         rows = np.flatnonzero(block.sums.trials.reshape(-1, block.sums.trials.shape[-1]).any(0))
         served = slice(None) if len(rows) == block.sums.trials.shape[-1] else rows
-        own, other = block.allocation[..., served, None], block.allocation[..., None, :]
-        both = own + other
-        q = np.divide(other, both, out=np.zeros(both.shape), where=both > 0)
+        p_i, p_j = block.allocation[..., served, None], block.allocation[..., None, :]
+        both = p_i + p_j
+        q = np.divide(p_j, both, out=np.zeros(both.shape), where=both > 0)
         mixed = q * (1 - q)
-        first, second = (each[..., served, None] for each in block.sums.residuals(pooled_rate))
+        first, second = (sums[..., served, None] for sums in block.sums.residuals(pooled_rate))
         self.segment_trials[block.segment] += block.sums.trials.sum(-1)
         self.score[block.segment][..., served, :] += q * first
         self.observed_variance[block.segment][..., served, :] += q * q * second
@@ -82,13 +82,11 @@ class PairwiseScores:
         return self.proven > 0
 
     def differences(self, dispersion: Floats, variants: int, rows: slice) -> Differences:
-        """μᵢ − μⱼ and the ends of its interval, which leaves 0 out just where one beats the other."""
+        """Returns μᵢ − μⱼ and its interval, which excludes 0 exactly where one variant beats the other."""
         score, margin, overlap = self._sums(dispersion, variants, rows)
         overlap = np.where(overlap > 0, overlap, np.nan)
-        least, most = (
-            np.where(each[..., rows, :] > 0, each[..., rows, :], -1.0)
-            for each in (self.proven, self.proven.mT)
-        )
+        proven = self.proven[..., rows, :], self.proven.mT[..., rows, :]
+        least, most = (np.where(bound > 0, bound, -1.0) for bound in proven)
         return Differences(
             np.clip(score / overlap, least, -most),
             np.clip((score - margin) / overlap, least, -most),
@@ -96,14 +94,14 @@ class PairwiseScores:
         )
 
     def totals(self, rows: slice = ALL) -> Scores:
-        """ΣZ, its variance and the overlap, of the variants in `rows` with every other.
+        """Returns ΣZ, its variance and the overlap, for the variants in `rows` against every other.
 
         Segments count by their size. A plain sum would favour whichever variant leads in the closest race.
         """
         score = self.score[..., rows, :] - self.score.mT[..., rows, :]
         overlap, observed, expected = (
-            each[..., rows, :] + each.mT[..., rows, :]
-            for each in (self.overlap, self.observed_variance, self.expected_variance)
+            sums[..., rows, :] + sums.mT[..., rows, :]
+            for sums in (self.overlap, self.observed_variance, self.expected_variance)
         )
         if len(score) == 1:
             return Scores(score[0], np.maximum(observed, expected)[0], overlap[0])
@@ -115,11 +113,11 @@ class PairwiseScores:
         return Scores((weights * score).sum(0), variance, (weights * overlap).sum(0))
 
     def against(self, versus: NDArray[np.intp]) -> Scores:
-        """As `totals`, but within each segment, and of every variant with the one in `versus`."""
+        """Returns the scores within each segment, of every variant against the one in `versus`."""
 
         def both_ways(sums: Floats, sign: int = 1) -> Floats:
-            own, other = (np.take_along_axis(each, versus[..., None], -1)[..., 0] for each in (sums, sums.mT))
-            return own + sign * other
+            ij, ji = (np.take_along_axis(side, versus[..., None], -1)[..., 0] for side in (sums, sums.mT))
+            return ij + sign * ji
 
         variance = np.maximum(both_ways(self.observed_variance), both_ways(self.expected_variance))
         return Scores(both_ways(self.score, -1), variance, both_ways(self.overlap))
@@ -132,8 +130,8 @@ class PairwiseScores:
     def _sums(self, dispersion: Floats, variants: int, rows: slice) -> tuple[Floats, Floats, Floats]:
         score, variance, overlap = self.totals(rows)
         rho = RHO * dispersion[..., None] ** 2
-        # The variance knows nothing of a rare, large reward that has yet to come. So a lead must also be
-        # more than such rewards could be worth, had they stayed away by bad luck.
+        # The variance misses rare, large rewards that have not been seen yet. So a lead must also exceed
+        # what such rewards could be worth if they were absent only by chance.
         observed, expected = self.observed_variance, self.expected_variance
         weight = np.maximum(_share(observed, expected, rows), _share(observed.mT, expected.mT, rows))
         alpha = FALSE_WINNER_RATE / (variants - 1)
@@ -141,7 +139,7 @@ class PairwiseScores:
 
 
 def _share(observed: Floats, expected: Floats, rows: slice) -> Floats:
-    """The observed variance as a share of both, over all segments; 1 where there is neither."""
+    """Returns observed / (observed + expected) variance over all segments; 1 where both are 0."""
     observed, expected = observed[..., rows, :].sum(0), expected[..., rows, :].sum(0)
     both = observed + expected
     share: Floats = np.divide(observed, both, out=np.ones(both.shape), where=both > 0)

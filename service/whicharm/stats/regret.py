@@ -1,4 +1,4 @@
-"""Regret, Σ trials · (best rate − rate) in each segment, by posterior draws: no estimate is unbiased."""
+"""Estimates regret, Σ trials · (best rate − rate), from posterior draws, since no estimator is unbiased."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ MAX_DRAWN_RATES = 400_000
 
 @dataclass(frozen=True)
 class Regret:
-    """In rescaled rewards."""
+    """An experiment's regret, in rescaled rewards."""
 
     estimate: float
     at_most: float  # the 97.5% quantile
@@ -25,31 +25,28 @@ class Regret:
 
 
 def regret(evidence: Evidence, served: Floats, shifts: Shifts, rng: np.random.Generator) -> Regret:
-    """For one experiment. Arrays are (segments, K); `served` is the real trials behind scaled evidence.
+    """Returns one experiment's regret. Arrays are (segments, K); `served` is the unscaled trial counts.
 
-    `at_most` trusts neither the rates as they are nor the shifted ones, and takes the worse. Nor does it let
-    segments borrow, which would count each trial once for every segment.
+    `at_most` is the larger of the bounds from the raw rates and from the shifted ones. Segments do not
+    borrow for it, since that would count each trial once for every segment.
     """
     used, gaps = served.any(-1), np.zeros(served.shape)
     if not used.any():
         return Regret(0.0, 0.0, 0.0, gaps)
-    own, trials = (evidence.successes[used], evidence.trials[used]), served[used]
+    counts, trials = (evidence.successes[used], evidence.trials[used]), served[used]
     # An untried variant's posterior is only its prior, which would pass for the best rate.
     tried = trials > 0
-    rates = _draw(Evidence(*own, evidence.priors), rng)
-    possible = shifts.sure.rate[used] + shifts.unsure_successes[used] / np.maximum(trials, 1)
-    losses = [(_gaps(each, tried) * trials).sum((1, 2)) for each in (rates, rates + possible)]
+    rates = _draw(Evidence(*counts, evidence.priors), rng)
+    possible_shift = shifts.sure.rate[used] + shifts.unsure_successes[used] / np.maximum(trials, 1)
+    losses = [(_gaps(draws, tried) * trials).sum((1, 2)) for draws in (rates, rates + possible_shift)]
     if len(trials) > 1 or shifts.sure.moves_any:
-        borrowed = borrow(*shifted(*own, Shift(*(array[used] for array in shifts.sure))))
+        borrowed = borrow(*shifted(*counts, Shift(*(array[used] for array in shifts.sure))))
         rates = _draw(Evidence(*borrowed, evidence.priors), rng)
     gaps[used] = _gaps(rates, tried).mean(0)
     estimate = float((gaps * served).sum())
-    return Regret(
-        estimate=estimate,
-        at_most=max(estimate, float(np.quantile(losses, 0.975, axis=1).max())),
-        even_split=float(gaps[used].sum(-1) / tried.sum(-1) @ trials.sum(-1)),
-        gaps=gaps,
-    )
+    at_most = max(estimate, float(np.quantile(losses, 0.975, axis=1).max()))
+    even_split = float(gaps[used].sum(-1) / tried.sum(-1) @ trials.sum(-1))
+    return Regret(estimate, at_most, even_split, gaps)
 
 
 def _draw(evidence: Evidence, rng: np.random.Generator) -> Floats:

@@ -1,4 +1,4 @@
-"""Matured trials, summed so that the verdict and the gain can be read off.
+"""The sequential test: running sums of matured trials, from which the verdict and the gain follow.
 
 The service and the simulator both feed it blocks up to `checkpoint` trials, then call `judge`. Checkpoints
 and estimates depend on nothing but the order of the trials, so one history always gives one verdict.
@@ -22,7 +22,7 @@ _SLICE_NUMBERS = 100_000
 
 
 def next_checkpoint(judged_trials: int, variants: int) -> int:
-    """2% further on, within limits that bound the work of judging often and of one long step."""
+    """Returns the trial count at which to judge next: 2% more, clamped so steps are neither tiny nor huge."""
     if not judged_trials:
         return FIRST_CHECKPOINT
     return judged_trials + min(max(10 * variants, judged_trials // 50), max(20_000, 100 * variants))
@@ -79,7 +79,7 @@ class SequentialTest:
         return np.asarray((self.pairs.beats & enabled[..., None]).any(-2))
 
     def winners(self, enabled: Bools) -> Bools:
-        """True for the variant, if any, that beats every other enabled one."""
+        """Returns a mask of the variant, if any, that beats every other enabled one."""
         wins = (self.pairs.beats & enabled).sum(-1)
         winners: Bools = enabled & (wins > 0) & (wins == enabled.sum() - 1)
         return winners
@@ -88,22 +88,21 @@ class SequentialTest:
         return self.gain.has_floor(promised, self.variants, self.judged_trials)
 
     def gain_has_rewards(self) -> Bools:
-        """Counts the rarer outcome, and a fractional reward by how much it varies."""
+        """Returns whether the rarer outcome's count, scaled for dispersion, is enough for an interval."""
         rarer = np.minimum(self.successes.sum(-1), (self.trials - self.successes).sum(-1))
         enough: Bools = rarer >= gain.MIN_REWARDS * self.dispersion[..., 0]
         return enough
 
     def to_bytes(self) -> bytes:
-        """Holds only the shape of a large array. Its numbers are in `slices`."""
-        return msgspec.msgpack.encode(
-            [
-                Packed(array.shape, b"") if array.size > _SLICE_NUMBERS else Packed.of(array)
-                for array in self._arrays()
-            ]
-        )
+        """Serialises the sums. A large array leaves only its shape here; `slices` yields its numbers."""
+        packed = [
+            Packed(array.shape, b"") if array.size > _SLICE_NUMBERS else Packed.of(array)
+            for array in self._arrays()
+        ]
+        return msgspec.msgpack.encode(packed)
 
     def slices(self) -> Iterator[tuple[int, int, bytes]]:
-        """Yields which large array, where in it, and little-endian doubles. All zeros are left out."""
+        """Yields (array index, first row, little-endian doubles) for each non-zero slice of a large array."""
         for part, array in enumerate(self._arrays()):
             if array.size > _SLICE_NUMBERS:
                 # Whole rows, so that each still has its place once variants are added.
@@ -116,7 +115,7 @@ class SequentialTest:
     def from_bytes(
         cls, data: bytes, variants: int, segments: int = 1, slices: Iterable[tuple[int, int, bytes]] = ()
     ) -> Self:
-        """Leaves room for the variants and segments added since."""
+        """Restores a stored test, with room for the variants and segments added since."""
         test, stored = cls(variants, (), segments), msgspec.msgpack.decode(data, type=list[Packed])
         arrays = test._arrays()
         for array, packed in zip(arrays, stored, strict=True):
@@ -132,7 +131,7 @@ class SequentialTest:
         return test
 
     def _arrays(self) -> list[Floats]:
-        """Their order is part of the stored format."""
+        """Returns the arrays to store. Their order is part of the stored format."""
         pairs, sums = self.pairs, self.gain
         return [
             *(self._served, self._offers, pairs.segment_trials),

@@ -1,4 +1,4 @@
-"""How far a variant's own rate misleads, because it was served at other times or to other visitors."""
+"""Corrects the bias in a variant's rate from being served at other times, or to other visitors."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,9 @@ import numpy as np
 from whicharm.policies import Bools, Floats
 from whicharm.stats.sequential_test import SequentialTest
 
-# Lower ends a lock on the wrong variant sooner, and costs more where nothing was wrong.
+# Standard deviations that make a shift sure. Fewer escape a wrong leader sooner, but act on more noise.
 _SURE_DEVIATIONS = 2.5
-# Variants met like visitors if the rates of all trials that offered each agree to within this share.
+# Variants had similar visitors if the rates of all trials that offered each agree to within this share.
 _ALIKE = 0.05
 # With less overlap than this share of a variant's trials, a shift that is not sure is mostly noise.
 _THIN_OVERLAP = 0.02
@@ -27,10 +27,10 @@ class Shift(NamedTuple):
 
 
 class Shifts(NamedTuple):
-    """What would make each rate differ from its segment's busiest variant's as it did side by side.
+    """Corrections that make each rate's gap to its segment's busiest variant match their concurrent trials.
 
-    A shift is sure where variants were on offer to unlike visitors, and chance cannot explain it. Acting on
-    the others, which drift leaves, costs more in noise than it gains.
+    A shift is sure if the variants were offered to different kinds of visitor and chance cannot explain it.
+    The unsure ones come from drift, and applying them adds more noise than it removes bias.
     """
 
     sure: Shift
@@ -43,16 +43,14 @@ def shifts(test: SequentialTest) -> Shifts:
     score, variance, overlap = test.pairs.against(busiest)
     rates = successes / np.maximum(trials, 1)
     shift = np.take_along_axis(rates, busiest, -1) + score / np.maximum(overlap, 1) - rates
-    # One more reward, since a variance from none at all is 0.
-    sure = _visitors_differ(test) & (
-        np.abs(shift) * overlap > _SURE_DEVIATIONS * np.sqrt(variance + test.dispersion**2)
-    )
+    # Add one reward's worth of variance, since the estimate is 0 until there is a reward.
+    threshold = _SURE_DEVIATIONS * np.sqrt(variance + test.dispersion**2)
+    sure = _visitors_differ(test) & (np.abs(shift) * overlap > threshold)
     unsure = ~sure & (overlap > np.maximum(_THIN_OVERLAP * trials, 1))
     unmatched = np.maximum(1 - overlap / np.maximum(trials, 1), 0)
-    *found, unsure_successes = np.moveaxis(
-        np.array([shift * sure, unmatched * sure, shift * unsure * trials]), 1, -2
-    )
-    return Shifts(Shift(*found), unsure_successes)
+    stacked = np.array([shift * sure, unmatched * sure, shift * unsure * trials])
+    sure_rate, sure_unmatched, unsure_successes = np.moveaxis(stacked, 1, -2)
+    return Shifts(Shift(sure_rate, sure_unmatched), unsure_successes)
 
 
 def shifted(successes: Floats, trials: Floats, shift: Shift | None) -> tuple[Floats, Floats]:
@@ -64,7 +62,10 @@ def shifted(successes: Floats, trials: Floats, shift: Shift | None) -> tuple[Flo
 
 
 def _visitors_differ(test: SequentialTest) -> Bools:
-    """For each segment. Then even two variants that are always offered together get their own mixes."""
+    """Returns, for each segment, whether its variants were offered to visitors with different rates.
+
+    If so, even two variants that are always offered together get different mixes of visitors.
+    """
     offers, successes = test.offered_trials, test.offered_successes
     rates = successes / np.maximum(offers, 1)
     low, high = rates.min(-1, keepdims=True, where=offers > 0, initial=1), rates.max(-1, keepdims=True)

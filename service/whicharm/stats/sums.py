@@ -22,11 +22,8 @@ class Sums(NamedTuple):
 
     @classmethod
     def by_variant(cls, variants: NDArray[np.integer], rewards: Floats, count: int) -> Self:
-        """Sums trials that are given one by one, for so many variants."""
-        trials, total, squares = (
-            np.bincount(variants, rewards**power, count).astype(float) for power in range(3)
-        )
-        return cls(trials, total, squares)
+        """Returns the sums for `count` variants, given each trial's variant and reward."""
+        return cls(*(np.bincount(variants, rewards**power, count).astype(float) for power in range(3)))
 
     def residuals(self, centre: Floats) -> tuple[Floats, Floats]:
         """Returns Σ(x − centre) and Σ(x − centre)²."""
@@ -64,7 +61,7 @@ class Packed(Struct, array_like=True, frozen=True):
 
     @classmethod
     def of(cls, array: Floats | tuple[Floats, ...]) -> Self:
-        """A tuple of arrays is stacked along a first axis."""
+        """Packs an array, or a tuple of arrays stacked along a new first axis."""
         stacked = np.asarray(array, "<f8")
         return cls(stacked.shape, stacked.tobytes())
 

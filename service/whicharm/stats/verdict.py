@@ -19,7 +19,7 @@ class Winners(NamedTuple):
     """Each array is (..., K), and true for one variant of a run at most."""
 
     named: Bools
-    # It has beaten the others within the window, but their rewards may only be slower.
+    # Has beaten the others within the window, but perhaps only because their rewards come later.
     withheld: Bools
 
 
@@ -37,7 +37,7 @@ def winners(test: SequentialTest, enabled: Bools, is_lasting: bool, late_rewards
 
 
 def contenders(test: SequentialTest, enabled: Bools, is_lasting: bool) -> Bools:
-    """Returns the enabled variants that none has beaten; all of them if they beat each other in a ring."""
+    """Returns the unbeaten enabled variants; all enabled ones if none is left, or evidence fades."""
     unbeaten = enabled & ~test.beaten(enabled)
     return unbeaten if is_lasting and unbeaten.any() else enabled
 

@@ -1,4 +1,4 @@
-"""Numbers and names as spreadsheets and people write them. A ValueError holds the complaint to show."""
+"""Parses numbers and names as spreadsheets and people write them. A ValueError holds the message to show."""
 
 import difflib
 import math
@@ -25,7 +25,7 @@ _UNSEEN = re.compile("[\\s\x00-\x1f\x7f\xad\u200b\u200e\u200f\u2060\ufeff]")
 
 
 def number(text: str, separator: str) -> float:
-    """Any finite number; TRUE and FALSE are 1 and 0."""
+    """Parses any finite number; TRUE and FALSE are 1 and 0."""
     if (truth := _TRUTH.get(text.lower())) is not None:
         return truth
     if (match := _EITHER_WAY.fullmatch(text)) and (separator, match["mark"]) != (",", "."):
@@ -34,7 +34,7 @@ def number(text: str, separator: str) -> float:
 
 
 def count(text: str, separator: str) -> float:
-    """A number of events, where three digits after the file's thousands mark are no fraction."""
+    """Parses a count, reading three digits after the file's thousands separator as thousands."""
     if match := _EITHER_WAY.fullmatch(text):
         if match["mark"] != _THOUSANDS_MARK.get(separator):
             raise _ambiguous(match["mark"])
@@ -46,7 +46,7 @@ def count(text: str, separator: str) -> float:
 
 
 def probability(text: str, separator: str) -> float:
-    """Above 0 and at most 1, give or take rounding. No mark in it can stand for thousands."""
+    """Parses a probability or percentage in (0, 1], allowing for rounding. `0,125` is always a decimal."""
     value = _unambiguous(text[:-1].rstrip()) / 100 if text.endswith("%") else _unambiguous(text)
     if not _SMALLEST_PROBABILITY <= value <= 1 + _ROUNDING:
         raise ValueError("is not a logged trial's probability, which is above 0 and at most 1")
@@ -84,12 +84,12 @@ def _ambiguous(mark: str) -> ValueError:
 
 
 def loosely(name: str) -> str:
-    """The same for spellings that differ by a slip."""
+    """Returns a name without differences of case, spacing, invisible characters or final dots."""
     return " ".join(_UNSEEN.sub(" ", unicodedata.normalize("NFKC", name)).casefold().split()).rstrip(".")
 
 
 def find_name(typed: str, names: Collection[str]) -> str | None:
-    """An accent may be one character in the file and two on the keyboard, and looks the same."""
+    """Returns the name that matches, whether its accents are composed or decomposed, or None."""
     if typed in names:
         return typed
     composed = unicodedata.normalize("NFC", typed)

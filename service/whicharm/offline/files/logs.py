@@ -25,7 +25,7 @@ MAX_VARIANTS = 10_000
 MAX_REWARD = 1e15
 _ALLOCATION = msgspec.json.Decoder(dict[str, Annotated[float, msgspec.Meta(ge=0)]])
 
-# By size and not by rows, since a line can list a thousand variants.
+# JSON Lines are chunked by size and not by rows, since a line can list a thousand variants.
 _CHUNK_CHARACTERS = 1 << 22
 _DECODER = msgspec.json.Decoder(dict[str, Any])
 
@@ -39,7 +39,7 @@ def file_chunks(file: TextFile, columns: Mapping[str, str | None]) -> Iterator[C
             yield from json_chunks(file.path, chain(head, lines), wanted)
             return
         for chunk in csv_chunks(file.path, chain(head, lines), Wanted(list(HEADERS), ["matured"], headers)):
-            if "matured" in chunk.columns:  # Our own export, which guards names.
+            if "matured" in chunk.columns:  # Our own export, which escapes names that look like formulas.
                 names = {text: cells.unguard(text) for text in set(chunk.columns["variant"])}
                 chunk.columns["variant"] = [names[text] for text in chunk.columns["variant"]]
             yield chunk
@@ -51,7 +51,7 @@ def export_chunks(name: str, pages: Iterable[bytes]) -> Iterator[Chunk]:
 
 
 class LogBuilder:
-    """Keeps 24 bytes a trial."""
+    """Builds a `Log` from chunks of rows, keeping 24 bytes a trial."""
 
     def __init__(
         self, reward_range: tuple[float, float] | None, missing_reward: float | None, clip: bool = False
@@ -76,7 +76,7 @@ class LogBuilder:
         names = chunk.texts("variant")
         for name in dict.fromkeys(names):
             self._position(name)
-            # A slip would add a variant unnoticed. Our own exports have none, and may hold both `A` and `a`.
+            # A typo would add a variant unnoticed. Our own exports have none, and may hold both `A` and `a`.
             first = self._spellings.setdefault(loosely(name), name)
             if first != name and "matured" not in chunk.columns:
                 complaint = f"is spelled {first!r} above. Use one spelling"
@@ -91,10 +91,10 @@ class LogBuilder:
 
     def finish(self, source: Path | str) -> Log:
         if not self._variants:
-            waiting = (
-                f"none of its {self.unmatured_rows:,} trials has matured. Wait for their windows to close."
-            )
-            raise bad_file(source, waiting if self.unmatured_rows else "it holds no trials.")
+            if not (waiting := self.unmatured_rows):
+                raise bad_file(source, "it holds no trials.")
+            complaint = f"none of its {waiting:,} trials has matured. Wait for their windows to close."
+            raise bad_file(source, complaint)
         offered, starved = np.zeros((2, len(self._offer_ids), len(self._positions)), bool)
         offered[0] = True
         for offer, at in self._offer_ids.items():
@@ -109,7 +109,7 @@ class LogBuilder:
         texts = chunk.columns["reward"]
         if not (empty := texts.count("")):
             return
-        # In another tool's log, an empty cell may as well be lost data.
+        # In another tool's log, an empty cell may be lost data rather than no reward.
         if self._missing is None and "matured" not in chunk.columns:
             raise chunk.bad_cell(texts.index(""), "reward", "is empty. Give its worth with --missing-reward")
         self.missing_rewards += empty
@@ -155,9 +155,7 @@ def json_chunks(source: Path | str, lines: Iterable[str | bytes], wanted: Wanted
         if not headers:
             keys = list({key: None for record in batch.values() for key in record})
             headers = {name: keys[place] for name, place in find_columns(source, keys, wanted).items()}
-        columns = {
-            name: [_text(record.get(key)) for record in batch.values()] for name, key in headers.items()
-        }
+        columns = {name: [_text(row.get(key)) for row in batch.values()] for name, key in headers.items()}
         yield Chunk(source, ",", list(batch), columns, headers)
 
 

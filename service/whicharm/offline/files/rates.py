@@ -16,7 +16,7 @@ _TOTAL_LABELS = {"total", "totals", "grand total", "sum", "overall", "all varian
 
 
 def read_rates(file: TextFile) -> dict[str, Rates]:
-    """Each experiment's rates. A file with no `experiment` column holds one, named after the file."""
+    """Returns each experiment's rates. A file with no `experiment` column holds one, named after the file."""
     path = file.path
     totals: dict[str, _Counts] = {}
     last_rows: dict[str, int] = {}
@@ -31,7 +31,7 @@ def read_rates(file: TextFile) -> dict[str, Rates]:
             strict=True,
         )
         for position, (experiment, variant, trials, successes) in enumerate(rows):
-            # A slip in one row would otherwise take that variant out of its experiment unnoticed.
+            # A typo in one row would otherwise take that variant out of its experiment unnoticed.
             first = spellings.setdefault(cells.loosely(experiment), experiment)
             if first != experiment:
                 raise chunk.bad_cell(position, "experiment", f"is spelled {first!r} above. Use one spelling")
@@ -50,7 +50,7 @@ def read_rates(file: TextFile) -> dict[str, Rates]:
 
 
 def _rates(path: Path, variants: _Counts, last_row: int) -> Rates:
-    """A spreadsheet's sum row, which holds half of all the trials, is no variant."""
+    """Returns the variants' rates. A totals row is dropped if it is labelled so, and otherwise refused."""
     rates = {variant: successes / trials for variant, (trials, successes) in variants.items()}
     all_trials, all_successes = map(sum, zip(*variants.values(), strict=True))
     half = next((name for name, (trials, _) in variants.items() if 2 * trials == all_trials), None)
@@ -59,28 +59,23 @@ def _rates(path: Path, variants: _Counts, last_row: int) -> Rates:
     if cells.loosely(half).rstrip(": ") in _TOTAL_LABELS:
         del rates[half]
     elif half == list(variants)[-1] and math.isclose(2 * variants[half][1], all_successes):
-        raise bad_file(
-            path,
-            f"row {last_row}, {half!r}, is the sum of the rows above it. "
-            "Delete it, or move it up if it is a variant.",
-        )
+        complaint = f"row {last_row}, {half!r}, is the sum of the rows above it."
+        raise bad_file(path, f"{complaint} Delete it, or move it up if it is a variant.")
     return rates
 
 
 def read_experiment(file: TextFile, name: str | None) -> tuple[str, Rates]:
-    """The named experiment, or the file's only one."""
+    """Returns the name and rates of the named experiment, or of the file's only one."""
     path, experiments = file.path, read_rates(file)
     if name is None:
         name = next(iter(experiments))
         if len(experiments) > 1:
-            raise bad_file(
-                path,
-                f"it holds {len(experiments):,} experiments. Name one with --experiment, such as {name!r}.",
-            )
-    if (found := cells.find_name(name, experiments)) is None:
+            remedy = f"Name one with --experiment, such as {name!r}."
+            raise bad_file(path, f"it holds {len(experiments):,} experiments. {remedy}")
+    if (match := cells.find_name(name, experiments)) is None:
         nearest = cells.nearest_name(name, experiments)
         raise bad_file(path, f"it holds no experiment {name!r}. The nearest is {nearest!r}.")
-    return found, _playable(path, found, experiments[found])
+    return match, _playable(path, match, experiments[match])
 
 
 def read_experiments(file: TextFile) -> list[Rates]:
@@ -95,7 +90,7 @@ def _playable(path: Path, name: str, rates: Rates) -> Rates:
 
 
 def parse_rates(text: str, option: str = "--rates") -> Rates:
-    """`0.04,0.06` gives variants v1 and v2."""
+    """Parses rates such as `0.04,0.06`, naming the variants v1, v2 and so on."""
     try:
         rates = [float(part) for part in text.split(",")]
     except ValueError:
@@ -106,7 +101,7 @@ def parse_rates(text: str, option: str = "--rates") -> Rates:
 
 
 def read_headlines(file: TextFile, experiment: str) -> dict[str, str]:
-    """By variant, for those that have one."""
+    """Returns the experiment's headlines by variant, for the variants that have one."""
     headlines: dict[str, str] = {}
     if not file.path.is_file():  # A pipe has been read already, for its rates.
         return headlines
@@ -115,7 +110,5 @@ def read_headlines(file: TextFile, experiment: str) -> dict[str, str]:
             break
         names = chunk.columns.get("experiment", [experiment] * len(chunk.rows))
         rows = zip(names, chunk.columns["variant"], chunk.columns["headline"], strict=True)
-        headlines |= {
-            variant: headline for name, variant, headline in rows if name == experiment and headline
-        }
+        headlines |= {variant: text for name, variant, text in rows if name == experiment and text}
     return headlines

@@ -29,7 +29,7 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 class Wanted:
     required: Sequence[str]
     optional: Sequence[str] = ()
-    # The headers that a column may stand under, where that is not just its name.
+    # The accepted headers of each column that has others than its name.
     headers: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def named_in(self, cells: Sequence[str]) -> int:
@@ -37,21 +37,21 @@ class Wanted:
         return sum(not keys.isdisjoint(map(_key, self._headers(name))) for name in self.required)
 
     def places(self, header: Sequence[str]) -> dict[str, int]:
-        """Raises ValueError with the complaint to show."""
+        """Returns each wanted column's position, or raises ValueError with the message to show."""
         keys = [_key(cell) for cell in header]
         places, missing = {}, []
         for name in (*self.required, *self.optional):
-            accepted = [_key(each) for each in self._headers(name)]
-            # The first header is the proper one; among the others there is no telling.
+            accepted = [_key(alias) for alias in self._headers(name)]
+            # The first accepted header wins if present; the others rank equally.
             accepted = accepted[:1] if accepted[0] in keys else accepted
-            found = [place for place, key in enumerate(keys) if key in accepted]
-            if len({keys[place] for place in found}) > 1:
-                both = " and ".join(repr(header[place]) for place in found)
+            matches = [place for place, key in enumerate(keys) if key in accepted]
+            if len({keys[place] for place in matches}) > 1:
+                both = " and ".join(repr(header[place]) for place in matches)
                 raise ValueError(f"{both} could each be the {name}. Choose with --{name}-column.")
-            if len(found) > 1:
-                raise ValueError(f"more than one column is named `{keys[found[0]]}`.")
-            if found:
-                places[name] = found[0]
+            if len(matches) > 1:
+                raise ValueError(f"more than one column is named `{keys[matches[0]]}`.")
+            if matches:
+                places[name] = matches[0]
             elif name in self.required:
                 missing.append(name)
         if missing:
@@ -75,7 +75,7 @@ def _key(name: str) -> str:
 class Chunk:
     path: Path | str
     separator: str
-    rows: list[int]  # As a spreadsheet numbers them, so that a message can be followed.
+    rows: list[int]  # Row numbers as a spreadsheet shows them, for error messages.
     columns: dict[str, list[str]]
     headers: dict[str, str]  # What the file calls each column.
 
@@ -155,10 +155,8 @@ def csv_chunks(
             if len(record) < width:
                 record += [""] * (width - len(record))
             elif len(record) > width and "".join(record[width:]).strip():
-                raise bad_file(
-                    path,
-                    f"row {row} has more cells than the header. Quote any cell that holds {separator!r}.",
-                )
+                remedy = f"Quote any cell that holds {separator!r}."
+                raise bad_file(path, f"row {row} has more cells than the header. {remedy}")
             chunk.rows.append(row)
             for column, place in targets:
                 column.append(record[place].strip())
@@ -168,7 +166,7 @@ def csv_chunks(
 
 
 def _header_position(head: list[str], wanted: Wanted) -> int:
-    """The first line that names the most required columns; anything above it is a title."""
+    """Returns the index of the first line that names the most required columns; above it are titles."""
     named = [wanted.named_in(re.split(f"[{_SEPARATORS}]", line)) for line in head]
     return max(range(len(head)), key=lambda line: (named[line], bool(head[line].strip())))
 
