@@ -1,1 +1,1 @@
-"""What an operator asks for: changes to experiments, erasures and audits."""
+"""Carries out an operator's requests: changes to experiments, erasures and audits."""

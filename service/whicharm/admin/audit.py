@@ -28,33 +28,34 @@ def audit(database: Database, store: Store, shards: Shards) -> Audit:
     (faults, warnings), checked = servers.inspect(store), 0
     for number, shard in enumerate(shards.live):
         with database.writing() as connection:
-            stored = lock_shard(connection, number)
-            own = experiments.in_shard(connection, number)
-            checked += len(own)
-            shard.advance(stored.cursor, or_close=False)
-            if shard.peek().cursor == stored.cursor:
-                faults += _compare_all(connection, shard, stored.cursor, own)
+            row = lock_shard(connection, number)
+            in_sql = experiments.in_shard(connection, number)
+            checked += len(in_sql)
+            shard.advance(row.cursor, or_close=False)
+            if shard.peek().cursor == row.cursor:
+                faults += _compare_all(connection, shard, row.cursor, in_sql)
             else:
-                faults += [f"{each.name}: Redis is empty, or from another time than SQL." for each in own]
-            # The events went in only to be counted: storing them is the writer's job.
+                fault = "Redis is empty, or from another time than SQL."
+                faults += [f"{experiment.name}: {fault}" for experiment in in_sql]
+            # The events were ingested only for the comparison: storing them is the writer's job.
             connection.rollback()
     with database.reading() as connection:
         for name, job, error in jobs.read_failures(connection):
-            faults.append(
-                f"{name or 'A deleted experiment'}: the job `{job}` fails with {error}."
-                " The writer's log has the cause."
-            )
+            subject = name or "A deleted experiment"
+            faults.append(f"{subject}: the job `{job}` fails with {error}. The writer's log has the cause.")
         for reason, events in dead_letters.by_reason(connection, limit=10).items():
             warnings.append(f"Set aside, in the table `set_aside`: {events:,} refused with “{reason}”.")
     return Audit(not faults, checked, faults, warnings)
 
 
-def _compare_all(connection: Connection, shard: Shard, cursor: str, own: list[Experiment]) -> Iterator[str]:
+def _compare_all(
+    connection: Connection, shard: Shard, cursor: str, in_sql: list[Experiment]
+) -> Iterator[str]:
     stamps, loads, intake = shard.stamps(), shard.loads(), Intake(connection, shard, cursor)
-    for experiment in own:
+    for experiment in in_sql:
         if stamps.get(experiment.name) != experiment.stamp:
             yield f"{experiment.name}: Redis lacks the current definition."
-        # While a widening is recounted, the two count by different rules.
+        # While a widening is recounted, Redis and SQL count by different rules.
         elif experiment.definition.state != "archived" and experiment.id not in loads:
             yield from _compare(connection, experiment, intake.level_with(experiment))
 

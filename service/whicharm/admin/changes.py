@@ -1,4 +1,4 @@
-"""Creating, changing and deleting experiments: first in SQL, then in Redis, and only then acknowledged."""
+"""Creates, changes and deletes experiments: first in SQL, then in Redis, and only then replies."""
 
 import time
 from collections.abc import Iterator
@@ -41,12 +41,12 @@ class Admin:
         self._clock = clock
 
     def create(self, body: Any, key_fingerprint: str) -> tuple[Definition, bool]:
-        """Gives the definition in force, and whether this call made it."""
+        """Creates an experiment unless it exists. Returns the definition in force, and whether it is new."""
         definition = define(body)
         with self._changing(definition.name) as connection:
             if existing := experiments.find(connection, definition.name):
                 known = (existing.definition, experiments.original(connection, existing))
-                if any(same_setup(definition, each) for each in known):
+                if any(same_setup(definition, other) for other in known):
                     return existing.definition, False
                 detail = f"{definition.name!r} exists with another definition. PATCH it, or pick a new name."
                 raise Problem(409, "name_taken", detail, "name")
@@ -54,9 +54,8 @@ class Admin:
                 raise invalid("state", "cannot start as archived.")
             amendments.check_end(definition, self._clock())
             definition = replace(definition, public=bool(definition.public))
-            experiment = Experiment(
-                new_id(definition.name), new_token(), new_token(), definition, self._clock()
-            )
+            experiment_id = new_id(definition.name)
+            experiment = Experiment(experiment_id, new_token(), new_token(), definition, self._clock())
             experiments.add(connection, experiment, Author(key_fingerprint))
         return definition, True
 
@@ -96,7 +95,7 @@ class Admin:
         return assigned(experiment, self._signer, assignment, "sticky")
 
     def _see_through(self, experiment: Experiment) -> None:
-        """Does the loading and the jobs that a change calls for. The writer finishes what takes too long."""
+        """Runs the loads and jobs that a change needs, leaving to the writer whatever takes too long."""
         deadline, number, complete_at_ms = time.monotonic() + _PATIENCE_SECONDS, experiment.shard, 0
         with suppress(Unavailable, *OUTAGES):  # the change is in force all the same
             while time.monotonic() < deadline:
@@ -105,14 +104,13 @@ class Admin:
                 assert step
                 if complete_at_ms and not has_more and not step.can_load_more:
                     return
-                # The first such time, since with steady traffic more trials are always maturing.
+                # Keep the first time: under steady traffic, a moving one would always leave work due.
                 complete_at_ms = complete_at_ms or step.complete_at_ms or 0
-                # Decisions share this process.
-                time.sleep(SLICE_SECONDS)
+                time.sleep(SLICE_SECONDS)  # gives this process's decisions a turn
 
     @contextmanager
     def _changing(self, name: str) -> Iterator[Connection]:
-        # Also first, so that nothing changes while Redis is away, and its counts can be trusted.
+        # Publish beforehand too, so that no change is made while Redis is down or its counts are stale.
         self._shards.publish(name, _PATIENCE_SECONDS)
         with self._database.writing() as connection:
             lock_shard(connection, shard_of_name(name))
@@ -123,8 +121,7 @@ class Admin:
             raise unavailable(f"The change is saved, and holds once Redis has it: {error}.") from error
 
     def _require_no_trials(self, connection: Connection, experiment: Experiment, refusal: Problem) -> None:
-        """Suspends the experiment, so that no trial slips in between this check and the change."""
-        if totals.read(connection, experiment).counts.trials.any():
-            raise refusal
-        if not loading.suspend(self._store, experiment, only_if_no_trials=True):
+        """Raises `refusal` if there are trials. Else suspends the experiment, so that none can slip in."""
+        has_trials = totals.read(connection, experiment).counts.trials.any()
+        if has_trials or not loading.suspend(self._store, experiment, only_if_no_trials=True):
             raise refusal

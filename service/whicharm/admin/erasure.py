@@ -19,7 +19,7 @@ class Eraser:
         self._clock = clock
 
     def erase(self, user_id: str) -> None:
-        """Safe to repeat, which is what to do after any failure."""
+        """Removes the user's id from both stores. After any failure, it is safe to call again."""
         started_ms = self._clock()
         for number, shard in enumerate(self._shards.live):
             # Under the lock, so that no load from the history puts the user back.

@@ -1,1 +1,1 @@
-"""SQL, the record: definitions, trials, rewards and their rollups."""
+"""Reads and writes the history: the SQL record of definitions, trials, rewards and their rollups."""

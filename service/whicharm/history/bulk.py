@@ -19,10 +19,10 @@ _ROW_TOO_LARGE = "54000"
 def insert_new(
     connection: Connection, table: Table, rows: Sequence[Row], refuse: Callable[[Row, str], None]
 ) -> Sequence[Row]:
-    """Gives back the rows that went in. Of rows that share a primary key, the first stands."""
+    """Inserts rows and returns those that were new. Of rows that share a primary key, the first wins."""
     if not rows:
         return rows
-    # Trouble is rare, so all rows first go in by the fastest way, which takes all or none.
+    # Conflicts are rare, so first try the fast all-or-nothing insert.
     try:
         with connection.begin_nested():
             _insert_all(connection, table, rows)
@@ -37,18 +37,17 @@ def insert_or_skip(connection: Connection, table: Table, rows: Sequence[Values])
 
 
 def insert_or_add(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
-    """Where a row's key exists, its other columns are added to that row's."""
+    """Inserts rows. Where a key exists already, adds the other columns to the stored row."""
     key = ", ".join(table.primary_key.columns.keys())
     others = [column.name for column in table.columns if not column.primary_key]
     sums = ", ".join(f"{name} = {table.name}.{name} + excluded.{name}" for name in others)
     if rows:
-        connection.exec_driver_sql(
-            f"{_insert(connection, table)} ON CONFLICT ({key}) DO UPDATE SET {sums}", list(rows)
-        )
+        statement = f"{_insert(connection, table)} ON CONFLICT ({key}) DO UPDATE SET {sums}"
+        connection.exec_driver_sql(statement, list(rows))
 
 
 def update_all(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
-    """By the first column, which is the key."""
+    """Updates rows, matching each by its first column, which is the key."""
     key, *others = (f"{column.name} = {_mark(connection)}" for column in table.columns)
     if rows:
         statement = f"UPDATE {table.name} SET {', '.join(others)} WHERE {key}"
@@ -78,7 +77,7 @@ def _insert_all(connection: Connection, table: Table, rows: Sequence[Values]) ->
 def _insert_with_care(
     connection: Connection, table: Table, rows: Sequence[Row], refuse: Callable[[Row, str], None]
 ) -> list[Row]:
-    """Skips the rows that are there already, and finds those that SQL refuses by halving."""
+    """Inserts rows, skipping duplicates, and bisects to find those that SQL refuses."""
     key, names = list(table.primary_key.columns), table.columns.keys()
     insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
     statement = insert.on_conflict_do_nothing(index_elements=key).returning(*key)
@@ -86,8 +85,8 @@ def _insert_with_care(
         with connection.begin_nested():
             new = connection.execute(statement, [dict(zip(names, row, strict=True)) for row in rows]).all()
     except DBAPIError as error:
-        of_the_row = getattr(error.orig, "sqlstate", None) in (_RAISED_BY_A_TRIGGER, _ROW_TOO_LARGE)
-        if not (of_the_row or isinstance(error, IntegrityError | DataError)):
+        is_row_error = getattr(error.orig, "sqlstate", None) in (_RAISED_BY_A_TRIGGER, _ROW_TOO_LARGE)
+        if not (is_row_error or isinstance(error, IntegrityError | DataError)):
             raise
         if len(rows) == 1:
             refuse(rows[0], cause(error))
@@ -95,4 +94,4 @@ def _insert_with_care(
         halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
         return [row for half in halves for row in _insert_with_care(connection, table, half, refuse)]
     first = {row[: len(key)]: row for row in reversed(rows)}
-    return [first[tuple(each)] for each in new]
+    return [first[tuple(new_key)] for new_key in new]

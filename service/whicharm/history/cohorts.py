@@ -37,7 +37,7 @@ def write_cohorts(connection: Connection, progress: Progress, cohorts: Cohorts) 
 
 
 def append_updates(connection: Connection, added: Iterable[tuple[Progress, bytes]]) -> None:
-    """Stores updates, and makes their experiments due for weighing. The caller stores each progress."""
+    """Stores cohort updates, and schedules the job `weigh`. The caller stores each progress."""
     rows = []
     for progress, updates in added:
         rows.append((progress.experiment_id, progress.recent_bytes, updates))

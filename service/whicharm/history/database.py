@@ -2,8 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,7 +23,8 @@ LOCK_TIMEOUT_SECONDS = 5
 TURN_SECONDS = 0.005
 # Frees the shards of a node that froze or was cut off while it held them.
 _ABANDONED_SECONDS = 30
-# The first with RETURNING.
+_TIMEOUTS = {"connect_timeout": 3, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15000}
+# The first version with RETURNING.
 _OLDEST_SQLITE = (3, 35)
 # Set in each transaction, since behind PgBouncer the next one may run in another session.
 # A commit is what allows Redis to forget an event, so it must be on disk.
@@ -46,18 +46,14 @@ class Database:
         self._for_reading = self.engine.execution_options(**snapshot)
         self._for_writing = self.engine.execution_options(writing=True)
 
-    @contextmanager
-    def reading(self) -> Iterator[Connection]:
-        with self._for_reading.begin() as connection:
-            yield connection
+    def reading(self) -> AbstractContextManager[Connection]:
+        return self._for_reading.begin()
 
-    @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        with self._for_writing.begin() as connection:
-            yield connection
+    def writing(self) -> AbstractContextManager[Connection]:
+        return self._for_writing.begin()
 
     def rewrite_files(self) -> float:
-        """Leaves no trace of deleted values in SQLite's files, and returns for how long writers had to wait.
+        """Rewrites SQLite's files to remove deleted values, and returns the seconds it blocked writers.
 
         `secure_delete` is not enough: a page that has been split can keep a stale copy of a value.
         """
@@ -82,21 +78,15 @@ class Database:
 
 
 def cause(error: BaseException) -> str:
-    """The driver's first line. Later ones quote the row, which can hold a user id."""
+    """Returns the first line of the driver's error. Later lines can quote a row, and so a user id."""
     return str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]
 
 
 def _postgresql(options: dict[str, Any]) -> Engine:
-    patience = {
-        "connect_timeout": 3,
-        "keepalives_idle": 5,
-        "keepalives_interval": 2,
-        "tcp_user_timeout": 15000,
-    }
     engine = create_engine(
         "postgresql+psycopg://",
         # A prepared statement belongs to one session, and PgBouncer shares those out.
-        connect_args=patience | options | {"client_encoding": "UTF8", "prepare_threshold": None},
+        connect_args=_TIMEOUTS | options | {"client_encoding": "UTF8", "prepare_threshold": None},
         hide_parameters=True,
         pool_pre_ping=True,
         pool_timeout=LOCK_TIMEOUT_SECONDS,
@@ -105,12 +95,9 @@ def _postgresql(options: dict[str, Any]) -> Engine:
     @event.listens_for(engine, "connect")
     def require_utf8(driver: Any, _: Any) -> None:
         if (encoding := driver.info.parameter_status("server_encoding")) != "UTF8":
-            raise Problem(
-                409,
-                "unsafe_database",
-                f"The database's encoding is {encoding}, and user ids need UTF8."
-                " Make one with: createdb --encoding UTF8 --template template0",
-            )
+            detail = f"The database's encoding is {encoding}, and user ids need UTF8."
+            remedy = "Make one with: createdb --encoding UTF8 --template template0"
+            raise Problem(409, "unsafe_database", f"{detail} {remedy}")
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
@@ -121,12 +108,8 @@ def _postgresql(options: dict[str, Any]) -> Engine:
 
 def _sqlite(url: str, in_bulk: bool) -> Engine:
     if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
-        raise Problem(
-            409,
-            "unsafe_database",
-            f"This Python has SQLite {sqlite3.sqlite_version}, and 3.35 or later is needed."
-            " Use a newer Python, or PostgreSQL.",
-        )
+        detail = f"This Python has SQLite {sqlite3.sqlite_version}, and 3.35 or later is needed."
+        raise Problem(409, "unsafe_database", f"{detail} Use a newer Python, or PostgreSQL.")
     # A cached statement would keep its last parameters, which can be a whole definition.
     options = {"timeout": LOCK_TIMEOUT_SECONDS, "cached_statements": 0}
     # Parameters hold user ids, which must not reach a log through an error's text.
@@ -137,7 +120,7 @@ def _sqlite(url: str, in_bulk: bool) -> Engine:
         driver.isolation_level = None
         # FULL, because a commit is what allows Redis to forget an event.
         driver.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON")
-        # The index of users is written all over, so its pages are worth keeping and copying back rarely.
+        # Writes to the user index are scattered, so rare checkpoints copy far fewer pages.
         driver.executescript("PRAGMA wal_autocheckpoint=20000; PRAGMA journal_size_limit=100000000")
         # A savepoint copies each page that it changes, and would write all those copies to a file.
         driver.execute("PRAGMA temp_store=MEMORY")
@@ -157,7 +140,7 @@ def _sqlite(url: str, in_bulk: bool) -> Engine:
 
 
 def _take_write_lock(connection: Connection) -> None:
-    """Tries every few ms. SQLite's own wait backs off to 100 ms, and would miss each pause in long work."""
+    """Polls for SQLite's write lock. Its own wait backs off to 100 ms, and misses the pauses in long work."""
     driver: Any = connection.connection.driver_connection
     deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
     driver.execute("PRAGMA busy_timeout=0")

@@ -1,4 +1,4 @@
-"""Keeps the events that could not be stored in the table `set_aside`, where an operator can see them."""
+"""Stores dead letters, the events that could not be ingested, in the table `set_aside` for an operator."""
 
 import msgspec
 from sqlalchemy import func, insert, select

@@ -1,4 +1,4 @@
-"""A worker's copy of the experiments in SQL, which a thread keeps up. Reading it never waits."""
+"""Caches SQL's experiments in each worker. A thread refreshes the cache, so reading it never waits."""
 
 import threading
 import time
@@ -35,10 +35,11 @@ class SqlDefinitionCache:
         return self._experiments.get(reference)
 
     def in_shard(self, shard: int) -> list[Experiment]:
-        return [each for name, each in self._experiments.items() if each.shard == shard and name == each.name]
+        by_name = (experiment for key, experiment in self._experiments.items() if key == experiment.name)
+        return [experiment for experiment in by_name if experiment.shard == shard]
 
     def refresh(self, patience_seconds: float) -> bool:
-        """Says whether SQL answered. The query gets a thread, which a frozen server may hold for ever."""
+        """Refreshes the cache and returns whether SQL answered. A thread does it, as SQL may hang."""
         with self._lock:
             if self._attempt.done():
                 self._attempt, self._started = Future(), time.monotonic()
@@ -62,17 +63,14 @@ class SqlDefinitionCache:
     def _read(self) -> None:
         with self._database.reading() as connection:
             revisions = {row.shard: row.revision for row in read_shards(connection)}
-            revised = {
-                shard for shard, revision in revisions.items() if self.revisions.get(shard) != revision
-            }
+            revised = {shard for shard in revisions if self.revisions.get(shard) != revisions[shard]}
             if not revised:
                 return
             old = self._experiments
-            new = {reference: each for reference, each in old.items() if each.shard not in revised}
+            new = {reference: cached for reference, cached in old.items() if cached.shard not in revised}
             for shard in revised:
                 for name, (experiment_id, stamp) in experiments.stamps(connection, shard).items():
                     unchanged = name in old and old[name].stamp == stamp
-                    new[name] = new[experiment_id] = (
-                        old[name] if unchanged else experiments.get(connection, name)
-                    )
+                    experiment = old[name] if unchanged else experiments.get(connection, name)
+                    new[name] = new[experiment_id] = experiment
         self._experiments, self.revisions = new, revisions

@@ -33,12 +33,11 @@ _PAGE_BYTES = 16 * 1024 * 1024
 
 
 def review_at(connection: Connection, experiment: Experiment, at_ms: int | None) -> None:
-    own = update(tables.experiments).where(tables.experiments.c.id == experiment.id)
-    connection.execute(own.values(review_at_ms=at_ms))
+    connection.execute(update(experiments).filter_by(id=experiment.id).values(review_at_ms=at_ms))
 
 
 class Author(NamedTuple):
-    """A key, or else the service itself, with its reason."""
+    """Who made a change: an API key, or the service itself with a reason."""
 
     key_fingerprint: str | None = None
     reason: str | None = None
@@ -68,20 +67,18 @@ def _with_sizes(
     connection: Connection, *conditions: ColumnElement[bool], limit: int | None
 ) -> Iterator[tuple[Experiment, int]]:
     """Yields each experiment with about how many bytes it takes. A cached definition is not read again."""
-    versions = select(experiments.c.id, experiments.c.version).where(*conditions)
-    for experiment_id, version in connection.execute(
-        versions.order_by(experiments.c.name).limit(limit)
-    ).all():
+    versions = select(experiments.c.id, experiments.c.version).where(*conditions).order_by(experiments.c.name)
+    for experiment_id, version in connection.execute(versions.limit(limit)).all():
         with _cache_lock:
-            found = _cache.get((experiment_id, version))
-        if found is None:
+            entry = _cache.get((experiment_id, version))
+        if entry is None:
             row = connection.execute(select(*_COLUMNS).where(experiments.c.id == experiment_id)).one()
             definition = msgspec.json.decode(row.definition.encode(), type=Definition)
             experiment = Experiment(row.id, row.generation, row.version, definition, row.state_since_ms)
-            found = experiment, len(row.definition) + _BYTES_A_VARIANT * len(definition.variants)
+            entry = experiment, len(row.definition) + _BYTES_A_VARIANT * len(definition.variants)
             with _cache_lock, suppress(ValueError):  # larger than the whole cache
-                _cache[experiment.id, experiment.version] = found
-        yield found
+                _cache[experiment.id, experiment.version] = entry
+        yield entry
 
 
 def find(connection: Connection, reference: str | int) -> Experiment | None:
@@ -106,28 +103,26 @@ def page(
     ]
     if state:
         conditions.append(experiments.c.state == state)
-    found: list[Experiment] = []
+    listed: list[Experiment] = []
     total_bytes = 0
     for experiment, size in _with_sizes(connection, *conditions, limit=limit + 1):
         total_bytes += size
-        if len(found) == limit or (found and total_bytes > _PAGE_BYTES):
-            return found, found[-1].name
-        found.append(experiment)
-    return found, None
+        if len(listed) == limit or (listed and total_bytes > _PAGE_BYTES):
+            return listed, listed[-1].name
+        listed.append(experiment)
+    return listed, None
 
 
 def original(connection: Connection, experiment: Experiment) -> Definition:
-    text = connection.execute(
-        select(experiments.c.original).where(experiments.c.id == experiment.id)
-    ).scalar_one()
-    return msgspec.json.decode(text, type=Definition)
+    query = select(experiments.c.original).filter_by(id=experiment.id)
+    return msgspec.json.decode(connection.execute(query).scalar_one(), type=Definition)
 
 
 def stamps(connection: Connection, shard: int) -> dict[str, tuple[int, str]]:
-    """Each experiment's id and stamp, by name."""
+    """Returns the id and stamp of each experiment in the shard, by name."""
     columns = (experiments.c.name, experiments.c.id, experiments.c.generation, experiments.c.version)
     rows = connection.execute(select(*columns).where(experiments.c.shard == shard))
-    return {name: (each, stamp(each, generation, version)) for name, each, generation, version in rows}
+    return {row.name: (row.id, stamp(row.id, row.generation, row.version)) for row in rows}
 
 
 def add(connection: Connection, experiment: Experiment, author: Author) -> None:
@@ -144,7 +139,7 @@ def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int
 
 
 def remove(connection: Connection, experiment: Experiment) -> None:
-    """Takes effect at once. The job `purge` removes the history afterwards."""
+    """Deletes the experiment at once. The job `purge` removes its history afterwards."""
     for table in tables.DELETED_AT_ONCE:
         connection.execute(delete(table).where(table.c.experiment_id == experiment.id))
     connection.execute(insert(tables.deletions).values((experiment.id, experiment.shard)))
@@ -159,39 +154,27 @@ def is_purging(connection: Connection, shard: int) -> bool:
 def purge(connection: Connection, experiment_id: int) -> None:
     """Deletes some more rows of a deleted experiment, and with the last of them its row in `deletions`."""
     for table in tables.PURGED:
-        own = table.c.experiment_id == experiment_id
+        of_experiment = table.c.experiment_id == experiment_id
         key = [column for column in table.primary_key if column.name != "experiment_id"]
-        last = select(*key).where(own).order_by(*key).offset(_ROWS_AT_ONCE).limit(1)
+        last = select(*key).where(of_experiment).order_by(*key).offset(_ROWS_AT_ONCE).limit(1)
         if key and (row := connection.execute(last).first()):
-            connection.execute(delete(table).where(own, tuple_(*key) <= tuple(row)))
+            connection.execute(delete(table).where(of_experiment, tuple_(*key) <= tuple(row)))
             return
-        connection.execute(delete(table).where(own))
+        connection.execute(delete(table).where(of_experiment))
     connection.execute(delete(tables.deletions).filter_by(experiment_id=experiment_id))
 
 
 def log_of(connection: Connection, experiment: Experiment) -> list[Change]:
-    rows = connection.execute(
-        select(changes).where(changes.c.experiment_id == experiment.id).order_by(changes.c.id)
-    )
+    query = select(changes).filter_by(experiment_id=experiment.id).order_by(changes.c.id)
+    decode = msgspec.json.Decoder(dict[str, Raw]).decode
     return [
-        Change(
-            to_datetime(row.at_ms),
-            row.action,
-            msgspec.json.decode(row.fields, type=dict[str, Raw]),
-            row.key_fingerprint,
-            row.reason,
-        )
-        for row in rows
+        Change(to_datetime(row.at_ms), row.action, decode(row.fields), row.key_fingerprint, row.reason)
+        for row in connection.execute(query)
     ]
 
 
 def _log(
-    connection: Connection,
-    experiment: Experiment,
-    at_ms: int,
-    action: str,
-    fields: Any,
-    author: Author,
+    connection: Connection, experiment: Experiment, at_ms: int, action: str, fields: Any, author: Author
 ) -> None:
     change = {"at_ms": at_ms, "action": action, "fields": _json(fields)} | author._asdict()
     connection.execute(insert(changes), change | {"experiment_id": experiment.id})
@@ -207,7 +190,7 @@ def _row(experiment: Experiment) -> dict[str, Any]:
         "name": experiment.name,
         "shard": experiment.shard,
         "state": experiment.definition.state,
-        # At once, if a verdict may be standing already.
+        # With `auto_conclude` the review is due at once, since there may be a verdict already.
         "review_at_ms": 1 if experiment.definition.auto_conclude else experiment.ending_at_ms,
         "simulated": experiment.definition.simulated,
         "reward_range": _json(experiment.definition.reward_range),

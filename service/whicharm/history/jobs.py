@@ -14,7 +14,7 @@ from whicharm.history.tables import experiments, job_failures
 log = logging.getLogger(__name__)
 
 _RETRY_MS = 30_000
-# The shard's history is complete up to this time, so windows and endings go by it.
+# The shard's history is complete up to this time, so windows and endings are measured against it.
 _COMPLETE_AT_MS = bindparam("complete_at_ms", type_=BigInteger)
 _NOW_MS = bindparam("now_ms", type_=BigInteger)
 
@@ -26,12 +26,10 @@ def _failed_lately(job: str) -> Select[int]:
 
 
 def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
-    """Returns the experiments that are due and their shards, by job and by whether it is routine."""
+    """Returns the queries for due experiments and their shards, by job and by whether it is routine."""
     progress, recounts, deletions = tables.progress.c, tables.recounts.c, tables.deletions.c
-    in_progress, to_judge = (
-        select(progress.experiment_id, progress.shard),
-        progress.due_at_ms <= _COMPLETE_AT_MS,
-    )
+    in_progress = select(progress.experiment_id, progress.shard)
+    to_judge = progress.due_at_ms <= _COMPLETE_AT_MS
     is_counted = progress.experiment_id.not_in(select(recounts.experiment_id))
     # An ending waits for the verdict to take in every matured trial.
     is_judged = experiments.c.id.not_in(select(progress.experiment_id).where(to_judge))
@@ -77,7 +75,7 @@ def failed_lately(connection: Connection, job: str, now_ms: int) -> set[int]:
 def isolated(
     connection: Connection, job: str, experiment_id: int, now_ms: int, outage: type[Exception]
 ) -> Iterator[None]:
-    """Undoes the block's SQL if it raises anything but `outage`, and notes when to try the job again."""
+    """Rolls the block back on any error but `outage`, logs it, and records when to retry the job."""
     earlier = delete(job_failures).filter_by(experiment_id=experiment_id, job=job)
     try:
         with connection.begin_nested():

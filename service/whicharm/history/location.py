@@ -1,4 +1,4 @@
-"""Reads a database URL. It is apart from `database`, so that checking a setting loads no SQLAlchemy."""
+"""Parses a database URL. Separate from `database`, so that checking a setting does not import SQLAlchemy."""
 
 import re
 from pathlib import Path

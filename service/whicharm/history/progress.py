@@ -18,7 +18,7 @@ from whicharm.model.trial import Position
 from whicharm.problems import unknown_experiment
 from whicharm.stats.health import ExpectedTrials
 
-# As `advise_at_ms`, this goes ahead of the routine renewals.
+# An `advise_at_ms` that puts the job `weigh` ahead of its routine runs.
 SOON = 0
 
 
@@ -48,7 +48,7 @@ class Progress(Struct):
 
 
 class Recount(NamedTuple):
-    """A widening under way. The rollups count the rewards of trials `after` that one by the old metric."""
+    """A widening under way. The rollups still count trials past `after` by the `old` metric."""
 
     old: Metric
     after: Position
@@ -59,9 +59,9 @@ def start(connection: Connection, experiment: Experiment) -> None:
 
 
 def read(connection: Connection, experiment: Experiment) -> Progress:
-    if not (found := read_all(connection, [experiment.id])):
+    if not (by_id := read_all(connection, [experiment.id])):
         raise unknown_experiment(experiment.name)
-    return found[experiment.id]
+    return by_id[experiment.id]
 
 
 def read_all(connection: Connection, ids: Collection[int]) -> dict[int, Progress]:
@@ -74,13 +74,12 @@ def write(connection: Connection, *changed: Progress) -> None:
 
 
 def weigh_soon(connection: Connection, experiment: Experiment) -> None:
-    connection.execute(
-        update(tables.progress).filter_by(experiment_id=experiment.id).values(advise_at_ms=SOON)
-    )
+    statement = update(tables.progress).filter_by(experiment_id=experiment.id)
+    connection.execute(statement.values(advise_at_ms=SOON))
 
 
 def rewind(connection: Connection, progress: Progress) -> None:
-    """Has all trials mature and be judged again, from the first. The caller stores `progress`."""
+    """Resets maturing and the sequential test to the first trial. The caller stores `progress`."""
     connection.execute(update(totals).filter_by(experiment_id=progress.experiment_id).values(expired=0))
     sequential_tests.clear(connection, progress.experiment_id)
     progress.matured, progress.matured_through_ms, progress.due_at_ms = 0, 0, 1
@@ -99,7 +98,7 @@ def read_recounts(connection: Connection, *experiments: Experiment) -> dict[int,
 
 
 def write_recount(connection: Connection, experiment: Experiment, recount: Recount | None) -> None:
-    """None ends it."""
+    """Stores the recount's position, or ends the recount if given None."""
     connection.execute(delete(recounts).filter_by(experiment_id=experiment.id))
     if recount:
         row = experiment.id, experiment.shard, recount.old.window_ms, recount.old.low, recount.old.high

@@ -31,25 +31,23 @@ class RewardedTrial(NamedTuple):
 
 
 def add_rewards(connection: Connection, rows: Sequence[Reward]) -> Sequence[Reward]:
-    """Returns those that went in. Repeats are skipped, and those that SQL refuses are set aside."""
+    """Inserts rewards and returns the new ones. Those that SQL refuses become dead letters."""
     return bulk.insert_new(connection, rewards, rows, partial(dead_letters.add_row, connection))
 
 
 def read_page(connection: Connection, experiment: Experiment, after: Position) -> list[RewardedTrial]:
     """Returns the next trials that have rewards, each with all of them."""
     later = [rewards.c.experiment_id == experiment.id, tuple_(*_POSITION) > after]
-    last = connection.execute(
-        select(*_POSITION).where(*later).order_by(*_POSITION).offset(_PAGE_REWARDS).limit(1)
-    )
-    later += [tuple_(*_POSITION) <= tuple(position) for position in last]
+    last = select(*_POSITION).where(*later).order_by(*_POSITION).offset(_PAGE_REWARDS).limit(1)
+    later += [tuple_(*_POSITION) <= tuple(position) for position in connection.execute(last)]
     query = select(rewards, trials.c.segment, trials.c.variant).join(trials).where(*later)
-    found: list[RewardedTrial] = []
+    page: list[RewardedTrial] = []
     for *columns, segment, variant in connection.execute(query.order_by(*_POSITION)):
         reward = Reward(*columns)
-        if not found or found[-1].position != reward.position:
-            found.append(RewardedTrial(reward.position, (segment, variant), []))
-        found[-1].rewards.append(reward)
-    return found
+        if not page or page[-1].position != reward.position:
+            page.append(RewardedTrial(reward.position, (segment, variant), []))
+        page[-1].rewards.append(reward)
+    return page
 
 
 def is_last(page: list[RewardedTrial]) -> bool:
@@ -67,19 +65,19 @@ def tallies_at(
     connection: Connection, experiment: Experiment, window_ms: int, positions: Collection[Position]
 ) -> dict[Position, Tally]:
     ordered = sorted(positions)
-    found: dict[Position, Tally] = {}
+    tallies: dict[Position, Tally] = {}
     for start in range(0, len(ordered), _TRIALS_A_QUERY):
         times_ms, nonces = zip(*ordered[start : start + _TRIALS_A_QUERY], strict=True)
         # Adding 0 keeps SQLite from looking up every time with every nonce.
         wanted = rewards.c.decided_at_ms.in_(set(times_ms)) & (rewards.c.nonce + 0).in_(nonces)
-        found |= _tallies(connection, experiment, window_ms, wanted)
-    return found
+        tallies |= _tallies(connection, experiment, window_ms, wanted)
+    return tallies
 
 
 def _tallies(
     connection: Connection, experiment: Experiment, window_ms: int, condition: ColumnElement[bool]
 ) -> dict[Position, Tally]:
-    """Adds up in SQL, since one trial can have a thousand rewards."""
+    """Returns each matching trial's tally, summed in SQL since a trial can have a thousand rewards."""
     in_time = rewards.c.rewarded_at_ms <= rewards.c.decided_at_ms + window_ms
     query = select(
         *_POSITION,

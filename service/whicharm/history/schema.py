@@ -1,4 +1,4 @@
-"""Brings a database to the current schema, and keeps its one row of identity."""
+"""Migrates a database to the current schema, and stores the installation's identity and heartbeat."""
 
 import secrets
 from importlib.resources import files
@@ -64,7 +64,7 @@ def installation(connection: Connection) -> Installation:
 
 
 def lock_heartbeat(connection: Connection) -> tuple[str | None, int | None]:
-    """Returns the id of the Redis that running nodes use, and when one of them last said so."""
+    """Locks the heartbeat, and returns the id of the Redis in use and the time of the last beat."""
     row = connection.execute(select(tables.installation).with_for_update()).one()
     return row.redis_id, row.beat_at_ms
 

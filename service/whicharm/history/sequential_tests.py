@@ -26,10 +26,10 @@ def read(connection: Connection, experiment: Experiment) -> SequentialTest:
 
 
 def _slices(connection: Connection, experiment: Experiment) -> Iterator[tuple[int, int, bytes]]:
-    """Reads them one query at a time, since PostgreSQL's driver would hold them all in memory."""
-    own = select(ledger_slices.c.part, ledger_slices.c.start).filter_by(experiment_id=experiment.id)
-    for part, start in connection.execute(own).all():
-        query = own.with_only_columns(ledger_slices.c.sums).filter_by(part=part, start=start)
+    """Yields the test's slices, one query each, since PostgreSQL's driver would hold them all in memory."""
+    listing = select(ledger_slices.c.part, ledger_slices.c.start).filter_by(experiment_id=experiment.id)
+    for part, start in connection.execute(listing).all():
+        query = listing.with_only_columns(ledger_slices.c.sums).filter_by(part=part, start=start)
         yield part, start, connection.execute(query).scalar_one()
 
 
@@ -41,7 +41,7 @@ def read_place(connection: Connection, experiment: Experiment) -> tuple[int, Pos
 
 
 def read_shift(connection: Connection, experiment: Experiment) -> Packed | None:
-    """Returns the sure shift. It is stored apart, since a wide experiment's sums take long to read."""
+    """Returns the test's `Shifts.sure`, stored separately since a wide experiment's sums are slow to read."""
     stored = connection.scalar(select(ledgers.c.shifts).filter_by(experiment_id=experiment.id))
     return None if stored is None else Packed.from_bytes(stored)
 
@@ -65,8 +65,8 @@ def clear(connection: Connection, experiment_id: int) -> None:
 def write_gain(connection: Connection, experiment: Experiment, gain: GainEstimate | None) -> None:
     """Keeps the gain beside the test, so that a summary need not read every experiment's sums."""
     estimate, variance = gain or (None, None)
-    own = update(ledgers).filter_by(experiment_id=experiment.id)
-    connection.execute(own.values(gain=estimate, gain_variance=variance))
+    statement = update(ledgers).filter_by(experiment_id=experiment.id)
+    connection.execute(statement.values(gain=estimate, gain_variance=variance))
 
 
 def gains_by_range(

@@ -1,4 +1,4 @@
-"""A shard's row: its lock, its cursor in Redis's stream, and whether an erasure awaits scrubbing."""
+"""Reads, locks and updates a shard's row: its stream cursor, its revision and any unscrubbed erasure."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -49,5 +49,5 @@ def note_erasure(connection: Connection, shard: int) -> None:
 
 
 def clear_erasure(connection: Connection, row: ShardRow) -> None:
-    """Notes that the files are scrubbed, unless another erasure has come since the row was read."""
+    """Records that the files are scrubbed, unless another erasure has come since the row was read."""
     connection.execute(update(shards).filter_by(shard=row.shard, erasure=row.erasure).values(erasure=None))

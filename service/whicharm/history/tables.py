@@ -50,7 +50,7 @@ shards = Table(
     _key("shard", Integer),
     _required("cursor", Text),  # the last event stored
     _required("revision", Text),  # changes with any of its experiments
-    Column("erasure", BigInteger),  # set anew by each erasure, until files no longer hold the user id
+    Column("erasure", BigInteger),  # a new token at each erasure; null once the files are scrubbed
 )
 
 experiments = Table(
@@ -87,11 +87,7 @@ changes = Table(
 )
 
 allocations = Table(
-    "allocations",
-    metadata,
-    _key("experiment_id"),
-    _key("id"),
-    _required("probabilities", LargeBinary),
+    "allocations", metadata, _key("experiment_id"), _key("id"), _required("probabilities", LargeBinary)
 )
 
 trials = Table(
@@ -134,6 +130,7 @@ rewards = Table(
     sqlite_with_rowid=False,
 )
 
+# Dead letters.
 set_aside = Table(
     "set_aside",
     metadata,
@@ -172,7 +169,7 @@ progress = Table(
     _required("matured_through_ms"),  # trials decided up to this time have matured
     Column("due_at_ms", BigInteger),  # when the next one will
     _required("advise_after_ms"),
-    Column("advise_at_ms", BigInteger),  # set while there are recent notes
+    Column("advise_at_ms", BigInteger),  # when the job `weigh` is due
     _required("recent_bytes"),
     Column("limited", BigInteger, nullable=False, server_default="0"),  # visitors past the public rate limit
     Index("progress_by_due", "due_at_ms"),
@@ -188,11 +185,12 @@ curve = Table(
     _required("served", LargeBinary),
 )
 
-# Only appended to, until it is folded into the cohorts: one growing value would be rewritten in each round.
+# Cohort updates, appended until they are folded in: one growing value would be rewritten in each round.
 recent = Table("recent", metadata, _key("experiment_id"), _key("start"), _required("notes", LargeBinary))
 
 cohorts = Table("cohorts", metadata, _key("experiment_id"), _required("sums", LargeBinary))
 
+# Each experiment's sequential test.
 ledgers = Table(
     "ledgers",
     metadata,
@@ -206,7 +204,7 @@ ledgers = Table(
     _required("sums", LargeBinary),
 )
 
-# The arrays of a wide experiment's ledger, in pieces, so that none needs a second copy in memory.
+# The arrays of a wide experiment's sequential test, in pieces, so that none needs a second copy in memory.
 ledger_slices = Table(
     "ledger_slices",
     metadata,
@@ -216,7 +214,7 @@ ledger_slices = Table(
     _required("sums", LargeBinary),
 )
 
-# Widenings under way. The rollups count the rewards of trials after that one by this old window and range.
+# Widenings under way. Trials past `after_ms` and `after_nonce` still count by this old window and range.
 recounts = Table(
     "recounts",
     metadata,
@@ -241,9 +239,9 @@ job_failures = Table(
     _required("error", Text),
 )
 
-# All that belongs to one experiment. These go as it is deleted, since they call for jobs on it:
+# An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
 DELETED_AT_ONCE = (progress, recounts, job_failures)
-# And these are purged afterwards, in an order that the foreign keys allow:
+# Its other rows are purged afterwards, in an order that the foreign keys allow:
 PURGED = (
     rewards,
     trials,

@@ -24,7 +24,7 @@ _POINTS = [int(point) for point in np.unique(np.ceil(1.08 ** np.arange(400)))]
 
 
 class Totals(NamedTuple):
-    """Each array is (segments, K)."""
+    """An experiment's running totals. Each array has the shape (segments, variants)."""
 
     counts: Counts
     late: Floats  # trials whose only reward came late
@@ -57,9 +57,8 @@ class Curve(NamedTuple):
 
 def read(connection: Connection, experiment: Experiment) -> Totals:
     arrays = np.zeros((len(Increment.__struct_fields__), *experiment.shape))
-    for _, segment, variant, *values in connection.execute(
-        select(totals).filter_by(experiment_id=experiment.id)
-    ):
+    query = select(totals).filter_by(experiment_id=experiment.id)
+    for _, segment, variant, *values in connection.execute(query):
         arrays[:, segment, variant] = values
     *counts, late, expired = arrays
     return Totals(Counts(*counts), late, expired)
@@ -70,8 +69,8 @@ def rescale(connection: Connection, experiment: Experiment, scale: float, offset
     sums = totals.c
     successes = scale * sums.successes + offset * sums.rewarded
     squares = scale**2 * sums.squares + 2 * scale * offset * sums.successes + offset**2 * sums.rewarded
-    own = update(totals).filter_by(experiment_id=experiment.id)
-    connection.execute(own.values(successes=successes, squares=squares))
+    statement = update(totals).filter_by(experiment_id=experiment.id)
+    connection.execute(statement.values(successes=successes, squares=squares))
 
 
 def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:
@@ -79,11 +78,8 @@ def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:
     chosen = experiments.c.simulated == simulated
     sums = select(func.sum(totals.c.trials), func.sum(totals.c.rewarded))
     trials, rewards = connection.execute(sums.where(totals.c.experiment_id == experiments.c.id, chosen)).one()
-    return (
-        connection.execute(select(func.count()).where(chosen)).scalar_one(),
-        int(trials or 0),
-        int(rewards or 0),
-    )
+    count = connection.execute(select(func.count()).where(chosen)).scalar_one()
+    return count, int(trials or 0), int(rewards or 0)
 
 
 def extend_curve(connection: Connection, experiment: Experiment, before: int, added: Sequence[Trial]) -> None:
@@ -94,14 +90,13 @@ def extend_curve(connection: Connection, experiment: Experiment, before: int, ad
     cells = np.array([trial.segment * start.shape[1] + trial.variant for trial in added])
     for point in passed:
         served = start + np.bincount(cells[: point - before], minlength=start.size).reshape(start.shape)
-        rows.append(
-            (experiment.id, point, added[point - before - 1].decided_at_ms, Packed.of(served).to_bytes())
-        )
+        at_ms = added[point - before - 1].decided_at_ms
+        rows.append((experiment.id, point, at_ms, Packed.of(served).to_bytes()))
     bulk.insert_or_skip(connection, curve, rows)
 
 
 def read_curve(connection: Connection, experiment: Experiment) -> Curve:
-    """Returns the stored points, and the latest trial as the last."""
+    """Returns the curve's stored points, plus a last one for the current totals."""
     now = read(connection, experiment).counts.trials
     earlier = select(curve).where(curve.c.experiment_id == experiment.id, curve.c.trials < int(now.sum()))
     rows = connection.execute(earlier.order_by(curve.c.trials)).all()

@@ -21,12 +21,12 @@ _NO_REWARDS = Tally()
 
 
 def add_trials(connection: Connection, rows: Sequence[Trial]) -> Sequence[Trial]:
-    """Returns those that went in. Repeats are skipped, and those that SQL refuses are set aside."""
+    """Inserts trials and returns the new ones. Those that SQL refuses become dead letters."""
     return bulk.insert_new(connection, trials, rows, partial(dead_letters.add_row, connection))
 
 
 def add_allocations(connection: Connection, rows: Sequence[tuple[int, int, bytes]]) -> None:
-    """Each row is an experiment's id, the allocation's id and its encoded probabilities."""
+    """Stores allocations, each given as (experiment id, allocation id, encoded probabilities)."""
     bulk.insert_or_skip(connection, allocations, rows)
 
 
@@ -76,12 +76,9 @@ def first_time(
     connection: Connection, experiment: Experiment, after_ms: int = -1, skip: int = 0
 ) -> int | None:
     """Returns when the first trial after that time was decided, leaving out `skip` of them."""
-    times = (
-        select(trials.c.decided_at_ms).filter_by(experiment_id=experiment.id).order_by(trials.c.decided_at_ms)
-    )
-    first: int | None = connection.scalar(
-        times.where(trials.c.decided_at_ms > after_ms).offset(skip).limit(1)
-    )
+    decided_at = trials.c.decided_at_ms
+    times = select(decided_at).filter_by(experiment_id=experiment.id).where(decided_at > after_ms)
+    first: int | None = connection.scalar(times.order_by(decided_at).offset(skip).limit(1))
     return first
 
 
@@ -114,6 +111,6 @@ def unlink_user(connection: Connection, shard: int, user_id: str) -> None:
         select(deletions.c.experiment_id).where(deletions.c.shard == shard),
     )
     for table in (trials, set_aside):
-        own = (table.c.user_id == user_id, table.c.experiment_id.in_(in_shard))
-        connection.execute(update(table).where(*own).values(user_id=None))
+        of_user = (table.c.user_id == user_id, table.c.experiment_id.in_(in_shard))
+        connection.execute(update(table).where(*of_user).values(user_id=None))
     shards.note_erasure(connection, shard)

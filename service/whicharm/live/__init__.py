@@ -1,1 +1,1 @@
-"""Redis, the working copy: choosing, rewarding, and the events they leave."""
+"""Serves decisions and rewards from Redis, which holds the working copy and logs events for the writer."""

@@ -1,4 +1,4 @@
-"""What every experiment serves a user as things stand, with nothing drawn and nothing counted."""
+"""Looks up what every experiment currently serves a user, without drawing a variant or counting a trial."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,10 +19,11 @@ from whicharm.model.trial import ASSIGNMENT
 from whicharm.problems import Problem
 
 _Decisions = dict[str, Decision]  # by experiment
+_Sticky = list[tuple[int, Decision]]  # each with its user's index
 
 
 class _Shard(NamedTuple):
-    """All that is the same for every user, kept until the shard's revision changes."""
+    """The part of a shard's answer that all users share, cached until the shard's revision changes."""
 
     revision: bytes
     running: list[Experiment]
@@ -44,68 +45,63 @@ class AssignmentLookup:
         """Returns each user's decisions, in the order of the experiments' names."""
         users = [b"" if user_id is None else self._signer.user_hash(user_id) for user_id in user_ids]
         common: _Decisions = {}
-        own: list[_Decisions] = [{} for _ in users]
-        for found in (
-            yield from side_by_side(self._confirmer, [self._in(shard, users) for shard in range(SHARDS)])
-        ):
-            if isinstance(found, Problem):
-                raise found
-            common |= found[0]
-            for user, decision in found[1]:
-                own[user][decision.experiment] = decision
+        by_user: list[_Decisions] = [{} for _ in users]
+        lookups = [self._look_up(shard, users) for shard in range(SHARDS)]
+        for result in (yield from side_by_side(self._confirmer, lookups)):
+            if isinstance(result, Problem):
+                raise result
+            common |= result[0]
+            for user, decision in result[1]:
+                by_user[user][decision.experiment] = decision
         names = sorted(common)
-        return ([decisions.get(name) or common[name] for name in names] for decisions in own)
+        return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
 
     def prune(self, revisions: dict[int, str]) -> None:
         for number, shard in self._shards.copy().items():
             if shard.revision.decode() != revisions.get(number):
                 self._shards.pop(number, None)
 
-    def _in(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, list[tuple[int, Decision]]]]:
+    def _look_up(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, _Sticky]]:
         """Returns what a user without a trial gets, and the decisions of the users who have one."""
-        shard, own = self._shards.get(number, _UNREAD), keys.of_shard(number)
-        script_keys = own.status, own.stamps, own.events
+        shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
+        fixed = shard_keys.status, shard_keys.stamps, shard_keys.events
         try:
             token = self._confirmer.token(number)
-            status, *reply = yield Call(
-                "recall", (*script_keys, *shard.users_keys), (shard.revision, token, *users), number
-            )
+            call = Call("recall", (*fixed, *shard.users_keys), (shard.revision, token, *users), number)
+            status, *reply = yield call
             if status == b"stale":
                 shard = yield from self._read(number, reply[0], as_fields(reply[1]))
-                _, *reply = yield Call(
-                    "recall", (*script_keys, *shard.users_keys), ("", token, *users), number
-                )
+                _, *reply = yield Call("recall", (*fixed, *shard.users_keys), ("", token, *users), number)
             if cursor := reply[0]:
                 yield Claim(number, cursor)
         except Unavailable:
             return self._fallbacks(number), []
         return shard.decisions, [
-            (user, self._own(shard.running[place], assignment)) for user, place, assignment in reply[1]
+            (user, self._sticky(shard.running[place], assignment)) for user, place, assignment in reply[1]
         ]
 
     def _read(self, number: int, revision: bytes, stamps: dict[bytes, bytes]) -> Steps[_Shard]:
-        """A shard has no revision while it changes or loads. Those that it does not serve then fall back."""
+        """Builds a shard's shared decisions. While it has no revision, unserved experiments fall back."""
         served = []
         for name, stamp in ((name.decode(), stamp.decode()) for name, stamp in stamps.items() if stamp):
-            known = self._definitions.latest(name)
-            with suppress(Problem):  # deleted this moment
-                served.append(
-                    known if known and known.stamp == stamp else (yield from self._definitions.fetch(name))
-                )
-        running = [each for each in served if each.definition.state == "running"]
+            cached = self._definitions.latest(name)
+            with suppress(Problem):  # it has just been deleted
+                current = cached if cached and cached.stamp == stamp else None
+                served.append(current or (yield from self._definitions.fetch(name)))
+        running = [experiment for experiment in served if experiment.definition.state == "running"]
         decisions = {} if revision else self._fallbacks(number)
-        decisions |= {each.name: self._default(each, "excluded") for each in served}
-        shard = _Shard(revision, running, [keys.of_experiment(each.id).users for each in running], decisions)
+        decisions |= {experiment.name: self._default(experiment, "excluded") for experiment in served}
+        users_keys = [keys.of_experiment(experiment.id).users for experiment in running]
+        shard = _Shard(revision, running, users_keys, decisions)
         if revision:
             self._shards[number] = shard
         return shard
 
     def _fallbacks(self, number: int) -> _Decisions:
-        return {
-            each.name: self._default(each, "fallback") for each in self._definitions.all_without_redis(number)
-        }
+        experiments = self._definitions.all_without_redis(number)
+        return {experiment.name: self._default(experiment, "fallback") for experiment in experiments}
 
-    def _own(self, experiment: Experiment, assignment: bytes) -> Decision:
+    def _sticky(self, experiment: Experiment, assignment: bytes) -> Decision:
         position = ASSIGNMENT.unpack(assignment)[0]
         # A variant can have been added since the stamps were read.
         if position < len(experiment.enabled) and experiment.enabled[position]:

@@ -34,14 +34,14 @@ def by_experiment(
             groups[item[0]][place] = item[1]
     pieces = [answer(reference, list(group.values())) for reference, group in groups.items()]
     for group, result in zip(groups.values(), (yield from side_by_side(confirmer, pieces)), strict=True):
-        own = [result] * len(group) if isinstance(result, Problem) else result
-        for place, each in zip(group, own, strict=True):
-            answers[place] = each
+        group_answers = [result] * len(group) if isinstance(result, Problem) else result
+        for place, item_answer in zip(group, group_answers, strict=True):
+            answers[place] = item_answer
     return answers
 
 
 def side_by_side(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work[list[Answer | Problem]]:
-    """Returns each piece's result. One that raises gives a Problem, and the others go on."""
+    """Runs the pieces and returns their results. One that raises gets a Problem; the others go on."""
     results: list[Any] = [None] * len(pieces)
     replies: dict[int, Any] = dict.fromkeys(range(len(pieces)))
     claims: dict[int, Claim] = {}
@@ -75,13 +75,9 @@ def side_by_side(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work[
         trip_seconds = time.monotonic() - sent_at
         replies = dict(zip(calls, answered, strict=True))
         if claims and not replies:
-            confirmed, doubt = (
-                (yield claims.values()),
-                Unavailable("neither its replicas nor SQL confirmed it"),
-            )
-            replies, claims = (
-                {place: None if claim in confirmed else doubt for place, claim in claims.items()},
-                {},
-            )
+            confirmed = yield claims.values()
+            unconfirmed = Unavailable("neither its replicas nor SQL confirmed it")
+            replies = {place: None if claim in confirmed else unconfirmed for place, claim in claims.items()}
+            claims = {}
             pause_at = time.monotonic() + SLICE_SECONDS
     return results

@@ -1,4 +1,4 @@
-"""Work that needs Redis, written as generators, so that many pieces of it can share each round trip."""
+"""Types for work that needs Redis, written as generators so that many pieces can share a round trip."""
 
 import hashlib
 import re
@@ -21,7 +21,7 @@ class Call(NamedTuple):
         return "EVALSHA", _script(self.script)[0], len(self.keys), *self.keys, *self.arguments
 
     def in_full(self) -> tuple[Argument, ...]:
-        """Unlike SCRIPT LOAD, this goes to the one server that lacks it."""
+        """Returns the EVAL command. Unlike SCRIPT LOAD, it goes only to the server that lacks the script."""
         return "EVAL", _script(self.script)[1], len(self.keys), *self.keys, *self.arguments
 
 
@@ -30,11 +30,11 @@ class Claim(NamedTuple):
 
     shard: int
     cursor: bytes
-    waited_seconds: float = 0  # for replicas, in the trip that made it
+    waited_seconds: float = 0  # already spent waiting for replicas, in the round trip that logged it
 
 
 # One piece of work. It yields a call or a claim, and is sent the reply or thrown Unavailable.
-# Amid long computing it yields None, where it may be paused.
+# During a long computation it yields None wherever it may be paused.
 Steps = Generator[Call | Claim | None, Any, T]
 # Many pieces, as their caller sees them. It yields claims, and is sent those that were confirmed.
 # With no claims, it asks only that other requests get a turn.
@@ -48,6 +48,6 @@ def _script(name: str) -> tuple[bytes, bytes]:
 
 
 def _source(name: str) -> bytes:
-    """Redis's Lua has no `require`, so a line `--include NAME` stands for that file."""
+    """Returns a script with each `--include NAME` line expanded, since Redis's Lua has no `require`."""
     text = (files("whicharm.live") / "scripts" / f"{name}.lua").read_bytes()
-    return re.sub(rb"(?m)^--include (\w+)$", lambda found: _source(found[1].decode()), text)
+    return re.sub(rb"(?m)^--include (\w+)$", lambda match: _source(match[1].decode()), text)

@@ -1,6 +1,7 @@
 """Decides which variant each visitor gets, and why."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from whicharm.live.batches import by_experiment
 from whicharm.live.calls import Steps, Work
@@ -25,7 +26,7 @@ class Chooser:
         self._signer = signer
 
     def choose(self, choices: Sequence[Choice | Problem]) -> Work[list[Decision | Problem]]:
-        items = [each if isinstance(each, Problem) else (each.request.experiment, each) for each in choices]
+        items = [item if isinstance(item, Problem) else (item.request.experiment, item) for item in choices]
         return by_experiment(self._confirmer, items, self._choose_in)
 
     def fall_back(self, choice: Choice) -> Decision | Problem:
@@ -36,29 +37,29 @@ class Chooser:
 
     def _fall_back(self, name: Reference, choices: list[Choice]) -> list[Decision | Problem]:
         experiment = self._definitions.without_redis(name)
-        return [self._undrawn(experiment, _visit(experiment, each), "fallback") for each in choices]
+        return [self._undrawn(experiment, _visit(experiment, choice), "fallback") for choice in choices]
 
     def _choose_in(self, name: Reference, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
         try:
-            return (yield from self._definitions.with_current(name, lambda each: self._decide(each, choices)))
+            return (yield from self._definitions.with_current(name, partial(self._decide, choices)))
         except Unavailable:
             return self._fall_back(name, choices)
 
-    def _decide(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
-        visits = [_visit(experiment, each) for each in choices]
+    def _decide(self, choices: list[Choice], experiment: Experiment) -> Steps[list[Decision | Problem]]:
+        visits = [_visit(experiment, choice) for choice in choices]
         running = experiment.definition.state == "running"
         drawing = {
-            place: each
-            for place, each in enumerate(visits)
-            if running and isinstance(each, Visit) and each.forced is None
+            place: visit
+            for place, visit in enumerate(visits)
+            if running and isinstance(visit, Visit) and visit.forced is None
         }
         drawn = yield from self._drawer.draw(experiment, list(drawing.values()))
         draws = dict(zip(drawing, drawn, strict=True))
         return [
             self._drawn(experiment, drawing[place], draws[place])
             if place in draws
-            else self._undrawn(experiment, each, stopped_reason(experiment))
-            for place, each in enumerate(visits)
+            else self._undrawn(experiment, visit, stopped_reason(experiment))
+            for place, visit in enumerate(visits)
         ]
 
     def _drawn(self, experiment: Experiment, visit: Visit, draw: Draw) -> Decision | Problem:
@@ -100,8 +101,6 @@ def assigned(experiment: Experiment, signer: Signer, assignment: bytes, reason: 
 
 
 def uncounted(experiment: Experiment, signer: Signer, position: int, reason: Reason) -> Decision:
-    variant, decision_id = (
-        experiment.definition.variants[position],
-        signer.decision_id(experiment.id, NOT_A_TRIAL),
-    )
+    variant = experiment.definition.variants[position]
+    decision_id = signer.decision_id(experiment.id, NOT_A_TRIAL)
     return Decision(decision_id, experiment.name, variant.name, variant.payload, None, reason, False)

@@ -26,7 +26,7 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 0.25
 # An idle Redis ends a wait up to 100 ms late, and the writer needs the rest of the time.
 _REPLICA_WAIT_MS = 20
-# After replicas have kept it waiting, it asks only for receipts for this long.
+# After a wait for replicas times out, only the writer's receipts are checked for this long.
 _LAGGING_SECONDS = 0.1
 _POLL_SECONDS = 0.003
 _OVERDUE_POLL_SECONDS = 0.05
@@ -55,8 +55,7 @@ class Confirmer:
         self._has_news = threading.Event()
         self._is_running = False
         self._lagging_until: dict[str, float] = {}  # by server, until its replicas have caught up
-        # Shards with a claim that is overdue. Until that is settled, a script would only count
-        # trials whose visitors then get the fallback.
+        # Shards with an overdue claim. They fail fast, or they would count trials whose visitors fall back.
         self._stalled: set[int] = set()
 
     def token(self, shard: int) -> str:
@@ -70,21 +69,17 @@ class Confirmer:
         """Returns the calls' replies, and the shards whose claims the replicas confirmed in the same trip."""
         replication = self._replicas.of_shard[0]
         is_healthy = replication.promotable and replication.is_whole and not self._lagging_until
-        if not (
-            is_healthy
-            and self._store.is_one_server
-            and (shards := {*(call.logs_in for call in calls)} - {None})
-        ):
+        if not (is_healthy and self._store.is_one_server) or all(call.logs_in is None for call in calls):
             return self._store.run_all(calls), ()
-        checks = {shard: _question(shard, []) for shard in shards if shard is not None}
+        shards = {call.logs_in for call in calls if call.logs_in is not None}
+        checks = {shard: _confirm_call(shard, []) for shard in shards}
         replies, is_replicated = self._run_and_wait("", [*calls, *checks.values()], replication.promotable)
         states = zip(checks, replies[len(calls) :], strict=True)
-        return replies[: len(calls)], [
-            shard for shard, state in states if is_replicated and state == bytes([_IN_STREAM])
-        ]
+        safe_shards = [shard for shard, state in states if is_replicated and state == bytes([_IN_STREAM])]
+        return replies[: len(calls)], safe_shards
 
     def pursue(self, claims: Collection[Claim], when_confirmed: Callable[[], object]) -> Confirmation:
-        """Calls back from another thread, and only if all are confirmed. The caller keeps the deadline."""
+        """Starts confirming claims. Another thread calls back if all succeed; the caller must time out."""
         confirmation = Confirmation(claims, when_confirmed)
         with self._lock:
             self._waiting.append(confirmation)
@@ -113,17 +108,17 @@ class Confirmer:
         while True:
             with self._lock:
                 self._has_news.clear()
-                self._waiting = [each for each in self._waiting if each.open]
+                self._waiting = [batch for batch in self._waiting if batch.open]
                 waiting = self._waiting.copy()
             now = time.monotonic()
-            self._stalled = {claim.shard for each in waiting if each.deadline < now for claim in each.open}
+            self._stalled = {claim.shard for batch in waiting if batch.deadline < now for claim in batch.open}
             if waiting:
                 try:
-                    self._look(waiting)
+                    self._poll(waiting)
                 except Exception:
                     log.exception("Events could not be confirmed")
-                if unsettled := [each for each in waiting if each.open]:
-                    is_urgent = any(each.deadline > now for each in unsettled)
+                if unsettled := [batch for batch in waiting if batch.open]:
+                    is_urgent = any(batch.deadline > now for batch in unsettled)
                     self._has_news.wait(_POLL_SECONDS if is_urgent else _OVERDUE_POLL_SECONDS)
             elif not self._has_news.wait(1):
                 with self._lock:
@@ -131,7 +126,7 @@ class Confirmer:
                         self._is_running = False
                         return
 
-    def _look(self, waiting: list[Confirmation]) -> None:
+    def _poll(self, waiting: list[Confirmation]) -> None:
         by_server: defaultdict[str, defaultdict[int, list[Claim]]] = defaultdict(lambda: defaultdict(list))
         for confirmation in waiting:
             for claim in confirmation.open:
@@ -148,22 +143,22 @@ class Confirmer:
             if not confirmation.open:
                 confirmation.when_confirmed()
             elif confirmation.deadline < time.monotonic():
-                confirmation.open &= held  # the others are lost, or Redis itself is away
-        if unhurried := [each for each in waiting if each.open and not each.has_woken_writer]:
+                confirmation.open &= held  # the others are lost, or Redis is down
+        if need_writer := [batch for batch in waiting if batch.open and not batch.has_woken_writer]:
             with suppress(Unavailable):
                 self._store.run("wake", (keys.WAKE,))
-            for confirmation in unhurried:
+            for confirmation in need_writer:
                 confirmation.has_woken_writer = True
 
     def _ask(self, server: str, by_shard: dict[int, list[Claim]]) -> dict[Claim, int]:
-        """Returns each claim's state, with one that all replicas have as good as in SQL."""
+        """Returns each claim's state. One that every replica has is reported as in SQL, being as safe."""
         replication = self._replicas.of_shard[next(iter(by_shard))]
         will_wait = replication.is_whole and time.monotonic() > self._lagging_until.get(server, 0)
-        questions = [_question(*each) for each in by_shard.items()]
+        calls = [_confirm_call(shard, claims) for shard, claims in by_shard.items()]
         if will_wait:
-            replies, is_replicated = self._run_and_wait(server, questions, replication.promotable)
+            replies, is_replicated = self._run_and_wait(server, calls, replication.promotable)
         else:
-            replies, is_replicated = self._store.run_all(questions), False
+            replies, is_replicated = self._store.run_all(calls), False
         return {
             claim: _IN_SQL if state == _IN_STREAM and is_replicated else state
             for claims, states in zip(by_shard.values(), replies, strict=True)
@@ -180,8 +175,7 @@ class Confirmer:
         return replies, acknowledged >= replicas
 
 
-def _question(shard: int, claims: list[Claim]) -> Call:
-    own = keys.of_shard(shard)
-    return Call(
-        "confirm", (own.status, own.stamps, own.events, own.receipts), [claim.cursor for claim in claims]
-    )
+def _confirm_call(shard: int, claims: list[Claim]) -> Call:
+    shard_keys = keys.of_shard(shard)
+    script_keys = shard_keys.status, shard_keys.stamps, shard_keys.events, shard_keys.receipts
+    return Call("confirm", script_keys, [claim.cursor for claim in claims])

@@ -1,4 +1,4 @@
-"""Finds an experiment's definition without waiting for SQL. Every script checks the copy's stamp."""
+"""Caches experiments' definitions, so no request waits for SQL. Scripts detect a stale copy by its stamp."""
 
 import time
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _LOADING = "it is being loaded from the history"
 
 
 class Changed(Exception):
-    """Redis holds another stamp for the experiment."""
+    """The cached definition is stale: Redis holds another stamp for the experiment."""
 
 
 class SqlDefinitions(Protocol):
@@ -37,22 +37,22 @@ class SqlDefinitions(Protocol):
 
 
 class DefinitionCache:
-    def __init__(self, record: SqlDefinitions) -> None:
-        self._record = record
-        # What Redis has said since the record was read, and when.
+    def __init__(self, sql: SqlDefinitions) -> None:
+        self._sql = sql
+        # Definitions fetched from Redis, and when. Each overrides SQL's copy until that is read again.
         self._fetched: dict[Reference, tuple[Experiment, float]] = {}
 
     def latest(self, reference: Reference) -> Experiment | None:
         fetched = self._fetched.get(reference)
-        return fetched[0] if fetched and fetched[1] > self._record.read_at else self._record.get(reference)
+        return fetched[0] if fetched and fetched[1] > self._sql.read_at else self._sql.get(reference)
 
     def prune(self) -> None:
         for reference, (_, fetched_at) in self._fetched.copy().items():
-            if fetched_at <= self._record.read_at:
+            if fetched_at <= self._sql.read_at:
                 self._fetched.pop(reference, None)
 
     def with_current(self, reference: Reference, act: Callable[[Experiment], Steps[T]]) -> Steps[T]:
-        """Calls `act`, which raises Changed unless Redis accepts the stamp, on the current experiment."""
+        """Runs `act` on the experiment, fetching it again and retrying whenever `act` raises Changed."""
         experiment = self.latest(reference) or (yield from self.fetch(reference))
         for _ in range(_ATTEMPTS):
             try:
@@ -62,14 +62,14 @@ class DefinitionCache:
         raise Unavailable(_LOADING)
 
     def without_redis(self, reference: Reference) -> Experiment:
-        if found := self.latest(reference):
-            return found
-        raise _unknown(reference) if self._record.is_current else _no_store()
+        if experiment := self.latest(reference):
+            return experiment
+        raise _unknown(reference) if self._sql.is_current else _no_store()
 
     def all_without_redis(self, shard: int) -> list[Experiment]:
-        if not self._record.read_at:
+        if not self._sql.read_at:
             raise _no_store()
-        return self._record.in_shard(shard)
+        return self._sql.in_shard(shard)
 
     def fetch(self, reference: Reference) -> Steps[Experiment]:
         if isinstance(reference, str):
@@ -78,15 +78,14 @@ class DefinitionCache:
             shard, arguments = keys.of_shard(shard_of_id(reference)), ("", str(reference))
         known = self.latest(reference)
         tombstones = [keys.tombstone(known.id)] if known else []
-        status, *found = yield Call(
-            "find", (shard.status, shard.stamps, shard.experiments, *tombstones), arguments
-        )
-        # One that Redis lacks and has not deleted means that Redis is behind.
+        script_keys = shard.status, shard.stamps, shard.experiments, *tombstones
+        status, *reply = yield Call("find", script_keys, arguments)
+        # If a known experiment is absent and has no tombstone, Redis is behind SQL.
         if status == b"loading" or (status == b"absent" and known):
             raise Unavailable(_LOADING)
         if status != b"found":
             raise _unknown(reference)
-        experiment = msgspec.json.decode(found[0], type=Experiment)
+        experiment = msgspec.json.decode(reply[0], type=Experiment)
         self._fetched[experiment.name] = self._fetched[experiment.id] = experiment, time.monotonic()
         return experiment
 

@@ -53,7 +53,7 @@ class Drawer:
                 epoch = Epoch(experiment, as_fields(reply[0]), len(visits), self._clock())
                 self._epochs[experiment.name] = epoch
                 assignments, proposal = yield from self._propose(epoch, visits, users, barred)
-                # Unchecked: under a race the check could fail for ever, and this epoch is new.
+                # The epoch is new, so skip its check, which concurrent traffic could fail for ever.
                 _, *reply = yield from _run(experiment, "", "", token, *proposal)
             draws = list(zip(assignments, reply[0], strict=True))
         finally:
@@ -112,11 +112,10 @@ class Drawer:
 
 
 def _run(experiment: Experiment, *arguments: Argument) -> Steps[list[Any]]:
-    shard, own = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
-    script_keys = shard.stamps, shard.events, own.counts, own.users
-    reply: list[Any] = yield Call(
-        "choose", script_keys, (experiment.name, experiment.stamp, *arguments), experiment.shard
-    )
+    shard, experiment_keys = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
+    script_keys = shard.stamps, shard.events, experiment_keys.counts, experiment_keys.users
+    arguments = experiment.name, experiment.stamp, *arguments
+    reply: list[Any] = yield Call("choose", script_keys, arguments, experiment.shard)
     if reply[0] == b"changed":
         raise Changed
     return reply

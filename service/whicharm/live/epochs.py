@@ -1,4 +1,4 @@
-"""An epoch: the allocations of one moment's evidence, and how long they may serve."""
+"""An epoch caches the allocations computed from one reading of the evidence, until that is out of date."""
 
 from array import array
 from bisect import bisect
@@ -18,6 +18,7 @@ from whicharm.stats.evidence import Allocator, EvidenceSnapshot
 MAX_AGE_MS = 5000
 # Callers can send any number of different `eligible` lists.
 _OFFERS_KEPT = 256
+_decode_snapshot = msgspec.msgpack.Decoder(EvidenceSnapshot).decode
 
 
 class Sampler:
@@ -33,7 +34,7 @@ class Sampler:
         self._cumulative = array("d", accumulate(self._shares))
 
     def draw(self, random: Random) -> tuple[int, float]:
-        """A variant, and the probability of drawing it."""
+        """Returns a random variant and the probability of drawing it."""
         # The last bound is left out, so that rounding cannot run past the end.
         place = bisect(self._cumulative, random.random() * self._cumulative[-1], 0, len(self._variants) - 1)
         return self._variants[place], self._shares[place]
@@ -48,16 +49,13 @@ class Epoch:
         self.decisions = max(batch, epoch_length(trials))
         self._evidence = b"%d %b" % (trials, fields.get(b"revision", b"0"))
         self._born_ms = now_ms
-        snapshot = (
-            msgspec.msgpack.decode(fields[b"advice"], type=EvidenceSnapshot)
-            if b"advice" in fields
-            else EvidenceSnapshot()
-        )
+        packed = fields.get(b"advice")
+        snapshot = EvidenceSnapshot() if packed is None else _decode_snapshot(packed)
         self._allocator = Allocator.of(experiment, keys.decode_counts(experiment, fields), snapshot, now_ms)
         self._samplers: dict[Offer, Sampler] = {}
 
     def evidence_needed(self, now_ms: int) -> bytes:
-        """Once old, the epoch serves only while its evidence is unchanged."""
+        """Returns the evidence version that Redis must still have, or empty while the epoch is young."""
         return self._evidence if abs(now_ms - self._born_ms) >= MAX_AGE_MS else b""
 
     def sampler(self, offer: Offer, random: Random) -> Sampler:
@@ -69,7 +67,6 @@ class Epoch:
             offered[list(offer.eligible)] = True
         if len(self._samplers) >= _OFFERS_KEPT:
             self._samplers.clear()
-        sampler = self._samplers[offer] = Sampler(
-            self._allocator.allocate(offer.segment, offered, self.decisions), random
-        )
+        probabilities = self._allocator.allocate(offer.segment, offered, self.decisions)
+        sampler = self._samplers[offer] = Sampler(probabilities, random)
         return sampler

@@ -12,13 +12,13 @@ from whicharm.live.calls import Argument
 from whicharm.model.experiment import SHARDS, Experiment, shard_of_id
 from whicharm.stats.sums import Counts
 
-# Of all that Redis holds, events included. Each shard records it.
+# The version of Redis's data layout, events included. Each shard records it.
 FORMAT = "2"
 # Format 2 only adds to format 1, which is read as it is.
 READABLE_FORMATS = ("1", FORMAT)
 
 REDIS_ID = b"whicharm:redis-id"
-WAKE = b"whicharm:wake"  # list: an item asks a writer to end its rest
+WAKE = b"whicharm:wake"  # list: pushing an item wakes a resting writer
 
 _FIELD = struct.Struct(">cHB")  # which count, variant, segment
 _LETTERS = (b"T", b"R", b"S", b"Q")  # in the order of Counts
@@ -34,15 +34,15 @@ class ShardKeys(NamedTuple):
 
 
 class ExperimentKeys(NamedTuple):
-    counts: bytes  # hash: trials, advice, a revision of all else, and each count by letter, variant, segment
+    counts: bytes  # hash: trials, advice (the evidence snapshot), revision, and a `_FIELD` for each count
     users: bytes  # hash: user hash to assignment
     marks: bytes  # sorted set: the nonces of rewarded trials, by when they may be forgotten
-    sums: bytes  # hash: where rewards add up, nonce to the trial's sum, and nonce and `#` to their number
+    sums: bytes  # hash, if rewards add up: nonce to the trial's sum, and nonce + `#` to its reward count
 
 
 @cache
 def _prefix(shard: int) -> str:
-    """Picks the tag so that the shards spread evenly over a Cluster's slots."""
+    """Returns a shard's key prefix, with a hash tag that spreads the shards evenly over a Cluster's slots."""
     tags = (f"{shard}.{attempt}" for attempt in itertools.count())
     tag = next(tag for tag in tags if key_slot(tag.encode()) * SHARDS // REDIS_CLUSTER_HASH_SLOTS == shard)
     return f"whicharm:{{{tag}}}:"
@@ -60,7 +60,7 @@ def of_experiment(experiment_id: int) -> ExperimentKeys:
 
 
 def tombstone(experiment_id: int) -> bytes:
-    """Exists for a while after the experiment is deleted."""
+    """Returns the key that exists for a while after the experiment is deleted."""
     return f"{_prefix(shard_of_id(experiment_id))}{experiment_id}:deleted".encode()
 
 
@@ -85,5 +85,5 @@ def encode_counts(counts: Counts) -> list[Argument]:
 
 
 def as_fields(reply: list[bytes]) -> dict[bytes, bytes]:
-    """A script gives a hash as one flat list."""
+    """Turns a hash that a script returned as a flat list into a dict."""
     return dict(zip(reply[::2], reply[1::2], strict=True))

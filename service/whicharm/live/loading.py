@@ -1,4 +1,4 @@
-"""Puts what the history knows of an experiment into Redis. Callers hold the shard's SQL lock."""
+"""Loads an experiment's state from SQL into Redis. Callers hold the shard's SQL lock."""
 
 from typing import Literal, NamedTuple
 
@@ -7,7 +7,6 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.live import keys
-from whicharm.live import keys as redis_counts
 from whicharm.live.calls import Argument
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.experiment import Experiment, new_token
@@ -21,8 +20,8 @@ class Load(Struct, frozen=True, array_like=True):
     generation: int
     stage: Literal["rewards", "users", "counts"]
     after: tuple[int, int]  # the last trial loaded in this stage
-    # None in a reload, when the experiment does not serve. After a widening it does, but trials decided
-    # up to this time, whose old window had closed, take no reward until their marks are loaded.
+    # None in a full reload, during which the experiment does not serve. After a widening it serves, but
+    # trials decided up to this time (whose old window had closed) take no reward until their marks load.
     reopened_ms: int | None = None
 
 
@@ -39,13 +38,13 @@ def suspend(store: Store, experiment: Experiment, *, only_if_no_trials: bool = F
 
 
 def publish(store: Store, experiment: Experiment, before: Load | None, after: Load | None) -> None:
-    """Puts the definition in force, and moves its load on."""
+    """Puts the definition in force, and advances its load from `before` to `after`."""
     record, state = msgspec.json.encode(experiment), experiment.definition.state
     _run(store, "publish", experiment, before, after, experiment.name, experiment.stamp, record, state)
 
 
 def begin(store: Store, experiment: Experiment, before: Load | None, after: Load) -> None:
-    """Empties an experiment that is not serving."""
+    """Starts a reload by emptying the keys of an experiment that is not serving."""
     store.command("UNLINK", *keys.of_experiment(experiment.id))
     add(store, experiment, before, after, Page({}, {}, {}))
 
@@ -56,21 +55,20 @@ def add(store: Store, experiment: Experiment, before: Load | None, after: Load |
 
 
 def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:
-    # A fresh revision, so that no worker takes its old epoch for current.
-    own = keys.of_experiment(experiment.id)
-    store.command("HSET", own.counts, "revision", new_token(), *redis_counts.encode_counts(counts))
+    # A new revision, so that no worker mistakes its old epoch for current.
+    counts_key = keys.of_experiment(experiment.id).counts
+    store.command("HSET", counts_key, "revision", new_token(), *keys.encode_counts(counts))
 
 
 def set_snapshot(store: Store, experiment: Experiment, snapshot: EvidenceSnapshot) -> None:
-    store.run(
-        "set_snapshot", (keys.of_experiment(experiment.id).counts,), (msgspec.msgpack.encode(snapshot),)
-    )
+    counts_key = keys.of_experiment(experiment.id).counts
+    store.run("set_snapshot", (counts_key,), (msgspec.msgpack.encode(snapshot),))
 
 
 def correct(store: Store, experiment: Experiment, held: Counts, wanted: Counts) -> None:
-    """By the difference, since Redis goes on counting meanwhile."""
+    """Adds `wanted - held` to the counts. Overwriting them would lose what Redis counted meanwhile."""
     difference = Counts(*np.subtract(wanted, held))
-    store.run("correct", (keys.of_experiment(experiment.id).counts,), redis_counts.encode_counts(difference))
+    store.run("correct", (keys.of_experiment(experiment.id).counts,), keys.encode_counts(difference))
 
 
 def _run(
@@ -81,19 +79,12 @@ def _run(
     after: Load | None,
     *rest: Argument,
 ) -> None:
-    """Runs a script that goes ahead only if Redis still has the load as it was before."""
+    """Runs a loading script. Raises Unavailable unless the load's progress in Redis equals `before`."""
     shard = keys.of_shard(experiment.shard)
-    script_keys = (
-        shard.status,
-        shard.stamps,
-        shard.experiments,
-        shard.loads,
-        *keys.of_experiment(experiment.id),
-    )
+    script_keys = shard.status, shard.stamps, shard.experiments, shard.loads
     loads = (b"" if load is None else msgspec.msgpack.encode(load) for load in (before, after))
     awaits_marks = after and after.stage == "rewards" and after.reopened_ms is not None
     unmarked = f"{after.after[0]} {after.reopened_ms}" if after and awaits_marks else ""
-    if not store.run(
-        script, script_keys, (experiment.id, *loads, unmarked, experiment.metric.mark_ms, *rest)
-    ):
+    arguments = experiment.id, *loads, unmarked, experiment.metric.mark_ms, *rest
+    if not store.run(script, (*script_keys, *keys.of_experiment(experiment.id)), arguments):
         raise Unavailable("Redis lost data while it was being loaded")

@@ -58,7 +58,7 @@ class Rewarder:
     def reward(
         self, requests: Sequence[RewardRequest | Problem], is_public: bool
     ) -> Work[list[Outcome | Problem]]:
-        items = [each if isinstance(each, Problem) else self._addressed(each) for each in requests]
+        items = [item if isinstance(item, Problem) else self._addressed(item) for item in requests]
         return by_experiment(self._confirmer, items, partial(self._reward_in, is_public=is_public))
 
     def _addressed(self, request: RewardRequest) -> tuple[Reference, _Credit] | Problem:
@@ -76,17 +76,14 @@ class Rewarder:
     def _reward_in(
         self, reference: Reference, credits: list[_Credit], is_public: bool
     ) -> Steps[list[Outcome | Problem]]:
+        credit = partial(self._credit, credits, is_public)
         try:
-            return (
-                yield from self._definitions.with_current(
-                    reference, lambda each: self._credit(each, credits, is_public)
-                )
-            )
+            return (yield from self._definitions.with_current(reference, credit))
         except Unavailable as error:
             raise unavailable(f"Redis cannot take the reward: {error}. Sending it again is safe.") from error
 
     def _credit(
-        self, experiment: Experiment, credits: list[_Credit], is_public: bool
+        self, credits: list[_Credit], is_public: bool, experiment: Experiment
     ) -> Steps[list[Outcome | Problem]]:
         answers: list[Outcome | Problem | None] = []
         event = events.Rewards(experiment.id, self._clock(), [], [])
@@ -116,27 +113,12 @@ class Rewarder:
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
 
     def _run(self, experiment: Experiment, event: events.Rewards, items: list[Argument]) -> Steps[bytes]:
-        shard = keys.of_shard(experiment.shard)
-        rules = (
-            event.rewarded_at_ms,
-            experiment.metric.window_ms,
-            experiment.metric.mark_ms,
-            *experiment.definition.reward_range,
-            MAX_REWARDS,
-        )
-        reply: list[bytes] = yield Call(
-            "reward",
-            (shard.stamps, shard.events, *keys.of_experiment(experiment.id)),
-            (
-                experiment.name,
-                experiment.stamp,
-                *rules,
-                self._confirmer.token(experiment.shard),
-                events.encode(event),
-                *items,
-            ),
-            experiment.shard,
-        )
+        shard, metric = keys.of_shard(experiment.shard), experiment.metric
+        script_keys = shard.stamps, shard.events, *keys.of_experiment(experiment.id)
+        rules = metric.window_ms, metric.mark_ms, *experiment.definition.reward_range, MAX_REWARDS
+        entry = self._confirmer.token(experiment.shard), events.encode(event)
+        arguments = experiment.name, experiment.stamp, event.rewarded_at_ms, *rules, *entry, *items
+        reply: list[bytes] = yield Call("reward", script_keys, arguments, experiment.shard)
         if reply[0] == b"changed":
             raise Changed
         if cursor := reply[2]:
@@ -145,7 +127,7 @@ class Rewarder:
 
 
 def _fits(experiment: Experiment, trial: bytes) -> bool:
-    """After a restore, an id can name a variant or a segment that the experiment no longer has."""
+    """Returns whether the trial's variant and segment exist. After a restore from backup, they may not."""
     variant, segment, _, _ = TRIAL.unpack(trial)
     return bool(segment < experiment.shape[0] and variant < experiment.shape[1])
 
@@ -172,6 +154,6 @@ def _event_id(metric: Metric, request: RewardRequest) -> str:
 
 
 def _occurred_by_ms(request: RewardRequest) -> Argument:
-    """A time in whole seconds may have been cut short, so it stands for the end of that second."""
+    """Returns the latest time at which the reward can have occurred: whole seconds may be truncated."""
     moment = request.occurred_at
     return b"" if moment is None else to_ms(moment) + (0 if moment.microsecond else 999)

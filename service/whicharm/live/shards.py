@@ -49,12 +49,13 @@ class Shard:
         return max(0, now_ms - int(oldest[0][0].partition(b"-")[0])) if oldest else 0
 
     def counts(self, experiment: Experiment) -> LiveCounts:
-        own = keys.of_experiment(experiment.id)
-        last_id, fields, users = self._store.run("counts", (self._keys.events, own.counts, own.users))
+        experiment_keys = keys.of_experiment(experiment.id)
+        script_keys = self._keys.events, experiment_keys.counts, experiment_keys.users
+        last_id, fields, users = self._store.run("counts", script_keys)
         return LiveCounts(last_id, keys.decode_counts(experiment, keys.as_fields(fields)), users)
 
     def erase(self, experiment_ids: list[int], user_id: str, user_hash: bytes) -> None:
-        users = [keys.of_experiment(each).users for each in experiment_ids]
+        users = [keys.of_experiment(experiment_id).users for experiment_id in experiment_ids]
         event = events.encode(events.Erasure(user_id))
         self._store.run("erase", (self._keys.events, *users), (user_hash, new_token(), event))
 
@@ -66,16 +67,14 @@ class Shard:
         return bool(self._store.run("probe", (self._keys.status,)))
 
     def advance(self, cursor: str, *, or_close: bool) -> str:
-        """Drops the events that the history holds, and gives the shard's revision."""
-        revision: bytes = self._store.run(
-            "advance",
-            (self._keys.status, self._keys.stamps, self._keys.events, self._keys.loads),
-            (self._installation.id, cursor, int(or_close), keys.FORMAT),
-        )
+        """Trims the stream through the cursor, which SQL has committed, and returns the shard's revision."""
+        script_keys = self._keys.status, self._keys.stamps, self._keys.events, self._keys.loads
+        arguments = self._installation.id, cursor, int(or_close), keys.FORMAT
+        revision: bytes = self._store.run("advance", script_keys, arguments)
         return revision.decode()
 
     def read(self, max_bytes: int, cursor: str, through: bytes) -> tuple[list[Entry], bool]:
-        """Returns the entries after the cursor, and whether they are all. The last may pass the size."""
+        """Returns about `max_bytes` of entries after the cursor, and whether none is left up to `through`."""
         entries: list[Entry] = []
         while max_bytes > 0:
             is_all, *words = self._store.run(
@@ -101,11 +100,11 @@ class Shard:
         return None if record is None else msgspec.json.decode(record, type=Experiment)
 
     def loads(self) -> dict[int, Load]:
-        held = self._store.command("HGETALL", self._keys.loads)
-        return {int(each): msgspec.msgpack.decode(load, type=Load) for each, load in held.items()}
+        loads = self._store.command("HGETALL", self._keys.loads)
+        return {int(field): msgspec.msgpack.decode(load, type=Load) for field, load in loads.items()}
 
     def never_served(self, experiments: dict[str, int]) -> set[int]:
-        """Returns the ids of those, given by name and id, that the stream can hold no event of."""
+        """Returns the ids of the given experiments that Redis never served, so that they have no events."""
         if not self._store.command("HEXISTS", self._keys.status, "ready"):
             return set()
         return {experiments[name] for name in experiments.keys() - self.stamps().keys()}
@@ -115,17 +114,12 @@ class Shard:
         return {name.decode(): stamp.decode() for name, stamp in stamps.items()}
 
     def keep_only(self, experiments: dict[str, int]) -> None:
-        """Removes all trace of any experiment but these, given by name and id."""
+        """Removes every experiment from the shard except these, given as ids by name."""
         for name, stamp in self.stamps().items():
             if name not in experiments or (stamp and not stamp.startswith(f"{experiments[name]}:")):
                 self._store.command("HDEL", self._keys.status, "revision")
                 self._store.command("HDEL", self._keys.stamps, name)
-        held = {*map(int, self._store.command("HKEYS", self._keys.experiments)), *self.loads()}
-        for gone in held - set(experiments.values()):
-            script_keys = (
-                self._keys.experiments,
-                self._keys.loads,
-                keys.tombstone(gone),
-                *keys.of_experiment(gone),
-            )
-            self._store.run("bury", script_keys, (gone, _TOMBSTONE_SECONDS))
+        in_redis = {*map(int, self._store.command("HKEYS", self._keys.experiments)), *self.loads()}
+        for deleted in in_redis - set(experiments.values()):
+            script_keys = self._keys.experiments, self._keys.loads, keys.tombstone(deleted)
+            self._store.run("bury", script_keys + keys.of_experiment(deleted), (deleted, _TOMBSTONE_SECONDS))

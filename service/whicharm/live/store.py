@@ -1,4 +1,4 @@
-"""Runs commands and scripts on Redis, and turns every way in which that fails into one exception."""
+"""Runs commands and scripts on Redis, and raises Unavailable for every kind of failure."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FAILURES = (RedisError, RedisClusterException, OSError)
-# A failure that took this long is not worth meeting again on a request's time.
+# A failure this slow opens the circuit breaker, so that later requests do not wait for it too.
 _SLOW_SECONDS = 0.1
 _LATELY_SECONDS = 10
 _DISCOVERY_SECONDS = topologies.TIMEOUT_SECONDS + 0.2
@@ -96,13 +96,13 @@ class Store:
         return self.command(*call.in_full())
 
     def run_all(self, calls: Sequence[Call]) -> list[Any]:
-        """Each reply, or the Unavailable in its place. One server takes all with one trip and one fsync."""
+        """Returns each call's reply, or an Unavailable. Outside a Cluster they share one trip and fsync."""
         if len(calls) < 2 or not self.is_one_server:
             return [self._attempt(call) for call in calls]
         return self.run_and_wait(calls, 0, 0)[0]
 
     def run_and_wait(self, calls: Sequence[Call], replicas: int, timeout_ms: int) -> tuple[list[Any], int]:
-        """As `run_all`, on one primary. Also returns how many replicas have what the scripts wrote."""
+        """Runs calls on one primary. Returns the replies, and how many replicas acknowledged the writes."""
         commands = [call.by_digest() for call in calls] + [("WAIT", replicas, timeout_ms)] * bool(replicas)
         try:
             replies = self.on_primary_of(calls[0].keys[0], lambda primary: _pipelined(primary, commands))
@@ -119,11 +119,11 @@ class Store:
 
     @property
     def is_one_server(self) -> bool:
-        """A Cluster's calls go one by one, since its client then follows a slot that has moved."""
+        """Whether calls can be pipelined. A Cluster's go singly, so that its client follows moved slots."""
         return isinstance(self._client, Redis)
 
     def server_of(self, key: Argument) -> str:
-        """Names the key's primary in a Cluster, and is empty elsewhere."""
+        """Returns the name of the key's primary in a Cluster, or an empty string elsewhere."""
         if isinstance(self._client, RedisCluster):
             with suppress(*_FAILURES):
                 return str(self._client.get_node_from_key(key).name)  # type: ignore[no-untyped-call]
@@ -164,7 +164,7 @@ class Store:
         )
 
     def _connected(self) -> Any:
-        """Made on first use, so that a worker can start while a Cluster is down."""
+        """Returns the client, made on first use so that a worker can start while a Cluster is down."""
         if self._client is None:
             self._client = self._make_client()
         return self._client
@@ -187,7 +187,7 @@ class Store:
 
 
 def _pipelined(client: Any, commands: list[Any]) -> list[Any]:
-    """redis-py's pipeline sends 6 KB at a time, each with its own fsync, and is slow to pack them."""
+    """Sends the commands in one write. redis-py's pipeline packs slowly, and costs an fsync per 6 KB."""
     connection, replies = client.connection_pool.get_connection(), []
     try:
         connection.send_packed_command([b"".join(map(pack_command, commands))])
@@ -209,5 +209,5 @@ def _key(words: Sequence[Argument]) -> Argument:
 
 
 def _why(error: Exception) -> str:
-    """Some errors go on to quote the command, which can hold a user id."""
+    """Returns the start of an error's text. The rest can quote the command, and so a user id."""
     return str(error).partition("\n")[0][:200].rstrip(".")

@@ -1,4 +1,4 @@
-"""Makes the Redis client that a URL's scheme asks for. None retries, so no script runs twice."""
+"""Makes the Redis client that a URL's scheme asks for. No client retries, so no script runs twice."""
 
 import threading
 import time
@@ -35,7 +35,7 @@ class UnusableOption(ValueError):
 
 
 def parse(url: str) -> Address:
-    """Raises ValueError."""
+    """Returns the address that a Redis URL describes, or raises ValueError."""
     parts = urlsplit(url.replace("[", "%5B").replace("]", "%5D"))
     scheme, _, topology = parts.scheme.partition("+")
     if not topology:
@@ -43,19 +43,19 @@ def parse(url: str) -> Address:
     if topology not in _DEFAULT_PORTS or scheme == "unix":
         raise ValueError("unknown scheme")
     credentials, at, listed = parts.netloc.rpartition("@")
-    places = [urlsplit("//" + each.replace("%5B", "[").replace("%5D", "]")) for each in listed.split(",")]
+    places = [urlsplit("//" + host.replace("%5B", "[").replace("%5D", "]")) for host in listed.split(",")]
     primary, _, database = parts.path.strip("/").partition("/")
     if not all(place.hostname for place in places) or bool(primary) != (topology == "sentinel"):
         raise ValueError("a host or the primary's name is missing")
-    own = ("sentinel_username", "sentinel_password") if topology == "sentinel" else ()
-    options = _options(f"{scheme}://{credentials}{at}/{database}?{parts.query}", own)
+    extra_options = ("sentinel_username", "sentinel_password") if topology == "sentinel" else ()
+    options = _options(f"{scheme}://{credentials}{at}/{database}?{parts.query}", extra_options)
     encrypted = options.pop("connection_class", None) is SSLConnection
     hosts = [(str(place.hostname), place.port or _DEFAULT_PORTS[topology]) for place in places]
     return Address(topology, hosts, primary, options | {"ssl": encrypted})
 
 
 def _options(url: str, also_allowed: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Returns redis-py's options. Hosts hand out URLs with `ssl=true` and `family=0`, for other clients."""
+    """Returns a URL's redis-py options. Accepts `ssl=true` and `family=0`, which providers often add."""
     read: Callable[[str], dict[str, Any]] = parse_url
     options = read(url)
     kind = options.get("connection_class", Connection)
@@ -76,7 +76,7 @@ def _options(url: str, also_allowed: tuple[str, ...] = ()) -> dict[str, Any]:
 
 
 def client(address: Address) -> Any:
-    """A Cluster's client connects as it is made; the others do not."""
+    """Returns a client for the address. Only a Cluster's client connects at once."""
     options = _timeouts(TIMEOUT_SECONDS) | address.options
     options |= {"retry": Retry(NoBackoff(), 0), "protocol": 2, "decode_responses": False}
     if address.topology == "cluster":
@@ -106,10 +106,10 @@ def _timeouts(seconds: float) -> dict[str, Any]:
 
 
 def _through_sentinels(address: Address, options: dict[str, Any]) -> Any:
-    own = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    credentials = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
     tls = {name: value for name, value in options.items() if name.startswith("ssl")}
-    patience = _timeouts(_SENTINEL_TIMEOUT_SECONDS) | {"retry": options["retry"]}
-    sentinel = Sentinel(address.hosts, sentinel_kwargs=own | tls | patience)
+    timeouts = _timeouts(_SENTINEL_TIMEOUT_SECONDS) | {"retry": options["retry"]}
+    sentinel = Sentinel(address.hosts, sentinel_kwargs=credentials | tls | timeouts)
     if not options["ssl"]:
         del options["ssl"]
     primary = sentinel.master_for(address.primary, **options)
@@ -118,7 +118,7 @@ def _through_sentinels(address: Address, options: dict[str, Any]) -> Any:
 
 
 def _follow(primary: Callable[[], Any]) -> None:
-    """A deposed primary goes on taking writes for some seconds, all of which it will lose."""
+    """Polls the sentinels for a failover, since a demoted primary briefly takes writes that it will lose."""
     while (current := primary()) is not None:
         with suppress(RedisError):
             current.connection_pool.get_master_address()

@@ -1,4 +1,4 @@
-"""Keeps one Redis to one database. With two of either, users would be enrolled twice."""
+"""Binds one Redis to one database. With two of either, users would be enrolled twice."""
 
 import secrets
 import time
@@ -14,6 +14,14 @@ from whicharm.writer.shards import Shards
 
 _BEAT_MS = 2000
 _SILENCE_MS = 3 * _BEAT_MS
+_FOREIGN_REDIS = (
+    "This Redis belongs to another database. Give every node the same WHICHARM_DATABASE_URL,"
+    " or give this one a Redis of its own."
+)
+_SECOND_REDIS = (
+    "A running node uses this database with another Redis, or with its private one."
+    " Give every node the same WHICHARM_REDIS_URL."
+)
 
 
 class StoreBinding:
@@ -28,30 +36,20 @@ class StoreBinding:
         self._beat_at_ms = 0
 
     def verify(self) -> None:
-        held = [shard.peek() for shard in self._shards.live]
-        if any(each.format not in ("", *keys.READABLE_FORMATS) for each in held):
+        statuses = [shard.peek() for shard in self._shards.live]
+        if any(status.format not in ("", *keys.READABLE_FORMATS) for status in statuses):
             raise Problem(409, "newer_format", "Redis holds the data of a later Whicharm. Upgrade this one.")
-        if any(each.installation not in ("", self._installation.id) for each in held):
-            raise Problem(
-                409,
-                "foreign_redis",
-                "This Redis belongs to another database. Give every node the same WHICHARM_DATABASE_URL,"
-                " or give this one a Redis of its own.",
-            )
+        if any(status.installation not in ("", self._installation.id) for status in statuses):
+            raise Problem(409, "foreign_redis", _FOREIGN_REDIS)
 
     def join(self) -> None:
         self.verify()
-        # An empty Redis may be a lost one or the wrong one. Only a node still using another tells them apart.
+        # An empty Redis has either lost its data or is the wrong one. A live heartbeat shows the latter.
         beats: set[int] = set()
         while (beat_at_ms := self._claim()) is not None:
             beats.add(beat_at_ms)
             if len(beats) > 1:
-                raise Problem(
-                    409,
-                    "second_redis",
-                    "A running node uses this database with another Redis, or with its private one."
-                    " Give every node the same WHICHARM_REDIS_URL.",
-                )
+                raise Problem(409, "second_redis", _SECOND_REDIS)
             time.sleep(0.2)
 
     def beat(self) -> None:
@@ -64,7 +62,7 @@ class StoreBinding:
             write_heartbeat(connection, beat_at_ms=None)
 
     def _claim(self) -> int | None:
-        """Gives the time of the other Redis's last beat, if that stands in the way."""
+        """Binds this Redis and returns None, or returns the time of another Redis's recent heartbeat."""
         with self._database.writing() as connection:
             (redis_id, beat_at_ms), mine = lock_heartbeat(connection), self._redis_id()
             if redis_id != mine and abs(self._clock() - (beat_at_ms or 0)) < _SILENCE_MS:
@@ -77,6 +75,6 @@ class StoreBinding:
         write_heartbeat(connection, redis_id=redis_id, beat_at_ms=self._beat_at_ms)
 
     def _redis_id(self) -> str:
-        while (held := self._store.command("GET", keys.REDIS_ID)) is None:
+        while (redis_id := self._store.command("GET", keys.REDIS_ID)) is None:
             self._store.command("SET", keys.REDIS_ID, secrets.token_hex(8), "NX")
-        return str(held.decode())
+        return str(redis_id.decode())

@@ -1,4 +1,4 @@
-"""Puts events into the history. Rollups take only the rows that really went in, so a replay adds nothing."""
+"""Stores events in SQL. Rollups count only the rows that were new, so replaying an event adds nothing."""
 
 import logging
 import struct
@@ -89,39 +89,35 @@ class _Rows:
         ]
 
     def _add_rewards(self, event: events.Rewards, note: bytes) -> None:
+        experiment_id = event.experiment_id
         for amount, event_id, (status, variant, segment, decided_at_ms, nonce) in zip(
             event.rewards, event.event_ids, events.REWARD_NOTE.iter_unpack(note), strict=True
         ):
             self.duplicates += status == events.DUPLICATE
             if status in (events.COUNTED, events.LATE):
-                reward = Reward(
-                    event.experiment_id, decided_at_ms, nonce, event_id, event.rewarded_at_ms, amount
-                )
+                reward = Reward(experiment_id, decided_at_ms, nonce, event_id, event.rewarded_at_ms, amount)
                 self.rewards.append(reward)
                 self.cells[reward.position] = segment, variant
                 if status == events.COUNTED:
                     self.counted.append(reward)
 
     def fitting_trials(self, connection: Connection, experiment: Experiment) -> list[Trial]:
-        """Sets aside the trials of unknown variants and segments, and returns the rest.
+        """Dead-letters the trials of unknown variants and segments, and returns the rest.
 
-        A trial that was drawn beside an unknown variant gets its probability among the known ones.
+        Allocations that include an unknown variant, and their trials, are renormalised over the known ones.
         """
         (segments, variants), known_shares = experiment.shape, {}
         for allocation_id, stored in self.allocations.items():
             if len(shares := decode_allocation(stored)) > variants:
-                known_shares[allocation_id] = float(np.nansum(shares[:variants])) or 1.0
-                self.allocations[allocation_id] = encode_allocation(
-                    shares[:variants] / known_shares[allocation_id]
-                )
+                known_share = known_shares[allocation_id] = float(np.nansum(shares[:variants])) or 1.0
+                self.allocations[allocation_id] = encode_allocation(shares[:variants] / known_share)
         if not known_shares and max(map(attrgetter("segment"), self.trials), default=0) < segments:
             return self.trials
         fitting, self.misfits = [], True
         for trial in self.trials:
             if trial.variant < variants and trial.segment < segments:
-                fitting.append(
-                    trial._replace(probability=trial.probability / known_shares.get(trial.allocation_id, 1))
-                )
+                probability = trial.probability / known_shares.get(trial.allocation_id, 1)
+                fitting.append(trial._replace(probability=probability))
             else:
                 dead_letters.add_row(connection, trial, _MISFIT)
         return fitting
@@ -129,24 +125,24 @@ class _Rows:
     def fitting_rewards(
         self, connection: Connection, experiment: Experiment, earlier: dict[Position, Tally]
     ) -> list[Reward]:
-        """Sets aside the rewards that the definition cannot have had, and returns those to store."""
+        """Dead-letters the rewards that do not fit the definition, and returns those to store."""
         (segments, variants), adds_up = experiment.shape, experiment.metric.aggregate == "sum"
         fitting, counted = [], set(self.counted)
-        held = Counter({position: tally.rewards for position, tally in earlier.items()})
+        rewards_so_far = Counter({position: tally.rewards for position, tally in earlier.items()})
         for reward in self.rewards:
             segment, variant = self.cells[reward.position]
             if segment >= segments or variant >= variants or bool(reward.event_id) != adds_up:
                 dead_letters.add_row(connection, reward, _MISFIT)
                 self.misfits = True
             # Redis limits the rewards that count, and keeps no record of late ones.
-            elif reward in counted or held[reward.position] < MAX_REWARDS:
-                held[reward.position] += 1
+            elif reward in counted or rewards_so_far[reward.position] < MAX_REWARDS:
+                rewards_so_far[reward.position] += 1
                 fitting.append(reward)
         return fitting
 
 
 def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> Discrepancies:
-    """Stores the entries. One that cannot be stored is found by halving, and set aside."""
+    """Stores the entries. One that cannot be stored is found by bisection and becomes a dead letter."""
     try:
         with connection.begin_nested():
             return _ingest(connection, shard, entries)
@@ -155,33 +151,34 @@ def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) 
     except Exception as error:
         if len(entries) == 1:
             log.exception("An event cannot be stored, and is set aside")
-            return _set_aside(connection, entries[0], type(error).__name__)
-    found = ingest(connection, shard, entries[: len(entries) // 2])
-    found |= ingest(connection, shard, entries[len(entries) // 2 :])
-    return found
+            return _dead_letter(connection, entries[0], type(error).__name__)
+    discrepancies = ingest(connection, shard, entries[: len(entries) // 2])
+    discrepancies |= ingest(connection, shard, entries[len(entries) // 2 :])
+    return discrepancies
 
 
 def _ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> Discrepancies:
-    by_experiment, found = defaultdict[int, _Rows](_Rows), Discrepancies()
+    by_experiment, discrepancies = defaultdict[int, _Rows](_Rows), Discrepancies()
     for entry in entries:
         event = events.decoder.decode(entry.event)
         if isinstance(event, events.Trials | events.Rewards):
             by_experiment[event.experiment_id].add(event, entry.note)
         elif isinstance(event, events.Erasure):
             # In order: earlier trials lose the user, and a later one keeps it.
-            found |= _store(connection, by_experiment)
+            discrepancies |= _store(connection, by_experiment)
             by_experiment.clear()
             unlink_user(connection, shard, event.user_id)
-    found |= _store(connection, by_experiment)
-    return found
+    discrepancies |= _store(connection, by_experiment)
+    return discrepancies
 
 
 def _store(connection: Connection, by_experiment: dict[int, _Rows]) -> Discrepancies:
-    """Inserts all experiments' rows together, and rolls up those that went in. Deleted ones are left out."""
+    """Inserts all experiments' rows together, and rolls up the new ones. Skips deleted experiments."""
     if not by_experiment:
         return Discrepancies()
-    known = [(each, by_experiment[each.id]) for each in experiments.with_ids(connection, list(by_experiment))]
-    rollups, found = Rollups(connection, *(experiment for experiment, _ in known)), Discrepancies()
+    stored = experiments.with_ids(connection, list(by_experiment))
+    known = [(experiment, by_experiment[experiment.id]) for experiment in stored]
+    rollups, discrepancies = Rollups(connection, *stored), Discrepancies()
     trials = [trial for experiment, rows in known for trial in rows.fitting_trials(connection, experiment)]
     earlier = {experiment.id: rollups.tallies(experiment, rows.rewards) for experiment, rows in known}
     rewards = [
@@ -189,14 +186,10 @@ def _store(connection: Connection, by_experiment: dict[int, _Rows]) -> Discrepan
         for experiment, rows in known
         for reward in rows.fitting_rewards(connection, experiment, earlier[experiment.id])
     ]
-    add_allocations(
-        connection,
-        [(experiment.id, *pair) for experiment, rows in known for pair in rows.allocations.items()],
-    )
-    new_trials, new_rewards = (
-        _grouped(add_trials(connection, trials)),
-        _grouped(add_rewards(connection, rewards)),
-    )
+    allocations = [(experiment.id, *pair) for experiment, rows in known for pair in rows.allocations.items()]
+    add_allocations(connection, allocations)
+    new_trials = _grouped(add_trials(connection, trials))
+    new_rewards = _grouped(add_rewards(connection, rewards))
     for experiment, rows in known:
         if trials := new_trials[experiment.id]:
             rollups.add_trials(experiment, trials, rows.allocations)
@@ -204,11 +197,11 @@ def _store(connection: Connection, by_experiment: dict[int, _Rows]) -> Discrepan
         rollups.progress[experiment.id].duplicates += rows.duplicates
         rollups.progress[experiment.id].limited += rows.limited
         if rows.misfits:
-            found.misfitting.add(experiment.id)
+            discrepancies.misfitting.add(experiment.id)
         elif len(trials) < len(rows.trials) or Counter(rows.counted) - Counter(new_rewards[experiment.id]):
-            found.overcounted.add(experiment.id)
+            discrepancies.overcounted.add(experiment.id)
     rollups.store()
-    return found
+    return discrepancies
 
 
 def _grouped(rows: Iterable[Row]) -> defaultdict[int, list[Row]]:
@@ -218,8 +211,8 @@ def _grouped(rows: Iterable[Row]) -> defaultdict[int, list[Row]]:
     return by_experiment
 
 
-def _set_aside(connection: Connection, entry: events.Entry, reason: str) -> Discrepancies:
-    """Sets an entry aside row by row if it can be read, so that an erasure finds its users."""
+def _dead_letter(connection: Connection, entry: events.Entry, reason: str) -> Discrepancies:
+    """Stores an entry as dead letters: one per row if it can be read, so that an erasure finds its users."""
     rows = _Rows()
     try:
         if isinstance(event := events.decoder.decode(entry.event), events.Trials | events.Rewards):
@@ -227,10 +220,10 @@ def _set_aside(connection: Connection, entry: events.Entry, reason: str) -> Disc
     except (ValueError, struct.error):
         dead_letters.add_unreadable(connection, entry, reason)
         return Discrepancies()
-    aside: list[Trial | Reward] = [*rows.trials, *rows.rewards]
-    for row in aside:
+    letters: list[Trial | Reward] = [*rows.trials, *rows.rewards]
+    for row in letters:
         dead_letters.add_row(connection, row, reason)
-    return Discrepancies(misfitting={row.experiment_id for row in aside})
+    return Discrepancies(misfitting={row.experiment_id for row in letters})
 
 
 class Intake:
@@ -244,7 +237,7 @@ class Intake:
         self.claims: list[str] = []  # the cursors of the entries taken that need a receipt
 
     def take(self, through: bytes = b"+") -> bool:
-        """Takes the next entries, and says whether they were the last."""
+        """Stores the next entries, and returns whether none is left up to `through`."""
         entries, drained = self._shard.read(_BYTES_AT_ONCE, self.cursor, through)
         if entries:
             self.discrepancies |= ingest(self._connection, self._shard.number, entries)
@@ -253,8 +246,8 @@ class Intake:
         return drained
 
     def level_with(self, experiment: Experiment) -> LiveCounts:
-        """Gives the experiment's state in Redis, having taken just the events that it includes."""
-        held = self._shard.counts(experiment)
-        while held.last_id and not self.take(held.last_id):
+        """Returns the experiment's counts in Redis, after storing exactly the events that they include."""
+        live = self._shard.counts(experiment)
+        while live.last_id and not self.take(live.last_id):
             pass
-        return held
+        return live

@@ -1,4 +1,4 @@
-"""The history writer: stores every shard's events first, and then gives the other work a slice."""
+"""The writer's loop. Each round stores every shard's events, then spends a short time on loads and jobs."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ from whicharm.writer.shards import Shards
 log = logging.getLogger(__name__)
 
 _REST_SECONDS = 0.2
-# Reports promise every event that is 2 seconds old.
+# An event must show in reports within 2 seconds.
 _LONGEST_CYCLE_SECONDS = 1.2
 # After this long on loads and jobs, events come first again.
 _OTHER_WORK_SECONDS = 0.1
@@ -57,7 +57,7 @@ class Writer:
             time.sleep(TURN_SECONDS)
             if is_done:
                 wake.wait(rest)
-        # What a store that is down keeps from the history now waits in Redis for the next start.
+        # A last drain. If either store is down, the events wait in Redis for the next start.
         deadline = time.monotonic() + _LAST_DRAIN_SECONDS
         with self._patiently():
             while not self._store_events() and time.monotonic() < deadline:
@@ -70,7 +70,7 @@ class Writer:
             pass
 
     def round(self) -> bool:
-        """Says whether nothing is left to do at once."""
+        """Runs one round, and returns whether no work is left for now."""
         is_drained = self._store_events()
         return self._do_other_work() and is_drained
 
@@ -86,13 +86,13 @@ class Writer:
     def _store_events(self) -> bool:
         """Gives each shard one step at most, and says whether all are drained."""
         with self._database.reading() as connection:
-            stored = read_shards(connection)
+            rows = read_shards(connection)
         is_drained, self._unloaded = True, set()
-        for row in stored:
-            # On a Cluster, the other shards' servers may be well.
+        for row in rows:
+            # On a Cluster, the other shards' servers may still be up.
             with self._patiently(row.shard):
-                now_ms, held = self._clock(), self._shards.live[row.shard].peek()
-                if (held.cursor, held.revision, held.backlog) == (row.cursor, row.revision, 0):
+                now_ms, status = self._clock(), self._shards.live[row.shard].peek()
+                if (status.cursor, status.revision, status.backlog) == (row.cursor, row.revision, 0):
                     self._complete_at_ms[row.shard] = now_ms
                 elif step := self._shards.step(row.shard):
                     is_drained &= step.complete_at_ms is not None
@@ -102,7 +102,7 @@ class Writer:
         return is_drained
 
     def _do_other_work(self) -> bool:
-        """Says whether it is all done."""
+        """Runs due jobs and loads, shard by shard, for a short time. Returns whether all are done."""
         with self._database.reading() as connection:
             due = shards_due(connection, self._clock())
         is_done, until = True, time.monotonic() + _OTHER_WORK_SECONDS
@@ -121,7 +121,7 @@ class Writer:
 
     @contextmanager
     def _patiently(self, shard: int | None = None) -> Iterator[None]:
-        """Logs a failure, now and then, and goes on. With a shard, an outage of SQL still ends the round."""
+        """Swallows errors, logging one per 10 s at most. Given a shard, it re-raises an SQL outage."""
         try:
             yield
         except Exception as error:

@@ -1,6 +1,6 @@
-"""Puts into Redis what the history says of a shard's experiments, within one locked transaction.
+"""Publishes a shard's experiments from SQL to Redis, within one transaction that holds the shard's lock.
 
-A changed definition goes at once. State that Redis lacks is loaded in slices, small experiments first: all of
+A changed definition is published at once. Missing state is loaded in slices, small experiments first: all of
 it after Redis has lost data, and only the reward marks after a widening.
 """
 
@@ -38,7 +38,7 @@ class Publisher:
         self._signer = signer
         self._clock = clock
         self._loads: dict[int, Load] = {}
-        self._resting: set[int] = set()  # those that failed a moment ago
+        self._resting: set[int] = set()  # ids whose load failed recently, and is not retried yet
         self.unserved: dict[str, int] = {}  # by name, the ids of those whose current definition Redis lacks
 
     @property
@@ -47,24 +47,24 @@ class Publisher:
 
     def update(self) -> None:
         """Removes deleted experiments, publishes changed ones, and finds those that need a load."""
-        wanted = experiments.stamps(self._connection, self._shard.number)
-        self._shard.keep_only({name: experiment_id for name, (experiment_id, _) in wanted.items()})
-        held, self._loads = self._shard.stamps(), self._shard.loads()
+        sql_stamps = experiments.stamps(self._connection, self._shard.number)
+        self._shard.keep_only({name: experiment_id for name, (experiment_id, _) in sql_stamps.items()})
+        redis_stamps, self._loads = self._shard.stamps(), self._shard.loads()
         self._resting = jobs.failed_lately(self._connection, "load", self._clock())
-        for name, (experiment_id, stamp) in wanted.items():
-            if held.get(name) != stamp:
+        for name, (experiment_id, stamp) in sql_stamps.items():
+            if redis_stamps.get(name) != stamp:
                 self.unserved[name] = experiment_id
-                if held.get(name) and experiment_id not in self._resting:
+                if redis_stamps.get(name) and experiment_id not in self._resting:
                     self._resting.add(experiment_id)
                     with self._isolated("load", experiment_id):
                         self._change(experiments.get(self._connection, name))
                         self._resting.remove(experiment_id)
 
     def reconcile(self, intake: Intake) -> bool:
-        """Takes out of Redis what the history left out. Says whether that took a suspension."""
-        found, before = intake.discrepancies, len(self.unserved)
-        while ids := found.misfitting or found.overcounted:
-            is_misfit = ids is found.misfitting
+        """Removes from Redis what SQL did not store. Returns whether that suspended an experiment."""
+        discrepancies, before = intake.discrepancies, len(self.unserved)
+        while ids := discrepancies.misfitting or discrepancies.overcounted:
+            is_misfit = ids is discrepancies.misfitting
             experiment = experiments.find(self._connection, ids.pop())
             if experiment and experiment.name not in self.unserved:
                 if is_misfit:
@@ -76,13 +76,14 @@ class Publisher:
     def load(self, intake: Intake, is_drained: bool, until: float, only: str | None = None) -> bool:
         """Loads until that time on the monotonic clock, and says whether more could be loaded at once."""
         ids = {*self.unserved.values(), *self._loads} - self._resting
-        trials = {each: done.trials for each, done in progress.read_all(self._connection, ids).items()}
+        progress_by_id = progress.read_all(self._connection, ids)
         if only is not None:
-            ids &= {each.id for each in [experiments.find(self._connection, only)] if each}
+            chosen = experiments.find(self._connection, only)
+            ids &= {chosen.id} if chosen else set()
         # An experiment waits until the history holds all that Redis had counted for it. A new one has none.
         if not is_drained:
             ids = ids & self._shard.never_served(self.unserved)
-        for experiment_id in sorted(ids, key=trials.__getitem__):
+        for experiment_id in sorted(ids, key=lambda key: progress_by_id[key].trials):
             with self._isolated("load", experiment_id):
                 self._load(experiments.get(self._connection, experiment_id), until)
             if (load := self._loads.get(experiment_id)) and load.reopened_ms is not None:
@@ -92,20 +93,17 @@ class Publisher:
         return False
 
     def _change(self, experiment: Experiment) -> None:
-        held, before = self._shard.experiment(experiment.id), self._loads.get(experiment.id)
-        if not held or not amendments.can_follow(held.definition, experiment.definition):
+        old, before = self._shard.experiment(experiment.id), self._loads.get(experiment.id)
+        if not old or not amendments.can_follow(old.definition, experiment.definition):
             self._suspend(experiment)
             return
         self._set_snapshot(experiment)
         after = before
         if experiment.definition.state == "archived":
             after = None
-        elif held.generation != experiment.generation:
-            closed_ms = (
-                self._clock() - held.metric.window_ms + IN_FLIGHT_MS
-                if held.metric.window_ms < experiment.metric.window_ms
-                else 0
-            )
+        elif old.generation != experiment.generation:
+            is_longer = old.metric.window_ms < experiment.metric.window_ms
+            closed_ms = self._clock() - old.metric.window_ms + IN_FLIGHT_MS if is_longer else 0
             earlier_ms = (before and before.reopened_ms) or 0
             after = Load(experiment.generation, "rewards", START, max(closed_ms, earlier_ms))
         self._publish(experiment, after)
@@ -115,9 +113,8 @@ class Publisher:
             self._publish(experiment, None)
             return
         load, is_reload = self._loads.get(experiment.id), experiment.name in self.unserved
-        if load is None or (
-            is_reload and (load.generation, load.reopened_ms) != (experiment.generation, None)
-        ):
+        resumable = experiment.generation, None  # a full reload of this generation
+        if load is None or (is_reload and (load.generation, load.reopened_ms) != resumable):
             before, load = load, Load(experiment.generation, "rewards", START)
             loading.begin(self._store, experiment, before, load)
             self._loads[experiment.id] = load
@@ -155,16 +152,13 @@ class Publisher:
 
     def _users(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
         trials = read_trials(self._connection, experiment, load.after)
-        users = {
-            self._signer.user_hash(trial.user_id): trial.assignment
-            for trial in trials
-            if trial.user_id is not None
-        }
+        user_hash = self._signer.user_hash
+        users = {user_hash(trial.user_id): trial.assignment for trial in trials if trial.user_id is not None}
         after = replace(load, after=trials[-1].position) if trials else replace(load, stage="counts")
         return Page(users, {}, {}), after
 
     def _settle(self, experiment: Experiment, load: Load, intake: Intake) -> None:
-        """Has a widened experiment's counts follow the recount, and ends its load once that is over."""
+        """Corrects a widened experiment's counts to match the recount, and ends the load after it."""
         is_over = load.stage == "counts" and not progress.read_recounts(self._connection, experiment)
         self._correct(experiment, intake)
         if is_over:
@@ -172,11 +166,10 @@ class Publisher:
             del self._loads[experiment.id]
 
     def _set_snapshot(self, experiment: Experiment) -> None:
-        # Without a snapshot, decisions go by the plain counts. That is better than none.
+        # A failure here must not stop the experiment from serving: decisions can use the plain counts.
         with self._isolated("weigh", experiment.id):
-            loading.set_snapshot(
-                self._store, experiment, snapshot_of(self._connection, experiment, self._clock())
-            )
+            snapshot = snapshot_of(self._connection, experiment, self._clock())
+            loading.set_snapshot(self._store, experiment, snapshot)
 
     def _publish(self, experiment: Experiment, load: Load | None) -> None:
         loading.publish(self._store, experiment, self._loads.pop(experiment.id, None), load)
@@ -190,8 +183,8 @@ class Publisher:
         self.unserved[experiment.name] = experiment.id
 
     def _correct(self, experiment: Experiment, intake: Intake) -> None:
-        held = intake.level_with(experiment).counts
-        loading.correct(self._store, experiment, held, totals.read(self._connection, experiment).counts)
+        in_redis = intake.level_with(experiment).counts
+        loading.correct(self._store, experiment, in_redis, totals.read(self._connection, experiment).counts)
 
     def _isolated(self, job: str, experiment_id: int) -> AbstractContextManager[None]:
         return jobs.isolated(self._connection, job, experiment_id, self._clock(), Unavailable)

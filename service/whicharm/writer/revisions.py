@@ -1,4 +1,4 @@
-"""Puts a changed definition into the history, with all that follows from it."""
+"""Stores a changed definition, and updates what depends on it."""
 
 from whicharm.history import experiments, sequential_tests
 from whicharm.history.database import Connection
@@ -13,7 +13,7 @@ from whicharm.writer.jobs.recount import start_recount
 def revise(
     connection: Connection, old: Experiment, definition: Definition, now_ms: int, author: Author
 ) -> None:
-    """The caller holds the shard's lock."""
+    """Stores the new definition, and starts any recount it needs. The caller holds the shard's lock."""
     recounts = amendments.needs_recount(old.definition, definition)
     since_ms = old.state_since_ms if definition.state == old.definition.state else now_ms
     new = Experiment(old.id, new_token() if recounts else old.generation, new_token(), definition, since_ms)

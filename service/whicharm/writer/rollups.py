@@ -43,15 +43,13 @@ class Rollups:
         self._rewind_if_matured(experiment, earliest_ms)
 
         coarse: Counter[tuple[int, int, int]] = Counter()
-        for (at_ms, *cell), count in Counter(
-            map(attrgetter("decided_at_ms", "segment", "variant"), trials)
-        ).items():
+        exact = Counter(map(attrgetter("decided_at_ms", "segment", "variant"), trials))
+        for (at_ms, *cell), count in exact.items():
             coarse[at_ms - at_ms % _UPDATE_MS, *cell] += count
         for (at_ms, segment, variant), count in coarse.items():
             self._increments[experiment.id, segment, variant].trials += count
-            self._updates[experiment.id].append(
-                encode_update(at_ms, segment, variant, count, 0, 0, 0, UpdateKind.TRIALS)
-            )
+            update = encode_update(at_ms, segment, variant, count, 0, 0, 0, UpdateKind.TRIALS)
+            self._updates[experiment.id].append(update)
 
     def tallies(self, experiment: Experiment, new: Iterable[Reward]) -> dict[Position, Tally]:
         """Returns what the trials of these rewards have had so far. Call it before they are inserted."""
@@ -60,10 +58,10 @@ class Rollups:
         by_window = defaultdict(set)
         for reward in new:
             by_window[self._metric_at(experiment, reward.position).window_ms].add(reward.position)
-        found: dict[Position, Tally] = {}
+        tallies: dict[Position, Tally] = {}
         for window_ms, positions in by_window.items():
-            found |= rewards.tallies_at(self._connection, experiment, window_ms, positions)
-        return found
+            tallies |= rewards.tallies_at(self._connection, experiment, window_ms, positions)
+        return tallies
 
     def add_rewards(
         self,
@@ -95,9 +93,8 @@ class Rollups:
                     self._update_cohorts(experiment, reward, trial.cell, (0, 0), UpdateKind.REOPENED)
 
     def store(self) -> None:
-        append_updates(
-            self._connection, [(self.progress[key], b"".join(own)) for key, own in self._updates.items()]
-        )
+        updates = [(self.progress[key], b"".join(parts)) for key, parts in self._updates.items()]
+        append_updates(self._connection, updates)
         self._increments.store(self._connection)
         progress.write(self._connection, *self.progress.values())
 
@@ -109,7 +106,7 @@ class Rollups:
     def _swap_tally(
         self, experiment: Experiment, cell: Cell, before: tuple[Tally, Metric], after: tuple[Tally, Metric]
     ) -> tuple[float, float]:
-        """Replaces a trial's tally in the totals. Returns the change in its excess, and in that squared."""
+        """Replaces a trial's tally. Returns the change in (reward - missing reward) and in its square."""
         increment, excess, squares = self._increments[experiment.id, *cell], 0.0, 0.0
         increment.late += after[0].only_late - before[0].only_late
         if before[0].reward == after[0].reward and before[1] is after[1]:
@@ -134,9 +131,8 @@ class Rollups:
     ) -> None:
         if reward.reward == experiment.metric.missing_reward:
             kind = UpdateKind.SILENT
-        self._updates[experiment.id].append(
-            encode_update(reward.decided_at_ms, *cell, 0, *change, reward.delay_ms, kind)
-        )
+        update = encode_update(reward.decided_at_ms, *cell, 0, *change, reward.delay_ms, kind)
+        self._updates[experiment.id].append(update)
 
     def _rewind_if_matured(self, experiment: Experiment, decided_at_ms: int) -> None:
         # Only a stalled node or a slow clock can change a trial that has matured.

@@ -41,7 +41,7 @@ class Scrubber:
             return [row for row in read_shards(connection) if row.erasure is not None]
 
     def _scrub(self, erasures: list[ShardRow]) -> float:
-        """Returns how many seconds the database took."""
+        """Rewrites the files, clears the erasures, and returns the seconds that SQL writers were blocked."""
         if self._redis_is_private:
             for row in erasures:
                 self._shards.drain(row.shard, _DRAIN_SECONDS)  # the erasure's own event holds the id
@@ -55,9 +55,9 @@ class Scrubber:
     def _rewrite_redis_log(self) -> None:
         self._store.command("BGREWRITEAOF")
         while True:
-            (said,) = self._store.on_each_primary(lambda server: server.info("persistence"))
-            if not said["aof_rewrite_in_progress"] and not said["aof_rewrite_scheduled"]:
+            (info,) = self._store.on_each_primary(lambda server: server.info("persistence"))
+            if not info["aof_rewrite_in_progress"] and not info["aof_rewrite_scheduled"]:
                 break
             time.sleep(0.1)
-        if said["aof_last_bgrewrite_status"] != "ok":
+        if info["aof_last_bgrewrite_status"] != "ok":
             raise Unavailable("Redis could not rewrite its log")

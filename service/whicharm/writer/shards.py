@@ -5,7 +5,7 @@ Every step holds the shard's SQL lock and may be repeated after a crash at any p
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from whicharm.history import experiments
 from whicharm.history.database import TURN_SECONDS, Database
@@ -46,27 +46,22 @@ class Shards:
 
     def backlog_bytes(self) -> int:
         calls = [Call("backlog", (keys.of_shard(number).events,)) for number in range(SHARDS)]
-        return sum(each for each in self._store.run_all(calls) if isinstance(each, int))
+        return sum(size for size in self._store.run_all(calls) if isinstance(size, int))
 
     def wait_for_claim(self) -> bool:
-        """Waits a moment, and says whether a worker needs the writer to confirm an event."""
+        """Blocks briefly, and returns whether a worker needs the writer to confirm an event."""
         return self._store.command("BLPOP", keys.WAKE, _LISTEN_SECONDS) is not None
 
     def drain(self, number: int, timeout_seconds: float) -> None:
-        _repeat(
-            lambda: self.step(number, lock_shard), lambda step: bool(step.complete_at_ms), timeout_seconds
-        )
+        self._repeat(number, lambda step: bool(step.complete_at_ms), timeout_seconds)
 
     def publish(self, name: str, timeout_seconds: float) -> None:
         """Returns once Redis serves this experiment as SQL has it, or knows that it is gone."""
-        _repeat(
-            lambda: self.step(shard_of_name(name), lock_shard, load=True, only=name),
-            lambda step: name not in step.unserved,
-            timeout_seconds,
-        )
+        number = shard_of_name(name)
+        self._repeat(number, lambda step: name not in step.unserved, timeout_seconds, load=True, only=name)
 
     def rebuild(self, number: int) -> int:
-        """Says how many experiments the shard has."""
+        """Reloads a shard of Redis from SQL, and returns how many experiments it has."""
         with self._database.writing() as connection:
             lock_shard(connection, number)
             self.live[number].close()
@@ -77,13 +72,13 @@ class Shards:
                 raise Unavailable(f"{min(step.unserved)} cannot be loaded; `whicharm check` says more")
             return not step.unserved
 
-        _repeat(lambda: self.step(number, lock_shard, load=True), is_over, float("inf"))
+        self._repeat(number, is_over, float("inf"), load=True)
         return count
 
     def step(
         self, number: int, lock: Lock = try_shard, *, load: bool = False, only: str | None = None
     ) -> Step | None:
-        """Stores one transaction's worth of events, and publishes changes. None if another node is at it.
+        """Stores one transaction's worth of events, and publishes changes. None if another node has the lock.
 
         With `load`, it also loads a slice of what Redis lacks, of every experiment or `only` one.
         """
@@ -94,12 +89,12 @@ class Shards:
             publisher = Publisher(connection, self._store, shard, self._signer, self._clock)
             if is_revised := shard.advance(stored.cursor, or_close=True) != stored.revision:
                 publisher.update()
-            # A Redis that had gone back in time may have answered wrongly, so its claims get no receipt.
+            # A Redis that was rolled back may have answered wrongly, so its claims get no receipt.
             is_trusted = not is_revised or shard.serves_any()
             read_at_ms, intake = self._clock(), Intake(connection, shard, stored.cursor)
             is_drained = intake.take()
             if publisher.reconcile(intake):
-                is_drained = False  # of events from just before the suspension
+                is_drained = False  # events may have come in just before the suspension
             try:
                 if load and is_revised:
                     can_load_more = publisher.load(intake, is_drained, time.monotonic() + SLICE_SECONDS, only)
@@ -117,17 +112,12 @@ class Shards:
             shard.advance(intake.cursor, or_close=False)
         if refusal:
             raise refusal
-        return Step(
-            read_at_ms if is_drained else None,
-            frozenset(publisher.unserved),
-            publisher.is_complete,
-            can_load_more,
-        )
+        complete_at_ms = read_at_ms if is_drained else None
+        return Step(complete_at_ms, frozenset(publisher.unserved), publisher.is_complete, can_load_more)
 
-
-def _repeat(take: Callable[[], Step | None], is_over: Callable[[Step], bool], timeout_seconds: float) -> None:
-    deadline = time.monotonic() + timeout_seconds
-    while not ((step := take()) and is_over(step)):
-        if time.monotonic() > deadline:
-            raise Unavailable("the history is still catching up")
-        time.sleep(TURN_SECONDS)
+    def _repeat(self, number: int, is_over: Callable[[Step], bool], seconds: float, **options: Any) -> None:
+        deadline = time.monotonic() + seconds
+        while not ((step := self.step(number, lock_shard, **options)) and is_over(step)):
+            if time.monotonic() > deadline:
+                raise Unavailable("the history is still catching up")
+            time.sleep(TURN_SECONDS)

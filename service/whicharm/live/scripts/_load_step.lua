@@ -1,4 +1,4 @@
--- The start of load.lua and publish.lua: moves an experiment's load on, unless Redis has lost its place.
+-- The start of load.lua and publish.lua: advances an experiment's load, unless Redis has lost its progress.
 -- KEYS: status, stamps, experiments, loads, counts, users, marks, sums
 -- ARGV: id, the load before and after ('' for none), the times of the trials that await their marks
 --       ('' for none), the marks' lifetime in ms

@@ -1,5 +1,5 @@
--- Logging a script's event. A token that starts with 'r' means that Redis can fail over: the entry is then
--- a claim, which the caller has confirmed before it answers.
+-- Appends a script's event to the stream. A token that starts with 'r' means that Redis can fail over: the entry
+-- is then a claim, which the caller must get confirmed before it answers.
 local function is_claim(token) return string.sub(token, 1, 1) == 'r' end
 
 -- Returns the entry's cursor if it is a claim, and else ''. Without an event, it logs a Marker.

@@ -1,7 +1,7 @@
--- Drops the events up to the history's cursor.
--- A cursor that Redis has never seen means that one side went back in time.
+-- Trims the stream through the cursor that SQL has committed.
+-- A cursor that Redis has never seen means that Redis or SQL was rolled back, by a failover or a restore.
 -- KEYS: status, stamps, events, loads
--- ARGV: installation, cursor, '1' if the caller holds the lock, to close the shard in that case, format
+-- ARGV: installation, cursor, '1' to close the shard after a rollback (needs the SQL lock), format
 -- Reply: the shard's revision, '' if it has none; or an error if the shard is another installation's
 --include _entries
 --include _primary

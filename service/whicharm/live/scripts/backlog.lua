@@ -1,4 +1,4 @@
--- Roughly how many bytes of events wait for the writer.
+-- Returns roughly how many bytes of events wait for the writer.
 -- KEYS: events
 local usage = redis.pcall('MEMORY', 'USAGE', KEYS[1])
 return type(usage) == 'number' and usage or 0

@@ -1,8 +1,8 @@
 -- Counts the trials of one experiment's batch, and logs them.
 -- KEYS: stamps, events, counts, users
 -- ARGV: name, stamp, trials at which the epoch ends, evidence it needs ('' for any), token, event,
---       then for each visit a user hash ('' for none) and an assignment. In place of that, '' looks the user
---       up only, and so does 'l', which is past the rate limit
+--       then for each visit a user hash ('' for none) and an assignment. An assignment of '' (excluded) or
+--       'l' (past the rate limit) only looks the user up
 -- Reply: 'changed'; {'stale', counts}; or {'ok', {each user's earlier assignment, or ''}, a claim or ''}
 --include _log
 local stamps, events, counts, users = unpack(KEYS)

@@ -1,4 +1,4 @@
--- Tells what has become of claims. A WAIT on the same connection then covers those that are in the stream.
+-- Returns the state of each claim. A WAIT on the same connection then covers those that are in the stream.
 -- KEYS: status, stamps, events, receipts
 -- ARGV: each claim's cursor; none to ask of the claims that this connection has just made
 -- Reply: a letter for each: 's' in SQL; 'e' in the stream; 'q' in the stream of a new primary, which may lack
@@ -13,7 +13,7 @@ for i, cursor in ipairs(ARGV) do
   states[i] = redis.call('ZSCORE', receipts, cursor) and 's'
     or holds(events, cursor) and (is_checked and 'e' or 'q') or 'g'
 end
--- WAIT covers only what precedes this connection's last write. This one leaves nothing, and skips the disk.
+-- WAIT covers only what precedes this connection's last write. So make one that changes nothing and skips the disk.
 redis.set_repl(redis.REPL_REPLICA)
 redis.call('HSET', status, 'wait', '')
 redis.call('HDEL', status, 'wait')

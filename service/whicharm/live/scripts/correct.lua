@@ -1,4 +1,4 @@
--- Moves the counts to what the history has.
+-- Adds corrections to the counts, so that they match SQL.
 -- KEYS: counts
 -- ARGV: a field and an amount to add, for each
 local counts = KEYS[1]

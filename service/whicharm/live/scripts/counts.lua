@@ -1,4 +1,4 @@
--- An experiment's state, and the last event that it includes.
+-- Returns an experiment's counts, and the last event that they include.
 -- KEYS: events, counts, users
 -- Reply: the stream's last id or '', the counts, how many users
 local last = redis.call('XREVRANGE', KEYS[1], '+', '-', 'COUNT', 1)[1]

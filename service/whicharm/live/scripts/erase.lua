@@ -1,4 +1,4 @@
--- Forgets a user in a shard's experiments. The event has the history do so after all earlier events.
+-- Forgets a user in a shard's experiments. The event makes the writer do the same in SQL, in stream order.
 -- KEYS: events, then each experiment's users
 -- ARGV: user hash, token, event
 --include _log

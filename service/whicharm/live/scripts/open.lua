@@ -1,4 +1,4 @@
--- Declares that a shard serves all its experiments, unless Redis was emptied while it loaded.
+-- Marks a shard as ready to serve all its experiments, unless Redis was emptied while it loaded.
 -- KEYS: status
 -- ARGV: the history's revision, or '' if a widening is still being loaded
 if redis.call('HEXISTS', KEYS[1], 'cursor') == 0 then return end

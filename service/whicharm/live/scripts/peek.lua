@@ -1,4 +1,4 @@
--- Tells the writer whether a shard needs it.
+-- Returns a shard's status, from which the writer sees whether it has work to do.
 -- KEYS: status, events
 -- Reply: installation, format, cursor, revision, entries waiting
 local held = redis.call('HMGET', KEYS[1], 'installation', 'format', 'cursor', 'revision')

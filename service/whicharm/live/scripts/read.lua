@@ -1,4 +1,4 @@
--- The entries that follow a cursor, up to a size.
+-- Returns the entries that follow a cursor, up to a size.
 -- KEYS: status, events
 -- ARGV: the cursor, the last id wanted, the most entries and bytes (the entry that passes it is the last)
 -- Reply: {1 if no more follow, then a cursor, an event and a note for each}; or an error if Redis lacks the cursor

@@ -1,4 +1,4 @@
--- Notes, for a few seconds, that SQL holds the entries with these cursors.
+-- Records, for a few seconds, that SQL holds the entries with these cursors.
 -- KEYS: receipts
 -- ARGV: cursors
 local receipts, now = KEYS[1], tonumber(redis.call('TIME')[1])

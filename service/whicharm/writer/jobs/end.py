@@ -37,6 +37,5 @@ def _ending(connection: Connection, experiment: Experiment, now_ms: int) -> tupl
         winner, why = verdict.leader, "this variant led, with no verdict"
     else:
         winner, why = definition.variants[experiment.control].name, "no variant led, so the control stays"
-    return replace(
-        definition, state="concluded", winner=winner
-    ), f"`{'ends_at' if is_time else 'auto_conclude'}`: {why}."
+    trigger = "ends_at" if is_time else "auto_conclude"
+    return replace(definition, state="concluded", winner=winner), f"`{trigger}`: {why}."

@@ -43,14 +43,12 @@ def _mature(connection: Connection, experiment: Experiment, state: Progress, thr
 
 def _take_checkpoints(connection: Connection, experiment: Experiment, state: Progress) -> bool:
     """Judges each checkpoint that the matured trials have reached, and says whether there was one."""
-    (checkpoint, start), through_ms = (
-        sequential_tests.read_place(connection, experiment),
-        state.matured_through_ms,
-    )
+    checkpoint, start = sequential_tests.read_place(connection, experiment)
+    through_ms = state.matured_through_ms
     if state.matured < checkpoint:
         return False
     if experiment.definition.state == "archived":
-        # Rewards are ignored from then on, so later windows were cut short.
+        # Rewards are ignored once it is archived, so later windows were cut short.
         through_ms = min(through_ms, experiment.state_since_ms - experiment.metric.window_ms)
     test = sequential_tests.read(connection, experiment)
     if (after := feed(connection, experiment, test, start, state.matured, through_ms)) == start:

@@ -39,8 +39,7 @@ def recount(turn: Turn) -> None:
     page = rewards.read_page(connection, experiment, after)
     rollups.widen(experiment, page, old)
     rollups.store()
-    # Under traffic there is always one more reward by the next slice, so it ends with the last page.
-    progress.write_recount(
-        connection, experiment, None if rewards.is_last(page) else Recount(old, page[-1].position)
-    )
+    # Stop at a short page, not an empty one: under traffic there is always one more reward.
+    remaining = None if rewards.is_last(page) else Recount(old, page[-1].position)
+    progress.write_recount(connection, experiment, remaining)
     progress.weigh_soon(connection, experiment)

@@ -1,4 +1,4 @@
-"""Runs the jobs that follow once an experiment's events are stored. Each goes in slices and fails alone."""
+"""Runs the background jobs in short slices. A job that fails for one experiment does not stop the others."""
 
 import time
 from collections.abc import Callable
@@ -23,9 +23,9 @@ _EXPERIMENTS_AT_ONCE = 100
 class Job(NamedTuple):
     name: str  # `history.jobs` has a query under this name, for the experiments that are due
     run: Callable[[Turn], None]
-    # A routine job is due again and again. One experiment a pass bounds its cost however many are live.
+    # A routine job is always due again, so it takes one experiment per pass to bound its cost.
     is_routine: bool = False
-    # The writer has to come round again at once, to publish what it changed.
+    # If so, the writer runs another round at once, to publish the change.
     changes_definitions: bool = False
 
 

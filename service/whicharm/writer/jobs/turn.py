@@ -1,4 +1,4 @@
-"""What a job is given."""
+"""The argument that every job takes."""
 
 from typing import NamedTuple
 

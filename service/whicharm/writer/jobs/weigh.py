@@ -14,7 +14,7 @@ _MS_A_CELL = 2
 
 
 def weigh(turn: Turn) -> None:
-    """Folds the waiting updates into the stored cohorts, and puts the snapshot that follows into Redis."""
+    """Folds the pending cohort updates in, and publishes the resulting evidence snapshot to Redis."""
     connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.now_ms
     state = progress.read(connection, experiment)
     cohorts = read_cohorts(connection, experiment, state, now_ms)
@@ -25,7 +25,7 @@ def weigh(turn: Turn) -> None:
 
 
 def _pause_ms(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> int:
-    """Returns the time until the next renewal. Weights move slowly in an old experiment, unless they fade."""
+    """Returns the time until the next snapshot. It grows with age, as old evidence changes slowly."""
     age_ms = now_ms - cohorts.starts_ms.min(initial=now_ms)
     wanted_ms = min(age_ms / 50, (experiment.half_life_ms or age_ms) / 10, _LATEST_MS)
     return int(max(wanted_ms, _SOONEST_MS, _MS_A_CELL * experiment.shape[0] * experiment.shape[1]))
