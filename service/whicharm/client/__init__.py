@@ -14,7 +14,7 @@ from whicharm.problems import Problem, invalid
 
 
 class Client:
-    """Make one and share it, among threads and forked workers too. It connects at the first call."""
+    """A client of one service, safe to share among threads and forks. It connects at the first call."""
 
     def __init__(
         self,
@@ -45,9 +45,10 @@ class Client:
         segment: str | None = None,
         eligible: list[str] | None = None,
     ) -> Decision:
-        """If the service cannot answer, gives the variant named by `default`, or raises NoAnswer without one.
+        """Returns the decision: which variant this user should see.
 
-        A wrong key or a wrong call raises Problem either way.
+        If the service cannot answer, returns the variant named by `default`, or raises NoAnswer without
+        one. A wrong key or an invalid call always raises Problem.
         """
         request = ChooseRequest(
             experiment=experiment,
@@ -85,11 +86,11 @@ class Client:
         return decisions.reward(self._transport, request, Retries(self._reward_seconds))
 
     def choose_batch(self, requests: Iterable[ChooseRequest]) -> list[Decision | Problem]:
-        """Up to 1,000, answered in order. Where `choose` would raise for an item, its Problem stands."""
+        """Returns a decision for each of up to 1,000 requests, in order, or a Problem where one failed."""
         return decisions.choose_batch(self._transport, list(requests), self._choose_seconds)
 
     def reward_batch(self, requests: Iterable[RewardRequest]) -> list[Outcome | Problem]:
-        """Up to 1,000, answered in order. Where `reward` would raise for an item, its Problem stands."""
+        """Returns an outcome for each of up to 1,000 rewards, in order, or a Problem where one failed."""
         return decisions.reward_batch(self._transport, list(requests), Retries(self._reward_seconds))
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The calls under /admin. Each gives the service's JSON as it is."""
+"""The calls under /admin. They return the service's JSON as plain dicts and lists."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,11 +18,11 @@ class Admin:
         self._timeout_seconds = timeout_seconds
 
     def create(self, definition: Mapping[str, Any]) -> Json:
-        """Safe at every deploy: repeating a definition changes nothing."""
+        """Creates an experiment and returns its definition. Repeating the same call changes nothing."""
         return self._call("POST", "/admin/experiments", dict(definition))
 
     def experiments(self, *, state: str | None = None, q: str | None = None) -> Iterator[Json]:
-        """Fetches further pages as you iterate."""
+        """Yields the matching experiments, fetching further pages as needed."""
         query = {"limit": _PAGE, "state": state, "q": q}
         while True:
             given = {name: value for name, value in query.items() if value is not None}
@@ -42,8 +42,8 @@ class Admin:
         self._call("DELETE", _path(name))
 
     def decision_of(self, name: str, user_id: str | int) -> Json:
-        """Enrols nobody."""
-        return self._call("GET", f"{_path(name)}/users/{_as_text(str(user_id))}")
+        """Returns the decision that a user already has, without enrolling them."""
+        return self._call("GET", f"{_path(name)}/users/{_escape(str(user_id))}")
 
     def erase(self, user_id: str | int) -> None:
         self._call("POST", "/admin/erasures", {"user_id": user_id})
@@ -58,7 +58,7 @@ class Admin:
         return list(self._call("GET", f"{_path(name)}/changes")["changes"])
 
     def history(self, name: str) -> Iterator[Json]:
-        """Streams a row per trial."""
+        """Yields a row for each trial, streamed from the service."""
         for line in self._transport.lines(f"{_path(name)}/history?format=jsonl", self._timeout_seconds):
             yield msgspec.json.decode(line)
 
@@ -73,9 +73,9 @@ def _path(name: str) -> str:
     # A server decodes %2F before it routes, so such a name would reach another call. No experiment has one.
     if not name or "/" in name:
         raise unknown_experiment(name)
-    return f"/admin/experiments/{_as_text(name)}"
+    return f"/admin/experiments/{_escape(name)}"
 
 
-def _as_text(text: str) -> str:
-    """Dots too, since `..` is a step up in a path."""
+def _escape(text: str) -> str:
+    """Percent-encodes a path segment, dots included, since `..` would step up in the path."""
     return quote(text, safe="", errors="surrogatepass").replace(".", "%2E")

@@ -14,7 +14,7 @@ from whicharm.problems import Problem
 
 _FIRST_WAIT_SECONDS = 0.1
 _SHORTEST_TRY_SECONDS = 0.05
-# It has no state for a fork to copy, so workers that failed together do not come back together.
+# SystemRandom has no state for a fork to copy, so workers that failed together do not retry together.
 _JITTER = SystemRandom()
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Retries:
         return max(_SHORTEST_TRY_SECONDS, min(self._longest_try_seconds, self._deadline - self._seconds()))
 
     def wait(self, at_least_seconds: float) -> bool:
-        """False, at once, if no time would be left for another try."""
+        """Sleeps with backoff and returns True, or returns False at once if no time is left for a retry."""
         wait_seconds = at_least_seconds + self._wait_seconds * (1 + self._random()) / 2
         if self._seconds() + wait_seconds + _SHORTEST_TRY_SECONDS > self._deadline:
             return False
@@ -67,9 +67,7 @@ def _send_batch(
         return []
     timeout_seconds += _HELD_SECONDS if len(bodies) >= _LARGE_ITEMS else 0
     results = transport.call("POST", path, {"requests": bodies}, _Results, timeout_seconds).results
-    return [
-        problem_from(each["error"]) if "error" in each else msgspec.convert(each, kind) for each in results
-    ]
+    return [problem_from(row["error"]) if "error" in row else msgspec.convert(row, kind) for row in results]
 
 
 def choose(transport: Transport, request: ChooseRequest, timeout_seconds: float) -> Decision:
@@ -91,9 +89,9 @@ def choose_batch(
     except NoAnswer as problem:
         results = [problem] * len(requests)
     causes = []
-    for place, (request, result) in enumerate(zip(requests, results, strict=True)):
+    for index, (request, result) in enumerate(zip(requests, results, strict=True)):
         if isinstance(result, NoAnswer) and (decision := _default(request)):
-            results[place] = decision
+            results[index] = decision
             causes.append(result)
     if causes:
         log.warning("Serving defaults for %d of %d requests: %s", len(causes), len(requests), causes[0])
@@ -106,15 +104,15 @@ def _ask(transport: Transport, body: Json, timeout_seconds: float) -> Decision:
         return transport.call("POST", "/choose", body, Decision, timeout_seconds)
     except NoAnswer as problem:
         left_seconds = deadline - time.monotonic()
-        # A stopping worker drops its connections. A user's second try is sticky; a stranger's is a new trial.
+        # A stopping worker drops its connections. Without a user id, a retry could count a second trial.
         if problem.code != "connection_failed" or "user_id" not in body or left_seconds <= 0:
             raise
     return transport.call("POST", "/choose", body, Decision, left_seconds)
 
 
 def _choice_body(request: ChooseRequest) -> Json:
-    own = ("default", "default_payload")
-    return {name: value for name, value in request.items() if value is not None and name not in own}
+    local = ("default", "default_payload")
+    return {name: value for name, value in request.items() if value is not None and name not in local}
 
 
 def _default(request: ChooseRequest) -> Decision | None:
@@ -127,11 +125,10 @@ def _default(request: ChooseRequest) -> Decision | None:
 def reward(transport: Transport, request: RewardRequest, retries: Retries) -> Outcome:
     if request.get("decision_id") == DEFAULT_ID:
         return _NOT_A_TRIAL
+    body = _reward_body(request)
     while True:
         try:
-            return transport.call(
-                "POST", "/reward", _reward_body(request), Outcome, retries.timeout_seconds()
-            )
+            return transport.call("POST", "/reward", body, Outcome, retries.timeout_seconds())
         except NoAnswer as problem:
             if not retries.wait(problem.retry_after_seconds):
                 raise
@@ -141,17 +138,17 @@ def reward_batch(
     transport: Transport, requests: Sequence[RewardRequest], retries: Retries
 ) -> list[Outcome | Problem]:
     results: list[Outcome | Problem] = [_NOT_A_TRIAL] * len(requests)
-    waiting = [place for place, request in enumerate(requests) if request.get("decision_id") != DEFAULT_ID]
+    waiting = [index for index, request in enumerate(requests) if request.get("decision_id") != DEFAULT_ID]
     while True:
-        bodies = [_reward_body(requests[place]) for place in waiting]
+        bodies = [_reward_body(requests[index]) for index in waiting]
         try:
             answers = _send_batch(transport, "/reward/batch", bodies, Outcome, retries.timeout_seconds())
             retry_after_seconds = 0.0
         except NoAnswer as problem:
             answers, retry_after_seconds = [problem] * len(waiting), problem.retry_after_seconds
-        for place, answer in zip(waiting, answers, strict=True):
-            results[place] = answer
-        waiting = [place for place in waiting if isinstance(results[place], NoAnswer)]
+        for index, answer in zip(waiting, answers, strict=True):
+            results[index] = answer
+        waiting = [index for index in waiting if isinstance(results[index], NoAnswer)]
         if not waiting or not retries.wait(retry_after_seconds):
             return results
 

@@ -1,4 +1,4 @@
-"""What an application sends and gets back. The service's own types would bring NumPy along."""
+"""The client's requests and replies. The service's own types are not reused, as they import NumPy."""
 
 from datetime import datetime
 from typing import Any, Literal, Required, TypedDict

@@ -1,4 +1,4 @@
-"""One HTTP call to a service, with every failure as a Problem."""
+"""Makes HTTP calls to the service, and raises every failure as a Problem."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from whicharm.problems import Problem, invalid
 T = TypeVar("T")
 Json = dict[str, Any]
 
-# More threads than this still get a connection each, which is then closed.
+# Threads beyond this number still get a connection, but it is closed after their call.
 _KEPT_CONNECTIONS = 64
 
 
@@ -46,12 +46,12 @@ def parse_url(text: str, field: str = "url") -> urllib3.util.Url:
 
 def problem_from(body: object) -> Problem:
     refusal = msgspec.convert(body, _Refusal)
-    kind = NoAnswer if _is_passing(refusal.status) else Problem
+    kind = NoAnswer if _is_transient(refusal.status) else Problem
     return kind(refusal.status, refusal.code, refusal.detail, refusal.field)
 
 
-def _is_passing(status: int) -> bool:
-    """408 and 429 come from a proxy in front of the service."""
+def _is_transient(status: int) -> bool:
+    """Returns whether a retry may succeed. A 408 or 429 can come from a proxy in front of the service."""
     return status >= 500 or status in (408, 429)
 
 
@@ -71,15 +71,15 @@ class Transport:
             pool.close()
 
     def call(self, method: str, path: str, body: object, kind: type[T], timeout_seconds: float) -> T:
-        with self._answering():
+        with self._as_problems():
             reply = self._open(method, path, body, timeout_seconds, preload=True)
         try:
             return msgspec.json.decode(b"{}" if reply.status == 204 else reply.data, type=kind)
         except (msgspec.DecodeError, UnicodeError):
-            raise self._foreign(reply.status) from None
+            raise self._not_whicharm(reply.status) from None
 
     def lines(self, path: str, timeout_seconds: float) -> Iterator[bytes]:
-        with self._answering(), self._open("GET", path, None, timeout_seconds, preload=False) as reply:
+        with self._as_problems(), self._open("GET", path, None, timeout_seconds, preload=False) as reply:
             yield from reply
 
     def _open(
@@ -101,7 +101,7 @@ class Transport:
         try:
             problem = problem_from(msgspec.json.decode(reply.data))
         except (msgspec.DecodeError, UnicodeError):
-            problem = self._foreign(reply.status)
+            problem = self._not_whicharm(reply.status)
         if isinstance(problem, NoAnswer):
             with suppress(exceptions.InvalidHeader):
                 problem.retry_after_seconds = urllib3.Retry().get_retry_after(reply) or 0.0
@@ -114,7 +114,7 @@ class Transport:
         )
 
     @contextmanager
-    def _answering(self) -> Iterator[None]:
+    def _as_problems(self) -> Iterator[None]:
         try:
             yield
         except exceptions.NewConnectionError as error:
@@ -124,13 +124,13 @@ class Transport:
         except exceptions.HTTPError as error:
             raise NoAnswer(502, "connection_failed", f"The call to {self._url} failed: {error}") from error
 
-    def _foreign(self, status: int) -> Problem:
+    def _not_whicharm(self, status: int) -> Problem:
         detail = f"{self._url} answered {status}, and not as Whicharm does."
-        return (NoAnswer if _is_passing(status) else Problem)(status, "not_whicharm", detail)
+        return (NoAnswer if _is_transient(status) else Problem)(status, "not_whicharm", detail)
 
 
 def _plain(value: Any) -> object:
-    """Ids and rewards often come out of NumPy or pandas, and text from a subclass of `str`."""
+    """Converts NumPy and pandas values, and subclasses of `str`, to built-in types for JSON."""
     if isinstance(value, str):
         return str.__str__(value)
     if hasattr(value, "tolist") and type(plain := value.tolist()) is not type(value):

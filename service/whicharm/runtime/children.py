@@ -1,4 +1,4 @@
-"""What the Python children do. Each is a fresh interpreter that reads its job from standard input."""
+"""The writer and web server processes. Each is a fresh interpreter that reads its Role from stdin."""
 
 import logging
 import os
@@ -19,13 +19,8 @@ from whicharm.web.auth import Keys
 _REQUEST_GRACE_SECONDS = 10
 _WRITER_GRACE_SECONDS = 60
 # gunicorn and Flask would obey these, though they were set for some other program.
-_FOREIGN_VARIABLES = (
-    "FLASK_",
-    "GUNICORN_",
-    "LISTEN_",
-    "WEB_CONCURRENCY",
-)
-# Workers are the parallelism. A pool of BLAS threads in each would only fight for the cores.
+_FOREIGN_VARIABLES = ("FLASK_", "GUNICORN_", "LISTEN_", "WEB_CONCURRENCY")
+# The workers already use all cores. A pool of BLAS threads in each would only compete for them.
 _ONE_THREAD = dict.fromkeys(
     ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
@@ -45,20 +40,14 @@ class Role(ABC):
 
     @abstractmethod
     def run(self) -> None:
-        """Until SIGTERM."""
+        """Runs in the child process until SIGTERM."""
 
     def _child(self, name: str, stop_seconds: float, *descriptors: int) -> Child:
-        # -P keeps the working folder's modules out. The last word is for whoever reads `ps`.
+        # -P keeps the working folder off sys.path. The name labels the process in `ps` and in its log.
         command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", name]
-        kept = {key: value for key, value in os.environ.items() if not key.startswith(_FOREIGN_VARIABLES)}
-        return Child(
-            name,
-            command,
-            stop_seconds,
-            pickle.dumps(self),
-            _RETURN_MEMORY | kept | _ONE_THREAD,
-            descriptors=descriptors,
-        )
+        inherited = {key: os.environ[key] for key in os.environ if not key.startswith(_FOREIGN_VARIABLES)}
+        environment = _RETURN_MEMORY | inherited | _ONE_THREAD
+        return Child(name, command, stop_seconds, pickle.dumps(self), environment, descriptors=descriptors)
 
 
 @dataclass(frozen=True)
@@ -86,12 +75,8 @@ class WebRole(Role):
         # gunicorn reads the environment as it is imported, so only the child imports it.
         from whicharm.runtime.web_server import WebServer
 
-        WebServer(
-            partial(wiring.create_server, self.settings, self.redis_url, self.installation, self.keys),
-            self.listener,
-            self.workers,
-            _REQUEST_GRACE_SECONDS,
-        ).run()
+        create = partial(wiring.create_server, self.settings, self.redis_url, self.installation, self.keys)
+        WebServer(create, self.listener, self.workers, _REQUEST_GRACE_SECONDS).run()
 
 
 def _end_with_supervisor() -> None:
@@ -101,10 +86,10 @@ def _end_with_supervisor() -> None:
 
 def main() -> None:
     logs.configure()
-    job: Role = pickle.load(sys.stdin.buffer)
+    role: Role = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     try:
-        job.run()
+        role.run()
     except Exception:
         logging.getLogger(__name__).exception("The %s failed", sys.argv[1])
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""The data folder, which one `serve` holds at a time."""
+"""Locks the data folder, so that only one `serve` uses it at a time."""
 
 import fcntl
 import os
@@ -18,14 +18,14 @@ class Holder(NamedTuple):
 
 
 def holder(data_dir: Path) -> Holder:
-    """What the `serve` on this folder has noted so far; either may be empty."""
+    """Returns the process id and URL in the lock file. Each is empty until `serve` has written it."""
     lock = data_dir / LOCK_NAME
     pid, _, url = (lock.read_text() if lock.exists() else "").partition(" ")
     return Holder(pid, url.strip())
 
 
 def abandoned(data_dir: Path) -> bool:
-    """Whether the last `serve` here was killed: an orderly one empties its lock file."""
+    """Returns whether the last `serve` here was killed: a clean exit empties the lock file."""
     with suppress(OSError), (data_dir / LOCK_NAME).open("rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return bool(lock.read())
@@ -34,9 +34,9 @@ def abandoned(data_dir: Path) -> bool:
 
 @contextmanager
 def held(data_dir: Path) -> Iterator[Callable[[str], object]]:
-    """Gives a function that notes the service's URL in the lock file, after the process id."""
+    """Locks the data folder, and yields a function that records the service's URL in the lock file."""
     data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # A folder that holds other things, or is another user's, is not ours to hide.
+    # Only an empty folder of our own is made private and hidden from git.
     if not any(data_dir.iterdir()) and data_dir.stat().st_uid == os.geteuid():
         data_dir.chmod(0o700)
         (data_dir / ".gitignore").write_text("*\n")
@@ -44,12 +44,9 @@ def held(data_dir: Path) -> Iterator[Callable[[str], object]]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Problem(
-                409,
-                "data_dir_in_use",
-                f"Another `whicharm serve` (process {holder(data_dir).pid}) is using"
-                f" the data folder {data_dir}. Stop it, or choose another --data-dir.",
-            ) from None
+            other = f"Another `whicharm serve` (process {holder(data_dir).pid})"
+            detail = f"{other} is using the data folder {data_dir}. Stop it, or choose another --data-dir."
+            raise Problem(409, "data_dir_in_use", detail) from None
         lock.truncate(0)
         lock.write(b"%d" % os.getpid())
         try:

@@ -1,4 +1,4 @@
-"""The keys that a self-contained service makes for itself."""
+"""The keys that a service with its own Redis and database generates, and keeps in its data folder."""
 
 import os
 import secrets
@@ -32,18 +32,14 @@ def read(data_dir: Path) -> Keys:
 
 
 def check_source(settings: Settings) -> None:
-    """Nodes that share a store must share keys, which each one's own file would not give."""
+    """Raises if a store is external and no keys are set: each node would generate different ones."""
     if settings.keys is None and not settings.self_contained:
-        raise Problem(
-            422,
-            "keys_needed",
-            f"With an outside Redis or database, set the keys yourself: {', '.join(KEY_VARIABLES)}."
-            " `openssl rand -hex 24` makes one.",
-        )
+        detail = f"With an outside Redis or database, set the keys yourself: {', '.join(KEY_VARIABLES)}."
+        raise Problem(422, "keys_needed", f"{detail} `openssl rand -hex 24` makes one.")
 
 
 def in_force(settings: Settings) -> Keys:
-    """Call it with the data folder locked."""
+    """Returns the configured keys, or else the data folder's. The caller must hold the folder's lock."""
     keys = settings.keys or read_or_make(settings.data_dir)
     check_own_keys("WHICHARM_PUBLIC_KEYS", settings.public_keys, [keys.admin, keys.viewer, keys.client])
     return replace(keys, public=settings.public_keys)

@@ -18,12 +18,12 @@ def without_passwords(text: str) -> str:
 
 
 def is_expected(error: BaseException) -> bool:
-    """Whether one line explains the error. Any other is a bug, and needs its traceback."""
+    """Returns whether one line explains the error. Any other is a bug, and needs its traceback."""
     return isinstance(error, Problem | OSError) or _is_from_database(error)
 
 
 def _is_from_database(error: BaseException) -> bool:
-    # By name, so that a command that uses no database need not load SQLAlchemy.
+    # Checked by module name, so that a command that uses no database need not load SQLAlchemy.
     return type(error).__module__.startswith("sqlalchemy.")
 
 

@@ -22,29 +22,28 @@ _ORPHAN_SECONDS = 20
 def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[[str, Keys], None]) -> None:
     keyfile.check_source(settings)
     if settings.redis_url is None:
-        private_redis.program()
-    # The history holds user ids and the signing secret, wherever it is kept.
+        private_redis.program()  # fails early if Redis is not installed
+    # The database holds user ids and the signing secret, so no other user may read our files.
     os.umask(0o077)
     redis_folder = settings.data_dir / private_redis.FOLDER_NAME
     with ExitStack() as stack:
-        socket = stack.enter_context(
-            bind(host, port, _ORPHAN_SECONDS if folder.abandoned(settings.data_dir) else 0)
-        )
+        patience_seconds = _ORPHAN_SECONDS if folder.abandoned(settings.data_dir) else 0
+        listener = stack.enter_context(bind(host, port, patience_seconds))
         note_url = stack.enter_context(folder.held(settings.data_dir))
         keys = keyfile.in_force(settings)
         redis_url = settings.redis_url or stack.enter_context(private_redis.address(redis_folder))
         supervisor = stack.enter_context(Supervisor())
         # Closed before the children stop, so that a late caller is refused and not left waiting.
-        stack.callback(socket.close)
+        stack.callback(listener.close)
 
         if settings.redis_url is None:
             private_redis.start(supervisor, redis_folder, redis_url)
         installation = wiring.prepare(settings, redis_url)
         supervisor.start(WriterRole(settings, redis_url, installation).child())
-        supervisor.start(WebRole(settings, redis_url, installation, keys, socket.fileno(), workers).child())
-        supervisor.watch(until=lambda: answers(socket))
+        supervisor.start(WebRole(settings, redis_url, installation, keys, listener.fileno(), workers).child())
+        supervisor.watch(until=lambda: answers(listener))
 
-        url = f"http://{authority(socket)}"
+        url = f"http://{authority(listener)}"
         ready(url, keys)
         note_url(url)
         supervisor.keep_alive()
@@ -69,7 +68,7 @@ def bind(host: str, port: int, patience_seconds: float = 0) -> socket.socket:
 
 
 def authority(listener: socket.socket) -> str:
-    """As a caller on this machine writes it."""
+    """Returns the `host:port` at which a caller on this machine reaches the listener."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -37,24 +37,21 @@ _CONFIGURATION = {
 
 
 def program() -> str:
-    if found := shutil.which("valkey-server") or shutil.which("redis-server"):
-        return os.path.abspath(found)
+    if path := shutil.which("valkey-server") or shutil.which("redis-server"):
+        return os.path.abspath(path)
     install = "brew install redis" if sys.platform == "darwin" else "sudo apt-get install redis-server"
-    raise Problem(
-        500,
-        "no_redis",
-        f"Neither valkey-server nor redis-server is on PATH. Run `{install}`, or set WHICHARM_REDIS_URL.",
-    )
+    detail = f"Neither valkey-server nor redis-server is on PATH. Run `{install}`, or set WHICHARM_REDIS_URL."
+    raise Problem(500, "no_redis", detail)
 
 
 @contextmanager
 def address(folder: Path) -> Iterator[str]:
-    """A socket's path holds about 100 bytes, so a deep folder is reached through a link."""
+    """Yields the Redis socket's URL, through a short symlink if its path is too long for a socket."""
     socket = folder / _SOCKET_NAME
     if len(bytes(socket)) <= _SOCKET_PATH_BYTES:
         yield f"unix://{quote(str(socket))}"
         return
-    # Not TMPDIR, which can be as deep.
+    # Not under TMPDIR, whose path can be too long as well.
     with TemporaryDirectory(prefix="whicharm-", dir="/tmp") as short:
         link = Path(short, _SOCKET_NAME)
         link.symlink_to(socket)
@@ -62,7 +59,7 @@ def address(folder: Path) -> Iterator[str]:
 
 
 def start(supervisor: Supervisor, folder: Path, url: str) -> None:
-    """Call it with the data folder locked."""
+    """Starts Redis and waits until it answers. The caller must hold the data folder's lock."""
     folder.mkdir(mode=0o700, exist_ok=True)
     # A `serve` that was killed leaves its Redis running, and two on one log would corrupt it.
     with Redis.from_url(url, socket_timeout=_STOP_SECONDS) as left_behind, suppress(RedisError):
@@ -71,14 +68,13 @@ def start(supervisor: Supervisor, folder: Path, url: str) -> None:
     name = f"private Redis (its log is {folder / _CONFIGURATION['logfile']})"
     # Redis 7.2 and later exit if the environment names a locale that is not installed.
     environment = os.environ | {"LC_ALL": "C"}
-    supervisor.start(
-        Child(name, [program(), *options], _STOP_SECONDS, environment=environment, folder=folder)
-    )
+    child = Child(name, [program(), *options], _STOP_SECONDS, environment=environment, folder=folder)
+    supervisor.start(child)
     supervisor.watch(until=lambda: answers(url))
 
 
 def answers(url: str) -> bool:
-    """False also while it loads its log."""
+    """Returns whether Redis answers a PING, which it does not while it loads its log."""
     with Redis.from_url(url, socket_timeout=1) as client, suppress(RedisError):
         return bool(client.ping())
     return False

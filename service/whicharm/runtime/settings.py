@@ -1,4 +1,4 @@
-"""Every setting, and the variable that it comes from. No message repeats a value: most hold secrets."""
+"""Reads the settings from environment variables. Errors never quote a value, since most hold secrets."""
 
 import re
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ class Settings:
     database_url: str = field(repr=False)
     redis_url: str | None = field(default=None, repr=False)  # None: a private Redis
     keys: Keys | None = None  # None: those in the data folder
-    key: str | None = field(default=None, repr=False)  # what a command sends to a service
+    key: str | None = field(default=None, repr=False)  # the key that CLI commands send to a running service
     public_keys: tuple[str, ...] = field(default=(), repr=False)
     cors_origins: frozenset[str] = frozenset()
     public_rate_limit: int = DEFAULT_PUBLIC_RATE_LIMIT
@@ -45,7 +45,7 @@ class Settings:
 
 
 def load(environment: Mapping[str, str], data_dir: Path | None = None) -> Settings:
-    """A flag wins over its variable, and an empty variable is an unset one."""
+    """Returns the settings. `data_dir` overrides its variable, and an empty variable counts as unset."""
     given = {name: value.strip() for name, value in environment.items() if value.strip()}
     data_dir = (data_dir or Path(given.get("WHICHARM_DATA_DIR", DEFAULT_DATA_DIR))).expanduser().absolute()
     return Settings(
@@ -56,9 +56,7 @@ def load(environment: Mapping[str, str], data_dir: Path | None = None) -> Settin
         key=_key("WHICHARM_KEY", given["WHICHARM_KEY"]) if "WHICHARM_KEY" in given else None,
         public_keys=_key_list(given, "WHICHARM_PUBLIC_KEYS"),
         cors_origins=frozenset(map(_origin, _items(given, "WHICHARM_CORS_ORIGINS"))),
-        public_rate_limit=_rate_limit(
-            given.get("WHICHARM_PUBLIC_RATE_LIMIT", str(DEFAULT_PUBLIC_RATE_LIMIT))
-        ),
+        public_rate_limit=_rate_limit(given),
         trusted_proxies=tuple(map(_network, _items(given, "WHICHARM_TRUSTED_PROXIES"))),
     )
 
@@ -87,17 +85,16 @@ def _redis_url(text: str) -> str:
     try:
         topologies.parse(text)
     except topologies.UnusableOption as error:
-        raise _bad(
-            "WHICHARM_REDIS_URL", f"has the option `{error}`, which cannot be used. Remove it"
-        ) from None
+        complaint = f"has the option `{error}`, which cannot be used. Remove it"
     except ValueError:
         complaint = (
             "must look like redis://:password@host:6379/0, rediss://…, unix:///path,"
             " redis+sentinel://host:port,host:port/primary or redis+cluster://host:port,host:port,"
             " the password URL-encoded"
         )
-        raise _bad("WHICHARM_REDIS_URL", complaint) from None
-    return text
+    else:
+        return text
+    raise _bad("WHICHARM_REDIS_URL", complaint)
 
 
 def _key(variable: str, key: str) -> str:
@@ -111,23 +108,22 @@ def _items(given: Mapping[str, str], variable: str) -> list[str]:
 
 
 def _origin(text: str) -> str:
-    """As a browser spells it."""
-    found = _ORIGIN.fullmatch(text.lower())
-    if not found or int(found[3] or 0) > 65535:
+    """Returns the origin as a browser sends it: in lower case, and without a default port."""
+    match = _ORIGIN.fullmatch(text.lower())
+    if not match or int(match[3] or 0) > 65535:
         complaint = (
             "must list origins like https://shop.example or http://localhost:3000,"
             " in ASCII, with no path and no wildcard"
         )
         raise _bad("WHICHARM_CORS_ORIGINS", complaint)
-    scheme, host, port = found.groups()
+    scheme, host, port = match.groups()
     return f"{scheme}://{host}" + ("" if port in (None, _USUAL_PORTS[scheme]) else f":{port}")
 
 
-def _rate_limit(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text):
-        raise _bad(
-            "WHICHARM_PUBLIC_RATE_LIMIT", "must be a whole number of trials a minute, or 0 for no limit"
-        )
+def _rate_limit(given: Mapping[str, str]) -> int:
+    variable = "WHICHARM_PUBLIC_RATE_LIMIT"
+    if not re.fullmatch(r"[0-9]{1,9}", text := given.get(variable, str(DEFAULT_PUBLIC_RATE_LIMIT))):
+        raise _bad(variable, "must be a whole number of trials a minute, or 0 for no limit")
     return int(text)
 
 

@@ -16,9 +16,9 @@ from whicharm.problems import Problem
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
-# A child that cannot run must not take a core by starting over and over.
+# The shortest time between starts, so that a child that keeps crashing cannot take a whole core.
 _RESTART_SECONDS = 2
-# Wrappers such as `timeout` deliver one signal twice, which must not pass for a second one.
+# Wrappers such as `timeout` deliver one signal twice. A repeat within this time is ignored.
 _ECHO_SECONDS = 0.25
 
 
@@ -28,7 +28,7 @@ class Stopped(Exception):
 
 @dataclass
 class Child:
-    """Holds all that starting it takes, so it needs nothing else to be up."""
+    """A child process, with all that is needed to start it again."""
 
     name: str
     command: Sequence[str]
@@ -63,7 +63,7 @@ class Child:
             self.process.stdin.write(self.stdin)
 
     def stop(self) -> bool:
-        """Says whether it stopped in good order."""
+        """Sends SIGTERM, then kills whatever is left. Returns whether the child exited cleanly."""
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(self.stop_seconds)
@@ -73,13 +73,13 @@ class Child:
         return self.process.wait() in (0, -signal.SIGTERM)
 
     def kill(self) -> None:
-        """Takes its own children too."""
+        """Kills the child's whole process group."""
         with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
             os.killpg(self.process.pid, signal.SIGKILL)
 
 
 class Supervisor:
-    """The first signal drains, and the second forces."""
+    """Owns the children. A first signal stops them gracefully, and a second kills them."""
 
     def __init__(self) -> None:
         self._children: list[Child] = []
@@ -88,7 +88,7 @@ class Supervisor:
         self._signals = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
 
     def __enter__(self) -> Self:
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it, and it must stay ignored
             self._signals.append(signal.SIGHUP)
         for number in self._signals:
             signal.signal(number, self._on_signal)
@@ -117,14 +117,14 @@ class Supervisor:
         self._children.append(child)
 
     def watch(self, until: Callable[[], bool]) -> None:
-        """Raises if a signal comes, or a child ends, first."""
+        """Waits for `until` to be true. Raises if a signal arrives or a child exits first."""
         self._check()
         while not until():
             time.sleep(_POLL_SECONDS)
             self._check()
 
     def keep_alive(self) -> None:
-        """Starts again any child that ends, until a signal comes."""
+        """Restarts any child that exits. Raises Stopped when a signal arrives."""
         while self._signalled_at is None:
             for child in self._children:
                 if child.ending and time.monotonic() - child.started_at >= _RESTART_SECONDS:
@@ -139,9 +139,8 @@ class Supervisor:
             raise Stopped
         for child in self._children:
             if child.ending:
-                raise Problem(
-                    500, "child_ended", f"The {child.name} ended with {child.ending} as it started."
-                )
+                detail = f"The {child.name} ended with {child.ending} as it started."
+                raise Problem(500, "child_ended", detail)
 
     def _on_signal(self, _number: int, _frame: object) -> None:
         if self._signalled_at is None:

@@ -24,7 +24,7 @@ _OPEN_FILES = 65_536
 
 
 class _Worker(Worker):  # type: ignore[misc]
-    """A custom worker, as gunicorn documents. It stops after its requests, not its idle connections."""
+    """A gunicorn worker that runs our server. On stopping it waits for requests, not idle connections."""
 
     def run(self) -> None:
         uvloop.run(self._serve(self.wsgi))
@@ -32,7 +32,7 @@ class _Worker(Worker):  # type: ignore[misc]
     async def _serve(self, connections: Connections) -> None:
         loop = asyncio.get_running_loop()
         servers = [
-            await loop.create_server(connections, sock=each.sock, backlog=BACKLOG) for each in self.sockets
+            await loop.create_server(connections, sock=bound.sock, backlog=BACKLOG) for bound in self.sockets
         ]
         while self.alive and self.ppid == os.getppid():
             self.notify()
@@ -47,13 +47,9 @@ class _Worker(Worker):  # type: ignore[misc]
 
 class WebServer(BaseApplication):  # type: ignore[misc]
     def __init__(
-        self,
-        create_server: Callable[[CounterTable], Connections],
-        listener: int,
-        workers: int,
-        grace_seconds: int,
+        self, create: Callable[[CounterTable], Connections], listener: int, workers: int, grace_seconds: int
     ) -> None:
-        self._create_server = create_server
+        self._create_server = create
         # With rows to spare, since old and new workers overlap when gunicorn is told to replace them.
         self._counters = CounterTable(2 * workers + 8)
         self._options = {
@@ -77,16 +73,14 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         self._counters.own_row = worker.counter_row = min(free, default=0)
 
     def load(self) -> Connections:
-        """Runs in each worker after the fork, so that none shares a connection or a random stream."""
+        """Builds the server in each worker after the fork, so that none shares a connection or an RNG."""
         application = self._create_server(self._counters)
-        # Under the usual limit, a thousand idle connections would shut all others out.
-        files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):  # macOS has a lower ceiling than it admits to
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE,
-                (max(files, min(most, _OPEN_FILES) if most > 0 else _OPEN_FILES), most),
-            )
-        # The loop gives the interpreter up at each read and write, and waits this long for a busy thread.
+        # Under the usual limit on open files, a thousand idle connections would shut all others out.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = min(hard, _OPEN_FILES) if hard > 0 else _OPEN_FILES
+        with suppress(ValueError):  # the real ceiling on macOS is lower than the one that it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        # The loop releases the GIL at each read and write, and waits this long to get it from a busy thread.
         sys.setswitchinterval(0.0005)
         # A full collection would otherwise walk all that was imported, in the middle of a request.
         gc.freeze()

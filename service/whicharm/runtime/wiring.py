@@ -35,7 +35,7 @@ from whicharm.web import app
 from whicharm.web.api.browsers import Network, Proxies
 from whicharm.web.api.handler import DecisionHandler
 from whicharm.web.auth import Keys
-from whicharm.web.metrics import CounterTable, Metrics, Stores
+from whicharm.web.metrics import CounterTable, Metrics, StoreGauges
 from whicharm.web.server.connection import Connections
 from whicharm.web.server.routing import Router
 from whicharm.web.services import Services
@@ -47,13 +47,13 @@ from whicharm.writer.shards import Shards
 
 log = logging.getLogger(__name__)
 
-# Enough to load all but large experiments, which fall back until the writer has them loaded.
+# How long startup spends loading Redis. Larger experiments serve fallbacks until the writer has loaded them.
 _HEAD_START_SECONDS = 3
 _REFRESH_SECONDS = 0.25
 
 
 class Parts:
-    """One process's view of the service. Make it after any fork: it holds connections and a generator."""
+    """The service's objects in one process. Create it after any fork: it holds connections and an RNG."""
 
     def __init__(
         self,
@@ -94,17 +94,10 @@ class Parts:
     ) -> Services:
         self.refresh_definitions()
         self.replicas.refresh()
-        metrics = Metrics(
-            Stores(self.shards, self.sql_definitions, self.reports, self.clock), counters or CounterTable()
-        )
+        gauges = StoreGauges(self.shards, self.sql_definitions, self.reports, self.clock)
+        metrics, proxies = Metrics(gauges, counters or CounterTable()), Proxies(trusted_proxies)
         handler = DecisionHandler(
-            self.chooser,
-            self.rewarder,
-            self.assignments,
-            keys,
-            cors_origins,
-            Proxies(trusted_proxies),
-            metrics,
+            self.chooser, self.rewarder, self.assignments, keys, cors_origins, proxies, metrics
         )
         return Services(
             keys,
@@ -119,7 +112,7 @@ class Parts:
         )
 
     def refresh_definitions(self) -> None:
-        """Reads the experiments that have changed in SQL, and lets go of all that held their old versions."""
+        """Reloads the definitions that changed in SQL, and drops what was cached for their old versions."""
         self.sql_definitions.refresh(patience_seconds=2)
         self.definitions.prune()
         self.drawer.prune(self.definitions)
@@ -130,7 +123,7 @@ class Parts:
 def connected(
     settings: Settings, redis_url: str, installation: Installation | None = None
 ) -> Iterator[Parts]:
-    """Migrates the database first, unless it is known to be ready."""
+    """Yields Parts connected to both stores. Without an `installation`, it migrates the database first."""
     with (
         closing(Database(settings.database_url, in_bulk=True)) as database,
         closing(connect(redis_url)) as store,
@@ -189,9 +182,8 @@ def existing_installation(settings: Settings) -> Installation:
         raise Problem(404, "no_history", detail)
     with closing(Database(settings.database_url)) as database, database.reading() as connection:
         if not schema.is_current(connection):
-            raise Problem(
-                409, "old_schema", "The database is not at this version's schema. Run `whicharm migrate`."
-            )
+            detail = "The database is not at this version's schema. Run `whicharm migrate`."
+            raise Problem(409, "old_schema", detail)
         return schema.installation(connection)
 
 

@@ -5,16 +5,16 @@ from werkzeug.routing import BaseConverter
 
 from whicharm.problems import Problem
 from whicharm.web.api import admin, flask_io, status
-from whicharm.web.api.flask_io import handle_errors, response
+from whicharm.web.api.flask_io import response
 from whicharm.web.api.handler import ROUTES, Call
 from whicharm.web.dashboard import site
-from whicharm.web.messages import MAX_BODY_BYTES, STANDING_HEADERS, Head
+from whicharm.web.messages import BASE_HEADERS, MAX_BODY_BYTES, Head
 from whicharm.web.openapi import page as openapi_routes
 from whicharm.web.services import Services
 
 
 class _Text(BaseConverter):
-    """The rest of the path, whatever it holds: a user id can have slashes and line breaks."""
+    """Matches the rest of the path, since a user id can contain slashes and line breaks."""
 
     regex = r"[\s\S]+"
     part_isolating = False
@@ -25,7 +25,7 @@ def create(services: Services) -> Flask:
     app.config["PROVIDE_AUTOMATIC_OPTIONS"] = False
     app.url_map.merge_slashes = False
     app.url_map.converters["text"] = _Text
-    handle_errors(app)
+    app.register_error_handler(Exception, flask_io.error_response)
     app.register_blueprint(status.blueprint(services))
     app.register_blueprint(_decision_routes(services))
     app.register_blueprint(admin.blueprint(services))
@@ -35,7 +35,7 @@ def create(services: Services) -> Flask:
 
     @app.after_request
     def add_headers(response: Response) -> Response:
-        for name, value in STANDING_HEADERS:
+        for name, value in BASE_HEADERS:
             response.headers.setdefault(name, value)
         return response
 
@@ -45,7 +45,7 @@ def create(services: Services) -> Flask:
 def _decision_routes(services: Services) -> Blueprint:
     routes, handler = Blueprint("decisions", __name__), services.handler
 
-    # Before routing, which would refuse a preflight's method.
+    # Runs ahead of Flask's routing error, which would refuse a CORS preflight for its method.
     @routes.before_app_request
     def decide() -> Response | None:
         headers = {name.lower().encode("latin-1"): value.encode("latin-1") for name, value in request.headers}

@@ -1,4 +1,4 @@
-"""Keys and what each may do."""
+"""API keys, and the role that each one has."""
 
 import hashlib
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from whicharm.problems import Problem
 
 Role = Literal["admin", "viewer", "client"]
-# Public keys are only ever given, never generated.
+# The public role is apart because the service never generates a key for it.
 AnyRole = Role | Literal["public"]
 
 
@@ -26,22 +26,16 @@ class Keys:
 
     @cached_property
     def _callers(self) -> dict[str, Caller]:
-        by_role: dict[AnyRole, tuple[str, ...]] = {
-            "public": self.public,
-            "client": self.client,
-            "viewer": self.viewer,
-            "admin": self.admin,
-        }
-        return {
-            _digest(key): Caller(role, _digest(key)[:12]) for role, keys in by_role.items() for key in keys
-        }
+        roles: tuple[AnyRole, ...] = ("public", "client", "viewer", "admin")
+        digests = ((role, _digest(key)) for role in roles for key in getattr(self, role))
+        return {digest: Caller(role, digest[:12]) for role, digest in digests}
 
     def role(self, authorization: str) -> AnyRole | None:
         caller = self._bearer(authorization)
         return caller and caller.role
 
     def caller(self, key: str) -> Caller | None:
-        # Looked up by digest, so that the time taken says nothing of a key.
+        # Looked up by digest, so that timing reveals nothing about a key.
         return self._callers.get(_digest(key.strip()))
 
     def _bearer(self, authorization: str) -> Caller | None:
@@ -53,9 +47,8 @@ class Keys:
         if caller is None:
             raise Problem(401, "unauthorized", "Send a valid key, as `Authorization: Bearer KEY`.")
         if caller.role not in (needed, "admin", *also):
-            raise Problem(
-                403, "forbidden", f"This call needs the {needed} role; the key has the {caller.role} role."
-            )
+            detail = f"This call needs the {needed} role; the key has the {caller.role} role."
+            raise Problem(403, "forbidden", detail)
         return caller
 
 

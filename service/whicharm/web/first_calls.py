@@ -12,12 +12,10 @@ class FirstCall(NamedTuple):
         return f"curl {url}{self.path} -H \"Authorization: Bearer {key}\" -d '{self.body}'"
 
 
+_EXPERIMENT = '{"name": "checkout", "variants": ["old", "new"]}'
+_VISITOR = '{"experiment": "checkout", "user_id": "u42"}'
 FIRST_CALLS = (
-    FirstCall(
-        "Create an experiment.", "/admin/experiments", '{"name": "checkout", "variants": ["old", "new"]}'
-    ),
-    FirstCall(
-        "Ask which variant a user should see.", "/choose", '{"experiment": "checkout", "user_id": "u42"}'
-    ),
-    FirstCall("Report it when they convert.", "/reward", '{"experiment": "checkout", "user_id": "u42"}'),
+    FirstCall("Create an experiment.", "/admin/experiments", _EXPERIMENT),
+    FirstCall("Ask which variant a user should see.", "/choose", _VISITOR),
+    FirstCall("Report it when they convert.", "/reward", _VISITOR),
 )

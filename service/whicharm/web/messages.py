@@ -1,4 +1,4 @@
-"""Requests and replies as plain values, which the server and Flask can both give and take."""
+"""Requests and replies as plain values, shared by the event-loop server and Flask."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from http import HTTPStatus
@@ -16,18 +16,18 @@ MIB = 1024 * 1024
 MAX_BODY_BYTES = MIB
 MAX_ADMIN_BODY_BYTES = 16 * MIB
 # A decision shared through a cache by many visitors would ruin the counts.
-STANDING_HEADERS: Headers = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
-JSON_HEADERS: Headers = (("Content-Type", "application/json"), *STANDING_HEADERS)
+BASE_HEADERS: Headers = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
+JSON_HEADERS: Headers = (("Content-Type", "application/json"), *BASE_HEADERS)
 
 _PIECE_BYTES = 256 * 1024
-# What an item of a list takes beside its payload, roughly, as text or as an object.
+# Roughly the size of a list item without its payload, whether as text or as an object.
 _ITEM_BYTES = 250
 
 encode = msgspec.json.Encoder().encode
 
 
 class Head(NamedTuple):
-    """All of a request but its body."""
+    """A request without its body."""
 
     method: str
     path: str  # with percent escapes decoded
@@ -40,7 +40,7 @@ class Head(NamedTuple):
 
 
 class ListBody:
-    """The JSON `{name: [items]}`, encoded in pieces. Its items share their payloads; its text would not."""
+    """The JSON `{name: [items]}`, encoded in pieces: items share payloads, which the text would repeat."""
 
     def __init__(self, name: str, items: Sequence[Any], largest_payload_bytes: int) -> None:
         self._name = name
@@ -91,8 +91,8 @@ def describe(problem: Problem) -> ProblemBody:
 
 
 def refusal(problem: Problem) -> Reply:
-    """Returns the problem as RFC 9457 has it."""
-    headers = (("Content-Type", "application/problem+json"), *STANDING_HEADERS, *headers_of(problem))
+    """Returns the problem as an RFC 9457 reply."""
+    headers = (("Content-Type", "application/problem+json"), *BASE_HEADERS, *headers_of(problem))
     return Reply(problem.status, headers, encode(describe(problem)))
 
 

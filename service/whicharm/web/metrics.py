@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from http import HTTPStatus
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import get_args
 
 import numpy as np
@@ -32,7 +32,7 @@ _COUNTERS_A_WORKER = 8192
 
 
 class CounterTable:
-    """A row of counters for each worker, in memory that they all inherit.
+    """A row of counters for each worker, in shared memory that they inherit at the fork.
 
     prometheus-client would map files instead, and on a full disk that kills a worker with SIGBUS.
     """
@@ -40,9 +40,9 @@ class CounterTable:
     def __init__(self, rows: int = 1) -> None:
         self._table = np.frombuffer(mmap.mmap(-1, rows * _COUNTERS_A_WORKER * 8)).reshape(rows, -1)
         self.rows = rows
-        self.own_row = 0  # set in each worker, which then counts on from the one that it replaces
+        self.own_row = 0  # set before each fork; a new worker continues the counts of the one it replaces
 
-    def own(self) -> memoryview:
+    def own_counters(self) -> memoryview:
         return memoryview(self._table[self.own_row])
 
     def totals(self) -> list[float]:
@@ -55,58 +55,45 @@ class Metrics(Collector):
         self._registry.register(self)
         self._registry.register(stores)
         self._table = table
-        self._own = table.own()
+        self._counters = table.own_counters()
         self._lock = threading.Lock()
         self._routes: list[str] = []
-        self._places: dict[object, int] = {}
+        self._columns: dict[object, int] = {}
 
     def name_routes(self, rules: Iterable[str]) -> None:
-        """Gives each series its place in a row, which is the same in every worker."""
+        """Assigns each series its column in the counter table, the same in every worker."""
         self._routes = [*sorted(set(rules)), "unknown"]
+        route_parts = (*_HTTP_STATUSES, "seconds", *map(str, _BUCKETS))
         series = [
             "flask",
             *(("decisions", reason) for reason in _REASONS),
             *(("rewards", status) for status in _STATUSES),
-            *(
-                (route, part)
-                for route in self._routes
-                for part in (*_HTTP_STATUSES, "seconds", *map(str, _BUCKETS))
-            ),
+            *product(self._routes, route_parts),
         ]
-        self._places = {key: place for place, key in enumerate(series)}
+        self._columns = {key: column for column, key in enumerate(series)}
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
-        own, sum_at = self._own, self._places[route, "seconds"]
+        counters, sum_at = self._counters, self._columns[route, "seconds"]
         with self._lock:
-            own[self._places[route, status]] += 1
-            own[sum_at] += seconds  # type: ignore[call-overload]
-            own[sum_at + 1 + bisect_left(_BUCKETS, seconds)] += 1
+            counters[self._columns[route, status]] += 1
+            counters[sum_at] += seconds  # type: ignore[call-overload]
+            counters[sum_at + 1 + bisect_left(_BUCKETS, seconds)] += 1
 
     def count_flask_request(self) -> None:
         self._count(["flask"])
 
     def count_decisions(self, answers: Iterable[Decision | Problem]) -> None:
-        self._count(("decisions", each.reason) for each in answers if isinstance(each, Decision))
+        self._count(("decisions", answer.reason) for answer in answers if isinstance(answer, Decision))
 
     def count_rewards(self, answers: Iterable[Outcome | Problem]) -> None:
-        self._count(
-            (
-                "rewards",
-                each.status
-                if isinstance(each, Outcome)
-                else "unavailable"
-                if each.status == 503
-                else "refused",
-            )
-            for each in answers
-        )
+        self._count(("rewards", _reward_status(answer)) for answer in answers)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """A series that an alert reads is there from the start, or its first rise would not show."""
-        totals = dict(zip(self._places, self._table.totals(), strict=False))
+        """Yields the totals of all workers. Series used in alerts appear at 0, so that a first rise shows."""
+        totals = dict(zip(self._columns, self._table.totals(), strict=False))
         requests = CounterMetricFamily("whicharm_requests", "HTTP requests", labels=["route", "status"])
         seconds = HistogramMetricFamily("whicharm_request_seconds", "Time to answer", labels=["route"])
         for route in self._routes:
@@ -126,21 +113,24 @@ class Metrics(Collector):
             for value in values:
                 family.add_metric([value], totals[name, value])
             yield family
-        yield CounterMetricFamily(
-            "whicharm_fallbacks", "Decisions that Redis could not take", totals["decisions", "fallback"]
-        )
-        yield CounterMetricFamily(
-            "whicharm_flask_requests", "Requests handed to Flask's threads", totals["flask"]
-        )
+        fallbacks, to_flask = totals["decisions", "fallback"], totals["flask"]
+        yield CounterMetricFamily("whicharm_fallbacks", "Decisions that Redis could not take", fallbacks)
+        yield CounterMetricFamily("whicharm_flask_requests", "Requests handed to Flask's threads", to_flask)
 
     def _count(self, series: Iterable[object]) -> None:
         for key, count in Counter(series).items():
             with self._lock:
-                self._own[self._places[key]] += count
+                self._counters[self._columns[key]] += count
 
 
-class Stores(Collector):
-    """Read at each scrape, so that a dead writer cannot leave a good figure standing."""
+def _reward_status(answer: Outcome | Problem) -> str:
+    if isinstance(answer, Outcome):
+        return answer.status
+    return "unavailable" if answer.status == 503 else "refused"
+
+
+class StoreGauges(Collector):
+    """Gauges of Redis and SQL, read at each scrape so that a dead writer cannot leave stale values."""
 
     def __init__(
         self, shards: Shards, sql_definitions: SqlDefinitionCache, reports: Reports, clock: Clock
@@ -160,12 +150,10 @@ class Stores(Collector):
             ready = self._shards.can_count()
         with suppress(DatabaseError):
             if self._sql_definitions.refresh(patience_seconds=2):
-                yield GaugeMetricFamily(
-                    "whicharm_set_aside", "Events that SQL refused", self._reports.dead_letters()
-                )
-                failing = GaugeMetricFamily(
-                    "whicharm_failing_jobs", "Experiments whose job fails", labels=["job_name"]
-                )
+                dead_letters = self._reports.dead_letters()
+                yield GaugeMetricFamily("whicharm_set_aside", "Events that SQL refused", dead_letters)
+                meaning = "Experiments whose job fails"
+                failing = GaugeMetricFamily("whicharm_failing_jobs", meaning, labels=["job_name"])
                 for job, count in self._reports.failing_jobs().items():
                     failing.add_metric([job], count)
                 yield failing

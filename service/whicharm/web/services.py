@@ -1,4 +1,4 @@
-"""All that the routes and the server call."""
+"""The objects that the routes and the server depend on."""
 
 from dataclasses import dataclass
 
@@ -28,6 +28,6 @@ class Services:
     metrics: Metrics
 
     def require_database(self) -> None:
-        """A frozen server would otherwise hold every thread that asks it anything."""
+        """Raises a 503 unless SQL answers in time, so that a frozen database cannot hold every thread."""
         if not self.sql_definitions.refresh(LOCK_TIMEOUT_SECONDS):
             raise unavailable("The database is not available. Try again shortly.")

@@ -49,9 +49,7 @@ def blueprint(services: Services) -> Blueprint:
     def identify() -> None:
         g.caller = authorise(services.keys, request.method, request.headers.get("Authorization", ""))
 
-    @routes.before_request
-    def require_database() -> None:
-        services.require_database()
+    routes.before_request(services.require_database)
 
     @routes.post("/erasures")
     def erase() -> Response:

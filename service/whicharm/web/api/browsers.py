@@ -27,7 +27,7 @@ def cors_headers(origins: frozenset[str], head: Head) -> Headers:
         return ()
     return (
         ("Access-Control-Allow-Origin", origin),
-        # A beacon always asks to send cookies, and is dropped unseen if it may not. These routes read none.
+        # sendBeacon always sends credentials, and fails silently without this. These routes read no cookie.
         ("Access-Control-Allow-Credentials", "true"),
         ("Access-Control-Expose-Headers", "Retry-After"),
         ("Vary", "Origin"),
@@ -35,11 +35,11 @@ def cors_headers(origins: frozenset[str], head: Head) -> Headers:
 
 
 def is_foreign(head: Head) -> bool:
-    """Whether the call comes from a page that the service did not serve. A proxy may have rewritten Host."""
+    """Returns whether the call comes from another origin's page. A proxy may have rewritten Host."""
     if not (origin := head.header(b"origin")) or head.header(b"sec-fetch-site") == "same-origin":
         return False
-    own = {head.header(b"host"), head.header(b"x-forwarded-host")} - {""}
-    return origin.partition("://")[2] not in own
+    own_hosts = {head.header(b"host"), head.header(b"x-forwarded-host")} - {""}
+    return origin.partition("://")[2] not in own_hosts
 
 
 class Proxies:
@@ -62,7 +62,7 @@ class Proxies:
 
 
 def _packed(text: str) -> bytes:
-    """Returns 16 bytes, or none if it is no address. Some proxies add a port."""
+    """Returns an address as 16 bytes, ignoring any port that a proxy added, or b"" if it is invalid."""
     text = text.strip()
     try:
         if text.count(":") < 2:

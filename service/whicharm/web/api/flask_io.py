@@ -2,9 +2,10 @@
 
 import logging
 from codecs import BOM_UTF8
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from flask import Flask, Response, request
+from flask import Response, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, RequestEntityTooLarge
 
 from whicharm.history.database import OUTAGES, cause
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def read_json() -> Any:
-    """JSON, whatever the Content-Type says."""
+    """Parses the body as JSON, whatever the Content-Type says."""
     return validation.parse(read_body(MAX_BODY_BYTES).removeprefix(BOM_UTF8))
 
 
@@ -28,15 +29,13 @@ def read_definition() -> Any:
 
 
 def read_body(limit_bytes: int) -> bytes:
-    # One byte more, because a chunked body is cut at this length without a word.
+    # One byte more, because Werkzeug silently truncates a chunked body at this length.
     request.max_content_length = limit_bytes + 1
-    try:
+    with suppress(RequestEntityTooLarge):
         data = request.get_data(cache=False)
-    except RequestEntityTooLarge:
-        raise too_large(limit_bytes) from None
-    if len(data) > limit_bytes:
-        raise too_large(limit_bytes)
-    return data
+        if len(data) <= limit_bytes:
+            return data
+    raise too_large(limit_bytes)
 
 
 def read_query(kind: type[T]) -> T:
@@ -58,9 +57,8 @@ def as_problem(error: Exception) -> Problem:
     if isinstance(error, Problem):
         return error
     if isinstance(error, HTTPException):
-        return Problem(
-            error.code or 500, error.name.lower().replace(" ", "_"), error.description or error.name
-        )
+        code = error.name.lower().replace(" ", "_")
+        return Problem(error.code or 500, code, error.description or error.name)
     if isinstance(error, Unavailable):
         return unavailable(f"Redis is not available: {error}. Try again shortly.")
     if isinstance(error, OUTAGES):
@@ -70,10 +68,8 @@ def as_problem(error: Exception) -> Problem:
     return internal_error()
 
 
-def handle_errors(app: Flask) -> None:
-    @app.errorhandler(Exception)
-    def handle(error: Exception) -> Response:
-        refused = response(refusal(as_problem(error)))
-        if isinstance(error, MethodNotAllowed):
-            refused.headers["Allow"] = ", ".join(error.valid_methods or ())
-        return refused
+def error_response(error: Exception) -> Response:
+    refused = response(refusal(as_problem(error)))
+    if isinstance(error, MethodNotAllowed):
+        refused.headers["Allow"] = ", ".join(error.valid_methods or ())
+    return refused

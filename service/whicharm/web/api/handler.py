@@ -1,6 +1,6 @@
 """Answers /choose, /reward, their batches and OFREP, with their keys, CORS, limits and errors.
 
-It knows no framework. The server gives it many calls at once, and Flask one at a time.
+It depends on no web framework. The event-loop server passes it many calls at once, and Flask one at a time.
 """
 
 import hashlib
@@ -22,21 +22,11 @@ from whicharm.live.rewarding import Rewarder
 from whicharm.model import validation
 from whicharm.model.requests import Batch, Choice, ChooseRequest, Decision, Outcome, RewardRequest
 from whicharm.problems import Problem, internal_error, overloaded, unavailable
+from whicharm.web import messages
 from whicharm.web.api import browsers, ofrep
 from whicharm.web.api.browsers import Proxies
 from whicharm.web.auth import AnyRole, Keys
-from whicharm.web.messages import (
-    JSON_HEADERS,
-    STANDING_HEADERS,
-    Failure,
-    Head,
-    Headers,
-    Reply,
-    describe,
-    encode,
-    list_body,
-    refusal,
-)
+from whicharm.web.messages import BASE_HEADERS, JSON_HEADERS, Failure, Head, Headers, Reply, describe, encode
 from whicharm.web.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -47,7 +37,7 @@ Core = Literal["choose", "reward", "all_flags"]
 
 class Route(NamedTuple):
     rule: str  # as Flask and the metrics name it
-    core: Core
+    core: Core  # the operation behind the route
     is_batch: bool = False
 
 
@@ -68,7 +58,7 @@ _DECODERS: dict[Any, Decoder[Any]] = {
 
 
 class Call(NamedTuple):
-    """A request that is admitted on its head."""
+    """A decision request whose method, key and origin have been accepted."""
 
     route: Route
     head: Head
@@ -100,50 +90,50 @@ class DecisionHandler:
         self._metrics = metrics
 
     def admit(self, head: Head) -> Call | Reply | None:
-        """Returns the call, or the reply if that needs no body. None if it is no decision."""
+        """Returns the accepted call, a reply (preflight or refusal), or None if Flask should answer."""
         if (route := route_of(head.path)) is None:
             return None
-        shared = self._cors_headers(route, head)
+        cors = self._cors_headers(route, head)
         if head.method != "POST":
-            is_preflight = head.method == "OPTIONS" and shared
-            return Reply(204, browsers.PREFLIGHT + shared + STANDING_HEADERS) if is_preflight else None
+            is_preflight = head.method == "OPTIONS" and cors
+            return Reply(204, browsers.PREFLIGHT + cors + BASE_HEADERS) if is_preflight else None
         try:
             role = self._role(route, head)
         except Problem as problem:
             return self.refuse(head, problem)
-        # A browser sends the call even where it will hide the answer, and nobody would see that trial.
+        # A browser sends the call even if CORS hides the answer, which would count a trial that nobody saw.
         # A reward may have any origin: some referrer policies hide a beacon's, and the id is proof enough.
-        if role == "public" and route.core == "choose" and not shared and browsers.is_foreign(head):
+        if role == "public" and route.core == "choose" and not cors and browsers.is_foreign(head):
             detail = "This page's origin is not in WHICHARM_CORS_ORIGINS."
             return self.refuse(head, Problem(403, "forbidden_origin", detail))
-        return Call(route, head, role, shared)
+        return Call(route, head, role, cors)
 
     def refuse(self, head: Head, problem: Problem) -> Reply:
-        """Words a problem as the request's route does."""
+        """Returns the problem in the route's error format, with its CORS headers."""
         route = route_of(head.path)
         is_ofrep = route in (_ONE_FLAG, _ALL_FLAGS)
-        reply = ofrep.refusal(problem, _flag_key(head.path)) if is_ofrep else refusal(problem)
+        reply = ofrep.refusal(problem, _flag_key(head.path)) if is_ofrep else messages.refusal(problem)
         return reply._replace(headers=reply.headers + self._cors_headers(route, head)) if route else reply
 
     def answer(self, calls: Sequence[tuple[Call, bytes]], is_overloaded: bool = False) -> Work[list[Reply]]:
-        """Answers calls in one round trip. They have the same core, and all or none are public."""
-        first, parsed = calls[0][0], [self._parse(*each) for each in calls]
-        items = [item for own in parsed if not isinstance(own, Problem) for item in own]
+        """Answers calls in one Redis round trip. They must share a core, and all or none be public."""
+        parsed = [self._parse(call, body) for call, body in calls]
+        items = [item for call_items in parsed if not isinstance(call_items, Problem) for item in call_items]
         try:
-            answers = yield from self._run(first, items, is_overloaded)
+            answers = yield from self._run(calls[0][0], items, is_overloaded)
         except Problem as problem:
             answers = iter([problem] * len(items))
         except Exception:
             log.exception("A decision failed")
             answers = iter([internal_error()] * len(items))
         replies = []
-        for (call, _), own in zip(calls, parsed, strict=True):
-            if isinstance(own, Problem):
-                replies.append(self.refuse(call.head, own))
+        for (call, _), call_items in zip(calls, parsed, strict=True):
+            if isinstance(call_items, Problem):
+                replies.append(self.refuse(call.head, call_items))
             else:
-                replies.append(self._reply(call, list(islice(answers, len(own)))))
+                replies.append(self._reply(call, list(islice(answers, len(call_items)))))
             if call.route is _ALL_FLAGS:
-                yield ()  # each is as long as the list of experiments
+                yield ()  # lets other requests run, since this reply lists every experiment
         return replies
 
     def _cors_headers(self, route: Route, head: Head) -> Headers:
@@ -156,7 +146,7 @@ class DecisionHandler:
         if route is _ALL_FLAGS:  # not for public keys: it names every experiment
             return self._keys.authorise(authorization, "client").role
         if not authorization and (in_query := _key_in(head.query)) is not None:
-            # Any other key gets the answer of a wrong one: a URL ends up in logs.
+            # A secret key is refused like a wrong one, since URLs end up in logs.
             if (caller := self._keys.caller(in_query)) and caller.role == "public":
                 return "public"
             detail = "`?key=` takes only a public key. Send any other as `Authorization: Bearer KEY`."
@@ -164,7 +154,7 @@ class DecisionHandler:
         return self._keys.authorise(authorization, "client", "public").role
 
     def _parse(self, call: Call, body: bytes) -> Sequence[Any] | Problem:
-        """Returns the items for the call's core. In a batch, one that is wrong is a Problem."""
+        """Returns the body's items, or the Problem with it. An invalid item of a batch becomes a Problem."""
         route, head, is_public = call.route, call.head, call.role == "public"
         body = body.removeprefix(BOM_UTF8)
         try:
@@ -172,7 +162,7 @@ class DecisionHandler:
                 return [ofrep.user_id(ofrep.context(body))]
             if route.core == "reward":
                 rewards = _requests(body, RewardRequest, route.is_batch)
-                return [_forbid(each, "user_id", "experiment") for each in rewards] if is_public else rewards
+                return [_forbid(item, "user_id", "experiment") for item in rewards] if is_public else rewards
             is_flag, address = route is _ONE_FLAG, None
             requests: Sequence[ChooseRequest | Problem] = (
                 [ofrep.request(_flag_key(head.path), ofrep.context(body))]
@@ -182,16 +172,16 @@ class DecisionHandler:
         except Problem as problem:
             return problem
         if is_public:
-            # An `eligible` of one variant is a `force` that counts.
-            requests = [_forbid(each, "force", "eligible") for each in requests]
+            # `eligible` with one variant would force that variant, and be counted too.
+            requests = [_forbid(item, "force", "eligible") for item in requests]
             address = self._proxies.visitor(head.peer, head.header(b"x-forwarded-for"))
-        return [each if isinstance(each, Problem) else Choice(each, address, is_flag) for each in requests]
+        return [item if isinstance(item, Problem) else Choice(item, address, is_flag) for item in requests]
 
     def _run(self, call: Call, items: list[Any], is_overloaded: bool) -> Work[Iterator[Any]]:
         if call.route.core == "choose":
             if is_overloaded:
                 decisions = [
-                    each if isinstance(each, Problem) else self._chooser.fall_back(each) for each in items
+                    item if isinstance(item, Problem) else self._chooser.fall_back(item) for item in items
                 ]
             else:
                 decisions = yield from self._chooser.choose(items)
@@ -210,11 +200,11 @@ class DecisionHandler:
     def _reply(self, call: Call, answers: list[Any]) -> Reply:
         route, headers = call.route, JSON_HEADERS + call.cors
         if call.role == "public":
-            answers = [_for_the_public(each) if isinstance(each, Problem) else each for each in answers]
+            answers = [_for_the_public(item) if isinstance(item, Problem) else item for item in answers]
         if route.is_batch:
-            results = [Failure(describe(each)) if isinstance(each, Problem) else each for each in answers]
-            payloads = (each.payload for each in answers if isinstance(each, Decision))
-            return Reply(200, headers, list_body("results", results, payloads))
+            results = [Failure(describe(item)) if isinstance(item, Problem) else item for item in answers]
+            payloads = (item.payload for item in answers if isinstance(item, Decision))
+            return Reply(200, headers, messages.list_body("results", results, payloads))
         if isinstance(answer := answers[0], Problem):
             return self.refuse(call.head, answer)
         if route is _ALL_FLAGS:
@@ -232,7 +222,7 @@ def _key_in(query: bytes) -> str | None:
 
 
 def _requests(body: bytes, kind: type[T], is_batch: bool) -> Sequence[T | Problem]:
-    """Decodes straight to the type. Only a body that fails goes the slow way, which can say what is wrong."""
+    """Decodes a body into requests. Only an invalid one takes the slow path, which names the fault."""
     try:
         decoded = _DECODERS[Batch[kind] if is_batch else kind].decode(body)  # type: ignore[valid-type]
         requests: list[T] = decoded.requests if is_batch else [decoded]
@@ -241,7 +231,7 @@ def _requests(body: bytes, kind: type[T], is_batch: bool) -> Sequence[T | Proble
         value = validation.parse(body)
     if not is_batch:
         return [validation.convert(value, kind)]
-    return [_item(each, kind) for each in validation.convert(value, Batch[Any]).requests]
+    return [_item(item, kind) for item in validation.convert(value, Batch[Any]).requests]
 
 
 def _item(value: Any, kind: type[T]) -> T | Problem:
@@ -268,12 +258,13 @@ def _for_the_public(problem: Problem) -> Problem:
 
 
 def _all_flags(head: Head, decisions: list[Decision]) -> Reply:
-    body = list_body("flags", ofrep.bulk_evaluation(decisions).flags, (each.payload for each in decisions))
+    payloads = (decision.payload for decision in decisions)
+    body = messages.list_body("flags", ofrep.bulk_evaluation(decisions).flags, payloads)
     digest = hashlib.blake2s(digest_size=20)
     for piece in [body] if isinstance(body, bytes) else body:
         digest.update(piece)
     etag = f'"{digest.hexdigest()}"'
-    known = {tag.strip().removeprefix("W/") for tag in head.header(b"if-none-match").split(",")}
-    if known & {etag, "*"}:
-        return Reply(304, (("ETag", etag), *STANDING_HEADERS))
+    cached_tags = {tag.strip().removeprefix("W/") for tag in head.header(b"if-none-match").split(",")}
+    if cached_tags & {etag, "*"}:
+        return Reply(304, (("ETag", etag), *BASE_HEADERS))
     return Reply(200, (("ETag", etag), *JSON_HEADERS), body)

@@ -14,7 +14,7 @@ from whicharm.web.messages import JSON_HEADERS, Reply, encode, headers_of
 ErrorCode = Literal["FLAG_NOT_FOUND", "PARSE_ERROR", "TARGETING_KEY_MISSING", "INVALID_CONTEXT", "GENERAL"]
 FlagReason = Literal["SPLIT", "STATIC", "UNKNOWN"]
 
-# Not DISABLED for a pause: a provider may take that to mean the caller's default instead of the control.
+# A pause is not reported as DISABLED: a provider might then serve the caller's default, not the control.
 _FLAG_REASONS: dict[Reason, FlagReason] = {"policy": "SPLIT", "sticky": "SPLIT", "fallback": "UNKNOWN"}
 _ERROR_CODES: dict[str, ErrorCode] = {
     "unknown_experiment": "FLAG_NOT_FOUND",
@@ -105,9 +105,9 @@ def evaluation(decision: Decision) -> Evaluation:
 
 
 def bulk_evaluation(decisions: list[Decision]) -> BulkEvaluation:
-    flags = [evaluation(each) for each in decisions]
+    flags = [evaluation(decision) for decision in decisions]
     for flag in flags:
-        # With nothing drawn, those outside the traffic are not told apart from those yet to come.
+        # A bulk evaluation enrols nobody, so it cannot tell excluded users from those not yet enrolled.
         if flag.metadata.reason == "excluded":
             flag.metadata.reason = "not_enrolled"
     return BulkEvaluation(flags)

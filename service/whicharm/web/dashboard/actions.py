@@ -1,4 +1,4 @@
-"""The forms. Each becomes the body that the API would be sent, and goes through the same code."""
+"""The dashboard's forms. Each builds the body of an admin API call, and goes through the same code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from whicharm.problems import Problem, invalid
 from whicharm.web.dashboard import sessions
 from whicharm.web.services import Services
 
-_BOTH = ["GET", "POST"]
+_GET_AND_POST = ["GET", "POST"]
 
 
 def blueprint(services: Services) -> Blueprint:
@@ -28,7 +28,7 @@ def blueprint(services: Services) -> Blueprint:
         if g.caller.role != "admin":
             raise Problem(403, "forbidden", "A viewer key can change nothing. Sign in with an admin key.")
 
-    @pages.route("/new", methods=_BOTH)
+    @pages.route("/new", methods=_GET_AND_POST)
     def create() -> ResponseReturnValue:
         # Only the API takes a policy's parameters.
         policies = [(name, name) for name, kind in KINDS.items() if not kind.parameters]
@@ -36,7 +36,7 @@ def blueprint(services: Services) -> Blueprint:
             "create.html", lambda: admin.create(_draft(), g.caller.fingerprint)[0].name, policies=policies
         )
 
-    @pages.route("/experiments/<name>/variants", methods=_BOTH)
+    @pages.route("/experiments/<name>/variants", methods=_GET_AND_POST)
     def add_variant(name: str) -> ResponseReturnValue:
         def add() -> str:
             variant = request.form["variants"].strip()
@@ -49,17 +49,14 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.post("/experiments/<name>/switch")
     def switch_variant(name: str) -> ResponseReturnValue:
-        return _show(
-            update(
-                name, variants=[{"name": request.form["variant"], "enabled": bool(request.form["enabled"])}]
-            )
-        )
+        variant = {"name": request.form["variant"], "enabled": bool(request.form["enabled"])}
+        return _show(update(name, variants=[variant]))
 
     @pages.post("/experiments/<name>/run")
     def run(name: str) -> ResponseReturnValue:
         return _show(update(name, state="running" if request.form["state"] == "running" else "paused"))
 
-    @pages.route("/experiments/<name>/conclude", methods=_BOTH)
+    @pages.route("/experiments/<name>/conclude", methods=_GET_AND_POST)
     def conclude(name: str) -> ResponseReturnValue:
         report = reports.report(name)
         return _form(
@@ -68,16 +65,16 @@ def blueprint(services: Services) -> Blueprint:
             name=name,
             verdict=report.verdict,
             segments=report.segments,
-            options=[(each.name, each.name) for each in report.variants if each.enabled],
+            options=[(variant.name, variant.name) for variant in report.variants if variant.enabled],
         )
 
-    @pages.route("/experiments/<name>/archive", methods=_BOTH)
+    @pages.route("/experiments/<name>/archive", methods=_GET_AND_POST)
     def archive(name: str) -> ResponseReturnValue:
         experiment = reports.experiment(name)
         served = experiment.definition.variants[experiment.default].name
         return _form("archive.html", lambda: update(name, state="archived"), name=name, served=served)
 
-    @pages.route("/experiments/<name>/delete", methods=_BOTH)
+    @pages.route("/experiments/<name>/delete", methods=_GET_AND_POST)
     def delete(name: str) -> ResponseReturnValue:
         return _form("delete.html", lambda: admin.delete(name), name=reports.experiment(name).name)
 
@@ -85,17 +82,16 @@ def blueprint(services: Services) -> Blueprint:
 
 
 def _form(template: str, act: Callable[[], str | None], **context: Any) -> ResponseReturnValue:
-    """`act` gives the experiment to show next."""
+    """Shows a form, or on POST calls `act` and redirects to the experiment whose name it returns."""
     if request.method != "POST":
         return render_template(template, **context)
     try:
         return _show(act())
     except Problem as problem:
-        # `variants[2].name` is shown beside `variants`.
+        # Shows the error beside the nearest form field: `variants[2].name` beside `variants`.
         path = (problem.field or "").replace("[", ".").split(".")
-        problem.field = next(
-            (part for part in reversed(path) if part in request.form and part != "name"), path[0]
-        )
+        in_form = [part for part in path if part in request.form and part != "name"]
+        problem.field = in_form[-1] if in_form else path[0]
         return render_template(template, error=problem, **context), problem.status
 
 
@@ -105,19 +101,16 @@ def _show(name: str | None) -> ResponseReturnValue:
 
 def _draft() -> dict[str, Any]:
     form = request.form
-    lines = {
-        field: list(filter(None, map(str.strip, form[field].split("\n"))))
-        for field in ("variants", "segments")
-    }
-    if len(lines["variants"]) < 2:
+    lists = {field: _lines(form[field]) for field in ("variants", "segments")}
+    if len(lists["variants"]) < 2:
         raise invalid("variants", "needs two or more, one on each line.")
     texts = {field: form[field].strip() for field in ("name", "goal", "policy", "description")}
-    return (
-        texts
-        | lines
-        | {"window_seconds": _json("window_seconds"), "reward_range": [0, _json("reward_range")]}
-        | {"public": bool(form.get("public"))}
-    )
+    numbers = {"window_seconds": _json("window_seconds"), "reward_range": [0, _json("reward_range")]}
+    return texts | lists | numbers | {"public": bool(form.get("public"))}
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.split("\n") if line.strip()]
 
 
 def _payload() -> Raw:

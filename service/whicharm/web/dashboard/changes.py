@@ -1,4 +1,4 @@
-"""The log of changes, as people read it."""
+"""Turns an experiment's change log into sentences."""
 
 from datetime import datetime
 from typing import Any
@@ -14,14 +14,14 @@ _STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded
 
 
 def latest_first(changes: list[Change]) -> list[tuple[Change, str]]:
-    """The log holds a variant as it became, so only the entries before tell what was done to it."""
+    """Returns each change with its sentence. A variant's edit is inferred from its earlier entries."""
     before: dict[str, Variant] = {}
-    told = []
+    described = []
     for change in changes:
         variants = msgspec.json.decode(change.fields.get("variants", b"[]"), type=list[Variant])
-        told.append((change, _sentence(change, variants, before)))
+        described.append((change, _sentence(change, variants, before)))
         before |= {variant.name: variant for variant in variants}
-    return told[::-1]
+    return described[::-1]
 
 
 def _sentence(change: Change, variants: list[Variant], before: dict[str, Variant]) -> str:

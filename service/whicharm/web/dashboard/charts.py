@@ -13,7 +13,7 @@ from whicharm.web.dashboard.shown import Shown
 from whicharm.web.dashboard.words import Units
 
 _CURVE_POINTS = 80
-# A share of fewer trials than this is mostly noise.
+# The trials per variant in one step of the traffic chart. With fewer, the shares are mostly noise.
 _TRIALS_A_STEP = 40
 _TICK_SECONDS = (0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86_400, 7 * 86_400, 30 * 86_400)
 
@@ -38,20 +38,20 @@ class Chart(Struct):
 def charts(detail: ExperimentDetail, shown: Shown, units: Units) -> list[Chart]:
     if not detail.report.trials:
         return []
-    found = [_posteriors(detail, shown, units), _traffic(detail, shown), _regret(detail), _delay(detail)]
-    return [chart for chart in found if chart]
+    candidates = [_posteriors(detail, shown, units), _traffic(detail, shown), _regret(detail), _delay(detail)]
+    return [chart for chart in candidates if chart]
 
 
 def _posteriors(detail: ExperimentDetail, shown: Shown, units: Units) -> Chart:
     series, in_units = [], detail.experiment.metric.in_units
-    for variant in (each for each in shown.charted if each.trials):
+    for variant in (variant for variant in shown.charted if variant.trials):
         alpha, beta = variant.posterior.alpha, variant.posterior.beta
         low, high = betaincinv(alpha, beta, [0.0005, 0.9995]).clip(1e-9, 1 - 1e-9)
         x = np.linspace(low, high, _CURVE_POINTS)
         density = np.exp(xlogy(alpha - 1, x) + xlog1py(beta - 1, -x) - betaln(alpha, beta))
-        # On one height, or the busiest variant's spike would flatten the rest.
+        # Scaled to equal height, or the busiest variant's spike would flatten the rest.
         heights = (density / (density.max() or 1)).round(4).tolist()
-        series.append(Series(variant.name, shown.tone(variant.name), [in_units(each) for each in x], heights))
+        series.append(Series(variant.name, shown.tone(variant.name), list(map(in_units, x)), heights))
     x_axis = {"title": units.rate_name, "format": ".2~%" if units.is_share else ",.4~r"}
     note = "The narrower a curve, the better that variant is known."
     return Chart("Where the true values may lie", note, "areas", x_axis, {"visible": False}, series)
@@ -61,16 +61,16 @@ def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
     times_ms, totals = detail.curve.at_ms, detail.curve.served.sum(1)
     kept: list[int] = []
     step = _TRIALS_A_STEP * len(shown.charted)
-    for place, trials in enumerate(totals.sum(1)):
+    for index, trials in enumerate(totals.sum(1)):
         if trials >= (totals[kept[-1]].sum() if kept else 0) + step:
-            kept.append(place)
+            kept.append(index)
     if not kept:
         return None
     added = np.diff(totals[kept], axis=0, prepend=0)
     shares = (added / added.sum(1, keepdims=True))[[0, *range(len(kept))]]
-    times = [to_datetime(times_ms[place]).replace(tzinfo=None) for place in (0, *kept)]
-    columns = {each.name: shares[:, detail.experiment.positions[each.name]] for each in shown.charted}
-    series = [Series(name, shown.tone(name), times, each.round(4).tolist()) for name, each in columns.items()]
+    times = [to_datetime(times_ms[index]).replace(tzinfo=None) for index in (0, *kept)]
+    columns = {arm.name: shares[:, detail.experiment.positions[arm.name]] for arm in shown.charted}
+    series = [Series(name, shown.tone(name), times, y.round(4).tolist()) for name, y in columns.items()]
     if others := shares.shape[1] - len(columns):
         rest = (1 - np.sum(list(columns.values()), axis=0)).round(4).tolist()
         series.append(Series(f"{others:,} other{'s' * (others > 1)}", "other", times, rest))
@@ -83,21 +83,14 @@ def _regret(detail: ExperimentDetail) -> Chart | None:
     if regret.reason:
         return None
     x = [0, *(point.trials for point in regret.curve)]
+    even_split = [(regret.even_split or 0) * trials / x[-1] for trials in x]
     series = [
         Series("This experiment", "0", x, [0, *(point.regret for point in regret.curve)]),
-        Series(
-            "An even split", "other", x, [(regret.even_split or 0) * each / x[-1] for each in x], dashed=True
-        ),
+        Series("An even split", "other", x, even_split, dashed=True),
     ]
     note = "Estimated reward lost by not always serving the best variant (regret)."
-    return Chart(
-        "The cost of learning",
-        note,
-        "lines",
-        {"title": "Trials", "format": ",~r"},
-        {"format": ",.3~r"},
-        series,
-    )
+    axes = {"title": "Trials", "format": ",~r"}, {"format": ",.3~r"}
+    return Chart("The cost of learning", note, "lines", *axes, series)
 
 
 def _delay(detail: ExperimentDetail) -> Chart | None:
@@ -105,14 +98,9 @@ def _delay(detail: ExperimentDetail) -> Chart | None:
     if not delay.curve:
         return None
     x, y = [point.seconds for point in delay.curve], [point.share for point in delay.curve]
-    ticks = [each for each in _TICK_SECONDS if x[0] / 10 <= each <= x[-1] * 10]
-    x_axis = {
-        "title": "Time since the decision",
-        "type": "log",
-        "tickvals": ticks,
-        "ticktext": [in_words(each) for each in ticks],
-    }
+    ticks = [tick for tick in _TICK_SECONDS if x[0] / 10 <= tick <= x[-1] * 10]
+    labels = [in_words(tick) for tick in ticks]
+    x_axis = {"title": "Time since the decision", "type": "log", "tickvals": ticks, "ticktext": labels}
+    y_axis = {"format": ".0%", "range": [0, 1.03]}
     series = [Series("Rewards arrived", "0", [x[0] / 3, *x, x[-1] * 3], [0, *y, y[-1]])]
-    return Chart(
-        "How long rewards take", delay.message, "lines", x_axis, {"format": ".0%", "range": [0, 1.03]}, series
-    )
+    return Chart("How long rewards take", delay.message, "lines", x_axis, y_axis, series)

@@ -1,4 +1,4 @@
-"""The one sentence that a manager can act on. Only the verdict, never `probability_best`, makes a winner."""
+"""Recommends what to do next, in one sentence. Only the verdict names a winner, never `probability_best`."""
 
 from typing import Literal, NamedTuple
 
@@ -18,14 +18,12 @@ def recommend(experiment: Experiment, report: Report) -> Recommendation:
         if served == verdict.winner:
             return Recommendation(f"Done: everyone gets “{served}”, the proven winner.", "good")
         if verdict.winner is not None:
-            return Recommendation(
-                f"Everyone gets “{served}”, although the test proved “{verdict.winner}” better.", "warn"
-            )
+            sentence = f"Everyone gets “{served}”, although the test proved “{verdict.winner}” better."
+            return Recommendation(sentence, "warn")
         return Recommendation(f"Done: everyone gets “{served}”, which the test did not prove best.")
-    if failed := next((check for check in report.health if not check.ok and check.check in _PLAIN), None):
-        return Recommendation(
-            f"Have the set-up checked before you trust these results: {_PLAIN[failed.check]}.", "warn"
-        )
+    if failed := next((check for check in report.health if not check.ok and check.check in _DOUBTS), None):
+        doubt = _DOUBTS[failed.check]
+        return Recommendation(f"Have the set-up checked before you trust these results: {doubt}.", "warn")
     if verdict.winner is not None and _favourites(report) - {verdict.winner}:
         return Recommendation(
             f"“{verdict.winner}” is the proven winner overall, but a segment favours another variant,"
@@ -46,12 +44,12 @@ def recommend(experiment: Experiment, report: Report) -> Recommendation:
 
 
 def _favourites(report: Report) -> set[str]:
-    """The variants that get most of some segment's traffic."""
-    return {each.name for segment in report.segments for each in segment.variants if each.allocation > 0.5}
+    """Returns the variants that get most of some segment's traffic."""
+    return {arm.name for segment in report.segments for arm in segment.variants if arm.allocation > 0.5}
 
 
-# The checks that put the verdict in doubt.
-_PLAIN = {
+# The health checks that put the verdict in doubt, each in plain words.
+_DOUBTS = {
     "allocation_match": "the traffic does not match the log",
     "late_rewards": "many rewards come too late to count",
     "duplicate_rewards": "many visitors seem to share one decision",

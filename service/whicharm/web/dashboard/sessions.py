@@ -19,7 +19,7 @@ _OWN_PAGE = re.compile(r"/(experiments/[\w.-]+)?", re.ASCII)
 
 class _Cookies(SecureCookieSessionInterface):
     def get_cookie_secure(self, app: Flask) -> bool:
-        # Believing this header can only make the cookie stricter.
+        # Trusting this header is safe: it can only make the cookie stricter.
         return request.is_secure or request.headers.get("X-Forwarded-Proto") == "https"
 
 
@@ -35,7 +35,7 @@ def configure(app: Flask, signer: Signer) -> None:
 
 
 def role(app: Flask, keys: Keys, cookies: str) -> AnyRole | None:
-    """Returns the role that a Cookie header is signed in with, outside any request."""
+    """Returns the role that a Cookie header is signed in with. It needs no Flask request context."""
     opened = app.session_interface.open_session(app, Request({"HTTP_COOKIE": cookies}))
     key = _key_with(keys, opened.get("proof", "")) if opened else None
     return keys.role(f"Bearer {key}") if key else None
@@ -44,18 +44,17 @@ def role(app: Flask, keys: Keys, cookies: str) -> AnyRole | None:
 def guard(services: Services) -> ResponseReturnValue | None:
     key = _key_with(services.keys, session.get("proof", ""))
     if key is None:
-        return redirect(
-            url_for("dashboard.sessions.sign_in", next=None if request.path == "/" else request.path), 303
-        )
+        next_path = None if request.path == "/" else request.path
+        return redirect(url_for("dashboard.sessions.sign_in", next=next_path), 303)
     g.caller = services.keys.authorise(f"Bearer {key}", "viewer")
-    _check_token()
+    _check_csrf_token()
     services.require_database()
     return None
 
 
 def blueprint(services: Services) -> Blueprint:
     pages = Blueprint("sessions", __name__)
-    pages.before_request(_check_token)
+    pages.before_request(_check_csrf_token)
 
     @pages.route("/sign-in", methods=["GET", "POST"])
     def sign_in() -> ResponseReturnValue:
@@ -79,7 +78,7 @@ def blueprint(services: Services) -> Blueprint:
 
 
 def _proof(key: str) -> str:
-    """Not the fingerprint: that and the signing secret are both in SQL, where an analyst could read them."""
+    """Returns a key's digest for the cookie: not its fingerprint, which SQL holds with the cookie secret."""
     return hmac.new(key.encode(), b"dashboard", "sha256").hexdigest()
 
 
@@ -87,10 +86,9 @@ def _key_with(keys: Keys, proof: str) -> str | None:
     return next((key for key in (*keys.admin, *keys.viewer) if hmac.compare_digest(_proof(key), proof)), None)
 
 
-def _check_token() -> None:
+def _check_csrf_token() -> None:
     if request.method == "POST":
         expected, given = session.get("csrf", ""), request.form.get("csrf", "")
         if not expected or not hmac.compare_digest(expected.encode(), given.encode()):
-            raise Problem(
-                403, "stale_form", "This form is out of date, or came from another site. Reload the page."
-            )
+            detail = "This form is out of date, or came from another site. Reload the page."
+            raise Problem(403, "stale_form", detail)

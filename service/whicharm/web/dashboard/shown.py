@@ -22,12 +22,11 @@ class Scale(NamedTuple):
 
     @classmethod
     def around(cls, intervals: Iterable[tuple[float, float]], values: list[float]) -> Self:
-        """A barely tried variant's wide interval is cut off, or it would flatten all the others."""
+        """Returns a scale for the values and intervals, cutting off wide ones that would dwarf the rest."""
         lows, highs = zip(*(list(intervals) or [(0.0, 1.0)]), strict=True)
         reach = median(high - low for low, high in zip(lows, highs, strict=True))
-        return cls(
-            max(min(lows), min(values, default=0) - reach), min(max(highs), max(values, default=1) + reach)
-        )
+        lowest, highest = min(values, default=0) - reach, max(values, default=1) + reach
+        return cls(max(min(lows), lowest), min(max(highs), highest))
 
     def at(self, value: float) -> str:
         return f"{min(max((value - self.low) / (self.high - self.low or 1), 0), 1):.1%}"
@@ -40,43 +39,43 @@ class Shown:
         key_names = (report.verdict.leader, definition.winner, self.control)
         ranked = sorted(
             report.variants,
-            key=lambda each: (each.name not in key_names, -each.trials - each.allocation * report.trials),
+            key=lambda arm: (arm.name not in key_names, -arm.trials - arm.allocation * report.trials),
         )
-        listed, coloured = (
-            {each.name for each in ranked[:most]} for most in (None if everything else _ROWS, _COLOURS)
-        )
+        listed = {arm.name for arm in ranked[: None if everything else _ROWS]}
+        coloured = {arm.name for arm in ranked[:_COLOURS]}
         # Kept in the definition's order, so that rows and colours stay put as the page refreshes.
-        self.variants = [each for each in report.variants if each.name in listed]
-        self.charted = [each for each in report.variants if each.name in coloured]
-        largest = sorted(report.segments, key=lambda each: -each.trials)[: None if everything else _SEGMENTS]
-        self.segments = [each for each in report.segments if each in largest]
-        self._tones = {each.name: str(tone) for tone, each in enumerate(self.charted)}
+        self.variants = [arm for arm in report.variants if arm.name in listed]
+        self.charted = [arm for arm in report.variants if arm.name in coloured]
+        by_size = sorted(report.segments, key=lambda segment: -segment.trials)
+        largest = by_size[: None if everything else _SEGMENTS]
+        self.segments = [segment for segment in report.segments if segment in largest]
+        self._tones = {arm.name: str(tone) for tone, arm in enumerate(self.charted)}
         self.payloads = {
-            each.name: _payload_text(each.payload)
-            for each in definition.variants
-            if each.name in listed and each.payload != payloads.NULL
+            arm.name: _payload_text(arm.payload)
+            for arm in definition.variants
+            if arm.name in listed and arm.payload != payloads.NULL
         }
         self.rate_scale = Scale.around(
-            (each.interval for each in self.variants if each.interval),
-            [each.rate for each in self.variants if each.rate is not None],
+            (arm.interval for arm in self.variants if arm.interval),
+            [arm.rate for arm in self.variants if arm.rate is not None],
         )
         compared = [
-            each
-            for each in report.verdict.comparisons
+            pair
+            for pair in report.verdict.comparisons
             # An interval as wide as the whole range says nothing.
-            if each.variant in listed
-            and each.interval
-            and each.interval[1] - each.interval[0] < detail.experiment.metric.span
+            if pair.variant in listed
+            and pair.interval
+            and pair.interval[1] - pair.interval[0] < detail.experiment.metric.span
         ]
         self.difference_scale = Scale.around(
-            [*(each.interval for each in compared if each.interval)],
-            [0, *(each.difference or 0 for each in compared)],
+            (pair.interval for pair in compared if pair.interval),
+            [0, *(pair.difference or 0 for pair in compared)],
         )
         self.comparisons: defaultdict[str, list[Comparison]] = defaultdict(list)
-        for each in compared:
+        for pair in compared:
             # The control against the leader only mirrors the leader against the control.
-            if each.variant != self.control:
-                self.comparisons[each.versus].append(each)
+            if pair.variant != self.control:
+                self.comparisons[pair.versus].append(pair)
 
     def tone(self, name: str) -> str:
         return self._tones.get(name, "other")

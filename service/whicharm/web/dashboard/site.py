@@ -1,4 +1,4 @@
-"""Puts the dashboard's parts together."""
+"""Installs the dashboard in the Flask application."""
 
 from flask import Blueprint, Flask, Response, render_template
 
@@ -32,9 +32,8 @@ def install(app: Flask, services: Services) -> None:
     @app.after_request
     def protect(response: Response) -> Response:
         if response.mimetype == "text/html":
-            response.headers.update(
-                {"Content-Security-Policy": CONTENT_POLICY, "Referrer-Policy": "same-origin"}
-            )
+            response.headers["Content-Security-Policy"] = CONTENT_POLICY
+            response.headers["Referrer-Policy"] = "same-origin"
         return response
 
     app.register_blueprint(site)

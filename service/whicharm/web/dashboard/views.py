@@ -1,4 +1,4 @@
-"""The pages that only show."""
+"""The dashboard's read-only pages."""
 
 from typing import get_args
 
@@ -25,9 +25,8 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.get("/")
     def overview() -> str:
-        given = {
-            name: text for name in ("q", "state", "cursor") if (text := request.args.get(name, "").strip())
-        }
+        args = {name: request.args.get(name, "").strip() for name in ("q", "state", "cursor")}
+        given = {name: text for name, text in args.items() if text}
         search = validation.convert(given | {"limit": _EXPERIMENTS_A_PAGE}, Search)
         rows, cursor = reports.summaries(search)
         return render_template(

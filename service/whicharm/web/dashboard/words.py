@@ -1,4 +1,4 @@
-"""Figures, as people read them."""
+"""Formats numbers, times and messages for the dashboard."""
 
 import math
 import re
@@ -16,7 +16,7 @@ NOTHING = "–"
 
 
 class Units:
-    """Rewards from 0 to 1 read as percentages, and others as they are."""
+    """Formats rewards: as percentages if their range is 0 to 1, and otherwise as plain numbers."""
 
     def __init__(self, definition: Definition) -> None:
         self.is_share = definition.reward_range == (0, 1)
@@ -45,7 +45,7 @@ def percent(share: float) -> str:
 
 
 def chance(share: float | None) -> str:
-    """Never 100%, which would read as a verdict."""
+    """Formats a probability, never as 100%, which would read as a verdict."""
     return NOTHING if share is None else ">99%" if share > 0.99 else "<1%" if share < 0.01 else f"{share:.0%}"
 
 
@@ -54,7 +54,7 @@ def moment(time: datetime) -> str:
 
 
 def ticks(text: str) -> Markup:
-    """The API's messages put the names of fields in backticks."""
+    """Renders the backticked field names in an API message as <code>."""
     return Markup(re.sub(r"`([\w:\[\]. ]+)`", r"<code>\1</code>", str(escape(text))))
 
 

@@ -15,60 +15,54 @@ from whicharm.web.api.status import Healthy
 from whicharm.web.openapi.operation import JSON, Operation, Protocol, Reply, json
 from whicharm.web.openapi.schemas import ChooseBatch, Decisions, Outcomes, Patch, RewardBatch
 
-_ROLES = ("public", "client", "admin")
 _VISITOR = {"experiment": "checkout", "user_id": "u42"}
 _IN_ORDER = "A result for each request, in order. One that fails is an `error`, and the rest go through."
 
+_decide = partial(Operation, roles=("public", "client", "admin"), problems=(404, 503))
+_write = partial(Operation, roles=("admin",), problems=(404, 409, 503))
+_read = partial(Operation, roles=("viewer", "admin"), problems=(404, 503))
+_open = partial(Operation, roles=())
+
 DECISIONS = (
-    Operation(
+    _decide(
         "choose",
         "POST /choose",
         "Choose a variant",
         "Without `user_id`, every call is a new trial. Never share a reply among visitors through a cache.",
-        _ROLES,
-        {200: json("The decision.", Decision)},
-        problems=(404, 503),
+        replies={200: json("The decision.", Decision)},
         body=ChooseRequest,
         example=_VISITOR,
     ),
-    Operation(
+    _decide(
         "reward",
         "POST /reward",
         "Report a reward",
         "Name the decision or the user. It is safe to send again. Failures need no report.",
-        _ROLES,
-        {200: json("What became of it.", Outcome)},
-        problems=(404, 503),
+        replies={200: json("What became of it.", Outcome)},
         body=RewardRequest,
         example=_VISITOR | {"reward": 1},
     ),
-    Operation(
+    _decide(
         "chooseBatch",
         "POST /choose/batch",
         "Choose many",
         "For any mix of experiments. Each is drawn from one allocation, so keep batches small at first.",
-        _ROLES,
-        {200: json(_IN_ORDER, Decisions)},
+        replies={200: json(_IN_ORDER, Decisions)},
         problems=(503,),
         body=ChooseBatch,
         example={"requests": [_VISITOR, {"experiment": "checkout"}]},
     ),
-    Operation(
+    _decide(
         "rewardBatch",
         "POST /reward/batch",
         "Report many rewards",
         "For any mix of experiments.",
-        _ROLES,
-        {200: json(_IN_ORDER, Outcomes)},
+        replies={200: json(_IN_ORDER, Outcomes)},
         problems=(503,),
         body=RewardBatch,
         example={"requests": [_VISITOR]},
     ),
 )
-
-_write = partial(Operation, roles=("admin",), problems=(404, 409, 503))
-_read = partial(Operation, roles=("viewer", "admin"), problems=(404, 503))
-_open = partial(Operation, roles=())
 
 EXPERIMENTS = (
     _write(

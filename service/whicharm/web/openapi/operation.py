@@ -60,14 +60,14 @@ def json(description: str, kind: type) -> Reply:
 
 
 class Protocol(NamedTuple):
-    """How keys are sent and requests refused."""
+    """The authentication schemes and the error format of a family of calls."""
 
     schemes: tuple[str, ...]
     problem: Mapping[str, type]
-    wrong_field: int
+    wrong_field: int  # the status for an invalid field
 
 
-_OWN = Protocol(("bearer",), {"application/problem+json": ProblemBody}, wrong_field=422)
+_NATIVE = Protocol(("bearer",), {"application/problem+json": ProblemBody}, wrong_field=422)
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,14 @@ class Operation:
     call: str  # the method and the path
     summary: str
     description: str
-    roles: tuple[str, ...]  # none where it is open
+    roles: tuple[str, ...]  # empty if no key is needed
     replies: Mapping[int, Reply]
-    problems: tuple[int, ...] = ()  # beyond those that follow from having a key, a body or a query
+    problems: tuple[int, ...] = ()  # error statuses, besides those implied by a key, a body or a query
     body: type | None = None
     example: Any = None
     query: type | None = None
     path_examples: Mapping[str, str] = field(default_factory=dict)
-    protocol: Protocol = _OWN
+    protocol: Protocol = _NATIVE
 
     @property
     def kinds(self) -> list[type]:
@@ -107,16 +107,16 @@ class Operation:
         return described
 
     def _replies(self) -> dict[int, Reply]:
-        follow = ((self.roles, (401, 403)), (self.body, (400, 413, 422)), (self.query, (422,)))
+        statuses = set(self.problems)
+        for part, implied in ((self.roles, (401, 403)), (self.body, (400, 413, 422)), (self.query, (422,))):
+            statuses.update(implied if part else ())
         causes = defaultdict(list)
-        for status in sorted({*self.problems, *(status for has, those in follow if has for status in those)}):
+        for status in sorted(statuses):
             causes[self.protocol.wrong_field if status == 422 else status].append(_PROBLEMS[status])
-        refusals = {
-            status: Reply(" Or: ".join(each), self.protocol.problem) for status, each in causes.items()
-        }
+        refusals = {status: Reply(" Or: ".join(causes[status]), self.protocol.problem) for status in causes}
         if self.body:
-            # The server says this before any route is asked.
-            refusals[408] = Reply("The body took too long to arrive.", _OWN.problem)
+            # The server sends this before any route runs, so it is always in the native format.
+            refusals[408] = Reply("The body took too long to arrive.", _NATIVE.problem)
         return refusals | dict(self.replies)
 
     def _path_parameters(self) -> list[Schema]:

@@ -41,7 +41,8 @@ def blueprint() -> Blueprint:
             ]
             for tag in spec["tags"]
         }
-        return render_template("api.html", spec=spec, calls=calls, wording=_HELPERS)
+        wording = {helper.__name__: helper for helper in (curl, limits, prose, type_of)}
+        return render_template("api.html", spec=spec, calls=calls, wording=wording)
 
     return routes
 
@@ -56,7 +57,7 @@ def type_of(schema: Schema) -> Markup:
     if "anyOf" in schema:
         return Markup(" or ").join(map(type_of, schema["anyOf"]))
     if "enum" in schema:
-        return Markup(" ").join(Markup("<code>{}</code>").format(each or '""') for each in schema["enum"])
+        return Markup(" ").join(Markup("<code>{}</code>").format(value or '""') for value in schema["enum"])
     if "prefixItems" in schema:
         return Markup("[{}]").format(Markup(", ").join(map(type_of, schema["prefixItems"])))
     if "items" in schema:
@@ -68,20 +69,20 @@ def type_of(schema: Schema) -> Markup:
 def limits(schema: Schema) -> list[str]:
     if "prefixItems" in schema:
         return [f"each {limit}" for limit in limits(schema["prefixItems"][0])]
-    own = [
+    bounds = [
         form.format(_number(schema.get(low, 0)), _number(schema[high]))
         for low, high, form in _BOUNDS
         if high in schema
     ]
     if "pattern" in schema:
-        own.append(_PATTERNS[schema["pattern"]])
+        bounds.append(_PATTERNS[schema["pattern"]])
     options = [limit for option in schema.get("anyOf", ()) for limit in limits(option)]
     of_items = ", ".join(limits(schema["items"])) if "items" in schema else ""
-    return own + options + ([f"each {of_items}"] if of_items else [])
+    return bounds + options + ([f"each {of_items}"] if of_items else [])
 
 
 def curl(operation: Schema, method: str, path: str, url: str) -> str:
-    examples = {each["name"]: each["example"] for each in operation["parameters"] if each["in"] == "path"}
+    examples = {field["name"]: field["example"] for field in operation["parameters"] if field["in"] == "path"}
     verb = "" if method in ("get", "post") else f"-X {method.upper()} "
     lines = [f"curl {verb}{shlex.quote(url + path.format(**examples))}"]
     if operation["security"]:
@@ -93,6 +94,3 @@ def curl(operation: Schema, method: str, path: str, url: str) -> str:
 
 def _number(value: float) -> str:
     return f"{value:.0e}".replace("e+", "e").replace("e0", "e") if abs(value) >= 1e9 else f"{value:,.10g}"
-
-
-_HELPERS = {helper.__name__: helper for helper in (curl, limits, prose, type_of)}

@@ -27,7 +27,7 @@ class RewardBatch(Batch[RewardRequest]):
 
 def _results(name: str, answer: type[Struct]) -> type[Struct]:
     # msgspec has no union of untagged Structs.
-    either = {"anyOf": [{"$ref": REFERENCE.format(name=each.__name__)} for each in (answer, Failure)]}
+    either = {"anyOf": [{"$ref": REFERENCE.format(name=kind.__name__)} for kind in (answer, Failure)]}
     item: Any = Annotated[Any, Meta(extra_json_schema=either)]
     return msgspec.defstruct(name, [("results", list[item])])
 
@@ -36,18 +36,15 @@ Decisions = _results("Decisions", Decision)
 Outcomes = _results("Outcomes", Outcome)
 
 _VARIANT_PATCHES: Any = Annotated[VariantPatches, means("By name: new ones are added, those left out stay.")]
-Patch = msgspec.defstruct(
-    "Patch",
-    [
-        (field.name, _VARIANT_PATCHES if field.name == "variants" else field.type, UNSET)
-        for field in msgspec.structs.fields(Draft)
-    ],
-    forbid_unknown_fields=True,
-)
+_PATCH_FIELDS = [
+    (field.name, _VARIANT_PATCHES if field.name == "variants" else field.type, UNSET)
+    for field in msgspec.structs.fields(Draft)
+]
+Patch = msgspec.defstruct("Patch", _PATCH_FIELDS, forbid_unknown_fields=True)
 
 
 def components(kinds: Iterable[type]) -> dict[str, Schema]:
-    """By name: these, and all that they hold."""
+    """Returns the schemas of these types, and of all types nested in them, by name."""
     schemas = msgspec.json.schema_components([*kinds, Failure], ref_template=REFERENCE)[1]
     _make_patterns_portable(schemas)
     # A reply has every field, also those that a request may leave out.
@@ -56,7 +53,7 @@ def components(kinds: Iterable[type]) -> dict[str, Schema]:
 
 
 def portable(pattern: str) -> str:
-    """In JSON Schema `$` needs no help to refuse a final newline, and many tools know no look-ahead."""
+    """Drops the look-ahead after `$`: JSON Schema does not need it, and many tools cannot read it."""
     return pattern.removesuffix(r"(?!\n)")
 
 
@@ -64,5 +61,5 @@ def _make_patterns_portable(part: object) -> None:
     if isinstance(part, dict) and "pattern" in part:
         part["pattern"] = portable(part["pattern"])
     elif isinstance(part, dict | list):
-        for each in part.values() if isinstance(part, dict) else part:
-            _make_patterns_portable(each)
+        for child in part.values() if isinstance(part, dict) else part:
+            _make_patterns_portable(child)

@@ -1,7 +1,7 @@
-"""Joins the decision calls that are waiting, so that they share one round trip to Redis.
+"""Groups the decision calls that are waiting, so that they share one round trip to Redis.
 
-The handler runs on the event loop. While it waits for Redis, the next calls gather in the sockets. Large
-batches are held back while the writer is behind, since they can outrun any database.
+The handler runs on the event loop. While it waits for Redis, further calls pile up in the sockets. Large
+batches are delayed while the history writer is behind (backpressure), since they can outrun any database.
 """
 
 import asyncio
@@ -19,27 +19,28 @@ from whicharm.web.api.handler import Call, Core, DecisionHandler
 from whicharm.web.messages import Reply
 from whicharm.writer.shards import Shards
 
-LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 # About half a second of the writer's work.
 _BEHIND_BYTES = 2_000_000
-_LONGEST_SECONDS = 1.0
+_MAX_DELAY_SECONDS = 1.0
 # A writer that has stored nothing for this long is down, and decisions must go on without it.
 _STALLED_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
 
+Claims = Collection[Claim]
 Deliver = Callable[[Reply], None]
 # Each kind has its own queue, so that no quick call waits behind a line of slow ones.
 Kind = Literal["quick", "slow", "large", "overloaded"]
 
-# In one queue. Past it, waiting would cost a caller more than a fallback does.
+# The limit for one queue. Beyond it, waiting would cost a caller more than a fallback does.
 MAX_WAITING_BYTES = 4 * 1024 * 1024
 _SLOW_BYTES = 4096
-# A batch this large may be held back for the writer, which the client allows for.
+# A larger batch is subject to backpressure. The Python client extends its timeout to match.
 _LARGE_ITEMS = 100
 # Keeps one script call short, and within the values that Lua can unpack.
 _BYTES_AT_ONCE = 32 * 1024
-# What a call is taken to cost beside its body. One for all flags looks into every experiment.
+# The cost of a call, added to the size of its body. Evaluating all flags reads every experiment.
 _CALL_BYTES: dict[Core, int] = {"choose": 100, "reward": 100, "all_flags": 4096}
 _QUIET_TURNS = 3
 
@@ -48,18 +49,18 @@ class Backpressure:
     def __init__(self, shards: Shards, seconds: Callable[[], float] = time.monotonic) -> None:
         self._seconds = seconds
         self._shards = shards
-        self._looked_at = self._progressed_at = 0.0
+        self._polled_at = self._progressed_at = 0.0
         self._backlog_bytes = 0
 
     def holds_back(self, arrived_at: float) -> bool:
         now = self._seconds()
-        if now - self._looked_at >= LOOK_SECONDS:
-            before, self._looked_at = self._backlog_bytes, now
+        if now - self._polled_at >= _POLL_SECONDS:
+            before, self._polled_at = self._backlog_bytes, now
             self._backlog_bytes = self._shards.backlog_bytes()
             if self._backlog_bytes < max(before, _BEHIND_BYTES):
                 self._progressed_at = now
         is_behind = self._backlog_bytes >= _BEHIND_BYTES and now - self._progressed_at < _STALLED_SECONDS
-        return is_behind and now - arrived_at < _LONGEST_SECONDS
+        return is_behind and now - arrived_at < _MAX_DELAY_SECONDS
 
 
 class _Waiting(NamedTuple):
@@ -101,51 +102,46 @@ class Coalescer:
         return self._queues.get(key) or self._queues.setdefault(key, _Queue(kind))
 
     def _gather(self, queue: _Queue, seen_bytes: int, quiet_turns: int) -> None:
-        """A request takes a few turns of the loop to get here. With no timer, a lone one never waits."""
+        """Answers the queued calls once no more arrive. It counts loop turns, since a timer adds latency."""
         loop, quiet_turns = asyncio.get_running_loop(), quiet_turns + 1 if queue.size == seen_bytes else 0
         if quiet_turns < _QUIET_TURNS and queue.size < _BYTES_AT_ONCE:
             loop.call_soon(self._gather, queue, queue.size, quiet_turns)
         elif queue.kind == "large" and self._backpressure.holds_back(queue.calls[0].arrived_at):
-            loop.call_later(LOOK_SECONDS, self._gather, queue, 0, 0)
+            loop.call_later(_POLL_SECONDS, self._gather, queue, 0, 0)
         else:
-            taken: list[_Waiting] = []
+            group: list[_Waiting] = []
             room = _BYTES_AT_ONCE
-            while queue.calls and (not taken or queue.calls[0].size <= room):
-                taken.append(waiting := queue.calls.popleft())
+            while queue.calls and (not group or queue.calls[0].size <= room):
+                group.append(waiting := queue.calls.popleft())
                 room -= waiting.size
                 queue.size -= waiting.size
-            work = self._handler.answer([each[:2] for each in taken], queue.kind == "overloaded")
-            self._resume(work, None, taken, queue)
+            work = self._handler.answer([waiting[:2] for waiting in group], queue.kind == "overloaded")
+            self._resume(work, None, group, queue)
 
     def _resume(
-        self,
-        work: Work[list[Reply]],
-        sent: Collection[Claim] | None,
-        taken: list[_Waiting],
-        queue: _Queue | None,
+        self, work: Work[list[Reply]], sent: Claims | None, group: list[_Waiting], queue: _Queue | None
     ) -> None:
-        """Goes on with the work. Its queue waits through a pause, but not for a confirmation."""
+        """Runs the work's next step. The queue waits while the work pauses, but not for replicas."""
         loop = asyncio.get_running_loop()
         try:
             claims = next(work) if sent is None else work.send(sent)
         except StopIteration as finished:
-            self._deliver(taken, finished.value)
+            self._deliver(group, finished.value)
         except Exception:
             log.exception("A decision failed")
-            self._deliver(taken, [self._handler.refuse(each.call.head, internal_error()) for each in taken])
+            heads = [waiting.call.head for waiting in group]
+            self._deliver(group, [self._handler.refuse(head, internal_error()) for head in heads])
         else:
             if not claims:
-                loop.call_soon(self._resume, work, (), taken, queue)
+                loop.call_soon(self._resume, work, (), group, queue)
                 return
-            self._await_confirmation(claims, lambda confirmed: self._resume(work, confirmed, taken, None))
+            self._await_confirmation(claims, lambda confirmed: self._resume(work, confirmed, group, None))
         if queue and queue.calls:
             loop.call_soon(self._gather, queue, 0, 0)
         elif queue:
             queue.is_scheduled = False
 
-    def _await_confirmation(
-        self, claims: Collection[Claim], go_on: Callable[[Collection[Claim]], None]
-    ) -> None:
+    def _await_confirmation(self, claims: Claims, resume: Callable[[Claims], None]) -> None:
         loop, is_settled = asyncio.get_running_loop(), False
 
         def settle() -> None:
@@ -153,7 +149,7 @@ class Coalescer:
             if not is_settled:
                 is_settled = True
                 timer.cancel()
-                go_on(confirmation.confirmed)
+                resume(confirmation.confirmed)
 
         def call_back() -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -162,14 +158,14 @@ class Coalescer:
         confirmation = self._confirmer.pursue(claims, call_back)
         timer = loop.call_later(confirmation.seconds, settle)
 
-    def _deliver(self, taken: list[_Waiting], replies: list[Reply]) -> None:
+    def _deliver(self, group: list[_Waiting], replies: list[Reply]) -> None:
         self.answered_at = time.monotonic()
-        for waiting, reply in zip(taken, replies, strict=True):
+        for waiting, reply in zip(group, replies, strict=True):
             waiting.deliver(reply)
 
 
 def _kind(call: Call, body: bytes) -> Kind:
-    """A body is parsed only when its turn comes, so this goes by its looks."""
+    """Guesses a call's cost from its raw body, which is parsed only when the call is answered."""
     if call.route.is_batch and body.count(b"{") > _LARGE_ITEMS:
         return "large"
     return "slow" if len(body) > _SLOW_BYTES or b"eligible" in body else "quick"

@@ -22,21 +22,21 @@ log = logging.getLogger(__name__)
 
 # Longer than the usual 60 s of a proxy or a pool, so that they close first and lose no request.
 IDLE_SECONDS = 75
-# For a request to arrive, from its first byte; and for the caller to take each piece of a reply.
+# The time that a request has to arrive in full, and that a caller has to read each piece of a reply.
 PATIENCE_SECONDS = 30
 # After a refusal, the rest of the request is read and dropped for this long. A reset could lose the reply.
 _LINGER_SECONDS = 10
-# A connection may hold this much at any time. More comes out of its role's share of the worker's memory.
+# A connection may always buffer FREE_BYTES. Larger buffers count against SHARE_BYTES, a budget for each role.
 FREE_BYTES = 8 * 1024
 SHARE_BYTES = 32 * 1024 * 1024
 # The parser gets this much at once, so that it never runs far into pipelined requests.
 _FEED_BYTES = 4096
 _WRITE_BYTES = 256 * 1024
-_HEADS_KEPT = 256
+_MAX_CACHED_HEADS = 256
 
 
-class _Known(NamedTuple):
-    """What came of parsing and admitting a decision's head."""
+class _CachedHead(NamedTuple):
+    """A decision request's head, already parsed and admitted."""
 
     request: Request
     admission: Admission
@@ -52,8 +52,8 @@ class Connections:
         # By role, so that callers with a public key, or none, cannot take the memory of the others.
         self.held_bytes: dict[str | None, int] = {}
         self.is_stopping = False
-        # By peer and head, since a server sends the same few over and over.
-        self.known: dict[tuple[str, bytes], _Known] = {}
+        # Keyed by peer and raw head, since an application sends the same few heads over and over.
+        self.head_cache: dict[tuple[str, bytes], _CachedHead] = {}
 
     def __call__(self) -> "Connection":
         return Connection(self)
@@ -64,7 +64,7 @@ class Connections:
             connection.expire()
 
     def wind_down(self) -> bool:
-        """Has each connection end with its next reply, and says whether any is amid a request."""
+        """Makes each connection close after its next reply. Returns whether any request is in progress."""
         self.is_stopping = True
         return any(connection.is_amid_request for connection in self.open)
 
@@ -75,16 +75,16 @@ class Connection(asyncio.Protocol):
         self._router = shared.router
         self._unparsed = b""
         self._parsed_to = 0
-        self._whole: tuple[bytes, int] | None = None  # the head and body's length, if one read held a request
-        self._admission: Admission | None = None  # of the first request
-        self._is_dropping_body = False  # the first request was refused on its head
-        self._is_busy = False  # with an answer
+        self._single_read: tuple[bytes, int] | None = None  # (head, body length) if a request came at once
+        self._admission: Admission | None = None  # of the oldest unanswered request
+        self._is_dropping_body = False  # that request was refused before its body was read
+        self._is_busy = False  # preparing or sending a reply
         self._is_closing = self._has_eof = False
         self._received_bytes = self._held_bytes = 0
         self._role: str | None = None
         self._task: asyncio.Task[None] | None = None
-        self._drained: asyncio.Future[None] | None = None  # while the caller has yet to take what was written
-        self._began: float | None = None  # the request that is arriving
+        self._drained: asyncio.Future[None] | None = None  # set while written bytes are still unsent
+        self._began_at: float | None = None  # when the incoming request's first bytes came
         self.deadline = time.monotonic() + IDLE_SECONDS
 
     @property
@@ -93,7 +93,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
-        # So that `pause_writing` tells of any byte that the socket has not taken.
+        # With no buffer allowed, `pause_writing` is called as soon as the socket refuses a byte.
         transport.set_write_buffer_limits(0)
         self._peer: str = (transport.get_extra_info("peername") or ("",))[0]
         self._reader = RequestReader(self._peer)
@@ -111,14 +111,14 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._is_closing:
             return
-        self._whole = None
+        self._single_read = None
         if not (self._is_busy or self._reader.requests) and len(data) <= _FEED_BYTES:
             head, _, body = data.partition(b"\r\n\r\n")
-            if (known := self._shared.known.get((self._peer, head))) and len(body) == known.body_bytes:
-                self._role = known.admission.role
-                self._dispatch(known.request, known.admission, body)
+            if (cached := self._shared.head_cache.get((self._peer, head))) and len(body) == cached.body_bytes:
+                self._role = cached.admission.role
+                self._dispatch(cached.request, cached.admission, body)
                 return
-            self._whole = head, len(body)
+            self._single_read = head, len(body)
         self._unparsed, self._parsed_to = self._unparsed[self._parsed_to :] + data, 0
         self._received_bytes += len(data)
         if not self._is_busy:
@@ -129,7 +129,7 @@ class Connection(asyncio.Protocol):
             self._transport.abort()
 
     def eof_received(self) -> bool:
-        """A caller that has closed its half still gets its answers."""
+        """Keeps a half-closed connection open while a reply is due."""
         self._has_eof = True
         return self._is_busy
 
@@ -165,7 +165,7 @@ class Connection(asyncio.Protocol):
             self._reader.feed(self._unparsed[self._parsed_to - _FEED_BYTES : self._parsed_to])
 
     def _act_on(self, request: Request) -> bool:
-        """Says whether there was anything to do, with what has come of the request."""
+        """Takes the next step with a request. Returns False if more of it must arrive first."""
         if self._is_dropping_body:
             request.body.clear()
             self._received_bytes = 0
@@ -173,7 +173,7 @@ class Connection(asyncio.Protocol):
                 self._close()
             elif request.is_complete:
                 self._reader.requests.popleft()
-                self._is_dropping_body, self._began = False, None
+                self._is_dropping_body, self._began_at = False, None
                 self.deadline = time.monotonic() + IDLE_SECONDS
             return request.is_complete or self._is_closing
         if request.problem:
@@ -187,7 +187,7 @@ class Connection(asyncio.Protocol):
         elif not request.is_complete:
             return False
         elif self._hold(self._received_bytes):
-            self._remember(request, self._admission)
+            self._cache_head(request, self._admission)
             body, request.body = bytes(request.body), bytearray()
             self._dispatch(self._reader.requests.popleft(), self._admission, body)
         else:
@@ -198,32 +198,31 @@ class Connection(asyncio.Protocol):
         assert request.head
         declared_bytes = request.declared_bytes
         admitted = self._router.admit(request.head, declared_bytes)
-        awaits_go_ahead = (
-            not request.is_complete and b"expect" in request.headers and request.version == "1.1"
-        )
+        expects_100 = not request.is_complete and b"expect" in request.headers and request.version == "1.1"
         if isinstance(admitted, Admission):
             if admitted.role != self._role:
                 self._hold(0)
             self._admission, self._role = admitted, admitted.role
-            if awaits_go_ahead:
+            if expects_100:
                 self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             return
-        # A short body is worth dropping, to keep the connection.
-        self._is_dropping_body, self._whole = True, None
+        # A short body is read and dropped, so that the connection can be kept.
+        self._is_dropping_body, self._single_read = True, None
         request.is_last |= not request.is_complete and (
-            awaits_go_ahead or declared_bytes is None or declared_bytes > FREE_BYTES
+            expects_100 or declared_bytes is None or declared_bytes > FREE_BYTES
         )
         self._send(request, admitted)
 
-    def _remember(self, request: Request, admission: Admission) -> None:
-        whole, self._whole, known = self._whole, None, self._shared.known
-        if whole and admission.call and whole[1] == request.declared_bytes:
-            if len(known) >= _HEADS_KEPT:
-                known.clear()
-            known[self._peer, whole[0]] = _Known(request, admission, whole[1])
+    def _cache_head(self, request: Request, admission: Admission) -> None:
+        read, self._single_read = self._single_read, None
+        cache = self._shared.head_cache
+        if read and admission.call and read[1] == request.declared_bytes:
+            if len(cache) >= _MAX_CACHED_HEADS:
+                cache.clear()
+            cache[self._peer, read[0]] = _CachedHead(request, admission, read[1])
 
     def _dispatch(self, request: Request, admission: Admission, body: bytes) -> None:
-        self._is_busy, self._admission, self._began, self.deadline = True, None, None, math.inf
+        self._is_busy, self._admission, self._began_at, self.deadline = True, None, None, math.inf
         self._router.dispatch(admission, body, lambda reply: self._send(request, reply))
 
     def _await_more(self) -> None:
@@ -233,9 +232,9 @@ class Connection(asyncio.Protocol):
         elif requests and not self._hold(self._received_bytes):
             self._refuse(requests[0], overloaded())
         else:
-            if requests and self._began is None:
-                self._began = time.monotonic()
-                self.deadline = self._began + PATIENCE_SECONDS
+            if requests and self._began_at is None:
+                self._began_at = time.monotonic()
+                self.deadline = self._began_at + PATIENCE_SECONDS
             self._transport.resume_reading()
 
     def _refuse(self, request: Request, problem: Problem) -> None:
@@ -263,7 +262,7 @@ class Connection(asyncio.Protocol):
         length = reply.length if isinstance(reply, StreamedReply) else len(reply.body)
         is_chunked = length is None and request.version == "1.1"
         # Under HTTP/1.0, as from nginx by default, a reply of unknown length ends where the connection does.
-        # Until it is whole, any close must then be a reset, even one by the death of this process.
+        # So until it is complete, any close (even a crash) must be a reset, or a cut reply would look whole.
         self._reset_on_close(length is None and not is_chunked)
         self._transport.write(_head(request, reply, length))
         async for piece, held_bytes in _pieces(reply):
@@ -276,7 +275,7 @@ class Connection(asyncio.Protocol):
         self._reset_on_close(False)
 
     async def _drain(self, held_bytes: int) -> None:
-        """Waits for the caller to take what was written."""
+        """Waits until the socket has accepted all that was written."""
         if self._drained:
             if not self._hold(held_bytes + len(self._unparsed)):
                 raise ConnectionAbortedError
@@ -298,11 +297,13 @@ class Connection(asyncio.Protocol):
     def _finish(self, request: Request) -> None:
         self._received_bytes = max(0, len(self._unparsed) - self._parsed_to)
         self._hold(self._received_bytes)
-        self.deadline = self._began + PATIENCE_SECONDS if self._began else time.monotonic() + IDLE_SECONDS
+        self.deadline = (
+            self._began_at + PATIENCE_SECONDS if self._began_at else time.monotonic() + IDLE_SECONDS
+        )
         if request.is_last:
             self._close()
         elif self._received_bytes or self._reader.requests or self._has_eof:
-            # One request a turn of the loop, however many are pipelined.
+            # Pipelined requests are taken one per loop turn, so that they cannot starve other connections.
             asyncio.get_running_loop().call_soon(self._advance)
         else:
             self._is_busy, self._unparsed, self._parsed_to = False, b"", 0
@@ -326,18 +327,15 @@ class Connection(asyncio.Protocol):
         self._unparsed, self._is_closing = b"", True
 
     def _hold(self, held_bytes: int) -> bool:
-        """Notes how much memory the connection takes, and says whether it may."""
+        """Records the connection's memory use. Returns False if it has outgrown its role's budget."""
         if held_bytes <= FREE_BYTES:
             if not self._held_bytes:
                 return True
             held_bytes = 0
         shares = self._shared.held_bytes
         others = shares.get(self._role, 0) - self._held_bytes
-        is_growing, self._held_bytes, shares[self._role] = (
-            held_bytes > self._held_bytes,
-            held_bytes,
-            others + held_bytes,
-        )
+        is_growing = held_bytes > self._held_bytes
+        self._held_bytes, shares[self._role] = held_bytes, others + held_bytes
         return not (is_growing and others and others + held_bytes > SHARE_BYTES)
 
     def _reset_on_close(self, is_on: bool) -> None:
@@ -346,7 +344,7 @@ class Connection(asyncio.Protocol):
 
 
 async def _pieces(reply: Reply | StreamedReply) -> AsyncIterator[tuple[bytes, int]]:
-    """Yields the body's pieces, each with the memory that the reply takes meanwhile."""
+    """Yields the body's pieces, each with the bytes that the reply holds in memory while it is sent."""
     if isinstance(reply, StreamedReply):
         async for chunk in reply.chunks:
             for piece in _cut(chunk):

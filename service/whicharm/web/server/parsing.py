@@ -9,7 +9,7 @@ from whicharm.problems import Problem
 from whicharm.web.messages import Head
 
 MAX_HEAD_BYTES = 64 * 1024
-# Each takes about a hundred bytes of memory, however short it is.
+# Each header takes about a hundred bytes of memory, however short it is.
 MAX_HEADERS = 100
 # A user id in a path takes up to 12 bytes a character, 3,072 in all.
 MAX_TARGET_BYTES = 8190
@@ -21,28 +21,28 @@ class Request:
     def __init__(self) -> None:
         self.target = b""
         self.headers: dict[bytes, bytes] = {}
-        self.head: Head | None = None  # once all of it has come
+        self.head: Head | None = None  # set once all headers have arrived
         self.version = "1.1"
-        self.is_last = False  # on its connection
+        self.is_last = False  # the connection closes after the reply
         self.body = bytearray()
         self.is_complete = False
-        self.problem: Problem | None = None  # why it cannot be read, nor anything after it
+        self.problem: Problem | None = None  # a parse error, which also ends the connection
 
     @property
     def declared_bytes(self) -> int | None:
-        """None for a chunked body."""
+        """Returns the Content-Length, or None for a chunked body."""
         return None if b"transfer-encoding" in self.headers else int(self.headers.get(b"content-length", 0))
 
 
 class RequestReader:
-    """The methods `on_…` are httptools' callbacks."""
+    """Parses the bytes fed to it into `requests`. The `on_…` methods are httptools' callbacks."""
 
     def __init__(self, peer: str) -> None:
         self.requests: deque[Request] = deque()  # begun, and not yet taken by the connection
         self._peer = peer
         self._parser = HttpRequestParser(self)
         self._current = Request()
-        self._framing_bytes = 0  # since the last piece of a body, or the end of a head
+        self._framing_bytes = 0  # fed since the last piece of a body, or the end of a head
 
     def feed(self, data: bytes) -> None:
         self._framing_bytes += len(data)
@@ -67,14 +67,13 @@ class RequestReader:
     def on_url(self, part: bytes) -> None:
         self._current.target += part
         if len(self._current.target) > MAX_TARGET_BYTES:
-            self.fail(
-                Problem(414, "uri_too_long", f"The path and query are over {MAX_TARGET_BYTES:,} bytes.")
-            )
+            detail = f"The path and query are over {MAX_TARGET_BYTES:,} bytes."
+            self.fail(Problem(414, "uri_too_long", detail))
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self._current.headers) >= MAX_HEADERS:
             self.fail(_too_many_headers())
-        elif self._current.head is None:  # or it is a trailer
+        elif self._current.head is None:  # otherwise it is a trailer, which is ignored
             name, value, headers = name.lower(), value.rstrip(), self._current.headers
             if name in headers:
                 value = headers[name] + (b"; " if name == b"cookie" else b", ") + value
@@ -96,7 +95,7 @@ class RequestReader:
         self._current = Request()  # so that an idle connection keeps no head
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Reads a request again without its offer of HTTP/2, which makes httptools skip the body."""
+        """Parses a request again without its Upgrade header, which makes httptools skip the body."""
         request = self.requests.pop()
         if request.head is None or request.headers.pop(b"upgrade", None) is None:
             self.fail(_malformed())

@@ -1,4 +1,4 @@
-"""Decides, on its head alone, whether a request's body may be read and who will answer it."""
+"""Decides from a request's head whether to read its body, and whether Flask or the handler answers it."""
 
 import asyncio
 import time
@@ -18,13 +18,15 @@ from whicharm.web.services import Services
 
 # Room for the sign-in form.
 KEYLESS_BODY_BYTES = 4 * 1024
-# These go on while SQL is locked, so they get threads that no call waiting for it can hold.
+# Probes get their own threads, so that they answer even when all others wait for a locked database.
 _PROBES = ("/healthz", "/readyz")
+
+Send = Callable[[Reply | StreamedReply], None]
 
 
 class Admission(NamedTuple):
     head: Head
-    call: Call | None  # None if it is for Flask
+    call: Call | None  # None if Flask answers the request
     limit_bytes: int
     role: str | None
 
@@ -43,11 +45,10 @@ class Router:
         if isinstance(call, Reply):
             return self._counted(head, call)
         try:
-            admission = (
-                Admission(head, call, MAX_BODY_BYTES, call.role)
-                if call
-                else self._for_flask(head, declared_bytes)
-            )
+            if call:
+                admission = Admission(head, call, MAX_BODY_BYTES, call.role)
+            else:
+                admission = self._for_flask(head, declared_bytes)
         except Problem as problem:
             return self.refuse(head, problem)
         if (declared_bytes or 0) > admission.limit_bytes:
@@ -57,9 +58,7 @@ class Router:
     def refuse(self, head: Head | None, problem: Problem) -> Reply:
         return self._counted(head, self._handler.refuse(head, problem) if head else refusal(problem))
 
-    def dispatch(
-        self, admission: Admission, body: bytes, send: Callable[[Reply | StreamedReply], None]
-    ) -> None:
+    def dispatch(self, admission: Admission, body: bytes, send: Send) -> None:
         if (call := admission.call) is None:
             self._tasks.add(task := asyncio.create_task(self._ask_flask(admission.head, body, send)))
             task.add_done_callback(self._tasks.discard)
@@ -73,20 +72,18 @@ class Router:
         self._coalescer.submit(call, body, deliver)
 
     def _for_flask(self, head: Head, declared_bytes: int | None) -> Admission:
-        """Flask checks keys itself. This only makes sure that no long body is read without one."""
+        """Admits a request for Flask, with a body limit that depends on its key. Flask checks keys again."""
         keys, authorization = self._services.keys, head.header(b"authorization")
         role = keys.role(authorization)
         if declared_bytes is not None and declared_bytes <= KEYLESS_BODY_BYTES:
             return Admission(head, None, KEYLESS_BODY_BYTES, role)
         if head.path.startswith("/admin/"):
             role = admin.authorise(keys, head.method, authorization).role
-        elif signed_in := sessions.role(self._app, keys, head.header(b"cookie")):
-            return Admission(head, None, MAX_BODY_BYTES, signed_in)
+        elif session_role := sessions.role(self._app, keys, head.header(b"cookie")):
+            return Admission(head, None, MAX_BODY_BYTES, session_role)
         return Admission(head, None, MAX_ADMIN_BODY_BYTES if role == "admin" else KEYLESS_BODY_BYTES, role)
 
-    async def _ask_flask(
-        self, head: Head, body: bytes, send: Callable[[Reply | StreamedReply], None]
-    ) -> None:
+    async def _ask_flask(self, head: Head, body: bytes, send: Send) -> None:
         self._services.metrics.count_flask_request()
         try:
             send(await (self._probes if head.path in _PROBES else self._flask).ask(head, body))

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _THREADS = 8
 MAX_WAITING = 256
-# Threads share the interpreter with the loop. While decisions flow, long work gets about this share of it.
+# Threads share the GIL with the loop. While decisions are being made, long work gets about this share.
 _SHARE = 0.125
 _FLOWING_SECONDS = 0.05
 _LONG_WORK_SECONDS = 0.002
@@ -40,10 +40,10 @@ class WsgiThreads:
     def __init__(self, app: Flask, decided_at: Callable[[], float]) -> None:
         self._app = app
         self._threads = ThreadPoolExecutor(_THREADS)
-        # Held while work rests too, so that few finished replies wait in memory.
-        self._places = asyncio.Semaphore(_THREADS)
+        # A slot stays taken while its work is throttled, so that few finished replies wait in memory.
+        self._slots = asyncio.Semaphore(_THREADS)
         self._waiting = 0
-        self._rested_at = 0.0
+        self._throttled_until = 0.0
         self._decided_at = decided_at
 
     async def ask(self, head: Head, body: bytes) -> StreamedReply:
@@ -54,10 +54,10 @@ class WsgiThreads:
         except Exception:
             log.exception("A request failed")
             raise internal_error() from None
-        return StreamedReply(status, headers, length, self._each(chunks))
+        return StreamedReply(status, headers, length, self._stream(chunks))
 
     def _call(self, head: Head, body: bytes) -> tuple[int, Headers, int | None, Iterable[bytes]]:
-        """Reads a reply of known length at once."""
+        """Returns Flask's status, headers, length and body. A body of known length is read in full."""
         started: list[Any] = []
         chunks = self._app(_environ(head, body), lambda *start: started.extend(start))  # type: ignore[arg-type]
         status = int(started[0][:3])
@@ -69,16 +69,18 @@ class WsgiThreads:
         finally:
             _close(chunks)
 
-    async def _each(self, chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
+    async def _stream(self, chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
         if isinstance(chunks, list):
             yield chunks.pop()
             return
-        rest = iter(chunks)
-        while (chunk := await self._work(lambda: next(rest, None))) is not None:
+        remaining = iter(chunks)
+        while (chunk := await self._work(lambda: next(remaining, None))) is not None:
             yield chunk
         _close(chunks)
 
     async def _work(self, work: Callable[[], T]) -> T:
+        """Runs the work in a thread, then pauses if it took much CPU while decisions were being made."""
+
         def timed() -> tuple[T, float]:
             started = time.thread_time()
             return work(), time.thread_time() - started
@@ -86,12 +88,12 @@ class WsgiThreads:
         began = time.monotonic()
         self._waiting += 1
         try:
-            async with self._places:
+            async with self._slots:
                 result, seconds = await asyncio.get_running_loop().run_in_executor(self._threads, timed)
                 if seconds > _LONG_WORK_SECONDS and self._decided_at() > began - _FLOWING_SECONDS:
-                    rest = min(seconds * (1 / _SHARE - 1), 1)
-                    self._rested_at = max(self._rested_at, time.monotonic()) + rest
-                    await asyncio.sleep(self._rested_at - time.monotonic())
+                    pause = min(seconds * (1 / _SHARE - 1), 1)
+                    self._throttled_until = max(self._throttled_until, time.monotonic()) + pause
+                    await asyncio.sleep(self._throttled_until - time.monotonic())
         finally:
             self._waiting -= 1
         return result
@@ -103,7 +105,7 @@ def _close(chunks: Iterable[bytes]) -> None:
 
 
 def _environ(head: Head, body: bytes) -> dict[str, Any]:
-    # With an underscore, a name could pass for another that a proxy has set.
+    # Names with an underscore are dropped: in WSGI they could pass for a header that a proxy has set.
     headers = {
         f"HTTP_{name.decode('latin-1').upper().replace('-', '_')}": value.decode("latin-1")
         for name, value in head.headers.items()
@@ -121,7 +123,7 @@ def _environ(head: Head, body: bytes) -> dict[str, Any]:
         "SERVER_PORT": "80",
         "SERVER_PROTOCOL": "HTTP/1.1",
         "wsgi.version": (1, 0),
-        # Believing this header changes only the links in pages, and makes the cookie stricter.
+        # Trusting this header is safe: it changes only the links in pages, and makes the cookie stricter.
         "wsgi.url_scheme": "https" if head.header(b"x-forwarded-proto") == "https" else "http",
         "wsgi.input": io.BytesIO(body),
         "wsgi.errors": sys.stderr,
