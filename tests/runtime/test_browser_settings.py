@@ -33,9 +33,9 @@ def test_what_is_no_origin_is_refused(origin):
 
 
 def test_public_keys_join_the_generated_ones_and_are_not_kept(tmp_path):
-    keys = keyfile.in_force(load({"WHICHARM_PUBLIC_KEYS": PUBLIC}, tmp_path))
+    keys = keyfile.effective_keys(load({"WHICHARM_PUBLIC_KEYS": PUBLIC}, tmp_path))
     assert keys.public == (PUBLIC,)
-    assert keyfile.in_force(load({}, tmp_path)) == replace(keys, public=())
+    assert keyfile.effective_keys(load({}, tmp_path)) == replace(keys, public=())
 
 
 def test_a_public_key_is_long_and_has_no_other_role(tmp_path):
@@ -45,4 +45,4 @@ def test_a_public_key_is_long_and_has_no_other_role(tmp_path):
         {"WHICHARM_PUBLIC_KEYS": PUBLIC, "WHICHARM_CLIENT_KEYS": PUBLIC},
     ):
         with pytest.raises(Problem, match="WHICHARM_PUBLIC_KEYS"):
-            keyfile.in_force(load(variables, tmp_path))
+            keyfile.effective_keys(load(variables, tmp_path))

@@ -9,6 +9,7 @@ from whicharm.live import batches, keys
 from whicharm.live.calls import Call
 from whicharm.live.drawing import Drawer
 from whicharm.live.store import Unavailable
+from whicharm.web.api import handler
 from whicharm.web.messages import Head
 from whicharm.web.server import coalescing
 from whicharm.web.server.coalescing import Backpressure, Coalescer
@@ -145,3 +146,10 @@ def test_a_refused_call_leaves_the_others_in_its_round_trip_their_own_replies(se
     first, refused, last = service.store.run_all([good, bad, Call("probe", (shard.stamps,))])
     assert (first, last) == (1, 0)
     assert isinstance(refused, Unavailable) and "WRONGTYPE" in str(refused)
+
+
+@pytest.mark.parametrize(("items", "kind"), [(99, "slow"), (100, "large")])
+def test_a_batch_is_large_by_its_items_whatever_its_user_ids_hold(items, kind):
+    requests = [{"experiment": "test", "user_id": '{"team": {"id": 1}}'}] * items
+    call = handler.Call(handler.route_of("/choose/batch"), None, "client", ())
+    assert coalescing._kind(call, json.dumps({"requests": requests}, indent=1).encode()) == kind

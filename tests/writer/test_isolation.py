@@ -24,7 +24,7 @@ def thin_slices(monkeypatch):
     monkeypatch.setattr(loop, "_OTHER_WORK_SECONDS", 60)
     monkeypatch.setattr(trials, "PAGE_TRIALS", 50)
     monkeypatch.setattr(experiments, "_ROWS_AT_ONCE", 50)
-    monkeypatch.setattr(changes.Admin, "_see_through", lambda *_: None)
+    monkeypatch.setattr(changes.Admin, "_finish_jobs", lambda *_: None)
 
 
 def stored_trials(service, name):

@@ -23,7 +23,7 @@ def thin_slices(monkeypatch):
 
 def widen_only(service, monkeypatch):
     """Leaves the recount to the writer, as the call does when its patience runs out."""
-    monkeypatch.setattr(changes.Admin, "_see_through", lambda *_: None)
+    monkeypatch.setattr(changes.Admin, "_finish_jobs", lambda *_: None)
     service.patch(**WIDE)
 
 

@@ -57,7 +57,7 @@ def _compare_all(
             yield f"{experiment.name}: Redis lacks the current definition."
         # While a widening is recounted, Redis and SQL count by different rules.
         elif experiment.definition.state != "archived" and experiment.id not in loads:
-            yield from _compare(connection, experiment, intake.level_with(experiment))
+            yield from _compare(connection, experiment, intake.catch_up_to(experiment))
 
 
 def _compare(connection: Connection, experiment: Experiment, live: LiveCounts) -> Iterator[str]:

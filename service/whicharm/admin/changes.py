@@ -16,7 +16,7 @@ from whicharm.live.choosing import assigned
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments
 from whicharm.model.clock import Clock
-from whicharm.model.definition import Definition, define, same_setup
+from whicharm.model.definition import Definition, define, same_definition
 from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_name
 from whicharm.model.ids import Signer
 from whicharm.model.requests import Decision
@@ -46,7 +46,7 @@ class Admin:
         with self._changing(definition.name) as connection:
             if existing := experiments.find(connection, definition.name):
                 known = (existing.definition, experiments.original(connection, existing))
-                if any(same_setup(definition, other) for other in known):
+                if any(same_definition(definition, other) for other in known):
                     return existing.definition, False
                 detail = f"{definition.name!r} exists with another definition. PATCH it, or pick a new name."
                 raise Problem(409, "name_taken", detail, "name")
@@ -69,7 +69,7 @@ class Admin:
                 self._require_no_trials(connection, old, objection)
             revisions.revise(connection, old, definition, now_ms, Author(key_fingerprint))
         if amendments.needs_recount(old.definition, definition):
-            self._see_through(old)
+            self._finish_jobs(old)
         return definition
 
     def delete(self, name: str) -> None:
@@ -79,7 +79,7 @@ class Admin:
                 detail = 'The experiment has trials. Archive it first: PATCH {"state": "archived"}.'
                 self._require_no_trials(connection, experiment, Problem(409, "has_trials", detail))
             experiments.remove(connection, experiment)
-        self._see_through(experiment)
+        self._finish_jobs(experiment)
 
     def decision_of(self, name: str, user_id: str) -> Decision:
         with self._database.reading() as connection:
@@ -94,7 +94,7 @@ class Admin:
             raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
         return assigned(experiment, self._signer, assignment, "sticky")
 
-    def _see_through(self, experiment: Experiment) -> None:
+    def _finish_jobs(self, experiment: Experiment) -> None:
         """Runs the loads and jobs that a change needs, leaving to the writer whatever takes too long."""
         deadline, number, complete_at_ms = time.monotonic() + _PATIENCE_SECONDS, experiment.shard, 0
         with suppress(Unavailable, *OUTAGES):  # the change is in force all the same

@@ -13,7 +13,7 @@ from whicharm.history.database import Database
 from whicharm.model.experiment import SHARDS
 from whicharm.runtime import folder
 from whicharm.runtime.settings import Settings
-from whicharm.runtime.wiring import both_stores
+from whicharm.runtime.wiring import open_stores
 
 
 @click.command("migrate")
@@ -49,7 +49,7 @@ def check(settings: Settings, as_json: bool) -> None:
     Example:
       whicharm check
     """
-    with both_stores(settings) as parts, progress() as bar:
+    with open_stores(settings) as parts, progress() as bar:
         bar.add_task("Comparing", total=None)
         findings = audit(parts.database, parts.store, parts.shards)
     if as_json:
@@ -75,7 +75,7 @@ def rebuild(settings: Settings, as_json: bool) -> None:
     Example:
       whicharm rebuild
     """
-    with both_stores(settings) as parts, progress() as bar:
+    with open_stores(settings) as parts, progress() as bar:
         rebuilt = sum(map(parts.shards.rebuild, bar.track(range(SHARDS), description="Loading")))
     if as_json:
         print_json({"experiments": rebuilt})

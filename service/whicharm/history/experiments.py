@@ -32,7 +32,7 @@ _ROWS_AT_ONCE = 5000
 _PAGE_BYTES = 16 * 1024 * 1024
 
 
-def review_at(connection: Connection, experiment: Experiment, at_ms: int | None) -> None:
+def schedule_review(connection: Connection, experiment: Experiment, at_ms: int | None) -> None:
     connection.execute(update(experiments).filter_by(id=experiment.id).values(review_at_ms=at_ms))
 
 

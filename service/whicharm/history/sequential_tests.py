@@ -33,7 +33,7 @@ def _slices(connection: Connection, experiment: Experiment) -> Iterator[tuple[in
         yield part, start, connection.execute(query).scalar_one()
 
 
-def read_place(connection: Connection, experiment: Experiment) -> tuple[int, Position]:
+def read_checkpoint(connection: Connection, experiment: Experiment) -> tuple[int, Position]:
     """Returns how many matured trials the next checkpoint needs, and the last trial judged."""
     columns = ledgers.c.checkpoint, ledgers.c.after_ms, ledgers.c.after_nonce
     row = connection.execute(select(*columns).filter_by(experiment_id=experiment.id)).first()

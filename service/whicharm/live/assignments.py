@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from whicharm.live import keys
-from whicharm.live.batches import side_by_side
+from whicharm.live.batches import run_pipelined
 from whicharm.live.calls import Call, Claim, Steps, Work
 from whicharm.live.choosing import assigned, stopped_reason, uncounted
 from whicharm.live.confirming import Confirmer
@@ -47,7 +47,7 @@ class AssignmentLookup:
         common: _Decisions = {}
         by_user: list[_Decisions] = [{} for _ in users]
         lookups = [self._look_up(shard, users) for shard in range(SHARDS)]
-        for result in (yield from side_by_side(self._confirmer, lookups)):
+        for result in (yield from run_pipelined(self._confirmer, lookups)):
             if isinstance(result, Problem):
                 raise result
             common |= result[0]

@@ -33,14 +33,14 @@ def by_experiment(
         if not isinstance(item, Problem):
             groups[item[0]][place] = item[1]
     pieces = [answer(reference, list(group.values())) for reference, group in groups.items()]
-    for group, result in zip(groups.values(), (yield from side_by_side(confirmer, pieces)), strict=True):
+    for group, result in zip(groups.values(), (yield from run_pipelined(confirmer, pieces)), strict=True):
         group_answers = [result] * len(group) if isinstance(result, Problem) else result
         for place, item_answer in zip(group, group_answers, strict=True):
             answers[place] = item_answer
     return answers
 
 
-def side_by_side(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work[list[Answer | Problem]]:
+def run_pipelined(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work[list[Answer | Problem]]:
     """Runs the pieces and returns their results. One that raises gets a Problem; the others go on."""
     results: list[Any] = [None] * len(pieces)
     replies: dict[int, Any] = dict.fromkeys(range(len(pieces)))

@@ -68,7 +68,7 @@ class Confirmer:
     def run_all(self, calls: Sequence[Call]) -> tuple[list[Any], Collection[int]]:
         """Returns the calls' replies, and the shards whose claims the replicas confirmed in the same trip."""
         replication = self._replicas.of_shard[0]
-        is_healthy = replication.promotable and replication.is_whole and not self._lagging_until
+        is_healthy = replication.promotable and replication.all_connected and not self._lagging_until
         if not (is_healthy and self._store.is_one_server) or all(call.logs_in is None for call in calls):
             return self._store.run_all(calls), ()
         shards = {call.logs_in for call in calls if call.logs_in is not None}
@@ -78,7 +78,9 @@ class Confirmer:
         safe_shards = [shard for shard, state in states if is_replicated and state == bytes([_IN_STREAM])]
         return replies[: len(calls)], safe_shards
 
-    def pursue(self, claims: Collection[Claim], when_confirmed: Callable[[], object]) -> Confirmation:
+    def start_confirming(
+        self, claims: Collection[Claim], when_confirmed: Callable[[], object]
+    ) -> Confirmation:
         """Starts confirming claims. Another thread calls back if all succeed; the caller must time out."""
         confirmation = Confirmation(claims, when_confirmed)
         with self._lock:
@@ -96,7 +98,7 @@ class Confirmer:
             claims = next(work)
             while True:
                 if claims:
-                    confirmation = self.pursue(claims, (is_confirmed := threading.Event()).set)
+                    confirmation = self.start_confirming(claims, (is_confirmed := threading.Event()).set)
                     is_confirmed.wait(confirmation.seconds)
                     confirmed = confirmation.confirmed
                 claims = work.send(confirmed)
@@ -153,7 +155,7 @@ class Confirmer:
     def _ask(self, server: str, by_shard: dict[int, list[Claim]]) -> dict[Claim, int]:
         """Returns each claim's state. One that every replica has is reported as in SQL, being as safe."""
         replication = self._replicas.of_shard[next(iter(by_shard))]
-        will_wait = replication.is_whole and time.monotonic() > self._lagging_until.get(server, 0)
+        will_wait = replication.all_connected and time.monotonic() > self._lagging_until.get(server, 0)
         calls = [_confirm_call(shard, claims) for shard, claims in by_shard.items()]
         if will_wait:
             replies, is_replicated = self._run_and_wait(server, calls, replication.promotable)

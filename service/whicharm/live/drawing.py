@@ -13,7 +13,7 @@ from whicharm.live.rate_limit import RateLimit
 from whicharm.model import events
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import Signer, place_in_line
+from whicharm.model.ids import Signer, enrolment_hash
 from whicharm.model.requests import Offer, Visit
 from whicharm.model.trial import ASSIGNMENT
 
@@ -73,7 +73,10 @@ class Drawer:
     def _barred(self, experiment: Experiment, visit: Visit, user: bytes) -> bytes | None:
         """Returns why the visit may not start a trial, if it may not."""
         traffic = experiment.definition.traffic
-        if traffic < 1 and (place_in_line(experiment.id, user) if user else self._random.random()) >= traffic:
+        if (
+            traffic < 1
+            and (enrolment_hash(experiment.id, user) if user else self._random.random()) >= traffic
+        ):
             return EXCLUDED
         if visit.address is not None and not self._rate_limit.take(visit.address, experiment.id):
             return LIMITED

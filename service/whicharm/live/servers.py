@@ -52,7 +52,7 @@ class Replication(NamedTuple):
     connected: int
 
     @property
-    def is_whole(self) -> bool:
+    def all_connected(self) -> bool:
         return self.connected >= self.promotable
 
 

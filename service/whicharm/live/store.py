@@ -41,6 +41,7 @@ class CircuitBreaker:
 
     def __init__(self) -> None:
         self._reasons: dict[str, str] = {}  # by server
+        self._opening = threading.Lock()
         self._failed_at = -math.inf
         self.is_shut_down = threading.Event()
 
@@ -63,9 +64,12 @@ class CircuitBreaker:
             raise Unavailable(_why(error)) from error
 
     def _open(self, server: str, reason: str, probe: Callable[[], object]) -> None:
-        if self._reasons.setdefault(server, reason) is reason:
-            log.warning("Redis does not answer: %s", reason)
-            threading.Thread(target=self._close_once_it_answers, args=(server, probe), daemon=True).start()
+        with self._opening:
+            if server in self._reasons:
+                return
+            self._reasons[server] = reason
+        log.warning("Redis does not answer: %s", reason)
+        threading.Thread(target=self._close_once_it_answers, args=(server, probe), daemon=True).start()
 
     def _close_once_it_answers(self, server: str, probe: Callable[[], object]) -> None:
         while not self.is_shut_down.is_set():

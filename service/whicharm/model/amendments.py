@@ -16,7 +16,7 @@ from whicharm.model.definition import (
     Prior,
     Variant,
     define,
-    spelled_as,
+    with_payloads_of,
 )
 from whicharm.model.validation import means
 from whicharm.problems import Problem, invalid
@@ -46,7 +46,9 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         fields |= {"winner": None, "auto_conclude": False}
         if _has_ended(current, now_ms):
             fields["ends_at"] = None
-    amended = spelled_as(define(fields | patch | {"variants": _merge(fields["variants"], given)}), current)
+    amended = with_payloads_of(
+        define(fields | patch | {"variants": _merge(fields["variants"], given)}), current
+    )
     if amended.public is None:
         amended = msgspec.structs.replace(amended, public=current.public)
     if set(current.segments) <= set(amended.segments):
@@ -115,7 +117,7 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     return None
 
 
-def can_follow(old: Definition, new: Definition) -> bool:
+def is_compatible(old: Definition, new: Definition) -> bool:
     """Returns whether trials under `old` keep their meaning under `new`. After a restore they may not."""
     return len(old.variants) <= len(new.variants) and objection(old, new) is None
 

@@ -120,16 +120,16 @@ def define(body: Any) -> Definition:
     return definition
 
 
-def same_setup(submitted: Definition, stored: Definition) -> bool:
+def same_definition(submitted: Definition, stored: Definition) -> bool:
     """Returns whether a submitted definition equals a stored one, ignoring state and winner."""
     public = None if submitted.public is None and stored.public is None else bool(submitted.public)
     alike = msgspec.structs.replace(
-        spelled_as(submitted, stored), state=stored.state, winner=stored.winner, public=public
+        with_payloads_of(submitted, stored), state=stored.state, winner=stored.winner, public=public
     )
     return alike == stored
 
 
-def spelled_as(definition: Definition, other: Definition) -> Definition:
+def with_payloads_of(definition: Definition, other: Definition) -> Definition:
     """Returns `definition`, with `other`'s copy of each payload that differs only in key order."""
     known = {variant.name: variant.payload for variant in other.variants}
     variants = (

@@ -54,7 +54,7 @@ def event_hash(event_id: str) -> bytes:
     return hashlib.blake2s(event_id.encode(), digest_size=12).digest() if event_id else b""
 
 
-def place_in_line(experiment_id: int, user_hash: bytes) -> float:
+def enrolment_hash(experiment_id: int, user_hash: bytes) -> float:
     """Hashes a user to a fixed number in [0, 1), independent between experiments, for enrolment."""
     digest = hashlib.blake2s(experiment_id.to_bytes(8) + user_hash, digest_size=6).digest()
     return int.from_bytes(digest) / 2**48

@@ -64,7 +64,7 @@ def feed(
 def preview(connection: Connection, experiment: Experiment, through_ms: int) -> SequentialTest:
     """Returns the test with the next trials added, matured or not. It proves nothing, and is never stored."""
     test = sequential_tests.read(connection, experiment)
-    _, after = sequential_tests.read_place(connection, experiment)
+    _, after = sequential_tests.read_checkpoint(connection, experiment)
     feed(connection, experiment, test, after, test.judged_trials + _PREVIEW_TRIALS, through_ms)
     return test
 

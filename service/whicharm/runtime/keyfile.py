@@ -38,7 +38,7 @@ def check_source(settings: Settings) -> None:
         raise Problem(422, "keys_needed", f"{detail} `openssl rand -hex 24` makes one.")
 
 
-def in_force(settings: Settings) -> Keys:
+def effective_keys(settings: Settings) -> Keys:
     """Returns the configured keys, or else the data folder's. The caller must hold the folder's lock."""
     keys = settings.keys or read_or_make(settings.data_dir)
     check_own_keys("WHICHARM_PUBLIC_KEYS", settings.public_keys, [keys.admin, keys.viewer, keys.client])

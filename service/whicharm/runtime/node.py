@@ -30,7 +30,7 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
         patience_seconds = _ORPHAN_SECONDS if folder.abandoned(settings.data_dir) else 0
         listener = stack.enter_context(bind(host, port, patience_seconds))
         note_url = stack.enter_context(folder.held(settings.data_dir))
-        keys = keyfile.in_force(settings)
+        keys = keyfile.effective_keys(settings)
         redis_url = settings.redis_url or stack.enter_context(private_redis.address(redis_folder))
         supervisor = stack.enter_context(Supervisor())
         # Closed before the children stop, so that a late caller is refused and not left waiting.

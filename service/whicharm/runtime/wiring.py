@@ -188,7 +188,7 @@ def existing_installation(settings: Settings) -> Installation:
 
 
 @contextmanager
-def both_stores(settings: Settings) -> Iterator[Parts]:
+def open_stores(settings: Settings) -> Iterator[Parts]:
     installation, redis_url = existing_installation(settings), settings.redis_url
     with ExitStack() as stack:
         if redis_url is None:

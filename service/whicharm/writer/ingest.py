@@ -245,7 +245,7 @@ class Intake:
             self.claims += [entry.cursor for entry in entries if entry.needs_receipt]
         return drained
 
-    def level_with(self, experiment: Experiment) -> LiveCounts:
+    def catch_up_to(self, experiment: Experiment) -> LiveCounts:
         """Returns the experiment's counts in Redis, after storing exactly the events that they include."""
         live = self._shard.counts(experiment)
         while live.last_id and not self.take(live.last_id):

@@ -94,7 +94,7 @@ class Publisher:
 
     def _change(self, experiment: Experiment) -> None:
         old, before = self._shard.experiment(experiment.id), self._loads.get(experiment.id)
-        if not old or not amendments.can_follow(old.definition, experiment.definition):
+        if not old or not amendments.is_compatible(old.definition, experiment.definition):
             self._suspend(experiment)
             return
         self._set_snapshot(experiment)
@@ -183,7 +183,7 @@ class Publisher:
         self.unserved[experiment.name] = experiment.id
 
     def _correct(self, experiment: Experiment, intake: Intake) -> None:
-        in_redis = intake.level_with(experiment).counts
+        in_redis = intake.catch_up_to(experiment).counts
         loading.correct(self._store, experiment, in_redis, totals.read(self._connection, experiment).counts)
 
     def _isolated(self, job: str, experiment_id: int) -> AbstractContextManager[None]:

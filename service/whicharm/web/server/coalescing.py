@@ -6,6 +6,7 @@ batches are delayed while the history writer is behind (backpressure), since the
 
 import asyncio
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Collection
@@ -38,6 +39,8 @@ MAX_WAITING_BYTES = 4 * 1024 * 1024
 _SLOW_BYTES = 4096
 # A larger batch is subject to backpressure. The Python client extends its timeout to match.
 _LARGE_ITEMS = 100
+# A quote inside a string is escaped, so JSON in a user id does not match.
+_OBJECT_START = re.compile(rb'\{\s*"')
 # Keeps one script call short, and within the values that Lua can unpack.
 _BYTES_AT_ONCE = 32 * 1024
 # The cost of a call, added to the size of its body. Evaluating all flags reads every experiment.
@@ -155,7 +158,7 @@ class Coalescer:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(settle)
 
-        confirmation = self._confirmer.pursue(claims, call_back)
+        confirmation = self._confirmer.start_confirming(claims, call_back)
         timer = loop.call_later(confirmation.seconds, settle)
 
     def _deliver(self, group: list[_Waiting], replies: list[Reply]) -> None:
@@ -166,6 +169,6 @@ class Coalescer:
 
 def _kind(call: Call, body: bytes) -> Kind:
     """Guesses a call's cost from its raw body, which is parsed only when the call is answered."""
-    if call.route.is_batch and body.count(b"{") > _LARGE_ITEMS:
+    if call.route.is_batch and len(_OBJECT_START.findall(body)) > _LARGE_ITEMS:
         return "large"
     return "slow" if len(body) > _SLOW_BYTES or b"eligible" in body else "quick"

@@ -17,7 +17,7 @@ def end(turn: Turn) -> None:
     if ending := _ending(connection, experiment, turn.complete_at_ms):
         revise(connection, experiment, ending[0], turn.complete_at_ms, Author(reason=ending[1]))
     else:
-        experiments.review_at(connection, experiment, experiment.ending_at_ms)
+        experiments.schedule_review(connection, experiment, experiment.ending_at_ms)
 
 
 def _ending(connection: Connection, experiment: Experiment, now_ms: int) -> tuple[Definition, str] | None:

@@ -24,7 +24,7 @@ def judge(turn: Turn) -> None:
         if experiment.definition.goal == "decide":
             progress.weigh_soon(connection, experiment)
         if experiment.definition.auto_conclude:
-            experiments.review_at(connection, experiment, 1)
+            experiments.schedule_review(connection, experiment, 1)
 
 
 def _mature(connection: Connection, experiment: Experiment, state: Progress, through_ms: int) -> None:
@@ -43,7 +43,7 @@ def _mature(connection: Connection, experiment: Experiment, state: Progress, thr
 
 def _take_checkpoints(connection: Connection, experiment: Experiment, state: Progress) -> bool:
     """Judges each checkpoint that the matured trials have reached, and says whether there was one."""
-    checkpoint, start = sequential_tests.read_place(connection, experiment)
+    checkpoint, start = sequential_tests.read_checkpoint(connection, experiment)
     through_ms = state.matured_through_ms
     if state.matured < checkpoint:
         return False
