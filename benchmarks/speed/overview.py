@@ -12,7 +12,6 @@ from whicharm.history import experiments
 from whicharm.live.store import connect
 from whicharm.model.definition import define
 from whicharm.model.experiment import Experiment, new_id
-from whicharm.model.requests import ChooseRequest
 
 
 def overview(folder):
@@ -34,7 +33,7 @@ def seconds_after_adding(service, numbers):
             )
     service.drain()
     for name in names:
-        service.parts.chooser.choose([ChooseRequest(name)] * 10)
+        service.choose_many(10, name)
     service.drain()
     rounds = []
     for _ in range(11):

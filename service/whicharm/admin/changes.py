@@ -21,7 +21,7 @@ from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_na
 from whicharm.model.ids import Signer
 from whicharm.model.requests import Decision
 from whicharm.problems import Problem, invalid, unavailable
-from whicharm.writer import revisions
+from whicharm.writer import amending
 from whicharm.writer.jobs.runner import JobRunner
 from whicharm.writer.shards import SLICE_SECONDS, Shards
 
@@ -67,7 +67,7 @@ class Admin:
                 return old.definition
             if objection := amendments.objection(old.definition, definition):
                 self._require_no_trials(connection, old, objection)
-            revisions.revise(connection, old, definition, now_ms, Author(key_fingerprint))
+            amending.amend(connection, old, definition, now_ms, Author(key_fingerprint))
         if amendments.needs_recount(old.definition, definition):
             self._finish_jobs(old)
         return definition

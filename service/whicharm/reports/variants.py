@@ -46,7 +46,7 @@ class SegmentReport(Struct):
 
 
 def described(experiment: Experiment, stored: Totals) -> Evidence:
-    """Returns each segment's counts, not faded or borrowed, with pending trials at the missing reward."""
+    """Returns variance-matched counts by segment, with no fading or borrowing. Pending counts as missing."""
     missing = experiment.metric.missing
     whole = as_evidence(stored.counts.sums(missing), missing, match_variance=True)
     return Evidence(whole.successes, whole.trials, experiment.priors)

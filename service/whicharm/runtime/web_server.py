@@ -16,7 +16,7 @@ from gunicorn.workers.base import Worker
 
 from whicharm.runtime import logs
 from whicharm.runtime.settings import BACKLOG
-from whicharm.web.metrics import CounterTable
+from whicharm.web.prometheus import CounterTable
 from whicharm.web.server.connection import Connections
 
 _TICK_SECONDS = 0.2

@@ -35,7 +35,7 @@ from whicharm.web import app
 from whicharm.web.api.browsers import Network, Proxies
 from whicharm.web.api.handler import DecisionHandler
 from whicharm.web.auth import Keys
-from whicharm.web.metrics import CounterTable, Metrics, StoreGauges
+from whicharm.web.prometheus import CounterTable, Metrics, StoreGauges
 from whicharm.web.server.connection import Connections
 from whicharm.web.server.routing import Router
 from whicharm.web.services import Services

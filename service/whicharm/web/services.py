@@ -11,7 +11,7 @@ from whicharm.problems import unavailable
 from whicharm.reports.reader import Reports
 from whicharm.web.api.handler import DecisionHandler
 from whicharm.web.auth import Keys
-from whicharm.web.metrics import Metrics
+from whicharm.web.prometheus import Metrics
 from whicharm.writer.shards import Shards
 
 

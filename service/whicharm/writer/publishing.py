@@ -61,7 +61,7 @@ class Publisher:
                         self._resting.remove(experiment_id)
 
     def reconcile(self, intake: Intake) -> bool:
-        """Removes from Redis what SQL did not store. Returns whether that suspended an experiment."""
+        """Resets Redis's counts to SQL's, or suspends an experiment for reload. True if any was."""
         discrepancies, before = intake.discrepancies, len(self.unserved)
         while ids := discrepancies.misfitting or discrepancies.overcounted:
             is_misfit = ids is discrepancies.misfitting

@@ -27,7 +27,7 @@ from whicharm.web.api import browsers, ofrep
 from whicharm.web.api.browsers import Proxies
 from whicharm.web.auth import AnyRole, Keys
 from whicharm.web.messages import BASE_HEADERS, JSON_HEADERS, Failure, Head, Headers, Reply, describe, encode
-from whicharm.web.metrics import Metrics
+from whicharm.web.prometheus import Metrics
 
 log = logging.getLogger(__name__)
 

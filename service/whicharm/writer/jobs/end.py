@@ -8,14 +8,14 @@ from whicharm.history.experiments import Author
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment
 from whicharm.reports.report import Results
+from whicharm.writer.amending import amend
 from whicharm.writer.jobs.turn import Turn
-from whicharm.writer.revisions import revise
 
 
 def end(turn: Turn) -> None:
     connection, experiment = turn.connection, turn.read_experiment()
     if ending := _ending(connection, experiment, turn.complete_at_ms):
-        revise(connection, experiment, ending[0], turn.complete_at_ms, Author(reason=ending[1]))
+        amend(connection, experiment, ending[0], turn.complete_at_ms, Author(reason=ending[1]))
     else:
         experiments.schedule_review(connection, experiment, experiment.ending_at_ms)
 

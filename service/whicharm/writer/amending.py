@@ -10,7 +10,7 @@ from whicharm.reports.gain import estimate_gain
 from whicharm.writer.jobs.recount import start_recount
 
 
-def revise(
+def amend(
     connection: Connection, old: Experiment, definition: Definition, now_ms: int, author: Author
 ) -> None:
     """Stores the new definition, and starts any recount it needs. The caller holds the shard's lock."""
