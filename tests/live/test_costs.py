@@ -18,8 +18,7 @@ def test_a_decision_or_reward_is_one_round_trip_and_no_sql(service, monkeypatch)
     for _ in range(4):
         service.choose_many(1000)
     service.reward(service.choose())
-    commands, statements, command = [], [], service.store.command
-    monkeypatch.setattr(service.store, "command", lambda *words: commands.append(words[0]) or command(*words))
+    trips, statements = service.watch_round_trips(monkeypatch), []
     event.listen(service.database.engine, "before_cursor_execute", lambda *call: statements.append(call))
     for n in range(20):
         service.reward(service.choose())
@@ -27,7 +26,7 @@ def test_a_decision_or_reward_is_one_round_trip_and_no_sql(service, monkeypatch)
         service.choose(user_id=n)
         service.reward(experiment="test", user_id=n)
     service.reward_many(service.choose_many(50))
-    assert (commands, statements) == (["EVALSHA"] * 102, [])
+    assert ([len(scripts) for scripts in trips], statements) == ([1] * 102, [])
 
 
 def bytes_by_key(service):

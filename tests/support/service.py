@@ -152,6 +152,22 @@ class Service:
             return list(csv.DictReader(io.StringIO(text, newline="")))
         return [json.loads(line, parse_constant=_strict) for line in text.split("\n")[:-1]]
 
+    def watch_round_trips(self, monkeypatch):
+        """Returns a list that gains the scripts of each trip to Redis, other than those that confirm."""
+        trips, run, run_and_wait = [], self.store.run, self.store.run_and_wait
+
+        def note(scripts):
+            if deciding := [script for script in scripts if script not in ("confirm", "wake")]:
+                trips.append(deciding)
+
+        def run_together(calls, *wait):
+            note(call.script for call in calls)
+            return run_and_wait(calls, *wait)
+
+        monkeypatch.setattr(self.store, "run", lambda script, *rest: note([script]) or run(script, *rest))
+        monkeypatch.setattr(self.store, "run_and_wait", run_together)
+        return trips
+
     def redis_counts(self, name="test"):
         experiment = self.parts.reports.experiment(name)
         return self.parts.shards.live[experiment.shard].counts(experiment).counts

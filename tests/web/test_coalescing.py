@@ -51,17 +51,17 @@ def test_waiting_calls_of_every_form_for_many_experiments_share_each_round_trip(
         service.create(name)
         service.choose_many(1000, name)
         service.choose(name)
-    trips, run_all = [], service.store.run_all
-    monkeypatch.setattr(service.store, "run_all", lambda calls: trips.append(len(calls)) or run_all(calls))
-    service.store.on_each_primary(lambda server: server.script_flush())
+    trips = service.watch_round_trips(monkeypatch)
     calls = [("/choose", {"experiment": name}) for name in names * 4]
     calls += [("/ofrep/v1/evaluate/flags/e3", {"context": {"targetingKey": "u"}}), ("/choose", {})]
     calls += [("/choose/batch", {"requests": [{"experiment": "e3"}] * 2})]
     *plain, flag, wrong, batch = in_order(service, calls)
     assert [(each["experiment"], each["counted"]) for each in plain] == [(name, True) for name in names * 4]
     assert (flag["metadata"]["counted"], wrong["status"], len(batch["results"])) == (True, 422, 2)
-    assert [calls for calls in trips if calls] == [5]
-    assert service.report("e3")["trials"] == 1008
+    assert trips == ([["choose"] * 5] if service.store.is_one_server else [["choose"]] * 5)
+    service.store.on_each_primary(lambda server: server.script_flush())
+    assert all(each["counted"] for each in in_order(service, calls[:5]))
+    assert service.report("e3")["trials"] == 1009
 
 
 def test_past_its_bound_in_bytes_a_queue_falls_back_and_turns_rewards_away(service, monkeypatch):
