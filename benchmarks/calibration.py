@@ -7,13 +7,13 @@ from whicharm.offline.simulation.simulator import Play
 from whicharm.policies import Policy
 
 RUNS = 1000
-DRIFTS = (None, "rising", "falling", "sine")
+DRIFTS = ("none", "rising", "falling", "sine", "step")
 
 
 def row(label, rates, decisions, goal, policy="tuned_thompson", min_share=0.0, **world):
     scenario, rng = Scenario(np.array([rates]), decisions, **world), np.random.default_rng(0)
     play = Play(scenario, np.repeat(scenario.rates, RUNS, 0), Rules(Policy(policy), goal, min_share), rng)
-    runs, at_most = play.run(), play.at_most()
+    runs, at_most = play.run(), play.reported().at_most
     given = runs.gain_covered[~np.isnan(runs.gain_covered)]
     print(
         f"{label:<32}{goal:<8}{world.get('drift') or 'flat':<9}"

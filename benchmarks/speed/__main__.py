@@ -14,6 +14,7 @@ from benchmarks.speed.isolation import bounds, long_work
 from benchmarks.speed.long_history import long_history
 from benchmarks.speed.overview import overview
 from benchmarks.speed.rig import KEYS, Measured, alternate, baseline, processes, ratio, released_program
+from benchmarks.speed.step import step
 from tests.support.engines import Postgres, RedisNode, Sentinels
 from tests.support.servers import WHICHARM, serve
 
@@ -209,7 +210,7 @@ CASES = {
     each.__name__: each
     for each in (
         *(decisions, released, callers, sentinel, batches, wide, readers, many),
-        *(long_history, overview, memory, bounds, long_work),
+        *(long_history, overview, memory, bounds, long_work, step),
     )
 }
 

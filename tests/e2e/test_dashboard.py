@@ -59,7 +59,7 @@ def drive(server, name, wins, batches):
 
 
 def wait_for_regret_curve_to_reach(page, trials):
-    drawn = "document.querySelectorAll('.chart')[2]?.data?.[0].x.at(-1)"
+    drawn = "document.querySelector('.chart[aria-label^=\"The cost\"]')?.data?.[0].x.at(-1)"
     wait_for(lambda: page.evaluate(drawn) == trials)
     expect(page.locator(".figures")).to_contain_text(f"Trials{trials:,}")
 
@@ -86,7 +86,7 @@ def test_an_admin_creates_watches_concludes_and_archives(page, server):
     drive(server, "banner", {"old": 20, "new": 3}, 18)
     wait_for_regret_curve_to_reach(page, 2000)
     expect(page.locator(".lead")).to_contain_text("“new” is the proven winner")
-    expect(page.locator(".chart:has(svg)")).to_have_count(4)
+    expect(page.locator(".chart:has(svg)")).to_have_count(5)
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV").click()
     assert download.value.path().read_text().count("\n") == 2001

@@ -40,4 +40,4 @@ def test_the_newsroom_guide(server):
 def test_the_checkout_guide(server):
     assert follow(server, "docs/guides/checkout.md") == ["counted", "duplicate"]
     phone = server.get("/admin/experiments/checkout-page/report")["segments"][0]
-    assert [each["rate"] for each in phone["variants"] if each["trials"]] == [pytest.approx(64.9)]
+    assert [each["observed_rate"] for each in phone["variants"] if each["trials"]] == [pytest.approx(64.9)]

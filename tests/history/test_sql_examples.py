@@ -22,4 +22,4 @@ def test_the_documented_queries_give_the_reports_figures(service):
     assert [(row.trials, row.earned) for row in by_day] == [
         (each["trials"], each["successes"]) for each in variants
     ]
-    assert [row.rate for row in weighted] == pytest.approx([each["rate"] for each in variants])
+    assert [row.rate for row in weighted] == pytest.approx([each["observed_rate"] for each in variants])

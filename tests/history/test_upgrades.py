@@ -4,15 +4,20 @@ import base64
 import gzip
 import json
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psycopg
 import pytest
 
 from tests.support.service import KEYS, Clock, Service, client_of
+from whicharm.history import experiments, progress, totals
+from whicharm.history.cohorts import read_cohorts
 from whicharm.live.store import connect
+from whicharm.writer.jobs import refine
 
 pytestmark = pytest.mark.storage
 
@@ -61,13 +66,40 @@ def test_definitions_histories_counts_and_verdicts_are_as_the_release_gave_them(
         assert includes(service.history(name), said["history"]), name
         assert includes(service.read("changes", name), said["changes"]), name
         assert includes(service.ok("GET", f"/admin/experiments/{name}"), said["definition"]), name
-        for part in ("state", "trials", "late_rewards", "verdict", "gain", "delay"):
+        for part in ("state", "trials", "late_rewards", "verdict", "delay"):
             assert includes(report[part], said["report"][part]), (name, part)
+        # The gain may now cover the few trials past the last checkpoint too.
+        gain, released = report["gain"], said["report"]["gain"]
+        assert gain["reason"] == released["reason"], name
+        if not gain["reason"]:
+            margin = released["interval"][1] - released["estimate"]
+            assert gain["interval"] == pytest.approx(released["interval"], abs=0.25 * margin), name
         counts = [{field: each[field] for field in COUNTS} for each in said["report"]["variants"]]
         assert includes(report["variants"], counts), name
         assert service.send("POST", "/admin/experiments", record["bodies"][name]).status_code == 200, name
     assert service.audit().faults == []
     assert service.sql("SELECT * FROM set_aside") == []
+
+
+def test_stored_cohorts_are_rebuilt_by_offer_in_slices_while_decisions_go_on(upgraded, monkeypatch):
+    service, record = upgraded
+    monkeypatch.setattr(refine, "_TRIALS_AT_ONCE", 7)
+    service.parts.writer.round()
+    service.parts.refresh_definitions()
+    assert service.sql("SELECT count(*) FROM progress WHERE refine_from_ms IS NOT NULL")[0][0] > 0
+    assert service.reward(service.choose("default")) == "counted"
+    service.drain()
+    assert service.sql("SELECT count(*) FROM progress WHERE refine_from_ms IS NOT NULL")[0][0] == 0
+    for name in record["said"]:
+        by_offer = Counter(frozenset(row["allocation"]) for row in service.history(name))
+        with service.database.reading() as connection:
+            experiment = experiments.get(connection, name)
+            cohorts = read_cohorts(
+                connection, experiment, progress.read(connection, experiment), service.clock()
+            )
+            sums = totals.read(connection, experiment).counts.sums(experiment.metric.missing)
+        assert sorted(cohorts.sums.trials.sum((0, 2, 3))) == (sorted(by_offer.values()) or [0]), name
+        assert np.array(cohorts.totals()) == pytest.approx(np.array(sums)), name
 
 
 @pytest.mark.parametrize("redis", ["kept", "emptied"])

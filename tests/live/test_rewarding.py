@@ -116,9 +116,9 @@ def test_rewards_in_any_range_are_reported_in_the_users_units(service):
     rated, _ = service.choose_many(2)
     assert service.send("POST", "/reward", {"decision_id": rated["decision_id"]}).status_code == 422
     service.reward(rated, reward=5)
-    assert (service.column("rate")[0], service.column("successes")[0]) == (3.5, 1)
+    assert (service.column("observed_rate")[0], service.column("successes")[0]) == (3.5, 1)
     service.clock.advance(6)
-    assert (service.column("rate")[0], service.column("successes")[0]) == (3.5, 1.25)
+    assert (service.column("observed_rate")[0], service.column("successes")[0]) == (3.5, 1.25)
     service.assert_stores_agree()
 
 

@@ -13,7 +13,8 @@ def read(tmp_path):
     def read(content, name=None):
         path = tmp_path / "rates.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_experiment(TextFile(path), name)[1]
+        rates = read_experiment(TextFile(path), name)[1]
+        return dict(zip(rates.names, rates.overall.tolist(), strict=True))
 
     return read
 

@@ -20,7 +20,7 @@ def command(*words):
 
 
 @pytest.mark.parametrize("goal", ["earn", "decide"])
-@pytest.mark.parametrize("drift", [None, "rising", "sine"])
+@pytest.mark.parametrize("drift", ["none", "rising", "sine"])
 def test_identical_variants_rarely_get_a_winner_and_the_gain_covers_nothing(drift, goal):
     runs = play([0.05, 0.05], 30_000, 300, goal, drift=drift)
     assert runs.wrong.mean() <= 0.05
@@ -64,7 +64,9 @@ def test_policies_may_share_one_option_and_keep_the_names_they_were_given():
     assert results[2]["regret"]["mean"] == pytest.approx(300, rel=0.02)
 
 
-@pytest.mark.parametrize(("words", "has_theory"), [([], True), (["--drift", "sine"], False)])
+@pytest.mark.parametrize(
+    ("words", "has_theory"), [([], True), (["--drift", "none"], True), (["--drift", "step"], False)]
+)
 def test_the_plot_shows_theory_only_where_some_applies(tmp_path, words, has_theory):
     command("--rates", "0.2,0.5", "--policy", "ucb1", "--plot", str(tmp_path / "regret.svg"), *words)
     drawn = (tmp_path / "regret.svg").read_text()
@@ -97,7 +99,7 @@ def test_bad_options_name_their_cause(words, cause):
 def test_the_regret_bound_and_a_short_runs_gain_cover_the_truth_under_drift():
     scenario, rng = Scenario(np.array([[0.05, 0.06]]), 100_000, "sine"), np.random.default_rng(0)
     group = Play(scenario, np.repeat(scenario.rates, 300, 0), Rules(Policy("tuned_thompson"), "decide"), rng)
-    assert (group.run().regret <= group.at_most()).mean() >= 0.9
+    assert (group.run().regret <= group.reported().at_most).mean() >= 0.9
     assert np.nanmean(play([0.04, 0.06], 2000, 1000, drift="sine").gain_covered) >= 0.9
 
 

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -105,13 +106,18 @@ def test_thompson_uses_a_variants_own_prior_and_else_a_flat_one():
 
 
 def test_tuned_thompson_squares_hopeful_narrow_posteriors_and_adds_its_floor():
-    # m = 50/1000, so κ = 200 and the prior is Beta(10, 190); the third variant has its own.
-    counts = evidence([19, 30, 0], [499, 499, 0], [[np.nan] * 2, [np.nan] * 2, [5, 95]])
+    counts = evidence([19, 30, 0], [499, 499, 0], [[10, 190], [10, 190], [5, 95]])
     alpha, beta = np.array([29.0, 40, 5]), np.array([670.0, 659, 95])
-    hopeful = alpha * (1 + 1.2 / (1 + 50 / 150) ** 0.25 * np.sqrt(1 / alpha + 1 / beta))
-    squares = probability_best(3 * hopeful, 3 * beta) ** 2
+    hopeful = alpha * (1 + 1.7 / (1 + 50 / 150) ** 0.25 * np.sqrt(1 / alpha + 1 / beta))
+    squares = probability_best(2.4 * hopeful, 2.4 * beta) ** 2
     floor = 2 / math.sqrt(3 * 998)
     assert allocate(TUNED, counts, 1) == pytest.approx(floor + (1 - 3 * floor) * squares / squares.sum())
+
+
+def test_the_floor_falls_with_a_variants_gap_unless_a_verdict_is_wanted():
+    counts = evidence([9e5, 8.8e5, 8e5, 1e5], [1e6] * 4)
+    assert allocate(TUNED, counts, 1)[1:] * 4000 == pytest.approx([2, 0.4 * 0.3 / 0.1, 0.5], rel=1e-3)
+    assert allocate(TUNED, replace(counts, wants_verdict=True), 1)[1:] * 4000 == pytest.approx([2] * 3)
 
 
 @pytest.mark.parametrize("trials", [10_000, 1_000_000])

@@ -21,9 +21,9 @@ def test_reports_are_strict_json_with_null_where_undefined(service, policy):
     assert service.read("regret")["at_most"] is None
     assert ("index" in service.report()["variants"][0]) == (policy == "ucb1")
     decisions = service.choose_many(20)
-    assert service.column("rate") == [0, 0]
+    assert service.column("observed_rate") == [0, 0]
     service.reward_many(decisions)
-    assert service.column("rate") == [1, 1]
+    assert service.column("observed_rate") == [1, 1]
     assert all(0 < low < high <= 1 for low, high in service.column("interval"))
 
 

@@ -66,16 +66,17 @@ def test_the_service_and_the_simulator_give_one_verdict_for_one_log(service):
         service.drain()
     report, test, done = settle(service), SequentialTest(3, (1,)), 0
     rows = service.history()
-    while test.checkpoint <= len(rows):
+    while done < len(rows):
         for allocation, group in groupby(
             rows[done : test.checkpoint], lambda row: list(row["allocation"].values())
         ):
             sums = np.zeros((3, 1, 3))
             for row in group:
                 sums[:, 0, "abc".index(row["variant"])] += ((row["reward"] or 0) / 40) ** np.arange(3)
-            test.add(Block(np.array([allocation]), Sums(*sums)))
-        done = test.checkpoint
-        test.judge()
+            add = test.add if test.checkpoint <= len(rows) else test.add_to_gain
+            add(Block(np.array([allocation]), Sums(*sums)))
+        if (done := test.checkpoint) <= len(rows):
+            test.judge()
     assert report["verdict"]["winner"] == "c"
     assert test.winners(np.ones(3, bool)).tolist() == [[False, False, True]]
     for each in report["verdict"]["comparisons"]:

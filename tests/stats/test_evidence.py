@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,8 +8,11 @@ from hypothesis import strategies as st
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
-from whicharm.stats import delay, evidence
-from whicharm.stats.delay import Cohorts, UpdateKind
+from whicharm.stats import delay
+from whicharm.stats.cohorts import Cohorts, UpdateKind, encode_update, stratum
+from whicharm.stats.evidence import ALL_SEGMENTS, Allocator
+from whicharm.stats.offers import MAX_OFFERS, Offers
+from whicharm.stats.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 from whicharm.stats.sums import Sums
 
 DEFAULT = Policy("tuned_thompson")
@@ -20,20 +25,59 @@ def test_cohorts_lose_no_trial_and_stay_few_and_in_order(batches):
     for gaps in batches:
         times = now_ms + np.cumsum(gaps)
         now_ms = max(now_ms, times.max())
-        updates = (delay.encode_update(at, 0, 1, 3, 0, 0, 0, UpdateKind.TRIALS) for at in times)
+        updates = (encode_update(at, 0, 1, 3, 0, 0, 0, UpdateKind.TRIALS) for at in times)
         cohorts.fold(b"".join(updates), now_ms)
         cohorts = Cohorts.from_bytes(cohorts.to_bytes(), (1, 2))
-    assert cohorts.sums.trials.sum((0, 1)).tolist() == [0, 3 * sum(map(len, batches))]
+    assert cohorts.totals().trials[0].tolist() == [0, 3 * sum(map(len, batches))]
     assert (np.diff(cohorts.starts_ms) > 0).all()
     assert len(cohorts.starts_ms) < 200
-    assert 0 < cohorts.weigh(now_ms, 1e9, None).sums.trials.sum() <= 3 * sum(map(len, batches)) + 1e-6
+    assert 0 < cohorts.weigh(now_ms, 1e9, None).periods.trials.sum() <= 3 * sum(map(len, batches)) + 1e-6
+
+
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(st.integers(0, 10**6), st.integers(1, 12))
+def test_refining_in_any_slices_keeps_every_sum_and_ends_as_if_built_anew(seed, slices):
+    rng, now_ms, count = np.random.default_rng(seed), 10**6, 3000
+    times, (offers, variants, rewards) = (
+        np.sort(rng.integers(1, 10**5, count)) * 10,
+        rng.integers(0, 2, (3, count)),
+    )
+
+    def updates(kept, grain=10, offer_of=offers):
+        rows = zip(
+            times[kept] // grain * grain,
+            stratum(offer_of[kept], 0),
+            variants[kept],
+            rewards[kept],
+            strict=True,
+        )
+        return b"".join(encode_update(*place, 1, x, x, 0, UpdateKind.TRIALS) for *place, x in rows)
+
+    coarse, anew = Cohorts((1, 2)), Cohorts((1, 2))
+    coarse.fold(updates(times > 0, 250_000, 0 * offers), now_ms)
+    anew.fold(updates(times > 0), now_ms)
+    edges = [0, *np.unique(rng.choice(times, slices)), None]
+    for start, end in pairwise(edges):
+        coarse.refine(updates((times >= start) & (times < (end or np.inf))), start, end, now_ms)
+        coarse.merge(now_ms)
+        assert np.array(coarse.totals()) == pytest.approx(np.array(anew.totals()))
+    assert np.array(coarse.sums).sum(1) == pytest.approx(np.array(anew.sums).sum(1))
+    assert coarse.sums.trials.sum((1, 2, 3)).max() < 200
+
+
+def test_an_offer_keeps_its_number_and_one_too_many_counts_as_the_most_similar():
+    offers, masks = Offers((1, 8)), [np.unpackbits(np.uint8(n)) > 0 for n in range(1, MAX_OFFERS + 1)]
+    assert [offers.number(mask) for mask in masks] == list(range(MAX_OFFERS))
+    wider = Offers((1, 9), offers.to_text())
+    assert wider.number(np.append(masks[6], False)) == wider.number(np.append(masks[6], True)) == 6
+    assert len(wider) == MAX_OFFERS
 
 
 def test_the_curve_of_a_young_experiment_is_not_biased_towards_short_delays():
     rng, cohorts, mean_ms, now_ms = np.random.default_rng(0), Cohorts((1, 1)), 3e5, 1e6
     times = np.linspace(0, now_ms, 20_000)
-    cohorts.open(times, now_ms)
-    np.add.at(cohorts.sums.trials[:, 0, 0], cohorts.index_of(times), 1)
+    cohorts.open(times, np.ones(len(times)), now_ms)
+    np.add.at(cohorts.sums.trials[:, 0, 0, 0], cohorts.index_of(times), 1)
     delays = rng.exponential(mean_ms, len(times))
     np.add.at(cohorts.counted_delays, delay.bucket_of(delays[times + delays <= now_ms]), 1)
     ages_ms, shares = cohorts.curve(now_ms)
@@ -41,21 +85,16 @@ def test_the_curve_of_a_young_experiment_is_not_biased_towards_short_delays():
 
 
 def seen(policy, sums):
-    return evidence.Allocator(policy, Sums(*sums)).evidence(evidence.ALL_SEGMENTS, np.ones(2, bool))
+    timeline = Timeline(EvidenceSnapshot(), Settings(policy), [Reading(0, Sums(*sums))])
+    return Allocator(timeline).evidence(ALL_SEGMENTS, np.ones(2, bool))
 
 
 def test_binary_rewards_are_not_scaled_and_index_policies_never_are():
     binary = np.array([[[1000.0, 1000]], [[30, 50]], [[30, 50]]]) * 100
     revenue = binary * np.array([1, 0.1, 0.01])[:, None, None]
-    assert seen(DEFAULT, binary).trials.tolist() == [[100_000] * 2]
+    assert seen(DEFAULT, binary).trials[0] == pytest.approx([100_000] * 2, rel=1e-3)
     assert seen(DEFAULT, revenue).successes[0] == pytest.approx([3000, 5000], rel=0.05)
     assert seen(Policy("ucb1"), revenue).trials.tolist() == [[100_000] * 2]
-
-
-def test_segments_borrow_all_where_they_agree_and_next_to_nothing_where_they_differ():
-    trials = np.full((2, 2), 5000.0)
-    assert evidence.borrow(np.array([[200.0, 300], [200, 300]]), trials)[1].tolist() == [[10_000] * 2] * 2
-    assert evidence.borrow(np.array([[100.0, 600], [600, 100]]), trials)[1].max() < 5100
 
 
 def test_segments_that_cancel_out_name_no_overall_winner():

@@ -4,7 +4,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from whicharm.stats.sequential_test import SequentialTest
-from whicharm.stats.shifts import shifts
 from whicharm.stats.sums import Block, Sums
 
 BOTH = np.ones(2, bool)
@@ -33,27 +32,6 @@ def test_variants_never_served_side_by_side_are_not_compared():
         test.judge()
     assert np.isnan(test.differences()[0][0, 1])
     assert not test.winners(BOTH).any()
-
-
-@pytest.mark.parametrize(("first", "sure"), [([0.5, 0.5, np.nan], True), ([0.5, 0.499, 0.001], False)])
-def test_a_rate_is_shifted_for_good_only_if_its_variant_was_on_offer_to_unlike_visitors(first, sure):
-    test = SequentialTest(3)
-    test.add(binary(first, [1000, 1000, 0], [50, 50, 0]))
-    test.judge()
-    test.add(binary([0.2, 0.2, 0.6], [1000, 1000, 3000], [500, 500, 1200]))
-    test.judge()
-    found = shifts(test)
-    # Side by side the first two are 10 points above the third's 40%, and their own rates are 27.5%.
-    assert (found.sure.rate * 2000 + found.unsure_successes)[0] == pytest.approx([450, 450, 0], abs=2)
-    assert found.sure.moves_any == sure
-
-
-def test_two_variants_that_are_always_offered_together_are_shifted_if_the_offers_vary():
-    test = SequentialTest(3)
-    test.add(binary([0.2, 0.8, np.nan], [1000, 4000, 0], [50, 200, 0]))
-    test.add(binary([0.8, 0.1, 0.1], [8000, 1000, 1000], [4000, 500, 500]))
-    test.judge()
-    assert 700 / 5000 + shifts(test).sure.rate[0, 1] == pytest.approx(4050 / 9000)
 
 
 def test_equal_constant_rewards_name_no_winner():

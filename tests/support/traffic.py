@@ -18,3 +18,13 @@ def play_members(service, rounds):
         play(service, {"a": 0.6, "b": 0.6, "c": 0.4}, 100, seed)
         service.clock.advance(2)
         service.drain()
+
+
+def play_rise(service):
+    """`new` is 40% better, but `old` is served five times as often once the base rate has trebled."""
+    for seed in range(40):
+        factor, is_late = (1, False) if seed < 20 else (3, True)
+        rates = {"old": 0.075 * factor, "new": 0.105 * factor}
+        play(service, rates, 100, seed)
+        play(service, rates, 200, 100 + seed, eligible=["old" if is_late else "new"])
+        service.clock.advance(600)

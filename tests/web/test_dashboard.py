@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.service import KEYS
-from tests.support.traffic import play, play_members
+from tests.support.traffic import play, play_members, play_rise
 from whicharm.web import app
 
 ACTIONS = [
@@ -134,7 +134,7 @@ def test_no_regret_or_proof_is_claimed_where_the_best_variant_changes(service):
 
 def test_segments_come_with_warnings_about_pooling_them(service):
     service.create(segments=["phone", "desktop"])
-    assert "Each segment counts by its size" in page_of(service)
+    assert "on all the trials, in every segment" in page_of(service)
     assert "in every segment" in page_of(service, "/experiments/test/conclude")
 
 
@@ -161,7 +161,17 @@ def test_a_conclusion_against_the_verdict_says_so(service):
 def test_misleading_rates_are_pointed_out_without_doubting_the_leader(service):
     service.create(variants=["a", "b", "c"], window_seconds=1)
     play_members(service, 30)
-    assert all(each in page_of(service) for each in ("may owe its higher rate", "is ahead, but not proven"))
+    assert all(each in page_of(service) for each in ("“c” has earned", "is ahead, but not proven"))
+
+
+def test_the_page_draws_the_base_rate_and_explains_only_rates_that_part(service):
+    service.create(variants=["old", "new"], policy="uniform")
+    service.create("steady", policy="uniform")
+    play_rise(service)
+    play(service, {"a": 0.1, "b": 0.12}, 4000, experiment="steady")
+    assert re.search(r"“\w+” has earned [\d.]+% on its own trials, but .* [\d.]+% on all", page_of(service))
+    assert "The base rate over time" in page_of(service)
+    assert "has earned" not in page_of(service, "/experiments/steady")
 
 
 def test_concluding_is_not_advised_where_a_segment_favours_another_variant(service):

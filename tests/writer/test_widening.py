@@ -67,7 +67,7 @@ def test_it_ends_as_if_it_had_always_been_wide_whatever_arrives_meanwhile(servic
     play(1, 60)
 
     ours, theirs = service.report("test"), service.report("wide")
-    for field in ("trials", "successes", "failures", "pending", "rate"):
+    for field in ("trials", "successes", "failures", "pending", "observed_rate"):
         assert [each[field] for each in ours["variants"]] == pytest.approx(
             [each[field] for each in theirs["variants"]]
         )

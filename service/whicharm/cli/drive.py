@@ -52,7 +52,7 @@ def command(
     """Play simulated visitors against a running service, in a new experiment.
 
     FILE is a CSV with the columns variant, trials, successes and, optionally, experiment and
-    headline, which becomes the payload.
+    headline, which becomes the payload. With a date or period column, it is played period by period.
 
     \b
     Example:
@@ -62,7 +62,7 @@ def command(
     source, true_rates = _true_rates(text, experiment, rates)
     headlines = read_headlines(text, source) if text else {}
     fields = {
-        "variants": [{"name": name, "payload": headlines.get(name)} for name in true_rates],
+        "variants": [{"name": name, "payload": headlines.get(name)} for name in true_rates.names],
         "policy": msgspec.to_builtins(parse_policy(policy, decisions)),
         "goal": goal,
         "window_seconds": window,
@@ -71,7 +71,7 @@ def command(
         name = drive.create_experiment(client, source, fields)
         advance = partial(bar.advance, bar.add_task("Playing visitors", total=decisions))
         batches = drive.arrivals(decisions, per_second)
-        run = drive.play(client, name, true_rates, batches, np.random.default_rng(seed), advance)
+        run = drive.play(client, name, true_rates, batches, decisions, np.random.default_rng(seed), advance)
         bar.add_task("Waiting out the window", total=None)
         verdict = drive.await_verdict(client, run, window)
     if as_json:
@@ -84,7 +84,7 @@ def _true_rates(file: TextFile | None, experiment: str | None, rates: str | None
     if file is not None and rates is None:
         return read_experiment(file, experiment)
     if file is None and rates is not None:
-        return experiment or "", parse_rates(rates)
+        return experiment or "", Rates.steady(parse_rates(rates))
     raise invalid("FILE", "or `--rates` is needed, and not both. Try --rates 0.04,0.06.")
 
 

@@ -44,10 +44,11 @@ def _print(report: Report, regret: Regret, binary_range: bool) -> None:
     print_table(["variant", "trials", "successes", "failures", "pending"], count_rows)
     style = ".2%" if binary_range else ",.3f"
     print_table(
-        ["variant", "rate", "95% interval", "P(best)", "allocation", "regret"],
+        ["variant", "observed", "rate", "95% interval", "P(best)", "allocation", "regret"],
         (
             [
                 _name(variant),
+                figure(variant.observed_rate, style),
                 figure(variant.rate, style),
                 " to ".join(figure(end, style) for end in variant.interval or [None]),
                 figure(variant.probability_best, ".1%"),

@@ -39,7 +39,12 @@ from whicharm.problems import invalid
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--goal", type=click.Choice(get_args(Goal)), default="earn")
 @float_option("--min-share", type=click.FloatRange(0, 0.5), default=0.0, help="A floor under each variant.")
-@click.option("--drift", type=click.Choice(get_args(Drift)), help="Moves all rates together, or swaps them.")
+@click.option(
+    "--drift",
+    type=click.Choice(get_args(Drift)),
+    default="none",
+    help="Moves all rates together, or swaps them.",
+)
 @float_option(
     "--delay", type=click.FloatRange(0, 10), default=0.0, help="A reward's mean delay, as a share of the run."
 )
@@ -66,7 +71,7 @@ def command(
     seed: int,
     goal: Goal,
     min_share: float,
-    drift: Drift | None,
+    drift: Drift,
     delay: float,
     half_life: float | None,
     orders: str | None,
@@ -78,6 +83,7 @@ def command(
     """Compare policies on known rates, with no server.
 
     FILE is a CSV with the columns variant, trials, successes and, optionally, experiment.
+    With a date or period column, it is played period by period.
 
     \b
     Example:

@@ -12,7 +12,7 @@ from whicharm.history.database import Connection
 from whicharm.history.progress import Progress
 from whicharm.history.tables import recent
 from whicharm.model.experiment import Experiment
-from whicharm.stats.delay import Cohorts
+from whicharm.stats.cohorts import Cohorts
 
 # Every report folds the updates in, so past this size the writer does it without waiting.
 _LONG_BYTES = 500_000
@@ -22,6 +22,7 @@ def read_cohorts(connection: Connection, experiment: Experiment, progress: Progr
     """Returns the stored cohorts, with the updates folded in."""
     stored = connection.scalar(select(tables.cohorts.c.sums).filter_by(experiment_id=experiment.id))
     cohorts = Cohorts(experiment.shape) if stored is None else Cohorts.from_bytes(stored, experiment.shape)
+    cohorts.kept_start_ms = progress.refine_from_ms
     if progress.recent_bytes:
         updates = select(recent.c.notes).filter_by(experiment_id=experiment.id).order_by(recent.c.start)
         cohorts.fold(b"".join(connection.scalars(updates)), now_ms)

@@ -31,12 +31,14 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     in_progress = select(progress.experiment_id, progress.shard)
     to_judge = progress.due_at_ms <= _COMPLETE_AT_MS
     is_counted = progress.experiment_id.not_in(select(recounts.experiment_id))
-    # An ending waits for the verdict to take in every matured trial.
-    is_judged = experiments.c.id.not_in(select(progress.experiment_id).where(to_judge))
+    to_refine = progress.refine_from_ms >= 0
+    # An ending waits for the verdict to take in every matured trial, and the leader every period.
+    is_judged = experiments.c.id.not_in(select(progress.experiment_id).where(to_judge | to_refine))
     to_end = experiments.c.review_at_ms <= _COMPLETE_AT_MS
     queries = {
         ("recount", False): select(recounts.experiment_id, recounts.shard),
         ("judge", False): in_progress.where(to_judge, is_counted).order_by(progress.due_at_ms),
+        ("refine", False): in_progress.where(to_refine, is_counted),
         ("weigh", False): in_progress.where(progress.advise_at_ms == SOON),
         ("weigh", True): in_progress.where(progress.advise_at_ms <= _NOW_MS).order_by(progress.advise_at_ms),
         ("end", False): select(experiments.c.id, experiments.c.shard).where(to_end, is_judged),

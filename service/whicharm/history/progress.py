@@ -37,6 +37,8 @@ class Progress(Struct):
     advise_at_ms: int | None = None  # when to do so; None while nothing is new
     recent_bytes: int = 0  # of the updates that have yet to be folded into the cohorts
     limited: int = 0
+    offers: str = ""
+    refine_from_ms: int | None = None
 
     def expected_trials(self, variants: int) -> ExpectedTrials:
         sums, stored = np.zeros(2 * variants), np.frombuffer(self.expected, "<f8")

@@ -1,10 +1,10 @@
 """Stores rewards, and reads them back by the trials that they belong to."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, case, func, select, tuple_
+from sqlalchemy import ColumnElement, Table, case, func, select, tuple_
 
 from whicharm.history import bulk, dead_letters
 from whicharm.history.database import Connection
@@ -64,14 +64,19 @@ def tallies_between(
 def tallies_at(
     connection: Connection, experiment: Experiment, window_ms: int, positions: Collection[Position]
 ) -> dict[Position, Tally]:
-    ordered = sorted(positions)
     tallies: dict[Position, Tally] = {}
+    for wanted in at_positions(rewards, positions):
+        tallies |= _tallies(connection, experiment, window_ms, wanted)
+    return tallies
+
+
+def at_positions(table: Table, positions: Collection[Position]) -> Iterator[ColumnElement[bool]]:
+    """Yields conditions that together select these trials' rows, each short enough for one query."""
+    ordered = sorted(positions)
     for start in range(0, len(ordered), _TRIALS_A_QUERY):
         times_ms, nonces = zip(*ordered[start : start + _TRIALS_A_QUERY], strict=True)
         # Adding 0 keeps SQLite from looking up every time with every nonce.
-        wanted = rewards.c.decided_at_ms.in_(set(times_ms)) & (rewards.c.nonce + 0).in_(nonces)
-        tallies |= _tallies(connection, experiment, window_ms, wanted)
-    return tallies
+        yield table.c.decided_at_ms.in_(set(times_ms)) & (table.c.nonce + 0).in_(nonces)
 
 
 def _tallies(

@@ -13,8 +13,6 @@ from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Position
 from whicharm.stats.gain import GainEstimate
 from whicharm.stats.sequential_test import FIRST_CHECKPOINT, SequentialTest
-from whicharm.stats.shifts import Shift
-from whicharm.stats.sums import Packed
 
 
 def read(connection: Connection, experiment: Experiment) -> SequentialTest:
@@ -40,19 +38,10 @@ def read_checkpoint(connection: Connection, experiment: Experiment) -> tuple[int
     return (row.checkpoint, (row.after_ms, row.after_nonce)) if row else (FIRST_CHECKPOINT, START)
 
 
-def read_shift(connection: Connection, experiment: Experiment) -> Packed | None:
-    """Returns the test's `Shifts.sure`, stored separately since a wide experiment's sums are slow to read."""
-    stored = connection.scalar(select(ledgers.c.shifts).filter_by(experiment_id=experiment.id))
-    return None if stored is None else Packed.from_bytes(stored)
-
-
-def write(
-    connection: Connection, experiment: Experiment, test: SequentialTest, after: Position, shift: Shift
-) -> None:
+def write(connection: Connection, experiment: Experiment, test: SequentialTest, after: Position) -> None:
     clear(connection, experiment.id)
     place = {"checkpoint": test.checkpoint, "after_ms": after[0], "after_nonce": after[1]}
-    blobs = {"shifts": Packed.of(shift).to_bytes() if shift.moves_any else None, "sums": test.to_bytes()}
-    connection.execute(insert(ledgers), {"experiment_id": experiment.id} | place | blobs)
+    connection.execute(insert(ledgers), {"experiment_id": experiment.id, "sums": test.to_bytes()} | place)
     for piece in test.slices():
         bulk.insert_or_skip(connection, ledger_slices, [(experiment.id, *piece)])
 
@@ -67,6 +56,12 @@ def write_gain(connection: Connection, experiment: Experiment, gain: GainEstimat
     estimate, variance = gain or (None, None)
     statement = update(ledgers).filter_by(experiment_id=experiment.id)
     connection.execute(statement.values(gain=estimate, gain_variance=variance))
+
+
+def read_gain(connection: Connection, experiment: Experiment) -> GainEstimate | None:
+    query = select(ledgers.c.gain, ledgers.c.gain_variance).filter_by(experiment_id=experiment.id)
+    row = connection.execute(query.where(ledgers.c.gain.is_not(None))).first()
+    return row and GainEstimate(*row)
 
 
 def gains_by_range(

@@ -172,6 +172,9 @@ progress = Table(
     Column("advise_at_ms", BigInteger),  # when the job `weigh` is due
     _required("recent_bytes"),
     Column("limited", BigInteger, nullable=False, server_default="0"),  # visitors past the public rate limit
+    Column("offers", Text, nullable=False, server_default=""),  # see `Offers`
+    Column("refine_from_ms", BigInteger),  # trials from this time on are still in schema 0001's cohorts
+    Index("progress_by_refining", "refine_from_ms"),
     Index("progress_by_due", "due_at_ms"),
     Index("progress_by_advice", "advise_at_ms"),
 )
@@ -200,7 +203,6 @@ ledgers = Table(
     _required("after_nonce"),
     Column("gain", Double),  # in the user's units, where the log supports one
     Column("gain_variance", Double),
-    Column("shifts", LargeBinary),
     _required("sums", LargeBinary),
 )
 

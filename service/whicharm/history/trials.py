@@ -1,6 +1,6 @@
 """Stores trials and their allocations, and reads them back with their rewards, a page at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 from sqlalchemy import func, select, tuple_, union, update
@@ -68,8 +68,18 @@ def allocations_of(
 ) -> dict[int, Floats]:
     """Returns the allocations that these trials were drawn from, by id."""
     query = select(allocations).filter_by(experiment_id=experiment.id)
-    rows = connection.execute(query.where(allocations.c.id.in_({trial.allocation_id for trial in drawn})))
-    return {row.id: decode_allocation(row.probabilities) for row in rows}
+    ids = sorted({trial.allocation_id for trial in drawn})
+    return {
+        row.id: decode_allocation(row.probabilities)
+        for start in range(0, len(ids), PAGE_TRIALS)
+        for row in connection.execute(query.where(allocations.c.id.in_(ids[start : start + PAGE_TRIALS])))
+    }
+
+
+def trials_at(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> list[Trial]:
+    query = select(trials).filter_by(experiment_id=experiment.id)
+    pages = (connection.execute(query.where(wanted)) for wanted in rewards.at_positions(trials, positions))
+    return [Trial._make(row) for page in pages for row in page]
 
 
 def first_time(

@@ -50,7 +50,7 @@ class Drawer:
             else:
                 status, *reply = yield from _run(experiment, 0, "")
             if status == b"stale":
-                epoch = Epoch(experiment, as_fields(reply[0]), len(visits), self._clock())
+                epoch = Epoch(experiment, as_fields(reply[0]), len(visits), self._clock(), epoch)
                 self._epochs[experiment.name] = epoch
                 assignments, proposal = yield from self._propose(epoch, visits, users, barred)
                 # The epoch is new, so skip its check, which concurrent traffic could fail for ever.

@@ -13,7 +13,8 @@ from whicharm.model.experiment import Experiment
 from whicharm.model.requests import Offer
 from whicharm.model.trial import encode_allocation
 from whicharm.policies import Floats, epoch_length
-from whicharm.stats.evidence import Allocator, EvidenceSnapshot
+from whicharm.stats.evidence import Allocator
+from whicharm.stats.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 
 MAX_AGE_MS = 5000
 # Callers can send any number of different `eligible` lists.
@@ -41,7 +42,14 @@ class Sampler:
 
 
 class Epoch:
-    def __init__(self, experiment: Experiment, fields: dict[bytes, bytes], batch: int, now_ms: int) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        fields: dict[bytes, bytes],
+        batch: int,
+        now_ms: int,
+        last: "Epoch | None",
+    ) -> None:
         trials = int(fields.get(b"trials", 0))
         self.experiment = experiment
         self.ends_at_trials = trials + epoch_length(trials)
@@ -51,7 +59,11 @@ class Epoch:
         self._born_ms = now_ms
         packed = fields.get(b"advice")
         snapshot = EvidenceSnapshot() if packed is None else _decode_snapshot(packed)
-        self._allocator = Allocator.of(experiment, keys.decode_counts(experiment, fields), snapshot, now_ms)
+        earlier = last._readings if last and last.experiment.stamp == experiment.stamp else []
+        now = Reading(now_ms, keys.decode_counts(experiment, fields).sums(experiment.metric.missing))
+        timeline = Timeline(snapshot, Settings.of(experiment), [*earlier, now])
+        self._readings: list[Reading] = timeline.readings
+        self._allocator = Allocator(timeline)
         self._samplers: dict[Offer, Sampler] = {}
 
     def evidence_needed(self, now_ms: int) -> bytes:

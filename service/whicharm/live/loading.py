@@ -10,7 +10,7 @@ from whicharm.live import keys
 from whicharm.live.calls import Argument
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.experiment import Experiment, new_token
-from whicharm.stats.evidence import EvidenceSnapshot
+from whicharm.stats.snapshot import EvidenceSnapshot
 from whicharm.stats.sums import Counts
 
 

@@ -46,6 +46,10 @@ class Metric:
     def rescale(self, reward: float) -> float:
         return (self.cap(reward) - self.low) / self.span
 
+    def outcome(self, tally: "Tally") -> float:
+        """Returns what a trial with these rewards is worth, rescaled."""
+        return self.missing if tally.reward is None else self.rescale(tally.reward)
+
     def in_units(self, rescaled: float) -> float:
         return self.low + float(rescaled) * self.span
 

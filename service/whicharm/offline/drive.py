@@ -3,7 +3,6 @@
 import re
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import compress
 from typing import Any, TypeVar
@@ -82,30 +81,33 @@ def play(
     experiment: str,
     rates: Rates,
     batches: Iterable[int],
+    decisions: int,
     generator: np.random.Generator,
     advance: Callable[[int], None],
 ) -> Run:
     """Sends the visitors to the service and returns the totals. Only successes get a reward."""
-    trials: Counter[str] = Counter()
-    successes: Counter[str] = Counter()
+    places = {name: place for place, name in enumerate(rates.names)}
+    totals, even_split_regret, sent = np.zeros((3, len(places))), 0.0, 0
     for size in batches:
         chosen = list(_succeeded(client.choose_batch({"experiment": experiment} for _ in range(size))))
-        if not all(decision.counted and decision.variant in rates for decision in chosen):
+        if not all(decision.counted and decision.variant in places for decision in chosen):
             raise Problem(409, "interrupted", f"{experiment} was changed or stopped counting during the run.")
-        luck = generator.random(size)
-        converted = list(compress(chosen, luck < [rates[decision.variant] for decision in chosen]))
-        _reward(client, converted)
-        trials.update(decision.variant for decision in chosen)
-        successes.update(decision.variant for decision in converted)
+        served = np.array([places[decision.variant] for decision in chosen])
+        chances = rates.at((sent + np.arange(size)) / decisions)
+        own, best = chances[np.arange(size), served], chances.max(-1)
+        converts = generator.random(size) < own
+        _reward(client, list(compress(chosen, converts)))
+        totals += [np.bincount(served, amounts, len(places)) for amounts in (None, converts, best - own)]
+        even_split_regret += float((best - chances.mean(-1)).sum())
+        sent += size
         advance(size)
-    decisions = trials.total()
-    best = max(rates.values())
     variants = [
-        Played(name, rate, trials[name], successes[name], (best - rate) * trials[name])
-        for name, rate in rates.items()
+        Played(name, rate, int(trials), int(successes), regret)
+        for name, rate, (trials, successes, regret) in zip(
+            rates.names, rates.overall.tolist(), totals.T.tolist(), strict=True
+        )
     ]
-    even_split_regret = decisions * sum(best - rate for rate in rates.values()) / len(rates)
-    return Run(experiment, decisions, sum(played.regret for played in variants), even_split_regret, variants)
+    return Run(experiment, sent, sum(played.regret for played in variants), even_split_regret, variants)
 
 
 def _reward(client: Client, converted: list[Decision]) -> None:

@@ -16,9 +16,11 @@ class Evidence:
 
     successes: Floats
     trials: Floats
-    priors: Floats | None = None  # (K, 2): each variant's own alpha and beta, or NaN where it has none
+    priors: Floats | None = None  # (..., K, 2): each variant's alpha and beta, or NaN where it has none
     # (..., 1): the experiment's number of trials before variance matching and borrowing.
     experiment_trials: Floats | None = None
+    dispersion: Floats | float = 1.0  # the rewards' variance, as a share of that of 0-or-1 rewards
+    wants_verdict: bool = False  # whether the goal is `decide`
 
     @property
     def failures(self) -> Floats:
@@ -40,6 +42,8 @@ class Kind:
     floor: Callable[[Evidence], Floats | float] | None = None
     # Whether rewards that vary less than 0-or-1 ones count as more trials.
     matches_variance: bool = False
+    # Whether it is handed the posterior, which is free of the base rate, in place of the counts as observed.
+    reads_posterior: bool = False
     # False if the weights ignore the evidence.
     learns: bool = True
     # The type of each parameter that a definition may give it. `check` raises ValueError for wrong ones.

@@ -8,7 +8,7 @@ from msgspec import Struct
 from whicharm.model.clock import in_words
 from whicharm.model.definition import MAX_WINDOW_SECONDS
 from whicharm.model.experiment import Experiment
-from whicharm.stats.delay import Cohorts
+from whicharm.stats.cohorts import Cohorts
 
 _MIN_REWARDS = 20
 _COVERED_SHARE = 0.99

@@ -38,15 +38,19 @@ class Summary(Total):
     simulated: Total
 
 
-def describe_gain(experiment: Experiment, test: SequentialTest) -> Gain:
-    gain = estimate_gain(experiment, test)
-    return _with_interval(gain) if gain else Gain(None, None, _no_gain_because(experiment, test))
+def describe_gain(connection: Connection, experiment: Experiment, test: SequentialTest) -> Gain:
+    if reason := _no_gain_because(experiment, test):
+        return Gain(None, None, reason)
+    # The stored gain can cover trials past the test's last checkpoint.
+    return _with_interval(sequential_tests.read_gain(connection, experiment) or _in_units(experiment, test))
 
 
 def estimate_gain(experiment: Experiment, test: SequentialTest) -> GainEstimate | None:
     """Returns the gain in the user's units, if the trials support an interval for it."""
-    if _no_gain_because(experiment, test):
-        return None
+    return None if _no_gain_because(experiment, test) else _in_units(experiment, test)
+
+
+def _in_units(experiment: Experiment, test: SequentialTest) -> GainEstimate:
     span = experiment.metric.span
     return GainEstimate(float(test.gain.estimate) * span, float(test.gain.variance) * span**2)
 

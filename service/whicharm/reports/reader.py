@@ -82,7 +82,7 @@ class Reports:
             return ExperimentDetail(
                 experiment,
                 Results(connection, experiment, self._clock()).report(),
-                regret.regret(connection, experiment),
+                regret.regret(connection, experiment, self._clock()),
                 totals.read_curve(connection, experiment),
                 experiments.log_of(connection, experiment),
             )
@@ -109,7 +109,7 @@ class Reports:
 
     def regret(self, name: str) -> Regret:
         with self._database.reading() as connection:
-            return regret.regret(connection, experiments.get(connection, name))
+            return regret.regret(connection, experiments.get(connection, name), self._clock())
 
     def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
         with self._database.reading() as connection:

@@ -5,13 +5,13 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
-from whicharm.history import sequential_tests, totals
+from whicharm.history import progress, totals
+from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.reports.variants import described
+from whicharm.reports.evidence import allocator_of
 from whicharm.stats import regret as regrets
-from whicharm.stats.shifts import shifts
 
 
 class VariantRegret(Struct):
@@ -35,7 +35,7 @@ class Regret(Struct):
     reason: Annotated[str | None, means("Why there are no figures.")] = None
 
 
-def regret(connection: Connection, experiment: Experiment) -> Regret:
+def regret(connection: Connection, experiment: Experiment, now_ms: int) -> Regret:
     stored = totals.read(connection, experiment)
     names, span = list(experiment.positions), experiment.metric.span
     served = stored.counts.trials
@@ -43,9 +43,11 @@ def regret(connection: Connection, experiment: Experiment) -> Regret:
     if reason := _unknown_because(experiment, sum(trials)):
         unknown = [VariantRegret(name, None, count, None) for name, count in zip(names, trials, strict=True)]
         return Regret(None, None, None, unknown, [], reason)
-    shifted = shifts(sequential_tests.read(connection, experiment))
+    cohorts = read_cohorts(connection, experiment, progress.read(connection, experiment), now_ms)
+    allocator = allocator_of(connection, experiment, now_ms, cohorts)
+    by_offer = cohorts.sums.trials.sum(0).round()
     # Seeded, so that the same history gives the same figures.
-    rescaled = regrets.regret(described(experiment, stored), served, shifted, np.random.default_rng(0))
+    rescaled = regrets.regret(allocator.beliefs(), by_offer, np.random.default_rng(0))
     gaps = rescaled.gaps * span
     return Regret(
         estimate=rescaled.estimate * span,

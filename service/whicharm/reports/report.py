@@ -13,14 +13,14 @@ from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.states import State
 from whicharm.model.validation import means
+from whicharm.policies import Bools
+from whicharm.reports.base_rate import BaseRatePoint, describe_base_rate
 from whicharm.reports.delay import Delay, describe_delay
-from whicharm.reports.evidence import preview, snapshot_of
+from whicharm.reports.evidence import allocator_of
 from whicharm.reports.gain import Gain, describe_gain
 from whicharm.reports.variants import SegmentReport, VariantReport, breakdown
 from whicharm.reports.verdict import Verdict, describe_verdict
 from whicharm.stats import health
-from whicharm.stats.evidence import Allocator
-from whicharm.stats.shifts import Shift, shifts
 from whicharm.stats.verdict import contenders, leader
 
 
@@ -33,6 +33,7 @@ class Report(Struct):
     late_rewards: Annotated[int, means("Trials whose only reward came after the window.")]
     variants: list[VariantReport]
     segments: list[SegmentReport]
+    base_rate: Annotated[list[BaseRatePoint], means("How the rate has moved, whatever was served.")]
     delay: Delay
     verdict: Verdict
     gain: Gain
@@ -48,12 +49,12 @@ class Results:
         self._totals = totals.read(connection, experiment)
         self._test = sequential_tests.read(connection, experiment)
         self._cohorts = read_cohorts(connection, experiment, self.progress, now_ms)
-        snapshot = snapshot_of(connection, experiment, now_ms, self._cohorts)
-        self._allocator = Allocator.of(experiment, self._totals.counts, snapshot, now_ms)
+        self._allocator = allocator_of(connection, experiment, now_ms, self._cohorts)
+        self._overall = self._allocator.overall(self._totals.counts.trials.sum(-1))
 
     def report(self) -> Report:
         experiment = self._experiment
-        variants, segments = breakdown(experiment, self._totals, self._allocator)
+        variants, segments = breakdown(experiment, self._totals, self._allocator, self._overall)
         return Report(
             experiment=experiment.name,
             state=experiment.definition.state,
@@ -63,35 +64,34 @@ class Results:
             late_rewards=int(self._totals.late.sum()),
             variants=variants,
             segments=segments,
+            base_rate=describe_base_rate(experiment, self._cohorts, self._allocator, self._now_ms),
             delay=describe_delay(experiment, self._cohorts, self._now_ms),
             verdict=self.verdict(),
-            gain=describe_gain(experiment, self._test),
+            gain=describe_gain(self._connection, experiment, self._test),
             health=self._health(),
         )
 
-    def verdict(self, *, is_last_look: bool = False) -> Verdict:
-        """Returns the verdict. At a last look, the leader also goes by trials that are not yet judged."""
-        connection, experiment, shift = self._connection, self._experiment, self._allocator.shift
-        if is_last_look and experiment.is_lasting:
-            shift = shifts(preview(connection, experiment, self._now_ms)).sure
-        ahead, has_rewards = self._leader(shift), bool(self._allocator.sums.total.any())
-        matured, first_ms = self.progress.matured, first_time(connection, experiment)
+    def verdict(self) -> Verdict:
+        experiment, has_rewards = self._experiment, bool(self._allocator.sums.total.any())
+        ahead = self._leader(contenders(self._test, experiment.enabled, experiment.is_lasting))
+        matured, first_ms = self.progress.matured, first_time(self._connection, experiment)
         return describe_verdict(experiment, self._test, self._totals, ahead, has_rewards, matured, first_ms)
 
-    def _leader(self, shift: Shift | None) -> int:
-        experiment = self._experiment
-        among = contenders(self._test, experiment.enabled, experiment.is_lasting)
-        return leader(self._allocator.sums, experiment.metric.missing, shift, among)
+    def _leader(self, among: Bools) -> int:
+        return leader(self._overall, self._totals.counts.trials.sum(0) > 0, among)
 
     def _health(self) -> list[health.Check]:
         names, counts, progress = list(self._experiment.positions), self._totals.counts, self.progress
         late, counted = int(self._totals.late.sum()), int(counts.rewarded.sum())
+        enabled = self._experiment.enabled
+        highest = self._leader(enabled)
+        rivals = self._test.pairs.beats[:, highest] & enabled & self._experiment.is_lasting
         checks = [
             health.allocation_match(names, counts.trials.sum(0), progress.expected_trials(len(names))),
             health.late_rewards(late, counted),
             health.duplicate_rewards(progress.duplicates, counted),
             health.no_rewards(late + counted, progress.trials, progress.matured),
-            health.comparable_rates(names[self._leader(None)], names[self._leader(self._allocator.shift)]),
+            health.comparable_rates(names[highest], names[rivals.argmax()] if rivals.any() else None),
         ]
         if self._experiment.definition.public or progress.limited:
             checks.append(health.rate_limit(progress.limited, progress.trials))

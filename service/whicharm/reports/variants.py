@@ -10,10 +10,10 @@ from whicharm import policies
 from whicharm.history.totals import Totals
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.policies import Evidence, Floats
-from whicharm.policies.thompson import posterior
-from whicharm.stats import estimates
-from whicharm.stats.evidence import Allocator, as_evidence
+from whicharm.policies import Floats
+from whicharm.stats.beta import Beta
+from whicharm.stats.evidence import Allocator
+from whicharm.stats.posterior import interval
 
 
 class Posterior(Struct):
@@ -29,7 +29,8 @@ class VariantReport(Struct):
     failures: float
     pending: Annotated[int, means("Trials still waiting for a reward.")]
     effective_trials: Annotated[float, means("The trials that the policy sees, weighted by delay and age.")]
-    rate: Annotated[float | None, means("The mean reward, in your units. Segments count by their size.")]
+    observed_rate: Annotated[float | None, means("The mean reward of its own trials so far, in your units.")]
+    rate: Annotated[float | None, means("The mean reward had it been given to every trial, in your units.")]
     interval: Annotated[tuple[float, float] | None, means("At 95%, for `rate`.")]
     posterior: Posterior
     probability_best: Annotated[
@@ -45,44 +46,35 @@ class SegmentReport(Struct):
     variants: list[VariantReport]
 
 
-def described(experiment: Experiment, stored: Totals) -> Evidence:
-    """Returns variance-matched counts by segment, with no fading or borrowing. Pending counts as missing."""
-    missing = experiment.metric.missing
-    whole = as_evidence(stored.counts.sums(missing), missing, match_variance=True)
-    return Evidence(whole.successes, whole.trials, experiment.priors)
-
-
 def breakdown(
-    experiment: Experiment, stored: Totals, allocator: Allocator
+    experiment: Experiment, stored: Totals, allocator: Allocator, overall: Beta
 ) -> tuple[list[VariantReport], list[SegmentReport]]:
     trials, places = stored.counts.trials.sum(-1), list(experiment.segments.values()) or [0]
     allocations = [_next_allocation(experiment, allocator, place, trials.sum()) for place in places]
     sizes = trials[places] + 1e-9
     mixed = sizes / sizes.sum() @ np.array(allocations)
-    whole = described(experiment, stored)
-    segments = []
+    segments, by_segment = [], allocator.posterior
     for (name, place), allocation in zip(experiment.segments.items(), allocations, strict=False):
-        variants = _variants(experiment, stored, whole, allocator, slice(place, place + 1), allocation)
+        own = by_segment.take(place, -2)
+        variants = _variants(experiment, stored, own, allocator, slice(place, place + 1), allocation)
         segments.append(SegmentReport(name, int(trials[place]), variants))
-    return _variants(experiment, stored, whole, allocator, slice(None), mixed), segments
+    return _variants(experiment, stored, overall, allocator, slice(None), mixed), segments
 
 
 def _variants(
     experiment: Experiment,
     stored: Totals,
-    whole: Evidence,
+    posterior: Beta,
     allocator: Allocator,
     segments: slice,
     allocation: Floats,
 ) -> list[VariantReport]:
-    counts, enabled = stored.counts, experiment.enabled
-    chosen = Evidence(whole.successes[segments], whole.trials[segments], whole.priors)
-    evidence = estimates.over_segments(chosen, counts.trials[segments].sum(-1))
+    counts, enabled, missing = stored.counts, experiment.enabled, experiment.metric.missing
     trials, rewarded, earned, _ = (array[segments].sum(0) for array in counts)
     expired, effective = stored.expired[segments].sum(0), allocator.sums.trials[segments].sum(0)
-    pending, successes = trials - rewarded - expired, earned + experiment.metric.missing * expired
-    low, high = estimates.rate_interval(evidence.successes, evidence.trials)
-    alpha, beta = posterior(evidence)
+    pending, successes = trials - rewarded - expired, earned + missing * expired
+    observed = (successes + missing * pending) / np.maximum(trials, 1)
+    (alpha, beta), rates, (low, high) = posterior, posterior.rates, interval(posterior)
     best, indices = np.full((2, len(enabled)), np.nan)
     best[enabled] = policies.probability_best(alpha[enabled], beta[enabled])
     ranked = policies.indices(experiment.definition.policy, allocator.evidence(segments, enabled))
@@ -98,7 +90,8 @@ def _variants(
             failures=max(0.0, float(trials[at] - pending[at] - successes[at])),
             pending=int(pending[at]),
             effective_trials=max(0.0, float(effective[at])),
-            rate=in_units(evidence.successes[at] / evidence.trials[at]) if trials[at] else None,
+            observed_rate=in_units(observed[at]) if trials[at] else None,
+            rate=in_units(rates[at]) if trials[at] else None,
             interval=(in_units(low[at]), in_units(high[at])) if trials[at] else None,
             posterior=Posterior(float(alpha[at]), float(beta[at])),
             probability_best=_defined(best[at]),

@@ -4,11 +4,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from whicharm.policies import Bools, Floats
-from whicharm.stats.estimates import Z_95
 from whicharm.stats.sums import Block
 
+Z_95 = float(ndtri(0.975))
 # With fewer rewards than this, the sum is far from normal.
 MIN_REWARDS = 20
 

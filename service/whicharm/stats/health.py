@@ -81,13 +81,12 @@ def no_rewards(rewards: int, trials: int, matured: int) -> Check:
     return Check("no_rewards", ok, f"No reward yet, after {trials:,} trials.{hint}")
 
 
-def comparable_rates(by_rate: str, side_by_side: str) -> Check:
-    """Checks that the leader by raw rate is also the leader on concurrent trials."""
-    if by_rate == side_by_side:
+def comparable_rates(highest: str, beaten_by: str | None) -> Check:
+    """Checks that the variant with the highest `rate` has not lost on concurrent trials."""
+    if beaten_by is None:
         return Check("comparable_rates", True, "The judged trials do not contradict the rates.")
     message = (
-        f"{by_rate!r} may owe its higher rate to when or to whom it was served. Side by side,"
-        f" {side_by_side!r} leads: go by the comparisons. If `eligible` depends on the kind of visitor, name"
-        " those kinds as `segments`."
+        f"{highest!r} has the highest rate, but {beaten_by!r} has beaten it side by side. Which one is better"
+        " may have changed over time: if so, set `half_life_seconds`."
     )
     return Check("comparable_rates", False, message)

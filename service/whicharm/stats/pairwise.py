@@ -7,7 +7,6 @@ trials and −(1 − q)(r − c) for j's, has the mean q(1 − q)(μᵢ − μ�
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from whicharm.policies import Bools, Floats
 from whicharm.stats.sums import Block
@@ -111,16 +110,6 @@ class PairwiseScores:
         weights *= sizes.sum(0) / np.maximum((weights * sizes).sum(0), 1e-9)
         variance = np.maximum((weights**2 * observed).sum(0), (weights**2 * expected).sum(0))
         return Scores((weights * score).sum(0), variance, (weights * overlap).sum(0))
-
-    def against(self, versus: NDArray[np.intp]) -> Scores:
-        """Returns the scores within each segment, of every variant against the one in `versus`."""
-
-        def both_ways(sums: Floats, sign: int = 1) -> Floats:
-            ij, ji = (np.take_along_axis(side, versus[..., None], -1)[..., 0] for side in (sums, sums.mT))
-            return ij + sign * ji
-
-        variance = np.maximum(both_ways(self.observed_variance), both_ways(self.expected_variance))
-        return Scores(both_ways(self.score, -1), variance, both_ways(self.overlap))
 
     def _bands(self) -> list[slice]:
         segments, variants = len(self.score), self.score.shape[-1]

@@ -1,17 +1,19 @@
 """Estimates regret, Σ trials · (best rate − rate), from posterior draws, since no estimator is unbiased."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.policies import Bools, Evidence, Floats
-from whicharm.policies.thompson import posterior
-from whicharm.stats.evidence import borrow
-from whicharm.stats.shifts import Shift, Shifts, shifted
+from whicharm.policies import Floats
+from whicharm.stats.beta import Beta
 
 MIN_DRAWS, MAX_DRAWS = 200, 10_000
 # Bounds the cost with many variants: 400 draws of 1,000.
 MAX_DRAWN_RATES = 400_000
+# The estimate takes the best of this many leading variants. Among hundreds that are barely tried, the best
+# draw would only reflect the prior's tail.
+_LEADERS = 4
 
 
 @dataclass(frozen=True)
@@ -21,41 +23,57 @@ class Regret:
     estimate: float
     at_most: float  # the 97.5% quantile
     even_split: float  # had each segment's trials been split evenly among its tried variants
-    gaps: Floats  # (segments, K), 0 where there are no trials
+    gaps: Floats  # (segments, K): the mean loss on a variant's own trials, 0 where there are none
 
 
-def regret(evidence: Evidence, served: Floats, shifts: Shifts, rng: np.random.Generator) -> Regret:
-    """Returns one experiment's regret. Arrays are (segments, K); `served` is the unscaled trial counts.
+class Beliefs(NamedTuple):
+    """Posteriors of the rates, each (..., segments, K)."""
 
-    `at_most` is the larger of the bounds from the raw rates and from the shifted ones. Segments do not
-    borrow for it, since that would count each trial once for every segment.
-    """
-    used, gaps = served.any(-1), np.zeros(served.shape)
+    posterior: Beta
+    cautious: Beta  # under a prior so weak that a barely tried variant may be far from the rest
+    as_observed: Beta  # at the base rates that each variant met
+
+
+def regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) -> Regret:
+    """Returns an experiment's regret against the best variant on offer. `served` is (offers, segments, K)."""
+    used, lost, even_split = served.any((0, 2)), np.zeros(served.shape[1:]), 0.0
     if not used.any():
-        return Regret(0.0, 0.0, 0.0, gaps)
-    counts, trials = (evidence.successes[used], evidence.trials[used]), served[used]
-    # An untried variant's posterior is only its prior, which would pass for the best rate.
-    tried = trials > 0
-    rates = _draw(Evidence(*counts, evidence.priors), rng)
-    possible_shift = shifts.sure.rate[used] + shifts.unsure_successes[used] / np.maximum(trials, 1)
-    losses = [(_gaps(draws, tried) * trials).sum((1, 2)) for draws in (rates, rates + possible_shift)]
-    if len(trials) > 1 or shifts.sure.moves_any:
-        borrowed = borrow(*shifted(*counts, Shift(*(array[used] for array in shifts.sure))))
-        rates = _draw(Evidence(*borrowed, evidence.priors), rng)
-    gaps[used] = _gaps(rates, tried).mean(0)
-    estimate = float((gaps * served).sum())
-    at_most = max(estimate, float(np.quantile(losses, 0.975, axis=1).max()))
-    even_split = float(gaps[used].sum(-1) / tried.sum(-1) @ trials.sum(-1))
-    return Regret(estimate, at_most, even_split, gaps)
+        return Regret(0.0, 0.0, 0.0, lost)
+    posterior, cautious, observed = (Beta(*np.array(belief)[:, used]) for belief in beliefs)
+    likely, possible = _draw(posterior, rng), _draw(cautious, rng)
+    means, totals = likely.mean(0), np.zeros(len(possible))
+    for trials in served[:, used]:
+        # An untried variant's posterior is only its prior, which would pass for the best rate.
+        tried = trials > 0
+        leads = tried & (np.where(tried, -means, 1).argsort().argsort() < _LEADERS)
+        best = likely.max(-1, keepdims=True, where=leads, initial=0).mean(0)
+        stakes = _stakes(best, means, observed.rates)
+        lost[used] += trials * (best - means) * stakes
+        even_split += ((best - means) * tried).sum(-1) / np.maximum(tried.sum(-1), 1) @ trials.sum(-1)
+        best = possible.max(-1, keepdims=True, where=tried, initial=0)
+        # A variant that is worse than it seems may also have met better times than it seems.
+        stakes = np.maximum(stakes, _stakes(best, possible, observed.rates))
+        totals += np.tensordot((best - possible) * stakes, trials)
+    estimate = float(lost.sum())
+    at_most = max(estimate, float(np.quantile(totals, 0.975)))
+    return Regret(estimate, at_most, float(even_split), lost / np.maximum(served.sum(0), 1))
 
 
-def _draw(evidence: Evidence, rng: np.random.Generator) -> Floats:
-    # A flat prior would let any barely tried variant pass for the best. This one is at the pooled rate.
-    pooled = np.array([evidence.successes, evidence.failures]).sum(-1, keepdims=True) + 1
-    alpha, beta = posterior(evidence, *(pooled / pooled.min(0)))
-    draws = np.clip(MAX_DRAWN_RATES // alpha.size, MIN_DRAWS, MAX_DRAWS)
-    return rng.beta(alpha, beta, (draws, *alpha.shape))
+def _stakes(best: Floats, rates: Floats, observed: Floats) -> Floats:
+    """Returns how much a variant's gap to the best grows at the base rate that its own trials met.
+
+    A gap in log odds costs in proportion to rate · (1 − rate), so more in good times than in bad.
+    """
+    midway = np.clip((best + rates) / 2, 1e-12, 1 - 1e-12)
+    met = np.clip(midway + observed - rates, 0, 1)
+    stakes: Floats = met * (1 - met) / (midway * (1 - midway))
+    return stakes
 
 
-def _gaps(rates: Floats, tried: Bools) -> Floats:
-    return np.where(tried, rates.max(-1, keepdims=True, where=tried, initial=-np.inf) - rates, 0)
+def _draw(posterior: Beta, rng: np.random.Generator) -> Floats:
+    draws = np.clip(MAX_DRAWN_RATES // posterior.successes.size, MIN_DRAWS, MAX_DRAWS)
+    rates = rng.beta(*posterior, (draws, *posterior.successes.shape))
+    if rates.shape[1] == 1:
+        return rates
+    # Segments that borrow share their errors, so a variant is drawn at the same quantile in all of them.
+    return np.take_along_axis(np.sort(rates, 0), rates[:, :1].argsort(0), 0)

@@ -12,9 +12,9 @@ import numpy as np
 
 from whicharm.policies import Bools, Floats
 from whicharm.stats import gain
-from whicharm.stats.estimates import dispersion, shrunk_rates
+from whicharm.stats.beta import Beta
 from whicharm.stats.pairwise import ALL, Differences, PairwiseScores
-from whicharm.stats.sums import Block, Packed, Sums
+from whicharm.stats.sums import Block, Packed, Sums, dispersion
 
 FIRST_CHECKPOINT = 20
 # An array with more numbers than this is stored in slices of this many.
@@ -36,8 +36,8 @@ class SequentialTest:
         self._served, self._offers = np.zeros((3, segments, *shape)), np.zeros((2, segments, *shape))
         # Views of those two, each (segments, ..., K).
         self.served = Sums(*self._served)
-        self.offered_trials, self.offered_successes = self._offers  # of all variants, while each was on offer
-        self.judged_trials = 0
+        self.offered_trials = self._offers[0]  # of all variants, while each was on offer
+        self.judged_trials = self._unjudged_trials = 0
         self._estimate()
 
     @property
@@ -67,6 +67,11 @@ class SequentialTest:
         self._served[:, block.segment] += sums
         self._offers[:, block.segment] += sums[:2].sum(-1, keepdims=True) * ~np.isnan(block.allocation)
 
+    def add_to_gain(self, block: Block) -> None:
+        """Adds trials past the last checkpoint to the gain alone. The test must not be stored afterwards."""
+        self.gain.add(block, self._rates, self.dispersion)
+        self._unjudged_trials += round(block.sums.trials.sum())
+
     def judge(self) -> None:
         self.judged_trials = round(self.trials.sum(-1).max())
         self._estimate()
@@ -85,7 +90,7 @@ class SequentialTest:
         return winners
 
     def gain_has_floor(self, promised: float) -> Bools:
-        return self.gain.has_floor(promised, self.variants, self.judged_trials)
+        return self.gain.has_floor(promised, self.variants, self.judged_trials + self._unjudged_trials)
 
     def gain_has_rewards(self) -> Bools:
         """Returns whether the rarer outcome's count, scaled for dispersion, is enough for an interval."""
@@ -142,5 +147,6 @@ class SequentialTest:
     def _estimate(self) -> None:
         pooled = Sums(*self._served.sum(1).sum(-1, keepdims=True))
         self._pooled_rate = pooled.total / np.maximum(pooled.trials, 1)
-        self._rates = shrunk_rates(self.successes, self.trials)
+        counts = Beta(self.successes, self.trials - self.successes)
+        self._rates = counts.plus(counts.prior()).rates
         self.dispersion = dispersion(pooled)

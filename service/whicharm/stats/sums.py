@@ -31,6 +31,15 @@ class Sums(NamedTuple):
         return first, np.maximum(self.squares - centre * (self.total + first), 0)
 
 
+def dispersion(sums: Sums) -> Floats:
+    """Returns the rewards' variance as a share of the most that their mean allows: 1 for 0-or-1 rewards."""
+    trials, successes, squares = sums
+    explained = successes**2 / np.maximum(trials, 1e-9)
+    most = successes - explained
+    share = np.divide(squares - explained, most, out=np.ones(np.shape(most)), where=most > 1e-12)
+    return np.clip(share, 1e-6, 1)
+
+
 class Block(NamedTuple):
     """Matured trials of one segment that were drawn from one allocation. Each array is (..., K)."""
 

@@ -8,11 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from whicharm.policies import Bools, Floats
-from whicharm.stats.estimates import shrunk_rates
-from whicharm.stats.evidence import as_evidence
+from whicharm.stats.beta import Beta
 from whicharm.stats.sequential_test import SequentialTest
-from whicharm.stats.shifts import Shift, shifted
-from whicharm.stats.sums import Sums
 
 
 class Winners(NamedTuple):
@@ -42,9 +39,6 @@ def contenders(test: SequentialTest, enabled: Bools, is_lasting: bool) -> Bools:
     return unbeaten if is_lasting and unbeaten.any() else enabled
 
 
-def leader(sums: Sums, missing: float, shift: Shift | None, among: Bools) -> int:
-    """Returns the variant that would have earned most, with each segment counted by its size."""
-    evidence = as_evidence(sums, missing, match_variance=True)
-    rates = shrunk_rates(*shifted(evidence.successes, evidence.trials, shift))
-    earned = np.where(evidence.trials.any(0), sums.trials.sum(-1).clip(0) @ rates, -1)
-    return int(np.where(among, earned, -2).argmax())
+def leader(posterior: Beta, tried: Bools, among: Bools) -> int:
+    """Returns the variant with the highest expected rate, preferring those that have been tried."""
+    return int(np.where(among, np.where(tried, posterior.rates, -1), -2).argmax())

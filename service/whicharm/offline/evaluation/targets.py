@@ -1,12 +1,14 @@
 """Policies to try on a log. Each gives its allocation under an epoch's offers, then sees the epoch."""
 
+import math
 from typing import Protocol
 
 import numpy as np
 
 from whicharm.offline.evaluation.log import LoggedEpoch
+from whicharm.offline.rehearsal import Rehearsal
 from whicharm.policies import Floats, Policy
-from whicharm.stats.evidence import Allocator
+from whicharm.stats.snapshot import Settings
 from whicharm.stats.sums import Sums
 
 REPLAYS = 8
@@ -40,22 +42,24 @@ class Replay:
     """
 
     def __init__(self, policy: Policy, variants: int, rng: np.random.Generator) -> None:
-        self._policy, self._rng = policy, rng
-        self._sums = Sums(*np.zeros((len(Sums._fields), REPLAYS, 1, variants)))  # one segment
+        self._service, self._rng, self._done = Rehearsal((REPLAYS, 1, variants), Settings(policy)), rng, 0
 
     def play(self, epoch: LoggedEpoch) -> Floats:
         sets, set_of_offer = np.unique(epoch.offered, axis=0, return_inverse=True)
-        allocator = Allocator(self._policy, self._sums)
-        by_set = [allocator.allocate(0, offered, len(epoch.variants)) for offered in sets]
+        allocator, count = self._service.allocator(self._done), len(epoch.variants)
+        by_set = [allocator.allocate(0, offered, count) for offered in sets]
         allocations: Floats = np.nan_to_num(np.stack(by_set, 1))[:, set_of_offer.ravel()]
-        for replay, allocation in enumerate(allocations):
-            luck = self._rng.random(len(epoch.variants))
-            seen = luck * epoch.probabilities < allocation[epoch.offers, epoch.variants]
-            added = Sums.by_variant(epoch.variants[seen], epoch.rewards[seen], sets.shape[1])
-            for sums, amounts in zip(self._sums, added, strict=True):
-                sums[replay] += amounts
+        luck = self._rng.random((REPLAYS, count))
+        replays, seen = np.nonzero(luck * epoch.probabilities < allocations[:, epoch.offers, epoch.variants])
+        shape = len(sets), REPLAYS, 1, sets.shape[1]
+        cells = set_of_offer.ravel()[epoch.offers[seen]], replays, 0, epoch.variants[seen]
+        sums = Sums.by_variant(np.ravel_multi_index(cells, shape), epoch.rewards[seen], math.prod(shape))
+        for offered, *added in zip(sets, *(each.reshape(shape) for each in sums), strict=True):
+            self._service.add_trials(self._done + count / 2, offered, Sums(*added), added[1].sum((1, 2)))
+        self._done += count
         return allocations
 
     def missed_share(self, wanted: Floats) -> float:
         """Returns the share of its wanted trials that the log lacked, for the worst-served variant."""
-        return float(np.max(1 - (self._sums.trials.mean((0, 1)) + 1) / (wanted.mean(0) + 1), initial=0))
+        seen = self._service.sums.trials.mean((0, 1))
+        return float(np.max(1 - (seen + 1) / (wanted.mean(0) + 1), initial=0))

@@ -11,7 +11,6 @@ from whicharm.offline.simulation.scenario import Rules
 from whicharm.policies import Bools, Floats
 from whicharm.stats import gain
 from whicharm.stats.sequential_test import SequentialTest, next_checkpoint
-from whicharm.stats.shifts import Shift, shifts
 from whicharm.stats.sums import Block
 from whicharm.stats.verdict import winners
 
@@ -35,7 +34,6 @@ class Judge:
         self.checkpoint = next_checkpoint(0, self._variants)
         self.verdict_at, self.wrong = np.full(runs, np.inf), np.zeros(runs, bool)
         self.gain_covered = np.full(runs, np.nan)
-        self.shift: Shift | None = None
 
     def add(self, end: int, blocks: list[Block], true_gain: Floats) -> None:
         self._waiting.append(_Step(end, blocks, true_gain, end == self.checkpoint))
@@ -50,8 +48,6 @@ class Judge:
                 self.test.add(block)
             if step.is_checkpoint:
                 self.test.judge()
-                if self._rules.half_life is None:
-                    self.shift = shifts(self.test).sure
                 self._score(step, enabled)
 
     def _score(self, step: _Step, enabled: Bools) -> None:

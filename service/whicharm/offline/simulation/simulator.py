@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from whicharm import policies
+from whicharm.offline.rehearsal import DECISION_MS, Rehearsal
 from whicharm.offline.simulation.judging import Judge
-from whicharm.offline.simulation.outcomes import DECISION_MS, Outcomes
+from whicharm.offline.simulation.outcomes import Outcomes
 from whicharm.offline.simulation.scenario import Rules, Scenario
-from whicharm.policies import Bools, Evidence, Floats
-from whicharm.stats.evidence import ALL_SEGMENTS, Allocator, as_evidence
-from whicharm.stats.regret import regret
-from whicharm.stats.shifts import Shift, Shifts, shifts
+from whicharm.policies import Bools, Floats
+from whicharm.stats.beta import Beta
+from whicharm.stats.evidence import ALL_SEGMENTS
+from whicharm.stats.posterior import interval
+from whicharm.stats.regret import Beliefs, regret
+from whicharm.stats.snapshot import Settings
 from whicharm.stats.sums import Block, Sums
 
 CURVE_POINTS = 50
@@ -39,6 +42,15 @@ class Runs:
     @property
     def correct(self) -> Bools:
         return np.isfinite(self.verdict_at) & ~self.wrong
+
+
+class Reported(NamedTuple):
+    """How each run's last report compares with the truth."""
+
+    probability_best: Floats  # that it gives the variants which are best
+    interval_covers: Bools  # (runs, K)
+    regret: Floats  # its estimate, and bound, scaled up for the rewards that come after the window
+    at_most: Floats
 
 
 def curve_decisions(decisions: int) -> Floats:
@@ -75,10 +87,17 @@ class Play:
         self._in_time = -np.expm1(
             -np.divide(window, delays, out=np.full(len(delays), np.inf), where=delays > 0)
         )
-        self.outcomes = Outcomes(scenario, self._rates.shape, self._window, rng)
-        halves = [scenario.chances(self._rates, share * scenario.decisions) for share in (0.25, 0.75)]
-        self.judge = Judge(rules, scenario.means(halves[0] + halves[1]), self.outcomes)
+        half_life_ms = rules.half_life and rules.half_life * scenario.decisions * DECISION_MS
+        settings = Settings(
+            rules.policy, rules.goal, rules.min_share, 0, self._window * DECISION_MS, half_life_ms
+        )
+        self.service = Rehearsal(self._rates.shape, settings)
+        self.outcomes = Outcomes(scenario, self.service, self._window, rng)
+        moments = (np.arange(200) + 0.5) / 200 * scenario.decisions
+        chances = np.sum([scenario.chances(self._rates, moment) for moment in moments], axis=0)
+        self.judge = Judge(rules, scenario.means(chances), self.outcomes)
         self.allocation = np.zeros(self._rates.shape)
+        self._true_rates = np.zeros(self._rates.shape)  # had each variant been given to every trial
         self._regret, self._even_split_regret, self._true_gain = np.zeros((3, len(rates)))
 
     def run(self, advance: Callable[[float], object] = lambda decisions: None) -> Runs:
@@ -90,8 +109,7 @@ class Play:
                 self.outcomes.deliver(done)
                 offered = self._scenario.offered(done, self._rng)
                 self.allocation = self.allocate(done, offered, epoch_end - done)
-            # Cut short so that drift is felt within an epoch.
-            end = min(epoch_end, decisions, done + max(1, decisions // 100))
+            end = min(epoch_end, self._scenario.steady_until(done))
             end = min(end, judge.checkpoint) if self._analyse else end
             self._serve(done, end)
             advance((end - done) * len(self._rates))
@@ -106,31 +124,32 @@ class Play:
             self._regret, self._even_split_regret, curve, judge.verdict_at, judge.wrong, judge.gain_covered
         )
 
-    def at_most(self) -> Floats:
-        """Returns the bound on regret that each run's report would give at its end."""
-        sums = Sums(*np.moveaxis(np.array(self.judge.test.served), 1, -2))
-        sure, unsure = shifts(self.judge.test)
-        evidence, bounds = as_evidence(sums, 0, match_variance=True), []
-        for run, own in enumerate(zip(evidence.successes, evidence.trials, strict=True)):
-            own_shifts = Shifts(Shift(sure.rate[run], sure.unmatched[run]), unsure[run])
-            bounds.append(regret(Evidence(*own), sums.trials[run], own_shifts, self._rng).at_most)
-        return np.array(bounds)
+    def reported(self) -> Reported:
+        """Scores the reports of runs that have been played, once their last rewards are in."""
+        wait = self._window if np.any(self._scenario.delay) else 0
+        allocator = self.service.allocator(self._scenario.decisions + wait, for_report=True)
+        served, truth = self.service.sums.trials, self._true_rates.mean(1)
+        overall = allocator.overall(served.sum(-1))
+        low, high = interval(overall)
+        is_best = np.isclose(truth, truth.max(-1, keepdims=True), rtol=1e-9, atol=0)
+        by_run = zip(
+            np.moveaxis(np.array(allocator.beliefs()), 2, 0),
+            self.service.cohorts.sums.trials.sum(0),
+            strict=True,
+        )
+        regrets = [
+            regret(Beliefs(*(Beta(*each) for each in run)), trials, self._rng) for run, trials in by_run
+        ]
+        return Reported(
+            (policies.probability_best(*overall) * is_best).sum(-1),
+            (low <= truth) & (truth <= high),
+            *np.array([(each.estimate, each.at_most) for each in regrets]).T / self._in_time.mean(),
+        )
 
     def allocate(self, now: int, offered: Bools, decisions: int) -> Floats:
         """Returns the allocation that the service would compute for the next decisions."""
-        rules = self.rules
-        half_life_ms = rules.half_life and rules.half_life * self._scenario.decisions * DECISION_MS
-        weighed = self.outcomes.cohorts.weigh(now * DECISION_MS, self._window * DECISION_MS, half_life_ms)
         beaten = self.judge.test.beaten(self._scenario.enabled(now))[:, None]
-        allocator = Allocator(
-            rules.policy,
-            weighed.sums,
-            self.judge.shift,
-            goal=rules.goal,
-            min_share=rules.min_share,
-            beaten=beaten,
-        )
-        return allocator.allocate(ALL_SEGMENTS, offered, decisions)
+        return self.service.allocator(now, beaten).allocate(ALL_SEGMENTS, offered, decisions)
 
     def _serve(self, start: int, end: int) -> None:
         (runs, segments, _), offered = self._rates.shape, ~np.isnan(self.allocation[0, 0])
@@ -139,9 +158,12 @@ class Play:
         trials = np.zeros(self._rates.shape)
         trials[..., offered] = self._rng.multinomial(visitors, self.allocation[..., offered])
         successes = self._rng.binomial(trials.astype(int), chances).astype(float)
-        matured = self.outcomes.add((start + end) / 2, trials, successes)
+        matured = self.outcomes.add((start + end) / 2, offered, trials, successes)
         means, served = self._scenario.means(chances)[..., offered], trials[..., offered]
         gaps, counted = means.max(-1, keepdims=True) - means, means * self._in_time[offered]
+        self._true_rates += (
+            self._scenario.means(chances) * self._in_time * (end - start) / self._scenario.decisions
+        )
         self._regret += (gaps * served).sum((1, 2))
         self._even_split_regret += (gaps.mean(-1) * visitors).sum(-1)
         if self._analyse:

@@ -62,7 +62,12 @@ class Study:
 
     def bound(self, policy: Policy) -> Floats | None:
         """Returns the proved regret bound, averaged over the experiments; None under a floor or drift."""
-        if self.goal == "decide" or self.min_share or self.half_life or not self.scenarios[0].is_textbook:
+        if (
+            self.goal == "decide"
+            or self.min_share
+            or self.half_life
+            or not all(each.is_textbook for each in self.scenarios)
+        ):
             return None
         each = [
             bounds.regret_bound(policy, rates, curve_decisions(self.decisions)) for rates in self.experiments
@@ -93,8 +98,11 @@ class Study:
 
 
 def by_size(experiments: Iterable[Rates], template: Scenario) -> list[Scenario]:
-    """Experiments with as many variants can be played together."""
-    groups = defaultdict(list)
+    """Steady experiments with as many variants can be played together."""
+    groups, moving = defaultdict(list), []
     for rates in experiments:
-        groups[len(rates)].append(list(rates.values()))
-    return [replace(template, rates=np.array(group)) for _, group in sorted(groups.items())]
+        if len(rates.shares) > 1:
+            moving.append(replace(template, rates=rates.overall[None], periods=rates))
+        else:
+            groups[len(rates.names)].append(rates.overall)
+    return [replace(template, rates=np.array(group)) for _, group in sorted(groups.items())] + moving

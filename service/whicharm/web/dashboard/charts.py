@@ -24,6 +24,7 @@ class Series(Struct):
     x: Sequence[Any]
     y: Sequence[float]
     dashed: bool = False
+    band: tuple[Sequence[float], Sequence[float]] | None = None  # the lows and highs to shade between
 
 
 class Chart(Struct):
@@ -38,7 +39,13 @@ class Chart(Struct):
 def charts(detail: ExperimentDetail, shown: Shown, units: Units) -> list[Chart]:
     if not detail.report.trials:
         return []
-    candidates = [_posteriors(detail, shown, units), _traffic(detail, shown), _regret(detail), _delay(detail)]
+    candidates = [
+        _posteriors(detail, shown, units),
+        _traffic(detail, shown),
+        _base_rate(detail, units),
+        _regret(detail),
+        _delay(detail),
+    ]
     return [chart for chart in candidates if chart]
 
 
@@ -76,6 +83,19 @@ def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
         series.append(Series(f"{others:,} other{'s' * (others > 1)}", "other", times, rest))
     axes = {"title": "Time (UTC)", "type": "date"}, {"format": ".0%", "range": [0, 1]}
     return Chart("Traffic over time", "Each variant's share of the trials.", "stack", *axes, series)
+
+
+def _base_rate(detail: ExperimentDetail, units: Units) -> Chart | None:
+    if not (points := detail.report.base_rate):
+        return None
+    times = [point.at.replace(tzinfo=None) for point in points]
+    lows, highs = zip(*(point.interval for point in points), strict=True)
+    series = [Series("Base rate", "0", times, [point.rate for point in points], band=(lows, highs))]
+    note = "How results moved, apart from which variants were served. Shaded: the 95% interval."
+    y_axis = {"format": ".2~%" if units.is_share else ",.4~r", "rangemode": "tozero"}
+    return Chart(
+        "The base rate over time", note, "lines", {"title": "Time (UTC)", "type": "date"}, y_axis, series
+    )
 
 
 def _regret(detail: ExperimentDetail) -> Chart | None:

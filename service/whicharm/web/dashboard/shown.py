@@ -9,6 +9,7 @@ import msgspec
 
 from whicharm.model import payloads
 from whicharm.reports.reader import ExperimentDetail
+from whicharm.reports.variants import VariantReport
 from whicharm.reports.verdict import Comparison
 
 _COLOURS = 7
@@ -59,6 +60,7 @@ class Shown:
             (arm.interval for arm in self.variants if arm.interval),
             [arm.rate for arm in self.variants if arm.rate is not None],
         )
+        self.parted = _most_parted(self.variants)
         compared = [
             pair
             for pair in report.verdict.comparisons
@@ -79,6 +81,19 @@ class Shown:
 
     def tone(self, name: str) -> str:
         return self._tones.get(name, "other")
+
+
+def _most_parted(variants: list[VariantReport]) -> VariantReport | None:
+    """Returns the variant whose observed rate lies outside its interval by most rewards, if any does."""
+
+    def excess(variant: VariantReport) -> float:
+        if variant.interval is None or variant.observed_rate is None:
+            return 0
+        low, high = variant.interval
+        return max(low - variant.observed_rate, variant.observed_rate - high) * variant.trials
+
+    most = max(variants, key=excess)
+    return most if excess(most) > 0 else None
 
 
 def _payload_text(payload: msgspec.Raw) -> str:

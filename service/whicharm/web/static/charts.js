@@ -19,6 +19,11 @@ function trace({ name, tone, x, y, dashed }, chart) {
   return { name: asText(name), x, y, mode: "lines", line, hoverinfo: chart.kind === "areas" ? "x+name" : "all", ...style };
 }
 
+function band({ tone, x, band: [lows, highs] }) {
+  const outline = { x: [...x, ...[...x].reverse()], y: [...highs, ...[...lows].reverse()] };
+  return { ...outline, mode: "lines", line: { width: 0 }, fill: "toself", fillcolor: `${colour(`series-${tone}`)}26`, hoverinfo: "skip" };
+}
+
 function axis({ title, format, ...rest }) {
   return {
     title: { text: title, standoff: 8 }, tickformat: format, hoverformat: format?.replace(/^\.0%/, ".1%"),
@@ -37,7 +42,8 @@ export function drawCharts() {
       hovermode: chart.kind === "areas" ? "closest" : "x unified",
       hoverlabel: { namelength: -1, bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("ink") } },
     };
-    Plotly.react(element, chart.series.map((each) => trace(each, chart)), layout, { displayModeBar: false, responsive: true });
+    const traces = [...chart.series.filter((each) => each.band).map(band), ...chart.series.map((each) => trace(each, chart))];
+    Plotly.react(element, traces, layout, { displayModeBar: false, responsive: true });
   }
 }
 

@@ -28,7 +28,7 @@ def _ending(connection: Connection, experiment: Experiment, now_ms: int) -> tupl
         return replace(definition, state="archived"), "`archive_after_seconds` passed since it was concluded."
     if not is_time and not (definition.auto_conclude and definition.state == "running"):
         return None
-    verdict = Results(connection, experiment, now_ms).verdict(is_last_look=is_time)
+    verdict = Results(connection, experiment, now_ms).verdict()
     if verdict.winner is not None:
         winner, why = verdict.winner, "the verdict named this winner"
     elif not is_time:

@@ -13,6 +13,7 @@ from whicharm.model.clock import Clock
 from whicharm.writer.jobs.end import end
 from whicharm.writer.jobs.judge import judge
 from whicharm.writer.jobs.recount import recount
+from whicharm.writer.jobs.refine import refine
 from whicharm.writer.jobs.turn import Turn
 from whicharm.writer.jobs.weigh import weigh
 from whicharm.writer.shards import SLICE_SECONDS
@@ -32,6 +33,7 @@ class Job(NamedTuple):
 JOBS = (
     Job("recount", recount),
     Job("judge", judge),
+    Job("refine", refine),
     Job("weigh", weigh),
     Job("weigh", weigh, is_routine=True),
     Job("end", end, changes_definitions=True),

@@ -5,7 +5,7 @@ from whicharm.history.cohorts import read_cohorts, write_cohorts
 from whicharm.live import loading
 from whicharm.model.experiment import Experiment
 from whicharm.reports.evidence import snapshot_of
-from whicharm.stats.delay import Cohorts
+from whicharm.stats.cohorts import Cohorts
 from whicharm.writer.jobs.turn import Turn
 
 _SOONEST_MS, _LATEST_MS = 1000, 30_000
@@ -25,7 +25,7 @@ def weigh(turn: Turn) -> None:
 
 
 def _pause_ms(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> int:
-    """Returns the time until the next snapshot. It grows with age, as old evidence changes slowly."""
+    """Returns the time until the next snapshot. It grows with age, as workers carry the last one forward."""
     age_ms = now_ms - cohorts.starts_ms.min(initial=now_ms)
-    wanted_ms = min(age_ms / 50, (experiment.half_life_ms or age_ms) / 10, _LATEST_MS)
+    wanted_ms = min(age_ms / 10, (experiment.half_life_ms or age_ms) / 10, _LATEST_MS)
     return int(max(wanted_ms, _SOONEST_MS, _MS_A_CELL * experiment.shape[0] * experiment.shape[1]))

@@ -1,0 +1,69 @@
+"""Stands in for Redis and the writer, so that offline runs allocate as the service does."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whicharm.policies import Bools, Floats
+from whicharm.stats.cohorts import Cohorts
+from whicharm.stats.delay import bucket_of
+from whicharm.stats.evidence import Allocator
+from whicharm.stats.offers import Offers
+from whicharm.stats.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
+from whicharm.stats.sums import Sums
+
+# The service's clock, if it made ten decisions a second.
+DECISION_MS = 100
+# The writer takes snapshots more often, but the filter is most of what a simulation costs.
+_SNAPSHOT_GROWTH = 0.25
+
+
+class Rehearsal:
+    """Arrays are (runs, segments, K), and times are counted in decisions."""
+
+    def __init__(self, shape: tuple[int, ...], settings: Settings) -> None:
+        self._settings, self._offers = settings, Offers(shape[-2:])
+        self.cohorts = Cohorts(shape)
+        self.sums = Sums(*np.zeros((len(Sums._fields), *shape)))  # as Redis would have them
+        self._snapshot, self._snapshot_due_ms = EvidenceSnapshot(), 0.0
+        self._readings: list[Reading] = []
+
+    def add_trials(self, at: float, offered: Bools, added: Sums, rewards: Floats) -> int:
+        """Adds trials, with the `rewards` of each run that came at once. Returns their offer's number."""
+        offer = self._offers.number(offered)
+        self.cohorts.make_room(offer + 1)
+        self.cohorts.open(np.array([at * DECISION_MS]), np.ones(1), at * DECISION_MS)
+        for by_cohort, running, amounts in zip(self.cohorts.sums, self.sums, added, strict=True):
+            by_cohort[-1, :, offer] += amounts
+            running += amounts
+        self.cohorts.counted_delays[:, 0] += rewards
+        return offer
+
+    def add_rewards(
+        self,
+        decided: Floats,
+        delays: Floats,
+        offers: NDArray[np.intp],
+        places: NDArray[np.intp],
+        rewards: Floats,
+    ) -> None:
+        """Adds rewards that came later. `places` are flat indices into the arrays."""
+        runs, *cells = np.unravel_index(places, self.sums.trials.shape)
+        in_cohorts = self.cohorts.index_of(decided * DECISION_MS), runs, offers, *cells
+        for sums, where in ((self.cohorts.sums, in_cohorts), (self.sums, (runs, *cells))):
+            np.add.at(sums.total, where, rewards)
+            np.add.at(sums.squares, where, rewards**2)
+        np.add.at(self.cohorts.counted_delays, (runs, bucket_of(delays * DECISION_MS)), 1)
+
+    def allocator(self, now: float, beaten: Bools | None = None, for_report: bool = False) -> Allocator:
+        """Returns what a worker would have now, or with `for_report` what a report would."""
+        settings, now_ms = self._settings, round(now * DECISION_MS)
+        if for_report or now_ms >= self._snapshot_due_ms:
+            self.cohorts.merge(now_ms)
+            self._snapshot = EvidenceSnapshot.of(self.cohorts, settings, now_ms, fit=for_report)
+            self._snapshot_due_ms = now_ms + min(
+                _SNAPSHOT_GROWTH * now_ms, (settings.half_life_ms or np.inf) / 10
+            )
+        reading = Reading(now_ms, Sums(*np.array(self.sums)))
+        timeline = Timeline(self._snapshot, settings, [*self._readings, reading])
+        self._readings = timeline.readings
+        return Allocator(timeline, beaten)

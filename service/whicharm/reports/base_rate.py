@@ -1,0 +1,65 @@
+"""What a report says of how the base rate has moved."""
+
+from datetime import datetime
+from typing import Annotated
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.model.clock import to_datetime
+from whicharm.model.experiment import Experiment
+from whicharm.model.validation import means
+from whicharm.stats.beta import Beta, outcomes
+from whicharm.stats.cohorts import Cohorts
+from whicharm.stats.evidence import Allocator
+from whicharm.stats.posterior import interval
+
+_MOST_POINTS = 20
+# A point needs about this many of the rarer outcome to be more than noise.
+_POINT_OUTCOMES = 40
+
+
+class BaseRatePoint(Struct):
+    at: Annotated[datetime, means("The mean time of the trials that this point stands for.")]
+    rate: Annotated[float, means("What they would have earned with the whole run's mix of variants.")]
+    interval: Annotated[tuple[float, float], means("At 95%, for `rate`.")]
+
+
+def describe_base_rate(
+    experiment: Experiment, cohorts: Cohorts, allocator: Allocator, now_ms: int
+) -> list[BaseRatePoint]:
+    """Returns points that each stand for about as many trials; none until there is enough for two."""
+    metric = experiment.metric
+    if not cohorts.counted_delays.any():
+        return []
+    weighed = cohorts.weigh(now_ms, metric.window_ms, None)
+    periods = outcomes(weighed.periods, metric.missing).sum(-3).take(0, -3).times(allocator.worth)
+    totals = periods.sum().sum(-2).take(0, -1).take(0, -1)
+    if (count := min(int(totals.sum().rarer[0] / _POINT_OUTCOMES), _MOST_POINTS)) < 2:
+        return []
+    sizes = np.abs(totals.trials) + 1e-9
+    _, firsts = np.unique(
+        ((np.cumsum(sizes) - sizes / 2) * count / sizes.sum()).astype(int), return_index=True
+    )
+    times_ms = np.add.reduceat(sizes * (weighed.times_ms - now_ms), firsts) / np.add.reduceat(sizes, firsts)
+    points = Beta(*(np.add.reduceat(each, firsts) for each in periods))
+    rates = _base_rates(points, allocator)
+    low, high = interval(rates)
+    return [
+        BaseRatePoint(
+            to_datetime(round(now_ms + at_ms)),
+            metric.in_units(rate),
+            (metric.in_units(least), metric.in_units(most)),
+        )
+        for at_ms, rate, least, most in zip(times_ms, rates.rates, low, high, strict=True)
+    ]
+
+
+def _base_rates(points: Beta, allocator: Allocator) -> Beta:
+    """Returns each point's counts, (points, segments, K), restated as one count for the whole run's mix."""
+    rates, trials = allocator.posterior.rates, points.trials.clip(0)
+    mix = trials.sum(0) + 1e-9
+    average = (mix * rates).sum(-1, keepdims=True) / mix.sum(-1, keepdims=True)
+    served, usual = ((trials * each).sum((1, 2)) / trials.sum((1, 2)) for each in (rates, average))
+    earned = Beta(*(each.sum((1, 2)) for each in points)).clipped().plus((0.5, 0.5))
+    return earned.moved(usual / (1 - usual) * (1 - served) / served, earned.rates)

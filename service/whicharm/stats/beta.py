@@ -1,0 +1,122 @@
+"""Counts of successes and failures, as a Beta distribution takes them, and how rewards become such counts."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betaln
+
+from whicharm.policies import Floats
+from whicharm.stats.sums import Sums, dispersion
+
+# A prior is usually worth this many of the rarer outcome, which is a variance of about 0.1 in log odds.
+PRIOR_OUTCOMES = 10
+# Candidate strengths of a learned prior. It takes many variants, or a wide gap, to overrule the usual one.
+_STRENGTHS = np.geomspace(0.3, 300, 13)
+_LOG_CHANCES = -(np.log(_STRENGTHS / PRIOR_OUTCOMES) ** 2) / 4
+
+
+class Beta(NamedTuple):
+    """Counts, possibly fractional, with or without a prior's. The last axis of each array is the variant."""
+
+    successes: Floats
+    failures: Floats
+
+    @property
+    def trials(self) -> Floats:
+        return self.successes + self.failures
+
+    @property
+    def rates(self) -> Floats:
+        return self.successes / self.trials
+
+    @property
+    def rarer(self) -> Floats:
+        return np.minimum(self.successes, self.failures)
+
+    @property
+    def precision(self) -> Floats:
+        """One over the variance of the log odds."""
+        return self.failures * self.rates
+
+    def plus(self, other: "Beta | tuple[float, float]") -> "Beta":
+        return Beta(self.successes + other[0], self.failures + other[1])
+
+    def times(self, factor: Floats | float) -> "Beta":
+        return Beta(self.successes * factor, self.failures * factor)
+
+    def clipped(self) -> "Beta":
+        return Beta(np.maximum(self.successes, 0), np.maximum(self.failures, 0))
+
+    def sum(self, axis: int = -1) -> "Beta":
+        return Beta(self.successes.sum(axis, keepdims=True), self.failures.sum(axis, keepdims=True))
+
+    def take(self, index: int | slice, axis: int) -> "Beta":
+        """Returns the counts at an index of an axis, which is counted from the end."""
+        place = (..., index, *[slice(None)] * (-axis - 1))
+        return Beta(self.successes[place], self.failures[place])
+
+    def moved(self, odds_ratio: Floats, rates: Floats) -> "Beta":
+        """Returns counts of the same precision whose odds, at these rates, are so many times as high."""
+        growth = 1 + rates * (odds_ratio - 1)
+        return Beta(self.successes * growth, self.failures * (growth / odds_ratio))
+
+    def typical(self, strength: Floats | float) -> "Beta":
+        """Returns the counts added up, none worth more than `strength`, lest the leader stand for all."""
+        pooled = self.sum().plus((1, 1))
+        return self.times(1 / (1 + self.trials * (pooled.rarer / pooled.trials / strength))).sum()
+
+    def prior(
+        self, seed: "Beta | tuple[float, float]" = (0.5, 0.5), strength: Floats | float = PRIOR_OUTCOMES
+    ) -> "Beta":
+        """Returns a prior at the typical rate, no stronger than the counts and the seed that it rests on."""
+        typical = self.typical(strength).plus(seed)
+        return typical.times(np.minimum(strength / typical.rarer, 1))
+
+    def learned_prior(self) -> "Beta":
+        """Returns a prior at the typical rate, whose strength fits how far apart the variants' rates lie."""
+        strengths = self.candidates(_STRENGTHS)
+        typical, trials = self.typical(strengths), self.trials.sum(-1, keepdims=True)
+        pooled = typical.times(trials / (typical.trials + 1e-9)).plus((0.5, 0.5))
+        priors = pooled.times(strengths / pooled.rarer)
+        fit = priors.log_chance(priors.plus(self)).sum(-1, keepdims=True) + self.candidates(_LOG_CHANCES)
+        weights = np.exp(fit - fit.max(0))
+        weights /= weights.sum(0)
+        # The variances add: that of the variants about their typical rate, and that of the rate itself.
+        return Beta(
+            *(
+                1 / (weights * (1 / own + 1 / centre)).sum(0)
+                for own, centre in zip(priors, pooled, strict=True)
+            )
+        )
+
+    def candidates(self, values: Floats) -> Floats:
+        """Returns the values along a new first axis, so that all can be tried on these counts at once."""
+        return values.reshape(-1, *[1] * self.successes.ndim)
+
+    def log_chance(self, after: "Beta") -> Floats:
+        """Returns the log probability of the outcomes that turn this distribution into `after`."""
+        chance: Floats = betaln(*after) - betaln(*self)
+        return chance
+
+
+def outcomes(sums: Sums, missing: float) -> Beta:
+    """Returns successes and failures, with a trial that has no reward worth the missing reward.
+
+    Delay-weighted trials are only an expectation, so rewards that come early can make a count negative.
+    """
+    successes = missing * sums.trials + sums.total
+    return Beta(successes, sums.trials - successes)
+
+
+def trial_worth(sums: Sums, missing: float) -> Floats:
+    """Returns how many 0-or-1 trials one of each variant's is worth, since other rewards vary less.
+
+    The sums are (..., segments, K). It goes by the variant's variance or the pooled one, whichever is larger.
+    A variant's own includes one more reward at the far end of the range, which may simply not have come yet.
+    """
+    counts = outcomes(sums, missing).clipped()
+    squares = missing**2 * counts.trials + 2 * missing * sums.total + sums.squares
+    own = np.array([counts.trials, counts.successes, squares]).sum(-2, keepdims=True)
+    far_end = own[1] < own[0] / 2
+    by_variant = dispersion(Sums(own[0] + 1, *(own[1:] + far_end)))
+    return 1 / np.maximum(by_variant, dispersion(Sums(*own.sum(-1, keepdims=True))))

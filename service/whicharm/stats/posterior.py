@@ -1,0 +1,73 @@
+"""From the filter's counts to the one posterior of the rates, which the default policy and reports read.
+
+Offers are joined, segments borrow from each other, and a prior pulls the variants together. How far each
+goes is learned from how well it predicts the counts (empirical Bayes). Arrays are (..., segments, K).
+"""
+
+import numpy as np
+from scipy.special import betaincinv
+
+from whicharm.policies import Floats
+from whicharm.stats.base_rate import Filter, at_base_rate_of, averaged, join
+from whicharm.stats.beta import Beta
+
+# Candidate variances of the gap in log odds between the visitors of two offers.
+_OFFER_VARIANCES = np.array([0, 0.05, 1])
+# Candidates for what a segment borrows, in counts of the rarer outcome, and the variance of its base rate.
+_BORROWINGS, _SEGMENT_VARIANCES = np.array(
+    [*((most, 0) for most in (0, 3, 10, 30, 100, 300, 1e18)), *((most, 1) for most in (10, 30, 100, 1e18))]
+).T
+
+
+def effects(state: Filter, observed: Beta) -> Beta:
+    """Returns each segment's counts as if every variant had been served to the same visitors.
+
+    They are at the segment's average base rate, which `observed`, the counts as they were made, gives.
+    """
+    if state.counts.successes.shape[-3] == 1:
+        return averaged(state.counts.take(0, -3), state.log_likelihood[..., 0], observed)
+    steady = Beta(state.counts.successes[0], state.counts.failures[0])
+    by_offer = averaged(state.counts, state.log_likelihood, steady)
+    counts, fit = by_offer.take(0, -3), np.zeros(1)
+    variances = observed.candidates(_OFFER_VARIANCES)[None]
+    for offer in range(1, by_offer.successes.shape[-3]):
+        joined = join(counts, by_offer.take(offer, -3), variances)
+        counts, fit = joined.discounted(joined.counts.trials), fit + joined.log_likelihood
+    return averaged(counts, fit.sum(-2, keepdims=True), observed)
+
+
+def borrow(counts: Beta) -> Beta:
+    """Adds the other segments' counts to each one's, as far as they predict its results."""
+    if counts.successes.shape[-2] == 1:
+        return counts
+    variances, whole = counts.candidates(_SEGMENT_VARIANCES), counts.sum(-2)
+    # Where the segments' base rates may differ, their counts are first brought to a common one.
+    levelled = at_base_rate_of(counts, whole.sum().times(counts.trials / (whole.sum().trials + 1e-9)))
+    lent = Beta(*np.where(variances > 0, np.array(levelled)[:, None], np.array(counts)[:, None]))
+    others = lent.sum(-2).plus(lent.times(-1)).clipped()
+    pooled = whole.sum().plus((1, 1))
+    on_hand = others.trials * pooled.rarer / pooled.trials + 1e-9
+    borrowed = others.times(np.minimum(counts.candidates(_BORROWINGS) / on_hand, 1))
+    joined = join(borrowed, counts, variances[None])
+    best = joined.log_likelihood.sum(-2, keepdims=True).argmax(0)[None]
+    return Beta(*(np.take_along_axis(each, best, 0)[0] for each in joined.discounted(counts.trials)))
+
+
+def over_segments(borrowed: Beta, own: Beta, prior: Beta, sizes: Floats) -> Beta:
+    """Returns the posterior of each variant's rate over all segments, each counted by its size.
+
+    Segments share what they have borrowed, so the result is no surer than their `own` counts together. Their
+    priors all err the same way, so together those count once.
+    """
+    shares = ((sizes + 1e-9) / (sizes + 1e-9).sum(-1, keepdims=True))[..., None]
+    rates, prior_trials = borrowed.plus(prior).rates, shares * prior.trials
+    mean = (shares * rates).sum(-2)
+    variance = (shares**2 * rates * (1 - rates) / (borrowed.trials + prior_trials)).sum(-2)
+    trials = np.minimum(mean * (1 - mean) / variance, (own.trials + prior_trials).sum(-2))
+    return Beta(mean, 1 - mean).times(trials)
+
+
+def interval(posterior: Beta) -> tuple[Floats, Floats]:
+    """Returns the ends of each rate's 95% credible interval."""
+    low, high = (np.asarray(betaincinv(*posterior, share), float) for share in (0.025, 0.975))
+    return low, high

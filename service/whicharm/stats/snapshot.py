@@ -1,0 +1,186 @@
+"""What the history hands the workers, and how they carry it forward with what Redis has counted since.
+
+The writer weighs the cohorts and runs the base rate's filter over their periods. Redis only has running
+sums, so a worker keeps some of its readings of them, and the gaps between those are the later periods.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.model.experiment import Experiment
+from whicharm.policies import Floats, Goal, Policy
+from whicharm.stats.base_rate import Filter
+from whicharm.stats.beta import PRIOR_OUTCOMES, Beta, outcomes, trial_worth
+from whicharm.stats.cohorts import Cohorts, WeighedCohorts, period_length
+from whicharm.stats.delay import fade, passed
+from whicharm.stats.sums import Packed, Sums
+
+
+class Settings(NamedTuple):
+    """What the statistics need of a definition."""
+
+    policy: Policy
+    goal: Goal = "earn"
+    min_share: float = 0.0
+    missing: float = 0.0
+    window_ms: float = 0.0
+    half_life_ms: float | None = None
+    priors: Floats | None = None
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> Self:
+        fields, metric = experiment.definition, experiment.metric
+        rules = fields.policy, fields.goal, fields.min_share
+        return cls(*rules, metric.missing, metric.window_ms, experiment.half_life_ms, experiment.priors)
+
+
+class Reading(NamedTuple):
+    """The running sums, unweighted, at one moment. Each is (..., segments, K)."""
+
+    at_ms: float
+    sums: Sums
+
+
+class DelayAdjustedSums(Struct, frozen=True):
+    """An experiment's sums at one moment, weighted by reward delay and age."""
+
+    as_of_ms: int
+    covered: Packed  # the unweighted sums; what Redis holds beyond them is newer than the snapshot
+    sums: Packed
+    undue: Packed
+    arrivals: Packed
+
+
+class PackedFilter(Struct, frozen=True):
+    """The base rate's filter after the cohorts' last period, and what it needs to go on from there."""
+
+    counts: Packed
+    variance: Packed
+    log_likelihood: Packed
+    strength: Packed  # of the effects' prior, by segment
+    lately: Packed  # the trials by offer, with each period counting twice as much as the one before
+
+    @classmethod
+    def of(cls, weighed: WeighedCohorts, sums: Sums, missing: float) -> Self:
+        worth, shape = trial_worth(sums, missing), weighed.periods.trials.shape[1:]
+        strength = outcomes(sums, missing).clipped().times(worth).learned_prior().rarer[..., None, :, :]
+        periods = outcomes(weighed.periods, missing).times(worth[..., None, :, :])
+        state, lately = Filter.empty(shape), np.zeros(shape)
+        for successes, failures, share in zip(*periods, weighed.sizes / weighed.sizes.cumsum(), strict=True):
+            state = state.after(Beta(successes, failures), share, strength)
+            lately = lately / 2 + np.abs(successes + failures)
+        return cls(*(Packed.of(np.array(each)) for each in (*state, strength, lately)))
+
+
+class EvidenceSnapshot(Struct, frozen=True):
+    """What an allocation needs from the history. The writer puts it in Redis, in the field `advice`."""
+
+    beaten: list[int] = []
+    weights: DelayAdjustedSums | None = None
+    filter: PackedFilter | None = None
+
+    @classmethod
+    def of(
+        cls, cohorts: Cohorts, settings: Settings, now_ms: int, beaten: Sequence[int] = (), fit: bool = False
+    ) -> Self:
+        """The filter is run if the policy reads the posterior, or if `fit` asks for it."""
+        if not len(cohorts.starts_ms):
+            return cls(list(beaten))
+        weighed = cohorts.weigh(now_ms, settings.window_ms, settings.half_life_ms)
+        sums = Sums(*(each.sum((0, -3)) for each in weighed.periods))
+        arrays = cohorts.totals(), sums, weighed.undue, weighed.arrivals
+        weights = DelayAdjustedSums(now_ms, *(Packed.of(np.array(each)) for each in arrays))
+        is_read = fit or settings.policy.kind.reads_posterior
+        return cls(
+            list(beaten), weights, PackedFilter.of(weighed, sums, settings.missing) if is_read else None
+        )
+
+
+class Timeline:
+    """A snapshot, and the periods that have followed it up to the last reading."""
+
+    def __init__(self, snapshot: EvidenceSnapshot, settings: Settings, readings: Sequence[Reading]) -> None:
+        """`readings` are in order, and end with the present. Pass the last timeline's and one more."""
+        self.snapshot, self.settings = snapshot, settings
+        now, weights = readings[-1], snapshot.weights
+        self._shape = now.sums.trials.shape
+        if weights is None:
+            self._covered = self._older = np.zeros((len(now.sums), *self._shape))
+            self._undue, self._older_left, self._newer_left = self._older[0], 1.0, 1.0
+        else:
+            packed = weights.covered, weights.sums, weights.undue
+            self._covered, self._older, self._undue = (each.unpack(*self._shape[-2:]) for each in packed)
+            self._older_left, self._newer_left = fade(self._ages_ms(weights, now), settings.half_life_ms)
+        self.readings = self._period_ends(readings)
+        self._since = np.array([self._due_since(reading) for reading in self.readings])
+        # Weighted by delay and age.
+        self.sums = Sums(*(self._older_left * self._older + self._since[-1]))
+
+    def filtered(self, worth: Floats) -> Filter:
+        """Returns the filter's state after the last period. `worth` is that of `trial_worth`."""
+        periods, older = np.diff(self._since, axis=0, prepend=0), self._older_left * self._older
+        *runs, segments, variants = self._shape
+        if packed := self.snapshot.filter:
+            counts = Beta(*self._older_left * packed.counts.unpack(segments, variants))
+            state = Filter(counts, packed.variance.unpack(), packed.log_likelihood.unpack())
+            # What was added since the snapshot unpacks as 0.
+            strength = packed.strength.unpack(segments, 1)
+            strength[strength == 0] = PRIOR_OUTCOMES
+            lately, total = packed.lately.unpack(segments, variants) + 1e-9, _count(older)
+        else:
+            state, periods = Filter.empty((*runs, 1, segments, variants)), np.concatenate([[older], periods])
+            strength, lately, total = np.full(1, PRIOR_OUTCOMES, float), np.ones((1, 1, 1)), 0.0
+        for period in filter(np.any, periods):
+            size = abs(_count(period))
+            total += size
+            added = outcomes(Sums(*period), self.settings.missing).times(worth)
+            state = state.after(_by_offer(added, state, lately), size / max(total, size, 1e-9), strength)
+        return state
+
+    def _period_ends(self, readings: Sequence[Reading]) -> list[Reading]:
+        covered, now = _count(self._covered), _count(readings[-1].sums)
+        # Faded trials do not make periods longer.
+        faded = covered - self._older_left * (_count(self._older) + _count([self._undue]))
+        ends, last = [], covered
+        for reading in readings[:-1]:
+            if last + period_length(last - faded, now - faded) <= (trials := _count(reading.sums)) <= now:
+                ends.append(reading)
+                last = trials
+        return [*ends, readings[-1]]
+
+    def _due_since(self, reading: Reading) -> Floats:
+        """Returns the rewards that came between the snapshot and the reading, and the trials due by then."""
+        newer: Floats = (reading.sums - self._covered) * self._newer_left
+        if weights := self.snapshot.weights:
+            lived = passed(np.minimum(self._ages_ms(weights, reading), self.settings.window_ms))
+            due = np.minimum(weights.arrivals.unpack() @ lived.T, 1)[..., None, None, :]
+            newer[0] = due[..., 1] * newer[0] + due[..., 0] * self._older_left * self._undue
+        return newer
+
+    @staticmethod
+    def _ages_ms(weights: DelayAdjustedSums, reading: Reading) -> Floats:
+        """Returns the snapshot's age, and that of the trials since, which are taken to be half as old."""
+        since_ms = max(reading.at_ms - weights.as_of_ms, 0)
+        return np.array([since_ms, since_ms / 2])
+
+
+def _by_offer(added: Beta, state: Filter, lately: Floats) -> Beta:
+    """Shares counts out among the offers as they have lately been, since Redis does not count by offer."""
+    added = Beta(*(each[..., None, :, :] for each in added))
+    if lately.shape[-3] == 1:
+        return added
+    counts = Beta(state.counts.successes[-1], state.counts.failures[-1])
+    rates = counts.plus(counts.prior()).rates
+    shares = Beta(rates, 1 - rates).times(lately)
+    return Beta(
+        *(each * share / share.sum(-3, keepdims=True) for each, share in zip(added, shares, strict=True))
+    )
+
+
+def _count(sums: Sequence[Floats] | Floats) -> float:
+    """Returns the number of trials in the sums, or its mean over simulated runs."""
+    trials = sums[0]
+    return float(trials.sum() * trials.shape[-1] * trials.shape[-2] / trials.size)

@@ -1,0 +1,40 @@
+"""A climbing base rate against a real service with every default, the 7-day window included."""
+
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+
+from tests.support.servers import serve, wait_for
+
+TRIALS, BATCH = 20_000, 100
+LIFTS = {"old": 1, "new": 1.05}
+NAMES = [f"climb{number}" for number in range(6)]
+
+
+def test_while_the_base_rate_climbs_no_variant_is_credited_with_it(tmp_path):
+    rng = np.random.default_rng(0)
+    with serve(tmp_path) as server:
+        for name in NAMES:
+            server.post("/admin/experiments", {"name": name, "variants": list(LIFTS)})
+        for base_rate in np.linspace(0.07, 0.3, TRIALS // BATCH):
+            requests = [{"experiment": name} for name in NAMES] * BATCH
+            decisions = server.post("/choose/batch", {"requests": requests})["results"]
+            won = [each for each in decisions if rng.random() < base_rate * LIFTS[each["variant"]]]
+            server.post("/reward/batch", {"requests": [{"decision_id": each["decision_id"]} for each in won]})
+        for name in NAMES:
+            path = f"/admin/experiments/{name}"
+            wait_for(lambda path=path: server.get(f"{path}/report")["trials"] == TRIALS)
+            report = server.get(f"{path}/report")
+            assert report["verdict"]["matured_trials"] == 0
+            for variant in report["variants"]:
+                # The service's draws are not seeded, so this allows five standard errors.
+                low, high = variant["interval"]
+                assert abs(variant["rate"] - 0.185 * LIFTS[variant["name"]]) < 1.3 * (high - low)
+                assert variant["rate"] > 0.125
+            assert report["base_rate"][0]["rate"] < 0.12 < 0.24 < report["base_rate"][-1]["rate"]
+            server.request("PATCH", path, {"ends_at": (datetime.now(UTC) + timedelta(seconds=1)).isoformat()})
+        for name in NAMES:
+            path = f"/admin/experiments/{name}"
+            winner = wait_for(lambda path=path: server.get(path)["winner"])
+            rates = {each["name"]: each["rate"] for each in server.get(f"{path}/report")["variants"]}
+            assert rates[winner] > max(rates.values()) - 1e-4
