@@ -50,3 +50,9 @@ def test_each_segment_has_its_own_best_variant():
 def test_a_variant_costs_nothing_while_a_better_one_is_not_on_offer():
     found = regret_of([1e5, 3e5], [1e6, 1e6], served=np.array([[[9e5, 0]], [[1e5, 1e6]]]))
     assert (found.estimate, found.even_split) == pytest.approx((0.2 * 1e5, 0.1 * 1.1e6), rel=1e-2)
+
+
+@pytest.mark.parametrize("trials", range(1, 9))
+def test_a_lone_variant_has_no_regret_and_never_a_negative_one(trials):
+    found = regret_of([1, 0], [trials, 0])
+    assert 0 <= min(found.estimate, found.even_split) <= found.at_most < 1e-9

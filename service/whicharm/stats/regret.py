@@ -48,8 +48,9 @@ def regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) -> Regret
         leads = tried & (np.where(tried, -means, 1).argsort().argsort() < _LEADERS)
         best = likely.max(-1, keepdims=True, where=leads, initial=0).mean(0)
         stakes = _stakes(best, means, observed.rates)
-        lost[used] += trials * (best - means) * stakes
-        even_split += ((best - means) * tried).sum(-1) / np.maximum(tried.sum(-1), 1) @ trials.sum(-1)
+        gaps = np.maximum(best - means, 0) * tried  # rounding could leave the best below itself
+        lost[used] += trials * gaps * stakes
+        even_split += gaps.sum(-1) / np.maximum(tried.sum(-1), 1) @ trials.sum(-1)
         best = possible.max(-1, keepdims=True, where=tried, initial=0)
         # A variant that is worse than it seems may also have met better times than it seems.
         stakes = np.maximum(stakes, _stakes(best, possible, observed.rates))
