@@ -10,7 +10,7 @@ from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
 from whicharm.stats.beta import Beta, outcomes
-from whicharm.stats.cohorts import Cohorts
+from whicharm.stats.cohorts import Cohorts, mean_times
 from whicharm.stats.evidence import Allocator
 from whicharm.stats.posterior import interval
 
@@ -41,13 +41,13 @@ def describe_base_rate(
     _, firsts = np.unique(
         ((np.cumsum(sizes) - sizes / 2) * count / sizes.sum()).astype(int), return_index=True
     )
-    times_ms = np.add.reduceat(sizes * (weighed.times_ms - now_ms), firsts) / np.add.reduceat(sizes, firsts)
+    times_ms = mean_times(weighed.times_ms, sizes, firsts.tolist())
     points = Beta(*(np.add.reduceat(each, firsts) for each in periods))
     rates = _base_rates(points, allocator)
     low, high = interval(rates)
     return [
         BaseRatePoint(
-            to_datetime(round(now_ms + at_ms)),
+            to_datetime(round(at_ms)),
             metric.in_units(rate),
             (metric.in_units(least), metric.in_units(most)),
         )

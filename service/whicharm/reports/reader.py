@@ -15,7 +15,7 @@ from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.states import State
 from whicharm.model.validation import means
-from whicharm.reports import export, gain, regret
+from whicharm.reports import export, gain
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report, Results
 from whicharm.reports.verdict import Verdict
@@ -79,10 +79,11 @@ class Reports:
     def detail(self, name: str) -> ExperimentDetail:
         with self._database.reading() as connection:
             experiment = experiments.get(connection, name)
+            results = Results(connection, experiment, self._clock())
             return ExperimentDetail(
                 experiment,
-                Results(connection, experiment, self._clock()).report(),
-                regret.regret(connection, experiment, self._clock()),
+                results.report(),
+                results.regret(),
                 totals.read_curve(connection, experiment),
                 experiments.log_of(connection, experiment),
             )
@@ -109,7 +110,7 @@ class Reports:
 
     def regret(self, name: str) -> Regret:
         with self._database.reading() as connection:
-            return regret.regret(connection, experiments.get(connection, name), self._clock())
+            return Results(connection, experiments.get(connection, name), self._clock()).regret()
 
     def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
         with self._database.reading() as connection:

@@ -5,13 +5,14 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
-from whicharm.history import progress, totals
-from whicharm.history.cohorts import read_cohorts
+from whicharm.history import totals
 from whicharm.history.database import Connection
+from whicharm.history.totals import Totals
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.reports.evidence import allocator_of
 from whicharm.stats import regret as regrets
+from whicharm.stats.cohorts import Cohorts
+from whicharm.stats.evidence import Allocator
 
 
 class VariantRegret(Struct):
@@ -35,16 +36,15 @@ class Regret(Struct):
     reason: Annotated[str | None, means("Why there are no figures.")] = None
 
 
-def regret(connection: Connection, experiment: Experiment, now_ms: int) -> Regret:
-    stored = totals.read(connection, experiment)
+def describe_regret(
+    connection: Connection, experiment: Experiment, stored: Totals, cohorts: Cohorts, allocator: Allocator
+) -> Regret:
     names, span = list(experiment.positions), experiment.metric.span
     served = stored.counts.trials
     trials = [int(count) for count in served.sum(0)]
     if reason := _unknown_because(experiment, sum(trials)):
         unknown = [VariantRegret(name, None, count, None) for name, count in zip(names, trials, strict=True)]
         return Regret(None, None, None, unknown, [], reason)
-    cohorts = read_cohorts(connection, experiment, progress.read(connection, experiment), now_ms)
-    allocator = allocator_of(connection, experiment, now_ms, cohorts)
     by_offer = cohorts.sums.trials.sum(0).round()
     # Seeded, so that the same history gives the same figures.
     rescaled = regrets.regret(allocator.beliefs(), by_offer, np.random.default_rng(0))

@@ -18,6 +18,7 @@ from whicharm.reports.base_rate import BaseRatePoint, describe_base_rate
 from whicharm.reports.delay import Delay, describe_delay
 from whicharm.reports.evidence import allocator_of
 from whicharm.reports.gain import Gain, describe_gain
+from whicharm.reports.regret import Regret, describe_regret
 from whicharm.reports.variants import SegmentReport, VariantReport, breakdown
 from whicharm.reports.verdict import Verdict, describe_verdict
 from whicharm.stats import health
@@ -69,6 +70,11 @@ class Results:
             verdict=self.verdict(),
             gain=describe_gain(self._connection, experiment, self._test),
             health=self._health(),
+        )
+
+    def regret(self) -> Regret:
+        return describe_regret(
+            self._connection, self._experiment, self._totals, self._cohorts, self._allocator
         )
 
     def verdict(self) -> Verdict:

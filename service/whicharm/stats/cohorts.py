@@ -88,7 +88,7 @@ class Cohorts:
             sizes = np.bincount(places, trials[is_later] + 1e-9).astype(float)
             firsts = self._groups(later, sizes, now_ms, float(self._sizes().sum()) if later.size > 1 else 0)
             self.starts_ms = np.append(self.starts_ms, later[firsts])
-            self.means_ms = np.append(self.means_ms, _mean_times(later, sizes, firsts))
+            self.means_ms = np.append(self.means_ms, mean_times(later, sizes, firsts))
             self._stacked = np.concatenate([self._stacked, np.zeros((len(firsts), *self._stacked.shape[1:]))])
 
     def make_room(self, offers: int) -> None:
@@ -122,7 +122,7 @@ class Cohorts:
         """Joins neighbouring cohorts that have become narrow for their age, and fit in one period."""
         sizes = self._sizes()
         if len(firsts := self._groups(self.starts_ms, sizes, now_ms)) < len(sizes):
-            self.starts_ms, self.means_ms = self.starts_ms[firsts], _mean_times(self.means_ms, sizes, firsts)
+            self.starts_ms, self.means_ms = self.starts_ms[firsts], mean_times(self.means_ms, sizes, firsts)
             self._stacked = np.array([group.sum(0) for group in np.split(self._stacked, firsts[1:])])
 
     def refine(self, encoded_updates: bytes, from_ms: float, to_ms: float | None, now_ms: int) -> None:
@@ -156,7 +156,7 @@ class Cohorts:
             np.tensordot(weights, undue, 1),
         )
         periods[0] -= undue
-        times_ms = _mean_times(self.means_ms, sizes, firsts)
+        times_ms = mean_times(self.means_ms, sizes, firsts)
         return WeighedCohorts(
             Sums(*periods), np.add.reduceat(sizes, firsts), times_ms, undue.sum((0, -3)), shares
         )
@@ -217,7 +217,8 @@ def _period_starts(sizes: Floats) -> list[int]:
     return firsts
 
 
-def _mean_times(times_ms: Floats, sizes: Floats, firsts: list[int]) -> Floats:
+def mean_times(times_ms: Floats, sizes: Floats, firsts: list[int]) -> Floats:
+    """Returns the mean time of each group, weighted by size. `firsts` are the indices where groups start."""
     # Summed as offsets, since times since 1970 would lose digits.
     offsets_ms = np.add.reduceat(sizes * (times_ms - times_ms[0]), firsts) / np.add.reduceat(sizes, firsts)
     means_ms: Floats = times_ms[0] + offsets_ms

@@ -52,9 +52,7 @@ class Allocator:
 
     def beliefs(self) -> Beliefs:
         weak = self._own_priors_or(self._learned_prior.times(np.minimum(1 / self._learned_prior.rarer, 1)))
-        return Beliefs(
-            self.posterior, self._with_doubt(self._borrowed).plus(weak), self.observed.plus(self.prior)
-        )
+        return Beliefs(self.posterior, self._with_doubt(self._borrowed).plus(weak), self._as_observed)
 
     def overall(self, sizes: Floats) -> Beta:
         """Returns the posterior over all segments, (..., K), given each one's number of trials."""
@@ -78,12 +76,17 @@ class Allocator:
         probabilities[..., offered] = shares
         return probabilities
 
+    @cached_property
+    def _as_observed(self) -> Beta:
+        return self.observed.plus(self.prior)
+
+    @cached_property
+    def _doubt(self) -> Floats:
+        return base_rate_doubt(self._effects.plus(self.prior), self._as_observed, self.observed.trials)
+
     def _with_doubt(self, counts: Beta) -> Beta:
         """Allows for the doubt about the mean base rate. All variants share it, so a policy need not."""
-        doubt = base_rate_doubt(
-            self._effects.plus(self.prior), self.observed.plus(self.prior), self.observed.trials
-        )
-        return widened(counts, self.prior, doubt)
+        return widened(counts, self.prior, self._doubt)
 
     def _own_priors_or(self, other: Beta) -> Beta:
         """Returns the prior that the definition gives each variant, or else the other."""
