@@ -11,7 +11,9 @@ from tempfile import TemporaryDirectory
 
 import psycopg
 import pytest
-from redis import Redis, RedisError
+from redis import Redis, RedisError, exceptions
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from tests.support.servers import descendants, wait_for
 from whicharm.runtime import private_redis
@@ -42,7 +44,9 @@ class RedisNode:
         self.folder, self.url = Path(self._folder.name), f"redis://127.0.0.1:{self.port}"
         common = [f"port {self.port}", "bind 127.0.0.1", *([] if sentinel else ['save ""'])]
         (self.folder / "node.conf").write_text("\n".join([*common, *lines, ""]))
-        self.client = Redis.from_url(self.url, socket_timeout=5, protocol=2)
+        # A sentinel closes every client's connection when it changes a server's role.
+        reconnect = Retry(NoBackoff(), 2, (exceptions.ConnectionError,))
+        self.client = Redis.from_url(self.url, socket_timeout=5, protocol=2, retry=reconnect)
 
     def __enter__(self):
         self.start()
