@@ -109,6 +109,22 @@ def decisions(folder):
     )
 
 
+def metrics(folder):
+    with service(folder) as ours:
+        ours.create("twenty", trials=10_000, metrics=[f"m{number}" for number in range(20)])
+        most = 2.5 * ours.choose("four").requests
+        found = alternate(
+            {
+                "/choose": partial(ours.choose, "four"),
+                "with 20 metrics": partial(ours.choose, "twenty"),
+                "/reward": partial(ours.reward, "four", most),
+                "to a metric": partial(ours.reward, "twenty", most, "m7"),
+            }
+        )
+    for case, plain in (("with 20 metrics", "/choose"), ("to a metric", "/reward")):
+        ratio(f"{plain} {case}, to plain", found[case].rate / found[plain].rate, at_least=0.8)
+
+
 def batches(folder):
     with Postgres() as postgres, baseline("obvious", folder) as obvious:
         for name, env in (("SQLite", {}), ("PostgreSQL", {"WHICHARM_DATABASE_URL": postgres.url()})):
@@ -209,7 +225,7 @@ def writer_load(server, seconds=5):
 CASES = {
     each.__name__: each
     for each in (
-        *(decisions, released, callers, sentinel, batches, wide, readers, many),
+        *(decisions, released, callers, sentinel, metrics, batches, wide, readers, many),
         *(long_history, overview, memory, bounds, long_work, step),
     )
 }

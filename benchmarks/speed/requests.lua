@@ -1,7 +1,7 @@
 -- wrk ... -- PATH KEY SEED choose NAME EXPERIMENTS BATCH: a new user in each request, the experiments in turn.
 -- With `browser`, `flag` or `mixed` in place of `choose`: from a new address each time, as a page sends it;
 -- through OFREP; or with a probe as every 200th request.
--- wrk ... -- PATH KEY SEED reward FILE: each decision id in FILE, once.
+-- wrk ... -- PATH KEY SEED reward FILE FIELDS: each decision id in FILE, once, with any more FIELDS of JSON.
 local path, headers, seed, form, next_body
 local made = 0
 
@@ -19,7 +19,7 @@ function init(args)
     }
   elseif form == 'reward' then
     local ids = io.lines(args[5])
-    next_body = function() return '{"decision_id":"' .. assert(ids(), 'out of decision ids') .. '"}' end
+    next_body = function() return '{"decision_id":"' .. assert(ids(), 'out of decision ids') .. '"' .. args[6] .. '}' end
     return
   end
   local name, experiments, batch = args[5], tonumber(args[6]), tonumber(args[7])

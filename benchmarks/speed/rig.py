@@ -144,15 +144,20 @@ class Measured:
         )
         key = PUBLIC_KEY if form == "browser" else self.key
         each = 199 / 200 if form == "mixed" else batch or 1
-        return self._checked("trials", each, path, key, form, name, experiments, batch, **options)
+        return self._checked(self._trials, each, path, key, form, name, experiments, batch, **options)
 
-    def reward(self, name, most):
+    def reward(self, name, most, metric=None):
         ids = self.server.data_dir.parent / "ids.txt"
         ids.write_text(
             "\n".join(each for _ in range(int(most) // 1000 + 1) for each in self.enrol(f"{name}0"))
         )
         self.settle()
-        return self._checked("rewards", 1, "/reward", self.key, "reward", ids)
+
+        def counted():
+            return self.server.get(f"/admin/experiments/{name}0/report")["reward_statuses"]["counted"]
+
+        fields = f',"metric":"{metric}"' if metric else " "
+        return self._checked(counted, 1, "/reward", self.key, "reward", ids, fields)
 
     def metric(self, name):
         return float(re.search(rf"^{name} (\S+)$", self.server.get("/metrics"), re.MULTILINE)[1])
@@ -164,12 +169,15 @@ class Measured:
             time.sleep(0.1)
             empty_looks = 0 if self.metric("whicharm_writer_backlog") else empty_looks + 1
 
-    def _checked(self, field, each, path, *words, **options):
-        before, fallbacks = self.server.get("/admin/summary")[field], self.metric("whicharm_fallbacks_total")
+    def _trials(self):
+        return self.server.get("/admin/summary")["trials"]
+
+    def _checked(self, count_stored, each, path, *words, **options):
+        before, fallbacks = count_stored(), self.metric("whicharm_fallbacks_total")
         result, ended = wrk(self.server.url, path, *words, **options), time.monotonic()
         self.settle()
         self.catch_up_seconds = time.monotonic() - ended
-        stored = self.server.get("/admin/summary")[field] - before
+        stored = count_stored() - before
         # wrk does not count the requests in flight as it stops.
         assert (
             int(result.requests * each) - (each < 1) <= stored <= (result.requests + 2 * CONNECTIONS) * each

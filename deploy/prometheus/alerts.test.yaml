@@ -105,3 +105,13 @@ tests:
         exp_alerts:
           - exp_labels: {job: whicharm, job_name: judge, severity: warning}
             exp_annotations: {summary: "A job fails for an experiment; `whicharm check` names it."}
+  - interval: 1m
+    input_series:
+      - {series: 'whicharm_webhooks_failing_seconds{job="whicharm"}', values: 0x10 0+60x30}
+    alert_rule_test:
+      - {alertname: WhicharmWebhooksFailing, eval_time: 19m, exp_alerts: []}
+      - alertname: WhicharmWebhooksFailing
+        eval_time: 38m
+        exp_alerts:
+          - exp_labels: {job: whicharm, severity: warning}
+            exp_annotations: {summary: "A webhook has gone undelivered for ten minutes; the writer's log says why."}

@@ -42,6 +42,11 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations: {summary: "A job fails for an experiment; `whicharm check` names it."}
+      - alert: WhicharmWebhooksFailing
+        expr: max by (job) (whicharm_webhooks_failing_seconds) > 600
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A webhook has gone undelivered for ten minutes; the writer's log says why."}
       - alert: WhicharmErrors
         expr: sum by (job) (rate(whicharm_requests_total{status="500"}[5m])) > 0
         for: 2m

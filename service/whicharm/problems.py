@@ -1,5 +1,10 @@
 """Failures that a caller can act on, each with a stable code."""
 
+from http import HTTPStatus
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
 
 class Problem(Exception):
     """Becomes an RFC 9457 reply over HTTP, and one line on the command line."""
@@ -14,6 +19,20 @@ class Problem(Exception):
     def __reduce__(self) -> tuple[object, ...]:
         """Makes it picklable, so that it can come back from a process pool or a job queue."""
         return type(self), (self.status, self.code, self.detail), vars(self)
+
+
+class ProblemBody(Struct, omit_defaults=True):
+    type: str
+    title: str
+    status: int
+    code: Annotated[str, Meta(description="Stable: branch on this.")]
+    detail: Annotated[str, Meta(description="For people: the cause, and how to mend it.")]
+    field: Annotated[str | None, Meta(description="The field at fault.")] = None
+
+
+def describe(problem: Problem) -> ProblemBody:
+    title = HTTPStatus(problem.status).phrase
+    return ProblemBody("about:blank", title, problem.status, problem.code, problem.detail, problem.field)
 
 
 def invalid(field: str, complaint: str) -> Problem:

@@ -147,9 +147,10 @@ def test_list_and_show_keep_users_text_inert(client, run):
     assert "[red]a" in shown
     assert "Beta(3, 97)" in shown
     assert shown.count(r"\x1b[2J") == 2
-    assert "inert paused 2 tuned_thompson earn 100%" in " ".join(run("list").stdout.split())
+    assert "inert paused 2 tuned_thompson earn 100% wait" in " ".join(run("list").stdout.split())
     assert run("list", "--search", "inert", "--state", "running").stdout == "No experiment matches.\n"
     listed = json.loads(run("list", "--search", "inert", "--json").stdout)
+    assert listed["experiments"][0].pop("recommendation")["action"] == "wait"
     assert listed == {"experiments": [client.admin.experiment("inert")]}
 
 

@@ -108,12 +108,15 @@ def test_a_paced_drive_spreads_its_visitors_over_time(caller):
 
 
 def test_a_refused_drive_says_why_and_creates_nothing(caller):
-    before = caller.ok("GET", "/admin/experiments")
+    def names():
+        return [each["name"] for each in caller.ok("GET", "/admin/experiments")["experiments"]]
+
+    before = names()
     words = ("drive", "--url", caller.url)
     assert_refused(caller.run(*words), "--rates")
     assert_refused(caller.run(*words, "--rates", "0.1,0.2", "--policy", "greedy"), "policy")
     assert_refused(caller.run(*words, "--rates", "0.1,0.2", WHICHARM_KEY="not-the-admin-key"), "WHICHARM_KEY")
-    assert caller.ok("GET", "/admin/experiments") == before
+    assert names() == before
 
 
 def test_the_data_folders_key_is_not_sent_to_another_machine(caller, monkeypatch):

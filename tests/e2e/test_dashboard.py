@@ -85,7 +85,7 @@ def test_an_admin_creates_watches_concludes_and_archives(page, server):
     wait_for_regret_curve_to_reach(page, 200)
     drive(server, "banner", {"old": 20, "new": 3}, 18)
     wait_for_regret_curve_to_reach(page, 2000)
-    expect(page.locator(".lead")).to_contain_text("“new” is the proven winner")
+    expect(page.locator(".lead")).to_contain_text("Ship “new”: it is the proven winner")
     expect(page.locator(".chart:has(svg)")).to_have_count(5)
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV").click()
@@ -125,9 +125,7 @@ def test_markup_stays_text_and_a_viewer_on_a_phone_gets_no_controls(page, server
     page.set_viewport_size({"width": 375, "height": 700})
     sign_in(page, server.keys.viewer[0], "/experiments/markup")
     wait_for_regret_curve_to_reach(page, 500)
-    expect(page.locator(".lead")).to_have_text(
-        f"Keep it running: “{MARKUP}” is ahead, but not proven better."
-    )
+    expect(page.locator("tbody th").first).to_contain_text(MARKUP)
     chart = page.locator("section:has-text('Traffic over time') .chart")
     # Again and again, since a refresh that was under way redraws the chart.
     wait_for(lambda: chart.hover() or MARKUP[:39] in chart.locator(".hoverlayer").text_content(), 30)

@@ -38,6 +38,12 @@ def test_the_newsroom_guide(server):
 
 
 def test_the_checkout_guide(server):
-    assert follow(server, "docs/guides/checkout.md") == ["counted", "duplicate"]
-    phone = server.get("/admin/experiments/checkout-page/report")["segments"][0]
+    # Each reply has a status of its own, and one for the experiment.
+    assert follow(server, "docs/guides/checkout.md") == ["counted"] * 4 + ["duplicate"] * 2
+    report = server.get("/admin/experiments/checkout-page/report")
+    phone, failed_payments = report["segments"][0], report["metrics"][1]
     assert [each["observed_rate"] for each in phone["variants"] if each["trials"]] == [pytest.approx(64.9)]
+    assert (sum(each["rewarded"] for each in failed_payments["variants"]), report["state"]) == (
+        1,
+        "concluded",
+    )

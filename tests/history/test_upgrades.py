@@ -81,6 +81,31 @@ def test_definitions_histories_counts_and_verdicts_are_as_the_release_gave_them(
     assert service.sql("SELECT * FROM set_aside") == []
 
 
+def test_the_counts_behind_the_health_checks_and_lift_cover_the_stored_history(upgraded):
+    service, record = upgraded
+    for name, said in record["said"].items():
+        report, rows, (low, high) = service.report(name), said["history"], said["definition"]["reward_range"]
+        window_ms = 1000 * said["definition"]["window_seconds"]
+        own = f"experiment_id = (SELECT id FROM experiments WHERE name = '{name}')"
+        delays = [
+            delay
+            for (delay,) in service.sql(f"SELECT rewarded_at_ms - decided_at_ms FROM rewards WHERE {own}")
+        ]
+        late = sum(delay > window_ms for delay in delays)
+        capped = sum(not low <= row["reward"] <= high for row in rows if row["reward"] is not None)
+        stored = service.sql(
+            f"SELECT SUM(counted_rewards), SUM(late_rewards), SUM(capped) FROM totals WHERE {own}"
+        )
+        assert [each or 0 for each in stored[0]] == [len(delays) - late, late, capped], name
+        assert report["reward_statuses"]["counted"] == len(delays) - late, name
+        observed = {each["name"]: each["observed_rate"] for each in report["variants"]}
+        for pair in report["verdict"]["comparisons"]:
+            if pair["lift"] and report["verdict"]["judged_trials"] > 300:
+                assert pair["difference"] / pair["lift"] == pytest.approx(
+                    observed[pair["versus"]], rel=0.5
+                ), name
+
+
 def test_stored_cohorts_are_rebuilt_by_offer_in_slices_while_decisions_go_on(upgraded, monkeypatch):
     service, record = upgraded
     monkeypatch.setattr(refine, "_TRIALS_AT_ONCE", 7)
@@ -94,7 +119,7 @@ def test_stored_cohorts_are_rebuilt_by_offer_in_slices_while_decisions_go_on(upg
         by_offer = Counter(frozenset(row["allocation"]) for row in service.history(name))
         with service.database.reading() as connection:
             experiment = experiments.get(connection, name)
-            cohorts = read_cohorts(
+            (cohorts,) = read_cohorts(
                 connection, experiment, progress.read(connection, experiment), service.clock()
             )
             sums = totals.read(connection, experiment).counts.sums(experiment.metric.missing)

@@ -166,13 +166,16 @@ def test_a_widening_keeps_what_priors_mean_and_what_has_matured(service, monkeyp
 def test_a_reward_that_occurred_before_its_decision_is_ignored(service):
     service.create()
     service.clock.advance(0.5)
-    decision = service.choose()
-    assert service.reward(decision, occurred_at="2027-01-15T08:59:59+01:00") == "ignored"
+    decision, by_user = service.choose(user_id="u"), {"experiment": "test", "user_id": "u"}
+    assert service.reward(**by_user, occurred_at="2027-01-15T08:59:59+01:00") == "ignored"
+    # An id proves the order, so a slow clock is allowed five minutes.
+    assert service.reward(decision, occurred_at="2027-01-15T07:54:59Z") == "ignored"
+    assert service.reward(service.choose(), occurred_at="2027-01-15T07:55:00Z") == "counted"
     assert refusal(service, "/reward", {"decision_id": "a", "occurred_at": "2027-01-15T08:00:00"}) == (
         422,
         "occurred_at",
     )
-    assert service.reward(decision, occurred_at="2027-01-15T08:00:00Z") == "counted"
+    assert service.reward(**by_user, occurred_at="2027-01-15T08:00:00Z") == "counted"
 
 
 def test_with_a_half_life_traffic_follows_a_change_and_counts_stay_whole(service):

@@ -20,7 +20,7 @@ def test_a_comparison_worked_by_hand():
     # Z sums to 0.2·400 − 0.8·20 = 64, over an overlap of 0.16·1000. V = max(0.04·400 + 0.64·20, 0.16·420).
     margin = np.sqrt(92.2 * np.log(92.2 / (25 * 0.05**2)))
     assert [each[0, 1] for each in test.differences()] == pytest.approx(
-        [0.4, (64 - margin) / 160, (64 + margin) / 160]
+        [0.4, (64 - margin) / 160, (64 + margin) / 160, 0.5]
     )
     assert test.winners(BOTH).tolist() == [True, False]
 
@@ -52,7 +52,7 @@ def test_intervals_agree_with_beats_and_survive_storage_even_as_rates_change(see
         trials = rng.multinomial(rng.integers(1, 3000), allocation)
         test.add(binary(allocation, trials, rng.binomial(trials, rng.random(variants))))
         test.judge()
-        difference, low, high = np.nan_to_num(test.differences())
+        difference, low, high, _ = np.nan_to_num(test.differences())
         assert ((low > 0) == test.pairs.beats).all()
         assert ((high < 0) == test.pairs.beats.T).all()
         assert ((low <= difference) & (difference <= high)).all()

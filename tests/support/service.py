@@ -145,6 +145,13 @@ class Service:
     def column(self, field, name="test"):
         return [variant[field] for variant in self.report(name)["variants"]]
 
+    def failing_checks(self, name="test"):
+        return [check["check"] for check in self.report(name)["health"] if not check["ok"]]
+
+    def advice(self, name="test"):
+        recommendation = self.report(name)["recommendation"]
+        return recommendation["action"], recommendation["variant"]
+
     def history(self, name="test", format="jsonl", **options):
         self.drain()
         text = self.send("GET", f"/admin/experiments/{name}/history?format={format}", **options).text

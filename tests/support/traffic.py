@@ -3,11 +3,16 @@
 import numpy as np
 
 
-def play(service, rates, decisions, seed=0, experiment="test", reward=1, batch=100, **fields):
+def play(service, rates, decisions, seed=0, experiment="test", reward=1, batch=100, metrics=None, **fields):
+    """`metrics` has the rates of further metrics, by name."""
     rng = np.random.default_rng(seed)
     for _ in range(decisions // batch):
         chosen = service.choose_many(batch, experiment, **fields)
         service.reward_many([each for each in chosen if rng.random() < rates[each["variant"]]], reward=reward)
+        for name, own in (metrics or {}).items():
+            service.reward_many(
+                [each for each in chosen if rng.random() < own[each["variant"]]], metric=name, reward=1
+            )
         service.clock.advance(0.01)
 
 

@@ -88,7 +88,12 @@ def test_a_variant_that_only_looks_best_is_not_called_a_winner(service):
     assert service.column("probability_best")[1] > 0.99
     sign_in(service.client, KEYS.admin[0])
     text = service.client.get("/experiments/test").text
-    assert ("not proven better" in text, "proven winner" in text, ">winner<" in text, "100%" in text) == (
+    assert (
+        "Wait: the first results" in text,
+        "proven winner" in text,
+        ">winner<" in text,
+        "100%" in text,
+    ) == (
         True,
         False,
         False,
@@ -116,7 +121,7 @@ def test_the_log_of_changes_says_what_was_done(service):
     text = page_of(service)
     said = (
         *("Added “c”", "Disabled “c”", "Edited “b”", "Enabled “c”"),
-        *("Window set to 30 days", "Traffic set to 50.0%", "End set to 2999-01-01 00:00 UTC"),
+        *("Window set to 30 days", "Traffic set to 50%", "End set to 2999-01-01 00:00 UTC"),
         *("Auto conclude turned on", "concludes by itself", "archived for good 2 hours after"),
     )
     assert [each for each in said if each not in text] == []
@@ -161,7 +166,8 @@ def test_a_conclusion_against_the_verdict_says_so(service):
 def test_misleading_rates_are_pointed_out_without_doubting_the_leader(service):
     service.create(variants=["a", "b", "c"], window_seconds=1)
     play_members(service, 30)
-    assert all(each in page_of(service) for each in ("“c” has earned", "is ahead, but not proven"))
+    assert "“c” has earned" in page_of(service)
+    assert service.advice() in (("wait", None), ("safe_to_ship", "a"), ("safe_to_ship", "b"))
 
 
 def test_the_page_draws_the_base_rate_and_explains_only_rates_that_part(service):
@@ -178,6 +184,25 @@ def test_concluding_is_not_advised_where_a_segment_favours_another_variant(servi
     service.create(segments=["many", "few"], window_seconds=1, goal="decide")
     play(service, {"a": 0.6, "b": 0.1}, 2000, segment="many")
     service.clock.advance(2)
-    assert "so you can conclude on it" in page_of(service)
+    assert "Ship “a”: it is the proven winner." in page_of(service)
     play(service, {"a": 0.1, "b": 0.7}, 400, segment="few", batch=20)
-    assert "leaving it running may earn more" in page_of(service)
+    service.clock.advance(2)
+    assert "segments have different winners" in page_of(service)
+
+
+def test_the_page_shows_each_metric_and_the_overview_what_to_do(service):
+    metrics = [
+        {"name": "error", "direction": "lower", "guardrail": {"tolerance": 0.1}},
+        {"name": "slow", "direction": "lower"},
+    ]
+    service.create(variants=["a", "b", "<i>c"], policy="uniform", window_seconds=10, metrics=metrics)
+    errors = {"a": 0.2, "b": 0.05, "<i>c": 0.5}
+    play(service, {"a": 0.1, "b": 0.4, "<i>c": 0.6}, 3000, metrics={"error": errors, "slow": errors})
+    service.clock.advance(11)
+    text = page_of(service)
+    sections = dict(re.findall(r"<h2>\w+: (\w+)</h2>(.*?)</section>", text, re.DOTALL))
+    badges = {name: re.findall(r'class="badge[ \w]*">(\w+)', part) for name, part in sections.items()}
+    assert badges == {"error": ["control", "cleared", "harmed"], "slow": ["control", "better", "worse"]}
+    assert "Ship “b”: it is the proven winner. The guardrails have been cleared." in text
+    assert "showed “&lt;i&gt;c” to be worse than “a” by over 10%" in text
+    assert ">Ship</span> b" in page_of(service, "/")

@@ -50,3 +50,12 @@ def test_auto_conclude_waits_for_the_verdict_and_a_resumed_experiment_stays_runn
     service.patch(auto_conclude=True)
     assert state(service) == ("concluded", "b")
     assert reasons(service) == ["`auto_conclude`: the verdict named this winner."] * 2
+
+
+@pytest.mark.parametrize(("rewards", "winner"), [(1, "a"), (8, "b")])
+def test_ends_at_ships_only_a_leader_that_is_likely_to_beat_the_control(service, rewards, winner):
+    service.create(policy="uniform", ends_at="2027-01-15T08:00:01Z")
+    service.reward_many([each for each in service.choose_many(40) if each["variant"] == "b"][:rewards])
+    assert service.report()["verdict"]["leader"] == "b"
+    service.clock.advance(1)
+    assert state(service) == ("concluded", winner)

@@ -100,16 +100,16 @@ def test_an_event_that_makes_the_writer_raise_is_set_aside_alone(service):
 
 
 def test_only_the_verdict_of_an_experiment_whose_judging_fails_waits(service, monkeypatch, caplog):
-    def advance(connection, experiment, *rest):
+    def estimate_gain(experiment, test):
         if experiment.name == "test":
             raise FloatingPointError
-        return working(connection, experiment, *rest)
+        return working(experiment, test)
 
     def judged(name):
         return service.report(name)["verdict"]["judged_trials"]
 
-    working, names = judge._take_checkpoints, ("test", NEIGHBOUR, LATER)
-    monkeypatch.setattr(judge, "_take_checkpoints", advance)
+    working, names = judge.estimate_gain, ("test", NEIGHBOUR, LATER)
+    monkeypatch.setattr(judge, "estimate_gain", estimate_gain)
     for name in names:
         service.create(name, window_seconds=1)
         service.choose_many(20, name)

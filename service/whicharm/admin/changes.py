@@ -54,8 +54,11 @@ class Admin:
                 raise invalid("state", "cannot start as archived.")
             amendments.check_end(definition, self._clock())
             definition = replace(definition, public=bool(definition.public))
-            experiment_id = new_id(definition.name)
-            experiment = Experiment(experiment_id, new_token(), new_token(), definition, self._clock())
+            identity, since_ms = (
+                (new_id(definition.name), new_token(), new_token()),
+                (0,) * len(definition.metrics),
+            )
+            experiment = Experiment(*identity, definition, self._clock(), since_ms)
             experiments.add(connection, experiment, Author(key_fingerprint))
         return definition, True
 

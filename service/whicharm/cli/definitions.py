@@ -51,7 +51,7 @@ def _finite(text: str) -> float:
 
 def print_definitions(definitions: list[Json]) -> None:
     print_table(
-        ["experiment", "state", "variants", "policy", "goal", "traffic"],
+        ["experiment", "state", "variants", "policy", "goal", "traffic", "recommendation"],
         (
             [
                 definition["name"] + (" (simulated)" if definition["simulated"] else ""),
@@ -60,6 +60,7 @@ def print_definitions(definitions: list[Json]) -> None:
                 definition["policy"]["name"],
                 definition["goal"],
                 f"{definition['traffic'] * 100:g}%",
+                definition["recommendation"]["action"],
             ]
             for definition in definitions
         ),
@@ -73,11 +74,16 @@ def print_definition(definition: Json) -> None:
         for name, value in definition["policy"].items()
         if value is not None
     )
-    variants = shown.pop("variants")
+    variants, metrics = shown.pop("variants"), shown.pop("metrics", [])
     width = max(map(len, shown))
     for field, value in shown.items():
         print_line(f"{field:<{width}}  {_text(value)}")
     print_table(["variant", "enabled", "prior", "payload"], map(_variant_row, variants))
+    if metrics:
+        fields = ["direction", "reward_range", "aggregate", "window_seconds", "public", "guardrail"]
+        print_table(
+            ["metric", *fields], ([_text(each[field]) for field in ["name", *fields]] for each in metrics)
+        )
 
 
 def _variant_row(variant: Json) -> list[str]:

@@ -1,6 +1,7 @@
 """`whicharm evaluate`."""
 
 from pathlib import Path
+from typing import get_args
 
 import click
 import numpy as np
@@ -9,6 +10,7 @@ from msgspec import Struct
 from whicharm.cli.options import encoding_option, float_option, json_option, range_option, settings_option
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ALWAYS, ComparesPolicies, parse_policy
+from whicharm.model.metric import Direction
 from whicharm.offline.evaluation import targets
 from whicharm.offline.evaluation.estimates import Estimate, evaluate
 from whicharm.offline.evaluation.log import Log
@@ -46,6 +48,9 @@ class Evaluation(Struct):
 @float_option(
     "--missing-reward", type=float, help="What an empty reward is worth.  [default: 0 in an export]"
 )
+@click.option(
+    "--direction", type=click.Choice(get_args(Direction)), help="Which rewards are better.  [default: higher]"
+)
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Fixes the replays.")
 @encoding_option
 @json_option
@@ -57,6 +62,7 @@ def command(
     policies: tuple[str, ...],
     reward_range: tuple[float, float] | None,
     missing_reward: float | None,
+    direction: Direction | None,
     seed: int,
     encoding: str | None,
     as_json: bool,
@@ -80,12 +86,13 @@ def command(
         headers = {key.removesuffix("_column"): name for key, name in columns.items()}
         chunks = logs.file_chunks(TextFile(file, encoding), headers)
     elif file is None and experiment is not None:
-        if reward_range or missing_reward is not None or any(columns.values()):
-            complaint = "brings its own columns, range and missing reward. Leave those out."
+        if reward_range or direction or missing_reward is not None or any(columns.values()):
+            complaint = "brings its own columns, range, direction and missing reward. Leave those out."
             raise invalid("--experiment", complaint)
         reports = open_reports(settings)
         definition = reports.experiment(experiment).definition
         reward_range, missing_reward = definition.reward_range, definition.missing_reward
+        direction = definition.direction
         chunks = logs.export_chunks(experiment, reports.export(experiment, "jsonl", user_ids=False))
     else:
         raise invalid("FILE", "or `--experiment` is needed, and not both.")
@@ -98,7 +105,7 @@ def command(
             bar.update(task, description=f"Reading row {chunk.rows[-1]:,}")
         log = builder.finish(file or str(experiment))
         bar.remove_task(task)
-        named_targets = [(text, _target(text, log, seed)) for text in policies]
+        named_targets = [(text, _target(text, log, seed, direction or "higher")) for text in policies]
         estimates = [evaluate(log, *named) for named in bar.track(named_targets, description="Evaluating")]
     result = Evaluation(
         len(log),
@@ -112,7 +119,7 @@ def command(
     (print_json if as_json else _print)(result)
 
 
-def _target(text: str, log: Log, seed: int) -> targets.Target:
+def _target(text: str, log: Log, seed: int, direction: Direction) -> targets.Target:
     if text.startswith(ALWAYS):
         name = text.removeprefix(ALWAYS)
         if (variant := cells.find_name(name, log.names)) is None:
@@ -122,7 +129,7 @@ def _target(text: str, log: Log, seed: int) -> targets.Target:
     policy = parse_policy(text, len(log))
     if not policy.kind.learns:
         return targets.Uniform()
-    return targets.Replay(policy, len(log.names), np.random.default_rng(seed))
+    return targets.Replay(policy, len(log.names), np.random.default_rng(seed), direction)
 
 
 def _print(result: Evaluation) -> None:

@@ -5,9 +5,13 @@ import msgspec
 
 from whicharm.cli.options import json_option, settings_option
 from whicharm.cli.output import amount, figure, print_json, print_line, print_table
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric
+from whicharm.reports.metrics import MetricReport
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
 from whicharm.reports.variants import VariantReport
+from whicharm.reports.verdict import Comparison
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
 
@@ -17,32 +21,34 @@ from whicharm.runtime.wiring import open_reports
 @json_option
 @settings_option
 def command(settings: Settings, name: str, as_json: bool) -> None:
-    """Show an experiment's counts, rates, regret and verdict.
+    """Show an experiment's recommendation, rates, metrics, regret and verdict.
 
     \b
     Example:
       whicharm report checkout
     """
     reports = open_reports(settings)
-    report, regret = reports.report(name), reports.regret(name)
+    experiment, report, regret, *_ = reports.detail(name)
     if as_json:
         print_json(msgspec.to_builtins(report) | {"regret": regret})
     else:
-        _print(report, regret, binary_range=reports.experiment(name).definition.reward_range == (0, 1))
+        _print(experiment, report, regret)
 
 
-def _print(report: Report, regret: Regret, binary_range: bool) -> None:
+def _print(experiment: Experiment, report: Report, regret: Regret) -> None:
     label = ", simulated" if report.simulated else ""
     click.echo(
         f"{report.experiment} ({report.state}{label}) at {report.as_of:%Y-%m-%d %H:%M:%S} UTC\n"
         f"Trials: {report.trials:,}. Late rewards: {report.late_rewards:,}."
     )
+    if statuses := [f"{count:,} {status}" for status, count in report.reward_statuses.items() if count]:
+        click.echo(f"Rewards: {', '.join(statuses)}.")
     count_rows = []
     for variant in report.variants:
         counts = variant.trials, variant.successes, variant.failures, variant.pending
         count_rows.append([_name(variant), *map(amount, counts)])
     print_table(["variant", "trials", "successes", "failures", "pending"], count_rows)
-    style = ".2%" if binary_range else ",.3f"
+    style = _style(experiment.metric)
     print_table(
         ["variant", "observed", "rate", "95% interval", "P(best)", "allocation", "regret"],
         (
@@ -50,7 +56,7 @@ def _print(report: Report, regret: Regret, binary_range: bool) -> None:
                 _name(variant),
                 figure(variant.observed_rate, style),
                 figure(variant.rate, style),
-                " to ".join(figure(end, style) for end in variant.interval or [None]),
+                _between(variant.interval, style),
                 figure(variant.probability_best, ".1%"),
                 figure(variant.allocation, ".1%"),
                 figure(lost.regret),
@@ -80,23 +86,54 @@ def _print(report: Report, regret: Regret, binary_range: bool) -> None:
                 for variant in segment.variants
             ),
         )
-    _print_analysis(report, style)
+    _print_comparisons(report.verdict.comparisons, style)
+    for metric, results in zip(experiment.metrics[1:], report.metrics, strict=True):
+        _print_metric(metric, results)
+    _print_analysis(report)
 
 
-def _print_analysis(report: Report, style: str) -> None:
-    if compared := [pair for pair in report.verdict.comparisons if pair.interval]:
+def _print_comparisons(comparisons: list[Comparison], style: str) -> None:
+    if compared := [pair for pair in comparisons if pair.interval]:
         print_table(
-            ["comparison", "difference", "interval", "beats"],
+            ["comparison", "difference", "interval", "lift", "beats"],
             (
                 [
                     f"{pair.variant} against {pair.versus}",
                     figure(pair.difference, f"+{style}"),
-                    " to ".join(figure(end, f"+{style}") for end in pair.interval or ()),
+                    _between(pair.interval, f"+{style}"),
+                    figure(pair.lift, "+.1%"),
                     "yes" if pair.beats else "no",
                 ]
                 for pair in compared
             ),
         )
+
+
+def _print_metric(metric: Metric, results: MetricReport) -> None:
+    style, is_guardrail = _style(metric), metric.tolerance is not None
+    findings = dict.fromkeys(results.cleared or [], "cleared") | dict.fromkeys(results.harmed or [], "harmed")
+    role = (
+        "" if metric.tolerance is None else f"; a guardrail, with a tolerance of {100 * metric.tolerance:g}%"
+    )
+    click.echo(f"Metric {metric.name} ({metric.direction} is better{role}):")
+    print_table(
+        ["variant", "trials", "observed", "rate", "95% interval", *["guardrail"] * is_guardrail],
+        (
+            [
+                variant.name,
+                amount(variant.trials),
+                figure(variant.observed_rate, style),
+                figure(variant.rate, style),
+                _between(variant.interval, style),
+                *[findings.get(variant.name, "-")] * is_guardrail,
+            ]
+            for variant in results.variants
+        ),
+    )
+    _print_comparisons(results.comparisons, style)
+
+
+def _print_analysis(report: Report) -> None:
     gain = report.gain
     gain_text = gain.interval and f"{figure(gain.estimate)} ({' to '.join(map(figure, gain.interval))})."
     print_line(f"Gain over an even split: {gain_text or f'unknown. {gain.reason}'}")
@@ -105,6 +142,15 @@ def _print_analysis(report: Report, style: str) -> None:
     for check in report.health:
         if not check.ok:
             print_line(f"Warning: {check.message}")
+    print_line(f"Recommendation ({report.recommendation.action}): {report.recommendation.message}")
+
+
+def _style(metric: Metric) -> str:
+    return ".2%" if (metric.low, metric.high) == (0, 1) else ",.3f"
+
+
+def _between(interval: tuple[float, float] | None, style: str) -> str:
+    return " to ".join(figure(end, style) for end in interval or [None])
 
 
 def _name(variant: VariantReport) -> str:

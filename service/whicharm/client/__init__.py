@@ -68,11 +68,13 @@ class Client:
         *,
         experiment: str | None = None,
         user_id: str | int | None = None,
+        metric: str | None = None,
         event_id: str | int | None = None,
         occurred_at: datetime | None = None,
     ) -> Outcome:
         """Credits a decision (or its id), or else a user's trial in an experiment.
 
+        Given only `user_id` and `metric`, it credits every experiment that has both.
         Tries for `reward_seconds`, then raises NoAnswer. Sending it again later is safe.
         """
         request = RewardRequest(
@@ -80,6 +82,7 @@ class Client:
             reward=reward,
             experiment=experiment,
             user_id=user_id,
+            metric=metric,
             event_id=event_id,
             occurred_at=occurred_at,
         )

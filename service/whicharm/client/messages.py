@@ -24,9 +24,20 @@ class Decision(Struct, frozen=True):
         return self.decision_id == DEFAULT_ID
 
 
-class Outcome(Struct, frozen=True):
-    status: Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
+Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
+
+
+class ExperimentOutcome(Struct, frozen=True):
+    experiment: str
+    status: Status
     message: str | None = None
+    error: dict[str, Any] | None = None  # the problem, if this experiment refused the reward
+
+
+class Outcome(Struct, frozen=True):
+    status: Status
+    message: str | None = None
+    results: tuple[ExperimentOutcome, ...] = ()  # if the reward named no experiment or decision
 
 
 class ChooseRequest(TypedDict, total=False):
@@ -44,5 +55,6 @@ class RewardRequest(TypedDict, total=False):
     reward: float | None
     experiment: str | None
     user_id: str | int | None
+    metric: str | None
     event_id: str | int | None
     occurred_at: datetime | None

@@ -9,8 +9,10 @@ from whicharm.model.events import Entry
 from whicharm.model.trial import Reward, Trial
 
 
-def add_row(connection: Connection, row: Trial | Reward, reason: str) -> None:
+def add_row(connection: Connection, row: Trial | Reward, reason: str, metric: int = 0) -> None:
     fields, source = row._asdict(), "trials" if isinstance(row, Trial) else "rewards"
+    if metric:
+        fields, source = fields | {"metric": metric}, "metric_rewards"
     # In a column of its own, where an erasure finds it.
     user_id = fields.pop("user_id", None)
     _add(connection, fields, source=source, reason=reason, experiment_id=row.experiment_id, user_id=user_id)

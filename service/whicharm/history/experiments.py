@@ -74,7 +74,10 @@ def _with_sizes(
         if entry is None:
             row = connection.execute(select(*_COLUMNS).where(experiments.c.id == experiment_id)).one()
             definition = msgspec.json.decode(row.definition.encode(), type=Definition)
-            experiment = Experiment(row.id, row.generation, row.version, definition, row.state_since_ms)
+            since_ms = msgspec.json.decode(row.metrics_since_ms, type=tuple[int, ...])
+            experiment = Experiment(
+                row.id, row.generation, row.version, definition, row.state_since_ms, since_ms
+            )
             entry = experiment, len(row.definition) + _BYTES_A_VARIANT * len(definition.variants)
             with _cache_lock, suppress(ValueError):  # larger than the whole cache
                 _cache[experiment.id, experiment.version] = entry
@@ -195,4 +198,5 @@ def _row(experiment: Experiment) -> dict[str, Any]:
         "simulated": experiment.definition.simulated,
         "reward_range": _json(experiment.definition.reward_range),
         "definition": _json(experiment.definition),
+        "metrics_since_ms": _json(experiment.metrics_since_ms),
     }

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 
 from sqlalchemy import BigInteger, Select, bindparam, delete, func, insert, select, union
 
-from whicharm.history import tables
+from whicharm.history import bulk, tables
 from whicharm.history.database import Connection
 from whicharm.history.progress import SOON
-from whicharm.history.tables import experiments, job_failures
+from whicharm.history.tables import experiments, job_failures, job_requests
+from whicharm.model.experiment import Experiment
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +33,22 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     to_judge = progress.due_at_ms <= _COMPLETE_AT_MS
     is_counted = progress.experiment_id.not_in(select(recounts.experiment_id))
     to_refine = progress.refine_from_ms >= 0
-    # An ending waits for the verdict to take in every matured trial, and the leader every period.
+    requested = select(job_requests.c.experiment_id, job_requests.c.shard)
+    to_guard = job_requests.c.job == "guard"
+    # An ending waits for the verdict to take in every matured trial, the leader every period, and the
+    # guardrails every checkpoint.
     is_judged = experiments.c.id.not_in(select(progress.experiment_id).where(to_judge | to_refine))
+    is_guarded = experiments.c.id.not_in(select(job_requests.c.experiment_id).where(to_guard))
     to_end = experiments.c.review_at_ms <= _COMPLETE_AT_MS
     queries = {
-        ("recount", False): select(recounts.experiment_id, recounts.shard),
+        ("recount", False): select(recounts.experiment_id, recounts.shard).distinct(),
         ("judge", False): in_progress.where(to_judge, is_counted).order_by(progress.due_at_ms),
         ("refine", False): in_progress.where(to_refine, is_counted),
         ("weigh", False): in_progress.where(progress.advise_at_ms == SOON),
         ("weigh", True): in_progress.where(progress.advise_at_ms <= _NOW_MS).order_by(progress.advise_at_ms),
-        ("end", False): select(experiments.c.id, experiments.c.shard).where(to_end, is_judged),
+        ("guard", False): requested.where(to_guard),
+        ("announce", False): requested.where(job_requests.c.job == "announce"),
+        ("end", False): select(experiments.c.id, experiments.c.shard).where(to_end, is_judged, is_guarded),
         ("purge", False): select(deletions.experiment_id, deletions.shard),
     }
     return {
@@ -52,6 +59,15 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
 _DUE = _due_queries()
 _DUE_IN_SHARD = {key: due.where(due.selected_columns[1] == bindparam("number")) for key, due in _DUE.items()}
 _SHARDS_DUE = union(*(due.with_only_columns(due.selected_columns[1]).order_by(None) for due in _DUE.values()))
+
+
+def request(connection: Connection, experiment: Experiment, job: str) -> None:
+    """Makes the job `guard` or `announce` due, until `clear_request`."""
+    bulk.insert_or_skip(connection, job_requests, [(experiment.id, job, experiment.shard)])
+
+
+def clear_request(connection: Connection, experiment: Experiment, job: str) -> None:
+    connection.execute(delete(job_requests).filter_by(experiment_id=experiment.id, job=job))
 
 
 def shards_due(connection: Connection, now_ms: int) -> set[int]:

@@ -1,60 +1,89 @@
-"""Stores each experiment's sequential test, in the tables `ledgers` and `ledger_slices`."""
+"""Stores each metric's sequential test, in the tables `ledgers` and `ledger_slices`, and the planned look."""
 
+import math
 from collections.abc import Iterator
 
 import msgspec
+import numpy as np
 from sqlalchemy import delete, func, insert, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
-from whicharm.history.tables import experiments, ledger_slices, ledgers
-from whicharm.history.trials import START
+from whicharm.history.tables import experiments, ledger_slices, ledgers, looks
+from whicharm.history.trials import end_of
 from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric
 from whicharm.model.trial import Position
+from whicharm.policies import Bools
 from whicharm.stats.gain import GainEstimate
-from whicharm.stats.sequential_test import FIRST_CHECKPOINT, SequentialTest
+from whicharm.stats.sequential_test import SequentialTest, next_checkpoint
 
 
-def read(connection: Connection, experiment: Experiment) -> SequentialTest:
-    sums = connection.scalar(select(ledgers.c.sums).filter_by(experiment_id=experiment.id))
-    segments, variants = experiment.shape
+def read(connection: Connection, experiment: Experiment, metric: Metric) -> SequentialTest:
+    key = {"experiment_id": experiment.id, "metric": metric.position}
+    sums = connection.scalar(select(ledgers.c.sums).filter_by(**key))
+    (segments, variants), planned = experiment.shape, _planned(experiment, metric)
     if sums is None:
-        return SequentialTest(variants, (), segments)
-    return SequentialTest.from_bytes(sums, variants, segments, _slices(connection, experiment))
+        return SequentialTest(variants, (), segments, planned)
+    return SequentialTest.from_bytes(sums, variants, segments, _slices(connection, key), planned)
 
 
-def _slices(connection: Connection, experiment: Experiment) -> Iterator[tuple[int, int, bytes]]:
+def _planned(experiment: Experiment, metric: Metric) -> int | None:
+    return None if metric.position else experiment.definition.planned_trials
+
+
+def _slices(connection: Connection, key: dict[str, int]) -> Iterator[tuple[int, int, bytes]]:
     """Yields the test's slices, one query each, since PostgreSQL's driver would hold them all in memory."""
-    listing = select(ledger_slices.c.part, ledger_slices.c.start).filter_by(experiment_id=experiment.id)
+    listing = select(ledger_slices.c.part, ledger_slices.c.start).filter_by(**key)
     for part, start in connection.execute(listing).all():
         query = listing.with_only_columns(ledger_slices.c.sums).filter_by(part=part, start=start)
         yield part, start, connection.execute(query).scalar_one()
 
 
-def read_checkpoint(connection: Connection, experiment: Experiment) -> tuple[int, Position]:
+def read_checkpoint(connection: Connection, experiment: Experiment, metric: Metric) -> tuple[int, Position]:
     """Returns how many matured trials the next checkpoint needs, and the last trial judged."""
     columns = ledgers.c.checkpoint, ledgers.c.after_ms, ledgers.c.after_nonce
-    row = connection.execute(select(*columns).filter_by(experiment_id=experiment.id)).first()
-    return (row.checkpoint, (row.after_ms, row.after_nonce)) if row else (FIRST_CHECKPOINT, START)
+    query = select(*columns).filter_by(experiment_id=experiment.id, metric=metric.position)
+    if row := connection.execute(query).first():
+        return row.checkpoint, (row.after_ms, row.after_nonce)
+    return next_checkpoint(0, len(experiment.enabled), _planned(experiment, metric)), end_of(
+        metric.since_ms - 1
+    )
 
 
-def write(connection: Connection, experiment: Experiment, test: SequentialTest, after: Position) -> None:
-    clear(connection, experiment.id)
+def write(
+    connection: Connection, experiment: Experiment, metric: Metric, test: SequentialTest, after: Position
+) -> None:
+    clear(connection, experiment.id, metric)
+    key = {"experiment_id": experiment.id, "metric": metric.position}
     place = {"checkpoint": test.checkpoint, "after_ms": after[0], "after_nonce": after[1]}
-    connection.execute(insert(ledgers), {"experiment_id": experiment.id, "sums": test.to_bytes()} | place)
+    connection.execute(insert(ledgers), key | place | {"sums": test.to_bytes()})
     for piece in test.slices():
-        bulk.insert_or_skip(connection, ledger_slices, [(experiment.id, *piece)])
+        bulk.insert_or_skip(connection, ledger_slices, [(*key.values(), *piece)])
 
 
-def clear(connection: Connection, experiment_id: int) -> None:
+def clear(connection: Connection, experiment_id: int, metric: Metric) -> None:
     for table in (ledgers, ledger_slices):
-        connection.execute(delete(table).filter_by(experiment_id=experiment_id))
+        connection.execute(delete(table).filter_by(experiment_id=experiment_id, metric=metric.position))
+
+
+def read_look(connection: Connection, experiment: Experiment) -> Bools | None:
+    """Returns which variant beat which at the planned look, or None if it has not been taken."""
+    if (stored := connection.scalar(select(looks.c.beats).filter_by(experiment_id=experiment.id))) is None:
+        return None
+    then = math.isqrt(len(stored))
+    return np.pad(np.frombuffer(stored, bool).reshape(then, then), (0, len(experiment.enabled) - then))
+
+
+def write_look(connection: Connection, experiment: Experiment, beats: Bools) -> None:
+    """Stores the planned look, unless an earlier one is stored."""
+    bulk.insert_or_skip(connection, looks, [(experiment.id, beats.tobytes())])
 
 
 def write_gain(connection: Connection, experiment: Experiment, gain: GainEstimate | None) -> None:
     """Keeps the gain beside the test, so that a summary need not read every experiment's sums."""
     estimate, variance = gain or (None, None)
-    statement = update(ledgers).filter_by(experiment_id=experiment.id)
+    statement = update(ledgers).filter_by(experiment_id=experiment.id, metric=0)
     connection.execute(statement.values(gain=estimate, gain_variance=variance))
 
 

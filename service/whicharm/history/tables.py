@@ -68,6 +68,7 @@ experiments = Table(
     _required("reward_range", Text),
     _required("definition", Text),
     _required("original", Text),
+    Column("metrics_since_ms", Text, nullable=False, server_default="[]"),
     Index("experiments_by_name", "name", unique=True),
     Index("experiments_by_shard", "shard"),
     Index("experiments_by_review", "review_at_ms"),
@@ -112,23 +113,39 @@ trials = Table(
     sqlite_with_rowid=False,
 )
 
-# Late rewards too: whether one counts follows from its time and the window.
-rewards = Table(
-    "rewards",
-    metadata,
-    _key("experiment_id"),
-    _key("decided_at_ms"),
-    _key("nonce"),
-    _key("event_id", Text),  # empty unless rewards add up
-    _required("rewarded_at_ms"),
-    _required("reward", Double),
-    ForeignKeyConstraint(
-        ["experiment_id", "decided_at_ms", "nonce"],
-        [trials.c.experiment_id, trials.c.decided_at_ms, trials.c.nonce],
-        name="rewards_of_trials",
-    ),
-    sqlite_with_rowid=False,
-)
+
+def _metric_key() -> Column[Any]:
+    """A metric's position: 0 for the main one, and from 1 for those of `metrics`."""
+    return _key("metric", SmallInteger)
+
+
+def _count(name: str) -> Column[Any]:
+    return Column(name, BigInteger, nullable=False, server_default="0")
+
+
+def _rewards(name: str, *metric: Column[Any]) -> Table:
+    return Table(
+        name,
+        metadata,
+        _key("experiment_id"),
+        *metric,
+        _key("decided_at_ms"),
+        _key("nonce"),
+        _key("event_id", Text),  # empty unless rewards add up
+        _required("rewarded_at_ms"),
+        _required("reward", Double),
+        ForeignKeyConstraint(
+            ["experiment_id", "decided_at_ms", "nonce"],
+            [trials.c.experiment_id, trials.c.decided_at_ms, trials.c.nonce],
+            name=f"{name}_of_trials",
+        ),
+        sqlite_with_rowid=False,
+    )
+
+
+# Late rewards too: whether one counts follows from its time and the window. Further metrics have tables of
+# their own, so that a user's query of the main one cannot mix them in.
+rewards, metric_rewards = _rewards("rewards"), _rewards("metric_rewards", _metric_key())
 
 # Dead letters.
 set_aside = Table(
@@ -142,20 +159,29 @@ set_aside = Table(
     Column("user_id", Text),
 )
 
+
+def _totals(name: str, *metric: Column[Any]) -> Table:
+    return Table(
+        name,
+        metadata,
+        _key("experiment_id"),
+        *metric,
+        _key("segment", SmallInteger),
+        _key("variant", SmallInteger),
+        _required("trials"),
+        _required("rewarded"),
+        _required("successes", Double),
+        _required("squares", Double),
+        _required("late"),  # trials with only late rewards
+        _required("expired"),  # matured with no reward
+        _count("counted_rewards"),
+        _count("late_rewards"),
+        _count("capped"),  # trials whose reward lies outside the range
+    )
+
+
 # The rest are rollups of trials and rewards, changed in the same transaction as those.
-totals = Table(
-    "totals",
-    metadata,
-    _key("experiment_id"),
-    _key("segment", SmallInteger),
-    _key("variant", SmallInteger),
-    _required("trials"),
-    _required("rewarded"),
-    _required("successes", Double),
-    _required("squares", Double),
-    _required("late"),
-    _required("expired"),  # matured with no reward
-)
+totals, metric_totals = _totals("totals"), _totals("metric_totals", _metric_key())
 
 progress = Table(
     "progress",
@@ -171,9 +197,12 @@ progress = Table(
     _required("advise_after_ms"),
     Column("advise_at_ms", BigInteger),  # when the job `weigh` is due
     _required("recent_bytes"),
-    Column("limited", BigInteger, nullable=False, server_default="0"),  # visitors past the public rate limit
+    _count("limited"),  # visitors past the public rate limit
     Column("offers", Text, nullable=False, server_default=""),  # see `Offers`
     Column("refine_from_ms", BigInteger),  # trials from this time on are still in schema 0001's cohorts
+    _count("placeholders"),  # visitors whose user id was a placeholder
+    Column("reward_statuses", Text, nullable=False, server_default="{}"),
+    Column("metrics", Text, nullable=False, server_default="[]"),  # see `MetricProgress`
     Index("progress_by_refining", "refine_from_ms"),
     Index("progress_by_due", "due_at_ms"),
     Index("progress_by_advice", "advise_at_ms"),
@@ -191,13 +220,14 @@ curve = Table(
 # Cohort updates, appended until they are folded in: one growing value would be rewritten in each round.
 recent = Table("recent", metadata, _key("experiment_id"), _key("start"), _required("notes", LargeBinary))
 
-cohorts = Table("cohorts", metadata, _key("experiment_id"), _required("sums", LargeBinary))
+cohorts = Table("cohorts", metadata, _key("experiment_id"), _metric_key(), _required("sums", LargeBinary))
 
-# Each experiment's sequential test.
+# Each metric's sequential test.
 ledgers = Table(
     "ledgers",
     metadata,
     _key("experiment_id"),
+    _metric_key(),
     _required("checkpoint"),  # how many matured trials the next judgement needs
     _required("after_ms"),  # the last trial judged
     _required("after_nonce"),
@@ -211,16 +241,21 @@ ledger_slices = Table(
     "ledger_slices",
     metadata,
     _key("experiment_id"),
+    _metric_key(),
     _key("part", Integer),
     _key("start"),
     _required("sums", LargeBinary),
 )
+
+# Which variant beat which at the planned look. It outlives the test, which a widening starts again.
+looks = Table("looks", metadata, _key("experiment_id"), _required("beats", LargeBinary))
 
 # Widenings under way. Trials past `after_ms` and `after_nonce` still count by this old window and range.
 recounts = Table(
     "recounts",
     metadata,
     _key("experiment_id"),
+    _metric_key(),
     _required("shard", Integer),
     _required("window_ms"),
     _required("low", Double),
@@ -232,6 +267,11 @@ recounts = Table(
 # Deleted experiments whose rows are still being purged.
 deletions = Table("deletions", metadata, _key("experiment_id"), _required("shard", Integer))
 
+# Jobs that something has made due.
+job_requests = Table(
+    "job_requests", metadata, _key("experiment_id"), _key("job", Text), _required("shard", Integer)
+)
+
 job_failures = Table(
     "job_failures",
     metadata,
@@ -241,19 +281,42 @@ job_failures = Table(
     _required("error", Text),
 )
 
+# The webhook URLs that running nodes have, each by a hash, since a URL can hold a secret.
+receivers = Table("receivers", metadata, _key("receiver", Text), _required("seen_at_ms"))
+
+# Webhooks that a receiver has yet to accept.
+outbox = Table(
+    "outbox",
+    metadata,
+    _key("receiver", Text),
+    _key("id", Text),
+    _required("created_at_ms"),
+    _required("due_at_ms"),
+    _required("attempts"),
+    _required("body", Text),
+    Index("outbox_by_due", "receiver", "due_at_ms"),
+)
+
+# What webhooks have said of each experiment.
+announcements = Table("announcements", metadata, _key("experiment_id"), _required("said", Text))
+
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
-DELETED_AT_ONCE = (progress, recounts, job_failures)
+DELETED_AT_ONCE = (progress, recounts, job_requests, job_failures)
 # Its other rows are purged afterwards, in an order that the foreign keys allow:
 PURGED = (
     rewards,
+    metric_rewards,
     trials,
     allocations,
     curve,
     totals,
+    metric_totals,
     recent,
     cohorts,
     ledgers,
     ledger_slices,
+    looks,
+    announcements,
     set_aside,
     changes,
 )

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import func, select, update
+from sqlalchemy import Table, func, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
-from whicharm.history.tables import curve, experiments, totals
+from whicharm.history.tables import curve, experiments, metric_totals, totals
 from whicharm.history.trials import last_time
 from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric
 from whicharm.model.trial import Trial
 from whicharm.policies import Floats
 from whicharm.stats.sums import Counts, Packed
@@ -24,11 +25,14 @@ _POINTS = [int(point) for point in np.unique(np.ceil(1.08 ** np.arange(400)))]
 
 
 class Totals(NamedTuple):
-    """An experiment's running totals. Each array has the shape (segments, variants)."""
+    """A metric's running totals. Each array has the shape (segments, variants)."""
 
     counts: Counts
     late: Floats  # trials whose only reward came late
     expired: Floats  # trials that matured with no reward
+    counted_rewards: Floats
+    late_rewards: Floats
+    capped: Floats  # trials whose reward lies outside the range
 
 
 class Increment(Struct):
@@ -38,16 +42,21 @@ class Increment(Struct):
     squares: float = 0.0
     late: int = 0
     expired: int = 0
+    counted_rewards: int = 0
+    late_rewards: int = 0
+    capped: int = 0
 
 
-class Increments(defaultdict[tuple[int, int, int], Increment]):
-    """What a transaction adds to the totals, by experiment id, segment and variant."""
+class Increments(defaultdict[tuple[int, int, int, int], Increment]):
+    """What a transaction adds to the totals, by experiment id, metric, segment and variant."""
 
     def __init__(self) -> None:
         super().__init__(Increment)
 
     def store(self, connection: Connection) -> None:
-        bulk.insert_or_add(connection, totals, [(*key, *astuple(amounts)) for key, amounts in self.items()])
+        rows = [(*key, *astuple(amounts)) for key, amounts in self.items()]
+        bulk.insert_or_add(connection, totals, [(row[0], *row[2:]) for row in rows if not row[1]])
+        bulk.insert_or_add(connection, metric_totals, [row for row in rows if row[1]])
 
 
 class Curve(NamedTuple):
@@ -55,22 +64,36 @@ class Curve(NamedTuple):
     served: Floats  # (points, segments, K): the trials up to each point
 
 
-def read(connection: Connection, experiment: Experiment) -> Totals:
+def _source(experiment_id: int, metric: Metric) -> tuple[Table, dict[str, int]]:
+    """Returns the table of a metric's totals, and the values that select them."""
+    key = {"experiment_id": experiment_id}
+    return (metric_totals, key | {"metric": metric.position}) if metric.position else (totals, key)
+
+
+def read(connection: Connection, experiment: Experiment, metric: Metric | None = None) -> Totals:
+    """Returns the totals of the main metric, or of another."""
+    table, key = _source(experiment.id, metric or experiment.metric)
     arrays = np.zeros((len(Increment.__struct_fields__), *experiment.shape))
-    query = select(totals).filter_by(experiment_id=experiment.id)
-    for _, segment, variant, *values in connection.execute(query):
+    for row in connection.execute(select(table).filter_by(**key)):
+        segment, variant, *values = row[len(key) :]
         arrays[:, segment, variant] = values
-    *counts, late, expired = arrays
-    return Totals(Counts(*counts), late, expired)
+    return Totals(Counts(*arrays[: len(Counts._fields)]), *arrays[len(Counts._fields) :])
 
 
-def rescale(connection: Connection, experiment: Experiment, scale: float, offset: float) -> None:
+def rescale(
+    connection: Connection, experiment: Experiment, metric: Metric, scale: float, offset: float
+) -> None:
     """Restates the totals as if each rescaled reward x had been scale·x + offset."""
-    sums = totals.c
+    table, key = _source(experiment.id, metric)
+    sums = table.c
     successes = scale * sums.successes + offset * sums.rewarded
     squares = scale**2 * sums.squares + 2 * scale * offset * sums.successes + offset**2 * sums.rewarded
-    statement = update(totals).filter_by(experiment_id=experiment.id)
-    connection.execute(statement.values(successes=successes, squares=squares))
+    connection.execute(update(table).filter_by(**key).values(successes=successes, squares=squares))
+
+
+def clear_expired(connection: Connection, experiment_id: int, metric: Metric) -> None:
+    table, key = _source(experiment_id, metric)
+    connection.execute(update(table).filter_by(**key).values(expired=0))
 
 
 def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:

@@ -10,7 +10,7 @@ from whicharm.history.database import Connection
 from whicharm.history.tables import allocations, deletions, experiments, set_aside, trials
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Tally
-from whicharm.model.trial import Position, Trial, decode_allocation
+from whicharm.model.trial import Cell, Position, Trial, decode_allocation
 from whicharm.policies import Floats
 
 PAGE_TRIALS = 2000
@@ -48,10 +48,12 @@ def read_trials(
 def read_outcomes(
     connection: Connection, experiment: Experiment, after: Position, through_ms: int, limit: int = 0
 ) -> list[tuple[Trial, Tally]]:
-    """Returns the next trials in order, each with the sum of its rewards."""
+    """Returns the next trials in order, each with the sum of its rewards in the main metric."""
     if not (page := read_trials(connection, experiment, after, through_ms, limit)):
         return []
-    tallies = rewards.tallies_between(connection, experiment, page[0].decided_at_ms, page[-1].decided_at_ms)
+    tallies = rewards.tallies_between(
+        connection, experiment, experiment.metric, page[0].decided_at_ms, page[-1].decided_at_ms
+    )
     return [(trial, tallies.get(trial.position, _NO_REWARDS)) for trial in page]
 
 
@@ -64,11 +66,10 @@ def all_outcomes(
 
 
 def allocations_of(
-    connection: Connection, experiment: Experiment, drawn: Iterable[Trial]
+    connection: Connection, experiment: Experiment, allocation_ids: Iterable[int]
 ) -> dict[int, Floats]:
-    """Returns the allocations that these trials were drawn from, by id."""
     query = select(allocations).filter_by(experiment_id=experiment.id)
-    ids = sorted({trial.allocation_id for trial in drawn})
+    ids = sorted(set(allocation_ids))
     return {
         row.id: decode_allocation(row.probabilities)
         for start in range(0, len(ids), PAGE_TRIALS)
@@ -90,6 +91,16 @@ def first_time(
     times = select(decided_at).filter_by(experiment_id=experiment.id).where(decided_at > after_ms)
     first: int | None = connection.scalar(times.order_by(decided_at).offset(skip).limit(1))
     return first
+
+
+def count_between(
+    connection: Connection, experiment: Experiment, first_ms: int, last_ms: int
+) -> dict[Cell, int]:
+    """Returns how many trials were decided in that time, by segment and variant."""
+    cell = trials.c.segment, trials.c.variant
+    query = select(*cell, func.count()).filter_by(experiment_id=experiment.id).group_by(*cell)
+    rows = connection.execute(query.where(trials.c.decided_at_ms.between(first_ms, last_ms)))
+    return {(segment, variant): count for segment, variant, count in rows}
 
 
 def last_time(connection: Connection, experiment: Experiment) -> int:

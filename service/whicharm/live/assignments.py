@@ -1,6 +1,6 @@
-"""Looks up what every experiment currently serves a user, without drawing a variant or counting a trial."""
+"""Looks users up in every experiment, without drawing a variant or counting a trial."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,18 +16,19 @@ from whicharm.model.experiment import SHARDS, Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.requests import Decision, Reason
 from whicharm.model.trial import ASSIGNMENT
-from whicharm.problems import Problem
+from whicharm.problems import Problem, unavailable
 
 _Decisions = dict[str, Decision]  # by experiment
 _Sticky = list[tuple[int, Decision]]  # each with its user's index
+Enrolment = tuple[int, Experiment, bytes]  # a user's index, an experiment, and their assignment in it
 
 
 class _Shard(NamedTuple):
     """The part of a shard's answer that all users share, cached until the shard's revision changes."""
 
     revision: bytes
+    served: list[Experiment]
     running: list[Experiment]
-    users_keys: list[bytes]
     decisions: _Decisions
 
 
@@ -43,7 +44,7 @@ class AssignmentLookup:
 
     def decisions(self, user_ids: Sequence[str | None]) -> Work[Iterator[list[Decision]]]:
         """Returns each user's decisions, in the order of the experiments' names."""
-        users = [b"" if user_id is None else self._signer.user_hash(user_id) for user_id in user_ids]
+        users = list(map(self._signer.person, user_ids))
         common: _Decisions = {}
         by_user: list[_Decisions] = [{} for _ in users]
         lookups = [self._look_up(shard, users) for shard in range(SHARDS)]
@@ -56,6 +57,16 @@ class AssignmentLookup:
         names = sorted(common)
         return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
 
+    def enrolments(self, users: list[bytes], metrics: Collection[str]) -> Work[list[Enrolment] | Problem]:
+        """Returns the users' trials in the experiments that have any of these metrics."""
+        lookups = [self._enrolments_in(shard, users, metrics) for shard in range(SHARDS)]
+        enrolments = []
+        for result in (yield from run_pipelined(self._confirmer, lookups)):
+            if isinstance(result, Problem):
+                return result
+            enrolments += result
+        return enrolments
+
     def prune(self, revisions: dict[int, str]) -> None:
         for number, shard in self._shards.copy().items():
             if shard.revision.decode() != revisions.get(number):
@@ -63,22 +74,51 @@ class AssignmentLookup:
 
     def _look_up(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, _Sticky]]:
         """Returns what a user without a trial gets, and the decisions of the users who have one."""
-        shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
-        fixed = shard_keys.status, shard_keys.stamps, shard_keys.events
         try:
             token = self._confirmer.token(number)
-            call = Call("recall", (*fixed, *shard.users_keys), (shard.revision, token, *users), number)
-            status, *reply = yield call
-            if status == b"stale":
-                shard = yield from self._read(number, reply[0], as_fields(reply[1]))
-                _, *reply = yield Call("recall", (*fixed, *shard.users_keys), ("", token, *users), number)
-            if cursor := reply[0]:
-                yield Claim(number, cursor)
+            shard, found = yield from self._recall(number, users, token, lambda shard: shard.running)
         except Unavailable:
             return self._fallbacks(number), []
         return shard.decisions, [
-            (user, self._sticky(shard.running[place], assignment)) for user, place, assignment in reply[1]
+            (user, self._sticky(experiment, assignment)) for user, experiment, assignment in found
         ]
+
+    def _enrolments_in(
+        self, number: int, users: list[bytes], metrics: Collection[str]
+    ) -> Steps[list[Enrolment]]:
+        def with_metric(experiments: list[Experiment]) -> list[Experiment]:
+            return [each for each in experiments if not each.metrics_by_name.keys().isdisjoint(metrics)]
+
+        try:
+            # It makes no claim, since the reward that follows makes its own.
+            shard, found = yield from self._recall(number, users, "", lambda shard: with_metric(shard.served))
+            if not shard.revision:
+                known = with_metric(self._definitions.all_without_redis(number))
+                if {each.id for each in known} - {each.id for each in shard.served}:
+                    raise Unavailable("an experiment is being loaded from the history")
+        except Unavailable as error:
+            raise unavailable(f"Redis cannot take the reward: {error}. Sending it again is safe.") from error
+        return found
+
+    def _recall(
+        self, number: int, users: list[bytes], token: str, among: Callable[[_Shard], list[Experiment]]
+    ) -> Steps[tuple[_Shard, list[Enrolment]]]:
+        """Returns the current shard, and the users' trials in those of its experiments that `among` picks."""
+        shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
+        revision = shard.revision
+        while True:
+            experiments = among(shard)
+            users_keys = (keys.of_experiment(experiment.id).users for experiment in experiments)
+            script_keys = shard_keys.status, shard_keys.stamps, shard_keys.events, *users_keys
+            status, *reply = yield Call(
+                "recall", script_keys, (revision, token, *users), number if token else None
+            )
+            if status != b"stale":
+                break
+            shard, revision = (yield from self._read(number, reply[0], as_fields(reply[1]))), b""
+        if cursor := reply[0]:
+            yield Claim(number, cursor)
+        return shard, [(user, experiments[place], assignment) for user, place, assignment in reply[1]]
 
     def _read(self, number: int, revision: bytes, stamps: dict[bytes, bytes]) -> Steps[_Shard]:
         """Builds a shard's shared decisions. While it has no revision, unserved experiments fall back."""
@@ -91,8 +131,7 @@ class AssignmentLookup:
         running = [experiment for experiment in served if experiment.definition.state == "running"]
         decisions = {} if revision else self._fallbacks(number)
         decisions |= {experiment.name: self._default(experiment, "excluded") for experiment in served}
-        users_keys = [keys.of_experiment(experiment.id).users for experiment in running]
-        shard = _Shard(revision, running, users_keys, decisions)
+        shard = _Shard(revision, served, running, decisions)
         if revision:
             self._shards[number] = shard
         return shard

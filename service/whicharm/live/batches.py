@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from whicharm.live.calls import Call, Claim, Steps, Work
 from whicharm.live.confirming import Confirmer
-from whicharm.live.definition_cache import Reference
 from whicharm.live.store import Unavailable
 from whicharm.problems import Problem, internal_error
 
 log = logging.getLogger(__name__)
 
+Key = TypeVar("Key")
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
@@ -23,16 +23,16 @@ SLICE_SECONDS = 0.01
 
 def by_experiment(
     confirmer: Confirmer,
-    items: Sequence[tuple[Reference, Item] | Problem],
-    answer: Callable[[Reference, list[Item]], Steps[Sequence[Answer | Problem]]],
+    items: Sequence[tuple[Key, Item] | Problem],
+    answer: Callable[[Key, list[Item]], Steps[Sequence[Answer | Problem]]],
 ) -> Work[list[Answer | Problem]]:
-    """Splits a batch by experiment, and puts the answers back in order."""
+    """Splits a batch by key, which names an experiment, and puts the answers back in order."""
     answers: list[Any] = list(items)
-    groups: defaultdict[Reference, dict[int, Item]] = defaultdict(dict)
+    groups: defaultdict[Key, dict[int, Item]] = defaultdict(dict)
     for place, item in enumerate(items):
         if not isinstance(item, Problem):
             groups[item[0]][place] = item[1]
-    pieces = [answer(reference, list(group.values())) for reference, group in groups.items()]
+    pieces = [answer(key, list(group.values())) for key, group in groups.items()]
     for group, result in zip(groups.values(), (yield from run_pipelined(confirmer, pieces)), strict=True):
         group_answers = [result] * len(group) if isinstance(result, Problem) else result
         for place, item_answer in zip(group, group_answers, strict=True):

@@ -65,9 +65,9 @@ class Chooser:
     def _drawn(self, experiment: Experiment, visit: Visit, draw: Draw) -> Decision | Problem:
         new, earlier = draw
         if not earlier:
-            if new and new != LIMITED:
+            if len(new) == ASSIGNMENT.size:
                 return assigned(experiment, self._signer, new, "policy")
-            return self._undrawn(experiment, visit, "limited" if new else "excluded")
+            return self._undrawn(experiment, visit, "limited" if new == LIMITED else "excluded")
         if visit.offer.allows(experiment, ASSIGNMENT.unpack(earlier)[0]):
             return assigned(experiment, self._signer, earlier, "sticky")
         return self._undrawn(experiment, visit, "unavailable")

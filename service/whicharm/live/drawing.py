@@ -18,7 +18,7 @@ from whicharm.model.requests import Offer, Visit
 from whicharm.model.trial import ASSIGNMENT
 
 # In place of an assignment, for a visit that gets no new trial.
-EXCLUDED, LIMITED = b"", bytes([events.LIMITED])
+EXCLUDED, LIMITED, PLACEHOLDER = b"", bytes([events.LIMITED]), bytes([events.PLACEHOLDER])
 # What was drawn for a visit, and what its user had before (or empty).
 Draw = tuple[bytes, bytes]
 
@@ -39,7 +39,7 @@ class Drawer:
             yield from _run(experiment, "", "")  # the stamp still has to be checked
             return []
         token, epoch = self._confirmer.token(experiment.shard), self._epochs.get(experiment.name)
-        users = [b"" if visit.user_id is None else self._signer.user_hash(visit.user_id) for visit in visits]
+        users = [self._signer.person(visit.user_id) for visit in visits]
         barred = [self._barred(experiment, *pair) for pair in zip(visits, users, strict=True)]
         draws: list[Draw] = []
         try:
@@ -72,6 +72,8 @@ class Drawer:
 
     def _barred(self, experiment: Experiment, visit: Visit, user: bytes) -> bytes | None:
         """Returns why the visit may not start a trial, if it may not."""
+        if visit.user_id is not None and not user:
+            return PLACEHOLDER
         traffic = experiment.definition.traffic
         if (
             traffic < 1

@@ -36,8 +36,8 @@ class ShardKeys(NamedTuple):
 class ExperimentKeys(NamedTuple):
     counts: bytes  # hash: trials, advice (the evidence snapshot), revision, and a `_FIELD` for each count
     users: bytes  # hash: user hash to assignment
-    marks: bytes  # sorted set: the nonces of rewarded trials, by when they may be forgotten
-    sums: bytes  # hash, if rewards add up: nonce to the trial's sum, and nonce + `#` to its reward count
+    marks: bytes  # sorted set: a `mark_owner` and any event id's hash, by when they may be forgotten
+    sums: bytes  # hash, if rewards add up: `mark_owner` to the trial's sum, and with `#` to its reward count
 
 
 @cache
@@ -62,6 +62,11 @@ def of_experiment(experiment_id: int) -> ExperimentKeys:
 def tombstone(experiment_id: int) -> bytes:
     """Returns the key that exists for a while after the experiment is deleted."""
     return f"{_prefix(shard_of_id(experiment_id))}{experiment_id}:deleted".encode()
+
+
+def mark_owner(nonce: int, metric: int) -> bytes:
+    """Returns what stands for a trial and a metric's position in the keys `marks` and `sums`."""
+    return nonce.to_bytes(8) + (bytes([metric]) if metric else b"")
 
 
 def decode_counts(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:

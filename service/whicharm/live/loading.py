@@ -23,6 +23,7 @@ class Load(Struct, frozen=True, array_like=True):
     # None in a full reload, during which the experiment does not serve. After a widening it serves, but
     # trials decided up to this time (whose old window had closed) take no reward until their marks load.
     reopened_ms: int | None = None
+    widened: tuple[int, ...] = (0,)  # the positions of the metrics that this concerns
 
 
 class Page(NamedTuple):
@@ -84,7 +85,11 @@ def _run(
     script_keys = shard.status, shard.stamps, shard.experiments, shard.loads
     loads = (b"" if load is None else msgspec.msgpack.encode(load) for load in (before, after))
     awaits_marks = after and after.stage == "rewards" and after.reopened_ms is not None
-    unmarked = f"{after.after[0]} {after.reopened_ms}" if after and awaits_marks else ""
-    arguments = experiment.id, *loads, unmarked, experiment.metric.mark_ms, *rest
+    unmarked = (
+        " ".join(map(str, (after.after[0], after.reopened_ms, *after.widened)))
+        if after and awaits_marks
+        else ""
+    )
+    arguments = experiment.id, *loads, unmarked, experiment.longest_mark_ms, *rest
     if not store.run(script, (*script_keys, *keys.of_experiment(experiment.id)), arguments):
         raise Unavailable("Redis lost data while it was being loaded")

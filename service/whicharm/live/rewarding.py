@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec import UNSET
 
 from whicharm.live import keys
+from whicharm.live.assignments import AssignmentLookup
 from whicharm.live.batches import by_experiment
 from whicharm.live.calls import Argument, Call, Claim, Steps, Work
 from whicharm.live.confirming import Confirmer
@@ -17,9 +18,13 @@ from whicharm.model.clock import Clock, to_ms
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer, event_hash
 from whicharm.model.metric import Metric
-from whicharm.model.requests import MAX_REWARDS, Outcome, RewardRequest, as_text
+from whicharm.model.requests import MAX_REWARDS, ExperimentOutcome, Outcome, RewardRequest, Status, as_text
 from whicharm.model.trial import NOT_A_TRIAL, TRIAL
-from whicharm.problems import Problem, invalid, unavailable, unknown_decision
+from whicharm.problems import Problem, describe, invalid, unavailable, unknown_decision
+
+# A decision id proves that its decision came first, so an earlier `occurred_at` is mostly a slow clock.
+_CLOCK_ERROR_MS = 300_000
+_NOBODY = bytes(16)  # a user hash that has no trial
 
 
 class _Credit(NamedTuple):
@@ -27,16 +32,22 @@ class _Credit(NamedTuple):
     target: bytes  # its trial, or else its user's hash
 
 
+_Address = tuple[Reference | None, str | None]  # an experiment, or None for all, and a metric's name
+_Answer = Outcome | Problem
+
 _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is nothing to credit.")
 _ARCHIVED = Outcome("ignored", "The experiment is archived.")
-_DUPLICATE = Outcome("duplicate", "The decision has this reward already; the first one stands.")
-_OUTCOMES: dict[int, Outcome | Problem] = {
-    events.COUNTED: Outcome("counted"),
+_DUPLICATE = "The decision has this reward already; the first one stands."
+_MESSAGES = {
     events.DUPLICATE: _DUPLICATE,
     events.REPEAT: _DUPLICATE,
-    events.EARLY: Outcome("ignored", "It occurred before the decision, which cannot have caused it."),
-    events.LATE: Outcome("late", "The trial's window has closed. Any reward that counted earlier stands."),
-    events.NOT_ENROLLED: Outcome("not_enrolled", "This user has no trial in this experiment."),
+    events.EARLY: "It occurred before the decision, which cannot have caused it.",
+    events.NOT_COVERED: "The metric was added after this trial, and covers only later ones.",
+    events.LATE: "The trial's window has closed. Any reward that counted earlier stands.",
+    events.NOT_ENROLLED: "This user has no trial in this experiment.",
+}
+_OUTCOMES: dict[int, _Answer] = {
+    **{code: Outcome(status, _MESSAGES.get(code)) for code, status in events.STATUSES.items()},
     events.TOO_MANY: invalid(
         "event_id", f"is one too many: a decision takes at most {MAX_REWARDS:,} rewards."
     ),
@@ -48,59 +59,93 @@ _OUTCOMES: dict[int, Outcome | Problem] = {
 
 class Rewarder:
     def __init__(
-        self, definitions: DefinitionCache, confirmer: Confirmer, signer: Signer, clock: Clock
+        self,
+        definitions: DefinitionCache,
+        assignments: AssignmentLookup,
+        confirmer: Confirmer,
+        signer: Signer,
+        clock: Clock,
     ) -> None:
         self._definitions = definitions
+        self._assignments = assignments
         self._confirmer = confirmer
         self._signer = signer
         self._clock = clock
 
-    def reward(
-        self, requests: Sequence[RewardRequest | Problem], is_public: bool
-    ) -> Work[list[Outcome | Problem]]:
+    def reward(self, requests: Sequence[RewardRequest | Problem], is_public: bool) -> Work[list[_Answer]]:
         items = [item if isinstance(item, Problem) else self._addressed(item) for item in requests]
-        return by_experiment(self._confirmer, items, partial(self._reward_in, is_public=is_public))
+        reward_in = partial(self._reward_in, is_public=is_public)
+        if all(isinstance(item, Problem) or item[0][0] is not None for item in items):
+            return (yield from by_experiment(self._confirmer, items, reward_in))
+        spread = yield from self._spread(items)
+        copies = [item for place, item in enumerate(items) for item in spread.get(place, {"": item}).values()]
+        answers = iter((yield from by_experiment(self._confirmer, copies, reward_in)))
+        return [
+            _combined(dict(zip(spread[place], answers, strict=False))) if place in spread else next(answers)
+            for place in range(len(items))
+        ]
 
-    def _addressed(self, request: RewardRequest) -> tuple[Reference, _Credit] | Problem:
+    def _addressed(self, request: RewardRequest) -> tuple[_Address, _Credit] | Problem:
         try:
             user_id = as_text(request.user_id, "user_id")
-            if request.decision_id is None and request.experiment is not None and user_id is not None:
-                return request.experiment, _Credit(request, self._signer.user_hash(user_id))
+            if request.decision_id is None and user_id is not None and (request.experiment or request.metric):
+                credit = _Credit(request, self._signer.person(user_id) or _NOBODY)
+                return (request.experiment, request.metric), credit
             if request.decision_id is None or request.experiment is not None or user_id is not None:
-                return invalid("decision_id", "must be given alone, or else `experiment` and `user_id`.")
+                complaint = "must be given alone, or else `user_id` with `experiment` or `metric`."
+                return invalid("decision_id", complaint)
             experiment_id, trial = self._signer.read(request.decision_id)
         except Problem as problem:
             return problem
-        return experiment_id, _Credit(request, trial)
+        return (experiment_id, request.metric), _Credit(request, trial)
 
-    def _reward_in(
-        self, reference: Reference, credits: list[_Credit], is_public: bool
-    ) -> Steps[list[Outcome | Problem]]:
-        credit = partial(self._credit, credits, is_public)
+    def _spread(
+        self, items: list[tuple[_Address, _Credit] | Problem]
+    ) -> Work[dict[int, dict[str, tuple[_Address, _Credit] | Problem]]]:
+        """Returns, by place and experiment, a copy of each reward that names none for each of its trials."""
+        credits = [
+            (place, item[1])
+            for place, item in enumerate(items)
+            if not isinstance(item, Problem) and item[0][0] is None
+        ]
+        metrics = {str(credit.request.metric) for _, credit in credits}
+        found = yield from self._assignments.enrolments([credit.target for _, credit in credits], metrics)
+        if isinstance(found, Problem):
+            return {place: {"": found} for place, _ in credits}
+        spread: dict[int, dict[str, tuple[_Address, _Credit] | Problem]] = {place: {} for place, _ in credits}
+        for user, experiment, _ in sorted(found, key=lambda enrolment: enrolment[1].name):
+            place, credit = credits[user]
+            if credit.request.metric in experiment.metrics_by_name:
+                spread[place][experiment.name] = (experiment.name, credit.request.metric), credit
+        return spread
+
+    def _reward_in(self, address: _Address, credits: list[_Credit], is_public: bool) -> Steps[list[_Answer]]:
+        reference, metric_name = address
+        assert reference is not None
+        credit = partial(self._credit, metric_name, credits, is_public)
         try:
             return (yield from self._definitions.with_current(reference, credit))
         except Unavailable as error:
             raise unavailable(f"Redis cannot take the reward: {error}. Sending it again is safe.") from error
 
     def _credit(
-        self, credits: list[_Credit], is_public: bool, experiment: Experiment
-    ) -> Steps[list[Outcome | Problem]]:
-        answers: list[Outcome | Problem | None] = []
-        event = events.Rewards(experiment.id, self._clock(), [], [])
+        self, metric_name: str | None, credits: list[_Credit], is_public: bool, experiment: Experiment
+    ) -> Steps[list[_Answer]]:
+        if isinstance(metric := _metric(experiment, metric_name, is_public), Problem):
+            yield from self._run(experiment, experiment.metric, None, [])  # the stamp still has to be checked
+            return [metric] * len(credits)
+        answers: list[_Answer | None] = []
+        event = events.Rewards(experiment.id, self._clock(), [], [], metric.position)
         items: list[Argument] = []
         for request, target in credits:
-            if is_public and not experiment.admits_public_keys:
-                answers.append(unknown_decision())
-                continue
             try:
-                reward, event_id = _amount(experiment.metric, request), _event_id(experiment.metric, request)
+                reward, event_id = _amount(metric, request), _event_id(metric, request)
             except Problem as problem:
                 answers.append(problem)
                 continue
-            if target == NOT_A_TRIAL:
-                answers.append(_NOT_A_TRIAL)
-            elif experiment.definition.state == "archived":
-                answers.append(_ARCHIVED)
+            if target == NOT_A_TRIAL or experiment.definition.state == "archived":
+                answers.append(_NOT_A_TRIAL if target == NOT_A_TRIAL else _ARCHIVED)
+                event.ignored += 1
             elif request.decision_id and not _fits(experiment, target):
                 answers.append(unknown_decision())
             else:
@@ -108,22 +153,52 @@ class Rewarder:
                 event.rewards.append(reward)
                 event.event_ids.append(event_id)
                 items += (target, reward, _occurred_by_ms(request), event_hash(event_id))
-        note = yield from self._run(experiment, event, items)
+        note = yield from self._run(experiment, metric, event if items or event.ignored else None, items)
         statuses = iter(note[:: events.REWARD_NOTE.size])
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
 
-    def _run(self, experiment: Experiment, event: events.Rewards, items: list[Argument]) -> Steps[bytes]:
-        shard, metric = keys.of_shard(experiment.shard), experiment.metric
+    def _run(
+        self, experiment: Experiment, metric: Metric, event: events.Rewards | None, items: list[Argument]
+    ) -> Steps[bytes]:
+        shard = keys.of_shard(experiment.shard)
         script_keys = shard.stamps, shard.events, *keys.of_experiment(experiment.id)
-        rules = metric.window_ms, metric.mark_ms, *experiment.definition.reward_range, MAX_REWARDS
-        entry = self._confirmer.token(experiment.shard), events.encode(event)
-        arguments = experiment.name, experiment.stamp, event.rewarded_at_ms, *rules, *entry, *items
+        token = self._confirmer.token(experiment.shard)
+        entry = (event.rewarded_at_ms, token, events.encode(event)) if event else (0, token, "")
+        limits = experiment.longest_mark_ms, MAX_REWARDS
+        rules = metric.position, metric.since_ms, metric.window_ms, metric.mark_ms, metric.worst, metric.best
+        arguments = experiment.name, experiment.stamp, *entry, *limits, *rules, *items
         reply: list[bytes] = yield Call("reward", script_keys, arguments, experiment.shard)
         if reply[0] == b"changed":
             raise Changed
         if cursor := reply[2]:
             yield Claim(experiment.shard, cursor)
         return reply[1]
+
+
+def _metric(experiment: Experiment, name: str | None, is_public: bool) -> Metric | Problem:
+    if is_public and not experiment.admits_public_keys:
+        return unknown_decision()
+    if (metric := experiment.metric if name is None else experiment.metrics_by_name.get(name)) is None:
+        return invalid("metric", f"must name a metric of this experiment; {name!r} is none.")
+    if is_public and not metric.is_public:
+        return Problem(403, "forbidden", "A public key may report only metrics with `public` set.", "metric")
+    return metric
+
+
+def _combined(answers: dict[str, _Answer]) -> _Answer:
+    """Returns the one reply to a reward that went to these experiments."""
+    results = []
+    for name, answer in answers.items():
+        if isinstance(answer, Outcome):
+            results.append(ExperimentOutcome(name, answer.status, answer.message))
+        elif answer.status >= 500:
+            return answer
+        else:
+            results.append(ExperimentOutcome(name, "ignored", answer.detail, describe(answer)))
+    if not results:
+        return Outcome("not_enrolled", "This user has no trial in an experiment with this metric.", [])
+    first = min(results, key=lambda result: get_args(Status).index(result.status))
+    return Outcome(first.status, first.message, results)
 
 
 def _fits(experiment: Experiment, trial: bytes) -> bool:
@@ -137,7 +212,7 @@ def _amount(metric: Metric, request: RewardRequest) -> float:
     if request.reward is UNSET:
         if (low, high) == (0, 1):
             return 1.0
-        raise invalid("reward", f"is required, since this experiment's range is {low:g} to {high:g}.")
+        raise invalid("reward", f"is required, since this metric's range is {low:g} to {high:g}.")
     if not (low <= request.reward <= high or metric.clips):
         raise invalid(
             "reward", f"must lie from {low:g} to {high:g}. Widen `reward_range`, or set `clip_rewards`."
@@ -155,5 +230,8 @@ def _event_id(metric: Metric, request: RewardRequest) -> str:
 
 def _occurred_by_ms(request: RewardRequest) -> Argument:
     """Returns the latest time at which the reward can have occurred: whole seconds may be truncated."""
-    moment = request.occurred_at
-    return b"" if moment is None else to_ms(moment) + (0 if moment.microsecond else 999)
+    if (moment := request.occurred_at) is None:
+        return b""
+    return (
+        to_ms(moment) + (0 if moment.microsecond else 999) + (_CLOCK_ERROR_MS if request.decision_id else 0)
+    )

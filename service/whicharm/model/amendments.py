@@ -8,11 +8,15 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from whicharm.model import validation
 from whicharm.model.clock import to_ms
 from whicharm.model.definition import (
+    MAX_METRICS,
     MAX_PSEUDOCOUNT,
     MAX_VARIANTS,
     MIN_PSEUDOCOUNT,
     Definition,
     Label,
+    MetricDefinition,
+    MetricDraft,
+    Name,
     Prior,
     Variant,
     define,
@@ -31,13 +35,25 @@ class VariantPatch(Struct, forbid_unknown_fields=True):
 
 VariantPatches = Annotated[list[Label | VariantPatch], Meta(max_length=MAX_VARIANTS)]
 
+MetricPatch: Any = msgspec.defstruct(
+    "MetricPatch",
+    [
+        (field.name, field.type) if field.required else (field.name, field.type, UNSET)
+        for field in msgspec.structs.fields(MetricDraft)
+    ],
+    forbid_unknown_fields=True,
+)
+MetricPatches = Annotated[list[Name | MetricPatch], Meta(max_length=MAX_METRICS)]
+_Rules = Definition | MetricDefinition
 
-class _PatchedVariants(Struct):
+
+class _PatchedLists(Struct):
     variants: VariantPatches = []
+    metrics: MetricPatches = []
 
 
 def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
-    given = validation.convert(patch, _PatchedVariants).variants
+    given = validation.convert(patch, _PatchedLists)
     fields = msgspec.to_builtins(current, builtin_types=[Raw])
     if current.state == "archived" and patch.get("state", "archived") != "archived":
         raise _archived()
@@ -46,9 +62,11 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         fields |= {"winner": None, "auto_conclude": False}
         if _has_ended(current, now_ms):
             fields["ends_at"] = None
-    amended = with_payloads_of(
-        define(fields | patch | {"variants": _merge(fields["variants"], given)}), current
-    )
+    for metric in fields["metrics"]:
+        if metric["window_seconds"] == current.window_seconds:
+            metric["window_seconds"] = None  # so that it follows the experiment's
+    merged = {field: _merge(field, fields[field], getattr(given, field)) for field in ("variants", "metrics")}
+    amended = with_payloads_of(define(fields | patch | merged), current)
     if amended.public is None:
         amended = msgspec.structs.replace(amended, public=current.public)
     if set(current.segments) <= set(amended.segments):
@@ -61,7 +79,9 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         raise invalid("name", "cannot change. Create a new experiment under the new name.")
     if current.state == "archived" and differences(current, amended):
         raise _archived()
-    restated = {item.name for item in given if isinstance(item, VariantPatch) and item.prior is not UNSET}
+    restated = {
+        item.name for item in given.variants if isinstance(item, VariantPatch) and item.prior is not UNSET
+    }
     variants = (
         variant if variant.name in restated else _in_wider_range(variant, current, amended)
         for variant in amended.variants
@@ -80,7 +100,8 @@ def _in_wider_range(variant: Variant, old: Definition, new: Definition) -> Varia
     (old_low, old_high), (low, high) = old.reward_range, new.reward_range
     shrink, size = (old_high - old_low) / (high - low), variant.prior.alpha + variant.prior.beta
     old_mean = variant.prior.alpha / size
-    mean = (old_low - low) / (high - low) + shrink * old_mean
+    added_below = old_low - low if new.direction == "higher" else high - old_high
+    mean = added_below / (high - low) + shrink * old_mean
     size = mean * (1 - mean) * (size + 1) / (shrink**2 * old_mean * (1 - old_mean)) - 1
     size = min(size, MAX_PSEUDOCOUNT / max(mean, 1 - mean))
     alpha, beta = (min(max(size * share, MIN_PSEUDOCOUNT), MAX_PSEUDOCOUNT) for share in (mean, 1 - mean))
@@ -91,9 +112,9 @@ def differences(old: Definition, new: Definition) -> dict[str, Any]:
     """Returns the patch that turns `old` into `new`."""
     fields = msgspec.structs.asdict(new)
     changed = {field: value for field, value in fields.items() if value != getattr(old, field)}
-    if "variants" in changed:
-        known = {variant.name: variant for variant in old.variants}
-        changed["variants"] = [variant for variant in new.variants if variant != known.get(variant.name)]
+    for field in changed.keys() & {"variants", "metrics"}:
+        known = {item.name: item for item in getattr(old, field)}
+        changed[field] = [item for item in changed[field] if item != known.get(item.name)]
     return changed
 
 
@@ -102,33 +123,45 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     for before, after in zip(old.variants, new.variants, strict=False):
         if before.payload != after.payload:
             return _has_trials("payload", f"Add a new variant and disable {before.name!r} instead.")
-    if _narrows_range(old, new):
-        instead = "It can only be widened; for a narrower one, create a new experiment."
-        return _has_trials("reward_range", instead)
-    if new.window_seconds < old.window_seconds:
-        instead = "It can only be widened; for a shorter one, create a new experiment."
-        return _has_trials("window_seconds", instead)
     if new.segments[: len(old.segments)] != old.segments:
         instead = "Keep each segment in the list, and stop sending those you are done with."
         return _has_trials("segments", instead)
-    for field in ("missing_reward", "aggregate"):
-        if getattr(old, field) != getattr(new, field):
-            return _has_trials(field, "Create a new experiment instead.")
+    if old.planned_trials != new.planned_trials:
+        return _has_trials("planned_trials", "A look that is planned after seeing results is not valid.")
+    for position, (earlier, later) in enumerate(zip(old.all_metrics, new.all_metrics, strict=False)):
+        path = f"metrics[{position - 1}]." if position else ""
+        remedy = "add a new metric" if position else "create a new experiment"
+        if _narrows_range(earlier, later):
+            return _has_trials(
+                f"{path}reward_range", f"It can only be widened; for a narrower one, {remedy}."
+            )
+        if later.window_seconds < earlier.window_seconds:
+            return _has_trials(
+                f"{path}window_seconds", f"It can only be widened; for a shorter one, {remedy}."
+            )
+        for field in ("missing_reward", "aggregate", "direction"):
+            if getattr(earlier, field) != getattr(later, field):
+                return _has_trials(f"{path}{field}", f"{remedy.capitalize()} instead.")
     return None
 
 
 def is_compatible(old: Definition, new: Definition) -> bool:
     """Returns whether trials under `old` keep their meaning under `new`. After a restore they may not."""
-    return len(old.variants) <= len(new.variants) and objection(old, new) is None
+    names = [metric.name for metric in old.metrics]
+    keeps_metrics = [metric.name for metric in new.metrics[: len(names)]] == names
+    return len(old.variants) <= len(new.variants) and keeps_metrics and objection(old, new) is None
 
 
-def _narrows_range(old: Definition, new: Definition) -> bool:
+def _narrows_range(old: _Rules, new: _Rules) -> bool:
     (old_low, old_high), (low, high) = old.reward_range, new.reward_range
     return low > old_low or high < old_high
 
 
 def needs_recount(old: Definition, new: Definition) -> bool:
-    return (old.reward_range, old.window_seconds) != (new.reward_range, new.window_seconds)
+    return any(
+        (earlier.reward_range, earlier.window_seconds) != (later.reward_range, later.window_seconds)
+        for earlier, later in zip(old.all_metrics, new.all_metrics, strict=False)
+    )
 
 
 def check_end(definition: Definition, now_ms: int) -> None:
@@ -145,11 +178,15 @@ def _has_trials(field: str, instead: str) -> Problem:
     return Problem(409, "has_trials", detail, field)
 
 
-def _merge(current: list[dict[str, Any]], given: list[str | VariantPatch]) -> list[dict[str, Any]]:
-    patches = [VariantPatch(item) if isinstance(item, str) else item for item in given]
-    if len({patch.name for patch in patches}) < len(patches):
-        raise invalid("variants", "names a variant more than once.")
-    merged = {variant["name"]: variant for variant in current}
+def _merge(field: str, current: list[dict[str, Any]], given: list[Any]) -> list[dict[str, Any]]:
+    """Applies patches of variants or metrics by name. New ones are appended."""
+    patches = [
+        {"name": item} if isinstance(item, str) else msgspec.to_builtins(item, builtin_types=[Raw])
+        for item in given
+    ]
+    if len({patch["name"] for patch in patches}) < len(patches):
+        raise invalid(field, f"names a {field.removesuffix('s')} more than once.")
+    merged = {item["name"]: item for item in current}
     for patch in patches:
-        merged[patch.name] = merged.get(patch.name, {}) | msgspec.to_builtins(patch, builtin_types=[Raw])
+        merged[patch["name"]] = merged.get(patch["name"], {}) | patch
     return list(merged.values())

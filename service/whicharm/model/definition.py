@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from whicharm.model import payloads, validation
-from whicharm.model.metric import Aggregate
+from whicharm.model.metric import Aggregate, Direction
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.policies import Goal, Policy, PolicyName
@@ -17,8 +17,10 @@ from whicharm.problems import invalid
 DAY_SECONDS = 86_400
 MAX_WINDOW_SECONDS = 90 * DAY_SECONDS
 MAX_VARIANTS = 1000
+MAX_METRICS = 20  # beside the main one
+TOLERATED_LOSS = 0.0025
 MIN_PSEUDOCOUNT, MAX_PSEUDOCOUNT = 0.01, 1e9
-# The verdict keeps sums for each pair of variants in each segment.
+# The sequential tests keep sums for each pair of variants, in each segment and for each metric.
 MAX_SEGMENT_PAIRS = 2_000_000
 
 Label = Annotated[str, Meta(min_length=1, max_length=300, pattern=validation.LABEL)]
@@ -26,6 +28,8 @@ Label = Annotated[str, Meta(min_length=1, max_length=300, pattern=validation.LAB
 Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
 Pseudocount = Annotated[float, Meta(ge=MIN_PSEUDOCOUNT, le=MAX_PSEUDOCOUNT)]
 Moment = Annotated[datetime, Meta(tz=True)]
+Name = Annotated[str, Meta(pattern=validation.NAME)]
+_Window = Annotated[int, Meta(ge=1, le=MAX_WINDOW_SECONDS)]
 
 
 class Prior(Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,23 +46,57 @@ class Variant(Struct, frozen=True, forbid_unknown_fields=True):
     enabled: Annotated[bool, means("Whether it can be drawn.")] = True
 
 
-# Descriptions that the draft and the full definition share.
+class Guardrail(Struct, frozen=True, forbid_unknown_fields=True):
+    tolerance: Annotated[
+        float, Meta(ge=0, le=100), means("How much worse a variant may be, as a share of the control's rate.")
+    ] = 0.0
+
+
+# What the draft and the full definition share, and the main metric and the others.
+_Range = Annotated[tuple[Amount, Amount], means("The lowest and the highest reward.")]
+_Clips = Annotated[bool, means("Accepts an out-of-range reward, capped for learning.")]
+_Aggregate = Annotated[Aggregate, means("Keeps a decision's first reward, or sums its rewards.")]
+_Direction = Annotated[Direction, means("Whether higher or lower rewards are better.")]
+_WINDOW = means("How long after a trial its reward counts; the experiment's unless given.")
+_GUARDRAIL = means("Disables a variant that is shown to be worse than the control on this metric.")
+_METRICS = means("Further metrics. They are compared, but the policy does not learn from them.")
 _CONTROL = means("The first enabled one is the control.")
 _POLICY = means("How the allocation follows from the evidence.")
 _MISSING = means("The worth of a trial with no reward: 0 unless given; required if 0 is out of range.")
 
 
+class _MetricFields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    name: Annotated[Name, means("Unique in the experiment.")]
+    direction: _Direction = "higher"
+    reward_range: _Range = (0.0, 1.0)
+    clip_rewards: _Clips = False
+    aggregate: _Aggregate = "first"
+    public: Annotated[bool, means("Whether a public key may report it.")] = False
+
+
+class MetricDefinition(_MetricFields, frozen=True, kw_only=True):
+    window_seconds: Annotated[_Window, _WINDOW]
+    missing_reward: Annotated[Amount, _MISSING]
+    guardrail: Annotated[Guardrail | None, _GUARDRAIL]
+
+
+class MetricDraft(_MetricFields, frozen=True, kw_only=True):
+    window_seconds: Annotated[_Window | None, _WINDOW] = None
+    missing_reward: Annotated[Amount | None, _MISSING] = None
+    guardrail: Annotated[Guardrail | bool | None, _GUARDRAIL] = None
+
+
 class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    name: Annotated[str, Meta(pattern=validation.NAME), means("The experiment's name, for good.")]
+    name: Annotated[Name, means("The experiment's name, for good.")]
     state: Annotated[
         State, means("`paused` serves the control, and `concluded` the winner. `archived` is final.")
     ] = "running"
     winner: Annotated[Label | None, means("An enabled variant; goes with the state `concluded`.")] = None
     description: Annotated[str, Meta(max_length=10_000, pattern=validation.TEXT), means("Free text.")] = ""
-    window_seconds: Annotated[
-        int, Meta(ge=1, le=MAX_WINDOW_SECONDS), means("How long after a trial its reward counts.")
-    ] = 7 * DAY_SECONDS
-    reward_range: Annotated[tuple[Amount, Amount], means("The lowest and the highest reward.")] = (0.0, 1.0)
+    metric: Annotated[Name, means("The name of the main metric, which the policy learns from.")] = "reward"
+    direction: _Direction = "higher"
+    window_seconds: Annotated[_Window, means("How long after a trial its reward counts.")] = 7 * DAY_SECONDS
+    reward_range: _Range = (0.0, 1.0)
     simulated: Annotated[bool, means("Marks made-up traffic, which is totalled apart.")] = False
     public: Annotated[
         bool | None,
@@ -70,15 +108,24 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         Meta(ge=0, le=1),
         means("The least probability of each enabled variant; at most 1 divided by their number."),
     ] = 0.0
-    clip_rewards: Annotated[bool, means("Accepts an out-of-range reward, capped for learning.")] = False
-    aggregate: Annotated[Aggregate, means("Keeps a decision's first reward, or sums its rewards.")] = "first"
+    clip_rewards: _Clips = False
+    aggregate: _Aggregate = "first"
     half_life_seconds: Annotated[
         Annotated[float, Meta(ge=1, le=3650 * DAY_SECONDS)] | None,
         means("Fades old evidence. Not with the goal `decide`, nor with `auto_conclude`."),
     ] = None
     segments: Annotated[tuple[Label, ...], Meta(max_length=100), means("Each has its own allocation.")] = ()
     traffic: Annotated[float, Meta(ge=0, le=1), means("The share of visitors enrolled.")] = 1.0
-    ends_at: Annotated[Moment | None, means("When to conclude on the leader.")] = None
+    planned_trials: Annotated[
+        Annotated[int, Meta(ge=1, le=10**12)] | None,
+        means("Under `uniform`, the verdict takes one fixed-horizon look at so many trials."),
+    ] = None
+    tolerated_loss: Annotated[
+        float, Meta(ge=0, le=1), means("The expected loss, as a share of the rate, that is safe to ship.")
+    ] = TOLERATED_LOSS
+    ends_at: Annotated[
+        Moment | None, means("When to conclude: on the leader if it is likely to beat the control.")
+    ] = None
     auto_conclude: Annotated[bool, means("Concludes once the verdict names a winner.")] = False
     archive_after_seconds: Annotated[
         Annotated[int, Meta(ge=0, le=3650 * DAY_SECONDS)] | None,
@@ -92,6 +139,12 @@ class Definition(_Fields, frozen=True, kw_only=True):
     variants: Annotated[tuple[Variant, ...], _CONTROL]
     policy: Annotated[Policy, _POLICY]
     missing_reward: Annotated[Amount, _MISSING]
+    metrics: Annotated[tuple[MetricDefinition, ...], _METRICS] = ()
+
+    @property
+    def all_metrics(self) -> "tuple[Definition | MetricDefinition, ...]":
+        """The rules of each metric. The main one's are the experiment's own fields."""
+        return self, *self.metrics
 
 
 class Draft(_Fields, frozen=True, kw_only=True):
@@ -100,16 +153,20 @@ class Draft(_Fields, frozen=True, kw_only=True):
     variants: Annotated[list[Label | Variant], Meta(min_length=2, max_length=MAX_VARIANTS), _CONTROL]
     policy: Annotated[PolicyName | Policy, _POLICY] = "tuned_thompson"
     missing_reward: Annotated[Amount | None, _MISSING] = None
+    metrics: Annotated[list[Name | MetricDraft], Meta(max_length=MAX_METRICS), _METRICS] = []
 
 
 def define(body: Any) -> Definition:
     """Validates a request body and returns its definition with defaults. `public` stays None unless given."""
+    if isinstance(body, dict):  # an item of the list of experiments can be sent back as it is
+        body = {field: value for field, value in body.items() if field != "recommendation"}
     draft = validation.convert(body, Draft)
     filled = {
         "variants": tuple(Variant(item) if isinstance(item, str) else item for item in draft.variants),
         "policy": _policy(draft.policy),
         "ends_at": draft.ends_at and _in_utc(draft.ends_at),
         "missing_reward": _missing_reward(draft),
+        "metrics": tuple(_metric(draft, place) for place in range(len(draft.metrics))),
     }
     definition = Definition(**{**msgspec.structs.asdict(draft), **filled})
     _check_variants(definition.variants)
@@ -117,6 +174,8 @@ def define(body: Any) -> Definition:
     _check_min_share(definition)
     _check_half_life(definition)
     _check_segments(definition)
+    _check_metrics(definition)
+    _check_planned_trials(definition)
     return definition
 
 
@@ -155,16 +214,27 @@ def _in_utc(moment: datetime) -> datetime:
         raise invalid("ends_at", "is outside the years 1 to 9999.") from None
 
 
-def _missing_reward(draft: Draft) -> float:
+def _metric(experiment: Draft, place: int) -> MetricDefinition:
+    item = experiment.metrics[place]
+    draft = MetricDraft(name=item) if isinstance(item, str) else item
+    filled = {
+        "window_seconds": draft.window_seconds or experiment.window_seconds,
+        "missing_reward": _missing_reward(draft, f"metrics[{place}]."),
+        "guardrail": Guardrail() if draft.guardrail is True else draft.guardrail or None,
+    }
+    return MetricDefinition(**{**msgspec.structs.asdict(draft), **filled})
+
+
+def _missing_reward(draft: Draft | MetricDraft, path: str = "") -> float:
     low, high = draft.reward_range
     if high - low < 1e-9:
-        raise invalid("reward_range", "must be [low, high], with low below high by 1e-9 at least.")
+        raise invalid(f"{path}reward_range", "must be [low, high], with low below high by 1e-9 at least.")
     missing = draft.missing_reward or 0.0
     if low <= missing <= high:
         return missing
     if draft.missing_reward is None:
-        raise invalid("missing_reward", "is required, since `reward_range` leaves 0 out.")
-    raise invalid("missing_reward", f"must lie in `reward_range`, from {low:g} to {high:g}.")
+        raise invalid(f"{path}missing_reward", "is required, since `reward_range` leaves 0 out.")
+    raise invalid(f"{path}missing_reward", f"must lie in `reward_range`, from {low:g} to {high:g}.")
 
 
 def _check_variants(variants: tuple[Variant, ...]) -> None:
@@ -203,3 +273,26 @@ def _check_segments(definition: Definition) -> None:
         raise invalid("segments", "names a segment more than once.")
     if len(segments) > (most := MAX_SEGMENT_PAIRS // variants**2):
         raise invalid("segments", f"can have at most {most} names with {variants:,} variants.")
+
+
+def _check_metrics(definition: Definition) -> None:
+    name, uses = Counter([definition.metric, *(metric.name for metric in definition.metrics)]).most_common(1)[
+        0
+    ]
+    if uses > 1:
+        among = ", counting the main `metric`" if name == definition.metric else ""
+        raise invalid("metrics", f"names {name!r} more than once{among}. Give each metric its own name.")
+    pairs = max(len(definition.segments), 1) * len(definition.variants) ** 2
+    if len(definition.metrics) > (most := MAX_SEGMENT_PAIRS // pairs - 1):
+        raise invalid("metrics", f"can have at most {most} with so many variants and segments.")
+
+
+def _check_planned_trials(definition: Definition) -> None:
+    if definition.planned_trials is None:
+        return
+    if definition.policy.kind.learns:
+        raise invalid("planned_trials", 'is for a fixed split. Set `"policy": "uniform"` too.')
+    if definition.half_life_seconds is not None:
+        raise invalid(
+            "planned_trials", "looks for a lasting winner, and `half_life_seconds` says there is none."
+        )

@@ -8,13 +8,26 @@ import struct
 import msgspec
 from msgspec import Struct
 
+from whicharm.model.requests import Status
+
 # An entry's token starts with this if a worker waits to hear that SQL has it.
 NEEDS_RECEIPT = "r"
-# The note of a `Trials` event is NEW or SEEN for each trial, then LIMITED for each visitor past the limit.
-NEW, SEEN, LIMITED = b"nsl"
+# The note of a `Trials` event is NEW or SEEN for each trial, then LIMITED for each visitor past the limit
+# and PLACEHOLDER for each whose id is one.
+NEW, SEEN, LIMITED, PLACEHOLDER = b"nslp"
 # The note of a `Rewards` event is, for each reward, one of these bytes and the trial.
 # REPEAT is a duplicate by user or event id. Unlike DUPLICATE, it does not suggest a cached decision.
-COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_ENROLLED, TOO_MANY, WIDENING = b"cdrleumw"
+COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_COVERED, NOT_ENROLLED, TOO_MANY, WIDENING = b"cdrleoumw"
+# The status that the caller gets for each; the rest are refusals.
+STATUSES: dict[int, Status] = {
+    COUNTED: "counted",
+    DUPLICATE: "duplicate",
+    REPEAT: "duplicate",
+    LATE: "late",
+    EARLY: "ignored",
+    NOT_COVERED: "ignored",
+    NOT_ENROLLED: "not_enrolled",
+}
 REWARD_NOTE = struct.Struct(">BHBqq")
 
 
@@ -31,6 +44,8 @@ class Rewards(Struct, array_like=True, tag=2):
     rewarded_at_ms: int
     rewards: list[float]
     event_ids: list[str]
+    metric: int = 0
+    ignored: int = 0  # further rewards, which the worker itself ignored
 
 
 class Erasure(Struct, array_like=True, tag=3):

@@ -2,6 +2,7 @@
 
 import secrets
 import zlib
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from whicharm.model.clock import to_ms
-from whicharm.model.definition import Definition
+from whicharm.model.definition import Definition, MetricDefinition
 from whicharm.model.metric import Metric
 from whicharm.policies import Bools
 
@@ -40,13 +41,14 @@ def stamp(experiment_id: int, generation: int, version: int) -> str:
 
 
 class Experiment(Struct, dict=True):
-    """An immutable stored experiment. Variants are only appended, so a position always means the same one."""
+    """An immutable stored experiment. Variants and metrics are only appended, so positions are stable."""
 
     id: int
     generation: int  # changes when Redis must load the counts again
     version: int  # changes with the definition
     definition: Definition
     state_since_ms: int
+    metrics_since_ms: tuple[int, ...] = ()  # for each further metric: it covers the trials from then on
 
     @cached_property
     def name(self) -> str:
@@ -97,11 +99,37 @@ class Experiment(Struct, dict=True):
         return self.control if winner is None else self.positions[winner]
 
     @cached_property
+    def metrics(self) -> tuple[Metric, ...]:
+        """The main metric, then the further ones."""
+        main = replace(_rules(self.definition), name=self.definition.metric)
+        further = (
+            replace(
+                _rules(fields),
+                name=fields.name,
+                position=position,
+                since_ms=self.metrics_since_ms[position - 1],
+                is_public=fields.public,
+                tolerance=fields.guardrail.tolerance if fields.guardrail else None,
+            )
+            for position, fields in enumerate(self.definition.metrics, 1)
+        )
+        return main, *further
+
+    @cached_property
     def metric(self) -> Metric:
-        fields = self.definition
-        low, high = fields.reward_range
-        window_ms = fields.window_seconds * 1000
-        return Metric(low, high, fields.missing_reward, window_ms, fields.aggregate, fields.clip_rewards)
+        return self.metrics[0]
+
+    @cached_property
+    def metrics_by_name(self) -> dict[str, Metric]:
+        return {metric.name: metric for metric in self.metrics}
+
+    @cached_property
+    def guardrails(self) -> list[Metric]:
+        return [metric for metric in self.metrics if metric.tolerance is not None]
+
+    @cached_property
+    def longest_mark_ms(self) -> int:
+        return max(metric.mark_ms for metric in self.metrics)
 
     @property
     def is_lasting(self) -> bool:
@@ -121,3 +149,10 @@ class Experiment(Struct, dict=True):
         if definition.ends_at and definition.state in ("running", "paused"):
             return to_ms(definition.ends_at)
         return None
+
+
+def _rules(fields: Definition | MetricDefinition) -> Metric:
+    (low, high), window_ms = fields.reward_range, fields.window_seconds * 1000
+    return Metric(
+        low, high, fields.missing_reward, window_ms, fields.aggregate, fields.clip_rewards, fields.direction
+    )

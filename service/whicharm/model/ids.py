@@ -5,6 +5,7 @@ import hmac
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from dataclasses import dataclass, field
 
+from whicharm.model.requests import PLACEHOLDERS
 from whicharm.problems import unknown_decision
 
 # The first letter of an id is its format version.
@@ -47,6 +48,10 @@ class Signer:
         digest = self._user.copy()
         digest.update(user_id.encode())
         return digest.digest()
+
+    def person(self, user_id: str | None) -> bytes:
+        """Returns the hash by which to look a user up, or empty bytes if the id stands for nobody."""
+        return b"" if user_id is None or user_id in PLACEHOLDERS else self.user_hash(user_id)
 
 
 def event_hash(event_id: str) -> bytes:

@@ -1,10 +1,11 @@
-"""What an experiment's rewards mean, and what one trial's rewards add up to."""
+"""What a metric's rewards mean, and what one trial's rewards add up to."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 Aggregate = Literal["first", "sum"]
+Direction = Literal["higher", "lower"]
 
 # A reward stamped just inside the window may take this long to reach Redis.
 IN_FLIGHT_MS = 500
@@ -12,18 +13,37 @@ IN_FLIGHT_MS = 500
 
 @dataclass(frozen=True)
 class Metric:
-    """The rules of one kind of reward. The statistics see rewards rescaled from its range to [0, 1]."""
+    """The rules of one kind of reward. The statistics see rewards rescaled so that 0 is worst and 1 best."""
 
-    low: float
-    high: float
-    missing_reward: float  # what a trial with no reward is worth
-    window_ms: int
-    aggregate: Aggregate
-    clips: bool  # whether a reward outside the range is capped, or else refused
+    low: float = 0.0
+    high: float = 1.0
+    missing_reward: float = 0.0  # what a trial with no reward is worth
+    window_ms: int = 0
+    aggregate: Aggregate = "first"
+    clips: bool = False  # whether a reward outside the range is capped, or else refused
+    direction: Direction = "higher"
+    name: str = "reward"
+    position: int = 0  # 0 for the main metric, which the policy learns from
+    since_ms: int = 0  # it covers the trials decided from this time on
+    is_public: bool = True
+    tolerance: float | None = None  # set if it is a guardrail
 
     @cached_property
     def span(self) -> float:
         return self.high - self.low
+
+    @cached_property
+    def worst(self) -> float:
+        return self.low if self.direction == "higher" else self.high
+
+    @cached_property
+    def best(self) -> float:
+        return self.high if self.direction == "higher" else self.low
+
+    @cached_property
+    def unit(self) -> float:
+        """What a rescaled difference of 1 is in the user's units: negative if lower is better."""
+        return self.best - self.worst
 
     @cached_property
     def missing(self) -> float:
@@ -44,14 +64,22 @@ class Metric:
         return min(max(reward, self.low), self.high)
 
     def rescale(self, reward: float) -> float:
-        return (self.cap(reward) - self.low) / self.span
+        return abs(self.cap(reward) - self.worst) / self.span
 
     def outcome(self, tally: "Tally") -> float:
         """Returns what a trial with these rewards is worth, rescaled."""
         return self.missing if tally.reward is None else self.rescale(tally.reward)
 
     def in_units(self, rescaled: float) -> float:
-        return self.low + float(rescaled) * self.span
+        return self.worst + float(rescaled) * self.unit
+
+    def interval_in_units(self, low: float, high: float) -> tuple[float, float]:
+        ends = self.in_units(low), self.in_units(high)
+        return min(ends), max(ends)
+
+    def counts_like(self, other: "Metric") -> bool:
+        """Returns whether both have one range and window, so that the same rewards give the same rollups."""
+        return (self.low, self.high, self.window_ms) == (other.low, other.high, other.window_ms)
 
 
 class Tally(NamedTuple):
@@ -61,12 +89,13 @@ class Tally(NamedTuple):
     rewarded_at_ms: int | None = None  # of the last reward that counted
     late_reward: float | None = None
     rewards: int = 0  # how many, late ones included
+    late_rewards: int = 0
 
     def plus(self, reward: float, at_ms: int, closes_ms: int) -> "Tally":
-        total, latest_ms, late, rewards = self
+        total, latest_ms, late, rewards, late_rewards = self
         if at_ms > closes_ms:
-            return Tally(total, latest_ms, (late or 0) + reward, rewards + 1)
-        return Tally((total or 0) + reward, max(latest_ms or 0, at_ms), late, rewards + 1)
+            return Tally(total, latest_ms, (late or 0) + reward, rewards + 1, late_rewards + 1)
+        return Tally((total or 0) + reward, max(latest_ms or 0, at_ms), late, rewards + 1, late_rewards)
 
     @property
     def only_late(self) -> bool:

@@ -8,11 +8,15 @@ from whicharm.model import validation
 from whicharm.model.definition import MAX_VARIANTS, Amount, Label, Moment
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.problems import invalid, unknown_experiment
+from whicharm.problems import ProblemBody, invalid, unknown_experiment
 
 MAX_BATCH = 1000
 MAX_USER_ID = 256
-MAX_REWARDS = 1000  # of one decision
+MAX_REWARDS = 1000  # of one decision, for one metric
+# What programs send by mistake where they have no user id. Everyone would share such a user's trial.
+PLACEHOLDERS = frozenset(
+    ("undefined", "null", "NULL", "None", "NaN", "[object Object]", "00000000-0000-0000-0000-000000000000")
+)
 
 Request = TypeVar("Request")
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
@@ -69,10 +73,13 @@ class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
     decision_id: Annotated[
         Text | None, means("As /choose gave it. Send this, or `experiment` and `user_id`.")
     ] = None
-    experiment: Annotated[Text | None, means("The experiment's name; goes with `user_id`.")] = None
+    experiment: Annotated[
+        Text | None, means("Goes with `user_id`. Leave it out to credit `metric` in all the user's trials.")
+    ] = None
     user_id: Annotated[
         Text | int | None, means("The reward goes to this user's trial. An integer stands for its digits.")
     ] = None
+    metric: Annotated[Text | None, means("The metric to credit: the main one unless given.")] = None
     reward: Annotated[
         Amount | bool | UnsetType, means("Within `reward_range`. Defaults to 1 if that is [0, 1].")
     ] = UNSET
@@ -86,9 +93,20 @@ class Batch(Struct, Generic[Request], forbid_unknown_fields=True):
     requests: Annotated[list[Request], Meta(max_length=MAX_BATCH)]
 
 
+class ExperimentOutcome(Struct, frozen=True, omit_defaults=True):
+    experiment: str
+    status: Annotated[Status, means("`ignored` if this experiment refused the reward.")]
+    message: Annotated[str | None, means("Why it did not count.")] = None
+    error: Annotated[ProblemBody | None, means("The refusal, if it was one.")] = None
+
+
 class Outcome(Struct, frozen=True, omit_defaults=True):
     status: Status
     message: Annotated[str | None, means("Why it did not count.")] = None
+    results: Annotated[
+        list[ExperimentOutcome] | None,
+        means("If no experiment or decision was named: one for each that has the metric and the user."),
+    ] = None
 
 
 class Offer(NamedTuple):

@@ -16,7 +16,7 @@ NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$(?!\n)"
 LABEL = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
 TEXT = r"^[^\x00]*$"
 
-_FLOAT_FOR_INT = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float` - at `\$\.([\w.]+)`")
+_FLOAT_FOR_INT = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float` - at `\$\.([\w.\[\]]+)`")
 
 # 1e999 parses as infinity, so that its field's check refuses it without failing the rest of a batch.
 _DECODER = msgspec.json.Decoder(float_hook=float)
@@ -54,11 +54,14 @@ def convert(value: Any, kind: type[T], *, from_text: bool = False) -> T:
         match = _FLOAT_FOR_INT.fullmatch(str(error))
         if not match:
             raise _explain(error) from None
-    return convert(_with_integer(value, match[1].split("."), match[1]), kind, from_text=from_text)
+    return convert(_with_integer(value, re.findall(r"\w+", match[1]), match[1]), kind, from_text=from_text)
 
 
 def _with_integer(value: Any, keys: list[str], field: str) -> Any:
     """Returns `value` with the float at `keys` made an int, since JSON Schema counts 3600.0 as an integer."""
+    if keys and isinstance(value, list):
+        place = int(keys[0])
+        return [*value[:place], _with_integer(value[place], keys[1:], field), *value[place + 1 :]]
     if keys:
         return value | {keys[0]: _with_integer(value[keys[0]], keys[1:], field)}
     # From 2**53 up, two users' ids could have been rounded to one.

@@ -80,13 +80,14 @@ def epoch_length(trials: float) -> int:
     return max(1, math.ceil(trials * EPOCH_GROWTH_PERCENT / 100))
 
 
-def minimum_shares(min_share: float, goal: Goal, beaten: Bools) -> Floats:
+def minimum_shares(min_share: float, goal: Goal, beaten: Bools, is_baseline: Bools | bool = False) -> Floats:
     """Returns the least probability that the experiment's settings give each variant.
 
-    A bandit sends trailing variants too little traffic to compare, so `decide` keeps some on the unbeaten.
+    A bandit sends trailing variants too little traffic to compare, so `decide` keeps some on the unbeaten,
+    and guardrails keep some on their baseline, the control.
     """
-    undecided = DECIDE_SHARE / beaten.shape[-1] if goal == "decide" else 0.0
-    return np.maximum(min_share, np.where(beaten, 0.0, undecided))
+    is_compared = (~beaten & (goal == "decide")) | is_baseline
+    return np.maximum(min_share, np.where(is_compared, DECIDE_SHARE / beaten.shape[-1], 0.0))
 
 
 def promised_share(policy: Policy, min_share: float) -> float:

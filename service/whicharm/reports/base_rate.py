@@ -49,7 +49,7 @@ def describe_base_rate(
         BaseRatePoint(
             to_datetime(round(at_ms)),
             metric.in_units(rate),
-            (metric.in_units(least), metric.in_units(most)),
+            metric.interval_in_units(least, most),
         )
         for at_ms, rate, least, most in zip(times_ms, rates.rates, low, high, strict=True)
     ]

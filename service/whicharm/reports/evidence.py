@@ -1,33 +1,88 @@
-"""Reads from the history what the statistics need: the evidence snapshot, and the posterior."""
+"""Reads from the history what the statistics need: the evidence snapshot, and each metric's posterior."""
+
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
-from whicharm.history import progress, sequential_tests
+from whicharm.history import progress, sequential_tests, totals
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
+from whicharm.history.totals import Totals
 from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric
+from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.evidence import Allocator
+from whicharm.stats.sequential_test import SequentialTest
 from whicharm.stats.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
+from whicharm.stats.verdict import contenders, leader
 
 
 def snapshot_of(
-    connection: Connection,
-    experiment: Experiment,
-    now_ms: int,
-    cohorts: Cohorts | None = None,
-    fit: bool = False,
+    connection: Connection, experiment: Experiment, now_ms: int, cohorts: Cohorts | None = None
 ) -> EvidenceSnapshot:
     """Returns what an allocation needs from the history. Pass the cohorts if they are read already."""
-    cohorts = cohorts or read_cohorts(connection, experiment, progress.read(connection, experiment), now_ms)
+    if cohorts is None:
+        (cohorts,) = read_cohorts(connection, experiment, progress.read(connection, experiment), now_ms, 1)
     beaten = []
     if experiment.definition.goal == "decide":
-        test = sequential_tests.read(connection, experiment)
+        test = sequential_tests.read(connection, experiment, experiment.metric)
         beaten = np.flatnonzero(test.beaten(experiment.enabled)).tolist()
-    return EvidenceSnapshot.of(cohorts, Settings.of(experiment), now_ms, beaten, fit)
+    return EvidenceSnapshot.of(cohorts, Settings.of(experiment), now_ms, beaten)
 
 
-def allocator_of(connection: Connection, experiment: Experiment, now_ms: int, cohorts: Cohorts) -> Allocator:
-    """Returns the posterior and the allocation that follow from the history as it is now."""
-    snapshot = snapshot_of(connection, experiment, now_ms, cohorts, fit=True)
-    return Allocator(Timeline(snapshot, Settings.of(experiment), [Reading(now_ms, cohorts.totals())]))
+class MetricEvidence:
+    """One metric's rollups and its posterior. Each part is read or fitted when it is first needed."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        experiment: Experiment,
+        metric: Metric,
+        now_ms: int,
+        read_cohorts: Callable[[], Cohorts],
+    ) -> None:
+        self._connection, self._read_cohorts = connection, read_cohorts
+        self.experiment, self.metric, self.now_ms = experiment, metric, now_ms
+
+    @cached_property
+    def totals(self) -> Totals:
+        return totals.read(self._connection, self.experiment, self.metric)
+
+    @cached_property
+    def test(self) -> SequentialTest:
+        return sequential_tests.read(self._connection, self.experiment, self.metric)
+
+    @cached_property
+    def cohorts(self) -> Cohorts:
+        return self._read_cohorts()
+
+    @cached_property
+    def allocator(self) -> Allocator:
+        return self._fitted(self.cohorts)
+
+    @cached_property
+    def posterior(self) -> Beta:
+        """Over all segments."""
+        return self.allocator.overall(self.totals.counts.trials.sum(-1))
+
+    @cached_property
+    def leader(self) -> int:
+        among = contenders(self.test, self.experiment.enabled, self.experiment.is_lasting)
+        return leader(self.posterior, self.totals.counts.trials.sum(0) > 0, among)
+
+    def posterior_of_first(self, trials: int) -> Beta:
+        """Returns the posterior from the first cohorts, which hold no more than so many trials."""
+        if trials >= self.totals.counts.trials.sum():
+            return self.posterior
+        cohorts = self.cohorts.earliest(trials)
+        return self._fitted(cohorts).overall(cohorts.totals().trials.sum(-1))
+
+    def _fitted(self, cohorts: Cohorts) -> Allocator:
+        settings, beaten = (
+            Settings.of(self.experiment, self.metric),
+            self.test.beaten(self.experiment.enabled),
+        )
+        snapshot = EvidenceSnapshot.of(cohorts, settings, self.now_ms, fit=True)
+        return Allocator(Timeline(snapshot, settings, [Reading(self.now_ms, cohorts.totals())]), beaten)

@@ -13,6 +13,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from whicharm.history import progress, trials
 from whicharm.history.database import Database
+from whicharm.history.rewards import tallies_between
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
@@ -24,6 +25,13 @@ from whicharm.policies import Floats
 Format = Literal["csv", "jsonl"]
 
 _NUMBERS_A_PAGE = 50_000
+
+
+class MetricRow(Struct, gc=False):
+    reward: float | None
+    rewarded_at: datetime | None
+    late_reward: float | None
+    matured: bool
 
 
 class Row(Struct, gc=False):
@@ -40,6 +48,12 @@ class Row(Struct, gc=False):
     allocation: Annotated[
         dict[str, float] | UnsetType, means("Each variant's probability at that draw; in `jsonl` only.")
     ] = UNSET
+    metrics: Annotated[
+        dict[str, MetricRow] | UnsetType,
+        means(
+            "Each further metric that covers the trial. In `csv`, these are columns such as `reward:NAME`."
+        ),
+    ] = UNSET
 
 
 def export(
@@ -52,23 +66,37 @@ def export(
 ) -> Iterator[bytes]:
     """Yields the trials a page at a time, each in its own transaction, so a slow reader blocks nothing."""
     names = [variant.name for variant in experiment.definition.variants]
-    columns = [name for name in Row.__struct_fields__[:-1] if user_ids or name != "user_id"]
-    limit = trials.PAGE_TRIALS if format == "csv" else min(trials.PAGE_TRIALS, _NUMBERS_A_PAGE // len(names))
+    further = experiment.metrics[1:]
+    columns = [name for name in Row.__struct_fields__[:-2] if user_ids or name != "user_id"]
+    columns += [f"{field}:{metric.name}" for metric in further for field in MetricRow.__struct_fields__]
+    numbers = len(columns) if format == "csv" else len(columns) + len(names)
+    limit = min(trials.PAGE_TRIALS, _NUMBERS_A_PAGE // numbers)
     if format == "csv":
         yield ",".join(columns).encode() + b"\r\n"
     after = trials.START
     while True:
         with database.reading() as connection:
-            matured_ms = progress.read(connection, experiment).matured_through_ms
-            page = trials.read_outcomes(connection, experiment, after, through_ms, limit)
+            state = progress.read(connection, experiment)
+            if not (page := trials.read_outcomes(connection, experiment, after, through_ms, limit)):
+                return
             drawn = [trial for trial, _ in page]
-            allocations = trials.allocations_of(connection, experiment, drawn) if format == "jsonl" else {}
-        if not page:
-            return
+            wanted = (trial.allocation_id for trial in drawn if format == "jsonl")
+            allocations = trials.allocations_of(connection, experiment, wanted)
+            period = drawn[0].decided_at_ms, drawn[-1].decided_at_ms
+            tallies = {metric: tallies_between(connection, experiment, metric, *period) for metric in further}
         after = drawn[-1].position
-        rows = [_row(signer, experiment, *outcome, matured_ms, user_ids) for outcome in page]
+        rows = [_row(signer, experiment, *outcome, state.matured_through_ms, user_ids) for outcome in page]
+        if further:
+            for row, trial in zip(rows, drawn, strict=True):
+                row.metrics = {
+                    metric.name: _outcome(
+                        trial, own.get(trial.position, Tally()), state.of(metric).matured_through_ms
+                    )
+                    for metric, own in tallies.items()
+                    if trial.decided_at_ms >= metric.since_ms
+                }
         if format == "csv":
-            yield _csv(rows)
+            yield _csv(rows, len(columns))
         else:
             named = {key: _by_name(names, allocation) for key, allocation in allocations.items()}
             for row, trial in zip(rows, drawn, strict=True):
@@ -79,18 +107,24 @@ def export(
 def _row(
     signer: Signer, experiment: Experiment, trial: Trial, tally: Tally, matured_ms: int, user_ids: bool
 ) -> Row:
+    outcome = _outcome(trial, tally, matured_ms)
     return Row(
         signer.decision_id(experiment.id, trial.assignment[: TRIAL.size]),
         to_datetime(trial.decided_at_ms),
         trial.user_id if user_ids else UNSET,
         experiment.definition.variants[trial.variant].name,
         trial.probability,
-        tally.reward,
-        None if tally.rewarded_at_ms is None else to_datetime(tally.rewarded_at_ms),
-        tally.late_reward,
-        trial.decided_at_ms <= matured_ms,
+        outcome.reward,
+        outcome.rewarded_at,
+        outcome.late_reward,
+        outcome.matured,
         experiment.definition.segments[trial.segment - 1] if trial.segment else None,
     )
+
+
+def _outcome(trial: Trial, tally: Tally, matured_ms: int) -> MetricRow:
+    rewarded_at = None if tally.rewarded_at_ms is None else to_datetime(tally.rewarded_at_ms)
+    return MetricRow(tally.reward, rewarded_at, tally.late_reward, trial.decided_at_ms <= matured_ms)
 
 
 def _by_name(names: list[str], allocation: Floats) -> dict[str, float]:
@@ -98,16 +132,20 @@ def _by_name(names: list[str], allocation: Floats) -> dict[str, float]:
     return {name: share for name, share in shares if not math.isnan(share)}
 
 
-def _csv(rows: list[Row]) -> bytes:
+def _csv(rows: list[Row], columns: int) -> bytes:
     for row in rows:
         row.variant, row.segment = guard(row.variant), row.segment and guard(row.segment)
         if isinstance(row.user_id, str):
             row.user_id = guard(row.user_id)
     text = io.StringIO()
-    csv.writer(text).writerows(
-        (fields | {"matured": "true" if fields["matured"] else "false"}).values()
-        for fields in msgspec.to_builtins(rows)
-    )
+    writer = csv.writer(text)
+    for fields in msgspec.to_builtins(rows):
+        cells: list[object] = []
+        further = fields.pop("metrics", {}).values()
+        for outcome in (fields, *further):
+            cells += (outcome | {"matured": "true" if outcome["matured"] else "false"}).values()
+        # The metrics that do not cover a trial were added last.
+        writer.writerow(cells + [None] * (columns - len(cells)))
     return text.getvalue().encode()
 
 

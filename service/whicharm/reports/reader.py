@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
-from whicharm.history import dead_letters, experiments, jobs, totals, trials
+from whicharm.history import dead_letters, experiments, jobs, outbox, totals, trials
 from whicharm.history.database import Database
 from whicharm.history.totals import Curve
 from whicharm.model import validation
@@ -16,6 +17,7 @@ from whicharm.model.ids import Signer
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports import export, gain
+from whicharm.reports.recommendation import Recommendation
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report, Results
 from whicharm.reports.verdict import Verdict
@@ -30,8 +32,12 @@ class Search(Struct, forbid_unknown_fields=True):
     cursor: Annotated[_Words, means("The `next` of the page before.")] = ""
 
 
+class ListedExperiment(Definition, frozen=True, kw_only=True):
+    recommendation: Recommendation
+
+
 class Listing(Struct):
-    experiments: list[Definition]
+    experiments: list[ListedExperiment]
     next: Annotated[str | None, means("The `cursor` for the next page; null on the last.")]
 
 
@@ -39,6 +45,7 @@ class ExperimentSummary(NamedTuple):
     definition: Definition
     trials: int
     verdict: Verdict
+    recommendation: Recommendation
 
 
 class ExperimentDetail(NamedTuple):
@@ -64,7 +71,14 @@ class Reports:
     def search(self, search: Search) -> Listing:
         with self._database.reading() as connection:
             page, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
-        return Listing([experiment.definition for experiment in page], cursor)
+            listed = [
+                ListedExperiment(
+                    **asdict(experiment.definition),
+                    recommendation=Results(connection, experiment, self._clock()).recommendation(),
+                )
+                for experiment in page
+            ]
+        return Listing(listed, cursor)
 
     def summaries(self, search: Search) -> tuple[list[ExperimentSummary], str | None]:
         with self._database.reading() as connection:
@@ -72,8 +86,8 @@ class Reports:
             summaries = []
             for experiment in page:
                 results = Results(connection, experiment, self._clock())
-                trial_count = results.progress.trials
-                summaries.append(ExperimentSummary(experiment.definition, trial_count, results.verdict()))
+                said = results.progress.trials, results.verdict(), results.recommendation()
+                summaries.append(ExperimentSummary(experiment.definition, *said))
         return summaries, cursor
 
     def detail(self, name: str) -> ExperimentDetail:
@@ -99,6 +113,10 @@ class Reports:
     def failing_jobs(self) -> dict[str, int]:
         with self._database.reading() as connection:
             return jobs.count_failures(connection)
+
+    def webhooks_failing_ms(self) -> int:
+        with self._database.reading() as connection:
+            return outbox.failing_for_ms(connection, self._clock())
 
     def changes(self, name: str) -> list[experiments.Change]:
         with self._database.reading() as connection:

@@ -92,7 +92,7 @@ def _variants(
             effective_trials=max(0.0, float(effective[at])),
             observed_rate=in_units(observed[at]) if trials[at] else None,
             rate=in_units(rates[at]) if trials[at] else None,
-            interval=(in_units(low[at]), in_units(high[at])) if trials[at] else None,
+            interval=experiment.metric.interval_in_units(low[at], high[at]) if trials[at] else None,
             posterior=Posterior(float(alpha[at]), float(beta[at])),
             probability_best=_defined(best[at]),
             allocation=float(allocation[at]),

@@ -1,5 +1,6 @@
 """The verdict, as a report words it."""
 
+import math
 from datetime import datetime
 from typing import Annotated
 
@@ -7,12 +8,12 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm import policies
-from whicharm.history.totals import Totals
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
+from whicharm.reports.evidence import MetricEvidence
 from whicharm.stats.sequential_test import SequentialTest
-from whicharm.stats.verdict import contenders, winners
+from whicharm.stats.verdict import Winners, contenders, winners
 
 # An even split of two variants gives an overlap of a quarter of the trials.
 _THIN_OVERLAP = 0.01
@@ -23,7 +24,9 @@ class Comparison(Struct):
     versus: str
     difference: float | None
     interval: tuple[float, float] | None
-    beats: bool
+    beats: Annotated[bool, means("Whether `variant` is proven better, in the metric's direction.")]
+    lift: Annotated[float | None, means("The difference over the rate of `versus`, if that is positive.")]
+    lift_interval: tuple[float, float] | None
 
 
 class Verdict(Struct):
@@ -37,27 +40,25 @@ class Verdict(Struct):
     comparisons: list[Comparison]
 
 
-def describe_verdict(
-    experiment: Experiment,
-    test: SequentialTest,
-    stored: Totals,
-    leader: int,
-    has_rewards: bool,
-    matured: int,
-    first_trial_ms: int | None,
-) -> Verdict:
-    names, enabled, metric = list(experiment.positions), experiment.enabled, experiment.metric
-    mean_excess = stored.counts.sums(metric.missing).total.sum() / max(stored.counts.rewarded.sum(), 1)
-    named, withheld = winners(test, enabled, experiment.is_lasting, mean_excess * stored.late.sum(0))
+def proven(main: MetricEvidence) -> Winners:
+    counts = main.totals.counts
+    mean_excess = counts.sums(main.metric.missing).total.sum() / max(counts.rewarded.sum(), 1)
+    enabled, is_lasting = main.experiment.enabled, main.experiment.is_lasting
+    return winners(main.test, enabled, is_lasting, mean_excess * main.totals.late.sum(0))
+
+
+def describe_verdict(main: MetricEvidence, matured: int, first_trial_ms: int | None) -> Verdict:
+    experiment, test, leader, metric = main.experiment, main.test, main.leader, main.metric
+    names, enabled, (named, withheld) = list(experiment.positions), experiment.enabled, proven(main)
     verdict = Verdict(
         winner=names[leader] if named[leader] else None,
-        leader=names[leader] if has_rewards else None,
+        leader=names[leader] if main.allocator.sums.total.any() else None,
         contenders=[names[at] for at in np.flatnonzero(contenders(test, enabled, experiment.is_lasting))],
         matured_trials=matured,
         judged_trials=test.judged_trials,
         first_matures_at=None if first_trial_ms is None else to_datetime(first_trial_ms + metric.window_ms),
         message="",
-        comparisons=_comparisons(experiment, test, leader),
+        comparisons=comparisons(main, leader),
     )
     if withheld[leader]:
         verdict.message = (
@@ -70,24 +71,28 @@ def describe_verdict(
     return verdict
 
 
-def _comparisons(experiment: Experiment, test: SequentialTest, leader: int) -> list[Comparison]:
-    variants, beats, comparisons = experiment.definition.variants, test.pairs.beats, []
-    for versus in dict.fromkeys((experiment.control, leader)):
-        # The row holds `versus` minus each other variant, so it is negated.
-        row = test.differences(slice(versus, versus + 1))
-        differences, highs, lows = ((0 - array[0] * experiment.metric.span).tolist() for array in row)
-        comparisons += [
-            Comparison(
-                variants[at].name,
-                variants[versus].name,
-                None if np.isnan(differences[at]) else differences[at],
-                None if np.isnan(differences[at]) else (lows[at], highs[at]),
-                bool(beats[at, versus]),
-            )
-            for at in range(len(variants))
-            if at != versus
-        ]
-    return comparisons
+def comparisons(evidence: MetricEvidence, leader: int) -> list[Comparison]:
+    """Compares each variant with the control and with the leader, on one metric."""
+    metric, names, compared = evidence.metric, list(evidence.experiment.positions), []
+    test, beats = evidence.test, evidence.test.pairs.beats
+    for versus in dict.fromkeys((evidence.experiment.control, leader)):
+        observed = metric.in_units(test.successes[versus] / max(test.trials[versus], 1))
+        row = zip(*(array[0].tolist() for array in test.differences(slice(versus, versus + 1))), strict=True)
+        for at, (*gaps, rate) in enumerate(row):
+            if at == versus:
+                continue
+            comparison = Comparison(names[at], names[versus], None, None, bool(beats[at, versus]), None, None)
+            if not math.isnan(rate):
+                # The row holds `versus` minus each other variant, so it is negated.
+                difference, *ends = (0 - gap * metric.unit for gap in gaps)
+                comparison.difference, comparison.interval = difference, (min(ends), max(ends))
+                if min(base := metric.in_units(rate), observed) > 1e-9 * metric.span:
+                    comparison.lift, comparison.lift_interval = (
+                        difference / base,
+                        (min(ends) / base, max(ends) / base),
+                    )
+            compared.append(comparison)
+    return compared
 
 
 def _settled_message(experiment: Experiment, verdict: Verdict) -> str | None:
@@ -127,6 +132,10 @@ def _next_step(experiment: Experiment, test: SequentialTest, leader: int) -> str
     if test.judged_trials and (unjudged := enabled & ~test.offered).any():
         name = definition.variants[unjudged.argmax()].name
         return f"“{name}” is new, and waits for its first trials to be judged."
+    if test.planned and test.judged_trials < test.planned:
+        return f"The planned look comes at {test.planned:,} trials."
+    if test.planned:
+        return f"The planned look at {test.planned:,} trials proved no variant better than all the others."
     if definition.goal == "decide" or not definition.policy.kind.learns:
         return "It needs more traffic, or the variants hardly differ."
     if policies.promised_share(definition.policy, definition.min_share):

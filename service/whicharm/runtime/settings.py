@@ -1,11 +1,15 @@
 """Reads the settings from environment variables. Errors never quote a value, since most hold secrets."""
 
 import re
+from base64 import b64decode
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_network
 from pathlib import Path
 from urllib.parse import quote
+
+from urllib3.util import parse_url
 
 from whicharm.history import location
 from whicharm.live import topologies
@@ -20,6 +24,7 @@ DEFAULT_PUBLIC_RATE_LIMIT = 120
 KEY_VARIABLES = ("WHICHARM_ADMIN_KEYS", "WHICHARM_VIEWER_KEYS", "WHICHARM_CLIENT_KEYS")
 _KEY = re.compile(r"[!-~]{16,}")
 _ORIGIN = re.compile(r"(https?)://([a-z0-9_-]+(?:\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(?::([1-9][0-9]{0,4}))?/?")
+_LEAST_SECRET_BYTES = 16
 _USUAL_PORTS = {"http": "80", "https": "443"}
 
 
@@ -34,6 +39,8 @@ class Settings:
     cors_origins: frozenset[str] = frozenset()
     public_rate_limit: int = DEFAULT_PUBLIC_RATE_LIMIT
     trusted_proxies: tuple[Network, ...] = ()
+    webhook_urls: tuple[str, ...] = field(default=(), repr=False)
+    webhook_secret: str = field(default="", repr=False)
 
     @property
     def self_contained(self) -> bool:
@@ -58,6 +65,8 @@ def load(environment: Mapping[str, str], data_dir: Path | None = None) -> Settin
         cors_origins=frozenset(map(_origin, _items(given, "WHICHARM_CORS_ORIGINS"))),
         public_rate_limit=_rate_limit(given),
         trusted_proxies=tuple(map(_network, _items(given, "WHICHARM_TRUSTED_PROXIES"))),
+        webhook_urls=tuple(dict.fromkeys(map(_webhook_url, _items(given, "WHICHARM_WEBHOOK_URLS")))),
+        webhook_secret=_webhook_secret(given),
     )
 
 
@@ -133,6 +142,26 @@ def _network(text: str) -> Network:
     except ValueError:
         complaint = "must list addresses or networks like 203.0.113.7, 198.51.100.0/24 or 2001:db8::/32"
         raise _bad("WHICHARM_TRUSTED_PROXIES", complaint) from None
+
+
+def _webhook_url(text: str) -> str:
+    with suppress(ValueError):
+        url = parse_url(text)
+        if url.scheme in _USUAL_PORTS and url.host and not re.search(r"\s", text):
+            return text
+    raise _bad("WHICHARM_WEBHOOK_URLS", "must list URLs like https://hooks.example/path, with commas between")
+
+
+def _webhook_secret(given: Mapping[str, str]) -> str:
+    variable, advice = "WHICHARM_WEBHOOK_SECRET", 'Make one with: echo "whsec_$(openssl rand -base64 32)"'
+    if variable not in given and not _items(given, "WHICHARM_WEBHOOK_URLS"):
+        return ""
+    if variable not in given:
+        raise _bad(variable, f"is required with WHICHARM_WEBHOOK_URLS. {advice}")
+    with suppress(ValueError):
+        if len(b64decode(given[variable].removeprefix("whsec_"), validate=True)) >= _LEAST_SECRET_BYTES:
+            return given[variable]
+    raise _bad(variable, f"must be whsec_ and at least {_LEAST_SECRET_BYTES} bytes in base64. {advice}")
 
 
 def _key_list(given: Mapping[str, str], variable: str) -> tuple[str, ...]:

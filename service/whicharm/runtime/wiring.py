@@ -44,6 +44,7 @@ from whicharm.writer.jobs.runner import JobRunner
 from whicharm.writer.loop import Writer
 from whicharm.writer.scrubbing import Scrubber
 from whicharm.writer.shards import Shards
+from whicharm.writer.webhooks import Receiver, Sender
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +80,10 @@ class Parts:
         self.writer = Writer(database, self.shards, self.jobs, self.binding, clock)
         self.drawer = Drawer(signer, self.confirmer, RateLimit(public_rate_limit, clock), clock, random)
         self.chooser = Chooser(self.definitions, self.confirmer, self.drawer, signer)
-        self.rewarder = Rewarder(self.definitions, self.confirmer, signer, clock)
+        self.assignments = AssignmentLookup(self.definitions, self.confirmer, signer)
+        self.rewarder = Rewarder(self.definitions, self.assignments, self.confirmer, signer, clock)
         self.admin = Admin(database, store, self.shards, self.jobs, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)
-        self.assignments = AssignmentLookup(self.definitions, self.confirmer, signer)
         self.reports = Reports(database, signer, clock)
 
     def services(
@@ -140,6 +141,7 @@ def prepare(settings: Settings, redis_url: str) -> Installation:
         if faults:
             raise Problem(409, "unsafe_redis", faults[0])
         parts.binding.join()
+        _sender(settings, parts).register()
         for warning in warnings:
             log.warning(warning)
         parts.writer.catch_up(_HEAD_START_SECONDS)
@@ -167,7 +169,13 @@ def run_writer(settings: Settings, redis_url: str, installation: Installation, s
     with connected(settings, redis_url, installation) as parts:
         scrubber = Scrubber(parts.database, parts.store, parts.shards, settings.redis_url is None)
         threading.Thread(target=scrubber.run, daemon=True).start()
+        threading.Thread(target=_sender(settings, parts).run, args=(stop,), daemon=True).start()
         parts.writer.run(stop)
+
+
+def _sender(settings: Settings, parts: Parts) -> Sender:
+    receivers = tuple(Receiver(url, settings.webhook_secret) for url in settings.webhook_urls)
+    return Sender(parts.database, receivers, parts.clock)
 
 
 def open_reports(settings: Settings) -> Reports:

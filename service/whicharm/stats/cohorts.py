@@ -5,6 +5,7 @@ short enough to weigh by reward delay, and neighbouring ones form the periods of
 """
 
 import struct
+from copy import copy
 from enum import IntEnum
 from typing import NamedTuple, Self
 
@@ -24,7 +25,7 @@ _FIRST_PERIODS = 200
 _LEAST_PERIOD_TRIALS = 100
 # Trials this close in time share one update.
 UPDATE_MS = 10
-_SEGMENTS = 256  # a segment fits in a byte
+_BYTE = 256  # a segment fits in one, and so does an offer
 
 
 class UpdateKind(IntEnum):
@@ -41,9 +42,12 @@ _UPDATES = np.dtype([(name, "<f8") for name in _UPDATE_FIELDS])
 encode_update = struct.Struct(f"<{len(_UPDATE_FIELDS)}d").pack
 
 
-def stratum(offer: int, segment: int) -> int:
-    """Returns the number by which an update names an offer and a segment."""
-    return offer * _SEGMENTS + segment
+def stratum(offer: int, segment: int, metric: int = 0) -> int:
+    """Returns the number by which an update names an offer, a segment and a metric's position.
+
+    An update of trials is for all the metrics up to that one, so that they need no copy each.
+    """
+    return (metric * _BYTE + offer) * _BYTE + segment
 
 
 def period_length(before: float, total: float) -> float:
@@ -79,6 +83,17 @@ class Cohorts:
         """Returns the unweighted sums over all cohorts and offers."""
         return Sums(*self._stacked.sum((0, -3)))
 
+    def earliest(self, trials: float) -> Self:
+        """Returns the first cohorts, as many as hold no more than so many trials."""
+        count, cohorts = int((np.cumsum(self._sizes()) <= trials + 0.5).sum()), copy(self)
+        cohorts.starts_ms, cohorts.means_ms = self.starts_ms[:count], self.means_ms[:count]
+        cohorts._stacked = self._stacked[:count]
+        return cohorts
+
+    def growth(self, now_ms: float) -> tuple[Floats, Floats]:
+        """Returns times up to now, and how many trials had been decided by each."""
+        return np.append(self.starts_ms, now_ms), np.append(0, np.cumsum(self._sizes()))
+
     def open(self, times_ms: Floats, trials: Floats, now_ms: float) -> None:
         """Adds empty cohorts for so many trials at these times, unless existing cohorts cover them."""
         is_later = times_ms > self.means_ms.max(initial=-np.inf)
@@ -97,13 +112,15 @@ class Cohorts:
     def index_of(self, times_ms: Floats) -> NDArray[np.intp]:
         return np.maximum(np.searchsorted(self.starts_ms, times_ms, "right") - 1, 0)
 
-    def fold(self, encoded_updates: bytes, now_ms: int) -> None:
-        """Adds the updates to the sums and the delays."""
-        if not encoded_updates:
-            return
+    def fold(self, encoded_updates: bytes, now_ms: int, metric: int = 0) -> None:
+        """Adds that metric's updates to the sums and the delays."""
         updates = np.frombuffer(encoded_updates, _UPDATES)
+        metrics = updates["stratum"] // _BYTE**2
+        updates = updates[(metrics == metric) | ((metrics > metric) & (updates["kind"] == UpdateKind.TRIALS))]
+        if not updates.size:
+            return
         times_ms, kinds = updates["decided_at_ms"], updates["kind"]
-        offers, segments = np.divmod(updates["stratum"].astype(int), _SEGMENTS)
+        offers, segments = np.divmod(updates["stratum"].astype(int) % _BYTE**2, _BYTE)
         self.make_room(offers.max() + 1)
         self.open(times_ms[kinds == UpdateKind.TRIALS], updates["trials"][kinds == UpdateKind.TRIALS], now_ms)
         if len(self.starts_ms):

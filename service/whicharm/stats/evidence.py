@@ -70,7 +70,8 @@ class Allocator:
     def allocate(self, segment: int | slice, offered: Bools, decisions: int) -> Floats:
         """Returns each variant's probability for the next decisions; NaN where it is not on offer."""
         settings = self._settings
-        minimum = policies.minimum_shares(settings.min_share, settings.goal, self._beaten[..., offered])
+        beaten, is_baseline = self._beaten[..., offered], np.flatnonzero(offered) == settings.baseline
+        minimum = policies.minimum_shares(settings.min_share, settings.goal, beaten, is_baseline)
         shares = policies.allocate(settings.policy, self.evidence(segment, offered), decisions, minimum)
         probabilities = np.full((*shares.shape[:-1], len(offered)), np.nan)
         probabilities[..., offered] = shares

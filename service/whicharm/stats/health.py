@@ -1,26 +1,35 @@
-"""Signs that an experiment is wired up wrongly."""
+"""Signs that an experiment is wired up wrongly. Each failure's message says what to do."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
+from whicharm.model.metric import Metric
+from whicharm.model.validation import means
 from whicharm.policies import Floats
+from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.pairwise import RHO, boundary
 
 _FALSE_ALARM_RATE = 0.001
 _MIN_EVENTS = 10
 _LATE_SHARE = 0.1
+_CAPPED_SHARE, _MOSTLY_CAPPED_SHARE = 0.2, 0.5
 _DUPLICATE_SHARE = 0.2
 _LIMITED_SHARE = 0.1
-_SILENT_MATURED_TRIALS = 100
-_SILENT_TRIALS = 1000
+_PLACEHOLDER_SHARE = 0.01
+_SILENT_MATURED_TRIALS = 500
+# A trial's reward is overdue at the age by which this share of the rewards has come.
+_DUE_SHARE = 0.99
+# A silence is judged by the rate of the last so many rewards, allowing that it may have fallen this far.
+_LAST_REWARDS, _FALL = 50, 0.2
 
 
 class Check(Struct):
     check: str
     ok: bool
     message: str
+    is_serious: Annotated[bool, means("Whether it has failed so that the results cannot be trusted.")] = False
 
 
 class ExpectedTrials(NamedTuple):
@@ -45,14 +54,50 @@ def allocation_match(names: list[str], served: Floats, expected_trials: Expected
     message = (
         f"{names[worst]!r} has {served[worst]:,.0f} trials where the logged probabilities give about"
         f" {expected[worst]:,.0f}. Trials were lost or altered, so do not trust the comparisons."
+        " Run `whicharm check`, and look in the table `set_aside`."
     )
-    return Check("allocation_match", False, message)
+    return Check("allocation_match", False, message, is_serious=True)
 
 
-def late_rewards(late: int, counted: int) -> Check:
-    ok = late < _MIN_EVENTS or late <= _LATE_SHARE * (late + counted)
-    hint = "" if ok else " They are not learned from, so `window_seconds` is too short."
-    return Check("late_rewards", ok, f"{late:,} of {late + counted:,} rewards came after the window.{hint}")
+def late_rewards(names: list[str], late: Floats, counted: Floats) -> Check:
+    share, words = _worst_share(names, late, late + counted)
+    if share <= _LATE_SHARE:
+        return Check(
+            "late_rewards",
+            True,
+            f"{late.sum():,.0f} of {(late + counted).sum():,.0f} rewards came after the window.",
+        )
+    hint = "They are not counted, so widen `window_seconds`."
+    return Check("late_rewards", False, f"{words} came after the window. {hint}", is_serious=True)
+
+
+def capped_rewards(names: list[str], capped: Floats, rewarded: Floats) -> Check:
+    share, words = _worst_share(names, capped, rewarded)
+    if share <= _CAPPED_SHARE:
+        return Check(
+            "capped_rewards", True, f"{capped.sum():,.0f} of {rewarded.sum():,.0f} rewards were capped."
+        )
+    message = (
+        f"{words} lay outside `reward_range`, and were capped. Check their unit (cents for euros, say),"
+        " or widen the range."
+    )
+    return Check("capped_rewards", False, message, is_serious=share > _MOSTLY_CAPPED_SHARE)
+
+
+def _worst_share(names: list[str], some: Floats, rewards: Floats) -> tuple[float, str]:
+    """Returns the highest share, of all rewards or of one variant's, that rests on enough of them."""
+    some, rewards = np.append(some.sum(), some), np.append(rewards.sum(), rewards)
+    shares = np.where(some >= _MIN_EVENTS, some / np.maximum(rewards, 1), 0)
+    worst = int(shares.argmax())
+    whose = f" for {names[worst - 1]!r}" if worst else ""
+    return float(shares[worst]), f"{some[worst]:,.0f} of {rewards[worst]:,.0f} rewards{whose}"
+
+
+def further_metrics(checks: dict[str, list[Check]]) -> Check:
+    """Sums up the further metrics' checks, given by name. It only warns: no decision rests on them alone."""
+    failed = [f"In {name!r}, {check.message}" for name in checks for check in checks[name] if not check.ok]
+    fine = "Few rewards of the further metrics are late or capped."
+    return Check("metric_rewards", not failed, " ".join(failed) or fine)
 
 
 def duplicate_rewards(duplicates: int, counted: int) -> Check:
@@ -73,12 +118,42 @@ def rate_limit(limited: int, trials: int) -> Check:
     return Check("rate_limit", ok, message)
 
 
+def placeholder_ids(placeholders: int, trials: int) -> Check:
+    message = (
+        f"{placeholders:,} choices had a placeholder such as 'undefined' or 'null' for a user id, and were"
+        " excluded. Send a real id, or none."
+    )
+    return Check("placeholder_ids", placeholders <= _PLACEHOLDER_SHARE * (placeholders + trials), message)
+
+
 def no_rewards(rewards: int, trials: int, matured: int) -> Check:
     if rewards:
-        return Check("no_rewards", True, "Rewards are arriving.")
-    ok = matured < _SILENT_MATURED_TRIALS and trials < _SILENT_TRIALS
-    hint = "" if ok else " Check that /reward is called, with the same user id or the decision id."
-    return Check("no_rewards", ok, f"No reward yet, after {trials:,} trials.{hint}")
+        return Check("no_rewards", True, "Rewards have arrived.")
+    ok = matured < _SILENT_MATURED_TRIALS
+    hint = "Check that /reward is called, with the same user id or the decision id."
+    if ok:
+        hint = f"They are overdue once {_SILENT_MATURED_TRIALS} windows have closed."
+    return Check("no_rewards", ok, f"No reward yet, after {trials:,} trials. {hint}", is_serious=not ok)
+
+
+def stopped_rewards(cohorts: Cohorts, metric: Metric, now_ms: float) -> Check:
+    """Checks for more overdue trials since the last rewarded one than a fall in the rate can explain."""
+    trials, total, squares = (sums.sum((1, 2, 3)) for sums in cohorts.sums)
+    rewards = np.divide(total**2, squares, out=np.zeros(len(total)), where=squares > 1e-12)
+    if rewards.any():
+        ages_ms, shares = cohorts.curve(now_ms)
+        due_ms = min(ages_ms[(shares >= _DUE_SHARE * shares[-1]).argmax()], metric.window_ms)
+        end = np.flatnonzero(rewards)[-1] + 1
+        silent = trials[end:][cohorts.means_ms[end:] < now_ms - due_ms].sum()
+        last = np.cumsum(rewards[:end][::-1])[::-1] - rewards[:end] < _LAST_REWARDS
+        # The chance of such a silence, with the rate known only as well as those rewards tell it.
+        if (1 + _FALL * silent / trials[:end][last].sum()) ** -rewards[:end][last].sum() < _FALSE_ALARM_RATE:
+            message = (
+                f"Rewards have stopped: none has come for the last {silent:,.0f} trials that should have had"
+                " theirs. Check that /reward is still called, and what it answers."
+            )
+            return Check("stopped_rewards", False, message, is_serious=True)
+    return Check("stopped_rewards", True, "Rewards have not stopped.")
 
 
 def comparable_rates(highest: str, beaten_by: str | None) -> Check:

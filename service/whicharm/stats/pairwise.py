@@ -7,11 +7,11 @@ trials and −(1 − q)(r − c) for j's, has the mean q(1 − q)(μᵢ − μ�
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from whicharm.policies import Bools, Floats
 from whicharm.stats.sums import Block
 
-FALSE_WINNER_RATE = 0.05
 # The boundary is tightest when the variance is a few times this, for binary rewards.
 RHO = 25.0
 ALL = slice(None)
@@ -28,6 +28,11 @@ class Scores(NamedTuple):
     score: Floats  # ΣZ
     variance: Floats
     overlap: Floats  # Σq(1 − q); the score's mean is this times μᵢ − μⱼ
+    level: Floats  # its mean is the overlap times μᵢ
+
+    def per_overlap(self, sums: Floats) -> Floats:
+        """Divides by the overlap. Gives NaN for a pair that was never served side by side."""
+        return sums / np.where(self.overlap > 0, self.overlap, np.nan)
 
 
 class Differences(NamedTuple):
@@ -36,6 +41,7 @@ class Differences(NamedTuple):
     estimate: Floats
     low: Floats
     high: Floats
+    rate: Floats  # μᵢ over the same times
 
 
 class PairwiseScores:
@@ -48,6 +54,7 @@ class PairwiseScores:
         self.observed_variance = np.zeros((segments, *square))
         self.expected_variance = np.zeros((segments, *square))
         self.overlap = np.zeros((segments, *square))
+        self.centre = np.zeros((segments, *square))  # Σq(1 − q)c
         # Above 0 where i beats j: the difference's lower bound at the time that this was shown.
         self.proven = np.zeros(square)
 
@@ -63,13 +70,19 @@ class PairwiseScores:
         self.score[block.segment][..., served, :] += q * first
         self.observed_variance[block.segment][..., served, :] += q * q * second
         self.expected_variance[block.segment][..., served, :] += mixed * second
-        self.overlap[block.segment][..., served, :] += mixed * block.sums.trials[..., served, None]
+        mixed *= block.sums.trials[..., served, None]
+        self.overlap[block.segment][..., served, :] += mixed
+        self.centre[block.segment][..., served, :] += mixed * pooled_rate[..., None]
 
-    def judge(self, dispersion: Floats, variants: int) -> None:
+    def judge(self, dispersion: Floats, alpha: float, one_look: Bools | None = None) -> None:
+        """Marks the pairs that cross the boundary, or those of `one_look` that pass a fixed-horizon test."""
         least = np.zeros(self.proven.shape)
         for rows in self._bands():
-            score, margin, overlap = self._sums(dispersion, variants, rows)
+            score, variance, overlap, _ = self.totals(rows)
+            margin = self.margin(variance, dispersion, alpha, rows, one_look is not None)
             crossed = (score > margin) & (overlap > 0) & (self.proven[..., rows, :] == 0)
+            if one_look is not None:
+                crossed &= one_look[..., rows, :]
             np.divide(score - margin, overlap, out=least[..., rows, :], where=crossed)
         if (crossed := least > 0).any():
             # A pair that reverses keeps only its later result.
@@ -80,51 +93,65 @@ class PairwiseScores:
     def beats(self) -> Bools:
         return self.proven > 0
 
-    def differences(self, dispersion: Floats, variants: int, rows: slice) -> Differences:
+    def differences(self, dispersion: Floats, alpha: float, rows: slice) -> Differences:
         """Returns μᵢ − μⱼ and its interval, which excludes 0 exactly where one variant beats the other."""
-        score, margin, overlap = self._sums(dispersion, variants, rows)
-        overlap = np.where(overlap > 0, overlap, np.nan)
+        scores = self.totals(rows)
+        margin = self.margin(scores.variance, dispersion, alpha, rows)
         proven = self.proven[..., rows, :], self.proven.mT[..., rows, :]
         least, most = (np.where(bound > 0, bound, -1.0) for bound in proven)
-        return Differences(
-            np.clip(score / overlap, least, -most),
-            np.clip((score - margin) / overlap, least, -most),
-            np.clip((score + margin) / overlap, least, -most),
+        estimate, low, high = (
+            np.clip(scores.per_overlap(scores.score + side * margin), least, -most) for side in (0, -1, 1)
         )
+        return Differences(estimate, low, high, np.clip(scores.per_overlap(scores.level), 0, 1))
+
+    def by_segment(self, rows: slice) -> Scores:
+        """Returns the scores of the variants in `rows` against every other, in each segment."""
+        score, overlap, level, observed, expected = self._both_ways(rows)
+        return Scores(score, np.maximum(observed, expected), overlap, level)
 
     def totals(self, rows: slice = ALL) -> Scores:
-        """Returns ΣZ, its variance and the overlap, for the variants in `rows` against every other.
+        """Returns the scores of the variants in `rows` against every other, over all segments.
 
         Segments count by their size. A plain sum would favour whichever variant leads in the closest race.
         """
-        score = self.score[..., rows, :] - self.score.mT[..., rows, :]
-        overlap, observed, expected = (
-            sums[..., rows, :] + sums.mT[..., rows, :]
-            for sums in (self.overlap, self.observed_variance, self.expected_variance)
-        )
-        if len(score) == 1:
-            return Scores(score[0], np.maximum(observed, expected)[0], overlap[0])
+        if len(self.score) == 1:
+            return Scores(*(sums[0] for sums in self.by_segment(rows)))
+        score, overlap, level, observed, expected = self._both_ways(rows)
         sizes = np.where(overlap > 0, self.segment_trials[..., None, None], 0)
         weights = sizes / np.maximum(overlap, 1e-9)
         # Scaled so that all are 1 where the segments overlap alike.
         weights *= sizes.sum(0) / np.maximum((weights * sizes).sum(0), 1e-9)
         variance = np.maximum((weights**2 * observed).sum(0), (weights**2 * expected).sum(0))
-        return Scores((weights * score).sum(0), variance, (weights * overlap).sum(0))
+        score, overlap, level = ((weights * sums).sum(0) for sums in (score, overlap, level))
+        return Scores(score, variance, overlap, level)
+
+    def margin(
+        self, variance: Floats, dispersion: Floats, alpha: float, rows: slice, is_one_look: bool = False
+    ) -> Floats:
+        """Returns how far a score strays from its mean with chance alpha: ever, or at one planned look."""
+        if is_one_look:
+            usual = -ndtri(alpha / 2) * np.sqrt(variance)
+        else:
+            usual = boundary(variance, RHO * dispersion[..., None] ** 2, alpha)
+        # The variance misses rare, large rewards that have not been seen yet. So a lead must also exceed
+        # what such rewards could be worth if they were absent only by chance.
+        observed, expected = self.observed_variance, self.expected_variance
+        weight = np.maximum(_share(observed, expected, rows), _share(observed.mT, expected.mT, rows))
+        return np.asarray(np.maximum(usual, weight * np.log(2 / alpha)))
+
+    def _both_ways(self, rows: slice) -> tuple[Floats, ...]:
+        """Returns score, overlap, level, observed and expected variance, from both variants' trials."""
+        own = self.score[..., rows, :]
+        overlap, centre, observed, expected = (
+            sums[..., rows, :] + sums.mT[..., rows, :]
+            for sums in (self.overlap, self.centre, self.observed_variance, self.expected_variance)
+        )
+        return own - self.score.mT[..., rows, :], overlap, own + centre, observed, expected
 
     def _bands(self) -> list[slice]:
         segments, variants = len(self.score), self.score.shape[-1]
         height = max(1, _PAIRS_AT_ONCE // (segments * variants))
         return [slice(start, start + height) for start in range(0, variants, height)]
-
-    def _sums(self, dispersion: Floats, variants: int, rows: slice) -> tuple[Floats, Floats, Floats]:
-        score, variance, overlap = self.totals(rows)
-        rho = RHO * dispersion[..., None] ** 2
-        # The variance misses rare, large rewards that have not been seen yet. So a lead must also exceed
-        # what such rewards could be worth if they were absent only by chance.
-        observed, expected = self.observed_variance, self.expected_variance
-        weight = np.maximum(_share(observed, expected, rows), _share(observed.mT, expected.mT, rows))
-        alpha = FALSE_WINNER_RATE / (variants - 1)
-        return score, np.maximum(boundary(variance, rho, alpha), weight * np.log(2 / alpha)), overlap
 
 
 def _share(observed: Floats, expected: Floats, rows: slice) -> Floats:

@@ -7,7 +7,7 @@ goes is learned from how well it predicts the counts (empirical Bayes). Arrays a
 import numpy as np
 from scipy.special import betaincinv
 
-from whicharm.policies import Floats
+from whicharm.policies import Floats, probability_best
 from whicharm.stats.base_rate import Filter, at_base_rate_of, averaged, join
 from whicharm.stats.beta import Beta
 
@@ -65,6 +65,11 @@ def over_segments(borrowed: Beta, own: Beta, prior: Beta, sizes: Floats) -> Beta
     variance = (shares**2 * rates * (1 - rates) / (borrowed.trials + prior_trials)).sum(-2)
     trials = np.minimum(mean * (1 - mean) / variance, (own.trials + prior_trials).sum(-2))
     return Beta(mean, 1 - mean).times(trials)
+
+
+def chance_above(posterior: Beta, one: int, other: int) -> float:
+    """Returns the chance that one variant's rate is higher than the other's."""
+    return float(probability_best(*(each[[one, other]] for each in posterior))[0])
 
 
 def interval(posterior: Beta) -> tuple[Floats, Floats]:

@@ -16,21 +16,26 @@ from whicharm.stats.beta import Beta
 from whicharm.stats.pairwise import ALL, Differences, PairwiseScores
 from whicharm.stats.sums import Block, Packed, Sums, dispersion
 
-FIRST_CHECKPOINT = 20
+FALSE_WINNER_RATE = 0.05
+# With `planned_trials`, the one look takes this much of that rate, and the sequence the rest.
+_LOOK_RATE = 0.04
+_FIRST_CHECKPOINT = 20
 # An array with more numbers than this is stored in slices of this many.
 _SLICE_NUMBERS = 100_000
 
 
-def next_checkpoint(judged_trials: int, variants: int) -> int:
+def next_checkpoint(judged_trials: int, variants: int, planned: int | None = None) -> int:
     """Returns the trial count at which to judge next: 2% more, clamped so steps are neither tiny nor huge."""
-    if not judged_trials:
-        return FIRST_CHECKPOINT
-    return judged_trials + min(max(10 * variants, judged_trials // 50), max(20_000, 100 * variants))
+    step = min(max(10 * variants, judged_trials // 50), max(20_000, 100 * variants))
+    checkpoint = judged_trials + step if judged_trials else _FIRST_CHECKPOINT
+    return planned if planned and judged_trials < planned < checkpoint else checkpoint
 
 
 class SequentialTest:
-    def __init__(self, variants: int, runs: tuple[int, ...] = (), segments: int = 1) -> None:
-        shape = (*runs, variants)
+    def __init__(
+        self, variants: int, runs: tuple[int, ...] = (), segments: int = 1, planned: int | None = None
+    ) -> None:
+        shape, self.planned = (*runs, variants), planned
         self.pairs = PairwiseScores(segments, shape)
         self.gain = gain.GainSums(runs)
         self._served, self._offers = np.zeros((3, segments, *shape)), np.zeros((2, segments, *shape))
@@ -58,7 +63,18 @@ class SequentialTest:
 
     @property
     def checkpoint(self) -> int:
-        return next_checkpoint(self.judged_trials, self.variants)
+        return next_checkpoint(self.judged_trials, self.variants, self.planned)
+
+    @property
+    def alpha(self) -> float:
+        """The error rate of each pair's confidence sequence."""
+        return (FALSE_WINNER_RATE - (_LOOK_RATE if self.planned else 0)) / (self.variants - 1)
+
+    @property
+    def rarer_outcomes(self) -> Floats:
+        """How many successes, or failures if those are fewer, the trials are worth in 0-or-1 rewards."""
+        rarer = np.minimum(self.successes.sum(-1), (self.trials - self.successes).sum(-1))
+        return np.asarray(rarer / self.dispersion[..., 0])
 
     def add(self, block: Block) -> None:
         self.pairs.add(block, self._pooled_rate)
@@ -72,13 +88,17 @@ class SequentialTest:
         self.gain.add(block, self._rates, self.dispersion)
         self._unjudged_trials += round(block.sums.trials.sum())
 
-    def judge(self) -> None:
+    def judge(self, first_look: Bools | None = None) -> None:
+        """If the trials are being judged anew, the planned look can only confirm what its first one found."""
         self.judged_trials = round(self.trials.sum(-1).max())
         self._estimate()
-        self.pairs.judge(self.dispersion, self.variants)
+        self.pairs.judge(self.dispersion, self.alpha)
+        if self.judged_trials == self.planned:
+            pairs = np.ones(self.pairs.proven.shape, bool) if first_look is None else first_look
+            self.pairs.judge(self.dispersion, _LOOK_RATE / (self.variants - 1), pairs)
 
     def differences(self, rows: slice = ALL) -> Differences:
-        return self.pairs.differences(self.dispersion, self.variants, rows)
+        return self.pairs.differences(self.dispersion, self.alpha, rows)
 
     def beaten(self, enabled: Bools) -> Bools:
         return np.asarray((self.pairs.beats & enabled[..., None]).any(-2))
@@ -93,10 +113,7 @@ class SequentialTest:
         return self.gain.has_floor(promised, self.variants, self.judged_trials + self._unjudged_trials)
 
     def gain_has_rewards(self) -> Bools:
-        """Returns whether the rarer outcome's count, scaled for dispersion, is enough for an interval."""
-        rarer = np.minimum(self.successes.sum(-1), (self.trials - self.successes).sum(-1))
-        enough: Bools = rarer >= gain.MIN_REWARDS * self.dispersion[..., 0]
-        return enough
+        return self.rarer_outcomes >= gain.MIN_REWARDS
 
     def to_bytes(self) -> bytes:
         """Serialises the sums. A large array leaves only its shape here; `slices` yields its numbers."""
@@ -118,12 +135,17 @@ class SequentialTest:
 
     @classmethod
     def from_bytes(
-        cls, data: bytes, variants: int, segments: int = 1, slices: Iterable[tuple[int, int, bytes]] = ()
+        cls,
+        data: bytes,
+        variants: int,
+        segments: int = 1,
+        slices: Iterable[tuple[int, int, bytes]] = (),
+        planned: int | None = None,
     ) -> Self:
         """Restores a stored test, with room for the variants and segments added since."""
-        test, stored = cls(variants, (), segments), msgspec.msgpack.decode(data, type=list[Packed])
+        test, stored = cls(variants, (), segments, planned), msgspec.msgpack.decode(data, type=list[Packed])
         arrays = test._arrays()
-        for array, packed in zip(arrays, stored, strict=True):
+        for array, packed in zip(arrays, stored, strict=False):
             if packed.data:
                 array[...] = packed.unpack(*array.shape)
         for part, start, numbers in slices:
@@ -133,6 +155,8 @@ class SequentialTest:
             arrays[part][..., :width][places] = rows
         test.judged_trials = round(test.trials.sum())
         test._estimate()
+        if len(stored) < len(arrays):  # schema 0001 kept no centre, which was the pooled rate at each time
+            np.multiply(test.pairs.overlap, test._pooled_rate, out=test.pairs.centre)
         return test
 
     def _arrays(self) -> list[Floats]:
@@ -142,6 +166,7 @@ class SequentialTest:
             *(self._served, self._offers, pairs.segment_trials),
             *(pairs.score, pairs.observed_variance, pairs.expected_variance, pairs.overlap, pairs.proven),
             *(sums.estimate, sums.observed_variance, sums.expected_variance, sums.lowest_probability),
+            pairs.centre,
         ]
 
     def _estimate(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric
 from whicharm.policies import Floats, Goal, Policy
 from whicharm.stats.base_rate import Filter
 from whicharm.stats.beta import PRIOR_OUTCOMES, Beta, outcomes, trial_worth
@@ -29,12 +30,22 @@ class Settings(NamedTuple):
     window_ms: float = 0.0
     half_life_ms: float | None = None
     priors: Floats | None = None
+    baseline: int | None = None  # the control, if there are guardrails
 
     @classmethod
-    def of(cls, experiment: Experiment) -> Self:
-        fields, metric = experiment.definition, experiment.metric
-        rules = fields.policy, fields.goal, fields.min_share
-        return cls(*rules, metric.missing, metric.window_ms, experiment.half_life_ms, experiment.priors)
+    def of(cls, experiment: Experiment, metric: Metric | None = None) -> Self:
+        """Returns the settings for the main metric, or for another."""
+        fields, metric = experiment.definition, metric or experiment.metric
+        return cls(
+            fields.policy,
+            fields.goal,
+            fields.min_share,
+            metric.missing,
+            metric.window_ms,
+            experiment.half_life_ms,
+            None if metric.position else experiment.priors,
+            experiment.control if experiment.guardrails else None,
+        )
 
 
 class Reading(NamedTuple):

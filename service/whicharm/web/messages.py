@@ -1,14 +1,12 @@
 """Requests and replies as plain values, shared by the event-loop server and Flask."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from http import HTTPStatus
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from whicharm.model.validation import means
-from whicharm.problems import Problem
+from whicharm.problems import Problem, ProblemBody, describe
 
 Headers = tuple[tuple[str, str], ...]
 
@@ -72,22 +70,8 @@ class Reply(NamedTuple):
     body: bytes | ListBody = b""
 
 
-class ProblemBody(Struct, omit_defaults=True):
-    type: str
-    title: str
-    status: int
-    code: Annotated[str, means("Stable: branch on this.")]
-    detail: Annotated[str, means("For people: the cause, and how to mend it.")]
-    field: Annotated[str | None, means("The field at fault.")] = None
-
-
 class Failure(Struct):
     error: ProblemBody
-
-
-def describe(problem: Problem) -> ProblemBody:
-    title = HTTPStatus(problem.status).phrase
-    return ProblemBody("about:blank", title, problem.status, problem.code, problem.detail, problem.field)
 
 
 def refusal(problem: Problem) -> Reply:

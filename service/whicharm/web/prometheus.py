@@ -157,6 +157,11 @@ class StoreGauges(Collector):
                 for job, count in self._reports.failing_jobs().items():
                     failing.add_metric([job], count)
                 yield failing
+                meaning, seconds = (
+                    "The age of the oldest undelivered",
+                    self._reports.webhooks_failing_ms() / 1000,
+                )
+                yield GaugeMetricFamily("whicharm_webhooks_failing_seconds", meaning, seconds)
                 database_up = True
         yield GaugeMetricFamily("whicharm_redis_ready", "Whether Redis can count decisions", ready)
         yield GaugeMetricFamily("whicharm_database_up", "Whether SQL answers", database_up)

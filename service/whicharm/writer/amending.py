@@ -1,13 +1,15 @@
 """Stores a changed definition, and updates what depends on it."""
 
-from whicharm.history import experiments, sequential_tests
+from whicharm.history import experiments, jobs, sequential_tests
 from whicharm.history.database import Connection
 from whicharm.history.experiments import Author
+from whicharm.history.trials import last_time
 from whicharm.model import amendments
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.reports.gain import estimate_gain
 from whicharm.writer.jobs.recount import start_recount
+from whicharm.writer.notices import notify, request_announcement
 
 
 def amend(
@@ -16,9 +18,36 @@ def amend(
     """Stores the new definition, and starts any recount it needs. The caller holds the shard's lock."""
     recounts = amendments.needs_recount(old.definition, definition)
     since_ms = old.state_since_ms if definition.state == old.definition.state else now_ms
-    new = Experiment(old.id, new_token() if recounts else old.generation, new_token(), definition, since_ms)
+    generation = new_token() if recounts else old.generation
+    metrics_since_ms = _metrics_since_ms(connection, old, definition, now_ms)
+    new = Experiment(old.id, generation, new_token(), definition, since_ms, metrics_since_ms)
     experiments.replace(connection, old, new, now_ms, author)
     if recounts:
-        start_recount(connection, new, old.metric, now_ms)
+        start_recount(connection, old, new, now_ms)
     # Whether a gain can be given depends on the policy and its floor.
-    sequential_tests.write_gain(connection, new, estimate_gain(new, sequential_tests.read(connection, new)))
+    test = sequential_tests.read(connection, new, new.metric)
+    sequential_tests.write_gain(connection, new, estimate_gain(new, test))
+    if new.guardrails:
+        jobs.request(connection, new, "guard")
+    if definition.state != old.definition.state:
+        _notify_of_state(connection, old, new, now_ms, author.reason)
+    request_announcement(connection, new)
+
+
+def _metrics_since_ms(
+    connection: Connection, old: Experiment, definition: Definition, now_ms: int
+) -> tuple[int, ...]:
+    """A new metric starts after every stored trial, whatever their nodes' clocks said."""
+    if not (added := len(definition.metrics) - len(old.metrics_since_ms)):
+        return old.metrics_since_ms
+    start_ms = max(now_ms, last_time(connection, old) + 1, *old.metrics_since_ms)
+    return old.metrics_since_ms + (start_ms,) * added
+
+
+def _notify_of_state(
+    connection: Connection, old: Experiment, new: Experiment, now_ms: int, reason: str | None
+) -> None:
+    state, served = new.definition.state, new.definition.variants[new.default].name
+    text = "It is running again." if state == "running" else f"It is {state}, and everyone gets “{served}”."
+    data = {"state": state, "previous_state": old.definition.state, "winner": new.definition.winner}
+    notify(connection, new, "state_changed", now_ms, f"{text} {reason or ''}".strip(), **data, reason=reason)

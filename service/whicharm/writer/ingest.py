@@ -13,6 +13,7 @@ import numpy as np
 
 from whicharm.history import dead_letters, experiments
 from whicharm.history.database import Connection, DatabaseError
+from whicharm.history.progress import Progress
 from whicharm.history.rewards import add_rewards
 from whicharm.history.trials import add_allocations, add_trials, unlink_user
 from whicharm.live.shards import LiveCounts, Shard
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 Row = TypeVar("Row", Trial, Reward)
 
 _BYTES_AT_ONCE = 1_000_000
+_BARRED = bytes([events.LIMITED, events.PLACEHOLDER])
+_NOTE_BYTES = events.REWARD_NOTE.size
 _MISFIT = "it does not fit the stored definition"
 
 
@@ -54,16 +57,25 @@ class Discrepancies:
 
 
 @dataclass
+class _Rewards:
+    """What a run of events holds for one metric."""
+
+    rows: list[Reward] = field(default_factory=list)
+    counted: list[Reward] = field(default_factory=list)  # those that Redis counted; the rest are late
+    earlier: dict[Position, Tally] = field(default_factory=dict)  # what their trials had before
+
+
+@dataclass
 class _Rows:
     """What a run of events holds for one experiment."""
 
     allocations: dict[int, bytes] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
-    rewards: list[Reward] = field(default_factory=list)
+    rewards: defaultdict[int, _Rewards] = field(default_factory=lambda: defaultdict(_Rewards))  # by metric
     cells: dict[Position, Cell] = field(default_factory=dict)  # of the rewarded trials
-    counted: list[Reward] = field(default_factory=list)  # the rewards that Redis counted; the rest are late
+    statuses: Counter[str] = field(default_factory=Counter)
     duplicates: int = 0
-    limited: int = 0
+    barred: Counter[int] = field(default_factory=Counter)  # visitors who got no trial, by the note's byte
     misfits: bool = False
 
     def add(self, event: events.Trials | events.Rewards, note: bytes) -> None:
@@ -73,8 +85,9 @@ class _Rows:
             self._add_rewards(event, note)
 
     def _add_trials(self, event: events.Trials, note: bytes) -> None:
-        experiment_id, statuses = event.experiment_id, note.rstrip(bytes([events.LIMITED]))
-        self.limited += len(note) - len(statuses)
+        experiment_id, statuses = event.experiment_id, note.rstrip(_BARRED)
+        if len(statuses) < len(note):
+            self.barred.update(note[len(statuses) :])
         self.allocations |= event.allocations
         self.trials += [
             Trial(experiment_id, decided_at_ms, nonce, variant, segment, probability, allocation_id, user_id)
@@ -89,17 +102,20 @@ class _Rows:
         ]
 
     def _add_rewards(self, event: events.Rewards, note: bytes) -> None:
-        experiment_id = event.experiment_id
+        experiment_id, rewards, codes = event.experiment_id, self.rewards[event.metric], note[::_NOTE_BYTES]
+        self.statuses["ignored"] += event.ignored
+        for code in events.STATUSES.keys() & set(codes):
+            self.statuses[events.STATUSES[code]] += codes.count(code)
+        self.duplicates += 0 if event.metric else codes.count(events.DUPLICATE)
         for amount, event_id, (status, variant, segment, decided_at_ms, nonce) in zip(
             event.rewards, event.event_ids, events.REWARD_NOTE.iter_unpack(note), strict=True
         ):
-            self.duplicates += status == events.DUPLICATE
             if status in (events.COUNTED, events.LATE):
                 reward = Reward(experiment_id, decided_at_ms, nonce, event_id, event.rewarded_at_ms, amount)
-                self.rewards.append(reward)
+                rewards.rows.append(reward)
                 self.cells[reward.position] = segment, variant
                 if status == events.COUNTED:
-                    self.counted.append(reward)
+                    rewards.counted.append(reward)
 
     def fitting_trials(self, connection: Connection, experiment: Experiment) -> list[Trial]:
         """Dead-letters the trials of unknown variants and segments, and returns the rest.
@@ -123,22 +139,39 @@ class _Rows:
         return fitting
 
     def fitting_rewards(
-        self, connection: Connection, experiment: Experiment, earlier: dict[Position, Tally]
+        self, connection: Connection, experiment: Experiment, position: int, rollups: Rollups
     ) -> list[Reward]:
-        """Dead-letters the rewards that do not fit the definition, and returns those to store."""
-        (segments, variants), adds_up = experiment.shape, experiment.metric.aggregate == "sum"
-        fitting, counted = [], set(self.counted)
-        rewards_so_far = Counter({position: tally.rewards for position, tally in earlier.items()})
-        for reward in self.rewards:
+        """Dead-letters a metric's rewards that do not fit the definition, and returns those to store."""
+        (segments, variants), rewards = experiment.shape, self.rewards[position]
+        metric = experiment.metrics[position] if position < len(experiment.metrics) else None
+        if metric:
+            rewards.earlier = rollups.tallies(experiment, metric, rewards.rows)
+        fitting, counted = [], set(rewards.counted)
+        rewards_so_far = Counter({trial: tally.rewards for trial, tally in rewards.earlier.items()})
+        for reward in rewards.rows:
             segment, variant = self.cells[reward.position]
-            if segment >= segments or variant >= variants or bool(reward.event_id) != adds_up:
-                dead_letters.add_row(connection, reward, _MISFIT)
+            if not (
+                metric
+                and segment < segments
+                and variant < variants
+                and reward.decided_at_ms >= metric.since_ms
+                and bool(reward.event_id) == (metric.aggregate == "sum")
+            ):
+                dead_letters.add_row(connection, reward, _MISFIT, position)
                 self.misfits = True
             # Redis limits the rewards that count, and keeps no record of late ones.
             elif reward in counted or rewards_so_far[reward.position] < MAX_REWARDS:
                 rewards_so_far[reward.position] += 1
                 fitting.append(reward)
         return fitting
+
+    def add_counters_to(self, progress: Progress) -> None:
+        progress.duplicates += self.duplicates
+        progress.limited += self.barred[events.LIMITED]
+        progress.placeholders += self.barred[events.PLACEHOLDER]
+        if (self.duplicates or self.barred) and progress.advise_at_ms is None:
+            progress.advise_at_ms = progress.advise_after_ms  # so that a failed check is announced
+        progress.reward_statuses = dict(self.statuses + Counter(progress.reward_statuses))
 
 
 def ingest(connection: Connection, shard: int, entries: Sequence[events.Entry]) -> Discrepancies:
@@ -180,25 +213,28 @@ def _store(connection: Connection, by_experiment: dict[int, _Rows]) -> Discrepan
     known = [(experiment, by_experiment[experiment.id]) for experiment in stored]
     rollups, discrepancies = Rollups(connection, *stored), Discrepancies()
     trials = [trial for experiment, rows in known for trial in rows.fitting_trials(connection, experiment)]
-    earlier = {experiment.id: rollups.tallies(experiment, rows.rewards) for experiment, rows in known}
-    rewards = [
-        reward
-        for experiment, rows in known
-        for reward in rows.fitting_rewards(connection, experiment, earlier[experiment.id])
-    ]
+    rewards: defaultdict[int, list[Reward]] = defaultdict(list)
+    for experiment, rows in known:
+        for position in rows.rewards:
+            rewards[position] += rows.fitting_rewards(connection, experiment, position, rollups)
     allocations = [(experiment.id, *pair) for experiment, rows in known for pair in rows.allocations.items()]
     add_allocations(connection, allocations)
     new_trials = _grouped(add_trials(connection, trials))
-    new_rewards = _grouped(add_rewards(connection, rewards))
+    new_rewards = {
+        position: _grouped(add_rewards(connection, position, rewards[position])) for position in rewards
+    }
     for experiment, rows in known:
         if trials := new_trials[experiment.id]:
             rollups.add_trials(experiment, trials, rows.allocations)
-        rollups.add_rewards(experiment, new_rewards[experiment.id], rows.cells, earlier[experiment.id])
-        rollups.progress[experiment.id].duplicates += rows.duplicates
-        rollups.progress[experiment.id].limited += rows.limited
+        for position, own in rows.rewards.items():
+            if new := new_rewards[position][experiment.id]:
+                rollups.add_rewards(experiment, experiment.metrics[position], new, rows.cells, own.earlier)
+        rows.add_counters_to(rollups.progress[experiment.id])
+        # Redis keeps counts of the main metric alone.
+        lost = 0 in rows.rewards and Counter(rows.rewards[0].counted) - Counter(new_rewards[0][experiment.id])
         if rows.misfits:
             discrepancies.misfitting.add(experiment.id)
-        elif len(trials) < len(rows.trials) or Counter(rows.counted) - Counter(new_rewards[experiment.id]):
+        elif len(trials) < len(rows.trials) or lost:
             discrepancies.overcounted.add(experiment.id)
     rollups.store()
     return discrepancies
@@ -220,10 +256,11 @@ def _dead_letter(connection: Connection, entry: events.Entry, reason: str) -> Di
     except (ValueError, struct.error):
         dead_letters.add_unreadable(connection, entry, reason)
         return Discrepancies()
-    letters: list[Trial | Reward] = [*rows.trials, *rows.rewards]
-    for row in letters:
-        dead_letters.add_row(connection, row, reason)
-    return Discrepancies(misfitting={row.experiment_id for row in letters})
+    letters: list[tuple[Trial | Reward, int]] = [(trial, 0) for trial in rows.trials]
+    letters += [(reward, metric) for metric, rewards in rows.rewards.items() for reward in rewards.rows]
+    for row, metric in letters:
+        dead_letters.add_row(connection, row, reason, metric)
+    return Discrepancies(misfitting={row.experiment_id for row, _ in letters})
 
 
 class Intake:

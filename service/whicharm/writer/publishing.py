@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from whicharm.history import experiments, jobs, progress, rewards, totals
 from whicharm.history.database import Connection
 from whicharm.history.trials import START, read_trials
-from whicharm.live import loading
+from whicharm.live import keys, loading
 from whicharm.live.loading import Load, Page
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
@@ -102,11 +102,19 @@ class Publisher:
         if experiment.definition.state == "archived":
             after = None
         elif old.generation != experiment.generation:
-            is_longer = old.metric.window_ms < experiment.metric.window_ms
-            closed_ms = self._clock() - old.metric.window_ms + IN_FLIGHT_MS if is_longer else 0
-            earlier_ms = (before and before.reopened_ms) or 0
-            after = Load(experiment.generation, "rewards", START, max(closed_ms, earlier_ms))
+            after = self._widening(old, experiment, before)
         self._publish(experiment, after)
+
+    def _widening(self, old: Experiment, experiment: Experiment, unfinished: Load | None) -> Load:
+        """Returns the load that gives Redis the marks of the trials that a wider window reopens."""
+        reopened_ms, widened = (
+            (unfinished.reopened_ms or 0, set(unfinished.widened)) if unfinished else (0, set())
+        )
+        for before, metric in zip(old.metrics, experiment.metrics, strict=False):
+            if before.window_ms < metric.window_ms:
+                reopened_ms = max(reopened_ms, self._clock() - before.window_ms + IN_FLIGHT_MS)
+                widened.add(metric.position)
+        return Load(experiment.generation, "rewards", START, reopened_ms, tuple(sorted(widened)))
 
     def _load(self, experiment: Experiment, until: float) -> None:
         if experiment.definition.state == "archived":
@@ -129,25 +137,40 @@ class Publisher:
             loading.set_counts(self._store, experiment, counts)
             self._set_snapshot(experiment)
             is_recounting = progress.read_recounts(self._connection, experiment)
-            self._publish(experiment, replace(load, reopened_ms=0) if is_recounting else None)
+            self._publish(experiment, replace(load, reopened_ms=0, widened=()) if is_recounting else None)
             if counts.trials.any():
                 log.info("Loaded %s into Redis from the history", experiment.name)
 
     def _marks(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
-        page, adding = Page({}, {}, {}), experiment.definition.aggregate == "sum"
-        after = max(load.after, (self._clock() - experiment.metric.mark_ms, -1))
-        trials = rewards.read_page(self._connection, experiment, after)
-        for trial in trials:
-            decided_at_ms, nonce = trial.position[0], trial.position[1].to_bytes(8)
-            counted = [reward for reward in trial.rewards if reward.delay_ms <= experiment.metric.window_ms]
-            for reward in counted:
-                page.marks[nonce + event_hash(reward.event_id)] = decided_at_ms + experiment.metric.mark_ms
-            # A trial that went on taking rewards has a sum in Redis that may be ahead of the history's.
-            if adding and counted and (load.reopened_ms is None or decided_at_ms <= load.reopened_ms):
-                page.sums[nonce] = sum(reward.reward for reward in counted)
-                page.sums[nonce + b"#"] = len(counted)
-        if not rewards.is_last(trials):
-            return page, replace(load, after=trials[-1].position)
+        page, now_ms = Page({}, {}, {}), self._clock()
+        is_reload = load.reopened_ms is None
+        metrics = [metric for metric in experiment.metrics if is_reload or metric.position in load.widened]
+        by_metric = {
+            metric: rewards.read_page(
+                self._connection,
+                experiment,
+                metric,
+                max(load.after, (now_ms - metric.mark_ms, -1)),
+                len(metrics),
+            )
+            for metric in metrics
+        }
+        last = min((own.last for own in by_metric.values() if own.last), default=None)
+        for metric, own in by_metric.items():
+            for trial in own.trials:
+                if last and trial.position > last:
+                    break
+                decided_at_ms, owner = trial.position[0], keys.mark_owner(trial.position[1], metric.position)
+                counted = [reward for reward in trial.rewards if reward.delay_ms <= metric.window_ms]
+                for reward in counted:
+                    page.marks[owner + event_hash(reward.event_id)] = decided_at_ms + metric.mark_ms
+                # A trial that went on taking rewards has a sum in Redis that may be ahead of the history's.
+                is_held = load.reopened_ms is None or decided_at_ms <= load.reopened_ms
+                if metric.aggregate == "sum" and counted and is_held:
+                    page.sums[owner] = sum(reward.reward for reward in counted)
+                    page.sums[owner + b"#"] = len(counted)
+        if last:
+            return page, replace(load, after=last)
         return page, replace(load, stage="users" if load.reopened_ms is None else "counts", after=START)
 
     def _users(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:

@@ -1,5 +1,6 @@
 """Works out what one transaction's new rows add to the rollups: totals, curve, cohorts and progress."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
@@ -42,34 +43,43 @@ class Rollups:
         offers = known.numbers(decoded)
         state.offers = known.to_text()
         earliest_ms = min(map(attrgetter("decided_at_ms"), trials))
-        due_at_ms = earliest_ms + experiment.metric.maturing_ms
+        due_at_ms = earliest_ms + min(metric.maturing_ms for metric in experiment.metrics)
         state.due_at_ms = min(due_at_ms, state.due_at_ms or due_at_ms)
-        self._rewind_if_matured(experiment, earliest_ms)
+        for metric in experiment.metrics:
+            self._rewind_if_matured(experiment, metric, max(earliest_ms, metric.since_ms))
 
-        coarse: Counter[tuple[int, int, int, int]] = Counter()
+        # Metrics are in the order in which they were added, so those that cover a trial come first.
+        since_ms = experiment.metrics_since_ms
+        coarse: Counter[tuple[int, int, int, int, int]] = Counter()
         exact = Counter(map(attrgetter("decided_at_ms", "allocation_id", "segment", "variant"), trials))
         for (at_ms, allocation_id, segment, variant), count in exact.items():
-            coarse[at_ms - at_ms % UPDATE_MS, offers[allocation_id], segment, variant] += count
-        for (at_ms, offer, segment, variant), count in coarse.items():
-            self._increments[experiment.id, segment, variant].trials += count
-            update = encode_update(at_ms, stratum(offer, segment), variant, count, 0, 0, 0, UpdateKind.TRIALS)
-            self._updates[experiment.id].append(update)
+            last_metric = bisect_right(since_ms, at_ms)
+            coarse[at_ms - at_ms % UPDATE_MS, offers[allocation_id], segment, variant, last_metric] += count
+        served: Counter[tuple[int, int, int]] = Counter()
+        for (at_ms, offer, segment, variant, last_metric), count in coarse.items():
+            served[segment, variant, last_metric] += count
+            place = at_ms, stratum(offer, segment, last_metric), variant
+            self._updates[experiment.id].append(encode_update(*place, count, 0, 0, 0, UpdateKind.TRIALS))
+        for (segment, variant, last_metric), count in served.items():
+            for position in range(last_metric + 1):
+                self._increments[experiment.id, position, segment, variant].trials += count
 
-    def tallies(self, experiment: Experiment, new: Iterable[Reward]) -> dict[Position, Tally]:
+    def tallies(self, experiment: Experiment, metric: Metric, new: Iterable[Reward]) -> dict[Position, Tally]:
         """Returns what the trials of these rewards have had so far. Call it before they are inserted."""
-        if experiment.metric.aggregate == "first":
+        if metric.aggregate == "first":
             return {}  # a trial that has a reward takes no other
-        by_window = defaultdict(set)
+        by_rules = defaultdict(set)
         for reward in new:
-            by_window[self._metric_at(experiment, reward.position).window_ms].add(reward.position)
+            by_rules[self._rules_at(experiment, metric, reward.position)].add(reward.position)
         tallies: dict[Position, Tally] = {}
-        for window_ms, positions in by_window.items():
-            tallies |= rewards.tallies_at(self._connection, experiment, window_ms, positions)
+        for rules, positions in by_rules.items():
+            tallies |= rewards.tallies_at(self._connection, experiment, rules, positions)
         return tallies
 
     def add_rewards(
         self,
         experiment: Experiment,
+        metric: Metric,
         new: Sequence[Reward],
         cells: Mapping[Position, Cell],
         tallies: dict[Position, Tally],
@@ -77,26 +87,27 @@ class Rollups:
         offers = self._offers_at(experiment, [reward.position for reward in new])
         for reward in new:
             position = reward.position
-            cell, metric = cells[position], self._metric_at(experiment, position)
+            cell, rules = cells[position], self._rules_at(experiment, metric, position)
             before = tallies.get(position) or Tally()
-            after = tallies[position] = reward.added_to(before, metric.window_ms)
-            kind = UpdateKind.LATE if reward.delay_ms > metric.window_ms else UpdateKind.COUNTED
+            after = tallies[position] = reward.added_to(before, rules.window_ms)
+            kind = UpdateKind.LATE if reward.delay_ms > rules.window_ms else UpdateKind.COUNTED
             if kind == UpdateKind.COUNTED:
-                self._rewind_if_matured(experiment, reward.decided_at_ms)
-            change = self._swap_tally(experiment, cell, (before, metric), (after, metric))
-            self._update_cohorts(experiment, reward, offers[position], cell, change, kind)
+                self._rewind_if_matured(experiment, metric, reward.decided_at_ms)
+            change = self._swap_tally(experiment, metric, cell, (before, rules), (after, rules))
+            self._update_cohorts(metric, reward, offers[position], cell, change, kind)
 
     def widen(self, experiment: Experiment, trials: Sequence[RewardedTrial], old: Metric) -> None:
-        """Counts these trials' rewards by the experiment's metric, in place of the old one."""
-        new, offers = experiment.metric, self._offers_at(experiment, [trial.position for trial in trials])
+        """Counts these trials' rewards by the metric's present rules, in place of the old ones."""
+        new = experiment.metrics[old.position]
+        offers = self._offers_at(experiment, [trial.position for trial in trials])
         for trial in trials:
             place = offers[trial.position], trial.cell
             before, after = trial.tally(old.window_ms), trial.tally(new.window_ms)
-            if any(change := self._swap_tally(experiment, trial.cell, (before, old), (after, new))):
-                self._update_cohorts(experiment, trial.rewards[0], *place, change, UpdateKind.SILENT)
+            if any(change := self._swap_tally(experiment, new, trial.cell, (before, old), (after, new))):
+                self._update_cohorts(new, trial.rewards[0], *place, change, UpdateKind.SILENT)
             for reward in trial.rewards:
                 if old.window_ms < reward.delay_ms <= new.window_ms:
-                    self._update_cohorts(experiment, reward, *place, (0, 0), UpdateKind.REOPENED)
+                    self._update_cohorts(new, reward, *place, (0, 0), UpdateKind.REOPENED)
 
     def store(self) -> None:
         updates = [(self.progress[key], b"".join(parts)) for key, parts in self._updates.items()]
@@ -110,51 +121,62 @@ class Rollups:
         if not positions or len(known := Offers(experiment.shape, state.offers)) < 2:
             return Counter()
         trials = trials_at(self._connection, experiment, positions)
-        offers = known.numbers(allocations_of(self._connection, experiment, trials))
+        offers = known.numbers(
+            allocations_of(self._connection, experiment, (trial.allocation_id for trial in trials))
+        )
         state.offers = known.to_text()
         return Counter({trial.position: offers[trial.allocation_id] for trial in trials})
 
-    def _metric_at(self, experiment: Experiment, position: Position) -> Metric:
-        """Returns the metric that a trial is counted by: the old one until a recount has reached it."""
-        recount = self.recounts.get(experiment.id)
-        return recount.old if recount and position > recount.after else experiment.metric
+    def _rules_at(self, experiment: Experiment, metric: Metric, position: Position) -> Metric:
+        """Returns the metric as a trial is counted by it: the old one until a recount has reached it."""
+        recount = self.recounts.get((experiment.id, metric.position))
+        return recount.old if recount and position > recount.after else metric
 
     def _swap_tally(
-        self, experiment: Experiment, cell: Cell, before: tuple[Tally, Metric], after: tuple[Tally, Metric]
+        self,
+        experiment: Experiment,
+        metric: Metric,
+        cell: Cell,
+        before: tuple[Tally, Metric],
+        after: tuple[Tally, Metric],
     ) -> tuple[float, float]:
         """Replaces a trial's tally. Returns the change in (reward - missing reward) and in its square."""
-        increment, excess, squares = self._increments[experiment.id, *cell], 0.0, 0.0
+        increment, excess, squares = self._increments[experiment.id, metric.position, *cell], 0.0, 0.0
+        more_late = after[0].late_rewards - before[0].late_rewards
         increment.late += after[0].only_late - before[0].only_late
+        increment.late_rewards += more_late
+        increment.counted_rewards += after[0].rewards - before[0].rewards - more_late
         if before[0].reward == after[0].reward and before[1] is after[1]:
             return excess, squares
-        for sign, (tally, metric) in ((-1, before), (1, after)):
+        for sign, (tally, rules) in ((-1, before), (1, after)):
             if tally.reward is not None:
-                rescaled = experiment.metric.rescale(metric.cap(tally.reward))
+                rescaled = metric.rescale(capped := rules.cap(tally.reward))
                 increment.rewarded += sign
+                # Sums of decimal fractions can pass a bound by a rounding error.
+                increment.capped += sign * (abs(capped - tally.reward) > 1e-9 * rules.span)
                 increment.successes += sign * rescaled
                 increment.squares += sign * rescaled**2
-                excess += sign * (rescaled - experiment.metric.missing)
-                squares += sign * (rescaled - experiment.metric.missing) ** 2
+                excess += sign * (rescaled - metric.missing)
+                squares += sign * (rescaled - metric.missing) ** 2
         return excess, squares
 
     def _update_cohorts(
         self,
-        experiment: Experiment,
+        metric: Metric,
         reward: Reward,
         offer: int,
         cell: Cell,
         change: tuple[float, float],
         kind: UpdateKind,
     ) -> None:
-        if reward.reward == experiment.metric.missing_reward:
+        if reward.reward == metric.missing_reward:
             kind = UpdateKind.SILENT
         segment, variant = cell
-        update = encode_update(
-            reward.decided_at_ms, stratum(offer, segment), variant, 0, *change, reward.delay_ms, kind
-        )
-        self._updates[experiment.id].append(update)
+        place = reward.decided_at_ms, stratum(offer, segment, metric.position), variant
+        self._updates[reward.experiment_id].append(encode_update(*place, 0, *change, reward.delay_ms, kind))
 
-    def _rewind_if_matured(self, experiment: Experiment, decided_at_ms: int) -> None:
+    def _rewind_if_matured(self, experiment: Experiment, metric: Metric, decided_at_ms: int) -> None:
         # Only a stalled node or a slow clock can change a trial that has matured.
-        if decided_at_ms <= self.progress[experiment.id].matured_through_ms:
-            progress.rewind(self._connection, self.progress[experiment.id])
+        state = self.progress[experiment.id]
+        if decided_at_ms <= state.of(metric).matured_through_ms:
+            progress.rewind(self._connection, state, metric)

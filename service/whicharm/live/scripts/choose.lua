@@ -1,8 +1,8 @@
 -- Counts the trials of one experiment's batch, and logs them.
 -- KEYS: stamps, events, counts, users
 -- ARGV: name, stamp, trials at which the epoch ends, evidence it needs ('' for any), token, event,
---       then for each visit a user hash ('' for none) and an assignment. An assignment of '' (excluded) or
---       'l' (past the rate limit) only looks the user up
+--       then for each visit a user hash ('' for none) and an assignment. An assignment of '' (excluded),
+--       'l' (past the rate limit) or 'p' (a placeholder id) only looks the user up
 -- Reply: 'changed'; {'stale', counts}; or {'ok', {each user's earlier assignment, or ''}, a claim or ''}
 --include _log
 local stamps, events, counts, users = unpack(KEYS)
@@ -16,12 +16,12 @@ if ARGV[3] ~= '' then
   end
 end
 
-local earlier, note, added, total, limited, any_earlier = {}, {}, {}, 0, 0, false
+local earlier, note, added, total, barred, any_earlier = {}, {}, {}, 0, '', false
 for i = 7, #ARGV, 2 do
   local user, assignment, n = ARGV[i], ARGV[i + 1], #earlier + 1
   if #assignment <= 1 then
     earlier[n] = user ~= '' and redis.call('HGET', users, user) or ''
-    if assignment == 'l' and earlier[n] == '' then limited = limited + 1 end
+    if earlier[n] == '' then barred = barred .. assignment end
   elseif user == '' or redis.call('HSETNX', users, user, assignment) == 1 then
     local cell = string.sub(assignment, 1, 3)
     added[cell], total = (added[cell] or 0) + 1, total + 1
@@ -33,8 +33,8 @@ for i = 7, #ARGV, 2 do
 end
 
 local claim = ''
-if total + limited > 0 then
-  claim = log(events, ARGV[5], ARGV[6], table.concat(note) .. string.rep('l', limited))
+if total + #barred > 0 then
+  claim = log(events, ARGV[5], ARGV[6], table.concat(note) .. barred)
 elseif any_earlier and is_claim(ARGV[5]) then
   claim = log(events, ARGV[5])
 end

@@ -1,4 +1,4 @@
--- Looks up users in the running experiments of a shard, and enrols them in none.
+-- Looks up users in some experiments of a shard, and enrols them in none.
 -- KEYS: status, stamps, events, then each experiment's users
 -- ARGV: the shard's revision as the caller knows it ('' for any), token, then user hashes ('' for none)
 -- Reply: {'stale', the revision or '', stamps}; or {'ok', a claim or '', {{user, experiment, assignment}}},

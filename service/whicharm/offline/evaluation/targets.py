@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from whicharm.model.metric import Direction
 from whicharm.offline.evaluation.log import LoggedEpoch
 from whicharm.offline.rehearsal import Rehearsal
 from whicharm.policies import Floats, Policy
@@ -41,7 +42,10 @@ class Replay:
     So it never learns from more trials of a variant than it would have made itself.
     """
 
-    def __init__(self, policy: Policy, variants: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, policy: Policy, variants: int, rng: np.random.Generator, direction: Direction = "higher"
+    ) -> None:
+        self._direction = direction
         self._service, self._rng, self._done = Rehearsal((REPLAYS, 1, variants), Settings(policy)), rng, 0
 
     def play(self, epoch: LoggedEpoch) -> Floats:
@@ -53,7 +57,8 @@ class Replay:
         replays, seen = np.nonzero(luck * epoch.probabilities < allocations[:, epoch.offers, epoch.variants])
         shape = len(sets), REPLAYS, 1, sets.shape[1]
         cells = set_of_offer.ravel()[epoch.offers[seen]], replays, 0, epoch.variants[seen]
-        sums = Sums.by_variant(np.ravel_multi_index(cells, shape), epoch.rewards[seen], math.prod(shape))
+        rewards = epoch.rewards[seen] if self._direction == "higher" else 1 - epoch.rewards[seen]
+        sums = Sums.by_variant(np.ravel_multi_index(cells, shape), rewards, math.prod(shape))
         for offered, *added in zip(sets, *(each.reshape(shape) for each in sums), strict=True):
             self._service.add_trials(self._done + count / 2, offered, Sums(*added), added[1].sum((1, 2)))
         self._done += count

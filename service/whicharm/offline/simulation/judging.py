@@ -1,6 +1,7 @@
 """Judges simulated trials as they mature, and scores the verdicts and the gain against the truth."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -30,15 +31,17 @@ class Judge:
         overall = means.mean(1)
         best = np.isclose(overall, overall.max(-1, keepdims=True), rtol=1e-9, atol=0)
         self._sole_best = best & (best.sum(-1, keepdims=True) == 1)
-        self.test = SequentialTest(self._variants, (runs,), segments)
-        self.checkpoint = next_checkpoint(0, self._variants)
+        self.test = SequentialTest(self._variants, (runs,), segments, rules.planned_trials)
+        self.checkpoint = self.test.checkpoint
         self.verdict_at, self.wrong = np.full(runs, np.inf), np.zeros(runs, bool)
         self.gain_covered = np.full(runs, np.nan)
+        self.named = np.zeros((runs, self._variants), bool)  # each run's winner at the last checkpoint
+        self.at_checkpoint: Callable[[], object] = lambda: None
 
     def add(self, end: int, blocks: list[Block], true_gain: Floats) -> None:
         self._waiting.append(_Step(end, blocks, true_gain, end == self.checkpoint))
         if end == self.checkpoint:
-            self.checkpoint = next_checkpoint(end, self._variants)
+            self.checkpoint = next_checkpoint(end, self._variants, self.test.planned)
 
     def mature(self, through: float, enabled: Bools) -> None:
         """Feeds the test the trials up to that decision, and scores each checkpoint among them."""
@@ -49,11 +52,13 @@ class Judge:
             if step.is_checkpoint:
                 self.test.judge()
                 self._score(step, enabled)
+                self.at_checkpoint()
 
     def _score(self, step: _Step, enabled: Bools) -> None:
         test, rules = self.test, self._rules
         if enabled.all():
-            named = winners(test, enabled, rules.half_life is None, self._outcomes.late_rewards()).named
+            late_rewards = self._outcomes.late_rewards()
+            named = self.named = winners(test, enabled, rules.half_life is None, late_rewards).named
             self.wrong |= (named & ~self._sole_best).any(-1)
             self.verdict_at[named.any(-1) & np.isinf(self.verdict_at)] = step.end
         has_floor = test.gain_has_floor(policies.promised_share(rules.policy, rules.min_share))

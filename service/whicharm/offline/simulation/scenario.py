@@ -25,6 +25,8 @@ class Rules:
     min_share: float = 0.0
     half_life: float | None = None
     window: float | None = None  # twice the mean delay, unless given
+    planned_trials: int | None = None
+    has_guardrails: bool = False
 
 
 @dataclass(frozen=True)

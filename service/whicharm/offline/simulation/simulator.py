@@ -89,7 +89,12 @@ class Play:
         )
         half_life_ms = rules.half_life and rules.half_life * scenario.decisions * DECISION_MS
         settings = Settings(
-            rules.policy, rules.goal, rules.min_share, 0, self._window * DECISION_MS, half_life_ms
+            rules.policy,
+            rules.goal,
+            rules.min_share,
+            window_ms=self._window * DECISION_MS,
+            half_life_ms=half_life_ms,
+            baseline=0 if rules.has_guardrails else None,
         )
         self.service = Rehearsal(self._rates.shape, settings)
         self.outcomes = Outcomes(scenario, self.service, self._window, rng)
@@ -149,7 +154,8 @@ class Play:
     def allocate(self, now: int, offered: Bools, decisions: int) -> Floats:
         """Returns the allocation that the service would compute for the next decisions."""
         beaten = self.judge.test.beaten(self._scenario.enabled(now))[:, None]
-        return self.service.allocator(now, beaten).allocate(ALL_SEGMENTS, offered, decisions)
+        self.allocator = self.service.allocator(now, beaten)
+        return self.allocator.allocate(ALL_SEGMENTS, offered, decisions)
 
     def _serve(self, start: int, end: int) -> None:
         (runs, segments, _), offered = self._rates.shape, ~np.isnan(self.allocation[0, 0])

@@ -21,12 +21,12 @@ from whicharm.live.choosing import Chooser
 from whicharm.live.rewarding import Rewarder
 from whicharm.model import validation
 from whicharm.model.requests import Batch, Choice, ChooseRequest, Decision, Outcome, RewardRequest
-from whicharm.problems import Problem, internal_error, overloaded, unavailable
+from whicharm.problems import Problem, describe, internal_error, overloaded, unavailable
 from whicharm.web import messages
 from whicharm.web.api import browsers, ofrep
 from whicharm.web.api.browsers import Proxies
 from whicharm.web.auth import AnyRole, Keys
-from whicharm.web.messages import BASE_HEADERS, JSON_HEADERS, Failure, Head, Headers, Reply, describe, encode
+from whicharm.web.messages import BASE_HEADERS, JSON_HEADERS, Failure, Head, Headers, Reply, encode
 from whicharm.web.prometheus import Metrics
 
 log = logging.getLogger(__name__)

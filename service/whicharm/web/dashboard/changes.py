@@ -8,7 +8,7 @@ import msgspec
 from whicharm.history.experiments import Change
 from whicharm.model.clock import in_words
 from whicharm.model.definition import Variant
-from whicharm.web.dashboard.words import as_json, moment, percent
+from whicharm.web.dashboard.words import as_json, moment
 
 _STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded", "archived": "Archived"}
 
@@ -43,6 +43,10 @@ def _done_to(variant: Variant, before: Variant | None) -> str:
 
 
 def _setting(field: str, value: Any) -> str:
+    if field == "metrics":
+        return "; ".join(
+            f"Set the {'guardrail' if each['guardrail'] else 'metric'} {each['name']}" for each in value
+        )
     name = field.removesuffix("_seconds").replace("_", " ").capitalize()
     if value is None:
         return f"{name} cleared"
@@ -50,8 +54,8 @@ def _setting(field: str, value: Any) -> str:
         return f"{name} turned {'on' if value else 'off'}"
     if field.endswith("_seconds"):
         return f"{name} set to {in_words(value)}"
-    if field in ("traffic", "min_share"):
-        return f"{name} set to {percent(value)}"
+    if field in ("traffic", "min_share", "tolerated_loss"):
+        return f"{name} set to {100 * value:g}%"
     if field == "ends_at":
         return f"End set to {moment(datetime.fromisoformat(value))}"
     return f"{name} set to {as_json(value)}"

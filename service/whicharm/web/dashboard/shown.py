@@ -8,9 +8,12 @@ from typing import NamedTuple, Self
 import msgspec
 
 from whicharm.model import payloads
+from whicharm.model.metric import Metric
+from whicharm.reports.metrics import MetricReport
 from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.variants import VariantReport
 from whicharm.reports.verdict import Comparison
+from whicharm.web.dashboard.words import Units
 
 _COLOURS = 7
 _ROWS = 20
@@ -31,6 +34,39 @@ class Scale(NamedTuple):
 
     def at(self, value: float) -> str:
         return f"{min(max((value - self.low) / (self.high - self.low or 1), 0), 1):.1%}"
+
+
+class Compared:
+    """One metric's comparisons that are worth showing, by the variant that they are against."""
+
+    def __init__(self, metric: Metric, comparisons: list[Comparison], listed: set[str], control: str) -> None:
+        self._is_higher = metric.direction == "higher"
+        pairs = [
+            pair
+            for pair in comparisons
+            # An interval as wide as the whole range says nothing.
+            if pair.variant in listed and pair.interval and pair.interval[1] - pair.interval[0] < metric.span
+        ]
+        self.scale = Scale.around(
+            (pair.interval for pair in pairs if pair.interval), [0, *(pair.difference or 0 for pair in pairs)]
+        )
+        self.against: defaultdict[str, list[Comparison]] = defaultdict(list)
+        for pair in pairs:
+            # The control against the leader only mirrors the leader against the control.
+            if pair.variant != control:
+                self.against[pair.versus].append(pair)
+
+    def is_worse(self, pair: Comparison) -> bool:
+        low, high = pair.interval or (0, 0)
+        return high < 0 if self._is_higher else low > 0
+
+
+class ShownMetric:
+    def __init__(self, metric: Metric, results: MetricReport, listed: set[str], control: str) -> None:
+        self.metric, self.results, self.units = metric, results, Units(metric)
+        self.variants = [variant for variant in results.variants if variant.name in listed]
+        self.compared = Compared(metric, results.comparisons, listed, control)
+        self.against_control = {pair.variant: pair for pair in self.compared.against[control]}
 
 
 class Shown:
@@ -61,23 +97,11 @@ class Shown:
             [arm.rate for arm in self.variants if arm.rate is not None],
         )
         self.parted = _most_parted(self.variants)
-        compared = [
-            pair
-            for pair in report.verdict.comparisons
-            # An interval as wide as the whole range says nothing.
-            if pair.variant in listed
-            and pair.interval
-            and pair.interval[1] - pair.interval[0] < detail.experiment.metric.span
+        self.compared = Compared(detail.experiment.metric, report.verdict.comparisons, listed, self.control)
+        self.metrics = [
+            ShownMetric(metric, results, listed, self.control)
+            for metric, results in zip(detail.experiment.metrics[1:], report.metrics, strict=True)
         ]
-        self.difference_scale = Scale.around(
-            (pair.interval for pair in compared if pair.interval),
-            [0, *(pair.difference or 0 for pair in compared)],
-        )
-        self.comparisons: defaultdict[str, list[Comparison]] = defaultdict(list)
-        for pair in compared:
-            # The control against the leader only mirrors the leader against the control.
-            if pair.variant != self.control:
-                self.comparisons[pair.versus].append(pair)
 
     def tone(self, name: str) -> str:
         return self._tones.get(name, "other")

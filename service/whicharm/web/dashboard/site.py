@@ -2,9 +2,10 @@
 
 from flask import Blueprint, Flask, Response, render_template
 
+from whicharm.problems import describe
 from whicharm.web.api.flask_io import as_problem
 from whicharm.web.dashboard import actions, plotly, sessions, views, words
-from whicharm.web.messages import MAX_BODY_BYTES, describe
+from whicharm.web.messages import MAX_BODY_BYTES
 from whicharm.web.services import Services
 
 CONTENT_POLICY = (

@@ -10,7 +10,6 @@ from whicharm.reports.reader import Search
 from whicharm.web.api.admin import download
 from whicharm.web.dashboard import changes, plotly, sessions
 from whicharm.web.dashboard.charts import charts
-from whicharm.web.dashboard.recommendation import recommend
 from whicharm.web.dashboard.shown import Shown
 from whicharm.web.dashboard.words import Units
 from whicharm.web.first_calls import FIRST_CALLS
@@ -42,14 +41,14 @@ def blueprint(services: Services) -> Blueprint:
     @pages.get("/experiments/<name>")
     def experiment(name: str) -> str:
         detail = reports.detail(name)
-        shown, units = Shown(detail, everything="all" in request.args), Units(detail.experiment.definition)
+        shown, units = Shown(detail, everything="all" in request.args), Units(detail.experiment.metric)
         return render_template(
             "experiment.html",
             definition=detail.experiment.definition,
             report=detail.report,
             regret=detail.regret,
             changes=changes.latest_first(detail.changes),
-            recommendation=recommend(detail.experiment, detail.report),
+            recommendation=detail.report.recommendation,
             charts=charts(detail, shown, units),
             shown=shown,
             units=units,

@@ -10,7 +10,7 @@ import msgspec
 from markupsafe import Markup, escape
 
 from whicharm.model.clock import in_words
-from whicharm.model.definition import Definition
+from whicharm.model.metric import Metric
 
 NOTHING = "–"
 
@@ -18,10 +18,10 @@ NOTHING = "–"
 class Units:
     """Formats rewards: as percentages if their range is 0 to 1, and otherwise as plain numbers."""
 
-    def __init__(self, definition: Definition) -> None:
-        self.is_share = definition.reward_range == (0, 1)
+    def __init__(self, metric: Metric) -> None:
+        self.is_share = (metric.low, metric.high) == (0, 1)
         self.rate_name = "Rate" if self.is_share else "Mean reward"
-        self._decimals = max(2, 3 - int(math.log10(definition.reward_range[1] - definition.reward_range[0])))
+        self._decimals = max(2, 3 - int(math.log10(metric.span)))
 
     def rate(self, value: float | None) -> str:
         if value is None:
@@ -42,6 +42,10 @@ def amount(value: float, signed: bool = False) -> str:
 
 def percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def lift(share: float | None) -> str:
+    return NOTHING if share is None else f"{share:+,.1%}".replace("-", "−")
 
 
 def chance(share: float | None) -> str:
@@ -67,6 +71,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "chance": chance,
     "duration": in_words,
     "json": as_json,
+    "lift": lift,
     "moment": moment,
     "percent": percent,
     "ticks": ticks,

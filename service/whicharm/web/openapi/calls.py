@@ -37,7 +37,7 @@ DECISIONS = (
         "reward",
         "POST /reward",
         "Report a reward",
-        "Name the decision or the user. It is safe to send again. Failures need no report.",
+        "Name the decision, or the user and an experiment or a metric. It is safe to send again.",
         replies={200: json("What became of it.", Outcome)},
         body=RewardRequest,
         example=_VISITOR | {"reward": 1},
@@ -130,7 +130,7 @@ RESULTS = (
         "GET /admin/experiments/{name}/report",
         "Read the report",
         "Holds all that was acknowledged over 2 seconds ago. An undefined figure is null.",
-        replies={200: json("Rates, the verdict, the gain and health checks.", Report)},
+        replies={200: json("The recommendation, rates, metrics, the verdict and health checks.", Report)},
     ),
     _read(
         "showRegret",

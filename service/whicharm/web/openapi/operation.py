@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from whicharm.web.messages import ProblemBody
+from whicharm.problems import ProblemBody
 from whicharm.web.openapi.schemas import REFERENCE, Schema
 
 JSON = "application/json"

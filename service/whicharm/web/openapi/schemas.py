@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, Meta, Struct
 
-from whicharm.model.amendments import VariantPatches
-from whicharm.model.definition import Definition, Draft
+from whicharm.model.amendments import MetricPatches, VariantPatches
+from whicharm.model.definition import Definition, Draft, MetricDefinition
 from whicharm.model.requests import Batch, ChooseRequest, Decision, Outcome, RewardRequest
 from whicharm.model.validation import means
+from whicharm.reports.reader import ListedExperiment
 from whicharm.web.messages import Failure
 
 Schema = dict[str, Any]
@@ -35,10 +36,13 @@ def _results(name: str, answer: type[Struct]) -> type[Struct]:
 Decisions = _results("Decisions", Decision)
 Outcomes = _results("Outcomes", Outcome)
 
-_VARIANT_PATCHES: Any = Annotated[VariantPatches, means("By name: new ones are added, those left out stay.")]
+_BY_NAME = means("By name: new ones are added, those left out stay.")
+_PATCHES: dict[str, Any] = {
+    "variants": Annotated[VariantPatches, _BY_NAME],
+    "metrics": Annotated[MetricPatches, _BY_NAME],
+}
 _PATCH_FIELDS = [
-    (field.name, _VARIANT_PATCHES if field.name == "variants" else field.type, UNSET)
-    for field in msgspec.structs.fields(Draft)
+    (field.name, _PATCHES.get(field.name, field.type), UNSET) for field in msgspec.structs.fields(Draft)
 ]
 Patch = msgspec.defstruct("Patch", _PATCH_FIELDS, forbid_unknown_fields=True)
 
@@ -48,7 +52,8 @@ def components(kinds: Iterable[type]) -> dict[str, Schema]:
     schemas = msgspec.json.schema_components([*kinds, Failure], ref_template=REFERENCE)[1]
     _make_patterns_portable(schemas)
     # A reply has every field, also those that a request may leave out.
-    schemas["Definition"]["required"] = list(Definition.__struct_fields__)
+    for kind in (Definition, ListedExperiment, MetricDefinition):
+        schemas[kind.__name__]["required"] = list(kind.__struct_fields__)
     return schemas
 
 

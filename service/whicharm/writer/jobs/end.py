@@ -3,39 +3,57 @@
 from msgspec.structs import replace
 
 from whicharm.history import experiments
-from whicharm.history.database import Connection
 from whicharm.history.experiments import Author
-from whicharm.model.definition import Definition
-from whicharm.model.experiment import Experiment
+from whicharm.reports.health import set_up_checks
 from whicharm.reports.report import Results
+from whicharm.reports.verdict import proven
+from whicharm.stats.posterior import chance_above
 from whicharm.writer.amending import amend
 from whicharm.writer.jobs.turn import Turn
 
+# `ends_at` ships an unproven leader only if it is at least this likely to beat the control.
+_LEAST_CHANCE = 0.75
+_RECHECK_MS = 30_000
+
 
 def end(turn: Turn) -> None:
-    connection, experiment = turn.connection, turn.read_experiment()
-    if ending := _ending(connection, experiment, turn.complete_at_ms):
-        amend(connection, experiment, ending[0], turn.complete_at_ms, Author(reason=ending[1]))
-    else:
-        experiments.schedule_review(connection, experiment, experiment.ending_at_ms)
+    connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.complete_at_ms
+    definition, review_at_ms = experiment.definition, experiment.ending_at_ms
+    results, is_time = (
+        Results(connection, experiment, now_ms),
+        review_at_ms is not None and review_at_ms <= now_ms,
+    )
 
+    def change(reason: str, **fields: str) -> None:
+        amend(connection, experiment, replace(definition, **fields), now_ms, Author(reason=reason))
 
-def _ending(connection: Connection, experiment: Experiment, now_ms: int) -> tuple[Definition, str] | None:
-    """Returns the definition that ends the experiment, and why, if the time for it has come."""
-    definition = experiment.definition
-    is_time = experiment.ending_at_ms is not None and experiment.ending_at_ms <= now_ms
     if is_time and definition.state == "concluded":
-        return replace(definition, state="archived"), "`archive_after_seconds` passed since it was concluded."
-    if not is_time and not (definition.auto_conclude and definition.state == "running"):
-        return None
-    verdict = Results(connection, experiment, now_ms).verdict()
+        return change("`archive_after_seconds` passed since it was concluded.", state="archived")
+    if is_time:
+        winner, why = _choice_at_the_end(results)
+        return change(f"`ends_at`: {why}.", state="concluded", winner=winner)
+    if definition.auto_conclude and definition.state == "running" and proven(results.main).named.any():
+        if any(check.is_serious for check in set_up_checks(results.main, results.progress)):
+            # A check can recover without a new checkpoint.
+            review_at_ms = min(now_ms + _RECHECK_MS, review_at_ms or now_ms + _RECHECK_MS)
+        elif proven_winner := results.verdict().winner:
+            return change(
+                "`auto_conclude`: the verdict named this winner.", state="concluded", winner=proven_winner
+            )
+    return experiments.schedule_review(connection, experiment, review_at_ms)
+
+
+def _choice_at_the_end(results: Results) -> tuple[str, str]:
+    """Returns the variant to conclude on, and why."""
+    verdict, main, experiment = results.verdict(), results.main, results.main.experiment
+    control = experiment.definition.variants[experiment.control].name
     if verdict.winner is not None:
-        winner, why = verdict.winner, "the verdict named this winner"
-    elif not is_time:
-        return None
-    elif verdict.leader is not None:
-        winner, why = verdict.leader, "this variant led, with no verdict"
-    else:
-        winner, why = definition.variants[experiment.control].name, "no variant led, so the control stays"
-    trigger = "ends_at" if is_time else "auto_conclude"
-    return replace(definition, state="concluded", winner=winner), f"`{trigger}`: {why}."
+        return verdict.winner, "the verdict named this winner"
+    if verdict.leader is None:
+        return control, "no variant led, so the control stays"
+    if (
+        verdict.leader != control
+        and chance_above(main.posterior, main.leader, experiment.control) < _LEAST_CHANCE
+    ):
+        return control, "no variant was likely enough to beat the control, so the control stays"
+    return verdict.leader, "this variant led, with no verdict"

@@ -23,14 +23,16 @@ def refine(turn: Turn) -> None:
     through_ms = to_ms - 1 if to_ms else last_time(connection, experiment)
     outcomes = list(all_outcomes(connection, experiment, end_of(from_ms - 1), through_ms))
     known, updates = Offers(experiment.shape, state.offers), []
-    offers = known.numbers(allocations_of(connection, experiment, (trial for trial, _ in outcomes)))
+    offers = known.numbers(
+        allocations_of(connection, experiment, (trial.allocation_id for trial, _ in outcomes))
+    )
     for trial, tally in outcomes:
         at_ms, excess = trial.decided_at_ms, metric.outcome(tally) - metric.missing
         place = at_ms - at_ms % UPDATE_MS, stratum(offers[trial.allocation_id], trial.segment), trial.variant
         updates.append(encode_update(*place, 1, excess, excess**2, 0, UpdateKind.TRIALS))
-    cohorts = read_cohorts(connection, experiment, state, turn.now_ms)
-    cohorts.refine(b"".join(updates), from_ms, to_ms, turn.now_ms)
-    write_cohorts(connection, state, cohorts)
+    by_metric = read_cohorts(connection, experiment, state, turn.now_ms)
+    by_metric[0].refine(b"".join(updates), from_ms, to_ms, turn.now_ms)
+    write_cohorts(connection, state, by_metric)
     state.offers, state.refine_from_ms = known.to_text(), to_ms
     progress.write(connection, state)
     if to_ms is None:

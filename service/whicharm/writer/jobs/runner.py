@@ -10,7 +10,9 @@ from whicharm.history.database import Database
 from whicharm.history.shards import Lock, try_shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
+from whicharm.writer.jobs.announce import announce
 from whicharm.writer.jobs.end import end
+from whicharm.writer.jobs.guard import guard
 from whicharm.writer.jobs.judge import judge
 from whicharm.writer.jobs.recount import recount
 from whicharm.writer.jobs.refine import refine
@@ -36,6 +38,8 @@ JOBS = (
     Job("refine", refine),
     Job("weigh", weigh),
     Job("weigh", weigh, is_routine=True),
+    Job("guard", guard, changes_definitions=True),
+    Job("announce", announce),
     Job("end", end, changes_definitions=True),
     Job("purge", lambda turn: experiments.purge(turn.connection, turn.experiment_id)),
 )

@@ -7,6 +7,7 @@ from whicharm.model.experiment import Experiment
 from whicharm.reports.evidence import snapshot_of
 from whicharm.stats.cohorts import Cohorts
 from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.notices import request_announcement
 
 _SOONEST_MS, _LATEST_MS = 1000, 30_000
 # Wide experiments wait longer, so that none takes much of the writer's time.
@@ -17,15 +18,17 @@ def weigh(turn: Turn) -> None:
     """Folds the pending cohort updates in, and publishes the resulting evidence snapshot to Redis."""
     connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.now_ms
     state = progress.read(connection, experiment)
-    cohorts = read_cohorts(connection, experiment, state, now_ms)
-    write_cohorts(connection, state, cohorts)
+    cohorts, *further = read_cohorts(connection, experiment, state, now_ms)
+    write_cohorts(connection, state, [cohorts, *further])
     state.advise_at_ms, state.advise_after_ms = None, now_ms + _pause_ms(experiment, cohorts, now_ms)
     progress.write(connection, state)
     loading.set_snapshot(turn.store, experiment, snapshot_of(connection, experiment, now_ms, cohorts))
+    request_announcement(connection, experiment)
 
 
 def _pause_ms(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> int:
     """Returns the time until the next snapshot. It grows with age, as workers carry the last one forward."""
     age_ms = now_ms - cohorts.starts_ms.min(initial=now_ms)
     wanted_ms = min(age_ms / 10, (experiment.half_life_ms or age_ms) / 10, _LATEST_MS)
-    return int(max(wanted_ms, _SOONEST_MS, _MS_A_CELL * experiment.shape[0] * experiment.shape[1]))
+    cells = experiment.shape[0] * experiment.shape[1] * len(experiment.metrics)
+    return int(max(wanted_ms, _SOONEST_MS, _MS_A_CELL * cells))

@@ -2,7 +2,6 @@ from itertools import groupby
 
 import numpy as np
 import pytest
-from sqlalchemy import text
 
 from tests.support.traffic import play
 from whicharm.stats.sequential_test import SequentialTest
@@ -12,10 +11,6 @@ from whicharm.stats.sums import Block, Sums
 def settle(service):
     service.clock.advance(11)
     return service.report()
-
-
-def failing(service):
-    return [check["check"] for check in service.report()["health"] if not check["ok"]]
 
 
 @pytest.mark.storage
@@ -82,7 +77,7 @@ def test_the_service_and_the_simulator_give_one_verdict_for_one_log(service):
     for each in report["verdict"]["comparisons"]:
         pair = 0, "abc".index(each["variant"]), "abc".index(each["versus"])
         assert [each["difference"], *each["interval"]] == pytest.approx(
-            [40 * part[pair] for part in test.differences()]
+            [40 * part[pair] for part in test.differences()[:3]]
         )
         assert each["beats"] == test.pairs.beats[pair] == (each["interval"][0] > 0)
     assert report["gain"]["estimate"] == pytest.approx(40 * test.gain.estimate[0])
@@ -94,7 +89,7 @@ def test_identical_variants_get_no_winner_however_often_the_report_is_read(servi
         play(service, {"a": 0.2, "b": 0.2}, 500, look)
         assert settle(service)["verdict"]["winner"] is None
     assert "more traffic" in service.report()["verdict"]["message"]
-    assert failing(service) == []
+    assert service.failing_checks() == []
 
 
 @pytest.mark.parametrize("policy", ["thompson", "ucb1"])
@@ -143,26 +138,3 @@ def test_trials_cut_short_by_archiving_are_not_judged(service):
     service.patch(state="archived")
     verdict = settle(service)["verdict"]
     assert (verdict["matured_trials"], verdict["judged_trials"]) == (500, 0)
-
-
-def test_health_notices_silence_cached_decisions_and_late_rewards(service):
-    service.create(window_seconds=10)
-    decisions = service.choose_many(1000, users="u")
-    assert failing(service) == ["no_rewards"]
-    for _ in range(30):
-        service.reward(experiment="test", user_id="u0")
-    assert failing(service) == []
-    service.reward_many([decisions[1]] * 30)
-    assert failing(service) == ["duplicate_rewards"]
-    service.clock.advance(11)
-    service.reward_many(decisions[2:40])
-    assert failing(service) == ["late_rewards", "duplicate_rewards"]
-
-
-def test_health_notices_traffic_that_strays_from_its_probabilities(service):
-    service.create()
-    play(service, {"a": 0.2, "b": 0.2}, 3000)
-    assert failing(service) == []
-    with service.database.writing() as connection:
-        connection.execute(text("UPDATE totals SET trials = trials + 300 WHERE variant = 0"))
-    assert failing(service) == ["allocation_match"]

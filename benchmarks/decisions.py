@@ -1,0 +1,216 @@
+"""How soon and how well tests end: the recommendation, guardrails, the planned look and health. Ten minutes.
+
+Name some of the parts to run only those.
+"""
+
+import sys
+from copy import copy
+
+import numpy as np
+from scipy.special import ndtri
+
+from whicharm.model.metric import Metric
+from whicharm.offline.rehearsal import DECISION_MS
+from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.simulator import Play
+from whicharm.policies import Policy
+from whicharm.stats import health as checks
+from whicharm.stats.guardrails import harm
+from whicharm.stats.sequential_test import SequentialTest
+from whicharm.stats.stopping import Outlook, Rule
+from whicharm.stats.sums import Block, Sums
+
+RUNS = 1000
+DEFAULT = Policy("tuned_thompson")
+DRIFTS = ("none", "rising", "falling", "sine", "step", "burst")
+
+
+def start(rates, decisions, rules=None, runs=RUNS, **world):
+    scenario, rng = Scenario(np.array([rates]), decisions, **world), np.random.default_rng(11)
+    return Play(scenario, np.repeat(scenario.rates, runs, 0), rules or Rules(DEFAULT), rng), scenario
+
+
+def follow(rates, decisions, drift="none", forecast_at=()):
+    """Returns when each run first says `ship` or `safe_to_ship`, the rate it names, and its forecasts."""
+    play, _ = start(rates, decisions, drift=drift)
+    rule, at, chosen, forecasts = (
+        Rule(Metric(), np.ones(len(rates), bool), DEFAULT),
+        np.full(RUNS, np.inf),
+        np.zeros(RUNS),
+        {},
+    )
+
+    def look():
+        test, named, posterior = play.judge.test, play.judge.named, play.allocator.posterior.take(0, -2)
+        leader = np.where(named.any(-1), named.argmax(-1), posterior.rates.argmax(-1))
+        outlook = Outlook(rule, test, posterior, leader)
+        stops = np.isinf(at) & (outlook.is_safe | named.any(-1))
+        at[stops], chosen[stops] = test.judged_trials, np.array(rates)[leader[stops]]
+        for trials in forecast_at:
+            if test.judged_trials >= trials and trials not in forecasts:
+                forecasts[trials] = test.judged_trials, outlook.trials_needed()
+
+    play.judge.at_checkpoint = look
+    play.run()
+    return at, chosen, forecasts
+
+
+def speed():
+    for better in (0.036, 0.033):
+        at, chosen, forecasts = follow([0.03, better], 600_000, forecast_at=(5000, 10_000, 20_000, 40_000))
+        soon = at <= 60_000
+        print(
+            f"3% against {better:.1%}: decided by 60,000 in {soon.mean():.1%},"
+            f" at a median of {np.median(at):,.0f}; the worse variant in {(chosen == 0.03).mean():.1%}"
+        )
+        for trials, (judged, needed) in forecasts.items():
+            ratios = (needed - judged)[at > judged] / (at - judged)[at > judged]
+            low, median, high = np.nanquantile(ratios, [0.25, 0.5, 0.75])
+            print(
+                f"  forecast at {trials:,}: given in {np.isfinite(ratios).mean():.0%};"
+                f" over the true time left {median:.2f} (quartiles {low:.2f} and {high:.2f})"
+            )
+
+
+def loss():
+    print("mean loss at 3%, 100,000 trials, for lifts of 0, 5, 10 and 20% (share decided)")
+    for drift in DRIFTS:
+        cells, losses = [], []
+        for lift in (0, 0.05, 0.1, 0.2):
+            at, chosen, _ = follow([0.03, best := 0.03 * (1 + lift)], 100_000, drift)
+            losses.append(np.where(np.isfinite(at), 1 - chosen / best, 0).mean())
+            cells.append(f"{losses[-1]:.2%} ({np.isfinite(at).mean():.0%})")
+        print(f"  {drift:<8}{'  '.join(cells)}  mean {np.mean(losses):.2%}", flush=True)
+
+
+def first_stops(rates, error_rates, decisions, drift="none", tolerance=0):
+    """Returns the judged trials at each run's first stop. `error_rates` has a row for each guardrail."""
+    play, scenario = start(rates, decisions, Rules(DEFAULT, has_guardrails=True), drift=drift)
+    metric, rng = Metric(direction="lower", tolerance=tolerance), np.random.default_rng(12)
+    test, at, add = (
+        SequentialTest(len(rates), (len(error_rates), RUNS)),
+        np.full(RUNS, np.inf),
+        play.judge.add,
+    )
+
+    def add_with_errors(end, blocks, true_gain):
+        allocation, (trials, *_), _ = blocks[0]
+        chances = scenario.chances(np.array(error_rates), end)[:, None]
+        fine = trials - rng.binomial(trials.astype(int), chances)
+        test.add(
+            Block(
+                np.broadcast_to(allocation, fine.shape), Sums(np.broadcast_to(trials, fine.shape), fine, fine)
+            )
+        )
+        add(end, blocks, true_gain)
+
+    def look():
+        test.judge()
+        at[np.isinf(at) & harm(test, metric, 0, len(error_rates)).shown.any((0, 2))] = test.judged_trials
+
+    play.judge.add, play.judge.at_checkpoint = add_with_errors, look
+    play.run()
+    return at
+
+
+def guardrails():
+    harmless = [[rate] * 3 for rate in (0.002, 0.01, 0.02, 0.1, 0.2)]
+    for drift in DRIFTS:
+        stopped = np.isfinite(first_stops([0.04, 0.05, 0.04], harmless, 100_000, drift)).mean()
+        print(f"five harmless guardrails, three variants, {drift}: a false stop in {stopped:.1%}", flush=True)
+    at = first_stops([0.04, 0.05], [[0.1, 0.12]], 100_000, "step", tolerance=0.2)
+    print(
+        f"one guardrail, exactly at its tolerance of 20%, step: a false stop in {np.isfinite(at).mean():.1%}"
+    )
+    at = first_stops([0.03, 0.06], [[0.02, 0.04]], 15_000)
+    print(
+        f"the leader doubles a 2% error rate: stopped in {np.isfinite(at).mean():.1%},"
+        f" at a median of {np.median(at):,.0f}"
+    )
+
+
+def planned():
+    runs, trials = 4000, 20_000
+    for rates, drift in (
+        ([0.05, 0.05], "none"),
+        ([0.05, 0.05], "step"),
+        ([0.05] * 3, "none"),
+        *(([0.05, each], "none") for each in (0.056, 0.059)),
+    ):
+        play, _ = start(rates, 3 * trials, Rules(Policy("uniform"), planned_trials=trials), runs, drift=drift)
+        at_look = {}
+
+        def look(play=play, at_look=at_look):
+            if (test := play.judge.test).judged_trials == trials:
+                means, pooled = test.successes / test.trials, test.successes.sum(-1) / trials
+                z = (means[:, 1] - means[:, 0]) / np.sqrt(
+                    pooled * (1 - pooled) * (1 / test.trials[:, :2]).sum(-1)
+                )
+                at_look.update(ours=play.judge.named[:, 1].mean(), z=(z > ndtri(0.975)).mean())
+
+        play.judge.at_checkpoint = look
+        wrong = play.run().wrong.mean()
+        power = f"; power {at_look['ours']:.1%}, the z-test's {at_look['z']:.1%}" * (rates[0] != rates[1])
+        print(f"{rates}, {drift}, a look at {trials:,} of {3 * trials:,}: false winners {wrong:.1%}{power}")
+
+
+def health():
+    for drift, delay in [*((drift, 0.02) for drift in DRIFTS), ("burst", 0.0001)]:
+        alarms = health_alarms(drift, delay)
+        share, which = np.mean(list(map(bool, alarms))), ", ".join(sorted(set().union(*alarms))) or "none"
+        print(
+            f"{drift}, a mean delay of {delay:.2%} of the run: an alarm in {share:.1%} ({which})", flush=True
+        )
+
+
+def health_alarms(drift, delay, runs=500, decisions=50_000):
+    """Returns the checks that ever failed in each run. They are run each time the trials grow by 5%."""
+    rules = Rules(DEFAULT, window=5 * delay)
+    play, _ = start([0.03, 0.036, 0.03], decisions, rules, runs, drift=drift, delay=delay)
+    metric, alarms = (
+        Metric(window_ms=round(rules.window * decisions * DECISION_MS)),
+        [set() for _ in range(runs)],
+    )
+    expected, add, checked_at = np.zeros((2, runs, 3)), play.judge.add, 100
+
+    def add_and_check(end, blocks, true_gain):
+        nonlocal checked_at
+        add(end, blocks, true_gain)
+        shares, count = blocks[0].allocation, blocks[0].sums.trials.sum(-1, keepdims=True)
+        expected[...] += count * shares, count * shares * (1 - shares)
+        if end > 1.05 * checked_at:
+            checked_at = end
+            for run, found in enumerate(alarms):
+                found.update(
+                    check.check for check in health_of(play, run, expected, metric, end) if not check.ok
+                )
+
+    play.judge.add = add_and_check
+    play.run()
+    return alarms
+
+
+def health_of(play, run, expected, metric, decisions):
+    names = ["a", "b", "c"]
+    sums, test, cohorts = play.service.sums, play.judge.test, copy(play.service.cohorts)
+    cohorts._stacked = cohorts._stacked[:, :, run]
+    cohorts.counted_delays, cohorts.late_delays = cohorts.counted_delays[run], cohorts.late_delays[run]
+    counted, late, highest = (
+        sums.total[run, 0],
+        play.outcomes._late[run, 0],
+        play.allocator.posterior.rates[run, 0].argmax(),
+    )
+    return [
+        checks.allocation_match(names, sums.trials[run, 0], checks.ExpectedTrials(*expected[:, run])),
+        checks.no_rewards(counted.sum() + late.sum(), decisions, test.judged_trials),
+        checks.late_rewards(names, late, counted),
+        checks.stopped_rewards(cohorts, metric, decisions * DECISION_MS),
+        checks.comparable_rates("a", "b" if test.pairs.beats[run, :, highest].any() else None),
+    ]
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (speed, loss, guardrails, planned, health)}
+    for name in sys.argv[1:] or parts:
+        print(f"== {name}", flush=True)
+        parts[name]()

@@ -1,0 +1,90 @@
+"""Stores webhooks until their receivers accept them, and what has been announced of each experiment.
+
+A message is added in the transaction that makes it true, so a crash can neither lose nor invent one.
+"""
+
+import secrets
+from collections.abc import Collection
+from typing import NamedTuple
+
+from sqlalchemy import delete, func, insert, literal, select, update
+
+from whicharm.history import bulk
+from whicharm.history.database import Connection
+from whicharm.history.tables import announcements, outbox, receivers
+from whicharm.model.experiment import Experiment
+
+# A message is given up after this long, and so is a receiver that no node has had.
+KEPT_MS = 3 * 86_400_000
+
+
+class Message(NamedTuple):
+    """A row of the table `outbox`."""
+
+    receiver: str
+    id: str
+    created_at_ms: int
+    due_at_ms: int
+    attempts: int
+    body: str
+
+
+def register(connection: Connection, known: Collection[str], now_ms: int) -> None:
+    """Records that this node sends to these receivers, and forgets those that no node has had for days."""
+    bulk.insert_or_skip(connection, receivers, [(receiver, now_ms) for receiver in sorted(known)])
+    connection.execute(update(receivers).where(receivers.c.receiver.in_(known)).values(seen_at_ms=now_ms))
+    connection.execute(delete(receivers).where(receivers.c.seen_at_ms < now_ms - KEPT_MS))
+    connection.execute(delete(outbox).where(outbox.c.receiver.not_in(select(receivers.c.receiver))))
+
+
+def has_receivers(connection: Connection) -> bool:
+    return connection.execute(select(receivers).limit(1)).first() is not None
+
+
+def add(connection: Connection, body: str, now_ms: int) -> None:
+    """Adds a message for every receiver, under one id."""
+    times = literal(now_ms, outbox.c.due_at_ms.type), literal(now_ms, outbox.c.due_at_ms.type)
+    rows = select(
+        receivers.c.receiver, literal(f"msg_{secrets.token_hex(16)}"), *times, literal(0), literal(body)
+    )
+    connection.execute(insert(outbox).from_select(Message._fields, rows))
+
+
+def next_due(connection: Connection, receiver: str, now_ms: int) -> Message | None:
+    due = select(outbox).filter_by(receiver=receiver).where(outbox.c.due_at_ms <= now_ms)
+    row = connection.execute(due.order_by(outbox.c.due_at_ms).limit(1)).first()
+    return None if row is None else Message._make(row)
+
+
+def claim(connection: Connection, message: Message, until_ms: int) -> bool:
+    """Counts an attempt and keeps other nodes off the message until then. False if one of them was first."""
+    unclaimed = update(outbox).filter_by(receiver=message.receiver, id=message.id, attempts=message.attempts)
+    return bool(
+        connection.execute(unclaimed.values(attempts=message.attempts + 1, due_at_ms=until_ms)).rowcount
+    )
+
+
+def retry_at(connection: Connection, message: Message, at_ms: int) -> None:
+    connection.execute(
+        update(outbox).filter_by(receiver=message.receiver, id=message.id).values(due_at_ms=at_ms)
+    )
+
+
+def remove(connection: Connection, message: Message) -> None:
+    connection.execute(delete(outbox).filter_by(receiver=message.receiver, id=message.id))
+
+
+def failing_for_ms(connection: Connection, now_ms: int) -> int:
+    """Returns the age of the oldest message that is being sent or awaits a retry, or 0."""
+    retried = outbox.c.attempts > 0, outbox.c.due_at_ms > now_ms - 60_000
+    return now_ms - (connection.scalar(select(func.min(outbox.c.created_at_ms)).where(*retried)) or now_ms)
+
+
+def read_announced(connection: Connection, experiment: Experiment) -> str | None:
+    said: str | None = connection.scalar(select(announcements.c.said).filter_by(experiment_id=experiment.id))
+    return said
+
+
+def write_announced(connection: Connection, experiment: Experiment, said: str) -> None:
+    connection.execute(delete(announcements).filter_by(experiment_id=experiment.id))
+    connection.execute(insert(announcements).values((experiment.id, said)))

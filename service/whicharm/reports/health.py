@@ -1,0 +1,49 @@
+"""Runs the health checks on an experiment's rollups."""
+
+from whicharm.history.progress import Progress
+from whicharm.reports.evidence import MetricEvidence
+from whicharm.stats import health
+from whicharm.stats.health import Check
+from whicharm.stats.verdict import leader
+
+
+def set_up_checks(main: MetricEvidence, progress: Progress) -> list[Check]:
+    """Returns the checks whose failure can be serious. They need no posterior, so they are quick."""
+    names, stored = list(main.experiment.positions), main.totals
+    rewards = int(stored.counted_rewards.sum() + stored.late_rewards.sum())
+    checks = [
+        health.allocation_match(names, stored.counts.trials.sum(0), progress.expected_trials(len(names))),
+        health.no_rewards(rewards, progress.trials, progress.matured),
+        *_late_and_capped(main),
+    ]
+    if rewards:
+        checks.append(health.stopped_rewards(main.cohorts, main.metric, main.now_ms))
+    return checks
+
+
+def other_checks(main: MetricEvidence, further: list[MetricEvidence], progress: Progress) -> list[Check]:
+    experiment, counts = main.experiment, main.totals.counts
+    names, highest = (
+        list(experiment.positions),
+        leader(main.posterior, counts.trials.sum(0) > 0, experiment.enabled),
+    )
+    rivals = main.test.pairs.beats[:, highest] & experiment.enabled & experiment.is_lasting
+    checks = [
+        health.duplicate_rewards(progress.duplicates, int(counts.rewarded.sum())),
+        health.comparable_rates(names[highest], names[rivals.argmax()] if rivals.any() else None),
+    ]
+    if further:
+        checks.append(health.further_metrics({each.metric.name: _late_and_capped(each) for each in further}))
+    if experiment.definition.public or progress.limited:
+        checks.append(health.rate_limit(progress.limited, progress.trials))
+    if progress.placeholders:
+        checks.append(health.placeholder_ids(progress.placeholders, progress.trials))
+    return checks
+
+
+def _late_and_capped(evidence: MetricEvidence) -> list[Check]:
+    names, stored = list(evidence.experiment.positions), evidence.totals
+    checks = [health.late_rewards(names, stored.late_rewards.sum(0), stored.counted_rewards.sum(0))]
+    if evidence.metric.clips or evidence.metric.aggregate == "sum" or stored.capped.any():
+        checks.append(health.capped_rewards(names, stored.capped.sum(0), stored.counts.rewarded.sum(0)))
+    return checks

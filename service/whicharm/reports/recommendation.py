@@ -1,0 +1,156 @@
+"""The one recommendation, for the API, the command line, the dashboard and webhooks alike."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.history.progress import Progress
+from whicharm.model.clock import in_words, to_datetime
+from whicharm.model.definition import DAY_SECONDS
+from whicharm.model.validation import means
+from whicharm.reports.evidence import MetricEvidence
+from whicharm.reports.health import set_up_checks
+from whicharm.reports.metrics import cleared
+from whicharm.reports.verdict import proven
+from whicharm.stats.stopping import Outlook, Rule, segments_differ, time_of_trial
+
+Action = Literal["none", "fix_setup", "keep_running", "ship", "safe_to_ship", "wait"]
+
+_LONGEST_FORECAST_DAYS = 3650
+
+
+class Recommendation(Struct):
+    action: Annotated[Action, means("Only `ship` is a proof. `safe_to_ship` means that little can be lost.")]
+    variant: Annotated[str | None, means("The variant to conclude on, for `ship` and `safe_to_ship`.")]
+    message: str
+    expected_loss: Annotated[
+        float | None, means("What concluding on the leader is expected to lose, as a share of its rate.")
+    ] = None
+    days_left: Annotated[float | None, means("An estimate of the time to `ship` or `safe_to_ship`.")] = None
+
+
+class Adviser:
+    """Makes an experiment's recommendation. It fits a posterior only where the answer depends on one."""
+
+    def __init__(self, main: MetricEvidence, further: list[MetricEvidence], progress: Progress) -> None:
+        self._main, self._progress, self._experiment = main, progress, main.experiment
+        self._guardrails = [each for each in further if each.metric.tolerance is not None]
+        self._definition, self._names = main.experiment.definition, list(main.experiment.positions)
+
+    def recommend(self) -> Recommendation:
+        main, experiment = self._main, self._experiment
+        if self._definition.state in ("concluded", "archived") or experiment.enabled.sum() < 2:
+            return Recommendation("none", None, self._settled())
+        if failed := [check.message for check in set_up_checks(main, self._progress) if check.is_serious]:
+            return Recommendation(
+                "fix_setup", None, f"Fix the set-up before you trust the results. {failed[0]}"
+            )
+        keep = "Keep it running" if self._definition.state == "running" else "Resume it"
+        if not experiment.is_lasting:
+            message = f"{keep}: with a half-life, traffic follows whichever variant is doing best lately."
+            return Recommendation("keep_running", None, message)
+        if (outlook := self._outlook()) is None:
+            return self._wait(None, None)
+        if experiment.segments and segments_differ(main.test, experiment.enabled, main.leader):
+            message = f"{keep}: segments have different winners, so no one variant is the answer."
+            return Recommendation("keep_running", None, message)
+        name, loss = self._names[main.leader], _defined(outlook.expected_loss)
+        if proven(main).named[main.leader]:
+            message = f"Ship “{name}”: it is the proven winner.{self._guardrail_words(main.leader)}"
+            return Recommendation("ship", name, message, loss, 0)
+        if loss is not None and outlook.is_safe:
+            message = (
+                f"It is safe to ship “{name}”. It is not proven better, but concluding on it is expected"
+                f" to lose only {_share(loss)} of the rate.{self._guardrail_words(main.leader)}"
+            )
+            return Recommendation("safe_to_ship", name, message, loss, 0)
+        return self._wait(loss, _defined(outlook.trials_needed()))
+
+    def _outlook(self) -> Outlook | None:
+        main, fields = self._main, self._definition
+        if not main.test.judged_trials or not main.totals.counts.rewarded.any():
+            return None
+        rule = Rule(main.metric, self._experiment.enabled, fields.policy, fields.goal, fields.tolerated_loss)
+        return Outlook(rule, main.test, main.posterior_of_first(self._progress.matured), main.leader)
+
+    def _settled(self) -> str:
+        served, named = self._names[self._experiment.default], proven(self._main).named
+        if self._definition.state in ("running", "paused"):
+            stops = (
+                f" The guardrail `{each.metric.name}` stopped “{self._names[variant]}”."
+                for each in self._guardrails
+                for variant in self._progress.further(each.metric).stopped
+                if not self._experiment.enabled[variant]
+            )
+            return f"Only “{served}” is enabled, so there is nothing to compare.{next(stops, '')}"
+        caught = self._caught_words(self._experiment.default)
+        if named[self._experiment.default]:
+            return f"Done: everyone gets “{served}”, the proven winner.{caught}"
+        if named.any():
+            winner = self._names[named.argmax()]
+            return f"Everyone gets “{served}”, although the test proved “{winner}” better.{caught}"
+        return f"Done: everyone gets “{served}”, which the test did not prove best.{caught}"
+
+    def _wait(self, loss: float | None, needed_trials: float | None) -> Recommendation:
+        main, planned = self._main, self._definition.planned_trials
+        if self._definition.state == "paused":
+            served = self._names[self._experiment.default]
+            return Recommendation(
+                "wait", None, f"Paused with no decision: everyone gets “{served}” until you resume.", loss
+            )
+        if not self._progress.trials:
+            return Recommendation("wait", None, "Wait: no visitor has arrived yet.")
+        if not self._progress.matured:
+            first = to_datetime(int(main.cohorts.starts_ms[0]) + main.metric.window_ms)
+            state = f"Wait: the first results are final on {first:%Y-%m-%d at %H:%M} UTC."
+        elif loss is None:
+            state = "Wait: it is too early to tell."
+        else:
+            state = f"Wait: “{self._names[main.leader]}” is ahead, but it is too early to ship it."
+        is_planned = planned is not None and main.test.judged_trials < planned
+        days = self._days_until_matured(planned if is_planned else needed_trials)
+        if days is not None:
+            event = f"The planned look at {planned:,} trials" if is_planned else "A decision"
+            state += f" {event} is about {in_words(max(days * DAY_SECONDS, 1))} away."
+        elif not self._definition.traffic:
+            state += " It enrols nobody while `traffic` is 0."
+        return Recommendation("wait", None, state, loss, days)
+
+    def _days_until_matured(self, trials: float | None) -> float | None:
+        main = self._main
+        if trials is None or (trials > self._progress.trials and not self._definition.traffic):
+            return None
+        left_ms = time_of_trial(main.cohorts, trials, main.now_ms) + main.metric.maturing_ms - main.now_ms
+        days = max(left_ms, 0) / 1000 / DAY_SECONDS
+        return float(f"{days:.3g}") if days < _LONGEST_FORECAST_DAYS else None
+
+    def _guardrail_words(self, variant: int) -> str:
+        if not self._guardrails:
+            return ""
+        if variant == self._experiment.control:
+            return " It is the control, so the guardrails have nothing to clear."
+        if caught := self._caught_words(variant):
+            return caught
+        uncleared = ", ".join(
+            f"`{each.metric.name}`" for each in self._guardrails if not cleared(each)[variant]
+        )
+        if uncleared:
+            return f" The guardrails have not been cleared: harm to {uncleared} is not ruled out."
+        return " The guardrails have been cleared."
+
+    def _caught_words(self, variant: int) -> str:
+        metrics = (each.metric for each in self._guardrails)
+        caught = [
+            f"`{metric.name}`" for metric in metrics if variant in self._progress.further(metric).harmed
+        ]
+        return f" A guardrail has shown that it harms {', '.join(caught)}." if caught else ""
+
+
+def _defined(value: np.ndarray) -> float | None:
+    return max(float(value), 0) if math.isfinite(value) else None
+
+
+def _share(loss: float) -> str:
+    return "0.01% or less" if loss < 0.0001 else f"{loss:.2%}"

@@ -1,0 +1,70 @@
+"""The job `announce`: sends a webhook when the recommendation changes or a health check fails.
+
+News goes out at once the first time. A return to something said before must last for a day, so that a
+figure which hovers about a threshold sends one message.
+"""
+
+import msgspec
+from msgspec import Struct
+
+from whicharm.history import jobs, outbox
+from whicharm.reports.recommendation import Action
+from whicharm.reports.report import Results
+from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.notices import notify
+
+_SETTLING_MS = 86_400_000
+
+_Advice = tuple[Action, str | None]  # an action and its variant
+
+
+class _Announced(Struct):
+    advice: list[_Advice]  # each once, ending with the latest
+    current: _Advice
+    current_since_ms: int
+    # The checks that have failed: None while one still does, and else since when it has passed.
+    passing_since_ms: dict[str, int | None] = {}
+
+
+def announce(turn: Turn) -> None:
+    connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.now_ms
+    jobs.clear_request(connection, experiment, "announce")
+    usual: _Advice = "wait" if experiment.is_lasting else "keep_running", None
+    stored = outbox.read_announced(connection, experiment)
+    said = msgspec.json.decode(stored, type=_Announced) if stored else _Announced([usual], usual, now_ms)
+    results = Results(connection, experiment, now_ms)
+    recommendation = results.recommendation()
+    # What leads to `none` has a message of its own.
+    if recommendation.action != "none" and _is_news(
+        said, (recommendation.action, recommendation.variant), now_ms
+    ):
+        data = msgspec.structs.asdict(recommendation)
+        notify(connection, experiment, "recommendation_changed", now_ms, recommendation.message, **data)
+    for check in results.health():
+        since_ms = said.passing_since_ms.get(check.check, now_ms - _SETTLING_MS)
+        if check.ok and since_ms is None:
+            said.passing_since_ms[check.check] = now_ms
+        elif not check.ok:
+            said.passing_since_ms[check.check] = None
+            if since_ms is not None and now_ms - since_ms >= _SETTLING_MS:
+                data = {"check": check.check, "message": check.message, "is_serious": check.is_serious}
+                notify(
+                    connection,
+                    experiment,
+                    "health_failed",
+                    now_ms,
+                    f"A health check failed. {check.message}",
+                    **data,
+                )
+    if (text := msgspec.json.encode(said).decode()) != stored:
+        outbox.write_announced(connection, experiment, text)
+
+
+def _is_news(said: _Announced, advice: _Advice, now_ms: int) -> bool:
+    """Records the present advice, and returns whether to announce it."""
+    if advice != said.current:
+        said.current, said.current_since_ms = advice, now_ms
+    if advice == said.advice[-1] or (advice in said.advice and now_ms - said.current_since_ms < _SETTLING_MS):
+        return False
+    said.advice = [*(earlier for earlier in said.advice if earlier != advice), advice]
+    return True

@@ -1,0 +1,57 @@
+"""The job `guard`: disables the variants that a guardrail has caught, once, under the shard's lock."""
+
+from collections import defaultdict
+
+import numpy as np
+from msgspec.structs import replace
+
+from whicharm.history import jobs, progress, sequential_tests
+from whicharm.history.experiments import Author
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric
+from whicharm.stats.guardrails import harm
+from whicharm.writer.amending import amend
+from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.notices import notify
+
+
+def guard(turn: Turn) -> None:
+    connection, experiment = turn.connection, turn.read_experiment()
+    jobs.clear_request(connection, experiment, "guard")
+    if experiment.definition.state == "archived":
+        return
+    state, may_disable = progress.read(connection, experiment), experiment.definition.state != "concluded"
+    reasons: defaultdict[int, list[str]] = defaultdict(list)  # by the variant to disable
+    for metric in experiment.guardrails:
+        own, test = state.further(metric), sequential_tests.read(connection, experiment, metric)
+        shown = harm(test, metric, experiment.control, len(experiment.guardrails)).shown
+        for variant in np.flatnonzero(shown & experiment.enabled).tolist():
+            name, finding = (
+                experiment.definition.variants[variant].name,
+                _finding(experiment, metric, variant),
+            )
+            if variant not in own.harmed:
+                own.harmed.append(variant)
+                outcome = (
+                    "It is now disabled." if may_disable else "The test is over, so nothing was changed."
+                )
+                text = f"{finding} {outcome}"
+                data = {"metric": metric.name, "variant": name, "disabled": may_disable}
+                notify(connection, experiment, "guardrail_tripped", turn.now_ms, text, **data)
+            if may_disable and variant not in own.stopped:
+                own.stopped.append(variant)
+                reasons[variant].append(finding)
+    progress.write(connection, state)
+    if reasons:
+        variants = tuple(
+            replace(variant, enabled=False) if position in reasons else variant
+            for position, variant in enumerate(experiment.definition.variants)
+        )
+        author = Author(reason=" ".join(finding for findings in reasons.values() for finding in findings))
+        amend(connection, experiment, replace(experiment.definition, variants=variants), turn.now_ms, author)
+
+
+def _finding(experiment: Experiment, metric: Metric, variant: int) -> str:
+    worse, control = (experiment.definition.variants[at].name for at in (variant, experiment.control))
+    by = f" by over {100 * metric.tolerance:g}%" if metric.tolerance else ""
+    return f"The guardrail `{metric.name}` showed “{worse}” to be worse than “{control}”{by}."
