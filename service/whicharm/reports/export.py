@@ -17,7 +17,7 @@ from whicharm.history.rewards import tallies_between
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
-from whicharm.model.metric import Tally
+from whicharm.model.metric import Metric, Tally
 from whicharm.model.trial import TRIAL, Trial
 from whicharm.model.validation import means
 from whicharm.policies import Floats
@@ -27,11 +27,15 @@ Format = Literal["csv", "jsonl"]
 _NUMBERS_A_PAGE = 50_000
 
 
+_VALUE = means("What a matured trial was worth: capped, and the missing reward if it had none. Average this.")
+
+
 class MetricRow(Struct, gc=False):
     reward: float | None
     rewarded_at: datetime | None
     late_reward: float | None
     matured: bool
+    value: Annotated[float | None, _VALUE]
 
 
 class Row(Struct, gc=False):
@@ -45,6 +49,7 @@ class Row(Struct, gc=False):
     late_reward: float | None
     matured: Annotated[bool, means("Whether the outcome is final.")]
     segment: str | None
+    value: Annotated[float | None, _VALUE]
     allocation: Annotated[
         dict[str, float] | UnsetType, means("Each variant's probability at that draw; in `jsonl` only.")
     ] = UNSET
@@ -90,7 +95,7 @@ def export(
             for row, trial in zip(rows, drawn, strict=True):
                 row.metrics = {
                     metric.name: _outcome(
-                        trial, own.get(trial.position, Tally()), state.of(metric).matured_through_ms
+                        metric, trial, own.get(trial.position, Tally()), state.of(metric).matured_through_ms
                     )
                     for metric, own in tallies.items()
                     if trial.decided_at_ms >= metric.since_ms
@@ -107,7 +112,7 @@ def export(
 def _row(
     signer: Signer, experiment: Experiment, trial: Trial, tally: Tally, matured_ms: int, user_ids: bool
 ) -> Row:
-    outcome = _outcome(trial, tally, matured_ms)
+    outcome = _outcome(experiment.metric, trial, tally, matured_ms)
     return Row(
         signer.decision_id(experiment.id, trial.assignment[: TRIAL.size]),
         to_datetime(trial.decided_at_ms),
@@ -119,12 +124,15 @@ def _row(
         outcome.late_reward,
         outcome.matured,
         experiment.definition.segments[trial.segment - 1] if trial.segment else None,
+        outcome.value,
     )
 
 
-def _outcome(trial: Trial, tally: Tally, matured_ms: int) -> MetricRow:
+def _outcome(metric: Metric, trial: Trial, tally: Tally, matured_ms: int) -> MetricRow:
     rewarded_at = None if tally.rewarded_at_ms is None else to_datetime(tally.rewarded_at_ms)
-    return MetricRow(tally.reward, rewarded_at, tally.late_reward, trial.decided_at_ms <= matured_ms)
+    is_matured = trial.decided_at_ms <= matured_ms
+    value = metric.missing_reward if tally.reward is None else metric.cap(tally.reward)
+    return MetricRow(tally.reward, rewarded_at, tally.late_reward, is_matured, value if is_matured else None)
 
 
 def _by_name(names: list[str], allocation: Floats) -> dict[str, float]:
