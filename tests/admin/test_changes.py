@@ -14,7 +14,14 @@ def test_creating_fills_in_defaults_and_is_safe_to_repeat(service):
     body = {"name": "test", "variants": ["a", "b"]}
     first = service.send("POST", PATH, body)
     assert first.status_code == 201
-    assert first.json["variants"][0] == {"name": "a", "payload": None, "prior": None, "enabled": True}
+    assert first.json["variants"][0] == {
+        "name": "a",
+        "payload": None,
+        "prior": None,
+        "enabled": True,
+        "weight": 1,
+        "label": None,
+    }
     assert [first.json[each] for each in ("policy", "window_seconds", "reward_range", "state")] == [
         {"name": "tuned_thompson"},
         604800,

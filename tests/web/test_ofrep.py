@@ -135,3 +135,10 @@ def test_flags_fall_back_while_redis_is_empty(service):
     service.restore_redis({})
     assert every_flag(service) == {"test": ("a", "fallback")}
     assert send(service).json["reason"] == "UNKNOWN"
+
+
+def test_numbers_have_one_type_across_the_variants(service):
+    for name, other, kind in (("price", 9.99, float), ("count", 9, int)):
+        service.create(name, [{"name": "a", "payload": 10}, {"name": "b", "payload": other}], state="paused")
+        values = send(service, name).json["value"], send(service, None).json["flags"][0]["value"]
+        assert (values, set(map(type, values))) == ((10, 10), {kind})

@@ -50,7 +50,9 @@ def test_the_example_works_with_the_stated_roles_and_no_other(service, method, p
     body = operation.get("requestBody") and operation["requestBody"]["content"]["application/json"]["example"]
     service.create("checkout", ["old", {"name": "new", "payload": {"colour": "green"}}], public=True)
     service.create("old-banner")
-    service.choose("checkout", user_id="u42")
+    body = json.loads(
+        json.dumps(body).replace("DECISION_ID", service.choose("checkout", user_id="u42")["decision_id"])
+    )
     for role in (None, "public", "client", "viewer", "admin"):
         key = role and getattr(WITH_PUBLIC, role)[0]
         status = service.send(method.upper(), path.format(**in_path), body, key=key).status_code

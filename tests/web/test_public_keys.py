@@ -49,7 +49,9 @@ def test_a_public_key_picks_no_variant_and_rewards_no_user(site):
     for path, allowed, refused in [
         ("/choose", CHOICE, CHOICE | {"force": "b"}),
         ("/choose", CHOICE, {"experiment": "test", "eligible": ["b"]}),
+        ("/choose", {"experiment": "test", "anonymous_id": "u"}, CHOICE | {"anonymous_id": "device"}),
         ("/reward", by_id, CHOICE),
+        ("/reward", by_id, {"metric": "reward", "anonymous_id": "u"}),
     ]:
         assert post(site, path, refused).status_code == site.send("POST", path, refused, PUBLIC).status_code
         assert post(site, path, refused).status_code == 403
@@ -61,8 +63,8 @@ def test_a_public_key_picks_no_variant_and_rewards_no_user(site):
     assert (site.report()["trials"], site.column("successes")) == (1, [0, 0])
 
 
-def test_a_public_key_lists_and_reads_nothing(site):
-    for method, path in [("POST", FLAGS), ("GET", "/admin/experiments"), ("GET", "/metrics")]:
+def test_a_public_key_links_and_reads_nothing(site):
+    for method, path in [("POST", "/identify"), ("GET", "/admin/experiments"), ("GET", "/metrics")]:
         assert site.send(method, path, {}, key=PUBLIC).status_code == 403
         assert site.send(method, f"{path}?key={PUBLIC}", {}, key=None).status_code == 401
 
@@ -163,6 +165,51 @@ def test_health_fails_when_many_visitors_are_limited(site):
 
 
 def test_no_other_route_is_shared(site):
-    for path in ("/admin/experiments", "/metrics", "/healthz", "/", FLAGS):
+    for path in ("/admin/experiments", "/metrics", "/healthz", "/", "/identify"):
         for method in ("OPTIONS", "GET", "POST"):
             assert cors_headers(site.send(method, path, headers={"Origin": SHOP})) == {}
+
+
+def test_the_bulk_route_defers_the_public_experiments_and_names_no_other(site):
+    site.create("private")
+    site.create("stopped", public=True, state="paused")
+    site.create("split", public=True, segments=["s"])
+    context = {"context": {"targetingKey": "u", "eligible": ["b"]}}
+    reply = post(site, FLAGS, context)
+    split, stopped, test = reply.json["flags"]
+    assert (split["key"], split["errorCode"], stopped["metadata"]["reason"]) == (
+        "split",
+        "INVALID_CONTEXT",
+        "paused",
+    )
+    assert (test["reason"], test["metadata"]["reason"], test["metadata"]["probability"]) == (
+        "SPLIT",
+        "deferred",
+        0.5,
+    )
+    assert site.report()["trials"] == 0
+    unchanged = post(site, FLAGS, context, **{"If-None-Match": reply.headers["ETag"]})
+    assert (unchanged.status_code, cors_headers(unchanged)["Access-Control-Allow-Origin"]) == (304, SHOP)
+
+    assert post(site, "/expose", {"decision_id": test["metadata"]["decision_id"]}).json == {
+        "status": "counted"
+    }
+    assert post(site, FLAGS, context).json["flags"][2]["metadata"] == test["metadata"] | {"reason": "sticky"}
+    assert [row["user_id"] for row in site.history()] == ["u"]
+    assert post(site, FLAGS, context, origin="https://copy.example").status_code == 403
+    assert post(site, FLAGS, {}).json["errorCode"] == "TARGETING_KEY_MISSING"
+    private = site.choose("private", defer=True)["decision_id"]
+    assert post(site, "/expose", {"decision_id": private}).status_code == 404
+    site.restore_redis({})
+    assert post(site, FLAGS, context).json["flags"][2]["metadata"]["reason"] == "fallback"
+
+
+def test_deferred_draws_count_towards_the_rate_limit_once_each(site):
+    def deferred(users):
+        requests = [{"experiment": "test", "user_id": user, "defer": True} for user in users]
+        return [
+            each["reason"] for each in post(site, "/choose/batch", {"requests": requests}).json["results"]
+        ]
+
+    assert deferred(range(100)) == deferred(range(100))[:100] == ["deferred"] * 100
+    assert deferred(range(100, 130)) == ["deferred"] * 20 + ["limited"] * 10

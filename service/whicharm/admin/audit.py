@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from whicharm.history import dead_letters, experiments, jobs, totals
+from whicharm.history import dead_letters, experiments, jobs, totals, visitors
 from whicharm.history.database import Connection, Database
 from whicharm.history.shards import lock_shard
-from whicharm.history.trials import count_trials_and_users
+from whicharm.history.trials import count_trials
 from whicharm.live import servers
 from whicharm.live.shards import LiveCounts, Shard
 from whicharm.live.store import Store
@@ -62,13 +62,14 @@ def _compare_all(
 
 def _compare(connection: Connection, experiment: Experiment, live: LiveCounts) -> Iterator[str]:
     name, counts = experiment.name, totals.read(connection, experiment).counts
-    rows, users = count_trials_and_users(connection, experiment)
+    rows, stored = count_trials(connection, experiment), visitors.count(connection, experiment)
     pairs = {
         "trials": (live.counts.trials, counts.trials),
         "rewards": (live.counts.rewarded, counts.rewarded),
         "successes": (live.counts.successes, counts.successes),
-        "sticky users": (np.array(live.users), np.array(users)),
     }
+    for field, *sizes in zip(stored._fields, live.visitors, stored, strict=True):
+        pairs[field.replace("_", " ")] = np.array(sizes[0]), np.array(sizes[1])
     for what, (in_redis, in_sql) in pairs.items():
         if not np.allclose(in_redis, in_sql, rtol=1e-11, atol=1e-6):
             yield f"{name}: {what} differ; Redis has {in_redis.sum():,.10g} and SQL {in_sql.sum():,.10g}."

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from whicharm.history import experiments, totals, trials
+from whicharm.history import experiments, totals, visitors
 from whicharm.history.database import OUTAGES, Connection, Database
 from whicharm.history.experiments import Author
 from whicharm.history.shards import lock_shard
@@ -19,6 +19,7 @@ from whicharm.model.clock import Clock
 from whicharm.model.definition import Definition, define, same_definition
 from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_name
 from whicharm.model.ids import Signer
+from whicharm.model.names import check_new_names
 from whicharm.model.requests import Decision
 from whicharm.problems import Problem, invalid, unavailable
 from whicharm.writer import amending
@@ -40,7 +41,7 @@ class Admin:
         self._signer = signer
         self._clock = clock
 
-    def create(self, body: Any, key_fingerprint: str) -> tuple[Definition, bool]:
+    def create(self, body: Any, key_fingerprint: str, dry_run: bool = False) -> tuple[Definition, bool]:
         """Creates an experiment unless it exists. Returns the definition in force, and whether it is new."""
         definition = define(body)
         with self._changing(definition.name) as connection:
@@ -53,7 +54,11 @@ class Admin:
             if definition.state == "archived":
                 raise invalid("state", "cannot start as archived.")
             amendments.check_end(definition, self._clock())
+            check_new_names(definition)
+            _check_layer(connection, definition)
             definition = replace(definition, public=bool(definition.public))
+            if dry_run:
+                return definition, True
             identity, since_ms = (
                 (new_id(definition.name), new_token(), new_token()),
                 (0,) * len(definition.metrics),
@@ -62,13 +67,20 @@ class Admin:
             experiments.add(connection, experiment, Author(key_fingerprint))
         return definition, True
 
-    def update(self, name: str, patch: Any, key_fingerprint: str) -> Definition:
+    def update(self, name: str, patch: Any, key_fingerprint: str, dry_run: bool = False) -> Definition:
         with self._changing(name) as connection:
             old, now_ms = experiments.get(connection, name), self._clock()
             definition = amendments.amend(old.definition, patch, now_ms)
             if not amendments.differences(old.definition, definition):
                 return old.definition
-            if objection := amendments.objection(old.definition, definition):
+            if definition.layer != old.definition.layer:
+                _check_layer(connection, definition)
+            objection = amendments.objection(old.definition, definition)
+            if objection and totals.read(connection, old).counts.trials.any():
+                raise objection
+            if dry_run:
+                return definition
+            if objection:
                 self._require_no_trials(connection, old, objection)
             amending.amend(connection, old, definition, now_ms, Author(key_fingerprint))
         if amendments.needs_recount(old.definition, definition):
@@ -87,7 +99,7 @@ class Admin:
     def decision_of(self, name: str, user_id: str) -> Decision:
         with self._database.reading() as connection:
             experiment = experiments.get(connection, name)
-            trial = None if "\0" in user_id else trials.trial_of_user(connection, experiment, user_id)
+            trial = None if "\0" in user_id else visitors.trial_of_user(connection, experiment, user_id)
         # Redis knows of a user before the history does.
         users = keys.of_experiment(experiment.id).users
         assignment = (
@@ -128,3 +140,16 @@ class Admin:
         has_trials = totals.read(connection, experiment).counts.trials.any()
         if has_trials or not loading.suspend(self._store, experiment, only_if_no_trials=True):
             raise refusal
+
+
+def _check_layer(connection: Connection, definition: Definition) -> None:
+    if (layer := definition.layer) is None:
+        return
+    for other in experiments.lock_layer(connection, layer.name):
+        held = other.definition.layer
+        if held and other.name != definition.name and held.start < layer.end and layer.start < held.end:
+            detail = (
+                f"{other.name!r} holds {held.start:g} to {held.end:g} of the layer {layer.name!r}."
+                " Pick a range outside that, or archive it."
+            )
+            raise Problem(409, "layer_overlap", detail, "layer")

@@ -78,7 +78,7 @@ def print_definition(definition: Json) -> None:
     width = max(map(len, shown))
     for field, value in shown.items():
         print_line(f"{field:<{width}}  {_text(value)}")
-    print_table(["variant", "enabled", "prior", "payload"], map(_variant_row, variants))
+    print_table(["variant", "label", "enabled", "weight", "prior", "payload"], map(_variant_row, variants))
     if metrics:
         fields = ["direction", "reward_range", "aggregate", "window_seconds", "public", "guardrail"]
         print_table(
@@ -90,7 +90,9 @@ def _variant_row(variant: Json) -> list[str]:
     payload = _text(variant["payload"])
     return [
         variant["name"],
+        _text(variant["label"]),
         _text(variant["enabled"]),
+        f"{variant['weight']:g}",
         "Beta({alpha:g}, {beta:g})".format(**variant["prior"]) if variant["prior"] else "-",
         payload if len(payload) <= _PAYLOAD_CHARACTERS else payload[: _PAYLOAD_CHARACTERS - 1] + "…",
     ]

@@ -154,4 +154,5 @@ def _between(interval: tuple[float, float] | None, style: str) -> str:
 
 
 def _name(variant: VariantReport) -> str:
-    return variant.name if variant.enabled else f"{variant.name} (disabled)"
+    name = f"{variant.name}: {variant.label}" if variant.label else variant.name
+    return name if variant.enabled else f"{name} (disabled)"

@@ -59,6 +59,13 @@ def in_shard(connection: Connection, shard: int) -> list[Experiment]:
     return _where(connection, experiments.c.shard == shard)
 
 
+def lock_layer(connection: Connection, name: str) -> list[Experiment]:
+    """Returns the experiments that hold a range in the layer, which stays locked for the transaction."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"whicharm layer {name}"))))
+    return _where(connection, experiments.c.layer == name)
+
+
 def _where(connection: Connection, condition: ColumnElement[bool]) -> list[Experiment]:
     return [experiment for experiment, _ in _with_sizes(connection, condition, limit=None)]
 
@@ -189,12 +196,14 @@ def _json(value: Any) -> str:
 
 
 def _row(experiment: Experiment) -> dict[str, Any]:
+    layer = experiment.definition.layer
     return msgspec.structs.asdict(experiment) | {
         "name": experiment.name,
         "shard": experiment.shard,
         "state": experiment.definition.state,
         # With `auto_conclude` the review is due at once, since there may be a verdict already.
         "review_at_ms": 1 if experiment.definition.auto_conclude else experiment.ending_at_ms,
+        "layer": layer.name if layer and experiment.definition.state != "archived" else None,
         "simulated": experiment.definition.simulated,
         "reward_range": _json(experiment.definition.reward_range),
         "definition": _json(experiment.definition),

@@ -27,6 +27,8 @@ class MetricProgress(Struct):
 
     matured: int = 0
     matured_through_ms: int = 0
+    # Matured trials that the test will not see, since they were exposed after it had passed their time.
+    passed_over: int = 0
     harmed: list[int] = []  # the variants that it has caught, as a guardrail
     stopped: list[
         int
@@ -51,11 +53,17 @@ class Progress(Struct):
     offers: str = ""
     refine_from_ms: int | None = None
     placeholders: int = 0
+    exposures: int = 0
+    exposures_by_reward: int = 0
     reward_statuses: dict[str, int] = {}
     metrics: list[MetricProgress] = []
 
     def of(self, metric: Metric) -> "Progress | MetricProgress":
         return self.further(metric) if metric.position else self
+
+    def judgeable(self, metric: Metric) -> int:
+        """Returns how many trials the metric's sequential test can have taken in by now."""
+        return self.of(metric).matured - (self.further(metric).passed_over if metric.position else 0)
 
     def further(self, metric: Metric) -> MetricProgress:
         self.metrics += [MetricProgress() for _ in range(metric.position - len(self.metrics))]
@@ -121,6 +129,8 @@ def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
     sequential_tests.clear(connection, progress.experiment_id, metric)
     own = progress.of(metric)
     own.matured, own.matured_through_ms, progress.due_at_ms = 0, 0, 1
+    if metric.position:
+        progress.further(metric).passed_over = 0
 
 
 def read_recounts(connection: Connection, *experiments: Experiment) -> dict[tuple[int, int], Recount]:

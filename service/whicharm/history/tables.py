@@ -69,7 +69,9 @@ experiments = Table(
     _required("definition", Text),
     _required("original", Text),
     Column("metrics_since_ms", Text, nullable=False, server_default="[]"),
+    Column("layer", Text),  # its name, while the experiment holds a range in it
     Index("experiments_by_name", "name", unique=True),
+    Index("experiments_by_layer", "layer"),
     Index("experiments_by_shard", "shard"),
     Index("experiments_by_review", "review_at_ms"),
 )
@@ -101,7 +103,10 @@ trials = Table(
     _required("segment", SmallInteger),
     _required("probability", Double),
     _required("allocation_id"),
-    Column("user_id", Text),
+    Column("user_id", Text),  # the account's, once a device's trial is linked to one
+    Column(
+        "deferred", SmallInteger
+    ),  # null, or 1 for an exposed draw that had no user and 2 for one that had
     Index(
         "trials_by_user",
         "user_id",
@@ -112,6 +117,35 @@ trials = Table(
     ),
     sqlite_with_rowid=False,
 )
+
+# The devices that are linked to a trial's user. One that has a trial of its own keeps that.
+links = Table(
+    "links",
+    metadata,
+    _key("experiment_id"),
+    _key("decided_at_ms"),
+    _key("nonce"),
+    _key("anonymous_id", Text),
+    Index("links_by_device", "anonymous_id", "experiment_id", unique=True),
+    sqlite_with_rowid=False,
+)
+
+# Who holds each deferred decision that waits to be exposed.
+draws = Table(
+    "draws",
+    metadata,
+    _key("experiment_id"),
+    _key("decided_at_ms"),
+    _key("nonce"),
+    _key("user_id", Text),
+    _required("is_device", Boolean),
+    _required("draw", LargeBinary),
+    Index("draws_by_user", "user_id"),
+    sqlite_with_rowid=False,
+)
+
+# The linked ids of each erasure under way, so that a retry finds them after their links are gone.
+erasures = Table("erasures", metadata, _key("requested", Text), _key("user_id", Text))
 
 
 def _metric_key() -> Column[Any]:
@@ -201,6 +235,8 @@ progress = Table(
     Column("offers", Text, nullable=False, server_default=""),  # see `Offers`
     Column("refine_from_ms", BigInteger),  # trials from this time on are still in schema 0001's cohorts
     _count("placeholders"),  # visitors whose user id was a placeholder
+    _count("exposures"),
+    _count("exposures_by_reward"),
     Column("reward_statuses", Text, nullable=False, server_default="{}"),
     Column("metrics", Text, nullable=False, server_default="[]"),  # see `MetricProgress`
     Index("progress_by_refining", "refine_from_ms"),
@@ -306,6 +342,8 @@ DELETED_AT_ONCE = (progress, recounts, job_requests, job_failures)
 PURGED = (
     rewards,
     metric_rewards,
+    links,
+    draws,
     trials,
     allocations,
     curve,

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
-from sqlalchemy import func, select, tuple_, union, update
+from sqlalchemy import func, select, tuple_
 
-from whicharm.history import bulk, dead_letters, rewards, shards
+from whicharm.history import bulk, dead_letters, rewards
 from whicharm.history.database import Connection
-from whicharm.history.tables import allocations, deletions, experiments, set_aside, trials
+from whicharm.history.tables import allocations, trials
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Tally
 from whicharm.model.trial import Cell, Position, Trial, decode_allocation
@@ -23,6 +23,17 @@ _NO_REWARDS = Tally()
 def add_trials(connection: Connection, rows: Sequence[Trial]) -> Sequence[Trial]:
     """Inserts trials and returns the new ones. Those that SQL refuses become dead letters."""
     return bulk.insert_new(connection, trials, rows, partial(dead_letters.add_row, connection))
+
+
+def stored_allocations(
+    connection: Connection, experiment: Experiment, allocation_ids: Iterable[int]
+) -> dict[int, bytes]:
+    query, ids = select(allocations).filter_by(experiment_id=experiment.id), sorted(set(allocation_ids))
+    return {
+        row.id: row.probabilities
+        for start in range(0, len(ids), PAGE_TRIALS)
+        for row in connection.execute(query.where(allocations.c.id.in_(ids[start : start + PAGE_TRIALS])))
+    }
 
 
 def add_allocations(connection: Connection, rows: Sequence[tuple[int, int, bytes]]) -> None:
@@ -68,13 +79,8 @@ def all_outcomes(
 def allocations_of(
     connection: Connection, experiment: Experiment, allocation_ids: Iterable[int]
 ) -> dict[int, Floats]:
-    query = select(allocations).filter_by(experiment_id=experiment.id)
-    ids = sorted(set(allocation_ids))
-    return {
-        row.id: decode_allocation(row.probabilities)
-        for start in range(0, len(ids), PAGE_TRIALS)
-        for row in connection.execute(query.where(allocations.c.id.in_(ids[start : start + PAGE_TRIALS])))
-    }
+    stored = stored_allocations(connection, experiment, allocation_ids)
+    return {allocation_id: decode_allocation(encoded) for allocation_id, encoded in stored.items()}
 
 
 def trials_at(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> list[Trial]:
@@ -109,29 +115,7 @@ def last_time(connection: Connection, experiment: Experiment) -> int:
     return connection.scalar(query) or 0
 
 
-def count_trials_and_users(connection: Connection, experiment: Experiment) -> tuple[int, int]:
-    query = select(func.count(), func.count(trials.c.user_id)).where(trials.c.experiment_id == experiment.id)
-    rows, users = connection.execute(query).one()
-    return rows, users
-
-
-def trial_of_user(connection: Connection, experiment: Experiment, user_id: str) -> Trial | None:
-    row = connection.execute(select(trials).filter_by(experiment_id=experiment.id, user_id=user_id)).first()
-    return None if row is None else Trial._make(row)
-
-
-def knows_user(connection: Connection, user_id: str, before_ms: int) -> bool:
-    query = select(trials.c.nonce).where(trials.c.user_id == user_id, trials.c.decided_at_ms < before_ms)
-    return connection.execute(query.limit(1)).first() is not None
-
-
-def unlink_user(connection: Connection, shard: int, user_id: str) -> None:
-    """Takes the user's id out of a shard's trials and dead letters."""
-    in_shard = union(
-        select(experiments.c.id).where(experiments.c.shard == shard),
-        select(deletions.c.experiment_id).where(deletions.c.shard == shard),
-    )
-    for table in (trials, set_aside):
-        of_user = (table.c.user_id == user_id, table.c.experiment_id.in_(in_shard))
-        connection.execute(update(table).where(*of_user).values(user_id=None))
-    shards.note_erasure(connection, shard)
+def count_trials(connection: Connection, experiment: Experiment) -> int:
+    return connection.execute(
+        select(func.count()).where(trials.c.experiment_id == experiment.id)
+    ).scalar_one()

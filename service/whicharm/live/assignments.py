@@ -1,6 +1,6 @@
 """Looks users up in every experiment, without drawing a variant or counting a trial."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ from whicharm.live.definition_cache import DefinitionCache
 from whicharm.live.keys import as_fields
 from whicharm.live.store import Unavailable
 from whicharm.model.experiment import SHARDS, Experiment
-from whicharm.model.ids import Signer
-from whicharm.model.requests import Decision, Reason
+from whicharm.model.ids import HASH_BYTES, Signer
+from whicharm.model.requests import Decision, Person, Reason
 from whicharm.model.trial import ASSIGNMENT
 from whicharm.problems import Problem, unavailable
 
@@ -44,7 +44,7 @@ class AssignmentLookup:
 
     def decisions(self, user_ids: Sequence[str | None]) -> Work[Iterator[list[Decision]]]:
         """Returns each user's decisions, in the order of the experiments' names."""
-        users = list(map(self._signer.person, user_ids))
+        users = [self._signer.hashes(Person(user_id)) for user_id in user_ids]
         common: _Decisions = {}
         by_user: list[_Decisions] = [{} for _ in users]
         lookups = [self._look_up(shard, users) for shard in range(SHARDS)]
@@ -57,15 +57,37 @@ class AssignmentLookup:
         names = sorted(common)
         return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
 
-    def enrolments(self, users: list[bytes], metrics: Collection[str]) -> Work[list[Enrolment] | Problem]:
-        """Returns the users' trials in the experiments that have any of these metrics."""
-        lookups = [self._enrolments_in(shard, users, metrics) for shard in range(SHARDS)]
-        enrolments = []
+    def enrolments(
+        self, people: list[bytes], is_wanted: Callable[[Experiment], bool], with_draws: bool = False
+    ) -> Work[list[tuple[int, Experiment]]]:
+        """Returns each person's index with each wanted experiment that has their user or device, in order.
+
+        It raises a Problem unless every such experiment can be asked.
+        """
+        ids = [
+            (index, hashes[start : start + HASH_BYTES])
+            for index, hashes in enumerate(people)
+            for start in range(0, len(hashes), HASH_BYTES)
+        ]
+        lookups = [
+            self._enrolments_in(shard, [each for _, each in ids], is_wanted, with_draws)
+            for shard in range(SHARDS)
+        ]
+        found: dict[tuple[int, str], Experiment] = {}
         for result in (yield from run_pipelined(self._confirmer, lookups)):
             if isinstance(result, Problem):
-                return result
-            enrolments += result
-        return enrolments
+                raise result
+            found |= {(ids[place][0], experiment.name): experiment for place, experiment, _ in result}
+        return [(index, found[index, name]) for index, name in sorted(found)]
+
+    def public_experiments(self) -> Work[list[str]]:
+        """Returns the names of the experiments that are marked `public`, in order."""
+        names: list[str] = []
+        for result in (yield from run_pipelined(self._confirmer, list(map(self._public_in, range(SHARDS))))):
+            if isinstance(result, Problem):
+                raise result
+            names += result
+        return sorted(names)
 
     def prune(self, revisions: dict[int, str]) -> None:
         for number, shard in self._shards.copy().items():
@@ -84,32 +106,49 @@ class AssignmentLookup:
         ]
 
     def _enrolments_in(
-        self, number: int, users: list[bytes], metrics: Collection[str]
+        self, number: int, users: list[bytes], is_wanted: Callable[[Experiment], bool], with_draws: bool
     ) -> Steps[list[Enrolment]]:
-        def with_metric(experiments: list[Experiment]) -> list[Experiment]:
-            return [each for each in experiments if not each.metrics_by_name.keys().isdisjoint(metrics)]
+        def wanted(experiments: list[Experiment]) -> list[Experiment]:
+            return [each for each in experiments if each.definition.state != "archived" and is_wanted(each)]
 
         try:
-            # It makes no claim, since the reward that follows makes its own.
-            shard, found = yield from self._recall(number, users, "", lambda shard: with_metric(shard.served))
+            # It makes no claim, since the call that follows makes its own.
+            shard, found = yield from self._recall(
+                number, users, "", lambda shard: wanted(shard.served), with_draws
+            )
             if not shard.revision:
-                known = with_metric(self._definitions.all_without_redis(number))
+                known = wanted(self._definitions.all_without_redis(number))
                 if {each.id for each in known} - {each.id for each in shard.served}:
                     raise Unavailable("an experiment is being loaded from the history")
         except Unavailable as error:
-            raise unavailable(f"Redis cannot take the reward: {error}. Sending it again is safe.") from error
+            raise unavailable(f"Redis cannot look the user up: {error}. Sending it again is safe.") from error
         return found
 
+    def _public_in(self, number: int) -> Steps[list[str]]:
+        shard = _UNREAD
+        with suppress(Unavailable):
+            shard, _ = yield from self._recall(number, [], "", lambda shard: [])
+        # Those that Redis does not serve get a fallback.
+        known = [] if shard.revision and shard is not _UNREAD else self._definitions.all_without_redis(number)
+        latest = {experiment.name: experiment for experiment in (*known, *shard.served)}
+        return [name for name, experiment in latest.items() if experiment.definition.public]
+
     def _recall(
-        self, number: int, users: list[bytes], token: str, among: Callable[[_Shard], list[Experiment]]
+        self,
+        number: int,
+        users: list[bytes],
+        token: str,
+        among: Callable[[_Shard], list[Experiment]],
+        with_draws: bool = False,
     ) -> Steps[tuple[_Shard, list[Enrolment]]]:
         """Returns the current shard, and the users' trials in those of its experiments that `among` picks."""
         shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
         revision = shard.revision
         while True:
             experiments = among(shard)
-            users_keys = (keys.of_experiment(experiment.id).users for experiment in experiments)
-            script_keys = shard_keys.status, shard_keys.stamps, shard_keys.events, *users_keys
+            own_keys = [keys.of_experiment(experiment.id) for experiment in experiments]
+            looked_in = [own.users for own in own_keys] + [own.draws for own in own_keys if with_draws]
+            script_keys = shard_keys.status, shard_keys.stamps, shard_keys.events, *looked_in
             status, *reply = yield Call(
                 "recall", script_keys, (revision, token, *users), number if token else None
             )
@@ -118,7 +157,7 @@ class AssignmentLookup:
             shard, revision = (yield from self._read(number, reply[0], as_fields(reply[1]))), b""
         if cursor := reply[0]:
             yield Claim(number, cursor)
-        return shard, [(user, experiments[place], assignment) for user, place, assignment in reply[1]]
+        return shard, [(user, experiments[key % len(experiments)], held) for user, key, held in reply[1]]
 
     def _read(self, number: int, revision: bytes, stamps: dict[bytes, bytes]) -> Steps[_Shard]:
         """Builds a shard's shared decisions. While it has no revision, unserved experiments fall back."""
@@ -141,7 +180,7 @@ class AssignmentLookup:
         return {experiment.name: self._default(experiment, "fallback") for experiment in experiments}
 
     def _sticky(self, experiment: Experiment, assignment: bytes) -> Decision:
-        position = ASSIGNMENT.unpack(assignment)[0]
+        position = ASSIGNMENT.unpack_from(assignment)[0]
         # A variant can have been added since the stamps were read.
         if position < len(experiment.enabled) and experiment.enabled[position]:
             return assigned(experiment, self._signer, assignment, "sticky")

@@ -7,13 +7,15 @@ from whicharm.live.batches import by_experiment
 from whicharm.live.calls import Steps, Work
 from whicharm.live.confirming import Confirmer
 from whicharm.live.definition_cache import DefinitionCache, Reference
-from whicharm.live.drawing import LIMITED, Draw, Drawer
+from whicharm.live.drawing import HAD_DRAW, HAD_TRIAL, JUST_EXPOSED, LIMITED, Draw, Drawer
 from whicharm.live.store import Unavailable
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.requests import Choice, Decision, Reason, Visit, visit
-from whicharm.model.trial import ASSIGNMENT, NOT_A_TRIAL, TRIAL
+from whicharm.model.trial import ASSIGNMENT, NOT_A_TRIAL, id_bytes
 from whicharm.problems import Problem
+
+_REASONS: dict[int, Reason] = {HAD_TRIAL: "sticky", HAD_DRAW: "deferred", JUST_EXPOSED: "policy"}
 
 
 class Chooser:
@@ -65,11 +67,11 @@ class Chooser:
     def _drawn(self, experiment: Experiment, visit: Visit, draw: Draw) -> Decision | Problem:
         new, earlier = draw
         if not earlier:
-            if len(new) == ASSIGNMENT.size:
-                return assigned(experiment, self._signer, new, "policy")
+            if len(new) >= ASSIGNMENT.size:
+                return assigned(experiment, self._signer, new, "deferred" if visit.defers else "policy")
             return self._undrawn(experiment, visit, "limited" if new == LIMITED else "excluded")
-        if visit.offer.allows(experiment, ASSIGNMENT.unpack(earlier)[0]):
-            return assigned(experiment, self._signer, earlier, "sticky")
+        if visit.offer.allows(experiment, ASSIGNMENT.unpack_from(earlier, 1)[0]):
+            return assigned(experiment, self._signer, earlier[1:], _REASONS[earlier[0]])
         return self._undrawn(experiment, visit, "unavailable")
 
     def _undrawn(self, experiment: Experiment, visit: Visit | Problem, reason: Reason) -> Decision | Problem:
@@ -92,9 +94,9 @@ def stopped_reason(experiment: Experiment) -> Reason:
 
 
 def assigned(experiment: Experiment, signer: Signer, assignment: bytes, reason: Reason) -> Decision:
-    position, _, _, _, probability = ASSIGNMENT.unpack(assignment)
+    position, _, _, _, probability = ASSIGNMENT.unpack_from(assignment)
     variant = experiment.definition.variants[position]
-    decision_id = signer.decision_id(experiment.id, assignment[: TRIAL.size])
+    decision_id = signer.decision_id(experiment.id, id_bytes(assignment))
     return Decision(
         decision_id, experiment.name, variant.name, variant.payload, probability, reason, reason == "policy"
     )

@@ -1,12 +1,12 @@
 """Draws variants for one experiment's visits, and has Redis count them."""
 
+from functools import partial
 from random import Random
-from typing import Any
 
-from whicharm.live import keys
-from whicharm.live.calls import Argument, Call, Claim, Steps
+from whicharm.live import visitors
+from whicharm.live.calls import Argument, Claim, Steps
 from whicharm.live.confirming import Confirmer
-from whicharm.live.definition_cache import Changed, DefinitionCache
+from whicharm.live.definition_cache import DefinitionCache
 from whicharm.live.epochs import Epoch, Sampler
 from whicharm.live.keys import as_fields
 from whicharm.live.rate_limit import RateLimit
@@ -15,12 +15,13 @@ from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer, enrolment_hash
 from whicharm.model.requests import Offer, Visit
-from whicharm.model.trial import ASSIGNMENT
+from whicharm.model.trial import ASSIGNMENT, DRAW, WITH_USER, WITHOUT_USER
 
 # In place of an assignment, for a visit that gets no new trial.
 EXCLUDED, LIMITED, PLACEHOLDER = b"", bytes([events.LIMITED]), bytes([events.PLACEHOLDER])
-# What was drawn for a visit, and what its user had before (or empty).
+# What was proposed for a visit, and what its user had before: empty, or one of these and an assignment.
 Draw = tuple[bytes, bytes]
+HAD_TRIAL, HAD_DRAW, JUST_EXPOSED = b"sdx"
 
 
 class Drawer:
@@ -36,25 +37,28 @@ class Drawer:
 
     def draw(self, experiment: Experiment, visits: list[Visit]) -> Steps[list[Draw]]:
         if not visits:
-            yield from _run(experiment, "", "")  # the stamp still has to be checked
+            yield from visitors.run("choose", experiment, "", 0, (), "", "")  # to check the stamp
             return []
         token, epoch = self._confirmer.token(experiment.shard), self._epochs.get(experiment.name)
-        users = [self._signer.person(visit.user_id) for visit in visits]
+        stores_ids = any(visit.defers or visit.person.device_id for visit in visits)
+        people = [visit.person for visit in visits] if stores_ids else ()
+        run = partial(visitors.run, "choose", experiment, token, self._clock(), people)
+        users = [self._signer.hashes(visit.person) for visit in visits]
         barred = [self._barred(experiment, *pair) for pair in zip(visits, users, strict=True)]
         draws: list[Draw] = []
         try:
             if epoch and epoch.experiment.stamp == experiment.stamp and len(visits) <= epoch.decisions:
                 assignments, proposal = yield from self._propose(epoch, visits, users, barred)
                 checks = epoch.ends_at_trials, epoch.evidence_needed(self._clock())
-                status, *reply = yield from _run(experiment, *checks, token, *proposal)
+                status, *reply = yield from run(*checks, *proposal)
             else:
-                status, *reply = yield from _run(experiment, 0, "")
+                status, *reply = yield from run(0, "")
             if status == b"stale":
                 epoch = Epoch(experiment, as_fields(reply[0]), len(visits), self._clock(), epoch)
                 self._epochs[experiment.name] = epoch
                 assignments, proposal = yield from self._propose(epoch, visits, users, barred)
                 # The epoch is new, so skip its check, which concurrent traffic could fail for ever.
-                _, *reply = yield from _run(experiment, "", "", token, *proposal)
+                _, *reply = yield from run("", "", *proposal)
             draws = list(zip(assignments, reply[0], strict=True))
         finally:
             # Only a new trial counts towards the rate limit.
@@ -72,12 +76,15 @@ class Drawer:
 
     def _barred(self, experiment: Experiment, visit: Visit, user: bytes) -> bytes | None:
         """Returns why the visit may not start a trial, if it may not."""
-        if visit.user_id is not None and not user:
+        if visit.person.user_id is not None and not user:
             return PLACEHOLDER
-        traffic = experiment.definition.traffic
+        traffic, layer = experiment.definition.traffic, experiment.definition.layer
+        if layer and not layer.start <= enrolment_hash(f"layer {layer.name}".encode(), user) < layer.end:
+            return EXCLUDED
         if (
             traffic < 1
-            and (enrolment_hash(experiment.id, user) if user else self._random.random()) >= traffic
+            and (enrolment_hash(experiment.id.to_bytes(8), user) if user else self._random.random())
+            >= traffic
         ):
             return EXCLUDED
         if visit.address is not None and not self._rate_limit.take(visit.address, experiment.id):
@@ -99,7 +106,7 @@ class Drawer:
         event, now_ms = events.Trials(epoch.experiment.id, allocations, [], b"", []), self._clock()
         assignments: list[bytes] = []
         drawn: list[bytes] = []
-        pairs: list[Argument] = []
+        words: list[Argument] = []
         for visit, user, assignment in zip(visits, users, barred, strict=True):
             if assignment is None:
                 sampler = samplers[visit.offer]
@@ -109,18 +116,19 @@ class Drawer:
                 )
                 drawn.append(assignment)
                 event.allocation_ids.append(sampler.id)
-                event.user_ids.append(visit.user_id)
+                event.user_ids.append(None if visit.defers else visit.person.user_id)
+                if visit.defers:
+                    assignment = DRAW.pack(
+                        *ASSIGNMENT.unpack(assignment), sampler.id, WITH_USER if user else WITHOUT_USER
+                    )
             assignments.append(assignment)
-            pairs += (user, assignment)
+            terms = (
+                "d"
+                if visit.defers
+                else visitors.listed(visit.offer.eligible)
+                if visit.offer.eligible and user
+                else ""
+            )
+            words += (user, assignment, terms)
         event.assignments = b"".join(drawn)
-        return assignments, [events.encode(event), *pairs]
-
-
-def _run(experiment: Experiment, *arguments: Argument) -> Steps[list[Any]]:
-    shard, experiment_keys = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
-    script_keys = shard.stamps, shard.events, experiment_keys.counts, experiment_keys.users
-    arguments = experiment.name, experiment.stamp, *arguments
-    reply: list[Any] = yield Call("choose", script_keys, arguments, experiment.shard)
-    if reply[0] == b"changed":
-        raise Changed
-    return reply
+        return assignments, [events.encode(event), *words]

@@ -38,6 +38,12 @@ class ExperimentKeys(NamedTuple):
     users: bytes  # hash: user hash to assignment
     marks: bytes  # sorted set: a `mark_owner` and any event id's hash, by when they may be forgotten
     sums: bytes  # hash, if rewards add up: `mark_owner` to the trial's sum, and with `#` to its reward count
+    devices: bytes  # set: the hashes of the devices that are linked to an account's trial
+    exposed: bytes  # set: the nonces of the deferred decisions that are trials
+    draws: (
+        bytes  # hash: user hash to a deferred decision that waits, with `v` after it for a device, else `u`
+    )
+    draw_order: bytes  # sorted set, by bytes: the time, nonce and user hash of each of those
 
 
 @cache

@@ -1,6 +1,7 @@
 """Loads an experiment's state from SQL into Redis. Callers hold the shard's SQL lock."""
 
-from typing import Literal, NamedTuple
+from itertools import chain
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -13,12 +14,14 @@ from whicharm.model.experiment import Experiment, new_token
 from whicharm.stats.snapshot import EvidenceSnapshot
 from whicharm.stats.sums import Counts
 
+Stage = Literal["rewards", "users", "links", "draws", "counts"]
+
 
 class Load(Struct, frozen=True, array_like=True):
     """How far the loading of an experiment has come. Redis keeps it, so that any node can go on."""
 
     generation: int
-    stage: Literal["rewards", "users", "counts"]
+    stage: Stage
     after: tuple[int, int]  # the last trial loaded in this stage
     # None in a full reload, during which the experiment does not serve. After a widening it serves, but
     # trials decided up to this time (whose old window had closed) take no reward until their marks load.
@@ -26,10 +29,15 @@ class Load(Struct, frozen=True, array_like=True):
     widened: tuple[int, ...] = (0,)  # the positions of the metrics that this concerns
 
 
-class Page(NamedTuple):
-    users: dict[bytes, bytes]
-    marks: dict[bytes, int]
-    sums: dict[bytes, float]
+class Page(Struct):
+    """Items for the experiment's keys of these names. A set's have no value."""
+
+    users: dict[bytes, bytes] = {}
+    marks: dict[bytes, int] = {}
+    sums: dict[bytes, float] = {}
+    devices: dict[bytes, str] = {}
+    exposed: dict[bytes, str] = {}
+    draws: dict[bytes, bytes] = {}
 
 
 def suspend(store: Store, experiment: Experiment, *, only_if_no_trials: bool = False) -> bool:
@@ -47,12 +55,14 @@ def publish(store: Store, experiment: Experiment, before: Load | None, after: Lo
 def begin(store: Store, experiment: Experiment, before: Load | None, after: Load) -> None:
     """Starts a reload by emptying the keys of an experiment that is not serving."""
     store.command("UNLINK", *keys.of_experiment(experiment.id))
-    add(store, experiment, before, after, Page({}, {}, {}))
+    add(store, experiment, before, after, Page())
 
 
 def add(store: Store, experiment: Experiment, before: Load | None, after: Load | None, page: Page) -> None:
-    users, marks, sums = ([word for pair in part.items() for word in pair] for part in page)
-    _run(store, "load", experiment, before, after, len(page.users), len(page.marks), *users, *marks, *sums)
+    words: list[Argument] = []
+    for part in msgspec.structs.astuple(page):
+        words += [len(part), *chain.from_iterable(part.items())]
+    _run(store, "load", experiment, before, after, *words)
 
 
 def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:

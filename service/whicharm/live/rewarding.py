@@ -6,30 +6,40 @@ from typing import NamedTuple, get_args
 
 from msgspec import UNSET
 
-from whicharm.live import keys
+from whicharm.live import visitors
 from whicharm.live.assignments import AssignmentLookup
 from whicharm.live.batches import by_experiment
-from whicharm.live.calls import Argument, Call, Claim, Steps, Work
+from whicharm.live.calls import Argument, Claim, Steps, Work
 from whicharm.live.confirming import Confirmer
-from whicharm.live.definition_cache import Changed, DefinitionCache, Reference
+from whicharm.live.definition_cache import DefinitionCache, Reference
+from whicharm.live.exposing import WHY_NOT_EXPOSED
 from whicharm.live.store import Unavailable
 from whicharm.model import events
 from whicharm.model.clock import Clock, to_ms
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import Signer, event_hash
+from whicharm.model.ids import HASH_BYTES, Signer, event_hash
 from whicharm.model.metric import Metric
-from whicharm.model.requests import MAX_REWARDS, ExperimentOutcome, Outcome, RewardRequest, Status, as_text
-from whicharm.model.trial import NOT_A_TRIAL, TRIAL
+from whicharm.model.requests import (
+    MAX_REWARDS,
+    ExperimentOutcome,
+    Outcome,
+    Person,
+    RewardRequest,
+    Status,
+    as_text,
+)
+from whicharm.model.trial import NOT_A_TRIAL
 from whicharm.problems import Problem, describe, invalid, unavailable, unknown_decision
 
 # A decision id proves that its decision came first, so an earlier `occurred_at` is mostly a slow clock.
 _CLOCK_ERROR_MS = 300_000
-_NOBODY = bytes(16)  # a user hash that has no trial
+_NOBODY = bytes(HASH_BYTES)  # a user hash that has no trial
 
 
 class _Credit(NamedTuple):
     request: RewardRequest
-    target: bytes  # its trial, or else its user's hash
+    target: bytes  # its trial, or else the hashes of its user and device
+    person: Person = Person(None)
 
 
 _Address = tuple[Reference | None, str | None]  # an experiment, or None for all, and a metric's name
@@ -39,6 +49,7 @@ _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is no
 _ARCHIVED = Outcome("ignored", "The experiment is archived.")
 _DUPLICATE = "The decision has this reward already; the first one stands."
 _MESSAGES = {
+    **WHY_NOT_EXPOSED,
     events.DUPLICATE: _DUPLICATE,
     events.REPEAT: _DUPLICATE,
     events.EARLY: "It occurred before the decision, which cannot have caused it.",
@@ -87,9 +98,9 @@ class Rewarder:
 
     def _addressed(self, request: RewardRequest) -> tuple[_Address, _Credit] | Problem:
         try:
-            user_id = as_text(request.user_id, "user_id")
+            user_id, _ = person = Person.of(request)
             if request.decision_id is None and user_id is not None and (request.experiment or request.metric):
-                credit = _Credit(request, self._signer.person(user_id) or _NOBODY)
+                credit = _Credit(request, self._signer.hashes(person) or _NOBODY, person)
                 return (request.experiment, request.metric), credit
             if request.decision_id is None or request.experiment is not None or user_id is not None:
                 complaint = "must be given alone, or else `user_id` with `experiment` or `metric`."
@@ -109,12 +120,16 @@ class Rewarder:
             if not isinstance(item, Problem) and item[0][0] is None
         ]
         metrics = {str(credit.request.metric) for _, credit in credits}
-        found = yield from self._assignments.enrolments([credit.target for _, credit in credits], metrics)
-        if isinstance(found, Problem):
-            return {place: {"": found} for place, _ in credits}
+        try:
+            found = yield from self._assignments.enrolments(
+                [credit.target for _, credit in credits],
+                lambda each: not metrics.isdisjoint(each.metrics_by_name),
+            )
+        except Problem as problem:
+            return {place: {"": problem} for place, _ in credits}
         spread: dict[int, dict[str, tuple[_Address, _Credit] | Problem]] = {place: {} for place, _ in credits}
-        for user, experiment, _ in sorted(found, key=lambda enrolment: enrolment[1].name):
-            place, credit = credits[user]
+        for index, experiment in found:
+            place, credit = credits[index]
             if credit.request.metric in experiment.metrics_by_name:
                 spread[place][experiment.name] = (experiment.name, credit.request.metric), credit
         return spread
@@ -132,12 +147,13 @@ class Rewarder:
         self, metric_name: str | None, credits: list[_Credit], is_public: bool, experiment: Experiment
     ) -> Steps[list[_Answer]]:
         if isinstance(metric := _metric(experiment, metric_name, is_public), Problem):
-            yield from self._run(experiment, experiment.metric, None, [])  # the stamp still has to be checked
+            yield from self._run(experiment, experiment.metric, None, [], [])  # to check the stamp
             return [metric] * len(credits)
         answers: list[_Answer | None] = []
         event = events.Rewards(experiment.id, self._clock(), [], [], metric.position)
         items: list[Argument] = []
-        for request, target in credits:
+        people = []
+        for request, target, person in credits:
             try:
                 reward, event_id = _amount(metric, request), _event_id(metric, request)
             except Problem as problem:
@@ -146,30 +162,34 @@ class Rewarder:
             if target == NOT_A_TRIAL or experiment.definition.state == "archived":
                 answers.append(_NOT_A_TRIAL if target == NOT_A_TRIAL else _ARCHIVED)
                 event.ignored += 1
-            elif request.decision_id and not _fits(experiment, target):
+            elif request.decision_id and not visitors.fits(experiment, target):
                 answers.append(unknown_decision())
             else:
                 answers.append(None)
                 event.rewards.append(reward)
                 event.event_ids.append(event_id)
+                people.append(person)
                 items += (target, reward, _occurred_by_ms(request), event_hash(event_id))
-        note = yield from self._run(experiment, metric, event if items or event.ignored else None, items)
+        note = yield from self._run(
+            experiment, metric, event if items or event.ignored else None, items, people
+        )
         statuses = iter(note[:: events.REWARD_NOTE.size])
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
 
     def _run(
-        self, experiment: Experiment, metric: Metric, event: events.Rewards | None, items: list[Argument]
+        self,
+        experiment: Experiment,
+        metric: Metric,
+        event: events.Rewards | None,
+        items: list[Argument],
+        people: list[Person],
     ) -> Steps[bytes]:
-        shard = keys.of_shard(experiment.shard)
-        script_keys = shard.stamps, shard.events, *keys.of_experiment(experiment.id)
-        token = self._confirmer.token(experiment.shard)
-        entry = (event.rewarded_at_ms, token, events.encode(event)) if event else (0, token, "")
+        token, now_ms = self._confirmer.token(experiment.shard), event.rewarded_at_ms if event else 0
         limits = experiment.longest_mark_ms, MAX_REWARDS
         rules = metric.position, metric.since_ms, metric.window_ms, metric.mark_ms, metric.worst, metric.best
-        arguments = experiment.name, experiment.stamp, *entry, *limits, *rules, *items
-        reply: list[bytes] = yield Call("reward", script_keys, arguments, experiment.shard)
-        if reply[0] == b"changed":
-            raise Changed
+        arguments = events.encode(event) if event else "", *limits, *rules, *items
+        linking = people if any(person.device_id for person in people) else []
+        reply: list[bytes] = yield from visitors.run("reward", experiment, token, now_ms, linking, *arguments)
         if cursor := reply[2]:
             yield Claim(experiment.shard, cursor)
         return reply[1]
@@ -190,7 +210,8 @@ def _combined(answers: dict[str, _Answer]) -> _Answer:
     results = []
     for name, answer in answers.items():
         if isinstance(answer, Outcome):
-            results.append(ExperimentOutcome(name, answer.status, answer.message))
+            if answer.status != "not_enrolled":  # the device's trial is another account's
+                results.append(ExperimentOutcome(name, answer.status, answer.message))
         elif answer.status >= 500:
             return answer
         else:
@@ -199,12 +220,6 @@ def _combined(answers: dict[str, _Answer]) -> _Answer:
         return Outcome("not_enrolled", "This user has no trial in an experiment with this metric.", [])
     first = min(results, key=lambda result: get_args(Status).index(result.status))
     return Outcome(first.status, first.message, results)
-
-
-def _fits(experiment: Experiment, trial: bytes) -> bool:
-    """Returns whether the trial's variant and segment exist. After a restore from backup, they may not."""
-    variant, segment, _, _ = TRIAL.unpack(trial)
-    return bool(segment < experiment.shape[0] and variant < experiment.shape[1])
 
 
 def _amount(metric: Metric, request: RewardRequest) -> float:

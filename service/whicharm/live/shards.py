@@ -11,6 +11,7 @@ from whicharm.model import events
 from whicharm.model.events import Entry
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.model.ids import Installation
+from whicharm.model.trial import VisitorCounts
 from whicharm.stats.sums import Counts
 
 # Keeps one script call short.
@@ -29,7 +30,7 @@ class Status(NamedTuple):
 class LiveCounts(NamedTuple):
     last_id: bytes
     counts: Counts
-    users: int
+    visitors: VisitorCounts
 
 
 class Shard:
@@ -49,13 +50,16 @@ class Shard:
         return max(0, now_ms - int(oldest[0][0].partition(b"-")[0])) if oldest else 0
 
     def counts(self, experiment: Experiment) -> LiveCounts:
-        experiment_keys = keys.of_experiment(experiment.id)
-        script_keys = self._keys.events, experiment_keys.counts, experiment_keys.users
-        last_id, fields, users = self._store.run("counts", script_keys)
-        return LiveCounts(last_id, keys.decode_counts(experiment, keys.as_fields(fields)), users)
+        last_id, fields, *sizes = self._store.run(
+            "counts", (self._keys.events, *keys.of_experiment(experiment.id))
+        )
+        return LiveCounts(
+            last_id, keys.decode_counts(experiment, keys.as_fields(fields)), VisitorCounts(*sizes)
+        )
 
     def erase(self, experiment_ids: list[int], user_id: str, user_hash: bytes) -> None:
-        users = [keys.of_experiment(experiment_id).users for experiment_id in experiment_ids]
+        own_keys = map(keys.of_experiment, experiment_ids)
+        users = [key for own in own_keys for key in (own.users, own.devices, own.draws, own.draw_order)]
         event = events.encode(events.Erasure(user_id))
         self._store.run("erase", (self._keys.events, *users), (user_hash, new_token(), event))
 

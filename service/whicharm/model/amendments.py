@@ -14,14 +14,18 @@ from whicharm.model.definition import (
     MIN_PSEUDOCOUNT,
     Definition,
     Label,
+    Layer,
     MetricDefinition,
     MetricDraft,
     Name,
     Prior,
     Variant,
+    VariantLabel,
+    Weight,
     define,
     with_payloads_of,
 )
+from whicharm.model.names import check_new_names
 from whicharm.model.validation import means
 from whicharm.problems import Problem, invalid
 
@@ -31,6 +35,8 @@ class VariantPatch(Struct, forbid_unknown_fields=True):
     payload: Annotated[Any, means("Up to 16 KiB, returned with each decision.")] = UNSET
     prior: Annotated[Prior | UnsetType | None, means("A Beta prior, for the Thompson policies.")] = UNSET
     enabled: Annotated[bool | UnsetType, means("Whether it can be drawn.")] = UNSET
+    weight: Weight | UnsetType = UNSET
+    label: VariantLabel | UnsetType = UNSET
 
 
 VariantPatches = Annotated[list[Label | VariantPatch], Meta(max_length=MAX_VARIANTS)]
@@ -67,6 +73,7 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
             metric["window_seconds"] = None  # so that it follows the experiment's
     merged = {field: _merge(field, fields[field], getattr(given, field)) for field in ("variants", "metrics")}
     amended = with_payloads_of(define(fields | patch | merged), current)
+    check_new_names(amended, current)
     if amended.public is None:
         amended = msgspec.structs.replace(amended, public=current.public)
     if set(current.segments) <= set(amended.segments):
@@ -126,6 +133,10 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     if new.segments[: len(old.segments)] != old.segments:
         instead = "Keep each segment in the list, and stop sending those you are done with."
         return _has_trials("segments", instead)
+    if old.layer != new.layer and not _widens_layer(old.layer, new.layer):
+        return _has_trials(
+            "layer", "Its range can only be widened, and is held until the experiment is archived."
+        )
     if old.planned_trials != new.planned_trials:
         return _has_trials("planned_trials", "A look that is planned after seeing results is not valid.")
     for position, (earlier, later) in enumerate(zip(old.all_metrics, new.all_metrics, strict=False)):
@@ -150,6 +161,10 @@ def is_compatible(old: Definition, new: Definition) -> bool:
     names = [metric.name for metric in old.metrics]
     keeps_metrics = [metric.name for metric in new.metrics[: len(names)]] == names
     return len(old.variants) <= len(new.variants) and keeps_metrics and objection(old, new) is None
+
+
+def _widens_layer(old: Layer | None, new: Layer | None) -> bool:
+    return bool(old and new and old.name == new.name and new.start <= old.start and old.end <= new.end)
 
 
 def _narrows_range(old: _Rules, new: _Rules) -> bool:

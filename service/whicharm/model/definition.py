@@ -29,6 +29,8 @@ Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
 Pseudocount = Annotated[float, Meta(ge=MIN_PSEUDOCOUNT, le=MAX_PSEUDOCOUNT)]
 Moment = Annotated[datetime, Meta(tz=True)]
 Name = Annotated[str, Meta(pattern=validation.NAME)]
+Weight = Annotated[float, Meta(ge=1e-6, le=1e6), means("Under `uniform`, shares are in proportion to it.")]
+VariantLabel = Annotated[Label | None, means("A name for people, which can be changed at any time.")]
 _Window = Annotated[int, Meta(ge=1, le=MAX_WINDOW_SECONDS)]
 
 
@@ -44,6 +46,16 @@ class Variant(Struct, frozen=True, forbid_unknown_fields=True):
     )
     prior: Annotated[Prior | None, means("A Beta prior, for the Thompson policies.")] = None
     enabled: Annotated[bool, means("Whether it can be drawn.")] = True
+    weight: Weight = 1.0
+    label: VariantLabel = None
+
+
+class Layer(Struct, frozen=True, forbid_unknown_fields=True):
+    """A share of the users, which no other experiment in the layer enrols."""
+
+    name: Name
+    start: Annotated[float, Meta(ge=0, le=1)] = field(name="from")
+    end: Annotated[float, Meta(ge=0, le=1), means("The range leaves this end out.")] = field(name="to")
 
 
 class Guardrail(Struct, frozen=True, forbid_unknown_fields=True):
@@ -116,6 +128,7 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     ] = None
     segments: Annotated[tuple[Label, ...], Meta(max_length=100), means("Each has its own allocation.")] = ()
     traffic: Annotated[float, Meta(ge=0, le=1), means("The share of visitors enrolled.")] = 1.0
+    layer: Annotated[Layer | None, means("Enrols only the users whose hash falls in this range.")] = None
     planned_trials: Annotated[
         Annotated[int, Meta(ge=1, le=10**12)] | None,
         means("Under `uniform`, the verdict takes one fixed-horizon look at so many trials."),
@@ -176,6 +189,9 @@ def define(body: Any) -> Definition:
     _check_segments(definition)
     _check_metrics(definition)
     _check_planned_trials(definition)
+    _check_weights(definition)
+    if definition.layer and definition.layer.start >= definition.layer.end:
+        raise invalid("layer", "must have `from` below `to`.")
     return definition
 
 
@@ -296,3 +312,10 @@ def _check_planned_trials(definition: Definition) -> None:
         raise invalid(
             "planned_trials", "looks for a lasting winner, and `half_life_seconds` says there is none."
         )
+
+
+def _check_weights(definition: Definition) -> None:
+    weighted = [place for place, variant in enumerate(definition.variants) if variant.weight != 1]
+    if weighted and definition.policy.kind.learns:
+        complaint = 'is for a fixed split. Set `"policy": "uniform"`, or make every weight 1.'
+        raise invalid(f"variants[{weighted[0]}].weight", complaint)

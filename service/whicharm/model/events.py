@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from whicharm.model.requests import Status
+from whicharm.model.trial import DRAW
 
 # An entry's token starts with this if a worker waits to hear that SQL has it.
 NEEDS_RECEIPT = "r"
@@ -18,6 +19,9 @@ NEW, SEEN, LIMITED, PLACEHOLDER = b"nslp"
 # The note of a `Rewards` event is, for each reward, one of these bytes and the trial.
 # REPEAT is a duplicate by user or event id. Unlike DUPLICATE, it does not suggest a cached decision.
 COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_COVERED, NOT_ENROLLED, TOO_MANY, WIDENING = b"cdrleoumw"
+# For a deferred decision that cannot be exposed: its window has closed, its variant is not being served, or
+# its user has another decision by now.
+EXPIRED, NOT_SERVED, WITHDRAWN = b"xng"
 # The status that the caller gets for each; the rest are refusals.
 STATUSES: dict[int, Status] = {
     COUNTED: "counted",
@@ -27,8 +31,16 @@ STATUSES: dict[int, Status] = {
     EARLY: "ignored",
     NOT_COVERED: "ignored",
     NOT_ENROLLED: "not_enrolled",
+    EXPIRED: "late",
+    NOT_SERVED: "ignored",
+    WITHDRAWN: "ignored",
 }
 REWARD_NOTE = struct.Struct(">BHBqq")
+# The note of a `Visitors` event is, for each change, one of these bytes, its item's place, and the
+# assignment, padded. The item's user or device joins a deferred decision that is new or not, or a trial.
+NEW_DRAW, USER_JOINS_DRAW, DEVICE_JOINS_DRAW, USER_JOINS_TRIAL, DEVICE_JOINS_TRIAL = b"nuvUV"
+EXPOSED, EXPOSED_BY_REWARD, DROPPED = b"xyr"
+CHANGE_NOTE = struct.Struct(f">BH{DRAW.size}s")
 
 
 class Trials(Struct, array_like=True, tag=1):
@@ -56,7 +68,15 @@ class Marker(Struct, array_like=True, tag=4):
     """An empty event. Once it is durable, so is the earlier one that a `sticky` or `duplicate` relies on."""
 
 
-Event = Trials | Rewards | Erasure | Marker
+class Visitors(Struct, array_like=True, tag=5):
+    """Changes to who has which deferred decision or trial."""
+
+    experiment_id: int
+    ids: list[tuple[str | None, str | None]]  # each item's user and device; empty if no change can need them
+    disabled: list[int]  # the variants that could not be exposed
+
+
+Event = Trials | Rewards | Erasure | Marker | Visitors
 
 
 class Entry(Struct):

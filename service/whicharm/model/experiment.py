@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from whicharm.model import payloads
 from whicharm.model.clock import to_ms
 from whicharm.model.definition import Definition, MetricDefinition
 from whicharm.model.metric import Metric
@@ -78,6 +79,18 @@ class Experiment(Struct, dict=True):
     @cached_property
     def enabled(self) -> Bools:
         return np.array([variant.enabled for variant in self.definition.variants])
+
+    @cached_property
+    def disabled(self) -> list[int]:
+        return [position for position, variant in enumerate(self.definition.variants) if not variant.enabled]
+
+    @cached_property
+    def weights(self) -> NDArray[np.float64]:
+        return np.array([variant.weight for variant in self.definition.variants])
+
+    @cached_property
+    def has_fractional_payloads(self) -> bool:
+        return any(payloads.is_fraction(variant.payload) for variant in self.definition.variants)
 
     @cached_property
     def priors(self) -> NDArray[np.float64]:

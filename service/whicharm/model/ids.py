@@ -5,11 +5,13 @@ import hmac
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from dataclasses import dataclass, field
 
-from whicharm.model.requests import PLACEHOLDERS
+from whicharm.model.requests import PLACEHOLDERS, Person
 from whicharm.problems import unknown_decision
 
 # The first letter of an id is its format version.
 FORMAT = "a"
+
+HASH_BYTES = 16  # of a user's hash
 
 _EXPERIMENT_BYTES = 8
 _SIGNATURE_BYTES = 12
@@ -19,7 +21,7 @@ class Signer:
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
         self._signature = hashlib.blake2s(key=secret, digest_size=_SIGNATURE_BYTES, person=b"decision")
-        self._user = hashlib.blake2s(key=secret, digest_size=16, person=b"user")
+        self._user = hashlib.blake2s(key=secret, digest_size=HASH_BYTES, person=b"user")
 
     def decision_id(self, experiment_id: int, trial: bytes) -> str:
         body = experiment_id.to_bytes(_EXPERIMENT_BYTES) + trial
@@ -49,9 +51,12 @@ class Signer:
         digest.update(user_id.encode())
         return digest.digest()
 
-    def person(self, user_id: str | None) -> bytes:
-        """Returns the hash by which to look a user up, or empty bytes if the id stands for nobody."""
-        return b"" if user_id is None or user_id in PLACEHOLDERS else self.user_hash(user_id)
+    def hashes(self, person: Person) -> bytes:
+        """Returns the user's hash, then any device's. It is empty if the id stands for nobody."""
+        user_id, device_id = person
+        if user_id is None or user_id in PLACEHOLDERS:
+            return b""
+        return self.user_hash(user_id) + (self.user_hash(device_id) if device_id else b"")
 
 
 def event_hash(event_id: str) -> bytes:
@@ -59,9 +64,12 @@ def event_hash(event_id: str) -> bytes:
     return hashlib.blake2s(event_id.encode(), digest_size=12).digest() if event_id else b""
 
 
-def enrolment_hash(experiment_id: int, user_hash: bytes) -> float:
-    """Hashes a user to a fixed number in [0, 1), independent between experiments, for enrolment."""
-    digest = hashlib.blake2s(experiment_id.to_bytes(8) + user_hash, digest_size=6).digest()
+def enrolment_hash(salt: bytes, hashes: bytes) -> float:
+    """Hashes a person to a fixed number in [0, 1), by their device if they have one.
+
+    The salt is an experiment's id or a layer's name, and makes the numbers independent between those.
+    """
+    digest = hashlib.blake2s(salt + hashes[-HASH_BYTES:], digest_size=6).digest()
     return int.from_bytes(digest) / 2**48
 
 

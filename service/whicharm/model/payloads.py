@@ -1,5 +1,6 @@
 """Variants' payloads. They stay compact JSON, since a definition of 16 MiB can take 400 MB once parsed."""
 
+import re
 from collections.abc import Sized
 from typing import Any
 
@@ -68,3 +69,12 @@ def _parse_rest(text: bytes) -> Any:
 
 def _too_large(text: Sized, field: str) -> Problem:
     return invalid(field, f"is {len(text):,} bytes as JSON; the limit is {MAX_PAYLOAD_BYTES:,}.")
+
+
+def is_integer(payload: Raw) -> bool:
+    return re.fullmatch(rb"-?\d+", bytes(payload)) is not None
+
+
+def is_fraction(payload: Raw) -> bool:
+    """Returns whether a JSON parser reads the payload as a float."""
+    return re.match(rb"-?\d+[.eE]", bytes(payload)) is not None

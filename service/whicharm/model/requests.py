@@ -22,7 +22,16 @@ Request = TypeVar("Request")
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
 Eligible = Annotated[list[Label], Meta(min_length=1, max_length=MAX_VARIANTS)]
 Reason = Literal[
-    "policy", "sticky", "forced", "paused", "winner", "unavailable", "excluded", "limited", "fallback"
+    "policy",
+    "sticky",
+    "deferred",
+    "forced",
+    "paused",
+    "winner",
+    "unavailable",
+    "excluded",
+    "limited",
+    "fallback",
 ]
 Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
 
@@ -35,6 +44,29 @@ def as_text(identifier: str | int | None, field: str) -> str | None:
     return str(identifier)
 
 
+_AnonymousId = Annotated[
+    Text | int | None,
+    means("The device's id, from before signing in. It shares a trial with `user_id`, or stands in for it."),
+]
+
+
+class Person(NamedTuple):
+    """A request's ids. There is a device only beside a user, and neither is then a placeholder."""
+
+    user_id: str | None
+    device_id: str | None = None
+
+    @classmethod
+    def of(cls, request: "ChooseRequest | RewardRequest | IdentifyRequest") -> "Person":
+        user_id = as_text(request.user_id, "user_id")
+        if request.anonymous_id is None:
+            return cls(user_id)
+        device_id = as_text(request.anonymous_id, "anonymous_id")
+        if user_id is None or user_id == device_id or user_id in PLACEHOLDERS:
+            return cls(device_id)
+        return cls(user_id, None if device_id in PLACEHOLDERS else device_id)
+
+
 class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
     experiment: Annotated[Text, means("The experiment's name.")]
     user_id: Annotated[
@@ -44,6 +76,8 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
     force: Annotated[Label | None, means("A variant to preview. It adds no trial.")] = None
     segment: Annotated[Label | None, means("One of the experiment's `segments`; required if any.")] = None
     eligible: Annotated[Eligible | None, means("The variants allowed this time.")] = None
+    anonymous_id: _AnonymousId = None
+    defer: Annotated[bool, means("Draws a variant, but makes no trial until /expose.")] = False
 
 
 class Choice(NamedTuple):
@@ -64,7 +98,7 @@ class Decision(Struct, gc=False):
         float | None, means("The chance that the draw gave this variant; null if nothing was drawn.")
     ]
     reason: Annotated[
-        Reason, means("Rewards count after `policy` and `sticky`, and are ignored after the others.")
+        Reason, means("Rewards count after `policy`, `sticky` and `deferred`, and are ignored otherwise.")
     ]
     counted: Annotated[bool, means("Whether this call added a trial.")]
 
@@ -79,6 +113,7 @@ class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
     user_id: Annotated[
         Text | int | None, means("The reward goes to this user's trial. An integer stands for its digits.")
     ] = None
+    anonymous_id: _AnonymousId = None
     metric: Annotated[Text | None, means("The metric to credit: the main one unless given.")] = None
     reward: Annotated[
         Amount | bool | UnsetType, means("Within `reward_range`. Defaults to 1 if that is [0, 1].")
@@ -87,6 +122,20 @@ class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
         Text | int | None, means("Tells a decision's rewards apart; required if `aggregate` is `sum`.")
     ] = None
     occurred_at: Annotated[Moment | None, means("A reward from before its decision is ignored.")] = None
+
+
+class ExposeRequest(Struct, forbid_unknown_fields=True, gc=False):
+    decision_id: Annotated[Text, means("Of a deferred decision that has now been seen.")]
+
+
+class IdentifyRequest(Struct, forbid_unknown_fields=True, gc=False):
+    user_id: Annotated[Text | int, means("The account's id. An integer stands for its digits.")]
+    anonymous_id: Annotated[Text | int, means("The device's id, from before signing in.")]
+
+
+class Identified(Struct, frozen=True, omit_defaults=True):
+    status: Literal["linked", "ignored"]
+    message: Annotated[str | None, means("Why it was ignored.")] = None
 
 
 class Batch(Struct, Generic[Request], forbid_unknown_fields=True):
@@ -123,10 +172,11 @@ class Offer(NamedTuple):
 
 
 class Visit(NamedTuple):
-    user_id: str | None
+    person: Person
     offer: Offer
     forced: int | None
     address: bytes | None
+    defers: bool = False
 
 
 _PLAIN = Offer()
@@ -137,15 +187,17 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
     request, address, shares_context = choice
     if address is not None and not experiment.admits_public_keys:
         raise unknown_experiment(experiment.name)
-    user_id, segment = as_text(request.user_id, "user_id"), request.segment
+    person, segment = Person.of(request), request.segment
     if request.force is not None:
-        return Visit(user_id, _PLAIN, _variant(experiment, request.force, "force"), address)
+        return Visit(person, _PLAIN, _variant(experiment, request.force, "force"), address)
+    if person.user_id is None and experiment.definition.layer and experiment.definition.state == "running":
+        raise invalid("user_id", "or `anonymous_id` is required, since this experiment is in a `layer`.")
     if shares_context and not (experiment.segments and experiment.definition.state == "running"):
         segment = None
     if segment is None and request.eligible is None and not experiment.segments:
-        return Visit(user_id, _PLAIN, None, address)
+        return Visit(person, _PLAIN, None, address, request.defer)
     offer = Offer(_segment(experiment, segment), _eligible(experiment, request.eligible))
-    return Visit(user_id, offer, None, address)
+    return Visit(person, offer, None, address, request.defer)
 
 
 def _variant(experiment: Experiment, name: str, field: str) -> int:

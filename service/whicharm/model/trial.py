@@ -13,6 +13,10 @@ from whicharm.policies import Floats
 TRIAL = struct.Struct(">HBqq")
 # What Redis keeps for a sticky user: the trial and its probability.
 ASSIGNMENT = struct.Struct(">HBqqd")
+# A deferred decision's id holds all that its trial will: the assignment, its allocation's id, and
+# WITH_USER or WITHOUT_USER. Once it is exposed, this is also its user's assignment.
+DRAW = struct.Struct(">HBqqdqH")
+WITHOUT_USER, WITH_USER = 1, 2
 NOT_A_TRIAL = TRIAL.pack(0xFFFF, 0, 0, 0)
 
 Position = tuple[int, int]  # a trial's time and nonce, which put an experiment's trials in order
@@ -32,6 +36,22 @@ class Trial(NamedTuple):
     probability: float
     allocation_id: int
     user_id: str | None
+    deferred: int | None = None  # WITH_USER or WITHOUT_USER, if it was exposed after its draw
+
+    @classmethod
+    def of_draw(cls, experiment_id: int, draw: bytes, user_id: str | None) -> "Trial":
+        variant, segment, decided_at_ms, nonce, probability, allocation_id, deferred = DRAW.unpack(draw)
+        return cls(
+            experiment_id,
+            decided_at_ms,
+            nonce,
+            variant,
+            segment,
+            probability,
+            allocation_id,
+            user_id,
+            deferred,
+        )
 
     @property
     def position(self) -> Position:
@@ -39,7 +59,12 @@ class Trial(NamedTuple):
 
     @property
     def assignment(self) -> bytes:
-        return ASSIGNMENT.pack(self.variant, self.segment, self.decided_at_ms, self.nonce, self.probability)
+        fields = self.variant, self.segment, self.decided_at_ms, self.nonce, self.probability
+        return (
+            DRAW.pack(*fields, self.allocation_id, self.deferred)
+            if self.deferred
+            else ASSIGNMENT.pack(*fields)
+        )
 
 
 class Reward(NamedTuple):
@@ -62,6 +87,24 @@ class Reward(NamedTuple):
 
     def added_to(self, tally: Tally, window_ms: int) -> Tally:
         return tally.plus(self.reward, self.rewarded_at_ms, self.decided_at_ms + window_ms)
+
+
+class VisitorCounts(NamedTuple):
+    """How many of each an experiment has, as both stores can count them."""
+
+    sticky_users: int  # linked devices included
+    linked_devices: int
+    exposures: int
+    deferred_users: int
+
+
+def id_bytes(assignment: bytes) -> bytes:
+    """Returns the part of an assignment that goes into its decision id."""
+    return assignment if len(assignment) == DRAW.size else assignment[: TRIAL.size]
+
+
+def position_of(assignment: bytes) -> Position:
+    return TRIAL.unpack_from(assignment)[2:]
 
 
 def encode_allocation(probabilities: Floats) -> bytes:

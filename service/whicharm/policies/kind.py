@@ -20,6 +20,7 @@ class Evidence:
     # (..., 1): the experiment's number of trials before variance matching and borrowing.
     experiment_trials: Floats | None = None
     dispersion: Floats | float = 1.0  # the rewards' variance, as a share of that of 0-or-1 rewards
+    weights: Floats | float = 1.0  # (K,): the variants' own, for a fixed split
     wants_verdict: bool = False  # whether the goal is `decide`
 
     @property

@@ -66,7 +66,11 @@ def allocate(policy: Policy, evidence: Evidence, decisions: int, minimum: Floats
     weights = kind.weights(evidence, decisions, **policy.parameters)
     shares = weights / weights.sum(-1, keepdims=True)
     floors = np.broadcast_to(np.maximum(kind.floor(evidence) if kind.floor else 0.0, minimum), shares.shape)
-    allocation: Floats = floors + np.maximum(1 - floors.sum(-1, keepdims=True), 0) * shares
+    left = 1 - floors.sum(-1, keepdims=True)
+    if (left < -1e-12).any():  # `minimum` has raised a share of a fixed split, so the others give way
+        shares = (floors - minimum) / np.maximum((floors - minimum).sum(-1, keepdims=True), 1e-300)
+        return np.asarray(floors + left * shares)
+    allocation: Floats = floors + np.maximum(left, 0) * shares
     return allocation
 
 

@@ -1,12 +1,14 @@
-"""An even split, as in a classic A/B test."""
+"""A fixed split, as in a classic A/B test: even, unless the variants have weights."""
 
 import numpy as np
 
-from whicharm.policies.kind import Kind
+from whicharm.policies.kind import Evidence, Floats, Kind
 
-UNIFORM = Kind(
-    "uniform",
-    weights=lambda evidence, decisions: np.ones(evidence.trials.shape),
-    floor=lambda evidence: 1 / int(evidence.trials.shape[-1]),
-    learns=False,
-)
+
+def _shares(evidence: Evidence) -> Floats:
+    weights = np.broadcast_to(evidence.weights, evidence.trials.shape)
+    shares: Floats = weights / weights.sum(-1, keepdims=True)
+    return shares
+
+
+UNIFORM = Kind("uniform", lambda evidence, decisions: _shares(evidence), floor=_shares, learns=False)

@@ -18,7 +18,7 @@ from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.metric import Metric, Tally
-from whicharm.model.trial import TRIAL, Trial
+from whicharm.model.trial import Trial, id_bytes
 from whicharm.model.validation import means
 from whicharm.policies import Floats
 
@@ -114,7 +114,7 @@ def _row(
 ) -> Row:
     outcome = _outcome(experiment.metric, trial, tally, matured_ms)
     return Row(
-        signer.decision_id(experiment.id, trial.assignment[: TRIAL.size]),
+        signer.decision_id(experiment.id, id_bytes(trial.assignment)),
         to_datetime(trial.decided_at_ms),
         trial.user_id if user_ids else UNSET,
         experiment.definition.variants[trial.variant].name,

@@ -12,7 +12,9 @@ def set_up_checks(main: MetricEvidence, progress: Progress) -> list[Check]:
     names, stored = list(main.experiment.positions), main.totals
     rewards = int(stored.counted_rewards.sum() + stored.late_rewards.sum())
     checks = [
-        health.allocation_match(names, stored.counts.trials.sum(0), progress.expected_trials(len(names))),
+        health.allocation_match(
+            names, stored.counts.trials.sum(0), progress.expected_trials(len(names)), progress.exposures > 0
+        ),
         health.no_rewards(rewards, progress.trials, progress.matured),
         *_late_and_capped(main),
     ]
@@ -36,6 +38,9 @@ def other_checks(main: MetricEvidence, further: list[MetricEvidence], progress: 
         checks.append(health.further_metrics({each.metric.name: _late_and_capped(each) for each in further}))
     if experiment.definition.public or progress.limited:
         checks.append(health.rate_limit(progress.limited, progress.trials))
+    if progress.exposures:
+        rewarded = max(int(each.totals.counts.rewarded.sum()) for each in (main, *further))
+        checks.append(health.exposed_by_reward(progress.exposures_by_reward, rewarded))
     if progress.placeholders:
         checks.append(health.placeholder_ids(progress.placeholders, progress.trials))
     return checks

@@ -23,6 +23,7 @@ class Posterior(Struct):
 
 class VariantReport(Struct):
     name: str
+    label: str | None
     enabled: bool
     trials: int
     successes: Annotated[float, means("The sum of rewards, rescaled to [0, 1].")]
@@ -84,6 +85,7 @@ def _variants(
     return [
         VariantReport(
             name=variant.name,
+            label=variant.label,
             enabled=variant.enabled,
             trials=int(trials[at]),
             successes=float(successes[at]),

@@ -20,6 +20,8 @@ from whicharm.live.choosing import Chooser
 from whicharm.live.confirming import Confirmer
 from whicharm.live.definition_cache import DefinitionCache
 from whicharm.live.drawing import Drawer
+from whicharm.live.exposing import Exposer
+from whicharm.live.linking import Linker
 from whicharm.live.rate_limit import RateLimit
 from whicharm.live.rewarding import Rewarder
 from whicharm.live.servers import Replicas
@@ -82,6 +84,8 @@ class Parts:
         self.chooser = Chooser(self.definitions, self.confirmer, self.drawer, signer)
         self.assignments = AssignmentLookup(self.definitions, self.confirmer, signer)
         self.rewarder = Rewarder(self.definitions, self.assignments, self.confirmer, signer, clock)
+        self.exposer = Exposer(self.definitions, self.confirmer, signer, clock)
+        self.linker = Linker(self.definitions, self.assignments, self.confirmer, signer, clock)
         self.admin = Admin(database, store, self.shards, self.jobs, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)
         self.reports = Reports(database, signer, clock)
@@ -97,9 +101,8 @@ class Parts:
         self.replicas.refresh()
         gauges = StoreGauges(self.shards, self.sql_definitions, self.reports, self.clock)
         metrics, proxies = Metrics(gauges, counters or CounterTable()), Proxies(trusted_proxies)
-        handler = DecisionHandler(
-            self.chooser, self.rewarder, self.assignments, keys, cors_origins, proxies, metrics
-        )
+        actors = self.chooser, self.rewarder, self.exposer, self.linker, self.assignments, self.definitions
+        handler = DecisionHandler(*actors, keys, cors_origins, proxies, metrics)
         return Services(
             keys,
             handler,

@@ -63,9 +63,9 @@ class Allocator:
     def evidence(self, segment: int | slice, offered: Bools) -> Evidence:
         """Returns what the policy sees of the variants on offer, in one segment or in several."""
         successes, trials, alpha, beta, total, dispersion = self._for_policy[..., segment, :][..., offered]
-        return Evidence(
-            successes, trials, np.stack([alpha, beta], -1), total, dispersion, self._settings.goal == "decide"
-        )
+        priors, settings = np.stack([alpha, beta], -1), self._settings
+        weights = 1.0 if settings.weights is None else settings.weights[offered]
+        return Evidence(successes, trials, priors, total, dispersion, weights, settings.goal == "decide")
 
     def allocate(self, segment: int | slice, offered: Bools, decisions: int) -> Floats:
         """Returns each variant's probability for the next decisions; NaN where it is not on offer."""

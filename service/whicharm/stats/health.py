@@ -17,6 +17,7 @@ _LATE_SHARE = 0.1
 _CAPPED_SHARE, _MOSTLY_CAPPED_SHARE = 0.2, 0.5
 _DUPLICATE_SHARE = 0.2
 _LIMITED_SHARE = 0.1
+_UNEXPOSED_SHARE = 0.1
 _PLACEHOLDER_SHARE = 0.01
 _SILENT_MATURED_TRIALS = 500
 # A trial's reward is overdue at the age by which this share of the rewards has come.
@@ -44,17 +45,22 @@ class ExpectedTrials(NamedTuple):
         self.variance[: len(expected)] += expected - expected * probabilities
 
 
-def allocation_match(names: list[str], served: Floats, expected_trials: ExpectedTrials) -> Check:
+def allocation_match(
+    names: list[str], served: Floats, expected_trials: ExpectedTrials, is_deferred: bool = False
+) -> Check:
     """Checks for a sample ratio mismatch against the logged probabilities. Valid however often it is run."""
     expected, variance = expected_trials
     excess = np.abs(served - expected) / boundary(variance, RHO, _FALSE_ALARM_RATE / len(names))
     worst = int(excess.argmax())
     if excess[worst] <= 1:
         return Check("allocation_match", True, "Traffic matches the logged probabilities.")
+    cause = "Trials were lost or altered: run `whicharm check`, and look in the table `set_aside`."
+    if is_deferred:
+        worst = int(((expected - served) / np.sqrt(variance + RHO)).argmax())
+        cause = "It is exposed less often than it is drawn: call /expose at the same point for every variant."
     message = (
         f"{names[worst]!r} has {served[worst]:,.0f} trials where the logged probabilities give about"
-        f" {expected[worst]:,.0f}. Trials were lost or altered, so do not trust the comparisons."
-        " Run `whicharm check`, and look in the table `set_aside`."
+        f" {expected[worst]:,.0f}, so do not trust the comparisons. {cause}"
     )
     return Check("allocation_match", False, message, is_serious=True)
 
@@ -116,6 +122,14 @@ def rate_limit(limited: int, trials: int) -> Check:
             " WHICHARM_TRUSTED_PROXIES. Otherwise someone is making up visitors."
         )
     return Check("rate_limit", ok, message)
+
+
+def exposed_by_reward(by_reward: int, rewarded: int) -> Check:
+    ok = by_reward < _MIN_EVENTS or by_reward <= _UNEXPOSED_SHARE * rewarded
+    hint = "" if ok else " Those without one are missing, so the rates are too high. Call /expose for all."
+    return Check(
+        "exposed_by_reward", ok, f"{by_reward:,} deferred decisions were exposed only by a reward.{hint}"
+    )
 
 
 def placeholder_ids(placeholders: int, trials: int) -> Check:

@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     half_life_ms: float | None = None
     priors: Floats | None = None
     baseline: int | None = None  # the control, if there are guardrails
+    weights: Floats | None = None
 
     @classmethod
     def of(cls, experiment: Experiment, metric: Metric | None = None) -> Self:
@@ -45,6 +46,7 @@ class Settings(NamedTuple):
             experiment.half_life_ms,
             None if metric.position else experiment.priors,
             experiment.control if experiment.guardrails else None,
+            experiment.weights,
         )
 
 

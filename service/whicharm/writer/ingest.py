@@ -11,11 +11,11 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from whicharm.history import dead_letters, experiments
+from whicharm.history import dead_letters, experiments, visitors
 from whicharm.history.database import Connection, DatabaseError
 from whicharm.history.progress import Progress
 from whicharm.history.rewards import add_rewards
-from whicharm.history.trials import add_allocations, add_trials, unlink_user
+from whicharm.history.trials import add_allocations, add_trials, stored_allocations
 from whicharm.live.shards import LiveCounts, Shard
 from whicharm.model import events
 from whicharm.model.experiment import Experiment
@@ -31,6 +31,7 @@ from whicharm.model.trial import (
     encode_allocation,
 )
 from whicharm.writer.rollups import Rollups
+from whicharm.writer.visitors import VisitorChanges
 
 log = logging.getLogger(__name__)
 
@@ -76,11 +77,15 @@ class _Rows:
     statuses: Counter[str] = field(default_factory=Counter)
     duplicates: int = 0
     barred: Counter[int] = field(default_factory=Counter)  # visitors who got no trial, by the note's byte
+    visitors: VisitorChanges | None = None
     misfits: bool = False
 
-    def add(self, event: events.Trials | events.Rewards, note: bytes) -> None:
+    def add(self, event: events.Trials | events.Rewards | events.Visitors, note: bytes) -> None:
         if isinstance(event, events.Trials):
             self._add_trials(event, note)
+        elif isinstance(event, events.Visitors):
+            self.visitors = self.visitors or VisitorChanges()
+            self.visitors.add(event, note)
         else:
             self._add_rewards(event, note)
 
@@ -116,6 +121,20 @@ class _Rows:
                 self.cells[reward.position] = segment, variant
                 if status == events.COUNTED:
                     rewards.counted.append(reward)
+
+    def add_exposed_trials(self, connection: Connection, experiment: Experiment) -> None:
+        """Adds the trials that were exposed, with their allocations. A restore may have lost one."""
+        if self.visitors is None:
+            return
+        self.visitors.replay(connection, experiment)
+        earlier = {trial.allocation_id for trial in self.visitors.exposed} - self.allocations.keys()
+        self.allocations |= stored_allocations(connection, experiment, earlier)
+        for trial in self.visitors.exposed:
+            if trial.allocation_id in self.allocations:
+                self.trials.append(trial)
+            else:
+                dead_letters.add_row(connection, trial, "the history lacks its draw")
+                self.misfits = True
 
     def fitting_trials(self, connection: Connection, experiment: Experiment) -> list[Trial]:
         """Dead-letters the trials of unknown variants and segments, and returns the rest.
@@ -168,6 +187,9 @@ class _Rows:
     def add_counters_to(self, progress: Progress) -> None:
         progress.duplicates += self.duplicates
         progress.limited += self.barred[events.LIMITED]
+        if self.visitors:
+            progress.exposures += self.visitors.tally.total()
+            progress.exposures_by_reward += self.visitors.tally[events.EXPOSED_BY_REWARD]
         progress.placeholders += self.barred[events.PLACEHOLDER]
         if (self.duplicates or self.barred) and progress.advise_at_ms is None:
             progress.advise_at_ms = progress.advise_after_ms  # so that a failed check is announced
@@ -194,13 +216,13 @@ def _ingest(connection: Connection, shard: int, entries: Sequence[events.Entry])
     by_experiment, discrepancies = defaultdict[int, _Rows](_Rows), Discrepancies()
     for entry in entries:
         event = events.decoder.decode(entry.event)
-        if isinstance(event, events.Trials | events.Rewards):
+        if isinstance(event, events.Trials | events.Rewards | events.Visitors):
             by_experiment[event.experiment_id].add(event, entry.note)
         elif isinstance(event, events.Erasure):
             # In order: earlier trials lose the user, and a later one keeps it.
             discrepancies |= _store(connection, by_experiment)
             by_experiment.clear()
-            unlink_user(connection, shard, event.user_id)
+            visitors.unlink_user(connection, shard, event.user_id)
     discrepancies |= _store(connection, by_experiment)
     return discrepancies
 
@@ -212,6 +234,8 @@ def _store(connection: Connection, by_experiment: dict[int, _Rows]) -> Discrepan
     stored = experiments.with_ids(connection, list(by_experiment))
     known = [(experiment, by_experiment[experiment.id]) for experiment in stored]
     rollups, discrepancies = Rollups(connection, *stored), Discrepancies()
+    for experiment, rows in known:
+        rows.add_exposed_trials(connection, experiment)
     trials = [trial for experiment, rows in known for trial in rows.fitting_trials(connection, experiment)]
     rewards: defaultdict[int, list[Reward]] = defaultdict(list)
     for experiment, rows in known:
@@ -220,12 +244,19 @@ def _store(connection: Connection, by_experiment: dict[int, _Rows]) -> Discrepan
     allocations = [(experiment.id, *pair) for experiment, rows in known for pair in rows.allocations.items()]
     add_allocations(connection, allocations)
     new_trials = _grouped(add_trials(connection, trials))
+    changed = [(experiment, rows.visitors) for experiment, rows in known if rows.visitors]
+    visitors.add_holders(connection, [holder for _, changes in changed for holder in changes.holders])
+    visitors.add_links(connection, [link for _, changes in changed for link in changes.links])
+    for experiment, changes in changed:
+        visitors.give_trials(connection, experiment, changes.owners)
     new_rewards = {
         position: _grouped(add_rewards(connection, position, rewards[position])) for position in rewards
     }
     for experiment, rows in known:
         if trials := new_trials[experiment.id]:
-            rollups.add_trials(experiment, trials, rows.allocations)
+            rollups.add_trials(
+                experiment, trials, rows.allocations, rows.visitors.disabled if rows.visitors else {}
+            )
         for position, own in rows.rewards.items():
             if new := new_rewards[position][experiment.id]:
                 rollups.add_rewards(experiment, experiment.metrics[position], new, rows.cells, own.earlier)
@@ -253,6 +284,10 @@ def _dead_letter(connection: Connection, entry: events.Entry, reason: str) -> Di
     try:
         if isinstance(event := events.decoder.decode(entry.event), events.Trials | events.Rewards):
             rows.add(event, entry.note)
+        elif isinstance(event, events.Visitors):
+            # Without its ids, which an erasure could not find.
+            dead_letters.add_unreadable(connection, events.Entry(entry.cursor, b"", entry.note), reason)
+            return Discrepancies(misfitting={event.experiment_id})
     except (ValueError, struct.error):
         dead_letters.add_unreadable(connection, entry, reason)
         return Discrepancies()

@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager
 
 from msgspec.structs import replace
 
-from whicharm.history import experiments, jobs, progress, rewards, totals
+from whicharm.history import experiments, jobs, progress, rewards, totals, visitors
 from whicharm.history.database import Connection
 from whicharm.history.trials import START, read_trials
 from whicharm.live import keys, loading
-from whicharm.live.loading import Load, Page
+from whicharm.live.loading import Load, Page, Stage
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments
@@ -26,6 +26,8 @@ from whicharm.reports.evidence import snapshot_of
 from whicharm.writer.ingest import Intake
 
 log = logging.getLogger(__name__)
+
+_NEXT_STAGES: dict[Stage, Stage] = {"users": "links", "links": "draws", "draws": "counts"}
 
 
 class Publisher:
@@ -127,7 +129,7 @@ class Publisher:
             loading.begin(self._store, experiment, before, load)
             self._loads[experiment.id] = load
         while load.stage != "counts":
-            page, after = (self._marks if load.stage == "rewards" else self._users)(experiment, load)
+            page, after = (self._marks if load.stage == "rewards" else self._visitors)(experiment, load)
             loading.add(self._store, experiment, load, after, page)
             self._loads[experiment.id] = load = after
             if load.after != START and time.monotonic() > until:
@@ -142,7 +144,7 @@ class Publisher:
                 log.info("Loaded %s into Redis from the history", experiment.name)
 
     def _marks(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
-        page, now_ms = Page({}, {}, {}), self._clock()
+        page, now_ms = Page(), self._clock()
         is_reload = load.reopened_ms is None
         metrics = [metric for metric in experiment.metrics if is_reload or metric.position in load.widened]
         by_metric = {
@@ -173,19 +175,34 @@ class Publisher:
             return page, replace(load, after=last)
         return page, replace(load, stage="users" if load.reopened_ms is None else "counts", after=START)
 
-    def _users(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
-        trials = read_trials(self._connection, experiment, load.after)
-        user_hash = self._signer.user_hash
-        users = {user_hash(trial.user_id): trial.assignment for trial in trials if trial.user_id is not None}
-        after = replace(load, after=trials[-1].position) if trials else replace(load, stage="counts")
-        return Page(users, {}, {}), after
+    def _visitors(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
+        page, user_hash, place = Page(), self._signer.user_hash, (self._connection, experiment, load.after)
+        if load.stage == "users":
+            trials = read_trials(*place)
+            page.users = {user_hash(trial.user_id): trial.assignment for trial in trials if trial.user_id}
+            page.exposed = {trial.nonce.to_bytes(8): "" for trial in trials if trial.deferred}
+            positions = [trial.position for trial in trials]
+        elif load.stage == "links":
+            links = visitors.read_links(*place)
+            page.users = {user_hash(device_id): trial.assignment for device_id, trial in links}
+            page.devices = dict.fromkeys(page.users, "")
+            positions = [trial.position for _, trial in links]
+        else:
+            holders = visitors.read_holders(*place)
+            page.draws = {
+                user_hash(each.user_id): each.draw + (b"v" if each.is_device else b"u") for each in holders
+            }
+            positions = [(each.decided_at_ms, each.nonce) for each in holders]
+        if positions:
+            return page, replace(load, after=max(positions))
+        return page, replace(load, stage=_NEXT_STAGES[load.stage], after=START)
 
     def _settle(self, experiment: Experiment, load: Load, intake: Intake) -> None:
         """Corrects a widened experiment's counts to match the recount, and ends the load after it."""
         is_over = load.stage == "counts" and not progress.read_recounts(self._connection, experiment)
         self._correct(experiment, intake)
         if is_over:
-            loading.add(self._store, experiment, load, None, Page({}, {}, {}))
+            loading.add(self._store, experiment, load, None, Page())
             del self._loads[experiment.id]
 
     def _set_snapshot(self, experiment: Experiment) -> None:

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from whicharm.history import progress, rewards, totals
+from whicharm.history import progress, rewards, sequential_tests, totals
 from whicharm.history.cohorts import append_updates
 from whicharm.history.database import Connection
 from whicharm.history.rewards import RewardedTrial
@@ -28,14 +28,30 @@ class Rollups:
         self.recounts = progress.read_recounts(connection, *experiments)
 
     def add_trials(
-        self, experiment: Experiment, trials: Sequence[Trial], allocations: Mapping[int, bytes]
+        self,
+        experiment: Experiment,
+        trials: Sequence[Trial],
+        allocations: Mapping[int, bytes],
+        disabled: Mapping[Position, tuple[int, ...]],
     ) -> None:
+        """`disabled` has, for a trial that was exposed, the variants that could not have been."""
         state = self.progress[experiment.id]
         totals.extend_curve(self._connection, experiment, state.trials, trials)
         state.trials += len(trials)
         expected = state.expected_trials(len(experiment.enabled))
         draws = Counter(map(attrgetter("allocation_id"), trials))
         decoded = {allocation_id: decode_allocation(allocations[allocation_id]) for allocation_id in draws}
+        narrowed = Counter(
+            (trial.allocation_id, disabled[trial.position])
+            for trial in (trials if disabled else ())
+            if trial.position in disabled
+        )
+        for (allocation_id, variants), count in narrowed.items():
+            shares = np.fmax(decoded[allocation_id], 0) * ~np.isin(
+                np.arange(len(decoded[allocation_id])), variants
+            )
+            expected.add(shares / shares.sum(), count)
+            draws[allocation_id] -= count
         for allocation_id, count in draws.items():
             expected.add(np.fmax(decoded[allocation_id], 0), count)
         state.set_expected_trials(expected)
@@ -45,8 +61,10 @@ class Rollups:
         earliest_ms = min(map(attrgetter("decided_at_ms"), trials))
         due_at_ms = earliest_ms + min(metric.maturing_ms for metric in experiment.metrics)
         state.due_at_ms = min(due_at_ms, state.due_at_ms or due_at_ms)
-        for metric in experiment.metrics:
-            self._rewind_if_matured(experiment, metric, max(earliest_ms, metric.since_ms))
+        self._rewind_if_matured(experiment, experiment.metric, earliest_ms)
+        for metric in experiment.metrics[1:]:
+            if earliest_ms <= state.of(metric).matured_through_ms:
+                self._mature_at_once(experiment, metric, trials)
 
         # Metrics are in the order in which they were added, so those that cover a trial come first.
         since_ms = experiment.metrics_since_ms
@@ -180,3 +198,16 @@ class Rollups:
         state = self.progress[experiment.id]
         if decided_at_ms <= state.of(metric).matured_through_ms:
             progress.rewind(self._connection, state, metric)
+            for key, increment in self._increments.items():
+                if key[:2] == (experiment.id, metric.position):
+                    increment.expired = 0
+
+    def _mature_at_once(self, experiment: Experiment, metric: Metric, trials: Sequence[Trial]) -> None:
+        """Counts as matured, with no reward, the trials exposed after a further metric's shorter window."""
+        own = self.progress[experiment.id].further(metric)
+        _, last_judged = sequential_tests.read_checkpoint(self._connection, experiment, metric)
+        for trial in trials:
+            if metric.since_ms <= trial.decided_at_ms <= own.matured_through_ms:
+                own.matured += 1
+                own.passed_over += trial.position < last_judged
+                self._increments[experiment.id, metric.position, trial.segment, trial.variant].expired += 1

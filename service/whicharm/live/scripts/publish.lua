@@ -5,5 +5,5 @@
 move_on() -- it deletes first, which lets this run on a full Redis
 redis.call('HSET', experiments, id, ARGV[8])
 redis.call('HSET', stamps, ARGV[6], ARGV[7])
-if ARGV[9] == 'archived' then redis.call('UNLINK', counts, users, marks, sums) end
+if ARGV[9] == 'archived' then redis.call('UNLINK', unpack(KEYS, 5)) end
 return 1

@@ -1,8 +1,8 @@
 -- Looks up users in some experiments of a shard, and enrols them in none.
--- KEYS: status, stamps, events, then each experiment's users
+-- KEYS: status, stamps, events, then the hashes to look in: each experiment's users, or its draws too
 -- ARGV: the shard's revision as the caller knows it ('' for any), token, then user hashes ('' for none)
--- Reply: {'stale', the revision or '', stamps}; or {'ok', a claim or '', {{user, experiment, assignment}}},
---        users and experiments by their places from 0
+-- Reply: {'stale', the revision or '', stamps}; or {'ok', a claim or '', {{user, key, assignment}}},
+--        users and keys by their places from 0
 --include _log
 local revision = redis.call('HGET', KEYS[1], 'revision') or ''
 if ARGV[1] ~= '' and ARGV[1] ~= revision then return {'stale', revision, redis.call('HGETALL', KEYS[2])} end

@@ -1,22 +1,19 @@
 -- Credits a batch of rewards to one metric of one experiment, and logs them.
--- KEYS: stamps, events, counts, users, marks, sums
--- ARGV: name, stamp, now, token, event ('' if there is nothing to log), the keys' lifetime in ms, the most rewards
---       a trial takes; the metric's position, first trial time, window, mark lifetime, worst and best reward;
---       then for each reward: a trial or a user hash, the amount, when it occurred in ms, and a hash of its
---       event id if rewards add up
+-- ARGV: after those of _visitors, the event ('' if there is nothing to log), the keys' lifetime in ms, the most
+--       rewards a trial takes; the metric's position, first trial time, window, mark lifetime, worst and best
+--       reward; then for each reward: a trial, a draw or the hashes of a user and device, the amount, when it
+--       occurred in ms, and a hash of its event id if rewards add up
 -- Reply: 'changed'; or {'ok', a status byte and the trial for each reward, a claim or ''}
---include _log
-local stamps, events, counts, users, marks, sums = unpack(KEYS)
-if redis.call('HGET', stamps, ARGV[1]) ~= ARGV[2] then return {'changed'} end
-local now, most, metric, since = tonumber(ARGV[3]), tonumber(ARGV[7]), tonumber(ARGV[8]), tonumber(ARGV[9])
-local window, lifetime, worst, best = tonumber(ARGV[10]), tonumber(ARGV[11]), tonumber(ARGV[12]), tonumber(ARGV[13])
+--include _visitors
+local most, metric, since = tonumber(ARGV[10]), tonumber(ARGV[11]), tonumber(ARGV[12])
+local window, lifetime, worst, best = tonumber(ARGV[13]), tonumber(ARGV[14]), tonumber(ARGV[15]), tonumber(ARGV[16])
 -- After a widening of these metrics, trials decided between these times may have rewards that Redis has not been
 -- told of yet.
 local unmarked_from, unmarked_to, widened =
   string.match(redis.call('HGET', counts, 'unmarked') or '', '(%S+) (%S+)(.*)')
 local awaits_marks = widened and string.find(widened .. ' ', ' ' .. metric .. ' ', 1, true)
 
-local note, added, any_counted, adding = {}, {}, false, ARGV[17] ~= ''
+local note, added, any_counted, adding = {}, {}, false, ARGV[20] ~= ''
 local suffix = metric == 0 and '' or string.char(metric)
 local function count(cell, total, sign)
   if metric > 0 then return end -- the policy reads only the main metric
@@ -26,16 +23,19 @@ local function count(cell, total, sign)
   end
 end
 
-for i = 14, #ARGV, 4 do
+for i = 17, #ARGV, 4 do
   local trial, total, status = ARGV[i], tonumber(ARGV[i + 1]), 'u'
-  local by_user = #trial == 16
-  if by_user then trial = redis.call('HGET', users, trial) end
+  local by_user = #trial % 16 == 0
+  if by_user then trial = find(#note, trial) end
   if trial then
-    local cell, owner, decided = string.sub(trial, 1, 3), string.sub(trial, 12, 19) .. suffix, 0
-    for place = 4, 11 do decided = decided * 256 + string.byte(trial, place) end
+    local cell, owner, decided = string.sub(trial, 1, 3), string.sub(trial, 12, 19) .. suffix, time_of(trial)
     local mark, is_late = owner .. ARGV[i + 3], now > decided + window
-    if ARGV[i + 2] ~= '' and tonumber(ARGV[i + 2]) < decided then
+    local is_early = ARGV[i + 2] ~= '' and tonumber(ARGV[i + 2]) < decided
+    local exposure = #trial == DRAW_BYTES and not (by_user or is_early) and expose(trial, 'y') or 'd'
+    if is_early then
       status = 'e'
+    elseif exposure ~= 'c' and exposure ~= 'd' then
+      status = exposure
     elseif decided < since then
       status = 'o'
     elseif awaits_marks and tonumber(unmarked_from) <= decided and decided <= tonumber(unmarked_to) then
@@ -63,7 +63,8 @@ end
 
 local items = #note
 note = table.concat(note)
-local claim = ARGV[5] ~= '' and log(events, ARGV[4], ARGV[5], note) or ''
+log_changes() -- first, so that SQL has a trial before its reward
+local claim = ARGV[8] ~= '' and log(events, token, ARGV[8], note) or ''
 if next(added) then
   for field, amount in pairs(added) do redis.call('HINCRBYFLOAT', counts, field, amount) end
   redis.call('HINCRBY', counts, 'revision', 1)
@@ -79,7 +80,7 @@ if any_counted then
       redis.call('HDEL', sums, owner, owner .. '#')
     end
   end
-  redis.call('PEXPIRE', marks, ARGV[6])
-  if adding then redis.call('PEXPIRE', sums, ARGV[6]) end
+  redis.call('PEXPIRE', marks, ARGV[9])
+  if adding then redis.call('PEXPIRE', sums, ARGV[9]) end
 end
 return {'ok', note, claim}

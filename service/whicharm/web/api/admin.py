@@ -31,6 +31,10 @@ class Changes(Struct):
     changes: list[Change]
 
 
+class ChangeQuery(Struct):
+    dry_run: Annotated[bool, means("Answers as usual, but changes nothing.")] = False
+
+
 class ExportQuery(Struct, forbid_unknown_fields=True):
     format: Annotated[
         Format, means("`jsonl` is verbatim; `csv` guards text against being run as a formula.")
@@ -63,7 +67,8 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.post("/experiments")
     def create() -> Response:
-        definition, is_new = admin.create(flask_io.read_definition(), g.caller.fingerprint)
+        dry_run = flask_io.read_query(ChangeQuery).dry_run
+        definition, is_new = admin.create(flask_io.read_definition(), g.caller.fingerprint, dry_run)
         return reply(definition, 201 if is_new else 200)
 
     @routes.get("/experiments")
@@ -76,7 +81,8 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.patch("/experiments/<name>")
     def update(name: str) -> Response:
-        return reply(admin.update(name, flask_io.read_definition(), g.caller.fingerprint))
+        dry_run = flask_io.read_query(ChangeQuery).dry_run
+        return reply(admin.update(name, flask_io.read_definition(), g.caller.fingerprint, dry_run))
 
     @routes.delete("/experiments/<name>")
     def delete(name: str) -> Response:

@@ -8,7 +8,7 @@ from whicharm.web.messages import Head, Headers
 
 PREFLIGHT: Headers = (
     ("Access-Control-Allow-Methods", "POST"),
-    ("Access-Control-Allow-Headers", "Authorization, Content-Type, X-API-Key"),
+    ("Access-Control-Allow-Headers", "Authorization, Content-Type, X-API-Key, If-None-Match"),
     ("Access-Control-Max-Age", "7200"),
 )
 
@@ -29,7 +29,7 @@ def cors_headers(origins: frozenset[str], head: Head) -> Headers:
         ("Access-Control-Allow-Origin", origin),
         # sendBeacon always sends credentials, and fails silently without this. These routes read no cookie.
         ("Access-Control-Allow-Credentials", "true"),
-        ("Access-Control-Expose-Headers", "Retry-After"),
+        ("Access-Control-Expose-Headers", "Retry-After, ETag"),
         ("Vary", "Origin"),
     )
 

@@ -1,4 +1,4 @@
-"""Answers /choose, /reward, their batches and OFREP, with their keys, CORS, limits and errors.
+"""Answers /choose, /reward, /expose, their batches, /identify and OFREP, with keys, CORS and errors.
 
 It depends on no web framework. The event-loop server passes it many calls at once, and Flask one at a time.
 """
@@ -14,13 +14,26 @@ from urllib.parse import parse_qs
 
 import msgspec
 from msgspec.json import Decoder
+from msgspec.structs import replace
 
 from whicharm.live.assignments import AssignmentLookup
 from whicharm.live.calls import Work
 from whicharm.live.choosing import Chooser
+from whicharm.live.definition_cache import DefinitionCache
+from whicharm.live.exposing import Exposer
+from whicharm.live.linking import Linker
 from whicharm.live.rewarding import Rewarder
 from whicharm.model import validation
-from whicharm.model.requests import Batch, Choice, ChooseRequest, Decision, Outcome, RewardRequest
+from whicharm.model.requests import (
+    Batch,
+    Choice,
+    ChooseRequest,
+    Decision,
+    ExposeRequest,
+    IdentifyRequest,
+    Outcome,
+    RewardRequest,
+)
 from whicharm.problems import Problem, describe, internal_error, overloaded, unavailable
 from whicharm.web import messages
 from whicharm.web.api import browsers, ofrep
@@ -32,7 +45,7 @@ from whicharm.web.prometheus import Metrics
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Core = Literal["choose", "reward", "all_flags"]
+Core = Literal["choose", "reward", "expose", "identify", "all_flags"]
 
 
 class Route(NamedTuple):
@@ -48,12 +61,19 @@ ROUTES = (
     Route("/choose/batch", "choose", is_batch=True),
     Route("/reward", "reward"),
     Route("/reward/batch", "reward", is_batch=True),
+    Route("/expose", "expose"),
+    Route("/expose/batch", "expose", is_batch=True),
+    Route("/identify", "identify"),
     _ONE_FLAG,
     _ALL_FLAGS,
 )
 _BY_PATH = {route.rule: route for route in ROUTES}
 _DECODERS: dict[Any, Decoder[Any]] = {
-    kind: Decoder(kind) for kind in (ChooseRequest, RewardRequest, Batch[ChooseRequest], Batch[RewardRequest])
+    kind: Decoder(kind)
+    for kind in (
+        *(ChooseRequest, RewardRequest, ExposeRequest, IdentifyRequest),
+        *(Batch[ChooseRequest], Batch[RewardRequest], Batch[ExposeRequest]),
+    )
 }
 
 
@@ -75,7 +95,10 @@ class DecisionHandler:
         self,
         chooser: Chooser,
         rewarder: Rewarder,
+        exposer: Exposer,
+        linker: Linker,
         assignments: AssignmentLookup,
+        definitions: DefinitionCache,
         keys: Keys,
         cors_origins: frozenset[str],
         proxies: Proxies,
@@ -83,7 +106,10 @@ class DecisionHandler:
     ) -> None:
         self._chooser = chooser
         self._rewarder = rewarder
+        self._exposer = exposer
+        self._linker = linker
         self._assignments = assignments
+        self._definitions = definitions
         self._keys = keys
         self._cors_origins = cors_origins
         self._proxies = proxies
@@ -103,7 +129,12 @@ class DecisionHandler:
             return self.refuse(head, problem)
         # A browser sends the call even if CORS hides the answer, which would count a trial that nobody saw.
         # A reward may have any origin: some referrer policies hide a beacon's, and the id is proof enough.
-        if role == "public" and route.core == "choose" and not cors and browsers.is_foreign(head):
+        if (
+            role == "public"
+            and route.core in ("choose", "all_flags")
+            and not cors
+            and browsers.is_foreign(head)
+        ):
             detail = "This page's origin is not in WHICHARM_CORS_ORIGINS."
             return self.refuse(head, Problem(403, "forbidden_origin", detail))
         return Call(route, head, role, cors)
@@ -137,13 +168,13 @@ class DecisionHandler:
         return replies
 
     def _cors_headers(self, route: Route, head: Head) -> Headers:
-        return () if route is _ALL_FLAGS else browsers.cors_headers(self._cors_origins, head)
+        return () if route.core == "identify" else browsers.cors_headers(self._cors_origins, head)
 
     def _role(self, route: Route, head: Head) -> AnyRole:
         authorization = head.header(b"authorization")
         if route in (_ONE_FLAG, _ALL_FLAGS) and (key := head.header(b"x-api-key")):
             authorization = f"Bearer {key}"
-        if route is _ALL_FLAGS:  # not for public keys: it names every experiment
+        if route.core == "identify":  # not for public keys: a visitor could take over another's trial
             return self._keys.authorise(authorization, "client").role
         if not authorization and (in_query := _key_in(head.query)) is not None:
             # A secret key is refused like a wrong one, since URLs end up in logs.
@@ -158,11 +189,21 @@ class DecisionHandler:
         route, head, is_public = call.route, call.head, call.role == "public"
         body = body.removeprefix(BOM_UTF8)
         try:
-            if route is _ALL_FLAGS:
+            if route is _ALL_FLAGS and not is_public:
                 return [ofrep.user_id(ofrep.context(body))]
+            if route is _ALL_FLAGS:
+                return [Choice(ofrep.deferred_request(ofrep.context(body)), self._address(head), True)]
+            if route.core == "identify":
+                return _requests(body, IdentifyRequest, is_batch=False)
+            if route.core == "expose":
+                return _requests(body, ExposeRequest, route.is_batch)
             if route.core == "reward":
                 rewards = _requests(body, RewardRequest, route.is_batch)
-                return [_forbid(item, "user_id", "experiment") for item in rewards] if is_public else rewards
+                return (
+                    [_forbid(item, "user_id", "anonymous_id", "experiment") for item in rewards]
+                    if is_public
+                    else rewards
+                )
             is_flag, address = route is _ONE_FLAG, None
             requests: Sequence[ChooseRequest | Problem] = (
                 [ofrep.request(_flag_key(head.path), ofrep.context(body))]
@@ -173,9 +214,12 @@ class DecisionHandler:
             return problem
         if is_public:
             # `eligible` with one variant would force that variant, and be counted too.
-            requests = [_forbid(item, "force", "eligible") for item in requests]
-            address = self._proxies.visitor(head.peer, head.header(b"x-forwarded-for"))
+            requests = [_forbid(item, "force", "eligible", *_linking(item)) for item in requests]
+            address = self._address(head)
         return [item if isinstance(item, Problem) else Choice(item, address, is_flag) for item in requests]
+
+    def _address(self, head: Head) -> bytes:
+        return self._proxies.visitor(head.peer, head.header(b"x-forwarded-for"))
 
     def _run(self, call: Call, items: list[Any], is_overloaded: bool) -> Work[Iterator[Any]]:
         if call.route.core == "choose":
@@ -195,7 +239,31 @@ class DecisionHandler:
             return iter(outcomes)
         if is_overloaded:
             raise overloaded()
+        if call.route.core == "expose":
+            return iter((yield from self._exposer.expose(items, call.role == "public")))
+        if call.route.core == "identify":
+            return iter((yield from self._linker.identify(items)))
+        if call.role == "public":
+            return iter((yield from self._draw_public_flags(items)))
         return (yield from self._assignments.decisions(items))
+
+    def _draw_public_flags(
+        self, choices: list[Choice]
+    ) -> Work[list[list[Decision | ofrep.EvaluationFailure]]]:
+        """Returns each visitor's deferred decisions, in the experiments that are marked `public`."""
+        names, flags = (yield from self._assignments.public_experiments()), []
+        for choice in choices:
+            each_flag = [choice._replace(request=replace(choice.request, experiment=name)) for name in names]
+            answers = yield from self._chooser.choose(each_flag)
+            self._metrics.count_decisions(answers)
+            flags.append(
+                [
+                    answer if isinstance(answer, Decision) else ofrep.failure(_for_the_public(answer), name)
+                    for name, answer in zip(names, answers, strict=True)
+                    if isinstance(answer, Decision) or answer.status != 404
+                ]
+            )
+        return flags
 
     def _reply(self, call: Call, answers: list[Any]) -> Reply:
         route, headers = call.route, JSON_HEADERS + call.cors
@@ -208,8 +276,12 @@ class DecisionHandler:
         if isinstance(answer := answers[0], Problem):
             return self.refuse(call.head, answer)
         if route is _ALL_FLAGS:
-            return _all_flags(call.head, answer)
-        return Reply(200, headers, encode(ofrep.evaluation(answer) if route is _ONE_FLAG else answer))
+            return _all_flags(
+                call, ofrep.bulk_evaluation(answer, self._definitions.latest, call.role == "public")
+            )
+        if route is _ONE_FLAG:
+            answer = ofrep.evaluation(answer, self._definitions.latest)
+        return Reply(200, headers, encode(answer))
 
 
 def _flag_key(path: str) -> str:
@@ -248,6 +320,11 @@ def _forbid(item: T, *fields: str) -> T | Problem:
     return item
 
 
+def _linking(item: ChooseRequest | Problem) -> list[str]:
+    """Returns the field that would link a device to an account, if the request names one."""
+    return ["anonymous_id"] if isinstance(item, ChooseRequest) and item.user_id is not None else []
+
+
 def _for_the_public(problem: Problem) -> Problem:
     if problem.code == "unavailable":  # the cause of an outage can name a server
         return unavailable("The service is not available. Try again shortly.")
@@ -257,14 +334,14 @@ def _for_the_public(problem: Problem) -> Problem:
     return problem
 
 
-def _all_flags(head: Head, decisions: list[Decision]) -> Reply:
-    payloads = (decision.payload for decision in decisions)
-    body = messages.list_body("flags", ofrep.bulk_evaluation(decisions).flags, payloads)
+def _all_flags(call: Call, flags: list[ofrep.Evaluation | ofrep.EvaluationFailure]) -> Reply:
+    values = (flag.value for flag in flags if isinstance(flag, ofrep.Evaluation))
+    body = messages.list_body("flags", flags, (value for value in values if isinstance(value, msgspec.Raw)))
     digest = hashlib.blake2s(digest_size=20)
     for piece in [body] if isinstance(body, bytes) else body:
         digest.update(piece)
     etag = f'"{digest.hexdigest()}"'
-    cached_tags = {tag.strip().removeprefix("W/") for tag in head.header(b"if-none-match").split(",")}
+    cached_tags = {tag.strip().removeprefix("W/") for tag in call.head.header(b"if-none-match").split(",")}
     if cached_tags & {etag, "*"}:
-        return Reply(304, (("ETag", etag), *BASE_HEADERS))
-    return Reply(200, (("ETag", etag), *JSON_HEADERS), body)
+        return Reply(304, (("ETag", etag), *BASE_HEADERS, *call.cors))
+    return Reply(200, (("ETag", etag), *JSON_HEADERS, *call.cors), body)

@@ -1,21 +1,29 @@
 """OpenFeature's remote evaluation protocol (OFREP). A flag is an experiment, evaluated by a /choose."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from whicharm.model import payloads, validation
+from whicharm.model.experiment import Experiment
 from whicharm.model.requests import MAX_USER_ID, ChooseRequest, Decision, Eligible, Reason, as_text
 from whicharm.model.validation import means
 from whicharm.problems import Problem, unknown_experiment
 from whicharm.web.messages import JSON_HEADERS, Reply, encode, headers_of
 
 ErrorCode = Literal["FLAG_NOT_FOUND", "PARSE_ERROR", "TARGETING_KEY_MISSING", "INVALID_CONTEXT", "GENERAL"]
+Lookup = Callable[[str], Experiment | None]
 FlagReason = Literal["SPLIT", "STATIC", "UNKNOWN"]
 
 # A pause is not reported as DISABLED: a provider might then serve the caller's default, not the control.
-_FLAG_REASONS: dict[Reason, FlagReason] = {"policy": "SPLIT", "sticky": "SPLIT", "fallback": "UNKNOWN"}
+_FLAG_REASONS: dict[Reason, FlagReason] = {
+    "policy": "SPLIT",
+    "sticky": "SPLIT",
+    "deferred": "SPLIT",
+    "fallback": "UNKNOWN",
+}
 _ERROR_CODES: dict[str, ErrorCode] = {
     "unknown_experiment": "FLAG_NOT_FOUND",
     "invalid_json": "PARSE_ERROR",
@@ -23,6 +31,8 @@ _ERROR_CODES: dict[str, ErrorCode] = {
     "targeting_key_missing": "TARGETING_KEY_MISSING",
     "invalid_field": "INVALID_CONTEXT",
 }
+# msgspec has no union of untagged Structs.
+_FLAG_SCHEMAS = [{"$ref": f"#/components/schemas/{name}"} for name in ("Evaluation", "EvaluationFailure")]
 _NAME = re.compile(validation.NAME)
 
 
@@ -57,16 +67,16 @@ class Evaluation(Struct):
     metadata: FlagMetadata
 
 
-class BulkEvaluation(Struct):
-    flags: list[Evaluation]
-
-
 class EvaluationFailure(Struct, rename="camel"):
-    """The bulk route's has no `key`."""
+    """It has no `key` if a whole bulk evaluation fails."""
 
     error_code: ErrorCode
     error_details: str
     key: str | UnsetType = UNSET
+
+
+class BulkEvaluation(Struct):
+    flags: list[Annotated[Any, Meta(extra_json_schema={"anyOf": _FLAG_SCHEMAS})]]
 
 
 def context(body: bytes) -> Context:
@@ -80,34 +90,59 @@ def user_id(context: Context) -> str | None:
 def request(key: str, context: Context) -> ChooseRequest:
     if not _NAME.match(key):
         raise unknown_experiment(key)
+    return _request(key, context, context.eligible)
+
+
+def deferred_request(context: Context) -> ChooseRequest:
+    """Returns the request that a public bulk evaluation makes of each experiment, without that one's name."""
+    return _request("", context, None, defer=True)
+
+
+def _request(key: str, context: Context, eligible: list[str] | None, defer: bool = False) -> ChooseRequest:
     if (user := user_id(context)) is None:
         detail = "`context.targetingKey` is required: without a user, each evaluation would be a new trial."
         raise Problem(400, "targeting_key_missing", detail)
     segment = context.segment if isinstance(context.segment, str) else None
-    return ChooseRequest(key, user, None, segment, context.eligible)
+    return ChooseRequest(key, user, None, segment, eligible, defer=defer)
+
+
+def failure(problem: Problem, key: str) -> EvaluationFailure:
+    return EvaluationFailure(_ERROR_CODES.get(problem.code, "GENERAL"), problem.detail, key or UNSET)
 
 
 def refusal(problem: Problem, key: str) -> Reply:
-    failure = EvaluationFailure(_ERROR_CODES.get(problem.code, "GENERAL"), problem.detail, key or UNSET)
     status = 400 if problem.status == 422 else problem.status
-    return Reply(status, JSON_HEADERS + headers_of(problem), encode(failure))
+    return Reply(status, JSON_HEADERS + headers_of(problem), encode(failure(problem, key)))
 
 
-def evaluation(decision: Decision) -> Evaluation:
+def evaluation(decision: Decision, experiments: Lookup) -> Evaluation:
     probability = UNSET if decision.probability is None else decision.probability
     return Evaluation(
         decision.experiment,
-        decision.variant if decision.payload == payloads.NULL else decision.payload,
+        _value(decision, experiments),
         decision.variant,
         _FLAG_REASONS.get(decision.reason, "STATIC"),
         FlagMetadata(decision.decision_id, decision.reason, decision.counted, probability),
     )
 
 
-def bulk_evaluation(decisions: list[Decision]) -> BulkEvaluation:
-    flags = [evaluation(decision) for decision in decisions]
+def _value(decision: Decision, experiments: Lookup) -> str | Raw:
+    if decision.payload == payloads.NULL:
+        return decision.variant
+    if payloads.is_integer(decision.payload):
+        # An SDK that is asked for a float gives its default for an integer.
+        experiment = experiments(decision.experiment)
+        if experiment and experiment.has_fractional_payloads:
+            return Raw(bytes(decision.payload) + b".0")
+    return decision.payload
+
+
+def bulk_evaluation(
+    answers: list[Decision | EvaluationFailure], experiments: Lookup, were_drawn: bool
+) -> list[Evaluation | EvaluationFailure]:
+    flags = [evaluation(each, experiments) if isinstance(each, Decision) else each for each in answers]
     for flag in flags:
-        # A bulk evaluation enrols nobody, so it cannot tell excluded users from those not yet enrolled.
-        if flag.metadata.reason == "excluded":
+        # A look-up that draws nothing cannot tell excluded users from those not yet enrolled.
+        if not were_drawn and isinstance(flag, Evaluation) and flag.metadata.reason == "excluded":
             flag.metadata.reason = "not_enrolled"
-    return BulkEvaluation(flags)
+    return flags

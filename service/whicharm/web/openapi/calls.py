@@ -3,20 +3,35 @@
 from functools import partial
 
 from whicharm.model.definition import Definition, Draft
-from whicharm.model.requests import ChooseRequest, Decision, Outcome, RewardRequest
+from whicharm.model.requests import (
+    Batch,
+    ChooseRequest,
+    Decision,
+    ExposeRequest,
+    Identified,
+    IdentifyRequest,
+    Outcome,
+    RewardRequest,
+)
 from whicharm.reports.export import Row
 from whicharm.reports.gain import Summary
 from whicharm.reports.reader import Listing, Search
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
-from whicharm.web.api.admin import MEDIA_TYPES, Changes, Erased, Erasure, ExportQuery
+from whicharm.web.api.admin import MEDIA_TYPES, ChangeQuery, Changes, Erased, Erasure, ExportQuery
 from whicharm.web.api.ofrep import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
 from whicharm.web.api.status import Healthy
 from whicharm.web.openapi.operation import JSON, Operation, Protocol, Reply, json
 from whicharm.web.openapi.schemas import ChooseBatch, Decisions, Outcomes, Patch, RewardBatch
 
 _VISITOR = {"experiment": "checkout", "user_id": "u42"}
+_DEFERRED = {"decision_id": "DECISION_ID"}
 _IN_ORDER = "A result for each request, in order. One that fails is an `error`, and the rest go through."
+
+
+class ExposeBatch(Batch[ExposeRequest]):
+    pass
+
 
 _decide = partial(Operation, roles=("public", "client", "admin"), problems=(404, 503))
 _write = partial(Operation, roles=("admin",), problems=(404, 409, 503))
@@ -62,6 +77,36 @@ DECISIONS = (
         body=RewardBatch,
         example={"requests": [_VISITOR]},
     ),
+    _decide(
+        "expose",
+        "POST /expose",
+        "Expose a deferred decision",
+        "Makes it a trial, once, with the probability, time and window of its draw.",
+        replies={200: json("What became of it.", Outcome)},
+        body=ExposeRequest,
+        example=_DEFERRED,
+    ),
+    _decide(
+        "exposeBatch",
+        "POST /expose/batch",
+        "Expose many",
+        "For any mix of experiments.",
+        replies={200: json(_IN_ORDER, Outcomes)},
+        problems=(503,),
+        body=ExposeBatch,
+        example={"requests": [_DEFERRED]},
+    ),
+    _decide(
+        "identify",
+        "POST /identify",
+        "Link a device to an account",
+        "In every experiment in which either has a trial or a deferred decision. It is safe to repeat.",
+        roles=("client", "admin"),
+        replies={200: json("Linked.", Identified)},
+        problems=(503,),
+        body=IdentifyRequest,
+        example={"user_id": "u42", "anonymous_id": "device-7"},
+    ),
 )
 
 EXPERIMENTS = (
@@ -76,6 +121,7 @@ EXPERIMENTS = (
         },
         problems=(409, 503),
         body=Draft,
+        query=ChangeQuery,
         example={
             "name": "checkout",
             "variants": ["old", {"name": "new", "payload": {"colour": "green"}}],
@@ -105,6 +151,7 @@ EXPERIMENTS = (
         "Changes the fields sent, and keeps counts and users. A change to what past trials mean is refused.",
         replies={200: json("The definition now in force.", Definition)},
         body=Patch,
+        query=ChangeQuery,
         example={"variants": [{"name": "bold", "payload": {"colour": "red"}}]},
     ),
     _write(
@@ -169,7 +216,7 @@ USERS = (
         "eraseUser",
         "POST /admin/erasures",
         "Erase a user",
-        "Unlinks the user from every experiment, for good. No count changes.",
+        "Unlinks the user, and any id linked to theirs, from every experiment, for good. No count changes.",
         replies={200: json("Erased, or never known.", Erased)},
         problems=(503,),
         body=Erasure,
@@ -224,8 +271,8 @@ OPENFEATURE = (
         "evaluateFlags",
         "POST /ofrep/v1/evaluate/flags",
         "Evaluate all flags",
-        "It enrols nobody.",
-        ("client", "admin"),
+        "It makes no trial. A public key gets deferred decisions, of the experiments marked `public`.",
+        ("public", "client", "admin"),
         {
             200: json("The flags, with an `ETag`.", BulkEvaluation),
             304: Reply("Nothing has changed since the `ETag` sent as `If-None-Match`."),

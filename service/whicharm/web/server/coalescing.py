@@ -44,7 +44,13 @@ _OBJECT_START = re.compile(rb'\{\s*"')
 # Keeps one script call short, and within the values that Lua can unpack.
 _BYTES_AT_ONCE = 32 * 1024
 # The cost of a call, added to the size of its body. Evaluating all flags reads every experiment.
-_CALL_BYTES: dict[Core, int] = {"choose": 100, "reward": 100, "all_flags": 4096}
+_CALL_BYTES: dict[Core, int] = {
+    "choose": 100,
+    "reward": 100,
+    "expose": 100,
+    "identify": 500,
+    "all_flags": 4096,
+}
 _QUIET_TURNS = 3
 
 

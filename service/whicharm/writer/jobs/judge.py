@@ -88,13 +88,13 @@ class _History:
         connection, experiment, own = self._connection, self._experiment, state.of(metric)
         checkpoint, start = sequential_tests.read_checkpoint(connection, experiment, metric)
         through_ms, has_gain = own.matured_through_ms, metric.position == 0
-        if own.matured < checkpoint and not (is_last and has_gain):
+        if state.judgeable(metric) < checkpoint and not (is_last and has_gain):
             return False
         if experiment.definition.state == "archived":
             # Rewards are ignored once it is archived, so later windows were cut short.
             through_ms = min(through_ms, experiment.state_since_ms - metric.window_ms)
         test, after = sequential_tests.read(connection, experiment, metric), start
-        while (checkpoint := test.checkpoint) <= own.matured:
+        while (checkpoint := test.checkpoint) <= state.judgeable(metric):
             wanted = checkpoint - test.judged_trials
             if len((run := self._run(after, through_ms, wanted)).places) < wanted:
                 break

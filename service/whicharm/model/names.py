@@ -1,0 +1,38 @@
+"""Refuses a new variant or segment whose name a person could not tell from another, or see at all.
+
+Only new names are checked, so an experiment that 0.1.0 stored with such names can still be changed.
+"""
+
+import unicodedata
+
+from whicharm.model.definition import Definition
+from whicharm.problems import invalid
+
+# They draw nothing, but are not in Unicode's category of format characters.
+_BLANKS = frozenset("\u034f\u115f\u1160\u2800\u3164\ufe0e\ufe0f\uffa0")
+
+
+def check_new_names(definition: Definition, before: Definition | None = None) -> None:
+    for field, names in _names(definition).items():
+        stored = set(_names(before)[field]) if before else set()
+        by_look = {_look(name): name for name in stored.intersection(names)}
+        for name in names:
+            if name in stored:
+                continue
+            if not (look := _look(name)):
+                raise invalid(field, f"has a blank name, {name!a}.")
+            if (twin := by_look.setdefault(look, name)) != name:
+                cause = "differ only in spaces, invisible characters or Unicode form"
+                raise invalid(field, f"would have {twin!a} and {name!a}, which {cause}. Use one spelling.")
+
+
+def _names(definition: Definition) -> dict[str, list[str]]:
+    return {
+        "variants": [variant.name for variant in definition.variants],
+        "segments": list(definition.segments),
+    }
+
+
+def _look(name: str) -> str:
+    visible = "".join(char for char in name if unicodedata.category(char) != "Cf" and char not in _BLANKS)
+    return " ".join(unicodedata.normalize("NFC", visible).split())
