@@ -202,7 +202,7 @@ def health_of(play, run, expected, metric, decisions):
     )
     return [
         checks.allocation_match(names, sums.trials[run, 0], checks.ExpectedTrials(*expected[:, run])),
-        checks.no_rewards(counted.sum() + late.sum(), decisions, test.judged_trials),
+        checks.no_rewards(counted.sum() + late.sum(), decisions, test.judged_trials, metric),
         checks.late_rewards(names, late, counted),
         checks.stopped_rewards(cohorts, metric, decisions * DECISION_MS),
         checks.comparable_rates("a", "b" if test.pairs.beats[run, :, highest].any() else None),

@@ -153,3 +153,31 @@ def test_the_report_counts_each_status_also_after_a_rebuild(service):
     assert service.report()["reward_statuses"] == {status: sent.count(status) for status in sent} == wanted
     service.restore_redis({})
     assert service.report()["reward_statuses"] == wanted
+
+
+def test_rewards_have_not_stopped_when_traffic_moves_to_a_variant_without_any(service):
+    service.create(variants=["a", "b", "c"], policy="uniform", direction="lower", window_seconds=10)
+    play(service, {"a": 0, "b": 0, "c": 0.3}, 2000)
+    service.patch(variants=[{"name": "c", "enabled": False}])
+    play(service, {"a": 0, "b": 0}, 5000, batch=500)
+    service.clock.advance(11)
+    assert service.failing_checks() == []
+
+
+def test_having_no_errors_only_warns(service):
+    service.create(direction="lower", window_seconds=10)
+    service.choose_many(600)
+    service.clock.advance(11)
+    assert (service.failing_checks(), service.advice()) == (["no_rewards"], ("wait", None))
+
+
+def test_counted_rewards_are_not_counted_again_after_redis_is_restored(service):
+    service.create()
+    decisions = service.choose_many(30)
+    service.drain()
+    service.reward_many(decisions[:20])
+    backup = service.redis_contents()
+    service.reward_many(decisions[20:])
+    service.drain()
+    service.restore_redis(backup)
+    assert service.report()["reward_statuses"]["counted"] == 30

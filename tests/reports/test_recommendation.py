@@ -212,3 +212,29 @@ class TestPlannedTrials:
         service.choose()
         reply = service.send("PATCH", "/admin/experiments/test", patch)
         assert (reply.status_code, reply.json["field"]) == (status, "planned_trials")
+
+
+@pytest.mark.parametrize("best", [0, 0.005])
+def test_a_leader_with_few_errors_is_not_held_back_for_want_of_errors(service, best):
+    service.create(direction="lower", window_seconds=10)
+    play(service, {"a": 0.1, "b": best}, 30_000, batch=200)
+    said = settled(service)
+    assert (said["action"] in ("ship", "safe_to_ship"), said["variant"], service.failing_checks()) == (
+        True,
+        "b",
+        [],
+    )
+
+
+def test_nothing_is_safe_where_late_rewards_may_be_all_the_difference(service):
+    service.create(policy="uniform", window_seconds=10)
+    decisions = visitors(service, 20_000)
+    a, b = ([each for each in decisions if each["variant"] == variant] for variant in "ab")
+    for start in range(0, 11_000, 1000):
+        service.reward_many(a[start : start + 1000][::2] + b[start : start + 1000][1::24])
+        service.reward_many(b[start : start + 1000][::2])
+    service.clock.advance(11)
+    service.reward_many(a[1::22])
+    said = service.report()["recommendation"]
+    assert (service.failing_checks(), said["action"], said["days_left"]) == ([], "wait", None)
+    assert "Widen `window_seconds`" in said["message"]

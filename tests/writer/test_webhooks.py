@@ -6,6 +6,8 @@ from tests.support.receivers import SECRET, Hook
 from tests.support.servers import wait_for
 from tests.support.traffic import play
 from whicharm.model.clock import wall_clock
+from whicharm.writer import ingest
+from whicharm.writer.jobs import judge
 from whicharm.writer.webhooks import Receiver, Sender
 
 DAY = 86_400
@@ -159,3 +161,46 @@ def test_nothing_is_stored_for_simulated_experiments_or_without_a_receiver(servi
     Post(service, hook.url)
     finish("pretend", simulated=True)
     assert service.sql("SELECT * FROM outbox") == service.sql("SELECT * FROM announcements") == []
+
+
+def test_a_test_that_is_being_judged_again_announces_nothing_meanwhile(service, hook, monkeypatch):
+    service.clock.now_ms = wall_clock()
+    service.create(policy="uniform", window_seconds=10)
+    play(service, {"a": 0.5, "b": 0.1}, 500)
+    play(service, {"a": 0.1, "b": 0.6}, 2500)
+    service.clock.advance(12)
+    service.drain()
+    post = Post(service, hook.url)
+    monkeypatch.setattr(judge, "_TRIALS_AT_ONCE", 400)
+    service.patch(window_seconds=11)
+    post.send()
+    assert [(message["data"]["action"], message["data"]["variant"]) for message in hook.messages()] == [
+        ("ship", "b")
+    ]
+
+
+def test_rewards_in_a_backlog_are_not_announced_as_stopped(service, hook, post, monkeypatch):
+    service.create(policy="uniform")
+    service.drain()
+    waiting = []
+    for _ in range(60):
+        waiting.append(service.choose_many(200))
+        service.clock.advance(60)
+        service.reward_many(waiting.pop(0)[::3] if len(waiting) > 10 else [])
+    monkeypatch.setattr(ingest, "_BYTES_AT_ONCE", 20_000)
+    post.send()
+    assert hook.messages() == []
+
+
+def test_a_variant_caught_after_the_end_is_announced_again_when_a_rerun_disables_it(service, hook, post):
+    service.create(
+        policy="uniform",
+        window_seconds=10,
+        metrics=[{"name": "error", "direction": "lower", "guardrail": True}],
+    )
+    play(service, {"a": 0.1, "b": 0.1}, 1000, metrics={"error": {"a": 0.1, "b": 0.6}})
+    for patch in ({"state": "concluded", "winner": "b"}, {"state": "running"}):
+        service.patch(**patch)
+        service.clock.advance(11)
+        post.send()
+    assert [message["data"]["disabled"] for message in hook.messages("guardrail_tripped")] == [False, True]

@@ -34,11 +34,15 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     is_counted = progress.experiment_id.not_in(select(recounts.experiment_id))
     to_refine = progress.refine_from_ms >= 0
     requested = select(job_requests.c.experiment_id, job_requests.c.shard)
-    to_guard = job_requests.c.job == "guard"
-    # An ending waits for the verdict to take in every matured trial, the leader every period, and the
-    # guardrails every checkpoint.
-    is_judged = experiments.c.id.not_in(select(progress.experiment_id).where(to_judge | to_refine))
-    is_guarded = experiments.c.id.not_in(select(job_requests.c.experiment_id).where(to_guard))
+    # Endings and announcements wait for the verdict to take in every matured trial, the leader every
+    # period, and the guardrails every checkpoint.
+    guards = job_requests.alias()
+    unsettled = union(
+        select(progress.experiment_id).where(to_judge | to_refine),
+        select(recounts.experiment_id),
+        select(guards.c.experiment_id).where(guards.c.job == "guard"),
+    )
+    to_announce = job_requests.c.job == "announce", job_requests.c.experiment_id.not_in(unsettled)
     to_end = experiments.c.review_at_ms <= _COMPLETE_AT_MS
     queries = {
         ("recount", False): select(recounts.experiment_id, recounts.shard).distinct(),
@@ -46,9 +50,11 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
         ("refine", False): in_progress.where(to_refine, is_counted),
         ("weigh", False): in_progress.where(progress.advise_at_ms == SOON),
         ("weigh", True): in_progress.where(progress.advise_at_ms <= _NOW_MS).order_by(progress.advise_at_ms),
-        ("guard", False): requested.where(to_guard),
-        ("announce", False): requested.where(job_requests.c.job == "announce"),
-        ("end", False): select(experiments.c.id, experiments.c.shard).where(to_end, is_judged, is_guarded),
+        ("guard", False): requested.where(job_requests.c.job == "guard"),
+        ("announce", False): requested.where(*to_announce, _COMPLETE_AT_MS > 0),
+        ("end", False): select(experiments.c.id, experiments.c.shard).where(
+            to_end, experiments.c.id.not_in(unsettled)
+        ),
         ("purge", False): select(deletions.experiment_id, deletions.shard),
     }
     return {

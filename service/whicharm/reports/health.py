@@ -15,7 +15,7 @@ def set_up_checks(main: MetricEvidence, progress: Progress) -> list[Check]:
         health.allocation_match(
             names, stored.counts.trials.sum(0), progress.expected_trials(len(names)), progress.exposures > 0
         ),
-        health.no_rewards(rewards, progress.trials, progress.matured),
+        health.no_rewards(rewards, progress.trials, progress.matured, main.metric),
         *_late_and_capped(main),
     ]
     if rewards:

@@ -57,7 +57,13 @@ class Adviser:
             message = f"{keep}: segments have different winners, so no one variant is the answer."
             return Recommendation("keep_running", None, message)
         name, loss = self._names[main.leader], _defined(outlook.expected_loss)
-        if proven(main).named[main.leader]:
+        named, withheld = proven(main)
+        if withheld[main.leader]:
+            message = (
+                f"Wait: “{name}” may lead only because others' rewards come late. Widen `window_seconds`."
+            )
+            return Recommendation("wait", None, message)
+        if named[main.leader]:
             message = f"Ship “{name}”: it is the proven winner.{self._guardrail_words(main.leader)}"
             return Recommendation("ship", name, message, loss, 0)
         if loss is not None and outlook.is_safe:
@@ -129,10 +135,10 @@ class Adviser:
     def _guardrail_words(self, variant: int) -> str:
         if not self._guardrails:
             return ""
-        if variant == self._experiment.control:
-            return " It is the control, so the guardrails have nothing to clear."
         if caught := self._caught_words(variant):
             return caught
+        if variant == self._experiment.control:
+            return " It is the control, so the guardrails have nothing to clear."
         uncleared = ", ".join(
             f"`{each.metric.name}`" for each in self._guardrails if not cleared(each)[variant]
         )

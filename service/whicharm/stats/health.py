@@ -140,34 +140,47 @@ def placeholder_ids(placeholders: int, trials: int) -> Check:
     return Check("placeholder_ids", placeholders <= _PLACEHOLDER_SHARE * (placeholders + trials), message)
 
 
-def no_rewards(rewards: int, trials: int, matured: int) -> Check:
+def no_rewards(rewards: int, trials: int, matured: int, metric: Metric) -> Check:
     if rewards:
         return Check("no_rewards", True, "Rewards have arrived.")
     ok = matured < _SILENT_MATURED_TRIALS
     hint = "Check that /reward is called, with the same user id or the decision id."
     if ok:
         hint = f"They are overdue once {_SILENT_MATURED_TRIALS} windows have closed."
-    return Check("no_rewards", ok, f"No reward yet, after {trials:,} trials. {hint}", is_serious=not ok)
+    return Check(
+        "no_rewards",
+        ok,
+        f"No reward yet, after {trials:,} trials. {hint}",
+        is_serious=not ok and _is_silence_bad(metric),
+    )
 
 
 def stopped_rewards(cohorts: Cohorts, metric: Metric, now_ms: float) -> Check:
     """Checks for more overdue trials since the last rewarded one than a fall in the rate can explain."""
-    trials, total, squares = (sums.sum((1, 2, 3)) for sums in cohorts.sums)
-    rewards = np.divide(total**2, squares, out=np.zeros(len(total)), where=squares > 1e-12)
-    if rewards.any():
+    served, total, squares = (sums.sum(1) for sums in cohorts.sums)
+    by_cell = np.divide(total**2, squares, out=np.zeros(total.shape), where=squares > 1e-12)
+    if (rewards := by_cell.sum((1, 2))).any():
+        # Each trial counts by its variant's and segment's rate, since the traffic may have moved.
+        trials = (served * by_cell.sum(0) / np.maximum(served.sum(0), 1)).sum((1, 2))
         ages_ms, shares = cohorts.curve(now_ms)
         due_ms = min(ages_ms[(shares >= _DUE_SHARE * shares[-1]).argmax()], metric.window_ms)
         end = np.flatnonzero(rewards)[-1] + 1
-        silent = trials[end:][cohorts.means_ms[end:] < now_ms - due_ms].sum()
+        is_silent = (np.arange(len(trials)) >= end) & (cohorts.means_ms < now_ms - due_ms)
+        silent = trials[is_silent].sum()
         last = np.cumsum(rewards[:end][::-1])[::-1] - rewards[:end] < _LAST_REWARDS
         # The chance of such a silence, with the rate known only as well as those rewards tell it.
         if (1 + _FALL * silent / trials[:end][last].sum()) ** -rewards[:end][last].sum() < _FALSE_ALARM_RATE:
             message = (
-                f"Rewards have stopped: none has come for the last {silent:,.0f} trials that should have had"
-                " theirs. Check that /reward is still called, and what it answers."
+                f"Rewards have stopped: the last {served[is_silent].sum():,.0f} trials that are due have none"
+                f" other than {metric.missing_reward:g}. Check what /reward is sent, and what it answers."
             )
-            return Check("stopped_rewards", False, message, is_serious=True)
+            return Check("stopped_rewards", False, message, is_serious=_is_silence_bad(metric))
     return Check("stopped_rewards", True, "Rewards have not stopped.")
+
+
+def _is_silence_bad(metric: Metric) -> bool:
+    """Where no reward is the best outcome, as with errors, silence may be just what was hoped for."""
+    return metric.missing < 1
 
 
 def comparable_rates(highest: str, beaten_by: str | None) -> Check:

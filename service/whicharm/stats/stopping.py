@@ -60,7 +60,7 @@ class _Gaps(NamedTuple):
         """Takes the gaps to be independent, which can only raise the result."""
         mean, error = np.where(np.isinf(self.mean), np.inf, self.mean / self.rate), self.error / self.rate
         error = np.where(np.isinf(mean), 1, error + 1e-12)
-        reach = np.maximum((5 * error - mean).max(-1, keepdims=True), 0)
+        reach = np.clip((5 * error - mean).max(-1, keepdims=True), 0, 1)  # no more than all can be lost
         none_ahead = ndtr(((reach * _NODES)[..., None] + mean[..., None, :]) / error[..., None, :]).prod(-1)
         return np.asarray(reach[..., 0] * ((1 - none_ahead) @ _WEIGHTS))
 
@@ -86,16 +86,21 @@ class Outlook:
             *((sums * self._is_leader[..., rows, None]).sum(-2) for sums in of_rows)
         )
         gap, error, rate = map(scores.per_overlap, (scores.score, np.sqrt(scores.variance), scores.level))
-        self._side_by_side = _Gaps(
-            np.where(self._is_rival, gap, np.inf), error, _from_zero(rule.metric, rate)
-        )
+        # A leader with no failure at all has a side-by-side rate of 0.
+        rate = _from_zero(rule.metric, rate)
+        rate = np.where(np.isnan(rate), self._rate, rate)
+        self._side_by_side = _Gaps(np.where(self._is_rival, gap, np.inf), error, rate)
         self.expected_loss = self._expected_loss()
-        self.has_outcomes = test.rarer_outcomes >= rule.outcomes_needed
+        # Where failures are rare, a bandit starves the variant that has them. So count them at its rate.
+        worst = np.where(rule.enabled, posterior.rates, 1).min(-1)
+        failures = np.maximum(test.judged_trials - test.successes.sum(-1), test.judged_trials * (1 - worst))
+        self._outcomes = np.minimum(test.successes.sum(-1), failures) / test.dispersion[..., 0]
 
     @property
     def is_safe(self) -> Bools:
         is_small = self._is_tolerable(self.expected_loss, self._side_by_side)
-        return is_small & self.has_outcomes & (self._test.judged_trials >= (self._test.planned or 0))
+        has_outcomes: Bools = self._outcomes >= self._rule.outcomes_needed
+        return is_small & has_outcomes & (self._test.judged_trials >= (self._test.planned or 0))
 
     def trials_needed(self) -> Floats:
         """Forecasts the matured trials at which the leader is proven or safe. NaN if it cannot tell."""
@@ -115,9 +120,9 @@ class Outlook:
             proven_at = np.where(is_proven.all(-1), np.minimum(proven_at, trials), proven_at)
             if np.isfinite(np.minimum(safe_at, proven_at)).all():
                 break
-        enough_at = test.judged_trials * rule.outcomes_needed / np.maximum(test.rarer_outcomes, 1)
+        enough_at = test.judged_trials * rule.outcomes_needed / np.maximum(self._outcomes, 1)
         needed = np.minimum(np.maximum(safe_at, enough_at), proven_at)
-        return np.where(np.isfinite(needed) & (test.rarer_outcomes >= _FORECAST_OUTCOMES), needed, np.nan)
+        return np.where(np.isfinite(needed) & (self._outcomes >= _FORECAST_OUTCOMES), needed, np.nan)
 
     def _is_tolerable(self, loss: Floats, side_by_side: _Gaps) -> Bools:
         return (

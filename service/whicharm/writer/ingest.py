@@ -257,15 +257,16 @@ def _store(connection: Connection, by_experiment: dict[int, _Rows]) -> Discrepan
             rollups.add_trials(
                 experiment, trials, rows.allocations, rows.visitors.disabled if rows.visitors else {}
             )
+        lost: Counter[int] = Counter()  # by metric, the rewards that Redis counted and SQL did not
         for position, own in rows.rewards.items():
             if new := new_rewards[position][experiment.id]:
                 rollups.add_rewards(experiment, experiment.metrics[position], new, rows.cells, own.earlier)
+            lost[position] = (Counter(own.counted) - Counter(new)).total()
+        rows.statuses["counted"] -= lost.total()
         rows.add_counters_to(rollups.progress[experiment.id])
-        # Redis keeps counts of the main metric alone.
-        lost = 0 in rows.rewards and Counter(rows.rewards[0].counted) - Counter(new_rewards[0][experiment.id])
         if rows.misfits:
             discrepancies.misfitting.add(experiment.id)
-        elif len(trials) < len(rows.trials) or lost:
+        elif len(trials) < len(rows.trials) or lost[0]:  # Redis keeps counts of the main metric alone
             discrepancies.overcounted.add(experiment.id)
     rollups.store()
     return discrepancies

@@ -32,7 +32,8 @@ def announce(turn: Turn) -> None:
     usual: _Advice = "wait" if experiment.is_lasting else "keep_running", None
     stored = outbox.read_announced(connection, experiment)
     said = msgspec.json.decode(stored, type=_Announced) if stored else _Announced([usual], usual, now_ms)
-    results = Results(connection, experiment, now_ms)
+    # Rewards that wait in a backlog must not look overdue.
+    results = Results(connection, experiment, turn.complete_at_ms)
     recommendation = results.recommendation()
     # What leads to `none` has a message of its own.
     if recommendation.action != "none" and _is_news(

@@ -30,17 +30,15 @@ def guard(turn: Turn) -> None:
                 experiment.definition.variants[variant].name,
                 _finding(experiment, metric, variant),
             )
-            if variant not in own.harmed:
-                own.harmed.append(variant)
-                outcome = (
-                    "It is now disabled." if may_disable else "The test is over, so nothing was changed."
-                )
-                text = f"{finding} {outcome}"
-                data = {"metric": metric.name, "variant": name, "disabled": may_disable}
-                notify(connection, experiment, "guardrail_tripped", turn.now_ms, text, **data)
-            if may_disable and variant not in own.stopped:
+            if variant in (own.stopped if may_disable else own.harmed):
+                continue
+            own.harmed = sorted({*own.harmed, variant})
+            if may_disable:
                 own.stopped.append(variant)
                 reasons[variant].append(finding)
+            outcome = "It is now disabled." if may_disable else "The test is over, so nothing was changed."
+            data = {"metric": metric.name, "variant": name, "disabled": may_disable}
+            notify(connection, experiment, "guardrail_tripped", turn.now_ms, f"{finding} {outcome}", **data)
     progress.write(connection, state)
     if reasons:
         variants = tuple(
