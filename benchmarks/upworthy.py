@@ -9,6 +9,7 @@ import click
 import numpy as np
 
 from whicharm.offline.files.rates import read_experiments
+from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.offline.files.table import TextFile
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import Runs, curve_decisions, simulate
@@ -38,7 +39,7 @@ def figures(regret):
 @click.option("--runs", type=click.IntRange(1), default=10, help="Of each test.")
 @click.option("--seed", type=click.IntRange(0), default=0)
 def main(file, runs, seed):
-    experiments = read_experiments(TextFile(file))
+    experiments = read_experiments(ResultsFile(TextFile(file)))
     if len(experiments) < 2:
         raise click.BadParameter("needs two tests or more, one for each half.", param_hint="FILE")
     parts = {

@@ -138,3 +138,67 @@ def test_variants_at_probability_zero_leave_no_estimate(saved):
 @given(st.text("'\"=+-@; \ta"))
 def test_the_exports_guard_is_undone_exactly(name):
     assert unguard(guard(name)) == name
+
+
+BARE = "group,converted\n" + "a,1\nb,0\nb,1\nc,0\na,1\nc,0\n" * 150
+
+
+@pytest.mark.parametrize("probability", ["even", "0.333333333", "33.3333333%"])
+def test_a_log_without_probabilities_takes_one_for_all(saved, probability):
+    (one,) = answer("evaluate", saved(BARE), "--policy", "always:b", "--probability", probability)["policies"]
+    assert (one["estimate"], one["ips"]) == pytest.approx((0.5, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "cause"),
+    [
+        (BARE, "", "--probability even"),
+        (BARE, "--probability 0", "takes `even`"),
+        (BARE, "--probability nan", "takes `even`"),
+        (CLEAN, "--probability even", "it has probabilities"),
+        (CLEAN, "--experiment shop", "no `experiment` column"),
+    ],
+    ids=range(5),
+)
+def test_options_that_do_not_fit_the_log_are_refused(saved, text, words, cause):
+    assert cause in refusal("evaluate", saved(text), *UNIFORM, *words.split())
+
+
+def test_one_of_two_experiments_must_be_picked(saved):
+    rows = "shop,a,1\nshop,b,0\nmail,a,0\nmail,b,1\nmail,c,1\n" * 200
+    words = ("evaluate", saved("experiment,variant,reward\n" + rows), "--probability", "even")
+    assert "2 experiments. Name one with --experiment" in refusal(*words, *UNIFORM)
+    assert "nearest is 'mail'" in refusal(*words, *UNIFORM, "--experiment", "mial")
+    for name, value in (("shop", 1), ("mail", 0)):
+        (one,) = answer(*words, "--policy", "always:a", "--experiment", name)["policies"]
+        assert (one["estimate"], one["mean_weight"]) == pytest.approx((value, 1))
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [(10, "row 12, column `decision_id`: 'd3' repeats"), (60_000, "1 rows repeat a decision id")],
+)
+def test_a_repeated_decision_is_refused_near_or_far(saved, rows, cause):
+    text = "decision_id,variant,reward,probability\n" + "".join(f"d{at},a,0,1\n" for at in [*range(rows), 3])
+    assert cause in refusal("evaluate", saved(text), *UNIFORM)
+
+
+def test_a_name_in_both_unicode_forms_is_one_variant(saved):
+    text = CLEAN.replace("\na,", "\ncaf\xe9,", 50).replace("\na,", "\ncafe\u0301,")
+    assert answer("evaluate", saved(text), *UNIFORM)["policies"][0]["estimate"] == pytest.approx(2 / 3)
+
+
+def test_an_export_from_before_value_is_read_by_its_rewards(saved):
+    file = saved("variant,probability,reward,matured\n" + "a,1,4,true\na,1,,true\na,1,9,false\n" * 100)
+    assert answer("evaluate", file, *UNIFORM)["logged_value"] == 2
+    assert answer("evaluate", file, *UNIFORM, "--missing-reward", -2)["logged_value"] == 1
+
+
+def test_the_effective_size_is_one_figure(saved):
+    file = saved("variant,reward,probability\n" + "a,1,0.5\n" * 5 + "a,0,0.3\n")
+    assert answer("evaluate", file, *UNIFORM)["policies"][0]["effective_sample_size"] == pytest.approx(
+        5.71, abs=0.01
+    )
+    printed = run("evaluate", file, *UNIFORM).stdout
+    assert "effective sample size is 5," in printed
+    assert next(line for line in printed.splitlines() if line.split()[:1] == ["uniform"]).split()[-1] == "5"

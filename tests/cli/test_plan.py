@@ -59,8 +59,30 @@ def test_equal_rates_have_no_time_to_a_verdict():
         "--delta nan --samples 5",
         "--delta 1",
         "--rates 4,6",
+        "--visitors-per-day 0 --samples 5",
+        "--visitors-per-day inf --samples 5",
         "--reward-range 1,1",
     ],
 )
 def test_bad_figures_are_refused_by_name(words):
     assert words.split()[0] in refusal("plan", *words.split())
+
+
+def test_visitors_a_day_turn_sizes_into_days():
+    assert answer("plan", "--tolerance", 0.01, "--visitors-per-day", 1000)["hoeffding_days"] == 30
+    words = (
+        "plan",
+        "--rates",
+        "0.1,0.2,0.5",
+        "--samples",
+        100,
+        "--decisions",
+        2000,
+        "--visitors-per-day",
+        70,
+    )
+    plan = answer(*words)
+    assert (plan["samples_days"], plan["kl_days"]) == (5, math.ceil(3 * plan["kl_samples"] / 70))
+    even = plan["time_to_verdict"][-1]
+    assert even["median_days"] == math.ceil(even["median_decisions"] / 70) <= even["p90_days"]
+    assert f"{even['median_decisions']:,} (day {even['median_days']})" in run(*words).stdout

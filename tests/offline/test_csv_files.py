@@ -5,8 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from whicharm.offline.files import cells
-from whicharm.offline.files.table import TextFile, read_table
+from whicharm.offline.files.columns import Wanted
+from whicharm.offline.files.table import CHUNK_ROWS, Table, TextFile, open_lines
 from whicharm.problems import Problem
+
+
+def read_table(file, required, optional=(), chunk_rows=CHUNK_ROWS):
+    with open_lines(file) as lines:
+        table = Table(file.path, lines, wanted := Wanted(required, optional))
+        return list(table.chunks(wanted.places(file.path, table.header), chunk_rows))
 
 
 @pytest.mark.parametrize(
@@ -23,6 +30,17 @@ from whicharm.problems import Problem
         ("-1,5E-03", ";", -0.0015),
         ("TRUE", ",", 1),
         ("false", ",", 0),
+        ("Yes", ",", 1),
+        ("no", ",", 0),
+        ("$1,234", ",", 1234),
+        ("$1,234.50", "\t", 1234.5),
+        ("1.234,50\xa0€", ";", 1234.5),
+        ("CHF 1'234.50", ";", 1234.5),
+        ("-$5.25", ",", -5.25),
+        ("($5.25)", ",", -5.25),
+        ("$ -", ",", 0),
+        ("−5", ",", -5),
+        ("12,5 %", ";", 0.125),
     ],
 )
 def test_numbers_are_read_as_spreadsheets_write_them(text, separator, value):

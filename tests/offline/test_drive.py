@@ -1,7 +1,8 @@
 import pytest
 
 from whicharm.offline.drive import arrivals
-from whicharm.offline.files.rates import read_headlines
+from whicharm.offline.files.rates import read_experiment
+from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.offline.files.table import TextFile
 
 
@@ -37,6 +38,6 @@ def test_a_stall_is_not_followed_by_a_burst():
 def test_headlines_are_those_of_the_named_experiment(tmp_path):
     file = tmp_path / "rates.csv"
     file.write_text('experiment,variant,trials,successes,Headline\nx,a,9,1,"A, b"\nx,b,9,1,\ny,a,9,1,Other\n')
-    assert read_headlines(TextFile(file), "x") == {"a": "A, b"}
+    assert read_experiment(ResultsFile(TextFile(file)), "x")[2] == {"a": "A, b"}
     file.write_text("variant,trials,successes\na,9,1\nb,9,1\n")
-    assert read_headlines(TextFile(file), "rates") == {}
+    assert read_experiment(ResultsFile(TextFile(file)), "rates")[2] == {}

@@ -1,6 +1,7 @@
 import pytest
 
 from whicharm.offline.files.rates import parse_rates, read_experiment
+from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.offline.files.table import TextFile
 from whicharm.problems import Problem
 
@@ -13,7 +14,7 @@ def read(tmp_path):
     def read(content, name=None):
         path = tmp_path / "rates.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        rates = read_experiment(TextFile(path), name)[1]
+        rates = read_experiment(ResultsFile(TextFile(path)), name)[1]
         return dict(zip(rates.names, rates.overall.tolist(), strict=True))
 
     return read
@@ -47,7 +48,7 @@ def test_a_file_gives_the_same_rates_however_it_was_saved(read, content):
         (HEADER, "no rows"),
         (f"experiment,{HEADER}shop,a,9,1\nShop,b,9,1\n", "row 3, column `experiment`: 'Shop' is spelled"),
         (b"PK\x03\x04\x14\0\0\0\x08\0" * 20, "not a text file"),
-        ("variant,trials,clicks\na,1,1\n", "no column is named `successes`.*'clicks'"),
+        ("variant,trials,wins\na,1,1\n", "no column is named `successes`.*'wins'.*--successes-column"),
         ("variant,trials,Trials,successes\n", "more than one column is named `trials`"),
         (HEADER + "a,10,1\n", "one variant"),
         (CLEAN + "c,2,000,5\n", "row 4 has more cells"),
@@ -77,7 +78,7 @@ def test_one_of_several_experiments_must_be_named(read):
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(Problem, match=r"absent\.csv: No such file"):
-        read_experiment(TextFile(tmp_path / "absent.csv"), None)
+        read_experiment(ResultsFile(TextFile(tmp_path / "absent.csv")), None)
 
 
 def test_rates_on_the_command_line_get_names():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from whicharm.offline.files.rates import read_experiment
+from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.offline.files.table import TextFile
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
@@ -27,7 +28,7 @@ def read(tmp_path):
         (path := tmp_path / "rates.csv").write_text(
             f"{column},variant,trials,successes\n{''.join(rows)}{more}"
         )
-        return read_experiment(TextFile(path), None)[1]
+        return read_experiment(ResultsFile(TextFile(path)), None)[1]
 
     return read
 

@@ -9,12 +9,13 @@ import msgspec
 import numpy as np
 
 from whicharm.cli.connection import connected, url_option
-from whicharm.cli.options import encoding_option, json_option, settings_option
+from whicharm.cli.options import json_option, settings_option
 from whicharm.cli.output import print_json, print_line, print_table, progress
 from whicharm.cli.policy_option import parse_policy
+from whicharm.cli.results_options import results_options
 from whicharm.offline import drive
-from whicharm.offline.files.rates import Rates, parse_rates, read_experiment, read_headlines
-from whicharm.offline.files.table import TextFile
+from whicharm.offline.files.rates import Rates, parse_rates, read_experiment
+from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.policies import Goal
 from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
@@ -31,12 +32,12 @@ from whicharm.runtime.settings import Settings
 @click.option("--goal", type=click.Choice(get_args(Goal)), default="earn")
 @click.option("--seed", type=click.IntRange(0), help="Fixes the visitors' luck, not the service's draws.")
 @click.option("--window", type=click.IntRange(1), default=5, help="Seconds a reward may take.")
-@encoding_option
+@results_options
 @json_option
 @settings_option
 def command(
     settings: Settings,
-    file: Path | None,
+    file: ResultsFile | None,
     experiment: str | None,
     rates: str | None,
     url: str | None,
@@ -46,21 +47,18 @@ def command(
     goal: Goal,
     seed: int | None,
     window: int,
-    encoding: str | None,
     as_json: bool,
 ) -> None:
     """Play simulated visitors against a running service, in a new experiment.
 
-    FILE is a CSV with the columns variant, trials, successes and, optionally, experiment and
-    headline, which becomes the payload. With a date or period column, it is played period by period.
+    FILE is a CSV with a row per variant (variant, trials, successes), a row per user or a column per
+    variant. A headline column becomes the payload. Totals by date are played period by period.
 
     \b
     Example:
       whicharm drive --rates 0.04,0.06 --decisions 20000
     """
-    text = TextFile(file, encoding) if file else None
-    source, true_rates = _true_rates(text, experiment, rates)
-    headlines = read_headlines(text, source) if text else {}
+    source, true_rates, headlines = _true_rates(file, experiment, rates)
     fields = {
         "variants": [{"name": name, "payload": headlines.get(name)} for name in true_rates.names],
         "policy": msgspec.to_builtins(parse_policy(policy, decisions)),
@@ -80,11 +78,13 @@ def command(
         _print(run, verdict["message"])
 
 
-def _true_rates(file: TextFile | None, experiment: str | None, rates: str | None) -> tuple[str, Rates]:
+def _true_rates(
+    file: ResultsFile | None, experiment: str | None, rates: str | None
+) -> tuple[str, Rates, dict[str, str]]:
     if file is not None and rates is None:
         return read_experiment(file, experiment)
     if file is None and rates is not None:
-        return experiment or "", Rates.steady(parse_rates(rates))
+        return experiment or "", Rates.steady(parse_rates(rates)), {}
     raise invalid("FILE", "or `--rates` is needed, and not both. Try --rates 0.04,0.06.")
 
 

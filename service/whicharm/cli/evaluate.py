@@ -12,9 +12,9 @@ from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ALWAYS, ComparesPolicies, parse_policy
 from whicharm.model.metric import Direction
 from whicharm.offline.evaluation import targets
-from whicharm.offline.evaluation.estimates import Estimate, evaluate
+from whicharm.offline.evaluation.estimates import Estimate, evaluate, whole_trials
 from whicharm.offline.evaluation.log import Log
-from whicharm.offline.files import cells, logs
+from whicharm.offline.files import cells, logs, names
 from whicharm.offline.files.table import TextFile
 from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
@@ -31,9 +31,20 @@ class Evaluation(Struct):
     policies: list[Estimate]
 
 
+def _parse_probability(_ctx: click.Context, _option: object, text: str | None) -> logs.Probability | None:
+    if text is None:
+        return None
+    try:
+        return "even" if text == "even" else cells.probability(text, ",")
+    except ValueError:
+        raise invalid(
+            "--probability", f"takes `even`, or a number above 0 and at most 1, not {text!r}."
+        ) from None
+
+
 @click.command("evaluate", cls=ComparesPolicies)
 @click.argument("file", required=False, type=click.Path(path_type=Path))
-@click.option("--experiment", help="An experiment whose history to use in place of FILE.")
+@click.option("--experiment", help="Which experiment of FILE; without FILE, whose history to use.")
 @click.option(
     "--policy",
     "policies",
@@ -41,12 +52,18 @@ class Evaluation(Struct):
     required=True,
     help="uniform, always:VARIANT, or a learning policy's name or JSON. Give several to compare.",
 )
-@click.option("--variant-column", help=f"[default: {', '.join(logs.HEADERS['variant'])}]")
-@click.option("--reward-column", help=f"[default: {', '.join(logs.HEADERS['reward'])}]")
-@click.option("--probability-column", help=f"[default: {', '.join(logs.HEADERS['probability'])}]")
+@click.option("--variant-column", help="[default: variant, item_id, action, arm, group and the like]")
+@click.option("--reward-column", help="[default: an export's value; reward, click, converted and the like]")
+@click.option("--probability-column", help="[default: probability, propensity_score, propensity]")
+@click.option(
+    "--probability",
+    metavar="P|even",
+    callback=_parse_probability,
+    help="Every trial's probability, for a log without that column.",
+)
 @range_option
 @float_option(
-    "--missing-reward", type=float, help="What an empty reward is worth.  [default: 0 in an export]"
+    "--missing-reward", type=float, help="What an empty reward is worth.  [default: an export's own]"
 )
 @click.option(
     "--direction", type=click.Choice(get_args(Direction)), help="Which rewards are better.  [default: higher]"
@@ -60,6 +77,7 @@ def command(
     file: Path | None,
     experiment: str | None,
     policies: tuple[str, ...],
+    probability: logs.Probability | None,
     reward_range: tuple[float, float] | None,
     missing_reward: float | None,
     direction: Direction | None,
@@ -82,11 +100,14 @@ def command(
     low, high = reward_range or (-np.inf, np.inf)
     if missing_reward is not None and not low <= missing_reward <= high:
         raise invalid("--missing-reward", "must be within --reward-range.")
-    if file is not None and experiment is None:
-        headers = {key.removesuffix("_column"): name for key, name in columns.items()}
-        chunks = logs.file_chunks(TextFile(file, encoding), headers)
-    elif file is None and experiment is not None:
-        if reward_range or direction or missing_reward is not None or any(columns.values()):
+    named = {key.removesuffix("_column"): header for key, header in columns.items() if header}
+    if probability and "probability" in named:
+        raise invalid("--probability", "is for a log without that column. Leave out --probability-column.")
+    if file is not None:
+        chunks = logs.file_chunks(TextFile(file, encoding), named, needs_probability=probability is None)
+        chunks = logs.of_experiment(file, chunks, experiment)
+    elif experiment is not None:
+        if reward_range or direction or missing_reward is not None or named or probability:
             complaint = "brings its own columns, range, direction and missing reward. Leave those out."
             raise invalid("--experiment", complaint)
         reports = open_reports(settings)
@@ -95,23 +116,23 @@ def command(
         direction = definition.direction
         chunks = logs.export_chunks(experiment, reports.export(experiment, "jsonl", user_ids=False))
     else:
-        raise invalid("FILE", "or `--experiment` is needed, and not both.")
-    # The history stores rewards uncapped, so they are clipped here as the experiment clipped them.
-    builder = logs.LogBuilder(reward_range, missing_reward, clip=experiment is not None)
+        raise invalid("FILE", "or `--experiment` is needed.")
+    builder = logs.LogBuilder(reward_range, missing_reward, probability)
     with progress() as bar:
         task = bar.add_task("Reading", total=None)
         for chunk in chunks:
             builder.add(chunk)
-            bar.update(task, description=f"Reading row {chunk.rows[-1]:,}")
+            if chunk.rows:
+                bar.update(task, description=f"Reading row {chunk.rows[-1]:,}")
         log = builder.finish(file or str(experiment))
         bar.remove_task(task)
         named_targets = [(text, _target(text, log, seed, direction or "higher")) for text in policies]
-        estimates = [evaluate(log, *named) for named in bar.track(named_targets, description="Evaluating")]
+        estimates = [evaluate(log, *target) for target in bar.track(named_targets, description="Evaluating")]
     result = Evaluation(
         len(log),
         builder.unmatured_rows,
-        builder.missing_rewards,
-        missing_reward or 0.0,
+        builder.rewards.missing,
+        builder.rewards.missing_reward,
         log.reward_range,
         float(log.rewards.mean()),
         estimates,
@@ -122,8 +143,8 @@ def command(
 def _target(text: str, log: Log, seed: int, direction: Direction) -> targets.Target:
     if text.startswith(ALWAYS):
         name = text.removeprefix(ALWAYS)
-        if (variant := cells.find_name(name, log.names)) is None:
-            nearest = cells.nearest_name(name, log.names)
+        if (variant := names.find_name(name, log.names)) is None:
+            nearest = names.nearest_name(name, log.names)
             raise invalid("--policy", f"names {name!r}, which is not in the log. The nearest is {nearest!r}.")
         return targets.Always(log.names.index(variant))
     policy = parse_policy(text, len(log))
@@ -148,7 +169,7 @@ def _print(result: Evaluation) -> None:
                 " to ".join(figure(end, style) for end in target.interval or [None]),
                 figure(target.ips, style),
                 figure(target.doubly_robust, style),
-                f"{target.effective_sample_size:,.0f}",
+                f"{whole_trials(target.effective_sample_size):,}",
             ]
             for target in result.policies
         ),

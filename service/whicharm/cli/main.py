@@ -17,6 +17,7 @@ COMMANDS = {
     "drive": ("drive:command", "Play simulated visitors against a running service."),
     "report": ("report:command", "Show an experiment's counts, rates, regret and verdict."),
     "export": ("export:command", "Write an experiment's history, a row per trial."),
+    "analyze": ("analyze:command", "Report on a finished A/B test, from a file of results."),
     "simulate": ("simulate:command", "Compare policies on known rates, with no server."),
     "evaluate": ("evaluate:command", "Estimate what other policies would have earned."),
     "plan": ("plan:command", "Work out sample sizes and the likely time to a verdict."),

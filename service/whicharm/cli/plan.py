@@ -27,6 +27,11 @@ _FINEST = 1e-9
 @click.option(
     "--decisions", type=click.IntRange(2, 10**8), default=100_000, help="The run's length, with --rates."
 )
+@float_option(
+    "--visitors-per-day",
+    type=click.FloatRange(0.001),
+    help="New visitors over all variants, to answer in days.",
+)
 @click.option("--seed", type=click.IntRange(0), default=0, help="Fixes the simulation.")
 @json_option
 def command(
@@ -36,6 +41,7 @@ def command(
     rates: str | None,
     reward_range: tuple[float, float] | None,
     decisions: int,
+    visitors_per_day: float | None,
     seed: int,
     as_json: bool,
 ) -> None:
@@ -44,7 +50,7 @@ def command(
     \b
     Examples:
       whicharm plan --tolerance 0.01 --delta 0.05
-      whicharm plan --rates 0.04,0.06
+      whicharm plan --rates 0.04,0.06 --visitors-per-day 2000
     """
     if tolerance is None and samples is None and rates is None:
         raise invalid("--tolerance", "or `--samples` or `--rates` is needed. Try --rates 0.04,0.06.")
@@ -67,17 +73,32 @@ def command(
             bar.add_task("Simulating", total=None)
             rng = np.random.default_rng(seed)
             plan.time_to_verdict = planning.times_to_verdict(np.array(expected), decisions, span, rng)
-    (print_json if as_json else _print)(plan)
+    variants = len(expected) or 2
+    if visitors_per_day:
+        planning.add_days(plan, visitors_per_day, variants)
+    if as_json:
+        print_json(plan)
+    else:
+        _print(plan, variants)
 
 
-def _print(plan: planning.Plan) -> None:
+def _when(decisions: int | None, days: int | None) -> str:
+    return figure(decisions, ",") + ("" if days is None else f" (day {days:,})")
+
+
+def _print(plan: planning.Plan, variants: int) -> None:
+    pace = f"days for {variants} variants, at {figure(plan.visitors_per_day, ',.10g')} visitors a day"
     rows = []
     if plan.tolerance is not None:
         label = f"samples for a tolerance of {plan.tolerance:g}"
         rows.append([label, figure(plan.hoeffding_samples, ","), figure(plan.kl_samples, ",")])
+        if plan.visitors_per_day:
+            rows.append([pace, figure(plan.hoeffding_days, ","), figure(plan.kl_days, ",")])
     if plan.samples is not None:
         label = f"tolerance from {plan.samples:,} samples"
         rows.append([label, figure(plan.hoeffding_tolerance, ".4g"), figure(plan.kl_tolerance, ".4g")])
+        if plan.visitors_per_day:
+            rows.append([pace, figure(plan.samples_days, ","), figure(plan.samples_days, ",")])
     if rows:
         print_table([f"each variant, delta {plan.delta:g}", "Hoeffding", "KL (needs --rates)"], rows)
     if not (regret := plan.regret_bounds):
@@ -102,8 +123,8 @@ def _print(plan: planning.Plan) -> None:
                 design.policy,
                 design.goal,
                 f"{design.correct:.0%}",
-                figure(design.median_decisions, ","),
-                figure(design.p90_decisions, ","),
+                _when(design.median_decisions, design.median_days),
+                _when(design.p90_decisions, design.p90_days),
                 figure(design.regret),
             ]
             for design in plan.time_to_verdict

@@ -9,11 +9,12 @@ from typing import get_args
 import click
 import numpy as np
 
-from whicharm.cli.options import encoding_option, float_option, json_option
+from whicharm.cli.options import float_option, json_option
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ComparesPolicies, parse_policy
+from whicharm.cli.results_options import results_options
 from whicharm.offline.files.rates import parse_rates, read_experiment, read_experiments
-from whicharm.offline.files.table import TextFile
+from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.offline.simulation import plots
 from whicharm.offline.simulation.scenario import Drift, Scenario
 from whicharm.offline.simulation.study import Study, Summary, by_size
@@ -59,10 +60,10 @@ from whicharm.problems import invalid
     help="A variant's chance of being on offer.",
 )
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A .png, .svg or .pdf to draw.")
-@encoding_option
+@results_options
 @json_option
 def command(
-    file: Path | None,
+    file: ResultsFile | None,
     experiment: str | None,
     rates: tuple[str, ...],
     names: tuple[str, ...],
@@ -77,13 +78,12 @@ def command(
     orders: str | None,
     eligible: float,
     plot: Path | None,
-    encoding: str | None,
     as_json: bool,
 ) -> None:
     """Compare policies on known rates, with no server.
 
-    FILE is a CSV with the columns variant, trials, successes and, optionally, experiment.
-    With a date or period column, it is played period by period.
+    FILE is a CSV with a row per variant (variant, trials, successes), a row per user or a column per
+    variant. Totals by date are played period by period.
 
     \b
     Example:
@@ -95,7 +95,7 @@ def command(
         raise invalid("--goal decide", complaint)
     mean_orders = None if orders is None else np.array(list(parse_rates(orders, "--orders").values()))
     template = Scenario(np.empty(0), decisions, drift, mean_orders, delay, eligible)
-    scenarios = _scenarios(TextFile(file, encoding) if file else None, experiment, rates, template)
+    scenarios = _scenarios(file, experiment, rates, template)
     sizes = {scenario.rates.shape[-1] for scenario in scenarios}
     experiments = sum(len(scenario.rates) for scenario in scenarios)
     if min_share * max(sizes) > 1:
@@ -125,7 +125,7 @@ def command(
 
 
 def _scenarios(
-    file: TextFile | None, name: str | None, rates: tuple[str, ...], template: Scenario
+    file: ResultsFile | None, name: str | None, rates: tuple[str, ...], template: Scenario
 ) -> list[Scenario]:
     if file is not None and not rates:
         return by_size([read_experiment(file, name)[1]] if name else read_experiments(file), template)

@@ -1,5 +1,7 @@
 """What an experiment will need and cost, before it runs."""
 
+import math
+
 import numpy as np
 from msgspec import Struct
 
@@ -35,6 +37,8 @@ class TimeToVerdict(Struct):
     median_decisions: int | None  # null where too few runs had named the best variant by the end
     p90_decisions: int | None
     regret: float
+    median_days: int | None = None
+    p90_days: int | None = None
 
 
 class Plan(Struct):
@@ -50,6 +54,10 @@ class Plan(Struct):
     decisions: int | None = None
     regret_bounds: RegretBounds | None = None
     time_to_verdict: list[TimeToVerdict] | None = None
+    visitors_per_day: float | None = None
+    hoeffding_days: int | None = None
+    kl_days: int | None = None
+    samples_days: int | None = None
 
 
 def sizes(
@@ -66,6 +74,21 @@ def sizes(
         kl_tolerances = (span * bounds.kl_tolerance(rate, samples, delta) for rate in rates)
         plan.kl_tolerance = max(kl_tolerances, default=None)
     return plan
+
+
+def add_days(plan: Plan, visitors_per_day: float, variants: int) -> None:
+    """Adds the whole days that each size takes. The variants share the visitors evenly."""
+
+    def days(trials: int | None, times: int = 1) -> int | None:
+        return None if trials is None else math.ceil(trials * times / visitors_per_day)
+
+    plan.visitors_per_day, plan.samples_days = visitors_per_day, days(plan.samples, variants)
+    plan.hoeffding_days, plan.kl_days = (
+        days(plan.hoeffding_samples, variants),
+        days(plan.kl_samples, variants),
+    )
+    for design in plan.time_to_verdict or []:
+        design.median_days, design.p90_days = days(design.median_decisions), days(design.p90_decisions)
 
 
 def regret_bounds(rates: Floats, decisions: int, span: float) -> RegretBounds:

@@ -116,15 +116,20 @@ def evaluate(log: Log, name: str, target: Target) -> Estimate:
     return result
 
 
+def whole_trials(size: float) -> int:
+    """Returns an effective sample size as it is shown: rounded down, so too few never reads as enough."""
+    return math.floor(size + 1e-6)
+
+
 def _too_thin(sums: WeightedSums, size: float) -> str | None:
     if (starved := sums.starved / sums.rows) > MAX_STARVED_SHARE:
         return (
             f"{starved:.0%} of this policy's decisions go to variants that had probability 0 at the time. "
             "Log with a `min_share`."
         )
-    if round(size, 6) < MIN_EFFECTIVE_SAMPLE_SIZE:
+    if whole_trials(size) < MIN_EFFECTIVE_SAMPLE_SIZE:
         return (
-            f"The overlap is too thin: the effective sample size is {math.floor(size + 1e-6)}, and "
+            f"The overlap is too thin: the effective sample size is {whole_trials(size)}, and "
             f"{MIN_EFFECTIVE_SAMPLE_SIZE} is needed. Log more trials, or with a higher `min_share`."
         )
     weight, error = sums.mean(WEIGHT)

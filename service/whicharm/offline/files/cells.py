@@ -1,10 +1,8 @@
-"""Parses numbers and names as spreadsheets and people write them. A ValueError holds the message to show."""
+"""Parses numbers as spreadsheets and people write them. A ValueError holds the message to show."""
 
-import difflib
 import math
 import re
-import unicodedata
-from collections.abc import Collection
+from collections.abc import Iterable
 
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(
@@ -12,7 +10,15 @@ _GROUPED = re.compile(
 )
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 # PostgreSQL writes `t` and `f`.
-_TRUTH = {"true": 1.0, "false": 0.0, "t": 1.0, "f": 0.0}
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai"), 1.0) | dict.fromkeys(
+    ("false", "f", "no", "n", "falsch", "faux"), 0.0
+)
+# What R, pandas, databases and spreadsheets write for no value, in lower case.
+BLANKS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "–", "—"))
+_CURRENCY = re.compile(
+    r"[A-Z]{0,2}[$£¥\u20a0-\u20c0]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|BRL|MXN|SEK|NOK|DKK|PLN|CZK|kr\.?|zł|Kč"
+)
+_DECIMALS = re.compile(r"(?:^0(?=[.,])|\d(?=[.,](?:\d{1,2}|\d{4,})$))([.,])\d+$")
 # Spreadsheets separate with semicolons exactly where the comma is their decimal mark.
 _THOUSANDS_MARK = {",": ",", ";": "."}
 _GUARD = re.compile(r"""(^|[;\t\r\n])'(?=[\s"']*[=+\-@＝＋－＠])""")
@@ -21,16 +27,63 @@ _ROUNDING = 1e-6
 # Keeps the squares of weights finite.
 _SMALLEST_PROBABILITY = 1e-100
 
-_UNSEEN = re.compile("[\\s\x00-\x1f\x7f\xad\u200b\u200e\u200f\u2060\ufeff]")
 
+def number(text: str, separator: str, decimal_mark: str | None = None) -> float:
+    """Parses a finite number, a price or a percentage; TRUE and yes are 1, FALSE and no are 0.
 
-def number(text: str, separator: str) -> float:
-    """Parses any finite number; TRUE and FALSE are 1 and 0."""
+    `decimal_mark` is the column's, if known. It settles what `1,234` is.
+    """
     if (truth := _TRUTH.get(text.lower())) is not None:
         return truth
-    if (match := _EITHER_WAY.fullmatch(text)) and (separator, match["mark"]) != (",", "."):
-        raise _ambiguous(match["mark"])
-    return _unambiguous(text)
+    if text.endswith("%"):
+        return percentage(text)
+    digits = _bare(text)
+    if match := _EITHER_WAY.fullmatch(digits):
+        mark = match["mark"]
+        if mark != decimal_mark and (separator, mark, decimal_mark) != (",", ".", None):
+            if not (decimal_mark or (currency(text) and mark == _THOUSANDS_MARK.get(separator))):
+                raise _ambiguous(mark)
+            digits = digits.replace(mark, "")
+    return _unambiguous(digits)
+
+
+def is_number(text: str) -> bool:
+    try:
+        number(text, ",", ".")
+    except ValueError:
+        return False
+    return True
+
+
+def currency(text: str) -> str | None:
+    return match[0] if (match := _CURRENCY.search(text)) else None
+
+
+def decimal_mark(texts: Iterable[str]) -> str | None:
+    """Returns the decimal mark that these numbers show, or None if they show neither or both."""
+    marks = {match[1] for text in texts if (match := _DECIMALS.search(_bare(text)))}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _bare(text: str) -> str:
+    """Returns a number without its currency. Accounts write -5 as (5), and 0 as a dash after the currency."""
+    digits = _CURRENCY.sub("", text, 1).strip().replace("−", "-")
+    if digits == "-" and currency(text):
+        return "0"
+    if digits.startswith("(") and digits.endswith(")"):
+        return "-" + digits[1:-1].strip()
+    return "-" + digits[1:].lstrip() if digits.startswith("-") else digits
+
+
+def percentage(text: str) -> float:
+    """Parses `12.5%` or `0.125`. Here `0,125` and `1,250%` are always decimals."""
+    return _unambiguous(text[:-1].rstrip()) / 100 if text.endswith("%") else _unambiguous(text)
+
+
+def rate(text: str, separator: str) -> float:
+    if not 0 <= (value := percentage(text)) <= 1:
+        raise ValueError("is not a rate, such as 0.045 or 4.5%")
+    return value
 
 
 def count(text: str, separator: str) -> float:
@@ -47,7 +100,7 @@ def count(text: str, separator: str) -> float:
 
 def probability(text: str, separator: str) -> float:
     """Parses a probability or percentage in (0, 1], allowing for rounding. `0,125` is always a decimal."""
-    value = _unambiguous(text[:-1].rstrip()) / 100 if text.endswith("%") else _unambiguous(text)
+    value = percentage(text)
     if not _SMALLEST_PROBABILITY <= value <= 1 + _ROUNDING:
         raise ValueError("is not a logged trial's probability, which is above 0 and at most 1")
     return min(value, 1.0)
@@ -81,20 +134,3 @@ def _ambiguous(mark: str) -> ValueError:
         f"is ambiguous: {mark!r} may mark thousands or decimals. "
         "Save the column without thousands separators, or with another number of decimals"
     )
-
-
-def loosely(name: str) -> str:
-    """Returns a name without differences of case, spacing, invisible characters or final dots."""
-    return " ".join(_UNSEEN.sub(" ", unicodedata.normalize("NFKC", name)).casefold().split()).rstrip(".")
-
-
-def find_name(typed: str, names: Collection[str]) -> str | None:
-    """Returns the name that matches, whether its accents are composed or decomposed, or None."""
-    if typed in names:
-        return typed
-    composed = unicodedata.normalize("NFC", typed)
-    return next((name for name in names if unicodedata.normalize("NFC", name) == composed), None)
-
-
-def nearest_name(typed: str, names: Collection[str]) -> str:
-    return difflib.get_close_matches(typed, names, n=1, cutoff=0)[0]

@@ -1,28 +1,33 @@
 """Logged trials from a CSV or JSON Lines file: Whicharm's own exports, or anyone's."""
 
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
 from whicharm.offline.evaluation.log import Log
-from whicharm.offline.files import cells
-from whicharm.offline.files.cells import loosely
-from whicharm.offline.files.table import Chunk, TextFile, Wanted, csv_chunks, find_columns, open_lines
+from whicharm.offline.files import cells, columns, names, trial_rows
+from whicharm.offline.files.columns import Headers, Wanted
+from whicharm.offline.files.table import Chunk, Table, TextFile, open_lines
+from whicharm.offline.files.trial_rows import MAX_VARIANTS, REPEATED_DECISIONS, Rewards
 from whicharm.problems import bad_file
 
-HEADERS = {
-    "variant": ("variant", "item_id", "action", "arm"),
-    "reward": ("reward", "click"),
-    "probability": ("probability", "propensity_score", "propensity"),
+# Every trial's probability, for a log that does not hold them.
+Probability = float | Literal["even"]
+
+_HEADERS: Headers = {
+    "variant": (["variant"], ["item_id", "action", "arm"], columns.VARIANT),
+    "reward": (["reward"], ["click"], columns.REWARD),
+    "probability": (["probability"], ["propensity_score", "propensity"]),
+    "experiment": columns.EXPERIMENT,
 }
-MAX_VARIANTS = 10_000
-MAX_REWARD = 1e15
+_OPTIONAL = ("probability", "matured", "value", "experiment", "decision_id")
 _ALLOCATION = msgspec.json.Decoder(dict[str, Annotated[float, msgspec.Meta(ge=0)]])
 
 # JSON Lines are chunked by size and not by rows, since a line can list a thousand variants.
@@ -30,59 +35,88 @@ _CHUNK_CHARACTERS = 1 << 22
 _DECODER = msgspec.json.Decoder(dict[str, Any])
 
 
-def file_chunks(file: TextFile, columns: Mapping[str, str | None]) -> Iterator[Chunk]:
-    headers = HEADERS | {name: (header,) for name, header in columns.items() if header}
+def file_chunks(file: TextFile, named: Mapping[str, str], needs_probability: bool) -> Iterator[Chunk]:
+    """Yields a file's rows. `named` holds the headers that the user has given."""
+    required = ["variant", "reward", "probability"] if needs_probability else ["variant", "reward"]
+    optional = [name for name in _OPTIONAL if name not in required]
+    headers = columns.with_options(_HEADERS, named)
     with open_lines(file) as lines:
         head = list(islice(lines, 10))
         if re.match(r"[\s\[]*\{", "".join(head)):
-            wanted = Wanted(list(HEADERS), ["matured", "allocation"], headers)
+            wanted = Wanted(required, [*optional, "allocation"], headers)
             yield from json_chunks(file.path, chain(head, lines), wanted)
             return
-        for chunk in csv_chunks(file.path, chain(head, lines), Wanted(list(HEADERS), ["matured"], headers)):
-            if "matured" in chunk.columns:  # Our own export, which escapes names that look like formulas.
-                names = {text: cells.unguard(text) for text in set(chunk.columns["variant"])}
-                chunk.columns["variant"] = [names[text] for text in chunk.columns["variant"]]
-            yield chunk
+        wanted = Wanted(required, optional, headers)
+        table = Table(file.path, chain(head, lines), wanted)
+        for chunk in table.chunks(wanted.places(file.path, table.header) | {"label": 0}):
+            if trial_rows.is_export(chunk):
+                chunk.columns["variant"] = trial_rows.unguarded(chunk)
+            yield trial_rows.without_totals(chunk)
 
 
 def export_chunks(name: str, pages: Iterable[bytes]) -> Iterator[Chunk]:
     lines = chain.from_iterable(page.splitlines() for page in pages)
-    return json_chunks(name, lines, Wanted(list(HEADERS), ["matured", "allocation"]))
+    wanted = Wanted(["variant", "reward", "probability"], ["matured", "value", "allocation"])
+    return json_chunks(name, lines, wanted)
+
+
+def of_experiment(path: Path, chunks: Iterable[Chunk], experiment: str | None) -> Iterator[Chunk]:
+    """Yields the rows of the named experiment, or of the file's only one."""
+    seen: dict[str, None] = {}
+    spellings = names.Spellings()
+    for chunk in trial_rows.of_one_export(chunks, "decision_id"):
+        if "experiment" not in chunk.columns:
+            if experiment is not None:
+                raise bad_file(path, "it has no `experiment` column for --experiment to pick from.")
+            yield chunk
+            continue
+        own = chunk.names("experiment")
+        for name in dict.fromkeys(own):
+            if complaint := spellings.complaint(name):
+                raise chunk.bad_cell(own.index(name), "experiment", complaint)
+            seen[name] = None
+        wanted = next(iter(seen), None) if experiment is None else names.find_name(experiment, seen)
+        yield chunk.only([name == wanted for name in own])
+    if seen:
+        names.pick_experiment(path, experiment, seen)
 
 
 class LogBuilder:
-    """Builds a `Log` from chunks of rows, keeping 24 bytes a trial."""
+    """Builds a `Log` from chunks of rows, keeping 24 bytes a trial, and 8 more for a decision id."""
 
     def __init__(
-        self, reward_range: tuple[float, float] | None, missing_reward: float | None, clip: bool = False
+        self,
+        reward_range: tuple[float, float] | None,
+        missing_reward: float | None,
+        probability: Probability | None = None,
     ) -> None:
-        self._range, self._missing, self._clip = reward_range, missing_reward, clip
+        self._range, self._probability = reward_range, probability
         self._positions: dict[str, int] = {}
-        self._spellings: dict[str, str] = {}
+        self._spellings = names.Spellings()
         # None stands for a row that does not say what was on offer.
         self._offer_ids: dict[tuple[bytes, bytes] | None, int] = {None: 0}
-        self._variants, self._offers = array("i"), array("i")
+        self._variants, self._offers, self._decisions = array("i"), array("i"), array("Q")
         self._rewards, self._probabilities = array("d"), array("d")
-        self.unmatured_rows = self.missing_rewards = 0
+        self.rewards, self.unmatured_rows = Rewards(missing_reward, reward_range), 0
 
     def add(self, chunk: Chunk) -> None:
-        if "matured" in chunk.columns:
-            matured = chunk.numbers("matured", cells.truth) > 0
-            self.unmatured_rows += int((~matured).sum())
-            chunk = chunk.only(matured.tolist())
-        self._probabilities.frombytes(chunk.numbers("probability", cells.probability).tobytes())
-        self._fill_missing(chunk)
-        self._rewards.frombytes(chunk.numbers("reward", self._reward).tobytes())
-        names = chunk.texts("variant")
-        for name in dict.fromkeys(names):
+        if is_export := trial_rows.is_export(chunk):
+            rows, chunk = len(chunk.rows), trial_rows.matured(chunk)
+            self.unmatured_rows += rows - len(chunk.rows)
+        if self._probability is None:
+            self._probabilities.frombytes(chunk.numbers("probability", cells.probability).tobytes())
+        elif header := chunk.headers.get("probability"):
+            raise bad_file(chunk.path, f"it has probabilities, in `{header}`. Leave out --probability.")
+        self._rewards.frombytes(self.rewards.read(chunk).tobytes())
+        self._add_decisions(chunk)
+        # An export has no typos, and may hold both `A` and `a`.
+        variants = chunk.texts("variant") if is_export else chunk.names("variant")
+        for name in dict.fromkeys(variants):
             self._position(name)
-            # A typo would add a variant unnoticed. Our own exports have none, and may hold both `A` and `a`.
-            first = self._spellings.setdefault(loosely(name), name)
-            if first != name and "matured" not in chunk.columns:
-                complaint = f"is spelled {first!r} above. Use one spelling"
-                raise chunk.bad_cell(names.index(name), "variant", complaint)
-        self._variants.extend(map(self._positions.__getitem__, names))
-        allocations = chunk.columns.get("allocation", [""] * len(names))
+            if not is_export and (complaint := self._spellings.complaint(name)):
+                raise chunk.bad_cell(variants.index(name), "variant", complaint)
+        self._variants.extend(map(self._positions.__getitem__, variants))
+        allocations = chunk.columns.get("allocation", [""] * len(variants))
         offers = {text: self._offer(chunk, text) for text in dict.fromkeys(allocations)}
         self._offers.extend(map(offers.__getitem__, allocations))
         if len(self._positions) > MAX_VARIANTS:
@@ -95,6 +129,10 @@ class LogBuilder:
                 raise bad_file(source, "it holds no trials.")
             complaint = f"none of its {waiting:,} trials has matured. Wait for their windows to close."
             raise bad_file(source, complaint)
+        decisions = np.asarray(self._decisions)
+        decisions.sort()
+        if repeats := int((decisions[1:] == decisions[:-1]).sum()):
+            raise bad_file(source, f"{repeats:,} rows repeat a decision id. {REPEATED_DECISIONS}.")
         offered, starved = np.zeros((2, len(self._offer_ids), len(self._positions)), bool)
         offered[0] = True
         for offer, at in self._offer_ids.items():
@@ -102,26 +140,25 @@ class LogBuilder:
                 table[at, np.frombuffer(members, np.uint16)] = True
         variants, offers = np.asarray(self._variants), np.asarray(self._offers)
         rewards, probabilities = np.asarray(self._rewards), np.asarray(self._probabilities)
+        if self._probability == "even":
+            probabilities = 1 / offered.sum(1)[offers]
+        elif self._probability is not None:
+            probabilities = np.full(len(variants), self._probability)
         span = self._range or _range_of(float(rewards.min()), float(rewards.max()))
         return Log(list(self._positions), variants, rewards, probabilities, offers, offered, starved, span)
 
-    def _fill_missing(self, chunk: Chunk) -> None:
-        texts = chunk.columns["reward"]
-        if not (empty := texts.count("")):
-            return
-        # In another tool's log, an empty cell may be lost data rather than no reward.
-        if self._missing is None and "matured" not in chunk.columns:
-            raise chunk.bad_cell(texts.index(""), "reward", "is empty. Give its worth with --missing-reward")
-        self.missing_rewards += empty
-        filler = f"{self._missing or 0:.17e}"
-        texts[:] = [text or filler for text in texts]
-
-    def _reward(self, text: str, separator: str) -> float:
-        value = cells.number(text, separator)
-        low, high = self._range or (-MAX_REWARD, MAX_REWARD)
-        if not (low <= value <= high or self._clip):
-            raise ValueError(f"is outside the reward range, {low:g} to {high:g}")
-        return min(max(value, low), high)
+    def _add_decisions(self, chunk: Chunk) -> None:
+        ids = [text for text in chunk.columns.get("decision_id", []) if text.lower() not in cells.BLANKS]
+        self._decisions.frombytes(trial_rows.fingerprints(ids).tobytes())
+        # Only a repeat within one chunk can be shown by its row. `finish` counts the others.
+        if len(set(ids)) < len(ids):
+            firsts: dict[str, int] = {}
+            for position, (row, text) in enumerate(
+                zip(chunk.rows, chunk.columns["decision_id"], strict=True)
+            ):
+                if (first := firsts.setdefault(text, row)) != row and text.lower() not in cells.BLANKS:
+                    complaint = f"repeats the decision id of row {first}. {REPEATED_DECISIONS}"
+                    raise chunk.bad_cell(position, "decision_id", complaint)
 
     def _position(self, name: str) -> int:
         return self._positions.setdefault(name, len(self._positions))
@@ -136,6 +173,8 @@ class LogBuilder:
         if not any(allocation.values()) or len(allocation) > MAX_VARIANTS:
             position = chunk.columns["allocation"].index(text)
             raise chunk.bad_cell(position, "allocation", "is not an object of variants and probabilities")
+        if not trial_rows.is_export(chunk):
+            allocation = {unicodedata.normalize("NFC", name): share for name, share in allocation.items()}
         # The caller refuses the log once there are too many variants.
         offered = [min(self._position(name), MAX_VARIANTS) for name in allocation]
         starved = [at for at, share in zip(offered, allocation.values(), strict=True) if share == 0]
@@ -154,9 +193,9 @@ def json_chunks(source: Path | str, lines: Iterable[str | bytes], wanted: Wanted
     for batch in _batches(source, lines):
         if not headers:
             keys = list({key: None for record in batch.values() for key in record})
-            headers = {name: keys[place] for name, place in find_columns(source, keys, wanted).items()}
-        columns = {name: [_text(row.get(key)) for row in batch.values()] for name, key in headers.items()}
-        yield Chunk(source, ",", list(batch), columns, headers)
+            headers = {name: keys[place] for name, place in wanted.places(source, keys).items()}
+        texts = {name: [_text(row.get(key)) for row in batch.values()] for name, key in headers.items()}
+        yield Chunk(source, ",", list(batch), texts, headers)
 
 
 def _batches(source: Path | str, lines: Iterable[str | bytes]) -> Iterator[dict[int, dict[str, Any]]]:

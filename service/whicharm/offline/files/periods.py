@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 
-from whicharm.offline.files import cells
+from whicharm.offline.files.names import loosely
 
 # With any punctuation as a space.
 _DAYS = [
@@ -25,7 +25,7 @@ def in_order(labels: Sequence[str], are_dates: bool) -> list[str]:
 
     Dates and numbered labels, such as `week 3`, go by their value. Other labels keep the file's order.
     """
-    numbered = [re.fullmatch(r"(\D*)(\d+)", cells.loosely(label)) for label in labels]
+    numbered = [re.fullmatch(r"(\D*)(\d+)", loosely(label)) for label in labels]
     if all(match and numbered[0] and match[1] == numbered[0][1] for match in numbered):
         return sorted(labels, key=lambda label: int(re.sub(r"\D", "", label)))
     orders = {

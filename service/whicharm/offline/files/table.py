@@ -2,11 +2,12 @@
 
 import csv
 import io
+import operator
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain, compress, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whicharm.offline.files import cells
+from whicharm.offline.files.columns import Wanted
 from whicharm.problems import Problem, bad_file
 
 CHUNK_ROWS = 50_000
@@ -23,52 +25,6 @@ _SEPARATORS = ",;\t|"
 _HEAD_LINES = 100
 _HEAD_BYTES = 1 << 18
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-
-
-@dataclass(frozen=True)
-class Wanted:
-    required: Sequence[str]
-    optional: Sequence[str] = ()
-    # The accepted headers of each column that has others than its name.
-    headers: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-    def named_in(self, cells: Sequence[str]) -> int:
-        keys = set(map(_key, cells))
-        return sum(not keys.isdisjoint(map(_key, self._headers(name))) for name in self.required)
-
-    def places(self, header: Sequence[str]) -> dict[str, int]:
-        """Returns each wanted column's position, or raises ValueError with the message to show."""
-        keys = [_key(cell) for cell in header]
-        places, missing = {}, []
-        for name in (*self.required, *self.optional):
-            accepted = [_key(alias) for alias in self._headers(name)]
-            # The first accepted header wins if present; the others rank equally.
-            accepted = accepted[:1] if accepted[0] in keys else accepted
-            matches = [place for place, key in enumerate(keys) if key in accepted]
-            if len({keys[place] for place in matches}) > 1:
-                both = " and ".join(repr(header[place]) for place in matches)
-                raise ValueError(f"{both} could each be the {name}. Choose with --{name}-column.")
-            if len(matches) > 1:
-                raise ValueError(f"more than one column is named `{keys[matches[0]]}`.")
-            if matches:
-                places[name] = matches[0]
-            elif name in self.required:
-                missing.append(name)
-        if missing:
-            names = " or ".join(f"`{self._headers(name)[0]}`" for name in missing)
-            cells = ", ".join(repr(cell[:40]) for cell in header[:20])
-            hints = "".join(f" Name it with --{name}-column." for name in missing[:1] if name in self.headers)
-            raise ValueError(f"no column is named {names}. The header has {cells}.{hints}")
-        if len(set(places.values())) < len(places):
-            raise ValueError(f"one column cannot be two of {', '.join(places)}.")
-        return places
-
-    def _headers(self, name: str) -> Sequence[str]:
-        return self.headers.get(name, [name])
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s_\"\ufeff-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
 
 
 @dataclass(frozen=True)
@@ -96,6 +52,12 @@ class Chunk:
                 raise self.bad_cell(texts.index(text), column, str(error)) from None
         return np.array([values[text] for text in texts])
 
+    def names(self, column: str) -> list[str]:
+        """Returns a column's names with their accents composed, since macOS stores them apart."""
+        texts = self.texts(column)
+        composed = {text: unicodedata.normalize("NFC", text) for text in set(texts)}
+        return [composed[text] for text in texts]
+
     def only(self, kept: Sequence[bool]) -> "Chunk":
         columns = {name: list(compress(texts, kept)) for name, texts in self.columns.items()}
         return replace(self, rows=list(compress(self.rows, kept)), columns=columns)
@@ -110,13 +72,6 @@ class Chunk:
 class TextFile(NamedTuple):
     path: Path
     encoding: str | None = None  # None for whichever of UTF-8, UTF-16 and cp1252 fits
-
-
-def read_table(
-    file: TextFile, required: Sequence[str], optional: Sequence[str] = (), chunk_rows: int = CHUNK_ROWS
-) -> Iterator[Chunk]:
-    with open_lines(file) as lines:
-        yield from csv_chunks(file.path, lines, Wanted(required, optional), chunk_rows)
 
 
 @contextmanager
@@ -135,40 +90,56 @@ def open_lines(file: TextFile) -> Iterator[Iterator[str]]:
         raise bad_file(file.path, complaint) from None
 
 
-def csv_chunks(
-    path: Path, lines: Iterator[str], wanted: Wanted, chunk_rows: int = CHUNK_ROWS
-) -> Iterator[Chunk]:
-    head = list(islice(lines, _HEAD_LINES))
-    if not any(map(str.strip, head)):
-        raise bad_file(path, "the file is empty.")
-    above = _header_position(head, wanted)
-    separator = _separator(head[above], wanted)
-    records = _records(path, chain(head[above:], lines), separator, above)
-    _, header = next(records, (0, []))
-    places = find_columns(path, header, wanted)
-    headers = {name: header[place].strip() for name, place in places.items()}
-    width = len(header)
-    while True:
-        chunk = Chunk(path, separator, [], {name: [] for name in places}, headers)
-        targets = [(chunk.columns[name], place) for name, place in places.items()]
-        for row, record in islice(records, chunk_rows):
-            if len(record) < width:
-                record += [""] * (width - len(record))
-            elif len(record) > width and "".join(record[width:]).strip():
-                remedy = f"Quote any cell that holds {separator!r}."
-                raise bad_file(path, f"row {row} has more cells than the header. {remedy}")
-            chunk.rows.append(row)
-            for column, place in targets:
-                column.append(record[place].strip())
-        if not chunk.rows:
-            return
-        yield chunk
+class Table:
+    """A CSV file whose header has been found, and whose rows are yet to be read."""
+
+    def __init__(self, path: Path, lines: Iterator[str], wanted: Wanted) -> None:
+        head = list(islice(lines, _HEAD_LINES))
+        if not any(map(str.strip, head)):
+            raise bad_file(path, "the file is empty.")
+        above = _header_position(head, wanted)
+        self.path, self.separator = path, _separator(head[above], wanted)
+        self._records = _records(path, chain(head[above:], lines), self.separator, above)
+        self.header = next(self._records, (0, []))[1]
+
+    def chunks(self, places: Mapping[str, int], chunk_rows: int = CHUNK_ROWS) -> Iterator[Chunk]:
+        """Yields the columns at these positions, under the names given to them."""
+        header, width = self.header, len(self.header)
+        headers = {name: header[place].strip() for name, place in places.items()}
+        while True:
+            chunk = Chunk(self.path, self.separator, [], {name: [] for name in places}, headers)
+            targets = [(chunk.columns[name], place) for name, place in places.items()]
+            for row, record in islice(self._records, chunk_rows):
+                if len(record) < width:
+                    record += [""] * (width - len(record))
+                elif len(record) > width and "".join(record[width:]).strip():
+                    remedy = f"Quote any cell that holds {self.separator!r}."
+                    raise bad_file(self.path, f"row {row} has more cells than the header. {remedy}")
+                chunk.rows.append(row)
+                for column, place in targets:
+                    column.append(record[place].strip())
+            if not chunk.rows:
+                return
+            yield chunk
 
 
 def _header_position(head: list[str], wanted: Wanted) -> int:
-    """Returns the index of the first line that names the most required columns; above it are titles."""
-    named = [wanted.named_in(re.split(f"[{_SEPARATORS}]", line)) for line in head]
-    return max(range(len(head)), key=lambda line: (named[line], bool(head[line].strip())))
+    """Returns the index of the header; above it are titles.
+
+    It is the line that names the most required columns. Failing that, it is the widest line of words that
+    has numbers under it.
+    """
+    split = {at: re.split(f"[{_SEPARATORS}]", line) for at, line in enumerate(head)}
+    lines = {at: filled for at, row in split.items() if (filled := [cell for cell in row if cell.strip()])}
+    numeric = [any(cells.is_number(cell.strip('" \r\n')) for cell in row) for row in lines.values()]
+    over_numbers = dict(zip(lines, map(operator.lt, numeric, [*numeric[1:], False]), strict=False))
+
+    def likeness(at: int) -> tuple[int, bool, int]:
+        named = wanted.named_in(lines[at])
+        # A title may well hold one column's name.
+        return named if named >= min(2, len(wanted.required)) else 0, over_numbers[at], len(lines[at])
+
+    return max(lines, key=likeness, default=0)
 
 
 def _separator(header: str, wanted: Wanted) -> str:
@@ -184,10 +155,3 @@ def _records(path: Path, lines: Iterator[str], separator: str, row: int) -> Iter
                 yield row, record
     except csv.Error as error:
         raise bad_file(path, f"row {row + 1} cannot be read ({error}). Check its quotes.") from None
-
-
-def find_columns(path: Path | str, header: Sequence[str], wanted: Wanted) -> dict[str, int]:
-    try:
-        return wanted.places(header)
-    except ValueError as error:
-        raise bad_file(path, str(error)) from None

@@ -1,0 +1,151 @@
+"""`whicharm analyze`."""
+
+import math
+from pathlib import Path
+
+import click
+
+from whicharm.cli.options import json_option
+from whicharm.cli.output import figure, print_json, print_line, print_table, progress
+from whicharm.cli.results_options import results_options
+from whicharm.offline.analysis import Analysis, Comparison, analyze
+from whicharm.offline.files import cells, names
+from whicharm.offline.files.results.outcomes import SHARES, Outcomes
+from whicharm.offline.files.results.reader import ResultsFile, read_outcomes
+from whicharm.problems import bad_file, invalid
+from whicharm.stats.fixed_horizon import Interval
+
+
+@click.command("analyze")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--experiment", help="Which experiment of FILE, if it holds several.")
+@click.option(
+    "--control", help="The variant to compare with.  [default: one named like a control, or the first]"
+)
+@click.option("--weights", help="The planned split, as 90,10 or old=90,new=10.  [default: even]")
+@results_options
+@json_option
+def command(
+    file: ResultsFile, experiment: str | None, control: str | None, weights: str | None, as_json: bool
+) -> None:
+    """Report on a finished A/B test: rates, lift, interval, p-value and a check of the split.
+
+    FILE is a CSV with a row per user (user_id, group, converted), a row per variant (variant, trials,
+    successes) or a column per variant. Outcomes may be 0 or 1, or amounts such as revenue.
+
+    \b
+    Example:
+      whicharm analyze results.csv --reward-column revenue --weights 90,10
+    """
+    with progress() as bar:
+        bar.add_task("Reading", total=None)
+        _, outcomes = read_outcomes(file, experiment)
+    _check_comparable(file.text.path, outcomes)
+    variants = list(outcomes.variants)
+    control = names.likely_control(variants) if control is None else _variant("--control", control, variants)
+    result = analyze(outcomes, control, None if weights is None else _weights(weights, variants))
+    (print_json if as_json else _print)(result)
+
+
+def _check_comparable(path: Path, outcomes: Outcomes) -> None:
+    if len(outcomes.variants) < 2:
+        raise bad_file(path, "it holds fewer than two variants, so there is nothing to compare.")
+    if empty := [name for name, sample in outcomes.variants.items() if not sample.trials]:
+        cause = ", once the users in more than one variant are left out" if outcomes.crossed_users else ""
+        raise bad_file(path, f"variant {empty[0]!r} has no trials{cause}.")
+    if outcomes.scale == SHARES and "successes" in outcomes.columns:
+        raise bad_file(
+            path,
+            f"column `{outcomes.columns['successes']}` holds fractions, and successes are whole. Write "
+            "percentages with %. For amounts, give a row per user, or columns `mean` and `sd`.",
+        )
+    if outcomes.shape == "row_per_user" and all(each.trials == 1 for each in outcomes.variants.values()):
+        remedy = "If the rows are totals, name their columns with --trials-column and --successes-column."
+        raise bad_file(path, f"each variant has one row, and no column of trials. {remedy}")
+
+
+def _variant(option: str, typed: str, variants: list[str]) -> str:
+    if (name := names.find_name(typed, variants)) is None:
+        nearest = names.nearest_name(typed, variants)
+        raise invalid(option, f"names {typed!r}, which is not in the file. The nearest is {nearest!r}.")
+    return name
+
+
+def _weights(text: str, variants: list[str]) -> list[float]:
+    """Parses `90,10` or `old=90,new=10`, and returns the weights in the variants' order."""
+    parts = [part.rpartition("=") for part in text.split(",")]
+    try:
+        weights = [cells.percentage(weight.strip().removesuffix("%")) for _, _, weight in parts]
+    except ValueError:
+        weights = [math.nan]
+    owners = variants
+    if any(sign for _, sign, _ in parts):
+        owners = [_variant("--weights", name.strip(), variants) for name, _, _ in parts]
+    is_each_once = len(weights) == len(variants) and sorted(owners) == sorted(variants)
+    if not (is_each_once and all(1e-9 <= weight <= 1e15 for weight in weights)):
+        listed = ", ".join(map(repr, variants[:10]))
+        raise invalid("--weights", f"takes a number above 0 for each variant ({listed}), not {text!r}.")
+    by_name = dict(zip(owners, weights, strict=True))
+    return [by_name[name] for name in variants]
+
+
+def _print(result: Analysis) -> None:
+    is_binary = result.test == "two_proportions"
+    scale = max(abs(variant.rate) for variant in result.variants)
+    # Enough decimals for three figures of a small rate.
+    decimals = max(2, 2 - math.floor(math.log10(scale * (100 if is_binary else 1)))) if scale else 2
+    style = f",.{decimals}{'%' if is_binary else 'f'}"
+    columns = ", ".join(f"{name} from `{header}`" for name, header in result.columns.items())
+    print_line(f"Read as a {result.shape.replace('_', ' ')}{': ' if columns else ''}{columns}.")
+    if result.unmatured_rows:
+        click.echo(f"Left out: {result.unmatured_rows:,} trials that have not matured.")
+    print_table(
+        ["variant", "trials", *(("successes", "rate") if is_binary else ("total", "mean"))],
+        (
+            [
+                each.name,
+                f"{each.trials:,}",
+                f"{each.total:,.{0 if is_binary else 2}f}",
+                f"{each.rate:{style}}",
+            ]
+            for each in result.variants
+        ),
+    )
+    print_line(f"Against {result.control!r}, by {'the two-proportion' if is_binary else 'Welch’s'} test:")
+    several = len(result.comparisons) > 1
+    print_table(
+        ["variant", "difference", "95% interval", "lift", "p-value", *["adjusted"] * several],
+        (
+            [
+                each.variant,
+                figure(each.difference, f"+{style}"),
+                _between(each.interval, f"+{style}"),
+                figure(each.lift, "+,.1%"),
+                *(figure(p, ".3g") for p in [each.p_value, *[each.adjusted_p_value] * several]),
+            ]
+            for each in result.comparisons
+        ),
+    )
+    for check in result.health:
+        if not check.ok:
+            print_line(f"Warning: {check.message}")
+        elif check.check == "allocation_match":
+            print_line(check.message)
+    if not any(check.is_serious for check in result.health):
+        _print_findings([each for each in result.comparisons if each.significant], result.control)
+
+
+def _between(interval: Interval | None, style: str) -> str:
+    return " to ".join(figure(end, style) for end in interval or [None])
+
+
+def _print_findings(significant: list[Comparison], control: str) -> None:
+    for each in significant:
+        side = "higher" if each.difference > 0 else "lower"
+        lift = f" (lift {_between(each.lift_interval, '+,.1%')})" if each.lift_interval else ""
+        print_line(f"{each.variant!r} is {side} than {control!r}, significant at 5%{lift}.")
+    if not significant:
+        click.echo("No difference is significant at 5%. The intervals show how large one could still be.")
+    click.echo(
+        "These figures hold if the test's size was fixed before it ran, and not if it was stopped on them."
+    )

@@ -1,0 +1,133 @@
+"""The report of a classic A/B test, from the outcomes in a file."""
+
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.offline.files.results.outcomes import BINARY, Outcomes, Shape
+from whicharm.stats import fixed_horizon
+from whicharm.stats.fixed_horizon import ALPHA, Interval
+from whicharm.stats.health import Check
+
+_SPLIT_ALARM_RATE = 0.001
+# Under these, the normal approximation is rough.
+_FEWEST_EVENTS, _FEWEST_AMOUNTS = 10, 30
+_SERIOUS_CROSSED_SHARE = 0.01
+
+
+class Variant(Struct):
+    name: str
+    trials: int
+    total: float  # the successes, or the sum of the amounts
+    rate: float
+
+
+class Comparison(Struct):
+    variant: str
+    versus: str
+    difference: float
+    interval: Interval | None
+    lift: float | None
+    lift_interval: Interval | None
+    p_value: float | None
+    adjusted_p_value: float | None
+    significant: bool
+
+
+class Analysis(Struct):
+    shape: Shape
+    columns: dict[str, str]
+    test: Literal["two_proportions", "welch"]
+    control: str
+    unmatured_rows: int
+    variants: list[Variant]
+    comparisons: list[Comparison]
+    health: list[Check]
+
+
+def analyze(outcomes: Outcomes, control: str, weights: list[float] | None) -> Analysis:
+    """Compares each variant with the control. `weights` are the planned split, in the variants' order."""
+    samples, is_binary = outcomes.variants, outcomes.scale == BINARY
+    test = fixed_horizon.two_proportions if is_binary else fixed_horizon.welch
+    differences = {
+        name: test(sample, samples[control]) for name, sample in samples.items() if name != control
+    }
+    adjusted = fixed_horizon.holm(
+        [1 if each.p_value is None else each.p_value for each in differences.values()]
+    )
+    return Analysis(
+        outcomes.shape,
+        outcomes.columns,
+        "two_proportions" if is_binary else "welch",
+        control,
+        outcomes.unmatured_rows,
+        [Variant(name, int(each.trials), each.total, each.mean) for name, each in samples.items()],
+        [
+            Comparison(name, control, *each, None if each.p_value is None else p_value, p_value < ALPHA)
+            for (name, each), p_value in zip(differences.items(), adjusted, strict=True)
+        ],
+        [_split(outcomes, weights), _enough_data(outcomes), *_row_checks(outcomes)],
+    )
+
+
+def _split(outcomes: Outcomes, weights: list[float] | None) -> Check:
+    """Checks for a sample ratio mismatch. An export gives its own weights."""
+    if any(greatest > 1.001 * least for least, greatest in outcomes.probabilities.values()):
+        message = (
+            "The split changed while the test ran, as under a bandit, so these tests do not hold."
+            " Use `whicharm report`, or `whicharm evaluate` on this file."
+        )
+        return Check("allocation_match", False, message, is_serious=True)
+    trials = np.array([each.trials for each in outcomes.variants.values()])
+    logged = [least for least, _ in outcomes.probabilities.values()]
+    shares = np.array(weights or logged or np.ones(len(trials)))
+    expected = trials.sum() * shares / shares.sum()
+    plan = "--weights" if weights else "the logged probabilities" if logged else "an even split"
+    if (p_value := fixed_horizon.split_p_value(trials, expected)) >= _SPLIT_ALARM_RATE:
+        return Check("allocation_match", True, f"The trials match {plan} (p = {p_value:.2g}).")
+    worst = int(((trials - expected) ** 2 / expected).argmax())
+    message = (
+        f"{list(outcomes.variants)[worst]!r} has {trials[worst]:,.0f} trials where {plan} would give about"
+        f" {expected[worst]:,.0f} (p = {p_value:.2g}). Users were lost or not assigned at random, so do not"
+        " trust the comparisons."
+    )
+    hint = "" if weights or logged else " If the split was not meant to be even, give --weights."
+    return Check("allocation_match", False, message + hint, is_serious=True)
+
+
+def _enough_data(outcomes: Outcomes) -> Check:
+    for name, sample in outcomes.variants.items():
+        if outcomes.scale == BINARY and min(sample.total, sample.trials - sample.total) < _FEWEST_EVENTS:
+            lack = f"{_FEWEST_EVENTS} {'successes' if sample.total < _FEWEST_EVENTS else 'failures'}"
+        elif outcomes.scale != BINARY and sample.trials < _FEWEST_AMOUNTS:
+            lack = f"{_FEWEST_AMOUNTS} trials"
+        else:
+            continue
+        return Check("enough_data", False, f"{name!r} has under {lack}, so intervals and p-values are rough.")
+    return Check("enough_data", True, "Every variant has enough data for the test.")
+
+
+def _row_checks(outcomes: Outcomes) -> list[Check]:
+    if outcomes.gaps:
+        message = (
+            f"{outcomes.gaps:,} empty cells between outcomes were taken as no trial."
+            " If they are users who earned nothing, give --missing-reward 0."
+        )
+        return [Check("empty_cells", False, message)]
+    if outcomes.repeated_users is None:
+        return []
+    crossed = outcomes.crossed_users
+    repeated = outcomes.repeated_users - crossed
+    merged = "a success if any of their rows is" if outcomes.scale == BINARY else "with the sum of their rows"
+    repeats = f"{repeated:,} users have several rows. Each counts once, {merged}."
+    crossings = (
+        f"{crossed:,} users are in more than one variant, and are left out. Check how they are assigned."
+    )
+    is_serious = crossed > _SERIOUS_CROSSED_SHARE * sum(each.trials for each in outcomes.variants.values())
+    return [
+        Check("repeated_users", not repeated, repeats if repeated else "No user repeats within a variant."),
+        Check(
+            "crossed_users", not crossed, crossings if crossed else "No user is in two variants.", is_serious
+        ),
+    ]

@@ -1,0 +1,169 @@
+"""Reads results with a row per user, Whicharm's own exports among them."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whicharm.offline.files import cells, names, trial_rows
+from whicharm.offline.files.columns import Wanted
+from whicharm.offline.files.results.outcomes import BINARY, Outcomes, scales
+from whicharm.offline.files.table import Chunk, Table
+from whicharm.offline.files.trial_rows import MAX_VARIANTS, Rewards
+from whicharm.policies import Floats
+from whicharm.problems import bad_file
+from whicharm.stats.fixed_horizon import Sample
+
+# A group is one variant of one experiment. Arrays hold its number.
+_Groups = NDArray[np.uint16]
+# Users are sorted one partition at a time, so that sorting needs little memory.
+_PARTITIONS = 32
+_NO_USER = cells.BLANKS | {"undefined", "(not set)"}
+
+
+def read(table: Table, wanted: Wanted, missing_reward: float | None) -> dict[str, Outcomes]:
+    places = wanted.places(table.path, table.header)
+    tally = _Tally({name: table.header[place].strip() for name, place in places.items()}, missing_reward)
+    for chunk in trial_rows.of_one_export(table.chunks(places | {"label": 0}), "user"):
+        tally.add(trial_rows.without_totals(chunk))
+    experiments = tally.finish()
+    if "matured" in places and (repeats := sum(each.repeated_users or 0 for each in experiments.values())):
+        raise bad_file(table.path, f"{repeats:,} decision ids repeat. {trial_rows.REPEATED_DECISIONS}.")
+    if not experiments and (waiting := tally.unmatured.total()):
+        raise bad_file(
+            table.path, f"none of its {waiting:,} trials has matured. Wait for their windows to close."
+        )
+    return experiments
+
+
+class _Users:
+    """The rows that have a user id, at 18 bytes each."""
+
+    def __init__(self) -> None:
+        self._partitions = [(array("Q"), array("H"), array("d")) for _ in range(_PARTITIONS)]
+
+    def add(self, users: NDArray[np.uint64], groups: _Groups, rewards: Floats) -> None:
+        partition_of = users % _PARTITIONS
+        for number, (own_users, own_groups, own_rewards) in enumerate(self._partitions):
+            rows = partition_of == number
+            own_users.frombytes(users[rows].tobytes())
+            own_groups.frombytes(groups[rows].tobytes())
+            own_rewards.frombytes(rewards[rows].tobytes())
+
+    def merged(self) -> Iterator[tuple[_Groups, Floats, NDArray[np.intp], NDArray[np.bool_]]]:
+        """Yields, for each user: a group, the sum of the rewards, the rows, and whether groups differ."""
+        for users, groups, rewards in self._partitions:
+            if not users:
+                continue
+            _, first, user_of, rows = np.unique(users, True, True, True)
+            own = np.asarray(groups)[first]
+            crossed = np.bincount(user_of, own[user_of] != np.asarray(groups)) > 0
+            yield own, np.bincount(user_of, rewards).astype(float), rows, crossed
+
+
+class _Tally:
+    def __init__(self, headers: dict[str, str], missing_reward: float | None) -> None:
+        self._headers, self._rewards = headers, Rewards(missing_reward)
+        self._groups: dict[tuple[str, str], int] = {}
+        self._experiments, self._variants = names.Spellings(), names.Spellings()
+        self._samples, self._users = [Sample()] * MAX_VARIANTS, _Users()
+        self._scales, self._greatest = np.zeros((2, MAX_VARIANTS))
+        self._least = np.ones(MAX_VARIANTS)  # with `_greatest`, of the logged probabilities
+        self.unmatured: Counter[str] = Counter()
+
+    def add(self, chunk: Chunk) -> None:
+        if trial_rows.is_export(chunk):
+            self.unmatured.update(_experiments(chunk))
+            chunk = trial_rows.matured(chunk)
+            self.unmatured.subtract(_experiments(chunk))
+        ids = [text.lower() for text in chunk.columns.get("user", [])]
+        if not names.TOTAL_LABELS.isdisjoint(ids):
+            chunk = chunk.only([text not in names.TOTAL_LABELS for text in ids])
+            ids = [text for text in ids if text not in names.TOTAL_LABELS]
+        experiments = _experiments(chunk)
+        groups, rewards = self._numbered(chunk, experiments), self._rewards.read(chunk)
+        np.maximum.at(self._scales, groups, scales(rewards))
+        if "probability" in chunk.columns:
+            probabilities = chunk.numbers("probability", cells.probability)
+            np.minimum.at(self._least, groups, probabilities)
+            np.maximum.at(self._greatest, groups, probabilities)
+        known = np.zeros(len(groups), bool)
+        if ids:
+            known[:] = [text not in _NO_USER for text in ids]
+            users = chunk.columns["user"]
+            if "experiment" in chunk.columns:  # One person may be in several.
+                users = list(map("\0".join, zip(experiments, users, strict=True)))
+            users = list(compress(users, known.tolist()))
+            self._users.add(trial_rows.fingerprints(users), groups[known], rewards[known])
+        self._count(groups[~known], rewards[~known])
+
+    def finish(self) -> dict[str, Outcomes]:
+        groups: dict[str, dict[str, int]] = {}
+        for (experiment, variant), number in self._groups.items():
+            groups.setdefault(experiment, {})[variant] = number
+        for numbers in groups.values():
+            # A variant that really has such a name has more rows than one.
+            for total in [name for name in numbers if names.is_total(name)]:
+                if self._samples[numbers[total]].trials == 1:
+                    del numbers[total]
+            self._scales[list(numbers.values())] = self._scales[list(numbers.values())].max(initial=BINARY)
+        repeated, crossed = np.zeros((2, MAX_VARIANTS), int)
+        for own, rewards, rows, is_crossed in self._users.merged():
+            repeated += np.bincount(own[rows > 1], minlength=MAX_VARIANTS)
+            crossed += np.bincount(own[is_crossed], minlength=MAX_VARIANTS)
+            rewards = np.where(self._scales[own] == BINARY, rewards > 0, rewards)
+            self._count(own[~is_crossed], rewards[~is_crossed])
+        experiments = {}
+        for experiment, numbers in groups.items():
+            if not numbers:
+                continue
+            outcomes = experiments[experiment] = Outcomes("row_per_user", self._headers)
+            # The order of the rows is chance, so it cannot say which is the control.
+            for variant in names.control_first(numbers):
+                number = numbers[variant]
+                outcomes.variants[variant], outcomes.scale = self._samples[number], int(self._scales[number])
+                if "probability" in self._headers:
+                    outcomes.probabilities[variant] = (
+                        float(self._least[number]),
+                        float(self._greatest[number]),
+                    )
+            if "user" in self._headers:
+                outcomes.repeated_users = int(repeated[list(numbers.values())].sum())
+                outcomes.crossed_users = int(crossed[list(numbers.values())].sum())
+            outcomes.unmatured_rows = self.unmatured[experiment]
+        return experiments
+
+    def _numbered(self, chunk: Chunk, experiments: list[str]) -> _Groups:
+        # An export has no typos, and may hold both `A` and `a`.
+        is_export = trial_rows.is_export(chunk)
+        chunk.texts("variant")
+        variants = trial_rows.unguarded(chunk) if is_export else chunk.names("variant")
+        keys = list(zip(experiments, variants, strict=True))
+        for key in dict.fromkeys(keys):
+            if key in self._groups:
+                continue
+            if complaint := self._experiments.complaint(key[0]):
+                raise chunk.bad_cell(keys.index(key), "experiment", complaint)
+            if not is_export and (complaint := self._variants.complaint(key[1], within=key[0])):
+                raise chunk.bad_cell(keys.index(key), "variant", complaint)
+            if len(self._groups) == MAX_VARIANTS:
+                header = chunk.headers["variant"]
+                raise bad_file(chunk.path, f"column `{header}` holds more than {MAX_VARIANTS:,} variants.")
+            self._groups[key] = len(self._groups)
+        return np.array([self._groups[key] for key in keys], np.uint16)
+
+    def _count(self, groups: _Groups, rewards: Floats) -> None:
+        order = np.argsort(groups, kind="stable")
+        numbers, starts = np.unique(groups[order], return_index=True)
+        for number, own in zip(numbers.tolist(), np.split(rewards[order], starts)[1:], strict=True):
+            self._samples[number] = self._samples[number].merged(Sample.of(own))
+
+
+def _experiments(chunk: Chunk) -> list[str]:
+    if "experiment" in chunk.columns:
+        return chunk.names("experiment")
+    return [Path(chunk.path).stem] * len(chunk.rows)

@@ -1,0 +1,37 @@
+"""What a results file says of one experiment, whatever its shape."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from whicharm.policies import Floats
+from whicharm.stats.fixed_horizon import Sample
+
+Shape = Literal["row_per_user", "row_per_variant", "column_per_variant"]
+# From the narrowest to the widest: 0 or 1; from 0 to 1; any number.
+BINARY, SHARES, AMOUNTS = range(3)
+# Variant to its trials and successes.
+Counts = dict[str, tuple[float, float]]
+
+
+@dataclass
+class Outcomes:
+    shape: Shape
+    columns: dict[str, str]  # the file's header for each column that was read
+    variants: dict[str, Sample] = field(default_factory=dict)
+    scale: int = BINARY
+    # Only from a row per variant.
+    periods: dict[str, Counts] = field(default_factory=dict)
+    headlines: dict[str, str] = field(default_factory=dict)
+    # Only from a row per user.
+    repeated_users: int | None = None  # None without user ids
+    crossed_users: int = 0  # seen in more than one variant, and left out
+    unmatured_rows: int = 0
+    probabilities: dict[str, tuple[float, float]] = field(default_factory=dict)  # the least and the greatest
+    # Only from a column per variant: the empty cells that have a value somewhere below them.
+    gaps: int = 0
+
+
+def scales(values: Floats) -> Floats:
+    """Returns the narrowest scale that holds each value."""
+    scale: Floats = 1.0 * ((values != 0) & (values != 1)) + ((values < 0) | (values > 1))
+    return scale

@@ -1,0 +1,117 @@
+"""What every file with a row per trial needs read: outcomes, ids, and an export's own columns."""
+
+import re
+from base64 import urlsafe_b64decode
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whicharm.model import ids
+from whicharm.offline.files import cells, names
+from whicharm.offline.files.table import Chunk
+from whicharm.policies import Floats
+from whicharm.problems import bad_file
+
+# A decision id starts with eight bytes that are its experiment's.
+_DECISION_ID = re.compile(ids.FORMAT + r"([\w-]{12})[\w-]{28}", re.ASCII)
+MAX_VARIANTS = 10_000
+MAX_REWARD = 1e15
+REPEATED_DECISIONS = (
+    "Keep one row for each decision: a join with rewards, or overlapping exports, repeats them"
+)
+
+
+def is_export(chunk: Chunk) -> bool:
+    return "matured" in chunk.columns
+
+
+def matured(chunk: Chunk) -> Chunk:
+    """Returns an export's rows whose outcome is final. A further metric has none before it was added."""
+    if ":" in chunk.headers["matured"]:
+        chunk = chunk.only(list(map(bool, chunk.columns["matured"])))
+    return chunk.only((chunk.numbers("matured", cells.truth) > 0).tolist())
+
+
+def of_one_export(chunks: Iterable[Chunk], ids_column: str) -> Iterator[Chunk]:
+    """Passes chunks on, and refuses joined exports of several experiments that no column tells apart."""
+    experiments: set[bytes] = set()
+    for chunk in chunks:
+        if is_export(chunk) and "experiment" not in chunk.columns:
+            found = [_DECISION_ID.match(text) for text in chunk.columns.get(ids_column, [])]
+            if all(found):
+                experiments |= {urlsafe_b64decode(start)[:8] for start in {each[1] for each in found if each}}
+            if len(experiments) > 1:
+                complaint = "its decision ids are from more than one experiment. Give one export at a time."
+                raise bad_file(chunk.path, complaint)
+        yield chunk
+
+
+def without_totals(chunk: Chunk) -> Chunk:
+    """Drops the rows that name no variant and are labelled as totals."""
+    if "" not in (variants := chunk.columns["variant"]):
+        return chunk
+    rows = zip(variants, *chunk.columns.values(), strict=True)
+    return chunk.only([bool(row[0]) or not any(map(names.is_total, row)) for row in rows])
+
+
+def unguarded(chunk: Chunk) -> list[str]:
+    """Returns the variants of an export in CSV, which escapes names that look like formulas."""
+    plain = {text: cells.unguard(text) for text in set(chunk.columns["variant"])}
+    return [plain[text] for text in chunk.columns["variant"]]
+
+
+def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:
+    """Returns eight bytes for each id. Among 10 million ids, two share them in one file of 400,000."""
+    digests = [blake2b(text.encode(errors="replace"), digest_size=8).digest() for text in texts]
+    return np.frombuffer(b"".join(digests), np.uint64)
+
+
+class Rewards:
+    """Reads rewards, chunk after chunk, and counts the missing ones."""
+
+    def __init__(self, missing_reward: float | None, reward_range: tuple[float, float] | None = None) -> None:
+        self._given, self._range = missing_reward, reward_range or (-MAX_REWARD, MAX_REWARD)
+        self._currency: str | None = None
+        self._decimal_mark: str | None = None
+        self.missing, self.missing_reward = 0, missing_reward or 0.0
+
+    def read(self, chunk: Chunk, column: str = "reward") -> Floats:
+        texts = chunk.columns[column]
+        blanks = {text for text in set(texts) if text.lower() in cells.BLANKS}
+        is_missing = np.array([text in blanks for text in texts] if blanks else np.zeros(len(texts)), bool)
+        self.missing += int(is_missing.sum())
+        if is_export(chunk) and "value" in chunk.columns:
+            if self._given is None:
+                values = self._numbers(chunk, "value")
+                self.missing_reward = float(values[is_missing][0]) if blanks else self.missing_reward
+                return values
+            column = "value"
+        # In another tool's file, an empty cell may be lost data rather than no reward.
+        elif blanks and self._given is None and not is_export(chunk):
+            position = int(is_missing.argmax())
+            complaint = "is no reward" if texts[position] else "is empty"
+            raise chunk.bad_cell(position, column, f"{complaint}. Give its worth with --missing-reward")
+        low, high = self._range
+        if blanks and not low <= self.missing_reward <= high:
+            complaint = "counts as 0, outside the reward range. Give its worth with --missing-reward"
+            raise chunk.bad_cell(int(is_missing.argmax()), column, complaint)
+        values = np.full(len(texts), self.missing_reward)
+        values[~is_missing] = self._numbers(chunk.only((~is_missing).tolist()) if blanks else chunk, column)
+        return values
+
+    def _numbers(self, chunk: Chunk, column: str) -> Floats:
+        self._decimal_mark = self._decimal_mark or cells.decimal_mark(set(chunk.columns[column]))
+        return chunk.numbers(column, self._number)
+
+    def _number(self, text: str, separator: str) -> float:
+        value = cells.number(text, separator, self._decimal_mark)
+        if currency := cells.currency(text):
+            self._currency = self._currency or currency
+            if currency != self._currency:
+                raise ValueError(f"is not in {self._currency}, as amounts above are. Use one currency")
+        low, high = self._range
+        if not low <= value <= high:
+            raise ValueError(f"is outside the reward range, {low:g} to {high:g}")
+        return value

@@ -1,0 +1,106 @@
+"""The classic tests of a finished A/B test. They are valid for one look, at a size that was fixed before."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import special
+
+from whicharm.policies import Floats
+
+ALPHA = 0.05
+Interval = tuple[float, float]
+
+
+class Sample(NamedTuple):
+    """One variant's outcomes, in the user's units."""
+
+    trials: float = 0.0
+    total: float = 0.0
+    # Σ(x − mean)², since Σx² loses the spread of large amounts to rounding.
+    deviations: float = 0.0
+
+    @classmethod
+    def of(cls, values: Floats) -> Self:
+        if not len(values):
+            return cls()
+        return cls(float(len(values)), float(values.sum()), float(len(values) * values.var()))
+
+    @classmethod
+    def of_successes(cls, trials: float, successes: float) -> Self:
+        return cls(trials, successes, successes * (1 - successes / trials) if trials else 0.0)
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.trials
+
+    def merged(self, other: "Sample") -> "Sample":
+        if not (self.trials and other.trials):
+            return self if self.trials else other
+        trials = self.trials + other.trials
+        between = (self.mean - other.mean) ** 2 * self.trials * other.trials / trials
+        return Sample(trials, self.total + other.total, self.deviations + other.deviations + between)
+
+
+class Difference(NamedTuple):
+    """A variant's mean less the control's. A figure is None where the data cannot give it."""
+
+    difference: float
+    interval: Interval | None = None
+    lift: float | None = None
+    lift_interval: Interval | None = None
+    p_value: float | None = None
+
+
+def two_proportions(variant: Sample, control: Sample) -> Difference:
+    """Returns the pooled z-test, which is Pearson's χ² with no continuity correction, and Wald's interval."""
+    pooled = (variant.total + control.total) / (variant.trials + control.trials)
+    error = math.sqrt(pooled * (1 - pooled) * (1 / variant.trials + 1 / control.trials))
+    p_value = 2 * float(special.ndtr(-abs(variant.mean - control.mean) / error)) if error else None
+    own, base = (each.mean * (1 - each.mean) / each.trials for each in (variant, control))
+    return _difference(variant, control, (own, base), float(special.ndtri(1 - ALPHA / 2)), p_value)
+
+
+def welch(variant: Sample, control: Sample) -> Difference:
+    """Returns Welch's t-test and its interval."""
+    if min(variant.trials, control.trials) < 2:
+        return _difference(variant, control, (0, 0), 0, None)
+    own, base = (each.deviations / (each.trials - 1) / each.trials for each in (variant, control))
+    # Equal amounts leave a spread of rounding errors, which would prove any difference.
+    if math.sqrt(own + base) <= 1e-14 * max(abs(variant.mean), abs(control.mean)):
+        return _difference(variant, control, (0, 0), 0, None)
+    share = own / (own + base)
+    freedom = 1 / (share**2 / (variant.trials - 1) + (1 - share) ** 2 / (control.trials - 1))
+    p_value = 2 * float(special.stdtr(freedom, -abs(variant.mean - control.mean) / math.sqrt(own + base)))
+    return _difference(variant, control, (own, base), float(special.stdtrit(freedom, 1 - ALPHA / 2)), p_value)
+
+
+def _difference(
+    variant: Sample, control: Sample, variances: tuple[float, float], quantile: float, p_value: float | None
+) -> Difference:
+    """`variances` are those of the two means. The lift's interval is by the delta method."""
+
+    def around(centre: float, error: float) -> Interval | None:
+        return (centre - quantile * error, centre + quantile * error) if error else None
+
+    difference, (own, base) = variant.mean - control.mean, map(math.sqrt, variances)
+    interval = around(difference, math.hypot(own, base))
+    if control.mean <= 0:
+        return Difference(difference, interval, p_value=p_value)
+    lift = difference / control.mean
+    lift_interval = around(lift, math.hypot(own, (1 + lift) * base) / control.mean)
+    return Difference(difference, interval, lift, lift_interval, p_value)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Returns p-values adjusted so that ALPHA bounds the chance of any false finding among them."""
+    order = np.argsort(p_values)
+    adjusted = np.empty(len(order))
+    adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
+    return [min(float(each), 1.0) for each in adjusted]
+
+
+def split_p_value(trials: Floats, expected: Floats) -> float:
+    """Returns the chance of counts this far from the expected ones, by Pearson's χ²."""
+    return float(special.chdtrc(len(trials) - 1, ((trials - expected) ** 2 / expected).sum()))

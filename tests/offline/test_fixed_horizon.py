@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from whicharm.stats.fixed_horizon import Sample, holm, split_p_value, two_proportions, welch
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=50)
+
+
+@SEEDED
+@given(st.lists(st.integers(1, 10**6), min_size=4, max_size=4))
+def test_proportions_agree_with_scipy(counts):
+    table = np.reshape(counts, (2, 2))
+    result = two_proportions(*(Sample.of_successes(float(row.sum()), float(row[0])) for row in table))
+    assert result.p_value == pytest.approx(stats.chi2_contingency(table, correction=False).pvalue, abs=1e-9)
+    assert split_p_value(table[0], np.full(2, table[0].mean())) == pytest.approx(
+        stats.chisquare(table[0]).pvalue
+    )
+
+
+@SEEDED
+@given(st.integers(0, 10**6), st.integers(2, 300), st.integers(2, 300), st.sampled_from([0, -50, 1e9]))
+def test_amounts_agree_with_scipy_however_they_are_split(seed, size, other_size, offset):
+    rng = np.random.default_rng(seed)
+    ours, theirs = offset + rng.lognormal(3, 1, size), offset + rng.lognormal(3, 0.5, other_size)
+    cut = rng.integers(size + 1)
+    result = welch(Sample.of(ours[:cut]).merged(Sample.of(ours[cut:])), Sample.of(theirs))
+    expected = stats.ttest_ind(ours, theirs, equal_var=False)
+    assert result.p_value == pytest.approx(expected.pvalue, rel=1e-5)
+    assert result.interval == pytest.approx(tuple(expected.confidence_interval()), abs=1e-4)
+
+
+def test_the_lifts_interval_covers_the_true_lift():
+    draws = np.random.default_rng(0).binomial(5000, [0.15, 0.1], (2000, 2)).tolist()
+    ends = [two_proportions(*(Sample.of_successes(5000, n) for n in pair)).lift_interval for pair in draws]
+    assert np.mean([low <= 0.5 <= high for low, high in ends]) == pytest.approx(0.95, abs=0.015)
+
+
+def test_outcomes_without_spread_give_no_p_value():
+    assert two_proportions(Sample(50, 0), Sample(60, 0)) == (0, None, None, None, None)
+    assert welch(Sample.of(np.full(7, 9.99)), Sample.of(np.full(31, 9.99))).p_value is None
+    assert welch(Sample(1, 5), Sample(9, 9, 4)) == (4, None, 4, None, None)
+
+
+def test_holm_steps_down():
+    assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
