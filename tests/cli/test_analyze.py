@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from scipy import stats
 
 from tests.support.logs import answer, refusal, run
+from whicharm.cli.main import main
 
 HEADER = "variant,trials,successes\n"
 TOTALS = HEADER + "new,2000,120\nControl,2000,80\n"
@@ -56,6 +58,19 @@ def test_revenue_agrees_with_scipy_in_every_shape(saved):
         assert one["interval"] == pytest.approx(list(expected.confidence_interval()))
 
 
+@pytest.mark.parametrize(
+    ("header", "control"),
+    [
+        ("Ad 10,Ad 2,Ad 3", "Ad 2"),
+        ("Home,Test 1,Test 2", "Home"),
+        ("b,c,a", "a"),
+        ("a,control_group,b", "control_group"),
+    ],
+)
+def test_the_control_is_named_like_one_or_comes_first(saved, header, control):
+    assert answer("analyze", saved(header + "\n0,1,1\n1,0,1\n"))["control"] == control
+
+
 def test_several_comparisons_are_adjusted(saved):
     file = saved(HEADER + "a,2000,80\nb,2000,108\nc,2000,82\n")
     first, _ = answer("analyze", file)["comparisons"]
@@ -74,8 +89,8 @@ def test_an_uneven_split_fails_unless_it_was_planned(saved, weights):
 
 def test_repeated_and_crossed_users_and_thin_data_are_reported(saved):
     checks = health(answer("analyze", saved("id,arm,click\n1,a,1\n1,a,1\n2,a,0\n3,a,1\n3,b,1\n4,b,0\n")))
-    assert "1 users have several rows" in checks["repeated_users"]["message"]
-    assert "1 users are in more than one variant" in checks["crossed_users"]["message"]
+    assert "several rows: 1." in checks["repeated_users"]["message"]
+    assert "more than one variant: 1." in checks["crossed_users"]["message"]
     assert not checks["enough_data"]["ok"]
     assert not health(answer("analyze", saved("a,b\n1,\n0,1\n")))["empty_cells"]["ok"]
 
@@ -92,6 +107,13 @@ def test_an_export_is_read_by_its_matured_values(saved):
     saved(EXPORT + rows + "6,a,0.9,,true,0,,,\n")
     assert "bandit" in health(answer("analyze", file))["allocation_match"]["message"]
     assert "decision ids repeat" in refusal("analyze", saved(EXPORT + rows + rows))
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_spelled_out(saved):
+    result = CliRunner(charset="cp1252").invoke(
+        main, ["analyze", str(saved(TOTALS.replace("new", "新しい")))]
+    )
+    assert result.exit_code == 0 and "\\u65b0" in result.stdout
 
 
 def test_names_cannot_command_the_terminal(saved):

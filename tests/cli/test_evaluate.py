@@ -176,7 +176,7 @@ def test_one_of_two_experiments_must_be_picked(saved):
 
 @pytest.mark.parametrize(
     ("rows", "cause"),
-    [(10, "row 12, column `decision_id`: 'd3' repeats"), (60_000, "1 rows repeat a decision id")],
+    [(10, "row 12, column `decision_id`: 'd3' repeats"), (60_000, "decision ids repeat, in 1 of")],
 )
 def test_a_repeated_decision_is_refused_near_or_far(saved, rows, cause):
     text = "decision_id,variant,reward,probability\n" + "".join(f"d{at},a,0,1\n" for at in [*range(rows), 3])

@@ -15,6 +15,8 @@ def test_proportions_agree_with_scipy(counts):
     table = np.reshape(counts, (2, 2))
     result = two_proportions(*(Sample.of_successes(float(row.sum()), float(row[0])) for row in table))
     assert result.p_value == pytest.approx(stats.chi2_contingency(table, correction=False).pvalue, abs=1e-9)
+    if result.lift_interval:
+        assert np.sign(result.lift_interval).tolist() == np.sign(result.interval).tolist()
     assert split_p_value(table[0], np.full(2, table[0].mean())) == pytest.approx(
         stats.chisquare(table[0]).pvalue
     )

@@ -45,12 +45,13 @@ def counts(file, experiment=None):
         "Campaign,Ad name,Impressions,Clicks,CTR\nx,old,4,1,25%\nx,new,4,3,75%\nTotal,,8,4,50%\n",
         "Variation,Visitors,Conversion rate\nold,4,25%\nnew,4,0.75\n",
         COLUMNS,
+        "old,new,Remarks\n0,1,checked\n1,1,\n0,0,\n0,1,late\n",
         "Clicks\nExported,2026-01-31\n\n" + COLUMNS.replace(",", "\t"),
         ",old,new\n0,0,1\n1,1,1\n2,0,0\n3,0,1\nTotal,1,3\n",
         "Visit,old,new\n1,no,yes\n2,yes,yes\n3,no,no\n4,no,yes\n",
         ",old,new,Total\nVisitors,4,4,8\nConversions,1,3,4\nRate,25%,75%,50%\n",
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_every_shape_gives_the_same_counts_and_rates(file, content):
     assert list(counts(file(content)).items()) == [("old", (4, 1)), ("new", (4, 3))]
@@ -88,6 +89,8 @@ def test_columns_of_any_name_can_be_given(file):
     expected = {"old": (4, 1), "new": (4, 3)}
     users = USERS.replace("user_id,group,converted", "wer,Seite,Kauf")
     assert counts(file(users, variant="Seite", reward="Kauf", user="wer")) == expected
+    with_visits = "group,visits,won\n" + "".join(f"{name},3,{won}\n" for name, won in ROWS)
+    assert counts(file(with_visits, reward="won")) == expected
     assert counts(file(USERS, successes="converted")) == expected
     totals = "Seite;Besuche;Quote\nold;4;25,0 %\nnew;4;75,0 %\n"
     assert counts(file(totals, variant="Seite", trials="Besuche", successes="Quote")) == expected
@@ -113,6 +116,7 @@ def test_names_in_cp1252_are_read_rightly(file, content, name):
 def test_a_name_in_both_unicode_forms_is_one_name(file):
     users = USERS.replace("new", "caf\xe9", 2).replace("new", "cafe\u0301")
     assert counts(file(users))["caf\xe9"] == (4, 3)
+    assert counts(file(USERS.replace("new", "a b", 2).replace("new", "a\xa0b")))["a b"] == (4, 3)
     totals = "experiment,period,variant,trials,successes\ncaf\xe9,1,\xe9,5,1\ncafe\u0301,2,e\u0301,5,2\n"
     assert counts(file(totals)) == {"\xe9": (10, 3)}
 
@@ -131,7 +135,7 @@ def test_a_name_in_both_unicode_forms_is_one_name(file):
         ("group,visitors,revenue\na,10,5\nb,10,7\n", "no column is named `successes`"),
         ("0,1\n1,0\n", "no column is named `variant`"),
         (COLUMNS + "1,3\n", "row 6 is the sum of the rows above"),
-        (COLUMNS + "1,x\n", "row 6, column `new`: 'x' is not a number"),
+        (COLUMNS.replace("0,1", "0,#REF!", 1), "row 2, column `new`: '#REF!' is not a number"),
         ("a,a\n0,1\n", "more than one column is named `a`"),
         ("date,old,new\n2026-01-01,31,40\n2026-01-02,28,35\n", "may be totals"),
         (",a,b\nVisitors,10,ten\nConversions,1,2\n", "row 2, column `b`: 'ten'"),

@@ -111,15 +111,15 @@ def _print(result: Analysis) -> None:
             for each in result.variants
         ),
     )
-    print_line(f"Against {result.control!r}, by {'the two-proportion' if is_binary else 'Welch’s'} test:")
+    print_line(f"Against {result.control!r}, by the {'two-proportion' if is_binary else 'Welch'} test:")
     several = len(result.comparisons) > 1
     print_table(
         ["variant", "difference", "95% interval", "lift", "p-value", *["adjusted"] * several],
         (
             [
                 each.variant,
-                figure(each.difference, f"+{style}"),
-                _between(each.interval, f"+{style}"),
+                figure(each.difference, f"+{style}").replace("%", " pp"),
+                _between(each.interval, f"+{style}").replace("%", " pp"),
                 figure(each.lift, "+,.1%"),
                 *(figure(p, ".3g") for p in [each.p_value, *[each.adjusted_p_value] * several]),
             ]

@@ -36,7 +36,10 @@ def print_line(text: str) -> None:
 
 
 def _escape(text: str) -> str:
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Spells out what a terminal would obey, or could not encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    safe = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return safe.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_json(value: object) -> None:

@@ -111,7 +111,7 @@ def _enough_data(outcomes: Outcomes) -> Check:
 def _row_checks(outcomes: Outcomes) -> list[Check]:
     if outcomes.gaps:
         message = (
-            f"{outcomes.gaps:,} empty cells between outcomes were taken as no trial."
+            f"Empty cells between outcomes: {outcomes.gaps:,}. Each is taken as no trial."
             " If they are users who earned nothing, give --missing-reward 0."
         )
         return [Check("empty_cells", False, message)]
@@ -120,9 +120,9 @@ def _row_checks(outcomes: Outcomes) -> list[Check]:
     crossed = outcomes.crossed_users
     repeated = outcomes.repeated_users - crossed
     merged = "a success if any of their rows is" if outcomes.scale == BINARY else "with the sum of their rows"
-    repeats = f"{repeated:,} users have several rows. Each counts once, {merged}."
+    repeats = f"Users with several rows: {repeated:,}. Each counts once, {merged}."
     crossings = (
-        f"{crossed:,} users are in more than one variant, and are left out. Check how they are assigned."
+        f"Users in more than one variant: {crossed:,}. They are left out. Check how they are assigned."
     )
     is_serious = crossed > _SERIOUS_CROSSED_SHARE * sum(each.trials for each in outcomes.variants.values())
     return [

@@ -10,6 +10,8 @@ from scipy import special
 from whicharm.policies import Floats
 
 ALPHA = 0.05
+# A lift needs a positive control, and this keeps its square from vanishing.
+_SMALLEST_BASE = 1e-100
 Interval = tuple[float, float]
 
 
@@ -79,17 +81,17 @@ def welch(variant: Sample, control: Sample) -> Difference:
 def _difference(
     variant: Sample, control: Sample, variances: tuple[float, float], quantile: float, p_value: float | None
 ) -> Difference:
-    """`variances` are those of the two means. The lift's interval is by the delta method."""
-
-    def around(centre: float, error: float) -> Interval | None:
-        return (centre - quantile * error, centre + quantile * error) if error else None
-
-    difference, (own, base) = variant.mean - control.mean, map(math.sqrt, variances)
-    interval = around(difference, math.hypot(own, base))
-    if control.mean <= 0:
+    """`variances` are those of the two means."""
+    difference, (own, base) = variant.mean - control.mean, variances
+    margin = quantile * math.sqrt(own + base)
+    interval = (difference - margin, difference + margin) if margin else None
+    if control.mean < _SMALLEST_BASE:
         return Difference(difference, interval, p_value=p_value)
-    lift = difference / control.mean
-    lift_interval = around(lift, math.hypot(own, (1 + lift) * base) / control.mean)
+    lift, lift_interval = difference / control.mean, None
+    # Fieller's interval holds 0 exactly when the difference's does. It has no ends if the control may be 0.
+    if interval and (certainty := 1 - quantile**2 * base / control.mean**2) > 0:
+        margin = quantile * math.sqrt(own * certainty + (1 + lift) ** 2 * base) / control.mean
+        lift_interval = (1 + lift - margin) / certainty - 1, (1 + lift + margin) / certainty - 1
     return Difference(difference, interval, lift, lift_interval, p_value)
 
 

@@ -1,7 +1,6 @@
 """Logged trials from a CSV or JSON Lines file: Whicharm's own exports, or anyone's."""
 
 import re
-import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -132,7 +131,7 @@ class LogBuilder:
         decisions = np.asarray(self._decisions)
         decisions.sort()
         if repeats := int((decisions[1:] == decisions[:-1]).sum()):
-            raise bad_file(source, f"{repeats:,} rows repeat a decision id. {REPEATED_DECISIONS}.")
+            raise bad_file(source, f"decision ids repeat, in {repeats:,} of its rows. {REPEATED_DECISIONS}.")
         offered, starved = np.zeros((2, len(self._offer_ids), len(self._positions)), bool)
         offered[0] = True
         for offer, at in self._offer_ids.items():
@@ -174,7 +173,7 @@ class LogBuilder:
             position = chunk.columns["allocation"].index(text)
             raise chunk.bad_cell(position, "allocation", "is not an object of variants and probabilities")
         if not trial_rows.is_export(chunk):
-            allocation = {unicodedata.normalize("NFC", name): share for name, share in allocation.items()}
+            allocation = {names.plainly(name): share for name, share in allocation.items()}
         # The caller refuses the log once there are too many variants.
         offered = [min(self._position(name), MAX_VARIANTS) for name in allocation]
         starved = [at for at, share in zip(offered, allocation.values(), strict=True) if share == 0]

@@ -11,7 +11,12 @@ from whicharm.problems import bad_file
 TOTAL_LABELS = frozenset(("total", "totals", "grand total", "subtotal", "sum", "overall", "all variants"))
 _UNSEEN = re.compile("[\\s\x00-\x1f\x7f\xad\u200b\u200e\u200f\u2060\ufeff]")
 _CONTROL = re.compile(r"\b(control|ctrl|baseline|original|holdout)\b")
-_LIKELY_CONTROLS = ("old", "current", "default", "a", "variant a", "group a", "0", "false", "no", "off")
+_LIKELY_CONTROLS = ("old", "current", "default", "a", "0", "false", "no", "off")
+
+
+def plainly(name: str) -> str:
+    """Returns a name with its accents composed, which macOS stores apart, and its no-break spaces plain."""
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ")
 
 
 def loosely(name: str) -> str:
@@ -25,11 +30,10 @@ def is_total(label: str) -> bool:
 
 
 def find_name(typed: str, names: Collection[str]) -> str | None:
-    """Returns the name that matches, whether its accents are composed or decomposed, or None."""
+    """Returns the name that matches, however its accents and spaces are stored, or None."""
     if typed in names:
         return typed
-    composed = unicodedata.normalize("NFC", typed)
-    return next((name for name in names if unicodedata.normalize("NFC", name) == composed), None)
+    return next((name for name in names if plainly(name) == plainly(typed)), None)
 
 
 def nearest_name(typed: str, names: Collection[str]) -> str:
@@ -50,18 +54,25 @@ def pick_experiment(path: Path | str, typed: str | None, names: Collection[str])
 
 
 def likely_control(names: Collection[str]) -> str:
-    """Returns the variant that is named like a control, or else the first."""
+    """Returns the variant named like a control, or the start of a series such as `Ad 1`, or the first."""
     words = {name: loosely(name).replace("_", " ") for name in names}
     called = [name for name in names if _CONTROL.search(words[name])]
     likely = [name for word in _LIKELY_CONTROLS for name in names if words[name] == word]
-    return next(iter([*sorted(called, key=len), *likely, *names]))
+    stems = {re.sub(r"(\d+|\b[a-z])$", "", word) for word in words.values()}
+    rest = sorted(names, key=_naturally) if len(stems) == 1 else names
+    return next(iter([*sorted(called, key=len), *likely, *rest]))
 
 
 def control_first(names: Collection[str]) -> list[str]:
-    """Returns the likely control, then the rest by name, with `v2` before `v10`."""
-    ordered = sorted(names, key=lambda name: re.sub(r"\d+", lambda run: run[0].zfill(20), name.casefold()))
+    """Returns the likely control, then the rest by name."""
+    ordered = sorted(names, key=_naturally)
     control = likely_control(ordered)
     return sorted(ordered, key=lambda name: name != control)
+
+
+def _naturally(name: str) -> str:
+    """Returns a key that sorts `v2` before `v10`."""
+    return re.sub(r"\d+", lambda run: run[0].zfill(20), name.casefold())
 
 
 class Spellings:

@@ -4,7 +4,6 @@ import csv
 import io
 import operator
 import re
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 
 from whicharm.offline.files import cells
 from whicharm.offline.files.columns import Wanted
+from whicharm.offline.files.names import plainly
 from whicharm.problems import Problem, bad_file
 
 CHUNK_ROWS = 50_000
@@ -53,10 +53,10 @@ class Chunk:
         return np.array([values[text] for text in texts])
 
     def names(self, column: str) -> list[str]:
-        """Returns a column's names with their accents composed, since macOS stores them apart."""
+        """Returns a column's names in one form, however each is stored."""
         texts = self.texts(column)
-        composed = {text: unicodedata.normalize("NFC", text) for text in set(texts)}
-        return [composed[text] for text in texts]
+        plain = {text: plainly(text) for text in set(texts)}
+        return [plain[text] for text in texts]
 
     def only(self, kept: Sequence[bool]) -> "Chunk":
         columns = {name: list(compress(texts, kept)) for name, texts in self.columns.items()}
@@ -130,7 +130,11 @@ def _header_position(head: list[str], wanted: Wanted) -> int:
     has numbers under it.
     """
     split = {at: re.split(f"[{_SEPARATORS}]", line) for at, line in enumerate(head)}
-    lines = {at: filled for at, row in split.items() if (filled := [cell for cell in row if cell.strip()])}
+    lines = {
+        at: filled
+        for at, row in split.items()
+        if (filled := [cell for cell in row if cell.strip().strip("-")])
+    }
     numeric = [any(cells.is_number(cell.strip('" \r\n')) for cell in row) for row in lines.values()]
     over_numbers = dict(zip(lines, map(operator.lt, numeric, [*numeric[1:], False]), strict=False))
 

@@ -1,7 +1,6 @@
 """Reads results with a column per variant: an outcome in each cell, or rows of trials and successes."""
 
 import math
-import unicodedata
 from dataclasses import replace
 from itertools import chain
 
@@ -17,7 +16,9 @@ from whicharm.problems import Problem, bad_file
 from whicharm.stats.fixed_horizon import Sample
 
 _TIMES = {"date", "period", "day", "week", "month", "time", "timestamp"}
-_ROW_LABELS = {"", "id", "#", "index", "row", "round", "unnamed:0", "metric", "total", *_TIMES}
+_NOTES = {"note", "notes", "comment", "comments", "remark", "remarks"}
+# Columns that are no variant, as `key` spells them.
+_ROW_LABELS = {"", "id", "#", "index", "row", "round", "unnamed:0", "metric", "total", *_TIMES, *_NOTES}
 _CHUNK_CELLS = 10 * CHUNK_ROWS
 
 
@@ -35,8 +36,7 @@ def read(table: Table, headers: Headers, missing_reward: float | None) -> dict[s
         if key(header) in _ROW_LABELS or known.has("user", [header]) or _counts_rows(first.columns[column])
     ]
     columns = [column for column in places if column not in labels]
-    tops = (text for column in columns for text in _without_totals(first).columns[column][:1])
-    are_outcomes = all(cells.is_number(text) or text.lower() in cells.BLANKS for text in tops)
+    are_outcomes = all(_are_outcomes(first.columns[column]) for column in columns)
     if len(columns) < 2 or not are_outcomes or all(cells.is_number(first.headers[each]) for each in columns):
         known.places(table.path, table.header)  # Refuses it, for want of a variant column.
     variants = _variants(first, columns)
@@ -64,13 +64,19 @@ def read(table: Table, headers: Headers, missing_reward: float | None) -> dict[s
 
 def _variants(chunk: Chunk, columns: list[str]) -> dict[str, str]:
     """Returns each column's variant."""
-    variants = {column: unicodedata.normalize("NFC", chunk.headers[column]) for column in columns}
+    variants = {column: names.plainly(chunk.headers[column]) for column in columns}
     seen: set[str] = set()
     for variant in variants.values():
         if variant in seen:
             raise bad_file(chunk.path, f"more than one column is named `{variant}`.")
         seen.add(variant)
     return variants
+
+
+def _are_outcomes(texts: list[str]) -> bool:
+    """Returns whether most of a column's first cells are numbers or empty. Bad ones are reported later."""
+    top = texts[:20]
+    return 2 * sum(cells.is_number(text) or text.lower() in cells.BLANKS for text in top) >= len(top)
 
 
 def _counts_rows(texts: list[str]) -> bool:

@@ -32,7 +32,9 @@ def read(table: Table, wanted: Wanted, missing_reward: float | None) -> dict[str
         tally.add(trial_rows.without_totals(chunk))
     experiments = tally.finish()
     if "matured" in places and (repeats := sum(each.repeated_users or 0 for each in experiments.values())):
-        raise bad_file(table.path, f"{repeats:,} decision ids repeat. {trial_rows.REPEATED_DECISIONS}.")
+        raise bad_file(
+            table.path, f"decision ids repeat, {repeats:,} of them. {trial_rows.REPEATED_DECISIONS}."
+        )
     if not experiments and (waiting := tally.unmatured.total()):
         raise bad_file(
             table.path, f"none of its {waiting:,} trials has matured. Wait for their windows to close."

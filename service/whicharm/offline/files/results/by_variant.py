@@ -12,6 +12,7 @@ from whicharm.offline.files.trial_rows import Rewards
 from whicharm.problems import bad_file
 from whicharm.stats.fixed_horizon import Sample
 
+_TWICE = "Add its rows up; or, if each row is a user, name the outcome with --reward-column"
 _MOST_TRIALS = 1e15
 
 
@@ -36,7 +37,7 @@ def read(table: Table, wanted: Wanted) -> dict[str, Outcomes]:
                 raise chunk.bad_cell(position, "experiment", complaint)
             outcomes = experiments.setdefault(experiment, Outcomes("row_per_variant", headers))
             if variant in (counts := outcomes.periods.setdefault(period, {})):
-                complaint = f"appears twice in one {'period' if period else 'experiment'}"
+                complaint = f"appears twice in one {'period' if period else 'experiment'}. {_TWICE}"
                 raise chunk.bad_cell(position, "variant", complaint)
             counts[variant] = sample.trials, sample.total
             outcomes.variants[variant] = outcomes.variants.get(variant, Sample()).merged(sample)

@@ -40,7 +40,9 @@ def read_results(file: ResultsFile) -> dict[str, Outcomes]:
     with open_lines(file.text) as lines:
         known = Wanted(["variant", "trials", "successes", "reward", "user"], headers=headers)
         table = Table(file.text.path, lines, known)
-        found = {name for name in (*_HEADERS, "matured") if known.has(name, table.header)} | set(file.columns)
+        found = {name for name in (*_HEADERS, "matured", "date") if known.has(name, table.header)} | set(
+            file.columns
+        )
         if not found & {"variant", "trials", "successes", "reward"}:
             experiments = by_column.read(table, headers, file.missing_reward)
         elif _has_totals(table, file, found):
@@ -62,6 +64,8 @@ def read_outcomes(file: ResultsFile, experiment: str | None) -> tuple[str, Outco
 def _has_totals(table: Table, file: ResultsFile, found: set[str]) -> bool:
     if "trials" in file.columns or ("user" not in file.columns and Wanted([]).has("trials", table.header)):
         return True
+    if "reward" in file.columns and not found & {"date", "period"}:
+        return False
     # Beside a user id, `sessions` is that user's own.
     return "user" not in found and ("trials" in found or "successes" in file.columns)
 
