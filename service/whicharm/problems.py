@@ -5,20 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-
-class Problem(Exception):
-    """Becomes an RFC 9457 reply over HTTP, and one line on the command line."""
-
-    def __init__(self, status: int, code: str, detail: str, field: str | None = None) -> None:
-        super().__init__(detail)
-        self.status = status
-        self.code = code
-        self.detail = detail
-        self.field = field
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """Makes it picklable, so that it can come back from a process pool or a job queue."""
-        return type(self), (self.status, self.code, self.detail), vars(self)
+# The client's own distribution needs these too, so they live there.
+from whicharm.client.problems import Problem as Problem
+from whicharm.client.problems import invalid as invalid
+from whicharm.client.problems import unknown_experiment as unknown_experiment
 
 
 class ProblemBody(Struct, omit_defaults=True):
@@ -35,17 +25,8 @@ def describe(problem: Problem) -> ProblemBody:
     return ProblemBody("about:blank", title, problem.status, problem.code, problem.detail, problem.field)
 
 
-def invalid(field: str, complaint: str) -> Problem:
-    return Problem(422, "invalid_field", f"`{field}` {complaint}", field)
-
-
 def bad_file(path: object, complaint: str) -> Problem:
     return Problem(422, "invalid_file", f"{path}: {complaint}")
-
-
-def unknown_experiment(name: str) -> Problem:
-    detail = f"No experiment is named {name!r}. Check the name, or create the experiment first."
-    return Problem(404, "unknown_experiment", detail, "experiment")
 
 
 def unknown_decision() -> Problem:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import DROP, Answer, scripted
 from whicharm import Client, Decision, NoAnswer, Outcome, Problem
-from whicharm.client.decisions import Retries
+from whicharm.client.rewarding import Retries
 
 KEY = "a-client-key-for-tests"
 DECISION = {
@@ -64,6 +64,7 @@ def test_an_unanswered_anonymous_choose_gives_the_default_and_is_not_repeated(tr
         assert (decision.is_default, decision.counted, decision.probability) == (True, False, None)
         assert client.reward(decision).status == client.reward(decision.decision_id).status == "ignored"
         assert client.reward_batch([{"decision_id": decision.decision_id}])[0].status == "ignored"
+        assert client.expose(decision).status == client.expose_batch([decision])[0].status == "ignored"
     assert [each.body for each in seen] == [{"experiment": "x"}]
     assert "default 'old' of 'x'" in caplog.text
     assert KEY not in caplog.text
@@ -89,11 +90,11 @@ def test_with_nothing_listening_only_a_default_hides_it():
         Answer(307, b"", (("Location", "/moved"),)),
     ],
 )
-def test_a_wrong_call_is_raised_and_not_repeated(answer):
+def test_a_wrong_call_is_raised_without_a_default_and_not_repeated(answer):
     with client_of(answer) as (client, seen):
         for call in (
-            lambda: client.choose("x", "u1", default="old"),
-            lambda: client.choose_batch([{"experiment": "x", "default": "old"}]),
+            lambda: client.choose("x", "u1"),
+            lambda: client.choose_batch([{"experiment": "x"}]),
             lambda: client.reward("d1"),
         ):
             with pytest.raises(Problem) as raised:
@@ -102,9 +103,74 @@ def test_a_wrong_call_is_raised_and_not_repeated(answer):
     assert len(seen) == 3
 
 
-def test_a_users_choose_survives_a_dropped_connection():
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *map(refusal, (401, 403, 404, 422)),
+        Answer(200, b"<html>"),
+        Answer(200, b'{"results": [{"a": ' + b"[" * 100_000),
+        Answer(200, {"results": []}),
+        Answer(200, {"results": [{}, {"error": "no"}]}),
+        Answer(307, b"", (("Location", "/moved"),)),
+    ],
+)
+def test_a_pages_calls_log_an_error_in_place_of_raising(answer, caplog):
+    with client_of(answer) as (client, seen):
+        assert client.choose("x", "u1", default="old").is_default
+        first, second = client.choose_batch([{"experiment": "x", "default": "old"}, {"experiment": "x"}])
+        assert (first.is_default, type(second)) == (True, Problem)
+        outcomes = [client.expose("d1"), client.identify("u1", "a1"), *client.expose_batch(["d1", "d2"])]
+    assert outcomes == [Outcome("failed", second.detail)] * 4
+    assert [record.levelname for record in caplog.records] == ["ERROR"] * len(seen) == ["ERROR"] * 5
+
+
+def test_expose_and_identify_do_not_wait_for_a_service_that_is_down(caplog):
+    with client_of(refusal(503)) as (client, seen):
+        outcomes = [client.expose("d1"), client.identify("u1", "a1"), *client.expose_batch(["d1"])]
+    assert outcomes == [Outcome("failed", "Some cause.")] * 3
+    assert [record.levelname for record in caplog.records] == ["WARNING"] * len(seen) == ["WARNING"] * 3
+
+
+@pytest.mark.parametrize("visitor", [{"user_id": 0}, {"anonymous_id": 0}])
+def test_a_known_visitors_choose_survives_a_dropped_connection(visitor):
     with client_of(DROP, CHOSEN) as (client, _):
-        assert client.choose("x", 0, default="old") == Decision(**DECISION)
+        assert client.choose("x", **visitor, default="old") == Decision(**DECISION)
+
+
+def test_expose_and_identify_survive_a_dropped_connection():
+    batch = Answer(200, {"results": [COUNTED.body, {"error": refusal(404).body}]})
+    with client_of(DROP, COUNTED, DROP, Answer(200, {"status": "linked"}), DROP, batch) as (client, seen):
+        assert (client.expose("d1").status, client.identify("u1", "a1").status) == ("counted", "linked")
+        outcomes = client.expose_batch([Decision(**DECISION), "default", "d2"])
+    assert [each.status for each in outcomes] == ["counted", "ignored", "failed"]
+    assert seen[-1].body == {"requests": [{"decision_id": "d1"}, {"decision_id": "d2"}]}
+
+
+def test_an_unsendable_item_does_not_cost_the_rest_of_a_batch_their_decisions():
+    wrong = {"experiment": "x", "user_id": object()}
+    with client_of(Answer(200, {"results": [DECISION]})) as (client, seen):
+        first, second, third = client.choose_batch([wrong | {"default": "old"}, {"experiment": "x"}, wrong])
+    assert (first.is_default, second, third.code) == (True, Decision(**DECISION), "invalid_json")
+    assert [each.body for each in seen] == [{"requests": [{"experiment": "x"}]}]
+
+
+def test_a_field_that_an_older_service_would_refuse_is_sent_only_if_given():
+    with client_of(CHOSEN, Answer(200, {"results": [DECISION]}), COUNTED) as (client, seen):
+        client.choose("x", "u1")
+        client.choose_batch([{"experiment": "x", "anonymous_id": None, "defer": False}])
+        client.reward("d1")
+    assert [each.body for each in seen] == [
+        {"experiment": "x", "user_id": "u1"},
+        {"requests": [{"experiment": "x"}]},
+        {"decision_id": "d1"},
+    ]
+
+
+def test_an_unknown_status_is_passed_on():
+    novel = {"status": "queued", "results": [{"experiment": "x", "status": "held"}]}
+    with client_of(Answer(200, novel), Answer(200, {"results": [novel]})) as (client, _):
+        for outcome in (client.reward("d1"), *client.reward_batch([{"decision_id": "d1"}])):
+            assert (outcome.status, outcome.results[0].status) == ("queued", "held")
 
 
 def test_a_large_batch_is_given_the_time_that_the_service_may_hold_it():

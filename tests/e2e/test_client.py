@@ -1,16 +1,15 @@
 """The client and `whicharm experiments`, against a real service."""
 
 import json
-import re
 from datetime import UTC, datetime
 from decimal import Decimal
-from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from tests.support.callers import at_once
+from tests.support.docs import code_blocks
 from tests.support.servers import serve, wait_for
 from whicharm import Client, Problem
 from whicharm.cli.main import main
@@ -73,21 +72,57 @@ def test_numpys_values_are_sent_as_the_plain_ones(client, name):
     assert code_of(client.choose, name, object()) == "invalid_json"
 
 
-def test_a_default_hides_no_mistake(server, client, name):
-    assert code_of(client.choose, "absent", default="old") == "unknown_experiment"
-    assert code_of(client.choose, name, "", default="old") == "invalid_field"
-    assert code_of(client.choose, name, float("nan"), default="old") == "invalid_json"
-    assert code_of(client.choose_batch, [{"experiment": name, "default": "old"}] * 1001) == "invalid_field"
-    with (
-        Client(server.url, "not-one-of-its-keys", choose_seconds=30) as stranger,
-        pytest.raises(Problem) as raised,
-    ):
-        stranger.choose(name, default="old")
-    assert raised.value.status == 401
+@pytest.mark.parametrize(
+    ("mistake", "code"),
+    [
+        ({"experiment": "absent"}, "unknown_experiment"),
+        ({"force": "nwe"}, "invalid_field"),
+        ({"segment": "tablet"}, "invalid_field"),
+        ({"eligible": []}, "invalid_field"),
+        ({"user_id": ""}, "invalid_field"),
+        ({"user_id": float("nan")}, "invalid_json"),
+        ({"user_id": "\ud800"}, "invalid_json"),
+    ],
+)
+def test_a_mistake_gives_the_default_and_logs_an_error(client, name, mistake, code, caplog):
+    request = {"experiment": name} | mistake
+    assert code_of(client.choose, **request) == code
+    assert client.choose(**request, default="old").is_default
+    wrong, right = client.choose_batch([request | {"default": "old"}, {"experiment": name}])
+    assert (wrong.is_default, right.counted) == (True, True)
+    assert [record.levelname for record in caplog.records] == ["ERROR"] * 2
+
+
+def test_a_wrong_key_or_too_long_a_batch_gives_defaults(server, client, name, caplog):
+    request = {"experiment": name, "default": "old"}
+    assert all(each.is_default for each in client.choose_batch([request] * 1001))
+    with Client(server.url, "not-one-of-its-keys", choose_seconds=30) as stranger:
+        assert stranger.choose(**request).is_default
+        assert stranger.choose_batch([request])[0].is_default
+    assert [record.levelname for record in caplog.records] == ["ERROR"] * 3
+
+
+def test_a_visitor_keeps_one_trial_across_a_sign_in(client, name):
+    first = client.choose(name, anonymous_id="device-1")
+    assert client.identify("account-1", "device-1").status == "linked"
+    assert client.choose(name, "account-1").decision_id == first.decision_id
+    assert client.reward(experiment=name, anonymous_id="device-1").status == "counted"
+    again = client.reward_batch([{"experiment": name, "user_id": "account-1", "anonymous_id": "device-1"}])
+    assert again[0].status == "duplicate"
+
+
+def test_a_deferred_decision_counts_once_it_is_exposed(client, name):
+    first = client.choose(name, anonymous_id="device-2", defer=True)
+    (second,) = client.choose_batch([{"experiment": name, "defer": True}])
+    assert [(each.reason, each.counted) for each in (first, second)] == [("deferred", False)] * 2
+    assert client.expose(first).status == "counted"
+    outcomes = client.expose_batch([first, "made-up", second.decision_id])
+    assert [each.status for each in outcomes] == ["duplicate", "failed", "counted"]
+    wait_for(lambda: client.admin.report(name)["trials"] == 2)
 
 
 def test_a_failed_item_keeps_its_place_in_a_batch(client, name):
-    decision, failed = client.choose_batch([{"experiment": name}, {"experiment": "absent", "default": "old"}])
+    decision, failed = client.choose_batch([{"experiment": name}, {"experiment": "absent"}])
     assert failed.code == "unknown_experiment"
     failed, outcome = client.reward_batch([{"decision_id": "made-up"}, {"decision_id": decision.decision_id}])
     assert (failed.code, outcome.status) == ("unknown_decision", "counted")
@@ -124,12 +159,12 @@ def test_experiments_are_paged_changed_and_deleted(client, monkeypatch):
 def test_the_manuals_examples_run(server, client, monkeypatch, capsys):
     client.admin.create({"name": "checkout", "variants": ["old", "new"]})
     monkeypatch.setenv("WHICHARM_KEY", server.keys.client[0])
-    manual = (Path(__file__).parents[2] / "docs" / "client.md").read_text()
-    code = "".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
+    code = "".join(code_blocks("docs/client.md", "python")).replace("from whicharm_client", "from whicharm")
     names = {}
     exec(code.replace("http://127.0.0.1:8000", server.url).replace('"])', '"], choose_seconds=30)', 1), names)
     assert capsys.readouterr().out.endswith("counted\n")
     assert names["outcomes"][0].status == "counted"
+    assert client.admin.decision_of("checkout", "u77")["decision_id"] == names["deferred"].decision_id
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

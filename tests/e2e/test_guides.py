@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.docs import code_blocks
 from tests.support.servers import WHICHARM, environment, serve
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +17,7 @@ def server(tmp_path_factory):
 
 
 def follow(server, page, first_block=0, blocks=None):
-    found = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[first_block:][:blocks]
+    found = code_blocks(page, "sh")[first_block:][:blocks]
     script = "\n".join(found).replace("http://127.0.0.1:8000", server.url).replace(". .venv/bin/activate", "")
     env = environment({"WHICHARM_DATA_DIR": str(server.data_dir)})
     env["PATH"] = f"{Path(WHICHARM).parent}:{env['PATH']}"

@@ -1,12 +1,10 @@
 """Runs the examples in the docs: OpenFeature's own SDK, and a page in Chromium."""
 
-import re
 import subprocess
 import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 from openfeature import api
@@ -14,14 +12,14 @@ from openfeature.contrib.provider.ofrep import OFREPProvider
 from openfeature.evaluation_context import EvaluationContext
 
 from tests.support.browser import chromium
+from tests.support.docs import code_blocks
 from tests.support.servers import environment, serve, wait_for
 
 PUBLIC = "public-key-for-tests"
 
 
 def example(page, language):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    return re.search(f"```{language}\n(.*?)```", text, re.DOTALL)[1]
+    return code_blocks(f"docs/{page}", language)[0]
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
-from whicharm.client.transport import Json, Transport
-from whicharm.problems import unknown_experiment
+from .problems import unknown_experiment
+from .transport import Json, Transport
 
 _PAGE = 200
 

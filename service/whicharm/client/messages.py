@@ -1,7 +1,7 @@
 """The client's requests and replies. The service's own types are not reused, as they import NumPy."""
 
 from datetime import datetime
-from typing import Any, Literal, Required, TypedDict
+from typing import Any, TypedDict
 
 from msgspec import Struct
 
@@ -20,29 +20,35 @@ class Decision(Struct, frozen=True):
 
     @property
     def is_default(self) -> bool:
-        """Whether the service gave no answer, and the caller's default stands in."""
+        """Whether the call failed, and the caller's default stands in."""
         return self.decision_id == DEFAULT_ID
-
-
-Status = Literal["counted", "duplicate", "late", "ignored", "not_enrolled"]
 
 
 class ExperimentOutcome(Struct, frozen=True):
     experiment: str
-    status: Status
+    status: str
     message: str | None = None
     error: dict[str, Any] | None = None  # the problem, if this experiment refused the reward
 
 
 class Outcome(Struct, frozen=True):
-    status: Status
+    status: str  # Not a Literal, so that a newer service may add one.
     message: str | None = None
     results: tuple[ExperimentOutcome, ...] = ()  # if the reward named no experiment or decision
 
 
-class ChooseRequest(TypedDict, total=False):
-    experiment: Required[str]
+NOT_A_TRIAL = Outcome("ignored", "That decision was the caller's default, so it is no trial.")
+
+
+# A base class, since Python 3.10 has no `Required`.
+class _NamesExperiment(TypedDict):
+    experiment: str
+
+
+class ChooseRequest(_NamesExperiment, total=False):
     user_id: str | int | None
+    anonymous_id: str | int | None
+    defer: bool
     default: str | None
     default_payload: Any
     force: str | None
@@ -55,6 +61,7 @@ class RewardRequest(TypedDict, total=False):
     reward: float | None
     experiment: str | None
     user_id: str | int | None
+    anonymous_id: str | int | None
     metric: str | None
     event_id: str | int | None
     occurred_at: datetime | None

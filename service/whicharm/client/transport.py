@@ -12,19 +12,14 @@ import msgspec
 import urllib3
 from urllib3 import exceptions
 
-from whicharm.problems import Problem, invalid
+from .problems import NoAnswer, Problem, invalid
 
 T = TypeVar("T")
 Json = dict[str, Any]
 
 # Threads beyond this number still get a connection, but it is closed after their call.
 _KEPT_CONNECTIONS = 64
-
-
-class NoAnswer(Problem):
-    """The service is unreachable, too slow or failing. The call itself may be right."""
-
-    retry_after_seconds = 0.0
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class _Refusal(msgspec.Struct):
@@ -75,8 +70,8 @@ class Transport:
             reply = self._open(method, path, body, timeout_seconds, preload=True)
         try:
             return msgspec.json.decode(b"{}" if reply.status == 204 else reply.data, type=kind)
-        except (msgspec.DecodeError, UnicodeError):
-            raise self._not_whicharm(reply.status) from None
+        except _UNREADABLE:
+            raise self.not_whicharm(reply.status) from None
 
     def lines(self, path: str, timeout_seconds: float) -> Iterator[bytes]:
         with self._as_problems(), self._open("GET", path, None, timeout_seconds, preload=False) as reply:
@@ -89,7 +84,7 @@ class Transport:
         reply = self._pool().urlopen(
             method,
             self._prefix + path,
-            None if body is None else _encode(body),
+            None if body is None else encode(body),
             self._headers,
             retries=False,
             redirect=False,
@@ -100,8 +95,8 @@ class Transport:
             return reply
         try:
             problem = problem_from(msgspec.json.decode(reply.data))
-        except (msgspec.DecodeError, UnicodeError):
-            problem = self._not_whicharm(reply.status)
+        except _UNREADABLE:
+            problem = self.not_whicharm(reply.status)
         if isinstance(problem, NoAnswer):
             with suppress(exceptions.InvalidHeader):
                 problem.retry_after_seconds = urllib3.Retry().get_retry_after(reply) or 0.0
@@ -124,7 +119,7 @@ class Transport:
         except exceptions.HTTPError as error:
             raise NoAnswer(502, "connection_failed", f"The call to {self._url} failed: {error}") from error
 
-    def _not_whicharm(self, status: int) -> Problem:
+    def not_whicharm(self, status: int) -> Problem:
         detail = f"{self._url} answered {status}, and not as Whicharm does."
         return (NoAnswer if _is_transient(status) else Problem)(status, "not_whicharm", detail)
 
@@ -138,10 +133,10 @@ def _plain(value: Any) -> object:
     raise TypeError(f"{type(value).__name__} is no JSON type")
 
 
-def _encode(body: object) -> bytes:
+def encode(body: object) -> bytes:
     try:
         plain = msgspec.to_builtins(body, builtin_types=[Decimal], enc_hook=_plain)
         # msgspec's own encoder would send NaN as null, which means something else.
         return json.dumps(plain, allow_nan=False, ensure_ascii=False, default=float).encode()
-    except (TypeError, ValueError, RecursionError) as error:
+    except Exception as error:  # a value's own `tolist` may raise anything
         raise Problem(400, "invalid_json", f"This cannot be sent as JSON: {error}.") from None

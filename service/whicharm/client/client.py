@@ -1,0 +1,146 @@
+"""The client's public methods."""
+
+import math
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, TypeVar, cast
+
+from . import choosing, rewarding, visitors
+from .admin import Admin
+from .messages import ChooseRequest, Decision, Outcome, RewardRequest
+from .problems import Problem, invalid
+from .rewarding import Retries
+from .transport import Transport
+
+_Self = TypeVar("_Self", bound="Client")
+
+
+class Client:
+    """A client of one service, safe to share among threads and forks. It connects at the first call."""
+
+    def __init__(
+        self,
+        url: str,
+        key: str,
+        *,
+        choose_seconds: float = 0.5,
+        reward_seconds: float = 5.0,
+        admin_seconds: float = 60.0,
+    ) -> None:
+        limits = {"choose": choose_seconds, "reward": reward_seconds, "admin": admin_seconds}
+        for call, seconds in limits.items():
+            if not 0 < seconds < math.inf:
+                raise invalid(f"{call}_seconds", "must be a finite number above 0.")
+        self._use(Transport(url, key), choose_seconds, reward_seconds, admin_seconds)
+
+    def _use(
+        self, transport: Transport, choose_seconds: float, reward_seconds: float, admin_seconds: float
+    ) -> None:
+        self._transport = transport
+        self._choose_seconds = choose_seconds
+        self._reward_seconds = reward_seconds
+        self.admin = Admin(self._transport, admin_seconds)
+
+    def choose(
+        self,
+        experiment: str,
+        user_id: str | int | None = None,
+        *,
+        anonymous_id: str | int | None = None,
+        defer: bool = False,
+        default: str | None = None,
+        default_payload: Any = None,
+        force: str | None = None,
+        segment: str | None = None,
+        eligible: list[str] | None = None,
+    ) -> Decision:
+        """Returns the decision: which variant this user should see.
+
+        `anonymous_id` is the device's id, from before signing in. With `defer`, the decision is no trial
+        until it is exposed. If the call fails in any way, logs why and returns the variant named by
+        `default`. Without a default it raises Problem.
+        """
+        request = ChooseRequest(
+            experiment=experiment,
+            user_id=user_id,
+            anonymous_id=anonymous_id,
+            defer=defer,
+            default=default,
+            default_payload=default_payload,
+            force=force,
+            segment=segment,
+            eligible=eligible,
+        )
+        return choosing.choose(self._transport, request, self._choose_seconds)
+
+    def reward(
+        self,
+        decision: Decision | str | None = None,
+        reward: float | None = None,
+        *,
+        experiment: str | None = None,
+        user_id: str | int | None = None,
+        anonymous_id: str | int | None = None,
+        metric: str | None = None,
+        event_id: str | int | None = None,
+        occurred_at: datetime | None = None,
+    ) -> Outcome:
+        """Credits a decision (or its id), or else a user's trial in an experiment.
+
+        Given only a user and `metric`, it credits every experiment that has both.
+        Tries for `reward_seconds`, then raises NoAnswer. Sending it again later is safe.
+        """
+        request = RewardRequest(
+            decision_id=None if decision is None else _id_of(decision),
+            reward=reward,
+            experiment=experiment,
+            user_id=user_id,
+            anonymous_id=anonymous_id,
+            metric=metric,
+            event_id=event_id,
+            occurred_at=occurred_at,
+        )
+        return rewarding.reward(self._transport, request, Retries(self._reward_seconds))
+
+    def expose(self, decision: Decision | str) -> Outcome:
+        """Makes a deferred decision (or its id) a trial, because its variant was seen. Safe to repeat.
+
+        Waits for `choose_seconds`. If the call fails, logs why and returns the status `failed`.
+        """
+        return visitors.expose(self._transport, _id_of(decision), self._choose_seconds)
+
+    def identify(self, user_id: str | int, anonymous_id: str | int) -> Outcome:
+        """Links an account to the device that it signed in on, in every live experiment. Safe to repeat.
+
+        Waits for `choose_seconds`. If the call fails, logs why and returns the status `failed`.
+        """
+        return visitors.identify(self._transport, user_id, anonymous_id, self._choose_seconds)
+
+    def choose_batch(self, requests: Iterable[ChooseRequest]) -> list[Decision | Problem]:
+        """Returns a decision for each of up to 1,000 requests, in order.
+
+        One that fails gives its default, or else a Problem. If any request has a default, nothing is raised.
+        """
+        return choosing.choose_batch(self._transport, list(requests), self._choose_seconds)
+
+    def reward_batch(self, requests: Iterable[RewardRequest]) -> list[Outcome | Problem]:
+        """Returns an outcome for each of up to 1,000 rewards, in order, or a Problem where one failed."""
+        return rewarding.reward_batch(self._transport, list(requests), Retries(self._reward_seconds))
+
+    def expose_batch(self, decisions: Iterable[Decision | str]) -> list[Outcome]:
+        """Exposes up to 1,000 decisions (or their ids) as `expose` does. The outcomes are in order."""
+        return visitors.expose_batch(self._transport, list(map(_id_of, decisions)), self._choose_seconds)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _id_of(decision: Decision | str) -> str:
+    # Not isinstance: where both distributions are installed, each has its own Decision.
+    return cast(str, getattr(decision, "decision_id", decision))

@@ -1,0 +1,114 @@
+"""A client for users' tests: the real one, with a stand-in for the service."""
+
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+import msgspec
+
+from .client import Client
+from .problems import NoAnswer, Problem, invalid, unknown_experiment
+from .transport import Json, Transport, encode
+
+T = TypeVar("T")
+
+_STATUSES = {"reward": "counted", "expose": "counted", "identify": "linked"}
+_ADMIN_CHANGES = {"POST": "admin.create", "PATCH": "admin.update", "DELETE": "admin.delete"}
+# Too short for a retry, so that a test of an outage does not wait.
+_NO_TIME_SECONDS = 0.001
+
+
+class Call(NamedTuple):
+    name: str  # the method's; an item of a batch is recorded as a single call
+    fields: dict[str, Any]  # as the service would get them
+
+
+class FakeClient(Client):
+    """A Client that needs no service. It serves the variants that it is given, and records calls.
+
+    `variants` maps an experiment to its variant, and `payloads` maps (experiment, variant) to a payload.
+    Both are attributes that a test may change. While `down` is true, the service seems unreachable.
+    """
+
+    def __init__(
+        self,
+        variants: Mapping[str, str] | None = None,
+        *,
+        payloads: Mapping[tuple[str, str], Any] | None = None,
+        down: bool = False,
+    ) -> None:
+        self.variants = dict(variants or {})
+        self.payloads = dict(payloads or {})
+        self.down = down
+        self.calls: list[Call] = []
+        self._use(_FakeService(self), _NO_TIME_SECONDS, _NO_TIME_SECONDS, _NO_TIME_SECONDS)
+
+    def sent(self, name: str) -> list[dict[str, Any]]:
+        """Returns the fields of each recorded call with this name, in order."""
+        return [call.fields for call in self.calls if call.name == name]
+
+
+class _FakeService(Transport):
+    def __init__(self, fake: FakeClient) -> None:
+        super().__init__("fake.invalid", "no-key")
+        self._fake = fake
+        self._numbers = count(1)
+
+    def call(self, method: str, path: str, body: object, kind: type[T], timeout_seconds: float) -> T:
+        fields = msgspec.json.decode(encode(body or {}))
+        _, name, *rest = path.split("/")
+        if name == "admin":
+            return msgspec.convert(self._admin(method, rest, fields), kind)
+        self._record([Call(name, each) for each in (fields["requests"] if rest else [fields])])
+        if rest:
+            return msgspec.convert({"results": [self._item(name, each) for each in fields["requests"]]}, kind)
+        return msgspec.convert(self._answer(name, fields), kind)
+
+    def lines(self, path: str, timeout_seconds: float) -> Iterator[bytes]:
+        raise _nothing_to_read()
+
+    def _record(self, calls: list[Call]) -> None:
+        self._fake.calls.extend(calls)
+        if self._fake.down:
+            raise NoAnswer(503, "unreachable", "This FakeClient is `down`.")
+
+    def _item(self, name: str, fields: Json) -> Json:
+        try:
+            return self._answer(name, fields)
+        except Problem as problem:
+            return {"error": vars(problem)}
+
+    def _answer(self, name: str, fields: Json) -> Json:
+        return self._decision(fields) if name == "choose" else {"status": _STATUSES[name]}
+
+    def _decision(self, fields: Json) -> Json:
+        experiment = fields.get("experiment", "")
+        if experiment not in self._fake.variants:
+            raise unknown_experiment(experiment)
+        variant = self._fake.variants[experiment]
+        if not (eligible := fields.get("eligible", [variant])):
+            raise invalid("eligible", "must name a variant.")
+        variant = fields.get("force", variant if variant in eligible else eligible[0])
+        reason = "forced" if "force" in fields else "deferred" if fields.get("defer") else "policy"
+        return {
+            "decision_id": f"fake-{next(self._numbers)}",
+            "experiment": experiment,
+            "variant": variant,
+            "payload": self._fake.payloads.get((experiment, variant)),
+            "probability": None if reason == "forced" else 1.0,
+            "reason": reason,
+            "counted": reason == "policy",
+        }
+
+    def _admin(self, method: str, path: list[str], fields: Json) -> Json:
+        if method == "GET":
+            raise _nothing_to_read()
+        if len(path) > 1:
+            fields = {"name": unquote(path[1])} | fields
+        self._record([Call("admin.erase" if path == ["erasures"] else _ADMIN_CHANGES[method], fields)])
+        return dict(fields)
+
+
+def _nothing_to_read() -> Problem:
+    return Problem(404, "not_recorded", "A FakeClient keeps no definitions or results. Read its `calls`.")

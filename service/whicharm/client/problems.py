@@ -1,0 +1,31 @@
+"""The errors that the client raises. The service raises the same `Problem`."""
+
+
+class Problem(Exception):
+    """Becomes an RFC 9457 reply over HTTP, and one line on the command line."""
+
+    def __init__(self, status: int, code: str, detail: str, field: str | None = None) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.code = code
+        self.detail = detail
+        self.field = field
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Makes it picklable, so that it can come back from a process pool or a job queue."""
+        return type(self), (self.status, self.code, self.detail), vars(self)
+
+
+class NoAnswer(Problem):
+    """The service is unreachable, too slow or failing. The call itself may be right."""
+
+    retry_after_seconds = 0.0
+
+
+def invalid(field: str, complaint: str) -> Problem:
+    return Problem(422, "invalid_field", f"`{field}` {complaint}", field)
+
+
+def unknown_experiment(name: str) -> Problem:
+    detail = f"No experiment is named {name!r}. Check the name, or create the experiment first."
+    return Problem(404, "unknown_experiment", detail, "experiment")
