@@ -1,6 +1,8 @@
 # ARGS goes to `whicharm serve` or pytest, or names benchmarks, as in: make run ARGS="--port 9000"
 ARGS ?=
 BIN := .venv/bin
+# Without npm, the tests that need these skip.
+NODE_PACKAGES := $(if $(shell command -v npm),tests/e2e/node/node_modules/.package-lock.json)
 
 .PHONY: run demo test lint bench redis
 
@@ -10,7 +12,7 @@ run: .venv/.installed redis
 demo: .venv/.installed redis
 	@exec deploy/demo.sh $(BIN)/whicharm $(ARGS)
 
-test: .venv/.installed-dev redis
+test: .venv/.installed-dev redis $(NODE_PACKAGES)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
 
 bench: .venv/.installed-dev redis
@@ -25,6 +27,9 @@ lint: .venv/.installed-dev
 
 redis:
 	@deploy/setup.sh redis
+
+tests/e2e/node/node_modules/.package-lock.json: tests/e2e/node/package-lock.json
+	cd tests/e2e/node && npm ci --no-audit --no-fund
 
 $(BIN)/pip:
 	@deploy/setup.sh venv

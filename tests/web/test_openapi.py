@@ -65,11 +65,18 @@ def test_the_example_works_with_the_stated_roles_and_no_other(service, method, p
         assert str(status) in operation["responses"]
 
 
+def test_it_has_nothing_that_client_generators_misread():
+    assert '"items": false' not in json.dumps(document())
+    fields = [field for schema in SCHEMAS.values() for field in schema["properties"].values()]
+    assert not any("default" in field for field in fields)
+    assert SCHEMAS["Draft"]["properties"]["reward_range"]["description"].endswith("Default: `[0.0, 1.0]`.")
+
+
 def test_a_patch_may_hold_any_field_of_a_definition_and_has_no_defaults():
     patch = SCHEMAS["Patch"]
     assert patch["properties"].keys() == SCHEMAS["Definition"]["properties"].keys()
     assert (patch["required"], patch["additionalProperties"]) == ([], False)
-    assert not any("default" in each for each in patch["properties"].values())
+    assert not any("Default:" in each.get("description", "") for each in patch["properties"].values())
 
 
 @pytest.mark.parametrize(
@@ -99,7 +106,7 @@ def test_the_page_is_open_and_links_to_every_call_and_object(service):
     assert len(set(anchors)) == len(anchors)
     assert calls | set(SCHEMAS) <= set(anchors)
     assert calls <= set(re.findall(r'href="#(.*?)"', page.text)) <= set(anchors)
-    assert "default 604800" in page.text
+    assert "Default: <code>604800</code>." in page.text
     assert "Without <code>user_id</code>, every call" in page.text
 
 

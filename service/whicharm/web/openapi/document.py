@@ -35,7 +35,8 @@ def document() -> Schema:
     return {
         "openapi": "3.1.0",
         "info": {
-            "title": "Whicharm",
+            # Generators name a client after the title, and `whicharm-client` is taken.
+            "title": "Whicharm API",
             "version": package["Version"],
             "summary": package["Summary"],
             "description": _DESCRIPTION,
@@ -43,7 +44,10 @@ def document() -> Schema:
         "tags": [{"name": tag} for tag in _BY_TAG],
         "paths": paths,
         "components": {
-            "schemas": {name: components[name] for name in sorted(components.keys() - queries)},
+            "schemas": {
+                name: schemas.with_defaults_in_words(components[name])
+                for name in sorted(components.keys() - queries)
+            },
             "securitySchemes": SECURITY_SCHEMES,
         },
     }

@@ -1,6 +1,7 @@
 """JSON Schemas from the Structs that check requests and shape replies."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -50,7 +51,12 @@ Patch = msgspec.defstruct("Patch", _PATCH_FIELDS, forbid_unknown_fields=True)
 def components(kinds: Iterable[type]) -> dict[str, Schema]:
     """Returns the schemas of these types, and of all types nested in them, by name."""
     schemas = msgspec.json.schema_components([*kinds, Failure], ref_template=REFERENCE)[1]
-    _make_patterns_portable(schemas)
+    for part in _parts(schemas.values()):
+        if "pattern" in part:
+            part["pattern"] = portable(part["pattern"])
+        # `maxItems` says the same of a tuple, and some generators take no boolean for a schema.
+        if part.get("items") is False:
+            del part["items"]
     # A reply has every field, also those that a request may leave out.
     for kind in (Definition, ListedExperiment, MetricDefinition):
         schemas[kind.__name__]["required"] = list(kind.__struct_fields__)
@@ -62,9 +68,27 @@ def portable(pattern: str) -> str:
     return pattern.removesuffix(r"(?!\n)")
 
 
-def _make_patterns_portable(part: object) -> None:
-    if isinstance(part, dict) and "pattern" in part:
-        part["pattern"] = portable(part["pattern"])
-    elif isinstance(part, dict | list):
-        for child in part.values() if isinstance(part, dict) else part:
-            _make_patterns_portable(child)
+def with_defaults_in_words(schema: Schema) -> Schema:
+    """Returns an object's schema with each optional field's `default` moved into its description.
+
+    Generators make a field that has a `default` required, or send the value as if the caller had chosen it.
+    """
+    fields = {name: dict(field) for name, field in schema["properties"].items()}
+    for name, field in fields.items():
+        default = field.pop("default", None)
+        if default is not None and name not in schema["required"]:
+            field["description"] = f"{field.get('description', '')} Default: `{json.dumps(default)}`.".strip()
+    return schema | {"properties": fields}
+
+
+def _parts(schemas: Iterable[Schema]) -> Iterator[Schema]:
+    """Yields these schemas, and every schema nested in them."""
+    for schema in schemas:
+        yield schema
+        nested = [schema.get("items"), schema.get("additionalProperties"), schema.get("propertyNames")]
+        nested += [
+            *schema.get("properties", {}).values(),
+            *schema.get("anyOf", ()),
+            *schema.get("prefixItems", ()),
+        ]
+        yield from _parts(each for each in nested if isinstance(each, dict))
