@@ -1,4 +1,4 @@
-"""Runs the examples in the docs: OpenFeature's own SDK, and a page in Chromium."""
+"""Runs the examples in the docs: OpenFeature's own SDKs, and pages in Chromium."""
 
 import subprocess
 import sys
@@ -11,6 +11,7 @@ from openfeature import api
 from openfeature.contrib.provider.ofrep import OFREPProvider
 from openfeature.evaluation_context import EvaluationContext
 
+from tests.support import node
 from tests.support.browser import chromium
 from tests.support.docs import code_blocks
 from tests.support.servers import environment, serve, wait_for
@@ -111,3 +112,69 @@ def test_calls_that_need_a_preflight_work_from_a_listed_origin_only(server, shop
         assert page.evaluate(script, [server.url, PUBLIC]) == "blocked"
         page.goto(f"{shop[1]}/empty.html")
         assert page.evaluate(script, [server.url, PUBLIC]) == rewarded(server, "typed")
+
+
+def trials(server, name):
+    return server.get(f"/admin/experiments/{name}/report")["trials"]
+
+
+@pytest.fixture
+def web_provider_page(server, shop, tmp_path, request):
+    """Returns the URL of the docs' example for the web provider, and the experiment that it evaluates."""
+    name = request.node.originalname[:40]
+    create(server, name)
+    code = example("openfeature.md", "js").replace("https://whicharm.example", server.url)
+    code = code.replace("PUBLIC_KEY", PUBLIC).replace("checkout", name).replace("2000", "30000")
+    (tmp_path / "page.js").write_text(
+        code + "window.flags = OpenFeature.getClient(); window.provider = provider;"
+    )
+    bundle = node.project(tmp_path)("esbuild", "page.js", "--bundle", "--format=esm")
+    (shop[0] / f"{name}.js").write_text(bundle)
+    (shop[0] / f"{name}.html").write_text(
+        f'<button id="buy"></button><script type="module" src="{name}.js"></script>'
+    )
+    return f"{shop[1]}/{name}.html", name
+
+
+def test_with_the_web_provider_only_an_evaluated_flag_becomes_a_trial(server, web_provider_page):
+    url, name = web_provider_page
+    create(server, "unused")
+    create(server, "mistyped")
+    server.post("/admin/experiments", {"name": "private", "variants": ["old", "new"]})
+    with chromium() as browser:
+        page, exposures = browser.new_page(), []
+        page.on("request", lambda sent: "/expose" in sent.url and exposures.append(sent.post_data))
+        page.goto(url)
+        page.wait_for_function("window.flags")
+        shown = page.text_content("#buy")
+        fetched = page.evaluate("Object.keys(provider.flagCache)")
+        assert ({name, "unused"} <= set(fetched), "private" in fetched) == (True, False)
+        assert page.evaluate("name => flags.getStringValue(name, '')", name) == shown
+        assert page.evaluate("flags.getNumberValue('mistyped', 7)") == 7
+        wait_for(lambda: trials(server, name), 20)
+
+        page.reload()
+        page.wait_for_function("window.flags")
+        assert page.text_content("#buy") == shown
+        # A tab that comes back into view asks again, with the ETag.
+        with page.expect_response(lambda reply: "/ofrep/" in reply.url) as refresh:
+            page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+        assert "if-none-match" in refresh.value.request.headers
+        assert refresh.value.status == 304
+        page.click("#buy")
+        assert rewarded(server, name) == shown
+    assert (len(exposures), trials(server, "unused"), trials(server, "mistyped")) == (1, 0, 0)
+
+
+def test_a_hidden_page_exposes_its_flag_when_it_is_shown(server, web_provider_page):
+    url, name = web_provider_page
+    with chromium() as browser:
+        page, exposures = browser.new_page(), []
+        page.on("request", lambda sent: "/expose" in sent.url and exposures.append(sent.post_data))
+        # A headless browser hides no page.
+        page.add_init_script("Object.defineProperty(document, 'hidden', {value: true})")
+        page.goto(url)
+        page.wait_for_function("window.flags")
+        assert (page.text_content("#buy") in ("old", "new"), exposures) == (True, [])
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+        assert wait_for(lambda: trials(server, name), 20) == 1
