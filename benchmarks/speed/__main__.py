@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -125,6 +125,23 @@ def metrics(folder):
         ratio(f"{plain} {case}, to plain", found[case].rate / found[plain].rate, at_least=0.8)
 
 
+def visitors(folder):
+    """Each form has a service of its own, so that none meets the others' rows."""
+    forms = {
+        "choose": "plain",
+        "device": "an anonymous_id alone",
+        "linked": "both ids",
+        "deferred": "deferred",
+    }
+    with ExitStack() as stack:
+        services = {form: stack.enter_context(service(folder / form)) for form in forms}
+        found = alternate(
+            {forms[form]: partial(ours.choose, "four", form=form) for form, ours in services.items()}
+        )
+    for label in list(found)[1:]:
+        ratio(f"{label}, to plain", found[label].rate / found["plain"].rate, at_least=0.8)
+
+
 def batches(folder):
     with Postgres() as postgres, baseline("obvious", folder) as obvious:
         for name, env in (("SQLite", {}), ("PostgreSQL", {"WHICHARM_DATABASE_URL": postgres.url()})):
@@ -225,7 +242,7 @@ def writer_load(server, seconds=5):
 CASES = {
     each.__name__: each
     for each in (
-        *(decisions, released, callers, sentinel, metrics, batches, wide, readers, many),
+        *(decisions, released, callers, sentinel, metrics, visitors, batches, wide, readers, many),
         *(long_history, overview, memory, bounds, long_work, step),
     )
 }

@@ -1,6 +1,7 @@
 -- wrk ... -- PATH KEY SEED choose NAME EXPERIMENTS BATCH: a new user in each request, the experiments in turn.
 -- With `browser`, `flag` or `mixed` in place of `choose`: from a new address each time, as a page sends it;
--- through OFREP; or with a probe as every 200th request.
+-- through OFREP; or with a probe as every 200th request. With `device`, `linked` or `deferred`: with an
+-- `anonymous_id` in place of the user or beside it, or with `defer`.
 -- wrk ... -- PATH KEY SEED reward FILE FIELDS: each decision id in FILE, once, with any more FIELDS of JSON.
 local path, headers, seed, form, next_body
 local made = 0
@@ -28,7 +29,10 @@ function init(args)
     -- Random first, so that SQL's index of users is written all over, as real ids would have it.
     local user = string.format('%08x-%s-%d', math.random(0, 2 ^ 31), seed, made)
     if form == 'flag' then return '{"context":{"targetingKey":"' .. user .. '"}}' end
-    return string.format('{"experiment":"%s%d","user_id":"%s"}', name, made % experiments, user)
+    local more = form == 'deferred' and ',"defer":true'
+      or form == 'linked' and string.format(',"anonymous_id":"%08x-d%s-%d"', math.random(0, 2 ^ 31), seed, made) or ''
+    local field = form == 'device' and 'anonymous_id' or 'user_id'
+    return string.format('{"experiment":"%s%d","%s":"%s"%s}', name, made % experiments, field, user, more)
   end
   next_body = batch == 0 and one or function()
     local items = {}

@@ -144,7 +144,8 @@ class Measured:
         )
         key = PUBLIC_KEY if form == "browser" else self.key
         each = 199 / 200 if form == "mixed" else batch or 1
-        return self._checked(self._trials, each, path, key, form, name, experiments, batch, **options)
+        stored = self._draws if form == "deferred" else self._trials
+        return self._checked(stored, each, path, key, form, name, experiments, batch, **options)
 
     def reward(self, name, most, metric=None):
         ids = self.server.data_dir.parent / "ids.txt"
@@ -171,6 +172,10 @@ class Measured:
 
     def _trials(self):
         return self.server.get("/admin/summary")["trials"]
+
+    def _draws(self):
+        with closing(sqlite3.connect(self.server.data_dir / "history.db")) as connection:
+            return connection.execute("SELECT count(*) FROM draws").fetchone()[0]
 
     def _checked(self, count_stored, each, path, *words, **options):
         before, fallbacks = count_stored(), self.metric("whicharm_fallbacks_total")

@@ -138,16 +138,3 @@ def test_stored_twins_still_open_and_change(service):
     assert service.send("POST", PATH, {"name": "test", "variants": ["new", "new "]}).status_code == 200
     changed = service.patch(variants=[{"name": "new ", "enabled": False}, "third"])
     assert [each["enabled"] for each in changed["variants"]] == [True, False, True]
-
-
-def test_a_dry_run_answers_as_usual_and_changes_nothing(service):
-    body = {"name": "test", "variants": ["a", "b"]}
-    assert service.send("POST", f"{PATH}?dry_run=true", body).status_code == 201
-    assert service.send("GET", f"{PATH}/test").status_code == 404
-    created = service.create()
-    assert service.ok("PATCH", f"{PATH}/test?dry_run=true", {"aggregate": "sum"}) == created | {
-        "aggregate": "sum"
-    }
-    assert service.choose()["reason"] == "policy"
-    assert service.send("PATCH", f"{PATH}/test?dry_run=true", {"aggregate": "sum"}).status_code == 409
-    assert service.ok("GET", f"{PATH}/test") == created

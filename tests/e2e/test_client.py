@@ -222,3 +222,31 @@ def test_a_refused_update_says_why_and_changes_nothing(client, run, name, words,
     (line,) = result.stderr.splitlines()
     assert cause in line
     assert len(client.admin.changes(name)) == 1
+
+
+def test_apply_prints_the_difference_and_checks_every_file_first(client, run, name, tmp_path):
+    def saved(file, **fields):
+        (tmp_path / file).write_text(json.dumps(fields))
+        return tmp_path / file
+
+    layer = {"name": "applied", "from": 0, "to": 0.5}
+    known = saved("known.json", name=name, variants=["old", "bold"], traffic=0.5, policy="tuned_thompson")
+    new = saved("new.json", name="applied", variants=["a", "b"], layer=layer)
+    for wrong, cause in (
+        (saved("typo.json", name="typo", variants=["a", "b"], trafic=1), "`trafic` is not a known field"),
+        (saved("twice.json", name="applied", variants=["a", "b"]), "new.json defines 'applied' too"),
+        (saved("overlap.json", name="overlap", variants=["a", "b"], layer=layer), "overlaps that of"),
+    ):
+        refused = run("apply", known, new, wrong)
+        assert (refused.exit_code, refused.stdout) == (1, "")
+        assert f"{wrong}: " in refused.stderr and cause in refused.stderr
+    planned = run("apply", known, new, "--dry-run").stdout.splitlines()
+    assert planned[:3] == [
+        f"{name}: would be updated",
+        "  traffic: 1.0 -> 0.5",
+        "  variants[new].enabled: true -> false",
+    ]
+    assert (planned[-1], client.admin.experiment(name)["traffic"]) == ("applied: would be created", 1)
+    assert run("apply", known, new).stdout.splitlines() == [line.replace("would be ", "") for line in planned]
+    again = json.loads(run("apply", known, new, "--json").stdout)["experiments"]
+    assert [(each["action"], each["changes"]) for each in again] == [("unchanged", [])] * 2

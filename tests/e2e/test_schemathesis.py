@@ -25,6 +25,7 @@ class Exchange(NamedTuple):
     body: object
     status: int
     reply: str
+    query: str
 
 
 def seed(server):
@@ -65,7 +66,8 @@ def exchanges(run):
             operation = methods.get(request["method"].lower())
             if operation and re.fullmatch(re.sub(r"{\w+}", "[^/]+", path), urlsplit(request["url"]).path):
                 body = (request.get("postData") or {}).get("text")
-                found.append(Exchange(operation, body, response["status"], response["content"].get("text")))
+                reply, query = response["content"].get("text"), urlsplit(request["url"]).query
+                found.append(Exchange(operation, body, response["status"], reply, query))
     return found
 
 
@@ -86,7 +88,7 @@ def test_every_call_was_also_answered_with_success(exchanges):
 
 def test_no_body_that_fits_its_schema_is_refused_for_its_types(exchanges):
     refused = [each for each in exchanges if each.status in (400, 422) and "requestBody" in each.operation]
-    by_type = [each for each in refused if REFUSED_BY_TYPE.search(each.reply)]
+    by_type = [each for each in refused if REFUSED_BY_TYPE.search(each.reply) and not each.query]
     assert 0 < len(by_type) < len(refused)
     for each in by_type:
         schema = each.operation["requestBody"]["content"]["application/json"]["schema"]

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from whicharm.history import experiments, totals, visitors
@@ -14,9 +15,9 @@ from whicharm.history.shards import lock_shard
 from whicharm.live import keys, loading
 from whicharm.live.choosing import assigned
 from whicharm.live.store import Store, Unavailable
-from whicharm.model import amendments
+from whicharm.model import amendments, validation
 from whicharm.model.clock import Clock
-from whicharm.model.definition import Definition, define, same_definition
+from whicharm.model.definition import Definition, Name, define, same_definition
 from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_name
 from whicharm.model.ids import Signer
 from whicharm.model.names import check_new_names
@@ -30,6 +31,16 @@ from whicharm.writer.shards import SLICE_SECONDS, Shards
 _PATIENCE_SECONDS = 20
 
 
+class Applied(Struct):
+    action: Literal["created", "updated", "unchanged"]
+    before: Definition | None
+    after: Definition
+
+
+class _Named(Struct):
+    name: Name
+
+
 class Admin:
     def __init__(
         self, database: Database, store: Store, shards: Shards, jobs: JobRunner, signer: Signer, clock: Clock
@@ -41,7 +52,7 @@ class Admin:
         self._signer = signer
         self._clock = clock
 
-    def create(self, body: Any, key_fingerprint: str, dry_run: bool = False) -> tuple[Definition, bool]:
+    def create(self, body: Any, key_fingerprint: str) -> tuple[Definition, bool]:
         """Creates an experiment unless it exists. Returns the definition in force, and whether it is new."""
         definition = define(body)
         with self._changing(definition.name) as connection:
@@ -51,41 +62,26 @@ class Admin:
                     return existing.definition, False
                 detail = f"{definition.name!r} exists with another definition. PATCH it, or pick a new name."
                 raise Problem(409, "name_taken", detail, "name")
-            if definition.state == "archived":
-                raise invalid("state", "cannot start as archived.")
-            amendments.check_end(definition, self._clock())
-            check_new_names(definition)
-            _check_layer(connection, definition)
-            definition = replace(definition, public=bool(definition.public))
-            if dry_run:
-                return definition, True
-            identity, since_ms = (
-                (new_id(definition.name), new_token(), new_token()),
-                (0,) * len(definition.metrics),
-            )
-            experiment = Experiment(*identity, definition, self._clock(), since_ms)
-            experiments.add(connection, experiment, Author(key_fingerprint))
-        return definition, True
+            return self._add(connection, definition, key_fingerprint), True
 
-    def update(self, name: str, patch: Any, key_fingerprint: str, dry_run: bool = False) -> Definition:
+    def update(self, name: str, patch: Any, key_fingerprint: str) -> Definition:
         with self._changing(name) as connection:
-            old, now_ms = experiments.get(connection, name), self._clock()
-            definition = amendments.amend(old.definition, patch, now_ms)
-            if not amendments.differences(old.definition, definition):
-                return old.definition
-            if definition.layer != old.definition.layer:
-                _check_layer(connection, definition)
-            objection = amendments.objection(old.definition, definition)
-            if objection and totals.read(connection, old).counts.trials.any():
-                raise objection
-            if dry_run:
-                return definition
-            if objection:
-                self._require_no_trials(connection, old, objection)
-            amending.amend(connection, old, definition, now_ms, Author(key_fingerprint))
+            old = experiments.get(connection, name)
+            definition = self._amend(connection, old, patch, key_fingerprint)
         if amendments.needs_recount(old.definition, definition):
             self._finish_jobs(old)
         return definition
+
+    def apply(self, body: Any, key_fingerprint: str, dry_run: bool) -> Applied:
+        """Creates the experiment, or makes it match the fields that the body names."""
+        name, author = validation.convert(body, _Named).name, None if dry_run else key_fingerprint
+        with self._changing(name) as connection:
+            if (old := experiments.find(connection, name)) is None:
+                return Applied("created", None, self._add(connection, define(body), author))
+            definition = self._amend(connection, old, amendments.patch_to_match(old.definition, body), author)
+        if not dry_run and amendments.needs_recount(old.definition, definition):
+            self._finish_jobs(old)
+        return Applied("unchanged" if definition == old.definition else "updated", old.definition, definition)
 
     def delete(self, name: str) -> None:
         with self._changing(name) as connection:
@@ -108,6 +104,42 @@ class Admin:
         if assignment is None:
             raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
         return assigned(experiment, self._signer, assignment, "sticky")
+
+    def _add(self, connection: Connection, definition: Definition, key_fingerprint: str | None) -> Definition:
+        """Checks a new experiment, and stores it if there is a key to log as its author."""
+        if definition.state == "archived":
+            raise invalid("state", "cannot start as archived.")
+        amendments.check_end(definition, self._clock())
+        check_new_names(definition)
+        _check_layer(connection, definition)
+        definition = replace(definition, public=bool(definition.public))
+        if key_fingerprint is not None:
+            identity, since_ms = (
+                (new_id(definition.name), new_token(), new_token()),
+                (0,) * len(definition.metrics),
+            )
+            experiment = Experiment(*identity, definition, self._clock(), since_ms)
+            experiments.add(connection, experiment, Author(key_fingerprint))
+        return definition
+
+    def _amend(
+        self, connection: Connection, old: Experiment, patch: Any, key_fingerprint: str | None
+    ) -> Definition:
+        """Checks a patch, and stores its result if there is a key to log as its author."""
+        now_ms = self._clock()
+        definition = amendments.amend(old.definition, patch, now_ms)
+        if not amendments.differences(old.definition, definition):
+            return old.definition
+        if definition.layer != old.definition.layer:
+            _check_layer(connection, definition)
+        objection = amendments.objection(old.definition, definition)
+        if key_fingerprint is not None:
+            if objection:
+                self._require_no_trials(connection, old, objection)
+            amending.amend(connection, old, definition, now_ms, Author(key_fingerprint))
+        elif objection and totals.read(connection, old).counts.trials.any():
+            raise objection
+        return definition
 
     def _finish_jobs(self, experiment: Experiment) -> None:
         """Runs the loads and jobs that a change needs, leaving to the writer whatever takes too long."""

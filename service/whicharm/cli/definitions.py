@@ -12,6 +12,7 @@ from whicharm.problems import bad_file
 from whicharm.web.messages import MAX_ADMIN_BODY_BYTES, MIB
 
 _PAYLOAD_CHARACTERS = 40
+_CHANGE_CHARACTERS = 200
 
 
 def read_object(path: str) -> Json:
@@ -86,15 +87,47 @@ def print_definition(definition: Json) -> None:
         )
 
 
+def changes(applied: Json) -> list[Json]:
+    """Returns each field that differs, with its value `before` and `after`. Null stands for absent too."""
+    if applied["before"] is None:
+        return []
+    before, after = _flattened(applied["before"]), _flattened(applied["after"])
+    return [
+        {"field": field, "before": before.get(field), "after": value}
+        for field, value in after.items()
+        # As JSON, since Python takes `true` for 1.
+        if json.dumps(before.get(field), sort_keys=True) != json.dumps(value, sort_keys=True)
+    ]
+
+
+def _flattened(definition: Json) -> Json:
+    fields = {field: value for field, value in definition.items() if field not in ("variants", "metrics")}
+    for listed in ("variants", "metrics"):
+        for item in definition[listed]:
+            fields |= {f"{listed}[{item['name']}].{field}": value for field, value in item.items()}
+    return fields
+
+
+def print_changes(result: Json, dry_run: bool) -> None:
+    would = "would be " if dry_run and result["action"] != "unchanged" else ""
+    print_line(f"{result['name']}: {would}{result['action']}")
+    for change in result["changes"]:
+        print_line(f"  {change['field']}: {_short(change['before'])} -> {_short(change['after'])}")
+
+
+def _short(value: object, most: int = _CHANGE_CHARACTERS) -> str:
+    text = _text(value)
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
 def _variant_row(variant: Json) -> list[str]:
-    payload = _text(variant["payload"])
     return [
         variant["name"],
         _text(variant["label"]),
         _text(variant["enabled"]),
         f"{variant['weight']:g}",
         "Beta({alpha:g}, {beta:g})".format(**variant["prior"]) if variant["prior"] else "-",
-        payload if len(payload) <= _PAYLOAD_CHARACTERS else payload[: _PAYLOAD_CHARACTERS - 1] + "…",
+        _short(variant["payload"], _PAYLOAD_CHARACTERS),
     ]
 
 

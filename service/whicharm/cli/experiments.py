@@ -1,16 +1,18 @@
 """`whicharm experiments`."""
 
+from itertools import combinations
 from typing import get_args
 
 import click
 
 from whicharm.cli.connection import connected, url_option
-from whicharm.cli.definitions import print_definition, print_definitions, read_object
+from whicharm.cli.definitions import changes, print_changes, print_definition, print_definitions, read_object
 from whicharm.cli.options import float_option, json_option, settings_option
 from whicharm.cli.output import print_json
+from whicharm.client import Client
 from whicharm.client.transport import Json
 from whicharm.model.states import State
-from whicharm.problems import invalid
+from whicharm.problems import Problem, bad_file, invalid
 from whicharm.runtime.settings import Settings
 
 _STATES = click.Choice(get_args(State), case_sensitive=False)
@@ -18,7 +20,7 @@ _STATES = click.Choice(get_args(State), case_sensitive=False)
 
 @click.group("experiments")
 def command() -> None:
-    """List, create, show and change the experiments of a running service.
+    """List, create, show, change and apply the experiments of a running service.
 
     \b
     Example:
@@ -126,6 +128,64 @@ def update(
                 raise invalid("variants", "is in FILE, so set `enabled` there, not by --enable or --disable.")
             changes["variants"] = _switches(client.admin.experiment(name), enable, disable)
         _print(client.admin.update(name, changes), as_json)
+
+
+@command.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--dry-run", is_flag=True, help="Only print what would change.")
+@url_option
+@json_option
+@settings_option
+def apply(files: tuple[str, ...], dry_run: bool, url: str | None, as_json: bool, settings: Settings) -> None:
+    """Make the service match the definition in each FILE, and print the difference.
+
+    Only the fields that a file names are changed, and never the state. An unlisted variant is disabled.
+
+    \b
+    Example:
+      whicharm experiments apply experiments/*.json --dry-run
+    """
+    definitions = {file: read_object(file) for file in files}
+    results: list[Json] = []
+    with connected(settings, url) as client:
+        # Every file is checked before any is applied.
+        plans = {file: _apply(client, file, definitions[file], dry_run=True) for file in definitions}
+        _check_together(plans)
+        for file, plan in plans.items():
+            is_done = dry_run or plan["action"] == "unchanged"
+            result = plan if is_done else _apply(client, file, definitions[file], dry_run=False)
+            results.append(
+                {"name": result["after"]["name"], "action": result["action"], "changes": changes(result)}
+            )
+            if not as_json:
+                print_changes(results[-1], dry_run)
+    if as_json:
+        print_json({"dry_run": dry_run, "experiments": results})
+
+
+def _apply(client: Client, file: str, definition: Json, dry_run: bool) -> Json:
+    try:
+        return client.admin.apply(definition, dry_run=dry_run)
+    except Problem as problem:
+        raise bad_file(file, problem.detail) if problem.status in (409, 413, 422) else problem from None
+
+
+def _check_together(plans: dict[str, Json]) -> None:
+    """Refuses files that are each fine, but conflict with each other."""
+    for (file, one), (other_file, other) in combinations(
+        ((file, plan["after"]) for file, plan in plans.items()), 2
+    ):
+        if one["name"] == other["name"]:
+            raise bad_file(other_file, f"{file} defines {one['name']!r} too. Keep one.")
+        mine, theirs = one["layer"], other["layer"]
+        is_shared = (
+            mine
+            and theirs
+            and mine["name"] == theirs["name"]
+            and "archived" not in (one["state"], other["state"])
+        )
+        if is_shared and max(mine["from"], theirs["from"]) < min(mine["to"], theirs["to"]):
+            raise bad_file(other_file, f"its `layer` overlaps that of {file}.")
 
 
 def _switches(definition: Json, enable: tuple[str, ...], disable: tuple[str, ...]) -> list[Json]:

@@ -21,6 +21,10 @@ class Admin:
         """Creates an experiment and returns its definition. Repeating the same call changes nothing."""
         return self._call("POST", "/admin/experiments", dict(definition))
 
+    def apply(self, definition: Mapping[str, Any], *, dry_run: bool = False) -> Json:
+        """Creates an experiment, or makes it match. Returns the `action`, and it `before` and `after`."""
+        return self._call("POST", "/admin/apply" + "?dry_run=true" * dry_run, dict(definition))
+
     def experiments(self, *, state: str | None = None, q: str | None = None) -> Iterator[Json]:
         """Yields the matching experiments, fetching further pages as needed."""
         query = {"limit": _PAGE, "state": state, "q": q}

@@ -96,6 +96,21 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
     return msgspec.structs.replace(amended, variants=tuple(variants))
 
 
+def patch_to_match(current: Definition, wanted: dict[str, Any]) -> dict[str, Any]:
+    """Returns the patch that makes an experiment match a definition kept in a file, but for its state.
+
+    Variants and metrics cannot be removed, so an unlisted one is disabled, or stops being a guardrail.
+    """
+    given = validation.convert(wanted, _PatchedLists)
+    patch = {field: value for field, value in wanted.items() if field not in ("state", "winner")}
+    for field, switch in (("variants", "enabled"), ("metrics", "guardrail")):
+        if field in wanted:
+            listed = {item if isinstance(item, str) else item.name for item in getattr(given, field)}
+            unlisted = (item.name for item in getattr(current, field) if item.name not in listed)
+            patch[field] = [*wanted[field], *({"name": name, switch: False} for name in unlisted)]
+    return patch
+
+
 def _archived() -> Problem:
     return Problem(409, "archived", "An archived experiment is final. Create a new one.", "state")
 

@@ -31,7 +31,7 @@ class Changes(Struct):
     changes: list[Change]
 
 
-class ChangeQuery(Struct):
+class ApplyQuery(Struct, forbid_unknown_fields=True):
     dry_run: Annotated[bool, means("Answers as usual, but changes nothing.")] = False
 
 
@@ -67,9 +67,13 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.post("/experiments")
     def create() -> Response:
-        dry_run = flask_io.read_query(ChangeQuery).dry_run
-        definition, is_new = admin.create(flask_io.read_definition(), g.caller.fingerprint, dry_run)
+        definition, is_new = admin.create(flask_io.read_definition(), g.caller.fingerprint)
         return reply(definition, 201 if is_new else 200)
+
+    @routes.post("/apply")
+    def apply() -> Response:
+        dry_run = flask_io.read_query(ApplyQuery).dry_run
+        return reply(admin.apply(flask_io.read_definition(), g.caller.fingerprint, dry_run))
 
     @routes.get("/experiments")
     def search() -> Response:
@@ -81,8 +85,7 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.patch("/experiments/<name>")
     def update(name: str) -> Response:
-        dry_run = flask_io.read_query(ChangeQuery).dry_run
-        return reply(admin.update(name, flask_io.read_definition(), g.caller.fingerprint, dry_run))
+        return reply(admin.update(name, flask_io.read_definition(), g.caller.fingerprint))
 
     @routes.delete("/experiments/<name>")
     def delete(name: str) -> Response:

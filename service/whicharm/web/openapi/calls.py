@@ -2,9 +2,9 @@
 
 from functools import partial
 
+from whicharm.admin.changes import Applied
 from whicharm.model.definition import Definition, Draft
 from whicharm.model.requests import (
-    Batch,
     ChooseRequest,
     Decision,
     ExposeRequest,
@@ -18,20 +18,15 @@ from whicharm.reports.gain import Summary
 from whicharm.reports.reader import Listing, Search
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
-from whicharm.web.api.admin import MEDIA_TYPES, ChangeQuery, Changes, Erased, Erasure, ExportQuery
+from whicharm.web.api.admin import MEDIA_TYPES, ApplyQuery, Changes, Erased, Erasure, ExportQuery
 from whicharm.web.api.ofrep import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
 from whicharm.web.api.status import Healthy
 from whicharm.web.openapi.operation import JSON, Operation, Protocol, Reply, json
-from whicharm.web.openapi.schemas import ChooseBatch, Decisions, Outcomes, Patch, RewardBatch
+from whicharm.web.openapi.schemas import ChooseBatch, Decisions, ExposeBatch, Outcomes, Patch, RewardBatch
 
 _VISITOR = {"experiment": "checkout", "user_id": "u42"}
 _DEFERRED = {"decision_id": "DECISION_ID"}
 _IN_ORDER = "A result for each request, in order. One that fails is an `error`, and the rest go through."
-
-
-class ExposeBatch(Batch[ExposeRequest]):
-    pass
-
 
 _decide = partial(Operation, roles=("public", "client", "admin"), problems=(404, 503))
 _write = partial(Operation, roles=("admin",), problems=(404, 409, 503))
@@ -114,14 +109,13 @@ EXPERIMENTS = (
         "createExperiment",
         "POST /admin/experiments",
         "Create an experiment",
-        "Safe to repeat at every deploy. No other call creates an experiment.",
+        "Safe to repeat at every deploy. A decision never creates an experiment.",
         replies={
             201: json("Created.", Definition),
             200: json("It exists, and this is its original or current definition.", Definition),
         },
         problems=(409, 503),
         body=Draft,
-        query=ChangeQuery,
         example={
             "name": "checkout",
             "variants": ["old", {"name": "new", "payload": {"colour": "green"}}],
@@ -151,8 +145,18 @@ EXPERIMENTS = (
         "Changes the fields sent, and keeps counts and users. A change to what past trials mean is refused.",
         replies={200: json("The definition now in force.", Definition)},
         body=Patch,
-        query=ChangeQuery,
         example={"variants": [{"name": "bold", "payload": {"colour": "red"}}]},
+    ),
+    _write(
+        "applyExperiment",
+        "POST /admin/apply",
+        "Apply a definition",
+        "Creates it, or changes the fields sent but never `state`. A variant that is left out is disabled.",
+        replies={200: json("The definition before and after.", Applied)},
+        problems=(409, 503),
+        body=Draft,
+        query=ApplyQuery,
+        example={"name": "checkout", "variants": ["old", "new"], "traffic": 0.5},
     ),
     _write(
         "deleteExperiment",

@@ -9,7 +9,7 @@ from msgspec import UNSET, Meta, Struct
 
 from whicharm.model.amendments import MetricPatches, VariantPatches
 from whicharm.model.definition import Definition, Draft, MetricDefinition
-from whicharm.model.requests import Batch, ChooseRequest, Decision, Outcome, RewardRequest
+from whicharm.model.requests import Batch, ChooseRequest, Decision, ExposeRequest, Outcome, RewardRequest
 from whicharm.model.validation import means
 from whicharm.reports.reader import ListedExperiment
 from whicharm.web.messages import Failure
@@ -24,6 +24,10 @@ class ChooseBatch(Batch[ChooseRequest]):
 
 
 class RewardBatch(Batch[RewardRequest]):
+    pass
+
+
+class ExposeBatch(Batch[ExposeRequest]):
     pass
 
 
