@@ -111,24 +111,14 @@ class Drawer:
             if assignment is None:
                 sampler = samplers[visit.offer]
                 variant, probability = sampler.draw(random)
-                assignment = ASSIGNMENT.pack(
-                    variant, visit.offer.segment, now_ms, random.getrandbits(63), probability
-                )
-                drawn.append(assignment)
+                fields = variant, visit.offer.segment, now_ms, random.getrandbits(63), probability
+                drawn.append(assignment := ASSIGNMENT.pack(*fields))
                 event.allocation_ids.append(sampler.id)
                 event.user_ids.append(None if visit.defers else visit.person.user_id)
                 if visit.defers:
-                    assignment = DRAW.pack(
-                        *ASSIGNMENT.unpack(assignment), sampler.id, WITH_USER if user else WITHOUT_USER
-                    )
+                    assignment = DRAW.pack(*fields, sampler.id, WITH_USER if user else WITHOUT_USER)
             assignments.append(assignment)
-            terms = (
-                "d"
-                if visit.defers
-                else visitors.listed(visit.offer.eligible)
-                if visit.offer.eligible and user
-                else ""
-            )
-            words += (user, assignment, terms)
+            eligible = visitors.listed(visit.offer.eligible) if visit.offer.eligible and user else ""
+            words += (user, assignment, "d" if visit.defers else eligible)
         event.assignments = b"".join(drawn)
         return assignments, [events.encode(event), *words]

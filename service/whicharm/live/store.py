@@ -101,7 +101,7 @@ class Store:
 
     def run_all(self, calls: Sequence[Call]) -> list[Any]:
         """Returns each call's reply, or an Unavailable. Outside a Cluster they share one trip and fsync."""
-        if len(calls) < 2 or not self.is_one_server:
+        if not calls or not self.is_one_server:
             return [self._attempt(call) for call in calls]
         return self.run_and_wait(calls, 0, 0)[0]
 

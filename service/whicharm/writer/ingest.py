@@ -188,8 +188,8 @@ class _Rows:
         progress.duplicates += self.duplicates
         progress.limited += self.barred[events.LIMITED]
         if self.visitors:
-            progress.exposures += self.visitors.tally.total()
-            progress.exposures_by_reward += self.visitors.tally[events.EXPOSED_BY_REWARD]
+            progress.exposures += len(self.visitors.exposed)
+            progress.exposures_by_reward += self.visitors.exposed_by_reward
         progress.placeholders += self.barred[events.PLACEHOLDER]
         if (self.duplicates or self.barred) and progress.advise_at_ms is None:
             progress.advise_at_ms = progress.advise_after_ms  # so that a failed check is announced

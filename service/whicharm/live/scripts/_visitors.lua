@@ -12,7 +12,7 @@ local opens_at = now - tonumber(ARGV[5]) -- an earlier draw can no longer be exp
 local has_draws, changes = redis.call('EXISTS', draws) == 1, {}
 
 local function note_change(change, item, assignment)
-  local padding = string.rep('\0', DRAW_BYTES - #assignment)
+  local padding = #assignment < DRAW_BYTES and '\0\0\0\0\0\0\0\0\0\0' or ''
   changes[#changes + 1] = change .. string.char(math.floor(item / 256), item % 256) .. assignment .. padding
 end
 
@@ -51,8 +51,7 @@ local function draw_of(id)
   drop(draw)
 end
 
-local function join_trial(item, device, trial)
-  redis.call('HSETNX', users, device, trial) -- a trial of its own stays
+local function link(item, device, trial)
   redis.call('SADD', devices, device)
   note_change('V', item, trial)
 end
@@ -61,10 +60,11 @@ end
 -- the third result is the device, unless it is another account's.
 local function find(item, ids)
   local user, device = string.sub(ids, 1, 16), string.sub(ids, 17)
-  local trial = redis.call('HGET', users, user)
+  local trials = redis.call('HMGET', users, user, device)
+  local trial = trials[1]
   local draw = not trial and draw_of(user)
   if device == '' then return trial, draw end
-  local its_trial, its_draw, is_taken = redis.call('HGET', users, device), nil, nil
+  local its_trial, its_draw, is_taken = trials[2], nil, nil
   if its_trial then is_taken = redis.call('SISMEMBER', devices, device) == 1 else its_draw, is_taken = draw_of(device) end
   if is_taken then return trial, draw end
 
@@ -79,7 +79,8 @@ local function find(item, ids)
   elseif its_draw and its_draw ~= draw then
     drop(its_draw)
   end
-  if trial then join_trial(item, device, trial) elseif draw then hold(item, device, draw, 'v') end
+  if trial and not its_trial then redis.call('HSET', users, device, trial) end -- a trial of its own stays
+  if trial then link(item, device, trial) elseif draw then hold(item, device, draw, 'v') end
   return trial, draw, device
 end
 

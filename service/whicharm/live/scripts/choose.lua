@@ -31,9 +31,11 @@ local function visit(item, ids, proposal, terms)
   if is_draw then
     hold(item, string.sub(ids, 1, 16), proposal, 'n')
     if device then hold(item, device, proposal, 'v') end
+  elseif #proposal > 1 and device then
+    redis.call('HSET', users, string.sub(ids, 1, 16), proposal, device, proposal)
+    link(item, device, proposal)
   elseif #proposal > 1 then
     redis.call('HSET', users, string.sub(ids, 1, 16), proposal)
-    if device then join_trial(item, device, proposal) end
   end
   return ''
 end
