@@ -113,7 +113,9 @@ def test_an_admin_creates_watches_concludes_and_archives(page, server):
     assert server.get("/admin/experiments/banner")["variants"][2] == {
         "name": "third",
         "payload": {"size": 3},
+        "label": None,
         "prior": None,
+        "weight": 1,
         "enabled": False,
     }
 
