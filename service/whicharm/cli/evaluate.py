@@ -1,5 +1,6 @@
 """`whicharm evaluate`."""
 
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -7,21 +8,24 @@ import click
 import numpy as np
 from msgspec import Struct
 
+from whicharm.cli.features import features_option, print_value
 from whicharm.cli.options import encoding_option, float_option, json_option, range_option, settings_option
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ALWAYS, ComparesPolicies, parse_policy
 from whicharm.model.metric import Direction
 from whicharm.offline.evaluation import targets
 from whicharm.offline.evaluation.estimates import Estimate, evaluate, whole_trials
+from whicharm.offline.evaluation.features import FeaturesValue, evaluate_features
 from whicharm.offline.evaluation.log import Log
 from whicharm.offline.files import cells, logs, names
 from whicharm.offline.files.table import TextFile
 from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
+from whicharm.stats.context import MAX_VARIANTS
 
 
-class Evaluation(Struct):
+class Evaluation(Struct, omit_defaults=True):
     rows: int
     unmatured_rows: int
     missing_rewards: int
@@ -29,6 +33,7 @@ class Evaluation(Struct):
     reward_range: tuple[float, float]
     logged_value: float
     policies: list[Estimate]
+    features: FeaturesValue | None = None
 
 
 def _parse_probability(_ctx: click.Context, _option: object, text: str | None) -> logs.Probability | None:
@@ -49,9 +54,9 @@ def _parse_probability(_ctx: click.Context, _option: object, text: str | None) -
     "--policy",
     "policies",
     multiple=True,
-    required=True,
     help="uniform, always:VARIANT, or a learning policy's name or JSON. Give several to compare.",
 )
+@features_option("Columns of the log. Tells whether learning from them would have paid.")
 @click.option("--variant-column", help="[default: variant, item_id, action, arm, group and the like]")
 @click.option("--reward-column", help="[default: an export's value; reward, click, converted and the like]")
 @click.option("--probability-column", help="[default: probability, propensity_score, propensity]")
@@ -77,6 +82,7 @@ def command(
     file: Path | None,
     experiment: str | None,
     policies: tuple[str, ...],
+    features: list[str],
     probability: logs.Probability | None,
     reward_range: tuple[float, float] | None,
     missing_reward: float | None,
@@ -93,7 +99,10 @@ def command(
     \b
     Example:
       whicharm evaluate --experiment checkout --policy uniform --policy always:new
+      whicharm evaluate clicks.csv --features device,basket
     """
+    if not policies and not features:
+        raise invalid("--policy", "or `--features` is needed. Try --policy uniform.")
     for text in policies:  # Catch a mistyped policy before reading a long log.
         if not text.startswith(ALWAYS):
             parse_policy(text, 2, also=f"{ALWAYS}VARIANT, ")
@@ -104,7 +113,7 @@ def command(
     if probability and "probability" in named:
         raise invalid("--probability", "is for a log without that column. Leave out --probability-column.")
     if file is not None:
-        chunks = logs.file_chunks(TextFile(file, encoding), named, needs_probability=probability is None)
+        chunks = logs.file_chunks(TextFile(file, encoding), named, probability is None, features)
         chunks = logs.of_experiment(file, chunks, experiment)
     elif experiment is not None:
         if reward_range or direction or missing_reward is not None or named or probability:
@@ -114,10 +123,10 @@ def command(
         definition = reports.experiment(experiment).definition
         reward_range, missing_reward = definition.reward_range, definition.missing_reward
         direction = definition.direction
-        chunks = logs.export_chunks(experiment, reports.export(experiment, "jsonl", user_ids=False))
+        chunks = logs.export_chunks(experiment, reports.export(experiment, "jsonl", user_ids=False), features)
     else:
         raise invalid("FILE", "or `--experiment` is needed.")
-    builder = logs.LogBuilder(reward_range, missing_reward, probability)
+    builder = logs.LogBuilder(reward_range, missing_reward, probability, features)
     with progress() as bar:
         task = bar.add_task("Reading", total=None)
         for chunk in chunks:
@@ -128,6 +137,14 @@ def command(
         bar.remove_task(task)
         named_targets = [(text, _target(text, log, seed, direction or "higher")) for text in policies]
         estimates = [evaluate(log, *target) for target in bar.track(named_targets, description="Evaluating")]
+        value = None
+        if features:
+            if len(log.names) > MAX_VARIANTS:
+                complaint = f"takes up to {MAX_VARIANTS} variants, and the log has {len(log.names):,}."
+                raise invalid("--features", complaint)
+            contexts = builder.features.finish(file or str(experiment))
+            advance = partial(bar.advance, bar.add_task("Learning from the features", total=len(log)))
+            value = evaluate_features(log, features, contexts, direction or "higher", advance)
     result = Evaluation(
         len(log),
         builder.unmatured_rows,
@@ -136,6 +153,7 @@ def command(
         log.reward_range,
         float(log.rewards.mean()),
         estimates,
+        value,
     )
     (print_json if as_json else _print)(result)
 
@@ -160,6 +178,8 @@ def _print(result: Evaluation) -> None:
         click.echo(f"Left out: {result.unmatured_rows:,} trials that have not matured.")
     if missing := result.missing_rewards:
         click.echo(f"{missing:,} trials have no reward, and count as {result.missing_reward:g}.")
+    value = result.features
+    estimates = result.policies + ([value.with_features, value.without_features] if value else [])
     print_table(
         ["policy", "estimate", "95% interval", "IPS", "doubly robust", "effective size"],
         (
@@ -171,11 +191,13 @@ def _print(result: Evaluation) -> None:
                 figure(target.doubly_robust, style),
                 f"{whole_trials(target.effective_sample_size):,}",
             ]
-            for target in result.policies
+            for target in estimates
         ),
     )
-    for target in result.policies:
+    for target in estimates:
         if target.reason:
             click.echo(f"No estimate for {target.policy!r}. {target.reason}")
         elif target.rows < result.rows:
             click.echo(f"{target.policy!r} is judged on the {target.rows:,} trials where it was on offer.")
+    if value:
+        print_value(value, style)

@@ -13,6 +13,7 @@ from whicharm.cli.options import float_option, json_option
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ComparesPolicies, parse_policy
 from whicharm.cli.results_options import results_options
+from whicharm.cli.simulate_contexts import context_options
 from whicharm.offline.files.rates import parse_rates, read_experiment, read_experiments
 from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.offline.simulation import plots
@@ -61,6 +62,7 @@ from whicharm.problems import invalid
 )
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A .png, .svg or .pdf to draw.")
 @results_options
+@context_options
 @json_option
 def command(
     file: ResultsFile | None,
@@ -88,6 +90,7 @@ def command(
     \b
     Example:
       whicharm simulate --rates 0.04,0.06 --policy thompson --policy ucb1 --plot regret.png
+      whicharm simulate --context category --decisions 50000
     """
     policies = [parse_policy(name, decisions) for name in names]
     if half_life and goal == "decide":

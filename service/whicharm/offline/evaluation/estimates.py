@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from whicharm.offline.evaluation.log import Log
 from whicharm.offline.evaluation.targets import Replay, Target
@@ -23,7 +24,7 @@ MAX_STARVED_SHARE = 0.01
 # Weights average 1 where the log covers the target. They may miss by this much, or by this many errors.
 WEIGHT_SLACK = 0.05
 WEIGHT_ERRORS = 4
-_Z = 1.959964
+Z = 1.959964
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,21 @@ class WeightedSums:
         return mean, math.sqrt(max(variance, 0) / max(self.rows - 1, 1))
 
 
+def terms_of(
+    allocations: Floats,
+    offers: NDArray[np.intp],
+    variants: NDArray[np.intc],
+    rewards: Floats,
+    probabilities: Floats,
+    model: Floats,
+) -> Floats:
+    """Returns the x of `WeightedSums`, (5, trials). `offers` gives each trial's row of `allocations`."""
+    weights = allocations[offers, variants] / probabilities
+    robust = (allocations @ model)[offers] + weights * (rewards - model[variants])
+    served = (allocations.sum(-1) > 0)[offers]
+    return np.array([served, weights, weights * rewards, served * rewards, robust])
+
+
 def weigh(log: Log, target: Target) -> WeightedSums:
     products, starved = np.zeros((5, 5)), 0.0
     successes, trials = np.zeros((2, len(log.names)))
@@ -55,10 +71,7 @@ def weigh(log: Log, target: Target) -> WeightedSums:
         allocation = replays.mean(0)
         # From earlier epochs alone, which keeps the doubly robust estimate unbiased.
         model = _rates(successes, trials)
-        weights = allocation[epoch.offers, epoch.variants] / epoch.probabilities
-        robust = (allocation @ model)[epoch.offers] + weights * (epoch.rewards - model[epoch.variants])
-        served = allocation.any(-1)[epoch.offers]
-        terms = np.array([served, weights, weights * epoch.rewards, served * epoch.rewards, robust])
+        terms = terms_of(allocation, epoch.offers, epoch.variants, epoch.rewards, epoch.probabilities, model)
         products += terms @ terms.T
         offers = np.bincount(epoch.offers)
         starved += float(offers @ (allocation * epoch.starved).sum(-1))
@@ -95,7 +108,10 @@ class Estimate(Struct):
 
 
 def evaluate(log: Log, name: str, target: Target) -> Estimate:
-    sums = weigh(log, target)
+    return summarise(log, name, weigh(log, target))
+
+
+def summarise(log: Log, name: str, sums: WeightedSums) -> Estimate:
     if not (weight_squares := float(WEIGHT @ sums.products @ WEIGHT)):
         return Estimate(name, sums.rows, reason="The log holds no trial that this policy would have made.")
     low, high = log.reward_range
@@ -142,7 +158,7 @@ def _too_thin(sums: WeightedSums, size: float) -> str | None:
 
 
 def _normal(mean: float, error: float) -> Interval | None:
-    return (mean - _Z * error, mean + _Z * error) if error > 0 else None
+    return (mean - Z * error, mean + Z * error) if error > 0 else None
 
 
 def _interval(sums: WeightedSums, rate: float, size: float) -> Interval:
@@ -152,7 +168,7 @@ def _interval(sums: WeightedSums, rate: float, size: float) -> Interval:
     squares = float(REWARD @ sums.products @ WEIGHTED_REWARD / (sums.products[0] @ WEIGHT))
     variance = max(observed, (squares - rate**2) / size) + sums.replay_variance
     spread = rate * (1 - rate)
-    pull = _Z**2 * (variance / spread if min(variance, spread) > 1e-15 else 1 / size)
+    pull = Z**2 * (variance / spread if min(variance, spread) > 1e-15 else 1 / size)
     centre = (rate + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
     # Decisions that the log could not make may have earned anything in the range.

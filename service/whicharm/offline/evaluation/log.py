@@ -38,13 +38,15 @@ class Log:
     def __len__(self) -> int:
         return len(self.variants)
 
-    def epochs(self) -> Iterator[LoggedEpoch]:
+    def rescaled(self, rows: slice) -> Floats:
         low, high = self.reward_range
+        return (self.rewards[rows] - low) / (high - low)
+
+    def epochs(self) -> Iterator[LoggedEpoch]:
         done = 0
         while done < len(self):
             rows = slice(done, done + min(epoch_length(done), _EPOCH_ROWS))
             used, offers = np.unique(self.offers[rows], return_inverse=True)
-            rewards = (self.rewards[rows] - low) / (high - low)
-            trials = self.variants[rows], rewards, self.probabilities[rows]
+            trials = self.variants[rows], self.rescaled(rows), self.probabilities[rows]
             yield LoggedEpoch(*trials, offers, self.offered[used], self.starved[used])
             done = rows.stop

@@ -23,6 +23,8 @@ REWARD = (
     *("signed up", "outcome", "revenue", "amount", "value", "successes", *SUCCESSES),
 )
 EXPERIMENT = (["experiment"], ["experiment name"], ["experiment id"], ["test name"], ["test id"])
+# An export's header for a feature is this and the feature's name.
+FEATURE = "context:"
 # The columns that a command has an option to name.
 _OPTIONS = ("variant", "trials", "successes", "reward", "probability", "user")
 
@@ -58,7 +60,7 @@ class Wanted:
             elif name in self.required:
                 missing.append(name)
         if missing:
-            names = " or ".join(f"`{self._ranks(name)[0][0]}`" for name in missing)
+            names = " or ".join(f"`{self._ranks(name)[0][0].removeprefix(FEATURE)}`" for name in missing)
             cells = ", ".join(repr(cell[:40]) for cell in header[:20])
             hint = f" Name it with --{missing[0]}-column." if missing[0] in _OPTIONS else ""
             if missing[0] == "probability":

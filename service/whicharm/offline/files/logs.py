@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,7 +12,8 @@ import numpy as np
 
 from whicharm.offline.evaluation.log import Log
 from whicharm.offline.files import cells, columns, names, trial_rows
-from whicharm.offline.files.columns import Headers, Wanted
+from whicharm.offline.files.columns import FEATURE, Headers, Wanted
+from whicharm.offline.files.features import FeatureColumns, feature_headers
 from whicharm.offline.files.table import Chunk, Table, TextFile, open_lines
 from whicharm.offline.files.trial_rows import MAX_VARIANTS, REPEATED_DECISIONS, Rewards
 from whicharm.problems import bad_file
@@ -34,7 +35,9 @@ _CHUNK_CHARACTERS = 1 << 22
 _DECODER = msgspec.json.Decoder(dict[str, Any])
 
 
-def file_chunks(file: TextFile, named: Mapping[str, str], needs_probability: bool) -> Iterator[Chunk]:
+def file_chunks(
+    file: TextFile, named: Mapping[str, str], needs_probability: bool, features: Sequence[str] = ()
+) -> Iterator[Chunk]:
     """Yields a file's rows. `named` holds the headers that the user has given."""
     required = ["variant", "reward", "probability"] if needs_probability else ["variant", "reward"]
     optional = [name for name in _OPTIONAL if name not in required]
@@ -43,9 +46,10 @@ def file_chunks(file: TextFile, named: Mapping[str, str], needs_probability: boo
         head = list(islice(lines, 10))
         if re.match(r"[\s\[]*\{", "".join(head)):
             wanted = Wanted(required, [*optional, "allocation"], headers)
-            yield from json_chunks(file.path, chain(head, lines), wanted)
+            yield from json_chunks(file.path, chain(head, lines), wanted, features)
             return
-        wanted = Wanted(required, optional, headers)
+        of_features = feature_headers(features)
+        wanted = Wanted([*required, *of_features], optional, {**headers, **of_features})
         table = Table(file.path, chain(head, lines), wanted)
         for chunk in table.chunks(wanted.places(file.path, table.header) | {"label": 0}):
             if trial_rows.is_export(chunk):
@@ -53,10 +57,10 @@ def file_chunks(file: TextFile, named: Mapping[str, str], needs_probability: boo
             yield trial_rows.without_totals(chunk)
 
 
-def export_chunks(name: str, pages: Iterable[bytes]) -> Iterator[Chunk]:
+def export_chunks(name: str, pages: Iterable[bytes], features: Sequence[str] = ()) -> Iterator[Chunk]:
     lines = chain.from_iterable(page.splitlines() for page in pages)
     wanted = Wanted(["variant", "reward", "probability"], ["matured", "value", "allocation"])
-    return json_chunks(name, lines, wanted)
+    return json_chunks(name, lines, wanted, features)
 
 
 def of_experiment(path: Path, chunks: Iterable[Chunk], experiment: str | None) -> Iterator[Chunk]:
@@ -88,7 +92,9 @@ class LogBuilder:
         reward_range: tuple[float, float] | None,
         missing_reward: float | None,
         probability: Probability | None = None,
+        features: Sequence[str] = (),
     ) -> None:
+        self.features = FeatureColumns(features)
         self._range, self._probability = reward_range, probability
         self._positions: dict[str, int] = {}
         self._spellings = names.Spellings()
@@ -108,6 +114,7 @@ class LogBuilder:
             raise bad_file(chunk.path, f"it has probabilities, in `{header}`. Leave out --probability.")
         self._rewards.frombytes(self.rewards.read(chunk).tobytes())
         self._add_decisions(chunk)
+        self.features.add(chunk)
         # An export has no typos, and may hold both `A` and `a`.
         variants = chunk.texts("variant") if is_export else chunk.names("variant")
         for name in dict.fromkeys(variants):
@@ -187,14 +194,24 @@ def _range_of(lowest: float, highest: float) -> tuple[float, float]:
     return (lowest, highest) if lowest < highest else (min(lowest, 0.0), max(highest, 0.0))
 
 
-def json_chunks(source: Path | str, lines: Iterable[str | bytes], wanted: Wanted) -> Iterator[Chunk]:
+def json_chunks(
+    source: Path | str, lines: Iterable[str | bytes], wanted: Wanted, features: Sequence[str] = ()
+) -> Iterator[Chunk]:
     headers: dict[str, str] = {}
     for batch in _batches(source, lines):
         if not headers:
             keys = list({key: None for record in batch.values() for key in record})
             headers = {name: keys[place] for name, place in wanted.places(source, keys).items()}
         texts = {name: [_text(row.get(key)) for row in batch.values()] for name, key in headers.items()}
-        yield Chunk(source, ",", list(batch), texts, headers)
+        for name in features:
+            texts[FEATURE + name] = [_text(_feature(row, name)) for row in batch.values()]
+        yield Chunk(source, ",", list(batch), texts, headers | {FEATURE + name: name for name in features})
+
+
+def _feature(record: dict[str, Any], name: str) -> object:
+    """Returns a feature's value from the record's `context`, or from the record itself if it has none."""
+    context = record.get("context", record)
+    return context.get(name) if isinstance(context, dict) else None
 
 
 def _batches(source: Path | str, lines: Iterable[str | bytes]) -> Iterator[dict[int, dict[str, Any]]]:

@@ -1,0 +1,48 @@
+"""The option `--features`, and how findings about features are printed."""
+
+from collections.abc import Callable
+
+import click
+
+from whicharm.cli.output import print_line
+from whicharm.offline.evaluation.features import FeatureFinding, FeaturesValue
+from whicharm.offline.files.columns import FEATURE, key
+from whicharm.problems import invalid
+from whicharm.stats.context import MAX_FEATURES
+
+
+def _parse(_ctx: click.Context, _option: object, text: str | None) -> list[str]:
+    if text is None:
+        return []
+    names = [name.strip().removeprefix(FEATURE) for name in text.split(",")]
+    if not all(names) or len(set(map(key, names))) < len(names):
+        raise invalid("--features", f"takes different names between commas, as device,basket, not {text!r}.")
+    if len(names) > MAX_FEATURES:
+        raise invalid("--features", f"takes at most {MAX_FEATURES} names.")
+    return names
+
+
+def features_option(meaning: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Returns an option that passes `features: list[str]`."""
+    return click.option("--features", metavar="A,B,C", callback=_parse, help=meaning)
+
+
+def print_findings(findings: list[FeatureFinding]) -> None:
+    """Prints each feature's chance of mattering, and who gets what for those that probably do."""
+    click.echo("The chance that each feature changes the winner:")
+    for finding in sorted(findings, key=lambda finding: -finding.matters):
+        print_line(f"  {finding.name}: {finding.matters:.0%}")
+        if finding.matters >= 0.5 and len({group.variant for group in finding.groups}) > 1:
+            for group in finding.groups:
+                print_line(f"    {group.values} ({group.share:.0%} of trials): {group.variant}")
+
+
+def print_value(value: FeaturesValue, style: str) -> None:
+    if value.interval is None:
+        click.echo("The log cannot tell whether the features would have paid.")
+    else:
+        low, high = value.interval
+        answer = "The features would have paid" if value.paid else "The log shows no gain from the features"
+        change = f"{value.difference:+{style}} a decision (95%: {low:+{style}} to {high:+{style}})"
+        click.echo(f"{answer}: {change}.")
+    print_findings(value.findings)

@@ -1,0 +1,113 @@
+"""Whether features would have paid: the context model against the same model with none, on one log.
+
+Both learn from all the earlier rows and are scored on the later ones, so every figure is out of sample.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from whicharm.model.metric import Direction
+from whicharm.offline.evaluation.estimates import Estimate, Interval, WeightedSums, Z, summarise, terms_of
+from whicharm.offline.evaluation.log import Log
+from whicharm.policies import Floats
+from whicharm.stats.context import MAX_TRIALS, Contexts, Model, Observations, fit, next_fit
+
+
+class Suited(Struct):
+    values: str
+    variant: str
+    share: float
+
+
+class FeatureFinding(Struct):
+    name: str
+    matters: float
+    groups: list[Suited]
+
+
+class FeaturesValue(Struct):
+    """Values are mean rewards in the user's units, and the interval is at 95%."""
+
+    with_features: Estimate
+    without_features: Estimate
+    findings: list[FeatureFinding]
+    difference: float | None = None  # with features, less without
+    interval: Interval | None = None
+    paid: bool | None = None  # whether the whole interval is on the better side of 0
+    reason: str | None = None
+
+
+def findings(model: Model, features: Sequence[str], variants: Sequence[str]) -> list[FeatureFinding]:
+    return [
+        FeatureFinding(name, matters, [Suited(values, variants[at], share) for values, at, share in groups])
+        for name, (matters, groups) in zip(features, model.findings, strict=True)
+    ]
+
+
+class _Learner:
+    """A model that follows the log, with the sums that estimate what it would have earned."""
+
+    def __init__(self, log: Log, contexts: Contexts, direction: Direction) -> None:
+        self._log, self._contexts, self._direction = log, contexts, direction
+        self._products, self._starved = np.zeros((5, 5)), 0.0
+        self.model = fit(Observations([], [], [], [], []), len(log.names), len(contexts.texts), None)
+
+    def score(self, rows: slice, rates: Floats) -> Floats:
+        """Scores these rows and then learns from them. Returns each row's doubly robust term."""
+        log, offers = self._log, self._log.offers[rows]
+        allocations = np.nan_to_num(self.model.allocate(self._contexts[rows], log.offered[offers], 0.0))
+        logged = log.variants[rows], log.rescaled(rows), log.probabilities[rows]
+        terms = terms_of(allocations, np.arange(len(offers)), *logged, rates)
+        self._products += terms @ terms.T
+        self._starved += float((allocations * log.starved[offers]).sum())
+        self._learn(slice(max(rows.stop - MAX_TRIALS, 0), rows.stop))
+        robust: Floats = terms[-1]
+        return robust
+
+    def estimate(self, name: str) -> Estimate:
+        return summarise(self._log, name, WeightedSums(self._products, self._starved, 0.0, 0.0))
+
+    def _learn(self, rows: slice) -> None:
+        log, contexts = self._log, self._contexts[rows]
+        rewards = log.rescaled(rows) if self._direction == "higher" else 1 - log.rescaled(rows)
+        seen = Observations(
+            contexts, log.variants[rows], np.ones(len(rewards)), rewards, log.offers[rows], rows.start
+        )
+        self.model = fit(seen, len(log.names), len(contexts.texts), self.model)
+
+
+def evaluate_features(
+    log: Log,
+    features: Sequence[str],
+    contexts: Contexts,
+    direction: Direction = "higher",
+    advance: Callable[[float], object] = lambda rows: None,
+) -> FeaturesValue:
+    no_contexts = Contexts(contexts.codes[:0], contexts.numbers[:0], [])
+    aware, blind = _Learner(log, contexts, direction), _Learner(log, no_contexts, direction)
+    total = squares = 0.0
+    done = 0
+    while done < len(log):
+        rows = slice(done, min(next_fit(done), len(log)))
+        # The reward model is from earlier rows alone, which keeps the difference unbiased.
+        rates = blind.model.rates if direction == "higher" else 1 - blind.model.rates
+        differences = aware.score(rows, rates) - blind.score(rows, rates)
+        total, squares = total + float(differences.sum()), squares + float(differences @ differences)
+        advance(rows.stop - done)
+        done = rows.stop
+    result = FeaturesValue(
+        aware.estimate("with features"),
+        blind.estimate("without features"),
+        findings(aware.model, features, log.names),
+    )
+    result.reason = result.with_features.reason or result.without_features.reason
+    if result.reason is None:
+        span = log.reward_range[1] - log.reward_range[0]
+        result.difference = span * total / done
+        margin = Z * span * math.sqrt(max(squares - total**2 / done, 0)) / done
+        result.interval = result.difference - margin, result.difference + margin
+        result.paid = result.interval[0] > 0 if direction == "higher" else result.interval[1] < 0
+    return result

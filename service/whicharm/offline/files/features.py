@@ -1,0 +1,115 @@
+"""Reads visitors' features from a file's columns, and files of features with a class."""
+
+import unicodedata
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from whicharm.offline.files import cells, names
+from whicharm.offline.files.columns import FEATURE, Headers, Wanted, key
+from whicharm.offline.files.table import Chunk, Table, TextFile, open_lines
+from whicharm.problems import bad_file
+from whicharm.stats.context import MAX_FEATURES, MAX_VARIANTS, Contexts, Value
+from whicharm.stats.context.observations import Ints
+
+_BOOLEANS = {"true": True, "false": False}
+
+
+def feature_headers(features: Sequence[str]) -> Headers:
+    """Returns each feature's accepted headers: an export's, or else its plain name."""
+    return {FEATURE + name: ([FEATURE + name], [name]) for name in features}
+
+
+class FeatureColumns:
+    """Gathers features from chunks of rows, keeping 4 bytes a cell and each different text once."""
+
+    def __init__(self, features: Sequence[str]) -> None:
+        self._features, self._separator = features, ","
+        self._codes = [array("i") for _ in features]
+        self._texts: list[dict[str, int]] = [{} for _ in features]
+
+    def add(self, chunk: Chunk) -> None:
+        self._separator = chunk.separator
+        for name, codes, known in zip(self._features, self._codes, self._texts, strict=True):
+            texts = chunk.columns[FEATURE + name]
+            if chunk.headers[FEATURE + name].startswith(FEATURE):
+                plain = {text: cells.unguard(text) for text in set(texts)}
+                texts = [plain[text] for text in texts]
+            codes.extend(known.setdefault(text, len(known)) for text in texts)
+
+    def finish(self, source: Path | str) -> Contexts:
+        shape = len(self._features), len(self._codes[0])
+        contexts = Contexts(np.empty(shape, np.intp), np.empty(shape), [])
+        for at, (name, texts) in enumerate(zip(self._features, self._texts, strict=True)):
+            if not any(texts):
+                raise bad_file(source, f"no row has a value for the feature `{name}`.")
+            try:
+                values = _values(list(texts), self._separator)
+            except ValueError as error:
+                raise bad_file(source, f"column `{name}`: {error}.") from None
+            column = Contexts.of([(value,) for value in values], 1)[np.asarray(self._codes[at], np.intp)]
+            contexts.codes[at], contexts.numbers[at] = column.codes[0], column.numbers[0]
+            contexts.texts.extend(column.texts)
+        return contexts
+
+
+def _values(texts: list[str], separator: str) -> list[Value]:
+    """Returns what a column's different cells mean. It holds numbers if at least half of them are numbers."""
+    filled = [text for text in texts if text.lower() not in cells.BLANKS]
+    # `no` and `t` would pass for numbers, but here they are more likely a country and a size.
+    forms = {text: unicodedata.normalize("NFKC", text) for text in filled if not text.isalpha()}
+    numeric = {text: form for text, form in forms.items() if cells.is_number(form)}
+    if not numeric or 2 * len(numeric) < len(filled):
+        return [_BOOLEANS.get(text.lower(), names.plainly(text) or None) for text in texts]
+    mark = cells.decimal_mark(numeric.values())
+    values: dict[str, Value] = {}
+    for text in filled:
+        try:
+            values[text] = cells.number(numeric[text], separator, mark) if text in numeric else text
+        except ValueError as error:
+            raise ValueError(f"{text[:60]!r} {error}") from None
+    return [values.get(text) for text in texts]
+
+
+class Classified(NamedTuple):
+    features: list[str]
+    contexts: Contexts
+    names: list[str]  # of the classes
+    classes: Ints  # each row's position in `names`
+
+
+def read_classified(file: TextFile, class_column: str, features: Sequence[str] = ()) -> Classified:
+    """Reads a CSV file with a row for each example. Without `features`, every other named column is one."""
+    accepted = {"class": [[class_column]], **feature_headers(features)}
+    with open_lines(file) as lines:
+        table = Table(file.path, lines, Wanted(list(accepted), headers=accepted))
+        if not features:
+            features = [cell.strip() for cell in table.header if key(cell) not in ("", key(class_column))]
+            accepted = {"class": [[class_column]], **{FEATURE + name: [[name]] for name in features}}
+        places = Wanted(list(accepted), headers=accepted).places(file.path, table.header)
+        if not 1 <= len(features) <= MAX_FEATURES:
+            complaint = (
+                f"it has {len(features)} columns besides the class, and a model takes 1 to {MAX_FEATURES}."
+            )
+            raise bad_file(file.path, complaint + " Pick some with --features." * bool(features))
+        columns, spellings, classes = FeatureColumns(features), names.Spellings(), array("i")
+        positions: dict[str, int] = {}
+        for chunk in table.chunks(places):
+            own = chunk.names("class")
+            for name in dict.fromkeys(own):
+                if problem := spellings.complaint(name):
+                    raise chunk.bad_cell(own.index(name), "class", problem)
+                if positions.setdefault(name, len(positions)) >= MAX_VARIANTS:
+                    raise bad_file(
+                        file.path, f"column `{class_column}` holds more than {MAX_VARIANTS} classes."
+                    )
+            classes.extend(map(positions.__getitem__, own))
+            columns.add(chunk)
+    if len(positions) < 2:
+        raise bad_file(file.path, f"column `{class_column}` needs at least two classes.")
+    return Classified(
+        list(features), columns.finish(file.path), list(positions), np.asarray(classes, np.intp)
+    )

@@ -1,0 +1,96 @@
+"""The trials as the regression takes them: encoded, sorted by variant, and with columns for the base rate."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from whicharm.policies import Floats
+from whicharm.stats.beta import trial_worth
+from whicharm.stats.context.encoding import Encoder
+from whicharm.stats.context.observations import Contexts, Ints, Observations
+from whicharm.stats.sums import Sums
+
+# The base rate may take a step between any two of this many periods of equal weight.
+PERIODS = 16
+# The commonest offers each have a base rate, and the rest share one.
+OFFERS = 16
+# Rewards that hardly vary would otherwise make the equations ill-conditioned.
+MAX_WORTH = 1000.0
+# Columns are built for this many rows at a time, so that they stay in the processor's cache.
+BLOCK_ROWS = 1024
+
+
+class Design:
+    """The columns are the encoder's, then those of time and of the offer, which all variants share."""
+
+    def __init__(self, observations: Observations, contexts: Contexts, encoder: Encoder, count: int) -> None:
+        self.encoder, self.contexts = encoder, contexts
+        self.variants = np.asarray(observations.variants, np.intp)
+        self.weights = np.asarray(observations.trials, float)
+        successes = np.asarray(observations.successes, float)
+        worth = _worth(self.variants, self.weights, successes, count)[self.variants]
+        self.trials, self.successes = self.weights * worth, successes * worth
+        self.levels = encoder.levels(contexts)
+        passed = self.weights.cumsum() - self.weights
+        self.periods = np.minimum(passed / max(self.weights.sum(), 1e-300) * PERIODS, PERIODS - 1).astype(
+            np.intp
+        )
+        self.offers = _ranked(np.asarray(observations.offers))
+        # Independent steps make a random walk. All are 0 in the last period, which is the present.
+        self.steps = np.tri(PERIODS - 1, PERIODS)
+        offers = np.bincount(self.offers) / max(len(self.offers), 1)
+        self._offer_table = (np.eye(len(offers)) - offers[:, None])[: len(offers) if len(offers) > 1 else 0]
+        self.time_span = slice(encoder.width, encoder.width + len(self.steps))
+        self.offer_span = slice(self.time_span.stop, self.time_span.stop + len(self._offer_table))
+        self.width = self.offer_span.stop
+        self._rows = [np.flatnonzero(self.variants == variant) for variant in range(count)]
+
+    def columns(self, rows: Ints) -> Floats:
+        """Returns (columns, rows)."""
+        columns = np.empty((self.width, len(rows)))
+        self.encoder.fill(columns, self.levels.take(rows, 1))
+        self.steps.take(self.periods[rows], 1, columns[self.time_span], "clip")
+        self._offer_table.take(self.offers[rows], 1, columns[self.offer_span], "clip")
+        return columns
+
+    def blocks(self) -> Iterator[tuple[int, Ints]]:
+        """Yields a variant and some of its rows, until all have been seen."""
+        for variant, rows in enumerate(self._rows):
+            for start in range(0, len(rows), BLOCK_ROWS):
+                yield variant, rows[start : start + BLOCK_ROWS]
+
+    def log_odds(self, weights: Floats) -> Floats:
+        """Returns each row's log odds for the variant that it got, given weights (K, columns)."""
+        by_period = weights[0, self.time_span] @ self.steps
+        by_offer = weights[0, self.offer_span] @ self._offer_table
+        by_context = served_log_odds(self.encoder, self.levels, self.variants, weights)
+        log_odds: Floats = by_context + by_period[self.periods] + by_offer[self.offers]
+        return log_odds
+
+
+def served_log_odds(encoder: Encoder, levels: Ints, variants: Ints, weights: Floats) -> Floats:
+    """Returns the part of each row's log odds that its context and variant give."""
+    log_odds: Floats = weights[:, 0][variants]
+    for feature, span, own in zip(encoder.features, encoder.spans, levels, strict=True):
+        log_odds += (weights[:, span] @ feature.table).take(variants * len(feature.shares) + own)
+    return log_odds
+
+
+def _worth(variants: Ints, trials: Floats, successes: Floats, count: int) -> Floats:
+    """Returns how many 0-or-1 trials one of each variant's is worth."""
+    # A reward is taken as its share of the row's weight, so that a faded or early 1 is still a 1.
+    rewards = np.clip(successes, 0, trials) / np.maximum(trials, 1e-300)
+    squares = successes * np.where(trials > 0, rewards, 1)
+    sums = Sums(
+        *(np.bincount(variants, each, count)[None].astype(float) for each in (trials, successes, squares))
+    )
+    worth: Floats = np.minimum(trial_worth(sums, 0.0)[0], MAX_WORTH)
+    return worth
+
+
+def _ranked(offers: Ints) -> Ints:
+    """Numbers the offers from the commonest."""
+    if not len(offers) or offers.min() == offers.max():
+        return np.zeros(len(offers), np.intp)
+    _, which, counts = np.unique(offers, return_inverse=True, return_counts=True)
+    return np.minimum(np.argsort(np.argsort(-counts, kind="stable")), OFFERS)[which]

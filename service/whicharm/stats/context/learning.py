@@ -1,0 +1,129 @@
+"""Fits a model to the latest trials, and says when the next fit is due."""
+
+import math
+
+import numpy as np
+from scipy.special import expit, logit
+
+from whicharm.policies import Floats
+from whicharm.stats.context.design import PERIODS, Design, served_log_odds
+from whicharm.stats.context.encoding import Encoder
+from whicharm.stats.context.fading import Priors
+from whicharm.stats.context.fitting import Likelihood, Posterior
+from whicharm.stats.context.model import Model
+from whicharm.stats.context.observations import Contexts, Observations
+from whicharm.stats.sums import Packed
+
+# A fit reads no more than the latest this many trials, so its cost stops growing.
+MAX_TRIALS = 200_000
+# A refit is due when the trials have grown by this share, within these bounds.
+GROWTH = 0.05
+MIN_STEP = 32
+MAX_STEP = MAX_TRIALS // 10
+
+# Newton's method moves no row's log odds further than this in a pass, and stops once the mean move is small.
+MAX_MOVE = 2.0
+SETTLED_MOVE = 0.15
+MAX_PASSES = 12
+MAX_LOG_ODDS = 20.0
+# With no earlier priors to go on from, they are renewed this many times in each pass.
+COLD_RENEWALS = 3
+# The variants' mean rewards are averaged over every row up to this many, and then over one in eight.
+_RATE_ROWS = 1024
+
+
+def next_fit(trials: int) -> int:
+    """Returns the number of trials at which a model that was fitted after so many is due to be refitted."""
+    return trials + min(max(MIN_STEP, math.ceil(GROWTH * trials)), MAX_STEP)
+
+
+def fit(observations: Observations, variants: int, features: int, previous: Model | None) -> Model:
+    """Returns the model of these trials. It starts from `previous`, which must have the same features."""
+    contexts = Contexts.of(observations.contexts, features)
+    trials = observations.earlier + len(contexts)
+    if previous is not None and _keeps_encoder(previous, trials, variants):
+        encoder, encoded_at = previous.encoder, previous.encoded_at
+    else:
+        encoder, encoded_at = Encoder.learn(contexts, variants), trials
+    design = Design(observations, contexts, encoder, variants)
+    counted = float(design.trials.sum())
+    successes = min(max(float(design.successes.sum()), 0), counted)
+    pooled = (successes + 0.5) / (counted + 1)
+    if previous is None:
+        priors, start = Priors.initial(features), np.full(len(contexts), logit(pooled))
+    else:
+        priors, start = previous.priors, _predicted(previous, design, observations.earlier)
+    is_cold = previous is None or trials > 2 * next_fit(previous.trials)
+    posterior, priors = _settle(design, start, pooled, variants, priors, COLD_RENEWALS if is_cold else 0)
+    weights, weight = posterior.weights, float(design.weights.sum())
+    traffic = np.bincount(design.variants, design.weights, variants + 1) / max(weight, 1e-300)
+    return Model(
+        trials,
+        encoder,
+        encoded_at,
+        priors,
+        Packed.of(weights[:, : encoder.width]),
+        Packed.of(posterior.contrast_covariances(traffic)[:, *np.triu_indices(encoder.width)]),
+        Packed.of(_rates(design, posterior)[:, :-1]),
+        (observations.earlier + design.periods.searchsorted(np.arange(1, PERIODS))).tolist(),
+        (weights[0, design.time_span] @ design.steps).tolist(),
+        weight,
+        min(successes, counted - successes),
+        math.sqrt(pooled * (1 - pooled) * (weight + 1) / (counted + 1)),
+    )
+
+
+def _keeps_encoder(previous: Model, trials: int, variants: int) -> bool:
+    """An encoder lasts until a third of the rows are new to it. Its caps go by the number of variants."""
+    new_rows = trials - previous.encoded_at
+    return previous.variants == variants and 0 < new_rows < min(trials, MAX_TRIALS) / 3
+
+
+def _predicted(previous: Model, design: Design, earlier: int) -> Floats:
+    """Returns each row's log odds under the previous model."""
+    encoder = previous.encoder
+    levels = design.levels if encoder is design.encoder else encoder.levels(design.contexts)
+    log_odds = served_log_odds(
+        encoder, levels, np.minimum(design.variants, previous.variants), previous.weights
+    )
+    ends = np.clip(np.array(previous.period_starts) - earlier, 0, len(log_odds))
+    log_odds += np.repeat(previous.period_effects, np.diff([0, *ends, len(log_odds)]))
+    return log_odds
+
+
+def _settle(
+    design: Design, log_odds: Floats, pooled: float, variants: int, priors: Priors, renewals: int
+) -> tuple[Posterior, Priors]:
+    """Runs Newton's method from these log odds. The priors are renewed once, or `renewals` times a pass."""
+    log_odds = np.clip(log_odds, -MAX_LOG_ODDS, MAX_LOG_ODDS)
+    for done in range(MAX_PASSES):
+        likelihood = Likelihood.near(design, log_odds, pooled, variants + 1)
+        posterior = Posterior.of(likelihood, *priors.by_column(design))
+        for _ in range(renewals if done < 3 and renewals else done == 0):
+            priors = priors.renewed(design, posterior)
+            posterior = Posterior.of(likelihood, *priors.by_column(design))
+        wanted = np.clip(design.log_odds(posterior.weights), -MAX_LOG_ODDS, MAX_LOG_ODDS)
+        moves = np.clip(wanted - log_odds, -MAX_MOVE, MAX_MOVE)
+        # By the root mean square, so that a few rows that are far off count too.
+        if moves**2 @ design.weights <= SETTLED_MOVE**2 * design.weights.sum() and (done or not renewals):
+            break
+        log_odds += moves
+    return posterior, priors
+
+
+def _rates(design: Design, posterior: Posterior) -> Floats:
+    """Returns each variant's mean reward over the rows, and its variance: (2, K)."""
+    count = len(design.weights)
+    if count:
+        size = min(count, max(_RATE_ROWS, count // 8))
+        rows = np.sort(np.random.default_rng(0).choice(count, size, replace=False, shuffle=False))
+        columns, shares = design.columns(rows), design.weights[rows] + 1e-12
+    else:
+        size, columns, shares = 1, np.eye(design.width, 1), np.ones(1)
+    shares /= shares.sum()
+    by_row = expit(np.clip(posterior.weights @ columns, -MAX_LOG_ODDS, MAX_LOG_ODDS))
+    rates = by_row @ shares
+    sampling = (by_row - rates[:, None]) ** 2 @ shares**2 * (1 - size / max(count, 1))
+    variances = posterior.variances(by_row * (1 - by_row) * shares @ columns.T) + sampling
+    # No quantity between 0 and 1 varies more than this, whatever the linear approximation says.
+    return np.array([rates, np.minimum(variances, rates * (1 - rates))])
