@@ -9,14 +9,19 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+
 from benchmarks.speed import rig
 from benchmarks.speed.isolation import bounds, long_work
 from benchmarks.speed.long_history import long_history
 from benchmarks.speed.overview import overview
+from benchmarks.speed.refits import refits
 from benchmarks.speed.rig import KEYS, Measured, alternate, baseline, processes, ratio, released_program
 from benchmarks.speed.step import step
 from tests.support.engines import Postgres, RedisNode, Sentinels
 from tests.support.servers import WHICHARM, serve
+from tests.support.shoppers import shop_at
+from whicharm.offline.simulation import audiences
 
 DURABLE = ("appendonly yes", "appendfsync always")
 
@@ -142,6 +147,42 @@ def visitors(folder):
         ratio(f"{label}, to plain", found[label].rate / found["plain"].rate, at_least=0.8)
 
 
+def features(folder):
+    audience = audiences.shop("category")
+    with service(folder / "plain") as plain, service(folder / "features") as ours:
+        ours.server.post(
+            "/admin/experiments",
+            {"name": "shop0", "variants": audience.variants, "features": audience.features},
+        )
+        shop_at(ours.server.post, audience, 50_000, np.random.default_rng(0), "shop0")
+        ours.settle()
+        found = alternate(
+            {
+                "plain": partial(plain.choose, "four"),
+                "eight features": partial(ours.choose, "shop", form="context"),
+            }
+        )
+    ratio("eight features to plain", found["eight features"].rate / found["plain"].rate, at_least=0.5)
+    ratio("seconds until the history was complete", ours.catch_up_seconds, at_most=5)
+
+
+def learning(folder):
+    """The case `category` over HTTP. The runs take turns, so each has under 1,000 decisions a second."""
+    audience, rng, regrets = audiences.shop("category"), np.random.default_rng(0), np.zeros(8)
+    with service(folder) as ours:
+        for run in range(len(regrets)):
+            fields = {"variants": audience.variants, "features": audience.features}
+            ours.server.post("/admin/experiments", {"name": f"shop{run}"} | fields)
+        for _ in range(50_000 // 100):
+            regrets += [
+                shop_at(ours.server.post, audience, 100, rng, f"shop{run}", 100)
+                for run in range(len(regrets))
+            ]
+    print(
+        f"  regret {regrets.mean():.0f} ± {regrets.std(ddof=1) / len(regrets) ** 0.5:.0f}: {regrets.round()}"
+    )
+
+
 def batches(folder):
     with Postgres() as postgres, baseline("obvious", folder) as obvious:
         for name, env in (("SQLite", {}), ("PostgreSQL", {"WHICHARM_DATABASE_URL": postgres.url()})):
@@ -242,8 +283,8 @@ def writer_load(server, seconds=5):
 CASES = {
     each.__name__: each
     for each in (
-        *(decisions, released, callers, sentinel, metrics, visitors, batches, wide, readers, many),
-        *(long_history, overview, memory, bounds, long_work, step),
+        *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
+        *(long_history, refits, learning, overview, memory, bounds, long_work, step),
     )
 }
 

@@ -1,7 +1,7 @@
 -- wrk ... -- PATH KEY SEED choose NAME EXPERIMENTS BATCH: a new user in each request, the experiments in turn.
 -- With `browser`, `flag` or `mixed` in place of `choose`: from a new address each time, as a page sends it;
 -- through OFREP; or with a probe as every 200th request. With `device`, `linked` or `deferred`: with an
--- `anonymous_id` in place of the user or beside it, or with `defer`.
+-- `anonymous_id` in place of the user or beside it, or with `defer`. With `context`: with eight features.
 -- wrk ... -- PATH KEY SEED reward FILE FIELDS: each decision id in FILE, once, with any more FIELDS of JSON.
 local path, headers, seed, form, next_body
 local made = 0
@@ -31,6 +31,13 @@ function init(args)
     if form == 'flag' then return '{"context":{"targetingKey":"' .. user .. '"}}' end
     local more = form == 'deferred' and ',"defer":true'
       or form == 'linked' and string.format(',"anonymous_id":"%08x-d%s-%d"', math.random(0, 2 ^ 31), seed, made) or ''
+    if form == 'context' then
+      local random = math.random
+      more = string.format(',"context":{"device":"%s","browser":"%s","returning":%s,"country":"country-%d",'
+        .. '"source":"%s","basket":%.2f,"hour":%d,"visits":%d}', ({'phone', 'desktop', 'tablet'})[random(3)],
+        ({'chrome', 'safari', 'edge'})[random(3)], tostring(random() < 0.3), random(20),
+        ({'search', 'direct', 'ads'})[random(3)], 100 * random(), random(0, 23), random(9))
+    end
     local field = form == 'device' and 'anonymous_id' or 'user_id'
     return string.format('{"experiment":"%s%d","%s":"%s"%s}', name, made % experiments, field, user, more)
   end

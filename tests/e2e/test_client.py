@@ -250,3 +250,17 @@ def test_apply_prints_the_difference_and_checks_every_file_first(client, run, na
     assert run("apply", known, new).stdout.splitlines() == [line.replace("would be ", "") for line in planned]
     again = json.loads(run("apply", known, new, "--json").stdout)["experiments"]
     assert [(each["action"], each["changes"]) for each in again] == [("unchanged", [])] * 2
+
+
+def test_a_duel_and_a_context_go_through(client, server):
+    client.admin.create({"name": "duel", "kind": "duel", "variants": ["a", {"name": "b", "payload": 2}]})
+    first, second = client.choose("duel"), client.choose("duel")
+    assert {(first.variant, first.payload), (first.rival, first.rival_payload)} == {("a", None), ("b", 2)}
+    assert [client.reward(first, preferred="b").status, client.reward(second, tie=True).status] == [
+        "counted"
+    ] * 2
+    client.admin.create({"name": "offer", "variants": ["a", "b"], "features": ["basket", "age"]})
+    assert client.choose("offer", context={"basket": np.float32(1.5), "age": np.nan}).counted
+    wait_for(lambda: server.get("/admin/experiments/offer/report")["trials"])
+    assert [row["context"] for row in client.admin.history("offer")] == [{"basket": 1.5}]
+    assert "is a duel" in server.run("evaluate", "--experiment", "duel", "--policy", "uniform").stderr

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.docs import code_blocks
-from tests.support.servers import WHICHARM, environment, serve
+from tests.support.servers import WHICHARM, environment, serve, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -45,4 +45,19 @@ def test_the_checkout_guide(server):
     assert (sum(each["rewarded"] for each in failed_payments["variants"]), report["state"]) == (
         1,
         "concluded",
+    )
+
+
+def test_the_context_guide(server):
+    assert follow(server, "docs/guides/context.md") == ["counted"]
+    report = server.get("/admin/experiments/offer/report")
+    assert [each["name"] for each in report["features"]] == ["device", "basket", "returning"]
+
+
+def test_the_duels_guide(server):
+    assert follow(server, "docs/guides/duels.md") == ["counted"]
+    wait_for(
+        lambda: (
+            sum(each["wins"] for each in server.get("/admin/experiments/answers/report")["preferences"]) == 1
+        )
     )

@@ -67,8 +67,17 @@ def test_neighbouring_ranges_are_merged_and_named():
     (finding,) = fit(observed([(int(age),) for age in ages], variants, rewards), 2, 1, None).findings
     young, old = finding.groups
     cut = int(young.values.removeprefix("under "))
-    assert 48 <= cut <= 52
-    assert (young.variant, old.variant, old.values) == (0, 1, f"{cut} or more")
+    assert 48 <= cut <= int(old.values.removesuffix(" or more")) <= 52
+    assert (young.variant, old.variant) == (0, 1)
+
+
+def test_values_for_which_the_variants_tie_are_not_said_to_suit_one():
+    rng = np.random.default_rng(0)
+    towns, variants = rng.integers(7, size=8000), rng.integers(4, size=8000)
+    rewards = rng.random(8000) < np.where(variants == 0, np.where(towns == 0, 0.6, 0.05), 0.2)
+    (finding,) = fit(observed([(f"town {town}",) for town in towns], variants, rewards), 4, 1, None).findings
+    assert finding.matters > 0.95 and len(finding.groups) <= 3
+    assert ("town 0", 0) in [group[:2] for group in finding.groups]
 
 
 def test_many_values_are_grouped_by_their_variant():

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whicharm.stats.context import MAX_FEATURES, MAX_VARIANTS, Contexts, Model, Observations, fit
+from whicharm.model.definition import MAX_CONTEXT_VARIANTS, MAX_FEATURES
+from whicharm.stats.context import Contexts, Model, Observations, fit
 from whicharm.stats.context.encoding import Encoder
 from whicharm.stats.context.model import MAX_BYTES
 
@@ -36,7 +37,7 @@ def test_any_values_and_weights_give_a_valid_model(rows, repeats, unseen):
     assert ((model.rates > 0) & (model.rates < 1) & (model.rate_variances > 0)).all()
     for matters, groups in model.findings:
         assert 0 <= matters <= 1
-        assert sum(group.share for group in groups) == pytest.approx(1)
+        assert sum(group.share for group in groups) <= 1 + 1e-9
         assert all(group.values.encode() for group in groups)
 
 
@@ -58,7 +59,7 @@ def test_an_id_gets_no_column_and_true_is_not_one():
     assert (encoder.encode([(None, True)]) != encoder.encode([(None, 1)])).any()
 
 
-@pytest.mark.parametrize("variants", [16, MAX_VARIANTS])
+@pytest.mark.parametrize("variants", [16, MAX_CONTEXT_VARIANTS])
 def test_the_largest_model_is_within_its_cap(variants):
     rng = np.random.default_rng(0)
     texts = [chr(0x1F600 + at) * 1000 for at in range(30)]

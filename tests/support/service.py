@@ -20,6 +20,7 @@ from whicharm.web.api.handler import route_of
 from whicharm.web.auth import Keys
 from whicharm.web.messages import Head, Reply
 from whicharm.web.server.routing import Router
+from whicharm.writer.fitting import Fitter
 
 KEYS = Keys(
     admin=("admin-key-for-tests",), viewer=("viewer-key-for-tests",), client=("client-key-for-tests",)
@@ -95,6 +96,7 @@ class Service:
         """Does all that the writer and a worker's threads would."""
         while not self.parts.writer.round():
             pass
+        Fitter(self.database, self.store, self.clock, rest_factor=0).round()
         self.parts.refresh_definitions()
 
     def send(self, method, path, body=None, key=KEYS.admin[0], **options):

@@ -206,3 +206,26 @@ def test_the_page_shows_each_metric_and_the_overview_what_to_do(service):
     assert "Ship “b”: it is the proven winner. The guardrails have been cleared." in text
     assert "showed “&lt;i&gt;c” to be worse than “a” by over 10%" in text
     assert ">Ship</span> b" in page_of(service, "/")
+
+
+def test_a_page_says_who_gets_what_with_values_as_text(service):
+    service.create(features=["device", "idle"], window_seconds=5)
+    for _ in range(4):
+        for device, suited in (("<b>phone", "a"), ("desktop", "b")):
+            decisions = service.choose_many(100, context={"device": device})
+            service.reward_many([each for each in decisions if each["variant"] == suited][::2])
+        service.clock.advance(10)
+        service.drain()
+    sign_in(service.client, KEYS.viewer[0])
+    page = service.client.get("/experiments/test").text
+    assert re.search(r"&lt;b&gt;phone</th>\s*<td><span[^>]*></span>a</td>", page) and "<b>phone" not in page
+    assert "which variant is best: idle." in page and "Gain over the best single variant" in page
+
+
+def test_a_duels_page_shows_each_pair_once(service):
+    service.create(variants=["a", "b", "c"], kind="duel")
+    service.reward_many(service.choose_many(7, eligible=["a", "b"])[:1], tie=True)
+    service.drain()
+    sign_in(service.client, KEYS.viewer[0])
+    page = service.client.get("/experiments/test").text
+    assert (page.count("0–1–0"), page.count("0–0–0")) == (1, 2)

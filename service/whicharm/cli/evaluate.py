@@ -12,6 +12,7 @@ from whicharm.cli.features import features_option, print_value
 from whicharm.cli.options import encoding_option, float_option, json_option, range_option, settings_option
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ALWAYS, ComparesPolicies, parse_policy
+from whicharm.model.definition import MAX_CONTEXT_VARIANTS
 from whicharm.model.metric import Direction
 from whicharm.offline.evaluation import targets
 from whicharm.offline.evaluation.estimates import Estimate, evaluate, whole_trials
@@ -22,7 +23,6 @@ from whicharm.offline.files.table import TextFile
 from whicharm.problems import invalid
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
-from whicharm.stats.context import MAX_VARIANTS
 
 
 class Evaluation(Struct, omit_defaults=True):
@@ -121,9 +121,13 @@ def command(
             raise invalid("--experiment", complaint)
         reports = open_reports(settings)
         definition = reports.experiment(experiment).definition
+        if definition.kind == "duel":
+            raise invalid("--experiment", "is a duel, whose answers are no rewards. Try `whicharm report`.")
         reward_range, missing_reward = definition.reward_range, definition.missing_reward
         direction = definition.direction
-        chunks = logs.export_chunks(experiment, reports.export(experiment, "jsonl", user_ids=False), features)
+        # Contexts come with the user ids, as both are for admins.
+        pages = reports.export(experiment, "jsonl", user_ids=bool(features))
+        chunks = logs.export_chunks(experiment, pages, features)
     else:
         raise invalid("FILE", "or `--experiment` is needed.")
     builder = logs.LogBuilder(reward_range, missing_reward, probability, features)
@@ -139,8 +143,10 @@ def command(
         estimates = [evaluate(log, *target) for target in bar.track(named_targets, description="Evaluating")]
         value = None
         if features:
-            if len(log.names) > MAX_VARIANTS:
-                complaint = f"takes up to {MAX_VARIANTS} variants, and the log has {len(log.names):,}."
+            if len(log.names) > MAX_CONTEXT_VARIANTS:
+                complaint = (
+                    f"takes up to {MAX_CONTEXT_VARIANTS} variants, and the log has {len(log.names):,}."
+                )
                 raise invalid("--features", complaint)
             contexts = builder.features.finish(file or str(experiment))
             advance = partial(bar.advance, bar.add_task("Learning from the features", total=len(log)))

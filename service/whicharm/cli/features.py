@@ -5,10 +5,10 @@ from collections.abc import Callable
 import click
 
 from whicharm.cli.output import print_line
+from whicharm.model.definition import MAX_FEATURES
 from whicharm.offline.evaluation.features import FeatureFinding, FeaturesValue
 from whicharm.offline.files.columns import FEATURE, key
 from whicharm.problems import invalid
-from whicharm.stats.context import MAX_FEATURES
 
 
 def _parse(_ctx: click.Context, _option: object, text: str | None) -> list[str]:
@@ -32,7 +32,7 @@ def print_findings(findings: list[FeatureFinding]) -> None:
     click.echo("The chance that each feature changes the winner:")
     for finding in sorted(findings, key=lambda finding: -finding.matters):
         print_line(f"  {finding.name}: {finding.matters:.0%}")
-        if finding.matters >= 0.5 and len({group.variant for group in finding.groups}) > 1:
+        if finding.matters >= 0.5:
             for group in finding.groups:
                 print_line(f"    {group.values} ({group.share:.0%} of trials): {group.variant}")
 

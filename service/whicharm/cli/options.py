@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from whicharm.problems import invalid
 from whicharm.runtime.settings import DEFAULT_DATA_DIR, load
@@ -66,3 +67,15 @@ def _check_encoding(_ctx: click.Context, _option: object, name: str | None) -> s
 encoding_option = click.option(
     "--encoding", callback=_check_encoding, help="FILE's encoding.  [default: UTF-8, UTF-16 or cp1252]"
 )
+
+
+def is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
+def refuse_others(option: str, allowed: set[str]) -> None:
+    """Raises a Problem if the command was given any parameter but those named."""
+    for other in click.get_current_context().command.params:
+        if other.name and other.name not in allowed and is_given(other.name):
+            name = other.opts[0] if isinstance(other, click.Option) else other.human_readable_name
+            raise invalid(name, f"cannot go with {option}.")

@@ -7,6 +7,7 @@ from whicharm.cli.options import json_option, settings_option
 from whicharm.cli.output import amount, figure, print_json, print_line, print_table
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
+from whicharm.reports.gain import Gain
 from whicharm.reports.metrics import MetricReport
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
@@ -86,6 +87,22 @@ def _print(experiment: Experiment, report: Report, regret: Regret) -> None:
                 for variant in segment.variants
             ),
         )
+    if report.preferences:
+        print_table(
+            ["preference", "wins", "losses", "ties", "rate", "95% interval"],
+            (
+                [
+                    f"{pair.variant} over {pair.rival}",
+                    *map(amount, (pair.wins, pair.losses, pair.ties)),
+                    figure(pair.rate, style),
+                    _between(pair.interval, style),
+                ]
+                for pair in report.preferences
+                if pair.is_ahead
+            ),
+        )
+    for feature in report.features:
+        print_line(f"Feature {feature.name}: {feature.message}")
     _print_comparisons(report.verdict.comparisons, style)
     for metric, results in zip(experiment.metrics[1:], report.metrics, strict=True):
         _print_metric(metric, results)
@@ -134,15 +151,21 @@ def _print_metric(metric: Metric, results: MetricReport) -> None:
 
 
 def _print_analysis(report: Report) -> None:
-    gain = report.gain
-    gain_text = gain.interval and f"{figure(gain.estimate)} ({' to '.join(map(figure, gain.interval))})."
-    print_line(f"Gain over an even split: {gain_text or f'unknown. {gain.reason}'}")
+    print_line(f"Gain over an even split: {_gain(report.gain)}")
+    if report.personalisation:
+        print_line(f"Gain over the best single variant: {_gain(report.personalisation)}")
     print_line(f"Delay: {report.delay.message}")
     print_line(f"Verdict: {report.verdict.message}")
     for check in report.health:
         if not check.ok:
             print_line(f"Warning: {check.message}")
     print_line(f"Recommendation ({report.recommendation.action}): {report.recommendation.message}")
+
+
+def _gain(gain: Gain) -> str:
+    if gain.interval is None:
+        return f"unknown. {gain.reason}"
+    return f"{figure(gain.estimate)} ({' to '.join(map(figure, gain.interval))})."
 
 
 def _style(metric: Metric) -> str:

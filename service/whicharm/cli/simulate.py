@@ -14,6 +14,7 @@ from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ComparesPolicies, parse_policy
 from whicharm.cli.results_options import results_options
 from whicharm.cli.simulate_contexts import context_options
+from whicharm.cli.simulate_duels import duel_options
 from whicharm.offline.files.rates import parse_rates, read_experiment, read_experiments
 from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.offline.simulation import plots
@@ -62,6 +63,7 @@ from whicharm.problems import invalid
 )
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A .png, .svg or .pdf to draw.")
 @results_options
+@duel_options
 @context_options
 @json_option
 def command(
@@ -91,6 +93,7 @@ def command(
     Example:
       whicharm simulate --rates 0.04,0.06 --policy thompson --policy ucb1 --plot regret.png
       whicharm simulate --context category --decisions 50000
+      whicharm simulate --preferences 0.5,0.6 --preferences 0.4,0.5
     """
     policies = [parse_policy(name, decisions) for name in names]
     if half_life and goal == "decide":

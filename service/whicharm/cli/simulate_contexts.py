@@ -6,9 +6,9 @@ from typing import Any, get_args
 
 import click
 import numpy as np
-from click.core import ParameterSource
 
 from whicharm.cli.features import features_option, print_findings
+from whicharm.cli.options import is_given, refuse_others
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import parse_policy
 from whicharm.offline.files.features import read_classified
@@ -62,10 +62,10 @@ def context_options(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         file: ResultsFile | None = rest["file"]
         if context is not None:
-            _refuse_others("--context")
+            refuse_others("--context", _ALLOWED["--context"])
             _simulate(audiences.shop(context), rest)
         elif class_column is not None:
-            _refuse_others("--class-column")
+            refuse_others("--class-column", _ALLOWED["--class-column"])
             if file is None:
                 raise invalid("--class-column", "names a column of FILE, and no FILE is given.")
             _simulate(audiences.of_classes(read_classified(file.text, class_column, features)), rest)
@@ -77,21 +77,10 @@ def context_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_contexts
 
 
-def _is_given(name: str) -> bool:
-    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
-
-
-def _refuse_others(option: str) -> None:
-    for other in click.get_current_context().command.params:
-        if other.name and other.name not in _ALLOWED[option] and _is_given(other.name):
-            name = other.opts[0] if isinstance(other, click.Option) else other.human_readable_name
-            raise invalid(name, f"cannot go with {option}.")
-
-
 def _simulate(audience: audiences.Audience, options: dict[str, Any]) -> None:
     decisions, count = options["decisions"], len(audience.variants)
-    runs = options["runs"] if _is_given("runs") else _RUNS
-    names = options["names"] if _is_given("names") else [_POLICY]
+    runs = options["runs"] if is_given("runs") else _RUNS
+    names = options["names"] if is_given("names") else [_POLICY]
     policies = {name: parse_policy(name, decisions) for name in names}
     orders = options["orders"]
     orders = None if orders is None else np.array(list(parse_rates(orders, "--orders").values()))

@@ -1,7 +1,9 @@
 """The calls to /choose, and the defaults that stand in when they fail."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
+from numbers import Real
 
 from .messages import DEFAULT_ID, ChooseRequest, Decision
 from .problems import NoAnswer, Problem
@@ -63,7 +65,14 @@ def _body(request: ChooseRequest) -> Json:
     body = given({**request, "default": None, "default_payload": None})
     if body.get("defer") is False:
         del body["defer"]
+    if isinstance(context := body.get("context"), Mapping):
+        # NaN is how data frames spell a missing value, and JSON cannot carry it.
+        body["context"] = {name: value for name, value in context.items() if not _is_missing(value)}
     return body
+
+
+def _is_missing(value: object) -> bool:
+    return isinstance(value, Real) and (value != value or value in (math.inf, -math.inf))
 
 
 def _default(request: ChooseRequest) -> Decision | None:

@@ -1,7 +1,7 @@
 """The client's public methods."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, TypeVar, cast
 
@@ -53,6 +53,7 @@ class Client:
         force: str | None = None,
         segment: str | None = None,
         eligible: list[str] | None = None,
+        context: Mapping[str, Any] | None = None,
     ) -> Decision:
         """Returns the decision: which variant this user should see.
 
@@ -70,6 +71,7 @@ class Client:
             force=force,
             segment=segment,
             eligible=eligible,
+            context=context,
         )
         return choosing.choose(self._transport, request, self._choose_seconds)
 
@@ -84,10 +86,13 @@ class Client:
         metric: str | None = None,
         event_id: str | int | None = None,
         occurred_at: datetime | None = None,
+        preferred: str | None = None,
+        tie: bool = False,
     ) -> Outcome:
         """Credits a decision (or its id), or else a user's trial in an experiment.
 
-        Given only a user and `metric`, it credits every experiment that has both.
+        Given only a user and `metric`, it credits every experiment that has both. A duel takes
+        `preferred` or `tie` in place of a reward.
         Tries for `reward_seconds`, then raises NoAnswer. Sending it again later is safe.
         """
         request = RewardRequest(
@@ -99,6 +104,8 @@ class Client:
             metric=metric,
             event_id=event_id,
             occurred_at=occurred_at,
+            preferred=preferred,
+            tie=tie or None,
         )
         return rewarding.reward(self._transport, request, Retries(self._reward_seconds))
 

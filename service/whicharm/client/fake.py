@@ -14,6 +14,7 @@ from .transport import Json, Transport, encode
 T = TypeVar("T")
 
 _STATUSES = {"reward": "counted", "expose": "counted", "identify": "linked"}
+_ADMIN_ACTIONS = {"erasures": "admin.erase", "apply": "admin.apply"}
 _ADMIN_CHANGES = {"POST": "admin.create", "PATCH": "admin.update", "DELETE": "admin.delete"}
 # Too short for a retry, so that a test of an outage does not wait.
 _NO_TIME_SECONDS = 0.001
@@ -28,7 +29,8 @@ class FakeClient(Client):
     """A Client that needs no service. It serves the variants that it is given, and records calls.
 
     `variants` maps an experiment to its variant, and `payloads` maps (experiment, variant) to a payload.
-    Both are attributes that a test may change. While `down` is true, the service seems unreachable.
+    `rivals` maps a duel to its second variant. A test may change all three attributes.
+    While `down` is true, the service seems unreachable.
     """
 
     def __init__(
@@ -36,10 +38,12 @@ class FakeClient(Client):
         variants: Mapping[str, str] | None = None,
         *,
         payloads: Mapping[tuple[str, str], Any] | None = None,
+        rivals: Mapping[str, str] | None = None,
         down: bool = False,
     ) -> None:
         self.variants = dict(variants or {})
         self.payloads = dict(payloads or {})
+        self.rivals = dict(rivals or {})
         self.down = down
         self.calls: list[Call] = []
         self._use(_FakeService(self), _NO_TIME_SECONDS, _NO_TIME_SECONDS, _NO_TIME_SECONDS)
@@ -91,6 +95,7 @@ class _FakeService(Transport):
             raise invalid("eligible", "must name a variant.")
         variant = fields.get("force", variant if variant in eligible else eligible[0])
         reason = "forced" if "force" in fields else "deferred" if fields.get("defer") else "policy"
+        rival = None if reason == "forced" else self._fake.rivals.get(experiment)
         return {
             "decision_id": f"fake-{next(self._numbers)}",
             "experiment": experiment,
@@ -99,6 +104,8 @@ class _FakeService(Transport):
             "probability": None if reason == "forced" else 1.0,
             "reason": reason,
             "counted": reason == "policy",
+            "rival": rival,
+            "rival_payload": self._fake.payloads.get((experiment, rival or "")),
         }
 
     def _admin(self, method: str, path: list[str], fields: Json) -> Json:
@@ -106,7 +113,7 @@ class _FakeService(Transport):
             raise _nothing_to_read()
         if len(path) > 1:
             fields = {"name": unquote(path[1])} | fields
-        self._record([Call("admin.erase" if path == ["erasures"] else _ADMIN_CHANGES[method], fields)])
+        self._record([Call(_ADMIN_ACTIONS.get(path[0].partition("?")[0], _ADMIN_CHANGES[method]), fields)])
         return dict(fields)
 
 

@@ -1,5 +1,6 @@
 """The client's requests and replies. The service's own types are not reused, as they import NumPy."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, TypedDict
 
@@ -17,6 +18,8 @@ class Decision(Struct, frozen=True):
     probability: float | None
     reason: str  # Not a Literal, so that a newer service may add one.
     counted: bool
+    rival: str | None = None  # in a duel, the variant to show second, if there is one
+    rival_payload: Any = None
 
     @property
     def is_default(self) -> bool:
@@ -54,6 +57,7 @@ class ChooseRequest(_NamesExperiment, total=False):
     force: str | None
     segment: str | None
     eligible: list[str] | None
+    context: Mapping[str, Any] | None
 
 
 class RewardRequest(TypedDict, total=False):
@@ -65,3 +69,5 @@ class RewardRequest(TypedDict, total=False):
     metric: str | None
     event_id: str | int | None
     occurred_at: datetime | None
+    preferred: str | None
+    tie: bool | None

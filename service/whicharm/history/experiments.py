@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from msgspec import Raw, Struct
 from sqlalchemy import ColumnElement, delete, func, insert, select, tuple_, update
 
-from whicharm.history import progress, tables
+from whicharm.history import contexts, progress, tables
 from whicharm.history.database import Connection
 from whicharm.history.shards import revise_shard
 from whicharm.history.tables import changes, experiments
@@ -139,11 +139,13 @@ def add(connection: Connection, experiment: Experiment, author: Author) -> None:
     row = _row(experiment)
     connection.execute(insert(experiments), row | {"original": row["definition"]})
     progress.start(connection, experiment)
+    contexts.start_model(connection, experiment)
     _log(connection, experiment, experiment.state_since_ms, "created", experiment.definition, author)
 
 
 def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int, author: Author) -> None:
     connection.execute(update(experiments).where(experiments.c.id == new.id), _row(new))
+    contexts.start_model(connection, new)
     fields = amendments.differences(old.definition, new.definition)
     _log(connection, new, at_ms, "updated", fields, author)
 

@@ -119,7 +119,9 @@ def isolated(
 def count_failures(connection: Connection) -> dict[str, int]:
     """Returns for how many experiments each job fails."""
     query = select(job_failures.c.job, func.count()).group_by(job_failures.c.job)
-    return dict.fromkeys(("load", *(job for job, _ in _DUE)), 0) | dict(connection.execute(query).all())
+    return dict.fromkeys(("load", "fit", *(job for job, _ in _DUE)), 0) | dict(
+        connection.execute(query).all()
+    )
 
 
 def read_failures(connection: Connection) -> list[tuple[str | None, str, str]]:

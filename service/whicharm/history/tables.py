@@ -144,6 +144,31 @@ draws = Table(
     sqlite_with_rowid=False,
 )
 
+# With features: what each trial or draw was decided on. Its row in `allocations` then only tells the offer.
+contexts = Table(
+    "contexts",
+    metadata,
+    _key("experiment_id"),
+    _key("decided_at_ms"),
+    _key("nonce"),
+    Column("context", Text),  # JSON; null once its user is erased
+    _required("probabilities", LargeBinary),
+    sqlite_with_rowid=False,
+)
+
+# The context model of each experiment with features.
+models = Table(
+    "models",
+    metadata,
+    _key("experiment_id"),
+    _required("attempt"),  # a token that changes whenever a node starts a fit
+    _required("rests_until_ms"),
+    _required("fitted_at_ms"),
+    _required("due_trials"),
+    _required("inputs", Text),  # changes with whatever a fit reads
+    Column("model", LargeBinary),
+)
+
 # The linked ids of each erasure under way, so that a retry finds them after their links are gone.
 erasures = Table("erasures", metadata, _key("requested", Text), _key("user_id", Text))
 
@@ -337,11 +362,12 @@ outbox = Table(
 announcements = Table("announcements", metadata, _key("experiment_id"), _required("said", Text))
 
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
-DELETED_AT_ONCE = (progress, recounts, job_requests, job_failures)
+DELETED_AT_ONCE = (progress, models, recounts, job_requests, job_failures)
 # Its other rows are purged afterwards, in an order that the foreign keys allow:
 PURGED = (
     rewards,
     metric_rewards,
+    contexts,
     links,
     draws,
     trials,

@@ -1,7 +1,7 @@
 """Stores who has which trial or deferred decision: users, their linked devices, and their erasure."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     ColumnElement,
@@ -21,7 +21,16 @@ from sqlalchemy import (
 from whicharm.history import bulk, shards
 from whicharm.history.database import Connection
 from whicharm.history.rewards import at_positions
-from whicharm.history.tables import deletions, draws, erasures, experiments, links, set_aside, trials
+from whicharm.history.tables import (
+    contexts,
+    deletions,
+    draws,
+    erasures,
+    experiments,
+    links,
+    set_aside,
+    trials,
+)
 from whicharm.history.trials import PAGE_TRIALS
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Position, Trial, VisitorCounts
@@ -169,11 +178,14 @@ def end_erasure(connection: Connection, user_id: str) -> None:
 
 
 def unlink_user(connection: Connection, shard: int, user_id: str) -> None:
-    """Takes the id out of a shard's trials, links and dead letters, and drops its deferred decisions."""
+    """Takes the id out of a shard's trials, links and dead letters, and drops its draws and contexts."""
     in_shard = union(
         select(experiments.c.id).where(experiments.c.shard == shard),
         select(deletions.c.experiment_id).where(deletions.c.shard == shard),
     )
+    owned = select(trials).where(trials.c.user_id == user_id, trials.c.experiment_id.in_(in_shard))
+    for row in connection.execute(owned).all():
+        connection.execute(update(contexts).filter_by(**_key(row)).values(context=None))
     for table in (trials, set_aside):
         of_user = (table.c.user_id == user_id, table.c.experiment_id.in_(in_shard))
         connection.execute(update(table).where(*of_user).values(user_id=None))
@@ -182,6 +194,10 @@ def unlink_user(connection: Connection, shard: int, user_id: str) -> None:
     )
     held = select(draws).where(draws.c.user_id == user_id, draws.c.experiment_id.in_(in_shard))
     for row in connection.execute(held).all():
-        key = {"experiment_id": row.experiment_id, "decided_at_ms": row.decided_at_ms, "nonce": row.nonce}
-        connection.execute(delete(draws).filter_by(**key))
+        for table in (draws, contexts):
+            connection.execute(delete(table).filter_by(**_key(row)))
     shards.note_erasure(connection, shard)
+
+
+def _key(row: Any) -> dict[str, int]:
+    return {"experiment_id": row.experiment_id, "decided_at_ms": row.decided_at_ms, "nonce": row.nonce}

@@ -14,8 +14,7 @@ from whicharm.live.keys import as_fields
 from whicharm.live.store import Unavailable
 from whicharm.model.experiment import SHARDS, Experiment
 from whicharm.model.ids import HASH_BYTES, Signer
-from whicharm.model.requests import Decision, Person, Reason
-from whicharm.model.trial import ASSIGNMENT
+from whicharm.model.requests import Decision, Offer, Person, Reason
 from whicharm.problems import Problem, unavailable
 
 _Decisions = dict[str, Decision]  # by experiment
@@ -180,9 +179,7 @@ class AssignmentLookup:
         return {experiment.name: self._default(experiment, "fallback") for experiment in experiments}
 
     def _sticky(self, experiment: Experiment, assignment: bytes) -> Decision:
-        position = ASSIGNMENT.unpack_from(assignment)[0]
-        # A variant can have been added since the stamps were read.
-        if position < len(experiment.enabled) and experiment.enabled[position]:
+        if Offer().allows(experiment, assignment):
             return assigned(experiment, self._signer, assignment, "sticky")
         return self._default(experiment, "unavailable")
 

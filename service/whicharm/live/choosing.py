@@ -9,6 +9,7 @@ from whicharm.live.confirming import Confirmer
 from whicharm.live.definition_cache import DefinitionCache, Reference
 from whicharm.live.drawing import HAD_DRAW, HAD_TRIAL, JUST_EXPOSED, LIMITED, Draw, Drawer
 from whicharm.live.store import Unavailable
+from whicharm.model import payloads
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.requests import Choice, Decision, Reason, Visit, visit
@@ -70,7 +71,7 @@ class Chooser:
             if len(new) >= ASSIGNMENT.size:
                 return assigned(experiment, self._signer, new, "deferred" if visit.defers else "policy")
             return self._undrawn(experiment, visit, "limited" if new == LIMITED else "excluded")
-        if visit.offer.allows(experiment, ASSIGNMENT.unpack_from(earlier, 1)[0]):
+        if visit.offer.allows(experiment, earlier[1:]):
             return assigned(experiment, self._signer, earlier[1:], _REASONS[earlier[0]])
         return self._undrawn(experiment, visit, "unavailable")
 
@@ -94,15 +95,27 @@ def stopped_reason(experiment: Experiment) -> Reason:
 
 
 def assigned(experiment: Experiment, signer: Signer, assignment: bytes, reason: Reason) -> Decision:
-    position, _, _, _, probability = ASSIGNMENT.unpack_from(assignment)
+    position, segment, _, _, probability = ASSIGNMENT.unpack_from(assignment)
     variant = experiment.definition.variants[position]
     decision_id = signer.decision_id(experiment.id, id_bytes(assignment))
-    return Decision(
+    decision = Decision(
         decision_id, experiment.name, variant.name, variant.payload, probability, reason, reason == "policy"
+    )
+    return (
+        _with_rival(decision, experiment, experiment.rival(position, segment))
+        if experiment.is_duel
+        else decision
     )
 
 
 def uncounted(experiment: Experiment, signer: Signer, position: int, reason: Reason) -> Decision:
     variant = experiment.definition.variants[position]
     decision_id = signer.decision_id(experiment.id, NOT_A_TRIAL)
-    return Decision(decision_id, experiment.name, variant.name, variant.payload, None, reason, False)
+    decision = Decision(decision_id, experiment.name, variant.name, variant.payload, None, reason, False)
+    return _with_rival(decision, experiment, None) if experiment.is_duel else decision
+
+
+def _with_rival(decision: Decision, experiment: Experiment, position: int | None) -> Decision:
+    rival = None if position is None else experiment.definition.variants[position]
+    decision.rival, decision.rival_payload = (rival.name, rival.payload) if rival else (None, payloads.NULL)
+    return decision

@@ -3,6 +3,8 @@
 from functools import partial
 from random import Random
 
+import msgspec
+
 from whicharm.live import visitors
 from whicharm.live.calls import Argument, Claim, Steps
 from whicharm.live.confirming import Confirmer
@@ -14,8 +16,8 @@ from whicharm.model import events
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer, enrolment_hash
-from whicharm.model.requests import Offer, Visit
-from whicharm.model.trial import ASSIGNMENT, DRAW, WITH_USER, WITHOUT_USER
+from whicharm.model.requests import Offer, Value, Visit
+from whicharm.model.trial import ASSIGNMENT, DRAW, WITH_USER, WITHOUT_USER, encode_allocation
 
 # In place of an assignment, for a visit that gets no new trial.
 EXCLUDED, LIMITED, PLACEHOLDER = b"", bytes([events.LIMITED]), bytes([events.PLACEHOLDER])
@@ -104,14 +106,26 @@ class Drawer:
                 samplers[visit.offer] = epoch.sampler(visit.offer, random)
         allocations = {sampler.id: sampler.probabilities for sampler in samplers.values()}
         event, now_ms = events.Trials(epoch.experiment.id, allocations, [], b"", []), self._clock()
+        picks, features = None, epoch.experiment.definition.features
+        if features and (
+            admitted := [visit for visit, reason in zip(visits, barred, strict=True) if reason is None]
+        ):
+            contexts = [visit.context for visit in admitted]
+            picked, own = epoch.draw_by_context(
+                contexts, [samplers[visit.offer] for visit in admitted], random
+            )
+            picks = iter(picked)
+            event.contexts = list(
+                zip(map(partial(_as_json, features), contexts), map(encode_allocation, own), strict=True)
+            )
         assignments: list[bytes] = []
         drawn: list[bytes] = []
         words: list[Argument] = []
         for visit, user, assignment in zip(visits, users, barred, strict=True):
             if assignment is None:
                 sampler = samplers[visit.offer]
-                variant, probability = sampler.draw(random)
-                fields = variant, visit.offer.segment, now_ms, random.getrandbits(63), probability
+                variant, segment, probability = next(picks) if picks else sampler.draw(random)
+                fields = variant, segment, now_ms, random.getrandbits(63), probability
                 drawn.append(assignment := ASSIGNMENT.pack(*fields))
                 event.allocation_ids.append(sampler.id)
                 event.user_ids.append(None if visit.defers else visit.person.user_id)
@@ -122,3 +136,8 @@ class Drawer:
             words += (user, assignment, "d" if visit.defers else eligible)
         event.assignments = b"".join(drawn)
         return assignments, [events.encode(event), *words]
+
+
+def _as_json(features: tuple[str, ...], context: tuple[Value, ...]) -> str:
+    given = {name: value for name, value in zip(features, context, strict=True) if value is not None}
+    return msgspec.json.encode(given).decode()

@@ -34,7 +34,7 @@ class ShardKeys(NamedTuple):
 
 
 class ExperimentKeys(NamedTuple):
-    counts: bytes  # hash: trials, advice (the evidence snapshot), revision, and a `_FIELD` for each count
+    counts: bytes  # hash: trials, advice (the evidence snapshot), model, revision, and each `_FIELD`
     users: bytes  # hash: user hash to assignment
     marks: bytes  # sorted set: a `mark_owner` and any event id's hash, by when they may be forgotten
     sums: bytes  # hash, if rewards add up: `mark_owner` to the trial's sum, and with `#` to its reward count

@@ -11,6 +11,7 @@ from whicharm.live import keys
 from whicharm.live.calls import Argument
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.experiment import Experiment, new_token
+from whicharm.stats.fitted_model import FittedModel
 from whicharm.stats.snapshot import EvidenceSnapshot
 from whicharm.stats.sums import Counts
 
@@ -73,7 +74,13 @@ def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:
 
 def set_snapshot(store: Store, experiment: Experiment, snapshot: EvidenceSnapshot) -> None:
     counts_key = keys.of_experiment(experiment.id).counts
-    store.run("set_snapshot", (counts_key,), (msgspec.msgpack.encode(snapshot),))
+    store.run("set_snapshot", (counts_key,), ("advice", msgspec.msgpack.encode(snapshot)))
+
+
+def set_model(store: Store, experiment: Experiment, model: FittedModel) -> None:
+    store.run(
+        "set_snapshot", (keys.of_experiment(experiment.id).counts,), ("model", msgspec.msgpack.encode(model))
+    )
 
 
 def correct(store: Store, experiment: Experiment, held: Counts, wanted: Counts) -> None:

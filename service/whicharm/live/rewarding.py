@@ -48,7 +48,9 @@ _Answer = Outcome | Problem
 _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is nothing to credit.")
 _ARCHIVED = Outcome("ignored", "The experiment is archived.")
 _DUPLICATE = "The decision has this reward already; the first one stands."
+_NOT_SHOWN = "must be one of the two variants that this duel showed."
 _MESSAGES = {
+    events.SOLO: "That decision showed one variant alone, so there is no preference.",
     **WHY_NOT_EXPOSED,
     events.DUPLICATE: _DUPLICATE,
     events.REPEAT: _DUPLICATE,
@@ -62,6 +64,7 @@ _OUTCOMES: dict[int, _Answer] = {
     events.TOO_MANY: invalid(
         "event_id", f"is one too many: a decision takes at most {MAX_REWARDS:,} rewards."
     ),
+    events.NOT_SHOWN: invalid("preferred", _NOT_SHOWN),
     events.WIDENING: unavailable(
         "The window is being widened to reach this decision. Send the reward again."
     ),
@@ -150,12 +153,15 @@ class Rewarder:
             yield from self._run(experiment, experiment.metric, None, [], [])  # to check the stamp
             return [metric] * len(credits)
         answers: list[_Answer | None] = []
-        event = events.Rewards(experiment.id, self._clock(), [], [], metric.position)
+        event = events.Rewards(
+            experiment.id, self._clock(), [], [], metric.position, is_duel=experiment.is_duel
+        )
         items: list[Argument] = []
         people = []
         for request, target, person in credits:
             try:
-                reward, event_id = _amount(metric, request), _event_id(metric, request)
+                reward = _preference(experiment, request) if experiment.is_duel else _amount(metric, request)
+                event_id = _event_id(metric, request)
             except Problem as problem:
                 answers.append(problem)
                 continue
@@ -224,6 +230,8 @@ def _combined(answers: dict[str, _Answer]) -> _Answer:
 
 def _amount(metric: Metric, request: RewardRequest) -> float:
     low, high = metric.low, metric.high
+    if request.preferred is not None or request.tie:
+        raise invalid("tie" if request.tie else "preferred", "is for duels. Send `reward` instead.")
     if request.reward is UNSET:
         if (low, high) == (0, 1):
             return 1.0
@@ -233,6 +241,19 @@ def _amount(metric: Metric, request: RewardRequest) -> float:
             "reward", f"must lie from {low:g} to {high:g}. Widen `reward_range`, or set `clip_rewards`."
         )
     return float(request.reward)
+
+
+def _preference(experiment: Experiment, request: RewardRequest) -> float:
+    """Returns the preferred variant's position, which Redis and the writer turn into a reward."""
+    if request.reward is not UNSET:
+        raise invalid("reward", "does not apply to a duel. Send `preferred`, or `tie`.")
+    if (request.preferred is not None) == request.tie:
+        raise invalid("preferred", 'or `"tie": true` is required in a duel, and not both.')
+    if request.preferred is None:
+        return events.NO_PREFERENCE
+    if request.preferred not in experiment.positions:
+        raise invalid("preferred", _NOT_SHOWN)
+    return experiment.positions[request.preferred]
 
 
 def _event_id(metric: Metric, request: RewardRequest) -> str:

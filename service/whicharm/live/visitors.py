@@ -21,7 +21,9 @@ def run(
     event = events.encode(events.Visitors(experiment.id, list(people), experiment.disabled))
     common = experiment.name, experiment.stamp, token, now_ms, experiment.metric.window_ms, disabled, event
     script_keys = shard.stamps, shard.events, *keys.of_experiment(experiment.id)
-    reply: list[Any] = yield Call(script, script_keys, (*common, *rest), experiment.shard)
+    reply: list[Any] = yield Call(
+        script, script_keys, (*common, int(experiment.is_duel), *rest), experiment.shard
+    )
     if reply[0] == b"changed":
         raise Changed
     return reply

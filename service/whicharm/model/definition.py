@@ -2,7 +2,7 @@
 
 from collections import Counter
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
@@ -17,11 +17,16 @@ from whicharm.problems import invalid
 DAY_SECONDS = 86_400
 MAX_WINDOW_SECONDS = 90 * DAY_SECONDS
 MAX_VARIANTS = 1000
+MAX_FEATURES, MAX_CONTEXT_VARIANTS, MAX_DUEL_VARIANTS = 32, 50, 20
 MAX_METRICS = 20  # beside the main one
 TOLERATED_LOSS = 0.0025
 MIN_PSEUDOCOUNT, MAX_PSEUDOCOUNT = 0.01, 1e9
 # The sequential tests keep sums for each pair of variants, in each segment and for each metric.
 MAX_SEGMENT_PAIRS = 2_000_000
+_NOT_IN_A_DUEL = (
+    *("segments", "features", "metrics", "min_share", "half_life_seconds"),
+    *("reward_range", "direction", "aggregate", "clip_rewards"),
+)
 
 Label = Annotated[str, Meta(min_length=1, max_length=300, pattern=validation.LABEL)]
 # The bound keeps sums and squares of rewards finite.
@@ -103,6 +108,9 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     state: Annotated[
         State, means("`paused` serves the control, and `concluded` the winner. `archived` is final.")
     ] = "running"
+    kind: Annotated[
+        Literal["single", "duel"], means("Whether a decision serves one variant, or two to be compared.")
+    ] = "single"
     winner: Annotated[Label | None, means("An enabled variant; goes with the state `concluded`.")] = None
     description: Annotated[str, Meta(max_length=10_000, pattern=validation.TEXT), means("Free text.")] = ""
     metric: Annotated[Name, means("The name of the main metric, which the policy learns from.")] = "reward"
@@ -127,6 +135,11 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         means("Fades old evidence. Not with the goal `decide`, nor with `auto_conclude`."),
     ] = None
     segments: Annotated[tuple[Label, ...], Meta(max_length=100), means("Each has its own allocation.")] = ()
+    features: Annotated[
+        tuple[Label, ...],
+        Meta(max_length=MAX_FEATURES),
+        means("What to read of a `context`, and learn from."),
+    ] = ()
     traffic: Annotated[float, Meta(ge=0, le=1), means("The share of visitors enrolled.")] = 1.0
     layer: Annotated[Layer | None, means("Enrols only the users whose hash falls in this range.")] = None
     planned_trials: Annotated[
@@ -190,6 +203,10 @@ def define(body: Any) -> Definition:
     _check_metrics(definition)
     _check_planned_trials(definition)
     _check_weights(definition)
+    if definition.features:
+        _check_features(definition)
+    if definition.kind == "duel":
+        _check_duel(definition)
     if definition.layer and definition.layer.start >= definition.layer.end:
         raise invalid("layer", "must have `from` below `to`.")
     return definition
@@ -319,3 +336,34 @@ def _check_weights(definition: Definition) -> None:
     if weighted and definition.policy.kind.learns:
         complaint = 'is for a fixed split. Set `"policy": "uniform"`, or make every weight 1.'
         raise invalid(f"variants[{weighted[0]}].weight", complaint)
+
+
+def _check_features(definition: Definition) -> None:
+    if len(set(definition.features)) < len(definition.features):
+        raise invalid("features", "names a feature more than once.")
+    if definition.segments:
+        raise invalid("features", "cannot go with `segments`. Send the segment as a feature instead.")
+    if len(definition.variants) > MAX_CONTEXT_VARIANTS:
+        raise invalid("features", f"can go with at most {MAX_CONTEXT_VARIANTS} variants.")
+    _check_own_rule(definition, "`features`")
+
+
+def _check_duel(definition: Definition) -> None:
+    if len(definition.variants) > MAX_DUEL_VARIANTS:
+        raise invalid("variants", f"can be at most {MAX_DUEL_VARIANTS} in a duel.")
+    for each in msgspec.structs.fields(Definition):
+        if each.name in _NOT_IN_A_DUEL and getattr(definition, each.name) != each.default:
+            raise invalid(each.name, "does not apply to a duel, whose only outcome is a preference.")
+    if definition.missing_reward:
+        raise invalid("missing_reward", "does not apply to a duel: an unanswered one is no evidence.")
+    if any(variant.weight != 1 for variant in definition.variants):
+        raise invalid("variants", "have no `weight` in a duel.")
+    _check_own_rule(definition, "a duel")
+
+
+def _check_own_rule(definition: Definition, what: str) -> None:
+    """Features and duels learn by rules of their own, which stand in for the default policy."""
+    if definition.policy.kind.learns and definition.policy.name != "tuned_thompson":
+        raise invalid("policy", f"must be the default or `uniform` with {what}.")
+    if any(variant.prior for variant in definition.variants):
+        raise invalid("variants", f"have no `prior` with {what}.")

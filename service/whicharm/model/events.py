@@ -13,15 +13,18 @@ from whicharm.model.trial import DRAW
 
 # An entry's token starts with this if a worker waits to hear that SQL has it.
 NEEDS_RECEIPT = "r"
-# The note of a `Trials` event is NEW or SEEN for each trial, then LIMITED for each visitor past the limit
-# and PLACEHOLDER for each whose id is one.
-NEW, SEEN, LIMITED, PLACEHOLDER = b"nslp"
+# The note of a `Trials` event is NEW, SEEN or DRAWN (deferred) for each proposal, then LIMITED for each
+# visitor past the limit and PLACEHOLDER for each whose id is one.
+NEW, SEEN, DRAWN, LIMITED, PLACEHOLDER = b"nsdlp"
 # The note of a `Rewards` event is, for each reward, one of these bytes and the trial.
 # REPEAT is a duplicate by user or event id. Unlike DUPLICATE, it does not suggest a cached decision.
 COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_COVERED, NOT_ENROLLED, TOO_MANY, WIDENING = b"cdrleoumw"
 # For a deferred decision that cannot be exposed: its window has closed, its variant is not being served, or
 # its user has another decision by now.
 EXPIRED, NOT_SERVED, WITHDRAWN = b"xng"
+# For a duel's answer: one variant was shown alone, or the preferred one was not shown.
+SOLO, NOT_SHOWN = b"sb"
+NO_PREFERENCE = -1
 # The status that the caller gets for each; the rest are refusals.
 STATUSES: dict[int, Status] = {
     COUNTED: "counted",
@@ -31,6 +34,7 @@ STATUSES: dict[int, Status] = {
     EARLY: "ignored",
     NOT_COVERED: "ignored",
     NOT_ENROLLED: "not_enrolled",
+    SOLO: "ignored",
     EXPIRED: "late",
     NOT_SERVED: "ignored",
     WITHDRAWN: "ignored",
@@ -49,6 +53,8 @@ class Trials(Struct, array_like=True, tag=1):
     allocation_ids: list[int]
     assignments: bytes
     user_ids: list[str | None]
+    # With features, for each: its context as JSON, and its own allocation, encoded.
+    contexts: list[tuple[str, bytes]] = []
 
 
 class Rewards(Struct, array_like=True, tag=2):
@@ -58,6 +64,7 @@ class Rewards(Struct, array_like=True, tag=2):
     event_ids: list[str]
     metric: int = 0
     ignored: int = 0  # further rewards, which the worker itself ignored
+    is_duel: bool = False  # if so, `rewards` holds each preferred variant's position, or NO_PREFERENCE
 
 
 class Erasure(Struct, array_like=True, tag=3):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from whicharm.model import payloads
 from whicharm.model.clock import to_ms
 from whicharm.model.definition import Definition, MetricDefinition
-from whicharm.model.metric import Metric
+from whicharm.model.metric import TIE, Metric
 from whicharm.policies import Bools
 
 # Experiments share this many event streams, so an idle one costs the writer nothing.
@@ -74,7 +74,16 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        return 1 + len(self.segments), len(self.positions)
+        """(segments, variants). A duel has its rival's position, from 1, in the segment's place."""
+        return 1 + len(self.positions if self.is_duel else self.segments), len(self.positions)
+
+    @cached_property
+    def is_duel(self) -> bool:
+        return self.definition.kind == "duel"
+
+    def rival(self, variant: int, segment: int) -> int | None:
+        """Returns the variant that a trial showed second, if it showed two."""
+        return segment - 1 if self.is_duel and segment - 1 != variant else None
 
     @cached_property
     def enabled(self) -> Bools:
@@ -115,6 +124,8 @@ class Experiment(Struct, dict=True):
     def metrics(self) -> tuple[Metric, ...]:
         """The main metric, then the further ones."""
         main = replace(_rules(self.definition), name=self.definition.metric)
+        if self.is_duel:
+            main = replace(main, missing_reward=TIE)  # so that an unanswered duel favours neither
         further = (
             replace(
                 _rules(fields),

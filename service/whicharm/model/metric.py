@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 Aggregate = Literal["first", "sum"]
 Direction = Literal["higher", "lower"]
 
+# A duel's reward is 1 if the first variant is preferred, 0 if its rival is, and else this.
+TIE = 0.5
 # A reward stamped just inside the window may take this long to reach Redis.
 IN_FLIGHT_MS = 500
 

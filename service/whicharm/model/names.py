@@ -1,4 +1,4 @@
-"""Refuses a new variant or segment whose name a person could not tell from another, or see at all.
+"""Refuses a new variant, segment or feature whose name a person could not tell from another, or see at all.
 
 Only new names are checked, so an experiment that 0.1.0 stored with such names can still be changed.
 """
@@ -30,6 +30,7 @@ def _names(definition: Definition) -> dict[str, list[str]]:
     return {
         "variants": [variant.name for variant in definition.variants],
         "segments": list(definition.segments),
+        "features": list(definition.features),
     }
 
 

@@ -1,23 +1,27 @@
 """What callers send to /choose and /reward, how it is checked against an experiment, and the answers."""
 
-from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
+import sys
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from whicharm.model import validation
 from whicharm.model.definition import MAX_VARIANTS, Amount, Label, Moment
 from whicharm.model.experiment import Experiment
+from whicharm.model.trial import TRIAL
 from whicharm.model.validation import means
 from whicharm.problems import ProblemBody, invalid, unknown_experiment
 
 MAX_BATCH = 1000
 MAX_USER_ID = 256
+MAX_VALUE_CHARACTERS = 256  # of a feature's text
 MAX_REWARDS = 1000  # of one decision, for one metric
 # What programs send by mistake where they have no user id. Everyone would share such a user's trial.
 PLACEHOLDERS = frozenset(
     ("undefined", "null", "NULL", "None", "NaN", "[object Object]", "00000000-0000-0000-0000-000000000000")
 )
 
+Value = str | float | int | bool | None
 Request = TypeVar("Request")
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
 Eligible = Annotated[list[Label], Meta(min_length=1, max_length=MAX_VARIANTS)]
@@ -78,6 +82,9 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
     eligible: Annotated[Eligible | None, means("The variants allowed this time.")] = None
     anonymous_id: _AnonymousId = None
     defer: Annotated[bool, means("Draws a variant, but makes no trial until /expose.")] = False
+    context: Annotated[
+        dict[str, Any] | None, means("Text, numbers and booleans. Only the experiment's `features` are read.")
+    ] = None
 
 
 class Choice(NamedTuple):
@@ -101,6 +108,10 @@ class Decision(Struct, gc=False):
         Reason, means("Rewards count after `policy`, `sticky` and `deferred`, and are ignored otherwise.")
     ]
     counted: Annotated[bool, means("Whether this call added a trial.")]
+    rival: Annotated[
+        str | UnsetType | None, means("In a duel, the variant to show second; null to show the first alone.")
+    ] = UNSET
+    rival_payload: Raw | UnsetType = UNSET
 
 
 class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
@@ -121,6 +132,8 @@ class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
     event_id: Annotated[
         Text | int | None, means("Tells a decision's rewards apart; required if `aggregate` is `sum`.")
     ] = None
+    preferred: Annotated[Label | None, means("In a duel, the better of its two variants.")] = None
+    tie: Annotated[bool, means("In a duel, that neither was better.")] = False
     occurred_at: Annotated[Moment | None, means("A reward from before its decision is ignored.")] = None
 
 
@@ -164,8 +177,17 @@ class Offer(NamedTuple):
     segment: int = 0
     eligible: tuple[int, ...] | None = None  # None for all the enabled variants
 
-    def allows(self, experiment: Experiment, variant: int) -> bool:
-        return bool(experiment.enabled[variant]) if self.eligible is None else variant in self.eligible
+    def allows(self, experiment: Experiment, assignment: bytes) -> bool:
+        """Returns whether an earlier decision's variant, and its rival in a duel, may be served now."""
+        variant, segment, _, _ = TRIAL.unpack_from(assignment)
+        last = segment - 1 if experiment.is_duel else variant
+        if self.eligible is not None:
+            return variant in self.eligible and last in self.eligible
+        # A variant can have been added since the definition was read.
+        variants = experiment.definition.variants
+        return bool(
+            max(variant, last) < len(variants) and variants[variant].enabled and variants[last].enabled
+        )
 
     def or_first(self, variant: int) -> int:
         return variant if self.eligible is None or variant in self.eligible else self.eligible[0]
@@ -177,6 +199,7 @@ class Visit(NamedTuple):
     forced: int | None
     address: bytes | None
     defers: bool = False
+    context: tuple[Value, ...] = ()  # in the order of the experiment's features
 
 
 _PLAIN = Offer()
@@ -194,10 +217,26 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
         raise invalid("user_id", "or `anonymous_id` is required, since this experiment is in a `layer`.")
     if shares_context and not (experiment.segments and experiment.definition.state == "running"):
         segment = None
-    if segment is None and request.eligible is None and not experiment.segments:
+    features = experiment.definition.features
+    if segment is None and request.eligible is None and not (experiment.segments or features):
         return Visit(person, _PLAIN, None, address, request.defer)
+    if features and request.defer and person.user_id is None:
+        raise invalid("user_id", "is required to `defer` with `features`, since an id never holds context.")
     offer = Offer(_segment(experiment, segment), _eligible(experiment, request.eligible))
-    return Visit(person, offer, None, address, request.defer)
+    given = request.context or {}
+    return Visit(person, offer, None, address, request.defer, tuple(_value(given, name) for name in features))
+
+
+def _value(context: dict[str, Any], feature: str) -> Value:
+    """Returns a feature's value. One of no use, such as a list or an infinity, counts as missing."""
+    value = context.get(feature)
+    if isinstance(value, str):
+        if len(value) > MAX_VALUE_CHARACTERS:
+            raise invalid(f"context.{feature}", f"must be at most {MAX_VALUE_CHARACTERS} characters long.")
+        return None if "\0" in value else value
+    if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+        return float(value) if abs(value) > 2**53 else value
+    return None
 
 
 def _variant(experiment: Experiment, name: str, field: str) -> int:

@@ -1,6 +1,7 @@
 """A trial and its rewards, and the compact forms in which ids, Redis and SQL hold them."""
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -128,3 +129,14 @@ def decode_allocation(data: bytes) -> Floats:
     if not is_run.any():
         return stored
     return np.repeat(np.where(is_run, np.nan, stored), np.where(is_run, -stored, 1).astype(int))
+
+
+def decode_allocations(encoded: Sequence[bytes], variants: int) -> Floats:
+    """Returns (n, variants). A variant that was added later was not on offer."""
+    if variants <= _MOST_VARIANTS_IN_FULL and all(len(each) == 8 * variants for each in encoded):
+        return np.frombuffer(b"".join(encoded), "<f8").reshape(-1, variants)
+    allocations = np.full((len(encoded), variants), np.nan)
+    for row, each in zip(allocations, encoded, strict=True):
+        shares = decode_allocation(each)[:variants]
+        row[: len(shares)] = shares
+    return allocations

@@ -22,6 +22,8 @@ class Evidence:
     dispersion: Floats | float = 1.0  # the rewards' variance, as a share of that of 0-or-1 rewards
     weights: Floats | float = 1.0  # (K,): the variants' own, for a fixed split
     wants_verdict: bool = False  # whether the goal is `decide`
+    # What each variant would have earned over the pooled rate on all the trials, in units of the noise.
+    advantages: Floats = field(default_factory=lambda: np.zeros(1))
 
     @property
     def failures(self) -> Floats:
@@ -45,6 +47,8 @@ class Kind:
     matches_variance: bool = False
     # Whether it is handed the posterior, which is free of the base rate, in place of the counts as observed.
     reads_posterior: bool = False
+    # Whether it is handed the advantages, which are summed period by period and assume nothing of the rates.
+    reads_advantages: bool = False
     # False if the weights ignore the evidence.
     learns: bool = True
     # The type of each parameter that a definition may give it. `check` raises ValueError for wrong ones.

@@ -5,13 +5,22 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from whicharm.policies import thompson, ucb, uniform
+from whicharm.policies import thompson, tsallis, ucb, uniform
 from whicharm.policies.kind import Bools, Evidence, Floats, Kind
 
 KINDS = {
     kind.name: kind
-    for kind in (thompson.TUNED, thompson.TEXTBOOK, ucb.UCB1, ucb.UCB, ucb.KL_UCB, uniform.UNIFORM)
+    for kind in (
+        thompson.TUNED,
+        thompson.TEXTBOOK,
+        ucb.UCB1,
+        ucb.UCB,
+        ucb.KL_UCB,
+        tsallis.TSALLIS_INF,
+        uniform.UNIFORM,
+    )
 }
 
 if TYPE_CHECKING:
@@ -84,14 +93,21 @@ def epoch_length(trials: float) -> int:
     return max(1, math.ceil(trials * EPOCH_GROWTH_PERCENT / 100))
 
 
-def minimum_shares(min_share: float, goal: Goal, beaten: Bools, is_baseline: Bools | bool = False) -> Floats:
+def minimum_shares(
+    min_share: float,
+    goal: Goal,
+    beaten: Bools,
+    is_baseline: Bools | bool = False,
+    offered: NDArray[np.intp] | None = None,
+) -> Floats:
     """Returns the least probability that the experiment's settings give each variant.
 
     A bandit sends trailing variants too little traffic to compare, so `decide` keeps some on the unbeaten,
-    and guardrails keep some on their baseline, the control.
+    and guardrails keep some on their baseline, the control. `offered` is how many are on offer, if not all.
     """
     is_compared = (~beaten & (goal == "decide")) | is_baseline
-    return np.maximum(min_share, np.where(is_compared, DECIDE_SHARE / beaten.shape[-1], 0.0))
+    share = DECIDE_SHARE / (beaten.shape[-1] if offered is None else offered)
+    return np.maximum(min_share, np.where(is_compared, share, 0.0))
 
 
 def promised_share(policy: Policy, min_share: float) -> float:

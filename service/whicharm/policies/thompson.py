@@ -36,7 +36,7 @@ def _tuned_weights(evidence: Evidence, decisions: int) -> Floats:
     return probability_best(NARROWING * optimistic_alpha, NARROWING * beta) ** 2
 
 
-def _tuned_floor(evidence: Evidence) -> Floats:
+def shrinking_floor(evidence: Evidence) -> Floats:
     """Returns min(1/K, c/√(Kt)), where c falls from 2 to ½ for a variant that is far behind."""
     alpha, beta = posterior(evidence)
     count, shrunk = alpha.shape[-1], alpha / (alpha + beta)
@@ -56,4 +56,4 @@ def _tuned_floor(evidence: Evidence) -> Floats:
 
 
 TEXTBOOK = Kind("thompson", _weights, matches_variance=True)
-TUNED = Kind("tuned_thompson", _tuned_weights, _tuned_floor, reads_posterior=True)
+TUNED = Kind("tuned_thompson", _tuned_weights, shrinking_floor, reads_posterior=True)

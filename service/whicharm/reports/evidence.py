@@ -5,15 +5,18 @@ from functools import cached_property
 
 import numpy as np
 
+from whicharm import policies
 from whicharm.history import progress, sequential_tests, totals
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
 from whicharm.history.totals import Totals
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
+from whicharm.policies import Bools, Floats
 from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.evidence import Allocator
+from whicharm.stats.posterior import chance_above
 from whicharm.stats.sequential_test import SequentialTest
 from whicharm.stats.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 from whicharm.stats.verdict import contenders, leader
@@ -29,6 +32,8 @@ def snapshot_of(
     if experiment.definition.goal == "decide":
         test = sequential_tests.read(connection, experiment, experiment.metric)
         beaten = np.flatnonzero(test.beaten(experiment.enabled)).tolist()
+    if experiment.is_duel or experiment.definition.features:
+        return EvidenceSnapshot(beaten)  # they allocate from the plain counts, or from a model of their own
     return EvidenceSnapshot.of(cohorts, Settings.of(experiment), now_ms, beaten)
 
 
@@ -67,10 +72,34 @@ class MetricEvidence:
         """Over all segments."""
         return self.allocator.overall(self.totals.counts.trials.sum(-1))
 
+    @property
+    def has_rate(self) -> Bools:
+        return np.asarray(self.totals.counts.trials.sum(0) > 0)
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.allocator.sums.total.any())
+
+    def observed_rates(self, segments: slice) -> Floats:
+        trials, rewarded, earned, _ = (array[segments].sum(0) for array in self.totals.counts)
+        return np.asarray((earned + self.metric.missing * (trials - rewarded)) / np.maximum(trials, 1))
+
+    def probability_best(self, posterior: Beta) -> Floats:
+        """Returns each enabled variant's, by the overall posterior or a segment's."""
+        return policies.probability_best(*(each[self.experiment.enabled] for each in posterior))
+
+    def next_allocation(self, segment: int) -> Floats:
+        decisions = policies.epoch_length(self.totals.counts.trials.sum())
+        return np.nan_to_num(self.allocator.allocate(segment, self.experiment.enabled, decisions))
+
     @cached_property
     def leader(self) -> int:
         among = contenders(self.test, self.experiment.enabled, self.experiment.is_lasting)
-        return leader(self.posterior, self.totals.counts.trials.sum(0) > 0, among)
+        return leader(self.posterior, self.has_rate, among)
+
+    def chance_of_beating(self, other: int) -> float:
+        """Returns the chance that the leader is better than another variant."""
+        return chance_above(self.posterior, self.leader, other)
 
     def posterior_of_first(self, trials: int) -> Beta:
         """Returns the posterior from the first cohorts, which hold no more than so many trials."""

@@ -4,21 +4,22 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from whicharm.history import progress, trials
+from whicharm.history import contexts, progress, trials
 from whicharm.history.database import Database
 from whicharm.history.rewards import tallies_between
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.metric import Metric, Tally
-from whicharm.model.trial import Trial, id_bytes
+from whicharm.model.requests import Value
+from whicharm.model.trial import Trial, decode_allocation, id_bytes
 from whicharm.model.validation import means
 from whicharm.policies import Floats
 
@@ -50,6 +51,9 @@ class Row(Struct, gc=False):
     matured: Annotated[bool, means("Whether the outcome is final.")]
     segment: str | None
     value: Annotated[float | None, _VALUE]
+    rival: Annotated[
+        str | UnsetType | None, means("In a duel; `reward` is 1 if `variant` was preferred.")
+    ] = UNSET
     allocation: Annotated[
         dict[str, float] | UnsetType, means("Each variant's probability at that draw; in `jsonl` only.")
     ] = UNSET
@@ -58,6 +62,10 @@ class Row(Struct, gc=False):
         means(
             "Each further metric that covers the trial. In `csv`, these are columns such as `reward:NAME`."
         ),
+    ] = UNSET
+    context: Annotated[
+        dict[str, Value] | UnsetType,
+        means("The features that were sent; shown to admin keys only. In `csv`, columns `context:NAME`."),
     ] = UNSET
 
 
@@ -72,12 +80,15 @@ def export(
     """Yields the trials a page at a time, each in its own transaction, so a slow reader blocks nothing."""
     names = [variant.name for variant in experiment.definition.variants]
     further = experiment.metrics[1:]
-    columns = [name for name in Row.__struct_fields__[:-2] if user_ids or name != "user_id"]
+    is_shown = {"user_id": user_ids, "rival": experiment.is_duel}
+    features = experiment.definition.features if user_ids else ()
+    columns = [name for name in Row.__struct_fields__[:-3] if is_shown.get(name, True)]
     columns += [f"{field}:{metric.name}" for metric in further for field in MetricRow.__struct_fields__]
+    columns += [guard(f"context:{name}") for name in features]
     numbers = len(columns) if format == "csv" else len(columns) + len(names)
     limit = min(trials.PAGE_TRIALS, _NUMBERS_A_PAGE // numbers)
     if format == "csv":
-        yield ",".join(columns).encode() + b"\r\n"
+        yield _lines([columns])
     after = trials.START
     while True:
         with database.reading() as connection:
@@ -89,6 +100,7 @@ def export(
             allocations = trials.allocations_of(connection, experiment, wanted)
             period = drawn[0].decided_at_ms, drawn[-1].decided_at_ms
             tallies = {metric: tallies_between(connection, experiment, metric, *period) for metric in further}
+            described = contexts.between(connection, experiment, *period)
         after = drawn[-1].position
         rows = [_row(signer, experiment, *outcome, state.matured_through_ms, user_ids) for outcome in page]
         if further:
@@ -100,12 +112,22 @@ def export(
                     for metric, own in tallies.items()
                     if trial.decided_at_ms >= metric.since_ms
                 }
+        if features:
+            for row, trial in zip(rows, drawn, strict=True):
+                row.context = msgspec.json.decode(
+                    ((own := described.get(trial.position)) and own.context) or "{}"
+                )
         if format == "csv":
-            yield _csv(rows, len(columns))
+            yield _lines(_cells(row, len(further), features) for row in rows)
         else:
             named = {key: _by_name(names, allocation) for key, allocation in allocations.items()}
             for row, trial in zip(rows, drawn, strict=True):
-                row.allocation = named[trial.allocation_id]
+                own = described.get(trial.position)
+                row.allocation = (
+                    _by_name(names, decode_allocation(own.probabilities))
+                    if own
+                    else named[trial.allocation_id]
+                )
             yield msgspec.json.Encoder().encode_lines(rows)
 
 
@@ -113,7 +135,7 @@ def _row(
     signer: Signer, experiment: Experiment, trial: Trial, tally: Tally, matured_ms: int, user_ids: bool
 ) -> Row:
     outcome = _outcome(experiment.metric, trial, tally, matured_ms)
-    return Row(
+    row = Row(
         signer.decision_id(experiment.id, id_bytes(trial.assignment)),
         to_datetime(trial.decided_at_ms),
         trial.user_id if user_ids else UNSET,
@@ -123,9 +145,16 @@ def _row(
         outcome.rewarded_at,
         outcome.late_reward,
         outcome.matured,
-        experiment.definition.segments[trial.segment - 1] if trial.segment else None,
+        experiment.definition.segments[trial.segment - 1]
+        if trial.segment and not experiment.is_duel
+        else None,
         outcome.value,
     )
+    if experiment.is_duel:
+        rival = experiment.rival(trial.variant, trial.segment)
+        row.rival = None if rival is None else experiment.definition.variants[rival].name
+        row.value = None if row.reward is None else row.value  # an unanswered duel is no evidence
+    return row
 
 
 def _outcome(metric: Metric, trial: Trial, tally: Tally, matured_ms: int) -> MetricRow:
@@ -140,20 +169,28 @@ def _by_name(names: list[str], allocation: Floats) -> dict[str, float]:
     return {name: share for name, share in shares if not math.isnan(share)}
 
 
-def _csv(rows: list[Row], columns: int) -> bytes:
-    for row in rows:
-        row.variant, row.segment = guard(row.variant), row.segment and guard(row.segment)
-        if isinstance(row.user_id, str):
-            row.user_id = guard(row.user_id)
+def _cells(row: Row, metrics: int, features: tuple[str, ...]) -> list[object]:
+    fields = msgspec.to_builtins(row)
+    further, context = fields.pop("metrics", {}).values(), fields.pop("context", {})
+    for name in fields.keys() & {"user_id", "variant", "segment", "rival"}:
+        fields[name] = _cell(fields[name])
+    cells: list[object] = []
+    for outcome in (fields, *further):
+        cells += (outcome | {"matured": _cell(outcome["matured"])}).values()
+    # The metrics that do not cover a trial were added last.
+    cells += [None] * (len(MetricRow.__struct_fields__) * (metrics - len(further)))
+    return cells + [_cell(context.get(name)) for name in features]
+
+
+def _cell(value: Value) -> Value:
+    return (
+        guard(value) if isinstance(value, str) else str(value).lower() if isinstance(value, bool) else value
+    )
+
+
+def _lines(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
-    writer = csv.writer(text)
-    for fields in msgspec.to_builtins(rows):
-        cells: list[object] = []
-        further = fields.pop("metrics", {}).values()
-        for outcome in (fields, *further):
-            cells += (outcome | {"matured": "true" if outcome["matured"] else "false"}).values()
-        # The metrics that do not cover a trial were added last.
-        writer.writerow(cells + [None] * (columns - len(cells)))
+    csv.writer(text).writerows(rows)
     return text.getvalue().encode()
 
 

@@ -15,7 +15,7 @@ from whicharm.stats.sequential_test import SequentialTest
 
 
 class Gain(Struct):
-    estimate: Annotated[float | None, means("The reward earned over an even split.")]
+    estimate: Annotated[float | None, means("The extra reward earned.")]
     interval: Annotated[tuple[float, float] | None, means("At 95%.")]
     reason: Annotated[str | None, means("Why there is no estimate.")]
 
@@ -81,6 +81,8 @@ def _total(connection: Connection, simulated: bool) -> Total:
 
 def _no_gain_because(experiment: Experiment, test: SequentialTest) -> str | None:
     definition = experiment.definition
+    if experiment.is_duel:
+        return "A duel has preferences, and earns no reward."
     promised = policies.promised_share(definition.policy, definition.min_share)
     if not promised:
         return (

@@ -27,7 +27,7 @@ def other_checks(main: MetricEvidence, further: list[MetricEvidence], progress: 
     experiment, counts = main.experiment, main.totals.counts
     names, highest = (
         list(experiment.positions),
-        leader(main.posterior, counts.trials.sum(0) > 0, experiment.enabled),
+        leader(main.posterior, main.has_rate, experiment.enabled),
     )
     rivals = main.test.pairs.beats[:, highest] & experiment.enabled & experiment.is_lasting
     checks = [

@@ -37,8 +37,8 @@ class MetricReport(Struct):
 def describe_metric(evidence: MetricEvidence, progress: MetricProgress, leader: int) -> MetricReport:
     """`leader` is the main metric's."""
     metric, names = evidence.metric, list(evidence.experiment.positions)
-    trials, rewarded, earned, _ = (array.sum(0) for array in evidence.totals.counts)
-    observed = (earned + metric.missing * (trials - rewarded)) / np.maximum(trials, 1)
+    trials, rewarded, _, _ = (array.sum(0) for array in evidence.totals.counts)
+    observed, has_rate = evidence.observed_rates(slice(None)), evidence.has_rate
     rates, (low, high) = evidence.posterior.rates, interval(evidence.posterior)
     variants = [
         MetricVariant(
@@ -46,8 +46,8 @@ def describe_metric(evidence: MetricEvidence, progress: MetricProgress, leader: 
             int(trials[at]),
             int(rewarded[at]),
             metric.in_units(observed[at]) if trials[at] else None,
-            metric.in_units(rates[at]) if trials[at] else None,
-            metric.interval_in_units(low[at], high[at]) if trials[at] else None,
+            metric.in_units(rates[at]) if has_rate[at] else None,
+            metric.interval_in_units(low[at], high[at]) if has_rate[at] else None,
         )
         for at, name in enumerate(names)
     ]

@@ -11,6 +11,7 @@ from whicharm.model.clock import in_words, to_datetime
 from whicharm.model.definition import DAY_SECONDS
 from whicharm.model.validation import means
 from whicharm.reports.evidence import MetricEvidence
+from whicharm.reports.features import CLEARLY, ContextEvidence
 from whicharm.reports.health import set_up_checks
 from whicharm.reports.metrics import cleared
 from whicharm.reports.verdict import proven
@@ -51,12 +52,21 @@ class Adviser:
         if not experiment.is_lasting:
             message = f"{keep}: with a half-life, traffic follows whichever variant is doing best lately."
             return Recommendation("keep_running", None, message)
-        if (outlook := self._outlook()) is None:
+        if (
+            telling := [each.name for each in main.features if each.matters_at(CLEARLY)]
+            if isinstance(main, ContextEvidence)
+            else []
+        ):
+            message = f"{keep}: the best variant depends on “{telling[0]}”, so no one variant is the answer."
+            return Recommendation("keep_running", None, message)
+        if not main.test.judged_trials or not main.totals.counts.rewarded.any():
             return self._wait(None, None)
         if experiment.segments and segments_differ(main.test, experiment.enabled, main.leader):
             message = f"{keep}: segments have different winners, so no one variant is the answer."
             return Recommendation("keep_running", None, message)
-        name, loss = self._names[main.leader], _defined(outlook.expected_loss)
+        # A preference is no rate to lose a share of.
+        outlook = None if experiment.is_duel else self._outlook()
+        name, loss = self._names[main.leader], _defined(outlook.expected_loss) if outlook else None
         named, withheld = proven(main)
         if withheld[main.leader]:
             message = (
@@ -66,18 +76,16 @@ class Adviser:
         if named[main.leader]:
             message = f"Ship “{name}”: it is the proven winner.{self._guardrail_words(main.leader)}"
             return Recommendation("ship", name, message, loss, 0)
-        if loss is not None and outlook.is_safe:
+        if outlook and loss is not None and outlook.is_safe:
             message = (
                 f"It is safe to ship “{name}”. It is not proven better, but concluding on it is expected"
                 f" to lose only {_share(loss)} of the rate.{self._guardrail_words(main.leader)}"
             )
             return Recommendation("safe_to_ship", name, message, loss, 0)
-        return self._wait(loss, _defined(outlook.trials_needed()))
+        return self._wait(loss, _defined(outlook.trials_needed()) if outlook else None)
 
-    def _outlook(self) -> Outlook | None:
+    def _outlook(self) -> Outlook:
         main, fields = self._main, self._definition
-        if not main.test.judged_trials or not main.totals.counts.rewarded.any():
-            return None
         rule = Rule(main.metric, self._experiment.enabled, fields.policy, fields.goal, fields.tolerated_loss)
         return Outlook(rule, main.test, main.posterior_of_first(self._progress.matured), main.leader)
 

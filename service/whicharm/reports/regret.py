@@ -65,6 +65,10 @@ def describe_regret(
 
 
 def _unknown_because(experiment: Experiment, trials: int) -> str | None:
+    if experiment.is_duel:
+        return "A duel has preferences, and earns no reward."
+    if experiment.definition.features:
+        return "With `features` the best variant differs by visitor. See `personalisation` and `gain`."
     if experiment.half_life_ms is not None:
         return "It is measured against a best variant, and `half_life_seconds` says that none lasts."
     return None if trials else "No trials yet."

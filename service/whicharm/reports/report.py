@@ -17,7 +17,9 @@ from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports.base_rate import BaseRatePoint, describe_base_rate
 from whicharm.reports.delay import Delay, describe_delay
+from whicharm.reports.duels import DuelEvidence, Preference, describe_preferences
 from whicharm.reports.evidence import MetricEvidence
+from whicharm.reports.features import ContextEvidence, FeatureReport, describe_personalisation
 from whicharm.reports.gain import Gain, describe_gain
 from whicharm.reports.health import other_checks, set_up_checks
 from whicharm.reports.metrics import MetricReport, describe_metric
@@ -46,6 +48,11 @@ class Report(Struct):
     verdict: Verdict
     gain: Gain
     health: list[Check]
+    features: list[FeatureReport] = []
+    personalisation: Annotated[
+        Gain | None, means("With features: the gain over the best single variant.")
+    ] = None
+    preferences: Annotated[list[Preference], means("In a duel: each variant against each other.")] = []
 
 
 class Results:
@@ -59,15 +66,22 @@ class Results:
         def cohorts_of(position: int) -> Cohorts:
             return read(None if position else 1)[position]
 
+        kind = (
+            DuelEvidence
+            if experiment.is_duel
+            else ContextEvidence
+            if experiment.definition.features
+            else MetricEvidence
+        )
         self.main, *self._further = (
-            MetricEvidence(connection, experiment, metric, now_ms, partial(cohorts_of, metric.position))
+            kind(connection, experiment, metric, now_ms, partial(cohorts_of, metric.position))
             for metric in experiment.metrics
         )
 
     def report(self) -> Report:
         experiment, main, state = self._experiment, self.main, self.progress
-        variants, segments = breakdown(experiment, main.totals, main.allocator, main.posterior)
-        return Report(
+        variants, segments = breakdown(main)
+        report = Report(
             experiment=experiment.name,
             state=experiment.definition.state,
             simulated=experiment.definition.simulated,
@@ -81,12 +95,19 @@ class Results:
             metrics=[
                 describe_metric(each, state.further(each.metric), main.leader) for each in self._further
             ],
-            base_rate=describe_base_rate(experiment, main.cohorts, main.allocator, self._now_ms),
+            base_rate=[],
             delay=describe_delay(experiment, main.cohorts, self._now_ms),
             verdict=self.verdict(),
             gain=describe_gain(self._connection, experiment, main.test),
             health=self.health(),
         )
+        if isinstance(main, DuelEvidence):
+            report.preferences = describe_preferences(main)
+        elif isinstance(main, ContextEvidence):
+            report.features, report.personalisation = main.features, describe_personalisation(main)
+        else:
+            report.base_rate = describe_base_rate(experiment, main.cohorts, main.allocator, self._now_ms)
+        return report
 
     def recommendation(self) -> Recommendation:
         return Adviser(self.main, self._further, self.progress).recommend()

@@ -7,12 +7,10 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
 from whicharm import policies
-from whicharm.history.totals import Totals
-from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.policies import Floats
+from whicharm.policies import Bools, Floats
+from whicharm.reports.evidence import MetricEvidence
 from whicharm.stats.beta import Beta
-from whicharm.stats.evidence import Allocator
 from whicharm.stats.posterior import interval
 
 
@@ -47,38 +45,31 @@ class SegmentReport(Struct):
     variants: list[VariantReport]
 
 
-def breakdown(
-    experiment: Experiment, stored: Totals, allocator: Allocator, overall: Beta
-) -> tuple[list[VariantReport], list[SegmentReport]]:
-    trials, places = stored.counts.trials.sum(-1), list(experiment.segments.values()) or [0]
-    allocations = [_next_allocation(experiment, allocator, place, trials.sum()) for place in places]
+def breakdown(main: MetricEvidence) -> tuple[list[VariantReport], list[SegmentReport]]:
+    experiment, trials = main.experiment, main.totals.counts.trials.sum(-1)
+    places = list(experiment.segments.values()) or [0]
+    allocations = [_next_allocation(main, place) for place in places]
     sizes = trials[places] + 1e-9
-    mixed = sizes / sizes.sum() @ np.array(allocations)
-    segments, by_segment = [], allocator.posterior
+    mixed, segments = sizes / sizes.sum() @ np.array(allocations), []
     for (name, place), allocation in zip(experiment.segments.items(), allocations, strict=False):
-        own = by_segment.take(place, -2)
-        variants = _variants(experiment, stored, own, allocator, slice(place, place + 1), allocation)
+        own, has_rate = main.allocator.posterior.take(place, -2), main.totals.counts.trials[place] > 0
+        variants = _variants(main, own, has_rate, slice(place, place + 1), allocation)
         segments.append(SegmentReport(name, int(trials[place]), variants))
-    return _variants(experiment, stored, overall, allocator, slice(None), mixed), segments
+    return _variants(main, main.posterior, main.has_rate, slice(None), mixed), segments
 
 
 def _variants(
-    experiment: Experiment,
-    stored: Totals,
-    posterior: Beta,
-    allocator: Allocator,
-    segments: slice,
-    allocation: Floats,
+    main: MetricEvidence, posterior: Beta, has_rate: Bools, segments: slice, allocation: Floats
 ) -> list[VariantReport]:
-    counts, enabled, missing = stored.counts, experiment.enabled, experiment.metric.missing
-    trials, rewarded, earned, _ = (array[segments].sum(0) for array in counts)
+    experiment, stored, allocator = main.experiment, main.totals, main.allocator
+    enabled, policy = experiment.enabled, experiment.definition.policy
+    trials, rewarded, earned, _ = (array[segments].sum(0) for array in stored.counts)
     expired, effective = stored.expired[segments].sum(0), allocator.sums.trials[segments].sum(0)
-    pending, successes = trials - rewarded - expired, earned + missing * expired
-    observed = (successes + missing * pending) / np.maximum(trials, 1)
+    pending, successes = trials - rewarded - expired, earned + main.metric.missing * expired
     (alpha, beta), rates, (low, high) = posterior, posterior.rates, interval(posterior)
-    best, indices = np.full((2, len(enabled)), np.nan)
-    best[enabled] = policies.probability_best(alpha[enabled], beta[enabled])
-    ranked = policies.indices(experiment.definition.policy, allocator.evidence(segments, enabled))
+    observed, (best, indices) = main.observed_rates(segments), np.full((2, len(enabled)), np.nan)
+    best[enabled] = main.probability_best(posterior)
+    ranked = policies.indices(policy, allocator.evidence(segments, enabled)) if policy.kind.index else None
     if ranked is not None and len(ranked) == 1:
         indices[enabled] = ranked[0]
     in_units = experiment.metric.in_units
@@ -93,8 +84,8 @@ def _variants(
             pending=int(pending[at]),
             effective_trials=max(0.0, float(effective[at])),
             observed_rate=in_units(observed[at]) if trials[at] else None,
-            rate=in_units(rates[at]) if trials[at] else None,
-            interval=experiment.metric.interval_in_units(low[at], high[at]) if trials[at] else None,
+            rate=in_units(rates[at]) if has_rate[at] else None,
+            interval=experiment.metric.interval_in_units(low[at], high[at]) if has_rate[at] else None,
             posterior=Posterior(float(alpha[at]), float(beta[at])),
             probability_best=_defined(best[at]),
             allocation=float(allocation[at]),
@@ -104,9 +95,9 @@ def _variants(
     ]
 
 
-def _next_allocation(experiment: Experiment, allocator: Allocator, segment: int, trials: float) -> Floats:
-    if experiment.definition.state == "running":
-        return np.nan_to_num(allocator.allocate(segment, experiment.enabled, policies.epoch_length(trials)))
+def _next_allocation(main: MetricEvidence, segment: int) -> Floats:
+    if (experiment := main.experiment).definition.state == "running":
+        return main.next_allocation(segment)
     allocation = np.zeros(len(experiment.enabled))
     allocation[experiment.default] = 1
     return allocation

@@ -52,7 +52,7 @@ def describe_verdict(main: MetricEvidence, matured: int, first_trial_ms: int | N
     names, enabled, (named, withheld) = list(experiment.positions), experiment.enabled, proven(main)
     verdict = Verdict(
         winner=names[leader] if named[leader] else None,
-        leader=names[leader] if main.allocator.sums.total.any() else None,
+        leader=names[leader] if main.has_rewards else None,
         contenders=[names[at] for at in np.flatnonzero(contenders(test, enabled, experiment.is_lasting))],
         matured_trials=matured,
         judged_trials=test.judged_trials,
@@ -86,7 +86,10 @@ def comparisons(evidence: MetricEvidence, leader: int) -> list[Comparison]:
                 # The row holds `versus` minus each other variant, so it is negated.
                 difference, *ends = (0 - gap * metric.unit for gap in gaps)
                 comparison.difference, comparison.interval = difference, (min(ends), max(ends))
-                if min(base := metric.in_units(rate), observed) > 1e-9 * metric.span:
+                if (
+                    min(base := metric.in_units(rate), observed) > 1e-9 * metric.span
+                    and not evidence.experiment.is_duel
+                ):
                     comparison.lift, comparison.lift_interval = (
                         difference / base,
                         (min(ends) / base, max(ends) / base),

@@ -42,6 +42,7 @@ from whicharm.web.server.connection import Connections
 from whicharm.web.server.routing import Router
 from whicharm.web.services import Services
 from whicharm.writer.binding import StoreBinding
+from whicharm.writer.fitting import Fitter
 from whicharm.writer.jobs.runner import JobRunner
 from whicharm.writer.loop import Writer
 from whicharm.writer.scrubbing import Scrubber
@@ -173,6 +174,9 @@ def run_writer(settings: Settings, redis_url: str, installation: Installation, s
         scrubber = Scrubber(parts.database, parts.store, parts.shards, settings.redis_url is None)
         threading.Thread(target=scrubber.run, daemon=True).start()
         threading.Thread(target=_sender(settings, parts).run, args=(stop,), daemon=True).start()
+        threading.Thread(
+            target=Fitter(parts.database, parts.store, parts.clock).run, args=(stop,), daemon=True
+        ).start()
         parts.writer.run(stop)
 
 

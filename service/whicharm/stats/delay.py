@@ -35,5 +35,10 @@ def passed(ages_ms: Floats) -> Floats:
     return shares
 
 
+def due_shares(shares: Floats, ages_ms: Floats) -> Floats:
+    """Returns the share of its rewards that a trial of each age should have had, given each bucket's."""
+    return np.asarray(np.minimum(np.interp(ages_ms, EDGES_MS[1:], np.cumsum(shares)), 1))
+
+
 def fade(ages_ms: Floats, half_life_ms: float | None) -> Floats:
     return np.ones(np.shape(ages_ms)) if half_life_ms is None else np.exp2(-ages_ms / half_life_ms)

@@ -7,6 +7,7 @@ import numpy as np
 from whicharm import policies
 from whicharm.policies import Bools, Evidence, Floats
 from whicharm.stats import posterior
+from whicharm.stats.advantages import standardised
 from whicharm.stats.base_rate import base_rate_doubt, widened
 from whicharm.stats.beta import Beta, outcomes, trial_worth
 from whicharm.stats.regret import Beliefs
@@ -62,20 +63,28 @@ class Allocator:
 
     def evidence(self, segment: int | slice, offered: Bools) -> Evidence:
         """Returns what the policy sees of the variants on offer, in one segment or in several."""
-        successes, trials, alpha, beta, total, dispersion = self._for_policy[..., segment, :][..., offered]
+        successes, trials, alpha, beta, total, dispersion, advantages = self._for_policy[..., segment, :][
+            ..., offered
+        ]
         priors, settings = np.stack([alpha, beta], -1), self._settings
         weights = 1.0 if settings.weights is None else settings.weights[offered]
-        return Evidence(successes, trials, priors, total, dispersion, weights, settings.goal == "decide")
+        return Evidence(
+            successes, trials, priors, total, dispersion, weights, settings.goal == "decide", advantages
+        )
 
     def allocate(self, segment: int | slice, offered: Bools, decisions: int) -> Floats:
         """Returns each variant's probability for the next decisions; NaN where it is not on offer."""
-        settings = self._settings
-        beaten, is_baseline = self._beaten[..., offered], np.flatnonzero(offered) == settings.baseline
-        minimum = policies.minimum_shares(settings.min_share, settings.goal, beaten, is_baseline)
-        shares = policies.allocate(settings.policy, self.evidence(segment, offered), decisions, minimum)
+        minimum = self.minimum_shares(offered)[..., offered]
+        shares = policies.allocate(self._settings.policy, self.evidence(segment, offered), decisions, minimum)
         probabilities = np.full((*shares.shape[:-1], len(offered)), np.nan)
         probabilities[..., offered] = shares
         return probabilities
+
+    def minimum_shares(self, offered: Bools) -> Floats:
+        """Returns the least probability that the settings give each variant, under one offer or many."""
+        settings, count = self._settings, offered.sum(-1, keepdims=True)
+        is_baseline = np.arange(offered.shape[-1]) == settings.baseline
+        return policies.minimum_shares(settings.min_share, settings.goal, self._beaten, is_baseline, count)
 
     @cached_property
     def _as_observed(self) -> Beta:
@@ -105,7 +114,9 @@ class Allocator:
             counts = posterior.borrow(self.observed if kind.matches_variance else self._counts)
             prior = self._own_priors_or(Beta(np.ones(1), np.ones(1)))
         total = self._counts.trials.sum((-2, -1), keepdims=True)
-        stacked = np.empty((6, *self.sums.trials.shape))
-        for place, part in enumerate((counts.successes, counts.trials, *prior, total, 1 / self.worth)):
+        stacked = np.empty((7, *self.sums.trials.shape))
+        advantages = standardised(self._timeline.advantages()) if kind.reads_advantages else 0
+        parts = counts.successes, counts.trials, *prior, total, 1 / self.worth, advantages
+        for place, part in enumerate(parts):
             stacked[place] = part
         return stacked

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from whicharm.policies import Bools, Floats
-from whicharm.stats.sums import Block
+from whicharm.stats.sums import Block, Individuals
 
 Z_95 = float(ndtri(0.975))
 # With fewer rewards than this, the sum is far from normal.
@@ -47,6 +47,14 @@ class GainSums:
         self.expected_variance += draw_variance + trials * (allocation * weight**2 * noise).sum(-1)
         lowest = np.where(offered, allocation, 1).min(-1)
         np.minimum(self.lowest_probability, np.where(trials > 0, lowest, 1), out=self.lowest_probability)
+
+    def add_individuals(self, trials: Individuals, rates: Floats, dispersion: Floats) -> None:
+        each = GainSums(trials.rewards.shape)
+        each.add(trials.as_block(), rates, dispersion)
+        self.estimate += each.estimate.sum()
+        self.observed_variance += each.observed_variance.sum()
+        self.expected_variance += each.expected_variance.sum()
+        np.minimum(self.lowest_probability, each.lowest_probability.min(), out=self.lowest_probability)
 
     def has_floor(self, promised: float, variants: int, trials: int) -> Bools:
         """Returns whether every variant's promised and actual probability sufficed for the interval to hold.

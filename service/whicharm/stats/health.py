@@ -39,10 +39,11 @@ class ExpectedTrials(NamedTuple):
     mean: Floats
     variance: Floats
 
-    def add(self, probabilities: Floats, draws: int) -> None:
-        expected = draws * probabilities
-        self.mean[: len(expected)] += expected
-        self.variance[: len(expected)] += expected - expected * probabilities
+    def plus(self, allocations: Floats, draws: Floats) -> "ExpectedTrials":
+        """Adds so many draws from each of these allocations, (n, K)."""
+        return ExpectedTrials(
+            self.mean + draws @ allocations, self.variance + draws @ (allocations * (1 - allocations))
+        )
 
 
 def allocation_match(

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from whicharm.policies import Bools, Floats
-from whicharm.stats.sums import Block
+from whicharm.stats.sums import Block, Individuals
 
 # The boundary is tightest when the variance is a few times this, for binary rewards.
 RHO = 25.0
@@ -73,6 +73,33 @@ class PairwiseScores:
         mixed *= block.sums.trials[..., served, None]
         self.overlap[block.segment][..., served, :] += mixed
         self.centre[block.segment][..., served, :] += mixed * pooled_rate[..., None]
+
+    def add_individuals(self, trials: Individuals, pooled_rate: Floats) -> None:
+        """Weights each trial by the inverse of its probability, scaled to equal q under an even split.
+
+        With q, visitors would count by how evenly they were split, which depends on their context.
+        """
+        possible = np.nan_to_num(trials.allocations) > 0
+        scale, residual = 0.5 / possible.sum(-1, keepdims=True), trials.rewards[:, None] - pooled_rate
+        inverse = np.divide(scale, trials.allocations, out=np.zeros(possible.shape), where=possible)
+        own = trials.is_served * inverse * residual
+        overlap = (possible * scale / 2).T @ possible
+        self.segment_trials[0] += len(residual)
+        self.score[0] += own.T @ possible
+        self.observed_variance[0] += (own**2).T @ possible
+        self.expected_variance[0] += (scale * inverse * residual**2).T @ possible
+        self.overlap[0] += overlap
+        self.centre[0] += overlap * pooled_rate
+
+    def own_rates(self) -> tuple[Floats, Floats]:
+        """Returns each variant's rate and its variance, beside the rival that it overlaps most, or NaN."""
+        scores, variants = self.totals(), np.arange(self.proven.shape[-1])
+        pairs = variants, np.where(variants[:, None] == variants, 0, scores.overlap).argmax(-1)
+        overlap = np.where(
+            (pairs[0] != pairs[1]) & (scores.overlap[pairs] > 0), scores.overlap[pairs], np.nan
+        )
+        variance = np.maximum(self.observed_variance, self.expected_variance).sum(0)
+        return scores.level[pairs] / overlap, variance[pairs] / overlap**2
 
     def judge(self, dispersion: Floats, alpha: float, one_look: Bools | None = None) -> None:
         """Marks the pairs that cross the boundary, or those of `one_look` that pass a fixed-horizon test."""

@@ -14,7 +14,8 @@ from whicharm.policies import Bools, Floats
 from whicharm.stats import gain
 from whicharm.stats.beta import Beta
 from whicharm.stats.pairwise import ALL, Differences, PairwiseScores
-from whicharm.stats.sums import Block, Packed, Sums, dispersion
+from whicharm.stats.personalisation import PersonalisationSums
+from whicharm.stats.sums import Block, Individuals, Packed, Sums, dispersion
 
 FALSE_WINNER_RATE = 0.05
 # With `planned_trials`, the one look takes this much of that rate, and the sequence the rest.
@@ -22,6 +23,7 @@ _LOOK_RATE = 0.04
 _FIRST_CHECKPOINT = 20
 # An array with more numbers than this is stored in slices of this many.
 _SLICE_NUMBERS = 100_000
+_FIRST_SCHEMA_ARRAYS = 12
 
 
 def next_checkpoint(judged_trials: int, variants: int, planned: int | None = None) -> int:
@@ -37,7 +39,7 @@ class SequentialTest:
     ) -> None:
         shape, self.planned = (*runs, variants), planned
         self.pairs = PairwiseScores(segments, shape)
-        self.gain = gain.GainSums(runs)
+        self.gain, self.personalisation = gain.GainSums(runs), PersonalisationSums(variants)
         self._served, self._offers = np.zeros((3, segments, *shape)), np.zeros((2, segments, *shape))
         # Views of those two, each (segments, ..., K).
         self.served = Sums(*self._served)
@@ -76,17 +78,32 @@ class SequentialTest:
         rarer = np.minimum(self.successes.sum(-1), (self.trials - self.successes).sum(-1))
         return np.asarray(rarer / self.dispersion[..., 0])
 
-    def add(self, block: Block) -> None:
+    def add(self, block: Block | Individuals) -> None:
+        if isinstance(block, Individuals):
+            self._add_individuals(block)
+            return
         self.pairs.add(block, self._pooled_rate)
         self.gain.add(block, self._rates, self.dispersion)
         sums = np.array(block.sums)
         self._served[:, block.segment] += sums
         self._offers[:, block.segment] += sums[:2].sum(-1, keepdims=True) * ~np.isnan(block.allocation)
 
-    def add_to_gain(self, block: Block) -> None:
+    def _add_individuals(self, trials: Individuals) -> None:
+        self.pairs.add_individuals(trials, self._pooled_rate)
+        self.gain.add_individuals(trials, self._rates, self.dispersion)
+        self.personalisation.add(trials, self._pooled_rate)
+        self._served[:, 0] += Sums.by_variant(trials.variants, trials.rewards, self._served.shape[-1])
+        offered = ~np.isnan(trials.allocations)
+        self._offers[:, 0] += offered.sum(0), trials.rewards @ offered
+
+    def add_to_gain(self, block: Block | Individuals) -> None:
         """Adds trials past the last checkpoint to the gain alone. The test must not be stored afterwards."""
-        self.gain.add(block, self._rates, self.dispersion)
-        self._unjudged_trials += round(block.sums.trials.sum())
+        if isinstance(block, Individuals):
+            self.gain.add_individuals(block, self._rates, self.dispersion)
+            self._unjudged_trials += len(block.rewards)
+        else:
+            self.gain.add(block, self._rates, self.dispersion)
+            self._unjudged_trials += round(block.sums.trials.sum())
 
     def judge(self, first_look: Bools | None = None) -> None:
         """If the trials are being judged anew, the planned look can only confirm what its first one found."""
@@ -155,7 +172,7 @@ class SequentialTest:
             arrays[part][..., :width][places] = rows
         test.judged_trials = round(test.trials.sum())
         test._estimate()
-        if len(stored) < len(arrays):  # schema 0001 kept no centre, which was the pooled rate at each time
+        if len(stored) == _FIRST_SCHEMA_ARRAYS:  # it kept no centre, which was the pooled rate at each time
             np.multiply(test.pairs.overlap, test._pooled_rate, out=test.pairs.centre)
         return test
 
@@ -166,7 +183,7 @@ class SequentialTest:
             *(self._served, self._offers, pairs.segment_trials),
             *(pairs.score, pairs.observed_variance, pairs.expected_variance, pairs.overlap, pairs.proven),
             *(sums.estimate, sums.observed_variance, sums.expected_variance, sums.lowest_probability),
-            pairs.centre,
+            *(pairs.centre, self.personalisation.stacked),
         ]
 
     def _estimate(self) -> None:

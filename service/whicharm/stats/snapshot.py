@@ -13,6 +13,7 @@ from msgspec import Struct
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.policies import Floats, Goal, Policy
+from whicharm.stats.advantages import advantage_sums
 from whicharm.stats.base_rate import Filter
 from whicharm.stats.beta import PRIOR_OUTCOMES, Beta, outcomes, trial_worth
 from whicharm.stats.cohorts import Cohorts, WeighedCohorts, period_length
@@ -94,6 +95,7 @@ class EvidenceSnapshot(Struct, frozen=True):
     beaten: list[int] = []
     weights: DelayAdjustedSums | None = None
     filter: PackedFilter | None = None
+    advantages: Packed | None = None
 
     @classmethod
     def of(
@@ -107,9 +109,10 @@ class EvidenceSnapshot(Struct, frozen=True):
         arrays = cohorts.totals(), sums, weighed.undue, weighed.arrivals
         weights = DelayAdjustedSums(now_ms, *(Packed.of(np.array(each)) for each in arrays))
         is_read = fit or settings.policy.kind.reads_posterior
-        return cls(
-            list(beaten), weights, PackedFilter.of(weighed, sums, settings.missing) if is_read else None
-        )
+        fitted = PackedFilter.of(weighed, sums, settings.missing) if is_read else None
+        if not settings.policy.kind.reads_advantages:
+            return cls(list(beaten), weights, fitted)
+        return cls(list(beaten), weights, fitted, Packed.of(advantage_sums(weighed.periods).sum(-3)))
 
 
 class Timeline:
@@ -152,6 +155,12 @@ class Timeline:
             added = outcomes(Sums(*period), self.settings.missing).times(worth)
             state = state.after(_by_offer(added, state, lately), size / max(total, size, 1e-9), strength)
         return state
+
+    def advantages(self) -> Floats:
+        """Returns `advantage_sums` over the snapshot's periods and the later ones."""
+        periods, packed = np.diff(self._since, axis=0, prepend=0), self.snapshot.advantages
+        later = advantage_sums(Sums(*periods.swapaxes(0, 1)))
+        return later + self._older_left * packed.unpack(*self._shape[-2:]) if packed else later
 
     def _period_ends(self, readings: Sequence[Reading]) -> list[Reading]:
         covered, now = _count(self._covered), _count(readings[-1].sums)

@@ -48,6 +48,24 @@ class Block(NamedTuple):
     segment: int = 0
 
 
+class Individuals(NamedTuple):
+    """Matured trials that each had an allocation of their own, as with features."""
+
+    allocations: Floats  # (n, K); NaN where a variant was not on offer
+    variants: NDArray[np.intp]
+    rewards: Floats
+
+    @property
+    def is_served(self) -> Floats:
+        """(n, K): 1 for each trial's variant."""
+        return np.asarray(np.eye(self.allocations.shape[-1])[self.variants])
+
+    def as_block(self) -> Block:
+        """Returns a block with a leading axis of single trials."""
+        served = self.is_served
+        return Block(self.allocations, Sums(*(served * self.rewards[:, None] ** power for power in range(3))))
+
+
 class Counts(NamedTuple):
     """The running counts that Redis and SQL both keep. Each array is (segments, K)."""
 

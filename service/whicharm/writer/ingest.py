@@ -11,7 +11,8 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from whicharm.history import dead_letters, experiments, visitors
+from whicharm.history import contexts, dead_letters, experiments, visitors
+from whicharm.history.contexts import Context
 from whicharm.history.database import Connection, DatabaseError
 from whicharm.history.progress import Progress
 from whicharm.history.rewards import add_rewards
@@ -19,7 +20,7 @@ from whicharm.history.trials import add_allocations, add_trials, stored_allocati
 from whicharm.live.shards import LiveCounts, Shard
 from whicharm.model import events
 from whicharm.model.experiment import Experiment
-from whicharm.model.metric import Tally
+from whicharm.model.metric import TIE, Tally
 from whicharm.model.requests import MAX_REWARDS
 from whicharm.model.trial import (
     ASSIGNMENT,
@@ -78,6 +79,7 @@ class _Rows:
     duplicates: int = 0
     barred: Counter[int] = field(default_factory=Counter)  # visitors who got no trial, by the note's byte
     visitors: VisitorChanges | None = None
+    contexts: dict[Position, Context] = field(default_factory=dict)  # of new trials and draws
     misfits: bool = False
 
     def add(self, event: events.Trials | events.Rewards | events.Visitors, note: bytes) -> None:
@@ -105,6 +107,13 @@ class _Rows:
             )
             if status == events.NEW
         ]
+        if event.contexts:
+            drawn = zip(ASSIGNMENT.iter_unpack(event.assignments), event.contexts, statuses, strict=True)
+            self.contexts |= {
+                fields[2:4]: Context(experiment_id, fields[2], fields[3], *context)
+                for fields, context, status in drawn
+                if status != events.SEEN
+            }
 
     def _add_rewards(self, event: events.Rewards, note: bytes) -> None:
         experiment_id, rewards, codes = event.experiment_id, self.rewards[event.metric], note[::_NOTE_BYTES]
@@ -116,6 +125,8 @@ class _Rows:
             event.rewards, event.event_ids, events.REWARD_NOTE.iter_unpack(note), strict=True
         ):
             if status in (events.COUNTED, events.LATE):
+                if event.is_duel:
+                    amount = TIE if amount == events.NO_PREFERENCE else float(amount == variant)
                 reward = Reward(experiment_id, decided_at_ms, nonce, event_id, event.rewarded_at_ms, amount)
                 rewards.rows.append(reward)
                 self.cells[reward.position] = segment, variant
@@ -183,6 +194,19 @@ class _Rows:
                 rewards_so_far[reward.position] += 1
                 fitting.append(reward)
         return fitting
+
+    def store_contexts(
+        self, connection: Connection, experiment: Experiment, new: list[Trial]
+    ) -> dict[Position, Context]:
+        """Stores those of the new trials and the draws, and returns those of the new trials."""
+        if not (self.contexts or (self.visitors and experiment.definition.features)):
+            return {}
+        positions = {trial.position for trial in new}
+        # An erasure could not find the context of a trial that SQL refused.
+        refused = {trial.position for trial in self.trials} - positions
+        contexts.add(connection, [row for position, row in self.contexts.items() if position not in refused])
+        contexts.remove(connection, experiment, self.visitors.dropped if self.visitors else ())
+        return self.contexts | contexts.at(connection, experiment, positions - self.contexts.keys())
 
     def add_counters_to(self, progress: Progress) -> None:
         progress.duplicates += self.duplicates
@@ -253,10 +277,11 @@ def _store(connection: Connection, by_experiment: dict[int, _Rows]) -> Discrepan
         position: _grouped(add_rewards(connection, position, rewards[position])) for position in rewards
     }
     for experiment, rows in known:
-        if trials := new_trials[experiment.id]:
-            rollups.add_trials(
-                experiment, trials, rows.allocations, rows.visitors.disabled if rows.visitors else {}
-            )
+        own_allocations = rows.store_contexts(connection, experiment, trials := new_trials[experiment.id])
+        if trials:
+            rollups.add_trials(experiment, trials, rows.allocations)
+            disabled = rows.visitors.disabled if rows.visitors else {}
+            rollups.expect_trials(experiment, trials, rows.allocations, own_allocations, disabled)
         lost: Counter[int] = Counter()  # by metric, the rewards that Redis counted and SQL did not
         for position, own in rows.rewards.items():
             if new := new_rewards[position][experiment.id]:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 
 from msgspec.structs import replace
 
-from whicharm.history import experiments, jobs, progress, rewards, totals, visitors
+from whicharm.history import contexts, experiments, jobs, progress, rewards, totals, visitors
 from whicharm.history.database import Connection
 from whicharm.history.trials import START, read_trials
 from whicharm.live import keys, loading
@@ -210,6 +210,10 @@ class Publisher:
         with self._isolated("weigh", experiment.id):
             snapshot = snapshot_of(self._connection, experiment, self._clock())
             loading.set_snapshot(self._store, experiment, snapshot)
+            if experiment.definition.features and (
+                model := contexts.read_model(self._connection, experiment)
+            ):
+                loading.set_model(self._store, experiment, model)
 
     def _publish(self, experiment: Experiment, load: Load | None) -> None:
         loading.publish(self._store, experiment, self._loads.pop(experiment.id, None), load)

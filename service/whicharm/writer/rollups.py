@@ -9,12 +9,13 @@ import numpy as np
 
 from whicharm.history import progress, rewards, sequential_tests, totals
 from whicharm.history.cohorts import append_updates
+from whicharm.history.contexts import Context
 from whicharm.history.database import Connection
 from whicharm.history.rewards import RewardedTrial
 from whicharm.history.trials import allocations_of, trials_at
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric, Tally
-from whicharm.model.trial import Cell, Position, Reward, Trial, decode_allocation
+from whicharm.model.trial import Cell, Position, Reward, Trial, decode_allocation, decode_allocations
 from whicharm.stats.cohorts import UPDATE_MS, UpdateKind, encode_update, stratum
 from whicharm.stats.offers import Offers
 
@@ -27,34 +28,46 @@ class Rollups:
         self.progress = progress.read_all(connection, [experiment.id for experiment in experiments])
         self.recounts = progress.read_recounts(connection, *experiments)
 
-    def add_trials(
+    def expect_trials(
         self,
         experiment: Experiment,
         trials: Sequence[Trial],
         allocations: Mapping[int, bytes],
+        contexts: Mapping[Position, Context],
         disabled: Mapping[Position, tuple[int, ...]],
     ) -> None:
-        """`disabled` has, for a trial that was exposed, the variants that could not have been."""
+        """Adds up how many of the trials their probabilities give each variant, for the health check.
+
+        `disabled` has, for a trial that was exposed, the variants that could not have been.
+        """
+        state, variants = self.progress[experiment.id], len(experiment.enabled)
+        if contexts or disabled:
+            encoded = [
+                own.probabilities
+                if (own := contexts.get(trial.position))
+                else allocations[trial.allocation_id]
+                for trial in trials
+            ]
+            shares, draws = np.nan_to_num(decode_allocations(encoded, variants)), np.ones(len(trials))
+            for place, trial in enumerate(trials if disabled else ()):
+                shares[place, [each for each in disabled.get(trial.position, ()) if each < variants]] = 0
+            shares /= shares.sum(-1, keepdims=True)
+        else:
+            counts = Counter(map(attrgetter("allocation_id"), trials))
+            shares = np.nan_to_num(decode_allocations([allocations[key] for key in counts], variants))
+            draws = np.array(list(counts.values()), float)
+        state.set_expected_trials(state.expected_trials(variants).plus(shares, draws))
+
+    def add_trials(
+        self, experiment: Experiment, trials: Sequence[Trial], allocations: Mapping[int, bytes]
+    ) -> None:
         state = self.progress[experiment.id]
         totals.extend_curve(self._connection, experiment, state.trials, trials)
         state.trials += len(trials)
-        expected = state.expected_trials(len(experiment.enabled))
-        draws = Counter(map(attrgetter("allocation_id"), trials))
-        decoded = {allocation_id: decode_allocation(allocations[allocation_id]) for allocation_id in draws}
-        narrowed = Counter(
-            (trial.allocation_id, disabled[trial.position])
-            for trial in (trials if disabled else ())
-            if trial.position in disabled
-        )
-        for (allocation_id, variants), count in narrowed.items():
-            shares = np.fmax(decoded[allocation_id], 0) * ~np.isin(
-                np.arange(len(decoded[allocation_id])), variants
-            )
-            expected.add(shares / shares.sum(), count)
-            draws[allocation_id] -= count
-        for allocation_id, count in draws.items():
-            expected.add(np.fmax(decoded[allocation_id], 0), count)
-        state.set_expected_trials(expected)
+        decoded = {
+            key: decode_allocation(allocations[key])
+            for key in dict.fromkeys(map(attrgetter("allocation_id"), trials))
+        }
         known = Offers(experiment.shape, state.offers)
         offers = known.numbers(decoded)
         state.offers = known.to_text()

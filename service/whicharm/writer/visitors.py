@@ -32,6 +32,7 @@ class VisitorChanges:
     # For an exposed trial, the variants that could not have been exposed then, if any.
     disabled: dict[Position, tuple[int, ...]] = field(default_factory=dict)
     exposed_by_reward: int = 0
+    dropped: list[Position] = field(default_factory=list)
 
     def add(self, event: events.Visitors, note: bytes) -> None:
         for change, item, assignment in events.CHANGE_NOTE.iter_unpack(note):
@@ -65,6 +66,7 @@ class VisitorChanges:
                 self.exposed_by_reward += change == events.EXPOSED_BY_REWARD
             elif change == events.DROPPED:
                 held.pop(position, None)
+                self.dropped.append(position)
             else:
                 assert joiner
                 is_device = change == events.DEVICE_JOINS_DRAW

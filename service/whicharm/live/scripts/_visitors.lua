@@ -2,12 +2,12 @@
 -- (a draw), linking a device to an account, and exposing. Each change is noted, for SQL to mirror.
 -- KEYS: stamps, events, then the experiment's own
 -- ARGV: name, stamp, token, now, the experiment's window in ms, the disabled variants as ' 1 4 ' ('all' unless it
---       is running), the `Visitors` event
+--       is running), the `Visitors` event, '1' in a duel
 --include _log
 --include _draws
 local stamps, events, counts, users, marks, sums, devices, exposed, draws, draw_order = unpack(KEYS)
 if redis.call('HGET', stamps, ARGV[1]) ~= ARGV[2] then return {'changed'} end
-local token, now, disabled = ARGV[3], tonumber(ARGV[4]), ARGV[6]
+local token, now, disabled, is_duel = ARGV[3], tonumber(ARGV[4]), ARGV[6], ARGV[8] == '1'
 local opens_at = now - tonumber(ARGV[5]) -- an earlier draw can no longer be exposed
 local has_draws, changes = redis.call('EXISTS', draws) == 1, {}
 
@@ -26,8 +26,19 @@ local function time_of(trial)
   return time
 end
 
-local function is_listed(trial, variants)
-  return string.find(variants, ' ' .. (string.byte(trial, 1) * 256 + string.byte(trial, 2)) .. ' ', 1, true)
+-- Returns the variant of a trial and, in a duel, its rival.
+local function variants_of(trial)
+  local variant = string.byte(trial, 1) * 256 + string.byte(trial, 2)
+  return variant, is_duel and string.byte(trial, 3) - 1 or variant
+end
+
+-- Returns how many of those two are in a list.
+local function count_listed(trial, list)
+  local count = 0
+  for _, variant in ipairs({variants_of(trial)}) do
+    if string.find(list, ' ' .. variant .. ' ', 1, true) then count = count + 1 end
+  end
+  return count
 end
 
 local function drop(draw)
@@ -88,7 +99,7 @@ end
 local function expose(draw, change)
   local nonce, has_user = string.sub(draw, 12, 19), string.byte(draw, DRAW_BYTES) == 2
   if redis.call('SISMEMBER', exposed, nonce) == 1 then return 'd' end
-  if disabled == 'all' or is_listed(draw, disabled) then return 'n' end
+  if disabled == 'all' or count_listed(draw, disabled) > 0 then return 'n' end
   if time_of(draw) < opens_at then return 'x' end
   local holders = has_user and release(draws, draw_order, draw) or {}
   if has_user and not next(holders) then return 'g' end

@@ -6,10 +6,10 @@
 -- Reply: 'changed'; {'stale', counts}; or {'ok', {what each user had, or ''}, a claim or ''}. That is an
 --        assignment after 's' (a trial), 'd' (a draw), or 'x' (a draw that this call exposed)
 --include _visitors
-if ARGV[8] ~= '' then
+if ARGV[9] ~= '' then
   local current = redis.call('HMGET', counts, 'trials', 'revision')
   local trials, revision = current[1] or '0', current[2] or '0'
-  if tonumber(trials) >= tonumber(ARGV[8]) or (ARGV[9] ~= '' and ARGV[9] ~= trials .. ' ' .. revision) then
+  if tonumber(trials) >= tonumber(ARGV[9]) or (ARGV[10] ~= '' and ARGV[10] ~= trials .. ' ' .. revision) then
     return {'stale', redis.call('HGETALL', counts)}
   end
 end
@@ -25,7 +25,7 @@ local function visit(item, ids, proposal, terms)
   local trial, draw, device = find(item, ids)
   if trial then return 's' .. trial end
   if draw then
-    local is_seen = terms == '' or (string.sub(terms, 1, 1) ~= 'd' and is_listed(draw, terms))
+    local is_seen = terms == '' or (string.sub(terms, 1, 1) ~= 'd' and count_listed(draw, terms) == 2)
     return (is_seen and expose(draw, 'x') == 'c' and 'x' or 'd') .. draw
   end
   if is_draw then
@@ -41,7 +41,7 @@ local function visit(item, ids, proposal, terms)
 end
 
 local earlier, note, added, total, barred, any_earlier, any_drawn = {}, {}, {}, 0, '', false, false
-for i = 11, #ARGV, 3 do
+for i = 12, #ARGV, 3 do
   local proposal = ARGV[i + 1]
   local had = visit(#earlier, ARGV[i], proposal, ARGV[i + 2])
   earlier[#earlier + 1], any_earlier = had, any_earlier or had ~= ''
@@ -51,7 +51,7 @@ for i = 11, #ARGV, 3 do
     local cell = string.sub(proposal, 1, 3)
     added[cell], total, note[#note + 1] = (added[cell] or 0) + 1, total + 1, 'n'
   else
-    note[#note + 1], any_drawn = 's', any_drawn or had == ''
+    note[#note + 1], any_drawn = had == '' and 'd' or 's', any_drawn or had == ''
   end
 end
 
@@ -62,7 +62,7 @@ for _ = 1, has_draws and #earlier > 0 and 2 * #earlier + 10 or 0 do
 end
 
 -- A draw's event is logged for its allocation, which its trial will refer to.
-local claim = (total + #barred > 0 or any_drawn) and log(events, token, ARGV[10], table.concat(note) .. barred)
+local claim = (total + #barred > 0 or any_drawn) and log(events, token, ARGV[11], table.concat(note) .. barred)
 claim = log_changes() or claim or any_earlier and is_claim(token) and log(events, token) or ''
 if total > 0 then
   for cell, trials in pairs(added) do redis.call('HINCRBY', counts, 'T' .. cell, trials) end

@@ -5,15 +5,15 @@
 --       occurred in ms, and a hash of its event id if rewards add up
 -- Reply: 'changed'; or {'ok', a status byte and the trial for each reward, a claim or ''}
 --include _visitors
-local most, metric, since = tonumber(ARGV[10]), tonumber(ARGV[11]), tonumber(ARGV[12])
-local window, lifetime, worst, best = tonumber(ARGV[13]), tonumber(ARGV[14]), tonumber(ARGV[15]), tonumber(ARGV[16])
+local most, metric, since = tonumber(ARGV[11]), tonumber(ARGV[12]), tonumber(ARGV[13])
+local window, lifetime, worst, best = tonumber(ARGV[14]), tonumber(ARGV[15]), tonumber(ARGV[16]), tonumber(ARGV[17])
 -- After a widening of these metrics, trials decided between these times may have rewards that Redis has not been
 -- told of yet.
 local unmarked_from, unmarked_to, widened =
   string.match(redis.call('HGET', counts, 'unmarked') or '', '(%S+) (%S+)(.*)')
 local awaits_marks = widened and string.find(widened .. ' ', ' ' .. metric .. ' ', 1, true)
 
-local note, added, any_counted, adding = {}, {}, false, ARGV[20] ~= ''
+local note, added, any_counted, adding = {}, {}, false, ARGV[21] ~= ''
 local suffix = metric == 0 and '' or string.char(metric)
 local function count(cell, total, sign)
   if metric > 0 then return end -- the policy reads only the main metric
@@ -23,7 +23,7 @@ local function count(cell, total, sign)
   end
 end
 
-for i = 17, #ARGV, 4 do
+for i = 18, #ARGV, 4 do
   local trial, total, status = ARGV[i], tonumber(ARGV[i + 1]), 'u'
   local by_user = #trial % 16 == 0
   if by_user then trial = find(#note, trial) end
@@ -31,9 +31,15 @@ for i = 17, #ARGV, 4 do
     local cell, owner, decided = string.sub(trial, 1, 3), string.sub(trial, 12, 19) .. suffix, time_of(trial)
     local mark, is_late = owner .. ARGV[i + 3], now > decided + window
     local is_early = ARGV[i + 2] ~= '' and tonumber(ARGV[i + 2]) < decided
-    local exposure = #trial == DRAW_BYTES and not (by_user or is_early) and expose(trial, 'y') or 'd'
-    if is_early then
-      status = 'e'
+    local refusal = is_early and 'e'
+    if is_duel then -- the amount is the preferred variant, or -1 for a tie
+      local first, second = variants_of(trial)
+      refusal = refusal or total >= 0 and total ~= first and total ~= second and 'b' or first == second and 's'
+      total = total == first and 1 or total == second and 0 or 0.5
+    end
+    local exposure = #trial == DRAW_BYTES and not (by_user or refusal) and expose(trial, 'y') or 'd'
+    if refusal then
+      status = refusal
     elseif exposure ~= 'c' and exposure ~= 'd' then
       status = exposure
     elseif decided < since then
@@ -64,7 +70,7 @@ end
 local items = #note
 note = table.concat(note)
 log_changes() -- first, so that SQL has a trial before its reward
-local claim = ARGV[8] ~= '' and log(events, token, ARGV[8], note) or ''
+local claim = ARGV[9] ~= '' and log(events, token, ARGV[9], note) or ''
 if next(added) then
   for field, amount in pairs(added) do redis.call('HINCRBYFLOAT', counts, field, amount) end
   redis.call('HINCRBY', counts, 'revision', 1)
@@ -80,7 +86,7 @@ if any_counted then
       redis.call('HDEL', sums, owner, owner .. '#')
     end
   end
-  redis.call('PEXPIRE', marks, ARGV[9])
-  if adding then redis.call('PEXPIRE', sums, ARGV[9]) end
+  redis.call('PEXPIRE', marks, ARGV[10])
+  if adding then redis.call('PEXPIRE', sums, ARGV[10]) end
 end
 return {'ok', note, claim}

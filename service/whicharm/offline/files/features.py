@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whicharm.model.definition import MAX_CONTEXT_VARIANTS, MAX_FEATURES
+from whicharm.model.requests import Value
 from whicharm.offline.files import cells, names
 from whicharm.offline.files.columns import FEATURE, Headers, Wanted, key
 from whicharm.offline.files.table import Chunk, Table, TextFile, open_lines
 from whicharm.problems import bad_file
-from whicharm.stats.context import MAX_FEATURES, MAX_VARIANTS, Contexts, Value
+from whicharm.stats.context import Contexts
 from whicharm.stats.context.observations import Ints
 
 _BOOLEANS = {"true": True, "false": False}
@@ -102,9 +104,9 @@ def read_classified(file: TextFile, class_column: str, features: Sequence[str] =
             for name in dict.fromkeys(own):
                 if problem := spellings.complaint(name):
                     raise chunk.bad_cell(own.index(name), "class", problem)
-                if positions.setdefault(name, len(positions)) >= MAX_VARIANTS:
+                if positions.setdefault(name, len(positions)) >= MAX_CONTEXT_VARIANTS:
                     raise bad_file(
-                        file.path, f"column `{class_column}` holds more than {MAX_VARIANTS} classes."
+                        file.path, f"column `{class_column}` holds more than {MAX_CONTEXT_VARIANTS} classes."
                     )
             classes.extend(map(positions.__getitem__, own))
             columns.add(chunk)

@@ -13,6 +13,9 @@ from whicharm.stats.context.observations import MISSING
 MAX_GROUPS = 8
 # A feature changes the winner if it does so for this share of the visitors.
 MIN_CHANGED_SHARE = 0.01
+# Values are said to suit a variant if it has this chance of being best for them.
+_CLEAR_CHANCE = 0.9
+_UNCLEAR = -1
 _DRAWS = 100
 _VISITORS = 300
 
@@ -43,12 +46,14 @@ def findings(encoder: Encoder, weights: Floats, covariances: Floats, chances: li
         changed = (log_odds - visitors[:, span] @ draws[:, span]).argmax(-1) != winners
         matters = chance * float((changed.mean(1) >= MIN_CHANGED_SHARE).mean())
         best = (weights[:, :1] + weights[:, span] @ feature.table).argmax(0)
-        results.append(Finding(matters, _groups(feature, best.tolist())))
+        drawn_best = (draws[:, :1] + feature.table.T @ draws[:, span]).argmax(-1)
+        is_clear = (drawn_best == best).mean(0) >= _CLEAR_CHANCE
+        results.append(Finding(matters, _groups(feature, np.where(is_clear, best, _UNCLEAR).tolist())))
     return results
 
 
 def _groups(feature: Feature, best: list[int]) -> list[Group]:
-    """Returns the groups of values, given each level's best variant."""
+    """Returns the groups of values that clearly suit a variant, given each level's."""
     shares, first = feature.shares, feature.first_range
     names = ["missing", "other", *(text.decode(errors="replace") or "empty" for text in feature.texts)]
     texts = [Group(names[level], best[level], shares[level]) for level in (*range(2, first), 1, MISSING)]
@@ -57,16 +62,16 @@ def _groups(feature: Feature, best: list[int]) -> list[Group]:
         levels = list(run)
         words = _range_words(feature.edges, levels[0] - first, levels[-1] - first)
         ranges.append(Group(words, variant, sum(shares[level] for level in levels)))
-    groups = [group for group in ranges + texts if group.share > 0]
-    if len(groups) <= MAX_GROUPS:
-        return groups
-    return _merged(ranges, texts)
+    ranges, texts = (
+        [each for each in kind if each.share > 0 and each.variant != _UNCLEAR] for kind in (ranges, texts)
+    )
+    return ranges + texts if len(ranges + texts) <= MAX_GROUPS else _merged(ranges, texts)
 
 
 def _merged(ranges: list[Group], texts: list[Group]) -> list[Group]:
     """Returns one group for each variant, which names its commonest values."""
     groups = []
-    ordered = [group for group in ranges + sorted(texts, key=lambda group: -group.share) if group.share > 0]
+    ordered = ranges + sorted(texts, key=lambda group: -group.share)
     for variant in dict.fromkeys(group.variant for group in ordered):
         own = [group for group in ordered if group.variant == variant]
         names = [group.values for group in own]

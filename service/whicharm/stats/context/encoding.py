@@ -9,8 +9,9 @@ from math import isqrt
 import numpy as np
 from msgspec import Struct
 
+from whicharm.model.requests import Value
 from whicharm.policies import Floats
-from whicharm.stats.context.observations import MISSING, NUMBER, Contexts, Ints, Value, text_of
+from whicharm.stats.context.observations import MISSING, NUMBER, Contexts, Ints, text_of
 
 # A feature's levels are MISSING, OTHER, its common texts, and then its ranges of numbers.
 OTHER = 1
@@ -23,8 +24,6 @@ QUANTILES = 48
 COSINES = 4
 
 # The caps below are made for experiments up to this size.
-MAX_FEATURES = 32
-MAX_VARIANTS = 50
 MAX_FEATURE_COLUMNS = 24
 MAX_COLUMNS = 160
 # Variants times columns squared, which sets the model's size.

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from whicharm.model.requests import Value
 from whicharm.policies import Floats
 
-Value = str | float | int | bool | None
 Ints = NDArray[np.intp]
 
 # Texts that agree this far are one value, which bounds the model's size.

@@ -271,7 +271,8 @@ class DecisionHandler:
             answers = [_for_the_public(item) if isinstance(item, Problem) else item for item in answers]
         if route.is_batch:
             results = [Failure(describe(item)) if isinstance(item, Problem) else item for item in answers]
-            payloads = (item.payload for item in answers if isinstance(item, Decision))
+            decisions = [item for item in answers if isinstance(item, Decision)]
+            payloads = (each for item in decisions for each in (item.payload, item.rival_payload) if each)
             return Reply(200, headers, messages.list_body("results", results, payloads))
         if isinstance(answer := answers[0], Problem):
             return self.refuse(call.head, answer)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
@@ -37,7 +37,7 @@ _NAME = re.compile(validation.NAME)
 
 
 class Context(Struct, frozen=True, rename="camel"):
-    """Other attributes are ignored, and so is `segment` where the experiment has no segments."""
+    """All attributes are the `context`. `segment` is ignored where the experiment has no segments."""
 
     targeting_key: Annotated[
         Annotated[str, Meta(max_length=MAX_USER_ID, pattern=validation.TEXT)] | int | None, means("The user.")
@@ -57,6 +57,7 @@ class FlagMetadata(Struct):
     reason: Reason | Literal["not_enrolled"]
     counted: bool
     probability: float | UnsetType = UNSET
+    rival: Annotated[str | UnsetType, means("In a duel, the variant to show second.")] = UNSET
 
 
 class Evaluation(Struct):
@@ -79,31 +80,39 @@ class BulkEvaluation(Struct):
     flags: list[Annotated[Any, Meta(extra_json_schema={"anyOf": _FLAG_SCHEMAS})]]
 
 
-def context(body: bytes) -> Context:
-    return validation.convert(validation.parse(body), EvaluationRequest).context or Context()
+class Attributes(NamedTuple):
+    known: Context
+    every: dict[str, Any] | None
 
 
-def user_id(context: Context) -> str | None:
-    return as_text(context.targeting_key, "context.targetingKey") or None
+def context(body: bytes) -> Attributes:
+    parsed = validation.parse(body)
+    return Attributes(
+        validation.convert(parsed, EvaluationRequest).context or Context(), parsed.get("context")
+    )
 
 
-def request(key: str, context: Context) -> ChooseRequest:
+def user_id(context: Attributes) -> str | None:
+    return as_text(context.known.targeting_key, "context.targetingKey") or None
+
+
+def request(key: str, context: Attributes) -> ChooseRequest:
     if not _NAME.match(key):
         raise unknown_experiment(key)
-    return _request(key, context, context.eligible)
+    return _request(key, context, context.known.eligible)
 
 
-def deferred_request(context: Context) -> ChooseRequest:
+def deferred_request(context: Attributes) -> ChooseRequest:
     """Returns the request that a public bulk evaluation makes of each experiment, without that one's name."""
     return _request("", context, None, defer=True)
 
 
-def _request(key: str, context: Context, eligible: list[str] | None, defer: bool = False) -> ChooseRequest:
+def _request(key: str, context: Attributes, eligible: list[str] | None, defer: bool = False) -> ChooseRequest:
     if (user := user_id(context)) is None:
         detail = "`context.targetingKey` is required: without a user, each evaluation would be a new trial."
         raise Problem(400, "targeting_key_missing", detail)
-    segment = context.segment if isinstance(context.segment, str) else None
-    return ChooseRequest(key, user, None, segment, eligible, defer=defer)
+    segment = context.known.segment if isinstance(context.known.segment, str) else None
+    return ChooseRequest(key, user, None, segment, eligible, defer=defer, context=context.every)
 
 
 def failure(problem: Problem, key: str) -> EvaluationFailure:
@@ -122,7 +131,9 @@ def evaluation(decision: Decision, experiments: Lookup) -> Evaluation:
         _value(decision, experiments),
         decision.variant,
         _FLAG_REASONS.get(decision.reason, "STATIC"),
-        FlagMetadata(decision.decision_id, decision.reason, decision.counted, probability),
+        FlagMetadata(
+            decision.decision_id, decision.reason, decision.counted, probability, decision.rival or UNSET
+        ),
     )
 
 

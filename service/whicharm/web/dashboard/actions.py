@@ -65,6 +65,7 @@ def blueprint(services: Services) -> Blueprint:
             name=name,
             verdict=report.verdict,
             segments=report.segments,
+            features=report.features,
             options=[(variant.name, variant.name) for variant in report.variants if variant.enabled],
         )
 
@@ -101,7 +102,7 @@ def _show(name: str | None) -> ResponseReturnValue:
 
 def _draft() -> dict[str, Any]:
     form = request.form
-    lists = {field: _lines(form[field]) for field in ("variants", "segments")}
+    lists = {field: _lines(form.get(field, "")) for field in ("variants", "segments", "features")}
     if len(lists["variants"]) < 2:
         raise invalid("variants", "needs two or more, one on each line.")
     texts = {field: form[field].strip() for field in ("name", "goal", "policy", "description")}

@@ -9,6 +9,7 @@ import msgspec
 
 from whicharm.model import payloads
 from whicharm.model.metric import Metric
+from whicharm.reports.features import PROBABLY
 from whicharm.reports.metrics import MetricReport
 from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.variants import VariantReport
@@ -86,6 +87,11 @@ class Shown:
         by_size = sorted(report.segments, key=lambda segment: -segment.trials)
         largest = by_size[: None if everything else _SEGMENTS]
         self.segments = [segment for segment in report.segments if segment in largest]
+        telling = (feature for feature in report.features if feature.matters_at(PROBABLY))
+        self.telling_features = sorted(telling, key=lambda feature: -(feature.matters or 0))
+        pairs = [pair for pair in report.preferences if pair.is_ahead]
+        pairs.sort(key=lambda pair: -(pair.wins + pair.ties + pair.losses))
+        self.preferences = pairs[: None if everything else _ROWS]
         self._tones = {arm.name: str(tone) for tone, arm in enumerate(self.charted)}
         self.payloads = {
             arm.name: _payload_text(arm.payload)

@@ -7,7 +7,6 @@ from whicharm.history.experiments import Author
 from whicharm.reports.health import set_up_checks
 from whicharm.reports.report import Results
 from whicharm.reports.verdict import proven
-from whicharm.stats.posterior import chance_above
 from whicharm.writer.amending import amend
 from whicharm.writer.jobs.turn import Turn
 
@@ -51,9 +50,6 @@ def _choice_at_the_end(results: Results) -> tuple[str, str]:
         return verdict.winner, "the verdict named this winner"
     if verdict.leader is None:
         return control, "no variant led, so the control stays"
-    if (
-        verdict.leader != control
-        and chance_above(main.posterior, main.leader, experiment.control) < _LEAST_CHANCE
-    ):
+    if verdict.leader != control and main.chance_of_beating(experiment.control) < _LEAST_CHANCE:
         return control, "no variant was likely enough to beat the control, so the control stays"
     return verdict.leader, "this variant led, with no verdict"

@@ -8,16 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from whicharm.history import experiments, jobs, progress, rewards, sequential_tests, trials
+from whicharm.history import contexts, experiments, jobs, progress, rewards, sequential_tests, trials
 from whicharm.history.database import Connection
 from whicharm.history.progress import Progress
 from whicharm.history.totals import Increments
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
-from whicharm.model.trial import Position
-from whicharm.policies import Floats
+from whicharm.model.trial import Position, decode_allocations
+from whicharm.policies import Bools, Floats
 from whicharm.reports.gain import estimate_gain
-from whicharm.stats.sums import Block, Sums
+from whicharm.stats import duels
+from whicharm.stats.sums import Block, Individuals, Sums
 from whicharm.writer.jobs.turn import Turn
 from whicharm.writer.notices import request_announcement
 
@@ -124,16 +125,40 @@ class _History:
         places = {trial.position: place for place, trial in enumerate(rows)}
         return _Run(places, np.array([trial.variant for trial in rows], np.intp), by_allocation)
 
-    def _blocks(self, run: _Run, metric: Metric) -> Iterator[Block]:
-        """Yields the trials' sums by the allocation that they were drawn from."""
+    def _blocks(self, run: _Run, metric: Metric) -> Iterator[Block | Individuals]:
+        """Yields the trials as the sequential test takes them."""
         if not run.places:
             return
         connection, experiment, variants = self._connection, self._experiment, len(self._experiment.enabled)
-        outcomes = np.full(len(run.places), metric.missing)
+        outcomes, is_rewarded = np.full(len(run.places), metric.missing), np.zeros(len(run.places), bool)
         period = next(iter(run.places))[0], next(reversed(run.places))[0]
         for position, tally in rewards.tallies_between(connection, experiment, metric, *period).items():
             if position in run.places:
                 outcomes[run.places[position]] = metric.outcome(tally)
+                is_rewarded[run.places[position]] = tally.reward is not None
+        if experiment.is_duel:
+            yield from _duel_blocks(run, outcomes, is_rewarded, variants)
+        elif experiment.definition.features:
+            allocations = np.empty((len(outcomes), variants))
+            for allocation, _, places in self._allocations(run):
+                allocations[places] = allocation
+            own = contexts.between(connection, experiment, *period)
+            own_places = {
+                run.places[position]: row.probabilities
+                for position, row in own.items()
+                if position in run.places
+            }
+            allocations[list(own_places)] = decode_allocations(list(own_places.values()), variants)
+            yield Individuals(allocations, run.variants, outcomes)
+        else:
+            for allocation, segment, places in self._allocations(run):
+                yield Block(
+                    allocation, Sums.by_variant(run.variants[places], outcomes[places], variants), segment
+                )
+
+    def _allocations(self, run: _Run) -> Iterator[tuple[Floats, int, list[int]]]:
+        """Yields each allocation that the trials were drawn from, with its segment and their places."""
+        connection, experiment, variants = self._connection, self._experiment, len(self._experiment.enabled)
         groups = list(run.by_allocation.items())
         # A page at a time, since each trial can have an allocation of its own.
         for page in (
@@ -145,6 +170,13 @@ class _History:
                     variants, np.nan
                 )  # a variant that was added later was not on offer
                 allocation[: len(allocations[allocation_id])] = allocations[allocation_id]
-                yield Block(
-                    allocation, Sums.by_variant(run.variants[places], outcomes[places], variants), segment
-                )
+                yield allocation, segment, places
+
+
+def _duel_blocks(run: _Run, outcomes: Floats, is_answered: Bools, variants: int) -> Iterator[Block]:
+    pairs = run.variants * variants
+    for (_, segment), places in run.by_allocation.items():
+        pairs[places] += segment - 1
+    answers = Sums.by_variant(pairs[is_answered], outcomes[is_answered], variants**2)
+    unanswered = np.bincount(run.variants[~is_answered], minlength=variants).astype(float)
+    return duels.blocks(Sums(*(each.reshape(variants, variants) for each in answers)), unanswered)

@@ -1,0 +1,122 @@
+"""Stores each decision's context and own allocation, and the model that is fitted to them."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import msgspec
+from sqlalchemy import and_, delete, select, tuple_, update
+
+from whicharm.history import bulk
+from whicharm.history.database import Connection
+from whicharm.history.rewards import at_positions
+from whicharm.history.tables import contexts, experiments, models, progress, trials
+from whicharm.model.experiment import Experiment, new_token
+from whicharm.model.trial import Position
+from whicharm.stats.fitted_model import FittedModel
+
+
+class Context(NamedTuple):
+    """A row of the table `contexts`."""
+
+    experiment_id: int
+    decided_at_ms: int
+    nonce: int
+    context: str | None
+    probabilities: bytes
+
+
+class Described(NamedTuple):
+    """A trial that has a context."""
+
+    decided_at_ms: int
+    nonce: int
+    variant: int
+    allocation_id: int
+    context: str
+
+
+class Refit(NamedTuple):
+    """An experiment whose model is out of date."""
+
+    experiment_id: int
+    attempt: int
+    inputs: str
+
+
+def add(connection: Connection, rows: Sequence[Context]) -> None:
+    bulk.insert_new(connection, contexts, rows, lambda row, reason: None)
+
+
+def remove(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> None:
+    for wanted in at_positions(contexts, positions):
+        connection.execute(delete(contexts).where(contexts.c.experiment_id == experiment.id, wanted))
+
+
+def at(
+    connection: Connection, experiment: Experiment, positions: Collection[Position]
+) -> dict[Position, Context]:
+    query = select(contexts).filter_by(experiment_id=experiment.id)
+    pages = (connection.execute(query.where(wanted)) for wanted in at_positions(contexts, positions))
+    return {(row.decided_at_ms, row.nonce): Context._make(row) for page in pages for row in page}
+
+
+def between(
+    connection: Connection, experiment: Experiment, first_ms: int, last_ms: int
+) -> dict[Position, Context]:
+    query = select(contexts).filter_by(experiment_id=experiment.id)
+    rows = connection.execute(query.where(contexts.c.decided_at_ms.between(first_ms, last_ms))).all()
+    return {row[1:3]: Context._make(row) for row in rows}
+
+
+def read_back(
+    connection: Connection, experiment: Experiment, before: Position, limit: int
+) -> list[Described]:
+    """Returns the trials just before a position whose context is known, the latest first."""
+    order = trials.c.decided_at_ms, trials.c.nonce
+    is_own = and_(*(contexts.c[name] == column for name, column in trials.primary_key.columns.items()))
+    query = select(*order, trials.c.variant, trials.c.allocation_id, contexts.c.context)
+    query = query.join_from(trials, contexts, is_own).where(
+        trials.c.experiment_id == experiment.id, tuple_(*order) < before, contexts.c.context.is_not(None)
+    )
+    rows = connection.execute(query.order_by(*(column.desc() for column in order)).limit(limit))
+    return list(map(Described._make, rows.all()))
+
+
+def start_model(connection: Connection, experiment: Experiment) -> None:
+    """Makes a fit due at once, if the experiment has features."""
+    if experiment.definition.features:
+        bulk.insert_or_skip(connection, models, [(experiment.id, 0, 0, 0, 0, "", None)])
+        connection.execute(
+            update(models).filter_by(experiment_id=experiment.id).values(due_trials=0, inputs="")
+        )
+
+
+def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit]:
+    """Returns those with enough new trials, or with anything new and a fit from before `stale_ms`."""
+    inputs = experiments.c.version, progress.c.trials, progress.c.matured, progress.c.reward_statuses
+    query = select(models.c.experiment_id, models.c.attempt, models.c.inputs, *inputs).where(
+        progress.c.experiment_id == models.c.experiment_id,
+        experiments.c.id == models.c.experiment_id,
+        progress.c.trials > 0,
+        models.c.rests_until_ms <= now_ms,
+        (progress.c.trials >= models.c.due_trials) | (models.c.fitted_at_ms <= stale_ms),
+    )
+    rows = connection.execute(query.order_by(models.c.fitted_at_ms))
+    return [Refit(key, attempt, str(now)) for key, attempt, then, *now in rows if str(now) != then]
+
+
+def claim(connection: Connection, refit: Refit, until_ms: int) -> bool:
+    """Keeps other nodes off the fit until then. False if one of them was first."""
+    unclaimed = update(models).filter_by(experiment_id=refit.experiment_id, attempt=refit.attempt)
+    return bool(connection.execute(unclaimed.values(attempt=new_token(), rests_until_ms=until_ms)).rowcount)
+
+
+def write_model(connection: Connection, refit: Refit, model: FittedModel | None, **schedule: int) -> None:
+    """`schedule` has `fitted_at_ms`, `rests_until_ms` and `due_trials`."""
+    values = {"inputs": refit.inputs, "model": model and msgspec.msgpack.encode(model), **schedule}
+    connection.execute(update(models).filter_by(experiment_id=refit.experiment_id).values(values))
+
+
+def read_model(connection: Connection, experiment: Experiment) -> FittedModel | None:
+    stored = connection.scalar(select(models.c.model).filter_by(experiment_id=experiment.id))
+    return None if stored is None else msgspec.msgpack.decode(stored, type=FittedModel)

@@ -1,0 +1,17 @@
+"""A context model as the writer stores and publishes it."""
+
+from msgspec import Struct
+
+from whicharm.model.experiment import Experiment
+from whicharm.stats.context import Model
+
+
+class FittedModel(Struct, frozen=True):
+    features: tuple[str, ...]
+    encoded: bytes
+    shares: list[float]  # each variant's mean probability over the latest contexts
+
+    def model_for(self, experiment: Experiment) -> Model | None:
+        """Returns None if the features have changed since, or a restore has taken variants away."""
+        fits = self.features == experiment.definition.features and len(self.shares) <= len(experiment.enabled)
+        return Model.from_bytes(self.encoded) if fits else None

@@ -1,0 +1,55 @@
+"""What a policy that reads features has earned over giving everyone the best single variant.
+
+Each trial was drawn by a model that had not seen it, so inverse-probability sums are out of sample.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from whicharm.policies import Floats
+from whicharm.stats.sums import Individuals
+
+
+class Personalisation(NamedTuple):
+    estimate: float
+    low: float
+    high: float
+
+
+class PersonalisationSums:
+    """Running sums of what was earned over each single variant, in rescaled rewards."""
+
+    def __init__(self, variants: int) -> None:
+        self.stacked = np.zeros((4, variants))
+        self._possible, self._gain, self._observed_variance, self._expected_variance = self.stacked
+
+    def add(self, trials: Individuals, pooled_rate: Floats) -> None:
+        possible, residual = np.nan_to_num(trials.allocations) > 0, trials.rewards[:, None] - pooled_rate
+        inverse = np.divide(1, trials.allocations, out=np.ones(possible.shape), where=possible)
+        gains = possible * residual * (1 - trials.is_served * inverse)
+        self._possible += possible.sum(0)
+        self._gain += gains.sum(0)
+        self._observed_variance += (gains**2).sum(0)
+        self._expected_variance += (residual**2 * (inverse - 1)).sum(0)
+
+    def result(self, trials: int) -> Personalisation | None:
+        """Returns the gain over the best variant that all so many trials could have had, at 95%."""
+        if not trials or not (always := self._possible == trials).any():
+            return None
+        gains = self._gain[always]
+        errors = np.sqrt(np.maximum(self._observed_variance, self._expected_variance)[always])
+        # The upper end is wrong if any variant's is, and the lower end only if the best one's is.
+        highs, lows = gains - ndtri(0.025 / len(gains)) * errors, gains + ndtri(0.025) * errors
+        low, high = float(lows.min()), float(highs.min())
+        return Personalisation(float(np.clip(_shrunk(gains, errors**2 + 1e-9).min(), low, high)), low, high)
+
+
+def _shrunk(estimates: Floats, variances: Floats) -> Floats:
+    """Pulls noisy estimates together (DerSimonian and Laird), since the least of them is too low by luck."""
+    weights = 1 / variances
+    excess = weights @ (estimates - np.average(estimates, weights=weights)) ** 2 - (len(estimates) - 1)
+    spread = excess / (weights.sum() - weights @ weights / weights.sum()) if excess > 1e-9 else 0
+    centre = np.average(estimates, weights=1 / (variances + spread))
+    return np.asarray(centre + spread / (spread + variances) * (estimates - centre))

@@ -1,0 +1,227 @@
+"""Experiments with features, from the decision to the report."""
+
+import json
+from collections import Counter
+from random import Random
+
+import pytest
+from scipy.stats import binomtest
+
+from tests.support.service import KEYS
+from tests.support.traffic import play
+from whicharm.history import contexts
+from whicharm.writer import fitting
+
+SUITS = {"phone": "a", "desktop": "b"}
+
+
+def teach(service, rounds=8, size=250, good=0.5, bad=0.1, seed=0, **reward):
+    luck = Random(seed)
+    for _ in range(rounds):
+        devices = luck.choices(list(SUITS), k=size)
+        requests = [
+            {"experiment": "test", "context": {"device": each, "noise": luck.random()}} for each in devices
+        ]
+        decisions = service.ok("POST", "/choose/batch", {"requests": requests})["results"]
+        pairs = zip(decisions, devices, strict=True)
+        service.reward_many(
+            [
+                each
+                for each, device in pairs
+                if luck.random() < (good if each["variant"] == SUITS[device] else bad)
+            ],
+            **reward,
+        )
+        service.clock.advance(10)
+        service.drain()
+
+
+def start(service, **fields):
+    service.create(
+        **{"variants": ["a", "b", "c"], "features": ["device", "noise"], "window_seconds": 5} | fields
+    )
+
+
+def share_suited(service, device):
+    decisions = service.choose_many(200, context={"device": device, "noise": 0.5})
+    return sum(each["variant"] == SUITS[device] for each in decisions) / 200
+
+
+@pytest.mark.storage
+def test_it_learns_who_wants_what_and_goes_on_after_redis_is_emptied(service):
+    start(service)
+    teach(service)
+    report = service.report()
+    device, noise = report["features"]
+    assert device["matters"] > 0.95 > 0.5 > noise["matters"]
+    assert {each["values"]: each["variant"] for each in device["groups"]} == SUITS
+    assert "“a” suits phone" in device["message"]
+    low, high = report["personalisation"]["interval"]
+    assert low < sum(row["value"] for row in service.history()) - 0.3 * 2000 < high
+    assert report["personalisation"]["estimate"] > 0
+    assert (report["verdict"]["winner"], report["recommendation"]["action"]) == (None, "keep_running")
+    # Served to all, a and b would earn 30%; on their own trials they earn nearly 50%.
+    assert [each["rate"] for each in report["variants"]] == pytest.approx([0.3, 0.3, 0.1], abs=0.08)
+    assert service.read("regret")["reason"]
+    service.restore_redis({})
+    service.drain()
+    worker = service.another_worker()
+    assert min(share_suited(worker, each) for each in SUITS) > 0.85
+    service.assert_stores_agree()
+
+
+def test_it_learns_from_revenue_where_lower_is_better(service):
+    start(service, reward_range=[0, 200], direction="lower")
+    teach(service, good=0.1, bad=0.6, reward=150)
+    assert min(share_suited(service, each) for each in SUITS) > 0.85
+
+
+def test_a_variant_that_is_best_for_everyone_is_named(service):
+    start(service, goal="decide")
+    play(service, {"a": 0.1, "b": 0.1, "c": 0.5}, 2000, context={"device": "phone"})
+    service.clock.advance(10)
+    assert service.advice() == ("ship", "c")
+
+
+def test_logged_probabilities_are_the_frequencies_served(service):
+    start(service, min_share=0.05)
+    teach(service, rounds=2, size=100, good=0.4, bad=0.2)
+    service.clock.advance(10)
+    asked = {"context": {"device": "phone", "noise": 0.5}, "eligible": ["a", "c"]}
+    decisions = [each for _ in range(5) for each in service.choose_many(1000, **asked)]
+    shares = {each["variant"]: each["probability"] for each in decisions}
+    assert (
+        shares.keys() == {"a", "c"}
+        and sum(shares.values()) == pytest.approx(1)
+        and 0.5 not in shares.values()
+    )
+    assert binomtest(Counter(each["variant"] for each in decisions)["a"], 5000, shares["a"]).pvalue > 0.001
+    rows = {row["decision_id"]: row for row in service.history()}
+    for each in decisions[::50]:
+        row = rows[each["decision_id"]]
+        assert (row["probability"], row["allocation"], row["context"]) == (
+            each["probability"],
+            pytest.approx(shares),
+            asked["context"],
+        )
+
+
+ODD = [None, "never seen", "", 1e300, -1e300, 10**400, 5e-324, True, [1], {"a": 1}, "a\0b", "12", "😀" * 256]
+
+
+@pytest.mark.storage
+def test_odd_values_give_valid_decisions_and_do_not_spoil_the_model(service):
+    start(service)
+    teach(service, rounds=3)
+    for context in (None, {}, *({"device": one, "noise": other} for one in ODD for other in ODD[:7])):
+        assert 0 < service.choose(context=context)["probability"] <= 1
+    teach(service, rounds=4)
+    assert share_suited(service, "phone") > 0.8
+    service.assert_stores_agree()
+
+
+def test_limits_hold_for_declared_features_alone_and_the_rest_is_not_stored(service):
+    start(service)
+    refusal = service.send("POST", "/choose", {"experiment": "test", "context": {"device": "x" * 257}})
+    assert (refusal.status_code, refusal.json["field"]) == (422, "context.device")
+    service.choose(context={"device": "phone", "email": "private" * 100} | {f"k{n}": n for n in range(500)})
+    assert [row["context"] for row in service.history()] == [{"device": "phone"}]
+    assert "private" not in repr(service.sql_contents())
+
+
+@pytest.mark.storage
+@pytest.mark.parametrize("defer", [False, True])
+def test_only_admins_see_context_and_erasure_clears_it(service, defer):
+    start(service, features=["device", "=b,c"])
+    decision = service.choose(user_id="u", context={"device": "=rare-phone", "=b,c": -2}, defer=defer)
+    if defer:
+        assert service.history() == []
+        service.ok("POST", "/expose", {"decision_id": decision["decision_id"]})
+    (row,) = service.history(format="csv")
+    assert (row["context:device"], row["context:=b,c"]) == ("'=rare-phone", "-2")
+    for format in ("csv", "jsonl"):
+        assert "context" not in json.dumps(service.history(format=format, key=KEYS.viewer[0]))
+    service.clock.advance(10)
+    assert "rare-phone" not in json.dumps(service.report())
+    service.ok("POST", "/admin/erasures", {"user_id": "u"})
+    service.clock.advance(10)
+    assert service.history()[0]["context"] == {}
+    assert "rare-phone" not in repr(service.sql_contents())
+    assert service.report()["trials"] == 1
+
+
+def test_a_draw_that_is_never_exposed_leaves_no_context(service):
+    start(service)
+    service.choose(user_id="u", context={"device": "rare-phone"}, defer=True)
+    service.drain()
+    service.ok("POST", "/admin/erasures", {"user_id": "u"})
+    service.drain()
+    assert "rare-phone" not in repr(service.sql_contents())
+
+
+def test_a_returning_visitor_keeps_their_variant_and_first_context(service):
+    start(service)
+    first = service.choose(user_id="u", context={"device": "phone"})
+    assert service.choose(user_id="u", context={"device": "desktop"})["decision_id"] == first["decision_id"]
+    service.drain()
+    assert service.sql("SELECT context FROM contexts") == [('{"device":"phone"}',)]
+
+
+def test_a_decision_takes_one_round_trip(service, monkeypatch):
+    start(service)
+    teach(service, rounds=2)
+    service.choose(context={"device": "phone"})
+    trips = service.watch_round_trips(monkeypatch)
+    service.choose(user_id="u", context={"device": "phone"})
+    assert trips == [["choose"]]
+
+
+def test_variants_and_features_can_change_and_metrics_are_weighted(service):
+    start(service, metrics=[{"name": "error"}])
+    teach(service, rounds=4)
+    service.patch(variants=[{"name": "d"}, {"name": "c", "enabled": False}])
+    assert {each["variant"] for each in service.choose_many(1000, context={"device": "phone"})} <= {
+        "a",
+        "b",
+        "d",
+    }
+    service.patch(features=["device"])
+    teach(service, rounds=4)
+    report = service.report()
+    assert [each["name"] for each in report["features"]] == ["device"]
+    assert [each["name"] for each in report["metrics"]] == ["error"]
+    assert share_suited(service, "desktop") > 0.8
+
+
+def test_a_refit_reads_a_bounded_number_of_trials(service, monkeypatch):
+    monkeypatch.setattr(fitting, "MAX_TRIALS", 300)
+    start(service)
+    teach(service, rounds=4)
+    experiment = service.parts.reports.experiment("test")
+    with service.database.reading() as connection:
+        observations = fitting.read_observations(connection, experiment, service.clock())
+        assert contexts.read_model(connection, experiment).model_for(experiment).trials == 1000
+    assert (len(observations.variants), observations.earlier) == (300, 700)
+
+
+def test_ofrep_attributes_are_the_context(service):
+    start(service)
+    body = {"context": {"targetingKey": "u", "device": "phone", "plan": "not declared"}}
+    service.ok("POST", "/ofrep/v1/evaluate/flags/test", body)
+    assert [row["context"] for row in service.history()] == [{"device": "phone"}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"segments": ["x"]}, "features"),
+        ({"features": ["x", "x"]}, "features"),
+        ({"features": [f"f{n}" for n in range(33)]}, "features"),
+        ({"variants": [f"v{n}" for n in range(51)]}, "features"),
+        ({"policy": "ucb1"}, "policy"),
+    ],
+)
+def test_definitions_that_features_cannot_serve_are_refused(service, fields, field):
+    body = {"name": "test", "variants": ["a", "b"], "features": ["device"]} | fields
+    refusal = service.send("POST", "/admin/experiments", body)
+    assert (refusal.status_code, refusal.json["field"]) == (422, field)

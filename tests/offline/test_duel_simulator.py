@@ -1,0 +1,60 @@
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from whicharm.cli.main import main
+from whicharm.offline.simulation.duels import simulate_duels
+from whicharm.policies import Policy
+from whicharm.stats import duels
+
+RING = np.array([[0.5, 0.6, 0.6, 0.6], [0.4, 0.5, 0.9, 0.1], [0.4, 0.1, 0.5, 0.9], [0.4, 0.9, 0.1, 0.5]])
+DEFAULT = Policy("tuned_thompson")
+
+
+def test_the_variant_that_beats_a_ring_is_found_cheaply():
+    runs = simulate_duels(RING, 10_000, 50, np.random.default_rng(0), DEFAULT)
+    assert runs.regret.mean() < 40 and not runs.wrong.any()
+
+
+def test_equals_rarely_get_a_winner_when_the_first_is_favoured():
+    runs = simulate_duels(np.full((2, 2), 0.5), 5000, 500, np.random.default_rng(0), DEFAULT, "decide", 0.3)
+    assert runs.wrong.mean() <= 0.05
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_answers_give_symmetric_probabilities_among_those_on_offer(seed):
+    rng = np.random.default_rng(seed)
+    count = rng.integers(2, 21)
+    wins = rng.integers(10 ** rng.integers(1, 9), size=(count, count)) * (1 - np.eye(count))
+    offered = (rng.random(count) < 0.7) | (np.arange(count) == 0)
+    pairs = duels.allocate(duels.Preferences(wins, 0 * wins), offered, wins.sum(), DEFAULT, "earn")
+    assert pairs.sum() == pytest.approx(1) and pairs == pytest.approx(pairs.T)
+    assert ((pairs > 0) == np.outer(offered, offered))[~np.eye(count, dtype=bool)].all()
+
+
+def simulate(*words):
+    return CliRunner().invoke(main, ["simulate", "--runs", "20", "--decisions", "1000", *words])
+
+
+def test_the_command_plays_duels():
+    ours, even = json.loads(
+        simulate("--preferences", "0.5,0.7", "--preferences", "0.3,0.5", "--json").stdout
+    )["policies"]
+    assert (even["regret"], even["correct"]) == (pytest.approx(100), 1)
+    assert ours["regret"] < 30
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--preferences 0.5,0.7", "once for each"),
+        ("--preferences 0.5,0.7 --preferences 0.7,0.5", "add up to 1"),
+        ("--preferences 0.5,0.7 --preferences 0.3,0.5 --delay 0.1", "cannot go with"),
+        ("--rates 0.1,0.2 --first-bias 0.1", "needs --preferences"),
+    ],
+)
+def test_the_command_names_what_is_wrong(words, cause):
+    result = simulate(*words.split())
+    assert result.exit_code != 0 and cause in result.output
