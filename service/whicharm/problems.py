@@ -34,6 +34,11 @@ def unknown_decision() -> Problem:
     return Problem(404, "unknown_decision", f"{cause} Send it exactly as /choose gave it.", "decision_id")
 
 
+def changed() -> Problem:
+    detail = "The experiment has changed since you saw it, so nothing was done. Look at it again."
+    return Problem(412, "changed", detail)
+
+
 def unavailable(detail: str) -> Problem:
     return Problem(503, "unavailable", detail)
 

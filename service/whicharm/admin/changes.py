@@ -1,7 +1,7 @@
 """Creates, changes and deletes experiments: first in SQL, then in Redis, and only then replies."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
@@ -22,13 +22,16 @@ from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_na
 from whicharm.model.ids import Signer
 from whicharm.model.names import check_new_names
 from whicharm.model.requests import Decision
-from whicharm.problems import Problem, invalid, unavailable
+from whicharm.problems import Problem, changed, invalid, unavailable
 from whicharm.writer import amending
 from whicharm.writer.jobs.runner import JobRunner
 from whicharm.writer.shards import SLICE_SECONDS, Shards
 
 # Well within the minute that a proxy usually waits.
 _PATIENCE_SECONDS = 20
+
+# The ETags, one of which an experiment must still have for a change to be made. None allows any.
+Seen = Collection[str] | None
 
 
 class Applied(Struct):
@@ -42,6 +45,8 @@ class _Named(Struct):
 
 
 class Admin:
+    """A call with no key's fingerprint, to log as its author, only checks the change."""
+
     def __init__(
         self, database: Database, store: Store, shards: Shards, jobs: JobRunner, signer: Signer, clock: Clock
     ) -> None:
@@ -52,7 +57,7 @@ class Admin:
         self._signer = signer
         self._clock = clock
 
-    def create(self, body: Any, key_fingerprint: str) -> tuple[Definition, bool]:
+    def create(self, body: Any, key_fingerprint: str | None) -> tuple[Definition, bool]:
         """Creates an experiment unless it exists. Returns the definition in force, and whether it is new."""
         definition = define(body)
         with self._changing(definition.name) as connection:
@@ -64,28 +69,29 @@ class Admin:
                 raise Problem(409, "name_taken", detail, "name")
             return self._add(connection, definition, key_fingerprint), True
 
-    def update(self, name: str, patch: Any, key_fingerprint: str) -> Definition:
+    def update(self, name: str, patch: Any, key_fingerprint: str | None, seen: Seen = None) -> Experiment:
         with self._changing(name) as connection:
-            old = experiments.get(connection, name)
-            definition = self._amend(connection, old, patch, key_fingerprint)
-        if amendments.needs_recount(old.definition, definition):
+            old = _as_seen(connection, name, seen) or experiments.get(connection, name)
+            self._amend(connection, old, patch, key_fingerprint)
+            new = experiments.get(connection, name)
+        if amendments.needs_recount(old.definition, new.definition):
             self._finish_jobs(old)
-        return definition
+        return new
 
-    def apply(self, body: Any, key_fingerprint: str, dry_run: bool) -> Applied:
+    def apply(self, body: Any, key_fingerprint: str, dry_run: bool, seen: Seen = None) -> Applied:
         """Creates the experiment, or makes it match the fields that the body names."""
         name, author = validation.convert(body, _Named).name, None if dry_run else key_fingerprint
         with self._changing(name) as connection:
-            if (old := experiments.find(connection, name)) is None:
+            if (old := _as_seen(connection, name, seen)) is None:
                 return Applied("created", None, self._add(connection, define(body), author))
             definition = self._amend(connection, old, amendments.patch_to_match(old.definition, body), author)
         if not dry_run and amendments.needs_recount(old.definition, definition):
             self._finish_jobs(old)
         return Applied("unchanged" if definition == old.definition else "updated", old.definition, definition)
 
-    def delete(self, name: str) -> None:
+    def delete(self, name: str, seen: Seen = None) -> None:
         with self._changing(name) as connection:
-            experiment = experiments.get(connection, name)
+            experiment = _as_seen(connection, name, seen) or experiments.get(connection, name)
             if experiment.definition.state != "archived":
                 detail = 'The experiment has trials. Archive it first: PATCH {"state": "archived"}.'
                 self._require_no_trials(connection, experiment, Problem(409, "has_trials", detail))
@@ -172,6 +178,13 @@ class Admin:
         has_trials = totals.read(connection, experiment).counts.trials.any()
         if has_trials or not loading.suspend(self._store, experiment, only_if_no_trials=True):
             raise refusal
+
+
+def _as_seen(connection: Connection, name: str, seen: Seen) -> Experiment | None:
+    experiment = None if "\0" in name else experiments.find(connection, name)
+    if seen is not None and (experiment is None or experiment.etag not in seen):
+        raise changed()
+    return experiment
 
 
 def _check_layer(connection: Connection, definition: Definition) -> None:

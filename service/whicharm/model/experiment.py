@@ -63,6 +63,11 @@ class Experiment(Struct, dict=True):
     def stamp(self) -> str:
         return stamp(self.id, self.generation, self.version)
 
+    @property
+    def etag(self) -> str:
+        """Differs after any change, and for a new experiment under the same name."""
+        return f"{self.id:x}-{self.version:x}"
+
     @cached_property
     def positions(self) -> dict[str, int]:
         return {variant.name: position for position, variant in enumerate(self.definition.variants)}

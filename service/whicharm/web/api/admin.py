@@ -5,8 +5,10 @@ from typing import Annotated, Literal
 from flask import Blueprint, Response, g, request
 from msgspec import Struct
 
+from whicharm.admin.changes import Seen
 from whicharm.history.experiments import Change
 from whicharm.model import validation
+from whicharm.model.experiment import Experiment
 from whicharm.model.requests import Text, as_text
 from whicharm.model.validation import means
 from whicharm.reports.export import Format
@@ -73,7 +75,7 @@ def blueprint(services: Services) -> Blueprint:
     @routes.post("/apply")
     def apply() -> Response:
         dry_run = flask_io.read_query(ApplyQuery).dry_run
-        return reply(admin.apply(flask_io.read_definition(), g.caller.fingerprint, dry_run))
+        return reply(admin.apply(flask_io.read_definition(), g.caller.fingerprint, dry_run, _if_match()))
 
     @routes.get("/experiments")
     def search() -> Response:
@@ -81,15 +83,15 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.get("/experiments/<name>")
     def show(name: str) -> Response:
-        return reply(reports.experiment(name).definition)
+        return _tagged(reports.experiment(name))
 
     @routes.patch("/experiments/<name>")
     def update(name: str) -> Response:
-        return reply(admin.update(name, flask_io.read_definition(), g.caller.fingerprint))
+        return _tagged(admin.update(name, flask_io.read_definition(), g.caller.fingerprint, _if_match()))
 
     @routes.delete("/experiments/<name>")
     def delete(name: str) -> Response:
-        admin.delete(name)
+        admin.delete(name, _if_match())
         return Response(status=204)
 
     @routes.get("/experiments/<name>/users/<text:user_id>")
@@ -113,6 +115,19 @@ def blueprint(services: Services) -> Blueprint:
         return reply(reports.regret(name))
 
     return routes
+
+
+def _tagged(experiment: Experiment) -> Response:
+    response = reply(experiment.definition)
+    response.set_etag(experiment.etag)
+    return response
+
+
+def _if_match() -> Seen:
+    if "If-Match" not in request.headers or request.if_match.star_tag:
+        return None
+    # A proxy that compresses a reply makes its ETag weak.
+    return request.if_match.as_set(include_weak=True)
 
 
 def download(services: Services, name: str) -> Response:

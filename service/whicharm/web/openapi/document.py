@@ -9,8 +9,8 @@ from whicharm.web.openapi.operation import SECURITY_SCHEMES
 from whicharm.web.openapi.schemas import Schema
 
 _BY_TAG = {
+    "Experiments": EXPERIMENTS,  # first, since the other examples need the experiment that its first creates
     "Decisions": DECISIONS,
-    "Experiments": EXPERIMENTS,
     "Results": RESULTS,
     "Users": USERS,
     "OpenFeature": OPENFEATURE,

@@ -38,9 +38,16 @@ _PROBLEMS = {
     403: "The key's role does not allow this.",
     404: "No such experiment, decision or user.",
     409: "It conflicts with the experiment as it stands.",
+    412: "The experiment is no longer as `If-Match` says.",
     413: "The body is too large.",
     422: "A field is unknown or has a wrong value.",
     503: "A store is unreachable, or the service is overloaded. Try again after `Retry-After` seconds.",
+}
+_IF_MATCH = {
+    "name": "If-Match",
+    "in": "header",
+    "description": "The `ETag` that came with the definition. The call fails if it has changed since.",
+    "schema": {"type": "string"},
 }
 _IN_PATH = {
     "name": ("The experiment's name.", "checkout"),
@@ -98,7 +105,9 @@ class Operation:
             "description": self.description,
             "security": [{scheme: []} for scheme in schemes] if self.roles else [],
             "x-roles": list(self.roles),
-            "parameters": self._path_parameters() + self._query_parameters(schemas),
+            "parameters": self._path_parameters()
+            + self._query_parameters(schemas)
+            + [dict(_IF_MATCH)] * (412 in self.problems),
             "responses": {str(status): _response(reply) for status, reply in sorted(self._replies().items())},
         }
         if self.body:
