@@ -1,10 +1,13 @@
 """The dashboard in real Chromium."""
 
+import subprocess
+from pathlib import Path
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
-from tests.support.servers import serve, wait_for
+from tests.support.browser import chromium, sign_in
+from tests.support.servers import WHICHARM, environment, serve, wait_for
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> <a href="/x">%{y}</a> &amp;'
 expect.set_options(timeout=30_000)
@@ -40,13 +43,6 @@ def page(browser, server):
     assert faults == []
 
 
-def sign_in(page, key, path="/"):
-    page.goto(path)
-    page.get_by_label("Key").fill(key)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
-
-
 def drive(server, name, wins, batches):
     for _ in range(batches):
         decisions = server.post("/choose/batch", {"requests": [{"experiment": name}] * 100})["results"]
@@ -69,13 +65,18 @@ def test_an_admin_creates_watches_concludes_and_archives(page, server):
     expect(page.locator("pre")).to_have_count(3)
 
     page.get_by_role("link", name="New experiment").click()
-    page.get_by_label("Name").fill("two words")
-    page.get_by_label("Variants").fill("old\nnew\n")
+    page.get_by_label("Name", exact=True).fill("two words")
+    page.get_by_label("Variant 1: Name").fill("old")
+    page.get_by_role("button", name="One more variant").click()
+    expect(page.get_by_label("Variant 3: Name")).to_be_visible()
+    page.get_by_label("Variant 2: Name").fill("new")
     page.get_by_label("Goal").select_option("decide")
-    page.get_by_role("button", name="Create").click()
+    page.get_by_role("button", name="Review").click()
     expect(page.locator(".field:has(#name) .error")).to_contain_text("letters")
-    page.get_by_label("Name").fill("banner")
+    page.get_by_label("Name", exact=True).fill("banner")
     page.keyboard.press("Enter")
+    expect(page.locator(".lead")).to_contain_text("A decision should take about")
+    page.get_by_role("button", name="Start the experiment").dblclick()
     expect(page.locator(".lead")).to_contain_text("no visitor")
     assert (
         server.request("PATCH", "/admin/experiments/banner", {"window_seconds": 3}).json["goal"] == "decide"
@@ -97,7 +98,7 @@ def test_an_admin_creates_watches_concludes_and_archives(page, server):
     page.get_by_label("Name").fill("third")
     page.get_by_label("Payload").fill("not JSON")
     page.get_by_role("button", name="Add").click()
-    expect(page.locator(".field:has(#payload) .error")).to_contain_text("double quotes")
+    expect(page.locator(".field .error")).to_contain_text("double quotes")
     page.get_by_label("Payload").fill('{"size": 3}')
     page.get_by_role("button", name="Add").click()
     page.get_by_role("button", name="Disable third").click()
@@ -130,7 +131,7 @@ def test_markup_stays_text_and_a_viewer_on_a_phone_gets_no_controls(page, server
     expect(page.locator("tbody th").first).to_contain_text(MARKUP)
     chart = page.locator("section:has-text('Traffic over time') .chart")
     # Again and again, since a refresh that was under way redraws the chart.
-    wait_for(lambda: chart.hover() or MARKUP[:39] in chart.locator(".hoverlayer").text_content(), 30)
+    wait_for(lambda: chart.hover() or MARKUP[:4] in chart.locator(".hoverlayer").text_content(), 30)
     expect(page.locator("main :is(img, b, a[href='/x'], form)")).to_have_count(0)
     assert page.evaluate("document.documentElement.scrollWidth") == 375
 
@@ -161,7 +162,7 @@ def test_on_a_phone_a_segments_variants_have_a_line_each(page, server):
     server.post("/admin/experiments", {"name": "split", "variants": variants, "segments": ["desktop"]})
     page.set_viewport_size({"width": 375, "height": 700})
     sign_in(page, server.keys.viewer[0], "/experiments/split")
-    cell = page.get_by_role("region", name="Segments").get_by_text(variants[0])
+    cell = page.get_by_role("region", name="Segments").get_by_role("rowheader", name=variants[0])
     assert cell.bounding_box()["width"] > 300
 
 
@@ -175,3 +176,36 @@ def test_tapping_a_chart_does_not_stop_the_refreshing(browser, server):
         page.locator(".chart").first.tap()
         drive(server, "tapped", {"a": 5, "b": 5}, 1)
         expect(page.locator(".figures")).to_contain_text("Trials500", timeout=15_000)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"segments": ["it's $HOME"], "reward_range": [0, 500], "aggregate": "sum"},
+        {"features": ["device"]},
+        {"kind": "duel"},
+    ],
+)
+def test_the_calls_on_a_new_experiments_page_work_as_pasted(page, server, tmp_path, fields):
+    name = f"pasted-{next(iter(fields))}"
+    server.post("/admin/experiments", {"name": name, "variants": ["a", "b"]} | fields)
+    sign_in(page, server.keys.viewer[0], f"/experiments/{name}")
+    script = "\n".join(page.locator("code:has-text('KEY='), pre").all_text_contents())
+    env = environment()
+    env["PATH"] = f"{Path(WHICHARM).parent}:{env['PATH']}"
+    assert '"status":"counted"' in subprocess.check_output(
+        ["sh", "-ec", script], env=env, cwd=tmp_path, text=True
+    )
+    expect(page.locator("pre")).to_have_count(0)
+
+
+def test_a_refresh_that_hangs_is_pointed_out_wherever_the_page_is_scrolled(page, server):
+    server.post("/admin/experiments", {"name": "hung", "variants": list("abcdefghijklmnop")})
+    sign_in(page, server.keys.viewer[0], "/experiments/hung")
+    held = []
+    page.route("**/experiments/hung?*", lambda route: held.append(route))
+    page.get_by_role("heading", name="Health").scroll_into_view_if_needed()
+    expect(page.get_by_text("The service is not answering")).to_be_in_viewport()
+    assert page.evaluate("scrollY") > 200
+    page.unroute_all(behavior="ignoreErrors")
+    expect(page.get_by_text("The service is not answering")).to_be_hidden()

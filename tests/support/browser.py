@@ -4,7 +4,7 @@ import shutil
 from contextlib import closing, contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 
 @contextmanager
@@ -17,3 +17,10 @@ def chromium():
         closing(playwright.chromium.launch(executable_path=program)) as browser,
     ):
         yield browser
+
+
+def sign_in(page, key, path="/"):
+    page.goto(path)
+    page.get_by_label("Key").fill(key)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible(timeout=30_000)

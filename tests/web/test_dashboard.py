@@ -3,22 +3,18 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.pages import page_of, plain, sign_in, token
 from tests.support.service import KEYS
 from tests.support.traffic import play, play_members, play_rise
 from whicharm.web import app
 
 ACTIONS = [
     "/new",
-    *(f"/experiments/test/{each}" for each in ("variants", "switch", "run", "conclude", "archive", "delete")),
+    *(
+        f"/experiments/test/{each}"
+        for each in ("edit", "variants", "switch", "run", "conclude", "archive", "delete")
+    ),
 ]
-
-
-def token(client, path):
-    return re.search(r'name="csrf" value="(\w+)"', client.get(path).text)[1]
-
-
-def sign_in(client, key, query="", **options):
-    return client.post(f"/sign-in{query}", data={"key": key, "csrf": token(client, "/sign-in")}, **options)
 
 
 def test_only_admin_and_viewer_keys_sign_in_and_the_cookie_opens_no_api(service):
@@ -74,8 +70,10 @@ def test_the_overview_searches_and_pages(service):
     def names(query):
         return re.findall(r'href="/experiments/([\w-]+)"', service.client.get(f"/?{query}").text)
 
-    assert "cursor=page-24" in service.client.get("/").text
-    assert (len(names("")), names("cursor=page-24"), names("q=E-07&state=")) == (
+    assert re.findall(
+        r'page=(\d)">(\w+)', service.client.get("/").text + service.client.get("/?page=9").text
+    ) == [("2", "Next"), ("1", "Previous")]
+    assert (len(names("")), names("page=2"), names("q=E-07&state=")) == (
         25,
         ["page-25", "page-26"],
         ["page-07"],
@@ -100,12 +98,6 @@ def test_a_variant_that_only_looks_best_is_not_called_a_winner(service):
         False,
     )
     assert "your judgement" in service.client.get("/experiments/test/conclude").text
-
-
-def page_of(service, path="/experiments/test"):
-    service.drain()
-    sign_in(service.client, KEYS.admin[0])
-    return service.client.get(path).text
 
 
 def test_the_log_of_changes_says_what_was_done(service):
@@ -217,7 +209,7 @@ def test_a_page_says_who_gets_what_with_values_as_text(service):
         service.clock.advance(10)
         service.drain()
     sign_in(service.client, KEYS.viewer[0])
-    page = service.client.get("/experiments/test").text
+    page = plain(service.client.get("/experiments/test").text)
     assert re.search(r"&lt;b&gt;phone</th>\s*<td><span[^>]*></span>a</td>", page) and "<b>phone" not in page
     assert "which variant is best: idle." in page and "Gain over the best single variant" in page
 

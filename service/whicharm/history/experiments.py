@@ -20,6 +20,7 @@ from whicharm.model import amendments
 from whicharm.model.clock import to_datetime
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, stamp
+from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.problems import unknown_experiment
 
@@ -107,12 +108,7 @@ def page(
     connection: Connection, state: str | None, text: str, after: str, limit: int
 ) -> tuple[list[Experiment], str | None]:
     """Returns the next experiments by name, fewer if they are large, and the cursor for any more."""
-    conditions = [
-        experiments.c.name > after,
-        func.lower(experiments.c.name).contains(text.lower(), autoescape=True),
-    ]
-    if state:
-        conditions.append(experiments.c.state == state)
+    conditions = experiments.c.name > after, *_matching(state, text)
     listed: list[Experiment] = []
     total_bytes = 0
     for experiment, size in _with_sizes(connection, *conditions, limit=limit + 1):
@@ -121,6 +117,28 @@ def page(
             return listed, listed[-1].name
         listed.append(experiment)
     return listed, None
+
+
+def _matching(state: str | None, text: str) -> list[ColumnElement[bool]]:
+    has_text = func.lower(experiments.c.name).contains(text.lower(), autoescape=True)
+    return [has_text, experiments.c.state == state] if state else [has_text]
+
+
+class Entry(NamedTuple):
+    id: int
+    version: int
+    name: str
+    state: State
+    trials: int
+
+
+def entries(connection: Connection, state: str | None, text: str) -> list[Entry]:
+    """Returns every experiment that matches, in no order, without reading a definition."""
+    columns = *(experiments.c[name] for name in Entry._fields[:-1]), tables.progress.c.trials
+    query = select(*columns).where(
+        tables.progress.c.experiment_id == experiments.c.id, *_matching(state, text)
+    )
+    return list(map(Entry._make, connection.execute(query).all()))
 
 
 def original(connection: Connection, experiment: Experiment) -> Definition:

@@ -17,10 +17,10 @@ from whicharm.model.ids import Signer
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports import export, gain
+from whicharm.reports.overview import Overview, Page
 from whicharm.reports.recommendation import Recommendation
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report, Results
-from whicharm.reports.verdict import Verdict
 
 _Words = Annotated[str, Meta(max_length=128, pattern=validation.TEXT)]
 
@@ -41,13 +41,6 @@ class Listing(Struct):
     next: Annotated[str | None, means("The `cursor` for the next page; null on the last.")]
 
 
-class ExperimentSummary(NamedTuple):
-    definition: Definition
-    trials: int
-    verdict: Verdict
-    recommendation: Recommendation
-
-
 class ExperimentDetail(NamedTuple):
     """All that is shown of one experiment, read in one transaction so that its parts agree."""
 
@@ -63,6 +56,7 @@ class Reports:
         self._database = database
         self.signer = signer
         self._clock = clock
+        self._overview = Overview()
 
     def experiment(self, name: str) -> Experiment:
         with self._database.reading() as connection:
@@ -80,15 +74,9 @@ class Reports:
             ]
         return Listing(listed, cursor)
 
-    def summaries(self, search: Search) -> tuple[list[ExperimentSummary], str | None]:
+    def overview(self, search: Search, number: int) -> Page:
         with self._database.reading() as connection:
-            page, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
-            summaries = []
-            for experiment in page:
-                results = Results(connection, experiment, self._clock())
-                said = results.progress.trials, results.verdict(), results.recommendation()
-                summaries.append(ExperimentSummary(experiment.definition, *said))
-        return summaries, cursor
+            return self._overview.page(connection, search.state, search.q, number, self._clock())
 
     def detail(self, name: str) -> ExperimentDetail:
         with self._database.reading() as connection:

@@ -48,15 +48,13 @@ class Adviser:
             return Recommendation(
                 "fix_setup", None, f"Fix the set-up before you trust the results. {failed[0]}"
             )
-        keep = "Keep it running" if self._definition.state == "running" else "Resume it"
+        keep = "Keep it running" if self._definition.traffic else "Raise its `traffic` from 0"
+        keep = "Resume it" if self._definition.state == "paused" else keep
         if not experiment.is_lasting:
             message = f"{keep}: with a half-life, traffic follows whichever variant is doing best lately."
             return Recommendation("keep_running", None, message)
-        if (
-            telling := [each.name for each in main.features if each.matters_at(CLEARLY)]
-            if isinstance(main, ContextEvidence)
-            else []
-        ):
+        features = main.features if isinstance(main, ContextEvidence) else []
+        if telling := [each.name for each in features if each.matters_at(CLEARLY)]:
             message = f"{keep}: the best variant depends on “{telling[0]}”, so no one variant is the answer."
             return Recommendation("keep_running", None, message)
         if not main.test.judged_trials or not main.totals.counts.rewarded.any():
@@ -115,7 +113,12 @@ class Adviser:
                 "wait", None, f"Paused with no decision: everyone gets “{served}” until you resume.", loss
             )
         if not self._progress.trials:
-            return Recommendation("wait", None, "Wait: no visitor has arrived yet.")
+            cause = (
+                "no visitor has arrived yet"
+                if self._definition.traffic
+                else "it enrols nobody while `traffic` is 0"
+            )
+            return Recommendation("wait", None, f"Wait: {cause}.")
         if not self._progress.matured:
             first = to_datetime(int(main.cohorts.starts_ms[0]) + main.metric.window_ms)
             state = f"Wait: the first results are final on {first:%Y-%m-%d at %H:%M} UTC."

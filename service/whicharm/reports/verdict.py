@@ -132,6 +132,8 @@ def _next_step(experiment: Experiment, test: SequentialTest, leader: int) -> str
     definition, enabled = experiment.definition, experiment.enabled
     if definition.state != "running":
         return f"The experiment is {definition.state}, so it gets no more trials."
+    if not definition.traffic:
+        return "It enrols nobody while `traffic` is 0."
     if test.judged_trials and (unjudged := enabled & ~test.offered).any():
         name = definition.variants[unjudged.argmax()].name
         return f"“{name}” is new, and waits for its first trials to be judged."

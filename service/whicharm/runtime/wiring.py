@@ -1,6 +1,7 @@
 """The one place where the parts are put together."""
 
 import logging
+import shlex
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -97,6 +98,7 @@ class Parts:
         cors_origins: frozenset[str] = frozenset(),
         trusted_proxies: tuple[Network, ...] = (),
         counters: CounterTable | None = None,
+        key_command: str | None = None,
     ) -> Services:
         self.refresh_definitions()
         self.replicas.refresh()
@@ -114,6 +116,7 @@ class Parts:
             self.shards,
             self.sql_definitions,
             metrics,
+            key_command,
         )
 
     def refresh_definitions(self) -> None:
@@ -157,7 +160,12 @@ def create_server(
 ) -> Connections:
     database, store = Database(settings.database_url), connect(redis_url)
     parts = Parts(database, store, installation, public_rate_limit=settings.public_rate_limit)
-    services = parts.services(keys, settings.cors_origins, settings.trusted_proxies, counters)
+    key_command = (
+        None
+        if settings.keys
+        else f"whicharm keys --role admin --data-dir {shlex.quote(str(settings.data_dir))}"
+    )
+    services = parts.services(keys, settings.cors_origins, settings.trusted_proxies, counters, key_command)
     for refresh in (parts.refresh_definitions, parts.replicas.refresh):
         threading.Thread(target=_repeat, args=(refresh,), daemon=True).start()
     return Connections(Router(services, app.create(services)))

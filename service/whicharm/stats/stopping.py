@@ -15,7 +15,7 @@ from whicharm.policies import Bools, Floats, Goal, Policy
 from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.pairwise import RHO, Scores, boundary
-from whicharm.stats.sequential_test import SequentialTest
+from whicharm.stats.sequential_test import FALSE_WINNER_RATE, SequentialTest
 
 # The rarer outcomes needed in all, for each enabled variant. A bandit needs more, since it starves a variant
 # that starts unluckily.
@@ -68,6 +68,22 @@ class _Gaps(NamedTuple):
         """An estimate moves as its error shrinks: its expected square grows by what the variance loses."""
         error = np.where(np.isinf(self.mean), 0, self.error)
         return _Gaps(np.sqrt(self.mean**2 + error**2 * (1 - 1 / growth)), error / growth**0.5, self.rate)
+
+
+def trials_to_decide(rule: Rule, rate: float, lift: float, spread: float = 1) -> float:
+    """Forecasts, before any trial, the trials after which a typical run is proven or safe to ship.
+
+    One variant is taken to be better than the rest by `lift`, and traffic to be split evenly. A success's
+    worth multiplies the variance by `spread`.
+    """
+    count, gap = int(rule.enabled.sum()), rate * lift
+    trials = 10 * 1.05 ** np.arange(600)
+    variance, overlaps = spread * rate * (1 - rate), trials / count / 2
+    errors = np.sqrt(variance / overlaps)[:, None] * np.ones(count - 1)
+    losses = _Gaps(np.full(errors.shape, gap), errors, np.array(rate)).expected_loss()
+    is_safe = (losses < rule.tolerated_loss) & (trials * min(rate, 1 - rate) >= spread * rule.outcomes_needed)
+    is_proven = gap * overlaps > boundary(variance * overlaps, np.array(RHO), FALSE_WINNER_RATE / (count - 1))
+    return float(trials[is_safe | is_proven].min(initial=np.inf))
 
 
 class Outlook:

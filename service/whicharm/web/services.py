@@ -26,6 +26,7 @@ class Services:
     shards: Shards
     sql_definitions: SqlDefinitionCache
     metrics: Metrics
+    key_command: str | None  # prints an admin key; None if the keys come from the environment
 
     def require_database(self) -> None:
         """Raises a 503 unless SQL answers in time, so that a frozen database cannot hold every thread."""

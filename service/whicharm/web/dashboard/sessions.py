@@ -4,6 +4,7 @@ import hmac
 import re
 import secrets
 from datetime import timedelta
+from typing import Literal
 
 from flask import Blueprint, Flask, Request, g, redirect, render_template, request, session, url_for
 from flask.sessions import SecureCookieSessionInterface
@@ -14,7 +15,9 @@ from whicharm.problems import Problem
 from whicharm.web.auth import AnyRole, Keys
 from whicharm.web.services import Services
 
-_OWN_PAGE = re.compile(r"/(experiments/[\w.-]+)?", re.ASCII)
+_OWN_PAGE = re.compile(
+    r"/(new|experiments/[\w.-]+(/(edit|variants|conclude|archive|delete))?)?(\?[\w%+.=&*~-]*)?", re.ASCII
+)
 
 
 class _Cookies(SecureCookieSessionInterface):
@@ -41,20 +44,27 @@ def role(app: Flask, keys: Keys, cookies: str) -> AnyRole | None:
     return keys.role(f"Bearer {key}") if key else None
 
 
-def guard(services: Services) -> ResponseReturnValue | None:
+def guard(services: Services, needs: Literal["viewer", "admin"] = "viewer") -> ResponseReturnValue | None:
     key = _key_with(services.keys, session.get("proof", ""))
+    if key is None and request.method == "POST":
+        detail = (
+            "Your sign-in has ended, so nothing was changed. Sign in, then go back and send the form again."
+        )
+        raise Problem(403, "signed_out", detail)
     if key is None:
-        next_path = None if request.path == "/" else request.path
-        return redirect(url_for("dashboard.sessions.sign_in", next=next_path), 303)
+        wanted = request.full_path.removesuffix("?")
+        return redirect(url_for("dashboard.sessions.sign_in", next=None if wanted == "/" else wanted), 303)
     g.caller = services.keys.authorise(f"Bearer {key}", "viewer")
-    _check_csrf_token()
+    if request.method == "POST":
+        _check_csrf_token()
+    if needs == "admin" and g.caller.role != "admin":
+        raise Problem(403, "forbidden", "A viewer key can change nothing. Sign in with an admin key.")
     services.require_database()
     return None
 
 
 def blueprint(services: Services) -> Blueprint:
     pages = Blueprint("sessions", __name__)
-    pages.before_request(_check_csrf_token)
 
     @pages.route("/sign-in", methods=["GET", "POST"])
     def sign_in() -> ResponseReturnValue:
@@ -63,15 +73,30 @@ def blueprint(services: Services) -> Blueprint:
             return render_template("sign_in.html")
         proof = _proof(request.form.get("key", "").strip())
         if _key_with(services.keys, proof) is None:
-            error = Problem(403, "forbidden", "That is not an admin or viewer key of this service.", "key")
-            return render_template("sign_in.html", error=error), error.status
-        session.update(proof=proof, csrf=secrets.token_hex(16))
+            return render_template(
+                "sign_in.html", error="That is not an admin or viewer key of this service."
+            ), 403
+        # If another tab has signed in with this key, there is nothing left to do.
+        if session.get("proof") != proof:
+            if not _has_csrf_token():
+                return render_template(
+                    "sign_in.html", error="This page was out of date. Enter the key again."
+                ), 403
+            session.update(proof=proof, csrf=secrets.token_hex(16))
         wanted = request.args.get("next", "")
         return redirect(wanted if _OWN_PAGE.fullmatch(wanted) else "/", 303)
 
+    @pages.get("/session")
+    def describe() -> ResponseReturnValue:
+        """Lets a page find out, before it sends a form, whether that would be accepted."""
+        is_signed_in = _key_with(services.keys, session.get("proof", "")) is not None
+        return {"signed_in": is_signed_in, "csrf": session.setdefault("csrf", secrets.token_hex(16))}
+
     @pages.post("/sign-out")
     def sign_out() -> ResponseReturnValue:
-        session.clear()
+        if "proof" in session:
+            _check_csrf_token()
+            session.clear()
         return redirect(url_for(".sign_in"), 303)
 
     return pages
@@ -86,9 +111,12 @@ def _key_with(keys: Keys, proof: str) -> str | None:
     return next((key for key in (*keys.admin, *keys.viewer) if hmac.compare_digest(_proof(key), proof)), None)
 
 
+def _has_csrf_token() -> bool:
+    expected, given = session.get("csrf", ""), request.form.get("csrf", "")
+    return bool(expected) and hmac.compare_digest(expected.encode(), given.encode())
+
+
 def _check_csrf_token() -> None:
-    if request.method == "POST":
-        expected, given = session.get("csrf", ""), request.form.get("csrf", "")
-        if not expected or not hmac.compare_digest(expected.encode(), given.encode()):
-            detail = "This form is out of date, or came from another site. Reload the page."
-            raise Problem(403, "stale_form", detail)
+    if not _has_csrf_token():
+        detail = "This form is out of date, or came from another site, so nothing was changed. Open it again."
+        raise Problem(403, "stale_form", detail)

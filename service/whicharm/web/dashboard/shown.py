@@ -56,6 +56,8 @@ class Compared:
             # The control against the leader only mirrors the leader against the control.
             if pair.variant != control:
                 self.against[pair.versus].append(pair)
+        for group in self.against.values():
+            group.sort(key=lambda pair: pair.difference or 0, reverse=self._is_higher)
 
     def is_worse(self, pair: Comparison) -> bool:
         low, high = pair.interval or (0, 0)
@@ -63,10 +65,11 @@ class Compared:
 
 
 class ShownMetric:
-    def __init__(self, metric: Metric, results: MetricReport, listed: set[str], control: str) -> None:
+    def __init__(self, metric: Metric, results: MetricReport, listed: list[str], control: str) -> None:
         self.metric, self.results, self.units = metric, results, Units(metric)
-        self.variants = [variant for variant in results.variants if variant.name in listed]
-        self.compared = Compared(metric, results.comparisons, listed, control)
+        by_name = {variant.name: variant for variant in results.variants}
+        self.variants = [by_name[name] for name in listed]
+        self.compared = Compared(metric, results.comparisons, set(listed), control)
         self.against_control = {pair.variant: pair for pair in self.compared.against[control]}
 
 
@@ -79,10 +82,17 @@ class Shown:
             report.variants,
             key=lambda arm: (arm.name not in key_names, -arm.trials - arm.allocation * report.trials),
         )
-        listed = {arm.name for arm in ranked[: None if everything else _ROWS]}
+        best = sorted(
+            report.variants, key=lambda arm: (not arm.enabled, -(arm.probability_best or 0), -arm.trials)
+        )
+        kept = sorted(best, key=lambda arm: arm.name not in key_names)[: None if everything else _ROWS]
+        listed = {arm.name for arm in kept}
         coloured = {arm.name for arm in ranked[:_COLOURS]}
-        # Kept in the definition's order, so that rows and colours stay put as the page refreshes.
-        self.variants = [arm for arm in report.variants if arm.name in listed]
+        # A short list keeps the definition's order, so that its rows stay put as the page refreshes.
+        self.variants = [
+            arm for arm in (best if len(best) > _ROWS else report.variants) if arm.name in listed
+        ]
+        self.segment_rows = None if everything else _ROWS
         self.charted = [arm for arm in report.variants if arm.name in coloured]
         by_size = sorted(report.segments, key=lambda segment: -segment.trials)
         largest = by_size[: None if everything else _SEGMENTS]
@@ -105,7 +115,7 @@ class Shown:
         self.parted = _most_parted(self.variants)
         self.compared = Compared(detail.experiment.metric, report.verdict.comparisons, listed, self.control)
         self.metrics = [
-            ShownMetric(metric, results, listed, self.control)
+            ShownMetric(metric, results, [arm.name for arm in self.variants], self.control)
             for metric, results in zip(detail.experiment.metrics[1:], report.metrics, strict=True)
         ]
 

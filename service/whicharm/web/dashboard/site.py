@@ -1,10 +1,14 @@
 """Installs the dashboard in the Flask application."""
 
-from flask import Blueprint, Flask, Response, render_template
+from urllib.parse import quote
 
-from whicharm.problems import describe
-from whicharm.web.api.flask_io import as_problem
-from whicharm.web.dashboard import actions, plotly, sessions, views, words
+from flask import Blueprint, Flask, Response, redirect, render_template, request
+from flask.typing import ResponseReturnValue
+from werkzeug.exceptions import NotFound
+
+from whicharm.web.api.flask_io import as_problem, error_response
+from whicharm.web.dashboard import actions, editing, plotly, sessions, views, words
+from whicharm.web.dashboard.labels import reworded
 from whicharm.web.messages import MAX_BODY_BYTES
 from whicharm.web.services import Services
 
@@ -12,6 +16,19 @@ CONTENT_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
     " form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
+_TITLES = {
+    403: "Not allowed",
+    404: "Not found",
+    412: "This has changed",
+    500: "Something failed",
+    503: "Not available",
+}
+# Where the API's message speaks of its own calls.
+_WORDS = {
+    "has_trials": "The experiment has trials, so archive it before you delete it.",
+    "not_found": "There is no such page.",
+    "unknown_experiment": "No experiment has this name. It may have been deleted.",
+}
 
 
 def install(app: Flask, services: Services) -> None:
@@ -23,12 +40,25 @@ def install(app: Flask, services: Services) -> None:
     site.register_blueprint(sessions.blueprint(services))
     site.register_blueprint(views.blueprint(services))
     site.register_blueprint(actions.blueprint(services))
+    site.register_blueprint(editing.blueprint(services))
     site.add_url_rule("/static/plotly-<version>.js", "plotly", plotly.serve)
 
     @site.errorhandler(Exception)
     def explain(error: Exception) -> tuple[str, int]:
         problem = as_problem(error)
-        return render_template("problem.html", problem=describe(problem)), problem.status
+        words = _WORDS.get(problem.code) or reworded(problem.detail)
+        name = None if problem.status == 404 else (request.view_args or {}).get("name")
+        title = _TITLES.get(problem.status, "That cannot be done")
+        return render_template("problem.html", title=title, words=words, name=name), problem.status
+
+    @app.errorhandler(NotFound)
+    def not_found(error: NotFound) -> ResponseReturnValue:
+        """An address that a person has mistyped gets a page, and any other call the API's answer."""
+        if request.method != "GET" or "text/html" not in request.headers.get("Accept", ""):
+            return error_response(error)
+        if app.url_map.bind("").test(path := request.path.rstrip("/")) and not path.startswith("//"):
+            return redirect(f"{quote(path)}?{request.query_string.decode('latin-1')}".removesuffix("?"), 308)
+        return explain(error)
 
     @app.after_request
     def protect(response: Response) -> Response:

@@ -6,34 +6,34 @@ from flask import Blueprint, Response, render_template, request
 
 from whicharm.model import validation
 from whicharm.model.states import State
+from whicharm.reports.overview import RANKED
 from whicharm.reports.reader import Search
 from whicharm.web.api.admin import download
 from whicharm.web.dashboard import changes, plotly, sessions
 from whicharm.web.dashboard.charts import charts
 from whicharm.web.dashboard.shown import Shown
 from whicharm.web.dashboard.words import Units
-from whicharm.web.first_calls import FIRST_CALLS
+from whicharm.web.first_calls import FIRST_CALLS, first_calls_of
 from whicharm.web.services import Services
-
-_EXPERIMENTS_A_PAGE = 25
 
 
 def blueprint(services: Services) -> Blueprint:
     pages, reports = Blueprint("views", __name__), services.reports
     pages.before_request(lambda: sessions.guard(services))
 
+    pages.context_processor(lambda: {"key_command": services.key_command})
+
     @pages.get("/")
     def overview() -> str:
-        args = {name: request.args.get(name, "").strip() for name in ("q", "state", "cursor")}
-        given = {name: text for name, text in args.items() if text}
-        search = validation.convert(given | {"limit": _EXPERIMENTS_A_PAGE}, Search)
-        rows, cursor = reports.summaries(search)
+        search = validation.convert(
+            {name: request.args.get(name, "").strip() for name in ("q", "state")}, Search
+        )
         return render_template(
             "overview.html",
             summary=reports.summary(),
             search=search,
-            rows=rows,
-            next=cursor,
+            page=reports.overview(search, max(request.args.get("page", 1, int), 1)),
+            ranked=RANKED,
             states=get_args(State),
             first_calls=FIRST_CALLS,
         )
@@ -44,6 +44,8 @@ def blueprint(services: Services) -> Blueprint:
         shown, units = Shown(detail, everything="all" in request.args), Units(detail.experiment.metric)
         return render_template(
             "experiment.html",
+            experiment=detail.experiment,
+            first_calls=first_calls_of(detail.experiment.definition),
             definition=detail.experiment.definition,
             report=detail.report,
             regret=detail.regret,

@@ -58,8 +58,22 @@ def moment(time: datetime) -> str:
 
 
 def ticks(text: str) -> Markup:
-    """Renders the backticked field names in an API message as <code>."""
-    return Markup(re.sub(r"`([\w:\[\]. ]+)`", r"<code>\1</code>", str(escape(text))))
+    """Renders an API message, with backticked words as code and each quoted name in its own direction."""
+
+    def marked(match: re.Match[str]) -> str:
+        return f"<code>{match[1]}</code>" if match[1] else f"“<bdi>{match[2]}</bdi>”"
+
+    return Markup(re.sub(r"`([\w:\[\]. -]+)`|“([^”]+)”", marked, str(escape(text))))
+
+
+def name(text: str, most: int = 300) -> Markup:
+    """Renders a user's name for something. A long one loses its middle, since names often start alike."""
+    short = text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 + 1 :]}"
+    return Markup("<bdi>{}</bdi>").format(short)
+
+
+def exact(value: float) -> str:
+    return f"{value:,.12g}".replace("-", "−")
 
 
 def as_json(value: object) -> str:
@@ -70,7 +84,9 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "amount": amount,
     "chance": chance,
     "duration": in_words,
+    "exact": exact,
     "json": as_json,
+    "name": name,
     "lift": lift,
     "moment": moment,
     "percent": percent,

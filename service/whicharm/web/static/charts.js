@@ -2,13 +2,24 @@
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-// Plotly reads a little HTML in labels, and users' text must stay text.
-function asText(text) {
-  const short = [...text].length > 40 ? `${[...text].slice(0, 39).join("")}…` : text;
-  return short.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
+const ruler = document.createElement("canvas").getContext("2d");
+ruler.font = "13px system-ui, sans-serif";
+
+// Shortens a name to a width, from its middle, since names often start alike.
+function fitted(text, width) {
+  const letters = [...text];
+  for (let kept = Math.min(letters.length >> 1, 40); kept > 1 && ruler.measureText(text).width > width; kept--) {
+    text = `${letters.slice(0, kept).join("")}…${letters.slice(-kept).join("")}`;
+  }
+  return text;
 }
 
-function trace({ name, tone, x, y, dashed }, chart) {
+// Plotly reads a little HTML in labels, and users' text must stay text. The marks keep its direction to itself.
+function asText(text, width) {
+  return `\u2068${fitted(text, width).replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`)}\u2069`;
+}
+
+function trace({ name, tone, x, y, dashed }, chart, width) {
   const paint = colour(`series-${tone}`);
   const style = {
     lines: {},
@@ -16,7 +27,7 @@ function trace({ name, tone, x, y, dashed }, chart) {
     stack: { stackgroup: "all", fillcolor: `${paint}d9`, line: { color: colour("card"), width: 0.6 } },
   }[chart.kind];
   const line = { color: paint, width: 2, dash: dashed ? "dash" : "solid" };
-  return { name: asText(name), x, y, mode: "lines", line, hoverinfo: chart.kind === "areas" ? "x+name" : "all", ...style };
+  return { name: asText(name, width), x, y, mode: "lines", line, hoverinfo: chart.kind === "areas" ? "x+name" : "all", ...style };
 }
 
 function band({ tone, x, band: [lows, highs] }) {
@@ -42,7 +53,7 @@ export function drawCharts() {
       hovermode: chart.kind === "areas" ? "closest" : "x unified",
       hoverlabel: { namelength: -1, bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("ink") } },
     };
-    const traces = [...chart.series.filter((each) => each.band).map(band), ...chart.series.map((each) => trace(each, chart))];
+    const traces = [...chart.series.filter((each) => each.band).map(band), ...chart.series.map((each) => trace(each, chart, element.clientWidth * 0.35))];
     Plotly.react(element, traces, layout, { displayModeBar: false, responsive: true });
   }
 }

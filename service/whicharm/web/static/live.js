@@ -2,6 +2,7 @@
 import { drawCharts, eraseCharts } from "./charts.js";
 
 const PERIOD_MS = 3000;
+const PATIENCE_MS = 8000;
 const live = document.getElementById("live");
 const stale = document.getElementById("stale");
 
@@ -9,7 +10,7 @@ const stale = document.getElementById("stale");
 const pointedAt = () => matchMedia("(hover: hover)").matches && live.querySelector(".chart:hover");
 const selected = () => getSelection().toString() && live.contains(getSelection().anchorNode);
 // A control that is replaced between press and release gets no click.
-const inUse = () => pointedAt() || selected() || live.querySelector("a:active, button:active");
+const inUse = () => pointedAt() || selected() || live.querySelector("a:active, button:active, [aria-busy]");
 const focusable = () => [...live.querySelectorAll("a, button, summary, [tabindex]")];
 const identity = (element) => `${element.textContent}|${element.getAttribute("href")}|${element.getAttribute("aria-label")}`;
 
@@ -25,10 +26,11 @@ function replaceWith(fresh) {
 
 async function refresh() {
   if (!document.hidden && !inUse()) {
-    const reply = await fetch(live.dataset.url).catch(() => null);
+    const reply = await fetch(live.dataset.url, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => null);
+    if (reply?.redirected && !document.getElementById("signed-out").hidden) return setTimeout(refresh, PERIOD_MS);
     if (reply?.redirected || reply?.status === 404) return location.assign(live.dataset.url);
-    stale.hidden = Boolean(reply?.ok);
     const page = reply?.ok && (await reply.text().catch(() => null));
+    stale.hidden = Boolean(page);
     if (page && !inUse()) replaceWith(new DOMParser().parseFromString(page, "text/html").getElementById("live"));
   }
   setTimeout(refresh, PERIOD_MS);

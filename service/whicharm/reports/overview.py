@@ -1,0 +1,96 @@
+"""The list of experiments, with those that need attention first."""
+
+import heapq
+import threading
+from typing import NamedTuple, get_args
+
+from cachetools import LRUCache
+
+from whicharm.history import experiments
+from whicharm.history.database import Connection
+from whicharm.history.experiments import Entry
+from whicharm.model.definition import Definition
+from whicharm.model.states import State
+from whicharm.reports.recommendation import Recommendation
+from whicharm.reports.report import Results
+from whicharm.reports.verdict import Verdict
+
+EXPERIMENTS_A_PAGE = 25
+# A recommendation takes milliseconds, so only so many experiments are ranked by theirs, and only so often.
+RANKED = 100
+_RANK_LASTS_MS = 60_000
+_URGENT = ("fix_setup", "ship", "safe_to_ship")
+_CALM = len(_URGENT) + 1
+
+
+class ExperimentSummary(NamedTuple):
+    definition: Definition
+    trials: int
+    verdict: Verdict
+    recommendation: Recommendation
+    is_healthy: bool
+
+    @property
+    def rank(self) -> int:
+        """Lower is more urgent. A failed check comes after the actions."""
+        if self.recommendation.action in _URGENT:
+            return _URGENT.index(self.recommendation.action)
+        return _CALM if self.is_healthy or not _is_live(self.definition.state) else _CALM - 1
+
+
+class Page(NamedTuple):
+    rows: list[ExperimentSummary]
+    number: int  # from 1
+    pages: int
+    is_all_ranked: bool
+
+
+class Overview:
+    def __init__(self) -> None:
+        self._ranks, self._lock = LRUCache[tuple[int, int, int], int](10 * RANKED), threading.Lock()
+
+    def page(self, connection: Connection, state: str, text: str, number: int, now_ms: int) -> Page:
+        """The order is by rank, then state, then name. A number past the end gives the last page."""
+        entries, states = experiments.entries(connection, state, text), get_args(State)
+        live = [each for each in entries if each.trials and _is_live(each.state)]
+        busiest = heapq.nlargest(RANKED, live, key=lambda each: (each.trials, each.id))
+        ranks = {
+            each.id: self._rank(connection, each, now_ms)
+            for each in busiest
+            if len(entries) > EXPERIMENTS_A_PAGE
+        }
+        entries.sort(
+            key=lambda each: (
+                ranks.get(each.id, _CALM),
+                states.index(each.state),
+                each.name.lower(),
+                each.name,
+            )
+        )
+        pages = max(1, -(-len(entries) // EXPERIMENTS_A_PAGE))
+        number = min(number, pages)
+        shown = entries[(number - 1) * EXPERIMENTS_A_PAGE :][:EXPERIMENTS_A_PAGE]
+        rows = sorted((_summary(connection, each, now_ms) for each in shown), key=lambda row: row.rank)
+        return Page(rows, number, pages, len(live) <= RANKED)
+
+    def _rank(self, connection: Connection, entry: Entry, now_ms: int) -> int:
+        # The id staggers the ends, so that the ranks are not all renewed by one request.
+        key = entry.id, entry.version, (now_ms + entry.id) // _RANK_LASTS_MS
+        with self._lock:
+            rank = self._ranks.get(key)
+        if rank is None:
+            rank = _summary(connection, entry, now_ms).rank
+            with self._lock:
+                self._ranks[key] = rank
+        return rank
+
+
+def _is_live(state: State) -> bool:
+    return state in ("running", "paused")
+
+
+def _summary(connection: Connection, entry: Entry, now_ms: int) -> ExperimentSummary:
+    experiment = experiments.get(connection, entry.id)
+    results = Results(connection, experiment, now_ms)
+    said = results.verdict(), results.recommendation(), all(check.ok for check in results.health())
+    return ExperimentSummary(experiment.definition, results.progress.trials, *said)

@@ -1,0 +1,160 @@
+"""The form for a new experiment, or for changes to one. It sends only what differs from what it showed."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from whicharm.model import payloads
+from whicharm.model.definition import MAX_METRICS, Definition, Draft, MetricDraft, Variant
+from whicharm.problems import Problem
+from whicharm.web.dashboard.fields import Field, fields_of
+from whicharm.web.dashboard.labels import reworded
+
+# The experiment's page has buttons for these.
+NOT_ASKED = ("state", "winner")
+_LISTS: dict[str, type[Struct]] = {"variants": Variant, "metrics": MetricDraft}
+# More stored variants than this are left out, and more cannot be added at once.
+MAX_ROWS = 50
+# What stands in for a wrong required field, so that the rest of a new experiment can still be checked.
+_STAND_INS = {"name": "unnamed.experiment", "variants": ["a", "b"]}
+
+Body = dict[str, Any]
+
+
+class Row(NamedTuple):
+    """A variant or a further metric."""
+
+    number: int  # from 0, counting the stored ones
+    fields: list[Field]
+    is_new: bool
+
+    @property
+    def is_blank(self) -> bool:
+        return self.is_new and not any(field.is_changed for field in self.fields)
+
+    def field(self, name: str) -> Field:
+        return next(field for field in self.fields if field.name == name)
+
+
+class DefinitionForm:
+    def __init__(self, current: Definition | None, sent: Mapping[str, str], only_adds: bool = False) -> None:
+        """With `only_adds`, the form asks for new variants and nothing else."""
+        self._current, self._sent, self.only_adds = current, sent, only_adds
+        # An experiment stored by 0.1.0 has None, which lets browsers in.
+        shown = current and replace(current, public=current.public is not False)
+        self.fields = [] if only_adds else fields_of(Draft, shown, sent, without=(*NOT_ASKED, *_LISTS))
+        self.rows = {name: self._rows(name) for name in (["variants"] if only_adds else _LISTS)}
+        self._other_errors: dict[str, str] = {}  # by the list that they are about, if any
+        for field in self.fields:
+            field.is_fixed = bool(current) and field.name == "name"
+
+    def _rows(self, name: str) -> list[Row]:
+        stored, rows = getattr(self._current, name, ()), []
+        for number, item in enumerate(() if self.only_adds or len(stored) > MAX_ROWS else stored):
+            rows.append(Row(number, fields_of(_LISTS[name], item, self._sent, f"{name}.{number}."), False))
+            rows[-1].field("name").is_fixed = True
+        least = 1 if self.only_adds else 0 if self._current or name == "metrics" else 2
+        sent = sum(f"{name}.{len(stored) + more}.name" in self._sent for more in range(MAX_ROWS))
+        count = min(
+            max(least, sent) + (self._sent.get("more") == name),
+            MAX_METRICS if name == "metrics" else MAX_ROWS,
+        )
+        for number in range(len(stored), len(stored) + count):
+            rows.append(Row(number, fields_of(_LISTS[name], None, self._sent, f"{name}.{number}."), True))
+        return rows
+
+    @property
+    def errors(self) -> list[tuple[str, str]]:
+        """Each mistake, with the id of the element that it is about."""
+        placed = [
+            (each.id, f"{place}{field.label_of(each)}: {each.error}")
+            for place, field in self._all_fields()
+            for each in field.inputs
+            if each.error
+        ]
+        return [*self._other_errors.items(), *placed]
+
+    def _all_fields(self) -> Iterator[tuple[str, Field]]:
+        yield from (("", field) for field in self.fields)
+        for name, rows in self.rows.items():
+            for row in rows:
+                yield from ((f"{name[:-1].capitalize()} {row.number + 1}, ", field) for field in row.fields)
+
+    def check(self, try_out: Callable[[Body], object]) -> Body:
+        """Returns the body for the API, and notes every mistake. `try_out` raises a body's first Problem."""
+        body = _read(self.fields)
+        wrong = {field.name for field in self.fields if field.has_error}
+        for name, rows in self.rows.items():
+            filled = [row for row in rows if not row.is_blank]
+            stored = getattr(self._current, name, ())
+            items = [
+                _read(row.fields) | ({} if row.is_new else {"name": stored[row.number].name})
+                for row in filled
+            ]
+            if name == "variants":
+                self._check_variants(filled)
+            if name in self._other_errors or any(field.has_error for row in filled for field in row.fields):
+                wrong.add(name)
+            elif items:
+                body[name] = items
+        while True:
+            rest = {key: value for key, value in body.items() if key not in wrong}
+            try:
+                try_out(rest if self._current else _STAND_INS | rest)
+                return body
+            except Problem as problem:
+                if problem.status not in (409, 422):
+                    raise
+                key = re.split(r"[.\[]", problem.field or "")[0]
+                # A complaint about a field that is wrong anyway may be due to its being left out.
+                if not any(f"`{each}" in problem.detail for each in wrong):
+                    self.refuse(problem)
+                if key in wrong or key not in body:
+                    return body
+                wrong.add(key)
+
+    def _check_variants(self, rows: list[Row]) -> None:
+        stored, added = getattr(self._current, "variants", ()), [row for row in rows if row.is_new]
+        names = {variant.name for variant in stored}
+        all_have_payloads = stored and all(variant.payload != payloads.NULL for variant in stored)
+        for row in added:
+            (name,), (payload,) = row.field("name").inputs, row.field("payload").inputs
+            if name.text in names and not name.error:
+                name.error = "Another variant has this name."
+            names.add(name.text)
+            if all_have_payloads and payload.text in ("", "null"):
+                payload.error = (
+                    "Give one, as every other variant has. It cannot be added after the first trial."
+                )
+        if len(stored) + len(added) < 2 or (self.only_adds and not added):
+            self._other_errors["variants"] = (
+                "Name the new variant." if stored else "Name two variants at least."
+            )
+
+    def refuse(self, problem: Problem) -> None:
+        """Shows an API's refusal in the form's words, beside the field that it names."""
+        words = "That name is taken." if problem.code == "name_taken" else reworded(problem.detail)
+        path = problem.field or ""
+        if match := re.fullmatch(r"(variants|metrics)\[(\d+)\](.*)", path):
+            stored = len(getattr(self._current, match[1], ()))
+            numbers = [
+                *range(stored),
+                *(row.number for row in self.rows[match[1]] if row.is_new and not row.is_blank),
+            ]
+            path = f"{match[1]}.{numbers[int(match[2])]}{match[3] or '.name'}"
+        for _, field in self._all_fields():
+            if f"{path}.".startswith(f"{field.id}."):
+                field.inputs[0].error = re.sub(f"^“{re.escape(field.label.text)}”", "It", words)
+                return
+        self._other_errors[path if path in self.rows else "fields"] = words
+
+
+def _read(fields: list[Field]) -> Body:
+    return {
+        field.name: field.read()
+        for field in fields
+        if field.is_changed or (field.is_required and not field.is_fixed)
+    }

@@ -1,0 +1,82 @@
+"""The pages that create and edit an experiment. They go through the same code as the admin API."""
+
+from collections.abc import Callable
+
+from flask import Blueprint, g, render_template, request
+from flask.typing import ResponseReturnValue
+
+from whicharm.model.definition import define
+from whicharm.problems import Problem
+from whicharm.web.dashboard import sessions
+from whicharm.web.dashboard.actions import GET_AND_POST, as_seen, show
+from whicharm.web.dashboard.definition_form import Body, DefinitionForm
+from whicharm.web.dashboard.duration import GUESS_LABELS, Guesses, describe_duration
+from whicharm.web.dashboard.fields import fields_of
+from whicharm.web.dashboard.labels import LABELS
+from whicharm.web.services import Services
+
+# Makes a change as the given key, or with None only checks it.
+_Change = Callable[[Body, str | None], object]
+
+
+def blueprint(services: Services) -> Blueprint:
+    pages, admin = Blueprint("editing", __name__), services.admin
+    pages.before_request(lambda: sessions.guard(services, "admin"))
+    pages.context_processor(lambda: {"labels": LABELS})
+
+    def add(body: Body, key_fingerprint: str | None) -> None:
+        if not admin.create(body, key_fingerprint)[1]:
+            raise Problem(409, "name_taken", "That name is taken.", "name")
+
+    @pages.route("/new", methods=GET_AND_POST)
+    def create() -> ResponseReturnValue:
+        form, duration = DefinitionForm(None, request.form), None
+        guesses = fields_of(Guesses, None, request.form, "guess.", labels=GUESS_LABELS)
+        if _is_submitted():
+            body, guessed = (
+                form.check(lambda body: add(body, None)),
+                {each.name: each.read() for each in guesses},
+            )
+            if not form.errors and "start" in request.form and _saved(form, add, body):
+                return show(body["name"])
+            if not form.errors and not any(each.has_error for each in guesses):
+                duration = describe_duration(define(body), Guesses(**guessed))
+        page = render_template("create.html", form=form, guesses=guesses, duration=duration)
+        return page, 422 if form.errors else 200
+
+    def amend(name: str, template: str, only_adds: bool) -> ResponseReturnValue:
+        def update(body: Body, key_fingerprint: str | None) -> None:
+            admin.update(name, body, key_fingerprint, {experiment.etag})
+
+        experiment = as_seen(services, name)
+        form = DefinitionForm(experiment.definition, request.form, only_adds)
+        if _is_submitted():
+            body = form.check(lambda body: update(body, None))
+            if not form.errors and _saved(form, update, body):
+                return show(name)
+        return render_template(template, form=form, experiment=experiment), 422 if form.errors else 200
+
+    @pages.route("/experiments/<name>/edit", methods=GET_AND_POST)
+    def edit(name: str) -> ResponseReturnValue:
+        return amend(name, "edit.html", only_adds=False)
+
+    @pages.route("/experiments/<name>/variants", methods=GET_AND_POST)
+    def add_variant(name: str) -> ResponseReturnValue:
+        return amend(name, "add_variant.html", only_adds=True)
+
+    return pages
+
+
+def _is_submitted() -> bool:
+    """A button that asks for one more row only shows the form again."""
+    return request.method == "POST" and "more" not in request.form
+
+
+def _saved(form: DefinitionForm, change: _Change, body: Body) -> bool:
+    try:
+        change(body, g.caller.fingerprint)
+    except Problem as problem:
+        if problem.status not in (409, 422):
+            raise
+        form.refuse(problem)
+    return not form.errors

@@ -1,0 +1,136 @@
+"""Makes a form's fields from a Struct's own, so that a form cannot fall behind the definition."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Struct, inspect
+
+from whicharm.policies import KINDS, Policy
+from whicharm.web.dashboard.controls import Control, choice, control_for
+from whicharm.web.dashboard.labels import LABELS, PARTS, Label
+
+
+@dataclass
+class Input:
+    id: str  # also its name in the request
+    part: str  # empty if it is its field's only input
+    control: Control
+    initial: str
+    text: str
+    error: str = ""
+
+
+@dataclass
+class Field:
+    id: str
+    name: str
+    label: Label
+    inputs: list[Input]
+    is_optional: bool
+    is_required: bool
+    is_fixed: bool = False
+
+    @property
+    def is_changed(self) -> bool:
+        return not self.is_fixed and any(each.text != each.initial for each in self.inputs)
+
+    @property
+    def has_error(self) -> bool:
+        return any(each.error for each in self.inputs)
+
+    def label_of(self, own: Input) -> str:
+        return (
+            f"{self.label.text}: {PARTS.get(own.part, own.part)}" if len(self.inputs) > 1 else self.label.text
+        )
+
+    def read(self) -> Any:
+        """Returns the value as the API takes it. It is of no use if that leaves an error on an input."""
+        if self.is_optional and not any(each.text for each in self.inputs):
+            return None
+        values = {}
+        for each in self.inputs:
+            try:
+                if not each.text and (self.is_required or each.part):
+                    raise ValueError("Fill this in.")
+                values[each.part] = each.control.read(each.text)
+            except ValueError as error:
+                each.error = str(error)
+        if values.keys() == {"0", "1"}:
+            if values["0"] >= values["1"]:
+                self.inputs[1].error = "It must be above the lowest."
+            return list(values.values())
+        return values.get("", values)
+
+
+def fields_of(
+    struct: type[Struct],
+    current: Struct | None,
+    sent: Mapping[str, str],
+    prefix: str = "",
+    without: Collection[str] = (),
+    labels: Mapping[str, Label] = LABELS,
+) -> list[Field]:
+    """Returns a field for each of the struct's, holding what was sent, or else `current` or the default."""
+    fields = []
+    for each in _struct_fields(struct):
+        if each.name in without:
+            continue
+        default = None if each.default is msgspec.NODEFAULT else each.default
+        value, (kind, is_optional, meaning) = getattr(current, each.name, default), _unwrapped(each.type)
+        inputs = []
+        for part, control, own in _parts(each.name, kind, value):
+            name, initial = ".".join(filter(None, (prefix + each.name, part))), _shown(control, own)
+            inputs.append(Input(name, part, control, initial, _tidy(sent.get(name, initial))))
+        label = labels.get(each.name) or Label(each.name.replace("_", " ").capitalize(), meaning)
+        fields.append(Field(prefix + each.name, each.name, label, inputs, is_optional, each.required))
+    order = {name: place for place, name in enumerate(labels)}
+    return sorted(fields, key=lambda field: order.get(field.name, len(order)))
+
+
+def _struct_fields(struct: type[Struct]) -> tuple[inspect.Field, ...]:
+    info = inspect.type_info(struct)
+    assert isinstance(info, inspect.StructType)
+    return info.fields
+
+
+def _unwrapped(kind: inspect.Type) -> tuple[inspect.Type, bool, str]:
+    """Returns the type to ask for, whether it may be None, and its description."""
+    if isinstance(kind, inspect.Metadata):
+        return *_unwrapped(kind.type)[:2], (kind.extra_json_schema or {}).get("description", "")
+    if isinstance(kind, inspect.UnionType):
+        members = [_unwrapped(each)[0] for each in kind.types if not isinstance(each, inspect.NoneType)]
+        # The other members are the API's short cuts.
+        return max(members, key=lambda each: isinstance(each, inspect.StructType)), kind.includes_none, ""
+    return kind, False, ""
+
+
+def _parts(name: str, kind: inspect.Type, value: Any) -> list[tuple[str, Control, Any]]:
+    """Returns each input's part, control and value."""
+    if isinstance(kind, inspect.StructType) and kind.cls is Policy:
+        # Only the API takes a policy's parameters. A policy that has them can be kept.
+        held = getattr(value, "name", value)
+        return [
+            ("", choice({key: key for key, own in KINDS.items() if not own.parameters or key == held}), held)
+        ]
+    if isinstance(kind, inspect.StructType):
+        return [
+            (
+                each.encode_name,
+                control_for(each.encode_name, _unwrapped(each.type)[0]),
+                getattr(value, each.name, None),
+            )
+            for each in kind.fields
+        ]
+    if isinstance(kind, inspect.TupleType):
+        return [(str(at), control_for(name, item), value[at]) for at, item in enumerate(kind.item_types)]
+    return [("", control_for(name, kind), value)]
+
+
+def _shown(control: Control, value: Any) -> str:
+    return next(iter(control.options), "") if value is None else _tidy(control.show(value))
+
+
+def _tidy(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n").strip()

@@ -1,0 +1,151 @@
+"""The dashboard's words are true in every state."""
+
+import re
+from itertools import product
+
+import numpy as np
+import pytest
+
+from tests.support.pages import page_of, words
+from tests.support.traffic import play
+from whicharm.model.metric import Metric
+from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.simulator import Play
+from whicharm.policies import Policy
+from whicharm.stats.stopping import Outlook, Rule, trials_to_decide
+
+RATES = {"none": None, "open": {"a": 0.3, "b": 0.3}, "winner": {"a": 0.1, "b": 0.7}}
+
+
+def run(service, verdict, is_healthy=True, name="test", segments=()):
+    service.create(name, policy="uniform", window_seconds=60, segments=segments)
+    if RATES[verdict]:
+        play(service, RATES[verdict], 400, experiment=name, segment=segments[0] if segments else None)
+    if not is_healthy:
+        service.choose_many(100, name, user_id="undefined", segment=segments[0] if segments else None)
+    service.clock.advance(120)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "health", "segments"), list(product(RATES, ["fine", "doubtful", "broken"], [(), ("s", "t")]))
+)
+def test_the_words_fit_every_state(service, verdict, health, segments):
+    run(service, verdict, health != "doubtful", segments=segments)
+    if health == "broken":
+        late = service.choose_many(300, segment=segments[0] if segments else None)
+        service.clock.advance(120)
+        service.reward_many(late)
+    states = [*product(["running", "paused", "concluded"], [True, False], [1, 0]), ("archived", True, 1)]
+    for state, both, traffic in states:
+        winner = "a" if state in ("concluded", "archived") else None
+        service.patch(state=state, winner=winner, traffic=traffic, variants=[{"name": "b", "enabled": both}])
+        report, page = service.report(), page_of(service)
+        top = words(re.search(r'aria-label="What to do">(.*?)</section>', page, re.DOTALL)[1])
+        action, failed = (
+            report["recommendation"]["action"],
+            [each for each in report["health"] if not each["ok"]],
+        )
+        case = state, both, traffic, top
+        assert top.startswith(report["recommendation"]["message"].replace("`", "")), case
+        assert all(each["message"].replace("`", "") in top for each in failed), case
+        assert bool(failed) == (health != "fine"), case
+        is_open = state in ("running", "paused") and both
+        assert (action == "none") == (not is_open), case
+        assert (action == "fix_setup") == (is_open and health == "broken"), case
+        if health != "broken":
+            assert (action == "ship") == (is_open and verdict == "winner"), case
+        if not (state == "running" and both and traffic):
+            assert not re.search(
+                "Keep it running|needs more traffic|leaving it running|away\\.|has arrived", top
+            ), case
+        overview = page_of(service, "/")
+        if failed:
+            assert not re.search(r'(badge|recommendation) good">(winner|Winner|Ship)', page + overview), case
+            assert "recommendation good" not in page, case
+        is_served = state == "running" and traffic == 1
+        assert ("traffic at once" in page_of(service, "/experiments/test/variants")) == is_served, case
+
+
+def listed(service, query=""):
+    return re.findall(r'href="/experiments/([\w-]+)"', page_of(service, f"/?{query}"))
+
+
+def test_what_needs_attention_comes_first_and_capitals_do_not(service):
+    for name in ("a-done", "B", *(f"c{number:02}" for number in range(25)), "a"):
+        service.create(name)
+    service.patch("a-done", state="archived")
+    run(service, "open", False, "x-doubtful")
+    run(service, "winner", True, "y-winner")
+    service.create("z-broken", window_seconds=1)
+    service.choose_many(1000, "z-broken")
+    service.clock.advance(120)
+    assert listed(service)[:5] == ["z-broken", "y-winner", "x-doubtful", "a", "B"]
+    assert listed(service, "page=2")[-1] == "a-done"
+
+
+def test_the_calls_stay_on_the_page_until_the_first_reward(service):
+    service.create()
+    assert "Two calls to a first result" in page_of(service)
+    decision = service.choose()
+    assert "No reward has come yet" in page_of(service)
+    service.reward(decision)
+    assert "curl" not in page_of(service)
+    assert re.search(r"curl \S+", service.client.get("/docs").text)[0].endswith("/admin/experiments")
+
+
+def test_long_lists_are_ranked_and_complete(service):
+    names = [f"v{number}" for number in range(30)]
+    service.create(variants=names, policy="uniform", segments=["s"])
+    play(service, {name: 0.1 + 0.8 * (name in names[-2:]) for name in names}, 1500, segment="s", batch=500)
+
+    def rows(section, query=""):
+        table = re.search(
+            rf'aria-label="{section}">(.*?)</table>', page_of(service, f"/experiments/test{query}"), re.DOTALL
+        )[1]
+        return re.findall(r"</span>(v\d+)", table)
+
+    assert set(rows("Variants")[:2]) == set(names[-2:]) and "v0" in rows("Variants")
+    assert [
+        len(rows(section, query)) for section in ("Variants", "Segments") for query in ("", "?all=1")
+    ] == [20, 30] * 2
+
+
+def test_each_range_has_a_tile_that_names_it(service):
+    for high in (0.05, 1, 20, 500):
+        service.create(f"to-{high}", reward_range=[0, high], policy="uniform", window_seconds=1)
+        play(service, RATES["open"], 300, experiment=f"to-{high}", reward=high)
+    service.clock.advance(5)
+    units = re.findall(r"<small>([^<]*)\. 95% interval", page_of(service, "/"))
+    assert sorted(units) == [*(f"In rewards of 0 to {high}" for high in (0.05, 20, 500)), "Successes"]
+
+
+def test_a_mistyped_address_gets_a_page_in_a_browser_alone(service):
+    def get(path, accept="text/html"):
+        return service.client.get(path, headers={"Accept": accept})
+
+    assert get("/experiments/test/?all=1").location == "/experiments/test?all=1"
+    assert (get("/nothing/").status_code, get("/nothing").mimetype) == (404, "text/html")
+    assert get("/nothing", "*/*").mimetype == "application/problem+json"
+
+
+@pytest.mark.parametrize(
+    ("rates", "policy"),
+    [([0.05, 0.06], "tuned_thompson"), ([0.2, 0.2, 0.2, 0.26], "tuned_thompson"), ([0.05, 0.06], "uniform")],
+)
+def test_the_estimate_of_a_tests_length_is_near_the_simulators_median(rates, policy):
+    rule = Rule(Metric(), np.ones(len(rates), bool), Policy(policy))
+    estimate = trials_to_decide(rule, rates[0], rates[-1] / rates[0] - 1)
+    scenario, ended = Scenario(np.array([rates]), round(2 * estimate)), np.full(40, np.inf)
+    game = Play(
+        scenario, np.repeat(scenario.rates, len(ended), 0), Rules(rule.policy), np.random.default_rng(0)
+    )
+
+    def look():
+        named, posterior = game.judge.named, game.allocator.posterior.take(0, -2)
+        leader = np.where(named.any(-1), named.argmax(-1), posterior.rates.argmax(-1))
+        ends = Outlook(rule, game.judge.test, posterior, leader).is_safe | named.any(-1)
+        ended[ends & np.isinf(ended)] = game.judge.test.judged_trials
+
+    game.judge.at_checkpoint = look
+    game.run()
+    assert 0.5 < np.median(ended) / estimate < 2
