@@ -28,7 +28,7 @@ done
         echo "Opening the dashboard: $url/sign-in#key=$key"
         { xdg-open "$url/sign-in#key=$key" || open "$url/sign-in#key=$key"; } >/dev/null 2>&1 &
     fi
-    "$whicharm" drive --rates 0.04,0.06 --goal decide --decisions 40000 --url "$url"
-    echo "The service is still running, with visitors on a headline test. Ctrl-C stops it."
+    echo "Made-up visitors are coming to a checkout and to four headlines. Open the checkout, and watch for a minute."
+    "$(dirname "$whicharm")/python" "$(dirname "$0")/demo.py" "$url" 2>/dev/null
 ) &
 exec "$whicharm" serve "$@"
