@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 
 from tests.support.traffic import play
 from whicharm.offline.files.rates import Rates
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
+from whicharm.reports.evidence import snapshot_of
 
 
 def test_a_tide_under_all_variants_does_not_mislead_it():
@@ -16,6 +18,45 @@ def test_a_tide_under_all_variants_does_not_mislead_it():
         simulate(scenario, Rules(Policy("tsallis_inf")), 300, np.random.default_rng(0), False).regret.mean()
         < 250
     )
+
+
+def test_a_variant_that_starts_worst_and_ends_best_is_not_written_off():
+    by_period = np.array([[0.02, 0.05, 0.04, 0.04], [0.08, 0.05, 0.04, 0.04]])
+    rates = Rates(list("abcd"), by_period, np.array([0.1, 0.9]))
+    scenario = Scenario(rates.overall[None], 100_000, periods=rates)
+    runs = simulate(scenario, Rules(Policy("tsallis_inf")), 600, np.random.default_rng(0), False)
+    # The simulator measures against each period's best, which the best fixed variant trails by 300.
+    assert runs.regret.mean() - 300 < 180
+
+
+def test_the_history_weights_each_trial_by_its_logged_probability(service):
+    service.create(policy="tsallis_inf", window_seconds=1000)
+    chosen = []
+    for number in range(90):  # one period, in which the allocation keeps changing
+        chosen.append(service.choose())
+        if number % (2 if chosen[-1]["variant"] == "b" else 7) == 0:
+            service.reward(chosen[-1])
+    service.clock.advance(2000)
+    rows = service.history()
+    assert len({row["probability"] for row in rows}) > 20
+    pooled = np.mean([row["reward"] or 0 for row in rows])
+    expected = [
+        sum(((row["reward"] or 0) - pooled) / row["probability"] for row in rows if row["variant"] == name)
+        for name in "ab"
+    ]
+    with service.database.reading() as connection:
+        snapshot = snapshot_of(connection, service.parts.reports.experiment("test"), service.clock())
+    assert snapshot.advantages.unpack()[0, 0] == pytest.approx(expected)
+
+
+def test_an_experiment_that_changes_to_it_keeps_what_it_has_learned(service):
+    service.create(policy="uniform", window_seconds=5)
+    play(service, {"a": 0.1, "b": 0.3}, 2000)
+    service.drain()
+    service.patch(policy="tsallis_inf")
+    play(service, {"a": 0.1, "b": 0.3}, 100)
+    service.clock.advance(60)
+    assert service.column("allocation")[1] > 0.9
 
 
 def test_the_service_learns_by_it_and_goes_on_after_redis_is_emptied(service):

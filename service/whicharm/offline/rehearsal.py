@@ -27,14 +27,21 @@ class Rehearsal:
         self._snapshot, self._snapshot_due_ms = EvidenceSnapshot(), 0.0
         self._readings: list[Reading] = []
 
-    def add_trials(self, at: float, offered: Bools, added: Sums, rewards: Floats) -> int:
-        """Adds trials, with the `rewards` of each run that came at once. Returns their offer's number."""
+    def add_trials(
+        self, at: float, offered: Bools, added: Sums, rewards: Floats, inverses: Floats | None = None
+    ) -> int:
+        """Adds trials, with the `rewards` of each run that came at once. Returns their offer's number.
+
+        `inverses` are 1 over each variant's probability.
+        """
         offer = self._offers.number(offered)
         self.cohorts.make_room(offer + 1)
         self.cohorts.open(np.array([at * DECISION_MS]), np.ones(1), at * DECISION_MS)
         for by_cohort, running, amounts in zip(self.cohorts.sums, self.sums, added, strict=True):
             by_cohort[-1, :, offer] += amounts
             running += amounts
+        if inverses is not None and self._settings.policy.kind.reads_advantages:
+            self.cohorts.inverse_sums()[:, -1, :, offer] += inverses * added[:2]
         self.cohorts.counted_delays[:, 0] += rewards
         return offer
 
@@ -45,6 +52,7 @@ class Rehearsal:
         offers: NDArray[np.intp],
         places: NDArray[np.intp],
         rewards: Floats,
+        inverses: Floats,
     ) -> None:
         """Adds rewards that came later. `places` are flat indices into the arrays."""
         runs, *cells = np.unravel_index(places, self.sums.trials.shape)
@@ -52,6 +60,8 @@ class Rehearsal:
         for sums, where in ((self.cohorts.sums, in_cohorts), (self.sums, (runs, *cells))):
             np.add.at(sums.total, where, rewards)
             np.add.at(sums.squares, where, rewards**2)
+        if self._settings.policy.kind.reads_advantages:
+            np.add.at(self.cohorts.inverse_sums()[1], in_cohorts, rewards * inverses)
         np.add.at(self.cohorts.counted_delays, (runs, bucket_of(delays * DECISION_MS)), 1)
 
     def allocator(self, now: float, beaten: Bools | None = None, for_report: bool = False) -> Allocator:

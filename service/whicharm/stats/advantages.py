@@ -1,7 +1,4 @@
-"""Sums what each variant would have earned over the pooled rate, by inverse-probability weights.
-
-A variant's share of a period's trials stands in for its probability, so the cohorts hold all that is needed.
-"""
+"""Sums what each variant would have earned over the pooled rate, by inverse-probability weights."""
 
 import numpy as np
 
@@ -12,14 +9,21 @@ from whicharm.stats.sums import Sums
 _LEAST_SHARE = 1e-4
 
 
-def advantage_sums(periods: Sums) -> Floats:
+def advantage_sums(periods: Sums, inverse: Floats | None = None) -> Floats:
     """Returns Σ(r − c)/p, and each variant's part of Σ(r − c)², stacked. c is each period's pooled rate.
 
-    The periods' arrays are (periods, ..., K), and their first axis is summed.
+    The periods' arrays are (periods, ..., K), and their first axis is summed. `inverse` has their Σ1/p and
+    Σr/p. Where those were not kept, as in Redis, a variant's share of the period stands in for p. That is
+    too harsh on a rare variant to use throughout: its good luck brings trials that dilute it.
     """
     trials = np.maximum(periods.trials.sum(-1, keepdims=True), 1e-9)
-    first, second = periods.residuals(periods.total.sum(-1, keepdims=True) / np.maximum(trials, 1))
-    return np.array([(first / np.maximum(periods.trials / trials, _LEAST_SHARE)).sum(0), second.sum(0)])
+    pooled = periods.total.sum(-1, keepdims=True) / np.maximum(trials, 1)
+    first, second = periods.residuals(pooled)
+    advantages = first / np.maximum(periods.trials / trials, _LEAST_SHARE)
+    if inverse is not None and len(inverse):
+        weights, total = inverse
+        advantages = np.where(weights.any(-1, keepdims=True), total - pooled * weights, advantages)
+    return np.array([advantages.sum(0), second.sum(0)])
 
 
 def standardised(sums: Floats) -> Floats:

@@ -25,6 +25,7 @@ _FIRST_PERIODS = 200
 _LEAST_PERIOD_TRIALS = 100
 # Trials this close in time share one update.
 UPDATE_MS = 10
+_SUMS = len(Sums._fields)
 _BYTE = 256  # a segment fits in one, and so does an offer
 
 
@@ -34,6 +35,7 @@ class UpdateKind(IntEnum):
     LATE = 1
     SILENT = 2  # a reward that says nothing about delays
     REOPENED = 3  # a reward that was late until the window was widened
+    INVERSE = 4  # adds to the inverse sums alone
 
 
 # What some trials, or one reward, add to the cohorts. Updates are cheap to store, and are folded in later.
@@ -58,6 +60,7 @@ def period_length(before: float, total: float) -> float:
 class WeighedCohorts(NamedTuple):
     # (periods, ..., offers, segments, K): faded, with each trial counted by the share of its rewards now due
     periods: Sums
+    inverse: Floats  # the periods' inverse sums, likewise weighted; empty if none are kept
     sizes: Floats  # each period's faded trials
     times_ms: Floats  # their mean time
     undue: Floats  # (..., segments, K): the rest of the faded trials
@@ -69,7 +72,7 @@ class Cohorts:
         """`shape` is (..., segments, K). Simulated runs, along the leading axes, share their times."""
         self.starts_ms = np.zeros(0)
         self.means_ms = np.zeros(0)
-        self._stacked = np.zeros((0, len(Sums._fields), *shape[:-2], 1, *shape[-2:]))
+        self._stacked = np.zeros((0, _SUMS, *shape[:-2], 1, *shape[-2:]))
         self.kept_start_ms: float | None = None  # a cohort that starts then is not merged with earlier ones
         # Rewards by the bucket of their delay.
         self.counted_delays, self.late_delays = np.zeros((2, *shape[:-2], BUCKETS))
@@ -77,11 +80,17 @@ class Cohorts:
     @property
     def sums(self) -> Sums:
         """Views that can be added to, each (cohorts, ..., offers, segments, K)."""
-        return Sums(*self._stacked.swapaxes(0, 1))
+        return Sums(*self._stacked.swapaxes(0, 1)[:_SUMS])
+
+    def inverse_sums(self) -> Floats:
+        """Returns views of Σ1/p and Σx/p, for each trial's probability p. The first call starts them."""
+        if self._stacked.shape[1] == _SUMS:
+            self._stacked = np.concatenate([self._stacked, np.zeros_like(self._stacked[:, :2])], 1)
+        return self._stacked.swapaxes(0, 1)[_SUMS:]
 
     def totals(self) -> Sums:
         """Returns the unweighted sums over all cohorts and offers."""
-        return Sums(*self._stacked.sum((0, -3)))
+        return Sums(*self._stacked.sum((0, -3))[:_SUMS])
 
     def earliest(self, trials: float) -> Self:
         """Returns the first cohorts, as many as hold no more than so many trials."""
@@ -125,8 +134,13 @@ class Cohorts:
         self.open(times_ms[kinds == UpdateKind.TRIALS], updates["trials"][kinds == UpdateKind.TRIALS], now_ms)
         if len(self.starts_ms):
             places = self.index_of(times_ms), offers, segments, updates["variant"].astype(int)
+            is_inverse = kinds == UpdateKind.INVERSE
             for name, sums in self.sums._asdict().items():
-                np.add.at(sums, places, updates[name])
+                np.add.at(sums, places, updates[name] * ~is_inverse)
+            for name, sums in zip(
+                Sums._fields, self.inverse_sums() if is_inverse.any() else (), strict=False
+            ):
+                np.add.at(sums, places, updates[name] * is_inverse)
         counted, late, reopened = (
             np.bincount(bucket_of(updates["delay_ms"][kinds == kind]), minlength=BUCKETS)
             for kind in (UpdateKind.COUNTED, UpdateKind.LATE, UpdateKind.REOPENED)
@@ -163,19 +177,23 @@ class Cohorts:
         ages_ms = np.maximum(now_ms - self.means_ms, 0)
         lived, faded = passed(np.minimum(ages_ms, window_ms)), fade(ages_ms, half_life_ms)
         shares = arrivals(self.counted_delays, self._trials(), lived, prior=1)
-        undue = np.moveaxis(1 - shares @ lived.T, -1, 0)[..., None, None, None] * self.sums.trials
+        undue_share = np.moveaxis(1 - shares @ lived.T, -1, 0)[..., None, None, None]
         sizes = self._sizes() * faded + 1e-100
         firsts = _period_starts(sizes)
         # A row for each period, with its cohorts' weights.
         weights = np.repeat(np.eye(len(firsts)), np.diff([*firsts, len(sizes)]), axis=1) * faded
-        periods, undue = (
-            np.tensordot(weights, self._stacked, 1).swapaxes(0, 1),
-            np.tensordot(weights, undue, 1),
-        )
-        periods[0] -= undue
+        periods = np.tensordot(weights, self._stacked, 1).swapaxes(0, 1)
+        # The rows that count trials are the first of the sums, and the first of any inverse sums.
+        undue = np.tensordot(weights, undue_share[:, None] * self._stacked[:, ::_SUMS], 1).swapaxes(0, 1)
+        periods[::_SUMS] -= undue
         times_ms = mean_times(self.means_ms, sizes, firsts)
         return WeighedCohorts(
-            Sums(*periods), np.add.reduceat(sizes, firsts), times_ms, undue.sum((0, -3)), shares
+            Sums(*periods[:_SUMS]),
+            periods[_SUMS:],
+            np.add.reduceat(sizes, firsts),
+            times_ms,
+            undue[0].sum((0, -3)),
+            shares,
         )
 
     def curve(self, now_ms: float) -> tuple[Floats, Floats]:

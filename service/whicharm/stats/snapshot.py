@@ -112,7 +112,8 @@ class EvidenceSnapshot(Struct, frozen=True):
         fitted = PackedFilter.of(weighed, sums, settings.missing) if is_read else None
         if not settings.policy.kind.reads_advantages:
             return cls(list(beaten), weights, fitted)
-        return cls(list(beaten), weights, fitted, Packed.of(advantage_sums(weighed.periods).sum(-3)))
+        advantages = advantage_sums(weighed.periods, weighed.inverse).sum(-3)
+        return cls(list(beaten), weights, fitted, Packed.of(advantages))
 
 
 class Timeline:

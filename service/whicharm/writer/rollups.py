@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,13 @@ from whicharm.model.metric import Metric, Tally
 from whicharm.model.trial import Cell, Position, Reward, Trial, decode_allocation, decode_allocations
 from whicharm.stats.cohorts import UPDATE_MS, UpdateKind, encode_update, stratum
 from whicharm.stats.offers import Offers
+
+
+class _Draw(NamedTuple):
+    """What the cohorts need of a trial that its reward does not carry."""
+
+    offer: int = 0
+    inverse: float = 0.0  # 1 over its probability, if the inverse sums are kept
 
 
 class Rollups:
@@ -91,6 +99,8 @@ class Rollups:
             served[segment, variant, last_metric] += count
             place = at_ms, stratum(offer, segment, last_metric), variant
             self._updates[experiment.id].append(encode_update(*place, count, 0, 0, 0, UpdateKind.TRIALS))
+        if experiment.definition.policy.kind.reads_advantages:
+            self._add_inverses(experiment, trials, offers)
         for (segment, variant, last_metric), count in served.items():
             for position in range(last_metric + 1):
                 self._increments[experiment.id, position, segment, variant].trials += count
@@ -115,7 +125,7 @@ class Rollups:
         cells: Mapping[Position, Cell],
         tallies: dict[Position, Tally],
     ) -> None:
-        offers = self._offers_at(experiment, [reward.position for reward in new])
+        draws = self._draws_at(experiment, metric, [reward.position for reward in new])
         for reward in new:
             position = reward.position
             cell, rules = cells[position], self._rules_at(experiment, metric, position)
@@ -125,14 +135,14 @@ class Rollups:
             if kind == UpdateKind.COUNTED:
                 self._rewind_if_matured(experiment, metric, reward.decided_at_ms)
             change = self._swap_tally(experiment, metric, cell, (before, rules), (after, rules))
-            self._update_cohorts(metric, reward, offers[position], cell, change, kind)
+            self._update_cohorts(metric, reward, draws[position], cell, change, kind)
 
     def widen(self, experiment: Experiment, trials: Sequence[RewardedTrial], old: Metric) -> None:
         """Counts these trials' rewards by the metric's present rules, in place of the old ones."""
         new = experiment.metrics[old.position]
-        offers = self._offers_at(experiment, [trial.position for trial in trials])
+        draws = self._draws_at(experiment, new, [trial.position for trial in trials])
         for trial in trials:
-            place = offers[trial.position], trial.cell
+            place = draws[trial.position], trial.cell
             before, after = trial.tally(old.window_ms), trial.tally(new.window_ms)
             if any(change := self._swap_tally(experiment, new, trial.cell, (before, old), (after, new))):
                 self._update_cohorts(new, trial.rewards[0], *place, change, UpdateKind.SILENT)
@@ -146,17 +156,33 @@ class Rollups:
         self._increments.store(self._connection)
         progress.write(self._connection, *self.progress.values())
 
-    def _offers_at(self, experiment: Experiment, positions: Sequence[Position]) -> Counter[Position]:
-        """Returns the number of each trial's offer, which a reward does not carry."""
+    def _add_inverses(
+        self, experiment: Experiment, trials: Sequence[Trial], offers: Mapping[int, int]
+    ) -> None:
+        inverses: defaultdict[tuple[int, int, int], float] = defaultdict(float)
+        for trial in trials:
+            at_ms = trial.decided_at_ms - trial.decided_at_ms % UPDATE_MS
+            place = at_ms, stratum(offers[trial.allocation_id], trial.segment), trial.variant
+            inverses[place] += 1 / trial.probability
+        for place, inverse in inverses.items():
+            self._updates[experiment.id].append(encode_update(*place, inverse, 0, 0, 0, UpdateKind.INVERSE))
+
+    def _draws_at(
+        self, experiment: Experiment, metric: Metric, positions: Sequence[Position]
+    ) -> Mapping[Position, _Draw]:
         state = self.progress[experiment.id]
-        if not positions or len(known := Offers(experiment.shape, state.offers)) < 2:
-            return Counter()
-        trials = trials_at(self._connection, experiment, positions)
-        offers = known.numbers(
-            allocations_of(self._connection, experiment, (trial.allocation_id for trial in trials))
-        )
-        state.offers = known.to_text()
-        return Counter({trial.position: offers[trial.allocation_id] for trial in trials})
+        known = Offers(experiment.shape, state.offers)
+        keeps_inverses = experiment.definition.policy.kind.reads_advantages and not metric.position
+        draws = dict.fromkeys(positions, _Draw())
+        if positions and (keeps_inverses or len(known) > 1):
+            trials = trials_at(self._connection, experiment, positions)
+            offers = known.numbers(
+                allocations_of(self._connection, experiment, (trial.allocation_id for trial in trials))
+            )
+            state.offers = known.to_text()
+            for trial in trials:
+                draws[trial.position] = _Draw(offers[trial.allocation_id], keeps_inverses / trial.probability)
+        return draws
 
     def _rules_at(self, experiment: Experiment, metric: Metric, position: Position) -> Metric:
         """Returns the metric as a trial is counted by it: the old one until a recount has reached it."""
@@ -195,7 +221,7 @@ class Rollups:
         self,
         metric: Metric,
         reward: Reward,
-        offer: int,
+        draw: _Draw,
         cell: Cell,
         change: tuple[float, float],
         kind: UpdateKind,
@@ -203,8 +229,11 @@ class Rollups:
         if reward.reward == metric.missing_reward:
             kind = UpdateKind.SILENT
         segment, variant = cell
-        place = reward.decided_at_ms, stratum(offer, segment, metric.position), variant
-        self._updates[reward.experiment_id].append(encode_update(*place, 0, *change, reward.delay_ms, kind))
+        place = reward.decided_at_ms, stratum(draw.offer, segment, metric.position), variant
+        updates = self._updates[reward.experiment_id]
+        updates.append(encode_update(*place, 0, *change, reward.delay_ms, kind))
+        if draw.inverse:
+            updates.append(encode_update(*place, 0, change[0] * draw.inverse, 0, 0, UpdateKind.INVERSE))
 
     def _rewind_if_matured(self, experiment: Experiment, metric: Metric, decided_at_ms: int) -> None:
         # Only a stalled node or a slow clock can change a trial that has matured.

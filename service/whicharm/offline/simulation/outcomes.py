@@ -4,7 +4,7 @@ import numpy as np
 
 from whicharm.offline.rehearsal import Rehearsal
 from whicharm.offline.simulation.scenario import Scenario
-from whicharm.policies import Bools, Floats
+from whicharm.policies import Floats
 from whicharm.stats.sums import Sums
 
 
@@ -17,12 +17,14 @@ class Outcomes:
         self._scenario, self._service, self._window, self._rng = scenario, service, window, rng
         self._shape = service.sums.trials.shape
         self._mean_delays = np.broadcast_to(scenario.delay, self._shape[-1]) * scenario.decisions
-        self._on_their_way = np.zeros((5, 0))  # rows: when decided, delay, offer, place in the arrays, reward
+        # Rows: when decided, delay, offer, place in the arrays, reward, 1 over the probability.
+        self._on_their_way = np.zeros((6, 0))
         self._late = np.zeros(self._shape)
 
-    def add(self, at: float, offered: Bools, trials: Floats, successes: Floats) -> Sums:
+    def add(self, at: float, allocation: Floats, trials: Floats, successes: Floats) -> Sums:
         """Adds trials decided at that time. Returns their sums as they will be once the window has closed."""
-        matured = Sums(trials, successes, successes)
+        matured, offered = Sums(trials, successes, successes), ~np.isnan(allocation[0, 0])
+        inverses = np.divide(1, allocation, out=np.zeros(self._shape), where=trials > 0)
         if self._scenario.orders is not None or self._mean_delays.any():
             places = np.repeat(np.arange(successes.size), successes.astype(int).ravel())
             variants = places % self._shape[-1]
@@ -32,11 +34,11 @@ class Outcomes:
             matured = Sums(trials, by_place.total.reshape(self._shape), by_place.squares.reshape(self._shape))
             if self._mean_delays.any():
                 unrewarded = Sums(trials, *np.zeros((2, *self._shape)))
-                offer = self._service.add_trials(at, offered, unrewarded, np.zeros(len(trials)))
-                sent = np.broadcast_arrays(at, delays, offer, places, rewards)
+                offer = self._service.add_trials(at, offered, unrewarded, np.zeros(len(trials)), inverses)
+                sent = np.broadcast_arrays(at, delays, offer, places, rewards, inverses.ravel()[places])
                 self._on_their_way = np.hstack([self._on_their_way, sent])
                 return matured
-        self._service.add_trials(at, offered, matured, successes.sum((-2, -1)))
+        self._service.add_trials(at, offered, matured, successes.sum((-2, -1)), inverses)
         return matured
 
     def deliver(self, now: float) -> None:
@@ -45,9 +47,9 @@ class Outcomes:
         if arrived.any():
             is_late = self._on_their_way[1] > self._window
             np.add.at(self._late.ravel(), self._on_their_way[3, arrived & is_late].astype(int), 1)
-            decided, delays, offers, places, rewards = self._on_their_way[:, arrived & ~is_late]
+            decided, delays, offers, places, *worth = self._on_their_way[:, arrived & ~is_late]
             self._on_their_way = self._on_their_way[:, ~arrived]
-            self._service.add_rewards(decided, delays, offers.astype(int), places.astype(int), rewards)
+            self._service.add_rewards(decided, delays, offers.astype(int), places.astype(int), *worth)
 
     def late_rewards(self) -> Floats:
         """Returns the worth of each variant's late rewards so far, (runs, K), at the mean reward each."""

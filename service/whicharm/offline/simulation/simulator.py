@@ -164,7 +164,7 @@ class Play:
         trials = np.zeros(self._rates.shape)
         trials[..., offered] = self._rng.multinomial(visitors, self.allocation[..., offered])
         successes = self._rng.binomial(trials.astype(int), chances).astype(float)
-        matured = self.outcomes.add((start + end) / 2, offered, trials, successes)
+        matured = self.outcomes.add((start + end) / 2, self.allocation, trials, successes)
         means, served = self._scenario.means(chances)[..., offered], trials[..., offered]
         gaps, counted = means.max(-1, keepdims=True) - means, means * self._in_time[offered]
         self._true_rates += (
