@@ -1,5 +1,6 @@
 """The dashboard in real Chromium."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -33,7 +34,9 @@ def page(browser, server):
     page.on(
         "console",
         lambda message: (
-            message.type == "error" and "status of 422" not in message.text and faults.append(message.text)
+            message.type == "error"
+            and not re.search("status of 4(12|22)", message.text)
+            and faults.append(message.text)
         ),
     )
     page.on("pageerror", faults.append)
@@ -209,3 +212,35 @@ def test_a_refresh_that_hangs_is_pointed_out_wherever_the_page_is_scrolled(page,
     assert page.evaluate("scrollY") > 200
     page.unroute_all(behavior="ignoreErrors")
     expect(page.get_by_text("The service is not answering")).to_be_hidden()
+
+
+def test_going_back_to_a_refused_form_does_not_undo_what_another_changed(page, server):
+    server.post("/admin/experiments", {"name": "shared", "variants": ["a", "b", "c"]})
+    sign_in(page, server.keys.admin[0], "/experiments/shared/edit")
+    server.request("PATCH", "/admin/experiments/shared", {"variants": [{"name": "b", "enabled": False}]})
+    page.get_by_role("button", name="Save").click()
+    expect(page.get_by_role("heading", name="This has changed")).to_be_visible()
+    page.go_back()
+    page.get_by_label("Description").fill("mine")
+    page.get_by_role("button", name="Save").click()
+    expect(page.locator("#live")).to_contain_text("mine")
+    assert [each["enabled"] for each in server.get("/admin/experiments/shared")["variants"]] == [
+        True,
+        False,
+        True,
+    ]
+
+
+def test_a_form_with_large_payloads_is_saved_and_a_half_typed_date_is_pointed_out(page, server):
+    variants = [{"name": str(number), "payload": "<>" * 8000} for number in range(50)]
+    server.post("/admin/experiments", {"name": "heavy", "variants": variants})
+    sign_in(page, server.keys.admin[0], "/experiments/heavy/edit")
+    page.get_by_label("Description").fill("mine")
+    page.get_by_text("More settings").click()
+    page.get_by_label("End (UTC)").press_sequentially("0101")
+    page.get_by_text("More settings").click()
+    page.get_by_role("button", name="Save").click()
+    expect(page.get_by_label("End (UTC)")).to_be_visible()
+    page.get_by_label("End (UTC)").fill("2999-01-01T00:00")
+    page.get_by_role("button", name="Save").click()
+    expect(page.locator("#live")).to_contain_text("mine")

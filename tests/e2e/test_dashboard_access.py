@@ -23,6 +23,8 @@ PATHS = [
 GRAVE = """async () => (await axe.run({resultTypes: ["violations"]})).violations
   .filter((each) => ["serious", "critical"].includes(each.impact))
   .map((each) => `${each.id}: ${each.nodes[0].html}`)"""
+CUT_OFF = """() => [...document.querySelectorAll(".scroll, .scroll td")]
+  .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.innerText.slice(0, 60))"""
 TOOLTIP = """(chart) => {
   const tip = chart.querySelector(".hoverlayer .legend"), box = tip?.getBoundingClientRect();
   return tip && [box.left, box.right, tip.textContent];
@@ -43,6 +45,7 @@ def faults_of(page, label):
         else:
             faults.append(f"{label} scrolls sideways at {width}")
         faults += [f"{label} at {width}: {each}" for each in page.evaluate(GRAVE)]
+        faults += [f"{label} at {width} cuts off {each!r}" for each in page.evaluate(CUT_OFF)]
         if folder := os.environ.get("SCREENSHOTS"):
             page.screenshot(path=f"{folder}/{label.replace('/', '_')[:40]}-{width}.png", full_page=True)
     return faults

@@ -7,6 +7,7 @@ import pytest
 from tests.support.pages import Inputs, mistakes, open_form, page_of, sign_in, token, words
 from tests.support.service import KEYS
 from tests.support.traffic import play
+from whicharm.model.clock import to_datetime
 from whicharm.model.definition import Draft, MetricDraft, Variant
 from whicharm.web.dashboard.definition_form import NOT_ASKED
 from whicharm.web.dashboard.labels import LABELS
@@ -255,3 +256,114 @@ def test_dangerous_actions_say_beforehand_what_the_evidence_says(service):
     assert "bIt is the proven winner. aThe test has shown it to be worse than “b”." in words(concluding)
     assert "archived for good 2 hours later" in words(concluding) and "again later" not in concluding
     assert "Everyone will get “a” for good" in archiving and "worse than “b”" in archiving
+
+
+def switch(service, variant, enabled=""):
+    seen = Inputs(page_of(service, "/experiments/test/edit")).values
+    return service.client.post(
+        "/experiments/test/switch", data=seen | {"variant": variant, "enabled": enabled}
+    )
+
+
+def enabled_names(service):
+    return [each["name"] for each in definition(service)["variants"] if each["enabled"]]
+
+
+def test_disabling_the_winner_is_confirmed_and_the_loser_is_never_called_ahead(service):
+    service.create(policy="uniform", window_seconds=60)
+    play(service, {"a": 0.1, "b": 0.7}, 1000)
+    service.clock.advance(120)
+    asking = switch(service, "b")
+    assert "It is the proven winner. Everyone will get “a”. The test has shown it to be worse" in words(
+        asking.text
+    )
+    assert enabled_names(service) == ["a", "b"]
+    service.client.post("/experiments/test/switch", data=Inputs(asking.text).values)
+    assert enabled_names(service) == ["a"]
+    for action in ("conclude", "archive"):
+        said = words(page_of(service, f"/experiments/test/{action}"))
+        assert "worse than “b”, which is disabled" in said and "ahead" not in said
+    assert "Disable a" not in page_of(service) and "One variant left" in page_of(service, "/")
+
+
+@pytest.mark.parametrize(
+    ("state", "variant", "warning"),
+    [
+        ("paused", "a", "Everyone will get “b”"),
+        ("running", "a", "“b” will be the control"),
+        ("running", "c", None),
+    ],
+)
+def test_only_a_switch_that_changes_the_control_needs_confirming(service, state, variant, warning):
+    service.create(variants=["a", "b", "c"], state=state)
+    reply = switch(service, variant)
+    assert warning in words(reply.text) if warning else reply.status_code == 303
+    assert (variant in enabled_names(service)) == bool(warning)
+
+
+def test_a_guardrails_stop_is_shown_and_overruling_it_is_confirmed(service):
+    errors = {"name": "errors", "direction": "lower", "guardrail": True}
+    service.create("a-calm")
+    service.create(variants=["a", "b", "c"], policy="uniform", window_seconds=60, metrics=[errors])
+    play(service, dict.fromkeys("abc", 0.3), 900, metrics={"errors": {"a": 0.03, "b": 0.5, "c": 0.03}})
+    service.clock.advance(120)
+    overview = page_of(service, "/")
+    assert "A guardrail stopped a variant" in overview and overview.index("/test") < overview.index("/a-calm")
+    assert "errors is harmed by “b” (disabled)." in words(page_of(service))
+    asking = switch(service, "b", "yes")
+    assert "harms errors, and will not disable it again" in asking.text and "b" not in enabled_names(service)
+    service.client.post("/experiments/test/switch", data=Inputs(asking.text).values)
+    assert "“b” (enabled all the same)" in words(page_of(service))
+
+
+def test_the_time_to_archiving_runs_from_the_first_conclusion(service):
+    service.create(state="concluded", winner="a")
+    due = to_datetime(service.clock() + 50 * 86_400_000)
+    service.clock.advance(40 * 86_400)
+    send = open_form(service, "/experiments/test/edit")
+    assert "That time has passed" in mistakes(send({"archive_after_seconds": "30 days"}))[0]
+    assert send({"archive_after_seconds": "50 days"}).status_code == 303
+    assert f"archived for good on {due:%Y-%m-%d %H:%M}" in page_of(service, "/experiments/test/conclude")
+    service.patch(state="archived")
+    for action in ("conclude", "archive", "edit", "variants"):
+        assert service.client.get(f"/experiments/test/{action}").location == "/experiments/test"
+
+
+def reviewed(service, changes):
+    return open_form(service, "/new")(
+        {key: value for key, value in (NEW | changes).items() if key != "start"}
+    )
+
+
+def test_the_review_allows_for_weights_and_the_end_and_says_what_will_be_final(service):
+    def trials(reply):
+        return int(re.search(r"([\d,]+) trials", reply.text)[1].replace(",", ""))
+
+    even = reviewed(service, {"policy": "uniform"})
+    end = to_datetime(service.clock() + 40 * 86_400_000)
+    uneven = reviewed(
+        service,
+        {"policy": "uniform", "variants.0.weight": "99", "ends_at": f"{end:%Y-%m-%dT%H:%M}"}
+        | {"variants.0.payload": "1", "metrics.0.name": "errors", "metrics.0.guardrail.tolerance": "0%"},
+    )
+    assert trials(uneven) / trials(even) == pytest.approx((1 / 0.99 + 1 / 0.01) / 4, rel=0.06)
+    for said in ("end that you have set comes before", "errors is shown to be lower", "“b” has no payload"):
+        assert said in words(uneven.text) and said not in words(even.text)
+
+
+def test_a_wrong_guess_and_each_wrong_row_are_among_the_mistakes(service):
+    rows = {
+        f"metrics.{at}.{key}": text for at in "01" for key, text in (("name", at), ("missing_reward", "5"))
+    }
+    said = mistakes(reviewed(service, rows | {"guess.visitors": "lots"}))
+    assert [each.partition(":")[0] for each in said] == [
+        "Metric 1, Worth of no reward",
+        "Metric 2, Worth of no reward",
+        "New visitors a day",
+    ]
+
+
+def test_editing_a_list_keeps_the_spelling_of_its_other_names(service):
+    service.create(features=["device ", "x"])
+    open_form(service, "/experiments/test/edit")({"features": "device\r\nx\r\ny"})
+    assert definition(service)["features"] == ["device ", "x", "y"]

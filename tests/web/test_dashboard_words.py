@@ -66,6 +66,19 @@ def test_the_words_fit_every_state(service, verdict, health, segments):
         assert ("traffic at once" in page_of(service, "/experiments/test/variants")) == is_served, case
 
 
+def test_a_fixed_split_does_not_claim_to_give_each_visitor_their_variant(service):
+    service.create(policy="uniform", features=["device"], window_seconds=60)
+    for seed in range(5):
+        play(service, {"a": 0.1, "b": 0.7}, 200, seed, context={"device": "phone"})
+        play(service, {"a": 0.7, "b": 0.1}, 200, seed, context={"device": "desktop"})
+    service.clock.advance(120)
+    fixed = page_of(service)
+    service.patch(policy="tuned_thompson")
+    learning = page_of(service)
+    assert "A fixed split earns nothing from that" in fixed and "Each visitor gets" not in fixed
+    assert "Each visitor gets" in learning and "fixed split earns" not in learning
+
+
 def listed(service, query=""):
     return re.findall(r'href="/experiments/([\w-]+)"', page_of(service, f"/?{query}"))
 

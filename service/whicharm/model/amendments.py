@@ -200,7 +200,7 @@ def needs_recount(old: Definition, new: Definition) -> bool:
 
 def check_end(definition: Definition, now_ms: int) -> None:
     if _has_ended(definition, now_ms):
-        raise invalid("ends_at", 'is in the past. To end an experiment now, set `"state": "concluded"`.')
+        raise invalid("ends_at", "is in the past. To end an experiment now, conclude it.")
 
 
 def _has_ended(definition: Definition, now_ms: int) -> bool:

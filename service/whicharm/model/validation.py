@@ -94,6 +94,8 @@ def _explain(error: msgspec.ValidationError) -> Problem:
         if match[1] == "missing required":
             return invalid(field, "is required.")
         return Problem(422, "unknown_field", f"`{field}` is not a known field. Check or remove it.", field)
+    if match := re.fullmatch(r"Expected `array` of length <= (\d+)", message):
+        return invalid(field or "body", f"can have at most {int(match[1]):,} items.")
     for pattern, words in PATTERN_IN_WORDS.items():
         if repr(pattern) in message:
             return invalid(field, f"must be {words}.")

@@ -29,13 +29,20 @@ class ExperimentSummary(NamedTuple):
     verdict: Verdict
     recommendation: Recommendation
     is_healthy: bool
+    has_guardrail_stop: bool  # in an experiment that is still live
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether it is live, but has too few enabled variants to get anywhere."""
+        return _is_live(self.definition.state) and self.recommendation.action == "none"
 
     @property
     def rank(self) -> int:
-        """Lower is more urgent. A failed check comes after the actions."""
+        """Lower is more urgent. A stop or a failed check comes after the actions."""
         if self.recommendation.action in _URGENT:
             return _URGENT.index(self.recommendation.action)
-        return _CALM if self.is_healthy or not _is_live(self.definition.state) else _CALM - 1
+        has_failed = _is_live(self.definition.state) and not self.is_healthy
+        return _CALM - (has_failed or self.is_stalled or self.has_guardrail_stop)
 
 
 class Page(NamedTuple):
@@ -93,4 +100,6 @@ def _summary(connection: Connection, entry: Entry, now_ms: int) -> ExperimentSum
     experiment = experiments.get(connection, entry.id)
     results = Results(connection, experiment, now_ms)
     said = results.verdict(), results.recommendation(), all(check.ok for check in results.health())
-    return ExperimentSummary(experiment.definition, results.progress.trials, *said)
+    stopped = (at for metric in experiment.guardrails for at in results.progress.further(metric).stopped)
+    has_stop = _is_live(experiment.definition.state) and any(not experiment.enabled[at] for at in stopped)
+    return ExperimentSummary(experiment.definition, results.progress.trials, *said, has_stop)

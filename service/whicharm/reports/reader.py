@@ -55,7 +55,7 @@ class Reports:
     def __init__(self, database: Database, signer: Signer, clock: Clock) -> None:
         self._database = database
         self.signer = signer
-        self._clock = clock
+        self.clock = clock
         self._overview = Overview()
 
     def experiment(self, name: str) -> Experiment:
@@ -68,7 +68,7 @@ class Reports:
             listed = [
                 ListedExperiment(
                     **asdict(experiment.definition),
-                    recommendation=Results(connection, experiment, self._clock()).recommendation(),
+                    recommendation=Results(connection, experiment, self.clock()).recommendation(),
                 )
                 for experiment in page
             ]
@@ -76,12 +76,12 @@ class Reports:
 
     def overview(self, search: Search, number: int) -> Page:
         with self._database.reading() as connection:
-            return self._overview.page(connection, search.state, search.q, number, self._clock())
+            return self._overview.page(connection, search.state, search.q, number, self.clock())
 
     def detail(self, name: str) -> ExperimentDetail:
         with self._database.reading() as connection:
             experiment = experiments.get(connection, name)
-            results = Results(connection, experiment, self._clock())
+            results = Results(connection, experiment, self.clock())
             return ExperimentDetail(
                 experiment,
                 results.report(),
@@ -104,7 +104,7 @@ class Reports:
 
     def webhooks_failing_ms(self) -> int:
         with self._database.reading() as connection:
-            return outbox.failing_for_ms(connection, self._clock())
+            return outbox.failing_for_ms(connection, self.clock())
 
     def changes(self, name: str) -> list[experiments.Change]:
         with self._database.reading() as connection:
@@ -112,11 +112,11 @@ class Reports:
 
     def report(self, name: str) -> Report:
         with self._database.reading() as connection:
-            return Results(connection, experiments.get(connection, name), self._clock()).report()
+            return Results(connection, experiments.get(connection, name), self.clock()).report()
 
     def regret(self, name: str) -> Regret:
         with self._database.reading() as connection:
-            return Results(connection, experiments.get(connection, name), self._clock()).regret()
+            return Results(connection, experiments.get(connection, name), self.clock()).regret()
 
     def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
         with self._database.reading() as connection:

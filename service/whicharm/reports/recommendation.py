@@ -48,20 +48,15 @@ class Adviser:
             return Recommendation(
                 "fix_setup", None, f"Fix the set-up before you trust the results. {failed[0]}"
             )
-        keep = "Keep it running" if self._definition.traffic else "Raise its `traffic` from 0"
-        keep = "Resume it" if self._definition.state == "paused" else keep
         if not experiment.is_lasting:
-            message = f"{keep}: with a half-life, traffic follows whichever variant is doing best lately."
-            return Recommendation("keep_running", None, message)
+            return self._keep_running("with a half-life, the best variant is taken to change")
         features = main.features if isinstance(main, ContextEvidence) else []
         if telling := [each.name for each in features if each.matters_at(CLEARLY)]:
-            message = f"{keep}: the best variant depends on “{telling[0]}”, so no one variant is the answer."
-            return Recommendation("keep_running", None, message)
+            return self._keep_running(f"the best variant depends on “{telling[0]}”")
         if not main.test.judged_trials or not main.totals.counts.rewarded.any():
             return self._wait(None, None)
         if experiment.segments and segments_differ(main.test, experiment.enabled, main.leader):
-            message = f"{keep}: segments have different winners, so no one variant is the answer."
-            return Recommendation("keep_running", None, message)
+            return self._keep_running("segments have different winners")
         # A preference is no rate to lose a share of.
         outlook = None if experiment.is_duel else self._outlook()
         name, loss = self._names[main.leader], _defined(outlook.expected_loss) if outlook else None
@@ -81,6 +76,14 @@ class Adviser:
             )
             return Recommendation("safe_to_ship", name, message, loss, 0)
         return self._wait(loss, _defined(outlook.trials_needed()) if outlook else None)
+
+    def _keep_running(self, cause: str) -> Recommendation:
+        keep = "Keep it running" if self._definition.traffic else "Raise its `traffic` from 0"
+        keep = "Resume it" if self._definition.state == "paused" else keep
+        message = f"{keep}: {cause}, so no one variant is the answer."
+        if not self._definition.policy.kind.learns:
+            message += " A fixed split earns nothing from that: set `policy` to `tuned_thompson`."
+        return Recommendation("keep_running", None, message)
 
     def _outlook(self) -> Outlook:
         main, fields = self._main, self._definition
@@ -109,8 +112,9 @@ class Adviser:
         main, planned = self._main, self._definition.planned_trials
         if self._definition.state == "paused":
             served = self._names[self._experiment.default]
+            until = "until you resume" + ", or it reaches its end" * bool(self._definition.ends_at)
             return Recommendation(
-                "wait", None, f"Paused with no decision: everyone gets “{served}” until you resume.", loss
+                "wait", None, f"Paused with no decision: everyone gets “{served}” {until}.", loss
             )
         if not self._progress.trials:
             cause = (

@@ -13,6 +13,8 @@ Headers = tuple[tuple[str, str], ...]
 MIB = 1024 * 1024
 MAX_BODY_BYTES = MIB
 MAX_ADMIN_BODY_BYTES = 16 * MIB
+# A dashboard form can hold 100 payloads of 16 KiB, which percent escapes can make three times as long.
+MAX_FORM_BYTES = 6 * MIB
 # A decision shared through a cache by many visitors would ruin the counts.
 BASE_HEADERS: Headers = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
 JSON_HEADERS: Headers = (("Content-Type", "application/json"), *BASE_HEADERS)

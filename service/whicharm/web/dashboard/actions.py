@@ -8,7 +8,7 @@ from flask.typing import ResponseReturnValue
 from whicharm.model.experiment import Experiment
 from whicharm.problems import changed
 from whicharm.web.dashboard import sessions
-from whicharm.web.dashboard.standing import standings
+from whicharm.web.dashboard.standing import standings, switch_warnings
 from whicharm.web.services import Services
 
 GET_AND_POST = ["GET", "POST"]
@@ -21,15 +21,25 @@ def blueprint(services: Services) -> Blueprint:
     def update(name: str, **patch: Any) -> ResponseReturnValue:
         return show(admin.update(name, patch, g.caller.fingerprint, {_seen()}).name)
 
-    def confirm(template: str, name: str) -> str:
+    def confirm(template: str, name: str) -> ResponseReturnValue:
         experiment, report, *_ = reports.detail(name)
-        return render_template(template, experiment=experiment, report=report, standings=standings(report))
+        if experiment.definition.state == "archived":
+            return show(name)
+        return render_template(
+            template, experiment=experiment, report=report, standings=standings(experiment, report)
+        )
 
     @pages.post("/experiments/<name>/switch")
     def switch_variant(name: str) -> ResponseReturnValue:
-        return update(
-            name, variants=[{"name": request.form["variant"], "enabled": bool(request.form["enabled"])}]
-        )
+        variant, enabled = request.form["variant"], bool(request.form["enabled"])
+        experiment = as_seen(services, name)
+        if "confirmed" not in request.form and (
+            warnings := switch_warnings(experiment, reports.report(name), variant, enabled)
+        ):
+            return render_template(
+                "switch.html", experiment=experiment, variant=variant, enabled=enabled, warnings=warnings
+            )
+        return update(name, variants=[{"name": variant, "enabled": enabled}])
 
     @pages.post("/experiments/<name>/run")
     def run(name: str) -> ResponseReturnValue:
@@ -48,7 +58,8 @@ def blueprint(services: Services) -> Blueprint:
     @pages.route("/experiments/<name>/delete", methods=GET_AND_POST)
     def delete(name: str) -> ResponseReturnValue:
         if request.method != "POST":
-            return confirm("delete.html", name)
+            experiment, report, *_ = reports.detail(name)
+            return render_template("delete.html", experiment=experiment, report=report)
         admin.delete(name, {_seen()})
         return redirect("/", 303)
 

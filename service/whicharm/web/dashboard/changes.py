@@ -8,6 +8,7 @@ import msgspec
 from whicharm.history.experiments import Change
 from whicharm.model.clock import in_words
 from whicharm.model.definition import Variant
+from whicharm.web.dashboard.labels import OPTIONS
 from whicharm.web.dashboard.words import as_json, moment
 
 _STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded", "archived": "Archived"}
@@ -45,9 +46,15 @@ def _done_to(variant: Variant, before: Variant | None) -> str:
 def _setting(field: str, value: Any) -> str:
     if field == "metrics":
         return "; ".join(
-            f"Set the {'guardrail' if each['guardrail'] else 'metric'} {each['name']}" for each in value
+            f"Set the guardrail {each['name']}"
+            if each["guardrail"]
+            else f"Set the metric {each['name']}, with no guardrail"
+            for each in value
         )
     name = field.removesuffix("_seconds").replace("_", " ").capitalize()
+    if field == "policy":
+        parameters = (f"{key} {own}" for key, own in value.items() if key != "name")
+        return ", ".join([f"Policy set to “{OPTIONS.get(value['name'], value['name'])}”", *parameters])
     if value is None:
         return f"{name} cleared"
     if isinstance(value, bool):

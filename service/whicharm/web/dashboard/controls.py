@@ -4,7 +4,7 @@ A reader raises ValueError, with words for the person who typed the text.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
@@ -31,7 +31,7 @@ class Control(NamedTuple):
     options: Mapping[str, str] = MappingProxyType({})
 
 
-def control_for(name: str, kind: inspect.Type) -> Control:
+def control_for(name: str, kind: inspect.Type, stored: Any = None) -> Control:
     match kind:
         case inspect.BoolType():
             return choice({"no": False, "yes": True})
@@ -51,7 +51,7 @@ def control_for(name: str, kind: inspect.Type) -> Control:
                 partial(_text, kind), kind="lines" if (kind.max_length or 0) > _LONG_TEXT else "text"
             )
         case inspect.VarTupleType(item_type=inspect.StrType() as item):
-            return Control(partial(_lines, kind, item), "\n".join, "lines")
+            return Control(partial(_lines, kind, item, stored or ()), "\n".join, "lines")
         case inspect.DateTimeType():
             return Control(_moment, lambda moment: f"{moment:%Y-%m-%dT%H:%M}", "datetime-local")
         case inspect.RawType():
@@ -133,11 +133,13 @@ def _text(kind: inspect.StrType, text: str) -> str:
     return text
 
 
-def _lines(kind: inspect.VarTupleType, item: inspect.StrType, text: str) -> list[str]:
+def _lines(kind: inspect.VarTupleType, item: inspect.StrType, stored: Sequence[str], text: str) -> list[str]:
     lines = [_text(item, line.strip()) for line in text.split("\n") if line.strip()]
     if kind.max_length and len(lines) > kind.max_length:
         raise ValueError(f"Keep it to {kind.max_length} lines.")
-    return lines
+    # A stored name keeps any spaces at its ends, which a form cannot show.
+    spellings = {name.strip(): name for name in stored}
+    return [spellings.get(line, line) for line in lines]
 
 
 def _moment(text: str) -> str:
@@ -157,5 +159,5 @@ def _payload(text: str) -> Raw:
         raise ValueError("This is not JSON. Put text in double quotes.") from None
     try:
         return payloads.checked(text.encode(), "payload")
-    except Problem:
-        raise ValueError("Keep it to 16 KiB.") from None
+    except Problem as problem:
+        raise ValueError(problem.detail.replace("`payload`", "It")) from None

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from whicharm.model import payloads
 from whicharm.model.definition import MAX_METRICS, Definition, Draft, MetricDraft, Variant
 from whicharm.problems import Problem
-from whicharm.web.dashboard.fields import Field, fields_of
+from whicharm.web.dashboard.fields import Field, errors_in, fields_of
 from whicharm.web.dashboard.labels import reworded
 
 # The experiment's page has buttons for these.
@@ -69,12 +69,7 @@ class DefinitionForm:
     @property
     def errors(self) -> list[tuple[str, str]]:
         """Each mistake, with the id of the element that it is about."""
-        placed = [
-            (each.id, f"{place}{field.label_of(each)}: {each.error}")
-            for place, field in self._all_fields()
-            for each in field.inputs
-            if each.error
-        ]
+        placed = (error for place, field in self._all_fields() for error in errors_in([field], place))
         return [*self._other_errors.items(), *placed]
 
     def _all_fields(self) -> Iterator[tuple[str, Field]]:
@@ -114,7 +109,8 @@ class DefinitionForm:
                     self.refuse(problem)
                 if key in wrong or key not in body:
                     return body
-                wrong.add(key)
+                if not _set_row_aside(body, problem.field or ""):
+                    wrong.add(key)
 
     def _check_variants(self, rows: list[Row]) -> None:
         stored, added = getattr(self._current, "variants", ()), [row for row in rows if row.is_new]
@@ -150,6 +146,17 @@ class DefinitionForm:
                 field.inputs[0].error = re.sub(f"^“{re.escape(field.label.text)}”", "It", words)
                 return
         self._other_errors[path if path in self.rows else "fields"] = words
+
+
+def _set_row_aside(body: Body, path: str) -> bool:
+    """Cuts a refused row down to its name, so the others can be checked. False if that changes nothing."""
+    match = re.match(r"(variants|metrics)\[(\d+)\]", path)
+    rows = body[match[1]][int(match[2]) :] if match else []
+    if not rows or len(rows[0]) == 1:
+        return False
+    for key in rows[0].keys() - {"name"}:
+        del rows[0][key]
+    return True
 
 
 def _read(fields: list[Field]) -> Body:

@@ -6,13 +6,15 @@ from flask import Blueprint, g, render_template, request
 from flask.typing import ResponseReturnValue
 
 from whicharm.model.definition import define
+from whicharm.model.experiment import Experiment
 from whicharm.problems import Problem
 from whicharm.web.dashboard import sessions
 from whicharm.web.dashboard.actions import GET_AND_POST, as_seen, show
 from whicharm.web.dashboard.definition_form import Body, DefinitionForm
-from whicharm.web.dashboard.duration import GUESS_LABELS, Guesses, describe_duration
-from whicharm.web.dashboard.fields import fields_of
+from whicharm.web.dashboard.fields import errors_in, fields_of
 from whicharm.web.dashboard.labels import LABELS
+from whicharm.web.dashboard.review import GUESS_LABELS, Guesses, review
+from whicharm.web.dashboard.words import moment
 from whicharm.web.services import Services
 
 # Makes a change as the given key, or with None only checks it.
@@ -20,7 +22,7 @@ _Change = Callable[[Body, str | None], object]
 
 
 def blueprint(services: Services) -> Blueprint:
-    pages, admin = Blueprint("editing", __name__), services.admin
+    pages, admin, clock = Blueprint("editing", __name__), services.admin, services.reports.clock
     pages.before_request(lambda: sessions.guard(services, "admin"))
     pages.context_processor(lambda: {"labels": LABELS})
 
@@ -30,25 +32,27 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.route("/new", methods=GET_AND_POST)
     def create() -> ResponseReturnValue:
-        form, duration = DefinitionForm(None, request.form), None
+        form, notes = DefinitionForm(None, request.form), None
         guesses = fields_of(Guesses, None, request.form, "guess.", labels=GUESS_LABELS)
         if _is_submitted():
-            body, guessed = (
-                form.check(lambda body: add(body, None)),
-                {each.name: each.read() for each in guesses},
-            )
+            body = form.check(lambda body: add(body, None))
+            guessed = {each.name: each.read() for each in guesses}
             if not form.errors and "start" in request.form and _saved(form, add, body):
                 return show(body["name"])
-            if not form.errors and not any(each.has_error for each in guesses):
-                duration = describe_duration(define(body), Guesses(**guessed))
-        page = render_template("create.html", form=form, guesses=guesses, duration=duration)
-        return page, 422 if form.errors else 200
+            if not form.errors and not errors_in(guesses):
+                notes = review(define(body), Guesses(**guessed), clock())
+        errors = form.errors + errors_in(guesses)
+        page = render_template("create.html", form=form, guesses=guesses, review=notes, errors=errors)
+        return page, 422 if errors else 200
 
     def amend(name: str, template: str, only_adds: bool) -> ResponseReturnValue:
         def update(body: Body, key_fingerprint: str | None) -> None:
+            _refuse_archiving_at_once(experiment, body.get("archive_after_seconds"), clock())
             admin.update(name, body, key_fingerprint, {experiment.etag})
 
         experiment = as_seen(services, name)
+        if experiment.definition.state == "archived":
+            return show(name)
         form = DefinitionForm(experiment.definition, request.form, only_adds)
         if _is_submitted():
             body = form.check(lambda body: update(body, None))
@@ -70,6 +74,14 @@ def blueprint(services: Services) -> Blueprint:
 def _is_submitted() -> bool:
     """A button that asks for one more row only shows the form again."""
     return request.method == "POST" and "more" not in request.form
+
+
+def _refuse_archiving_at_once(experiment: Experiment, after_seconds: int | None, now_ms: int) -> None:
+    """Archiving is final, so it must not be a side effect of saving a form."""
+    since_ms, is_concluded = experiment.state_since_ms, experiment.definition.state == "concluded"
+    if is_concluded and after_seconds is not None and since_ms + 1000 * after_seconds <= now_ms:
+        detail = f"That time has passed since it was concluded, on {moment(since_ms)}. Give a longer one."
+        raise Problem(422, "invalid", detail, "archive_after_seconds")
 
 
 def _saved(form: DefinitionForm, change: _Change, body: Body) -> bool:

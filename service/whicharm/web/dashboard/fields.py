@@ -89,6 +89,16 @@ def fields_of(
     return sorted(fields, key=lambda field: order.get(field.name, len(order)))
 
 
+def errors_in(fields: list[Field], place: str = "") -> list[tuple[str, str]]:
+    """Returns each mistake, with the id of the input that it is about."""
+    return [
+        (each.id, f"{place}{field.label_of(each)}: {each.error}")
+        for field in fields
+        for each in field.inputs
+        if each.error
+    ]
+
+
 def _struct_fields(struct: type[Struct]) -> tuple[inspect.Field, ...]:
     info = inspect.type_info(struct)
     assert isinstance(info, inspect.StructType)
@@ -125,7 +135,7 @@ def _parts(name: str, kind: inspect.Type, value: Any) -> list[tuple[str, Control
         ]
     if isinstance(kind, inspect.TupleType):
         return [(str(at), control_for(name, item), value[at]) for at, item in enumerate(kind.item_types)]
-    return [("", control_for(name, kind), value)]
+    return [("", control_for(name, kind, value), value)]
 
 
 def _shown(control: Control, value: Any) -> str:

@@ -13,6 +13,7 @@ from flask.typing import ResponseReturnValue
 from whicharm.model.ids import Signer
 from whicharm.problems import Problem
 from whicharm.web.auth import AnyRole, Keys
+from whicharm.web.messages import MAX_FORM_BYTES
 from whicharm.web.services import Services
 
 _OWN_PAGE = re.compile(
@@ -55,6 +56,8 @@ def guard(services: Services, needs: Literal["viewer", "admin"] = "viewer") -> R
         wanted = request.full_path.removesuffix("?")
         return redirect(url_for("dashboard.sessions.sign_in", next=None if wanted == "/" else wanted), 303)
     g.caller = services.keys.authorise(f"Bearer {key}", "viewer")
+    if g.caller.role == "admin":
+        request.max_content_length = request.max_form_memory_size = MAX_FORM_BYTES
     if request.method == "POST":
         _check_csrf_token()
     if needs == "admin" and g.caller.role != "admin":

@@ -56,7 +56,7 @@ def install(app: Flask, services: Services) -> None:
         """An address that a person has mistyped gets a page, and any other call the API's answer."""
         if request.method != "GET" or "text/html" not in request.headers.get("Accept", ""):
             return error_response(error)
-        if app.url_map.bind("").test(path := request.path.rstrip("/")) and not path.startswith("//"):
+        if app.url_map.bind("").test(path := request.path.rstrip("/") or "/") and not path.startswith("//"):
             return redirect(f"{quote(path)}?{request.query_string.decode('latin-1')}".removesuffix("?"), 308)
         return explain(error)
 

@@ -1,7 +1,8 @@
-"""What the evidence says of giving everyone one variant, for the pages that confirm that."""
+"""What an action would give everyone, and what the evidence says of that, for the pages that confirm it."""
 
 from typing import NamedTuple
 
+from whicharm.model.experiment import Experiment
 from whicharm.reports.report import Report
 
 
@@ -10,17 +11,19 @@ class Standing(NamedTuple):
     is_warning: bool
 
 
-def standings(report: Report) -> dict[str, Standing]:
+def standings(experiment: Experiment, report: Report) -> dict[str, Standing]:
     """Returns each enabled variant's, with the leader first and then by its chance of being best."""
     ranked = sorted(
         report.variants, key=lambda each: (each.name != report.verdict.leader, -(each.probability_best or 0))
     )
-    return {variant.name: _standing(report, variant.name) for variant in ranked if variant.enabled}
+    return {
+        variant.name: _standing(experiment, report, variant.name) for variant in ranked if variant.enabled
+    }
 
 
-def _standing(report: Report, name: str) -> Standing:
+def _standing(experiment: Experiment, report: Report, name: str) -> Standing:
     verdict, advice = report.verdict, report.recommendation
-    if harmed := [metric.name for metric in report.metrics if name in (metric.harmed or ())]:
+    if harmed := _harmed_metrics(report, name):
         return Standing(f"A guardrail has shown that it harms {harmed[0]}.", True)
     if name not in verdict.contenders:
         return Standing(
@@ -29,6 +32,10 @@ def _standing(report: Report, name: str) -> Standing:
             else "The test has shown it to be worse than another variant.",
             True,
         )
+    # The verdict is among the enabled variants, so whatever beats a contender is disabled.
+    better = (pair.variant for pair in verdict.comparisons if pair.versus == name and pair.beats)
+    if experiment.is_lasting and (rivals := [each for each in better if not _harmed_metrics(report, each)]):
+        return Standing(f"The test has shown it to be worse than “{rivals[0]}”, which is disabled.", True)
     if name == verdict.winner:
         if any(check.is_serious for check in report.health):
             return Standing("It has beaten the others, but a failed health check puts that in doubt.", True)
@@ -37,4 +44,29 @@ def _standing(report: Report, name: str) -> Standing:
         return Standing("It is not proven best, but it is safe to ship.", False)
     if verdict.leader not in (name, None):
         return Standing(f"It is not proven best, and “{verdict.leader}” is ahead of it.", False)
-    return Standing(f"It is {'ahead, but ' * (name == verdict.leader)}not proven best.", False)
+    is_ahead = name == verdict.leader and int(experiment.enabled.sum()) > 1
+    return Standing(f"It is {'ahead, but ' * is_ahead}not proven best.", False)
+
+
+def switch_warnings(experiment: Experiment, report: Report, name: str, enabled: bool) -> list[str]:
+    """Returns what to say before a variant is enabled or disabled: nothing, if that only shifts traffic."""
+    definition, warnings = experiment.definition, []
+    left = [each.name for each in definition.variants if (enabled if each.name == name else each.enabled)]
+    if not left or name not in experiment.positions:
+        return []  # the change will be refused
+    if enabled and (harmed := _harmed_metrics(report, name)):
+        warnings.append(f"A guardrail has shown that it harms {harmed[0]}, and will not disable it again.")
+    if not enabled and name == report.verdict.winner:
+        warnings.append("It is the proven winner.")
+    is_new_control = left[0] != definition.variants[experiment.control].name
+    if definition.winner is None and (len(left) == 1 or (is_new_control and definition.state == "paused")):
+        warnings.append(f"Everyone will get “{left[0]}”.")
+    elif is_new_control:
+        warnings.append(f"“{left[0]}” will be the control, which the others are compared with.")
+    else:
+        return warnings
+    return [*warnings, *([] if enabled else [_standing(experiment, report, left[0]).words])]
+
+
+def _harmed_metrics(report: Report, name: str) -> list[str]:
+    return [metric.name for metric in report.metrics if name in (metric.harmed or ())]

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from markupsafe import Markup, escape
 
-from whicharm.model.clock import in_words
+from whicharm.model.clock import in_words, to_datetime
 from whicharm.model.metric import Metric
 
 NOTHING = "–"
@@ -53,7 +53,9 @@ def chance(share: float | None) -> str:
     return NOTHING if share is None else ">99%" if share > 0.99 else "<1%" if share < 0.01 else f"{share:.0%}"
 
 
-def moment(time: datetime) -> str:
+def moment(time: datetime | int) -> str:
+    """Formats a time, which may be in milliseconds since 1970."""
+    time = to_datetime(time) if isinstance(time, int) else time
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 

@@ -11,7 +11,15 @@ from whicharm.problems import Problem
 from whicharm.web.api import admin
 from whicharm.web.api.handler import Call, route_of
 from whicharm.web.dashboard import sessions
-from whicharm.web.messages import MAX_ADMIN_BODY_BYTES, MAX_BODY_BYTES, Head, Reply, refusal, too_large
+from whicharm.web.messages import (
+    MAX_ADMIN_BODY_BYTES,
+    MAX_BODY_BYTES,
+    MAX_FORM_BYTES,
+    Head,
+    Reply,
+    refusal,
+    too_large,
+)
 from whicharm.web.server.coalescing import Backpressure, Coalescer
 from whicharm.web.server.wsgi import StreamedReply, WsgiThreads
 from whicharm.web.services import Services
@@ -80,7 +88,9 @@ class Router:
         if head.path.startswith("/admin/"):
             role = admin.authorise(keys, head.method, authorization).role
         elif session_role := sessions.role(self._app, keys, head.header(b"cookie")):
-            return Admission(head, None, MAX_BODY_BYTES, session_role)
+            return Admission(
+                head, None, MAX_FORM_BYTES if session_role == "admin" else MAX_BODY_BYTES, session_role
+            )
         return Admission(head, None, MAX_ADMIN_BODY_BYTES if role == "admin" else KEYLESS_BODY_BYTES, role)
 
     async def _ask_flask(self, head: Head, body: bytes, send: Send) -> None:

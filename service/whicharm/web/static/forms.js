@@ -24,3 +24,6 @@ addEventListener("submit", async (event) => {
 
 // Going back can restore a page as it was left.
 addEventListener("pageshow", () => document.querySelectorAll("form").forEach((form) => (form.ariaBusy = null)));
+
+// A browser cannot point at a half-typed date inside a closed fold, and would refuse the form in silence.
+addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);

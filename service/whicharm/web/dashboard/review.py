@@ -1,4 +1,4 @@
-"""About how long a new experiment will take, from three guesses."""
+"""What to say of a new experiment before it starts: how long it will take, and what is easy to get wrong."""
 
 import math
 from typing import Annotated
@@ -6,7 +6,8 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
-from whicharm.model.clock import in_words
+from whicharm.model import payloads
+from whicharm.model.clock import in_words, to_ms
 from whicharm.model.definition import DAY_SECONDS, Definition
 from whicharm.model.metric import Metric
 from whicharm.stats.stopping import Rule, trials_to_decide
@@ -28,26 +29,47 @@ class Guesses(Struct):
     lift: Annotated[float, Meta(ge=0.001, le=10)] = 0.2
 
 
-def describe_duration(definition: Definition, guesses: Guesses) -> str:
+def review(definition: Definition, guesses: Guesses, now_ms: int) -> list[str]:
+    """Returns the estimate of its length, and then notes on settings that its first trial makes final."""
+    notes = [
+        f"A variant is disabled if its `{metric.name}` is shown to be"
+        f" {'lower' if metric.direction == 'higher' else 'higher'} than the control's."
+        for metric in definition.metrics
+        if metric.guardrail
+    ]
+    bare = [variant.name for variant in definition.variants if variant.payload == payloads.NULL]
+    if 0 < len(bare) < len(definition.variants):
+        notes.append(f"“{bare[0]}” has no payload, unlike others. It cannot get one after the first trial.")
+    return [_duration(definition, guesses, now_ms), *notes]
+
+
+def _duration(definition: Definition, guesses: Guesses, now_ms: int) -> str:
     enabled, layer = np.array([variant.enabled for variant in definition.variants]), definition.layer
     daily = guesses.visitors * definition.traffic * (layer.end - layer.start if layer else 1)
     if definition.half_life_seconds:
-        return "It has no end: with a half-life, traffic keeps following whichever variant is doing best."
+        return "It names no winner: with a half-life, the best variant is taken to change."
     if definition.kind == "duel":
         return "A duel's length depends on how strongly people prefer one variant, so there is no estimate."
     if not daily or enabled.sum() < 2:
         return "It cannot end as it is: it needs visitors, and two enabled variants."
     rule = Rule(Metric(), enabled, definition.policy, definition.goal, definition.tolerated_loss)
     spread = 1 if definition.reward_range == (0, 1) else _SPREAD_OF_AMOUNTS
-    trials = definition.planned_trials or trials_to_decide(rule, guesses.rate, guesses.lift, spread)
+    weights = np.array([variant.weight for variant in definition.variants])[enabled]
+    # The variance of the control against the least weighted other, over that of an even split.
+    unevenness = weights.mean() * (1 / weights[0] + 1 / weights[1:].min()) / 2
+    trials = definition.planned_trials or unevenness * trials_to_decide(
+        rule, guesses.rate, guesses.lift, spread
+    )
     if not math.isfinite(trials):
         return "It may never end: an improvement that small cannot be found."
     total, window = trials / daily * DAY_SECONDS + definition.window_seconds, definition.window_seconds
     amount = definition.planned_trials or int(float(f"{trials:.2g}"))
     made_of = f"{amount:,} trials, and then {in_words(window)} for their rewards"
+    ends_first = definition.ends_at and to_ms(definition.ends_at) < now_ms + 1000 * total
+    end = " The end that you have set comes before that." if ends_first else ""
     if definition.planned_trials:
-        return f"The planned look comes after about {in_words(total)}: {made_of}."
+        return f"The planned look comes after about {in_words(total)}: {made_of}.{end}"
     return (
         f"A decision should take about {in_words(total)}: {made_of}. That is if one variant is"
-        f" {100 * guesses.lift:g}% better than the rest, and luck can halve or double it."
+        f" {100 * guesses.lift:g}% better than the rest, and luck can halve or double it.{end}"
     )
