@@ -44,9 +44,9 @@ class Row(NamedTuple):
 ROWS = {
     "useless": Row("useless", 200, 1.25),
     "base": Row("base", 200, 1.25),
-    "category": Row("category", 40, 0.6, 0.6),
-    "number": Row("number", 40, 0.6, 0.6),
-    "junk": Row("junk", 40, 0.6, 0.6),
+    "category": Row("category", 100, 0.6, 0.6),
+    "number": Row("number", 100, 0.6, 0.6),
+    "junk": Row("junk", 100, 0.6, 0.6),
     "shuttle": Row("shuttle.csv", 5, at_most=450),
     "letter": Row("letter.csv", 5, at_most=4800),
     "step": Row("category", 30, 0.7, conditions=(("drift", "step"),)),
@@ -105,7 +105,7 @@ def judged(figure, target, style=".2f"):
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--only", type=click.Choice(list(ROWS)), multiple=True)
-@click.option("--peer-runs", type=click.IntRange(0), default=4, help="Of each setting; 0 leaves it out.")
+@click.option("--peer-runs", type=click.IntRange(0), default=30, help="Of each setting; 0 leaves it out.")
 @click.option("--seed", default=0)
 def main(folder, only, peer_runs, seed):
     if peer_runs and not find_spec("vowpalwabbit"):
