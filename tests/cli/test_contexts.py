@@ -140,3 +140,17 @@ def test_cells_are_numbers_only_in_a_column_of_numbers(saved):
 )
 def test_simulate_refuses_wrong_input(saved, text, words, cause):
     assert cause in refusal("simulate", saved(text), *words)
+
+
+def test_codes_sent_as_text_stay_text_in_json_lines(saved):
+    rows = (
+        (variant, reward, {"shop": str(101 + 2 * (of["age"] % 10) + (of["device"] == "phone"))})
+        for variant, reward, of in trials(lift=0.5)
+    )
+    value = answer("evaluate", saved(as_json_lines(rows)), "--features", "shop")["features"]
+    assert value["difference"] > 0.18
+
+
+def test_evaluate_refuses_the_export_of_a_duel(saved):
+    log = saved("variant,rival,reward,probability,matured\na,b,1,0.5,true\n")
+    assert "duel" in refusal("evaluate", log, "--policy", "uniform")

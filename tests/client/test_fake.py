@@ -98,9 +98,12 @@ def test_admin_changes_are_recorded_and_reads_say_that_there_is_nothing():
 
 def test_it_serves_a_duel_and_records_context_and_applying():
     fake = FakeClient({"x": "a"}, payloads={("x", "b"): 2}, rivals={"x": "b"})
-    duel = fake.choose("x", context={"device": "phone", "basket": float("nan"), "visits": 3})
+    duel = fake.choose(
+        "x", context={"device": "phone", "basket": float("nan"), "visits": 3, "cart": [float("nan")]}
+    )
     assert (duel.rival, duel.rival_payload) == ("b", 2)
     assert fake.sent("choose")[0]["context"].keys() == {"device", "visits"}
+    assert [fake.choose("x", eligible=[name]).rival for name in "ab"] == [None, None]
     fake.reward(duel, preferred="b")
     assert fake.sent("reward") == [{"decision_id": duel.decision_id, "preferred": "b"}]
     fake.admin.apply({"name": "x", "variants": ["a", "b"]}, dry_run=True)

@@ -10,6 +10,7 @@ from scipy.stats import binomtest
 from tests.support.service import KEYS
 from tests.support.traffic import play
 from whicharm.history import contexts
+from whicharm.live import keys
 from whicharm.writer import fitting
 
 SUITS = {"phone": "a", "desktop": "b"}
@@ -150,6 +151,56 @@ def test_only_admins_see_context_and_erasure_clears_it(service, defer):
     assert service.report()["trials"] == 1
 
 
+@pytest.mark.storage
+@pytest.mark.parametrize("others", [0, 300])
+def test_erasure_reaches_the_model_in_both_stores(service, others):
+    def held():
+        ((in_sql,),), in_redis = (
+            service.sql("SELECT model FROM models"),
+            service.store.command("HGET", counts, "model"),
+        )
+        return tuple(b"rare-phone" in bytes(each or b"") for each in (in_sql, in_redis))
+
+    start(service)
+    counts = keys.of_experiment(service.parts.reports.experiment("test").id).counts
+    service.choose_many(10, users="u", context={"device": "rare-phone"})
+    service.choose(user_id="another", context={"device": "phone"})
+    teach(service, rounds=others // 100, size=100)
+    service.drain()
+    assert held() == (True, True)
+    for user in [*(f"u{number}" for number in range(10)), "another"]:
+        service.ok("POST", "/admin/erasures", {"user_id": user})
+    teach(service, rounds=others // 300, size=5)  # too few to renew the encoding by themselves
+    service.drain()
+    assert held() == (False, False)
+    assert service.choose(context={"device": "rare-phone"})["reason"] == "policy"
+
+
+def test_a_feature_that_matters_holds_back_shipping_whatever_else_changes(service):
+    service.create(features=["device"], policy="uniform", window_seconds=5, auto_conclude=True)
+    for seed in range(5):
+        play(service, {"a": 0.6, "b": 0.1}, 100, seed, context={"device": "phone"})
+        play(service, {"a": 0.1, "b": 0.6}, 300, seed, context={"device": "desktop"})
+        service.drain()
+    service.clock.advance(60)
+    assert (service.report()["verdict"]["winner"], service.advice()) == ("b", ("keep_running", None))
+    service.patch(variants=[{"name": name, "enabled": False} for name in "cd"])
+    service.clock.advance(60)
+    assert {each["values"]: each["variant"] for each in service.report()["features"][0]["groups"]} == SUITS
+    service.patch(features=["device", "new"])
+    unfitted = service.ok("GET", "/admin/experiments/test/report")
+    assert (unfitted["features"][0]["matters"], unfitted["recommendation"]["action"]) == (None, "wait")
+    service.clock.advance(60)
+    assert (service.report()["state"], service.advice()) == ("running", ("keep_running", None))
+
+
+def test_a_disabled_variant_suits_nobody(service):
+    start(service, policy="uniform")
+    teach(service, rounds=4)
+    service.patch(variants=[{"name": "a", "enabled": False}])
+    assert {each["variant"] for each in service.report()["features"][0]["groups"]} <= {"b", "c"}
+
+
 def test_a_draw_that_is_never_exposed_leaves_no_context(service):
     start(service)
     service.choose(user_id="u", context={"device": "rare-phone"}, defer=True)
@@ -189,6 +240,7 @@ def test_variants_and_features_can_change_and_metrics_are_weighted(service):
     teach(service, rounds=4)
     report = service.report()
     assert [each["name"] for each in report["features"]] == ["device"]
+    assert service.history()[0]["context"].keys() == {"device"}
     assert [each["name"] for each in report["metrics"]] == ["error"]
     assert share_suited(service, "desktop") > 0.8
 

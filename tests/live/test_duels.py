@@ -161,8 +161,15 @@ def test_what_a_duel_cannot_have_is_refused(service, fields):
     assert (refusal.status_code, [refusal.json["field"]]) == (422, list(fields))
 
 
+def test_only_answers_count_as_successes_and_failures(service):
+    service.create(kind="duel", policy="uniform", window_seconds=5)
+    decisions = service.choose_many(50)
+    service.reward_many(decisions[:7], preferred="a")
+    service.reward_many(decisions[7:9], tie=True)
+    service.clock.advance(10)
+    assert (service.column("successes"), service.column("failures")) == ([8, 1], [1, 8])
+
+
 def test_an_experiment_cannot_become_a_duel(service):
     service.create()
-    service.choose()
-    service.drain()
-    assert service.send("PATCH", "/admin/experiments/test", {"kind": "duel"}).status_code in (409, 422)
+    assert service.send("PATCH", "/admin/experiments/test", {"kind": "duel"}).status_code == 422

@@ -345,3 +345,11 @@ def test_shared_and_swapped_ids_leave_the_stores_in_step_and_survive_a_rebuild(s
                 before.counts(experiment).visitors,
             )
     assert service.sql("SELECT * FROM set_aside") == []
+
+
+def test_a_deferred_decision_that_waits_fixes_what_a_trial_would(service):
+    service.create(segments=["x", "y"])
+    decision = service.choose(user_id="u", segment="y", defer=True)
+    for patch in ({"segments": ["x"]}, {"variants": [{"name": "a", "payload": 1}]}):
+        assert service.send("PATCH", "/admin/experiments/test", patch).json["code"] == "has_trials"
+    assert service.reward(decision) == "counted"

@@ -44,7 +44,7 @@ def test_each_device_gets_its_own_variant(model):
 
 
 def test_only_a_feature_that_changes_the_winner_matters(model):
-    device, basket = model.findings
+    device, basket = model.findings()
     assert device.matters > 0.99
     assert basket.matters < 0.1
     assert {group.values: group.variant for group in device.groups} == {"phone": 0, "desktop": 1, "tablet": 2}
@@ -57,14 +57,14 @@ def test_a_feature_that_only_widens_the_winners_lead_does_not_matter():
     rewards = rng.random(8000) < 0.1 + variants * (0.1 + 0.4 * members)
     model = fit(observed([(bool(member),) for member in members], variants, rewards), 2, 1, None)
     assert model.priors.chances[0] > 0.99
-    assert model.findings[0].matters < 0.05
+    assert model.findings()[0].matters < 0.05
 
 
 def test_neighbouring_ranges_are_merged_and_named():
     rng = np.random.default_rng(0)
     ages, variants = rng.integers(20, 80, 8000), rng.integers(2, size=8000)
     rewards = rng.random(8000) < np.where((ages >= 50) == variants, 0.5, 0.1)
-    (finding,) = fit(observed([(int(age),) for age in ages], variants, rewards), 2, 1, None).findings
+    (finding,) = fit(observed([(int(age),) for age in ages], variants, rewards), 2, 1, None).findings()
     young, old = finding.groups
     cut = int(young.values.removeprefix("under "))
     assert 48 <= cut <= int(old.values.removesuffix(" or more")) <= 52
@@ -75,7 +75,9 @@ def test_values_for_which_the_variants_tie_are_not_said_to_suit_one():
     rng = np.random.default_rng(0)
     towns, variants = rng.integers(7, size=8000), rng.integers(4, size=8000)
     rewards = rng.random(8000) < np.where(variants == 0, np.where(towns == 0, 0.6, 0.05), 0.2)
-    (finding,) = fit(observed([(f"town {town}",) for town in towns], variants, rewards), 4, 1, None).findings
+    (finding,) = fit(
+        observed([(f"town {town}",) for town in towns], variants, rewards), 4, 1, None
+    ).findings()
     assert finding.matters > 0.95 and len(finding.groups) <= 3
     assert ("town 0", 0) in [group[:2] for group in finding.groups]
 
@@ -84,7 +86,9 @@ def test_many_values_are_grouped_by_their_variant():
     rng = np.random.default_rng(0)
     towns, variants = rng.integers(12, size=8000), rng.integers(2, size=8000)
     rewards = rng.random(8000) < np.where((towns == 0) == variants, 0.6, 0.1)
-    (finding,) = fit(observed([(f"town {town}",) for town in towns], variants, rewards), 2, 1, None).findings
+    (finding,) = fit(
+        observed([(f"town {town}",) for town in towns], variants, rewards), 2, 1, None
+    ).findings()
     by_variant = {group.variant: group.values for group in finding.groups}
     assert by_variant[1] == "town 0"
     assert by_variant[0].endswith(" and 8 more")
@@ -113,7 +117,7 @@ def test_a_variant_added_since_is_tried_and_then_fitted(model):
 def test_a_model_read_back_decides_the_same(model):
     contexts, copy = shoppers(50, 1)[0].contexts, Model.from_bytes(model.to_bytes())
     assert (allocate(copy, contexts) == allocate(model, contexts)).all()
-    assert (copy.trials, copy.findings) == (6000, model.findings)
+    assert (copy.trials, copy.findings()) == (6000, model.findings())
 
 
 def test_a_fit_from_nothing_agrees_with_a_chain_of_refits():
@@ -181,3 +185,12 @@ def test_the_rates_have_honest_variances_for_conversions_and_for_revenue(worth):
         model = fit(observations._replace(successes=observations.successes * worth), 3, 2, None)
         errors.append((model.rates - worth * means.mean(0)) / np.sqrt(model.rate_variances))
     assert 0.7 < np.sqrt(np.mean(np.square(errors))) < 1.2
+
+
+def test_a_range_does_not_end_on_a_visitors_exact_number():
+    rng = np.random.default_rng(0)
+    incomes, variants = rng.integers(20_000, 160_000, 4000), rng.integers(2, size=4000)
+    rewards = rng.random(4000) < np.where((incomes >= 90_000) == variants, 0.5, 0.1)
+    (finding,) = fit(observed([(int(each),) for each in incomes], variants, rewards), 2, 1, None).findings()
+    cut = int(finding.groups[0].values.removeprefix("under ").replace(",", ""))
+    assert cut % 100 == 0 and 80_000 < cut < 100_000

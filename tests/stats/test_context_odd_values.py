@@ -35,7 +35,7 @@ def test_any_values_and_weights_give_a_valid_model(rows, repeats, unseen):
     assert (shares >= 0.01).all()
     assert shares.sum(1) == pytest.approx(1)
     assert ((model.rates > 0) & (model.rates < 1) & (model.rate_variances > 0)).all()
-    for matters, groups in model.findings:
+    for matters, groups in model.findings():
         assert 0 <= matters <= 1
         assert sum(group.share for group in groups) <= 1 + 1e-9
         assert all(group.values.encode() for group in groups)

@@ -1,7 +1,7 @@
 """The calls to /choose, and the defaults that stand in when they fail."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from numbers import Real
 
@@ -72,7 +72,9 @@ def _body(request: ChooseRequest) -> Json:
 
 
 def _is_missing(value: object) -> bool:
-    return isinstance(value, Real) and (value != value or value in (math.inf, -math.inf))
+    if isinstance(value, Real):
+        return value != value or value in (math.inf, -math.inf)
+    return isinstance(value, Collection) and not isinstance(value, str)  # which the service does not read
 
 
 def _default(request: ChooseRequest) -> Decision | None:

@@ -95,7 +95,9 @@ class _FakeService(Transport):
             raise invalid("eligible", "must name a variant.")
         variant = fields.get("force", variant if variant in eligible else eligible[0])
         reason = "forced" if "force" in fields else "deferred" if fields.get("defer") else "policy"
-        rival = None if reason == "forced" else self._fake.rivals.get(experiment)
+        rival = self._fake.rivals.get(experiment)
+        if reason == "forced" or rival == variant or rival not in fields.get("eligible", [rival]):
+            rival = None
         return {
             "decision_id": f"fake-{next(self._numbers)}",
             "experiment": experiment,

@@ -40,6 +40,7 @@ class Refit(NamedTuple):
 
     experiment_id: int
     attempt: int
+    erasures: int
     inputs: str
 
 
@@ -50,6 +51,16 @@ def add(connection: Connection, rows: Sequence[Context]) -> None:
 def remove(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> None:
     for wanted in at_positions(contexts, positions):
         connection.execute(delete(contexts).where(contexts.c.experiment_id == experiment.id, wanted))
+
+
+def erase(connection: Connection, experiment_id: int, position: Position) -> None:
+    """Clears a trial's context, and makes a fit due, since the model may hold its values."""
+    own = update(contexts).filter_by(
+        experiment_id=experiment_id, decided_at_ms=position[0], nonce=position[1]
+    )
+    if connection.execute(own.values(context=None)).rowcount:
+        model = update(models).filter_by(experiment_id=experiment_id)
+        connection.execute(model.values(erasures=models.c.erasures + 1, due_trials=0))
 
 
 def at(
@@ -85,7 +96,7 @@ def read_back(
 def start_model(connection: Connection, experiment: Experiment) -> None:
     """Makes a fit due at once, if the experiment has features."""
     if experiment.definition.features:
-        bulk.insert_or_skip(connection, models, [(experiment.id, 0, 0, 0, 0, "", None)])
+        bulk.insert_or_skip(connection, models, [(experiment.id, 0, 0, 0, 0, 0, "", None)])
         connection.execute(
             update(models).filter_by(experiment_id=experiment.id).values(due_trials=0, inputs="")
         )
@@ -94,7 +105,9 @@ def start_model(connection: Connection, experiment: Experiment) -> None:
 def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit]:
     """Returns those with enough new trials, or with anything new and a fit from before `stale_ms`."""
     inputs = experiments.c.version, progress.c.trials, progress.c.matured, progress.c.reward_statuses
-    query = select(models.c.experiment_id, models.c.attempt, models.c.inputs, *inputs).where(
+    query = select(
+        models.c.experiment_id, models.c.attempt, models.c.inputs, models.c.erasures, *inputs
+    ).where(
         progress.c.experiment_id == models.c.experiment_id,
         experiments.c.id == models.c.experiment_id,
         progress.c.trials > 0,
@@ -102,7 +115,7 @@ def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit
         (progress.c.trials >= models.c.due_trials) | (models.c.fitted_at_ms <= stale_ms),
     )
     rows = connection.execute(query.order_by(models.c.fitted_at_ms))
-    return [Refit(key, attempt, str(now)) for key, attempt, then, *now in rows if str(now) != then]
+    return [Refit(key, attempt, now[0], str(now)) for key, attempt, then, *now in rows if str(now) != then]
 
 
 def claim(connection: Connection, refit: Refit, until_ms: int) -> bool:

@@ -165,6 +165,7 @@ models = Table(
     _required("rests_until_ms"),
     _required("fitted_at_ms"),
     _required("due_trials"),
+    _required("erasures"),  # of its contexts, so far
     _required("inputs", Text),  # changes with whatever a fit reads
     Column("model", LargeBinary),
 )

@@ -19,6 +19,7 @@ from sqlalchemy import (
 )
 
 from whicharm.history import bulk, shards
+from whicharm.history.contexts import erase as erase_context
 from whicharm.history.database import Connection
 from whicharm.history.rewards import at_positions
 from whicharm.history.tables import (
@@ -185,7 +186,7 @@ def unlink_user(connection: Connection, shard: int, user_id: str) -> None:
     )
     owned = select(trials).where(trials.c.user_id == user_id, trials.c.experiment_id.in_(in_shard))
     for row in connection.execute(owned).all():
-        connection.execute(update(contexts).filter_by(**_key(row)).values(context=None))
+        erase_context(connection, row.experiment_id, (row.decided_at_ms, row.nonce))
     for table in (trials, set_aside):
         of_user = (table.c.user_id == user_id, table.c.experiment_id.in_(in_shard))
         connection.execute(update(table).where(*of_user).values(user_id=None))

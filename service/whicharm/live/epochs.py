@@ -78,7 +78,7 @@ class Epoch:
         is_personal = experiment.definition.features and experiment.definition.policy.kind.learns
         self._model = (
             _decode_model(fields[b"model"]).model_for(experiment)
-            if is_personal and b"model" in fields
+            if is_personal and fields.get(b"model")
             else None
         )
 

@@ -42,8 +42,8 @@ class Page(Struct):
 
 
 def suspend(store: Store, experiment: Experiment, *, only_if_no_trials: bool = False) -> bool:
-    shard = keys.of_shard(experiment.shard)
-    script_keys = (shard.status, shard.stamps, shard.loads, keys.of_experiment(experiment.id).counts)
+    shard, own = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
+    script_keys = (shard.status, shard.stamps, shard.loads, own.counts, own.draws)
     return bool(store.run("suspend", script_keys, (experiment.name, experiment.id, int(only_if_no_trials))))
 
 
@@ -77,10 +77,9 @@ def set_snapshot(store: Store, experiment: Experiment, snapshot: EvidenceSnapsho
     store.run("set_snapshot", (counts_key,), ("advice", msgspec.msgpack.encode(snapshot)))
 
 
-def set_model(store: Store, experiment: Experiment, model: FittedModel) -> None:
-    store.run(
-        "set_snapshot", (keys.of_experiment(experiment.id).counts,), ("model", msgspec.msgpack.encode(model))
-    )
+def set_model(store: Store, experiment: Experiment, model: FittedModel | None) -> None:
+    encoded = msgspec.msgpack.encode(model) if model else b""
+    store.run("set_snapshot", (keys.of_experiment(experiment.id).counts,), ("model", encoded))
 
 
 def correct(store: Store, experiment: Experiment, held: Counts, wanted: Counts) -> None:

@@ -84,6 +84,9 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         check_end(amended, now_ms)
     if amended.name != current.name:
         raise invalid("name", "cannot change. Create a new experiment under the new name.")
+    if amended.kind != current.kind:
+        # Even before any trial, a deferred decision's id may be out, and it would be misread.
+        raise invalid("kind", "cannot change. Create a new experiment instead.")
     if current.state == "archived" and differences(current, amended):
         raise _archived()
     restated = {

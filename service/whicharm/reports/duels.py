@@ -50,10 +50,12 @@ class DuelEvidence(MetricEvidence):
     def has_rewards(self) -> bool:
         return bool(self.has_rate.any())
 
+    def outcomes(self, segments: slice) -> Beta:
+        return Beta(self.preferences.wins.sum(-1), self.preferences.wins.sum(0))
+
     def observed_rates(self, segments: slice) -> Floats:
-        wins = self.preferences.wins
-        answers = (wins + wins.T).sum(-1)
-        return np.asarray(np.divide(wins.sum(-1), answers, out=np.full(len(wins), 0.5), where=answers > 0))
+        wins, losses = self.outcomes(segments)
+        return np.asarray(np.divide(wins, wins + losses, out=np.full(len(wins), 0.5), where=self.has_rate))
 
     def probability_best(self, posterior: Beta) -> Floats:
         return self.preferences.probability_best(self.experiment.enabled)[self.experiment.enabled]

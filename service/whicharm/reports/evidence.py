@@ -80,6 +80,13 @@ class MetricEvidence:
     def has_rewards(self) -> bool:
         return bool(self.allocator.sums.total.any())
 
+    def outcomes(self, segments: slice) -> Beta:
+        """Returns each variant's successes and failures, over the trials that have an outcome."""
+        _, rewarded, earned, _ = (array[segments].sum(0) for array in self.totals.counts)
+        expired = self.totals.expired[segments].sum(0)
+        successes = earned + self.metric.missing * expired
+        return Beta(successes, np.maximum(rewarded + expired - successes, 0))
+
     def observed_rates(self, segments: slice) -> Floats:
         trials, rewarded, earned, _ = (array[segments].sum(0) for array in self.totals.counts)
         return np.asarray((earned + self.metric.missing * (trials - rewarded)) / np.maximum(trials, 1))

@@ -114,9 +114,8 @@ def export(
                 }
         if features:
             for row, trial in zip(rows, drawn, strict=True):
-                row.context = msgspec.json.decode(
-                    ((own := described.get(trial.position)) and own.context) or "{}"
-                )
+                stored = msgspec.json.decode(((own := described.get(trial.position)) and own.context) or "{}")
+                row.context = {name: stored[name] for name in features if name in stored}
         if format == "csv":
             yield _lines(_cells(row, len(further), features) for row in rows)
         else:

@@ -89,10 +89,12 @@ class ContextEvidence(MetricEvidence):
     @cached_property
     def features(self) -> list[FeatureReport]:
         features, names = self.experiment.definition.features, list(self.experiment.positions)
-        if self._model is None:
+        # A variant that is disabled or untried suits nobody, whatever its prior allows.
+        is_tried = self.experiment.enabled & self.totals.counts.trials.any(0)
+        if self._model is None or not is_tried[: self._model.variants].any():
             return [FeatureReport(name, None, [], "It is too early to tell.") for name in features]
-        reports = []
-        for name, finding in zip(features, self._model.findings, strict=True):
+        reports, among = [], np.flatnonzero(is_tried[: self._model.variants]).tolist()
+        for name, finding in zip(features, self._model.findings(among), strict=True):
             groups = [
                 FeatureGroup(each.values, names[each.variant], float(each.share)) for each in finding.groups
             ]

@@ -11,7 +11,7 @@ from whicharm.model.clock import in_words, to_datetime
 from whicharm.model.definition import DAY_SECONDS
 from whicharm.model.validation import means
 from whicharm.reports.evidence import MetricEvidence
-from whicharm.reports.features import CLEARLY, ContextEvidence
+from whicharm.reports.features import CLEARLY, PROBABLY, ContextEvidence
 from whicharm.reports.health import set_up_checks
 from whicharm.reports.metrics import cleared
 from whicharm.reports.verdict import proven
@@ -66,10 +66,15 @@ class Adviser:
                 f"Wait: “{name}” may lead only because others' rewards come late. Widen `window_seconds`."
             )
             return Recommendation("wait", None, message)
+        is_safe = bool(outlook and loss is not None and outlook.is_safe)
+        in_doubt = [each.name for each in features if each.matters is None or each.matters_at(PROBABLY)]
+        if in_doubt and (named[main.leader] or is_safe):
+            message = f"Wait: “{name}” leads on average, but the best variant may depend on “{in_doubt[0]}”."
+            return Recommendation("wait", None, message, loss)
         if named[main.leader]:
             message = f"Ship “{name}”: it is the proven winner.{self._guardrail_words(main.leader)}"
             return Recommendation("ship", name, message, loss, 0)
-        if outlook and loss is not None and outlook.is_safe:
+        if is_safe and loss is not None:
             message = (
                 f"It is safe to ship “{name}”. It is not proven better, but concluding on it is expected"
                 f" to lose only {_share(loss)} of the rate.{self._guardrail_words(main.leader)}"

@@ -63,9 +63,9 @@ def _variants(
 ) -> list[VariantReport]:
     experiment, stored, allocator = main.experiment, main.totals, main.allocator
     enabled, policy = experiment.enabled, experiment.definition.policy
-    trials, rewarded, earned, _ = (array[segments].sum(0) for array in stored.counts)
+    trials, rewarded, _, _ = (array[segments].sum(0) for array in stored.counts)
     expired, effective = stored.expired[segments].sum(0), allocator.sums.trials[segments].sum(0)
-    pending, successes = trials - rewarded - expired, earned + main.metric.missing * expired
+    pending, (successes, failures) = trials - rewarded - expired, main.outcomes(segments)
     (alpha, beta), rates, (low, high) = posterior, posterior.rates, interval(posterior)
     observed, (best, indices) = main.observed_rates(segments), np.full((2, len(enabled)), np.nan)
     best[enabled] = main.probability_best(posterior)
@@ -80,7 +80,7 @@ def _variants(
             enabled=variant.enabled,
             trials=int(trials[at]),
             successes=float(successes[at]),
-            failures=max(0.0, float(trials[at] - pending[at] - successes[at])),
+            failures=float(failures[at]),
             pending=int(pending[at]),
             effective_trials=max(0.0, float(effective[at])),
             observed_rate=in_units(observed[at]) if trials[at] else None,

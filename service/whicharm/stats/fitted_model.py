@@ -10,6 +10,7 @@ class FittedModel(Struct, frozen=True):
     features: tuple[str, ...]
     encoded: bytes
     shares: list[float]  # each variant's mean probability over the latest contexts
+    erasures: int  # how many contexts had been erased before its trials were read
 
     def model_for(self, experiment: Experiment) -> Model | None:
         """Returns None if the features have changed since, or a restore has taken variants away."""

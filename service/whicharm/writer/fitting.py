@@ -1,7 +1,7 @@
 """Refits the context models from the history, and publishes them to Redis.
 
 A fit can take seconds, so it runs in a thread of its own and holds no lock. It reads only the latest trials,
-and reads them afresh, so late rewards, widenings and erasures need no handling here.
+and reads them afresh, so late rewards and widenings need no handling here.
 """
 
 import threading
@@ -15,7 +15,7 @@ from whicharm.history import contexts, experiments, jobs, progress, rewards, tri
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.contexts import Described, Refit
 from whicharm.history.database import Connection, Database, DatabaseError
-from whicharm.history.shards import lock_shard
+from whicharm.history.shards import lock_shard, note_erasure
 from whicharm.live import loading
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
@@ -65,7 +65,7 @@ class Fitter:
                 self._refit(refit)
 
     def _refit(self, refit: Refit) -> None:
-        started, failure, model, trial_count = time.monotonic(), None, None, 0
+        started, failure, previous, model, trial_count = time.monotonic(), None, None, None, 0
         try:
             with self._database.reading() as connection:
                 if (experiment := experiments.find(connection, refit.experiment_id)) is None:
@@ -73,7 +73,7 @@ class Fitter:
                 trial_count = progress.read(connection, experiment).trials
                 previous = contexts.read_model(connection, experiment)
                 observations = read_observations(connection, experiment, self._clock())
-            model = observations and _fit(experiment, observations, previous)
+            model = observations and _fit(experiment, observations, previous, refit.erasures)
         except DatabaseError:
             raise
         except Exception as error:
@@ -93,19 +93,22 @@ class Fitter:
                 }
                 contexts.write_model(connection, refit, model, **schedule)
                 request_announcement(connection, current)
-                if model:
-                    loading.set_model(self._store, current, model)
+                loading.set_model(self._store, current, model)
+                if previous and previous.erasures != refit.erasures:
+                    note_erasure(connection, current.shard)  # so that the files forget the old model
 
 
-def _fit(experiment: Experiment, observations: Observations, previous: FittedModel | None) -> FittedModel:
+def _fit(
+    experiment: Experiment, observations: Observations, previous: FittedModel | None, erasures: int
+) -> FittedModel:
     features, enabled = experiment.definition.features, experiment.enabled
-    model = fit(
-        observations, len(enabled), len(features), previous.model_for(experiment) if previous else None
-    )
+    start = previous.model_for(experiment) if previous else None
+    forget = previous is not None and previous.erasures != erasures
+    model = fit(observations, len(enabled), len(features), start, forget)
     latest = observations.contexts[-_SAMPLE_CONTEXTS:]
     minimum = experiment.definition.min_share
     shares = model.allocate(latest, np.tile(enabled, (len(latest), 1)), minimum)
-    return FittedModel(features, model.to_bytes(), np.nan_to_num(shares).mean(0).tolist())
+    return FittedModel(features, model.to_bytes(), np.nan_to_num(shares).mean(0).tolist(), erasures)
 
 
 def read_observations(connection: Connection, experiment: Experiment, now_ms: int) -> Observations | None:

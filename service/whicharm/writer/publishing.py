@@ -210,10 +210,8 @@ class Publisher:
         with self._isolated("weigh", experiment.id):
             snapshot = snapshot_of(self._connection, experiment, self._clock())
             loading.set_snapshot(self._store, experiment, snapshot)
-            if experiment.definition.features and (
-                model := contexts.read_model(self._connection, experiment)
-            ):
-                loading.set_model(self._store, experiment, model)
+            if experiment.definition.features:
+                loading.set_model(self._store, experiment, contexts.read_model(self._connection, experiment))
 
     def _publish(self, experiment: Experiment, load: Load | None) -> None:
         loading.publish(self._store, experiment, self._loads.pop(experiment.id, None), load)

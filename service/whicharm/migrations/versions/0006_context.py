@@ -23,7 +23,7 @@ def upgrade() -> None:
         sa.Column("experiment_id", sa.BigInteger(), primary_key=True, autoincrement=False),
         *(
             sa.Column(name, sa.BigInteger(), nullable=False)
-            for name in ("attempt", "rests_until_ms", "fitted_at_ms", "due_trials")
+            for name in ("attempt", "rests_until_ms", "fitted_at_ms", "due_trials", "erasures")
         ),
         sa.Column("inputs", sa.Text(), nullable=False),
         sa.Column("model", sa.LargeBinary()),

@@ -43,7 +43,7 @@ class FeaturesValue(Struct):
 def findings(model: Model, features: Sequence[str], variants: Sequence[str]) -> list[FeatureFinding]:
     return [
         FeatureFinding(name, matters, [Suited(values, variants[at], share) for values, at, share in groups])
-        for name, (matters, groups) in zip(features, model.findings, strict=True)
+        for name, (matters, groups) in zip(features, model.findings(), strict=True)
     ]
 
 

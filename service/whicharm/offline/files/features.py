@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from whicharm.model.definition import MAX_CONTEXT_VARIANTS, MAX_FEATURES
@@ -29,15 +30,15 @@ class FeatureColumns:
     """Gathers features from chunks of rows, keeping 4 bytes a cell and each different text once."""
 
     def __init__(self, features: Sequence[str]) -> None:
-        self._features, self._separator = features, ","
+        self._features, self._separator, self._is_json = features, ",", False
         self._codes = [array("i") for _ in features]
         self._texts: list[dict[str, int]] = [{} for _ in features]
 
     def add(self, chunk: Chunk) -> None:
-        self._separator = chunk.separator
+        self._separator, self._is_json = chunk.separator, chunk.is_json
         for name, codes, known in zip(self._features, self._codes, self._texts, strict=True):
             texts = chunk.columns[FEATURE + name]
-            if chunk.headers[FEATURE + name].startswith(FEATURE):
+            if chunk.headers[FEATURE + name].startswith(FEATURE) and not chunk.is_json:
                 plain = {text: cells.unguard(text) for text in set(texts)}
                 texts = [plain[text] for text in texts]
             codes.extend(known.setdefault(text, len(known)) for text in texts)
@@ -46,12 +47,16 @@ class FeatureColumns:
         shape = len(self._features), len(self._codes[0])
         contexts = Contexts(np.empty(shape, np.intp), np.empty(shape), [])
         for at, (name, texts) in enumerate(zip(self._features, self._texts, strict=True)):
-            if not any(texts):
-                raise bad_file(source, f"no row has a value for the feature `{name}`.")
             try:
-                values = _values(list(texts), self._separator)
+                values = (
+                    list(map(msgspec.json.decode, texts))
+                    if self._is_json
+                    else _values(list(texts), self._separator)
+                )
             except ValueError as error:
                 raise bad_file(source, f"column `{name}`: {error}.") from None
+            if all(value is None for value in values):
+                raise bad_file(source, f"no row has a value for the feature `{name}`.")
             column = Contexts.of([(value,) for value in values], 1)[np.asarray(self._codes[at], np.intp)]
             contexts.codes[at], contexts.numbers[at] = column.codes[0], column.numbers[0]
             contexts.texts.extend(column.texts)

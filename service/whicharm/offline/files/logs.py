@@ -27,7 +27,7 @@ _HEADERS: Headers = {
     "probability": (["probability"], ["propensity_score", "propensity"]),
     "experiment": columns.EXPERIMENT,
 }
-_OPTIONAL = ("probability", "matured", "value", "experiment", "decision_id")
+_OPTIONAL = ("probability", "matured", "value", "experiment", "decision_id", "rival")
 _ALLOCATION = msgspec.json.Decoder(dict[str, Annotated[float, msgspec.Meta(ge=0)]])
 
 # JSON Lines are chunked by size and not by rows, since a line can list a thousand variants.
@@ -106,6 +106,10 @@ class LogBuilder:
 
     def add(self, chunk: Chunk) -> None:
         if is_export := trial_rows.is_export(chunk):
+            if "rival" in chunk.columns:
+                raise bad_file(
+                    chunk.path, "it is a duel's, whose answers are no rewards. Try `whicharm report`."
+                )
             rows, chunk = len(chunk.rows), trial_rows.matured(chunk)
             self.unmatured_rows += rows - len(chunk.rows)
         if self._probability is None:
@@ -204,14 +208,18 @@ def json_chunks(
             headers = {name: keys[place] for name, place in wanted.places(source, keys).items()}
         texts = {name: [_text(row.get(key)) for row in batch.values()] for name, key in headers.items()}
         for name in features:
-            texts[FEATURE + name] = [_text(_feature(row, name)) for row in batch.values()]
-        yield Chunk(source, ",", list(batch), texts, headers | {FEATURE + name: name for name in features})
+            texts[FEATURE + name] = [
+                msgspec.json.encode(_feature(row, name)).decode() for row in batch.values()
+            ]
+        named = headers | {FEATURE + name: name for name in features}
+        yield Chunk(source, ",", list(batch), texts, named, is_json=True)
 
 
 def _feature(record: dict[str, Any], name: str) -> object:
     """Returns a feature's value from the record's `context`, or from the record itself if it has none."""
     context = record.get("context", record)
-    return context.get(name) if isinstance(context, dict) else None
+    value = context.get(name) if isinstance(context, dict) else None
+    return None if isinstance(value, list | dict) else value
 
 
 def _batches(source: Path | str, lines: Iterable[str | bytes]) -> Iterator[dict[int, dict[str, Any]]]:

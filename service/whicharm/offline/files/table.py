@@ -34,6 +34,7 @@ class Chunk:
     rows: list[int]  # Row numbers as a spreadsheet shows them, for error messages.
     columns: dict[str, list[str]]
     headers: dict[str, str]  # What the file calls each column.
+    is_json: bool = False  # If so, a feature's cells are JSON, which keeps the text "12" from the number.
 
     def texts(self, column: str) -> list[str]:
         texts = self.columns[column]

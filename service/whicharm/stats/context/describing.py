@@ -31,8 +31,10 @@ class Finding(NamedTuple):
     groups: list[Group]
 
 
-def findings(encoder: Encoder, weights: Floats, covariances: Floats, chances: list[float]) -> list[Finding]:
-    """Returns each feature's finding. `chances` are those of its having any effect between the variants."""
+def findings(
+    encoder: Encoder, variants: list[int], weights: Floats, covariances: Floats, chances: list[float]
+) -> list[Finding]:
+    """Returns each feature's finding. `chances` are those of its having any effect between variants."""
     # A fixed seed makes the findings a function of the model.
     rng = np.random.default_rng(0)
     spreads, axes = np.linalg.eigh(covariances)
@@ -48,7 +50,9 @@ def findings(encoder: Encoder, weights: Floats, covariances: Floats, chances: li
         best = (weights[:, :1] + weights[:, span] @ feature.table).argmax(0)
         drawn_best = (draws[:, :1] + feature.table.T @ draws[:, span]).argmax(-1)
         is_clear = (drawn_best == best).mean(0) >= _CLEAR_CHANCE
-        results.append(Finding(matters, _groups(feature, np.where(is_clear, best, _UNCLEAR).tolist())))
+        results.append(
+            Finding(matters, _groups(feature, np.where(is_clear, np.take(variants, best), _UNCLEAR).tolist()))
+        )
     return results
 
 
@@ -90,9 +94,7 @@ def _range_words(edges: list[float], first: int, last: int) -> str:
 
 def _edge_words(edges: list[float], at: int) -> str:
     """Writes an edge in three digits, or in as many more as tell it from its neighbours."""
-    edge = edges[at]
-    if edge.is_integer() and abs(edge) < 1e15:
-        return f"{edge:,.0f}"
+    edge = edges[at]  # some visitor's own number, which is one reason to round it
     gap = min(
         (abs(edge - other) for other in edges[max(at - 1, 0) : at + 2] if other != edge), default=math.inf
     )

@@ -37,11 +37,16 @@ def next_fit(trials: int) -> int:
     return trials + min(max(MIN_STEP, math.ceil(GROWTH * trials)), MAX_STEP)
 
 
-def fit(observations: Observations, variants: int, features: int, previous: Model | None) -> Model:
-    """Returns the model of these trials. It starts from `previous`, which must have the same features."""
+def fit(
+    observations: Observations, variants: int, features: int, previous: Model | None, forget: bool = False
+) -> Model:
+    """Returns the model of these trials. It starts from `previous`, which must have the same features.
+
+    With `forget`, it keeps none of the texts and numbers that `previous` learned.
+    """
     contexts = Contexts.of(observations.contexts, features)
     trials = observations.earlier + len(contexts)
-    if previous is not None and _keeps_encoder(previous, trials, variants):
+    if previous is not None and not forget and _keeps_encoder(previous, trials, variants):
         encoder, encoded_at = previous.encoder, previous.encoded_at
     else:
         encoder, encoded_at = Encoder.learn(contexts, variants), trials

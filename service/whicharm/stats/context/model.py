@@ -57,11 +57,11 @@ class Model(Struct, frozen=True, dict=True):
         variances: Floats = self.packed_rates.unpack()[1]
         return variances
 
-    @cached_property
-    def findings(self) -> list[describing.Finding]:
-        """What each feature does, in their order. It takes some milliseconds at the first reading."""
+    def findings(self, among: Sequence[int] | None = None) -> list[describing.Finding]:
+        """Returns what each feature does to the choice among these variants, or among all."""
+        among = list(range(self.variants) if among is None else among)
         return describing.findings(
-            self.encoder, self.weights[:-1], self._covariances[:-1], self.priors.chances
+            self.encoder, among, self.weights[among], self._covariances[among], self.priors.chances
         )
 
     @cached_property

@@ -49,7 +49,7 @@ class DefinitionForm:
         self.rows = {name: self._rows(name) for name in (["variants"] if only_adds else _LISTS)}
         self._other_errors: dict[str, str] = {}  # by the list that they are about, if any
         for field in self.fields:
-            field.is_fixed = bool(current) and field.name == "name"
+            field.is_fixed = bool(current) and field.name in ("name", "kind")
 
     def _rows(self, name: str) -> list[Row]:
         stored, rows = getattr(self._current, name, ()), []

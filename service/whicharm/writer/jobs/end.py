@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from whicharm.history import experiments
 from whicharm.history.experiments import Author
-from whicharm.reports.health import set_up_checks
 from whicharm.reports.report import Results
 from whicharm.reports.verdict import proven
 from whicharm.writer.amending import amend
@@ -32,13 +31,12 @@ def end(turn: Turn) -> None:
         winner, why = _choice_at_the_end(results)
         return change(f"`ends_at`: {why}.", state="concluded", winner=winner)
     if definition.auto_conclude and definition.state == "running" and proven(results.main).named.any():
-        if any(check.is_serious for check in set_up_checks(results.main, results.progress)):
-            # A check can recover without a new checkpoint.
-            review_at_ms = min(now_ms + _RECHECK_MS, review_at_ms or now_ms + _RECHECK_MS)
-        elif proven_winner := results.verdict().winner:
+        if (advice := results.recommendation()).action == "ship" and advice.variant:
             return change(
-                "`auto_conclude`: the verdict named this winner.", state="concluded", winner=proven_winner
+                "`auto_conclude`: the verdict named this winner.", state="concluded", winner=advice.variant
             )
+        # What holds it back, such as a failed check, can pass without a new checkpoint.
+        review_at_ms = min(now_ms + _RECHECK_MS, review_at_ms or now_ms + _RECHECK_MS)
     return experiments.schedule_review(connection, experiment, review_at_ms)
 
 
