@@ -112,6 +112,14 @@ def test_lift_is_a_share_of_the_other_variants_rate_at_the_same_times(service):
     )
 
 
+def test_a_rate_is_never_said_to_fall_by_more_than_itself(service):
+    service.create(policy="uniform", window_seconds=10)
+    play(service, {"a": 0.1, "b": 0.02}, 300)
+    settled(service)
+    pair = service.report()["verdict"]["comparisons"][0]
+    assert pair["interval"][0] < -0.15 and pair["lift_interval"][0] == -1
+
+
 def test_the_first_row_that_fits_wins(service):
     service.create(variants=["a", "b", "c"], policy="uniform", window_seconds=10)
     play(service, {"a": 0.1, "b": 0.5, "c": 0.1}, 2000)

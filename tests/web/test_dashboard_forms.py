@@ -308,7 +308,7 @@ def test_a_guardrails_stop_is_shown_and_overruling_it_is_confirmed(service):
     play(service, dict.fromkeys("abc", 0.3), 900, metrics={"errors": {"a": 0.03, "b": 0.5, "c": 0.03}})
     service.clock.advance(120)
     overview = page_of(service, "/")
-    assert "A guardrail stopped a variant" in overview and overview.index("/test") < overview.index("/a-calm")
+    assert "Guardrail stop" in overview and overview.index("/test") < overview.index("/a-calm")
     assert "errors is harmed by “b” (disabled)." in words(page_of(service))
     asking = switch(service, "b", "yes")
     assert "harms errors, and will not disable it again" in asking.text and "b" not in enabled_names(service)

@@ -90,10 +90,9 @@ def comparisons(evidence: MetricEvidence, leader: int) -> list[Comparison]:
                     min(base := metric.in_units(rate), observed) > 1e-9 * metric.span
                     and not evidence.experiment.is_duel
                 ):
-                    comparison.lift, comparison.lift_interval = (
-                        difference / base,
-                        (min(ends) / base, max(ends) / base),
-                    )
+                    least = -1 if metric.low >= 0 else -math.inf  # no rate can fall by more than itself
+                    lift, low, high = (max(each / base, least) for each in (difference, *sorted(ends)))
+                    comparison.lift, comparison.lift_interval = lift, (low, high)
             compared.append(comparison)
     return compared
 

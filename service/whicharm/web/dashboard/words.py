@@ -32,7 +32,7 @@ class Units:
         return NOTHING if interval is None else " to ".join(map(self.rate, interval))
 
     def difference(self, value: float) -> str:
-        text = f"{100 * value:+.2f} pt" if self.is_share else f"{value:+,.{self._decimals}f}"
+        text = f"{100 * value:+.2f}\N{NO-BREAK SPACE}pt" if self.is_share else f"{value:+,.{self._decimals}f}"
         return text.replace("-", "−")
 
 
