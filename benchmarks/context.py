@@ -1,4 +1,4 @@
-"""The context model's regret, beside no context and Vowpal Wabbit. About 13 minutes.
+"""The context model's regret, beside no context and Vowpal Wabbit. About 25 minutes.
 
 FOLDER holds shuttle.csv and letter.csv, each with a column `class`. Vowpal Wabbit is no dependency of
 Whicharm: `pip install vowpalwabbit` to run it here.
