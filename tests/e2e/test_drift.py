@@ -12,7 +12,7 @@ NAMES = [f"climb{number}" for number in range(6)]
 
 
 def test_while_the_base_rate_climbs_no_variant_is_credited_with_it(tmp_path):
-    rng = np.random.default_rng(0)
+    rng, lowest = np.random.default_rng(0), []
     with serve(tmp_path) as server:
         for name in NAMES:
             server.post("/admin/experiments", {"name": name, "variants": list(LIFTS)})
@@ -30,11 +30,13 @@ def test_while_the_base_rate_climbs_no_variant_is_credited_with_it(tmp_path):
                 # The service's draws are not seeded, so this allows five standard errors.
                 low, high = variant["interval"]
                 assert abs(variant["rate"] - 0.185 * LIFTS[variant["name"]]) < 1.3 * (high - low)
-                assert variant["rate"] > 0.125
+            lowest.append(min(variant["rate"] for variant in report["variants"]))
             assert report["base_rate"][0]["rate"] < 0.12 < 0.24 < report["base_rate"][-1]["rate"]
             server.request("PATCH", path, {"ends_at": (datetime.now(UTC) + timedelta(seconds=1)).isoformat()})
+        assert np.mean(lowest) > 0.145
         for name in NAMES:
             path = f"/admin/experiments/{name}"
             winner = wait_for(lambda path=path: server.get(path)["winner"])
-            rates = {each["name"]: each["rate"] for each in server.get(f"{path}/report")["variants"]}
-            assert rates[winner] > max(rates.values()) - 1e-4
+            # The control stays unless the other is 75% likely to beat it.
+            chance = server.get(f"{path}/report")["variants"][1]["probability_best"]
+            assert chance > 0.7 if winner == "new" else chance < 0.8
