@@ -101,7 +101,8 @@ class Rewarder:
 
     def _addressed(self, request: RewardRequest) -> tuple[_Address, _Credit] | Problem:
         try:
-            user_id, _ = person = Person.of(request)
+            person = Person.of(request)
+            user_id = person.user_id
             if request.decision_id is None and user_id is not None and (request.experiment or request.metric):
                 credit = _Credit(request, self._signer.hashes(person) or _NOBODY, person)
                 return (request.experiment, request.metric), credit

@@ -18,7 +18,8 @@ def run(
     """Returns the script's reply. `people` has each item's ids, or is empty if no item can store one."""
     shard = keys.of_shard(experiment.shard)
     disabled = listed(experiment.disabled) if experiment.definition.state == "running" else "all"
-    event = events.encode(events.Visitors(experiment.id, list(people), experiment.disabled))
+    ids = [(person.user_id, person.device_id) for person in people]
+    event = events.encode(events.Visitors(experiment.id, ids, experiment.disabled))
     common = experiment.name, experiment.stamp, token, now_ms, experiment.metric.window_ms, disabled, event
     script_keys = shard.stamps, shard.events, *keys.of_experiment(experiment.id)
     reply: list[Any] = yield Call(

@@ -53,7 +53,7 @@ class Signer:
 
     def hashes(self, person: Person) -> bytes:
         """Returns the user's hash, then any device's. It is empty if the id stands for nobody."""
-        user_id, device_id = person
+        user_id, device_id = person.user_id, person.device_id
         if user_id is None or user_id in PLACEHOLDERS:
             return b""
         return self.user_hash(user_id) + (self.user_hash(device_id) if device_id else b"")

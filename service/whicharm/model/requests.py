@@ -54,7 +54,7 @@ _AnonymousId = Annotated[
 ]
 
 
-class Person(NamedTuple):
+class Person(Struct, frozen=True, gc=False):
     """A request's ids. There is a device only beside a user, and neither is then a placeholder."""
 
     user_id: str | None
@@ -87,7 +87,7 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
     ] = None
 
 
-class Choice(NamedTuple):
+class Choice(Struct, frozen=True, gc=False):
     """A /choose request, with the context that its route and key supply."""
 
     request: ChooseRequest
@@ -193,7 +193,7 @@ class Offer(NamedTuple):
         return variant if self.eligible is None or variant in self.eligible else self.eligible[0]
 
 
-class Visit(NamedTuple):
+class Visit(Struct, frozen=True, gc=False):
     person: Person
     offer: Offer
     forced: int | None
@@ -207,7 +207,7 @@ _PLAIN = Offer()
 
 def visit(experiment: Experiment, choice: Choice) -> Visit:
     """Checks a request against its experiment, and returns it with names resolved to positions."""
-    request, address, shares_context = choice
+    request, address = choice.request, choice.address
     if address is not None and not experiment.admits_public_keys:
         raise unknown_experiment(experiment.name)
     person, segment = Person.of(request), request.segment
@@ -215,7 +215,7 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
         return Visit(person, _PLAIN, _variant(experiment, request.force, "force"), address)
     if person.user_id is None and experiment.definition.layer and experiment.definition.state == "running":
         raise invalid("user_id", "or `anonymous_id` is required, since this experiment is in a `layer`.")
-    if shares_context and not (experiment.segments and experiment.definition.state == "running"):
+    if choice.shares_context and not (experiment.segments and experiment.definition.state == "running"):
         segment = None
     features = experiment.definition.features
     if segment is None and request.eligible is None and not (experiment.segments or features):

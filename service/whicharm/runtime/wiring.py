@@ -1,5 +1,6 @@
 """The one place where the parts are put together."""
 
+import gc
 import logging
 import shlex
 import threading
@@ -185,6 +186,7 @@ def run_writer(settings: Settings, redis_url: str, installation: Installation, s
         threading.Thread(
             target=Fitter(parts.database, parts.store, parts.clock).run, args=(stop,), daemon=True
         ).start()
+        gc.freeze()  # or else every full collection would walk all that was imported
         parts.writer.run(stop)
 
 

@@ -253,7 +253,7 @@ class DecisionHandler:
         """Returns each visitor's deferred decisions, in the experiments that are marked `public`."""
         names, flags = (yield from self._assignments.public_experiments()), []
         for choice in choices:
-            each_flag = [choice._replace(request=replace(choice.request, experiment=name)) for name in names]
+            each_flag = [replace(choice, request=replace(choice.request, experiment=name)) for name in names]
             answers = yield from self._chooser.choose(each_flag)
             self._metrics.count_decisions(answers)
             flags.append(

@@ -11,7 +11,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from whicharm.live.calls import Claim, Work
 from whicharm.live.confirming import Confirmer
@@ -72,7 +74,7 @@ class Backpressure:
         return is_behind and now - arrived_at < _MAX_DELAY_SECONDS
 
 
-class _Waiting(NamedTuple):
+class _Waiting(Struct, frozen=True):
     call: Call
     body: bytes
     deliver: Deliver
@@ -124,7 +126,9 @@ class Coalescer:
                 group.append(waiting := queue.calls.popleft())
                 room -= waiting.size
                 queue.size -= waiting.size
-            work = self._handler.answer([waiting[:2] for waiting in group], queue.kind == "overloaded")
+            work = self._handler.answer(
+                [(each.call, each.body) for each in group], queue.kind == "overloaded"
+            )
             self._resume(work, None, group, queue)
 
     def _resume(
