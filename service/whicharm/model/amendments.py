@@ -151,8 +151,6 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     if new.segments[: len(old.segments)] != old.segments:
         instead = "Keep each segment in the list, and stop sending those you are done with."
         return _has_trials("segments", instead)
-    if old.kind != new.kind:
-        return _has_trials("kind", "Create a new experiment instead.")
     if old.features and not new.features:
         return _has_trials("features", "Keep one at least: the trials so far were served by their context.")
     if old.layer != new.layer and not _widens_layer(old.layer, new.layer):

@@ -91,9 +91,10 @@ class ContextEvidence(MetricEvidence):
         features, names = self.experiment.definition.features, list(self.experiment.positions)
         # A variant that is disabled or untried suits nobody, whatever its prior allows.
         is_tried = self.experiment.enabled & self.totals.counts.trials.any(0)
-        if self._model is None or not is_tried[: self._model.variants].any():
+        among = np.flatnonzero(is_tried[: self._model.variants]).tolist() if self._model else []
+        if self._model is None or not among:
             return [FeatureReport(name, None, [], "It is too early to tell.") for name in features]
-        reports, among = [], np.flatnonzero(is_tried[: self._model.variants]).tolist()
+        reports = []
         for name, finding in zip(features, self._model.findings(among), strict=True):
             groups = [
                 FeatureGroup(each.values, names[each.variant], float(each.share)) for each in finding.groups

@@ -137,10 +137,9 @@ class Cohorts:
             is_inverse = kinds == UpdateKind.INVERSE
             for name, sums in self.sums._asdict().items():
                 np.add.at(sums, places, updates[name] * ~is_inverse)
-            for name, sums in zip(
-                Sums._fields, self.inverse_sums() if is_inverse.any() else (), strict=False
-            ):
-                np.add.at(sums, places, updates[name] * is_inverse)
+            if is_inverse.any():
+                for name, sums in zip(("trials", "total"), self.inverse_sums(), strict=True):
+                    np.add.at(sums, places, updates[name] * is_inverse)
         counted, late, reopened = (
             np.bincount(bucket_of(updates["delay_ms"][kinds == kind]), minlength=BUCKETS)
             for kind in (UpdateKind.COUNTED, UpdateKind.LATE, UpdateKind.REOPENED)

@@ -21,7 +21,7 @@ from whicharm.stats.cohorts import UPDATE_MS, UpdateKind, encode_update, stratum
 from whicharm.stats.offers import Offers
 
 
-class _Draw(NamedTuple):
+class _Origin(NamedTuple):
     """What the cohorts need of a trial that its reward does not carry."""
 
     offer: int = 0
@@ -125,7 +125,7 @@ class Rollups:
         cells: Mapping[Position, Cell],
         tallies: dict[Position, Tally],
     ) -> None:
-        draws = self._draws_at(experiment, metric, [reward.position for reward in new])
+        origins = self._origins_at(experiment, metric, [reward.position for reward in new])
         for reward in new:
             position = reward.position
             cell, rules = cells[position], self._rules_at(experiment, metric, position)
@@ -135,14 +135,14 @@ class Rollups:
             if kind == UpdateKind.COUNTED:
                 self._rewind_if_matured(experiment, metric, reward.decided_at_ms)
             change = self._swap_tally(experiment, metric, cell, (before, rules), (after, rules))
-            self._update_cohorts(metric, reward, draws[position], cell, change, kind)
+            self._update_cohorts(metric, reward, origins[position], cell, change, kind)
 
     def widen(self, experiment: Experiment, trials: Sequence[RewardedTrial], old: Metric) -> None:
         """Counts these trials' rewards by the metric's present rules, in place of the old ones."""
         new = experiment.metrics[old.position]
-        draws = self._draws_at(experiment, new, [trial.position for trial in trials])
+        origins = self._origins_at(experiment, new, [trial.position for trial in trials])
         for trial in trials:
-            place = draws[trial.position], trial.cell
+            place = origins[trial.position], trial.cell
             before, after = trial.tally(old.window_ms), trial.tally(new.window_ms)
             if any(change := self._swap_tally(experiment, new, trial.cell, (before, old), (after, new))):
                 self._update_cohorts(new, trial.rewards[0], *place, change, UpdateKind.SILENT)
@@ -167,22 +167,25 @@ class Rollups:
         for place, inverse in inverses.items():
             self._updates[experiment.id].append(encode_update(*place, inverse, 0, 0, 0, UpdateKind.INVERSE))
 
-    def _draws_at(
+    def _origins_at(
         self, experiment: Experiment, metric: Metric, positions: Sequence[Position]
-    ) -> Mapping[Position, _Draw]:
-        state = self.progress[experiment.id]
+    ) -> Mapping[Position, _Origin]:
+        state, origins = self.progress[experiment.id], dict.fromkeys(positions, _Origin())
+        if not positions:
+            return origins
         known = Offers(experiment.shape, state.offers)
         keeps_inverses = experiment.definition.policy.kind.reads_advantages and not metric.position
-        draws = dict.fromkeys(positions, _Draw())
-        if positions and (keeps_inverses or len(known) > 1):
-            trials = trials_at(self._connection, experiment, positions)
-            offers = known.numbers(
-                allocations_of(self._connection, experiment, (trial.allocation_id for trial in trials))
-            )
-            state.offers = known.to_text()
-            for trial in trials:
-                draws[trial.position] = _Draw(offers[trial.allocation_id], keeps_inverses / trial.probability)
-        return draws
+        if len(known) < 2 and not keeps_inverses:
+            return origins
+        trials = trials_at(self._connection, experiment, positions)
+        offers = known.numbers(
+            allocations_of(self._connection, experiment, (trial.allocation_id for trial in trials))
+        )
+        state.offers = known.to_text()
+        for trial in trials:
+            inverse = 1 / trial.probability if keeps_inverses else 0.0
+            origins[trial.position] = _Origin(offers[trial.allocation_id], inverse)
+        return origins
 
     def _rules_at(self, experiment: Experiment, metric: Metric, position: Position) -> Metric:
         """Returns the metric as a trial is counted by it: the old one until a recount has reached it."""
@@ -221,7 +224,7 @@ class Rollups:
         self,
         metric: Metric,
         reward: Reward,
-        draw: _Draw,
+        origin: _Origin,
         cell: Cell,
         change: tuple[float, float],
         kind: UpdateKind,
@@ -229,11 +232,11 @@ class Rollups:
         if reward.reward == metric.missing_reward:
             kind = UpdateKind.SILENT
         segment, variant = cell
-        place = reward.decided_at_ms, stratum(draw.offer, segment, metric.position), variant
+        place = reward.decided_at_ms, stratum(origin.offer, segment, metric.position), variant
         updates = self._updates[reward.experiment_id]
         updates.append(encode_update(*place, 0, *change, reward.delay_ms, kind))
-        if draw.inverse:
-            updates.append(encode_update(*place, 0, change[0] * draw.inverse, 0, 0, UpdateKind.INVERSE))
+        if origin.inverse:
+            updates.append(encode_update(*place, 0, change[0] * origin.inverse, 0, 0, UpdateKind.INVERSE))
 
     def _rewind_if_matured(self, experiment: Experiment, metric: Metric, decided_at_ms: int) -> None:
         # Only a stalled node or a slow clock can change a trial that has matured.
