@@ -11,6 +11,7 @@ from typing import NamedTuple
 import click
 import numpy as np
 
+from whicharm.learners.context.observations import NUMBER
 from whicharm.offline.files.features import read_classified
 from whicharm.offline.files.table import TextFile
 from whicharm.offline.simulation.audiences import of_classes, shop
@@ -18,7 +19,6 @@ from whicharm.offline.simulation.context_study import compare
 from whicharm.offline.simulation.contexts import gains_without_context
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.policies import Policy
-from whicharm.stats.context.observations import NUMBER
 
 RULES = Rules(Policy("tuned_thompson"))
 # Runs without context cost little, and many of them keep their error out of the ratios.

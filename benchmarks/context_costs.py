@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from whicharm.learners.context import MAX_TRIALS, Model, Observations, fit, next_fit
 from whicharm.offline.simulation.audiences import shop
-from whicharm.stats.context import MAX_TRIALS, Model, Observations, fit, next_fit
 
 BATCH = 10
 

@@ -7,11 +7,11 @@ import sys
 
 import numpy as np
 
+from whicharm.inference.sequential_test import SequentialTest
 from whicharm.offline.simulation import audiences
 from whicharm.offline.simulation.contexts import play
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.policies import Policy
-from whicharm.stats.sequential_test import SequentialTest
 from whicharm.stats.sums import Individuals
 
 

@@ -9,17 +9,17 @@ from copy import copy
 import numpy as np
 from scipy.special import ndtri
 
+from whicharm.inference import health as checks
+from whicharm.inference.guardrails import LEAST_TRIALS, harm, looks_harmed
+from whicharm.inference.sequential_test import SequentialTest
+from whicharm.inference.silence import Events
+from whicharm.inference.stopping import Outlook, Rule
 from whicharm.model.metric import Metric
 from whicharm.offline.rehearsal import DECISION_MS
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import Play
 from whicharm.policies import Policy
-from whicharm.stats import health as checks
 from whicharm.stats.cohorts import Cohorts
-from whicharm.stats.guardrails import LEAST_TRIALS, harm, looks_harmed
-from whicharm.stats.sequential_test import SequentialTest
-from whicharm.stats.silence import Events
-from whicharm.stats.stopping import Outlook, Rule
 from whicharm.stats.sums import Block, Sums
 
 RUNS = 1000

@@ -12,9 +12,9 @@ from tests.support.servers import redis_server
 from tests.support.service import Service
 from tests.support.shoppers import shop_at
 from whicharm.history import tables
+from whicharm.learners.context import MAX_TRIALS
 from whicharm.live.store import connect
 from whicharm.offline.simulation import audiences
-from whicharm.stats.context import MAX_TRIALS
 from whicharm.writer.fitting import Fitter
 
 DAY_MS = 86_400_000

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 from tests.support.logs import answer, refusal, run
+from whicharm.inference import bounds
 from whicharm.policies import Policy
-from whicharm.stats import bounds
 
 
 def test_hoeffding_goes_both_ways_in_any_range():

@@ -6,10 +6,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from whicharm.inference import pairwise
+from whicharm.inference import sequential_test as ledgers
+from whicharm.inference.sequential_test import SequentialTest
 from whicharm.model import trial
-from whicharm.stats import pairwise
-from whicharm.stats import sequential_test as ledgers
-from whicharm.stats.sequential_test import SequentialTest
 from whicharm.stats.sums import Block, Sums
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from whicharm.learners.context import Contexts
 from whicharm.offline.simulation.audiences import Audience, Visitors, shop
 from whicharm.offline.simulation.context_study import compare
 from whicharm.offline.simulation.contexts import play
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.policies import Policy
-from whicharm.stats.context import Contexts
 
 RULES = Rules(Policy("tuned_thompson"))
 

@@ -5,9 +5,9 @@ import pytest
 from click.testing import CliRunner
 
 from whicharm.cli.main import main
+from whicharm.learners import duel as duels
 from whicharm.offline.simulation.duels import simulate_duels
 from whicharm.policies import Policy
-from whicharm.stats import duels
 
 RING = np.array([[0.5, 0.6, 0.6, 0.6], [0.4, 0.5, 0.9, 0.1], [0.4, 0.1, 0.5, 0.9], [0.4, 0.9, 0.1, 0.5]])
 DEFAULT = Policy("tuned_thompson")

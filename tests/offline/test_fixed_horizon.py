@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from whicharm.stats.fixed_horizon import Sample, holm, split_p_value, two_proportions, welch
+from whicharm.inference.fixed_horizon import Sample, holm, split_p_value, two_proportions, welch
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.traffic import play
-from whicharm.stats.sequential_test import SequentialTest
+from whicharm.inference.sequential_test import SequentialTest
 from whicharm.stats.sums import Block, Sums
 
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
-from whicharm.stats.context import MAX_TRIALS, Model, Observations, fit, next_fit
-from whicharm.stats.context.design import Design
-from whicharm.stats.context.encoding import Encoder
-from whicharm.stats.context.fading import Priors
-from whicharm.stats.context.fitting import Likelihood, Posterior
-from whicharm.stats.context.observations import Contexts
+from whicharm.learners.context import MAX_TRIALS, Model, Observations, fit, next_fit
+from whicharm.learners.context.design import Design
+from whicharm.learners.context.encoding import Encoder
+from whicharm.learners.context.fitting import Likelihood, Posterior
+from whicharm.learners.context.observations import Contexts
+from whicharm.learners.context.priors import Priors
 
 DEVICES = ["phone", "desktop", "tablet"]
 

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from whicharm.learners.context import Contexts, Model, Observations, fit
+from whicharm.learners.context.encoding import Encoder
+from whicharm.learners.context.model import MAX_BYTES
 from whicharm.model.definition import MAX_CONTEXT_VARIANTS, MAX_FEATURES
-from whicharm.stats.context import Contexts, Model, Observations, fit
-from whicharm.stats.context.encoding import Encoder
-from whicharm.stats.context.model import MAX_BYTES
 
 VALUES = st.one_of(
     st.sampled_from(

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from whicharm.learners.rates.evidence import ALL_SEGMENTS, Allocator
+from whicharm.learners.rates.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
 from whicharm.stats import delay
 from whicharm.stats.cohorts import Cohorts, UpdateKind, encode_update, stratum
-from whicharm.stats.evidence import ALL_SEGMENTS, Allocator
 from whicharm.stats.offers import MAX_OFFERS, Offers
-from whicharm.stats.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 from whicharm.stats.sums import Sums
 
 DEFAULT = Policy("tuned_thompson")

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from whicharm.learners.rates.posterior import borrow, interval, over_segments
+from whicharm.learners.rates.snapshot import Settings
 from whicharm.offline.rehearsal import Rehearsal
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import Play
 from whicharm.policies import Policy
 from whicharm.stats.beta import Beta
-from whicharm.stats.posterior import borrow, interval, over_segments
-from whicharm.stats.snapshot import Settings
 from whicharm.stats.sums import Sums
 
 DEFAULT = Policy("tuned_thompson")

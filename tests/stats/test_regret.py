@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from whicharm.learners.rates.regret import Beliefs, regret
 from whicharm.stats.beta import Beta
-from whicharm.stats.regret import Beliefs, regret
 
 
 def regret_of(successes, trials, served=None):

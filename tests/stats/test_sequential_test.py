@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whicharm.stats.sequential_test import SequentialTest
+from whicharm.inference.sequential_test import SequentialTest
 from whicharm.stats.sums import Block, Sums
 
 BOTH = np.ones(2, bool)

@@ -8,11 +8,11 @@ import pytest
 
 from tests.support.pages import page_of, words
 from tests.support.traffic import play
+from whicharm.inference.stopping import Outlook, Rule, trials_to_decide
 from whicharm.model.metric import Metric
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import Play
 from whicharm.policies import Policy
-from whicharm.stats.stopping import Outlook, Rule, trials_to_decide
 
 RATES = {"none": None, "open": {"a": 0.3, "b": 0.3}, "winner": {"a": 0.1, "b": 0.7}}
 

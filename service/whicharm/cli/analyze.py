@@ -8,12 +8,12 @@ import click
 from whicharm.cli.options import json_option
 from whicharm.cli.output import figure, print_json, print_line, print_table, progress
 from whicharm.cli.results_options import results_options
+from whicharm.inference.fixed_horizon import Interval
 from whicharm.offline.analysis import Analysis, Comparison, analyze, p_text
 from whicharm.offline.files import cells, names
 from whicharm.offline.files.results.outcomes import SHARES, Outcomes
 from whicharm.offline.files.results.reader import ResultsFile, read_outcomes
 from whicharm.problems import bad_file, invalid
-from whicharm.stats.fixed_horizon import Interval
 
 
 @click.command("analyze")

@@ -11,9 +11,9 @@ from whicharm.history.database import Connection
 from whicharm.history.pauses import has_ended
 from whicharm.history.rewards import at_positions
 from whicharm.history.tables import contexts, experiments, models, progress, trials
+from whicharm.learners.context.fitted_model import FittedModel
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.model.trial import Position
-from whicharm.stats.fitted_model import FittedModel
 
 
 class Context(NamedTuple):

@@ -12,11 +12,11 @@ from sqlalchemy import delete, insert, select, update
 from whicharm.history import bulk, sequential_tests, tables, totals
 from whicharm.history.database import Connection
 from whicharm.history.tables import recounts
+from whicharm.inference.health import ExpectedTrials
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.model.trial import Position
 from whicharm.problems import unknown_experiment
-from whicharm.stats.health import ExpectedTrials
 
 # An `advise_at_ms` that puts the job `weigh` ahead of its routine runs.
 SOON = 0

@@ -11,12 +11,12 @@ from whicharm.history import bulk
 from whicharm.history.database import Connection
 from whicharm.history.tables import experiments, ledger_slices, ledgers, looks
 from whicharm.history.trials import end_of
+from whicharm.inference.gain import GainEstimate
+from whicharm.inference.sequential_test import SequentialTest, next_checkpoint
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.model.trial import Position
 from whicharm.policies import Bools
-from whicharm.stats.gain import GainEstimate
-from whicharm.stats.sequential_test import SequentialTest, next_checkpoint
 
 
 def read(connection: Connection, experiment: Experiment, metric: Metric) -> SequentialTest:

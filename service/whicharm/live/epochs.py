@@ -8,15 +8,15 @@ from random import Random
 import msgspec
 import numpy as np
 
+from whicharm.learners import duel as duels
+from whicharm.learners.context.fitted_model import FittedModel
+from whicharm.learners.rates.evidence import Allocator
+from whicharm.learners.rates.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 from whicharm.live import keys
 from whicharm.model.experiment import Experiment
 from whicharm.model.requests import Offer, Value
 from whicharm.model.trial import encode_allocation
 from whicharm.policies import Floats, epoch_length
-from whicharm.stats import duels
-from whicharm.stats.evidence import Allocator
-from whicharm.stats.fitted_model import FittedModel
-from whicharm.stats.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 
 MAX_AGE_MS = 5000
 # Callers can send any number of different `eligible` lists.

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from whicharm.learners.context.fitted_model import FittedModel
+from whicharm.learners.rates.snapshot import EvidenceSnapshot
 from whicharm.live import keys
 from whicharm.live.calls import Argument, pages
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.experiment import Experiment, new_token
-from whicharm.stats.fitted_model import FittedModel
-from whicharm.stats.snapshot import EvidenceSnapshot
 from whicharm.stats.sums import Counts
 
 Stage = Literal["rewards", "users", "links", "draws", "counts"]

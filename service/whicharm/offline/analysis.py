@@ -5,10 +5,10 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
+from whicharm.inference import fixed_horizon
+from whicharm.inference.fixed_horizon import ALPHA, Difference, Interval
+from whicharm.inference.health import Check
 from whicharm.offline.files.results.outcomes import BINARY, SIGNED, Outcomes, Shape
-from whicharm.stats import fixed_horizon
-from whicharm.stats.fixed_horizon import ALPHA, Difference, Interval
-from whicharm.stats.health import Check
 
 _SPLIT_ALARM_RATE = 0.001
 # Under these, the normal approximation is rough.

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from msgspec import Struct
 
+from whicharm.inference import bounds
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Floats, Goal, Policy
-from whicharm.stats import bounds
 
 # The simulation keeps about this many pairs of variants over all runs, so that it takes seconds.
 _PAIRS = 4000

@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from whicharm.learners.rates.evidence import Allocator
+from whicharm.learners.rates.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 from whicharm.policies import Bools, Floats
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.delay import bucket_of
-from whicharm.stats.evidence import Allocator
 from whicharm.stats.offers import Offers
-from whicharm.stats.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 from whicharm.stats.sums import Sums
 
 # The service's clock, if it made ten decisions a second.

@@ -6,13 +6,13 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
+from whicharm.learners.rates.evidence import Allocator
+from whicharm.learners.rates.posterior import interval
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
 from whicharm.stats.beta import Beta, outcomes
 from whicharm.stats.cohorts import Cohorts, mean_times
-from whicharm.stats.evidence import Allocator
-from whicharm.stats.posterior import interval
 
 _MOST_POINTS = 20
 # A point needs about this many of the rarer outcome to be more than noise.

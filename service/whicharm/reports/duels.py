@@ -7,13 +7,13 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
+from whicharm.inference.verdict import contenders
+from whicharm.learners import duel as duels
+from whicharm.learners.rates.posterior import interval
 from whicharm.model.validation import means
 from whicharm.policies import Bools, Floats
 from whicharm.reports.evidence import MetricEvidence
-from whicharm.stats import duels
 from whicharm.stats.beta import Beta
-from whicharm.stats.posterior import interval
-from whicharm.stats.verdict import contenders
 
 
 class Preference(Struct):

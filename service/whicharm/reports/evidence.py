@@ -10,17 +10,17 @@ from whicharm.history import progress, sequential_tests, totals
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
 from whicharm.history.totals import Totals
+from whicharm.inference import health
+from whicharm.inference.sequential_test import SequentialTest
+from whicharm.inference.verdict import contenders, leader
+from whicharm.learners.rates.evidence import Allocator
+from whicharm.learners.rates.posterior import chance_above
+from whicharm.learners.rates.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.policies import Bools, Floats
-from whicharm.stats import health
 from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
-from whicharm.stats.evidence import Allocator
-from whicharm.stats.posterior import chance_above
-from whicharm.stats.sequential_test import SequentialTest
-from whicharm.stats.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
-from whicharm.stats.verdict import contenders, leader
 
 
 def snapshot_of(

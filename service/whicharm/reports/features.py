@@ -11,13 +11,13 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.history import contexts
+from whicharm.learners.context import Model
+from whicharm.learners.context.fitted_model import FittedModel
 from whicharm.model.validation import means
 from whicharm.policies import Bools, Floats
 from whicharm.reports.evidence import MetricEvidence
 from whicharm.reports.gain import Gain
 from whicharm.stats.beta import Beta
-from whicharm.stats.context import Model
-from whicharm.stats.fitted_model import FittedModel
 
 # A feature is said to matter from this chance on.
 CLEARLY = 0.95

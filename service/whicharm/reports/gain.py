@@ -8,10 +8,10 @@ from msgspec import Struct
 from whicharm import policies
 from whicharm.history import sequential_tests, totals
 from whicharm.history.database import Connection
+from whicharm.inference.gain import GainEstimate, margin
+from whicharm.inference.sequential_test import SequentialTest
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.stats.gain import GainEstimate, margin
-from whicharm.stats.sequential_test import SequentialTest
 
 
 class Gain(Struct):

@@ -5,11 +5,11 @@ from functools import cached_property
 import numpy as np
 
 from whicharm.history.progress import MetricProgress
+from whicharm.inference import guardrails, health
+from whicharm.inference.health import Check
+from whicharm.inference.silence import Events
 from whicharm.policies import Bools, Floats
 from whicharm.reports.evidence import MetricEvidence
-from whicharm.stats import guardrails, health
-from whicharm.stats.health import Check
-from whicharm.stats.silence import Events
 
 
 class Guardrail:

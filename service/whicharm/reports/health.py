@@ -1,12 +1,12 @@
 """Runs the health checks on an experiment's rollups."""
 
 from whicharm.history.progress import Progress
+from whicharm.inference import health
+from whicharm.inference.health import Check
+from whicharm.inference.verdict import leader
 from whicharm.reports.evidence import MetricEvidence
 from whicharm.reports.features import ContextEvidence
 from whicharm.reports.guardrails import Guardrail
-from whicharm.stats import health
-from whicharm.stats.health import Check
-from whicharm.stats.verdict import leader
 
 
 def set_up_checks(main: MetricEvidence, progress: Progress) -> list[Check]:

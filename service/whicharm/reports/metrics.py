@@ -6,12 +6,12 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
 from whicharm.history.progress import MetricProgress
+from whicharm.learners.rates.posterior import interval
 from whicharm.model.metric import Direction
 from whicharm.model.validation import means
 from whicharm.reports.evidence import MetricEvidence
 from whicharm.reports.guardrails import Guardrail
 from whicharm.reports.verdict import Comparison, comparisons
-from whicharm.stats.posterior import interval
 
 
 class MetricVariant(Struct):

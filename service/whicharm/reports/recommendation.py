@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Struct
 
+from whicharm.inference.guardrails import MOST_SHARE
+from whicharm.inference.stopping import Outlook, Rule, segments_differ, time_of_trial
 from whicharm.model.clock import in_words, to_datetime
 from whicharm.model.definition import DAY_SECONDS
 from whicharm.model.validation import means
 from whicharm.reports.evidence import MetricEvidence
 from whicharm.reports.features import CLEARLY, PROBABLY, ContextEvidence
 from whicharm.reports.shipping import Hold, Shipping
-from whicharm.stats.guardrails import MOST_SHARE
-from whicharm.stats.stopping import Outlook, Rule, segments_differ, time_of_trial
 
 Action = Literal["none", "fix_setup", "keep_running", "ship", "safe_to_ship", "wait"]
 

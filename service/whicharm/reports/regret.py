@@ -8,11 +8,11 @@ from msgspec import Struct
 from whicharm.history import totals
 from whicharm.history.database import Connection
 from whicharm.history.totals import Totals
+from whicharm.learners.rates import regret as regrets
+from whicharm.learners.rates.evidence import Allocator
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.stats import regret as regrets
 from whicharm.stats.cohorts import Cohorts
-from whicharm.stats.evidence import Allocator
 
 
 class VariantRegret(Struct):

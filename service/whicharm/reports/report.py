@@ -10,6 +10,7 @@ from whicharm.history import progress
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
 from whicharm.history.trials import first_time
+from whicharm.inference.health import Check
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.requests import Status
@@ -30,7 +31,6 @@ from whicharm.reports.shipping import Shipping
 from whicharm.reports.variants import SegmentReport, VariantReport, breakdown
 from whicharm.reports.verdict import Verdict, describe_verdict
 from whicharm.stats.cohorts import Cohorts
-from whicharm.stats.health import Check
 
 
 class Report(Struct):

@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from whicharm.history.progress import Progress
+from whicharm.inference.verdict import Winners
 from whicharm.reports.evidence import MetricEvidence
 from whicharm.reports.guardrails import Guardrail
 from whicharm.reports.health import set_up_checks
 from whicharm.reports.verdict import proven
-from whicharm.stats.verdict import Winners
 
 # An unproven leader is chosen only if it is at least this likely to beat the control.
 _LEAST_CHANCE = 0.75

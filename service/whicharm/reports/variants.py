@@ -7,11 +7,11 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
 from whicharm import policies
+from whicharm.learners.rates.posterior import interval
 from whicharm.model.validation import means
 from whicharm.policies import Bools, Floats
 from whicharm.reports.evidence import MetricEvidence
 from whicharm.stats.beta import Beta
-from whicharm.stats.posterior import interval
 
 
 class Posterior(Struct):

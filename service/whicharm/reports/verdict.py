@@ -8,12 +8,12 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm import policies
+from whicharm.inference.sequential_test import SequentialTest
+from whicharm.inference.verdict import Winners, contenders, winners
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
 from whicharm.reports.evidence import MetricEvidence
-from whicharm.stats.sequential_test import SequentialTest
-from whicharm.stats.verdict import Winners, contenders, winners
 
 # An even split of two variants gives an overlap of a quarter of the trials.
 _THIN_OVERLAP = 0.01

@@ -1,1 +1,1 @@
-"""The statistics, as pure functions on arrays. The service, the simulator and `evaluate` all call these."""
+"""The sums and distributions that learners and inference both start from. No I/O."""

@@ -15,14 +15,14 @@ from whicharm.history.contexts import Refit
 from whicharm.history.database import Database, DatabaseError
 from whicharm.history.pauses import LONGEST_PAUSE_MS
 from whicharm.history.shards import lock_shard, note_erasure
+from whicharm.learners.context import fit, next_fit
+from whicharm.learners.context.fitted_model import FittedModel
+from whicharm.learners.rates.snapshot import Settings
 from whicharm.live import loading
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment, shard_of_id
 from whicharm.policies import Bools
-from whicharm.stats.context import fit, next_fit
-from whicharm.stats.fitted_model import FittedModel
-from whicharm.stats.snapshot import Settings
 from whicharm.writer.notices import request_announcement
 from whicharm.writer.sample import Sample, read_sample
 

@@ -8,10 +8,10 @@ import numpy as np
 from whicharm.history import contexts, progress, rewards, trials
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
+from whicharm.learners.context import MAX_TRIALS, Contexts, Observations
+from whicharm.learners.context.mistakes import Mistake, find_mistakes
 from whicharm.model.experiment import Experiment
 from whicharm.model.requests import Value
-from whicharm.stats.context import MAX_TRIALS, Contexts, Observations
-from whicharm.stats.context.mistakes import Mistake, find_mistakes
 from whicharm.stats.delay import due_shares, fade
 from whicharm.stats.offers import Offers
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from msgspec import Struct
 
+from whicharm.learners.context import MAX_TRIALS, Contexts, Model, Observations, fit, next_fit
 from whicharm.model.metric import Direction
 from whicharm.offline.evaluation.estimates import Estimate, Interval, WeightedSums, Z, summarise, terms_of
 from whicharm.offline.evaluation.log import Log
 from whicharm.policies import Floats
-from whicharm.stats.context import MAX_TRIALS, Contexts, Model, Observations, fit, next_fit
 
 
 class Suited(Struct):

@@ -5,11 +5,11 @@ from typing import Protocol
 
 import numpy as np
 
+from whicharm.learners.rates.snapshot import Settings
 from whicharm.model.metric import Direction
 from whicharm.offline.evaluation.log import LoggedEpoch
 from whicharm.offline.rehearsal import Rehearsal
 from whicharm.policies import Floats, Policy
-from whicharm.stats.snapshot import Settings
 from whicharm.stats.sums import Sums
 
 REPLAYS = 8

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from whicharm.learners.context import MAX_TRIALS, Contexts, Model, Observations, fit, next_fit
+from whicharm.learners.context.observations import Ints
 from whicharm.offline.rehearsal import DECISION_MS
 from whicharm.offline.simulation.audiences import Audience
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Bools, Floats
 from whicharm.stats import delay
-from whicharm.stats.context import MAX_TRIALS, Contexts, Model, Observations, fit, next_fit
-from whicharm.stats.context.observations import Ints
 
 # Trials of about one age are taken together to learn the delays, in this many cohorts.
 _COHORTS = 100

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whicharm.inference.sequential_test import SequentialTest
+from whicharm.learners import duel as duels
 from whicharm.policies import Bools, Floats, Goal, Policy, epoch_length
-from whicharm.stats import duels
-from whicharm.stats.sequential_test import SequentialTest
 from whicharm.stats.sums import Sums
 
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from whicharm import policies
+from whicharm.inference import gain
+from whicharm.inference.sequential_test import SequentialTest, next_checkpoint
+from whicharm.inference.verdict import winners
 from whicharm.offline.simulation.outcomes import Outcomes
 from whicharm.offline.simulation.scenario import Rules
 from whicharm.policies import Bools, Floats
-from whicharm.stats import gain
-from whicharm.stats.sequential_test import SequentialTest, next_checkpoint
 from whicharm.stats.sums import Block
-from whicharm.stats.verdict import winners
 
 
 class _Step(NamedTuple):

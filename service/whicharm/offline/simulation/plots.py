@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from whicharm.inference import bounds
 from whicharm.offline.simulation.simulator import Runs, curve_decisions
 from whicharm.offline.simulation.study import Study
 from whicharm.policies import Policy
-from whicharm.stats import bounds
 
 FORMATS = (".png", ".svg", ".pdf")
 # Okabe and Ito's palette, which the colour-blind can tell apart.

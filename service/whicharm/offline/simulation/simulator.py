@@ -7,16 +7,16 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from whicharm import policies
+from whicharm.learners.rates.evidence import ALL_SEGMENTS
+from whicharm.learners.rates.posterior import interval
+from whicharm.learners.rates.regret import Beliefs, regret
+from whicharm.learners.rates.snapshot import Settings
 from whicharm.offline.rehearsal import DECISION_MS, Rehearsal
 from whicharm.offline.simulation.judging import Judge
 from whicharm.offline.simulation.outcomes import Outcomes
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.policies import Bools, Floats
 from whicharm.stats.beta import Beta
-from whicharm.stats.evidence import ALL_SEGMENTS
-from whicharm.stats.posterior import interval
-from whicharm.stats.regret import Beliefs, regret
-from whicharm.stats.snapshot import Settings
 from whicharm.stats.sums import Block, Sums
 
 CURVE_POINTS = 50

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from msgspec import Struct
 
+from whicharm.inference import bounds
 from whicharm.offline.files.rates import Rates
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import Runs, curve_decisions, simulate
 from whicharm.policies import Floats, Goal, Policy
-from whicharm.stats import bounds
 
 
 class RegretSummary(Struct):

@@ -6,11 +6,11 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
+from whicharm.inference.stopping import Rule, trials_to_decide
 from whicharm.model import payloads
 from whicharm.model.clock import in_words, to_ms
 from whicharm.model.definition import DAY_SECONDS, Definition
 from whicharm.model.metric import Metric
-from whicharm.stats.stopping import Rule, trials_to_decide
 from whicharm.web.dashboard.labels import Label
 
 # Order values with a standard deviation of 0.7 times their mean, as the simulator's have.

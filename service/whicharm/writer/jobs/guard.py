@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from whicharm.history import jobs, progress, sequential_tests
 from whicharm.history.experiments import Author
+from whicharm.inference.guardrails import harm
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
-from whicharm.stats.guardrails import harm
 from whicharm.writer.amending import amend
 from whicharm.writer.jobs.turn import Turn
 from whicharm.writer.notices import notify

@@ -12,12 +12,12 @@ from whicharm.history import contexts, experiments, jobs, progress, rewards, seq
 from whicharm.history.database import Connection
 from whicharm.history.progress import Progress
 from whicharm.history.totals import Increments
+from whicharm.learners import duel as duels
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.model.trial import Position, decode_allocations
 from whicharm.policies import Bools, Floats
 from whicharm.reports.gain import estimate_gain
-from whicharm.stats import duels
 from whicharm.stats.sums import Block, Individuals, Sums
 from whicharm.writer.jobs.turn import Turn
 from whicharm.writer.notices import request_announcement

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names
 from whicharm.offline.files.columns import Wanted, key
 from whicharm.offline.files.results import by_variant
@@ -16,7 +17,6 @@ from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.results.success import UserOutcomes
 from whicharm.offline.files.table import CHUNK_ROWS, Chunk, Table
 from whicharm.problems import Problem, bad_file
-from whicharm.stats.fixed_horizon import Sample
 
 _TIMES = {"date", "period", "day", "week", "month", "time", "timestamp"}
 _NOTES = {"note", "notes", "comment", "comments", "remark", "remarks"}

@@ -8,6 +8,7 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
+from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names, trial_rows
 from whicharm.offline.files.results.headers import is_among
 from whicharm.offline.files.results.metrics import OneMetric
@@ -18,7 +19,6 @@ from whicharm.offline.files.table import Chunk
 from whicharm.offline.files.trial_rows import MAX_VARIANTS
 from whicharm.policies import Floats
 from whicharm.problems import bad_file
-from whicharm.stats.fixed_horizon import Sample
 
 # A group is one variant of one experiment. Arrays hold its number.
 _Groups = NDArray[np.uint16]

@@ -7,6 +7,7 @@ from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
+from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names
 from whicharm.offline.files.results.metrics import OneMetric
 from whicharm.offline.files.results.outcomes import SHARES, SIGNED, Outcomes
@@ -14,7 +15,6 @@ from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.table import Chunk
 from whicharm.offline.files.trial_rows import Rewards
 from whicharm.problems import Problem, bad_file
-from whicharm.stats.fixed_horizon import Sample
 
 _COUNTS = ("trials", "successes", "rate", "mean", "sd")
 _MOST_TRIALS = 1e15

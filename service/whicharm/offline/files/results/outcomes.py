@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from whicharm.inference.fixed_horizon import Sample
 from whicharm.policies import Floats
-from whicharm.stats.fixed_horizon import Sample
 
 Shape = Literal["row_per_user", "row_per_variant", "column_per_variant"]
 # From the narrowest to the widest: 0 or 1; from 0 to 1; 0 or more; any number.

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
+from whicharm.learners.context import Model
+from whicharm.learners.context.mistakes import Mistake
 from whicharm.model.experiment import Experiment
-from whicharm.stats.context import Model
-from whicharm.stats.context.mistakes import Mistake
 
 
 class FittedModel(Struct, frozen=True):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from whicharm.inference.pairwise import RHO, Scores, boundary
+from whicharm.inference.sequential_test import SequentialTest
 from whicharm.model.metric import Metric
 from whicharm.policies import Bools, Floats
 from whicharm.stats.cohorts import Cohorts
-from whicharm.stats.pairwise import RHO, Scores, boundary
-from whicharm.stats.sequential_test import SequentialTest
 
 # Shared among an experiment's guardrails and variants.
 FALSE_STOP_RATE = 0.05

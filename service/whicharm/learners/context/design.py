@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from whicharm.learners.context.encoding import Encoder
+from whicharm.learners.context.observations import Contexts, Ints, Observations
 from whicharm.policies import Floats
 from whicharm.stats.beta import trial_worth
-from whicharm.stats.context.encoding import Encoder
-from whicharm.stats.context.observations import Contexts, Ints, Observations
 from whicharm.stats.sums import Sums
 
 # The base rate may take a step between any two of this many periods of equal weight.

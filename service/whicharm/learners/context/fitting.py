@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
+from whicharm.learners.context.design import Design
 from whicharm.policies import Floats
-from whicharm.stats.context.design import Design
 
 # A row keeps at least this share of the pooled curvature, so that a surprise cannot throw the fit far.
 MIN_CURVATURE = 0.005

@@ -7,10 +7,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from whicharm.learners.context.encoding import MAX_FEATURE_COLUMNS
+from whicharm.learners.context.observations import MISSING, Contexts
 from whicharm.model.names import plain_spelling
 from whicharm.model.requests import Value
-from whicharm.stats.context.encoding import MAX_FEATURE_COLUMNS
-from whicharm.stats.context.observations import MISSING, Contexts
 
 # A feature that so many trials have all lacked is taken to be left out, not rare.
 _LEAST_TRIALS = 100

@@ -5,13 +5,13 @@ from functools import cached_property
 import numpy as np
 
 from whicharm import policies
+from whicharm.learners.rates import posterior
+from whicharm.learners.rates.advantages import standardised
+from whicharm.learners.rates.base_rate import base_rate_doubt, widened
+from whicharm.learners.rates.regret import Beliefs
+from whicharm.learners.rates.snapshot import Timeline
 from whicharm.policies import Bools, Evidence, Floats
-from whicharm.stats import posterior
-from whicharm.stats.advantages import standardised
-from whicharm.stats.base_rate import base_rate_doubt, widened
 from whicharm.stats.beta import Beta, outcomes, trial_worth
-from whicharm.stats.regret import Beliefs
-from whicharm.stats.snapshot import Timeline
 
 ALL_SEGMENTS = slice(None)
 

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 from msgspec import Struct, msgpack
 
+from whicharm.learners.context import deciding, describing
+from whicharm.learners.context.encoding import Encoder
+from whicharm.learners.context.priors import Priors
 from whicharm.model.requests import Value
 from whicharm.policies import Bools, Floats
-from whicharm.stats.context import deciding, describing
-from whicharm.stats.context.encoding import Encoder
-from whicharm.stats.context.fading import Priors
 from whicharm.stats.sums import Packed
 
 # The caps in `encoding` keep a model of 50 variants and 32 features under this.

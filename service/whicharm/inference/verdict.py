@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whicharm.inference.sequential_test import SequentialTest
 from whicharm.policies import Bools, Floats
 from whicharm.stats.beta import Beta
-from whicharm.stats.sequential_test import SequentialTest
 
 
 class Winners(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Self
 import msgspec
 import numpy as np
 
+from whicharm.inference import gain
+from whicharm.inference.pairwise import ALL, Differences, PairwiseScores
+from whicharm.inference.personalisation import PersonalisationSums
 from whicharm.policies import Bools, Floats
-from whicharm.stats import gain
 from whicharm.stats.beta import Beta
-from whicharm.stats.pairwise import ALL, Differences, PairwiseScores
-from whicharm.stats.personalisation import PersonalisationSums
 from whicharm.stats.sums import Block, Individuals, Packed, Sums, dispersion
 
 FALSE_WINNER_RATE = 0.05

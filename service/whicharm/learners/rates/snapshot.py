@@ -10,11 +10,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from msgspec import Struct
 
+from whicharm.learners.rates.advantages import advantage_sums
+from whicharm.learners.rates.base_rate import Filter
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.policies import Bools, Floats, Goal, Policy, minimum_shares
-from whicharm.stats.advantages import advantage_sums
-from whicharm.stats.base_rate import Filter
 from whicharm.stats.beta import PRIOR_OUTCOMES, Beta, outcomes, trial_worth
 from whicharm.stats.cohorts import Cohorts, WeighedCohorts, period_length
 from whicharm.stats.delay import fade, passed

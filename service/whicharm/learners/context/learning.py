@@ -5,13 +5,13 @@ import math
 import numpy as np
 from scipy.special import expit, logit
 
+from whicharm.learners.context.design import PERIODS, Design, served_log_odds
+from whicharm.learners.context.encoding import Encoder
+from whicharm.learners.context.fitting import Likelihood, Posterior
+from whicharm.learners.context.model import Model
+from whicharm.learners.context.observations import Contexts, Observations
+from whicharm.learners.context.priors import Priors
 from whicharm.policies import Floats
-from whicharm.stats.context.design import PERIODS, Design, served_log_odds
-from whicharm.stats.context.encoding import Encoder
-from whicharm.stats.context.fading import Priors
-from whicharm.stats.context.fitting import Likelihood, Posterior
-from whicharm.stats.context.model import Model
-from whicharm.stats.context.observations import Contexts, Observations
 from whicharm.stats.sums import Packed
 
 # A fit reads no more than the latest this many trials, so its cost stops growing.

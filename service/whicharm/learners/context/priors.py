@@ -9,9 +9,9 @@ import numpy as np
 from msgspec import Struct
 from scipy.special import expit
 
+from whicharm.learners.context.design import Design
+from whicharm.learners.context.fitting import Posterior
 from whicharm.policies import Floats
-from whicharm.stats.context.design import Design
-from whicharm.stats.context.fitting import Posterior
 
 _SLAB = 0.01 * 3.0 ** np.arange(9)
 _LOG_SLAB_CHANCES = np.log(_SLAB**-0.5 / (_SLAB**-0.5).sum())

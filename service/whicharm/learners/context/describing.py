@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whicharm.learners.context.encoding import Encoder, Feature
+from whicharm.learners.context.observations import MISSING
 from whicharm.policies import Floats
-from whicharm.stats.context.encoding import Encoder, Feature
-from whicharm.stats.context.observations import MISSING
 
 MAX_GROUPS = 8
 # A feature changes the winner if it does so for this share of the visitors.

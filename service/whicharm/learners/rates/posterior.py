@@ -7,8 +7,8 @@ goes is learned from how well it predicts the counts (empirical Bayes). Arrays a
 import numpy as np
 from scipy.special import betaincinv
 
+from whicharm.learners.rates.base_rate import Filter, at_base_rate_of, averaged, join
 from whicharm.policies import Floats, probability_best
-from whicharm.stats.base_rate import Filter, at_base_rate_of, averaged, join
 from whicharm.stats.beta import Beta
 
 # Candidate variances of the gap in log odds between the visitors of two offers.

@@ -5,12 +5,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from whicharm.inference.pairwise import RHO, boundary
+from whicharm.inference.silence import FALSE_ALARM_RATE, Events, Silence
 from whicharm.model.metric import Metric
 from whicharm.model.validation import means
 from whicharm.policies import Floats
 from whicharm.stats.cohorts import Cohorts
-from whicharm.stats.pairwise import RHO, boundary
-from whicharm.stats.silence import FALSE_ALARM_RATE, Events, Silence
 
 _MIN_EVENTS = 10
 _LATE_SHARE = 0.1

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betainc, betaincinv, ndtr, ndtri
 
+from whicharm.inference.pairwise import RHO, Scores, boundary
+from whicharm.inference.sequential_test import FALSE_WINNER_RATE, SequentialTest
 from whicharm.model.definition import TOLERATED_LOSS
 from whicharm.model.metric import Metric
 from whicharm.policies import Bools, Floats, Goal, Policy
 from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
-from whicharm.stats.pairwise import RHO, Scores, boundary
-from whicharm.stats.sequential_test import FALSE_WINNER_RATE, SequentialTest
 
 # The rarer outcomes needed in all, for each enabled variant. A bandit needs more, since it starves a variant
 # that starts unluckily.

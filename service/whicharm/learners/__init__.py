@@ -1,0 +1,1 @@
+"""The learners, which turn outcomes into allocations and estimates. No I/O."""
