@@ -46,7 +46,7 @@ def read_checkpoint(connection: Connection, experiment: Experiment, metric: Metr
     query = select(*columns).filter_by(experiment_id=experiment.id, metric=metric.position)
     if row := connection.execute(query).first():
         return row.checkpoint, (row.after_ms, row.after_nonce)
-    return next_checkpoint(0, len(experiment.enabled), _planned(experiment, metric)), end_of(
+    return next_checkpoint(0, len(experiment.roster), _planned(experiment, metric)), end_of(
         metric.since_ms - 1
     )
 
@@ -72,7 +72,7 @@ def read_look(connection: Connection, experiment: Experiment) -> Bools | None:
     if (stored := connection.scalar(select(looks.c.beats).filter_by(experiment_id=experiment.id))) is None:
         return None
     then = math.isqrt(len(stored))
-    return np.pad(np.frombuffer(stored, bool).reshape(then, then), (0, len(experiment.enabled) - then))
+    return np.pad(np.frombuffer(stored, bool).reshape(then, then), (0, len(experiment.roster) - then))
 
 
 def write_look(connection: Connection, experiment: Experiment, beats: Bools) -> None:

@@ -110,7 +110,7 @@ def extend_curve(connection: Connection, experiment: Experiment, before: int, ad
     if not (passed := _POINTS[bisect_right(_POINTS, before) : bisect_right(_POINTS, before + len(added))]):
         return
     start, rows = read(connection, experiment).counts.trials, []
-    cells = np.array([trial.segment * start.shape[1] + trial.variant for trial in added])
+    cells = np.array([trial.stratum * start.shape[1] + trial.variant for trial in added])
     for point in passed:
         served = start + np.bincount(cells[: point - before], minlength=start.size).reshape(start.shape)
         at_ms = added[point - before - 1].decided_at_ms

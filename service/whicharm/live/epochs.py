@@ -89,7 +89,7 @@ class Epoch:
     def sampler(self, offer: Offer, random: Random) -> Sampler:
         if sampler := self._samplers.get(offer):
             return sampler
-        offered = self.experiment.enabled
+        offered = self.experiment.roster.enabled
         if offer.eligible is not None:
             offered = np.zeros_like(offered)
             offered[list(offer.eligible)] = True

@@ -267,9 +267,9 @@ def _preference(experiment: Experiment, request: RewardRequest) -> float:
         raise invalid("preferred", 'or `"tie": true` is required in a duel, and not both.')
     if request.preferred is None:
         return events.NO_PREFERENCE
-    if request.preferred not in experiment.positions:
+    if request.preferred not in experiment.variant_ids:
         raise invalid("preferred", _NOT_SHOWN)
-    return experiment.positions[request.preferred]
+    return experiment.variant_ids[request.preferred]
 
 
 def _event_id(metric: Metric, request: RewardRequest) -> str:

@@ -29,6 +29,7 @@ _NOT_IN_A_DUEL = (
     *("reward_range", "direction", "aggregate", "clip_rewards"),
 )
 
+LearnerName = Literal["rates", "context", "duel"]
 Label = Annotated[str, Meta(min_length=1, max_length=300, pattern=validation.LABEL)]
 # The bound keeps sums and squares of rewards finite.
 Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
@@ -172,6 +173,10 @@ class Definition(_Fields, frozen=True, kw_only=True):
     policy: Annotated[Policy, _POLICY]
     missing_reward: Annotated[Amount, _MISSING]
     metrics: Annotated[tuple[MetricDefinition, ...], _METRICS] = ()
+
+    @property
+    def learner(self) -> LearnerName:
+        return "duel" if self.kind == "duel" else "context" if self.features else "rates"
 
     @property
     def all_metrics(self) -> "tuple[Definition | MetricDefinition, ...]":

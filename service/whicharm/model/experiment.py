@@ -4,16 +4,15 @@ import secrets
 import zlib
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from whicharm.model import payloads
 from whicharm.model.clock import to_ms
 from whicharm.model.definition import Definition, MetricDefinition
 from whicharm.model.metric import TIE, Metric
-from whicharm.policies import Bools
+from whicharm.model.roster import Roster
 
 # Experiments share this many event streams, so an idle one costs the writer nothing.
 # Stored ids depend on the number.
@@ -39,6 +38,16 @@ def new_id(name: str) -> int:
 
 def stamp(experiment_id: int, generation: int, version: int) -> str:
     return f"{experiment_id}:{generation}:{version}"
+
+
+class Stratum(NamedTuple):
+    """What a trial is counted under, beside its variant: its segment or, in a duel, its rival.
+
+    A trial stores the stratum's number: one byte of its decision id, and the column `segment` in SQL.
+    """
+
+    segment: str | None = None
+    rival: int | None = None  # a variant's id; the trial's own if that variant was shown alone
 
 
 class Experiment(Struct, dict=True):
@@ -69,47 +78,47 @@ class Experiment(Struct, dict=True):
         return f"{self.id:x}-{self.version:x}"
 
     @cached_property
-    def positions(self) -> dict[str, int]:
-        return {variant.name: position for position, variant in enumerate(self.definition.variants)}
+    def variant_ids(self) -> dict[str, int]:
+        return {variant.name: place for place, variant in enumerate(self.definition.variants)}
+
+    @cached_property
+    def roster(self) -> Roster:
+        return Roster(self.definition.variants, self.variant_ids.values())
+
+    @cached_property
+    def strata(self) -> list[Stratum]:
+        """The strata, by the number that trials store. Number 0 has neither a segment nor a rival."""
+        if self.is_duel:
+            return [Stratum(), *(Stratum(rival=rival) for rival in self.variant_ids.values())]
+        return [Stratum(), *(Stratum(segment=name) for name in self.definition.segments)]
 
     @cached_property
     def segments(self) -> dict[str, int]:
-        """Each segment's position, from 1. Position 0 holds the trials made while there were no segments."""
-        return {name: place for place, name in enumerate(self.definition.segments, 1)}
+        """The number of each segment's stratum, by the segment's name."""
+        return {stratum.segment: number for number, stratum in enumerate(self.strata) if stratum.segment}
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        """(segments, variants). A duel has its rival's position, from 1, in the segment's place."""
-        return 1 + len(self.positions if self.is_duel else self.segments), len(self.positions)
+        """The shape of an array of counts: (strata, slots)."""
+        return len(self.strata), len(self.roster)
 
     @cached_property
     def is_duel(self) -> bool:
         return self.definition.kind == "duel"
 
-    def rival(self, variant: int, segment: int) -> int | None:
-        """Returns the variant that a trial showed second, if it showed two."""
-        return segment - 1 if self.is_duel and segment - 1 != variant else None
-
-    @cached_property
-    def enabled(self) -> Bools:
-        return np.array([variant.enabled for variant in self.definition.variants])
+    def rival(self, variant: int, stratum: int) -> int | None:
+        """Returns the id of the variant that a trial showed second, or None if it showed only one."""
+        rival = self.strata[stratum].rival
+        return None if rival == variant else rival
 
     @cached_property
     def disabled(self) -> list[int]:
-        return [position for position, variant in enumerate(self.definition.variants) if not variant.enabled]
-
-    @cached_property
-    def weights(self) -> NDArray[np.float64]:
-        return np.array([variant.weight for variant in self.definition.variants])
+        """The ids of the variants that may not be served."""
+        return [place for place, variant in enumerate(self.definition.variants) if not variant.enabled]
 
     @cached_property
     def has_fractional_payloads(self) -> bool:
         return any(payloads.is_fraction(variant.payload) for variant in self.definition.variants)
-
-    @cached_property
-    def priors(self) -> NDArray[np.float64]:
-        priors = [variant.prior for variant in self.definition.variants]
-        return np.array([(prior.alpha, prior.beta) if prior else (np.nan, np.nan) for prior in priors])
 
     @cached_property
     def admits_public_keys(self) -> bool:
@@ -117,13 +126,14 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def control(self) -> int:
-        return int(self.enabled.argmax())
+        """The id of the variant that the others are compared with: the first that is enabled."""
+        return self.roster.ids[self.roster.enabled.argmax()]
 
     @cached_property
     def default(self) -> int:
-        """The variant served when nothing is drawn: the winner, or else the control."""
+        """The id of the variant served when nothing is drawn: the winner, or else the control."""
         winner = self.definition.winner
-        return self.control if winner is None else self.positions[winner]
+        return self.control if winner is None else self.variant_ids[winner]
 
     @cached_property
     def metrics(self) -> tuple[Metric, ...]:

@@ -219,7 +219,7 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
         raise invalid("user_id", "or `anonymous_id` is required, since this experiment is in a `layer`.")
     if choice.shares_context:
         segment = segment if experiment.segments and experiment.definition.state == "running" else None
-        eligible = [name for name in eligible or () if name in experiment.positions] or None
+        eligible = [name for name in eligible or () if name in experiment.variant_ids] or None
         if eligible and address is not None:
             raise not_for_public_keys("eligible")
     features = experiment.definition.features
@@ -257,9 +257,9 @@ def _value(context: dict[str, Any], feature: str) -> Value:
 
 
 def _variant(experiment: Experiment, name: str, field: str) -> int:
-    if name not in experiment.positions:
+    if name not in experiment.variant_ids:
         raise invalid(field, f"must name a variant of this experiment; {name!r} is none.")
-    return experiment.positions[name]
+    return experiment.variant_ids[name]
 
 
 def _segment(experiment: Experiment, name: str | None) -> int:
@@ -274,6 +274,8 @@ def _eligible(experiment: Experiment, names: list[str] | None) -> tuple[int, ...
     if names is None:
         return None
     named = {_variant(experiment, name, "eligible") for name in names}
-    if eligible := tuple(sorted(variant for variant in named if experiment.enabled[variant])):
+    if eligible := tuple(
+        sorted(variant for variant in named if experiment.definition.variants[variant].enabled)
+    ):
         return eligible
     raise invalid("eligible", "names only disabled variants, so none can be served.")

@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     decided_at_ms: int
     nonce: int
     variant: int
-    segment: int
+    stratum: int
     probability: float
     allocation_id: int
     user_id: str | None
@@ -66,7 +66,7 @@ class Trial(NamedTuple):
 
     @property
     def assignment(self) -> bytes:
-        fields = self.variant, self.segment, self.decided_at_ms, self.nonce, self.probability
+        fields = self.variant, self.stratum, self.decided_at_ms, self.nonce, self.probability
         return self.draw or (
             DRAW.pack(*fields, self.allocation_id, self.deferred)
             if self.deferred

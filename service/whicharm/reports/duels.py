@@ -40,7 +40,7 @@ class DuelEvidence(MetricEvidence):
 
     @cached_property
     def posterior(self) -> Beta:
-        return self.preferences.against_the_field(self.experiment.enabled)
+        return self.preferences.against_the_field(self.experiment.roster.enabled)
 
     @property
     def has_rate(self) -> Bools:
@@ -58,24 +58,30 @@ class DuelEvidence(MetricEvidence):
         return np.asarray(np.divide(wins, wins + losses, out=np.full(len(wins), 0.5), where=self.has_rate))
 
     def probability_best(self, posterior: Beta) -> Floats:
-        return self.preferences.probability_best(self.experiment.enabled)[self.experiment.enabled]
+        return self.preferences.probability_best(self.experiment.roster.enabled)[
+            self.experiment.roster.enabled
+        ]
 
     def next_allocation(self, segment: int) -> Floats:
         fields, trials = self.experiment.definition, self.totals.counts.trials.sum()
-        pairs = duels.allocate(self.preferences, self.experiment.enabled, trials, fields.policy, fields.goal)
+        pairs = duels.allocate(
+            self.preferences, self.experiment.roster.enabled, trials, fields.policy, fields.goal
+        )
         return np.asarray(pairs.sum(-1))
 
     @cached_property
     def leader(self) -> int:
-        among = contenders(self.test, self.experiment.enabled, is_lasting=True)
-        return int(np.where(among, self.preferences.probability_best(self.experiment.enabled), -1).argmax())
+        among = contenders(self.test, self.experiment.roster.enabled, is_lasting=True)
+        return int(
+            np.where(among, self.preferences.probability_best(self.experiment.roster.enabled), -1).argmax()
+        )
 
     def chance_of_beating(self, other: int) -> float:
         return float(self.preferences.chances_ahead[self.leader, other])
 
 
 def describe_preferences(evidence: DuelEvidence) -> list[Preference]:
-    names, (wins, ties) = list(evidence.experiment.positions), evidence.preferences
+    names, (wins, ties) = evidence.experiment.roster.names, evidence.preferences
     (low, high), outright = interval(evidence.preferences.posterior), np.rint(wins - ties / 2).astype(int)
     answers = wins + wins.T
     return [

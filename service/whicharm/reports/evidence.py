@@ -32,7 +32,7 @@ def snapshot_of(
     beaten = []
     if experiment.definition.goal == "decide":
         test = sequential_tests.read(connection, experiment, experiment.metric)
-        beaten = np.flatnonzero(test.beaten(experiment.enabled)).tolist()
+        beaten = np.flatnonzero(test.beaten(experiment.roster.enabled)).tolist()
     if experiment.is_duel or experiment.definition.features:
         return EvidenceSnapshot(beaten)  # they allocate from the plain counts, or from a model of their own
     return EvidenceSnapshot.of(cohorts, Settings.of(experiment), now_ms, beaten)
@@ -67,7 +67,7 @@ class MetricEvidence:
     @cached_property
     def reward_checks(self) -> list[health.Check]:
         """The health checks for rewards that are late or capped."""
-        names, stored = list(self.experiment.positions), self.totals
+        names, stored = self.experiment.roster.names, self.totals
         checks = [health.late_rewards(names, stored.late_rewards.sum(0), stored.counted_rewards.sum(0))]
         if self.metric.clips or self.metric.aggregate == "sum" or stored.capped.any():
             checks.append(health.capped_rewards(names, stored.capped.sum(0), stored.counts.rewarded.sum(0)))
@@ -103,15 +103,15 @@ class MetricEvidence:
 
     def probability_best(self, posterior: Beta) -> Floats:
         """Returns each enabled variant's, by the overall posterior or a segment's."""
-        return policies.probability_best(*(each[self.experiment.enabled] for each in posterior))
+        return policies.probability_best(*(each[self.experiment.roster.enabled] for each in posterior))
 
     def next_allocation(self, segment: int) -> Floats:
         decisions = policies.epoch_length(self.totals.counts.trials.sum())
-        return np.nan_to_num(self.allocator.allocate(segment, self.experiment.enabled, decisions))
+        return np.nan_to_num(self.allocator.allocate(segment, self.experiment.roster.enabled, decisions))
 
     @cached_property
     def leader(self) -> int:
-        among = contenders(self.test, self.experiment.enabled, self.experiment.is_lasting)
+        among = contenders(self.test, self.experiment.roster.enabled, self.experiment.is_lasting)
         return leader(self.posterior, self.has_rate, among)
 
     def chance_of_beating(self, other: int) -> float:
@@ -128,7 +128,7 @@ class MetricEvidence:
     def _fitted(self, cohorts: Cohorts) -> Allocator:
         settings, beaten = (
             Settings.of(self.experiment, self.metric),
-            self.test.beaten(self.experiment.enabled),
+            self.test.beaten(self.experiment.roster.enabled),
         )
         snapshot = EvidenceSnapshot.of(cohorts, settings, self.now_ms, fit=True)
         return Allocator(Timeline(snapshot, settings, [Reading(self.now_ms, cohorts.totals())]), beaten)

@@ -144,13 +144,13 @@ def _row(
         outcome.rewarded_at,
         outcome.late_reward,
         outcome.matured,
-        experiment.definition.segments[trial.segment - 1]
-        if trial.segment and not experiment.is_duel
+        experiment.definition.segments[trial.stratum - 1]
+        if trial.stratum and not experiment.is_duel
         else None,
         outcome.value,
     )
     if experiment.is_duel:
-        rival = experiment.rival(trial.variant, trial.segment)
+        rival = experiment.rival(trial.variant, trial.stratum)
         row.rival = None if rival is None else experiment.definition.variants[rival].name
         row.value = None if row.reward is None else row.value  # an unanswered duel is no evidence
     return row

@@ -57,7 +57,7 @@ class ContextEvidence(MetricEvidence):
         """Each variant's rate and its variance; NaN where they are not known yet."""
         if self._model is None:
             return self.test.pairs.own_rates()
-        rates, variances = np.full((2, len(self.experiment.enabled)), np.nan)
+        rates, variances = np.full((2, len(self.experiment.roster)), np.nan)
         known = slice(len(self._model.rates))
         rates[known], variances[known] = self._model.rates, self._model.rate_variances
         return rates, variances
@@ -79,7 +79,7 @@ class ContextEvidence(MetricEvidence):
 
     def next_allocation(self, segment: int) -> Floats:
         """Returns the mean over the latest visitors."""
-        enabled, fitted = self.experiment.enabled, self._fitted_model
+        enabled, fitted = self.experiment.roster.enabled, self._fitted_model
         if not self.experiment.definition.policy.kind.learns:
             return super().next_allocation(segment)
         shares = np.zeros(len(enabled))
@@ -98,9 +98,9 @@ class ContextEvidence(MetricEvidence):
 
     @cached_property
     def features(self) -> list[FeatureReport]:
-        features, names = self.experiment.definition.features, list(self.experiment.positions)
+        features, names = self.experiment.definition.features, self.experiment.roster.names
         # A variant that is disabled or untried suits nobody, whatever its prior allows.
-        is_tried = self.experiment.enabled & self.totals.counts.trials.any(0)
+        is_tried = self.experiment.roster.enabled & self.totals.counts.trials.any(0)
         among = np.flatnonzero(is_tried[: self._model.variants]).tolist() if self._model else []
         if self._model is None or not among:
             return [FeatureReport(name, None, [], "It is too early to tell.") for name in features]

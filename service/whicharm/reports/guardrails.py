@@ -62,8 +62,8 @@ class Guardrail:
 
     def _silence(self) -> Check | None:
         """Checks for events that never came or have stopped, for all variants or for one."""
-        stored, enabled = self.evidence.totals, self._experiment.enabled
-        names, counted = list(self._experiment.positions), stored.counted_rewards.sum(0)
+        stored, enabled = self.evidence.totals, self._experiment.roster.enabled
+        names, counted = self._experiment.roster.names, stored.counted_rewards.sum(0)
         if not counted.any():
             return health.unheard_guardrail(
                 self.progress.matured, int(stored.late_rewards.sum()), self.metric

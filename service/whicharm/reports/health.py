@@ -11,7 +11,7 @@ from whicharm.reports.guardrails import Guardrail
 
 def set_up_checks(main: MetricEvidence, progress: Progress) -> list[Check]:
     """Returns the main metric's checks whose failure can be serious. They need no posterior."""
-    names, stored = list(main.experiment.positions), main.totals
+    names, stored = main.experiment.roster.names, main.totals
     rewards = int(stored.counted_rewards.sum() + stored.late_rewards.sum())
     checks = [
         health.allocation_match(
@@ -32,10 +32,10 @@ def other_checks(
 ) -> list[Check]:
     experiment, counts = main.experiment, main.totals.counts
     names, highest = (
-        list(experiment.positions),
-        leader(main.posterior, main.has_rate, experiment.enabled),
+        experiment.roster.names,
+        leader(main.posterior, main.has_rate, experiment.roster.enabled),
     )
-    rivals = main.test.pairs.beats[:, highest] & experiment.enabled & experiment.is_lasting
+    rivals = main.test.pairs.beats[:, highest] & experiment.roster.enabled & experiment.is_lasting
     checks = [
         health.duplicate_rewards(progress.duplicates, int(counts.rewarded.sum())),
         health.comparable_rates(names[highest], names[rivals.argmax()] if rivals.any() else None),

@@ -37,7 +37,7 @@ def describe_metric(
     evidence: MetricEvidence, progress: MetricProgress, leader: int, guardrail: Guardrail | None
 ) -> MetricReport:
     """`leader` is the main metric's."""
-    metric, names = evidence.metric, list(evidence.experiment.positions)
+    metric, names = evidence.metric, evidence.experiment.roster.names
     trials, rewarded, _, _ = (array.sum(0) for array in evidence.totals.counts)
     observed, has_rate = evidence.observed_rates(slice(None)), evidence.has_rate
     rates, (low, high) = evidence.posterior.rates, interval(evidence.posterior)

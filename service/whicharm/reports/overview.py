@@ -106,7 +106,7 @@ def _summary(connection: Connection, entry: Entry, now_ms: int) -> ExperimentSum
     verdict = results.verdict()
     said = verdict, results.recommendation(), all(check.ok for check in results.health())
     guardrails = results.shipping.guardrails if _is_live(experiment.definition.state) else []
-    are_enabled = [experiment.enabled[at] for each in guardrails for at in each.progress.stopped]
+    are_enabled = [experiment.roster.enabled[at] for each in guardrails for at in each.progress.stopped]
     is_held = bool(verdict.winner and results.shipping.hold(results.main.leader))
     return ExperimentSummary(
         experiment.definition, results.progress.trials, *said, not all(are_enabled), any(are_enabled), is_held

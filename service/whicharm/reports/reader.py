@@ -93,7 +93,7 @@ class Reports:
                 experiments.log_of(connection, experiment),
                 {
                     name: hold
-                    for name, at in experiment.positions.items()
+                    for name, at in experiment.variant_ids.items()
                     if (hold := results.shipping.hold(at))
                 },
                 results.shipping.choice().variant,

@@ -37,11 +37,11 @@ class Adviser:
         main = self._main = shipping.main
         self._shipping, self._guardrails = shipping, shipping.guardrails
         self._progress, self._experiment = shipping.progress, main.experiment
-        self._definition, self._names = main.experiment.definition, list(main.experiment.positions)
+        self._definition, self._names = main.experiment.definition, main.experiment.roster.names
 
     def recommend(self) -> Recommendation:
         main, experiment = self._main, self._experiment
-        if self._definition.state in ("concluded", "archived") or experiment.enabled.sum() < 2:
+        if self._definition.state in ("concluded", "archived") or experiment.roster.enabled.sum() < 2:
             return Recommendation("none", None, self._settled())
         if fault := self._shipping.fault:
             return Recommendation("fix_setup", None, f"Fix the set-up before you trust the results. {fault}")
@@ -52,7 +52,7 @@ class Adviser:
             return self._keep_running(f"the best variant depends on “{telling[0]}”")
         if not main.test.judged_trials or not main.totals.counts.rewarded.any():
             return self._wait(None, None)
-        if experiment.segments and segments_differ(main.test, experiment.enabled, main.leader):
+        if experiment.segments and segments_differ(main.test, experiment.roster.enabled, main.leader):
             return self._keep_running("segments have different winners")
         # A preference is no rate to lose a share of.
         outlook = None if experiment.is_duel else self._outlook()
@@ -105,7 +105,9 @@ class Adviser:
 
     def _outlook(self) -> Outlook:
         main, fields = self._main, self._definition
-        rule = Rule(main.metric, self._experiment.enabled, fields.policy, fields.goal, fields.tolerated_loss)
+        rule = Rule(
+            main.metric, self._experiment.roster.enabled, fields.policy, fields.goal, fields.tolerated_loss
+        )
         return Outlook(rule, main.test, main.posterior_of_first(self._progress.matured), main.leader)
 
     def _settled(self) -> str:
@@ -115,7 +117,7 @@ class Adviser:
                 f" The guardrail `{each.metric.name}` stopped “{self._names[variant]}”."
                 for each in self._guardrails
                 for variant in each.progress.stopped
-                if not self._experiment.enabled[variant]
+                if not self._experiment.roster.enabled[variant]
             )
             return f"Only “{served}” is enabled, so there is nothing to compare.{next(stops, '')}"
         harm = self._shipping.caught(self._experiment.default)

@@ -39,7 +39,7 @@ class Regret(Struct):
 def describe_regret(
     connection: Connection, experiment: Experiment, stored: Totals, cohorts: Cohorts, allocator: Allocator
 ) -> Regret:
-    names, span = list(experiment.positions), experiment.metric.span
+    names, span = experiment.roster.names, experiment.metric.span
     served = stored.counts.trials
     trials = [int(count) for count in served.sum(0)]
     if reason := _unknown_because(experiment, sum(trials)):

@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 class Shipping:
     def __init__(self, main: MetricEvidence, guardrails: list[Guardrail], progress: Progress) -> None:
         self.main, self.guardrails, self.progress = main, guardrails, progress
-        self._experiment, self._names = main.experiment, list(main.experiment.positions)
+        self._experiment, self._names = main.experiment, main.experiment.roster.names
 
     @cached_property
     def winners(self) -> Winners:
@@ -98,7 +98,7 @@ class Shipping:
         control = self._experiment.control
         # A caught variant becomes the control if it is enabled again and those before it are disabled.
         if (hold := self.hold(control)) and self._experiment.definition.state != "paused":
-            for variant in np.flatnonzero(self._experiment.enabled).tolist():
+            for variant in np.flatnonzero(self._experiment.roster.enabled).tolist():
                 if not self.hold(variant):
                     return Choice(self._names[variant], f"the control was passed over, since {hold.words}")
         return Choice(self._names[control], f"{cause}, so the control stays")

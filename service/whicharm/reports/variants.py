@@ -62,7 +62,7 @@ def _variants(
     main: MetricEvidence, posterior: Beta, has_rate: Bools, segments: slice, allocation: Floats
 ) -> list[VariantReport]:
     experiment, stored, allocator = main.experiment, main.totals, main.allocator
-    enabled, policy = experiment.enabled, experiment.definition.policy
+    enabled, policy = experiment.roster.enabled, experiment.definition.policy
     trials, rewarded, _, _ = (array[segments].sum(0) for array in stored.counts)
     expired, effective = stored.expired[segments].sum(0), allocator.sums.trials[segments].sum(0)
     pending, (successes, failures) = trials - rewarded - expired, main.outcomes(segments)
@@ -98,7 +98,7 @@ def _variants(
 def _next_allocation(main: MetricEvidence, segment: int) -> Floats:
     if (experiment := main.experiment).definition.state == "running":
         return main.next_allocation(segment)
-    allocation = np.zeros(len(experiment.enabled))
+    allocation = np.zeros(len(experiment.roster))
     allocation[experiment.default] = 1
     return allocation
 

@@ -43,13 +43,13 @@ class Verdict(Struct):
 def proven(main: MetricEvidence) -> Winners:
     counts = main.totals.counts
     mean_excess = counts.sums(main.metric.missing).total.sum() / max(counts.rewarded.sum(), 1)
-    enabled, is_lasting = main.experiment.enabled, main.experiment.is_lasting
+    enabled, is_lasting = main.experiment.roster.enabled, main.experiment.is_lasting
     return winners(main.test, enabled, is_lasting, mean_excess * main.totals.late.sum(0))
 
 
 def describe_verdict(main: MetricEvidence, matured: int, first_trial_ms: int | None) -> Verdict:
     experiment, test, leader, metric = main.experiment, main.test, main.leader, main.metric
-    names, enabled, (named, withheld) = list(experiment.positions), experiment.enabled, proven(main)
+    names, enabled, (named, withheld) = experiment.roster.names, experiment.roster.enabled, proven(main)
     verdict = Verdict(
         winner=names[leader] if named[leader] else None,
         leader=names[leader] if main.has_rewards else None,
@@ -73,7 +73,7 @@ def describe_verdict(main: MetricEvidence, matured: int, first_trial_ms: int | N
 
 def comparisons(evidence: MetricEvidence, leader: int) -> list[Comparison]:
     """Compares each variant with the control and with the leader, on one metric."""
-    metric, names, compared = evidence.metric, list(evidence.experiment.positions), []
+    metric, names, compared = evidence.metric, evidence.experiment.roster.names, []
     test, beats = evidence.test, evidence.test.pairs.beats
     for versus in dict.fromkeys((evidence.experiment.control, leader)):
         observed = metric.in_units(test.successes[versus] / max(test.trials[versus], 1))
@@ -101,7 +101,7 @@ def _settled_message(experiment: Experiment, verdict: Verdict) -> str | None:
     """Returns the whole message in the cases that need no advice on traffic, or else None."""
     if verdict.winner is not None:
         caveat = " That is over all segments together; one of them may favour another."
-        others = "variant" if experiment.enabled.all() else "enabled variant"
+        others = "variant" if experiment.roster.enabled.all() else "enabled variant"
         message = f"“{verdict.winner}” wins: it has beaten every other {others}."
         return message + caveat if experiment.segments else message
     if not experiment.is_lasting:
@@ -109,7 +109,7 @@ def _settled_message(experiment: Experiment, verdict: Verdict) -> str | None:
         return f"There is no lasting winner: `half_life_seconds` says that the best variant changes.{ahead}"
     if verdict.first_matures_at is None:
         return "No trials yet."
-    if experiment.enabled.sum() < 2:
+    if experiment.roster.enabled.sum() < 2:
         return "Only one variant is enabled, so there is nothing to compare."
     if not verdict.matured_trials:
         return (
@@ -120,7 +120,7 @@ def _settled_message(experiment: Experiment, verdict: Verdict) -> str | None:
 
 
 def _state_of_play(experiment: Experiment, verdict: Verdict) -> str:
-    beaten = int(experiment.enabled.sum()) - len(verdict.contenders)
+    beaten = int(experiment.roster.enabled.sum()) - len(verdict.contenders)
     out = f" {beaten:,} of the variants {'is' if beaten == 1 else 'are'} beaten." if beaten else ""
     ahead = f" “{verdict.leader}” is ahead, which may still be chance." if verdict.leader else ""
     trials = "trial" if verdict.matured_trials == 1 else "trials"
@@ -128,7 +128,7 @@ def _state_of_play(experiment: Experiment, verdict: Verdict) -> str:
 
 
 def _next_step(experiment: Experiment, test: SequentialTest, leader: int) -> str:
-    definition, enabled = experiment.definition, experiment.enabled
+    definition, enabled = experiment.definition, experiment.roster.enabled
     if definition.state != "running":
         return f"The experiment is {definition.state}, so it gets no more trials."
     if not definition.traffic:

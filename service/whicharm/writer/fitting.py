@@ -70,7 +70,7 @@ class Fitter:
                 sample = read_sample(connection, experiment, self._clock())
                 test = sequential_tests.read(connection, experiment, experiment.metric)
             model = sample and _fit(
-                experiment, sample, test.beaten(experiment.enabled), previous, refit.erasures
+                experiment, sample, test.beaten(experiment.roster.enabled), previous, refit.erasures
             )
         except DatabaseError:
             raise
@@ -99,7 +99,11 @@ class Fitter:
 def _fit(
     experiment: Experiment, sample: Sample, beaten: Bools, previous: FittedModel | None, erasures: int
 ) -> FittedModel:
-    features, enabled, observations = experiment.definition.features, experiment.enabled, sample.observations
+    features, enabled, observations = (
+        experiment.definition.features,
+        experiment.roster.enabled,
+        sample.observations,
+    )
     start = previous.model_for(experiment) if previous else None
     forget = previous is not None and previous.erasures != erasures
     model = fit(observations, len(enabled), len(features), start, forget)

@@ -164,11 +164,11 @@ class _Rows:
             if len(shares := decode_allocation(stored)) > variants:
                 known_share = known_shares[allocation_id] = float(np.nansum(shares[:variants])) or 1.0
                 self.allocations[allocation_id] = encode_allocation(shares[:variants] / known_share)
-        if not known_shares and max(map(attrgetter("segment"), self.trials), default=0) < segments:
+        if not known_shares and max(map(attrgetter("stratum"), self.trials), default=0) < segments:
             return self.trials
         fitting, self.misfits = [], True
         for trial in self.trials:
-            if trial.variant < variants and trial.segment < segments:
+            if trial.variant < variants and trial.stratum < segments:
                 probability = trial.probability / known_shares.get(trial.allocation_id, 1)
                 fitting.append(trial.among_fewer(probability, trial.allocation_id))
             else:

@@ -49,7 +49,7 @@ class Rollups:
 
         `disabled` has, for a trial that was exposed, the variants that could not have been.
         """
-        state, variants = self.progress[experiment.id], len(experiment.enabled)
+        state, variants = self.progress[experiment.id], len(experiment.roster)
         if contexts or disabled:
             encoded = [
                 own.probabilities
@@ -95,7 +95,7 @@ class Rollups:
         # Metrics are in the order in which they were added, so those that cover a trial come first.
         since_ms = experiment.metrics_since_ms
         coarse: Counter[tuple[int, int, int, int, int]] = Counter()
-        exact = Counter(map(attrgetter("decided_at_ms", "allocation_id", "segment", "variant"), trials))
+        exact = Counter(map(attrgetter("decided_at_ms", "allocation_id", "stratum", "variant"), trials))
         for (at_ms, allocation_id, segment, variant), count in exact.items():
             last_metric = bisect_right(since_ms, at_ms)
             coarse[at_ms - at_ms % UPDATE_MS, offers[allocation_id], segment, variant, last_metric] += count
@@ -177,7 +177,7 @@ class Rollups:
         inverses: defaultdict[tuple[int, int, int], float] = defaultdict(float)
         for trial in trials:
             at_ms = trial.decided_at_ms - trial.decided_at_ms % UPDATE_MS
-            place = at_ms, stratum(offers[trial.allocation_id], trial.segment), trial.variant
+            place = at_ms, stratum(offers[trial.allocation_id], trial.stratum), trial.variant
             inverses[place] += 1 / trial.probability
         for place, inverse in inverses.items():
             self._updates[experiment.id].append(encode_update(*place, inverse, 0, 0, 0, UpdateKind.INVERSE))
@@ -270,4 +270,4 @@ class Rollups:
             if metric.since_ms <= trial.decided_at_ms <= own.matured_through_ms:
                 own.matured += 1
                 own.passed_over += trial.position < last_judged
-                self._increments[experiment.id, metric.position, trial.segment, trial.variant].expired += 1
+                self._increments[experiment.id, metric.position, trial.stratum, trial.variant].expired += 1

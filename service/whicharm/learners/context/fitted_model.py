@@ -16,5 +16,5 @@ class FittedModel(Struct, frozen=True):
 
     def model_for(self, experiment: Experiment) -> Model | None:
         """Returns None if the features have changed since, or a restore has taken variants away."""
-        fits = self.features == experiment.definition.features and len(self.shares) <= len(experiment.enabled)
+        fits = self.features == experiment.definition.features and len(self.shares) <= len(experiment.roster)
         return Model.from_bytes(self.encoded) if fits else None

@@ -45,9 +45,16 @@ class Settings(NamedTuple):
             metric.missing,
             metric.window_ms,
             experiment.half_life_ms,
-            None if metric.position else experiment.priors,
+            None
+            if metric.position
+            else np.array(
+                [
+                    (p.alpha, p.beta) if (p := v.prior) else (np.nan, np.nan)
+                    for v in experiment.roster.variants
+                ]
+            ),
             experiment.control if experiment.guardrails else None,
-            experiment.weights,
+            np.array([variant.weight for variant in experiment.roster.variants]),
         )
 
     def minimum_shares(self, beaten: Bools, offered: Bools) -> Floats:

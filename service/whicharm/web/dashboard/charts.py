@@ -76,7 +76,7 @@ def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
     added = np.diff(totals[kept], axis=0, prepend=0)
     shares = (added / added.sum(1, keepdims=True))[[0, *range(len(kept))]]
     times = [to_datetime(times_ms[index]).replace(tzinfo=None) for index in (0, *kept)]
-    columns = {arm.name: shares[:, detail.experiment.positions[arm.name]] for arm in shown.charted}
+    columns = {arm.name: shares[:, detail.experiment.variant_ids[arm.name]] for arm in shown.charted}
     series = [Series(name, shown.tone(name), times, y.round(4).tolist()) for name, y in columns.items()]
     if others := shares.shape[1] - len(columns):
         rest = (1 - np.sum(list(columns.values()), axis=0)).round(4).tolist()

@@ -52,7 +52,7 @@ def _standing(detail: ExperimentDetail, name: str) -> Standing:
         return Standing("It is not proven best, but it is safe to ship.", False)
     if verdict.leader not in (name, None):
         return Standing(f"It is not proven best, and “{verdict.leader}” is ahead of it.", False)
-    is_ahead = name == verdict.leader and int(experiment.enabled.sum()) > 1
+    is_ahead = name == verdict.leader and int(experiment.roster.enabled.sum()) > 1
     return Standing(f"It is {'ahead, but ' * is_ahead}not proven best.", False)
 
 
@@ -60,7 +60,7 @@ def switch_warnings(detail: ExperimentDetail, name: str, enabled: bool) -> list[
     """Returns what to say before a variant is enabled or disabled: nothing, if that only shifts traffic."""
     experiment, definition, warnings = detail.experiment, detail.experiment.definition, []
     left = [each.name for each in definition.variants if (enabled if each.name == name else each.enabled)]
-    if not left or name not in experiment.positions:
+    if not left or name not in experiment.variant_ids:
         return []  # the change will be refused
     if enabled and _is_caught(detail, name):
         warnings.append(f"{detail.holds[name].sentence.removesuffix('.')}, and will not disable it again.")

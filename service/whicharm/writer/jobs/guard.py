@@ -25,7 +25,7 @@ def guard(turn: Turn) -> None:
     for metric in experiment.guardrails:
         own, test = state.further(metric), sequential_tests.read(connection, experiment, metric)
         shown = harm(test, metric, experiment.control, len(experiment.guardrails)).shown
-        for variant in np.flatnonzero(shown & experiment.enabled).tolist():
+        for variant in np.flatnonzero(shown & experiment.roster.enabled).tolist():
             name, finding = (
                 experiment.definition.variants[variant].name,
                 _finding(experiment, metric, variant),

@@ -123,7 +123,7 @@ class _History:
         rows = trials.read_trials(self._connection, self._experiment, after, through_ms, count)
         by_allocation = defaultdict(list)
         for place, trial in enumerate(rows):
-            by_allocation[trial.allocation_id, trial.segment].append(place)
+            by_allocation[trial.allocation_id, trial.stratum].append(place)
         places = {trial.position: place for place, trial in enumerate(rows)}
         return _Run(places, np.array([trial.variant for trial in rows], np.intp), by_allocation)
 
@@ -131,7 +131,7 @@ class _History:
         """Yields the trials as the sequential test takes them."""
         if not run.places:
             return
-        connection, experiment, variants = self._connection, self._experiment, len(self._experiment.enabled)
+        connection, experiment, variants = self._connection, self._experiment, len(self._experiment.roster)
         outcomes, is_rewarded = np.full(len(run.places), metric.missing), np.zeros(len(run.places), bool)
         period = next(iter(run.places))[0], next(reversed(run.places))[0]
         for position, tally in rewards.tallies_between(connection, experiment, metric, *period).items():
@@ -160,7 +160,7 @@ class _History:
 
     def _allocations(self, run: _Run) -> Iterator[tuple[Floats, int, list[int]]]:
         """Yields each allocation that the trials were drawn from, with its segment and their places."""
-        connection, experiment, variants = self._connection, self._experiment, len(self._experiment.enabled)
+        connection, experiment, variants = self._connection, self._experiment, len(self._experiment.roster)
         groups = list(run.by_allocation.items())
         # A page at a time, since each trial can have an allocation of its own.
         for page in (

@@ -28,7 +28,7 @@ def refine(turn: Turn) -> None:
     )
     for trial, tally in outcomes:
         at_ms, excess = trial.decided_at_ms, metric.outcome(tally) - metric.missing
-        place = at_ms - at_ms % UPDATE_MS, stratum(offers[trial.allocation_id], trial.segment), trial.variant
+        place = at_ms - at_ms % UPDATE_MS, stratum(offers[trial.allocation_id], trial.stratum), trial.variant
         updates.append(encode_update(*place, 1, excess, excess**2, 0, UpdateKind.TRIALS))
     by_metric = read_cohorts(connection, experiment, state, turn.now_ms)
     by_metric[0].refine(b"".join(updates), from_ms, to_ms, turn.now_ms)

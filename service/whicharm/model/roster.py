@@ -1,0 +1,38 @@
+"""Gives each variant a slot in the statistics' arrays, apart from its id.
+
+A variant's *id* is its place in the definition. It never changes, so decision ids, Redis and the rows in SQL
+hold it. Its *slot* is its place in the arrays that learners, inference and reports work on, and in the
+rollups that store those arrays. Whatever crosses between the two goes through a `Roster`.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from whicharm.model.definition import Variant
+from whicharm.policies import Floats
+
+
+class Roster:
+    """The variants that have a slot. Its lists and arrays are in the order of the slots."""
+
+    def __init__(self, variants: Sequence[Variant], ids: Iterable[int]) -> None:
+        self.ids = list(ids)
+        self.slot_of = {variant_id: slot for slot, variant_id in enumerate(self.ids)}
+        self.variants = [variants[variant_id] for variant_id in self.ids]
+        self.names = [variant.name for variant in self.variants]
+        self.enabled = np.array([variant.enabled for variant in self.variants])
+        self._id_count = len(variants)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def by_slot(self, by_id: Floats) -> Floats:
+        """Reorders an array whose last axis has a value for each variant id, to have one for each slot."""
+        return by_id[..., self.ids]
+
+    def by_id(self, by_slot: Floats) -> Floats:
+        """Undoes `by_slot`. A variant that has no slot gets NaN."""
+        values = np.full((*by_slot.shape[:-1], self._id_count), np.nan)
+        values[..., self.ids] = by_slot
+        return values
