@@ -6,7 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from whicharm.learners.context import MAX_TRIALS, Model, Observations, fit, next_fit
+from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
+from whicharm.learners.context.model import Model
+from whicharm.learners.context.observations import Observations
 from whicharm.offline.simulation.audiences import shop
 
 BATCH = 10

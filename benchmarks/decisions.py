@@ -13,14 +13,15 @@ from whicharm.inference import health as checks
 from whicharm.inference.guardrails import LEAST_TRIALS, harm, looks_harmed
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.inference.silence import Events
-from whicharm.inference.stopping import Outlook, Rule
+from whicharm.inference.stopping import Outlook, StoppingRule
 from whicharm.model.metric import Metric
 from whicharm.offline.rehearsal import DECISION_MS
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import Play
 from whicharm.policies import Policy
 from whicharm.stats.cohorts import Cohorts
-from whicharm.stats.sums import Block, Sums
+from whicharm.stats.frame import Block
+from whicharm.stats.sums import Sums
 
 RUNS = 1000
 DEFAULT = Policy("tuned_thompson")
@@ -36,7 +37,7 @@ def follow(rates, decisions, drift="none", forecast_at=()):
     """Returns when each run first says `ship` or `safe_to_ship`, the rate it names, and its forecasts."""
     play, _ = start(rates, decisions, drift=drift)
     rule, at, chosen, forecasts = (
-        Rule(Metric(), np.ones(len(rates), bool), DEFAULT),
+        StoppingRule(Metric(), np.ones(len(rates), bool), DEFAULT),
         np.full(RUNS, np.inf),
         np.zeros(RUNS),
         {},

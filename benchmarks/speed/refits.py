@@ -12,7 +12,7 @@ from tests.support.servers import redis_server
 from tests.support.service import Service
 from tests.support.shoppers import shop_at
 from whicharm.history import tables
-from whicharm.learners.context import MAX_TRIALS
+from whicharm.learners.context.learning import MAX_TRIALS
 from whicharm.live.store import connect
 from whicharm.offline.simulation import audiences
 from whicharm.writer.fitting import Fitter

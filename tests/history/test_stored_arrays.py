@@ -10,7 +10,8 @@ from whicharm.inference import pairwise
 from whicharm.inference import sequential_test as ledgers
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.model import trial
-from whicharm.stats.sums import Block, Sums
+from whicharm.stats.frame import Block
+from whicharm.stats.sums import Sums
 
 
 @settings(derandomize=True)

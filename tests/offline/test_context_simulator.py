@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from whicharm.learners.context import Contexts
+from whicharm.learners.context.observations import Contexts
 from whicharm.offline.simulation.audiences import Audience, Visitors, shop
 from whicharm.offline.simulation.context_study import compare
 from whicharm.offline.simulation.contexts import play

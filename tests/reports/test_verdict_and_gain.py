@@ -5,7 +5,8 @@ import pytest
 
 from tests.support.traffic import play
 from whicharm.inference.sequential_test import SequentialTest
-from whicharm.stats.sums import Block, Sums
+from whicharm.stats.frame import Block
+from whicharm.stats.sums import Sums
 
 
 def settle(service):

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
-from whicharm.learners.context import MAX_TRIALS, Model, Observations, fit, next_fit
 from whicharm.learners.context.design import Design
 from whicharm.learners.context.encoding import Encoder
 from whicharm.learners.context.fitting import Likelihood, Posterior
-from whicharm.learners.context.observations import Contexts
+from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
+from whicharm.learners.context.model import Model
+from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.learners.context.priors import Priors
 
 DEVICES = ["phone", "desktop", "tablet"]

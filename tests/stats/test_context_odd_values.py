@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whicharm.learners.context import Contexts, Model, Observations, fit
 from whicharm.learners.context.encoding import Encoder
-from whicharm.learners.context.model import MAX_BYTES
+from whicharm.learners.context.learning import fit
+from whicharm.learners.context.model import MAX_BYTES, Model
+from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.model.definition import MAX_CONTEXT_VARIANTS, MAX_FEATURES
 
 VALUES = st.one_of(

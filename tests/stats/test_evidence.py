@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from whicharm.learners.rates.evidence import ALL_SEGMENTS, Allocator
-from whicharm.learners.rates.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
+from whicharm.learners.rates.snapshot import EvidenceSnapshot, Reading, Timeline
+
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
@@ -85,7 +85,7 @@ def test_the_curve_of_a_young_experiment_is_not_biased_towards_short_delays():
 
 
 def seen(policy, sums):
-    timeline = Timeline(EvidenceSnapshot(), Settings(policy), [Reading(0, Sums(*sums))])
+    timeline = Timeline(EvidenceSnapshot(), LearnerConfig(policy), [Reading(0, Sums(*sums))])
     return Allocator(timeline).evidence(ALL_SEGMENTS, np.ones(2, bool))
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from whicharm.learners.config import LearnerConfig
 from whicharm.learners.rates.posterior import borrow, interval, over_segments
-from whicharm.learners.rates.snapshot import Settings
 from whicharm.offline.rehearsal import Rehearsal
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import Play
@@ -24,7 +24,7 @@ def counts(successes, trials):
 
 def after(periods, **fields):
     """Returns a report's allocator after periods of (trials, successes). No trials means not on offer."""
-    service, now = Rehearsal((1, 1, len(periods[0][0])), Settings(DEFAULT, **fields)), 0
+    service, now = Rehearsal((1, 1, len(periods[0][0])), LearnerConfig(DEFAULT, **fields)), 0
     for period in periods:
         trials, successes = np.array(period, float)[:, None, None]
         service.add_trials(now, trials.ravel() > 0, Sums(trials, successes, successes), successes.sum())

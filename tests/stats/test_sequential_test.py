@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from whicharm.inference.sequential_test import SequentialTest
-from whicharm.stats.sums import Block, Sums
+from whicharm.stats.frame import Block
+from whicharm.stats.sums import Sums
 
 BOTH = np.ones(2, bool)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.pages import page_of, words
 from tests.support.traffic import play
-from whicharm.inference.stopping import Outlook, Rule, trials_to_decide
+from whicharm.inference.stopping import Outlook, StoppingRule, trials_to_decide
 from whicharm.model.metric import Metric
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import Play
@@ -146,7 +146,7 @@ def test_a_mistyped_address_gets_a_page_in_a_browser_alone(service):
     [([0.05, 0.06], "tuned_thompson"), ([0.2, 0.2, 0.2, 0.26], "tuned_thompson"), ([0.05, 0.06], "uniform")],
 )
 def test_the_estimate_of_a_tests_length_is_near_the_simulators_median(rates, policy):
-    rule = Rule(Metric(), np.ones(len(rates), bool), Policy(policy))
+    rule = StoppingRule(Metric(), np.ones(len(rates), bool), Policy(policy))
     estimate = trials_to_decide(rule, rates[0], rates[-1] / rates[0] - 1)
     scenario, ended = Scenario(np.array([rates]), round(2 * estimate)), np.full(40, np.inf)
     game = Play(

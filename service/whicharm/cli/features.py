@@ -5,8 +5,9 @@ from collections.abc import Callable
 import click
 
 from whicharm.cli.output import print_line
+from whicharm.learners.context.describing import Finding
 from whicharm.model.definition import MAX_FEATURES
-from whicharm.offline.evaluation.features import FeatureFinding, FeaturesValue
+from whicharm.offline.evaluation.features import FeaturesValue
 from whicharm.offline.files.columns import FEATURE, key
 from whicharm.problems import invalid
 
@@ -27,7 +28,7 @@ def features_option(meaning: str) -> Callable[[Callable[..., None]], Callable[..
     return click.option("--features", metavar="A,B,C", callback=_parse, help=meaning)
 
 
-def print_findings(findings: list[FeatureFinding]) -> None:
+def print_findings(findings: list[Finding]) -> None:
     """Prints each feature's chance of mattering, and who gets what for those that probably do."""
     click.echo("The chance that each feature changes the winner:")
     for finding in sorted(findings, key=lambda finding: -finding.matters):

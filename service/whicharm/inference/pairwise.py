@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from whicharm.policies import Bools, Floats
-from whicharm.stats.sums import Block, Individuals
+from whicharm.stats.frame import Block, Frame
 
 # The boundary is tightest when the variance is a few times this, for binary rewards.
 RHO = 25.0
@@ -58,7 +58,7 @@ class PairwiseScores:
         # Above 0 where i beats j: the difference's lower bound at the time that this was shown.
         self.proven = np.zeros(square)
 
-    def add(self, block: Block, pooled_rate: Floats) -> None:
+    def add_block(self, block: Block, pooled_rate: Floats) -> None:
         rows = np.flatnonzero(block.sums.trials.reshape(-1, block.sums.trials.shape[-1]).any(0))
         served = slice(None) if len(rows) == block.sums.trials.shape[-1] else rows
         p_i, p_j = block.allocation[..., served, None], block.allocation[..., None, :]
@@ -74,14 +74,16 @@ class PairwiseScores:
         self.overlap[block.segment][..., served, :] += mixed
         self.centre[block.segment][..., served, :] += mixed * pooled_rate[..., None]
 
-    def add_individuals(self, trials: Individuals, pooled_rate: Floats) -> None:
-        """Weights each trial by the inverse of its probability, scaled to equal q under an even split.
+    def add_frame(self, trials: Frame, pooled_rate: Floats) -> None:
+        """Adds trials that each had their own allocation, with inverse-probability weights in place of q.
 
-        With q, visitors would count by how evenly they were split, which depends on their context.
+        With q, visitors would count by how evenly they were split, which depends on their context. The weights
+        are scaled to equal q under an even split.
         """
-        possible = np.nan_to_num(trials.allocations) > 0
-        scale, residual = 0.5 / possible.sum(-1, keepdims=True), trials.rewards[:, None] - pooled_rate
-        inverse = np.divide(scale, trials.allocations, out=np.zeros(possible.shape), where=possible)
+        probabilities, residual = trials.probabilities, trials.outcomes[:, None] - pooled_rate
+        possible = np.nan_to_num(probabilities) > 0
+        scale = 0.5 / possible.sum(-1, keepdims=True)
+        inverse = np.divide(scale, probabilities, out=np.zeros(possible.shape), where=possible)
         own = trials.is_served * inverse * residual
         overlap = (possible * scale / 2).T @ possible
         self.segment_trials[0] += len(residual)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from whicharm.inference.forecast import Forecast
 from whicharm.policies import Floats
-from whicharm.stats.sums import Individuals
+from whicharm.stats.frame import Block, Frame
 
 
 class Personalisation(NamedTuple):
@@ -25,9 +26,12 @@ class PersonalisationSums:
         self.stacked = np.zeros((4, variants))
         self._possible, self._gain, self._observed_variance, self._expected_variance = self.stacked
 
-    def add(self, trials: Individuals, pooled_rate: Floats) -> None:
-        possible, residual = np.nan_to_num(trials.allocations) > 0, trials.rewards[:, None] - pooled_rate
-        inverse = np.divide(1, trials.allocations, out=np.ones(possible.shape), where=possible)
+    def add(self, trials: Block | Frame, forecast: Forecast) -> None:
+        if isinstance(trials, Block):
+            return  # trials that share an allocation were not personalised
+        probabilities, residual = trials.probabilities, trials.outcomes[:, None] - forecast.pooled_rate
+        possible = np.nan_to_num(probabilities) > 0
+        inverse = np.divide(1, probabilities, out=np.ones(possible.shape), where=possible)
         gains = possible * residual * (1 - trials.is_served * inverse)
         self._possible += possible.sum(0)
         self._gain += gains.sum(0)
@@ -35,7 +39,7 @@ class PersonalisationSums:
         self._expected_variance += (residual**2 * (inverse - 1)).sum(0)
 
     def result(self, trials: int) -> Personalisation | None:
-        """Returns the gain over the best variant that all so many trials could have had, at 95%."""
+        """Returns the gain over the best single variant, at 95%. Only those on offer in all `trials` count."""
         if not trials or not (always := self._possible == trials).any():
             return None
         gains = self._gain[always]

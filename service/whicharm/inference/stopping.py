@@ -35,7 +35,7 @@ _ROOTS, _ROOT_WEIGHTS = np.polynomial.legendre.leggauss(48)
 _NODES, _WEIGHTS = ((_ROOTS + 1) / 2) ** 2, _ROOT_WEIGHTS * (_ROOTS + 1) / 2
 
 
-class Rule(NamedTuple):
+class StoppingRule(NamedTuple):
     """What the stopping rule needs of a definition."""
 
     metric: Metric
@@ -70,7 +70,7 @@ class _Gaps(NamedTuple):
         return _Gaps(np.sqrt(self.mean**2 + error**2 * (1 - 1 / growth)), error / growth**0.5, self.rate)
 
 
-def trials_to_decide(rule: Rule, rate: float, lift: float, spread: float = 1) -> float:
+def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float = 1) -> float:
     """Forecasts, before any trial, the trials after which a typical run is proven or safe to ship.
 
     One variant is taken to be better than the rest by `lift`, and traffic to be split evenly. A success's
@@ -90,7 +90,7 @@ class Outlook:
     """What concluding on the leader would risk, now and with more trials."""
 
     def __init__(
-        self, rule: Rule, test: SequentialTest, posterior: Beta, leader: int | NDArray[np.intp]
+        self, rule: StoppingRule, test: SequentialTest, posterior: Beta, leader: int | NDArray[np.intp]
     ) -> None:
         self._rule, self._test, self._posterior = rule, test, posterior
         self._is_leader = np.arange(len(rule.enabled)) == np.asarray(leader)[..., None]
@@ -116,7 +116,8 @@ class Outlook:
     def is_safe(self) -> Bools:
         is_small = self._is_tolerable(self.expected_loss, self._side_by_side)
         has_outcomes: Bools = self._outcomes >= self._rule.outcomes_needed
-        return is_small & has_outcomes & (self._test.judged_trials >= (self._test.planned or 0))
+        is_past_look: bool = self._test.judged_trials >= (self._test.planned or 0)
+        return is_small & has_outcomes & is_past_look
 
     def trials_needed(self) -> Floats:
         """Forecasts the matured trials at which the leader is proven or safe. NaN if it cannot tell."""

@@ -1,4 +1,4 @@
-"""Decides which variant leads and whether it has won. `reports.verdict` puts that into words.
+"""Decides whether a variant has won, and which still might. `reports.verdict` puts that into words.
 
 Where evidence fades with a half-life, no variant is beaten for good and none wins: `is_lasting` is false.
 """
@@ -9,7 +9,6 @@ import numpy as np
 
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.policies import Bools, Floats
-from whicharm.stats.beta import Beta
 
 
 class Winners(NamedTuple):
@@ -37,8 +36,3 @@ def contenders(test: SequentialTest, enabled: Bools, is_lasting: bool) -> Bools:
     """Returns the unbeaten enabled variants; all enabled ones if none is left, or evidence fades."""
     unbeaten = enabled & ~test.beaten(enabled)
     return unbeaten if is_lasting and unbeaten.any() else enabled
-
-
-def leader(posterior: Beta, tried: Bools, among: Bools) -> int:
-    """Returns the variant with the highest expected rate, preferring those that have been tried."""
-    return int(np.where(among, np.where(tried, posterior.rates, -1), -2).argmax())

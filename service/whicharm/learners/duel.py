@@ -1,19 +1,24 @@
-"""Duels: which pairs to show, what their answers say, and how the sequential test takes them.
+"""The learner of a duel: which pairs to show, what their answers say, and how the test takes them.
 
 Arrays of pairs are (..., K, K), by the variant shown first and then the one shown second.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import betainc
 
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.floors import required_floors
+from whicharm.learners.learner import AllocationRequest, Estimate, Learner
 from whicharm.model.metric import TIE
-from whicharm.policies import Bools, Floats, Goal, Policy
-from whicharm.policies.policy import DECIDE_SHARE
+from whicharm.policies import Bools, Floats, Proposal
 from whicharm.stats.beta import Beta
-from whicharm.stats.sums import Block, Counts, Sums
+from whicharm.stats.frame import Block, Frame
+from whicharm.stats.sums import Sums
 
 
 class Preferences(NamedTuple):
@@ -23,19 +28,14 @@ class Preferences(NamedTuple):
     ties: Floats
 
     @classmethod
-    def of_answers(cls, answers: Sums) -> Self:
-        """The sums are of the first variant's reward: 1, 0, or a half for a tie."""
+    def of(cls, answers: Sums) -> Self:
+        """Adds up both orders of each pair, given sums of the first variant's reward: 1, 0, or ½ for a tie."""
         ties = 4 * (answers.total - answers.squares)
         return cls(np.maximum(answers.total + (answers.trials - answers.total).mT, 0), ties + ties.mT)
 
-    @classmethod
-    def of_counts(cls, counts: Counts) -> Self:
-        """A duel's counts have the rival's position, from 1, in the segment's place."""
-        return cls.of_answers(Sums(*(each[1:].T for each in counts[1:])))
-
     @property
     def posterior(self) -> Beta:
-        """Of the share of answers that prefer i to j."""
+        """The posterior of the share of answers that prefer i to j."""
         return Beta(1 + self.wins, 1 + self.wins.mT)
 
     @property
@@ -45,38 +45,100 @@ class Preferences(NamedTuple):
 
     def probability_best(self, offered: Bools) -> Floats:
         """Returns each offered variant's chance of beating every other, scaled to sum to 1."""
-        is_rival = offered[..., None, :] & ~np.eye(offered.shape[-1], dtype=bool)
         # As logarithms, since in a ring of preferences every product can be tiny.
-        logs = np.where(offered, (np.log(np.maximum(self.chances_ahead, 1e-300)) * is_rival).sum(-1), -np.inf)
+        logs = (np.log(np.maximum(self.chances_ahead, 1e-300)) * _rivals(offered)).sum(-1)
+        logs = np.where(offered, logs, -np.inf)
         chances: Floats = np.exp(logs - logs.max(-1, keepdims=True))
         chances /= chances.sum(-1, keepdims=True)
         return chances
 
     def against_the_field(self, enabled: Bools) -> Beta:
         """Returns the posterior of each variant's share of wins against an enabled rival picked at random."""
-        is_rival = enabled & ~np.eye(len(enabled), dtype=bool)
+        is_rival = _rivals(enabled)
         weights, rates = is_rival / np.maximum(is_rival.sum(-1, keepdims=True), 1), self.posterior.rates
         mean = np.where(is_rival.any(-1), (weights * rates).sum(-1), 0.5)
         variance = (weights**2 * rates * (1 - rates) / self.posterior.trials).sum(-1)
         return Beta(mean, 1 - mean).times(mean * (1 - mean) / np.where(variance > 0, variance, 0.125))
 
 
-def allocate(preferences: Preferences, offered: Bools, trials: float, policy: Policy, goal: Goal) -> Floats:
-    """Returns each ordered pair's probability. Both orders are equally likely, as people favour the first.
+@dataclass(frozen=True)
+class _PairwiseEstimate(Estimate):
+    """Ranks variants head to head. A variant's rate is only its share of wins against the field."""
 
-    Two variants are drawn by their chance of being best, and one that is drawn twice is shown alone. A
-    shrinking share of the duels goes evenly to all pairs.
-    """
-    count, best = int(offered.sum()), preferences.probability_best(offered)
-    exploring = min(1, max((count / max(trials, 1)) ** 0.5, DECIDE_SHARE * (goal == "decide")))
-    exploring = 0 if count == 1 else exploring if policy.kind.learns else 1
-    pairs = np.outer(offered, offered) & ~np.eye(len(offered), dtype=bool)
-    allocation: Floats = (1 - exploring) * best[..., None] * best[..., None, :]
-    return allocation + exploring * pairs / max(pairs.sum(), 1)
+    preferences: Preferences
+
+    @property
+    def probability_best(self) -> Floats:
+        return self.preferences.probability_best(self.enabled)[self.enabled]
+
+    def chance_above(self, one: int, other: int) -> float:
+        return float(self.preferences.chances_ahead[one, other])
+
+    def leader(self, among: Bools) -> int:
+        return int(np.where(among, self.preferences.probability_best(self.enabled), -1).argmax())
 
 
-def blocks(answers: Sums, unanswered: Floats) -> Iterator[Block]:
-    """Yields duels as the sequential test takes trials. `unanswered` (..., K) includes those shown alone.
+class DuelLearner(Learner):
+    """Learns from the running counts alone. Its arms are ordered pairs, and a variant twice is shown alone."""
+
+    earns_nothing_because = no_regret_because = "A duel has preferences, and earns no reward."
+
+    @cached_property
+    def preferences(self) -> Preferences:
+        _, *answers = (array[..., self.config.rival_strata, :].mT for array in self.knowledge.counts)
+        return Preferences.of(Sums(*answers))
+
+    def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
+        preferences = self.preferences
+        has_rate = (preferences.wins + preferences.wins.T).sum(-1) > 0
+        posterior = preferences.against_the_field(enabled)
+        return _PairwiseEstimate(posterior, has_rate, enabled, bool(has_rate.any()), preferences)
+
+    @classmethod
+    def feed(cls, config: LearnerConfig, frame: Frame) -> Iterable[Block | Frame]:
+        count, answered = len(config.rival_strata), frame.is_rewarded
+        rivals = (frame.strata[:, None] == config.rival_strata).argmax(-1)
+        pairs = frame.variants * count + rivals
+        answers = Sums.by_variant(pairs[answered], frame.outcomes[answered], count**2)
+        unanswered = np.bincount(frame.variants[~answered], minlength=count).astype(float)
+        return pair_blocks(Sums(*(sums.reshape(count, count) for sums in answers)), unanswered)
+
+    def arm_strata(self, segment: int) -> Sequence[int]:
+        return self.config.rival_strata
+
+    def outcomes(self, strata: slice, unrewarded: Floats) -> Beta:
+        return Beta(self.preferences.wins.sum(-1), self.preferences.wins.sum(0))
+
+    def _propose(self, request: AllocationRequest) -> Proposal:
+        """Double Thompson sampling: draws both variants by their chance of being best.
+
+        Both orders are equally likely, as people favour the first. A shrinking share goes evenly to all pairs.
+        """
+        offered, trials = request.offered, self.knowledge.counts.trials.sum((-2, -1))[..., None]
+        pairs = _pairs(offered)
+        exploring = np.minimum(1, (offered.sum() / np.maximum(trials, 1)) ** 0.5)
+        exploring = np.where(self.config.policy.kind.learns, exploring, 1) * pairs.any()
+        best = self.preferences.probability_best(offered)
+        both = (best[..., None] * best[..., None, :]).reshape(*best.shape[:-1], -1)
+        return Proposal((1 - exploring) * both, exploring * pairs / max(pairs.sum(), 1))
+
+    def _required_floors(self, offered: Bools) -> Floats:
+        # A beaten variant still tells the others apart, so no pair counts as beaten.
+        return required_floors(self.config, _pairs(offered), beaten=False)
+
+
+def _rivals(offered: Bools) -> Bools:
+    """Returns (K, K): whether j is on offer as a rival of i."""
+    return np.asarray(offered & ~np.eye(len(offered), dtype=bool))
+
+
+def _pairs(offered: Bools) -> Bools:
+    """Returns, for each arm, whether it shows two different variants that are on offer."""
+    return np.asarray(offered[:, None] & _rivals(offered)).ravel()
+
+
+def pair_blocks(answers: Sums, unanswered: Floats) -> Iterator[Block]:
+    """Yields duels as ordinary trials, for the sequential test. `unanswered` (..., K) has those shown alone too.
 
     Given its pair, a duel's order is a coin toss. So it is a trial of the first variant, with the two at
     even odds, and any bias to the first position cancels.
@@ -92,7 +154,5 @@ def blocks(answers: Sums, unanswered: Floats) -> Iterator[Block]:
     for variant in np.flatnonzero(unanswered.reshape(-1, count).any(0)):
         is_own = np.arange(count) == variant
         trials = unanswered * is_own
-        yield Block(
-            np.broadcast_to(np.where(is_own, 1, np.nan), trials.shape),
-            Sums(trials, TIE * trials, TIE**2 * trials),
-        )
+        allocation = np.broadcast_to(np.where(is_own, 1, np.nan), trials.shape)
+        yield Block(allocation, Sums(trials, TIE * trials, TIE**2 * trials))

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.learners.context.fitted_model import FittedModel
-from whicharm.learners.rates.snapshot import EvidenceSnapshot
+from whicharm.learners.snapshot import Snapshot
 from whicharm.live import keys
 from whicharm.live.calls import Argument, pages
 from whicharm.live.store import Store, Unavailable
@@ -75,7 +75,7 @@ def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:
         store.command("HSET", counts_key, *words)
 
 
-def set_snapshot(store: Store, experiment: Experiment, snapshot: EvidenceSnapshot) -> None:
+def set_snapshot(store: Store, experiment: Experiment, snapshot: Snapshot) -> None:
     counts_key = keys.of_experiment(experiment.id).counts
     store.run("set_snapshot", (counts_key,), ("advice", msgspec.msgpack.encode(snapshot)))
 

@@ -127,7 +127,7 @@ class Experiment(Struct, dict=True):
     @cached_property
     def control(self) -> int:
         """The id of the variant that the others are compared with: the first that is enabled."""
-        return self.roster.ids[self.roster.enabled.argmax()]
+        return self.roster.ids[self.roster.control]
 
     @cached_property
     def default(self) -> int:
@@ -138,7 +138,11 @@ class Experiment(Struct, dict=True):
     @cached_property
     def metrics(self) -> tuple[Metric, ...]:
         """The main metric, then the further ones."""
-        main = replace(_rules(self.definition), name=self.definition.metric)
+        main = replace(
+            _rules(self.definition),
+            name=self.definition.metric,
+            planned_trials=self.definition.planned_trials,
+        )
         if self.is_duel:
             main = replace(main, missing_reward=TIE)  # so that an unanswered duel favours neither
         further = (

@@ -29,6 +29,15 @@ class Metric:
     since_ms: int = 0  # it covers the trials decided from this time on
     is_public: bool = True
     tolerance: float | None = None  # set if it is a guardrail
+    planned_trials: int | None = None  # when its test takes one fixed-horizon look
+
+    @property
+    def is_main(self) -> bool:
+        return self.position == 0
+
+    @property
+    def is_guardrail(self) -> bool:
+        return self.tolerance is not None
 
     @cached_property
     def span(self) -> float:

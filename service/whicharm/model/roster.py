@@ -22,6 +22,7 @@ class Roster:
         self.variants = [variants[variant_id] for variant_id in self.ids]
         self.names = [variant.name for variant in self.variants]
         self.enabled = np.array([variant.enabled for variant in self.variants])
+        self.control = int(self.enabled.argmax())  # the first that is enabled
         self._id_count = len(variants)
 
     def __len__(self) -> int:

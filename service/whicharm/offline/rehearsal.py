@@ -3,8 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from whicharm.learners.rates.evidence import Allocator
-from whicharm.learners.rates.snapshot import EvidenceSnapshot, Reading, Settings, Timeline
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.learner import Knowledge
+from whicharm.learners.rates.learner import RatesLearner
+from whicharm.learners.snapshot import Reading, Snapshot
 from whicharm.policies import Bools, Floats
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.delay import bucket_of
@@ -20,11 +22,11 @@ _SNAPSHOT_GROWTH = 0.25
 class Rehearsal:
     """Arrays are (runs, segments, K), and times are counted in decisions."""
 
-    def __init__(self, shape: tuple[int, ...], settings: Settings) -> None:
-        self._settings, self._offers = settings, Offers(shape[-2:])
+    def __init__(self, shape: tuple[int, ...], config: LearnerConfig) -> None:
+        self._config, self._offers = config, Offers(shape[-2:])
         self.cohorts = Cohorts(shape)
         self.sums = Sums(*np.zeros((len(Sums._fields), *shape)))  # as Redis would have them
-        self._snapshot, self._snapshot_due_ms = EvidenceSnapshot(), 0.0
+        self._snapshot, self._snapshot_due_ms = Snapshot(), 0.0
         self._readings: list[Reading] = []
 
     def add_trials(
@@ -40,7 +42,7 @@ class Rehearsal:
         for by_cohort, running, amounts in zip(self.cohorts.sums, self.sums, added, strict=True):
             by_cohort[-1, :, offer] += amounts
             running += amounts
-        if inverses is not None and self._settings.policy.kind.reads_advantages:
+        if inverses is not None and self._config.policy.kind.reads_advantages:
             self.cohorts.inverse_sums()[:, -1, :, offer] += inverses * added[:2]
         self.cohorts.counted_delays[:, 0] += rewards
         return offer
@@ -60,20 +62,21 @@ class Rehearsal:
         for sums, where in ((self.cohorts.sums, in_cohorts), (self.sums, (runs, *cells))):
             np.add.at(sums.total, where, rewards)
             np.add.at(sums.squares, where, rewards**2)
-        if self._settings.policy.kind.reads_advantages:
+        if self._config.policy.kind.reads_advantages:
             np.add.at(self.cohorts.inverse_sums()[1], in_cohorts, rewards * inverses)
         np.add.at(self.cohorts.counted_delays, (runs, bucket_of(delays * DECISION_MS)), 1)
 
-    def allocator(self, now: float, beaten: Bools | None = None, for_report: bool = False) -> Allocator:
+    def learner(self, now: float, beaten: Bools | bool = False, for_report: bool = False) -> RatesLearner:
         """Returns what a worker would have now, or with `for_report` what a report would."""
-        settings, now_ms = self._settings, round(now * DECISION_MS)
+        config, now_ms = self._config, round(now * DECISION_MS)
         if for_report or now_ms >= self._snapshot_due_ms:
             self.cohorts.merge(now_ms)
-            self._snapshot = EvidenceSnapshot.of(self.cohorts, settings, now_ms, fit=for_report)
+            self._snapshot = RatesLearner.fit(config, self.cohorts, now_ms, for_report)
             self._snapshot_due_ms = now_ms + min(
-                _SNAPSHOT_GROWTH * now_ms, (settings.half_life_ms or np.inf) / 10
+                _SNAPSHOT_GROWTH * now_ms, (config.half_life_ms or np.inf) / 10
             )
         reading = Reading(now_ms, Sums(*np.array(self.sums)))
-        timeline = Timeline(self._snapshot, settings, [*self._readings, reading])
-        self._readings = timeline.readings
-        return Allocator(timeline, beaten)
+        knowledge = Knowledge(snapshot=self._snapshot, readings=[*self._readings, reading], beaten=beaten)
+        learner = RatesLearner(config, knowledge)
+        self._readings = learner.timeline.readings
+        return learner

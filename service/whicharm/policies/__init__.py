@@ -1,18 +1,8 @@
-"""Policies: pure functions from evidence to an allocation, vectorised over any leading axes."""
+"""Policies: pure functions from evidence to a proposed allocation, vectorised over any leading axes."""
 
 from whicharm.policies.best import probability_best
-from whicharm.policies.kind import Bools, Evidence, Floats
-from whicharm.policies.policy import (
-    KINDS,
-    Goal,
-    Policy,
-    PolicyName,
-    allocate,
-    epoch_length,
-    indices,
-    minimum_shares,
-    promised_share,
-)
+from whicharm.policies.kind import Bools, Evidence, Floats, Proposal
+from whicharm.policies.policy import KINDS, Goal, Policy, PolicyName, epoch_length, promised_share, propose
 
 __all__ = [
     "KINDS",
@@ -22,10 +12,9 @@ __all__ = [
     "Goal",
     "Policy",
     "PolicyName",
-    "allocate",
+    "Proposal",
     "epoch_length",
-    "indices",
-    "minimum_shares",
     "probability_best",
     "promised_share",
+    "propose",
 ]

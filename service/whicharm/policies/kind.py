@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,13 @@ class Evidence:
     def failures(self) -> Floats:
         """Trials less successes, pending ones included. Clamped at 0 against rounding."""
         return np.maximum(self.trials - self.successes, 0.0)
+
+
+class Proposal(NamedTuple):
+    """How a policy or a learner would share the traffic, before the floors that the definition asks for."""
+
+    weights: Floats  # on any scale; they share out what the floors leave
+    floors: Floats | float  # the least probability that it wants for each
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from whicharm.policies.kind import Evidence, Floats, Kind
 # These come from a search on the tuning half of benchmarks/upworthy.py. Near them, a lower mean regret
 # costs a heavier tail.
 OPTIMISM = 1.7  # in standard deviations
-OPTIMISM_FADE_OUTCOMES = 50
+_OPTIMISM_OUTCOMES = 50  # of the rarer kind, for each variant; optimism wanes on this scale
 NARROWING = 2.4  # divides the variance
 # A variant that trails by this many standard deviations of one reward has a floor of 1/√(Kt).
 _CLOSE_DEVIATIONS = 0.4
@@ -27,32 +27,45 @@ def _weights(evidence: Evidence, decisions: int) -> Floats:
 def _tuned_weights(evidence: Evidence, decisions: int) -> Floats:
     """Returns P(best)² under optimistic, narrowed posteriors, which waste fewer trials on clear losers."""
     alpha, beta = posterior(evidence)
-    rarer = (
-        np.minimum(evidence.successes.sum(-1, keepdims=True), evidence.failures.sum(-1, keepdims=True)) + 1
-    )
-    optimism = OPTIMISM / (1 + rarer / (OPTIMISM_FADE_OUTCOMES * alpha.shape[-1])) ** 0.25
+    rarer = np.minimum(evidence.successes.sum(-1, keepdims=True), evidence.failures.sum(-1, keepdims=True))
     # The root is the standard deviation of the log odds.
-    optimistic_alpha = alpha * (1 + optimism * np.sqrt(1 / alpha + 1 / beta))
+    optimistic_alpha = alpha * (1 + optimism(rarer, alpha.shape[-1]) * np.sqrt(1 / alpha + 1 / beta))
     return probability_best(NARROWING * optimistic_alpha, NARROWING * beta) ** 2
 
 
+def optimism(rarer: Floats | float, variants: Floats | int, at_first: Floats | float = OPTIMISM) -> Floats:
+    """Returns how many standard deviations to add to each estimate. It wanes as the rarer outcome is seen."""
+    return np.asarray(at_first / (1 + (rarer + 1) / (_OPTIMISM_OUTCOMES * variants)) ** 0.25)
+
+
 def shrinking_floor(evidence: Evidence) -> Floats:
-    """Returns min(1/K, c/√(Kt)), where c falls from 2 to ½ for a variant that is far behind."""
+    """Returns each variant's `floor_by_gap`, from its counts."""
     alpha, beta = posterior(evidence)
-    count, shrunk = alpha.shape[-1], alpha / (alpha + beta)
+    shrunk = alpha / (alpha + beta)
+    best = shrunk.max(-1, keepdims=True)
     # A variant on the floor has too few trials to outweigh its prior, so the gap goes by its counts.
-    rates, best = (evidence.successes + shrunk) / (evidence.trials + 1), shrunk.max(-1, keepdims=True)
+    gaps = best - (evidence.successes + shrunk) / (evidence.trials + 1)
     deviation = np.sqrt(evidence.dispersion * best * (1 - best))
-    # A winner has to beat the hopeless variants too, which takes trials of them.
-    scale = (
-        2
-        if evidence.wants_verdict
-        else np.clip(_CLOSE_DEVIATIONS * deviation / np.maximum(best - rates, 1e-100), 0.5, 2)
-    )
     total = evidence.experiment_trials
     total = evidence.trials.sum(-1, keepdims=True) if total is None else total
-    floor: Floats = np.minimum(1 / count, scale / np.sqrt(count * np.maximum(total, 1e-9)))
-    return floor
+    return floor_by_gap(gaps, deviation, alpha.shape[-1], total, evidence.wants_verdict)
+
+
+def floor_by_gap(
+    gaps: Floats,
+    deviation: Floats | float,
+    variants: Floats | int,
+    trials: Floats | float,
+    wants_verdict: bool = False,
+) -> Floats:
+    """Returns the floor min(1/K, c/√(Kt)) for K variants after t trials, given each one's gap to the best rate.
+
+    c falls from 2 to ½ as the gap grows, since a close rival costs less and takes longer to tell. It stays at 2
+    if a verdict is wanted, because a winner has to beat the hopeless variants too.
+    """
+    closeness = _CLOSE_DEVIATIONS * deviation / np.maximum(gaps, 1e-100)
+    scale = np.clip(closeness, 2 if wants_verdict else 0.5, 2)
+    return np.asarray(np.minimum(1 / variants, scale / np.sqrt(variants * np.maximum(trials, 1e-9))))
 
 
 TEXTBOOK = Kind("thompson", _weights, matches_variance=True)

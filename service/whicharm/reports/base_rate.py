@@ -6,8 +6,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
-from whicharm.learners.rates.evidence import Allocator
-from whicharm.learners.rates.posterior import interval
+from whicharm.learners.rates.learner import RatesLearner
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
@@ -26,14 +25,14 @@ class BaseRatePoint(Struct):
 
 
 def describe_base_rate(
-    experiment: Experiment, cohorts: Cohorts, allocator: Allocator, now_ms: int
+    experiment: Experiment, cohorts: Cohorts, learner: RatesLearner, now_ms: int
 ) -> list[BaseRatePoint]:
-    """Returns points that each stand for about as many trials; none until there is enough for two."""
+    """Returns the base rate in stretches of about equal trials, or nothing until there is enough for two."""
     metric = experiment.metric
     if not cohorts.counted_delays.any():
         return []
     weighed = cohorts.weigh(now_ms, metric.window_ms, None)
-    periods = outcomes(weighed.periods, metric.missing).sum(-3).take(0, -3).times(allocator.worth)
+    periods = outcomes(weighed.periods, metric.missing).sum(-3).take(0, -3).times(learner.worth)
     totals = periods.sum().sum(-2).take(0, -1).take(0, -1)
     if (count := min(int(totals.sum().rarer[0] / _POINT_OUTCOMES), _MOST_POINTS)) < 2:
         return []
@@ -43,8 +42,8 @@ def describe_base_rate(
     )
     times_ms = mean_times(weighed.times_ms, sizes, firsts.tolist())
     points = Beta(*(np.add.reduceat(each, firsts) for each in periods))
-    rates = _base_rates(points, allocator)
-    low, high = interval(rates)
+    rates = _base_rates(points, learner)
+    low, high = rates.interval
     return [
         BaseRatePoint(
             to_datetime(round(at_ms)),
@@ -55,9 +54,12 @@ def describe_base_rate(
     ]
 
 
-def _base_rates(points: Beta, allocator: Allocator) -> Beta:
-    """Returns each point's counts, (points, segments, K), restated as one count for the whole run's mix."""
-    rates, trials = allocator.posterior.rates, points.trials.clip(0)
+def _base_rates(points: Beta, learner: RatesLearner) -> Beta:
+    """Returns each point's successes and failures, had its trials got the whole run's mix of variants.
+
+    `points` has the counts as they were made: (points, segments, K).
+    """
+    rates, trials = learner.posterior.rates, points.trials.clip(0)
     mix = trials.sum(0) + 1e-9
     average = (mix * rates).sum(-1, keepdims=True) / mix.sum(-1, keepdims=True)
     served, usual = ((trials * each).sum((1, 2)) / trials.sum((1, 2)) for each in (rates, average))

@@ -9,7 +9,8 @@ from whicharm import policies
 from whicharm.history import sequential_tests, totals
 from whicharm.history.database import Connection
 from whicharm.inference.gain import GainEstimate, margin
-from whicharm.inference.sequential_test import SequentialTest
+from whicharm.inference.ledger import Ledger
+from whicharm.learners.registry import LEARNERS
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
 
@@ -38,21 +39,21 @@ class Summary(Total):
     simulated: Total
 
 
-def describe_gain(connection: Connection, experiment: Experiment, test: SequentialTest) -> Gain:
-    if reason := _no_gain_because(experiment, test):
+def describe_gain(connection: Connection, experiment: Experiment, ledger: Ledger) -> Gain:
+    if reason := _no_gain_because(experiment, ledger):
         return Gain(None, None, reason)
     # The stored gain can cover trials past the test's last checkpoint.
-    return _with_interval(sequential_tests.read_gain(connection, experiment) or _in_units(experiment, test))
+    return _with_interval(sequential_tests.read_gain(connection, experiment) or _in_units(experiment, ledger))
 
 
-def estimate_gain(experiment: Experiment, test: SequentialTest) -> GainEstimate | None:
+def estimate_gain(experiment: Experiment, ledger: Ledger) -> GainEstimate | None:
     """Returns the gain in the user's units, if the trials support an interval for it."""
-    return None if _no_gain_because(experiment, test) else _in_units(experiment, test)
+    return None if _no_gain_because(experiment, ledger) else _in_units(experiment, ledger)
 
 
-def _in_units(experiment: Experiment, test: SequentialTest) -> GainEstimate:
+def _in_units(experiment: Experiment, ledger: Ledger) -> GainEstimate:
     span = experiment.metric.span
-    return GainEstimate(float(test.gain.estimate) * span, float(test.gain.variance) * span**2)
+    return GainEstimate(float(ledger.gain.estimate) * span, float(ledger.gain.variance) * span**2)
 
 
 def summary(connection: Connection) -> Summary:
@@ -79,20 +80,20 @@ def _total(connection: Connection, simulated: bool) -> Total:
     return Total(*totals.count_all(connection, simulated), gain, by_range)
 
 
-def _no_gain_because(experiment: Experiment, test: SequentialTest) -> str | None:
+def _no_gain_because(experiment: Experiment, ledger: Ledger) -> str | None:
     definition = experiment.definition
-    if experiment.is_duel:
-        return "A duel has preferences, and earns no reward."
+    if reason := LEARNERS[definition.learner].earns_nothing_because:
+        return reason
     promised = policies.promised_share(definition.policy, definition.min_share)
     if not promised:
         return (
             f"`{definition.policy.name}` keeps no traffic on the variants that it gives up on, so the log"
             " cannot say what an even split would have earned. Set `min_share`, or use `tuned_thompson`."
         )
-    if not test.judged_trials:
+    if not ledger.test.judged_trials:
         return "Too few trials have matured."
-    if not test.gain_has_floor(promised):
+    if not ledger.gain_has_floor(promised):
         return "A variant's probability was too low for this many trials. A higher `min_share` prevents that."
-    if not test.gain_has_rewards():
+    if not ledger.has_enough_rewards():
         return "The matured trials hold too few successes, or too few failures."
     return None

@@ -4,79 +4,76 @@ from functools import cached_property
 
 import numpy as np
 
-from whicharm.history.progress import MetricProgress
 from whicharm.inference import guardrails, health
 from whicharm.inference.health import Check
 from whicharm.inference.silence import Events
 from whicharm.policies import Bools, Floats
-from whicharm.reports.evidence import MetricEvidence
+from whicharm.reports.metric_results import MetricResults
 
 
-class Guardrail:
-    """Each part is worked out when it is first needed. Arrays have a place for each variant."""
+class GuardrailResults:
+    """Each part is worked out when it is first needed. Arrays are by slot."""
 
-    def __init__(self, evidence: MetricEvidence, progress: MetricProgress, main: MetricEvidence) -> None:
-        self.evidence, self.progress, self.metric = evidence, progress, evidence.metric
-        self._main, self._experiment = main, main.experiment
+    def __init__(self, results: MetricResults, main: MetricResults) -> None:
+        self.results = results
+        self.metric = results.metric
+        self.harmed: Bools = np.isin(results.roster.ids, results.progress.harmed)
+        self.stopped: Bools = np.isin(results.roster.ids, results.progress.stopped)
+        self._main = main
+        self._control = main.roster.control
+        self._guardrail_count = len(main.experiment.guardrails)
 
     @property
     def has_rewards(self) -> bool:
-        return bool(self.evidence.totals.counted_rewards.any())
+        return bool(self.results.totals.counted_rewards.any())
 
     @cached_property
     def fault(self) -> Check | None:
-        """The failed check that leaves it blind, if there is one."""
-        checks = [*self.evidence.reward_checks, self._silence()]
+        """The failed check that shows the guardrail to be blind, if there is one."""
+        checks = [*self.results.reward_checks, self._silence()]
         return next((check for check in checks if check and check.is_serious), None)
 
     @cached_property
     def share_judged(self) -> Floats:
-        """Of the matured trials that it needs; 1 or more once it has judged a variant over its window."""
-        return guardrails.share_judged(self.evidence.test, self._main.test, self._experiment.control)
+        """How far the guardrail is with judging each variant, as a share of the matured trials that it needs."""
+        return guardrails.share_judged(self.results.test, self._main.test, self._control)
 
     def trials_needed(self, variant: int) -> float:
-        """Forecasts at how many matured trials it will have judged the variant."""
+        """Forecasts the number of matured trials at which the guardrail will have judged the variant."""
         # Before it has any of the variant's, the main metric's trials show how the traffic is split.
-        main, control = self._main.test, self._experiment.control
-        test = self.evidence.test if self.share_judged[variant] else main
-        share = guardrails.share_judged(test, main, control)[variant]
+        main = self._main.test
+        test = self.results.test if self.share_judged[variant] else main
+        share = guardrails.share_judged(test, main, self._control)[variant]
         return float(test.judged_trials / share) if share else np.inf
 
     @cached_property
     def looks_harmed(self) -> Bools:
-        own, experiment = self.evidence, self._experiment
+        own = self.results
         return guardrails.looks_harmed(
-            own.test, own.cohorts, self.metric, experiment.control, len(experiment.guardrails)
+            own.test, own.cohorts, self.metric, self._control, self._guardrail_count
         )
 
     @cached_property
     def cleared(self) -> Bools:
-        """The variants for which it rules harm out. A blind guardrail clears none."""
-        experiment = self._experiment
-        found = guardrails.harm(
-            self.evidence.test, self.metric, experiment.control, len(experiment.guardrails)
-        )
-        cleared = found.ruled_out & (self.has_rewards and not self.fault) & ~self.looks_harmed
-        cleared[self.progress.harmed] = False
-        return np.asarray(cleared)
+        """The variants for which the guardrail rules harm out. A blind guardrail clears none."""
+        found = guardrails.harm(self.results.test, self.metric, self._control, self._guardrail_count)
+        can_see = self.has_rewards and not self.fault
+        return np.asarray(found.ruled_out & can_see & ~self.looks_harmed & ~self.harmed)
 
     def _silence(self) -> Check | None:
         """Checks for events that never came or have stopped, for all variants or for one."""
-        stored, enabled = self.evidence.totals, self._experiment.roster.enabled
-        names, counted = self._experiment.roster.names, stored.counted_rewards.sum(0)
+        stored, roster, progress = self.results.totals, self.results.roster, self.results.progress
+        names, enabled, counted = roster.names, roster.enabled, stored.counted_rewards.sum(0)
         if not counted.any():
-            return health.unheard_guardrail(
-                self.progress.matured, int(stored.late_rewards.sum()), self.metric
-            )
-        events = Events(self.evidence.cohorts, self.metric, self.evidence.now_ms)
+            return health.unheard_guardrail(progress.matured, int(stored.late_rewards.sum()), self.metric)
+        events = Events(self.results.cohorts, self.metric, self.results.now_ms)
         is_unheard = enabled & (counted == 0) & (stored.expired.sum(0) >= guardrails.LEAST_TRIALS)
         if is_unheard.any() and (is_unheard := is_unheard & events.should_have_come(enabled)).any():
             return health.unheard_variant(names[is_unheard.argmax()], self.metric)
-        zeros_ms = self.progress.zero_reward_trial_ms
+        zeros_ms = np.array([progress.zero_reward_trial_ms.get(variant, 0) for variant in roster.ids])
         for silence in filter(None, [events.stopped(), *events.stopped_alone(enabled)]):
+            last_zero_ms = zeros_ms.max() if silence.variant is None else zeros_ms[silence.variant]
             # An earlier zero shows nothing: a call that sent one for each trial may have broken since.
-            if not any(
-                ms >= silence.evident_ms and silence.variant in (None, at) for at, ms in zeros_ms.items()
-            ):
+            if last_zero_ms < silence.evident_ms:
                 return health.silent_guardrail(names, silence, self.metric)
         return None

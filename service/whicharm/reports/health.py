@@ -3,38 +3,34 @@
 from whicharm.history.progress import Progress
 from whicharm.inference import health
 from whicharm.inference.health import Check
-from whicharm.inference.verdict import leader
-from whicharm.reports.evidence import MetricEvidence
-from whicharm.reports.features import ContextEvidence
-from whicharm.reports.guardrails import Guardrail
+from whicharm.reports.features import feature_mistakes
+from whicharm.reports.guardrails import GuardrailResults
+from whicharm.reports.metric_results import MetricResults
 
 
-def set_up_checks(main: MetricEvidence, progress: Progress) -> list[Check]:
+def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
     """Returns the main metric's checks whose failure can be serious. They need no posterior."""
-    names, stored = main.experiment.roster.names, main.totals
+    names, stored = main.roster.names, main.totals
     rewards = int(stored.counted_rewards.sum() + stored.late_rewards.sum())
     checks = [
         health.allocation_match(
             names, stored.counts.trials.sum(0), progress.expected_trials(len(names)), progress.exposures > 0
         ),
-        health.no_rewards(rewards, progress.trials, progress.matured, main.metric),
+        health.no_rewards(rewards, progress.trials, main.progress.matured, main.metric),
         *main.reward_checks,
     ]
     if rewards:
         checks.append(health.stopped_rewards(main.cohorts, main.metric, main.now_ms))
-    if isinstance(main, ContextEvidence):
-        checks.append(health.feature_values(list(main.mistakes.values())))
+    if main.experiment.definition.features:
+        checks.append(health.feature_values(list(feature_mistakes(main).values())))
     return checks
 
 
 def other_checks(
-    main: MetricEvidence, further: list[MetricEvidence], guardrails: list[Guardrail], progress: Progress
+    main: MetricResults, further: list[MetricResults], guardrails: list[GuardrailResults], progress: Progress
 ) -> list[Check]:
     experiment, counts = main.experiment, main.totals.counts
-    names, highest = (
-        experiment.roster.names,
-        leader(main.posterior, main.has_rate, experiment.roster.enabled),
-    )
+    names, highest = main.roster.names, main.estimate.highest_rate(main.roster.enabled)
     rivals = main.test.pairs.beats[:, highest] & experiment.roster.enabled & experiment.is_lasting
     checks = [
         health.duplicate_rewards(progress.duplicates, int(counts.rewarded.sum())),

@@ -1,16 +1,16 @@
 """What a report says of each further metric."""
 
+from itertools import compress
 from typing import Annotated
 
-import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
-from whicharm.history.progress import MetricProgress
-from whicharm.learners.rates.posterior import interval
+from whicharm.learners.learner import ALL_STRATA
 from whicharm.model.metric import Direction
 from whicharm.model.validation import means
-from whicharm.reports.evidence import MetricEvidence
-from whicharm.reports.guardrails import Guardrail
+from whicharm.reports.guardrails import GuardrailResults
+from whicharm.reports.metric_results import MetricResults
+from whicharm.reports.variants import rates_in_units
 from whicharm.reports.verdict import Comparison, comparisons
 
 
@@ -33,29 +33,17 @@ class MetricReport(Struct):
     cleared: Annotated[list[str] | UnsetType, means("Those for which it rules such harm out.")] = UNSET
 
 
-def describe_metric(
-    evidence: MetricEvidence, progress: MetricProgress, leader: int, guardrail: Guardrail | None
-) -> MetricReport:
-    """`leader` is the main metric's."""
-    metric, names = evidence.metric, evidence.experiment.roster.names
-    trials, rewarded, _, _ = (array.sum(0) for array in evidence.totals.counts)
-    observed, has_rate = evidence.observed_rates(slice(None)), evidence.has_rate
-    rates, (low, high) = evidence.posterior.rates, interval(evidence.posterior)
+def describe_metric(results: MetricResults, leader: int, guardrail: GuardrailResults | None) -> MetricReport:
+    """Returns the report of a further metric, with comparisons to the control and the main metric's `leader`."""
+    metric, names, counts = results.metric, results.roster.names, results.totals.counts
+    trials, rewarded = counts.trials.sum(0), counts.rewarded.sum(0)
     variants = [
-        MetricVariant(
-            name,
-            int(trials[at]),
-            int(rewarded[at]),
-            metric.in_units(observed[at]) if trials[at] else None,
-            metric.in_units(rates[at]) if has_rate[at] else None,
-            metric.interval_in_units(low[at], high[at]) if has_rate[at] else None,
-        )
-        for at, name in enumerate(names)
+        MetricVariant(names[slot], int(trials[slot]), int(rewarded[slot]), *rates)
+        for slot, rates in enumerate(rates_in_units(results, results.estimate, ALL_STRATA))
     ]
-    report = MetricReport(
-        metric.name, metric.direction, progress.matured, variants, comparisons(evidence, leader)
-    )
+    compared = comparisons(results, leader)
+    report = MetricReport(metric.name, metric.direction, results.progress.matured, variants, compared)
     if guardrail:
-        report.harmed = [names[at] for at in sorted(progress.harmed)]
-        report.cleared = [names[at] for at in np.flatnonzero(guardrail.cleared)]
+        report.harmed = list(compress(names, guardrail.harmed))
+        report.cleared = list(compress(names, guardrail.cleared))
     return report

@@ -13,7 +13,7 @@ from whicharm.model.definition import Definition
 from whicharm.model.states import State
 from whicharm.reports.recommendation import Recommendation
 from whicharm.reports.report import Results
-from whicharm.reports.verdict import Verdict
+from whicharm.reports.verdict import Verdict, describe_verdict
 
 EXPERIMENTS_A_PAGE = 25
 # A recommendation takes milliseconds, so only so many experiments are ranked by theirs, and only so often.
@@ -35,12 +35,12 @@ class ExperimentSummary(NamedTuple):
 
     @property
     def is_stalled(self) -> bool:
-        """Whether it is live, but has too few enabled variants to get anywhere."""
+        """Whether the experiment is running or paused with only one variant enabled."""
         return _is_live(self.definition.state) and self.recommendation.action == "none"
 
     @property
     def rank(self) -> int:
-        """Lower is more urgent. A stop or a failed check comes after the actions."""
+        """How urgently the experiment needs attention, from 0: an action to take, then a warning, then none."""
         if self.recommendation.action in _URGENT:
             return _URGENT.index(self.recommendation.action)
         has_failed = _is_live(self.definition.state) and not self.is_healthy
@@ -49,7 +49,7 @@ class ExperimentSummary(NamedTuple):
         )
 
 
-class Page(NamedTuple):
+class OverviewPage(NamedTuple):
     rows: list[ExperimentSummary]
     number: int  # from 1
     pages: int
@@ -60,8 +60,8 @@ class Overview:
     def __init__(self) -> None:
         self._ranks, self._lock = LRUCache[tuple[int, int, int], int](10 * RANKED), threading.Lock()
 
-    def page(self, connection: Connection, state: str, text: str, number: int, now_ms: int) -> Page:
-        """The order is by rank, then state, then name. A number past the end gives the last page."""
+    def page(self, connection: Connection, state: str, text: str, number: int, now_ms: int) -> OverviewPage:
+        """Returns a page of the matching experiments, by rank, state and name; the last if `number` is past it."""
         entries, states = experiments.entries(connection, state, text), get_args(State)
         live = [each for each in entries if each.trials and _is_live(each.state)]
         busiest = heapq.nlargest(RANKED, live, key=lambda each: (each.trials, each.id))
@@ -82,7 +82,7 @@ class Overview:
         number = min(number, pages)
         shown = entries[(number - 1) * EXPERIMENTS_A_PAGE :][:EXPERIMENTS_A_PAGE]
         rows = sorted((_summary(connection, each, now_ms) for each in shown), key=lambda row: row.rank)
-        return Page(rows, number, pages, len(live) <= RANKED)
+        return OverviewPage(rows, number, pages, len(live) <= RANKED)
 
     def _rank(self, connection: Connection, entry: Entry, now_ms: int) -> int:
         # The id staggers the ends, so that the ranks are not all renewed by one request.
@@ -103,11 +103,15 @@ def _is_live(state: State) -> bool:
 def _summary(connection: Connection, entry: Entry, now_ms: int) -> ExperimentSummary:
     experiment = experiments.get(connection, entry.id)
     results = Results(connection, experiment, now_ms)
-    verdict = results.verdict()
-    said = verdict, results.recommendation(), all(check.ok for check in results.health())
+    verdict, enabled = describe_verdict(results.main), experiment.roster.enabled
     guardrails = results.shipping.guardrails if _is_live(experiment.definition.state) else []
-    are_enabled = [experiment.roster.enabled[at] for each in guardrails for at in each.progress.stopped]
-    is_held = bool(verdict.winner and results.shipping.hold(results.main.leader))
     return ExperimentSummary(
-        experiment.definition, results.progress.trials, *said, not all(are_enabled), any(are_enabled), is_held
+        experiment.definition,
+        results.progress.trials,
+        verdict,
+        results.recommendation(),
+        is_healthy=all(check.ok for check in results.health()),
+        has_guardrail_stop=any(each.stopped[~enabled].any() for each in guardrails),
+        has_overruled_guardrail=any(each.stopped[enabled].any() for each in guardrails),
+        is_winner_held=bool(verdict.winner and results.shipping.hold(results.main.leader)),
     )

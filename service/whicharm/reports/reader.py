@@ -17,9 +17,9 @@ from whicharm.model.ids import Signer
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports import export, gain
-from whicharm.reports.overview import Overview, Page
+from whicharm.reports.overview import Overview, OverviewPage
 from whicharm.reports.recommendation import Recommendation
-from whicharm.reports.regret import Regret
+from whicharm.reports.regret import Regret, describe_regret
 from whicharm.reports.report import Report, Results
 from whicharm.reports.shipping import Hold
 
@@ -77,7 +77,7 @@ class Reports:
             ]
         return Listing(listed, cursor)
 
-    def overview(self, search: Search, number: int) -> Page:
+    def overview(self, search: Search, number: int) -> OverviewPage:
         with self._database.reading() as connection:
             return self._overview.page(connection, search.state, search.q, number, self.clock())
 
@@ -85,18 +85,15 @@ class Reports:
         with self._database.reading() as connection:
             experiment = experiments.get(connection, name)
             results = Results(connection, experiment, self.clock())
+            holds = {name: results.shipping.hold(slot) for slot, name in enumerate(experiment.roster.names)}
             return ExperimentDetail(
                 experiment,
                 results.report(),
-                results.regret(),
+                describe_regret(results.main),
                 totals.read_curve(connection, experiment),
                 experiments.log_of(connection, experiment),
-                {
-                    name: hold
-                    for name, at in experiment.variant_ids.items()
-                    if (hold := results.shipping.hold(at))
-                },
-                results.shipping.choice().variant,
+                {name: hold for name, hold in holds.items() if hold},
+                results.shipping.conclusion().variant,
             )
 
     def summary(self) -> gain.Summary:
@@ -125,7 +122,7 @@ class Reports:
 
     def regret(self, name: str) -> Regret:
         with self._database.reading() as connection:
-            return Results(connection, experiments.get(connection, name), self.clock()).regret()
+            return describe_regret(Results(connection, experiments.get(connection, name), self.clock()).main)
 
     def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
         with self._database.reading() as connection:

@@ -7,12 +7,12 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.inference.guardrails import MOST_SHARE
-from whicharm.inference.stopping import Outlook, Rule, segments_differ, time_of_trial
+from whicharm.inference.stopping import Outlook, StoppingRule, segments_differ, time_of_trial
 from whicharm.model.clock import in_words, to_datetime
 from whicharm.model.definition import DAY_SECONDS
 from whicharm.model.validation import means
-from whicharm.reports.evidence import MetricEvidence
-from whicharm.reports.features import CLEARLY, PROBABLY, ContextEvidence
+from whicharm.reports.features import CLEARLY, PROBABLY, describe_features
+from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.shipping import Hold, Shipping
 
 Action = Literal["none", "fix_setup", "keep_running", "ship", "safe_to_ship", "wait"]
@@ -34,30 +34,32 @@ class Adviser:
     """Makes an experiment's recommendation. It fits a posterior only where the answer depends on one."""
 
     def __init__(self, shipping: Shipping) -> None:
-        main = self._main = shipping.main
-        self._shipping, self._guardrails = shipping, shipping.guardrails
-        self._progress, self._experiment = shipping.progress, main.experiment
-        self._definition, self._names = main.experiment.definition, main.experiment.roster.names
+        self._shipping = shipping
+        self._main = shipping.main
+        self._guardrails = shipping.guardrails
+        self._experiment = shipping.main.experiment
+        self._definition = self._experiment.definition
+        self._roster = self._experiment.roster
+        self._default = self._roster.slot_of[self._experiment.default]
 
     def recommend(self) -> Recommendation:
         main, experiment = self._main, self._experiment
-        if self._definition.state in ("concluded", "archived") or experiment.roster.enabled.sum() < 2:
+        if self._definition.state in ("concluded", "archived") or self._roster.enabled.sum() < 2:
             return Recommendation("none", None, self._settled())
         if fault := self._shipping.fault:
             return Recommendation("fix_setup", None, f"Fix the set-up before you trust the results. {fault}")
         if not experiment.is_lasting:
             return self._keep_running("with a half-life, the best variant is taken to change")
-        features = main.features if isinstance(main, ContextEvidence) else []
+        features = describe_features(main)
         if telling := [each.name for each in features if each.matters_at(CLEARLY)]:
             return self._keep_running(f"the best variant depends on “{telling[0]}”")
         if not main.test.judged_trials or not main.totals.counts.rewarded.any():
             return self._wait(None, None)
-        if experiment.segments and segments_differ(main.test, experiment.roster.enabled, main.leader):
+        if experiment.segments and segments_differ(main.test, self._roster.enabled, main.leader):
             return self._keep_running("segments have different winners")
-        # A preference is no rate to lose a share of.
-        outlook = None if experiment.is_duel else self._outlook()
-        name, loss = self._names[main.leader], _defined(outlook.expected_loss) if outlook else None
-        is_proven = self._shipping.winners.named[main.leader]
+        outlook = None if main.learner_type.earns_nothing_because else self._outlook()
+        name, loss = self._roster.names[main.leader], _defined(outlook.expected_loss) if outlook else None
+        is_proven = self._main.winners.named[main.leader]
         is_safe = bool(outlook and loss is not None and outlook.is_safe)
         hold = self._shipping.hold(main.leader)
         # Until the main metric has decided, it is no news that a guardrail has not.
@@ -80,7 +82,7 @@ class Adviser:
 
     def _held(self, hold: Hold, loss: float | None) -> Recommendation:
         leader = self._main.leader
-        name, days = self._names[leader], None
+        name, days = self._roster.names[leader], None
         message = f"Wait: “{name}” leads, but {hold.words}."
         if hold.cause == "caught":
             message = f"Do not ship “{name}”: {hold.words}. Disable it, so that the others can be decided on."
@@ -105,27 +107,26 @@ class Adviser:
 
     def _outlook(self) -> Outlook:
         main, fields = self._main, self._definition
-        rule = Rule(
-            main.metric, self._experiment.roster.enabled, fields.policy, fields.goal, fields.tolerated_loss
+        rule = StoppingRule(
+            main.metric, self._roster.enabled, fields.policy, fields.goal, fields.tolerated_loss
         )
-        return Outlook(rule, main.test, main.posterior_of_first(self._progress.matured), main.leader)
+        return Outlook(rule, main.test, main.matured_posterior(), main.leader)
 
     def _settled(self) -> str:
-        served, named = self._names[self._experiment.default], self._shipping.winners.named
+        served, named = self._roster.names[self._default], self._main.winners.named
         if self._definition.state in ("running", "paused"):
             stops = (
-                f" The guardrail `{each.metric.name}` stopped “{self._names[variant]}”."
+                f" The guardrail `{each.metric.name}` stopped “{self._roster.names[variant]}”."
                 for each in self._guardrails
-                for variant in each.progress.stopped
-                if not self._experiment.roster.enabled[variant]
+                for variant in np.flatnonzero(each.stopped & ~self._roster.enabled)
             )
             return f"Only “{served}” is enabled, so there is nothing to compare.{next(stops, '')}"
-        harm = self._shipping.caught(self._experiment.default)
+        harm = self._shipping.caught(self._default)
         caught = f" {harm.sentence}" if harm else ""
-        if named[self._experiment.default]:
+        if named[self._default]:
             return f"Done: everyone gets “{served}”, the proven winner.{caught}"
         if named.any():
-            winner, hold = self._names[named.argmax()], self._shipping.hold(int(named.argmax()))
+            winner, hold = self._roster.names[named.argmax()], self._shipping.hold(int(named.argmax()))
             if hold:
                 return f"Everyone gets “{served}”.{caught} “{winner}” beat it, but {hold.words}."
             return f"Everyone gets “{served}”, although the test proved “{winner}” better.{caught}"
@@ -134,30 +135,30 @@ class Adviser:
     def _wait(self, loss: float | None, needed_trials: float | None) -> Recommendation:
         main, planned = self._main, self._definition.planned_trials
         if self._definition.state == "paused":
-            served = self._names[self._experiment.default]
+            served = self._roster.names[self._default]
             until = "until you resume" + ", or it reaches its end" * bool(self._definition.ends_at)
             return Recommendation(
                 "wait", None, f"Paused with no decision: everyone gets “{served}” {until}.", loss
             )
-        if not self._progress.trials:
+        if not self._shipping.progress.trials:
             cause = (
                 "no visitor has arrived yet"
                 if self._definition.traffic
                 else "it enrols nobody while `traffic` is 0"
             )
             return Recommendation("wait", None, f"Wait: {cause}.")
-        if not self._progress.matured:
+        if not main.progress.matured:
             first = to_datetime(int(main.cohorts.starts_ms[0]) + main.metric.window_ms)
             state = f"Wait: the first results are final on {first:%Y-%m-%d at %H:%M} UTC."
         elif loss is None:
             state = "Wait: it is too early to tell."
         else:
-            state = f"Wait: “{self._names[main.leader]}” is ahead, but it is too early to ship it."
+            state = f"Wait: “{self._roster.names[main.leader]}” is ahead, but it is too early to ship it."
         is_planned = planned is not None and main.test.judged_trials < planned
         wanted = planned if is_planned else needed_trials
         waits = [] if wanted is None else [(main, wanted)]
-        if wanted is not None and not is_planned and main.leader != self._experiment.control:
-            waits += [(each.evidence, MOST_SHARE * wanted) for each in self._guardrails]
+        if wanted is not None and not is_planned and main.leader != self._roster.control:
+            waits += [(each.results, MOST_SHARE * wanted) for each in self._guardrails]
         days = self._days_until_matured(waits)
         if days is not None:
             event = f"The planned look at {planned:,} trials" if is_planned else "A decision"
@@ -167,39 +168,27 @@ class Adviser:
         return Recommendation("wait", None, state, loss, days)
 
     def _days_until_judged(self, variant: int) -> float | None:
-        """Forecasts when every guardrail will have judged the variant."""
-        return self._days_until_matured(
-            [
-                (each.evidence, each.trials_needed(variant))
-                for each in self._guardrails
-                if each.share_judged[variant] < 1
-            ]
-        )
+        """Forecasts the days until every guardrail has judged the variant."""
+        unjudged = (each for each in self._guardrails if each.share_judged[variant] < 1)
+        return self._days_until_matured([(each.results, each.trials_needed(variant)) for each in unjudged])
 
-    def _days_until_matured(self, waits: list[tuple[MetricEvidence, float]]) -> float | None:
-        """Forecasts when each of these metrics will have so many matured trials."""
-        now_ms, is_enrolling = (
-            self._main.now_ms,
-            self._definition.traffic and self._definition.state == "running",
-        )
-        if not waits or not (
-            is_enrolling or all(trials <= each.totals.counts.trials.sum() for each, trials in waits)
-        ):
+    def _days_until_matured(self, waits: list[tuple[MetricResults, float]]) -> float | None:
+        """Forecasts the days until each of these metrics has the number of matured trials given with it."""
+        is_enrolling = self._definition.traffic and self._definition.state == "running"
+        has_trials = all(trials <= each.totals.counts.trials.sum() for each, trials in waits)
+        if not waits or not (is_enrolling or has_trials):
             return None
-        left_ms = (
-            max(
-                time_of_trial(each.cohorts, trials, now_ms) + each.metric.maturing_ms
-                for each, trials in waits
-            )
-            - now_ms
+        now_ms = self._main.now_ms
+        ends_ms = (
+            time_of_trial(each.cohorts, trials, now_ms) + each.metric.maturing_ms for each, trials in waits
         )
-        days = max(left_ms, 0) / 1000 / DAY_SECONDS
+        days = max(max(ends_ms) - now_ms, 0) / 1000 / DAY_SECONDS
         return float(f"{days:.3g}") if days < _LONGEST_FORECAST_DAYS else None
 
     def _guardrail_words(self, variant: int) -> str:
         if not self._guardrails:
             return ""
-        if variant == self._experiment.control:
+        if variant == self._roster.control:
             return " It is the control, so the guardrails have nothing to clear."
         uncleared = ", ".join(
             f"`{each.metric.name}`" for each in self._guardrails if not each.cleared[variant]

@@ -6,13 +6,11 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.history import totals
-from whicharm.history.database import Connection
-from whicharm.history.totals import Totals
-from whicharm.learners.rates import regret as regrets
-from whicharm.learners.rates.evidence import Allocator
+from whicharm.learners.rates.learner import RatesLearner
+from whicharm.learners.rates.regret import estimate_regret
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.stats.cohorts import Cohorts
+from whicharm.reports.metric_results import MetricResults
 
 
 class VariantRegret(Struct):
@@ -36,18 +34,16 @@ class Regret(Struct):
     reason: Annotated[str | None, means("Why there are no figures.")] = None
 
 
-def describe_regret(
-    connection: Connection, experiment: Experiment, stored: Totals, cohorts: Cohorts, allocator: Allocator
-) -> Regret:
-    names, span = experiment.roster.names, experiment.metric.span
-    served = stored.counts.trials
+def describe_regret(main: MetricResults) -> Regret:
+    names, span, served = main.roster.names, main.metric.span, main.totals.counts.trials
     trials = [int(count) for count in served.sum(0)]
-    if reason := _unknown_because(experiment, sum(trials)):
+    if reason := main.learner_type.no_regret_because or _unknown_because(main.experiment, sum(trials)):
         unknown = [VariantRegret(name, None, count, None) for name, count in zip(names, trials, strict=True)]
         return Regret(None, None, None, unknown, [], reason)
-    by_offer = cohorts.sums.trials.sum(0).round()
+    assert isinstance(main.learner, RatesLearner)
+    by_offer = main.cohorts.sums.trials.sum(0).round()
     # Seeded, so that the same history gives the same figures.
-    rescaled = regrets.regret(allocator.beliefs(), by_offer, np.random.default_rng(0))
+    rescaled = estimate_regret(main.learner.beliefs(), by_offer, np.random.default_rng(0))
     gaps = rescaled.gaps * span
     return Regret(
         estimate=rescaled.estimate * span,
@@ -59,16 +55,12 @@ def describe_regret(
         ],
         curve=[
             RegretPoint(int(point.sum()), float(np.vdot(gaps, point)))
-            for point in totals.read_curve(connection, experiment).served
+            for point in totals.read_curve(main.connection, main.experiment).served
         ],
     )
 
 
 def _unknown_because(experiment: Experiment, trials: int) -> str | None:
-    if experiment.is_duel:
-        return "A duel has preferences, and earns no reward."
-    if experiment.definition.features:
-        return "With `features` the best variant differs by visitor. See `personalisation` and `gain`."
     if experiment.half_life_ms is not None:
         return "It is measured against a best variant, and `half_life_seconds` says that none lasts."
     return None if trials else "No trials yet."

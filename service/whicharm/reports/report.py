@@ -9,8 +9,10 @@ from msgspec import Struct
 from whicharm.history import progress
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
-from whicharm.history.trials import first_time
 from whicharm.inference.health import Check
+from whicharm.learners.context.learner import ContextLearner
+from whicharm.learners.duel import DuelLearner
+from whicharm.learners.rates.learner import RatesLearner
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.requests import Status
@@ -18,17 +20,16 @@ from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports.base_rate import BaseRatePoint, describe_base_rate
 from whicharm.reports.delay import Delay, describe_delay
-from whicharm.reports.duels import DuelEvidence, Preference, describe_preferences
-from whicharm.reports.evidence import MetricEvidence
-from whicharm.reports.features import ContextEvidence, FeatureReport, describe_personalisation
+from whicharm.reports.duels import Preference, describe_preferences
+from whicharm.reports.features import FeatureReport, describe_features, describe_personalisation
 from whicharm.reports.gain import Gain, describe_gain
-from whicharm.reports.guardrails import Guardrail
+from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.health import other_checks, set_up_checks
+from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.metrics import MetricReport, describe_metric
 from whicharm.reports.recommendation import Adviser, Recommendation
-from whicharm.reports.regret import Regret, describe_regret
 from whicharm.reports.shipping import Shipping
-from whicharm.reports.variants import SegmentReport, VariantReport, breakdown
+from whicharm.reports.variants import SegmentReport, VariantReport, describe_variants
 from whicharm.reports.verdict import Verdict, describe_verdict
 from whicharm.stats.cohorts import Cohorts
 
@@ -61,7 +62,6 @@ class Results:
     """An experiment's rollups, each read once, and the parts of a report that follow from them."""
 
     def __init__(self, connection: Connection, experiment: Experiment, now_ms: int) -> None:
-        self._connection, self._experiment, self._now_ms = connection, experiment, now_ms
         self.progress = progress.read(connection, experiment)
         read = cache(partial(read_cohorts, connection, experiment, self.progress, now_ms))
         # A recommendation needs the cohorts of the main metric and the guardrails.
@@ -70,67 +70,57 @@ class Results:
         def cohorts_of(position: int) -> Cohorts:
             return read(needed if position < needed else None)[position]
 
-        kind = (
-            DuelEvidence
-            if experiment.is_duel
-            else ContextEvidence
-            if experiment.definition.features
-            else MetricEvidence
-        )
         self.main, *self._further = (
-            kind(connection, experiment, metric, now_ms, partial(cohorts_of, metric.position))
-            for metric in experiment.metrics
+            MetricResults(
+                connection,
+                experiment,
+                metric,
+                self.progress.of(metric),
+                now_ms,
+                partial(cohorts_of, position),
+            )
+            for position, metric in enumerate(experiment.metrics)
         )
         self._guardrails = {
-            each: Guardrail(each, self.progress.further(each.metric), self.main)
-            for each in self._further
-            if each.metric.tolerance is not None
+            each: GuardrailResults(each, self.main) for each in self._further if each.metric.is_guardrail
         }
         self.shipping = Shipping(self.main, list(self._guardrails.values()), self.progress)
 
     def report(self) -> Report:
-        experiment, main, state = self._experiment, self.main, self.progress
-        variants, segments = breakdown(main)
+        main, experiment, statuses = self.main, self.main.experiment, self.progress.reward_statuses
+        variants, segments = describe_variants(main)
         report = Report(
             experiment=experiment.name,
             state=experiment.definition.state,
             simulated=experiment.definition.simulated,
-            as_of=to_datetime(self._now_ms),
+            as_of=to_datetime(main.now_ms),
             recommendation=self.recommendation(),
-            trials=state.trials,
+            trials=self.progress.trials,
             late_rewards=int(main.totals.late.sum()),
-            reward_statuses={status: state.reward_statuses.get(status, 0) for status in get_args(Status)},
+            reward_statuses={status: statuses.get(status, 0) for status in get_args(Status)},
             variants=variants,
             segments=segments,
             metrics=[
-                describe_metric(each, state.further(each.metric), main.leader, self._guardrails.get(each))
-                for each in self._further
+                describe_metric(each, main.leader, self._guardrails.get(each)) for each in self._further
             ],
             base_rate=[],
-            delay=describe_delay(experiment, main.cohorts, self._now_ms),
-            verdict=self.verdict(),
-            gain=describe_gain(self._connection, experiment, main.test),
+            delay=describe_delay(experiment, main.cohorts, main.now_ms),
+            verdict=describe_verdict(main),
+            gain=describe_gain(main.connection, experiment, main.ledger),
             health=self.health(),
         )
-        if isinstance(main, DuelEvidence):
-            report.preferences = describe_preferences(main)
-        elif isinstance(main, ContextEvidence):
-            report.features, report.personalisation = main.features, describe_personalisation(main)
-        else:
-            report.base_rate = describe_base_rate(experiment, main.cohorts, main.allocator, self._now_ms)
+        match main.learner:  # what only one learner can tell
+            case RatesLearner() as learner:
+                report.base_rate = describe_base_rate(experiment, main.cohorts, learner, main.now_ms)
+            case ContextLearner():
+                report.features = describe_features(main)
+                report.personalisation = describe_personalisation(main)
+            case DuelLearner(preferences=preferences):
+                report.preferences = describe_preferences(main.roster.names, preferences)
         return report
 
     def recommendation(self) -> Recommendation:
         return Adviser(self.shipping).recommend()
-
-    def regret(self) -> Regret:
-        main = self.main
-        return describe_regret(self._connection, self._experiment, main.totals, main.cohorts, main.allocator)
-
-    def verdict(self) -> Verdict:
-        return describe_verdict(
-            self.main, self.progress.matured, first_time(self._connection, self._experiment)
-        )
 
     def health(self) -> list[Check]:
         others = other_checks(self.main, self._further, self.shipping.guardrails, self.progress)

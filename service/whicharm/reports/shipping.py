@@ -6,11 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from whicharm.history.progress import Progress
-from whicharm.inference.verdict import Winners
-from whicharm.reports.evidence import MetricEvidence
-from whicharm.reports.guardrails import Guardrail
+from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.health import set_up_checks
-from whicharm.reports.verdict import proven
+from whicharm.reports.metric_results import MetricResults
 
 # An unproven leader is chosen only if it is at least this likely to beat the control.
 _LEAST_CHANCE = 0.75
@@ -29,19 +27,18 @@ class Hold(NamedTuple):
         return f"{self.words[0].upper()}{self.words[1:]}."
 
 
-class Choice(NamedTuple):
+class Conclusion(NamedTuple):
     variant: str
     reason: str  # a clause
 
 
 class Shipping:
-    def __init__(self, main: MetricEvidence, guardrails: list[Guardrail], progress: Progress) -> None:
-        self.main, self.guardrails, self.progress = main, guardrails, progress
-        self._experiment, self._names = main.experiment, main.experiment.roster.names
-
-    @cached_property
-    def winners(self) -> Winners:
-        return proven(self.main)
+    def __init__(self, main: MetricResults, guardrails: list[GuardrailResults], progress: Progress) -> None:
+        self.main = main
+        self.guardrails = guardrails
+        self.progress = progress
+        self._names, self._control = main.roster.names, main.roster.control
+        self._is_paused = main.experiment.definition.state == "paused"
 
     @cached_property
     def fault(self) -> str | None:
@@ -59,11 +56,11 @@ class Shipping:
         """
         if caught := self.caught(variant):
             return caught
-        if variant == self._experiment.control:
+        if variant == self._control:
             return None
         if self.fault:
             return Hold("set_up", "a failed health check puts its results in doubt")
-        if self.winners.withheld[variant]:
+        if self.main.winners.withheld[variant]:
             return Hold("late_rewards", "it may lead only because others' rewards come late")
         if harmed := _listed([each for each in self.guardrails if each.looks_harmed[variant]]):
             return Hold("looks_harmed", f"so far it looks worse than the control on the guardrail {harmed}")
@@ -75,34 +72,35 @@ class Shipping:
 
     def caught(self, variant: int) -> Hold | None:
         """Returns the hold on a variant that a guardrail has caught. Enabling it again does not lift that."""
-        harmed = _listed([each for each in self.guardrails if variant in each.progress.harmed])
+        harmed = _listed([each for each in self.guardrails if each.harmed[variant]])
         return Hold("caught", f"a guardrail has shown that it harms {harmed}") if harmed else None
 
-    def choice(self) -> Choice:
+    def conclusion(self) -> Conclusion:
         """Returns the variant to conclude on if the experiment must end now, with or without a proof."""
-        main, control = self.main, self._experiment.control
-        if self._experiment.definition.state == "paused":
+        main, control = self.main, self._control
+        if self._is_paused:
             return self._keep("it was paused")
-        if not main.has_rewards:
+        if not main.estimate.has_rewards:
             return self._keep("no variant led")
         name = self._names[main.leader]
         if hold := self.hold(main.leader):
             return self._keep(f"“{name}” led, but {hold.words}")
-        if self.winners.named[main.leader]:
-            return Choice(name, "the verdict named this winner")
-        if main.leader != control and main.chance_of_beating(control) < _LEAST_CHANCE:
+        if self.main.winners.named[main.leader]:
+            return Conclusion(name, "the verdict named this winner")
+        if main.leader != control and main.estimate.chance_above(main.leader, control) < _LEAST_CHANCE:
             return self._keep("no variant was likely enough to beat the control")
-        return Choice(name, "this variant led, with no verdict")
+        return Conclusion(name, "this variant led, with no verdict")
 
-    def _keep(self, cause: str) -> Choice:
-        control = self._experiment.control
+    def _keep(self, cause: str) -> Conclusion:
         # A caught variant becomes the control if it is enabled again and those before it are disabled.
-        if (hold := self.hold(control)) and self._experiment.definition.state != "paused":
-            for variant in np.flatnonzero(self._experiment.roster.enabled).tolist():
+        if (hold := self.hold(self._control)) and not self._is_paused:
+            for variant in np.flatnonzero(self.main.roster.enabled).tolist():
                 if not self.hold(variant):
-                    return Choice(self._names[variant], f"the control was passed over, since {hold.words}")
-        return Choice(self._names[control], f"{cause}, so the control stays")
+                    return Conclusion(
+                        self._names[variant], f"the control was passed over, since {hold.words}"
+                    )
+        return Conclusion(self._names[self._control], f"{cause}, so the control stays")
 
 
-def _listed(guardrails: list[Guardrail]) -> str:
+def _listed(guardrails: list[GuardrailResults]) -> str:
     return ", ".join(f"`{each.metric.name}`" for each in guardrails)

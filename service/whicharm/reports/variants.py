@@ -1,17 +1,15 @@
 """What a report says of each variant, overall and in each segment."""
 
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
-from whicharm import policies
-from whicharm.learners.rates.posterior import interval
+from whicharm.learners.learner import ALL_STRATA, Estimate
 from whicharm.model.validation import means
-from whicharm.policies import Bools, Floats
-from whicharm.reports.evidence import MetricEvidence
-from whicharm.stats.beta import Beta
+from whicharm.policies import Floats
+from whicharm.reports.metric_results import MetricResults
 
 
 class Posterior(Struct):
@@ -45,62 +43,76 @@ class SegmentReport(Struct):
     variants: list[VariantReport]
 
 
-def breakdown(main: MetricEvidence) -> tuple[list[VariantReport], list[SegmentReport]]:
-    experiment, trials = main.experiment, main.totals.counts.trials.sum(-1)
-    places = list(experiment.segments.values()) or [0]
-    allocations = [_next_allocation(main, place) for place in places]
-    sizes = trials[places] + 1e-9
-    mixed, segments = sizes / sizes.sum() @ np.array(allocations), []
-    for (name, place), allocation in zip(experiment.segments.items(), allocations, strict=False):
-        own, has_rate = main.allocator.posterior.take(place, -2), main.totals.counts.trials[place] > 0
-        variants = _variants(main, own, has_rate, slice(place, place + 1), allocation)
-        segments.append(SegmentReport(name, int(trials[place]), variants))
-    return _variants(main, main.posterior, main.has_rate, slice(None), mixed), segments
+class VariantRates(NamedTuple):
+    observed_rate: float | None
+    rate: float | None
+    interval: tuple[float, float] | None
+
+
+def rates_in_units(results: MetricResults, estimate: Estimate, strata: slice) -> list[VariantRates]:
+    """Returns each variant's rates in the user's units, with None for those that no trial supports."""
+    metric, counts = results.metric, results.totals.counts
+    trials = counts.trials[strata].sum(0)
+    earned = results.learner.outcomes(strata, unrewarded=trials - counts.rewarded[strata].sum(0))
+    observed = np.full(len(trials), metric.missing)
+    np.divide(earned.successes, earned.trials, out=observed, where=earned.trials > 0)
+    rates, (low, high) = estimate.posterior.rates, estimate.posterior.interval
+    return [
+        VariantRates(
+            metric.in_units(observed[slot]) if trials[slot] else None,
+            metric.in_units(rates[slot]) if has_rate else None,
+            metric.interval_in_units(low[slot], high[slot]) if has_rate else None,
+        )
+        for slot, has_rate in enumerate(estimate.has_rate)
+    ]
+
+
+def describe_variants(main: MetricResults) -> tuple[list[VariantReport], list[SegmentReport]]:
+    """Returns the variants over all trials, and the segments, each with the variants over its own trials."""
+    trials, segments = main.totals.counts.trials.sum(-1), []
+    strata = list(main.experiment.segments.values()) or [0]
+    allocations = [main.next_allocation(stratum) for stratum in strata]
+    for (name, stratum), allocation in zip(main.experiment.segments.items(), allocations, strict=False):
+        estimate = main.learner.estimate(main.roster.enabled, stratum)
+        variants = _variants(main, estimate, slice(stratum, stratum + 1), allocation)
+        segments.append(SegmentReport(name, int(trials[stratum]), variants))
+    overall = np.average(allocations, axis=0, weights=trials[strata] + 1e-9)
+    return _variants(main, main.estimate, ALL_STRATA, overall), segments
 
 
 def _variants(
-    main: MetricEvidence, posterior: Beta, has_rate: Bools, segments: slice, allocation: Floats
+    main: MetricResults, estimate: Estimate, strata: slice, allocation: Floats
 ) -> list[VariantReport]:
-    experiment, stored, allocator = main.experiment, main.totals, main.allocator
-    enabled, policy = experiment.roster.enabled, experiment.definition.policy
-    trials, rewarded, _, _ = (array[segments].sum(0) for array in stored.counts)
-    expired, effective = stored.expired[segments].sum(0), allocator.sums.trials[segments].sum(0)
-    pending, (successes, failures) = trials - rewarded - expired, main.outcomes(segments)
-    (alpha, beta), rates, (low, high) = posterior, posterior.rates, interval(posterior)
-    observed, (best, indices) = main.observed_rates(segments), np.full((2, len(enabled)), np.nan)
-    best[enabled] = main.probability_best(posterior)
-    ranked = policies.indices(policy, allocator.evidence(segments, enabled)) if policy.kind.index else None
-    if ranked is not None and len(ranked) == 1:
-        indices[enabled] = ranked[0]
-    in_units = experiment.metric.in_units
+    learner, enabled = main.learner, main.roster.enabled
+    trials, rewarded, _, _ = (array[strata].sum(0) for array in main.totals.counts)
+    expired = main.totals.expired[strata].sum(0)
+    effective = learner.timeline.sums.trials[strata].sum(0)
+    successes, failures = learner.outcomes(strata, unrewarded=expired)
+    alpha, beta = estimate.posterior
+    best, indices = np.full((2, len(enabled)), np.nan)
+    best[enabled] = estimate.probability_best
+    by_stratum = learner.indices(strata, enabled)
+    if by_stratum is not None and len(by_stratum) == 1:
+        indices[enabled] = by_stratum[0]
+    rates = rates_in_units(main, estimate, strata)
     return [
         VariantReport(
             name=variant.name,
             label=variant.label,
             enabled=variant.enabled,
-            trials=int(trials[at]),
-            successes=float(successes[at]),
-            failures=float(failures[at]),
-            pending=int(pending[at]),
-            effective_trials=max(0.0, float(effective[at])),
-            observed_rate=in_units(observed[at]) if trials[at] else None,
-            rate=in_units(rates[at]) if has_rate[at] else None,
-            interval=experiment.metric.interval_in_units(low[at], high[at]) if has_rate[at] else None,
-            posterior=Posterior(float(alpha[at]), float(beta[at])),
-            probability_best=_defined(best[at]),
-            allocation=float(allocation[at]),
-            index=UNSET if ranked is None else _defined(indices[at]),
+            trials=int(trials[slot]),
+            successes=float(successes[slot]),
+            failures=float(failures[slot]),
+            pending=int(trials[slot] - rewarded[slot] - expired[slot]),
+            effective_trials=max(0.0, float(effective[slot])),
+            **rates[slot]._asdict(),
+            posterior=Posterior(float(alpha[slot]), float(beta[slot])),
+            probability_best=_defined(best[slot]),
+            allocation=float(allocation[slot]),
+            index=UNSET if by_stratum is None else _defined(indices[slot]),
         )
-        for at, variant in enumerate(experiment.definition.variants)
+        for slot, variant in enumerate(main.roster.variants)
     ]
-
-
-def _next_allocation(main: MetricEvidence, segment: int) -> Floats:
-    if (experiment := main.experiment).definition.state == "running":
-        return main.next_allocation(segment)
-    allocation = np.zeros(len(experiment.roster))
-    allocation[experiment.default] = 1
-    return allocation
 
 
 def _defined(value: float) -> float | None:

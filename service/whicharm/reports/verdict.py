@@ -2,18 +2,19 @@
 
 import math
 from datetime import datetime
+from itertools import compress
 from typing import Annotated
 
 import numpy as np
 from msgspec import Struct
 
 from whicharm import policies
+from whicharm.history.trials import first_time
 from whicharm.inference.sequential_test import SequentialTest
-from whicharm.inference.verdict import Winners, contenders, winners
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.reports.evidence import MetricEvidence
+from whicharm.reports.metric_results import MetricResults
 
 # An even split of two variants gives an overlap of a quarter of the trials.
 _THIN_OVERLAP = 0.01
@@ -40,21 +41,15 @@ class Verdict(Struct):
     comparisons: list[Comparison]
 
 
-def proven(main: MetricEvidence) -> Winners:
-    counts = main.totals.counts
-    mean_excess = counts.sums(main.metric.missing).total.sum() / max(counts.rewarded.sum(), 1)
-    enabled, is_lasting = main.experiment.roster.enabled, main.experiment.is_lasting
-    return winners(main.test, enabled, is_lasting, mean_excess * main.totals.late.sum(0))
-
-
-def describe_verdict(main: MetricEvidence, matured: int, first_trial_ms: int | None) -> Verdict:
+def describe_verdict(main: MetricResults) -> Verdict:
     experiment, test, leader, metric = main.experiment, main.test, main.leader, main.metric
-    names, enabled, (named, withheld) = experiment.roster.names, experiment.roster.enabled, proven(main)
+    names, (named, withheld) = main.roster.names, main.winners
+    first_trial_ms = first_time(main.connection, experiment)
     verdict = Verdict(
         winner=names[leader] if named[leader] else None,
-        leader=names[leader] if main.has_rewards else None,
-        contenders=[names[at] for at in np.flatnonzero(contenders(test, enabled, experiment.is_lasting))],
-        matured_trials=matured,
+        leader=names[leader] if main.estimate.has_rewards else None,
+        contenders=list(compress(names, main.contenders)),
+        matured_trials=main.progress.matured,
         judged_trials=test.judged_trials,
         first_matures_at=None if first_trial_ms is None else to_datetime(first_trial_ms + metric.window_ms),
         message="",
@@ -71,11 +66,11 @@ def describe_verdict(main: MetricEvidence, matured: int, first_trial_ms: int | N
     return verdict
 
 
-def comparisons(evidence: MetricEvidence, leader: int) -> list[Comparison]:
+def comparisons(results: MetricResults, leader: int) -> list[Comparison]:
     """Compares each variant with the control and with the leader, on one metric."""
-    metric, names, compared = evidence.metric, evidence.experiment.roster.names, []
-    test, beats = evidence.test, evidence.test.pairs.beats
-    for versus in dict.fromkeys((evidence.experiment.control, leader)):
+    metric, names, compared = results.metric, results.roster.names, []
+    test, beats = results.test, results.test.pairs.beats
+    for versus in dict.fromkeys((results.roster.control, leader)):
         observed = metric.in_units(test.successes[versus] / max(test.trials[versus], 1))
         row = zip(*(array[0].tolist() for array in test.differences(slice(versus, versus + 1))), strict=True)
         for at, (*gaps, rate) in enumerate(row):
@@ -86,9 +81,10 @@ def comparisons(evidence: MetricEvidence, leader: int) -> list[Comparison]:
                 # The row holds `versus` minus each other variant, so it is negated.
                 difference, *ends = (0 - gap * metric.unit for gap in gaps)
                 comparison.difference, comparison.interval = difference, (min(ends), max(ends))
+                base = metric.in_units(rate)
                 if (
-                    min(base := metric.in_units(rate), observed) > 1e-9 * metric.span
-                    and not evidence.experiment.is_duel
+                    min(base, observed) > 1e-9 * metric.span
+                    and not results.learner_type.earns_nothing_because
                 ):
                     least = -1 if metric.low >= 0 else -math.inf  # no rate can fall by more than itself
                     lift, low, high = (max(each / base, least) for each in (difference, *sorted(ends)))
@@ -134,7 +130,7 @@ def _next_step(experiment: Experiment, test: SequentialTest, leader: int) -> str
     if not definition.traffic:
         return "It enrols nobody while `traffic` is 0."
     if test.judged_trials and (unjudged := enabled & ~test.offered).any():
-        name = definition.variants[unjudged.argmax()].name
+        name = experiment.roster.names[unjudged.argmax()]
         return f"“{name}” is new, and waits for its first trials to be judged."
     if test.planned and test.judged_trials < test.planned:
         return f"The planned look comes at {test.planned:,} trials."

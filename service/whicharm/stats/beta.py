@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaln
+from scipy.special import betaincinv, betaln
 
 from whicharm.policies import Floats
 from whicharm.stats.sums import Sums, dispersion
@@ -37,6 +37,11 @@ class Beta(NamedTuple):
     def precision(self) -> Floats:
         """One over the variance of the log odds."""
         return self.failures * self.rates
+
+    @property
+    def interval(self) -> tuple[Floats, Floats]:
+        """The ends of each rate's 95% credible interval."""
+        return np.asarray(betaincinv(*self, 0.025), float), np.asarray(betaincinv(*self, 0.975), float)
 
     def plus(self, other: "Beta | tuple[float, float]") -> "Beta":
         return Beta(self.successes + other[0], self.failures + other[1])

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from whicharm.policies import Floats
 
+Ints = NDArray[np.intp]
+
 
 class Sums(NamedTuple):
     """The sufficient statistics of rescaled rewards x. The last axis of each array is the variant.
@@ -38,32 +40,6 @@ def dispersion(sums: Sums) -> Floats:
     most = successes - explained
     share = np.divide(squares - explained, most, out=np.ones(np.shape(most)), where=most > 1e-12)
     return np.clip(share, 1e-6, 1)
-
-
-class Block(NamedTuple):
-    """Matured trials of one segment that were drawn from one allocation. Each array is (..., K)."""
-
-    allocation: Floats  # NaN where a variant was not on offer
-    sums: Sums
-    segment: int = 0
-
-
-class Individuals(NamedTuple):
-    """Matured trials that each had an allocation of their own, as with features."""
-
-    allocations: Floats  # (n, K); NaN where a variant was not on offer
-    variants: NDArray[np.intp]
-    rewards: Floats
-
-    @property
-    def is_served(self) -> Floats:
-        """(n, K): 1 for each trial's variant."""
-        return np.asarray(np.eye(self.allocations.shape[-1])[self.variants])
-
-    def as_block(self) -> Block:
-        """Returns a block with a leading axis of single trials."""
-        served = self.is_served
-        return Block(self.allocations, Sums(*(served * self.rewards[:, None] ** power for power in range(3))))
 
 
 class Counts(NamedTuple):

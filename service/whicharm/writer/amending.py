@@ -25,8 +25,8 @@ def amend(
     if recounts:
         start_recount(connection, old, new, now_ms)
     # Whether a gain can be given depends on the policy and its floor.
-    test = sequential_tests.read(connection, new, new.metric)
-    sequential_tests.write_gain(connection, new, estimate_gain(new, test))
+    ledger = sequential_tests.read(connection, new, new.metric)
+    sequential_tests.write_gain(connection, new, estimate_gain(new, ledger))
     if new.guardrails:
         jobs.request(connection, new, "guard")
     if definition.state != old.definition.state:

@@ -15,9 +15,11 @@ from whicharm.history.contexts import Refit
 from whicharm.history.database import Database, DatabaseError
 from whicharm.history.pauses import LONGEST_PAUSE_MS
 from whicharm.history.shards import lock_shard, note_erasure
-from whicharm.learners.context import fit, next_fit
+from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.fitted_model import FittedModel
-from whicharm.learners.rates.snapshot import Settings
+from whicharm.learners.context.learner import ContextLearner
+from whicharm.learners.context.learning import fit, next_fit
+from whicharm.learners.learner import AllocationRequest, Knowledge
 from whicharm.live import loading
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
@@ -68,7 +70,7 @@ class Fitter:
                 trial_count = progress.read(connection, experiment).trials
                 previous = contexts.read_model(connection, experiment)
                 sample = read_sample(connection, experiment, self._clock())
-                test = sequential_tests.read(connection, experiment, experiment.metric)
+                test = sequential_tests.read(connection, experiment, experiment.metric).test
             model = sample and _fit(
                 experiment, sample, test.beaten(experiment.roster.enabled), previous, refit.erasures
             )
@@ -108,6 +110,9 @@ def _fit(
     forget = previous is not None and previous.erasures != erasures
     model = fit(observations, len(enabled), len(features), start, forget)
     latest = observations.contexts[-_SAMPLE_CONTEXTS:]
-    minimum = Settings.of(experiment).minimum_shares(beaten, enabled)
-    shares = np.nan_to_num(model.allocate(latest, np.tile(enabled, (len(latest), 1)), minimum)).mean(0)
+    learner = ContextLearner(
+        LearnerConfig.of(experiment, experiment.metric), Knowledge(beaten=beaten, model=model)
+    )
+    request = AllocationRequest(np.tile(enabled, (len(latest), 1)), contexts=latest)
+    shares = np.nan_to_num(learner.allocate(request).shares).mean(0)
     return FittedModel(features, model.to_bytes(), shares.tolist(), erasures, sample.mistakes)

@@ -8,8 +8,9 @@ import numpy as np
 from whicharm.history import contexts, progress, rewards, trials
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
-from whicharm.learners.context import MAX_TRIALS, Contexts, Observations
+from whicharm.learners.context.learning import MAX_TRIALS
 from whicharm.learners.context.mistakes import Mistake, find_mistakes
+from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.model.experiment import Experiment
 from whicharm.model.requests import Value
 from whicharm.stats.delay import due_shares, fade

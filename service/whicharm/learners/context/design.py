@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from whicharm.learners.context.encoding import Encoder
-from whicharm.learners.context.observations import Contexts, Ints, Observations
+from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.policies import Floats
 from whicharm.stats.beta import trial_worth
-from whicharm.stats.sums import Sums
+from whicharm.stats.sums import Ints, Sums
 
 # The base rate may take a step between any two of this many periods of equal weight.
 PERIODS = 16

@@ -9,9 +9,10 @@ from math import isqrt
 import numpy as np
 from msgspec import Struct
 
-from whicharm.learners.context.observations import MISSING, NUMBER, Contexts, Ints, text_of
+from whicharm.learners.context.observations import MISSING, NUMBER, Contexts, text_of
 from whicharm.model.requests import Value
 from whicharm.policies import Floats
+from whicharm.stats.sums import Ints
 
 # A feature's levels are MISSING, OTHER, its common texts, and then its ranges of numbers.
 OTHER = 1

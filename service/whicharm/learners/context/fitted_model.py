@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from whicharm.learners.context import Model
 from whicharm.learners.context.mistakes import Mistake
+from whicharm.learners.context.model import Model
 from whicharm.model.experiment import Experiment
 
 

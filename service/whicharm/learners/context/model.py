@@ -10,7 +10,7 @@ from whicharm.learners.context import deciding, describing
 from whicharm.learners.context.encoding import Encoder
 from whicharm.learners.context.priors import Priors
 from whicharm.model.requests import Value
-from whicharm.policies import Bools, Floats
+from whicharm.policies import Bools, Floats, Proposal
 from whicharm.stats.sums import Packed
 
 # The caps in `encoding` keep a model of 50 variants and 32 features under this.
@@ -52,17 +52,14 @@ class Model(Struct, frozen=True, dict=True):
         rates: Floats = self.packed_rates.unpack()[0]
         return rates
 
-    @property
-    def rate_variances(self) -> Floats:
-        variances: Floats = self.packed_rates.unpack()[1]
-        return variances
-
-    def findings(self, among: Sequence[int] | None = None) -> list[describing.Finding]:
-        """Returns what each feature does to the choice among these variants, or among all."""
+    def findings(
+        self, features: Sequence[str], variants: Sequence[str], among: Sequence[int] | None = None
+    ) -> list[describing.Finding]:
+        """Returns how each feature bears on the choice among the variants in these slots, or among all."""
         among = list(range(self.variants) if among is None else among)
-        return describing.findings(
-            self.encoder, among, self.weights[among], self._covariances[among], self.priors.chances
-        )
+        names = [variants[slot] for slot in among]
+        weights, covariances = self.weights[among], self._covariances[among]
+        return describing.findings(features, names, self.encoder, weights, covariances, self.priors.chances)
 
     @cached_property
     def weights(self) -> Floats:
@@ -75,28 +72,18 @@ class Model(Struct, frozen=True, dict=True):
         covariances[:, rows, columns] = covariances[:, columns, rows] = self.packed_covariances.unpack()
         return covariances
 
-    def allocate(
-        self, contexts: Sequence[Sequence[Value]], offered: Bools, minimum: Floats | float
-    ) -> Floats:
-        """Returns each context's probabilities, (rows, K), with NaN where a variant is not on offer.
-
-        `minimum` raises the floor, and is at most one over the number on offer.
-        """
+    def propose(self, contexts: Sequence[Sequence[Value]], offered: Bools) -> Proposal:
+        """Returns the weights and floors, (visitors, K), of the variants on offer to each visitor."""
         rows, count = offered.shape
         step = max(1, _BLOCK_CELLS // (count * max(count, self.encoder.width)))
         if rows > step:
-            minimum = np.broadcast_to(minimum, offered.shape)
             blocks = (slice(start, start + step) for start in range(0, rows, step))
-            return np.concatenate([self.allocate(contexts[at], offered[at], minimum[at]) for at in blocks])
+            return Proposal(*np.concatenate([self.propose(contexts[at], offered[at]) for at in blocks], 1))
         known = slice(count) if count <= self.variants else np.minimum(np.arange(count), self.variants)
         columns = self.encoder.encode(contexts)
+        means = columns @ self.weights[known].T
         variances = np.einsum("kri,ri->rk", columns @ self._covariances[known], columns)
-        return deciding.allocation(
-            columns @ self.weights[known].T,
-            np.maximum(variances, 1e-12),
-            offered,
-            minimum,
-            self.weight + 1,
-            self.rarer + 1,
-            self.deviation,
+        return Proposal(
+            deciding.weights(means, np.maximum(variances, 1e-12), offered, self.rarer),
+            deciding.floors(means, offered, self.weight + 1, self.deviation),
         )

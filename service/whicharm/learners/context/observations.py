@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from whicharm.model.requests import Value
 from whicharm.policies import Floats
-
-Ints = NDArray[np.intp]
+from whicharm.stats.sums import Ints
 
 # Texts that agree this far are one value, which bounds the model's size.
 MAX_TEXT_CHARACTERS = 200

@@ -5,10 +5,9 @@ goes is learned from how well it predicts the counts (empirical Bayes). Arrays a
 """
 
 import numpy as np
-from scipy.special import betaincinv
 
 from whicharm.learners.rates.base_rate import Filter, at_base_rate_of, averaged, join
-from whicharm.policies import Floats, probability_best
+from whicharm.policies import Floats
 from whicharm.stats.beta import Beta
 
 # Candidate variances of the gap in log odds between the visitors of two offers.
@@ -65,14 +64,3 @@ def over_segments(borrowed: Beta, own: Beta, prior: Beta, sizes: Floats) -> Beta
     variance = (shares**2 * rates * (1 - rates) / (borrowed.trials + prior_trials)).sum(-2)
     trials = np.minimum(mean * (1 - mean) / variance, (own.trials + prior_trials).sum(-2))
     return Beta(mean, 1 - mean).times(trials)
-
-
-def chance_above(posterior: Beta, one: int, other: int) -> float:
-    """Returns the chance that one variant's rate is higher than the other's."""
-    return float(probability_best(*(each[[one, other]] for each in posterior))[0])
-
-
-def interval(posterior: Beta) -> tuple[Floats, Floats]:
-    """Returns the ends of each rate's 95% credible interval."""
-    low, high = (np.asarray(betaincinv(*posterior, share), float) for share in (0.025, 0.975))
-    return low, high

@@ -17,7 +17,7 @@ _LEADERS = 4
 
 
 @dataclass(frozen=True)
-class Regret:
+class RegretEstimate:
     """An experiment's regret, in rescaled rewards."""
 
     estimate: float
@@ -34,11 +34,11 @@ class Beliefs(NamedTuple):
     as_observed: Beta  # at the base rates that each variant met
 
 
-def regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) -> Regret:
+def estimate_regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) -> RegretEstimate:
     """Returns an experiment's regret against the best variant on offer. `served` is (offers, segments, K)."""
     used, lost, even_split = served.any((0, 2)), np.zeros(served.shape[1:]), 0.0
     if not used.any():
-        return Regret(0.0, 0.0, 0.0, lost)
+        return RegretEstimate(0.0, 0.0, 0.0, lost)
     posterior, cautious, observed = (Beta(*np.array(belief)[:, used]) for belief in beliefs)
     likely, possible = _draw(posterior, rng), _draw(cautious, rng)
     means, totals = likely.mean(0), np.zeros(len(possible))
@@ -57,7 +57,7 @@ def regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) -> Regret
         totals += np.tensordot((best - possible) * stakes, trials)
     estimate = float(lost.sum())
     at_most = max(estimate, float(np.quantile(totals, 0.975)))
-    return Regret(estimate, at_most, float(even_split), lost / np.maximum(served.sum(0), 1))
+    return RegretEstimate(estimate, at_most, float(even_split), lost / np.maximum(served.sum(0), 1))
 
 
 def _stakes(best: Floats, rates: Floats, observed: Floats) -> Floats:

@@ -9,23 +9,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from msgspec import Struct
 
-from whicharm.learners.context import MAX_TRIALS, Contexts, Model, Observations, fit, next_fit
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.context.describing import Finding
+from whicharm.learners.context.learner import ContextLearner
+from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
+from whicharm.learners.context.observations import Contexts, Observations
+from whicharm.learners.learner import AllocationRequest, Knowledge
 from whicharm.model.metric import Direction
 from whicharm.offline.evaluation.estimates import Estimate, Interval, WeightedSums, Z, summarise, terms_of
 from whicharm.offline.evaluation.log import Log
-from whicharm.policies import Floats
-
-
-class Suited(Struct):
-    values: str
-    variant: str
-    share: float
-
-
-class FeatureFinding(Struct):
-    name: str
-    matters: float
-    groups: list[Suited]
+from whicharm.policies import Floats, Policy
 
 
 class FeaturesValue(Struct):
@@ -33,18 +26,11 @@ class FeaturesValue(Struct):
 
     with_features: Estimate
     without_features: Estimate
-    findings: list[FeatureFinding]
+    findings: list[Finding]
     difference: float | None = None  # with features, less without
     interval: Interval | None = None
     paid: bool | None = None  # whether the whole interval is on the better side of 0
     reason: str | None = None
-
-
-def findings(model: Model, features: Sequence[str], variants: Sequence[str]) -> list[FeatureFinding]:
-    return [
-        FeatureFinding(name, matters, [Suited(values, variants[at], share) for values, at, share in groups])
-        for name, (matters, groups) in zip(features, model.findings(), strict=True)
-    ]
 
 
 class _Learner:
@@ -58,7 +44,9 @@ class _Learner:
     def score(self, rows: slice, rates: Floats) -> Floats:
         """Scores these rows and then learns from them. Returns each row's doubly robust term."""
         log, offers = self._log, self._log.offers[rows]
-        allocations = np.nan_to_num(self.model.allocate(self._contexts[rows], log.offered[offers], 0.0))
+        learner = ContextLearner(LearnerConfig(Policy("tuned_thompson")), Knowledge(model=self.model))
+        request = AllocationRequest(log.offered[offers], contexts=self._contexts[rows])
+        allocations = np.nan_to_num(learner.allocate(request).shares)
         logged = log.variants[rows], log.rescaled(rows), log.probabilities[rows]
         terms = terms_of(allocations, np.arange(len(offers)), *logged, rates)
         self._products += terms @ terms.T
@@ -101,7 +89,7 @@ def evaluate_features(
     result = FeaturesValue(
         aware.estimate("with features"),
         blind.estimate("without features"),
-        findings(aware.model, features, log.names),
+        aware.model.findings(features, log.names),
     )
     result.reason = result.with_features.reason or result.without_features.reason
     if result.reason is None:

@@ -5,7 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from whicharm.learners.rates.snapshot import Settings
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.learner import AllocationRequest
 from whicharm.model.metric import Direction
 from whicharm.offline.evaluation.log import LoggedEpoch
 from whicharm.offline.rehearsal import Rehearsal
@@ -46,12 +47,16 @@ class Replay:
         self, policy: Policy, variants: int, rng: np.random.Generator, direction: Direction = "higher"
     ) -> None:
         self._direction = direction
-        self._service, self._rng, self._done = Rehearsal((REPLAYS, 1, variants), Settings(policy)), rng, 0
+        self._service, self._rng, self._done = (
+            Rehearsal((REPLAYS, 1, variants), LearnerConfig(policy)),
+            rng,
+            0,
+        )
 
     def play(self, epoch: LoggedEpoch) -> Floats:
         sets, set_of_offer = np.unique(epoch.offered, axis=0, return_inverse=True)
-        allocator, count = self._service.allocator(self._done), len(epoch.variants)
-        by_set = [allocator.allocate(0, offered, count) for offered in sets]
+        learner, count = self._service.learner(self._done), len(epoch.variants)
+        by_set = [learner.allocate(AllocationRequest(offered, 0, count)).shares for offered in sets]
         allocations: Floats = np.nan_to_num(np.stack(by_set, 1))[:, set_of_offer.ravel()]
         luck = self._rng.random((REPLAYS, count))
         replays, seen = np.nonzero(luck * epoch.probabilities < allocations[:, epoch.offers, epoch.variants])

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from whicharm.learners.context import Contexts
-from whicharm.learners.context.observations import Ints
+from whicharm.learners.context.observations import Contexts
 from whicharm.model.definition import MAX_CONTEXT_VARIANTS, MAX_FEATURES
 from whicharm.model.requests import Value
 from whicharm.offline.files import cells, names
 from whicharm.offline.files.columns import FEATURE, Headers, Wanted, key
 from whicharm.offline.files.table import Chunk, Table, TextFile, open_lines
 from whicharm.problems import bad_file
+from whicharm.stats.sums import Ints
 
 _BOOLEANS = {"true": True, "false": False}
 

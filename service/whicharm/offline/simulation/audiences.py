@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
-from whicharm.learners.context import Contexts
-from whicharm.learners.context.observations import MISSING, NUMBER, Ints
+from whicharm.learners.context.observations import MISSING, NUMBER, Contexts
 from whicharm.offline.files.features import Classified
 from whicharm.policies import Floats
+from whicharm.stats.sums import Ints
 
 Case = Literal["useless", "base", "category", "number", "junk", "equal"]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from msgspec import Struct
 
-from whicharm.offline.evaluation.features import FeatureFinding, findings
+from whicharm.learners.context.describing import Finding
 from whicharm.offline.simulation.audiences import Audience
 from whicharm.offline.simulation.contexts import gains_without_context, play
 from whicharm.offline.simulation.scenario import Rules, Scenario
@@ -25,7 +25,7 @@ class ContextSummary(Struct):
     regret: RegretSummary
     without_features: list[Blind]
     even_split_regret: float
-    findings: list[FeatureFinding]  # of the first run
+    findings: list[Finding]  # of the first run
 
 
 def compare(
@@ -44,7 +44,7 @@ def compare(
         regrets.append(played.regret)
         even_splits.append(played.even_split_regret)
         if run == 0:
-            found = findings(played.model, audience.features, audience.variants)
+            found = played.model.findings(audience.features, audience.variants)
     even_split, blind = float(np.mean(even_splits)), []
     for name, policy in policies.items():
         rng = np.random.default_rng(seed)

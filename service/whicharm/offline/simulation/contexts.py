@@ -5,14 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from whicharm.learners.context import MAX_TRIALS, Contexts, Model, Observations, fit, next_fit
-from whicharm.learners.context.observations import Ints
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.context.learner import ContextLearner
+from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
+from whicharm.learners.context.model import Model
+from whicharm.learners.context.observations import Contexts, Observations
+from whicharm.learners.learner import AllocationRequest, Knowledge
 from whicharm.offline.rehearsal import DECISION_MS
 from whicharm.offline.simulation.audiences import Audience
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Bools, Floats
 from whicharm.stats import delay
+from whicharm.stats.sums import Ints
 
 # Trials of about one age are taken together to learn the delays, in this many cohorts.
 _COHORTS = 100
@@ -75,7 +80,10 @@ def play(
         )
         model = fit(observations, count, len(audience.features), model)
         rows = slice(done, min(next_fit(done), decisions))
-        allocations[rows] = model.allocate(contexts[rows], offered[rows], rules.min_share)
+        learner = ContextLearner(
+            LearnerConfig(rules.policy, min_share=rules.min_share), Knowledge(model=model)
+        )
+        allocations[rows] = learner.allocate(AllocationRequest(offered[rows], contexts=contexts[rows])).shares
         variants[rows] = drawn = _draw(allocations[rows], rng)
         succeeds = rng.random(len(drawn)) < chances[rows][np.arange(len(drawn)), drawn]
         rewards[rows], delays[rows] = (

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from whicharm.inference.sequential_test import SequentialTest
-from whicharm.learners import duel as duels
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.duel import DuelLearner, pair_blocks
+from whicharm.learners.learner import AllocationRequest, Knowledge
 from whicharm.policies import Bools, Floats, Goal, Policy, epoch_length
-from whicharm.stats.sums import Sums
+from whicharm.stats.sums import Counts, Sums
 
 
 class DuelRuns(NamedTuple):
@@ -33,22 +35,23 @@ def simulate_duels(
     is_winner, unbeaten = ((preferences > 0.5) | ~is_pair).all(-1), (preferences >= 0.5).all(-1)
     # Showing a variant costs as much as the best is preferred to it.
     gaps = preferences[unbeaten.argmax()] - 0.5 if unbeaten.any() else np.full(count, np.nan)
-    answers, test = Sums(*np.zeros((3, runs, count, count))), SequentialTest(count, (runs,))
+    counts, test = Counts(*np.zeros((4, runs, count, count))), SequentialTest(count, (runs,))
     result = DuelRuns(np.zeros(runs), np.full(runs, np.inf), np.zeros(runs, bool))
+    config = LearnerConfig(policy, goal, rival_strata=range(count))
     done = epoch_end = 0
     while done < decisions:
         if done == epoch_end:
             epoch_end += epoch_length(done)
-            allocation = duels.allocate(duels.Preferences.of_answers(answers), enabled, done, policy, goal)
+            allocation = DuelLearner(config, Knowledge(counts)).allocate(AllocationRequest(enabled)).arms
         checkpoint = test.checkpoint
         end = min(epoch_end, checkpoint, decisions)
         shares = allocation.reshape(runs, -1)
         shown = rng.multinomial(end - done, shares / shares.sum(-1, keepdims=True)).reshape(allocation.shape)
         won = rng.binomial(shown * is_pair, np.clip(preferences + first_bias, 0, 1)).astype(float)
         added = Sums(shown * is_pair.astype(float), won, won)
-        answers = Sums(*np.add(answers, added))
+        counts = Counts(*np.add(counts, np.array([shown, *added]).mT))
         result.regret[:] += (shown * (gaps[:, None] + gaps) / 2).sum((1, 2))
-        for block in duels.blocks(added, shown.diagonal(0, 1, 2).astype(float)):
+        for block in pair_blocks(added, shown.diagonal(0, 1, 2).astype(float)):
             test.add(block)
         if (done := end) == checkpoint:
             test.judge()

@@ -8,12 +8,13 @@ import numpy as np
 
 from whicharm import policies
 from whicharm.inference import gain
-from whicharm.inference.sequential_test import SequentialTest, next_checkpoint
+from whicharm.inference.ledger import Ledger
+from whicharm.inference.sequential_test import next_checkpoint
 from whicharm.inference.verdict import winners
 from whicharm.offline.simulation.outcomes import Outcomes
 from whicharm.offline.simulation.scenario import Rules
 from whicharm.policies import Bools, Floats
-from whicharm.stats.sums import Block
+from whicharm.stats.frame import Block
 
 
 class _Step(NamedTuple):
@@ -31,7 +32,8 @@ class Judge:
         overall = means.mean(1)
         best = np.isclose(overall, overall.max(-1, keepdims=True), rtol=1e-9, atol=0)
         self._sole_best = best & (best.sum(-1, keepdims=True) == 1)
-        self.test = SequentialTest(self._variants, (runs,), segments, rules.planned_trials)
+        self.ledger = Ledger(self._variants, (runs,), segments, rules.planned_trials)
+        self.test = self.ledger.test
         self.checkpoint = self.test.checkpoint
         self.verdict_at, self.wrong = np.full(runs, np.inf), np.zeros(runs, bool)
         self.gain_covered = np.full(runs, np.nan)
@@ -48,19 +50,19 @@ class Judge:
         while self._waiting and self._waiting[0].end <= through:
             step = self._waiting.popleft()
             for block in step.blocks:
-                self.test.add(block)
+                self.ledger.add(block)
             if step.is_checkpoint:
                 self.test.judge()
                 self._score(step, enabled)
                 self.at_checkpoint()
 
     def _score(self, step: _Step, enabled: Bools) -> None:
-        test, rules = self.test, self._rules
+        ledger, test, rules = self.ledger, self.test, self._rules
         if enabled.all():
             late_rewards = self._outcomes.late_rewards()
             named = self.named = winners(test, enabled, rules.half_life is None, late_rewards).named
             self.wrong |= (named & ~self._sole_best).any(-1)
             self.verdict_at[named.any(-1) & np.isinf(self.verdict_at)] = step.end
-        has_floor = test.gain_has_floor(policies.promised_share(rules.policy, rules.min_share))
-        covered = np.abs(test.gain.estimate - step.true_gain) <= gain.margin(test.gain.variance) + 1e-9
-        self.gain_covered = np.where(has_floor & test.gain_has_rewards(), covered, np.nan)
+        has_floor = ledger.gain_has_floor(policies.promised_share(rules.policy, rules.min_share))
+        covered = np.abs(ledger.gain.estimate - step.true_gain) <= gain.margin(ledger.gain.variance) + 1e-9
+        self.gain_covered = np.where(has_floor & ledger.has_enough_rewards(), covered, np.nan)

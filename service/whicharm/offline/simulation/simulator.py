@@ -7,17 +7,17 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from whicharm import policies
-from whicharm.learners.rates.evidence import ALL_SEGMENTS
-from whicharm.learners.rates.posterior import interval
-from whicharm.learners.rates.regret import Beliefs, regret
-from whicharm.learners.rates.snapshot import Settings
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.learner import ALL_STRATA, AllocationRequest
+from whicharm.learners.rates.regret import Beliefs, estimate_regret
 from whicharm.offline.rehearsal import DECISION_MS, Rehearsal
 from whicharm.offline.simulation.judging import Judge
 from whicharm.offline.simulation.outcomes import Outcomes
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.policies import Bools, Floats
 from whicharm.stats.beta import Beta
-from whicharm.stats.sums import Block, Sums
+from whicharm.stats.frame import Block
+from whicharm.stats.sums import Sums
 
 CURVE_POINTS = 50
 # Runs are played in groups of about this many pairs of variants, which bounds the memory.
@@ -88,15 +88,15 @@ class Play:
             -np.divide(window, delays, out=np.full(len(delays), np.inf), where=delays > 0)
         )
         half_life_ms = rules.half_life and rules.half_life * scenario.decisions * DECISION_MS
-        settings = Settings(
+        config = LearnerConfig(
             rules.policy,
             rules.goal,
             rules.min_share,
             window_ms=self._window * DECISION_MS,
             half_life_ms=half_life_ms,
-            baseline=0 if rules.has_guardrails else None,
+            guardrail_control=0 if rules.has_guardrails else None,
         )
-        self.service = Rehearsal(self._rates.shape, settings)
+        self.service = Rehearsal(self._rates.shape, config)
         self.outcomes = Outcomes(scenario, self.service, self._window, rng)
         moments = (np.arange(200) + 0.5) / 200 * scenario.decisions
         chances = np.sum([scenario.chances(self._rates, moment) for moment in moments], axis=0)
@@ -132,18 +132,19 @@ class Play:
     def reported(self) -> Reported:
         """Scores the reports of runs that have been played, once their last rewards are in."""
         wait = self._window if np.any(self._scenario.delay) else 0
-        allocator = self.service.allocator(self._scenario.decisions + wait, for_report=True)
-        served, truth = self.service.sums.trials, self._true_rates.mean(1)
-        overall = allocator.overall(served.sum(-1))
-        low, high = interval(overall)
+        learner = self.service.learner(self._scenario.decisions + wait, for_report=True)
+        truth = self._true_rates.mean(1)
+        overall = learner.estimate(np.ones(truth.shape[-1], bool)).posterior
+        low, high = overall.interval
         is_best = np.isclose(truth, truth.max(-1, keepdims=True), rtol=1e-9, atol=0)
         by_run = zip(
-            np.moveaxis(np.array(allocator.beliefs()), 2, 0),
+            np.moveaxis(np.array(learner.beliefs()), 2, 0),
             self.service.cohorts.sums.trials.sum(0),
             strict=True,
         )
         regrets = [
-            regret(Beliefs(*(Beta(*each) for each in run)), trials, self._rng) for run, trials in by_run
+            estimate_regret(Beliefs(*(Beta(*each) for each in run)), trials, self._rng)
+            for run, trials in by_run
         ]
         return Reported(
             (policies.probability_best(*overall) * is_best).sum(-1),
@@ -154,8 +155,8 @@ class Play:
     def allocate(self, now: int, offered: Bools, decisions: int) -> Floats:
         """Returns the allocation that the service would compute for the next decisions."""
         beaten = self.judge.test.beaten(self._scenario.enabled(now))[:, None]
-        self.allocator = self.service.allocator(now, beaten)
-        return self.allocator.allocate(ALL_SEGMENTS, offered, decisions)
+        self.learner = self.service.learner(now, beaten)
+        return self.learner.allocate(AllocationRequest(offered, ALL_STRATA, decisions)).shares
 
     def _serve(self, start: int, end: int) -> None:
         (runs, segments, _), offered = self._rates.shape, ~np.isnan(self.allocation[0, 0])

@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
-from whicharm.inference.stopping import Rule, trials_to_decide
+from whicharm.inference.stopping import StoppingRule, trials_to_decide
 from whicharm.model import payloads
 from whicharm.model.clock import in_words, to_ms
 from whicharm.model.definition import DAY_SECONDS, Definition
@@ -52,7 +52,7 @@ def _duration(definition: Definition, guesses: Guesses, now_ms: int) -> str:
         return "A duel's length depends on how strongly people prefer one variant, so there is no estimate."
     if not daily or enabled.sum() < 2:
         return "It cannot end as it is: it needs visitors, and two enabled variants."
-    rule = Rule(Metric(), enabled, definition.policy, definition.goal, definition.tolerated_loss)
+    rule = StoppingRule(Metric(), enabled, definition.policy, definition.goal, definition.tolerated_loss)
     spread = 1 if definition.reward_range == (0, 1) else _SPREAD_OF_AMOUNTS
     weights = np.array([variant.weight for variant in definition.variants])[enabled]
     # The variance of the control against the least weighted other, over that of an even split.

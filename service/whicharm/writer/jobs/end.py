@@ -25,9 +25,9 @@ def end(turn: Turn) -> None:
     if is_time and definition.state == "concluded":
         return change("`archive_after_seconds` passed since it was concluded.", state="archived")
     if is_time:
-        winner, why = results.shipping.choice()
+        winner, why = results.shipping.conclusion()
         return change(f"`ends_at`: {why}.", state="concluded", winner=winner)
-    if definition.auto_conclude and definition.state == "running" and results.shipping.winners.named.any():
+    if definition.auto_conclude and definition.state == "running" and results.main.winners.named.any():
         if (advice := results.recommendation()).action == "ship" and advice.variant:
             return change(
                 "`auto_conclude`: the verdict named this winner.", state="concluded", winner=advice.variant

@@ -1,14 +1,13 @@
 """The job `guard`: disables the variants that a guardrail has caught, once, under the shard's lock."""
 
 from collections import defaultdict
+from itertools import compress
 
-import numpy as np
 from msgspec.structs import replace
 
 from whicharm.history import jobs, progress, sequential_tests
 from whicharm.history.experiments import Author
 from whicharm.inference.guardrails import harm
-from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.writer.amending import amend
 from whicharm.writer.jobs.turn import Turn
@@ -21,15 +20,14 @@ def guard(turn: Turn) -> None:
     if experiment.definition.state == "archived":
         return
     state, may_disable = progress.read(connection, experiment), experiment.definition.state != "concluded"
-    reasons: defaultdict[int, list[str]] = defaultdict(list)  # by the variant to disable
+    roster = experiment.roster
+    reasons: defaultdict[int, list[str]] = defaultdict(list)  # by the id of the variant to disable
     for metric in experiment.guardrails:
-        own, test = state.further(metric), sequential_tests.read(connection, experiment, metric)
-        shown = harm(test, metric, experiment.control, len(experiment.guardrails)).shown
-        for variant in np.flatnonzero(shown & experiment.roster.enabled).tolist():
-            name, finding = (
-                experiment.definition.variants[variant].name,
-                _finding(experiment, metric, variant),
-            )
+        own, test = state.of(metric), sequential_tests.read(connection, experiment, metric).test
+        shown = harm(test, metric, roster.control, len(experiment.guardrails)).shown
+        for variant in compress(roster.ids, shown & roster.enabled):
+            name = experiment.definition.variants[variant].name
+            finding = _finding(metric, name, roster.names[roster.control])
             if variant in (own.stopped if may_disable else own.harmed):
                 continue
             own.harmed = sorted({*own.harmed, variant})
@@ -49,7 +47,6 @@ def guard(turn: Turn) -> None:
         amend(connection, experiment, replace(experiment.definition, variants=variants), turn.now_ms, author)
 
 
-def _finding(experiment: Experiment, metric: Metric, variant: int) -> str:
-    worse, control = (experiment.definition.variants[at].name for at in (variant, experiment.control))
+def _finding(metric: Metric, worse: str, control: str) -> str:
     by = f" by over {100 * metric.tolerance:g}%" if metric.tolerance else ""
     return f"The guardrail `{metric.name}` showed “{worse}” to be worse than “{control}”{by}."

@@ -5,10 +5,10 @@ from whicharm.history.cohorts import read_cohorts, write_cohorts
 from whicharm.history.pauses import LONGEST_PAUSE_MS
 from whicharm.live import loading
 from whicharm.model.experiment import Experiment
-from whicharm.reports.evidence import snapshot_of
 from whicharm.stats.cohorts import Cohorts
 from whicharm.writer.jobs.turn import Turn
 from whicharm.writer.notices import request_announcement
+from whicharm.writer.snapshots import snapshot_of
 
 _SOONEST_MS, _LATEST_MS = 1000, 30_000
 # Wide experiments wait longer, so that none takes much of the writer's time.

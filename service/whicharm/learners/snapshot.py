@@ -10,57 +10,14 @@ from typing import NamedTuple, Self
 import numpy as np
 from msgspec import Struct
 
+from whicharm.learners.config import LearnerConfig
 from whicharm.learners.rates.advantages import advantage_sums
 from whicharm.learners.rates.base_rate import Filter
-from whicharm.model.experiment import Experiment
-from whicharm.model.metric import Metric
-from whicharm.policies import Bools, Floats, Goal, Policy, minimum_shares
+from whicharm.policies import Floats
 from whicharm.stats.beta import PRIOR_OUTCOMES, Beta, outcomes, trial_worth
 from whicharm.stats.cohorts import Cohorts, WeighedCohorts, period_length
 from whicharm.stats.delay import fade, passed
 from whicharm.stats.sums import Packed, Sums
-
-
-class Settings(NamedTuple):
-    """What the statistics need of a definition."""
-
-    policy: Policy
-    goal: Goal = "earn"
-    min_share: float = 0.0
-    missing: float = 0.0
-    window_ms: float = 0.0
-    half_life_ms: float | None = None
-    priors: Floats | None = None
-    baseline: int | None = None  # the control, if there are guardrails
-    weights: Floats | None = None
-
-    @classmethod
-    def of(cls, experiment: Experiment, metric: Metric | None = None) -> Self:
-        """Returns the settings for the main metric, or for another."""
-        fields, metric = experiment.definition, metric or experiment.metric
-        return cls(
-            fields.policy,
-            fields.goal,
-            fields.min_share,
-            metric.missing,
-            metric.window_ms,
-            experiment.half_life_ms,
-            None
-            if metric.position
-            else np.array(
-                [
-                    (p.alpha, p.beta) if (p := v.prior) else (np.nan, np.nan)
-                    for v in experiment.roster.variants
-                ]
-            ),
-            experiment.control if experiment.guardrails else None,
-            np.array([variant.weight for variant in experiment.roster.variants]),
-        )
-
-    def minimum_shares(self, beaten: Bools, offered: Bools) -> Floats:
-        """Returns the least probability that the settings give each variant, under one offer or many."""
-        is_baseline = np.arange(offered.shape[-1]) == self.baseline
-        return minimum_shares(self.min_share, self.goal, beaten, is_baseline, offered.sum(-1, keepdims=True))
 
 
 class Reading(NamedTuple):
@@ -101,48 +58,46 @@ class PackedFilter(Struct, frozen=True):
         return cls(*(Packed.of(np.array(each)) for each in (*state, strength, lately)))
 
 
-class EvidenceSnapshot(Struct, frozen=True):
+class Snapshot(Struct, frozen=True):
     """What an allocation needs from the history. The writer puts it in Redis, in the field `advice`."""
 
-    beaten: list[int] = []
+    beaten: list[int] = []  # the slots of the variants that the sequential test has beaten
     weights: DelayAdjustedSums | None = None
     filter: PackedFilter | None = None
     advantages: Packed | None = None
 
     @classmethod
-    def of(
-        cls, cohorts: Cohorts, settings: Settings, now_ms: int, beaten: Sequence[int] = (), fit: bool = False
-    ) -> Self:
-        """The filter is run if the policy reads the posterior, or if `fit` asks for it."""
+    def of(cls, cohorts: Cohorts, config: LearnerConfig, now_ms: int, with_filter: bool) -> Self:
+        """Weighs the cohorts by reward delay and age, and runs the base rate's filter over them if asked to."""
         if not len(cohorts.starts_ms):
-            return cls(list(beaten))
-        weighed = cohorts.weigh(now_ms, settings.window_ms, settings.half_life_ms)
+            return cls()
+        weighed = cohorts.weigh(now_ms, config.window_ms, config.half_life_ms)
         sums = Sums(*(each.sum((0, -3)) for each in weighed.periods))
         arrays = cohorts.totals(), sums, weighed.undue, weighed.arrivals
         weights = DelayAdjustedSums(now_ms, *(Packed.of(np.array(each)) for each in arrays))
-        is_read = fit or settings.policy.kind.reads_posterior
-        fitted = PackedFilter.of(weighed, sums, settings.missing) if is_read else None
-        if not settings.policy.kind.reads_advantages:
-            return cls(list(beaten), weights, fitted)
+        fitted = PackedFilter.of(weighed, sums, config.missing) if with_filter else None
+        if not config.policy.kind.reads_advantages:
+            return cls(weights=weights, filter=fitted)
         advantages = advantage_sums(weighed.periods, weighed.inverse).sum(-3)
-        return cls(list(beaten), weights, fitted, Packed.of(advantages))
+        return cls(weights=weights, filter=fitted, advantages=Packed.of(advantages))
 
 
 class Timeline:
     """A snapshot, and the periods that have followed it up to the last reading."""
 
-    def __init__(self, snapshot: EvidenceSnapshot, settings: Settings, readings: Sequence[Reading]) -> None:
+    def __init__(self, snapshot: Snapshot, config: LearnerConfig, readings: Sequence[Reading]) -> None:
         """`readings` are in order, and end with the present. Pass the last timeline's and one more."""
-        self.snapshot, self.settings = snapshot, settings
+        self.snapshot, self.config = snapshot, config
         now, weights = readings[-1], snapshot.weights
-        self._shape = now.sums.trials.shape
+        self.trials = now.sums.trials  # unweighted
+        self._shape = self.trials.shape
         if weights is None:
             self._covered = self._older = np.zeros((len(now.sums), *self._shape))
             self._undue, self._older_left, self._newer_left = self._older[0], 1.0, 1.0
         else:
             packed = weights.covered, weights.sums, weights.undue
             self._covered, self._older, self._undue = (each.unpack(*self._shape[-2:]) for each in packed)
-            self._older_left, self._newer_left = fade(self._ages_ms(weights, now), settings.half_life_ms)
+            self._older_left, self._newer_left = fade(self._ages_ms(weights, now), config.half_life_ms)
         self.readings = self._period_ends(readings)
         self._since = np.array([self._due_since(reading) for reading in self.readings])
         # Weighted by delay and age.
@@ -165,7 +120,7 @@ class Timeline:
         for period in filter(np.any, periods):
             size = abs(_count(period))
             total += size
-            added = outcomes(Sums(*period), self.settings.missing).times(worth)
+            added = outcomes(Sums(*period), self.config.missing).times(worth)
             state = state.after(_by_offer(added, state, lately), size / max(total, size, 1e-9), strength)
         return state
 
@@ -190,7 +145,7 @@ class Timeline:
         """Returns the rewards that came between the snapshot and the reading, and the trials due by then."""
         newer: Floats = (reading.sums - self._covered) * self._newer_left
         if weights := self.snapshot.weights:
-            lived = passed(np.minimum(self._ages_ms(weights, reading), self.settings.window_ms))
+            lived = passed(np.minimum(self._ages_ms(weights, reading), self.config.window_ms))
             due = np.minimum(weights.arrivals.unpack() @ lived.T, 1)[..., None, None, :]
             newer[0] = due[..., 1] * newer[0] + due[..., 0] * self._older_left * self._undue
         return newer

@@ -1,0 +1,52 @@
+"""The learner of an experiment with features, which gives each visitor an allocation of their own."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.learner import AllocationRequest, Estimate, Learner
+from whicharm.policies import Bools, Floats, Proposal
+from whicharm.stats.beta import Beta
+from whicharm.stats.frame import Block, Frame
+
+
+class ContextLearner(Learner):
+    """Allocates and estimates by the context model. Until there is one, it splits the traffic evenly."""
+
+    no_regret_because = (
+        "With `features` the best variant differs by visitor. See `personalisation` and `gain`."
+    )
+
+    def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
+        rates, variances = self._rates(len(enabled))
+        has_rate = self.knowledge.counts.trials.any(0) & ~np.isnan(rates)
+        has_rewards = bool(self.timeline.sums.total.any() and has_rate.any())
+        return Estimate(_matching_beta(rates, variances), has_rate, enabled, has_rewards)
+
+    @classmethod
+    def feed(cls, config: LearnerConfig, frame: Frame) -> Iterable[Block | Frame]:
+        return [frame]  # trial by trial, since no two share an allocation
+
+    def _propose(self, request: AllocationRequest) -> Proposal:
+        model = self.knowledge.model
+        if model and len(request.contexts) and self.config.policy.kind.learns:
+            return model.propose(request.contexts, request.offered)
+        weights = np.where(request.offered, self.config.weights, 0.0)
+        return Proposal(weights, weights / weights.sum(-1, keepdims=True))
+
+    def _rates(self, variants: int) -> tuple[Floats, Floats]:
+        """Returns each variant's rate over all visitors and its variance, or NaN where they are not known."""
+        rates, variances = np.full((2, variants), np.nan)
+        if model := self.knowledge.model:
+            rates[: model.variants], variances[: model.variants] = model.packed_rates.unpack()
+        elif self.knowledge.judged_rates:
+            rates, variances = self.knowledge.judged_rates()
+        return rates, variances
+
+
+def _matching_beta(rates: Floats, variances: Floats) -> Beta:
+    """Returns the Beta with these means and variances, or a flat one where they are NaN."""
+    means = np.clip(np.nan_to_num(rates, nan=0.5), 1e-6, 1 - 1e-6)
+    trials = np.where(variances > 0, means * (1 - means) / np.where(variances > 0, variances, 1), 0)
+    return Beta(means, 1 - means).times(np.clip(trials, 2, 1e12))

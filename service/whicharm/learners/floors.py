@@ -1,0 +1,36 @@
+"""Floors: the least probability of each arm. Every allocation gets them here, whatever its learner."""
+
+import numpy as np
+
+from whicharm.learners.config import LearnerConfig
+from whicharm.policies import Bools, Floats, Proposal
+
+# The share of the traffic that is spread evenly, for as long as arms have to be compared.
+COMPARING_SHARE = 0.4
+
+
+def required_floors(config: LearnerConfig, offered: Bools, beaten: Bools | bool) -> Floats:
+    """Returns the floors that the definition asks for, by `min_share`, its goal and its guardrails.
+
+    A bandit sends trailing arms too little traffic to compare them. So the goal `decide` keeps some on every
+    unbeaten arm, and guardrails keep some on the control.
+    """
+    is_compared = np.arange(offered.shape[-1]) == config.guardrail_control
+    if config.goal == "decide":
+        is_compared = is_compared | np.logical_not(beaten)
+    share = COMPARING_SHARE / np.maximum(offered.sum(-1, keepdims=True), 1)
+    floors: Floats = offered * np.maximum(config.min_share, share * is_compared)
+    return floors
+
+
+def with_floors(proposal: Proposal, required: Floats | float = 0.0) -> Floats:
+    """Returns probabilities: each arm gets the higher of its two floors, and the rest goes by weight."""
+    floors = np.broadcast_to(np.maximum(proposal.floors, required), proposal.weights.shape)
+    left = 1 - floors.sum(-1, keepdims=True)
+    if (left < -1e-12).any():  # a required floor has raised a share of a fixed split, so the others give way
+        return np.asarray(floors + left * _shares(floors - required))
+    return np.asarray(floors + np.maximum(left, 0) * _shares(proposal.weights))
+
+
+def _shares(weights: Floats) -> Floats:
+    return np.asarray(weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300))

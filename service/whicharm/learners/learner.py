@@ -1,0 +1,137 @@
+"""The interface of every learner: fit, allocate, estimate, and feed the sequential test.
+
+Arrays have the variant's slot as their last axis, of length K. Any leading axes are simulated runs.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.context.model import Model
+from whicharm.learners.floors import required_floors, with_floors
+from whicharm.learners.snapshot import Reading, Snapshot, Timeline
+from whicharm.model.requests import Value
+from whicharm.policies import Bools, Floats, Proposal, probability_best
+from whicharm.stats.beta import Beta
+from whicharm.stats.cohorts import Cohorts
+from whicharm.stats.frame import Block, Frame
+from whicharm.stats.sums import Counts
+
+ALL_STRATA = slice(None)
+
+
+class Knowledge(NamedTuple):
+    """What is known of one metric at one moment. Each learner reads only the parts that it needs."""
+
+    counts: Counts = Counts(*np.zeros((4, 0, 0)))
+    snapshot: Snapshot = Snapshot()  # from `Learner.fit`
+    readings: Sequence[Reading] = ()  # of the running sums since the snapshot, ending with the present
+    beaten: Bools | bool = False  # the variants that the sequential test has shown to be worse
+    model: Model | None = None  # the context model, which is too slow to fit with the snapshot
+    # Returns each variant's rate on the judged trials, and its variance, for want of a model.
+    judged_rates: Callable[[], tuple[Floats, Floats]] | None = None
+
+
+class AllocationRequest(NamedTuple):
+    """The visitors that an allocation is wanted for."""
+
+    offered: Bools  # the variants that they may get; a row for each visitor if there are `contexts`
+    segment: int | slice = 0  # the number of their stratum
+    decisions: int = 1  # how many draws the allocation will serve
+    contexts: Sequence[Sequence[Value]] = ()
+
+
+class Allocation(NamedTuple):
+    """The probability of each arm. An arm is what a draw picks: a variant, or in a duel an ordered pair."""
+
+    shares: Floats  # (..., K): of each variant's arms together; NaN where it is not on offer
+    arms: Floats  # (..., K, arms of one variant)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a learner believes of each variant's rate, rescaled."""
+
+    posterior: Beta
+    has_rate: Bools  # false where the posterior is only a prior
+    enabled: Bools
+    has_rewards: bool
+
+    @property
+    def probability_best(self) -> Floats:
+        """Each enabled variant's chance of being the best of them."""
+        return probability_best(*(counts[self.enabled] for counts in self.posterior))
+
+    def chance_above(self, one: int, other: int) -> float:
+        """Returns the chance that one variant is better than the other."""
+        return float(probability_best(*(counts[[one, other]] for counts in self.posterior))[0])
+
+    def highest_rate(self, among: Bools) -> int:
+        """Returns the variant with the highest expected rate, preferring those that have a rate at all."""
+        return int(np.where(among, np.where(self.has_rate, self.posterior.rates, -1), -2).argmax())
+
+    def leader(self, among: Bools) -> int:
+        return self.highest_rate(among)
+
+
+class Learner(ABC):
+    """One way to learn from outcomes, at one moment. To add one, subclass it and list it in `registry.py`."""
+
+    # Set if the outcomes are no amounts earned, so that a lift, a gain or a loss would mean nothing.
+    earns_nothing_because: ClassVar[str | None] = None
+    # Set if no one variant is the best for everyone, to measure regret against.
+    no_regret_because: ClassVar[str | None] = None
+
+    def __init__(self, config: LearnerConfig, knowledge: Knowledge) -> None:
+        self.config = config
+        self.knowledge = knowledge
+
+    @classmethod
+    def fit(cls, config: LearnerConfig, cohorts: Cohorts, now_ms: int, for_report: bool = False) -> Snapshot:
+        """Returns what workers need from the history. By default that is nothing; a report needs the sums."""
+        return Snapshot.of(cohorts, config, now_ms, with_filter=False) if for_report else Snapshot()
+
+    def allocate(self, request: AllocationRequest) -> Allocation:
+        """Returns the probabilities to draw from: the learner's proposal, on top of the floors."""
+        flat = with_floors(self._propose(request), self._required_floors(request.offered))
+        arms = flat.reshape(*flat.shape[:-1], request.offered.shape[-1], -1)
+        return Allocation(np.where(request.offered, arms.sum(-1), np.nan), arms)
+
+    @abstractmethod
+    def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
+        """Returns what is believed of the variants, over all trials or in one segment."""
+
+    @classmethod
+    def feed(cls, config: LearnerConfig, frame: Frame) -> Iterable[Block | Frame]:
+        """Returns matured trials in the form in which the sequential test compares them fairly."""
+        return frame.blocks()
+
+    def arm_strata(self, segment: int) -> Sequence[int]:
+        """Returns the stratum in which a trial is counted, for each of a variant's arms."""
+        return [segment]
+
+    def outcomes(self, strata: slice, unrewarded: Floats) -> Beta:
+        """Returns the successes and failures of the rewarded trials, and of `unrewarded` others."""
+        _, rewarded, earned, _ = (array[strata].sum(0) for array in self.knowledge.counts)
+        successes = earned + self.config.missing * unrewarded
+        return Beta(successes, np.maximum(rewarded + unrewarded - successes, 0))
+
+    def indices(self, strata: slice, enabled: Bools) -> Floats | None:
+        """Returns the enabled variants' upper confidence bounds in each stratum, if the policy has any."""
+        return None
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.knowledge.snapshot, self.config, self.knowledge.readings)
+
+    @abstractmethod
+    def _propose(self, request: AllocationRequest) -> Proposal:
+        """Returns each arm's weight and the learner's own floor for it. Both are 0 if it is not on offer."""
+
+    def _required_floors(self, offered: Bools) -> Floats:
+        return required_floors(self.config, offered, self.knowledge.beaten)

@@ -1,0 +1,132 @@
+"""Turns the running sums into a posterior of the rates, and hands that or the plain counts to a policy."""
+
+from functools import cached_property
+
+import numpy as np
+
+from whicharm import policies
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.learner import AllocationRequest, Estimate, Learner
+from whicharm.learners.rates import posterior
+from whicharm.learners.rates.advantages import standardised
+from whicharm.learners.rates.base_rate import base_rate_doubt, widened
+from whicharm.learners.rates.regret import Beliefs
+from whicharm.learners.snapshot import Snapshot
+from whicharm.policies import Bools, Evidence, Floats, Proposal
+from whicharm.stats.beta import Beta, outcomes, trial_worth
+from whicharm.stats.cohorts import Cohorts
+
+
+class RatesLearner(Learner):
+    """Learns a rate for each variant in each segment. Its arrays are (..., segments, K)."""
+
+    @classmethod
+    def fit(cls, config: LearnerConfig, cohorts: Cohorts, now_ms: int, for_report: bool = False) -> Snapshot:
+        with_filter = for_report or config.policy.kind.reads_posterior
+        return Snapshot.of(cohorts, config, now_ms, with_filter)
+
+    def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
+        trials, has_rewards = self.timeline.trials, bool(self.timeline.sums.total.any())
+        if segment is not None:
+            return Estimate(self.posterior.take(segment, -2), trials[segment] > 0, enabled, has_rewards)
+        borrowed, own = self._with_doubt(self._borrowed), self._with_doubt(self._effects)
+        overall = posterior.over_segments(borrowed, own, self.prior, trials.sum(-1))
+        return Estimate(overall, trials.sum(-2) > 0, enabled, has_rewards)
+
+    def indices(self, strata: slice, enabled: Bools) -> Floats | None:
+        policy = self.config.policy
+        if policy.kind.index is None:
+            return None
+        return policy.kind.index(self.evidence(strata, enabled), **policy.parameters)
+
+    def _propose(self, request: AllocationRequest) -> Proposal:
+        evidence = self.evidence(request.segment, request.offered)
+        proposal = policies.propose(self.config.policy, evidence, request.decisions)
+        weights, floors = np.zeros((2, *proposal.weights.shape[:-1], len(request.offered)))
+        weights[..., request.offered] = proposal.weights
+        floors[..., request.offered] = proposal.floors
+        return Proposal(weights, floors)
+
+    def evidence(self, segment: int | slice, offered: Bools) -> Evidence:
+        """Returns what the policy is handed about the variants on offer, in one segment or in several."""
+        parts = self._evidence_parts[..., segment, :][..., offered]
+        successes, trials, alpha, beta, total, dispersion, advantages = parts
+        priors = np.stack([alpha, beta], -1)
+        weights = np.broadcast_to(self.config.weights, offered.shape)[offered]
+        wants_verdict = self.config.goal == "decide"
+        return Evidence(successes, trials, priors, total, dispersion, weights, wants_verdict, advantages)
+
+    @cached_property
+    def worth(self) -> Floats:
+        """How many 0-or-1 trials each of a variant's trials counts as."""
+        return trial_worth(self.timeline.sums, self.config.missing)
+
+    @cached_property
+    def observed(self) -> Beta:
+        """The counts as they were made, at whatever base rate each variant met."""
+        return self._counts.times(self.worth)
+
+    @cached_property
+    def prior(self) -> Beta:
+        return self._own_priors_or(self._learned_prior)
+
+    @property
+    def posterior(self) -> Beta:
+        """The posterior of each variant's rate, had it been given to all of a segment's trials."""
+        return self._with_doubt(self._borrowed).plus(self.prior)
+
+    def beliefs(self) -> Beliefs:
+        """Returns the posteriors from which regret is estimated."""
+        weak = self._own_priors_or(self._learned_prior.times(np.minimum(1 / self._learned_prior.rarer, 1)))
+        return Beliefs(self.posterior, self._with_doubt(self._borrowed).plus(weak), self._as_observed)
+
+    @cached_property
+    def _counts(self) -> Beta:
+        return outcomes(self.timeline.sums, self.config.missing).clipped()
+
+    @cached_property
+    def _effects(self) -> Beta:
+        return posterior.effects(self.timeline.filtered(self.worth), self.observed)
+
+    @cached_property
+    def _borrowed(self) -> Beta:
+        return posterior.borrow(self._effects)
+
+    @cached_property
+    def _learned_prior(self) -> Beta:
+        return self._borrowed.learned_prior()
+
+    @cached_property
+    def _as_observed(self) -> Beta:
+        return self.observed.plus(self.prior)
+
+    @cached_property
+    def _doubt(self) -> Floats:
+        return base_rate_doubt(self._effects.plus(self.prior), self._as_observed, self.observed.trials)
+
+    def _with_doubt(self, counts: Beta) -> Beta:
+        """Widens counts by the uncertainty of the mean base rate, which matters to rates but not to ranks."""
+        return widened(counts, self.prior, self._doubt)
+
+    def _own_priors_or(self, default: Beta) -> Beta:
+        """Returns the prior that the definition gives each variant, and `default` where it gives none."""
+        priors = self.config.priors
+        own = np.full((2, self.timeline.trials.shape[-1]), np.nan) if priors is None else priors.T
+        return Beta(*(np.where(np.isnan(mine), each, mine) for mine, each in zip(own, default, strict=True)))
+
+    @cached_property
+    def _evidence_parts(self) -> Floats:
+        """The arrays of `Evidence` for all variants, stacked so that one index picks an offer's."""
+        kind = self.config.policy.kind
+        if kind.reads_posterior:
+            counts, prior = self._borrowed, self.prior
+        else:
+            counts = posterior.borrow(self.observed if kind.matches_variance else self._counts)
+            prior = self._own_priors_or(Beta(np.ones(1), np.ones(1)))
+        total = self._counts.trials.sum((-2, -1), keepdims=True)
+        stacked = np.empty((7, *self.timeline.trials.shape))
+        advantages = standardised(self.timeline.advantages()) if kind.reads_advantages else 0
+        parts = counts.successes, counts.trials, *prior, total, 1 / self.worth, advantages
+        for place, part in enumerate(parts):
+            stacked[place] = part
+        return stacked

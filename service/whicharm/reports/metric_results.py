@@ -1,0 +1,136 @@
+"""One metric's rollups, and what the experiment's learner and the sequential test make of them."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from whicharm import policies
+from whicharm.history import contexts, sequential_tests, totals
+from whicharm.history.database import Connection
+from whicharm.history.progress import MetricProgress
+from whicharm.history.totals import Totals
+from whicharm.inference import health, verdict
+from whicharm.inference.ledger import Ledger
+from whicharm.inference.sequential_test import SequentialTest
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.context.fitted_model import FittedModel
+from whicharm.learners.context.model import Model
+from whicharm.learners.learner import AllocationRequest, Estimate, Knowledge, Learner
+from whicharm.learners.registry import LEARNERS
+from whicharm.learners.snapshot import Reading
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric
+from whicharm.policies import Bools, Floats
+from whicharm.stats.beta import Beta
+from whicharm.stats.cohorts import Cohorts
+
+
+class MetricResults:
+    """Each part is read or worked out when it is first needed. Variants are given by slot."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        experiment: Experiment,
+        metric: Metric,
+        progress: MetricProgress,
+        now_ms: int,
+        read_cohorts: Callable[[], Cohorts],
+    ) -> None:
+        self.connection = connection
+        self.experiment = experiment
+        self.roster = experiment.roster
+        self.metric = metric
+        self.progress = progress
+        self.now_ms = now_ms
+        self.learner_type = LEARNERS[experiment.definition.learner]
+        self._read_cohorts = read_cohorts
+
+    @cached_property
+    def totals(self) -> Totals:
+        return totals.read(self.connection, self.experiment, self.metric)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return sequential_tests.read(self.connection, self.experiment, self.metric)
+
+    @property
+    def test(self) -> SequentialTest:
+        return self.ledger.test
+
+    @cached_property
+    def cohorts(self) -> Cohorts:
+        return self._read_cohorts()
+
+    @cached_property
+    def fitted_model(self) -> FittedModel | None:
+        return contexts.read_model(self.connection, self.experiment) if self.metric.is_main else None
+
+    @cached_property
+    def model(self) -> Model | None:
+        return self.fitted_model.model_for(self.experiment) if self.fitted_model else None
+
+    @cached_property
+    def reward_checks(self) -> list[health.Check]:
+        """The health checks for rewards that are late or capped."""
+        names, stored = self.roster.names, self.totals
+        checks = [health.late_rewards(names, stored.late_rewards.sum(0), stored.counted_rewards.sum(0))]
+        if self.metric.clips or self.metric.aggregate == "sum" or stored.capped.any():
+            checks.append(health.capped_rewards(names, stored.capped.sum(0), stored.counts.rewarded.sum(0)))
+        return checks
+
+    @cached_property
+    def learner(self) -> Learner:
+        return self._fitted(self.cohorts, self.model)
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return self.learner.estimate(self.roster.enabled)
+
+    @cached_property
+    def contenders(self) -> Bools:
+        return verdict.contenders(self.test, self.roster.enabled, self.experiment.is_lasting)
+
+    @cached_property
+    def leader(self) -> int:
+        return self.estimate.leader(self.contenders)
+
+    @cached_property
+    def winners(self) -> verdict.Winners:
+        counts = self.totals.counts
+        mean_excess = counts.sums(self.metric.missing).total.sum() / max(counts.rewarded.sum(), 1)
+        late_rewards = mean_excess * self.totals.late.sum(0)
+        return verdict.winners(self.test, self.roster.enabled, self.experiment.is_lasting, late_rewards)
+
+    def matured_posterior(self) -> Beta:
+        """Returns the posterior of the rates from matured trials alone. A context model has seen later ones."""
+        if self.progress.matured >= self.totals.counts.trials.sum() and self.model is None:
+            return self.estimate.posterior
+        learner = self._fitted(self.cohorts.earliest(self.progress.matured), model=None)
+        return learner.estimate(self.roster.enabled).posterior
+
+    def next_allocation(self, segment: int) -> Floats:
+        """Returns each variant's share of the next draws."""
+        enabled = self.roster.enabled
+        if self.experiment.definition.state != "running":
+            return np.asarray(np.equal(self.roster.ids, self.experiment.default), float)
+        if self.fitted_model and self.model and self.experiment.definition.policy.kind.learns:
+            shares = np.zeros(len(enabled))
+            shares[: len(self.fitted_model.shares)] = self.fitted_model.shares
+            served = enabled * np.where(shares > 0, shares, 1 / enabled.sum())
+            return np.asarray(served / served.sum())
+        decisions = policies.epoch_length(self.totals.counts.trials.sum())
+        return np.nan_to_num(self.learner.allocate(AllocationRequest(enabled, segment, decisions)).shares)
+
+    def _fitted(self, cohorts: Cohorts, model: Model | None) -> Learner:
+        config = LearnerConfig.of(self.experiment, self.metric)
+        knowledge = Knowledge(
+            counts=self.totals.counts,
+            snapshot=self.learner_type.fit(config, cohorts, self.now_ms, for_report=True),
+            readings=[Reading(self.now_ms, cohorts.totals())],
+            beaten=self.test.beaten(self.roster.enabled),
+            model=model,
+            judged_rates=self.test.pairs.own_rates,
+        )
+        return self.learner_type(config, knowledge)
