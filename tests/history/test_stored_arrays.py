@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from whicharm.history import sequential_tests
 from whicharm.inference import pairwise
-from whicharm.inference import sequential_test as ledgers
-from whicharm.inference.sequential_test import SequentialTest
+from whicharm.inference.ledger import Ledger
 from whicharm.model import trial
 from whicharm.stats.frame import Block
 from whicharm.stats.sums import Sums
@@ -27,32 +27,34 @@ def test_an_allocation_survives_encoding_and_a_small_one_is_stored_in_full(share
 
 
 def judged(variants, segments, trials):
-    test, random = SequentialTest(variants, (), segments), np.random.default_rng(0)
+    ledger, random = Ledger(variants, (), segments), np.random.default_rng(0)
     for segment in range(1, segments):
         served = random.multinomial(trials, np.full(variants, 1 / variants)).astype(float)
         successes = random.binomial(served.astype(int), np.linspace(0.1, 0.9, variants)).astype(float)
-        test.add(Block(np.full(variants, 1 / variants), Sums(served, successes, successes), segment))
-    test.judge()
-    return test
+        ledger.add(Block(np.full(variants, 1 / variants), Sums(served, successes, successes), segment))
+    ledger.test.judge()
+    return ledger
 
 
 def test_a_sequential_test_in_bands_and_slices_equals_a_whole_one_and_has_room_to_grow(monkeypatch):
-    whole = judged(9, 3, 5000)
+    whole = judged(9, 3, 5000).test
     monkeypatch.setattr(pairwise, "_PAIRS_AT_ONCE", 60)
-    monkeypatch.setattr(ledgers, "_SLICE_NUMBERS", 50)
+    monkeypatch.setattr(sequential_tests, "_SLICE_NUMBERS", 50)
     banded = judged(9, 3, 5000)
-    grown = SequentialTest.from_bytes(banded.to_bytes(), 11, 4, banded.slices())
-    assert whole.pairs.beats.any() and len(banded.to_bytes()) < 500
-    for ours, theirs in zip(grown.differences(), whole.differences(), strict=True):
+    grown = Ledger(11, (), 4)
+    sequential_tests.restore(grown, sequential_tests.encode(banded), sequential_tests.slices(banded))
+    assert whole.pairs.beats.any() and len(sequential_tests.encode(banded)) < 500
+    for ours, theirs in zip(grown.test.differences(), whole.differences(), strict=True):
         np.testing.assert_array_equal(ours[:9, :9], theirs)
         assert np.isnan(ours[9:]).all()
 
 
 def test_storing_a_wide_sequential_test_makes_no_copy_of_it():
-    test = judged(1000, 3, 1000)
+    ledger = judged(1000, 3, 1000)
     tracemalloc.start()
-    test.judge()
-    stored_bytes = len(test.to_bytes()) + sum(len(piece[2]) for piece in test.slices())
+    ledger.test.judge()
+    stored_bytes = len(sequential_tests.encode(ledger))
+    stored_bytes += sum(len(piece[2]) for piece in sequential_tests.slices(ledger))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak_bytes < stored_bytes / 3

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whicharm.policies import Evidence, Policy, allocate, epoch_length, indices, probability_best
+from whicharm.learners.floors import with_floors
+from whicharm.policies import Evidence, Policy, epoch_length, indices, probability_best, propose
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -19,6 +20,10 @@ LEARNING = [TUNED, THOMPSON, *INDEXED]
 
 def each(policies):
     return pytest.mark.parametrize("policy", policies, ids=lambda policy: policy.name)
+
+
+def allocate(policy, evidence, decisions):
+    return with_floors(propose(policy, evidence, decisions))
 
 
 def evidence(successes, trials, priors=None):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.traffic import play
-from whicharm.inference.sequential_test import SequentialTest
+from whicharm.inference.ledger import Ledger
 from whicharm.stats.frame import Block
 from whicharm.stats.sums import Sums
 
@@ -60,8 +60,8 @@ def test_the_service_and_the_simulator_give_one_verdict_for_one_log(service):
         play(service, rates, 300 + 200 * seed, seed, reward=10 + seed)
         service.clock.advance(3.7)
         service.drain()
-    report, test, done = settle(service), SequentialTest(3, (1,)), 0
-    rows = service.history()
+    report, ledger, done = settle(service), Ledger(3, (1,)), 0
+    rows, test = service.history(), ledger.test
     while done < len(rows):
         for allocation, group in groupby(
             rows[done : test.checkpoint], lambda row: list(row["allocation"].values())
@@ -69,8 +69,8 @@ def test_the_service_and_the_simulator_give_one_verdict_for_one_log(service):
             sums = np.zeros((3, 1, 3))
             for row in group:
                 sums[:, 0, "abc".index(row["variant"])] += ((row["reward"] or 0) / 40) ** np.arange(3)
-            add = test.add if test.checkpoint <= len(rows) else test.add_to_gain
-            add(Block(np.array([allocation]), Sums(*sums)))
+            block = Block(np.array([allocation]), Sums(*sums))
+            ledger.add(block) if test.checkpoint <= len(rows) else ledger.gain.add(block, test.forecast)
         if (done := test.checkpoint) <= len(rows):
             test.judge()
     assert report["verdict"]["winner"] == "c"
@@ -81,7 +81,7 @@ def test_the_service_and_the_simulator_give_one_verdict_for_one_log(service):
             [40 * part[pair] for part in test.differences()[:3]]
         )
         assert each["beats"] == test.pairs.beats[pair] == (each["interval"][0] > 0)
-    assert report["gain"]["estimate"] == pytest.approx(40 * test.gain.estimate[0])
+    assert report["gain"]["estimate"] == pytest.approx(40 * ledger.gain.estimate[0])
 
 
 def test_identical_variants_get_no_winner_however_often_the_report_is_read(service):

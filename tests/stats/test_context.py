@@ -2,13 +2,18 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
+from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.design import Design
 from whicharm.learners.context.encoding import Encoder
-from whicharm.learners.context.fitting import Likelihood, Posterior
+from whicharm.learners.context.fitting import Likelihood, WeightsPosterior
+from whicharm.learners.context.learner import ContextLearner
 from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
 from whicharm.learners.context.model import Model
 from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.learners.context.priors import Priors
+from whicharm.learners.floors import with_floors
+from whicharm.learners.learner import AllocationRequest, Knowledge
+from whicharm.policies import Policy
 
 DEVICES = ["phone", "desktop", "tablet"]
 
@@ -32,7 +37,12 @@ def shoppers(count, seed, lift=0.15):
 
 
 def allocate(model, contexts, variants=None, minimum=0.0):
-    return model.allocate(contexts, np.ones((len(contexts), variants or model.variants), bool), minimum)
+    offered = np.ones((len(contexts), variants or model.variants), bool)
+    return with_floors(model.propose(contexts, offered), minimum)
+
+
+def findings(model):
+    return model.findings([f"feature {at}" for at in range(len(model.encoder.features))], "abcdefgh")
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +55,10 @@ def test_each_device_gets_its_own_variant(model):
 
 
 def test_only_a_feature_that_changes_the_winner_matters(model):
-    device, basket = model.findings()
+    device, basket = findings(model)
     assert device.matters > 0.99
     assert basket.matters < 0.1
-    assert {group.values: group.variant for group in device.groups} == {"phone": 0, "desktop": 1, "tablet": 2}
+    assert {group.values: group.variant for group in device.groups} == dict(zip(DEVICES, "abc", strict=True))
     assert sum(group.share for group in device.groups) == pytest.approx(1)
 
 
@@ -58,41 +68,37 @@ def test_a_feature_that_only_widens_the_winners_lead_does_not_matter():
     rewards = rng.random(8000) < 0.1 + variants * (0.1 + 0.4 * members)
     model = fit(observed([(bool(member),) for member in members], variants, rewards), 2, 1, None)
     assert model.priors.chances[0] > 0.99
-    assert model.findings()[0].matters < 0.05
+    assert findings(model)[0].matters < 0.05
 
 
 def test_neighbouring_ranges_are_merged_and_named():
     rng = np.random.default_rng(0)
     ages, variants = rng.integers(20, 80, 8000), rng.integers(2, size=8000)
     rewards = rng.random(8000) < np.where((ages >= 50) == variants, 0.5, 0.1)
-    (finding,) = fit(observed([(int(age),) for age in ages], variants, rewards), 2, 1, None).findings()
+    (finding,) = findings(fit(observed([(int(age),) for age in ages], variants, rewards), 2, 1, None))
     young, old = finding.groups
     cut = int(young.values.removeprefix("under "))
     assert 48 <= cut <= int(old.values.removesuffix(" or more")) <= 52
-    assert (young.variant, old.variant) == (0, 1)
+    assert (young.variant, old.variant) == ("a", "b")
 
 
 def test_values_for_which_the_variants_tie_are_not_said_to_suit_one():
     rng = np.random.default_rng(0)
     towns, variants = rng.integers(7, size=8000), rng.integers(4, size=8000)
     rewards = rng.random(8000) < np.where(variants == 0, np.where(towns == 0, 0.6, 0.05), 0.2)
-    (finding,) = fit(
-        observed([(f"town {town}",) for town in towns], variants, rewards), 4, 1, None
-    ).findings()
+    (finding,) = findings(fit(observed([(f"town {town}",) for town in towns], variants, rewards), 4, 1, None))
     assert finding.matters > 0.95 and len(finding.groups) <= 3
-    assert ("town 0", 0) in [group[:2] for group in finding.groups]
+    assert ("town 0", "a") in [(group.values, group.variant) for group in finding.groups]
 
 
 def test_many_values_are_grouped_by_their_variant():
     rng = np.random.default_rng(0)
     towns, variants = rng.integers(12, size=8000), rng.integers(2, size=8000)
     rewards = rng.random(8000) < np.where((towns == 0) == variants, 0.6, 0.1)
-    (finding,) = fit(
-        observed([(f"town {town}",) for town in towns], variants, rewards), 2, 1, None
-    ).findings()
+    (finding,) = findings(fit(observed([(f"town {town}",) for town in towns], variants, rewards), 2, 1, None))
     by_variant = {group.variant: group.values for group in finding.groups}
-    assert by_variant[1] == "town 0"
-    assert by_variant[0].endswith(" and 8 more")
+    assert by_variant["b"] == "town 0"
+    assert by_variant["a"].endswith(" and 8 more")
 
 
 def test_with_no_trials_the_split_is_even():
@@ -102,11 +108,12 @@ def test_with_no_trials_the_split_is_even():
 
 def test_the_floor_and_the_offer_are_kept(model):
     offered = np.array([[True, True, True], [False, True, True], [False, False, True]])
-    shares = model.allocate([("phone", 1.0)] * 3, offered, np.array([0.0, 0.2, 0.0]))
+    learner = ContextLearner(LearnerConfig(Policy("tuned_thompson"), min_share=0.2), Knowledge(model=model))
+    shares = learner.allocate(AllocationRequest(offered, contexts=[("phone", 1.0)] * 3)).shares
     assert (np.isnan(shares) == ~offered).all()
     assert np.nansum(shares, 1) == pytest.approx(1)
     assert shares[0, 1] == pytest.approx(0.2, abs=1e-3)
-    assert shares[0, 2] >= 0.5 / np.sqrt(3 * 6001)
+    assert allocate(model, [("phone", 1.0)])[0, 2] >= 0.5 / np.sqrt(3 * 6001)
 
 
 def test_a_variant_added_since_is_tried_and_then_fitted(model):
@@ -118,7 +125,7 @@ def test_a_variant_added_since_is_tried_and_then_fitted(model):
 def test_a_model_read_back_decides_the_same(model):
     contexts, copy = shoppers(50, 1)[0].contexts, Model.from_bytes(model.to_bytes())
     assert (allocate(copy, contexts) == allocate(model, contexts)).all()
-    assert (copy.trials, copy.findings()) == (6000, model.findings())
+    assert (copy.trials, findings(copy)) == (6000, findings(model))
 
 
 def test_a_fit_from_nothing_agrees_with_a_chain_of_refits():
@@ -141,7 +148,7 @@ def test_the_posterior_is_that_of_the_whole_system_of_equations():
     design = Design(observations, contexts, Encoder.learn(contexts, 3), 3)
     likelihood = Likelihood.near(design, np.full(500, -1.5), 0.15, 3)
     shared, own = Priors.initial(2).by_column(design)
-    posterior = Posterior.of(likelihood, shared, own)
+    posterior = WeightsPosterior.of(likelihood, shared, own)
     # Each map takes (b, u₀, u₁, u₂) to one variant's weights.
     maps = [
         np.hstack([np.eye(len(shared)), np.kron(one, np.eye(len(shared), len(own)))]) for one in np.eye(3)
@@ -192,6 +199,6 @@ def test_a_range_does_not_end_on_a_visitors_exact_number():
     rng = np.random.default_rng(0)
     incomes, variants = rng.integers(20_000, 160_000, 4000), rng.integers(2, size=4000)
     rewards = rng.random(4000) < np.where((incomes >= 90_000) == variants, 0.5, 0.1)
-    (finding,) = fit(observed([(int(each),) for each in incomes], variants, rewards), 2, 1, None).findings()
+    (finding,) = findings(fit(observed([(int(each),) for each in incomes], variants, rewards), 2, 1, None))
     cut = int(finding.groups[0].values.removeprefix("under ").replace(",", ""))
     assert cut % 100 == 0 and 80_000 < cut < 100_000

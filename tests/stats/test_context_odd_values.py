@@ -7,6 +7,7 @@ from whicharm.learners.context.encoding import Encoder
 from whicharm.learners.context.learning import fit
 from whicharm.learners.context.model import MAX_BYTES, Model
 from whicharm.learners.context.observations import Contexts, Observations
+from whicharm.learners.floors import with_floors
 from whicharm.model.definition import MAX_CONTEXT_VARIANTS, MAX_FEATURES
 
 VALUES = st.one_of(
@@ -32,14 +33,14 @@ def test_any_values_and_weights_give_a_valid_model(rows, repeats, unseen):
         observations = Observations(*zip(*rows * repeats, strict=True), earlier)
         model = Model.from_bytes(fit(observations, 3, 2, model).to_bytes())
     contexts = [*unseen, *(row[0] for row in rows)]
-    shares = model.allocate(contexts, np.ones((len(contexts), 4), bool), 0.01)
+    shares = with_floors(model.propose(contexts, np.ones((len(contexts), 4), bool)), 0.01)
     assert (shares >= 0.01).all()
     assert shares.sum(1) == pytest.approx(1)
     assert ((model.rates > 0) & (model.rates < 1) & (model.rate_variances > 0)).all()
-    for matters, groups in model.findings():
-        assert 0 <= matters <= 1
-        assert sum(group.share for group in groups) <= 1 + 1e-9
-        assert all(group.values.encode() for group in groups)
+    for finding in model.findings("xy", "abc"):
+        assert 0 <= finding.matters <= 1
+        assert sum(group.share for group in finding.groups) <= 1 + 1e-9
+        assert all(group.values.encode() for group in finding.groups)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from whicharm.learners.rates.evidence import ALL_SEGMENTS, Allocator
-from whicharm.learners.rates.snapshot import EvidenceSnapshot, Reading, Timeline
 
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.learner import ALL_STRATA, Knowledge
+from whicharm.learners.rates.learner import RatesLearner
+from whicharm.learners.snapshot import Reading
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
@@ -85,8 +87,8 @@ def test_the_curve_of_a_young_experiment_is_not_biased_towards_short_delays():
 
 
 def seen(policy, sums):
-    timeline = Timeline(EvidenceSnapshot(), LearnerConfig(policy), [Reading(0, Sums(*sums))])
-    return Allocator(timeline).evidence(ALL_SEGMENTS, np.ones(2, bool))
+    learner = RatesLearner(LearnerConfig(policy), Knowledge(readings=[Reading(0, Sums(*sums))]))
+    return learner.evidence(ALL_STRATA, np.ones(2, bool))
 
 
 def test_binary_rewards_are_not_scaled_and_index_policies_never_are():

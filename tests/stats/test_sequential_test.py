@@ -3,6 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from whicharm.history import sequential_tests
+from whicharm.inference.ledger import Ledger
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.stats.frame import Block
 from whicharm.stats.sums import Sums
@@ -47,7 +49,8 @@ def test_equal_constant_rewards_name_no_winner():
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(seed=st.integers(0, 10**6), variants=st.integers(2, 5))
 def test_intervals_agree_with_beats_and_survive_storage_even_as_rates_change(seed, variants):
-    rng, test = np.random.default_rng(seed), SequentialTest(variants)
+    rng, ledger, restored = np.random.default_rng(seed), Ledger(variants), Ledger(variants + 1)
+    test, grown = ledger.test, restored.test
     for _ in range(8):
         allocation = rng.dirichlet(np.ones(variants))
         trials = rng.multinomial(rng.integers(1, 3000), allocation)
@@ -57,6 +60,6 @@ def test_intervals_agree_with_beats_and_survive_storage_even_as_rates_change(see
         assert ((low > 0) == test.pairs.beats).all()
         assert ((high < 0) == test.pairs.beats.T).all()
         assert ((low <= difference) & (difference <= high)).all()
-    grown = SequentialTest.from_bytes(test.to_bytes(), variants + 1)
+    sequential_tests.restore(restored, sequential_tests.encode(ledger), [])
     np.testing.assert_allclose(np.array(grown.differences())[:, :-1, :-1], test.differences(), atol=1e-12)
     assert grown.checkpoint == test.checkpoint

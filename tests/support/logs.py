@@ -6,8 +6,9 @@ import numpy as np
 from click.testing import CliRunner
 
 from whicharm.cli.main import main
+from whicharm.learners.floors import with_floors
 from whicharm.offline.evaluation.log import Log
-from whicharm.policies import Evidence, Policy, allocate, epoch_length
+from whicharm.policies import Evidence, Policy, epoch_length, propose
 
 
 def logged(rates, rows, rng, policy="uniform"):
@@ -16,7 +17,7 @@ def logged(rates, rows, rng, policy="uniform"):
     parts = []
     while (done := int(trials.sum())) < rows:
         size = min(epoch_length(done), rows - done)
-        allocation = allocate(Policy(policy), Evidence(successes, trials), size)
+        allocation = with_floors(propose(Policy(policy), Evidence(successes, trials), size))
         variants = rng.choice(len(rates), size, p=allocation).astype(np.intc)
         rewards = (rng.random(size) < rates[variants]).astype(float)
         successes += np.bincount(variants, rewards, len(rates))

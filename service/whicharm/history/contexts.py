@@ -27,7 +27,7 @@ class Context(NamedTuple):
 
 
 class Described(NamedTuple):
-    """A trial that has a context."""
+    """A trial, with its context as JSON."""
 
     decided_at_ms: int
     nonce: int
@@ -101,7 +101,10 @@ def start_model(connection: Connection, experiment: Experiment) -> None:
 
 
 def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit]:
-    """Returns those with enough new trials, or with anything new and a fit from before `stale_ms`."""
+    """Returns the models to fit again: those with enough new trials, or with any news and an old fit.
+
+    A fit is old if it was made before `stale_ms`.
+    """
     inputs = experiments.c.version, progress.c.trials, progress.c.matured, progress.c.reward_statuses
     query = select(
         models.c.experiment_id, models.c.attempt, models.c.inputs, models.c.erasures, *inputs
@@ -117,13 +120,13 @@ def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit
 
 
 def claim(connection: Connection, refit: Refit, until_ms: int) -> bool:
-    """Keeps other nodes off the fit until then. False if one of them was first."""
+    """Reserves a fit for this node until that time. Returns false if another node has reserved it."""
     unclaimed = update(models).filter_by(experiment_id=refit.experiment_id, attempt=refit.attempt)
     return bool(connection.execute(unclaimed.values(attempt=new_token(), rests_until_ms=until_ms)).rowcount)
 
 
 def write_model(connection: Connection, refit: Refit, model: FittedModel | None, **schedule: int) -> None:
-    """`schedule` has `fitted_at_ms`, `rests_until_ms` and `due_trials`."""
+    """Stores a fitted model. `schedule` has the columns `fitted_at_ms`, `rests_until_ms` and `due_trials`."""
     values = {"inputs": refit.inputs, "model": model and msgspec.msgpack.encode(model), **schedule}
     connection.execute(update(models).filter_by(experiment_id=refit.experiment_id).values(values))
 

@@ -19,7 +19,10 @@ def hoeffding_tolerance(samples: int, delta: float) -> float:
 
 
 def kl_samples(rate: float, tolerance: float, delta: float) -> int:
-    """Returns the Chernoff form of `hoeffding_samples` for a known rate, on the side that needs more."""
+    """Returns the samples needed by the Chernoff (KL) bound, which beats Hoeffding's for a known rate.
+
+    Of the two sides, above and below the rate, it takes the one that needs more.
+    """
     sides = [mean for mean in (rate - tolerance, rate + tolerance) if 0 <= mean <= 1]
     divergence = min((_kl(mean, rate) for mean in sides), default=math.inf)
     # Pinsker's inequality, which rounding would otherwise break at tiny tolerances.
@@ -27,7 +30,7 @@ def kl_samples(rate: float, tolerance: float, delta: float) -> int:
 
 
 def kl_tolerance(rate: float, samples: int, delta: float) -> float:
-    """Returns the Chernoff form of `hoeffding_tolerance` for a known rate, on the wider side."""
+    """Returns how far the mean of the samples may stray from a known rate, by the Chernoff (KL) bound."""
     if rate in (0, 1):
         return 0.0
     budget = -math.log(delta) / samples
@@ -41,7 +44,10 @@ def kl_tolerance(rate: float, samples: int, delta: float) -> float:
 
 
 def regret_bound(policy: Policy, rates: Floats, decisions: Floats) -> Floats | None:
-    """Returns the policy's bound on expected regret after each of `decisions`: steady rates, no floor."""
+    """Returns the policy's proved bound on expected regret after each number of `decisions`, if any.
+
+    It assumes steady rates and no floor.
+    """
     gaps = (rates.max() - rates)[rates < rates.max()]
     steps = np.maximum(np.asarray(decisions, dtype=float), 1)[..., None]
     if policy.kind.regret_bound is None:
@@ -51,7 +57,7 @@ def regret_bound(policy: Policy, rates: Floats, decisions: Floats) -> Floats | N
 
 
 def lai_robbins(rates: Floats, decisions: Floats) -> Floats:
-    """Returns Σ Δ ln T / KL, the regret that `thompson` and `kl_ucb` approach: asymptotic, not a bound."""
+    """Returns the Lai-Robbins rate Σ Δ ln T / KL: the regret that `thompson` and `kl_ucb` tend to."""
     best = float(rates.max())
     slope = sum((best - rate) / _kl(rate, best) for rate in rates.tolist() if rate < best)
     guide: Floats = slope * np.log(np.maximum(np.asarray(decisions, dtype=float), 1))

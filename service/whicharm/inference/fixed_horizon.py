@@ -87,7 +87,7 @@ def _wilson(sample: Sample) -> Interval:
 
 
 def _least_ratio(top: float, top_low: float, bottom: float, bottom_high: float) -> float:
-    """Returns the lower limit of one rate over another, from a limit of each."""
+    """Returns the lower confidence limit of top / bottom, from top's lower and bottom's upper limit."""
     if not top:
         return 0.0
     above, below = top_low * (2 * top - top_low), bottom_high * (2 * bottom - bottom_high)
@@ -111,7 +111,10 @@ def welch(variant: Sample, control: Sample) -> Difference:
 def _difference(
     variant: Sample, control: Sample, variances: tuple[float, float], quantile: float, p_value: float | None
 ) -> Difference:
-    """Returns symmetric limits for the difference. `variances` are those of the two means."""
+    """Returns the difference with a symmetric interval, and the lift with Fieller's interval.
+
+    `variances` are those of the two means.
+    """
     difference, (own, base) = variant.mean - control.mean, variances
     margin = quantile * math.sqrt(own + base)
     interval = (difference - margin, difference + margin) if margin else None
@@ -126,7 +129,7 @@ def _difference(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Returns p-values adjusted so that ALPHA bounds the chance of any false finding among them."""
+    """Returns Holm's adjusted p-values, with which ALPHA bounds the chance of any false finding."""
     order = np.argsort(p_values)
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))

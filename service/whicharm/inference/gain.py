@@ -1,4 +1,4 @@
-"""What the policy earned over an even split: a doubly robust sum, unbiased whatever the estimates are."""
+"""Estimates what the policy earned over an even split, by a doubly robust sum over the trials."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class GainSums:
 
     @property
     def variance(self) -> Floats:
-        """The larger of observed and expected: a rarely served variant makes the observed one too small."""
+        """The larger of the observed and the expected variance, since rare variants make the first low."""
         return np.asarray(np.maximum(self.observed_variance, self.expected_variance))
 
     def add(self, trials: Block | Frame, forecast: Forecast) -> None:
@@ -54,9 +54,10 @@ class GainSums:
         np.minimum(self.lowest_probability, lowest.min(rows), out=self.lowest_probability)
 
     def has_floor(self, promised: float, variants: int) -> Bools:
-        """Returns whether both the `promised` floor and the logged probabilities were enough for an interval.
+        """Returns whether every variant's probability was high enough for the gain's interval to hold.
 
-        Going by the log alone would give an interval only to the runs that were lucky.
+        That must be so both in the log and by the floor that the definition `promised`. Going by the log
+        alone would give an interval only to the runs that were lucky.
         """
         needed = np.minimum(1 / variants, 0.5 / np.sqrt(variants * np.maximum(self.trials, 1))) * 0.999
         enough: Bools = np.minimum(self.lowest_probability, promised) >= needed

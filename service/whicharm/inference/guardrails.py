@@ -23,14 +23,18 @@ _SHARES = MOST_SHARE * 0.9 ** np.arange(130)[:, None]
 
 
 class Harm(NamedTuple):
-    """Each array is (..., K). Both are false for the control."""
+    """Which variants are proven worse than the control, and which are proven not to be. Each is (..., K)."""
 
     shown: Bools
     ruled_out: Bools
 
 
 def harm(test: SequentialTest, metric: Metric, control: int, guardrails: int) -> Harm:
-    """Reads the confidence sequence of variant − (1 ± tolerance) × control from the metric's test."""
+    """Tests each variant against the control, allowing for the guardrail's tolerance.
+
+    It reads the confidence sequence of variant − (1 ± tolerance) × control from the guardrail's test.
+    `guardrails` is how many share the error rate.
+    """
     rows = slice(control, control + 1)
     scores = test.pairs.totals(rows)
     excess, variance = _past_tolerance(scores, metric)
@@ -43,9 +47,10 @@ def harm(test: SequentialTest, metric: Metric, control: int, guardrails: int) ->
 def looks_harmed(
     test: SequentialTest, cohorts: Cohorts, metric: Metric, control: int, guardrails: int
 ) -> Bools:
-    """Returns the variants that a one-sided z-test finds worse: on the judged trials, or on all so far.
+    """Returns the variants that a one-sided z-test finds worse than the control.
 
-    It is no proof, since it is read again and again. So it holds a variant back, and disables none.
+    It tests the judged trials, and also all trials so far. That is no proof, since it is read again and
+    again. So it holds a variant back, and disables none.
     """
     views = _against(test, control), _so_far(cohorts, metric, control)
     z = -ndtri(_FALSE_SUSPICION_RATE / (len(views) * guardrails))
@@ -56,10 +61,10 @@ def looks_harmed(
 
 
 def share_judged(test: SequentialTest, main: SequentialTest, control: int) -> Floats:
-    """Returns how much a guardrail's test has of the trials that it needs for each variant. 1 is enough.
+    """Returns, for each variant, the share of the needed trials that a guardrail's test has judged.
 
-    It needs as many, side by side with the control's, as it takes to prove the variant's present lead on the
-    main metric: what was enough to show a gain gets the same chance to show a harm.
+    The guardrail needs as many trials beside the control as it takes to prove the variant's present lead on
+    the main metric: what was enough to show a gain gets the same chance to show a harm.
     """
     score, variance, overlap, _ = _against(main, control)
     proves = -score * _SHARES > boundary(variance * _SHARES, RHO * main.dispersion**2, main.alpha)
@@ -74,9 +79,9 @@ def _against(test: SequentialTest, control: int) -> Scores:
 
 
 def _so_far(cohorts: Cohorts, metric: Metric, control: int) -> Scores:
-    """Returns the control's Mantel-Haenszel scores against each variant, over open windows too.
+    """Returns the control's Mantel-Haenszel scores against each variant, on all trials, matured or not.
 
-    The strata are cohorts, offers and segments, so the trials that are compared have had equal time.
+    Trials are compared only within one cohort, offer and segment, so they have had equal time for a reward.
     """
     theirs = np.reshape(cohorts.sums, (3, -1, cohorts.sums.trials.shape[-1]))
     own = theirs[..., control, None]
@@ -89,7 +94,7 @@ def _so_far(cohorts: Cohorts, metric: Metric, control: int) -> Scores:
 
 
 def _past_tolerance(scores: Scores, metric: Metric) -> tuple[Floats, Floats]:
-    """Returns the control's lead less the tolerated one, and the variance of that."""
+    """Returns by how much the control's lead exceeds the tolerated lead, and the variance of that."""
     tolerance = metric.tolerance or 0
     # The control's rate times the overlap, measured from the user's 0. It is negative where more is worse.
     level = scores.level + scores.overlap * metric.worst / metric.unit

@@ -29,7 +29,7 @@ class Check(Struct):
     is_serious: Annotated[bool, means("Whether it has failed so that the results cannot be trusted.")] = False
 
     def within(self, metric: str) -> str:
-        """Returns the message, as said of a further metric."""
+        """Returns the message with the name of the further metric that it is about."""
         return f"In {metric!r}, {self.message}"
 
 
@@ -40,7 +40,7 @@ class ExpectedTrials(NamedTuple):
     variance: Floats
 
     def plus(self, allocations: Floats, draws: Floats) -> "ExpectedTrials":
-        """Adds so many draws from each of these allocations, (n, K)."""
+        """Returns the sums with more trials added: `draws[n]` of them from the allocation in row n."""
         return ExpectedTrials(
             self.mean + draws @ allocations, self.variance + draws @ (allocations * (1 - allocations))
         )
@@ -92,7 +92,10 @@ def capped_rewards(names: list[str], capped: Floats, rewarded: Floats) -> Check:
 
 
 def _worst_share(names: list[str], some: Floats, rewards: Floats) -> tuple[float, str]:
-    """Returns the highest share, of all rewards or of one variant's, that rests on enough of them."""
+    """Returns the highest share of rewards that are in `some`, overall or for one variant, and its words.
+
+    A share that rests on fewer than `_MIN_EVENTS` such rewards counts as 0.
+    """
     some, rewards = np.append(some.sum(), some), np.append(rewards.sum(), rewards)
     shares = np.where(some >= _MIN_EVENTS, some / np.maximum(rewards, 1), 0)
     worst = int(shares.argmax())
@@ -101,14 +104,14 @@ def _worst_share(names: list[str], some: Floats, rewards: Floats) -> tuple[float
 
 
 def further_metrics(checks: dict[str, list[Check]], is_blind: bool) -> Check:
-    """Sums up the further metrics' checks, given by name. It only warns, unless a guardrail `is_blind`."""
+    """Combines the further metrics' checks into one. Its failure is serious only if a guardrail is blind."""
     failed = [check.within(name) for name in checks for check in checks[name] if not check.ok]
     fine = "Few rewards of the further metrics are late or capped."
     return Check("metric_rewards", not failed, " ".join(failed) or fine, is_serious=is_blind)
 
 
 def unheard_guardrail(matured: int, late: int, metric: Metric) -> Check | None:
-    """Returns the failure of a guardrail that has counted no reward, once that is overdue."""
+    """Returns a failed check for a guardrail with no counted reward, once enough trials have matured."""
     if matured < _SILENT_MATURED_TRIALS:
         return None
     if late:
@@ -190,7 +193,7 @@ def no_rewards(rewards: int, trials: int, matured: int, metric: Metric) -> Check
 
 
 def stopped_rewards(cohorts: Cohorts, metric: Metric, now_ms: float) -> Check:
-    """Checks for more overdue trials since the last rewarded one than a fall in the rate can explain."""
+    """Checks that rewards still come: it fails on a silence too long for even a steep fall in the rate."""
     if silence := Events(cohorts, metric, now_ms).stopped():
         message = (
             f"Rewards have stopped: the last {silence.trials:,.0f} trials that are due have none"
@@ -201,12 +204,12 @@ def stopped_rewards(cohorts: Cohorts, metric: Metric, now_ms: float) -> Check:
 
 
 def _is_silence_bad(metric: Metric) -> bool:
-    """Where no reward is the best outcome, as with errors, silence may be just what was hoped for."""
+    """Returns false if having no reward is the best outcome, as with errors, so that silence may be real."""
     return metric.missing < 1
 
 
 def comparable_rates(highest: str, beaten_by: str | None) -> Check:
-    """Checks that the variant with the highest `rate` has not lost on concurrent trials."""
+    """Checks that the variant with the highest `rate` has not been beaten in the sequential test."""
     if beaten_by is None:
         return Check("comparable_rates", True, "The judged trials do not contradict the rates.")
     message = (

@@ -20,11 +20,16 @@ _PAIRS_AT_ONCE = 100_000
 
 
 def boundary(variance: Floats, rho: Floats | float, alpha: float) -> Floats:
-    """Returns Robbins's normal-mixture boundary, which a martingale ever crosses with chance about alpha."""
+    """Returns Robbins's normal-mixture boundary for a running sum with this variance.
+
+    A sum of mean 0 crosses it with a chance of about alpha, however often it is checked.
+    """
     return np.sqrt((variance + rho) * np.log((variance + rho) / (rho * alpha**2)))
 
 
 class Scores(NamedTuple):
+    """The sums that compare variant i with variant j. The module's docstring defines Z and q."""
+
     score: Floats  # ΣZ
     variance: Floats
     overlap: Floats  # Σq(1 − q); the score's mean is this times μᵢ − μⱼ
@@ -36,7 +41,7 @@ class Scores(NamedTuple):
 
 
 class Differences(NamedTuple):
-    """μᵢ − μⱼ and the ends of its confidence sequence; NaN for a pair that was never served side by side."""
+    """μᵢ − μⱼ with an interval that holds however often it is read. NaN if the pair never ran together."""
 
     estimate: Floats
     low: Floats
@@ -45,7 +50,7 @@ class Differences(NamedTuple):
 
 
 class PairwiseScores:
-    """Pairwise sums, each (segments, ..., K, K). Cell i, j sums i's trials while j was on offer."""
+    """Running sums for each pair, (segments, ..., K, K). Cell i, j has i's trials while j was on offer."""
 
     def __init__(self, segments: int, shape: tuple[int, ...]) -> None:
         square = (*shape, shape[-1])
@@ -77,8 +82,8 @@ class PairwiseScores:
     def add_frame(self, trials: Frame, pooled_rate: Floats) -> None:
         """Adds trials that each had their own allocation, with inverse-probability weights in place of q.
 
-        With q, visitors would count by how evenly they were split, which depends on their context. The weights
-        are scaled to equal q under an even split.
+        With q, visitors would count by how evenly they were split, which depends on their context. The
+        weights are scaled to equal q under an even split.
         """
         probabilities, residual = trials.probabilities, trials.outcomes[:, None] - pooled_rate
         possible = np.nan_to_num(probabilities) > 0
@@ -94,7 +99,10 @@ class PairwiseScores:
         self.centre[0] += overlap * pooled_rate
 
     def own_rates(self) -> tuple[Floats, Floats]:
-        """Returns each variant's rate and its variance, beside the rival that it overlaps most, or NaN."""
+        """Returns each variant's rate and its variance, from its comparison with one other variant.
+
+        That is the variant beside which it ran the most. Both figures are NaN if it never ran beside any.
+        """
         scores, variants = self.totals(), np.arange(self.proven.shape[-1])
         pairs = variants, np.where(variants[:, None] == variants, 0, scores.overlap).argmax(-1)
         overlap = np.where(
@@ -104,7 +112,10 @@ class PairwiseScores:
         return scores.level[pairs] / overlap, variance[pairs] / overlap**2
 
     def judge(self, dispersion: Floats, alpha: float, one_look: Bools | None = None) -> None:
-        """Marks the pairs that cross the boundary, or those of `one_look` that pass a fixed-horizon test."""
+        """Records in `proven` the pairs whose score has crossed the sequential boundary.
+
+        Given the mask `one_look`, it tests only those pairs, and by a fixed-horizon z-test.
+        """
         least = np.zeros(self.proven.shape)
         for rows in self._bands():
             score, variance, overlap, _ = self.totals(rows)
@@ -157,7 +168,10 @@ class PairwiseScores:
     def margin(
         self, variance: Floats, dispersion: Floats, alpha: float, rows: slice, is_one_look: bool = False
     ) -> Floats:
-        """Returns how far a score strays from its mean with chance alpha: ever, or at one planned look."""
+        """Returns the size that a score must pass to count as a difference, with error rate alpha.
+
+        The rate holds over any number of looks, or with `is_one_look` for a single planned one.
+        """
         if is_one_look:
             usual = -ndtri(alpha / 2) * np.sqrt(variance)
         else:
@@ -169,7 +183,7 @@ class PairwiseScores:
         return np.asarray(np.maximum(usual, weight * np.log(2 / alpha)))
 
     def _both_ways(self, rows: slice) -> tuple[Floats, ...]:
-        """Returns score, overlap, level, observed and expected variance, from both variants' trials."""
+        """Returns each pair's score, overlap, level and two variances, adding j's trials to i's."""
         own = self.score[..., rows, :]
         overlap, centre, observed, expected = (
             sums[..., rows, :] + sums.mT[..., rows, :]

@@ -20,7 +20,7 @@ class Personalisation(NamedTuple):
 
 
 class PersonalisationSums:
-    """Running sums of what was earned over each single variant, in rescaled rewards."""
+    """Running sums of what the policy earned over each variant served alone, in rescaled rewards."""
 
     def __init__(self, variants: int) -> None:
         self.stacked = np.zeros((4, variants))
@@ -39,7 +39,11 @@ class PersonalisationSums:
         self._expected_variance += (residual**2 * (inverse - 1)).sum(0)
 
     def result(self, trials: int) -> Personalisation | None:
-        """Returns the gain over the best single variant, at 95%. Only those on offer in all `trials` count."""
+        """Returns the gain over the best single variant, with its 95% interval.
+
+        Only a variant that was on offer in every one of the `trials` can be that one. None if there is no
+        such variant.
+        """
         if not trials or not (always := self._possible == trials).any():
             return None
         gains = self._gain[always]
@@ -51,7 +55,10 @@ class PersonalisationSums:
 
 
 def _shrunk(estimates: Floats, variances: Floats) -> Floats:
-    """Pulls noisy estimates together (DerSimonian and Laird), since the least of them is too low by luck."""
+    """Shrinks estimates towards their mean, by DerSimonian and Laird's random-effects model.
+
+    Without that, the least of several noisy estimates would be too low by luck.
+    """
     weights = 1 / variances
     excess = weights @ (estimates - np.average(estimates, weights=weights)) ** 2 - (len(estimates) - 1)
     spread = excess / (weights.sum() - weights @ weights / weights.sum()) if excess > 1e-9 else 0

@@ -69,7 +69,7 @@ class SequentialTest:
 
     @property
     def rarer_outcomes(self) -> Floats:
-        """The number of successes, or of failures if those are fewer, with amounts counted as 0-or-1 rewards."""
+        """The successes, or the failures if those are fewer, with amounts converted to 0-or-1 rewards."""
         rarer = np.minimum(self.successes.sum(-1), (self.trials - self.successes).sum(-1))
         return np.asarray(rarer / self.dispersion[..., 0])
 

@@ -1,6 +1,7 @@
 """Finds where a metric's events are missing by more than chance explains.
 
-An event is a reward other than the missing one. Amounts count as the 0-or-1 events that they are worth.
+An event is a reward other than the missing reward. Amounts are converted to an equivalent number of 0-or-1
+events.
 """
 
 from functools import cached_property
@@ -21,7 +22,7 @@ _LAST_EVENTS, _FALL = 50, 0.2
 
 
 class Silence(NamedTuple):
-    """The overdue trials since the last event."""
+    """A run of trials that have had no event, although their rewards should have come by now."""
 
     trials: float
     evident_ms: int  # when those were decided that put it beyond chance
@@ -38,7 +39,7 @@ class Events:
         self._events: Floats = np.divide(total**2, squares, out=np.zeros(total.shape), where=squares > 1e-12)
 
     def stopped(self) -> Silence | None:
-        """Returns the silence of all variants, if it is longer than a fall in the rate can explain."""
+        """Returns the silence of all variants together, if even a steep fall in rate cannot explain it."""
         served, by_cell = self._trials.sum(1), self._events.sum(1)
         if not (events := by_cell.sum((1, 2))).any():
             return None
@@ -51,9 +52,9 @@ class Events:
         return self._if_overdue(is_evident, served[end:].sum((1, 2)))
 
     def stopped_alone(self, enabled: Bools) -> list[Silence]:
-        """Returns the silences of single variants, while the others' events went on.
+        """Returns a silence for each variant whose events have stopped while the others' went on.
 
-        A silence must be long both in the variant's trials and in the others' events. So neither a fall in
+        The silence must be long both in the variant's trials and in the others' events. So neither a fall in
         the base rate nor a surge in another variant is taken for one.
         """
         trials, events = self._trials.sum((1, 2)), self._events.sum((1, 2))
@@ -79,9 +80,9 @@ class Events:
         return np.asarray(surprise.sum(0) > np.log(enabled.sum() / FALSE_ALARM_RATE))
 
     def _shares_of_events(self, enabled: Bools) -> tuple[Floats, Floats]:
-        """Returns each variant's expected events at equal rates, and −ln of the chance that it gets none.
+        """Returns how many events each variant would expect if all had one rate, and −ln P(it gets none).
 
-        Both are (cohorts, K), and given the events that the enabled variants had side by side.
+        Both are (cohorts, K), and conditional on the number of events that the enabled variants had together.
         """
         trials, events = self._trials * enabled, (self._events * enabled).sum(-1, keepdims=True)
         shares = trials / np.maximum(trials.sum(-1, keepdims=True), 1)
@@ -89,7 +90,10 @@ class Events:
         return (events * shares).sum((1, 2)), (events * surprise).sum((1, 2))
 
     def _if_overdue(self, is_evident: Bools, trials: Floats, variant: int | None = None) -> Silence | None:
-        """Both arrays are for the last cohorts, which are the silent ones."""
+        """Returns a Silence if the cohort that made it significant is old enough to have had its rewards.
+
+        `is_evident` and `trials` cover only the latest cohorts, which are the silent ones.
+        """
         if not is_evident.any():
             return None
         times_ms = self._cohorts.means_ms[-len(trials) :]
@@ -105,8 +109,8 @@ class Events:
 
 
 def _chance_of_none(length: Floats, events: Floats) -> Floats:
-    """Returns the chance of a silence `length` times as long as the stretch that held so many events.
+    """Returns the chance of no event in a span `length` times as long as one that held `events` events.
 
-    It allows for the rate being known only as well as those events tell it.
+    It is the negative binomial's chance of 0, so it allows for the rate being known only from those events.
     """
     return np.asarray((1 + length) ** -events)

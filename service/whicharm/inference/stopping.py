@@ -50,14 +50,17 @@ class StoppingRule(NamedTuple):
 
 
 class _Gaps(NamedTuple):
-    """The leader's gap to each variant, taken to be normal. Arrays are (..., K), rescaled."""
+    """The leader's lead over each variant, as a normal distribution. Arrays are (..., K), rescaled."""
 
     mean: Floats  # infinite unless it is a rival; NaN if it was never served beside the leader
     error: Floats
     rate: Floats  # the leader's, as `_from_zero` gives it
 
     def expected_loss(self) -> Floats:
-        """Takes the gaps to be independent, which can only raise the result."""
+        """Returns the expected loss from concluding on the leader, as a share of its rate.
+
+        It takes the gaps to be independent, which can only raise the result.
+        """
         mean, error = np.where(np.isinf(self.mean), np.inf, self.mean / self.rate), self.error / self.rate
         error = np.where(np.isinf(mean), 1, error + 1e-12)
         reach = np.clip((5 * error - mean).max(-1, keepdims=True), 0, 1)  # no more than all can be lost
@@ -65,16 +68,19 @@ class _Gaps(NamedTuple):
         return np.asarray(reach[..., 0] * ((1 - none_ahead) @ _WEIGHTS))
 
     def projected(self, growth: float) -> "_Gaps":
-        """An estimate moves as its error shrinks: its expected square grows by what the variance loses."""
+        """Returns the gaps to expect once there is `growth` times as much evidence.
+
+        An estimate moves as its error shrinks: its expected square grows by what the variance loses.
+        """
         error = np.where(np.isinf(self.mean), 0, self.error)
         return _Gaps(np.sqrt(self.mean**2 + error**2 * (1 - 1 / growth)), error / growth**0.5, self.rate)
 
 
 def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float = 1) -> float:
-    """Forecasts, before any trial, the trials after which a typical run is proven or safe to ship.
+    """Forecasts, before an experiment starts, the trials until its leader is proven or safe to ship.
 
-    One variant is taken to be better than the rest by `lift`, and traffic to be split evenly. A success's
-    worth multiplies the variance by `spread`.
+    It assumes an even split, and one variant that is better than the rest by `lift`. `spread` multiplies the
+    variance, for rewards that are amounts.
     """
     count, gap = int(rule.enabled.sum()), rate * lift
     trials = 10 * 1.05 ** np.arange(600)
@@ -147,9 +153,10 @@ class Outlook:
         )
 
     def _expected_loss(self) -> Floats:
-        """Returns the posterior mean of the best rate less the leader's, as a share of the leader's.
+        """Returns the expected loss from concluding on the leader, as a share of its rate.
 
-        That is the integral over x of the chance that x lies between the two.
+        The loss is the best rate less the leader's. Its posterior mean is the integral over x of the chance
+        that x lies between the two.
         """
         (alpha, beta), enabled = self._posterior, self._rule.enabled
         low = betaincinv(self._leaders(alpha), self._leaders(beta), 1e-6)
@@ -166,13 +173,13 @@ class Outlook:
 
 
 def _from_zero(metric: Metric, rates: Floats) -> Floats:
-    """Returns rescaled rates as their distance from the user's 0, or NaN unless they are positive."""
+    """Returns rescaled rates measured from the user's 0, in units of the range. NaN if not positive."""
     distances = (metric.worst + rates * metric.unit) / metric.span
     return np.where(distances > 1e-9, distances, np.nan)
 
 
 def time_of_trial(cohorts: Cohorts, number: float, now_ms: float) -> float:
-    """Returns about when the trial of that number was decided or, at the recent traffic, will be."""
+    """Returns roughly when the experiment reached this number of trials, or will at its recent traffic."""
     times_ms, trials = cohorts.growth(now_ms)
     if number <= trials[-1]:
         return float(np.interp(number, trials, times_ms))

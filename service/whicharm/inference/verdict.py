@@ -1,6 +1,7 @@
 """Decides whether a variant has won, and which still might. `reports.verdict` puts that into words.
 
-Where evidence fades with a half-life, no variant is beaten for good and none wins: `is_lasting` is false.
+Under a half-life the best variant is taken to change. `is_lasting` is then false, and no variant wins or is
+out.
 """
 
 from typing import NamedTuple
@@ -20,9 +21,10 @@ class Winners(NamedTuple):
 
 
 def winners(test: SequentialTest, enabled: Bools, is_lasting: bool, late_rewards: Floats) -> Winners:
-    """Returns the variant that has beaten every other, unless a rival's late rewards close half the gap.
+    """Returns the variant that has beaten every other, as named or as withheld.
 
-    `late_rewards` is what each variant's late rewards are worth in all, rescaled.
+    It is withheld if a rival's late rewards would close half of the gap. `late_rewards` is what each
+    variant's late rewards are worth in all, rescaled.
     """
     proven, withheld = test.winners(enabled) & is_lasting, np.zeros(late_rewards.shape, bool)
     if (places := np.flatnonzero(proven.reshape(-1, len(enabled)).any(0))).size:
@@ -33,6 +35,6 @@ def winners(test: SequentialTest, enabled: Bools, is_lasting: bool, late_rewards
 
 
 def contenders(test: SequentialTest, enabled: Bools, is_lasting: bool) -> Bools:
-    """Returns the unbeaten enabled variants; all enabled ones if none is left, or evidence fades."""
+    """Returns the enabled variants that none has beaten. All enabled ones if that leaves none."""
     unbeaten = enabled & ~test.beaten(enabled)
     return unbeaten if is_lasting and unbeaten.any() else enabled

@@ -29,7 +29,7 @@ class Preferences(NamedTuple):
 
     @classmethod
     def of(cls, answers: Sums) -> Self:
-        """Adds up both orders of each pair, given sums of the first variant's reward: 1, 0, or ½ for a tie."""
+        """Adds up both orders of each pair. In `answers`, the first variant earns 1, 0, or ½ for a tie."""
         ties = 4 * (answers.total - answers.squares)
         return cls(np.maximum(answers.total + (answers.trials - answers.total).mT, 0), ties + ties.mT)
 
@@ -79,7 +79,7 @@ class _PairwiseEstimate(Estimate):
 
 
 class DuelLearner(Learner):
-    """Learns from the running counts alone. Its arms are ordered pairs, and a variant twice is shown alone."""
+    """Learns from the running counts alone. Its arms are ordered pairs; the pair (i, i) shows i alone."""
 
     earns_nothing_because = no_regret_because = "A duel has preferences, and earns no reward."
 
@@ -110,9 +110,10 @@ class DuelLearner(Learner):
         return Beta(self.preferences.wins.sum(-1), self.preferences.wins.sum(0))
 
     def _propose(self, request: AllocationRequest) -> Proposal:
-        """Double Thompson sampling: draws both variants by their chance of being best.
+        """Double Thompson sampling: both variants are drawn by their chance of being best.
 
-        Both orders are equally likely, as people favour the first. A shrinking share goes evenly to all pairs.
+        Both orders are equally likely, as people favour the first. A shrinking share of the duels goes evenly
+        to all pairs.
         """
         offered, trials = request.offered, self.knowledge.counts.trials.sum((-2, -1))[..., None]
         pairs = _pairs(offered)
@@ -138,10 +139,11 @@ def _pairs(offered: Bools) -> Bools:
 
 
 def pair_blocks(answers: Sums, unanswered: Floats) -> Iterator[Block]:
-    """Yields duels as ordinary trials, for the sequential test. `unanswered` (..., K) has those shown alone too.
+    """Yields duels as blocks of ordinary trials, which the sequential test can take.
 
-    Given its pair, a duel's order is a coin toss. So it is a trial of the first variant, with the two at
-    even odds, and any bias to the first position cancels.
+    Given its pair, a duel's order is a coin toss. So it is a trial of the first variant, with the two at even
+    odds, and any bias to the first position cancels. `unanswered` (..., K) counts each variant's duels with
+    no answer, and those in which it was shown alone.
     """
     count = unanswered.shape[-1]
     answered = answers.trials.reshape(-1, count, count).any(0)

@@ -93,7 +93,10 @@ class Learner(ABC):
 
     @classmethod
     def fit(cls, config: LearnerConfig, cohorts: Cohorts, now_ms: int, for_report: bool = False) -> Snapshot:
-        """Returns what workers need from the history. By default that is nothing; a report needs the sums."""
+        """Returns the snapshot that workers need from the history. By default they need none.
+
+        A report always gets at least the delay-weighted sums.
+        """
         return Snapshot.of(cohorts, config, now_ms, with_filter=False) if for_report else Snapshot()
 
     def allocate(self, request: AllocationRequest) -> Allocation:
@@ -116,7 +119,10 @@ class Learner(ABC):
         return [segment]
 
     def outcomes(self, strata: slice, unrewarded: Floats) -> Beta:
-        """Returns the successes and failures of the rewarded trials, and of `unrewarded` others."""
+        """Returns each variant's successes and failures in these strata.
+
+        They cover its rewarded trials, and `unrewarded` more trials that are worth the missing reward.
+        """
         _, rewarded, earned, _ = (array[strata].sum(0) for array in self.knowledge.counts)
         successes = earned + self.config.missing * unrewarded
         return Beta(successes, np.maximum(rewarded + unrewarded - successes, 0))

@@ -1,7 +1,8 @@
-"""What the history hands the workers, and how they carry it forward with what Redis has counted since.
+"""The snapshot that the writer fits from the history, and how a worker brings it up to date.
 
-The writer weighs the cohorts and runs the base rate's filter over their periods. Redis only has running
-sums, so a worker keeps some of its readings of them, and the gaps between those are the later periods.
+The writer weighs the cohorts, and runs the base rate's filter over their periods. Redis has only running
+sums. So a worker keeps some of its readings of those, and takes the differences between them as further
+periods.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ class Reading(NamedTuple):
 
 
 class DelayAdjustedSums(Struct, frozen=True):
-    """An experiment's sums at one moment, weighted by reward delay and age."""
+    """An experiment's sums at one moment, each trial weighted by the share of its rewards that is due."""
 
     as_of_ms: int
     covered: Packed  # the unweighted sums; what Redis holds beyond them is newer than the snapshot
@@ -38,7 +39,7 @@ class DelayAdjustedSums(Struct, frozen=True):
 
 
 class PackedFilter(Struct, frozen=True):
-    """The base rate's filter after the cohorts' last period, and what it needs to go on from there."""
+    """The state of the base rate's filter after the last period in the history, packed for Redis."""
 
     counts: Packed
     variance: Packed
@@ -59,7 +60,7 @@ class PackedFilter(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
-    """What an allocation needs from the history. The writer puts it in Redis, in the field `advice`."""
+    """What workers need from the history to allocate. The writer puts it in Redis."""
 
     beaten: list[int] = []  # the slots of the variants that the sequential test has beaten
     weights: DelayAdjustedSums | None = None
@@ -68,7 +69,7 @@ class Snapshot(Struct, frozen=True):
 
     @classmethod
     def of(cls, cohorts: Cohorts, config: LearnerConfig, now_ms: int, with_filter: bool) -> Self:
-        """Weighs the cohorts by reward delay and age, and runs the base rate's filter over them if asked to."""
+        """Weighs the cohorts by reward delay and age, and optionally runs the base rate's filter on them."""
         if not len(cohorts.starts_ms):
             return cls()
         weighed = cohorts.weigh(now_ms, config.window_ms, config.half_life_ms)
@@ -83,10 +84,13 @@ class Snapshot(Struct, frozen=True):
 
 
 class Timeline:
-    """A snapshot, and the periods that have followed it up to the last reading."""
+    """A snapshot, brought up to date with the trials and rewards that have been counted since."""
 
     def __init__(self, snapshot: Snapshot, config: LearnerConfig, readings: Sequence[Reading]) -> None:
-        """`readings` are in order, and end with the present. Pass the last timeline's and one more."""
+        """Joins a snapshot with later readings of the running sums, which are in order and end with now.
+
+        It keeps in `readings` those that end a period. Pass them to the next timeline, with one more.
+        """
         self.snapshot, self.config = snapshot, config
         now, weights = readings[-1], snapshot.weights
         self.trials = now.sums.trials  # unweighted
@@ -104,7 +108,7 @@ class Timeline:
         self.sums = Sums(*(self._older_left * self._older + self._since[-1]))
 
     def filtered(self, worth: Floats) -> Filter:
-        """Returns the filter's state after the last period. `worth` is that of `trial_worth`."""
+        """Runs the base rate's filter on from the snapshot to now. `worth` is from `beta.trial_worth`."""
         periods, older = np.diff(self._since, axis=0, prepend=0), self._older_left * self._older
         *runs, segments, variants = self._shape
         if packed := self.snapshot.filter:
@@ -132,11 +136,11 @@ class Timeline:
 
     def _period_ends(self, readings: Sequence[Reading]) -> list[Reading]:
         covered, now = _count(self._covered), _count(readings[-1].sums)
-        # Faded trials do not make periods longer.
-        faded = covered - self._older_left * (_count(self._older) + _count([self._undue]))
+        # Decayed trials do not make periods longer.
+        decayed = covered - self._older_left * (_count(self._older) + _count([self._undue]))
         ends, last = [], covered
         for reading in readings[:-1]:
-            if last + period_length(last - faded, now - faded) <= (trials := _count(reading.sums)) <= now:
+            if last + period_length(last - decayed, now - decayed) <= (trials := _count(reading.sums)) <= now:
                 ends.append(reading)
                 last = trials
         return [*ends, readings[-1]]
@@ -152,13 +156,13 @@ class Timeline:
 
     @staticmethod
     def _ages_ms(weights: DelayAdjustedSums, reading: Reading) -> Floats:
-        """Returns the snapshot's age, and that of the trials since, which are taken to be half as old."""
+        """Returns the snapshot's age at a reading, and the mean age of the trials since: half of that."""
         since_ms = max(reading.at_ms - weights.as_of_ms, 0)
         return np.array([since_ms, since_ms / 2])
 
 
 def _by_offer(added: Beta, state: Filter, lately: Floats) -> Beta:
-    """Shares counts out among the offers as they have lately been, since Redis does not count by offer."""
+    """Splits new counts among the offers in their recent proportions, since Redis does not count by offer."""
     added = Beta(*(each[..., None, :, :] for each in added))
     if lately.shape[-3] == 1:
         return added

@@ -2,7 +2,16 @@
 
 from whicharm.policies.best import probability_best
 from whicharm.policies.kind import Bools, Evidence, Floats, Proposal
-from whicharm.policies.policy import KINDS, Goal, Policy, PolicyName, epoch_length, promised_share, propose
+from whicharm.policies.policy import (
+    KINDS,
+    Goal,
+    Policy,
+    PolicyName,
+    epoch_length,
+    indices,
+    promised_share,
+    propose,
+)
 
 __all__ = [
     "KINDS",
@@ -14,6 +23,7 @@ __all__ = [
     "PolicyName",
     "Proposal",
     "epoch_length",
+    "indices",
     "probability_best",
     "promised_share",
     "propose",

@@ -48,7 +48,10 @@ def probability_best(alpha: Floats, beta: Floats) -> Floats:
 
 
 def _first_grid(alpha: Floats, beta: Floats) -> Floats:
-    """Returns a grid of logits that starts where H leaves 0 and is finest there, for narrow posteriors."""
+    """Returns the first points to integrate over, as log odds.
+
+    They start where the CDF of the highest rate leaves 0, and are densest there, for narrow posteriors.
+    """
     lows, highs = _logit_span(alpha, beta, TAIL, TAIL + math.log(alpha.shape[-1]))
     low, high = lows.max(-1, keepdims=True), highs.max(-1, keepdims=True)
     scale = np.where(highs > low, highs - lows, np.inf).min(-1, keepdims=True)
@@ -83,7 +86,10 @@ def _share_out(logs: Floats, mass: Floats) -> Floats:
 
 
 def _regrid(grid: Floats, highest: Floats, cells: int) -> Floats:
-    """Returns a finer grid, with most points spread evenly over √H to even out the cells' errors."""
+    """Returns a finer grid, with its points dense where `highest`, the CDF of the highest rate, rises.
+
+    Even spacing in the square root of that CDF gives the cells about equal errors.
+    """
     progress = np.sqrt(highest) + np.linspace(0, 0.25, grid.shape[-1])
     progress = (progress - progress[:, :1]) / (progress[:, -1:] - progress[:, :1])
     # Offsets keep the rows apart, so that one interpolation serves them all.
@@ -97,7 +103,7 @@ def _regrid(grid: Floats, highest: Floats, cells: int) -> Floats:
 
 
 def _logit_span(alpha: Floats, beta: Floats, below: float, above: float) -> tuple[Floats, Floats]:
-    """Returns the logits that cut off at most about exp(−below) and exp(−above) of the mass at each end."""
+    """Returns the log odds that cut off about e^−below and e^−above of a Beta's mass, one at each end."""
     mode = np.log(alpha / beta)
     spread = np.sqrt(2 / alpha + 2 / beta)
     return mode - spread * below**0.5 - below / alpha, mode + spread * above**0.5 + above / beta
@@ -116,7 +122,7 @@ def _log_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
 
 
 def _normal_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
-    """Approximates the Beta CDF: the signed root deviance is nearly normal, with moments from a series."""
+    """Approximates the Beta CDF by a normal one, of the signed square root of the deviance."""
     alpha, beta, logits = alpha[..., None], beta[..., None], logits[:, None]
     total = alpha + beta
     rate, rest = alpha / total, beta / total

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from whicharm.policies import thompson, tsallis, ucb, uniform
-from whicharm.policies.kind import Evidence, Kind, Proposal
+from whicharm.policies.kind import Evidence, Floats, Kind, Proposal
 
 KINDS = {
     kind.name: kind
@@ -69,11 +69,16 @@ def propose(policy: Policy, evidence: Evidence, decisions: int) -> Proposal:
     return Proposal(weights, kind.floor(evidence) if kind.floor else 0.0)
 
 
+def indices(policy: Policy, evidence: Evidence) -> Floats | None:
+    """Returns each variant's upper confidence bound, or None for a policy that has none."""
+    return policy.kind.index(evidence, **policy.parameters) if policy.kind.index else None
+
+
 def epoch_length(trials: float) -> int:
     """Returns how many decisions an allocation may serve, given the trials that it was computed from."""
     return max(1, math.ceil(trials * EPOCH_GROWTH_PERCENT / 100))
 
 
 def promised_share(policy: Policy, min_share: float) -> float:
-    """Returns the floor that every variant is sure to keep; infinite if the policy has a floor of its own."""
+    """Returns the guaranteed floor: `min_share`, or infinity for a policy with a floor of its own."""
     return math.inf if policy.kind.floor else min_share

@@ -39,7 +39,7 @@ def optimism(rarer: Floats | float, variants: Floats | int, at_first: Floats | f
 
 
 def shrinking_floor(evidence: Evidence) -> Floats:
-    """Returns each variant's `floor_by_gap`, from its counts."""
+    """Returns each variant's least probability, which shrinks as the trials grow. See `floor_by_gap`."""
     alpha, beta = posterior(evidence)
     shrunk = alpha / (alpha + beta)
     best = shrunk.max(-1, keepdims=True)
@@ -58,10 +58,11 @@ def floor_by_gap(
     trials: Floats | float,
     wants_verdict: bool = False,
 ) -> Floats:
-    """Returns the floor min(1/K, c/√(Kt)) for K variants after t trials, given each one's gap to the best rate.
+    """Returns each variant's floor, min(1/K, c/√(Kt)), for K variants after t trials.
 
-    c falls from 2 to ½ as the gap grows, since a close rival costs less and takes longer to tell. It stays at 2
-    if a verdict is wanted, because a winner has to beat the hopeless variants too.
+    c falls from 2 to ½ as the variant's gap to the best rate grows, since a close rival costs less and takes
+    longer to tell. It stays at 2 if a verdict is wanted, because a winner has to beat the hopeless variants
+    too.
     """
     closeness = _CLOSE_DEVIATIONS * deviation / np.maximum(gaps, 1e-100)
     scale = np.clip(closeness, 2 if wants_verdict else 0.5, 2)

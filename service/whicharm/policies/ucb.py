@@ -31,7 +31,7 @@ def _indices(index: Index, evidence: Evidence, **confidence: float | None) -> Fl
 def _weights(
     divergence: Divergence, evidence: Evidence, decisions: int, **confidence: float | None
 ) -> Floats:
-    """Returns how many of `decisions` each variant gets if they are made one by one at fixed means."""
+    """Returns how many of `decisions` each variant would get, one by one, if its mean did not change."""
     shape = evidence.trials.shape
     means = _means(evidence).reshape(-1, shape[-1])
     trials = evidence.trials.reshape(means.shape)
@@ -44,7 +44,10 @@ def _weights(
 
 
 def _fill(divergence: Divergence, means: Floats, trials: Floats, budget: Floats, decisions: Floats) -> Floats:
-    """Returns each variant's extra trials, by bisecting for the level that the highest indices fall to."""
+    """Water-filling: returns the extra trials that bring the highest indices down to one level.
+
+    The level is found by bisection, so that the extra trials add up to `decisions`.
+    """
 
     def needed(level: Floats) -> Floats:
         distance = divergence(means, np.maximum(level, means))

@@ -21,7 +21,7 @@ class Preference(Struct):
 
     @property
     def is_ahead(self) -> bool:
-        """True for exactly one of a pair's two orders, so that a table can show each pair once."""
+        """Whether `variant` has more wins, with ties broken by name. A table shows only these rows."""
         return (self.wins, self.rival) > (self.losses, self.variant)
 
 

@@ -12,7 +12,7 @@ from whicharm.reports.metric_results import MetricResults
 
 
 class GuardrailResults:
-    """Each part is worked out when it is first needed. Arrays are by slot."""
+    """What one guardrail says of each variant, by slot. Each part is worked out when first needed."""
 
     def __init__(self, results: MetricResults, main: MetricResults) -> None:
         self.results = results
@@ -35,7 +35,7 @@ class GuardrailResults:
 
     @cached_property
     def share_judged(self) -> Floats:
-        """How far the guardrail is with judging each variant, as a share of the matured trials that it needs."""
+        """For each variant, the share of the needed trials that the guardrail has judged. 1 is enough."""
         return guardrails.share_judged(self.results.test, self._main.test, self._control)
 
     def trials_needed(self, variant: int) -> float:

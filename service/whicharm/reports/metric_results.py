@@ -27,7 +27,7 @@ from whicharm.stats.cohorts import Cohorts
 
 
 class MetricResults:
-    """Each part is read or worked out when it is first needed. Variants are given by slot."""
+    """One metric's results, by slot. Each part is read or worked out when it is first needed."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class MetricResults:
         return verdict.winners(self.test, self.roster.enabled, self.experiment.is_lasting, late_rewards)
 
     def matured_posterior(self) -> Beta:
-        """Returns the posterior of the rates from matured trials alone. A context model has seen later ones."""
+        """Returns the posterior of the rates from matured trials alone, and so without a context model."""
         if self.progress.matured >= self.totals.counts.trials.sum() and self.model is None:
             return self.estimate.posterior
         learner = self._fitted(self.cohorts.earliest(self.progress.matured), model=None)

@@ -40,7 +40,7 @@ class ExperimentSummary(NamedTuple):
 
     @property
     def rank(self) -> int:
-        """How urgently the experiment needs attention, from 0: an action to take, then a warning, then none."""
+        """The experiment's urgency, from 0: an action to take comes first, then a warning, then the rest."""
         if self.recommendation.action in _URGENT:
             return _URGENT.index(self.recommendation.action)
         has_failed = _is_live(self.definition.state) and not self.is_healthy
@@ -61,7 +61,10 @@ class Overview:
         self._ranks, self._lock = LRUCache[tuple[int, int, int], int](10 * RANKED), threading.Lock()
 
     def page(self, connection: Connection, state: str, text: str, number: int, now_ms: int) -> OverviewPage:
-        """Returns a page of the matching experiments, by rank, state and name; the last if `number` is past it."""
+        """Returns a page of the matching experiments, ordered by rank, then state, then name.
+
+        A `number` past the end gives the last page.
+        """
         entries, states = experiments.entries(connection, state, text), get_args(State)
         live = [each for each in entries if each.trials and _is_live(each.state)]
         busiest = heapq.nlargest(RANKED, live, key=lambda each: (each.trials, each.id))

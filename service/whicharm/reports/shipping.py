@@ -50,7 +50,7 @@ class Shipping:
         return next(blind, None)
 
     def hold(self, variant: int) -> Hold | None:
-        """Returns what forbids advising the variant or concluding on it automatically, if anything does.
+        """Returns why the variant may not be advised or concluded on automatically, or None if it may.
 
         Keeping the control changes nothing for visitors, so it needs no evidence.
         """
@@ -71,7 +71,7 @@ class Shipping:
         return None
 
     def caught(self, variant: int) -> Hold | None:
-        """Returns the hold on a variant that a guardrail has caught. Enabling it again does not lift that."""
+        """Returns a hold if a guardrail has ever shown the variant to do harm, even if it was overruled."""
         harmed = _listed([each for each in self.guardrails if each.harmed[variant]])
         return Hold("caught", f"a guardrail has shown that it harms {harmed}") if harmed else None
 

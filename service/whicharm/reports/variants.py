@@ -76,7 +76,8 @@ def describe_variants(main: MetricResults) -> tuple[list[VariantReport], list[Se
         estimate = main.learner.estimate(main.roster.enabled, stratum)
         variants = _variants(main, estimate, slice(stratum, stratum + 1), allocation)
         segments.append(SegmentReport(name, int(trials[stratum]), variants))
-    overall = np.average(allocations, axis=0, weights=trials[strata] + 1e-9)
+    sizes = trials[strata] + 1e-9
+    overall = sizes / sizes.sum() @ np.array(allocations)
     return _variants(main, main.estimate, ALL_STRATA, overall), segments
 
 

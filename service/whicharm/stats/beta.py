@@ -56,29 +56,32 @@ class Beta(NamedTuple):
         return Beta(self.successes.sum(axis, keepdims=True), self.failures.sum(axis, keepdims=True))
 
     def take(self, index: int | slice, axis: int) -> "Beta":
-        """Returns the counts at an index of an axis, which is counted from the end."""
+        """Indexes both arrays along one axis. `axis` is negative, since it is counted from the end."""
         place = (..., index, *[slice(None)] * (-axis - 1))
         return Beta(self.successes[place], self.failures[place])
 
     def moved(self, odds_ratio: Floats, rates: Floats) -> "Beta":
-        """Returns counts of the same precision whose odds, at these rates, are so many times as high."""
+        """Returns counts of the same precision, with the odds of `rates` multiplied by `odds_ratio`."""
         growth = 1 + rates * (odds_ratio - 1)
         return Beta(self.successes * growth, self.failures * (growth / odds_ratio))
 
     def typical(self, strength: Floats | float) -> "Beta":
-        """Returns the counts added up, none worth more than `strength`, lest the leader stand for all."""
+        """Pools the variants' counts, capping each at `strength` rarer outcomes so that none dominates."""
         pooled = self.sum().plus((1, 1))
         return self.times(1 / (1 + self.trials * (pooled.rarer / pooled.trials / strength))).sum()
 
     def prior(
         self, seed: "Beta | tuple[float, float]" = (0.5, 0.5), strength: Floats | float = PRIOR_OUTCOMES
     ) -> "Beta":
-        """Returns a prior at the typical rate, no stronger than the counts and the seed that it rests on."""
+        """Returns a prior centred on the variants' typical rate, worth up to `strength` rarer outcomes.
+
+        `seed` is added to the counts first, so that there is a rate even with no data.
+        """
         typical = self.typical(strength).plus(seed)
         return typical.times(np.minimum(strength / typical.rarer, 1))
 
     def learned_prior(self) -> "Beta":
-        """Returns a prior at the typical rate, whose strength fits how far apart the variants' rates lie."""
+        """Returns an empirical-Bayes prior at the typical rate: weaker if the variants lie far apart."""
         strengths = self.candidates(_STRENGTHS)
         typical, trials = self.typical(strengths), self.trials.sum(-1, keepdims=True)
         pooled = typical.times(trials / (typical.trials + 1e-9)).plus((0.5, 0.5))
@@ -95,11 +98,11 @@ class Beta(NamedTuple):
         )
 
     def candidates(self, values: Floats) -> Floats:
-        """Returns the values along a new first axis, so that all can be tried on these counts at once."""
+        """Puts candidate values along a new first axis, so that they broadcast against the counts."""
         return values.reshape(-1, *[1] * self.successes.ndim)
 
     def log_chance(self, after: "Beta") -> Floats:
-        """Returns the log probability of the outcomes that turn this distribution into `after`."""
+        """Returns the log marginal likelihood of the outcomes that update this prior to `after`."""
         chance: Floats = betaln(*after) - betaln(*self)
         return chance
 
@@ -114,10 +117,11 @@ def outcomes(sums: Sums, missing: float) -> Beta:
 
 
 def trial_worth(sums: Sums, missing: float) -> Floats:
-    """Returns how many 0-or-1 trials one of each variant's is worth, since other rewards vary less.
+    """Returns how many 0-or-1 trials each of a variant's trials counts as: more if rewards vary less.
 
     The sums are (..., segments, K). It goes by the variant's variance or the pooled one, whichever is larger.
-    A variant's own includes one more reward at the far end of the range, which may simply not have come yet.
+    A variant's own variance includes one more reward at the far end of the range, which may simply not have
+    come yet.
     """
     counts = outcomes(sums, missing).clipped()
     squares = missing**2 * counts.trials + 2 * missing * sums.total + sums.squares

@@ -34,7 +34,7 @@ class Sums(NamedTuple):
 
 
 def dispersion(sums: Sums) -> Floats:
-    """Returns the rewards' variance as a share of the most that their mean allows: 1 for 0-or-1 rewards."""
+    """Returns the rewards' variance divided by that of 0-or-1 rewards with the same mean. It is at most 1."""
     trials, successes, squares = sums
     explained = successes**2 / np.maximum(trials, 1e-9)
     most = successes - explained
@@ -51,7 +51,7 @@ class Counts(NamedTuple):
     squares: Floats
 
     def sums(self, missing: float) -> Sums:
-        """Returns the sums of each reward's excess over the missing reward."""
+        """Returns the counts as `Sums`, in which each reward is measured from the missing reward."""
         excess = self.successes - missing * self.rewarded
         return Sums(self.trials, excess, self.squares - missing * (self.successes + excess))
 

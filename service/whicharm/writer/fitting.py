@@ -26,7 +26,7 @@ from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment, shard_of_id
 from whicharm.policies import Bools
 from whicharm.writer.notices import request_announcement
-from whicharm.writer.sample import Sample, read_sample
+from whicharm.writer.sample import TrainingSet, read_sample
 
 _LOOK_SECONDS = 0.1
 # New rewards, or too few new trials for a refit, are taken in after this long.
@@ -99,7 +99,7 @@ class Fitter:
 
 
 def _fit(
-    experiment: Experiment, sample: Sample, beaten: Bools, previous: FittedModel | None, erasures: int
+    experiment: Experiment, sample: TrainingSet, beaten: Bools, previous: FittedModel | None, erasures: int
 ) -> FittedModel:
     features, enabled, observations = (
         experiment.definition.features,

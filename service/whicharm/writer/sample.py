@@ -23,13 +23,13 @@ _BYTES_A_TEXT = 200
 _decode = msgspec.json.Decoder(dict[str, Value]).decode
 
 
-class Sample(NamedTuple):
+class TrainingSet(NamedTuple):
     observations: Observations
     mistakes: dict[str, Mistake]  # by feature
 
 
-def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> Sample | None:
-    """Returns the latest trials that have a context, weighted by reward delay and age, if there are any."""
+def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> TrainingSet | None:
+    """Returns the latest trials that have a context, weighted by reward delay and age. None if none has."""
     metric, features = experiment.metric, experiment.definition.features
     parts: list[Contexts] = []
     rows: list[tuple[int, int, int, float]] = []  # each trial's time, variant, allocation id and outcome
@@ -63,13 +63,13 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
     arrivals = cohorts.weigh(now_ms, metric.window_ms, None).arrivals
     ages_ms = np.maximum(now_ms - np.array(times_ms, float), 0)
     due = due_shares(arrivals, np.minimum(ages_ms, metric.window_ms))
-    faded = fade(ages_ms, experiment.half_life_ms)
+    decayed = fade(ages_ms, experiment.half_life_ms)
     observations = Observations(
         contexts=described,
         variants=np.array(variants),
-        trials=due * faded,
-        successes=(np.array(earned) - metric.missing * (1 - due)) * faded,
+        trials=due * decayed,
+        successes=(np.array(earned) - metric.missing * (1 - due)) * decayed,
         offers=np.array([offers[allocation_id] for allocation_id in allocation_ids]),
         earlier=max(state.trials - len(rows), 0),
     )
-    return Sample(observations, find_mistakes(features, latest, described))
+    return TrainingSet(observations, find_mistakes(features, latest, described))

@@ -14,7 +14,7 @@ _NEVER = -1e30
 
 
 def weights(means: Floats, variances: Floats, offered: Bools, rarer: float) -> Floats:
-    """Returns a smooth stand-in for each variant's chance of the highest optimistic estimate, squared.
+    """Returns each variant's weight: roughly the squared chance that its optimistic estimate is highest.
 
     Arrays are (visitors, K), in log odds. `rarer` counts the successes, or the failures if those are fewer.
     """
@@ -27,7 +27,7 @@ def weights(means: Floats, variances: Floats, offered: Bools, rarer: float) -> F
 
 
 def floors(means: Floats, offered: Bools, trials: float, deviation: float) -> Floats:
-    """Returns the default policy's floors, given log odds (visitors, K) and one reward's standard deviation."""
+    """Returns the default policy's floors, given log odds and one reward's standard deviation."""
     rates = expit(means) * offered
     gaps = rates.max(1, keepdims=True) - rates
     return offered * thompson.floor_by_gap(gaps, deviation, offered.sum(1, keepdims=True), trials)

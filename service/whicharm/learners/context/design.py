@@ -1,4 +1,4 @@
-"""The trials as the regression takes them: encoded, sorted by variant, and with columns for the base rate."""
+"""The regression's design matrix: each trial's encoded context, and columns for the base rate."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,10 @@ BLOCK_ROWS = 1024
 
 
 class Design:
-    """The columns are the encoder's, then those of time and of the offer, which all variants share."""
+    """Builds rows of the design matrix on demand: the features' columns, then time's, then the offer's.
+
+    The variants share one weight for each column of time and of the offer, so those only move the base rate.
+    """
 
     def __init__(self, observations: Observations, contexts: Contexts, encoder: Encoder, count: int) -> None:
         self.encoder, self.contexts = encoder, contexts
@@ -46,7 +49,7 @@ class Design:
         self._rows = [np.flatnonzero(self.variants == variant) for variant in range(count)]
 
     def columns(self, rows: Ints) -> Floats:
-        """Returns (columns, rows)."""
+        """Returns these trials' part of the design matrix, transposed: (columns, rows)."""
         columns = np.empty((self.width, len(rows)))
         self.encoder.fill(columns, self.levels.take(rows, 1))
         self.steps.take(self.periods[rows], 1, columns[self.time_span], "clip")
@@ -54,7 +57,7 @@ class Design:
         return columns
 
     def blocks(self) -> Iterator[tuple[int, Ints]]:
-        """Yields a variant and some of its rows, until all have been seen."""
+        """Yields all the rows in small blocks, each with the one variant that its trials got."""
         for variant, rows in enumerate(self._rows):
             for start in range(0, len(rows), BLOCK_ROWS):
                 yield variant, rows[start : start + BLOCK_ROWS]
@@ -77,8 +80,8 @@ def served_log_odds(encoder: Encoder, levels: Ints, variants: Ints, weights: Flo
 
 
 def _worth(variants: Ints, trials: Floats, successes: Floats, count: int) -> Floats:
-    """Returns how many 0-or-1 trials one of each variant's is worth."""
-    # A reward is taken as its share of the row's weight, so that a faded or early 1 is still a 1.
+    """Returns, for each variant, how many 0-or-1 trials one of its trials counts as."""
+    # A reward is taken as its share of the row's weight, so that a decayed or early 1 is still a 1.
     rewards = np.clip(successes, 0, trials) / np.maximum(trials, 1e-300)
     squares = successes * np.where(trials > 0, rewards, 1)
     sums = Sums(
@@ -89,7 +92,7 @@ def _worth(variants: Ints, trials: Floats, successes: Floats, count: int) -> Flo
 
 
 def _ranked(offers: Ints) -> Ints:
-    """Numbers the offers from the commonest."""
+    """Renumbers the offers by how common they are, from 0. All past the first `OFFERS` share a number."""
     if not len(offers) or offers.min() == offers.max():
         return np.zeros(len(offers), np.intp)
     _, which, counts = np.unique(offers, return_inverse=True, return_counts=True)

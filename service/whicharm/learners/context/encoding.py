@@ -1,4 +1,8 @@
-"""Turns contexts into the regression's columns: a value falls in a level, and each level has its columns."""
+"""Turns contexts into the regression's columns.
+
+Each value falls in a level: missing, a common text, any other text, or a range of numbers. A table then gives
+each level's columns.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -29,7 +33,7 @@ MAX_FEATURE_COLUMNS = 24
 MAX_COLUMNS = 160
 # Variants times columns squared, which sets the model's size.
 MAX_COVARIANCES = 450_000
-# Variants times one feature's columns. Fading costs the cube of this.
+# Variants times one feature's columns. Learning its prior costs the cube of this.
 MAX_FEATURE_WEIGHTS = 500
 
 
@@ -76,7 +80,7 @@ class Feature(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def table(self) -> Floats:
-        """Each level's columns, centred: (columns, levels)."""
+        """The values of the feature's columns at each level, (columns, levels), centred on their means."""
         shares = np.array(self.shares)
         levels, ranges = np.eye(len(shares)), shares[self.first_range :]
         ranks = (ranges.cumsum() - ranges / 2) / max(ranges.sum(), 1e-300)
@@ -95,7 +99,7 @@ class Feature(Struct, array_like=True, frozen=True, dict=True):
         return self.first_range + bisect_right(self.edges, value)
 
     def levels(self, contexts: Contexts, at: int) -> Ints:
-        """Returns `level` for a whole column."""
+        """Returns the level of every context's value of the feature at position `at`."""
         texts = contexts.texts[at]
         by_code = np.full(FIRST_TEXT + len(texts), OTHER)
         by_code[[MISSING, NUMBER]] = MISSING, self.first_range
@@ -111,7 +115,10 @@ class Feature(Struct, array_like=True, frozen=True, dict=True):
 
 
 def _edges(numbers: Floats) -> list[float]:
-    """Returns the starts of ranges that hold about as many numbers each. A common number has its own."""
+    """Returns boundaries that cut the numbers into ranges of about equal counts.
+
+    A number that is very common gets a range to itself.
+    """
     ordered = np.sort(numbers)
     quantiles = ordered[np.arange(QUANTILES) * len(ordered) // QUANTILES]
     past_ties = np.searchsorted(ordered, quantiles[1:][quantiles[1:] == quantiles[:-1]], "right")
@@ -120,13 +127,13 @@ def _edges(numbers: Floats) -> list[float]:
 
 
 class Encoder(Struct, array_like=True, frozen=True, dict=True):
-    """The columns are a 1, and then each feature's."""
+    """Encodes all the features. The first column is the constant 1, and each feature's columns follow."""
 
     features: list[Feature]
 
     @classmethod
     def learn(cls, contexts: Contexts, variants: int) -> "Encoder":
-        """Returns an encoder within the caps. The widest features give way first."""
+        """Returns an encoder for these contexts. If it is too wide, the widest features lose columns."""
         room = min(MAX_COLUMNS, isqrt(MAX_COVARIANCES // (variants + 1))) - 1
         width = min(MAX_FEATURE_COLUMNS, max(1, MAX_FEATURE_WEIGHTS // variants))
         features = [Feature.learn(contexts, at, width) for at in range(len(contexts.texts))]
@@ -141,7 +148,7 @@ class Encoder(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def spans(self) -> list[slice]:
-        """Each feature's columns."""
+        """The slice of the columns that each feature has."""
         return [
             slice(*ends) for ends in pairwise(accumulate((each.width for each in self.features), initial=1))
         ]
@@ -151,12 +158,12 @@ class Encoder(Struct, array_like=True, frozen=True, dict=True):
         return 1 + sum(feature.width for feature in self.features)
 
     def levels(self, contexts: Contexts) -> Ints:
-        """Returns (features, rows)."""
+        """Returns the level of each feature in each context: (features, rows)."""
         levels = [feature.levels(contexts, at) for at, feature in enumerate(self.features)]
         return np.array(levels, np.intp).reshape(len(levels), len(contexts))
 
     def columns(self, levels: Ints) -> Floats:
-        """Returns (columns, rows)."""
+        """Returns the encoded columns for these levels: (columns, rows)."""
         columns = np.empty((self.width, levels.shape[1]))
         self.fill(columns, levels)
         return columns
@@ -167,7 +174,7 @@ class Encoder(Struct, array_like=True, frozen=True, dict=True):
             feature.table.take(own, 1, columns[span], "clip")
 
     def encode(self, contexts: Sequence[Sequence[Value]]) -> Floats:
-        """Returns (rows, columns). Plain contexts take a path that is quick for the few of one request."""
+        """Returns the encoded contexts, (rows, columns). A list of a few contexts takes a quicker path."""
         if isinstance(contexts, Contexts):
             return self.columns(self.levels(contexts)).T
         cells, starts, owners = self._lookup
@@ -176,7 +183,7 @@ class Encoder(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def _lookup(self) -> tuple[Floats, Ints, Ints]:
-        """All the tables end to end, where each column starts in them, and which feature owns it."""
+        """All features' tables in one flat array, each column's start in it, and each column's feature."""
         tables = [np.ones((1, 1)), *(feature.table for feature in self.features)]
         owners = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
         lengths = np.array([table.shape[1] for table in tables])[owners]

@@ -15,6 +15,6 @@ class FittedModel(Struct, frozen=True):
     mistakes: dict[str, Mistake] = {}  # by feature
 
     def model_for(self, experiment: Experiment) -> Model | None:
-        """Returns None if the features have changed since, or a restore has taken variants away."""
+        """Returns the model, or None if the features have changed since or a restore has removed variants."""
         fits = self.features == experiment.definition.features and len(self.shares) <= len(experiment.roster)
         return Model.from_bytes(self.encoded) if fits else None

@@ -24,7 +24,7 @@ class Likelihood(NamedTuple):
 
     @classmethod
     def near(cls, design: Design, log_odds: Floats, pooled: float, variants: int) -> "Likelihood":
-        """Expands the likelihood about each row's log odds."""
+        """Returns the log likelihood's second-order Taylor expansion around each row's log odds."""
         rates = expit(log_odds)
         slopes = design.trials * np.maximum(rates * (1 - rates), MIN_CURVATURE * pooled * (1 - pooled))
         targets, roots = slopes * log_odds + design.successes - design.trials * rates, np.sqrt(slopes)
@@ -38,12 +38,15 @@ class Likelihood(NamedTuple):
 
 
 def _inverse(curvature: Floats, variances: Floats) -> Floats:
-    """Returns the covariance that this curvature leaves of independent priors."""
+    """Returns the posterior covariance, from the likelihood's curvature and independent priors."""
     return np.asarray(np.linalg.inv(curvature + np.diag(1 / variances)), float)
 
 
-class Posterior(NamedTuple):
-    """A normal distribution of b and each uₐ. The columns of uₐ are the first of b's."""
+class WeightsPosterior(NamedTuple):
+    """The normal posterior of the shared weights b, and of each variant's own weights uₐ.
+
+    A variant's own weights cover only the first columns, which are the features'.
+    """
 
     shared: Floats  # the mean of b
     shared_covariance: Floats
@@ -52,7 +55,9 @@ class Posterior(NamedTuple):
     pull: Floats  # (K, own columns, columns): how far uₐ falls as b rises
 
     @classmethod
-    def of(cls, likelihood: Likelihood, shared_variances: Floats, own_variances: Floats) -> "Posterior":
+    def of(
+        cls, likelihood: Likelihood, shared_variances: Floats, own_variances: Floats
+    ) -> "WeightsPosterior":
         (curvature, target), width = likelihood, len(own_variances)
         own_covariance = _inverse(curvature[:, :width, :width], own_variances)
         pull = own_covariance @ curvature[:, :width]
@@ -76,13 +81,17 @@ class Posterior(NamedTuple):
         return weights
 
     def contrast_covariances(self, traffic: Floats) -> Floats:
-        """Returns the covariance of each uₐ, without the doubt that the bulk of the traffic shares."""
+        """Returns the covariance of each variant's weights, measured against the traffic's average variant.
+
+        Uncertainty that all variants share cancels, since it cannot change which is best. `traffic` is each
+        variant's share of the trials.
+        """
         apart = self.pull - np.tensordot(traffic, self.pull, 1)
         covariances: Floats = self.own_covariance + apart @ self.shared_covariance @ apart.swapaxes(1, 2)
         return covariances
 
     def joint_covariance(self, span: slice) -> Floats:
-        """Returns the covariance of some columns of all the uₐ, stacked by variant."""
+        """Returns the joint covariance of all variants' own weights in these columns."""
         variants, width = self.own[:, span].shape
         pull = self.pull[:, span].reshape(variants * width, -1)
         covariance: Floats = pull @ self.shared_covariance @ pull.T

@@ -39,7 +39,7 @@ class ContextLearner(Learner):
         """Returns each variant's rate over all visitors and its variance, or NaN where they are not known."""
         rates, variances = np.full((2, variants), np.nan)
         if model := self.knowledge.model:
-            rates[: model.variants], variances[: model.variants] = model.packed_rates.unpack()
+            rates[: model.variants], variances[: model.variants] = model.rates, model.rate_variances
         elif self.knowledge.judged_rates:
             rates, variances = self.knowledge.judged_rates()
         return rates, variances

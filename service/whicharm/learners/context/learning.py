@@ -7,7 +7,7 @@ from scipy.special import expit, logit
 
 from whicharm.learners.context.design import PERIODS, Design, served_log_odds
 from whicharm.learners.context.encoding import Encoder
-from whicharm.learners.context.fitting import Likelihood, Posterior
+from whicharm.learners.context.fitting import Likelihood, WeightsPosterior
 from whicharm.learners.context.model import Model
 from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.learners.context.priors import Priors
@@ -33,16 +33,17 @@ _RATE_ROWS = 1024
 
 
 def next_fit(trials: int) -> int:
-    """Returns the number of trials at which a model that was fitted after so many is due to be refitted."""
+    """Returns the trial count at which to fit again, given the count at the last fit."""
     return trials + min(max(MIN_STEP, math.ceil(GROWTH * trials)), MAX_STEP)
 
 
 def fit(
     observations: Observations, variants: int, features: int, previous: Model | None, forget: bool = False
 ) -> Model:
-    """Returns the model of these trials. It starts from `previous`, which must have the same features.
+    """Fits the context model to these trials, starting from `previous`, which must have the same features.
 
-    With `forget`, it keeps none of the texts and numbers that `previous` learned.
+    With `forget`, the new model keeps none of the feature values that `previous` holds. An erasure needs
+    that.
     """
     contexts = Contexts.of(observations.contexts, features)
     trials = observations.earlier + len(contexts)
@@ -79,7 +80,7 @@ def fit(
 
 
 def _keeps_encoder(previous: Model, trials: int, variants: int) -> bool:
-    """An encoder lasts until a third of the rows are new to it. Its caps go by the number of variants."""
+    """Returns whether to reuse the last encoder: the variants are as many, and under a third of rows new."""
     new_rows = trials - previous.encoded_at
     return previous.variants == variants and 0 < new_rows < min(trials, MAX_TRIALS) / 3
 
@@ -98,15 +99,18 @@ def _predicted(previous: Model, design: Design, earlier: int) -> Floats:
 
 def _settle(
     design: Design, log_odds: Floats, pooled: float, variants: int, priors: Priors, renewals: int
-) -> tuple[Posterior, Priors]:
-    """Runs Newton's method from these log odds. The priors are renewed once, or `renewals` times a pass."""
+) -> tuple[WeightsPosterior, Priors]:
+    """Finds the posterior by Newton's method, from these log odds, and returns it with the updated priors.
+
+    The priors are updated `renewals` times in each of the first passes, or just once if that is 0.
+    """
     log_odds = np.clip(log_odds, -MAX_LOG_ODDS, MAX_LOG_ODDS)
     for done in range(MAX_PASSES):
         likelihood = Likelihood.near(design, log_odds, pooled, variants + 1)
-        posterior = Posterior.of(likelihood, *priors.by_column(design))
+        posterior = WeightsPosterior.of(likelihood, *priors.by_column(design))
         for _ in range(renewals if done < 3 and renewals else done == 0):
             priors = priors.renewed(design, posterior)
-            posterior = Posterior.of(likelihood, *priors.by_column(design))
+            posterior = WeightsPosterior.of(likelihood, *priors.by_column(design))
         wanted = np.clip(design.log_odds(posterior.weights), -MAX_LOG_ODDS, MAX_LOG_ODDS)
         moves = np.clip(wanted - log_odds, -MAX_MOVE, MAX_MOVE)
         # By the root mean square, so that a few rows that are far off count too.
@@ -116,7 +120,7 @@ def _settle(
     return posterior, priors
 
 
-def _rates(design: Design, posterior: Posterior) -> Floats:
+def _rates(design: Design, posterior: WeightsPosterior) -> Floats:
     """Returns each variant's mean reward over the rows, and its variance: (2, K)."""
     count = len(design.weights)
     if count:

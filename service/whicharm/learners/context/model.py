@@ -20,7 +20,7 @@ _BLOCK_CELLS = 200_000
 
 
 class Model(Struct, frozen=True, dict=True):
-    """Weights and covariances have one more row than there are variants, for a variant that is untried."""
+    """The fitted regression. Its weights and covariances have an extra row, for a variant added later."""
 
     trials: int  # all that had been made when it was fitted
     encoder: Encoder
@@ -51,6 +51,11 @@ class Model(Struct, frozen=True, dict=True):
         """Each variant's mean reward, had it been given to all of the rows: (K,)."""
         rates: Floats = self.packed_rates.unpack()[0]
         return rates
+
+    @property
+    def rate_variances(self) -> Floats:
+        variances: Floats = self.packed_rates.unpack()[1]
+        return variances
 
     def findings(
         self, features: Sequence[str], variants: Sequence[str], among: Sequence[int] | None = None

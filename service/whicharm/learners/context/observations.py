@@ -25,7 +25,7 @@ def text_of(value: str | bool) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Contexts(Sequence[Sequence[Value]]):
-    """Contexts by column. A caller that fits often to the same rows converts them once, and passes slices."""
+    """Many contexts, held as one column for each feature. Slicing it is far cheaper than converting again."""
 
     codes: Ints  # (features, rows)
     numbers: Floats  # (features, rows); NaN where the value is no number
@@ -35,7 +35,7 @@ class Contexts(Sequence[Sequence[Value]]):
     def of(
         cls, contexts: Sequence[Sequence[Value]], features: int, like: "Contexts | None" = None
     ) -> "Contexts":
-        """Converts rows to columns. They share the texts' codes with `like`, so that both can be joined."""
+        """Converts rows of values to columns. Texts get the codes that they have in `like`, if given."""
         if isinstance(contexts, Contexts):
             return contexts
         shape, known = (
@@ -71,7 +71,7 @@ class Contexts(Sequence[Sequence[Value]]):
 
 
 def _column(values: list[Any], texts: dict[str, int]) -> tuple[Sequence[int] | Ints, Floats | float]:
-    """Returns the values' codes and numbers, and adds their texts to `texts`."""
+    """Returns a code and a number for each of one feature's values, and adds any new text to `texts`."""
     kinds = set(map(type, values)) - {type(None)}
     if all(issubclass(kind, str | bool) for kind in kinds):
         codes = {
@@ -95,7 +95,7 @@ def _column(values: list[Any], texts: dict[str, int]) -> tuple[Sequence[int] | I
 
 
 class Observations(NamedTuple):
-    """Trials in order of time."""
+    """The trials that a context model is fitted to, in order of time."""
 
     contexts: Sequence[Sequence[Value]]
     variants: Sequence[int] | NDArray[np.integer]

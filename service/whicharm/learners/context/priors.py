@@ -1,4 +1,4 @@
-"""The priors' variances, learned from the data, so that a feature fades out unless it matters.
+"""Learns the priors' variances from the data (empirical Bayes), which shrinks useless features to 0.
 
 Each feature's variance has a spike-and-slab prior: it is zero, or one of a grid of values.
 """
@@ -10,7 +10,7 @@ from msgspec import Struct
 from scipy.special import expit
 
 from whicharm.learners.context.design import Design
-from whicharm.learners.context.fitting import Posterior
+from whicharm.learners.context.fitting import WeightsPosterior
 from whicharm.policies import Floats
 
 _SLAB = 0.01 * 3.0 ** np.arange(9)
@@ -26,7 +26,7 @@ PRIOR_FEATURES = 10
 
 
 class Priors(Struct, array_like=True, frozen=True):
-    """Variances of weights in log odds. The lists are by feature."""
+    """The prior variances of the regression's weights, in log odds. The lists are by feature."""
 
     shared: list[float]  # of a feature's effect on all the variants
     own: list[float]  # of its further effect on each
@@ -40,14 +40,14 @@ class Priors(Struct, array_like=True, frozen=True):
         return cls([0.1] * features, [0.01] * features, [1 / PRIOR_FEATURES] * features)
 
     def by_column(self, design: Design) -> tuple[Floats, Floats]:
-        """Returns the variances of the shared weights and of a variant's own."""
+        """Returns each column's prior variance: of the weight that all variants share, and of their own."""
         widths = [1, *(feature.width for feature in design.encoder.features)]
         base_widths = [span.stop - span.start for span in (design.time_span, design.offer_span)]
         shared = np.repeat([BASE_VARIANCE, *self.shared, self.step, self.offer], widths + base_widths)
         return shared, np.repeat([self.variant, *self.own], widths)
 
-    def renewed(self, design: Design, posterior: Posterior) -> "Priors":
-        """Returns the priors moved towards what the posterior, which was fitted under them, supports."""
+    def renewed(self, design: Design, posterior: WeightsPosterior) -> "Priors":
+        """Returns the priors after one empirical-Bayes step, given the posterior that they led to."""
 
         def shared(span: slice, old: float, scale: float = 1.0) -> float:
             covariance = posterior.shared_covariance[span, span]
@@ -74,9 +74,10 @@ class Priors(Struct, array_like=True, frozen=True):
 def _renew(
     mean: Floats, covariance: Callable[[], Floats], old: float, chance: float, scale: float = 1.0
 ) -> tuple[float, float]:
-    """Returns a new variance for some weights, and the chance that they are not all zero.
+    """Returns a new prior variance for a group of weights, and the chance that they are not all zero.
 
-    Taking the old prior out of their posterior leaves the likelihood, which is then tried on each variance.
+    Dividing the posterior by the old prior leaves the likelihood, by which each candidate variance is then
+    weighted.
     """
     if not len(mean):
         return old, 0.0

@@ -10,11 +10,11 @@ _LEAST_SHARE = 1e-4
 
 
 def advantage_sums(periods: Sums, inverse: Floats | None = None) -> Floats:
-    """Returns Σ(r − c)/p, and each variant's part of Σ(r − c)², stacked. c is each period's pooled rate.
+    """Returns each variant's advantage Σ(r − c)/p, and its Σ(r − c)², where c is the period's pooled rate.
 
     The periods' arrays are (periods, ..., K), and their first axis is summed. `inverse` has their Σ1/p and
-    Σr/p. Where those were not kept, as in Redis, a variant's share of the period stands in for p. That is
-    too harsh on a rare variant to use throughout: its good luck brings trials that dilute it.
+    Σr/p. Where those were not kept, as in Redis, a variant's share of the period stands in for p. That is too
+    harsh on a rare variant to use throughout: its good luck brings trials that dilute it.
     """
     trials = np.maximum(periods.trials.sum(-1, keepdims=True), 1e-9)
     pooled = periods.total.sum(-1, keepdims=True) / np.maximum(trials, 1)

@@ -2,7 +2,8 @@
 
 All of it rests on `join`. Given old and new counts, it estimates how far the base rate has moved between
 them, restates the old ones as if they had been made at the new base rate, and adds the two up. `Filter` joins
-one period after another. On steady rates nothing moves, and the counts simply add up.
+one period after another, as a Kalman filter would. On steady rates nothing moves, and the counts simply add
+up.
 """
 
 from typing import NamedTuple, Self
@@ -13,7 +14,7 @@ from whicharm.policies import Floats
 from whicharm.stats.beta import PRIOR_OUTCOMES, Beta
 
 # The base rate is steady, wanders or swings. These are its variance in log odds, and its expected number of
-# jumps, for each unit of log trials. Each motion has its own filter, weighted by how well it predicts.
+# jumps, for each unit of log trials. Each such model has its own filter, weighted by how well it predicts.
 _WALKS, _JUMPS = np.array([[0, 0], [0.05, 0.3], [1, 0.3]]).T
 _JUMP_VARIANCE = 1.0
 
@@ -28,10 +29,10 @@ class Joined(NamedTuple):
     log_likelihood: Floats
 
     def discounted(self, trials: Floats) -> Beta:
-        """Returns the counts, less the precision that they owe to the uncertain step.
+        """Returns the joined counts, scaled down to allow for the uncertainty of the base rate's step.
 
-        A variant's gap to the others, weighted by `trials`, depends on the step only as far as its counts are
-        older or newer than theirs.
+        That uncertainty blurs a variant's gap to the others only as far as its counts are older or newer than
+        theirs. `trials` weights those others.
         """
         doubt = self.variance * (self.inertia - _mean(self.inertia, trials)) ** 2
         return widened(self.counts, self.prior, doubt)
@@ -45,9 +46,10 @@ def join(
     axes: tuple[int, ...] = (-1,),
     strength: Floats | float = PRIOR_OUTCOMES,
 ) -> Joined:
-    """Joins counts whose base rates differ by an unknown step in log odds, the same all along `axes`.
+    """Adds old counts to new ones, after correcting the old for the step that the base rate took between.
 
-    The step's prior is a mixture, along the first axis of `variances` and `chances`.
+    The step is in log odds, and is the same for all cells along `axes`. Its prior is a mixture of normals,
+    whose `variances` and `chances` lie along their first axis.
     """
     # Without this seed, the first counts of all would look like a step away from a rate of 50%.
     seed = old.sum().plus(new.sum()).clipped().plus((0.5, 0.5))
@@ -67,10 +69,11 @@ def join(
 
 
 def _step(rise: Floats, fall: Floats, variances: Floats, chances: Floats | float) -> tuple[Floats, ...]:
-    """Returns the step's odds ratio and variance, and how far the fit at that step flatters the model.
+    """Estimates the base rate's step. Returns its odds ratio, its variance, and an Occam penalty.
 
-    rise/fall is the Mantel-Haenszel odds ratio, and the log likelihood of a ratio r is taken to be
-    2·rise·(1 − 1/√r) + 2·fall·(1 − √r). A prior of variance v adds 1/v to both.
+    The penalty turns the log likelihood at the estimate into the marginal likelihood. rise/fall is the
+    Mantel-Haenszel odds ratio, and the log likelihood of a ratio r is taken to be 2·rise·(1 − 1/√r) +
+    2·fall·(1 − √r). A prior of variance v adds 1/v to both.
     """
     strength = 1 / (variances + 1e-9)
     up, down = np.sqrt(rise + strength), np.sqrt(fall + strength)
@@ -85,7 +88,10 @@ def _step(rise: Floats, fall: Floats, variances: Floats, chances: Floats | float
 
 
 class Filter(NamedTuple):
-    """What the periods so far say. Arrays are (motions, ..., offers, segments, K), or broadcast to it."""
+    """The counts of all periods so far, joined under each model of how the base rate moves.
+
+    Arrays are (models, ..., offers, segments, K), or broadcast to that.
+    """
 
     counts: Beta  # as if all had been made at the latest base rate
     variance: Floats  # of that base rate
@@ -97,13 +103,13 @@ class Filter(NamedTuple):
         return cls(Beta(*counts), *once)
 
     def after(self, period: Beta, share: float, strength: Floats) -> "Filter":
-        """Returns the state after one more period, which holds this share of all the trials so far.
+        """Returns the filter with one more period joined. `share` is that period's part of all trials so far.
 
-        `strength` is that of the effects' prior. Were it too great, a move to better variants would pass for
-        a rise in the base rate.
+        `strength` is that of the prior on the variants' effects. Were it too great, a move of traffic to
+        better variants would pass for a rise in the base rate.
         """
-        by_motion, trials = (-1, *[1] * period.successes.ndim), period.trials
-        calm, jump = self.variance + share * _WALKS.reshape(by_motion), share * _JUMPS.reshape(by_motion)
+        by_model, trials = (-1, *[1] * period.successes.ndim), period.trials
+        calm, jump = self.variance + share * _WALKS.reshape(by_model), share * _JUMPS.reshape(by_model)
         prior = np.array([calm, calm + _JUMP_VARIANCE]), np.array([1 - jump, jump])
         joined = join(self.counts, period, *prior, _ALL_CELLS, strength)
         # The variants that were served define the new base rate, so only their old counts leave it in doubt.
@@ -113,7 +119,10 @@ class Filter(NamedTuple):
 
 
 def averaged(counts: Beta, log_likelihood: Floats, observed: Beta) -> Beta:
-    """Averages rival models' counts, along the first axis, at the base rate that `observed` was made at."""
+    """Bayesian model averaging: weights each model's counts, along the first axis, by its likelihood.
+
+    The result is at the mean base rate of the `observed` counts, and less certain where the models disagree.
+    """
     weights = np.exp(log_likelihood - log_likelihood.max(0))
     weights /= weights.sum(0)
     counts = at_base_rate_of(counts, observed)
@@ -124,7 +133,7 @@ def averaged(counts: Beta, log_likelihood: Floats, observed: Beta) -> Beta:
 
 
 def at_base_rate_of(counts: Beta, observed: Beta) -> Beta:
-    """Returns the counts moved to the mean base rate of the observed trials.
+    """Returns the counts restated at the mean base rate of the `observed` trials.
 
     A variant's observed rate, over its rate in `counts`, tells the mean base rate of its own trials.
     """
@@ -134,9 +143,10 @@ def at_base_rate_of(counts: Beta, observed: Beta) -> Beta:
 
 
 def base_rate_doubt(belief: Beta, as_observed: Beta, trials: Floats) -> Floats:
-    """Returns the variance that `at_base_rate_of` adds to every variant's log odds alike.
+    """Returns the variance of the mean base rate in log odds, which all variants' rates share.
 
-    It tells each variant's base rate by its effect, so it inherits whatever precision the effects have lost.
+    `at_base_rate_of` finds that rate by taking the variants' effects out, so it is as uncertain as the filter
+    has made those.
     """
     lost = np.maximum(1 / belief.precision - 1 / as_observed.precision, 0)
     doubt: Floats = (lost * trials**2).sum(-1, keepdims=True) / (trials.sum(-1, keepdims=True) ** 2 + 1e-9)
@@ -144,7 +154,7 @@ def base_rate_doubt(belief: Beta, as_observed: Beta, trials: Floats) -> Floats:
 
 
 def widened(counts: Beta, prior: Beta, variance: Floats) -> Beta:
-    """Returns fewer counts, so that the log odds have that much more variance."""
+    """Scales counts down, keeping their rates, until the log odds have `variance` more variance."""
     return counts.times(1 / (1 + variance * counts.plus(prior).precision))
 
 

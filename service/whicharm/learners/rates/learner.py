@@ -34,10 +34,7 @@ class RatesLearner(Learner):
         return Estimate(overall, trials.sum(-2) > 0, enabled, has_rewards)
 
     def indices(self, strata: slice, enabled: Bools) -> Floats | None:
-        policy = self.config.policy
-        if policy.kind.index is None:
-            return None
-        return policy.kind.index(self.evidence(strata, enabled), **policy.parameters)
+        return policies.indices(self.config.policy, self.evidence(strata, enabled))
 
     def _propose(self, request: AllocationRequest) -> Proposal:
         evidence = self.evidence(request.segment, request.offered)
@@ -63,7 +60,7 @@ class RatesLearner(Learner):
 
     @cached_property
     def observed(self) -> Beta:
-        """The counts as they were made, at whatever base rate each variant met."""
+        """The successes and failures as they happened, with no allowance for a moving base rate."""
         return self._counts.times(self.worth)
 
     @cached_property
@@ -105,7 +102,7 @@ class RatesLearner(Learner):
         return base_rate_doubt(self._effects.plus(self.prior), self._as_observed, self.observed.trials)
 
     def _with_doubt(self, counts: Beta) -> Beta:
-        """Widens counts by the uncertainty of the mean base rate, which matters to rates but not to ranks."""
+        """Scales counts down for the uncertain mean base rate. A policy needs no such step: all share it."""
         return widened(counts, self.prior, self._doubt)
 
     def _own_priors_or(self, default: Beta) -> Beta:

@@ -1,7 +1,7 @@
-"""From the filter's counts to the one posterior of the rates, which the default policy and reports read.
+"""From the filter's counts to the posterior of the rates, for the default policy and for reports.
 
-Offers are joined, segments borrow from each other, and a prior pulls the variants together. How far each
-goes is learned from how well it predicts the counts (empirical Bayes). Arrays are (..., segments, K).
+Offers are joined, segments borrow from each other, and a prior pulls the variants together. How far each goes
+is learned from how well it predicts the counts (empirical Bayes). Arrays are (..., segments, K).
 """
 
 import numpy as np
@@ -19,9 +19,9 @@ _BORROWINGS, _SEGMENT_VARIANCES = np.array(
 
 
 def effects(state: Filter, observed: Beta) -> Beta:
-    """Returns each segment's counts as if every variant had been served to the same visitors.
+    """Returns each segment's counts with time and offers adjusted away, as if all variants met like visitors.
 
-    They are at the segment's average base rate, which `observed`, the counts as they were made, gives.
+    They are at the segment's mean base rate, which is found from the unadjusted counts, `observed`.
     """
     if state.counts.successes.shape[-3] == 1:
         return averaged(state.counts.take(0, -3), state.log_likelihood[..., 0], observed)
@@ -36,7 +36,11 @@ def effects(state: Filter, observed: Beta) -> Beta:
 
 
 def borrow(counts: Beta) -> Beta:
-    """Adds the other segments' counts to each one's, as far as they predict its results."""
+    """Partial pooling: uses the other segments as each segment's prior.
+
+    The prior's strength is chosen by marginal likelihood. Returns each segment's counts with what it has
+    borrowed.
+    """
     if counts.successes.shape[-2] == 1:
         return counts
     variances, whole = counts.candidates(_SEGMENT_VARIANCES), counts.sum(-2)
@@ -53,10 +57,10 @@ def borrow(counts: Beta) -> Beta:
 
 
 def over_segments(borrowed: Beta, own: Beta, prior: Beta, sizes: Floats) -> Beta:
-    """Returns the posterior of each variant's rate over all segments, each counted by its size.
+    """Returns the posterior of each variant's rate over all segments, weighting each by its size.
 
-    Segments share what they have borrowed, so the result is no surer than their `own` counts together. Their
-    priors all err the same way, so together those count once.
+    `borrowed` counts hold some trials several times, so the result is made no more certain than the segments'
+    `own` counts together. The segments' priors count as one.
     """
     shares = ((sizes + 1e-9) / (sizes + 1e-9).sum(-1, keepdims=True))[..., None]
     rates, prior_trials = borrowed.plus(prior).rates, shares * prior.trials

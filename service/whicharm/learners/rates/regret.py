@@ -27,7 +27,7 @@ class RegretEstimate:
 
 
 class Beliefs(NamedTuple):
-    """Posteriors of the rates, each (..., segments, K)."""
+    """Three posteriors of the rates, each (..., segments, K), from which regret is estimated."""
 
     posterior: Beta
     cautious: Beta  # under a prior so weak that a barely tried variant may be far from the rest
@@ -61,7 +61,7 @@ def estimate_regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) 
 
 
 def _stakes(best: Floats, rates: Floats, observed: Floats) -> Floats:
-    """Returns how much a variant's gap to the best grows at the base rate that its own trials met.
+    """Returns the factor that converts a variant's gap to the best into the gap at the base rate it met.
 
     A gap in log odds costs in proportion to rate · (1 − rate), so more in good times than in bad.
     """

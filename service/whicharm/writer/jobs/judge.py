@@ -42,7 +42,7 @@ def judge(turn: Turn) -> None:
 
 
 class _History:
-    """One experiment's trials. What is read for one metric is kept for the others with the same window."""
+    """Judges one experiment's trials. Its queries are cached, since metrics often share a window."""
 
     def __init__(self, connection: Connection, experiment: Experiment) -> None:
         self._connection = connection
@@ -54,7 +54,7 @@ class _History:
         self._stretch = lru_cache(kept)(partial(Stretch, connection, experiment))
 
     def mature(self, state: Progress, metric: Metric, now_ms: int) -> int | None:
-        """Marks the next trials whose window has closed as matured. Returns when the next one will be, if any."""
+        """Marks the next trials whose window has closed as matured. Returns when another will mature."""
         own, increments = state.of(metric), Increments()
         from_ms, through_ms = max(own.matured_through_ms, metric.since_ms - 1), now_ms - metric.maturing_ms
         stop_ms = self._first_time(from_ms, _TRIALS_AT_ONCE)
@@ -72,9 +72,10 @@ class _History:
         return None if next_ms is None else next_ms + metric.maturing_ms
 
     def take_checkpoints(self, state: Progress, metric: Metric, is_last: bool) -> bool:
-        """Judges each checkpoint that the matured trials have reached, and says whether there was one.
+        """Runs the test at each checkpoint that the matured trials have reached. Returns whether any was.
 
-        Once every trial has matured no further checkpoint is in sight, so the gain takes in the rest as well.
+        `is_last` means that every trial has matured. The gain then takes in the trials past the last
+        checkpoint too.
         """
         connection, experiment, own = self._connection, self._experiment, state.of(metric)
         checkpoint, start = sequential_tests.read_checkpoint(connection, experiment, metric)
