@@ -370,3 +370,12 @@ def test_definitions_that_features_cannot_serve_are_refused(service, fields, fie
     body = {"name": "test", "variants": ["a", "b"], "features": ["device"]} | fields
     refusal = service.send("POST", "/admin/experiments", body)
     assert (refusal.status_code, refusal.json["field"]) == (422, field)
+
+
+def test_the_reported_allocation_follows_a_new_floor_before_any_refit(service):
+    start(service, variants=["c", "a", "b"], window_seconds=1000)
+    teach(service)
+    assert service.column("allocation")[0] < 0.1
+    service.patch(min_share=0.3)
+    report = service.ok("GET", "/admin/experiments/test/report")  # with no turn for the writer
+    assert report["variants"][0]["allocation"] == pytest.approx(0.3, abs=0.005)

@@ -13,7 +13,11 @@ from whicharm.history.rewards import at_positions
 from whicharm.history.tables import contexts, experiments, models, progress, trials
 from whicharm.learners.context.fitted_model import FittedModel
 from whicharm.model.experiment import Experiment, new_token
+from whicharm.model.requests import Value
 from whicharm.model.trial import Position
+
+END: Position = (2**63 - 1, 0)  # after every trial
+_decode_context = msgspec.json.Decoder(dict[str, Value]).decode
 
 
 class Context(NamedTuple):
@@ -34,6 +38,9 @@ class Described(NamedTuple):
     variant: int
     allocation_id: int
     context: str
+
+    def values(self) -> dict[str, Value]:
+        return _decode_context(self.context)
 
 
 class Refit(NamedTuple):
@@ -78,9 +85,9 @@ def between(
 
 
 def read_back(
-    connection: Connection, experiment: Experiment, before: Position, limit: int
+    connection: Connection, experiment: Experiment, limit: int, before: Position = END
 ) -> list[Described]:
-    """Returns the trials just before a position whose context is known, the latest first."""
+    """Returns the last trials before a position whose context is known, the latest first."""
     order = trials.c.decided_at_ms, trials.c.nonce
     is_own = and_(*(contexts.c[name] == column for name, column in trials.primary_key.columns.items()))
     query = select(*order, trials.c.variant, trials.c.allocation_id, contexts.c.context)

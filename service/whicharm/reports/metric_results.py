@@ -25,6 +25,8 @@ from whicharm.policies import Bools, Floats
 from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
 
+_LATEST_VISITORS = 500
+
 
 class MetricResults:
     """One metric's results, by slot. Each part is read or worked out when it is first needed."""
@@ -111,17 +113,18 @@ class MetricResults:
         return learner.estimate(self.roster.enabled).posterior
 
     def next_allocation(self, segment: int) -> Floats:
-        """Returns each variant's share of the next draws."""
-        enabled = self.roster.enabled
-        if self.experiment.definition.state != "running":
+        """Returns each variant's share of the next draws. With a model, it is the latest visitors' mean."""
+        definition, enabled = self.experiment.definition, self.roster.enabled
+        if definition.state != "running":
             return np.asarray(np.equal(self.roster.ids, self.experiment.default), float)
-        if self.fitted_model and self.model and self.experiment.definition.policy.kind.learns:
-            shares = np.zeros(len(enabled))
-            shares[: len(self.fitted_model.shares)] = self.fitted_model.shares
-            served = enabled * np.where(shares > 0, shares, 1 / enabled.sum())
-            return np.asarray(served / served.sum())
-        decisions = policies.epoch_length(self.totals.counts.trials.sum())
-        return np.nan_to_num(self.learner.allocate(AllocationRequest(enabled, segment, decisions)).shares)
+        latest = contexts.read_back(self.connection, self.experiment, _LATEST_VISITORS) if self.model else []
+        if visitors := [tuple(map(trial.values().get, definition.features)) for trial in latest]:
+            request = AllocationRequest(np.tile(enabled, (len(visitors), 1)), contexts=visitors)
+        else:
+            request = AllocationRequest(
+                enabled, segment, policies.epoch_length(self.totals.counts.trials.sum())
+            )
+        return np.asarray(np.atleast_2d(np.nan_to_num(self.learner.allocate(request).shares)).mean(0))
 
     def _fitted(self, cohorts: Cohorts, model: Model | None) -> Learner:
         config = LearnerConfig.of(self.experiment, self.metric)

@@ -8,23 +8,17 @@ import threading
 import time
 from contextlib import suppress
 
-import numpy as np
-
-from whicharm.history import contexts, experiments, jobs, progress, sequential_tests
+from whicharm.history import contexts, experiments, jobs, progress
 from whicharm.history.contexts import Refit
 from whicharm.history.database import Database, DatabaseError
 from whicharm.history.pauses import LONGEST_PAUSE_MS
 from whicharm.history.shards import lock_shard, note_erasure
-from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.fitted_model import FittedModel
-from whicharm.learners.context.learner import ContextLearner
 from whicharm.learners.context.learning import fit, next_fit
-from whicharm.learners.learner import AllocationRequest, Knowledge
 from whicharm.live import loading
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment, shard_of_id
-from whicharm.policies import Bools
 from whicharm.writer.notices import request_announcement
 from whicharm.writer.sample import TrainingSet, read_sample
 
@@ -35,7 +29,6 @@ _STALE_MS = 2000
 _CLAIM_MS = 30_000
 # An experiment rests for so many times as long as its last fit took.
 _REST_FACTOR = 3
-_SAMPLE_CONTEXTS = 500
 
 
 class Fitter:
@@ -70,10 +63,7 @@ class Fitter:
                 trial_count = progress.read(connection, experiment).trials
                 previous = contexts.read_model(connection, experiment)
                 sample = read_sample(connection, experiment, self._clock())
-                test = sequential_tests.read(connection, experiment, experiment.metric).test
-            model = sample and _fit(
-                experiment, sample, test.beaten(experiment.roster.enabled), previous, refit.erasures
-            )
+            model = sample and _fit(experiment, sample, previous, refit.erasures)
         except DatabaseError:
             raise
         except Exception as error:
@@ -99,20 +89,10 @@ class Fitter:
 
 
 def _fit(
-    experiment: Experiment, sample: TrainingSet, beaten: Bools, previous: FittedModel | None, erasures: int
+    experiment: Experiment, sample: TrainingSet, previous: FittedModel | None, erasures: int
 ) -> FittedModel:
-    features, enabled, observations = (
-        experiment.definition.features,
-        experiment.roster.enabled,
-        sample.observations,
-    )
+    features = experiment.definition.features
     start = previous.model_for(experiment) if previous else None
     forget = previous is not None and previous.erasures != erasures
-    model = fit(observations, len(enabled), len(features), start, forget)
-    latest = observations.contexts[-_SAMPLE_CONTEXTS:]
-    learner = ContextLearner(
-        LearnerConfig.of(experiment, experiment.metric), Knowledge(beaten=beaten, model=model)
-    )
-    request = AllocationRequest(np.tile(enabled, (len(latest), 1)), contexts=latest)
-    shares = np.nan_to_num(learner.allocate(request).shares).mean(0)
-    return FittedModel(features, model.to_bytes(), shares.tolist(), erasures, sample.mistakes)
+    model = fit(sample.observations, len(experiment.roster), len(features), start, forget)
+    return FittedModel(features, model.to_bytes(), erasures, sample.mistakes)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from whicharm.history import contexts, progress, rewards, trials
@@ -20,7 +19,6 @@ _PAGE_TRIALS = 1000
 # Callers set the size of a context. This bounds what is read, plus what is kept for each distinct text.
 MAX_BYTES = 100_000_000
 _BYTES_A_TEXT = 200
-_decode = msgspec.json.Decoder(dict[str, Value]).decode
 
 
 class TrainingSet(NamedTuple):
@@ -34,9 +32,9 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
     parts: list[Contexts] = []
     rows: list[tuple[int, int, int, float]] = []  # each trial's time, variant, allocation id and outcome
     latest: list[dict[str, Value]] = []
-    before, bytes_read = trials.end_of(trials.last_time(connection, experiment)), 0
+    before, bytes_read = contexts.END, 0
     while page := contexts.read_back(
-        connection, experiment, before, min(_PAGE_TRIALS, MAX_TRIALS - len(rows))
+        connection, experiment, min(_PAGE_TRIALS, MAX_TRIALS - len(rows)), before
     ):
         tallies = rewards.tallies_between(
             connection, experiment, metric, page[-1].decided_at_ms, page[0].decided_at_ms
@@ -46,7 +44,7 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
             (at_ms, variant, allocation_id, outcomes.get((at_ms, nonce), metric.missing))
             for at_ms, nonce, variant, allocation_id, _ in page
         ]
-        sent = [_decode(trial.context) for trial in reversed(page)]
+        sent = [trial.values() for trial in reversed(page)]
         values = [tuple(map(context.get, features)) for context in sent]
         parts.append(Contexts.of(values, len(features), like=parts[0] if parts else None))
         latest, before = latest or sent, (page[-1].decided_at_ms, page[-1].nonce)
@@ -66,7 +64,7 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
     decayed = fade(ages_ms, experiment.half_life_ms)
     observations = Observations(
         contexts=described,
-        variants=np.array(variants),
+        variants=np.array([experiment.roster.slot_of[variant] for variant in variants]),
         trials=due * decayed,
         successes=(np.array(earned) - metric.missing * (1 - due)) * decayed,
         offers=np.array([offers[allocation_id] for allocation_id in allocation_ids]),

@@ -10,11 +10,12 @@ from whicharm.model.experiment import Experiment
 class FittedModel(Struct, frozen=True):
     features: tuple[str, ...]
     encoded: bytes
-    shares: list[float]  # each variant's mean probability over the latest contexts
     erasures: int  # how many contexts had been erased before its trials were read
     mistakes: dict[str, Mistake] = {}  # by feature
 
     def model_for(self, experiment: Experiment) -> Model | None:
         """Returns the model, or None if the features have changed since or a restore has removed variants."""
-        fits = self.features == experiment.definition.features and len(self.shares) <= len(experiment.roster)
-        return Model.from_bytes(self.encoded) if fits else None
+        if self.features != experiment.definition.features:
+            return None
+        model = Model.from_bytes(self.encoded)
+        return model if model.variants <= len(experiment.roster) else None
