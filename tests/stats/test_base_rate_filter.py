@@ -1,0 +1,106 @@
+"""Holds the base-rate filter, as a report shows it, to a logistic regression that shares no code with it.
+
+Both fit log odds = a period's base rate + a variant's effect, to the same trials. The regression is by
+maximum likelihood, with a free base rate for each period.
+"""
+
+import numpy as np
+import pytest
+from scipy.optimize import minimize
+from scipy.special import digamma, expit, logit, polygamma
+
+VARIANTS = ["control", "better", "worse"]
+EFFECTS = np.array([0, 0.3, -0.2])
+PERIODS, PERIOD_TRIALS = 16, 1000
+PROGRESS = np.linspace(0, 1, PERIODS)
+BASE_RATES = {
+    "steady": np.full(PERIODS, 0.25),
+    "stepping": np.where(PROGRESS < 0.5, 0.15, 0.4),
+    "rising": 0.15 + 0.3 * PROGRESS,
+}
+# The traffic moves from the better variant to the worse, so a rising base rate flatters the worse.
+WEIGHTS = np.stack([np.full(PERIODS, 3), 6 - 5 * PROGRESS, 1 + 5 * PROGRESS], -1)
+
+# How far a log odds ratio may be from the regression's, in the regression's standard errors.
+# - steady: the filter pools the periods, which makes its errors 2% smaller. An efficient estimate and a less
+#   efficient one then differ by √(1 − 0.98²) = 0.2 standard errors, and three times that is allowed.
+# - stepping: the filter pools the periods on each side of the step, so the two differ no more than that.
+# - rising: its prior takes part of each small step for noise, which leaves about a seventh of the pooled
+#   counts' bias. That is 0.5 to 0.7 standard errors over eight seeds.
+RATIO_TOLERANCES = {"steady": 0.6, "stepping": 0.6, "rising": 1.0}
+# How far a standard error may be off, as a share. Pooling takes 2% from it. The report's posteriors also
+# hold the doubt about the mean base rate, which a ratio is free of, and that adds up to 5%.
+ERROR_TOLERANCE = 0.06
+
+
+def play(service, base_rates):
+    """Plays the periods over HTTP, and returns their successes and trials, each (periods, variants)."""
+    rng = np.random.default_rng(0)
+    successes, trials = np.zeros((2, PERIODS, len(VARIANTS)))
+    service.create(variants=VARIANTS, policy="uniform", window_seconds=60)
+    for period, (base_rate, weights) in enumerate(zip(base_rates, WEIGHTS.tolist(), strict=True)):
+        service.patch(variants=[{"name": n, "weight": w} for n, w in zip(VARIANTS, weights, strict=True)])
+        decisions = service.choose_many(PERIOD_TRIALS)
+        served = np.array([VARIANTS.index(decision["variant"]) for decision in decisions])
+        won = rng.random(PERIOD_TRIALS) < expit(logit(base_rate) + EFFECTS[served])
+        service.reward_many([decisions[place] for place in np.flatnonzero(won)])
+        successes[period], trials[period] = np.bincount(served, won), np.bincount(served)
+        service.clock.advance(600)
+        service.drain()
+    return successes, trials
+
+
+def reported(service):
+    """Returns the report's log odds ratios to the control, and their standard errors."""
+    alpha, beta = np.array([[each["alpha"], each["beta"]] for each in service.column("posterior")]).T
+    # The mean and the variance of the log odds under a Beta distribution.
+    log_odds, variances = digamma(alpha) - digamma(beta), polygamma(1, alpha) + polygamma(1, beta)
+    return log_odds[1:] - log_odds[0], np.sqrt(variances[1:] + variances[0])
+
+
+def regression(successes, trials):
+    """Returns the maximum-likelihood log odds ratios to the control, and their standard errors."""
+    periods, variants = trials.shape
+    period, variant = np.indices(trials.shape).reshape(2, -1)
+    design = np.hstack([np.eye(periods)[period], np.eye(variants)[variant, 1:]])
+    successes, trials = successes.ravel(), trials.ravel()
+
+    def loss(weights):
+        log_odds = design @ weights
+        return trials @ np.logaddexp(0, log_odds) - successes @ log_odds
+
+    def gradient(weights):
+        return design.T @ (trials * expit(design @ weights) - successes)
+
+    def information(weights):
+        rates = expit(design @ weights)
+        return design.T * (trials * rates * (1 - rates)) @ design
+
+    fit = minimize(loss, np.zeros(design.shape[1]), jac=gradient, hess=information, method="Newton-CG")
+    assert np.abs(gradient(fit.x)).max() < 0.01  # in successes
+    return fit.x[periods:], np.sqrt(np.diag(np.linalg.inv(information(fit.x))))[periods:]
+
+
+def pooled(successes, trials):
+    """Returns what the plain counts say: the regression with one base rate for all the periods."""
+    return regression(successes.sum(0, keepdims=True), trials.sum(0, keepdims=True))
+
+
+def agrees(estimate, reference, drift):
+    ratios, errors = estimate
+    reference_ratios, reference_errors = reference
+    is_near = np.abs(ratios - reference_ratios) <= RATIO_TOLERANCES[drift] * reference_errors
+    is_as_sure = np.abs(errors / reference_errors - 1) <= ERROR_TOLERANCE
+    return is_near.all() and is_as_sure.all()
+
+
+@pytest.mark.parametrize("drift", BASE_RATES)
+def test_the_report_agrees_with_a_regression_and_pooled_counts_do_so_only_on_a_steady_rate(service, drift):
+    counts = play(service, BASE_RATES[drift])
+    reference = regression(*counts)
+    ratios, errors = reference
+    assert np.all(np.abs(ratios - EFFECTS[1:]) < 3 * errors)  # the regression itself is right
+    assert agrees(reported(service), reference, drift)
+    assert agrees(pooled(*counts), reference, drift) == (drift == "steady")
+    if drift != "steady":
+        assert np.all(np.abs(pooled(*counts)[0] - ratios) > 4 * errors)
