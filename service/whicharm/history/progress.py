@@ -1,11 +1,11 @@
 """Stores how far the writer has come with each experiment, and with any recount of it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 from msgspec.structs import astuple
 from sqlalchemy import delete, insert, select, update
 
@@ -23,19 +23,23 @@ SOON = 0
 
 
 class MetricProgress(Struct):
-    """How far a further metric has come. The main one's first two fields are columns of `progress`."""
+    """How far the writer has come with one metric of an experiment."""
 
-    matured: int = 0
-    matured_through_ms: int = 0
-    # Matured trials that the test will not see, since they were exposed after it had passed their time.
+    matured: int = 0  # how many trials have matured
+    matured_through_ms: int = 0  # the trials decided up to this time have matured
+    # The other fields are stored for further metrics only. The main metric has no use for them, since it
+    # cannot be a guardrail, and no trial is exposed after its window.
+    # Matured trials that the sequential test will never see: they were exposed after it had passed them.
     passed_over: int = 0
-    harmed: list[int] = []  # the variants that it has caught, as a guardrail
-    stopped: list[
-        int
-    ] = []  # those of them that it has disabled. It does so once, so a person can overrule it
-    # By variant: when the latest trial was decided that had a counted reward equal to the missing one.
-    # Such a reward adds nothing to the cohorts, but shows that the call works.
+    harmed: list[int] = []  # the ids of the variants that this guardrail has caught
+    # The caught variants that it has disabled. It disables each only once, so that a person can overrule it.
+    stopped: list[int] = []
+    # By variant id: when the latest trial was decided that had a counted reward equal to the missing reward.
+    # Such a reward adds nothing to the cohorts, but shows that rewards are being sent.
     zero_reward_trial_ms: dict[int, int] = {}
+
+
+_decode_metrics = json.Decoder(list[MetricProgress]).decode
 
 
 class Progress(Struct):
@@ -46,9 +50,7 @@ class Progress(Struct):
     trials: int = 0
     duplicates: int = 0
     expected: bytes = b""  # see `expected_trials`
-    matured: int = 0
-    matured_through_ms: int = 0  # the trials decided up to this time have matured
-    due_at_ms: int | None = None  # when the next one will, for any metric
+    due_at_ms: int | None = None  # when the job `judge` is due: the next trial matures then, for some metric
     advise_after_ms: int = 1  # the earliest time at which to weigh the evidence again
     advise_at_ms: int | None = None  # when to do so; None while nothing is new
     recent_bytes: int = 0  # of the updates that have yet to be folded into the cohorts
@@ -60,18 +62,17 @@ class Progress(Struct):
     exposures_by_reward: int = 0
     sweep_at_ms: int | None = None  # when to look for expired deferred decisions; None while none waits
     reward_statuses: dict[str, int] = {}
-    metrics: list[MetricProgress] = []
+    metrics: list[MetricProgress] = field(default_factory=lambda: [MetricProgress()])  # read them with `of`
 
-    def of(self, metric: Metric) -> "Progress | MetricProgress":
-        return self.further(metric) if metric.position else self
+    def of(self, metric: Metric) -> MetricProgress:
+        while len(self.metrics) <= metric.position:
+            self.metrics.append(MetricProgress())
+        return self.metrics[metric.position]
 
     def judgeable(self, metric: Metric) -> int:
         """Returns how many trials the metric's sequential test can have taken in by now."""
-        return self.of(metric).matured - (self.further(metric).passed_over if metric.position else 0)
-
-    def further(self, metric: Metric) -> MetricProgress:
-        self.metrics += [MetricProgress() for _ in range(metric.position - len(self.metrics))]
-        return self.metrics[metric.position - 1]
+        own = self.of(metric)
+        return own.matured - own.passed_over
 
     def expected_trials(self, variants: int) -> ExpectedTrials:
         sums, stored = np.zeros(2 * variants), np.frombuffer(self.expected, "<f8")
@@ -101,7 +102,7 @@ def read(connection: Connection, experiment: Experiment) -> Progress:
 
 def read_all(connection: Connection, ids: Collection[int]) -> dict[int, Progress]:
     rows = connection.execute(select(tables.progress).where(tables.progress.c.experiment_id.in_(ids)))
-    return {row.experiment_id: _from_row(*row) for row in rows.all()}
+    return {row.experiment_id: _from_row(row) for row in rows.all()}
 
 
 def write(connection: Connection, *changed: Progress) -> None:
@@ -109,17 +110,15 @@ def write(connection: Connection, *changed: Progress) -> None:
 
 
 def _row(progress: Progress) -> bulk.Values:
-    *columns, statuses, metrics = astuple(progress)
-    return *columns, json.encode(statuses).decode(), json.encode(metrics).decode()
+    *columns, statuses, (main, *further) = astuple(progress)
+    metric_columns = main.matured, main.matured_through_ms, json.encode(further).decode()
+    return *columns, json.encode(statuses).decode(), *metric_columns
 
 
-def _from_row(*row: Any) -> Progress:
-    columns: tuple[Any, ...] = (
-        *row[:-2],
-        json.decode(row[-2]),
-        json.decode(row[-1], type=list[MetricProgress]),
-    )
-    return Progress(*columns)
+def _from_row(row: Sequence[Any]) -> Progress:
+    *columns, statuses, matured, matured_through_ms, further = row
+    metrics = [MetricProgress(matured, matured_through_ms), *_decode_metrics(further)]
+    return Progress(*columns, json.decode(statuses), metrics)
 
 
 def weigh_soon(connection: Connection, experiment: Experiment) -> None:
@@ -132,9 +131,8 @@ def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
     totals.clear_expired(connection, progress.experiment_id, metric)
     sequential_tests.clear(connection, progress.experiment_id, metric)
     own = progress.of(metric)
-    own.matured, own.matured_through_ms, progress.due_at_ms = 0, 0, 1
-    if metric.position:
-        progress.further(metric).passed_over = 0
+    own.matured = own.matured_through_ms = own.passed_over = 0
+    progress.due_at_ms = 1
 
 
 def read_recounts(connection: Connection, *experiments: Experiment) -> dict[tuple[int, int], Recount]:

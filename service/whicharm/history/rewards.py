@@ -1,14 +1,13 @@
 """Stores each metric's rewards, and reads them back by the trials that they belong to."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Table, and_, case, func, select, tuple_
 
 from whicharm.history import bulk, dead_letters
 from whicharm.history.database import Connection
-from whicharm.history.tables import metric_rewards, rewards, trials
+from whicharm.history.tables import rewards, trials
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric, Tally
 from whicharm.model.trial import Cell, Position, Reward
@@ -40,36 +39,31 @@ def add_rewards(connection: Connection, metric: int, rows: Sequence[Reward]) -> 
 
     Those that SQL refuses become dead letters.
     """
-    if not metric:
-        return bulk.insert_new(connection, rewards, rows, partial(dead_letters.add_row, connection))
     by_row = {(reward[0], metric, *reward[1:]): reward for reward in rows}
 
     def refuse(row: bulk.Values, reason: str) -> None:
         dead_letters.add_row(connection, by_row[row], reason, metric)
 
-    return [by_row[row] for row in bulk.insert_new(connection, metric_rewards, list(by_row), refuse)]
+    return [by_row[row] for row in bulk.insert_new(connection, rewards, list(by_row), refuse)]
 
 
-def _source(experiment: Experiment, metric: Metric) -> tuple[Table, ColumnElement[bool]]:
-    """Returns the table of a metric's rewards, and the condition that selects them."""
-    if metric.position:
-        columns = metric_rewards.c
-        return metric_rewards, (columns.experiment_id == experiment.id) & (columns.metric == metric.position)
-    return rewards, rewards.c.experiment_id == experiment.id
+def _of_metric(experiment: Experiment, metric: Metric) -> ColumnElement[bool]:
+    return (rewards.c.experiment_id == experiment.id) & (rewards.c.metric == metric.position)
 
 
 def read_page(
     connection: Connection, experiment: Experiment, metric: Metric, after: Position, pages: int = 1
 ) -> RewardPage:
     """Returns the next trials that have rewards, each with all of them. So many `pages` make a full one."""
-    table, own = _source(experiment, metric)
-    order = table.c.decided_at_ms, table.c.nonce
-    later = [own, tuple_(*order) > after]
+    order = rewards.c.decided_at_ms, rewards.c.nonce
+    later = [_of_metric(experiment, metric), tuple_(*order) > after]
     end = select(*order).where(*later).order_by(*order).offset(_PAGE_REWARDS // pages).limit(1)
     last = next(((time_ms, nonce) for time_ms, nonce in connection.execute(end).all()), None)
     later += [tuple_(*order) <= last] if last else []
-    fields = (table.c[name] for name in Reward._fields)
-    query = select(*fields, trials.c.segment, trials.c.variant).select_from(table.join(trials)).where(*later)
+    fields = (rewards.c[name] for name in Reward._fields)
+    query = (
+        select(*fields, trials.c.segment, trials.c.variant).select_from(rewards.join(trials)).where(*later)
+    )
     page: list[RewardedTrial] = []
     for *columns, segment, variant in connection.execute(query.order_by(*order)):
         reward = Reward(*columns)
@@ -83,11 +77,12 @@ def count_rewarded(
     connection: Connection, experiment: Experiment, metric: Metric, first_ms: int, last_ms: int
 ) -> dict[Cell, int]:
     """Returns how many of the trials decided in that time have a counted reward, by segment and variant."""
-    table, own = _source(experiment, metric)
-    counted = table.c.rewarded_at_ms <= table.c.decided_at_ms + metric.window_ms
+    counted = rewards.c.rewarded_at_ms <= rewards.c.decided_at_ms + metric.window_ms
     # Driven by the rewards, since most trials have none.
-    rewarded = select(*(table.c[name] for name in _TRIAL_KEY)).distinct()
-    keys = rewarded.where(own, counted, table.c.decided_at_ms.between(first_ms, last_ms)).subquery()
+    rewarded = select(*(rewards.c[name] for name in _TRIAL_KEY)).distinct()
+    keys = rewarded.where(
+        _of_metric(experiment, metric), counted, rewards.c.decided_at_ms.between(first_ms, last_ms)
+    ).subquery()
     joined = keys.join(trials, and_(*(keys.c[name] == trials.c[name] for name in _TRIAL_KEY)))
     cell = trials.c.segment, trials.c.variant
     rows = connection.execute(select(*cell, func.count()).select_from(joined).group_by(*cell))
@@ -97,7 +92,7 @@ def count_rewarded(
 def tallies_between(
     connection: Connection, experiment: Experiment, metric: Metric, first_ms: int, last_ms: int
 ) -> dict[Position, Tally]:
-    period = _source(experiment, metric)[0].c.decided_at_ms.between(first_ms, last_ms)
+    period = rewards.c.decided_at_ms.between(first_ms, last_ms)
     return _tallies(connection, experiment, metric, period)
 
 
@@ -105,7 +100,7 @@ def tallies_at(
     connection: Connection, experiment: Experiment, metric: Metric, positions: Collection[Position]
 ) -> dict[Position, Tally]:
     tallies: dict[Position, Tally] = {}
-    for wanted in at_positions(_source(experiment, metric)[0], positions):
+    for wanted in at_positions(rewards, positions):
         tallies |= _tallies(connection, experiment, metric, wanted)
     return tallies
 
@@ -123,15 +118,14 @@ def _tallies(
     connection: Connection, experiment: Experiment, metric: Metric, condition: ColumnElement[bool]
 ) -> dict[Position, Tally]:
     """Returns each matching trial's tally, summed in SQL since a trial can have a thousand rewards."""
-    table, own = _source(experiment, metric)
-    position = table.c.decided_at_ms, table.c.nonce
-    in_time = table.c.rewarded_at_ms <= table.c.decided_at_ms + metric.window_ms
+    position = rewards.c.decided_at_ms, rewards.c.nonce
+    in_time = rewards.c.rewarded_at_ms <= rewards.c.decided_at_ms + metric.window_ms
     query = select(
         *position,
-        func.sum(case((in_time, table.c.reward))),
-        func.max(case((in_time, table.c.rewarded_at_ms))),
-        func.sum(case((~in_time, table.c.reward))),
+        func.sum(case((in_time, rewards.c.reward))),
+        func.max(case((in_time, rewards.c.rewarded_at_ms))),
+        func.sum(case((~in_time, rewards.c.reward))),
         func.count(),
-        func.count(case((~in_time, table.c.reward))),
-    ).where(own, condition)
+        func.count(case((~in_time, rewards.c.reward))),
+    ).where(_of_metric(experiment, metric), condition)
     return {row[:2]: Tally(*row[2:]) for row in connection.execute(query.group_by(*position)).all()}

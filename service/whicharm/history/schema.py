@@ -7,6 +7,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
+from alembic.util import CommandError
 from sqlalchemy import func, insert, inspect, select, text, update
 
 from whicharm.history import tables
@@ -53,7 +54,10 @@ def migrate(database: Database) -> Installation:
         if not is_current(connection):
             config = _config()
             config.attributes["connection"] = connection
-            command.upgrade(config, "head")
+            try:
+                command.upgrade(config, "head")
+            except CommandError as error:
+                raise Problem(409, "upgrade_refused", str(error)) from error
         if connection.scalar(select(tables.installation.c.id)) is None:
             identity = {"one": 1, "id": secrets.token_hex(8), "secret": secrets.token_bytes(32)}
             connection.execute(insert(tables.installation), identity)

@@ -33,6 +33,15 @@ def _required(name: str, kind: type[TypeEngine[Any]] = BigInteger) -> Column[Any
     return Column(name, kind, nullable=False)
 
 
+def _count(name: str) -> Column[Any]:
+    return Column(name, BigInteger, nullable=False, server_default="0")
+
+
+def _metric_key() -> Column[Any]:
+    """Returns the key column for a metric's position: 0 for the main metric, and from 1 for the others."""
+    return _key("metric", SmallInteger)
+
+
 installation = Table(
     "installation",
     metadata,
@@ -175,38 +184,23 @@ models = Table(
 erasures = Table("erasures", metadata, _key("requested", Text), _key("user_id", Text))
 
 
-def _metric_key() -> Column[Any]:
-    """A metric's position: 0 for the main one, and from 1 for those of `metrics`."""
-    return _key("metric", SmallInteger)
-
-
-def _count(name: str) -> Column[Any]:
-    return Column(name, BigInteger, nullable=False, server_default="0")
-
-
-def _rewards(name: str, *metric: Column[Any]) -> Table:
-    return Table(
-        name,
-        metadata,
-        _key("experiment_id"),
-        *metric,
-        _key("decided_at_ms"),
-        _key("nonce"),
-        _key("event_id", Text),  # empty unless rewards add up
-        _required("rewarded_at_ms"),
-        _required("reward", Double),
-        ForeignKeyConstraint(
-            ["experiment_id", "decided_at_ms", "nonce"],
-            [trials.c.experiment_id, trials.c.decided_at_ms, trials.c.nonce],
-            name=f"{name}_of_trials",
-        ),
-        sqlite_with_rowid=False,
-    )
-
-
-# Late rewards too: whether one counts follows from its time and the window. Further metrics have tables of
-# their own, so that a user's query of the main one cannot mix them in.
-rewards, metric_rewards = _rewards("rewards"), _rewards("metric_rewards", _metric_key())
+# Late rewards are kept too: whether a reward counts follows from its time and the window.
+# Users read the views `rewards` (metric 0) and `metric_rewards` (the others).
+rewards = Table(
+    "all_rewards",
+    metadata,
+    _key("experiment_id"),
+    _metric_key(),
+    _key("decided_at_ms"),
+    _key("nonce"),
+    _key("event_id", Text),  # empty unless rewards add up
+    _required("rewarded_at_ms"),
+    _required("reward", Double),
+    ForeignKeyConstraint(
+        ["experiment_id", "decided_at_ms", "nonce"], list(trials.primary_key), name="all_rewards_of_trials"
+    ),
+    sqlite_with_rowid=False,
+)
 
 # Dead letters.
 set_aside = Table(
@@ -220,30 +214,28 @@ set_aside = Table(
     Column("user_id", Text),
 )
 
+# The tables from here to `looks` are rollups, which are derived from the trials and rewards.
 
-def _totals(name: str, *metric: Column[Any]) -> Table:
-    return Table(
-        name,
-        metadata,
-        _key("experiment_id"),
-        *metric,
-        _key("segment", SmallInteger),
-        _key("variant", SmallInteger),
-        _required("trials"),
-        _required("rewarded"),
-        _required("successes", Double),
-        _required("squares", Double),
-        _required("late"),  # trials with only late rewards
-        _required("expired"),  # matured with no reward
-        _count("counted_rewards"),
-        _count("late_rewards"),
-        _count("capped"),  # trials whose reward lies outside the range
-    )
+# Users read the views `totals` (metric 0) and `metric_totals` (the others).
+totals = Table(
+    "all_totals",
+    metadata,
+    _key("experiment_id"),
+    _metric_key(),
+    _key("segment", SmallInteger),
+    _key("variant", SmallInteger),
+    _required("trials"),
+    _required("rewarded"),
+    _required("successes", Double),
+    _required("squares", Double),
+    _required("late"),  # trials with only late rewards
+    _required("expired"),  # matured with no reward
+    _count("counted_rewards"),
+    _count("late_rewards"),
+    _count("capped"),  # trials whose reward lies outside the range
+)
 
-
-# The rest are rollups of trials and rewards, changed in the same transaction as those.
-totals, metric_totals = _totals("totals"), _totals("metric_totals", _metric_key())
-
+# `history.progress.Progress` explains the columns.
 progress = Table(
     "progress",
     metadata,
@@ -252,9 +244,7 @@ progress = Table(
     _required("trials"),
     _required("duplicates"),
     _required("expected", LargeBinary),
-    _required("matured"),
-    _required("matured_through_ms"),  # trials decided up to this time have matured
-    Column("due_at_ms", BigInteger),  # when the next one will
+    Column("due_at_ms", BigInteger),
     _required("advise_after_ms"),
     Column("advise_at_ms", BigInteger),  # when the job `weigh` is due
     _required("recent_bytes"),
@@ -266,7 +256,9 @@ progress = Table(
     _count("exposures_by_reward"),
     Column("sweep_at_ms", BigInteger),  # when the job `sweep` is due
     Column("reward_statuses", Text, nullable=False, server_default="{}"),
-    Column("metrics", Text, nullable=False, server_default="[]"),  # see `MetricProgress`
+    _required("matured"),  # of the main metric, as is the next column
+    _required("matured_through_ms"),
+    Column("metrics", Text, nullable=False, server_default="[]"),  # each further metric's `MetricProgress`
     Index("progress_by_refining", "refine_from_ms"),
     Index("progress_by_due", "due_at_ms"),
     Index("progress_by_sweep", "sweep_at_ms"),
@@ -370,7 +362,6 @@ DELETED_AT_ONCE = (progress, models, recounts, job_requests, job_failures)
 # Its other rows are purged afterwards, in an order that the foreign keys allow:
 PURGED = (
     rewards,
-    metric_rewards,
     contexts,
     links,
     draws,
@@ -378,7 +369,6 @@ PURGED = (
     allocations,
     curve,
     totals,
-    metric_totals,
     recent,
     cohorts,
     ledgers,

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import Table, func, select, update
+from sqlalchemy import func, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
-from whicharm.history.tables import curve, experiments, metric_totals, totals
+from whicharm.history.tables import curve, experiments, totals
 from whicharm.history.trials import last_time
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
@@ -54,9 +54,7 @@ class Increments(defaultdict[tuple[int, int, int, int], Increment]):
         super().__init__(Increment)
 
     def store(self, connection: Connection) -> None:
-        rows = [(*key, *astuple(amounts)) for key, amounts in self.items()]
-        bulk.insert_or_add(connection, totals, [(row[0], *row[2:]) for row in rows if not row[1]])
-        bulk.insert_or_add(connection, metric_totals, [row for row in rows if row[1]])
+        bulk.insert_or_add(connection, totals, [(*key, *astuple(amounts)) for key, amounts in self.items()])
 
 
 class Curve(NamedTuple):
@@ -64,19 +62,13 @@ class Curve(NamedTuple):
     served: Floats  # (points, segments, K): the trials up to each point
 
 
-def _source(experiment_id: int, metric: Metric) -> tuple[Table, dict[str, int]]:
-    """Returns the table of a metric's totals, and the values that select them."""
-    key = {"experiment_id": experiment_id}
-    return (metric_totals, key | {"metric": metric.position}) if metric.position else (totals, key)
-
-
 def read(connection: Connection, experiment: Experiment, metric: Metric | None = None) -> Totals:
     """Returns the totals of the main metric, or of another."""
-    table, key = _source(experiment.id, metric or experiment.metric)
+    position = (metric or experiment.metric).position
+    query = select(totals).filter_by(experiment_id=experiment.id, metric=position)
     arrays = np.zeros((len(Increment.__struct_fields__), *experiment.shape))
-    for row in connection.execute(select(table).filter_by(**key)):
-        segment, variant, *values = row[len(key) :]
-        arrays[:, segment, variant] = values
+    for _, _, stratum, variant, *values in connection.execute(query):
+        arrays[:, stratum, variant] = values
     return Totals(Counts(*arrays[: len(Counts._fields)]), *arrays[len(Counts._fields) :])
 
 
@@ -84,22 +76,22 @@ def rescale(
     connection: Connection, experiment: Experiment, metric: Metric, scale: float, offset: float
 ) -> None:
     """Restates the totals as if each rescaled reward x had been scale·x + offset."""
-    table, key = _source(experiment.id, metric)
-    sums = table.c
+    sums = totals.c
     successes = scale * sums.successes + offset * sums.rewarded
     squares = scale**2 * sums.squares + 2 * scale * offset * sums.successes + offset**2 * sums.rewarded
-    connection.execute(update(table).filter_by(**key).values(successes=successes, squares=squares))
+    statement = update(totals).filter_by(experiment_id=experiment.id, metric=metric.position)
+    connection.execute(statement.values(successes=successes, squares=squares))
 
 
 def clear_expired(connection: Connection, experiment_id: int, metric: Metric) -> None:
-    table, key = _source(experiment_id, metric)
-    connection.execute(update(table).filter_by(**key).values(expired=0))
+    statement = update(totals).filter_by(experiment_id=experiment_id, metric=metric.position)
+    connection.execute(statement.values(expired=0))
 
 
 def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:
     """Returns how many experiments, trials and counted rewards there are, either simulated or real."""
     chosen = experiments.c.simulated == simulated
-    sums = select(func.sum(totals.c.trials), func.sum(totals.c.rewarded))
+    sums = select(func.sum(totals.c.trials), func.sum(totals.c.rewarded)).where(totals.c.metric == 0)
     trials, rewards = connection.execute(sums.where(totals.c.experiment_id == experiments.c.id, chosen)).one()
     count = connection.execute(select(func.count()).where(chosen)).scalar_one()
     return count, int(trials or 0), int(rewards or 0)

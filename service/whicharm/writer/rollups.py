@@ -147,7 +147,7 @@ class Rollups:
             if kind == UpdateKind.COUNTED:
                 self._rewind_if_matured(experiment, metric, reward.decided_at_ms)
                 if metric.position and reward.reward == metric.missing_reward:
-                    latest_ms = self.progress[experiment.id].further(metric).zero_reward_trial_ms
+                    latest_ms = self.progress[experiment.id].of(metric).zero_reward_trial_ms
                     latest_ms[cell[1]] = max(reward.decided_at_ms, latest_ms.get(cell[1], 0))
             change = self._swap_tally(experiment, metric, cell, (before, rules), (after, rules))
             self._update_cohorts(metric, reward, origins[position], cell, change, kind)
@@ -264,7 +264,7 @@ class Rollups:
 
     def _mature_at_once(self, experiment: Experiment, metric: Metric, trials: Sequence[Trial]) -> None:
         """Counts as matured, with no reward, the trials exposed after a further metric's shorter window."""
-        own = self.progress[experiment.id].further(metric)
+        own = self.progress[experiment.id].of(metric)
         _, last_judged = sequential_tests.read_checkpoint(self._connection, experiment, metric)
         for trial in trials:
             if metric.since_ms <= trial.decided_at_ms <= own.matured_through_ms:
