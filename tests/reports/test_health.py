@@ -29,7 +29,7 @@ def test_health_notices_traffic_that_strays_from_its_probabilities(service):
     service.create()
     play(service, {"a": 0.2, "b": 0.2}, 3000)
     assert service.failing_checks() == []
-    service.sql("UPDATE totals SET trials = trials + 300 WHERE variant = 0")
+    service.sql("UPDATE all_totals SET trials = trials + 300 WHERE variant = 0")
     assert (service.failing_checks(), service.advice()) == (["allocation_match"], ("fix_setup", None))
 
 
