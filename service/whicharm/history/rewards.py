@@ -22,10 +22,11 @@ class RewardedTrial(NamedTuple):
     cell: Cell
     rewards: list[Reward]
 
-    def tally(self, window_ms: int) -> Tally:
+    def tally(self, metric: Metric) -> Tally:
         tally = Tally()
         for reward in self.rewards:
-            tally = reward.added_to(tally, window_ms)
+            is_late = metric.is_late(reward.decided_at_ms, reward.rewarded_at_ms)
+            tally = tally.plus(reward.reward, reward.rewarded_at_ms, is_late=is_late)
         return tally
 
 
@@ -77,7 +78,7 @@ def count_rewarded(
     connection: Connection, experiment: Experiment, metric: Metric, first_ms: int, last_ms: int
 ) -> dict[Cell, int]:
     """Returns how many of the trials decided in that time have a counted reward, by segment and variant."""
-    counted = rewards.c.rewarded_at_ms <= rewards.c.decided_at_ms + metric.window_ms
+    counted = ~metric.is_late(rewards.c.decided_at_ms, rewards.c.rewarded_at_ms)
     # Driven by the rewards, since most trials have none.
     rewarded = select(*(rewards.c[name] for name in _TRIAL_KEY)).distinct()
     keys = rewarded.where(
@@ -119,7 +120,7 @@ def _tallies(
 ) -> dict[Position, Tally]:
     """Returns each matching trial's tally, summed in SQL since a trial can have a thousand rewards."""
     position = rewards.c.decided_at_ms, rewards.c.nonce
-    in_time = rewards.c.rewarded_at_ms <= rewards.c.decided_at_ms + metric.window_ms
+    in_time = ~metric.is_late(rewards.c.decided_at_ms, rewards.c.rewarded_at_ms)
     query = select(
         *position,
         func.sum(case((in_time, rewards.c.reward))),

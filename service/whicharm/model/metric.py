@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Aggregate = Literal["first", "sum"]
 Direction = Literal["higher", "lower"]
@@ -71,6 +71,10 @@ class Metric:
         """How long after its decision a trial's outcome is final."""
         return self.window_ms + IN_FLIGHT_MS
 
+    def is_late(self, decided_at_ms: Any, rewarded_at_ms: Any) -> Any:
+        """Returns whether a reward came after its trial's window closed. Takes numbers, or SQL columns."""
+        return rewarded_at_ms > decided_at_ms + self.window_ms
+
     def cap(self, reward: float) -> float:
         return min(max(reward, self.low), self.high)
 
@@ -102,9 +106,9 @@ class Tally(NamedTuple):
     rewards: int = 0  # how many, late ones included
     late_rewards: int = 0
 
-    def plus(self, reward: float, at_ms: int, closes_ms: int) -> "Tally":
+    def plus(self, reward: float, at_ms: int, *, is_late: bool) -> "Tally":
         total, latest_ms, late, rewards, late_rewards = self
-        if at_ms > closes_ms:
+        if is_late:
             return Tally(total, latest_ms, (late or 0) + reward, rewards + 1, late_rewards + 1)
         return Tally((total or 0) + reward, max(latest_ms or 0, at_ms), late, rewards + 1, late_rewards)
 

@@ -142,8 +142,9 @@ class Rollups:
             position = reward.position
             cell, rules = cells[position], self._rules_at(experiment, metric, position)
             before = tallies.get(position) or Tally()
-            after = tallies[position] = reward.added_to(before, rules.window_ms)
-            kind = UpdateKind.LATE if reward.delay_ms > rules.window_ms else UpdateKind.COUNTED
+            is_late = rules.is_late(reward.decided_at_ms, reward.rewarded_at_ms)
+            after = tallies[position] = before.plus(reward.reward, reward.rewarded_at_ms, is_late=is_late)
+            kind = UpdateKind.LATE if is_late else UpdateKind.COUNTED
             if kind == UpdateKind.COUNTED:
                 self._rewind_if_matured(experiment, metric, reward.decided_at_ms)
                 if metric.position and reward.reward == metric.missing_reward:
@@ -158,11 +159,12 @@ class Rollups:
         origins = self._origins_at(experiment, new, [trial.position for trial in trials])
         for trial in trials:
             place = origins[trial.position], trial.cell
-            before, after = trial.tally(old.window_ms), trial.tally(new.window_ms)
+            before, after = trial.tally(old), trial.tally(new)
             if any(change := self._swap_tally(experiment, new, trial.cell, (before, old), (after, new))):
                 self._update_cohorts(new, trial.rewards[0], *place, change, UpdateKind.SILENT)
             for reward in trial.rewards:
-                if old.window_ms < reward.delay_ms <= new.window_ms:
+                times_ms = reward.decided_at_ms, reward.rewarded_at_ms
+                if old.is_late(*times_ms) and not new.is_late(*times_ms):
                     self._update_cohorts(new, reward, *place, (0, 0), UpdateKind.REOPENED)
 
     def store(self) -> None:
