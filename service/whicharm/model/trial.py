@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.model.metric import Tally
 from whicharm.policies import Floats
 
 # Variant, segment, time in ms and nonce: all that a reward needs to know of its trial.
@@ -91,9 +90,6 @@ class Reward(NamedTuple):
     @property
     def delay_ms(self) -> int:
         return self.rewarded_at_ms - self.decided_at_ms
-
-    def added_to(self, tally: Tally, window_ms: int) -> Tally:
-        return tally.plus(self.reward, self.rewarded_at_ms, self.decided_at_ms + window_ms)
 
 
 class VisitorCounts(NamedTuple):

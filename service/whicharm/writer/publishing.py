@@ -163,7 +163,9 @@ class Publisher:
                 if last and trial.position > last:
                     break
                 decided_at_ms, owner = trial.position[0], keys.mark_owner(trial.position[1], metric.position)
-                counted = [reward for reward in trial.rewards if reward.delay_ms <= metric.window_ms]
+                counted = [
+                    each for each in trial.rewards if not metric.is_late(decided_at_ms, each.rewarded_at_ms)
+                ]
                 for reward in counted:
                     page.marks[owner + event_hash(reward.event_id)] = decided_at_ms + metric.mark_ms
                 # A trial that went on taking rewards has a sum in Redis that may be ahead of the history's.
