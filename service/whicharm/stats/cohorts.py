@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whicharm.policies import Floats
-from whicharm.stats.delay import BUCKETS, EDGES_MS, arrivals, bucket_of, fade, passed
+from whicharm.stats.delay import BUCKETS, EDGES_MS, arrivals, bucket_of, decay, passed
 from whicharm.stats.sums import Packed, Sums
 
 # A cohort may span this share of its age.
@@ -180,7 +180,7 @@ class Cohorts:
 
     def weigh(self, now_ms: float, window_ms: float, half_life_ms: float | None) -> WeighedCohorts:
         ages_ms = np.maximum(now_ms - self.means_ms, 0)
-        lived, faded = passed(np.minimum(ages_ms, window_ms)), fade(ages_ms, half_life_ms)
+        lived, faded = passed(np.minimum(ages_ms, window_ms)), decay(ages_ms, half_life_ms)
         shares = arrivals(self.counted_delays, self._trials(), lived, prior=1)
         undue_share = np.moveaxis(1 - shares @ lived.T, -1, 0)[..., None, None, None]
         sizes = self._sizes() * faded + 1e-100

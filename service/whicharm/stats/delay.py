@@ -40,5 +40,6 @@ def due_shares(shares: Floats, ages_ms: Floats) -> Floats:
     return np.asarray(np.minimum(np.interp(ages_ms, EDGES_MS[1:], np.cumsum(shares)), 1))
 
 
-def fade(ages_ms: Floats, half_life_ms: float | None) -> Floats:
+def decay(ages_ms: Floats, half_life_ms: float | None) -> Floats:
+    """Returns the weight that evidence of each age keeps under a half-life, or 1 if there is none."""
     return np.ones(np.shape(ages_ms)) if half_life_ms is None else np.exp2(-ages_ms / half_life_ms)
