@@ -17,7 +17,7 @@ from whicharm.learners.rates.base_rate import Filter
 from whicharm.policies import Floats
 from whicharm.stats.beta import PRIOR_OUTCOMES, Beta, outcomes, trial_worth
 from whicharm.stats.cohorts import Cohorts, WeighedCohorts, period_length
-from whicharm.stats.delay import fade, passed
+from whicharm.stats.delay import decay, passed
 from whicharm.stats.sums import Packed, Sums
 
 
@@ -101,7 +101,7 @@ class Timeline:
         else:
             packed = weights.covered, weights.sums, weights.undue
             self._covered, self._older, self._undue = (each.unpack(*self._shape[-2:]) for each in packed)
-            self._older_left, self._newer_left = fade(self._ages_ms(weights, now), config.half_life_ms)
+            self._older_left, self._newer_left = decay(self._ages_ms(weights, now), config.half_life_ms)
         self.readings = self._period_ends(readings)
         self._since = np.array([self._due_since(reading) for reading in self.readings])
         # Weighted by delay and age.

@@ -12,7 +12,7 @@ from whicharm.learners.context.mistakes import Mistake, find_mistakes
 from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.model.experiment import Experiment
 from whicharm.model.requests import Value
-from whicharm.stats.delay import due_shares, fade
+from whicharm.stats.delay import decay, due_shares
 from whicharm.stats.offers import Offers
 
 _PAGE_TRIALS = 1000
@@ -61,7 +61,7 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
     arrivals = cohorts.weigh(now_ms, metric.window_ms, None).arrivals
     ages_ms = np.maximum(now_ms - np.array(times_ms, float), 0)
     due = due_shares(arrivals, np.minimum(ages_ms, metric.window_ms))
-    decayed = fade(ages_ms, experiment.half_life_ms)
+    decayed = decay(ages_ms, experiment.half_life_ms)
     observations = Observations(
         contexts=described,
         variants=np.array([experiment.roster.slot_of[variant] for variant in variants]),

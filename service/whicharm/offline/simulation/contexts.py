@@ -135,7 +135,7 @@ def _weighed(
 ) -> tuple[Floats, Floats]:
     """Returns the latest rows' trials and successes as the writer would have them. Times are in decisions."""
     ages = np.arange(len(rewards), 0, -1.0)
-    faded, reach = delay.fade(ages, half_life), np.minimum(ages, window)
+    faded, reach = delay.decay(ages, half_life), np.minimum(ages, window)
     arrived = np.where(delays <= reach, rewards, 0)
     if not delays.any():
         return faded, faded * arrived
