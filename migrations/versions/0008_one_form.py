@@ -46,6 +46,7 @@ def upgrade() -> None:
     _refuse_dependents()
     _unite_metrics("rewards")
     _unite_metrics("totals")
+    _rename_weighing_columns()
 
 
 def _run(statement: str, **values: Any) -> sa.CursorResult[Any]:
@@ -87,3 +88,10 @@ def _replace_by_view(name: str, query: str) -> None:
     op.execute(f"CREATE VIEW {name} AS {query}")
     for grant in grants:
         op.execute(grant.replace(":", r"\:"))  # a colon in a role's name marks no parameter
+
+
+def _rename_weighing_columns() -> None:
+    op.drop_index("progress_by_advice")
+    op.alter_column("progress", "advise_after_ms", new_column_name="weigh_after_ms")
+    op.alter_column("progress", "advise_at_ms", new_column_name="weigh_at_ms")
+    op.create_index("progress_by_weighing", "progress", ["weigh_at_ms"])

@@ -9,7 +9,7 @@ from sqlalchemy import delete, select
 
 from whicharm.history import bulk, tables
 from whicharm.history.database import Connection
-from whicharm.history.progress import Progress
+from whicharm.history.progress import Progress, weigh_soon
 from whicharm.history.tables import recent
 from whicharm.model.experiment import Experiment
 from whicharm.stats.cohorts import Cohorts
@@ -49,11 +49,13 @@ def write_cohorts(connection: Connection, progress: Progress, by_metric: list[Co
     progress.recent_bytes = 0
 
 
-def append_updates(connection: Connection, added: Iterable[tuple[Progress, bytes]]) -> None:
-    """Stores cohort updates, and schedules the job `weigh`. The caller stores each progress."""
+def append_updates(connection: Connection, added: Iterable[tuple[Experiment, Progress, bytes]]) -> None:
+    """Stores each experiment's encoded updates, and schedules `weigh`. The caller stores each progress."""
     rows = []
-    for progress, updates in added:
-        rows.append((progress.experiment_id, progress.recent_bytes, updates))
+    for experiment, progress, updates in added:
+        rows.append((experiment.id, progress.recent_bytes, updates))
         progress.recent_bytes += len(updates)
-        progress.advise_at_ms = 1 if progress.recent_bytes > _LONG_BYTES else progress.advise_after_ms
+        progress.schedule_weighing()
+        if progress.recent_bytes > _LONG_BYTES:
+            weigh_soon(connection, experiment)
     bulk.insert_or_skip(connection, recent, rows)

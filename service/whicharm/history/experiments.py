@@ -221,8 +221,7 @@ def _row(experiment: Experiment) -> dict[str, Any]:
         "name": experiment.name,
         "shard": experiment.shard,
         "state": experiment.definition.state,
-        # With `auto_conclude` the review is due at once, since there may be a verdict already.
-        "review_at_ms": 1 if experiment.definition.auto_conclude else experiment.ending_at_ms,
+        "review_at_ms": experiment.ending_at_ms,
         "layer": layer.name if layer and experiment.definition.state != "archived" else None,
         "simulated": experiment.definition.simulated,
         "reward_range": _json(experiment.definition.reward_range),

@@ -9,7 +9,6 @@ from sqlalchemy import BigInteger, Select, bindparam, delete, func, insert, sele
 from whicharm.history import bulk, tables
 from whicharm.history.database import Connection
 from whicharm.history.pauses import has_ended
-from whicharm.history.progress import SOON
 from whicharm.history.tables import experiments, job_failures, job_requests
 from whicharm.model.experiment import Experiment
 
@@ -27,37 +26,41 @@ def _failed_lately(job: str) -> Select[int]:
     )
 
 
+def _requested(job: str) -> Select[int, int]:
+    return select(job_requests.c.experiment_id, job_requests.c.shard).where(job_requests.c.job == job)
+
+
+def _ids(query: Select[int, int]) -> Select[int]:
+    return query.with_only_columns(query.selected_columns[0]).correlate(None)
+
+
 def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     """Returns the queries for due experiments and their shards, by job and by whether it is routine."""
     progress, recounts, deletions = tables.progress.c, tables.recounts.c, tables.deletions.c
     in_progress = select(progress.experiment_id, progress.shard)
-    to_judge = progress.due_at_ms <= _COMPLETE_AT_MS
-    is_counted = progress.experiment_id.not_in(select(recounts.experiment_id))
-    to_refine = progress.refine_from_ms >= 0
-    requested = select(job_requests.c.experiment_id, job_requests.c.shard)
-    # Endings and announcements wait for the verdict to take in every matured trial, the leader every
-    # period, and the guardrails every checkpoint.
-    guards = job_requests.alias()
-    unsettled = union(
-        select(progress.experiment_id).where(to_judge | to_refine),
-        select(recounts.experiment_id),
-        select(guards.c.experiment_id).where(guards.c.job == "guard"),
-    )
-    to_announce = job_requests.c.job == "announce", job_requests.c.experiment_id.not_in(unsettled)
-    to_end = experiments.c.review_at_ms <= _COMPLETE_AT_MS
+    all_experiments = select(experiments.c.id, experiments.c.shard)
+    to_recount = select(recounts.experiment_id, recounts.shard)
+    to_judge = in_progress.where(progress.due_at_ms <= _COMPLETE_AT_MS)
+    to_refine = in_progress.where(progress.refine_from_ms >= 0)
+    to_weigh = in_progress.where(has_ended(progress.weigh_at_ms, _NOW_MS))
+    to_review = all_experiments.where(experiments.c.review_at_ms <= _COMPLETE_AT_MS)
+    to_end = all_experiments.where(experiments.c.id.in_(union(_ids(to_review), _ids(_requested("end")))))
+    is_counted = progress.experiment_id.not_in(_ids(to_recount))
+    unsettled = union(_ids(to_recount), _ids(to_judge), _ids(to_refine), _ids(_requested("guard")))
+
+    def once_settled(due: Select[int, int]) -> Select[int, int]:
+        """Holds a job back until the shard's events are stored, and the verdict and guardrails have them."""
+        return due.where(_COMPLETE_AT_MS > 0, due.selected_columns[0].not_in(unsettled))
+
     queries = {
-        ("recount", False): select(recounts.experiment_id, recounts.shard).distinct(),
-        ("judge", False): in_progress.where(to_judge, is_counted).order_by(progress.due_at_ms),
-        ("refine", False): in_progress.where(to_refine, is_counted),
-        ("weigh", False): in_progress.where(progress.advise_at_ms == SOON),
-        ("weigh", True): in_progress.where(has_ended(progress.advise_at_ms, _NOW_MS)).order_by(
-            progress.advise_at_ms
-        ),
-        ("guard", False): requested.where(job_requests.c.job == "guard"),
-        ("announce", False): requested.where(*to_announce, _COMPLETE_AT_MS > 0),
-        ("end", False): select(experiments.c.id, experiments.c.shard).where(
-            to_end, experiments.c.id.not_in(unsettled)
-        ),
+        ("recount", False): to_recount.distinct(),
+        ("judge", False): to_judge.where(is_counted).order_by(progress.due_at_ms),
+        ("refine", False): to_refine.where(is_counted),
+        ("weigh", False): _requested("weigh"),
+        ("weigh", True): to_weigh.order_by(progress.weigh_at_ms),
+        ("guard", False): _requested("guard"),
+        ("announce", False): once_settled(_requested("announce")),
+        ("end", False): once_settled(to_end),
         ("sweep", False): in_progress.where(progress.sweep_at_ms <= _COMPLETE_AT_MS),
         ("purge", False): select(deletions.experiment_id, deletions.shard),
     }
@@ -72,7 +75,7 @@ _SHARDS_DUE = union(*(due.with_only_columns(due.selected_columns[1]).order_by(No
 
 
 def request(connection: Connection, experiment: Experiment, job: str) -> None:
-    """Makes the job `guard` or `announce` due, until `clear_request`."""
+    """Makes the job `weigh`, `guard`, `announce` or `end` due, until the job calls `clear_request`."""
     bulk.insert_or_skip(connection, job_requests, [(experiment.id, job, experiment.shard)])
 
 

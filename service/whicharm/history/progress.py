@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct, field, json
 from msgspec.structs import astuple
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import delete, insert, select
 
-from whicharm.history import bulk, sequential_tests, tables, totals
+from whicharm.history import bulk, jobs, sequential_tests, tables, totals
 from whicharm.history.database import Connection
 from whicharm.history.tables import recounts
 from whicharm.inference.health import ExpectedTrials
@@ -17,9 +17,6 @@ from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.model.trial import Position
 from whicharm.problems import unknown_experiment
-
-# An `advise_at_ms` that puts the job `weigh` ahead of its routine runs.
-SOON = 0
 
 
 class MetricProgress(Struct):
@@ -51,8 +48,8 @@ class Progress(Struct):
     duplicates: int = 0
     expected: bytes = b""  # see `expected_trials`
     due_at_ms: int | None = None  # when the job `judge` is due: the next trial matures then, for some metric
-    advise_after_ms: int = 1  # the earliest time at which to weigh the evidence again
-    advise_at_ms: int | None = None  # when to do so; None while nothing is new
+    weigh_after_ms: int = 0  # when the pause after the last run of the job `weigh` ends
+    weigh_at_ms: int | None = None  # when that job is due; None while nothing is new
     recent_bytes: int = 0  # of the updates that have yet to be folded into the cohorts
     limited: int = 0
     offers: str = ""
@@ -73,6 +70,14 @@ class Progress(Struct):
         """Returns how many trials the metric's sequential test can have taken in by now."""
         own = self.of(metric)
         return own.matured - own.passed_over
+
+    def schedule_judging(self, at_ms: int) -> None:
+        """Makes the job `judge` due at that time, unless it is due earlier."""
+        self.due_at_ms = at_ms if self.due_at_ms is None else min(self.due_at_ms, at_ms)
+
+    def schedule_weighing(self) -> None:
+        """Makes the job `weigh` due when its pause ends."""
+        self.weigh_at_ms = self.weigh_after_ms
 
     def expected_trials(self, variants: int) -> ExpectedTrials:
         sums, stored = np.zeros(2 * variants), np.frombuffer(self.expected, "<f8")
@@ -122,8 +127,8 @@ def _from_row(row: Sequence[Any]) -> Progress:
 
 
 def weigh_soon(connection: Connection, experiment: Experiment) -> None:
-    statement = update(tables.progress).filter_by(experiment_id=experiment.id)
-    connection.execute(statement.values(advise_at_ms=SOON))
+    """Makes the job `weigh` due at once, without its usual pause."""
+    jobs.request(connection, experiment, "weigh")
 
 
 def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
@@ -132,7 +137,7 @@ def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
     sequential_tests.clear(connection, progress.experiment_id, metric)
     own = progress.of(metric)
     own.matured = own.matured_through_ms = own.passed_over = 0
-    progress.due_at_ms = 1
+    progress.schedule_judging(metric.since_ms + metric.maturing_ms)  # the earliest that a trial can mature
 
 
 def read_recounts(connection: Connection, *experiments: Experiment) -> dict[tuple[int, int], Recount]:

@@ -245,8 +245,8 @@ progress = Table(
     _required("duplicates"),
     _required("expected", LargeBinary),
     Column("due_at_ms", BigInteger),
-    _required("advise_after_ms"),
-    Column("advise_at_ms", BigInteger),  # when the job `weigh` is due
+    _required("weigh_after_ms"),
+    Column("weigh_at_ms", BigInteger),
     _required("recent_bytes"),
     _count("limited"),  # visitors past the public rate limit
     Column("offers", Text, nullable=False, server_default=""),  # see `Offers`
@@ -262,7 +262,7 @@ progress = Table(
     Index("progress_by_refining", "refine_from_ms"),
     Index("progress_by_due", "due_at_ms"),
     Index("progress_by_sweep", "sweep_at_ms"),
-    Index("progress_by_advice", "advise_at_ms"),
+    Index("progress_by_weighing", "weigh_at_ms"),
 )
 
 curve = Table(

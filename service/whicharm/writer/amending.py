@@ -29,6 +29,8 @@ def amend(
     sequential_tests.write_gain(connection, new, estimate_gain(new, ledger))
     if new.guardrails:
         jobs.request(connection, new, "guard")
+    if definition.auto_conclude:
+        jobs.request(connection, new, "end")  # since the verdict may name a winner already
     if definition.state != old.definition.state:
         _notify_of_state(connection, old, new, now_ms, author.reason)
     else:

@@ -33,6 +33,7 @@ class Rollups:
     def __init__(self, connection: Connection, *experiments: Experiment) -> None:
         self._connection = connection
         self._increments = totals.Increments()
+        self._experiments = {experiment.id: experiment for experiment in experiments}
         self._updates: defaultdict[int, list[bytes]] = defaultdict(list)
         self.progress = progress.read_all(connection, [experiment.id for experiment in experiments])
         self.recounts = progress.read_recounts(connection, *experiments)
@@ -81,8 +82,7 @@ class Rollups:
         offers = known.numbers(decoded)
         state.offers = known.to_text()
         earliest_ms = min(map(attrgetter("decided_at_ms"), trials))
-        due_at_ms = earliest_ms + min(metric.maturing_ms for metric in experiment.metrics)
-        state.due_at_ms = min(due_at_ms, state.due_at_ms or due_at_ms)
+        state.schedule_judging(earliest_ms + min(metric.maturing_ms for metric in experiment.metrics))
         for metric in experiment.metrics:
             if earliest_ms <= (through_ms := state.of(metric).matured_through_ms):
                 # Only an exposure can rightly come after a window has closed, and only after a shorter one.
@@ -168,7 +168,10 @@ class Rollups:
                     self._update_cohorts(new, reward, *place, (0, 0), UpdateKind.REOPENED)
 
     def store(self) -> None:
-        updates = [(self.progress[key], b"".join(parts)) for key, parts in self._updates.items()]
+        updates = [
+            (self._experiments[key], self.progress[key], b"".join(parts))
+            for key, parts in self._updates.items()
+        ]
         append_updates(self._connection, updates)
         self._increments.store(self._connection)
         progress.write(self._connection, *self.progress.values())

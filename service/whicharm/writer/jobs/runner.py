@@ -18,7 +18,7 @@ from whicharm.writer.jobs.recount import recount
 from whicharm.writer.jobs.refine import refine
 from whicharm.writer.jobs.sweep import sweep
 from whicharm.writer.jobs.turn import Turn
-from whicharm.writer.jobs.weigh import weigh
+from whicharm.writer.jobs.weigh import weigh, weigh_on_request
 from whicharm.writer.shards import SLICE_SECONDS
 
 _EXPERIMENTS_AT_ONCE = 100
@@ -37,7 +37,7 @@ JOBS = (
     Job("recount", recount),
     Job("judge", judge),
     Job("refine", refine),
-    Job("weigh", weigh),
+    Job("weigh", weigh_on_request),
     Job("weigh", weigh, is_routine=True),
     Job("guard", guard, needs_next_round=True),
     Job("announce", announce),

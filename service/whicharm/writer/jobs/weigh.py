@@ -1,6 +1,6 @@
 """The job `weigh`: renews the evidence snapshot that the workers allocate from."""
 
-from whicharm.history import progress
+from whicharm.history import jobs, progress
 from whicharm.history.cohorts import read_cohorts, write_cohorts
 from whicharm.history.pauses import LONGEST_PAUSE_MS
 from whicharm.live import loading
@@ -21,10 +21,16 @@ def weigh(turn: Turn) -> None:
     state = progress.read(connection, experiment)
     cohorts, *further = read_cohorts(connection, experiment, state, now_ms)
     write_cohorts(connection, state, [cohorts, *further])
-    state.advise_at_ms, state.advise_after_ms = None, now_ms + _pause_ms(experiment, cohorts, now_ms)
+    state.weigh_at_ms = None
+    state.weigh_after_ms = now_ms + _pause_ms(experiment, cohorts, now_ms)
     progress.write(connection, state)
     loading.set_snapshot(turn.store, experiment, snapshot_of(connection, experiment, now_ms, cohorts))
     request_announcement(connection, experiment)
+
+
+def weigh_on_request(turn: Turn) -> None:
+    weigh(turn)
+    jobs.clear_request(turn.connection, turn.read_experiment(), "weigh")
 
 
 def _pause_ms(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> int:
