@@ -231,8 +231,8 @@ class _Rows:
             progress.exposures += len(self.visitors.exposed)
             progress.exposures_by_reward += self.visitors.exposed_by_reward
         progress.placeholders += self.barred[events.PLACEHOLDER]
-        if (self.duplicates or self.barred) and progress.advise_at_ms is None:
-            progress.advise_at_ms = progress.advise_after_ms  # so that a failed check is announced
+        if self.duplicates or self.barred:
+            progress.schedule_weighing()  # so that a failed check is announced
         progress.reward_statuses = dict(self.statuses + Counter(progress.reward_statuses))
 
 

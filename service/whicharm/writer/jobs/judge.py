@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cache, lru_cache, partial
 
-from whicharm.history import experiments, jobs, progress, rewards, sequential_tests, trials
+from whicharm.history import jobs, progress, rewards, sequential_tests, trials
 from whicharm.history.database import Connection
 from whicharm.history.frames import Stretch
 from whicharm.history.progress import Progress
@@ -38,7 +38,7 @@ def judge(turn: Turn) -> None:
         if metric.is_main or metric.is_guardrail:
             request_announcement(connection, experiment)
             if experiment.definition.auto_conclude:
-                experiments.schedule_review(connection, experiment, 1)
+                jobs.request(connection, experiment, "end")
 
 
 class _History:
