@@ -62,14 +62,12 @@ def read_page(
     last = next(((time_ms, nonce) for time_ms, nonce in connection.execute(end).all()), None)
     later += [tuple_(*order) <= last] if last else []
     fields = (rewards.c[name] for name in Reward._fields)
-    query = (
-        select(*fields, trials.c.segment, trials.c.variant).select_from(rewards.join(trials)).where(*later)
-    )
+    query = select(*fields, trials.c.segment, trials.c.variant).join_from(rewards, trials)
     page: list[RewardedTrial] = []
-    for *columns, segment, variant in connection.execute(query.order_by(*order)):
+    for *columns, stratum, variant in connection.execute(query.where(*later).order_by(*order)):
         reward = Reward(*columns)
         if not page or page[-1].position != reward.position:
-            page.append(RewardedTrial(reward.position, (segment, variant), []))
+            page.append(RewardedTrial(reward.position, (stratum, variant), []))
         page[-1].rewards.append(reward)
     return RewardPage(page, last)
 
@@ -79,11 +77,10 @@ def count_rewarded(
 ) -> dict[Cell, int]:
     """Returns how many of the trials decided in that time have a counted reward, by segment and variant."""
     counted = ~metric.is_late(rewards.c.decided_at_ms, rewards.c.rewarded_at_ms)
+    period = rewards.c.decided_at_ms.between(first_ms, last_ms)
     # Driven by the rewards, since most trials have none.
     rewarded = select(*(rewards.c[name] for name in _TRIAL_KEY)).distinct()
-    keys = rewarded.where(
-        _of_metric(experiment, metric), counted, rewards.c.decided_at_ms.between(first_ms, last_ms)
-    ).subquery()
+    keys = rewarded.where(_of_metric(experiment, metric), counted, period).subquery()
     joined = keys.join(trials, and_(*(keys.c[name] == trials.c[name] for name in _TRIAL_KEY)))
     cell = trials.c.segment, trials.c.variant
     rows = connection.execute(select(*cell, func.count()).select_from(joined).group_by(*cell))
