@@ -102,7 +102,8 @@ def export(
             tallies = {metric: tallies_between(connection, experiment, metric, *period) for metric in further}
             described = contexts.between(connection, experiment, *period)
         after = drawn[-1].position
-        rows = [_row(signer, experiment, *outcome, state.of(experiment.metric).matured_through_ms, user_ids) for outcome in page]
+        matured_ms = state.of(experiment.metric).matured_through_ms
+        rows = [_row(signer, experiment, *outcome, matured_ms, user_ids) for outcome in page]
         if further:
             for row, trial in zip(rows, drawn, strict=True):
                 row.metrics = {
