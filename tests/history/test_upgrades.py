@@ -1,34 +1,29 @@
 """What a release stored opens whole. tests/released/record.py made each file with that release's code."""
 
 import base64
-import gzip
 import hashlib
 import json
-import lzma
-import sqlite3
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import numpy as np
-import psycopg
 import pytest
 from standardwebhooks import Webhook
 
+from tests.history.released import RECORDS, read_record, run_script
 from tests.support.receivers import SECRET, Hook
 from tests.support.service import KEYS, Clock, Service, client_of
+from whicharm.history import cohorts as stored_cohorts
 from whicharm.history import experiments, progress, totals
 from whicharm.history.cohorts import read_cohorts
 from whicharm.live.store import connect
-from whicharm.writer.jobs import refine
 from whicharm.writer.webhooks import Receiver, Sender
 
 pytestmark = pytest.mark.storage
 
 
-RECORDS = sorted((Path(__file__).parents[1] / "released").glob("*.json.?z"))
 COUNTS = ("name", "enabled", "trials", "successes", "failures", "pending", "effective_trials")
 
 
@@ -49,22 +44,22 @@ def hook():
 
 
 @pytest.fixture
-def upgraded(request, single, hook):
+def edits():
+    """SQL to run on the release's database before it is upgraded. A test may parametrise it."""
+    return ""
+
+
+@pytest.fixture
+def upgraded(request, single, hook, edits):
     """The service on a release's stores, and the record of them."""
-    record = json.loads(
-        {".gz": gzip, ".xz": lzma}[request.param.suffix].decompress(request.param.read_bytes())
-    )
+    record = read_record(request.param)
     if "receiver" in record:  # The release stored this hash of its receiver's URL, which has a port in it.
         ours = hashlib.sha256(hook.url.encode()).hexdigest()[:32]
         record["sql"] = record["sql"].replace(record["receiver"], ours)
-    if "sqlite" in request.param.name:
-        url = request.getfixturevalue("sqlite")
-        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
-            connection.executescript(record["sql"])
-    else:
-        url = request.getfixturevalue("postgres")
-        with psycopg.connect(url) as connection:
-            connection.execute(record["sql"])
+    url = request.getfixturevalue("sqlite" if "sqlite" in request.param.name else "postgres")
+    run_script(url, record["sql"])
+    if edits:
+        run_script(url, edits)
     with closing(connect(single)) as store:
         clock = Clock()
         clock.now_ms = record["now_ms"]
@@ -163,26 +158,50 @@ def test_the_counts_behind_the_health_checks_and_lift_cover_the_stored_history(u
                 ), name
 
 
+def assert_cohorts_match_the_history(service, name):
+    by_offer = Counter(frozenset(row["allocation"]) for row in service.history(name))
+    with service.database.reading() as connection:
+        experiment = experiments.get(connection, name)
+        by_metric = read_cohorts(
+            connection, experiment, progress.read(connection, experiment), service.clock()
+        )
+        for metric, cohorts in zip(experiment.metrics, by_metric, strict=True):
+            sums = totals.read(connection, experiment, metric).counts.sums(metric.missing)
+            assert np.array(cohorts.totals()) == pytest.approx(np.array(sums)), name
+    assert sorted(by_metric[0].sums.trials.sum((0, 2, 3))) == (sorted(by_offer.values()) or [0]), name
+
+
 @first_release
-def test_stored_cohorts_are_rebuilt_by_offer_in_slices_while_decisions_go_on(upgraded, monkeypatch):
+def test_stored_cohorts_are_rebuilt_by_offer_while_decisions_go_on(upgraded, monkeypatch):
     service, record = upgraded
-    monkeypatch.setattr(refine, "_TRIALS_AT_ONCE", 7)
+    monkeypatch.setattr(stored_cohorts, "_BYTES_AT_ONCE", 500)
     service.parts.writer.round()
     service.parts.refresh_definitions()
-    assert service.sql("SELECT count(*) FROM progress WHERE refine_from_ms IS NOT NULL")[0][0] > 0
     assert service.reward(service.choose("default")) == "counted"
-    service.drain()
-    assert service.sql("SELECT count(*) FROM progress WHERE refine_from_ms IS NOT NULL")[0][0] == 0
     for name in record["said"]:
-        by_offer = Counter(frozenset(row["allocation"]) for row in service.history(name))
-        with service.database.reading() as connection:
-            experiment = experiments.get(connection, name)
-            (cohorts,) = read_cohorts(
-                connection, experiment, progress.read(connection, experiment), service.clock()
-            )
-            sums = totals.read(connection, experiment).counts.sums(experiment.metric.missing)
-        assert sorted(cohorts.sums.trials.sum((0, 2, 3))) == (sorted(by_offer.values()) or [0]), name
-        assert np.array(cohorts.totals()) == pytest.approx(np.array(sums)), name
+        assert_cohorts_match_the_history(service, name)
+
+
+# Only an experiment that 0.1.0 could have stored was ever refined.
+AMID_REFINING = """
+    UPDATE progress SET refine_from_ms = 5 WHERE experiment_id IN (
+        SELECT id FROM experiments
+        WHERE definition LIKE '%"kind":"single"%"direction":"higher","window_seconds"%"simulated"%'
+    );
+    INSERT INTO job_failures SELECT id, 'refine', 0, 'KeyError' FROM experiments WHERE name = 'default'
+"""
+
+
+@later_releases
+@pytest.mark.parametrize("edits", [AMID_REFINING], ids=["amid_refining"])
+def test_a_refining_that_was_under_way_ends_with_every_trial_and_delay_counted_once(upgraded):
+    """Among the experiments are one with further metrics, and one in the middle of a recount."""
+    service, record = upgraded
+    assert len(service.sql("SELECT * FROM job_requests WHERE job = 'weigh'")) > 20
+    for name, said in record["said"].items():
+        assert_cohorts_match_the_history(service, name)
+        assert differences(service.report(name)["delay"], said["report"]["delay"], name) == []
+    assert service.audit().faults == []
 
 
 @every_release

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from whicharm.history import experiments, totals, visitors
+from whicharm.history import experiments, progress, visitors
 from whicharm.history.database import OUTAGES, Connection, Database
 from whicharm.history.experiments import Author
 from whicharm.history.shards import lock_shard
@@ -143,7 +143,7 @@ class Admin:
             if objection:
                 self._require_no_trials(connection, old, objection)
             amending.amend(connection, old, definition, now_ms, Author(key_fingerprint))
-        elif objection and totals.read(connection, old).counts.trials.any():
+        elif objection and progress.read(connection, old).trials:
             raise objection
         return definition
 
@@ -175,7 +175,7 @@ class Admin:
 
     def _require_no_trials(self, connection: Connection, experiment: Experiment, refusal: Problem) -> None:
         """Raises `refusal` if there are trials. Else suspends the experiment, so that none can slip in."""
-        has_trials = totals.read(connection, experiment).counts.trials.any()
+        has_trials = progress.read(connection, experiment).trials > 0
         if has_trials or not loading.suspend(self._store, experiment, only_if_no_trials=True):
             raise refusal
 

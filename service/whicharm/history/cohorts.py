@@ -1,6 +1,6 @@
 """Stores each metric's cohorts, and the updates that have yet to be folded into them.
 
-Updates are only appended, to the table `recent`: one growing value would be rewritten in every round.
+Updates are only appended, to the table `recent`: a single growing value would be rewritten each round.
 """
 
 from collections.abc import Iterable
@@ -14,8 +14,10 @@ from whicharm.history.tables import recent
 from whicharm.model.experiment import Experiment
 from whicharm.stats.cohorts import Cohorts
 
-# Every report folds the updates in, so past this size the writer does it without waiting.
+# Every report folds the waiting updates in, so past this size the writer does so without its usual pause.
 _LONG_BYTES = 500_000
+# Bounds the memory for a very long queue of updates, such as a migration leaves.
+_BYTES_AT_ONCE = 4_000_000
 
 
 def read_cohorts(
@@ -25,23 +27,23 @@ def read_cohorts(
     now_ms: int,
     metrics: int | None = None,
 ) -> list[Cohorts]:
-    """Returns each metric's cohorts with the updates folded in, or only those of the first so many."""
+    """Returns each metric's cohorts, with the updates folded in. `metrics` limits how many are read."""
     count, shape = metrics or len(experiment.metrics), experiment.shape
     query = select(tables.cohorts.c.metric, tables.cohorts.c.sums).filter_by(experiment_id=experiment.id)
     by_metric = [Cohorts(shape) for _ in range(count)]
     for metric, stored in connection.execute(query.where(tables.cohorts.c.metric < count)):
         by_metric[metric] = Cohorts.from_bytes(stored, shape)
-    by_metric[0].kept_start_ms = progress.refine_from_ms
-    if progress.recent_bytes:
-        pieces = select(recent.c.notes).filter_by(experiment_id=experiment.id).order_by(recent.c.start)
-        updates = b"".join(connection.scalars(pieces))
+    pieces = select(recent.c.notes).filter_by(experiment_id=experiment.id).order_by(recent.c.start)
+    for start in range(0, progress.recent_bytes, _BYTES_AT_ONCE):
+        batch = pieces.where(recent.c.start.between(start, start + _BYTES_AT_ONCE - 1))
+        updates = b"".join(connection.scalars(batch))
         for metric, cohorts in enumerate(by_metric):
-            cohorts.fold(updates, now_ms, metric)
+            cohorts.fold(updates, experiment.roster, now_ms, metric)
     return by_metric
 
 
 def write_cohorts(connection: Connection, progress: Progress, by_metric: list[Cohorts]) -> None:
-    """Replaces every metric's stored cohorts, and their updates. The caller stores `progress`."""
+    """Stores every metric's cohorts, and deletes the updates in them. The caller stores `progress`."""
     for table in (tables.cohorts, recent):
         connection.execute(delete(table).filter_by(experiment_id=progress.experiment_id))
     rows = [(progress.experiment_id, metric, cohorts.to_bytes()) for metric, cohorts in enumerate(by_metric)]

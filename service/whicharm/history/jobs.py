@@ -41,12 +41,11 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     all_experiments = select(experiments.c.id, experiments.c.shard)
     to_recount = select(recounts.experiment_id, recounts.shard)
     to_judge = in_progress.where(progress.due_at_ms <= _COMPLETE_AT_MS)
-    to_refine = in_progress.where(progress.refine_from_ms >= 0)
     to_weigh = in_progress.where(has_ended(progress.weigh_at_ms, _NOW_MS))
     to_review = all_experiments.where(experiments.c.review_at_ms <= _COMPLETE_AT_MS)
     to_end = all_experiments.where(experiments.c.id.in_(union(_ids(to_review), _ids(_requested("end")))))
     is_counted = progress.experiment_id.not_in(_ids(to_recount))
-    unsettled = union(_ids(to_recount), _ids(to_judge), _ids(to_refine), _ids(_requested("guard")))
+    unsettled = union(_ids(to_recount), _ids(to_judge), _ids(_requested("guard")))
 
     def once_settled(due: Select[int, int]) -> Select[int, int]:
         """Holds a job back until the shard's events are stored, and the verdict and guardrails have them."""
@@ -55,7 +54,6 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     queries = {
         ("recount", False): to_recount.distinct(),
         ("judge", False): to_judge.where(is_counted).order_by(progress.due_at_ms),
-        ("refine", False): to_refine.where(is_counted),
         ("weigh", False): _requested("weigh"),
         ("weigh", True): to_weigh.order_by(progress.weigh_at_ms),
         ("guard", False): _requested("guard"),

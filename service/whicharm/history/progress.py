@@ -53,7 +53,6 @@ class Progress(Struct):
     recent_bytes: int = 0  # of the updates that have yet to be folded into the cohorts
     limited: int = 0
     offers: str = ""
-    refine_from_ms: int | None = None
     placeholders: int = 0
     exposures: int = 0
     exposures_by_reward: int = 0
@@ -79,10 +78,11 @@ class Progress(Struct):
         """Makes the job `weigh` due when its pause ends."""
         self.weigh_at_ms = self.weigh_after_ms
 
-    def expected_trials(self, variants: int) -> ExpectedTrials:
-        sums, stored = np.zeros(2 * variants), np.frombuffer(self.expected, "<f8")
+    def expected_trials(self, slots: int) -> ExpectedTrials:
+        """Returns how many trials each slot should have had by its probabilities, and the variance."""
+        sums, stored = np.zeros(2 * slots), np.frombuffer(self.expected, "<f8")
         sums[: len(stored)] = stored
-        return ExpectedTrials(*sums.reshape(variants, 2).T)
+        return ExpectedTrials(*sums.reshape(slots, 2).T)
 
     def set_expected_trials(self, expected: ExpectedTrials) -> None:
         self.expected = np.array(expected, "<f8").T.tobytes()

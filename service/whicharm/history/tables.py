@@ -250,7 +250,6 @@ progress = Table(
     _required("recent_bytes"),
     _count("limited"),  # visitors past the public rate limit
     Column("offers", Text, nullable=False, server_default=""),  # see `Offers`
-    Column("refine_from_ms", BigInteger),  # trials from this time on are still in schema 0001's cohorts
     _count("placeholders"),  # visitors whose user id was a placeholder
     _count("exposures"),
     _count("exposures_by_reward"),
@@ -259,7 +258,6 @@ progress = Table(
     _required("matured"),  # of the main metric, as is the next column
     _required("matured_through_ms"),
     Column("metrics", Text, nullable=False, server_default="[]"),  # each further metric's `MetricProgress`
-    Index("progress_by_refining", "refine_from_ms"),
     Index("progress_by_due", "due_at_ms"),
     Index("progress_by_sweep", "sweep_at_ms"),
     Index("progress_by_weighing", "weigh_at_ms"),

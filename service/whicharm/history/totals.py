@@ -1,5 +1,6 @@
 """Stores each variant's running totals, and the curve of its trials over the run."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ from sqlalchemy import func, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
-from whicharm.history.tables import curve, experiments, totals
+from whicharm.history.tables import curve, experiments, progress, totals
 from whicharm.history.trials import last_time
 from whicharm.model.experiment import Experiment
-from whicharm.model.metric import Metric
+from whicharm.model.metric import Metric, Tally
 from whicharm.model.trial import Trial
 from whicharm.policies import Floats
 from whicharm.stats.sums import Counts, Packed
@@ -25,7 +26,7 @@ _POINTS = [int(point) for point in np.unique(np.ceil(1.08 ** np.arange(400)))]
 
 
 class Totals(NamedTuple):
-    """A metric's running totals. Each array has the shape (segments, variants)."""
+    """A metric's running totals. Each array has the shape (strata, slots)."""
 
     counts: Counts
     late: Floats  # trials whose only reward came late
@@ -36,6 +37,8 @@ class Totals(NamedTuple):
 
 
 class Increment(Struct):
+    """What a transaction adds to one row of the totals."""
+
     trials: int = 0
     rewarded: int = 0
     successes: float = 0.0
@@ -46,9 +49,29 @@ class Increment(Struct):
     late_rewards: int = 0
     capped: int = 0
 
+    def count(self, tally: Tally, metric: Metric, counted_by: Metric, sign: int = 1) -> float:
+        """Adds one trial's rewards, or with a `sign` of -1 takes them out.
+
+        They are capped to the range of `counted_by`, which is narrower than the metric's during a recount.
+        Returns the trial's worth to the cohorts: its rescaled reward less the missing reward.
+        """
+        self.late += sign * tally.only_late
+        self.late_rewards += sign * tally.late_rewards
+        self.counted_rewards += sign * (tally.rewards - tally.late_rewards)
+        if tally.reward is None:
+            return 0.0
+        capped = counted_by.cap(tally.reward)
+        rescaled = metric.rescale(capped)
+        self.rewarded += sign
+        self.successes += sign * rescaled
+        self.squares += sign * rescaled**2
+        # Sums of decimal fractions can pass a bound by a rounding error.
+        self.capped += sign * (abs(capped - tally.reward) > 1e-9 * counted_by.span)
+        return rescaled - metric.missing
+
 
 class Increments(defaultdict[tuple[int, int, int, int], Increment]):
-    """What a transaction adds to the totals, by experiment id, metric, segment and variant."""
+    """What a transaction adds to the totals, by experiment id, metric's position, stratum and variant id."""
 
     def __init__(self) -> None:
         super().__init__(Increment)
@@ -59,16 +82,18 @@ class Increments(defaultdict[tuple[int, int, int, int], Increment]):
 
 class Curve(NamedTuple):
     at_ms: list[int]
-    served: Floats  # (points, segments, K): the trials up to each point
+    served: Floats  # (points, strata, slots): the trials up to each point
 
 
 def read(connection: Connection, experiment: Experiment, metric: Metric | None = None) -> Totals:
-    """Returns the totals of the main metric, or of another."""
+    """Returns a metric's totals, by default the main metric's."""
     position = (metric or experiment.metric).position
     query = select(totals).filter_by(experiment_id=experiment.id, metric=position)
+    slot_of = experiment.roster.slot_of
     arrays = np.zeros((len(Increment.__struct_fields__), *experiment.shape))
     for _, _, stratum, variant, *values in connection.execute(query):
-        arrays[:, stratum, variant] = values
+        if variant in slot_of:
+            arrays[:, stratum, slot_of[variant]] = values
     return Totals(Counts(*arrays[: len(Counts._fields)]), *arrays[len(Counts._fields) :])
 
 
@@ -89,7 +114,7 @@ def clear_expired(connection: Connection, experiment_id: int, metric: Metric) ->
 
 
 def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:
-    """Returns how many experiments, trials and counted rewards there are, either simulated or real."""
+    """Returns the numbers of experiments, trials and rewarded trials, for simulated or for real traffic."""
     chosen = experiments.c.simulated == simulated
     sums = select(func.sum(totals.c.trials), func.sum(totals.c.rewarded)).where(totals.c.metric == 0)
     trials, rewards = connection.execute(sums.where(totals.c.experiment_id == experiments.c.id, chosen)).one()
@@ -98,13 +123,15 @@ def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:
 
 
 def extend_curve(connection: Connection, experiment: Experiment, before: int, added: Sequence[Trial]) -> None:
-    """Adds the points that these new trials pass. The totals must not hold them yet."""
+    """Stores the curve's points that the `added` trials reach. The totals must hold only those `before`."""
     if not (passed := _POINTS[bisect_right(_POINTS, before) : bisect_right(_POINTS, before + len(added))]):
         return
     start, rows = read(connection, experiment).counts.trials, []
-    cells = np.array([trial.stratum * start.shape[1] + trial.variant for trial in added])
+    shape_by_id = len(experiment.strata), len(experiment.definition.variants)
+    cells = np.array([trial.stratum * shape_by_id[1] + trial.variant for trial in added])
     for point in passed:
-        served = start + np.bincount(cells[: point - before], minlength=start.size).reshape(start.shape)
+        by_id = np.bincount(cells[: point - before], minlength=math.prod(shape_by_id)).reshape(shape_by_id)
+        served = start + experiment.roster.by_slot(by_id.astype(float))
         at_ms = added[point - before - 1].decided_at_ms
         rows.append((experiment.id, point, at_ms, Packed.of(served).to_bytes()))
     bulk.insert_or_skip(connection, curve, rows)
@@ -113,7 +140,8 @@ def extend_curve(connection: Connection, experiment: Experiment, before: int, ad
 def read_curve(connection: Connection, experiment: Experiment) -> Curve:
     """Returns the curve's stored points, plus a last one for the current totals."""
     now = read(connection, experiment).counts.trials
-    earlier = select(curve).where(curve.c.experiment_id == experiment.id, curve.c.trials < int(now.sum()))
+    all_trials = select(progress.c.trials).filter_by(experiment_id=experiment.id).scalar_subquery()
+    earlier = select(curve).where(curve.c.experiment_id == experiment.id, curve.c.trials < all_trials)
     rows = connection.execute(earlier.order_by(curve.c.trials)).all()
     stored = [Packed.from_bytes(row.served).unpack(*now.shape) for row in rows]
     return Curve([*(row.at_ms for row in rows), last_time(connection, experiment)], np.array([*stored, now]))

@@ -40,6 +40,10 @@ class Metric:
         return self.tolerance is not None
 
     @cached_property
+    def is_main(self) -> bool:
+        return self.position == 0
+
+    @cached_property
     def span(self) -> float:
         return self.high - self.low
 

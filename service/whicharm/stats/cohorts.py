@@ -1,10 +1,12 @@
 """Keeps the trials' sums in cohorts, by when they were decided.
 
-Cohorts merge as they grow old, so there are about 150 however long the experiment has run. Young ones are
-short enough to weigh by reward delay, and neighbouring ones form the periods of the base rate.
+Cohorts merge as they grow old, so there are about 150 however long the experiment has run. Young cohorts are
+short enough to be weighed by reward delay. Neighbouring cohorts form the periods of the base rate.
+In the shapes below, K is the number of variants' slots.
 """
 
 import struct
+from collections.abc import Iterable
 from copy import copy
 from enum import IntEnum
 from typing import NamedTuple, Self
@@ -13,77 +15,96 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from whicharm.model.roster import Roster
 from whicharm.policies import Floats
 from whicharm.stats.delay import BUCKETS, EDGES_MS, arrivals, bucket_of, decay, passed
 from whicharm.stats.sums import Packed, Sums
 
 # A cohort may span this share of its age.
 _SPAN = 0.25
-# A period may add this share to the trials before it. The first ones are longer, so that there are under 100.
+# A period may hold this share of the trials before it.
 _PERIOD_GROWTH = 0.05
+# It may always hold a 200th of all trials, or 100 trials, so that there are fewer than 100 periods.
 _FIRST_PERIODS = 200
 _LEAST_PERIOD_TRIALS = 100
 # Trials this close in time share one update.
 UPDATE_MS = 10
 _SUMS = len(Sums._fields)
-_BYTE = 256  # a segment fits in one, and so does an offer
 
 
-class UpdateKind(IntEnum):
-    TRIALS = -1
-    COUNTED = 0
-    LATE = 1
-    SILENT = 2  # a reward that says nothing about delays
-    REOPENED = 3  # a reward that was late until the window was widened
-    INVERSE = 4  # adds to the inverse sums alone
+class Arrival(IntEnum):
+    """What an update adds to the histograms of reward delays."""
+
+    NOTHING = 0
+    COUNTED = 1
+    LATE = 2
+    REOPENED = 3  # a reward that was late, and counts now that the window is wider
 
 
-# What some trials, or one reward, add to the cohorts. Updates are cheap to store, and are folded in later.
-_UPDATE_FIELDS = ("decided_at_ms", "stratum", "variant", *Sums._fields, "delay_ms", "kind")
-_UPDATES = np.dtype([(name, "<f8") for name in _UPDATE_FIELDS])
-encode_update = struct.Struct(f"<{len(_UPDATE_FIELDS)}d").pack
+class Update(msgspec.Struct, gc=False):
+    """What some trials, or one reward, add to the cohorts. It is cheap to store, and is folded in later."""
+
+    decided_at_ms: int
+    offer: int
+    stratum: int
+    variant: int  # its id
+    # The positions of the metrics to update. New trials are for several metrics, so that none needs a copy.
+    first_metric: int = 0
+    last_metric: int = 0
+    arrival: Arrival = Arrival.NOTHING
+    delay_ms: int = 0
+    trials: float = 0
+    total: float = 0  # Σx, where x is a trial's rescaled reward less the missing reward
+    squares: float = 0  # Σx²
+    inverse_trials: float = 0  # Σ1/p, where p is a trial's probability
+    inverse_total: float = 0  # Σx/p
 
 
-def stratum(offer: int, segment: int, metric: int = 0) -> int:
-    """Returns the number by which an update names an offer, a segment and a metric's position.
+# The stored type of each field of `Update`, in codes that both `struct` and NumPy know.
+_CODES = "qBBHBBHqddddd"
+_pack = struct.Struct(f"<{_CODES}").pack
+_RECORD = np.dtype([(name, f"<{code}") for name, code in zip(Update.__struct_fields__, _CODES, strict=True)])
 
-    An update of trials is for all the metrics up to that one, so that they need no copy each.
-    """
-    return (metric * _BYTE + offer) * _BYTE + segment
+
+def encode_updates(updates: Iterable[Update]) -> bytes:
+    return b"".join([_pack(*msgspec.structs.astuple(update)) for update in updates])
 
 
 def period_length(before: float, total: float) -> float:
-    """Returns how many trials share one base rate, after so many of an experiment's `total`."""
+    """Returns how many trials a period holds, if `before` of the experiment's `total` trials precede it."""
     return max(_LEAST_PERIOD_TRIALS, total / _FIRST_PERIODS, _PERIOD_GROWTH * before)
 
 
 class WeighedCohorts(NamedTuple):
-    # (periods, ..., offers, segments, K): faded, with each trial counted by the share of its rewards now due
-    periods: Sums
-    inverse: Floats  # the periods' inverse sums, likewise weighted; empty if none are kept
-    sizes: Floats  # each period's faded trials
-    times_ms: Floats  # their mean time
-    undue: Floats  # (..., segments, K): the rest of the faded trials
-    arrivals: Floats  # (..., buckets): each bucket's share of the rewards
+    """The cohorts, decayed by age and joined into periods.
+
+    A trial counts by the share of its rewards that should have arrived by now.
+    """
+
+    periods: Sums  # (periods, ..., offers, strata, K)
+    inverse: Floats  # the periods' inverse sums, weighted likewise; empty if none are kept
+    sizes: Floats  # each period's decayed number of trials
+    times_ms: Floats  # each period's mean time
+    undue: Floats  # (..., strata, K): the part of the decayed trials that does not count yet
+    arrivals: Floats  # (..., buckets): each delay bucket's share of the rewards
 
 
 class Cohorts:
     def __init__(self, shape: tuple[int, ...]) -> None:
-        """`shape` is (..., segments, K). Simulated runs, along the leading axes, share their times."""
+        """Starts with no cohort. `shape` is (..., strata, K), where any leading axes are simulated runs."""
         self.starts_ms = np.zeros(0)
         self.means_ms = np.zeros(0)
         self._stacked = np.zeros((0, _SUMS, *shape[:-2], 1, *shape[-2:]))
-        self.kept_start_ms: float | None = None  # a cohort that starts then is not merged with earlier ones
-        # Rewards by the bucket of their delay.
+        # Histograms of the rewards' delays.
         self.counted_delays, self.late_delays = np.zeros((2, *shape[:-2], BUCKETS))
 
     @property
     def sums(self) -> Sums:
-        """Views that can be added to, each (cohorts, ..., offers, segments, K)."""
+        """Views that can be added to, each (cohorts, ..., offers, strata, K)."""
         return Sums(*self._stacked.swapaxes(0, 1)[:_SUMS])
 
     def inverse_sums(self) -> Floats:
-        """Returns views of Σ1/p and Σx/p, for each trial's probability p. The first call starts them."""
+        """Returns views of Σ1/p and Σx/p, where p is a trial's probability. The first call allocates them."""
         if self._stacked.shape[1] == _SUMS:
             self._stacked = np.concatenate([self._stacked, np.zeros_like(self._stacked[:, :2])], 1)
         return self._stacked.swapaxes(0, 1)[_SUMS:]
@@ -93,7 +114,7 @@ class Cohorts:
         return Sums(*self._stacked.sum((0, -3))[:_SUMS])
 
     def earliest(self, trials: float) -> Self:
-        """Returns the first cohorts, as many as hold no more than so many trials."""
+        """Returns the oldest cohorts that together hold at most that number of trials."""
         count, cohorts = int((np.cumsum(self._sizes()) <= trials + 0.5).sum()), copy(self)
         cohorts.starts_ms, cohorts.means_ms = self.starts_ms[:count], self.means_ms[:count]
         cohorts._stacked = self._stacked[:count]
@@ -104,7 +125,7 @@ class Cohorts:
         return np.append(np.minimum(self.starts_ms, now_ms), now_ms), np.append(0, np.cumsum(self._sizes()))
 
     def open(self, times_ms: Floats, trials: Floats, now_ms: float) -> None:
-        """Adds empty cohorts for so many trials at these times, unless existing cohorts cover them."""
+        """Adds empty cohorts for the times that no cohort covers. `trials` is how many come at each time."""
         # Cohorts that a wrong clock put in the future must not keep new ones from opening before them.
         is_future = self.starts_ms > now_ms
         is_later = (times_ms > self.means_ms.max(initial=-np.inf)) | (
@@ -113,7 +134,7 @@ class Cohorts:
         )
         later, places = np.unique(times_ms[is_later], return_inverse=True)
         if later.size:
-            # Grouped at once, since a backlog can bring hours of them.
+            # The new times are grouped before they are inserted, since a backlog can bring hours of them.
             sizes = np.bincount(places, trials[is_later] + 1e-9).astype(float)
             firsts = self._groups(later, sizes, now_ms, float(self._sizes().sum()) if later.size > 1 else 0)
             before = np.searchsorted(self.starts_ms, later[firsts])
@@ -122,33 +143,36 @@ class Cohorts:
             self._stacked = np.insert(self._stacked, before, 0, axis=0)
 
     def make_room(self, offers: int) -> None:
-        self._stacked = _with_offers(self._stacked, offers)
+        """Pads the sums with zeros, so that they have at least that number of offers."""
+        if (more := offers - self._stacked.shape[-3]) > 0:
+            leading = [(0, 0)] * (self._stacked.ndim - 3)
+            self._stacked = np.pad(self._stacked, [*leading, (0, more), (0, 0), (0, 0)])
 
     def index_of(self, times_ms: Floats) -> NDArray[np.intp]:
+        """Returns the index of the cohort that each time falls in."""
         return np.maximum(np.searchsorted(self.starts_ms, times_ms, "right") - 1, 0)
 
-    def fold(self, encoded_updates: bytes, now_ms: int, metric: int = 0) -> None:
-        """Adds that metric's updates to the sums and the delays."""
-        updates = np.frombuffer(encoded_updates, _UPDATES)
-        metrics = updates["stratum"] // _BYTE**2
-        updates = updates[(metrics == metric) | ((metrics > metric) & (updates["kind"] == UpdateKind.TRIALS))]
-        if not updates.size:
+    def fold(self, encoded_updates: bytes, roster: Roster, now_ms: int, metric: int = 0) -> None:
+        """Adds the updates for one metric to the sums and the delays, leaving out variants with no slot."""
+        updates = np.frombuffer(encoded_updates, _RECORD)
+        slots = roster.by_id(np.arange(len(roster), dtype=float))[updates["variant"]]
+        wanted = (updates["first_metric"] <= metric) & (metric <= updates["last_metric"]) & ~np.isnan(slots)
+        if not wanted.any():
             return
-        times_ms, kinds = updates["decided_at_ms"], updates["kind"]
-        offers, segments = np.divmod(updates["stratum"].astype(int) % _BYTE**2, _BYTE)
-        self.make_room(offers.max() + 1)
-        self.open(times_ms[kinds == UpdateKind.TRIALS], updates["trials"][kinds == UpdateKind.TRIALS], now_ms)
+        updates = updates[wanted]
+        times_ms, has_trials = updates["decided_at_ms"].astype(float), updates["trials"] > 0
+        self.make_room(int(updates["offer"].max()) + 1)
+        self.open(times_ms[has_trials], updates["trials"][has_trials], now_ms)
         if len(self.starts_ms):
-            places = self.index_of(times_ms), offers, segments, updates["variant"].astype(int)
-            is_inverse = kinds == UpdateKind.INVERSE
+            places = self.index_of(times_ms), updates["offer"], updates["stratum"], slots[wanted].astype(int)
             for name, sums in self.sums._asdict().items():
-                np.add.at(sums, places, updates[name] * ~is_inverse)
-            if is_inverse.any():
-                for name, sums in zip(("trials", "total"), self.inverse_sums(), strict=True):
-                    np.add.at(sums, places, updates[name] * is_inverse)
+                np.add.at(sums, places, updates[name])
+            if updates["inverse_trials"].any() or updates["inverse_total"].any():
+                for name, sums in zip(("inverse_trials", "inverse_total"), self.inverse_sums(), strict=True):
+                    np.add.at(sums, places, updates[name])
         counted, late, reopened = (
-            np.bincount(bucket_of(updates["delay_ms"][kinds == kind]), minlength=BUCKETS)
-            for kind in (UpdateKind.COUNTED, UpdateKind.LATE, UpdateKind.REOPENED)
+            np.bincount(bucket_of(updates["delay_ms"][updates["arrival"] == arrival]), minlength=BUCKETS)
+            for arrival in (Arrival.COUNTED, Arrival.LATE, Arrival.REOPENED)
         )
         self.counted_delays += counted + reopened
         self.late_delays += late - reopened
@@ -161,34 +185,19 @@ class Cohorts:
             self.starts_ms, self.means_ms = self.starts_ms[firsts], mean_times(self.means_ms, sizes, firsts)
             self._stacked = np.array([group.sum(0) for group in np.split(self._stacked, firsts[1:])])
 
-    def refine(self, encoded_updates: bytes, from_ms: float, to_ms: float | None, now_ms: int) -> None:
-        """Replaces the sums of the trials from one time up to another, or to the end, by these updates."""
-        starts_ms, means_ms, stacked = self.starts_ms, self.means_ms, self._stacked
-        first, last = np.searchsorted(starts_ms, [from_ms, to_ms or np.inf])
-        self.starts_ms, self.means_ms = starts_ms[:first], means_ms[:first]
-        self._stacked, self.kept_start_ms = stacked[:first].copy(), to_ms
-        self.fold(encoded_updates, now_ms)
-        if to_ms is not None:
-            # What the replaced cohorts hold of later trials stays in one, under the first offer.
-            rest = (stacked[:last].sum((0, 2)) - self._stacked.sum((0, 2)))[None, :, None]
-            parts, offers = (self._stacked, rest, stacked[last:]), self._stacked.shape[-3]
-            self._stacked = np.concatenate([_with_offers(part, offers) for part in parts])
-            self.starts_ms = np.concatenate([self.starts_ms, [to_ms], starts_ms[last:]])
-            self.means_ms = np.concatenate(
-                [self.means_ms, [means_ms[:last].max(initial=to_ms)], means_ms[last:]]
-            )
-
     def weigh(self, now_ms: float, window_ms: float, half_life_ms: float | None) -> WeighedCohorts:
+        """Weighs each cohort by its age and by the share of its rewards now due, and sums each period."""
         ages_ms = np.maximum(now_ms - self.means_ms, 0)
-        lived, faded = passed(np.minimum(ages_ms, window_ms)), decay(ages_ms, half_life_ms)
+        lived = passed(np.minimum(ages_ms, window_ms))
+        decayed = decay(ages_ms, half_life_ms)
         shares = arrivals(self.counted_delays, self._trials(), lived, prior=1)
         undue_share = np.moveaxis(1 - shares @ lived.T, -1, 0)[..., None, None, None]
-        sizes = self._sizes() * faded + 1e-100
+        sizes = self._sizes() * decayed + 1e-100
         firsts = _period_starts(sizes)
         # A row for each period, with its cohorts' weights.
-        weights = np.repeat(np.eye(len(firsts)), np.diff([*firsts, len(sizes)]), axis=1) * faded
+        weights = np.repeat(np.eye(len(firsts)), np.diff([*firsts, len(sizes)]), axis=1) * decayed
         periods = np.tensordot(weights, self._stacked, 1).swapaxes(0, 1)
-        # The rows that count trials are the first of the sums, and the first of any inverse sums.
+        # The step of `_SUMS` picks the two rows that count trials: `trials`, and Σ1/p if it is kept.
         undue = np.tensordot(weights, undue_share[:, None] * self._stacked[:, ::_SUMS], 1).swapaxes(0, 1)
         periods[::_SUMS] -= undue
         times_ms = mean_times(self.means_ms, sizes, firsts)
@@ -202,7 +211,7 @@ class Cohorts:
         )
 
     def curve(self, now_ms: float) -> tuple[Floats, Floats]:
-        """Returns ages up to the oldest seen, and the share of rewards that arrive by each, late ones too."""
+        """Returns the cumulative distribution of reward delays, late ones included, as (delays, shares)."""
         ages_ms = np.maximum(now_ms - self.means_ms, 0)
         shares = arrivals(self.counted_delays + self.late_delays, self._trials(), passed(ages_ms), prior=0)
         points_ms = np.unique(np.minimum(EDGES_MS[1:], max(ages_ms.max(), EDGES_MS[1])))
@@ -217,8 +226,7 @@ class Cohorts:
         starts, means, stacked, delays = msgspec.msgpack.decode(data, type=list[Packed])
         cohorts = cls(shape)
         cohorts.starts_ms, cohorts.means_ms = starts.unpack(), means.unpack()
-        sums = stacked.unpack(*shape)
-        cohorts._stacked = sums if sums.ndim == 5 else sums[:, :, None]  # schema 0001 had no offers
+        cohorts._stacked = stacked.unpack(*shape)
         cohorts.counted_delays, cohorts.late_delays = delays.unpack()
         return cohorts
 
@@ -234,20 +242,23 @@ class Cohorts:
         return sizes
 
     def _groups(self, starts_ms: Floats, sizes: Floats, now_ms: float, earlier: float = 0) -> list[int]:
-        """Returns the first index of each run of cohorts that is narrow for its age and fits in a period."""
+        """Splits cohorts into groups that may be merged, and returns the index at which each starts.
+
+        A group must be narrow for its age, and fit in one period. `earlier` trials precede these cohorts.
+        """
         starts, counts = starts_ms.tolist(), (earlier + np.cumsum(sizes)).tolist()
         firsts, before = [0], earlier
         for index, end_ms in enumerate([*starts[1:], now_ms][1:], 1):
             is_narrow = end_ms - starts[firsts[-1]] <= _SPAN * (now_ms - end_ms)
             is_small = counts[index] - before <= period_length(before, counts[-1])
-            if not (is_narrow and is_small) or starts[index] == self.kept_start_ms:
+            if not (is_narrow and is_small):
                 firsts.append(index)
                 before = counts[index - 1]
         return firsts
 
 
 def _period_starts(sizes: Floats) -> list[int]:
-    """Returns the first cohort of each period. A cohort goes where most of it fits."""
+    """Returns the index of each period's first cohort. A cohort joins a period if half its trials fit."""
     firsts, before, held, total = [], 0.0, np.inf, float(sizes.sum())
     for index, size in enumerate(sizes.tolist()):
         if held + size / 2 > period_length(before, total):
@@ -263,8 +274,3 @@ def mean_times(times_ms: Floats, sizes: Floats, firsts: list[int]) -> Floats:
     offsets_ms = np.add.reduceat(sizes * (times_ms - times_ms[0]), firsts) / np.add.reduceat(sizes, firsts)
     means_ms: Floats = times_ms[0] + offsets_ms
     return means_ms
-
-
-def _with_offers(sums: Floats, offers: int) -> Floats:
-    more = offers - sums.shape[-3]
-    return np.pad(sums, [*[(0, 0)] * (sums.ndim - 3), (0, more), (0, 0), (0, 0)]) if more > 0 else sums

@@ -1,4 +1,4 @@
-"""How much a trial counts at each age, since its rewards take time to arrive and old evidence may fade."""
+"""How much a trial counts at each age, since its rewards take time to arrive and old evidence may decay."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,12 @@ _WIDTHS_MS = np.diff(EDGES_MS)
 
 
 def arrivals(rewards: Floats, trials: Floats, lived: Floats, prior: float) -> Floats:
-    """Returns each bucket's share of the rewards, scaled to sum to 1 at the oldest age seen.
+    """Estimates the distribution of reward delays, allowing for trials too young to have had a long one.
 
-    `rewards` is (..., buckets), `trials` (..., cohorts) and `lived` (cohorts, buckets). A bucket's rate is
-    its rewards over the trials old enough to have reached it. Each gets 1/rate pseudo-trials too, so that
-    one reward in a thin bucket cannot dominate.
+    Returns each delay bucket's share of the rewards, scaled to sum to 1 at the oldest age seen. `rewards` is
+    a histogram (..., buckets), `trials` is (..., cohorts), and `lived` is `passed` of the cohorts' ages.
+    A bucket's rate is its rewards over the trials old enough to have reached it. The buckets share `prior`
+    pseudo-rewards, and each gets pseudo-trials, so that one reward in a thin bucket cannot dominate.
     """
     pseudo_trials = (trials.sum(-1, keepdims=True) + 1) / (rewards.sum(-1, keepdims=True) + 1)
     rates = (rewards + prior / BUCKETS) / (trials @ lived + pseudo_trials)
@@ -29,14 +30,14 @@ def bucket_of(delays_ms: Floats) -> NDArray[np.intp]:
 
 
 def passed(ages_ms: Floats) -> Floats:
-    """Returns how much of each bucket a trial of each age has lived through. The first counts at once."""
+    """Returns, for each age, the share of each delay bucket that lies below it. Bucket 0 always gets 1."""
     shares: Floats = np.clip((ages_ms[..., None] - EDGES_MS[:-1]) / _WIDTHS_MS, 0, 1)
     shares[..., 0] = 1
     return shares
 
 
 def due_shares(shares: Floats, ages_ms: Floats) -> Floats:
-    """Returns the share of its rewards that a trial of each age should have had, given each bucket's."""
+    """Returns the share of rewards that should have arrived by each age. `shares` comes from `arrivals`."""
     return np.asarray(np.minimum(np.interp(ages_ms, EDGES_MS[1:], np.cumsum(shares)), 1))
 
 

@@ -1,4 +1,7 @@
-"""Numbers the sets of variants that trials were offered, since each may go to other kinds of visitor."""
+"""Numbers an experiment's offers. An offer is the set of variants that a request could get.
+
+Each offer has a base rate of its own, since different offers may go to different kinds of visitor.
+"""
 
 from collections.abc import Mapping
 
@@ -7,21 +10,24 @@ import numpy as np
 from whicharm.policies import Bools, Floats
 
 MAX_OFFERS = 32
-# Each offer has its own sums for every segment and variant, so a wide experiment has room for fewer.
+# Each offer has its own sums for every stratum and variant, so a wide experiment has room for fewer.
 _MAX_CELLS = 4000
 
 
 class Offers:
     def __init__(self, shape: tuple[int, ...], text: str = "") -> None:
-        """`shape` is (segments, K), and `text` is what `to_text` gave."""
+        """Restores the known offers from what `to_text` gave. `shape` is (strata, slots)."""
         self._room = max(1, min(_MAX_CELLS // (shape[0] * shape[1]), MAX_OFFERS))
-        self._known = [int(word, 16) for word in text.split()]  # a bit for each variant
+        self._known = [int(word, 16) for word in text.split()]  # a bit for each slot
 
     def __len__(self) -> int:
         return len(self._known)
 
     def number(self, offered: Bools) -> int:
-        """Returns the offer's number. Once there is no room for a new one, it counts as the most similar."""
+        """Returns the number of the offer that a mask by slot describes.
+
+        Once there is no room for a new offer, it gets the number of the most similar known one.
+        """
         bits = int.from_bytes(np.packbits(offered, bitorder="little").tobytes(), "little")
         if bits not in self._known and len(self) < self._room:
             self._known.append(bits)
@@ -30,7 +36,7 @@ class Offers:
         return min(range(len(self)), key=lambda number: (self._known[number] ^ bits).bit_count())
 
     def numbers(self, allocations: Mapping[int, Floats]) -> dict[int, int]:
-        """Returns the number of each allocation's offer, by the allocation's id."""
+        """Returns the number of each allocation's offer, by allocation id. The allocations are by slot."""
         return {key: self.number(~np.isnan(allocation)) for key, allocation in allocations.items()}
 
     def to_text(self) -> str:

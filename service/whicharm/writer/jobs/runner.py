@@ -15,7 +15,6 @@ from whicharm.writer.jobs.end import end
 from whicharm.writer.jobs.guard import guard
 from whicharm.writer.jobs.judge import judge
 from whicharm.writer.jobs.recount import recount
-from whicharm.writer.jobs.refine import refine
 from whicharm.writer.jobs.sweep import sweep
 from whicharm.writer.jobs.turn import Turn
 from whicharm.writer.jobs.weigh import weigh, weigh_on_request
@@ -36,7 +35,6 @@ class Job(NamedTuple):
 JOBS = (
     Job("recount", recount),
     Job("judge", judge),
-    Job("refine", refine),
     Job("weigh", weigh_on_request),
     Job("weigh", weigh, is_routine=True),
     Job("guard", guard, needs_next_round=True),
