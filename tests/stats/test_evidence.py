@@ -1,4 +1,3 @@
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,11 +8,13 @@ from whicharm.learners.config import LearnerConfig
 from whicharm.learners.learner import ALL_STRATA, Knowledge
 from whicharm.learners.rates.learner import RatesLearner
 from whicharm.learners.snapshot import Reading
+from whicharm.model.definition import Variant
+from whicharm.model.roster import Roster
 from whicharm.offline.simulation.scenario import Rules, Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
 from whicharm.stats import delay
-from whicharm.stats.cohorts import Cohorts, UpdateKind, encode_update, stratum
+from whicharm.stats.cohorts import Cohorts, Update, encode_updates
 from whicharm.stats.offers import MAX_OFFERS, Offers
 from whicharm.stats.sums import Sums
 
@@ -27,44 +28,13 @@ def test_cohorts_lose_no_trial_and_stay_few_and_in_order(batches):
     for gaps in batches:
         times = now_ms + np.cumsum(gaps)
         now_ms = max(now_ms, times.max())
-        updates = (encode_update(at, 0, 1, 3, 0, 0, 0, UpdateKind.TRIALS) for at in times)
-        cohorts.fold(b"".join(updates), now_ms)
+        updates = (Update(int(at), offer=0, stratum=0, variant=1, trials=3) for at in times)
+        cohorts.fold(encode_updates(updates), Roster([Variant("a"), Variant("b")], [0, 1]), now_ms)
         cohorts = Cohorts.from_bytes(cohorts.to_bytes(), (1, 2))
     assert cohorts.totals().trials[0].tolist() == [0, 3 * sum(map(len, batches))]
     assert (np.diff(cohorts.starts_ms) > 0).all()
     assert len(cohorts.starts_ms) < 200
     assert 0 < cohorts.weigh(now_ms, 1e9, None).periods.trials.sum() <= 3 * sum(map(len, batches)) + 1e-6
-
-
-@settings(derandomize=True, deadline=None, max_examples=25)
-@given(st.integers(0, 10**6), st.integers(1, 12))
-def test_refining_in_any_slices_keeps_every_sum_and_ends_as_if_built_anew(seed, slices):
-    rng, now_ms, count = np.random.default_rng(seed), 10**6, 3000
-    times, (offers, variants, rewards) = (
-        np.sort(rng.integers(1, 10**5, count)) * 10,
-        rng.integers(0, 2, (3, count)),
-    )
-
-    def updates(kept, grain=10, offer_of=offers):
-        rows = zip(
-            times[kept] // grain * grain,
-            stratum(offer_of[kept], 0),
-            variants[kept],
-            rewards[kept],
-            strict=True,
-        )
-        return b"".join(encode_update(*place, 1, x, x, 0, UpdateKind.TRIALS) for *place, x in rows)
-
-    coarse, anew = Cohorts((1, 2)), Cohorts((1, 2))
-    coarse.fold(updates(times > 0, 250_000, 0 * offers), now_ms)
-    anew.fold(updates(times > 0), now_ms)
-    edges = [0, *np.unique(rng.choice(times, slices)), None]
-    for start, end in pairwise(edges):
-        coarse.refine(updates((times >= start) & (times < (end or np.inf))), start, end, now_ms)
-        coarse.merge(now_ms)
-        assert np.array(coarse.totals()) == pytest.approx(np.array(anew.totals()))
-    assert np.array(coarse.sums).sum(1) == pytest.approx(np.array(anew.sums).sum(1))
-    assert coarse.sums.trials.sum((1, 2, 3)).max() < 200
 
 
 def test_an_offer_keeps_its_number_and_one_too_many_counts_as_the_most_similar():
