@@ -3,7 +3,7 @@
 The formats are spelled out here, and not imported, since the package's own will go on changing.
 """
 
-import json
+import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import sqlalchemy as sa
 from alembic import op
 from alembic.util import CommandError
-from msgspec import msgpack
+from msgspec import Raw, json, msgpack
 from numpy.typing import NDArray
 
 revision = "0008"
@@ -87,6 +87,7 @@ def upgrade() -> None:
     _name_fields_of_updates()
     _finish_refining()
     _complete_ledgers()
+    _settle_public()
 
 
 def _run(statement: str, **values: Any) -> sa.CursorResult[Any]:
@@ -137,21 +138,21 @@ def _rename_weighing_columns() -> None:
     op.create_index("progress_by_weighing", "progress", ["weigh_at_ms"])
 
 
-def _blobs(table: str, column: str, key: list[str], where: str = "TRUE") -> Iterator[tuple[Any, bytes]]:
-    """Yields the key and the blob of each row. One query reads each, so that one at a time is in memory."""
+def _values(table: str, column: str, key: list[str], where: str = "TRUE") -> Iterator[tuple[Any, Any]]:
+    """Yields each row's key and its value in a column. Values can be large, so each has its own query."""
     is_row = " AND ".join(f"{name} = :{name}" for name in key)
     for row in _run(f"SELECT {', '.join(key)} FROM {table} WHERE {where}").mappings().all():
         yield row, _run(f"SELECT {column} FROM {table} WHERE {is_row}", **row).scalar_one()
 
 
-def _set_blob(table: str, column: str, key: Any, blob: bytes) -> None:
+def _set_value(table: str, column: str, key: Any, value: bytes | str | int) -> None:
     is_row = " AND ".join(f"{name} = :{name}" for name in key)
-    _run(f"UPDATE {table} SET {column} = :blob WHERE {is_row}", blob=blob, **key)
+    _run(f"UPDATE {table} SET {column} = :value WHERE {is_row}", value=value, **key)
 
 
 def _name_fields_of_updates() -> None:
     """Converts the waiting cohort updates, which were 8 doubles each. They keep their size."""
-    for key, blob in _blobs("recent", "notes", ["experiment_id", "start"]):
+    for key, blob in _values("recent", "notes", ["experiment_id", "start"]):
         at_ms, packed, variant, trials, total, squares, delay_ms, kind = np.frombuffer(blob, "(8,)<f8").T
         metric = packed // 256**2
         updates = np.zeros(len(kind), _UPDATE)
@@ -168,7 +169,7 @@ def _name_fields_of_updates() -> None:
         updates["squares"] = squares
         updates["inverse_trials"] = trials * (kind == _INVERSE)
         updates["inverse_total"] = total * (kind == _INVERSE)
-        _set_blob("recent", "notes", key, updates.tobytes())
+        _set_value("recent", "notes", key, updates.tobytes())
 
 
 def _finish_refining() -> None:
@@ -187,23 +188,23 @@ def _finish_refining() -> None:
 def _empty_main_cohorts(experiment_id: int) -> None:
     """Takes the main metric's sums out of the cohorts and the waiting updates. The delays stay."""
     own = f"experiment_id = {experiment_id}"
-    for key, blob in _blobs("cohorts", "sums", ["experiment_id", "metric"], f"{own} AND metric = 0"):
+    for key, blob in _values("cohorts", "sums", ["experiment_id", "metric"], f"{own} AND metric = 0"):
         *_, delays = msgpack.decode(blob)
         no_times, no_sums = _packed(np.zeros(0)), _packed(np.zeros((0, 3, 1, 1, 1)))
-        _set_blob("cohorts", "sums", key, msgpack.encode([no_times, no_times, no_sums, delays]))
-    for key, blob in _blobs("recent", "notes", ["experiment_id", "start"], own):
+        _set_value("cohorts", "sums", key, msgpack.encode([no_times, no_times, no_sums, delays]))
+    for key, blob in _values("recent", "notes", ["experiment_id", "start"], own):
         updates = np.frombuffer(blob, _UPDATE).copy()
         for name in ("total", "squares", "inverse_trials", "inverse_total"):
             updates[name][updates["first_metric"] == 0] = 0
         updates["first_metric"][updates["trials"] > 0] = 1
-        _set_blob("recent", "notes", key, updates.tobytes())
+        _set_value("recent", "notes", key, updates.tobytes())
 
 
 def _queue_trials(experiment_id: int) -> None:
     """Appends a cohort update for each trial, with its reward in the main metric."""
     query = "SELECT definition, offers, recent_bytes FROM experiments JOIN progress ON experiment_id = id"
     text, offers_text, start = _run(f"{query} WHERE id = :id", id=experiment_id).one()
-    fields = json.loads(text)
+    fields = json.decode(text)
     low, high = fields["reward_range"]  # higher is better: schema 0001 had no `direction`
     missing = fields["missing_reward"]
     offers = [int(word, 16) for word in offers_text.split()]
@@ -251,7 +252,7 @@ def _packed(array: NDArray[np.float64]) -> list[Any]:
 
 def _complete_ledgers() -> None:
     """Gives every sequential test all 14 arrays. Schema 0001 had 12, and schemas before 0006 had 13."""
-    for key, blob in _blobs("ledgers", "sums", ["experiment_id", "metric"]):
+    for key, blob in _values("ledgers", "sums", ["experiment_id", "metric"]):
         arrays = msgpack.decode(blob)
         shape, served = arrays[_SERVED]
         if len(arrays) == _CENTRE:
@@ -259,7 +260,7 @@ def _complete_ledgers() -> None:
             arrays.append(_centre(key, arrays[_OVERLAP], successes / max(trials, 1)))
         if len(arrays) == _PERSONALISATION:
             arrays.append(_packed(np.zeros((4, shape[-1]))))
-            _set_blob("ledgers", "sums", key, msgpack.encode(arrays))
+            _set_value("ledgers", "sums", key, msgpack.encode(arrays))
 
 
 def _centre(key: Any, overlap: list[Any], pooled_rate: float) -> list[Any]:
@@ -269,8 +270,29 @@ def _centre(key: Any, overlap: list[Any], pooled_rate: float) -> list[Any]:
         return (np.frombuffer(numbers, "<f8") * pooled_rate).astype("<f8").tobytes()
 
     where = f"experiment_id = {key['experiment_id']} AND metric = {key['metric']} AND part = {_OVERLAP}"
-    for piece, blob in _blobs("ledger_slices", "sums", ["experiment_id", "metric", "part", "start"], where):
+    for piece, blob in _values("ledger_slices", "sums", ["experiment_id", "metric", "part", "start"], where):
         statement = f"INSERT INTO ledger_slices VALUES (:experiment_id, :metric, {_CENTRE}, :start, :sums)"
         _run(statement, **piece, sums=scaled(blob))
     shape, numbers = overlap
     return [shape, scaled(numbers)]
+
+
+def _settle_public() -> None:
+    """Makes `public` true where it was null or absent, as in schema 0001, since that let public keys in."""
+    for key, text in _values("experiments", "definition", ["id", "shard"]):
+        if (settled := _with_public(text, True)) != text:
+            _set_value("experiments", "definition", key, settled)
+            # A new version and revision make the writer publish the definition to Redis again.
+            _set_value("experiments", "version", key, secrets.randbits(47))
+            _set_value("shards", "revision", {"shard": key["shard"]}, str(secrets.randbits(47)))
+    # The request that created the experiment left `public` out. Sent again, it now reads as false.
+    for key, text in _values("experiments", "original", ["id"]):
+        if (settled := _with_public(text, False)) != text:
+            _set_value("experiments", "original", key, settled)
+
+
+def _with_public(definition: str, default: bool) -> str:
+    fields = json.decode(definition, type=dict[str, Raw])  # raw, so that payloads keep their bytes
+    if json.decode(fields.get("public", b"null")) is not None:
+        return definition
+    return json.encode({**fields, "public": default}).decode()

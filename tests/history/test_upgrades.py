@@ -244,14 +244,21 @@ def test_public_keys_reach_a_stored_experiment_until_its_owner_says_otherwise(up
 
     service, record = upgraded
     service.client = client_of(service.parts.services(replace(KEYS, public=("public-key",))))
-    stored = service.patch("default", description="edited")
-    assert (stored["public"], status()) == (None, 200)
-    for body, answer in [(stored, 200), (stored | {"public": False}, 409), (stored | {"public": True}, 409)]:
+    service.drain()
+    assert status() == 200
+    stored = service.patch("default", description="edited", public=None)
+    assert (stored["public"], status()) == (True, 200)
+    original = record["bodies"]["default"]
+    for body, answer in [
+        (stored, 200),
+        (stored | {"public": False}, 409),
+        (original | {"public": None}, 200),
+    ]:
         assert service.send("POST", "/admin/experiments", body).status_code == answer
     service.patch("default", public=False)
     assert status() == 404
     assert service.patch("default", public=None)["public"] is False
-    assert service.send("POST", "/admin/experiments", record["bodies"]["default"]).status_code == 200
+    assert service.send("POST", "/admin/experiments", original).status_code == 200
 
 
 @later_releases

@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from whicharm.history import experiments, progress, visitors
 from whicharm.history.database import OUTAGES, Connection, Database
@@ -118,7 +117,6 @@ class Admin:
         amendments.check_end(definition, self._clock())
         check_new_names(definition)
         _check_layer(connection, definition)
-        definition = replace(definition, public=bool(definition.public))
         if key_fingerprint is not None:
             identity, since_ms = (
                 (new_id(definition.name), new_token(), new_token()),

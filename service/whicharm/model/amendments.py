@@ -74,7 +74,7 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
     merged = {field: _merge(field, fields[field], getattr(given, field)) for field in ("variants", "metrics")}
     amended = with_payloads_of(define(fields | patch | merged), current)
     check_new_names(amended, current)
-    if amended.public is None:
+    if patch.get("public") is None:
         amended = msgspec.structs.replace(amended, public=current.public)
     if set(current.segments) <= set(amended.segments):
         # Trials store their segment's position, so existing segments keep their order.

@@ -84,6 +84,7 @@ _Direction = Annotated[Direction, means("Whether higher or lower rewards are bet
 _WINDOW = means("How long after a trial its reward counts; the experiment's unless given.")
 _GUARDRAIL = means("Disables a variant that is shown to be worse than the control on this metric.")
 _METRICS = means("Further metrics. They are compared, but the policy does not learn from them.")
+_PUBLIC = means("Whether a public key may use it: false unless given.")
 _CONTROL = means("The first enabled one is the control.")
 _POLICY = means("How the allocation follows from the evidence.")
 _MISSING = means("The worth of a trial with no reward: 0 unless given; required if 0 is out of range.")
@@ -125,10 +126,7 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     window_seconds: Annotated[_Window, means("How long after a trial its reward counts.")] = 7 * DAY_SECONDS
     reward_range: _Range = (0.0, 1.0)
     simulated: Annotated[bool, means("Marks made-up traffic, which is totalled apart.")] = False
-    public: Annotated[
-        bool | None,
-        means("Whether a public key may use it: false unless given. Null, from version 0.1.0, lets it."),
-    ] = None
+    public: Annotated[bool, _PUBLIC] = False
     goal: Annotated[Goal, means("`decide` gives up some reward for a sooner verdict.")] = "earn"
     min_share: Annotated[
         float,
@@ -190,11 +188,12 @@ class Draft(_Fields, frozen=True, kw_only=True):
     variants: Annotated[list[Label | Variant], Meta(min_length=2, max_length=MAX_VARIANTS), _CONTROL]
     policy: Annotated[PolicyName | Policy, _POLICY] = "tuned_thompson"
     missing_reward: Annotated[Amount | None, _MISSING] = None
+    public: Annotated[bool | None, _PUBLIC] = None  # type: ignore[assignment]
     metrics: Annotated[list[Name | MetricDraft], Meta(max_length=MAX_METRICS), _METRICS] = []
 
 
 def define(body: Any) -> Definition:
-    """Validates a request body and returns its definition with defaults. `public` stays None unless given."""
+    """Validates a request body and returns its definition, with the defaults filled in."""
     if isinstance(body, dict):  # an item of the list of experiments can be sent back as it is
         body = {field: value for field, value in body.items() if field != "recommendation"}
     draft = validation.convert(body, Draft)
@@ -202,6 +201,7 @@ def define(body: Any) -> Definition:
         "variants": tuple(Variant(item) if isinstance(item, str) else item for item in draft.variants),
         "policy": _policy(draft.policy),
         "ends_at": draft.ends_at and _in_utc(draft.ends_at),
+        "public": bool(draft.public),
         "missing_reward": _missing_reward(draft),
         "metrics": tuple(_metric(draft, place) for place in range(len(draft.metrics))),
     }
@@ -225,11 +225,8 @@ def define(body: Any) -> Definition:
 
 def same_definition(submitted: Definition, stored: Definition) -> bool:
     """Returns whether a submitted definition equals a stored one, ignoring state and winner."""
-    public = None if submitted.public is None and stored.public is None else bool(submitted.public)
-    alike = msgspec.structs.replace(
-        with_payloads_of(submitted, stored), state=stored.state, winner=stored.winner, public=public
-    )
-    return alike == stored
+    alike = with_payloads_of(submitted, stored)
+    return msgspec.structs.replace(alike, state=stored.state, winner=stored.winner) == stored
 
 
 def with_payloads_of(definition: Definition, other: Definition) -> Definition:

@@ -121,10 +121,6 @@ class Experiment(Struct, dict=True):
         return any(payloads.is_fraction(variant.payload) for variant in self.definition.variants)
 
     @cached_property
-    def admits_public_keys(self) -> bool:
-        return self.definition.public is not False
-
-    @cached_property
     def control(self) -> int:
         """The id of the variant that the others are compared with: the first that is enabled."""
         return self.roster.ids[self.roster.control]

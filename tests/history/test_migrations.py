@@ -1,0 +1,114 @@
+"""What the migrations do with a user's own objects, and with forms that no recorded store has."""
+
+from contextlib import closing
+
+import msgspec
+import numpy as np
+import psycopg
+import pytest
+from alembic import command
+from sqlalchemy import text
+
+from tests.history.released import RECORDS, read_record, run_script
+from whicharm.history import schema
+from whicharm.history.database import Database
+from whicharm.problems import Problem
+
+pytestmark = pytest.mark.storage
+
+VIEWS = ("rewards", "metric_rewards", "totals", "metric_totals")
+
+
+def released(request, engine):
+    """Returns the URL of a database as 0.2.0 left it."""
+    url = request.getfixturevalue(engine)
+    (path,) = (path for path in RECORDS if path.name.startswith(f"0573b01-{engine}"))
+    run_script(url, read_record(path)["sql"])
+    return url
+
+
+def migrate(url):
+    with closing(Database(url)) as database:
+        schema.migrate(database)
+
+
+def query(url, statement):
+    with closing(Database(url)) as database, database.reading() as connection:
+        result = connection.execute(text(statement))
+        return list(result.keys()), sorted(result.all())
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+def test_the_views_have_the_columns_and_rows_of_the_tables_that_they_replace(request, engine):
+    url = released(request, engine)
+    before = [query(url, f"SELECT * FROM {name}") for name in VIEWS]
+    migrate(url)
+    assert [query(url, f"SELECT * FROM {name}") for name in VIEWS] == before
+    assert all(rows for _, rows in before)
+
+
+def test_a_role_reads_just_what_it_could_before(request):
+    url, role = released(request, "postgres"), '"An :analyst"'
+    run_script(
+        url,
+        f"""DROP ROLE IF EXISTS {role}; CREATE ROLE {role}; GRANT USAGE ON SCHEMA public TO {role};
+        GRANT SELECT ON rewards TO {role} WITH GRANT OPTION; GRANT SELECT (trials) ON totals TO {role};
+        GRANT SELECT ON metric_totals TO PUBLIC""",
+    )
+    migrate(url)
+    for allowed in ("* FROM rewards", "trials FROM totals", "* FROM metric_totals"):
+        run_script(url, f"SET ROLE {role}; SELECT {allowed}")
+    for refused in ("* FROM metric_rewards", "* FROM totals", "* FROM all_rewards"):
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            run_script(url, f"SET ROLE {role}; SELECT {refused}")
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind", "rest"),
+    [
+        ("postgres", "view", "AS SELECT reward FROM rewards"),
+        ("postgres", "view", "AS SELECT * FROM progress"),
+        ("postgres", "materialized view", "AS SELECT count(*) FROM metric_totals"),
+        ("postgres", "publication", "FOR TABLE metric_rewards"),
+        ("sqlite", "trigger", "AFTER INSERT ON rewards BEGIN SELECT 1; END"),
+    ],
+)
+def test_an_upgrade_that_would_lose_a_users_object_is_refused_whole(request, engine, kind, rest):
+    url = released(request, engine)
+    run_script(url, f"CREATE {kind} mine {rest}")
+    with pytest.raises(Problem, match=f"{kind} mine"):
+        migrate(url)
+    assert query(url, "SELECT * FROM alembic_version")[1] == [("0006",)]
+    run_script(url, f"DROP {kind} mine")
+    migrate(url)
+
+
+def test_a_users_view_goes_on_working_on_sqlite(request):
+    url = released(request, "sqlite")
+    run_script(url, "CREATE VIEW mine AS SELECT count(*) FROM metric_rewards")
+    before = query(url, "SELECT * FROM mine")
+    migrate(url)
+    assert query(url, "SELECT * FROM mine") == before
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+@pytest.mark.parametrize("count", [12, 13])
+def test_a_short_ledger_gets_the_arrays_that_it_lacks_and_their_slices(request, engine, count):
+    served = np.array([[[30.0, 10.0]], [[8.0, 2.0]], [[8.0, 2.0]]])  # the pooled rate is a quarter
+    arrays = [[served.shape, served.tobytes()], *[[(1, 2, 2), b""]] * (count - 1)]
+    url, overlap = request.getfixturevalue(engine), np.array([4.0, 8.0])
+    with closing(Database(url)) as database, database.writing() as connection:
+        config = schema._config()
+        config.attributes["connection"] = connection
+        command.upgrade(config, "0007")
+        ledger = "ledgers (experiment_id, metric, checkpoint, after_ms, after_nonce, sums)"
+        for statement, blob in (
+            (f"INSERT INTO {ledger} VALUES (1, 0, 60, 0, 0, :blob)", msgspec.msgpack.encode(arrays)),
+            ("INSERT INTO ledger_slices VALUES (1, 0, 6, 1, :blob)", overlap.tobytes()),
+        ):
+            connection.execute(text(statement), {"blob": blob})
+    migrate(url)
+    ((stored,),) = query(url, "SELECT sums FROM ledgers")[1]
+    assert msgspec.msgpack.decode(stored)[12:] == [[[1, 2, 2], b""], [[4, 2], bytes(64)]]
+    centre = query(url, "SELECT start, sums FROM ledger_slices WHERE part = 12")[1]
+    assert centre == ([(1, (overlap / 4).tobytes())] if count == 12 else [])
