@@ -80,7 +80,7 @@ class Exposer:
 
 def _without_redis(experiment: Experiment, trial: bytes, is_public: bool) -> Outcome | Problem | None:
     """Returns the answer, if the id alone tells it."""
-    if is_public and not experiment.admits_public_keys:
+    if is_public and not experiment.definition.public:
         return unknown_decision()
     if trial == NOT_A_TRIAL:
         return _NOT_DRAWN

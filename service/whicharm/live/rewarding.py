@@ -218,7 +218,7 @@ class Rewarder:
 
 
 def _metric(experiment: Experiment, name: str | None, is_public: bool) -> Metric | Problem:
-    if is_public and not experiment.admits_public_keys:
+    if is_public and not experiment.definition.public:
         return unknown_decision()
     if (metric := experiment.metric if name is None else experiment.metrics_by_name.get(name)) is None:
         return invalid("metric", f"must name a metric of this experiment; {name!r} is none.")

@@ -210,7 +210,7 @@ _PLAIN = Offer()
 def visit(experiment: Experiment, choice: Choice) -> Visit:
     """Checks a request against its experiment, and returns it with names resolved to positions."""
     request, address = choice.request, choice.address
-    if address is not None and not experiment.admits_public_keys:
+    if address is not None and not experiment.definition.public:
         raise unknown_experiment(experiment.name)
     person, segment, eligible = Person.of(request), request.segment, request.eligible
     if request.force is not None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from whicharm.model import payloads
 from whicharm.model.definition import MAX_METRICS, Definition, Draft, MetricDraft, Variant
@@ -43,9 +42,7 @@ class DefinitionForm:
     def __init__(self, current: Definition | None, sent: Mapping[str, str], only_adds: bool = False) -> None:
         """With `only_adds`, the form asks for new variants and nothing else."""
         self._current, self._sent, self.only_adds = current, sent, only_adds
-        # An experiment stored by 0.1.0 has None, which lets browsers in.
-        shown = current and replace(current, public=current.public is not False)
-        self.fields = [] if only_adds else fields_of(Draft, shown, sent, without=(*NOT_ASKED, *_LISTS))
+        self.fields = [] if only_adds else fields_of(Draft, current, sent, without=(*NOT_ASKED, *_LISTS))
         self.rows = {name: self._rows(name) for name in (["variants"] if only_adds else _LISTS)}
         self._other_errors: dict[str, str] = {}  # by the list that they are about, if any
         for field in self.fields:
