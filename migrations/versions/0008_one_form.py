@@ -90,7 +90,7 @@ def upgrade() -> None:
     _settle_public()
 
 
-def _run(statement: str, **values: Any) -> sa.CursorResult[Any]:
+def _run(statement: str, **values: Any) -> Any:
     return op.get_bind().execute(sa.text(statement), values)
 
 
@@ -267,7 +267,7 @@ def _centre(key: Any, overlap: list[Any], pooled_rate: float) -> list[Any]:
     """Returns a ledger's `centre`, its `overlap` times the pooled rate, and stores any slices of it."""
 
     def scaled(numbers: bytes) -> bytes:
-        return (np.frombuffer(numbers, "<f8") * pooled_rate).astype("<f8").tobytes()
+        return bytes((np.frombuffer(numbers, "<f8") * pooled_rate).astype("<f8").tobytes())
 
     where = f"experiment_id = {key['experiment_id']} AND metric = {key['metric']} AND part = {_OVERLAP}"
     for piece, blob in _values("ledger_slices", "sums", ["experiment_id", "metric", "part", "start"], where):

@@ -29,7 +29,7 @@ from whicharm.writer.shards import SLICE_SECONDS, Shards
 # Well within the minute that a proxy usually waits.
 _PATIENCE_SECONDS = 20
 
-# The ETags, one of which an experiment must still have for a change to be made. None allows any.
+# The ETags of an If-Match header: a change is made only if the experiment has one of them. None allows any.
 Seen = Collection[str] | None
 
 
@@ -44,7 +44,10 @@ class _Named(Struct):
 
 
 class Admin:
-    """A call with no key's fingerprint, to log as its author, only checks the change."""
+    """Makes changes to experiments.
+
+    `key_fingerprint` is logged as a change's author. If it is None, the change is only checked, not stored.
+    """
 
     def __init__(
         self, database: Database, store: Store, shards: Shards, jobs: JobRunner, signer: Signer, clock: Clock
@@ -111,25 +114,28 @@ class Admin:
         return assigned(experiment, self._signer, assignment, "sticky")
 
     def _add(self, connection: Connection, definition: Definition, key_fingerprint: str | None) -> Definition:
-        """Checks a new experiment, and stores it if there is a key to log as its author."""
+        """Checks a new experiment, and stores it unless `key_fingerprint` is None."""
         if definition.state == "archived":
             raise invalid("state", "cannot start as archived.")
         amendments.check_end(definition, self._clock())
         check_new_names(definition)
         _check_layer(connection, definition)
         if key_fingerprint is not None:
-            identity, since_ms = (
-                (new_id(definition.name), new_token(), new_token()),
-                (0,) * len(definition.metrics),
+            experiment = Experiment(
+                id=new_id(definition.name),
+                generation=new_token(),
+                version=new_token(),
+                definition=definition,
+                state_since_ms=self._clock(),
+                metrics_since_ms=(0,) * len(definition.metrics),
             )
-            experiment = Experiment(*identity, definition, self._clock(), since_ms)
             experiments.add(connection, experiment, Author(key_fingerprint))
         return definition
 
     def _amend(
         self, connection: Connection, old: Experiment, patch: Any, key_fingerprint: str | None
     ) -> Definition:
-        """Checks a patch, and stores its result if there is a key to log as its author."""
+        """Checks a patch, and stores the patched definition unless `key_fingerprint` is None."""
         now_ms = self._clock()
         definition = amendments.amend(old.definition, patch, now_ms)
         if not amendments.differences(old.definition, definition):
@@ -161,6 +167,7 @@ class Admin:
 
     @contextmanager
     def _changing(self, name: str) -> Iterator[Connection]:
+        """Gives a transaction that holds the shard's lock, and then publishes the experiment to Redis."""
         # Publish beforehand too, so that no change is made while Redis is down or its counts are stale.
         self._shards.publish(name, _PATIENCE_SECONDS)
         with self._database.writing() as connection:
@@ -172,14 +179,15 @@ class Admin:
             raise unavailable(f"The change is saved, and holds once Redis has it: {error}.") from error
 
     def _require_no_trials(self, connection: Connection, experiment: Experiment, refusal: Problem) -> None:
-        """Raises `refusal` if there are trials. Else suspends the experiment, so that none can slip in."""
+        """Raises `refusal` if the experiment has trials. Otherwise suspends it, so that no trial slips in."""
         has_trials = progress.read(connection, experiment).trials > 0
         if has_trials or not loading.suspend(self._store, experiment, only_if_no_trials=True):
             raise refusal
 
 
 def _as_seen(connection: Connection, name: str, seen: Seen) -> Experiment | None:
-    experiment = None if "\0" in name else experiments.find(connection, name)
+    """Returns the experiment if it exists. Raises a Problem if it has changed since the caller saw it."""
+    experiment = experiments.find(connection, name)
     if seen is not None and (experiment is None or experiment.etag not in seen):
         raise changed()
     return experiment

@@ -19,7 +19,10 @@ _ROW_TOO_LARGE = "54000"
 def insert_new(
     connection: Connection, table: Table, rows: Sequence[Row], refuse: Callable[[Row, str], None]
 ) -> Sequence[Row]:
-    """Inserts rows and returns those that were new. Of rows that share a primary key, the first wins."""
+    """Inserts rows and returns those that were new. Of rows that share a primary key, the first wins.
+
+    `refuse` is called with each row that SQL rejects for another reason, and with that reason.
+    """
     if not rows:
         return rows
     # Conflicts are rare, so first try the fast all-or-nothing insert.

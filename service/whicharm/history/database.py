@@ -21,7 +21,7 @@ OUTAGES = (OperationalError, InterfaceError, PoolTimeoutError)
 LOCK_TIMEOUT_SECONDS = 5
 # Long work pauses for this long between transactions, so that whoever waits for the lock gets it.
 TURN_SECONDS = 0.005
-# Frees the shards of a node that froze or was cut off while it held them.
+# PostgreSQL ends a transaction that is idle for this long, which frees the locks of a frozen or lost node.
 _ABANDONED_SECONDS = 30
 _TIMEOUTS = {"connect_timeout": 3, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15000}
 # The first version with RETURNING.
@@ -39,9 +39,9 @@ _TRANSACTION_SETTINGS = f"""
 
 class Database:
     def __init__(self, url: str, *, in_bulk: bool = False, only_reads: bool = False) -> None:
-        """`in_bulk` gives SQLite the larger cache that storing events needs.
+        """Opens a pool of connections. `in_bulk` gives SQLite the larger cache that storing events needs.
 
-        Unless the caller `only_reads`, a read-only PostgreSQL server, such as a standby, counts as down.
+        A read-only PostgreSQL server, such as a standby, counts as down unless `only_reads` is set.
         """
         place = location(url)
         self.engine = _sqlite(url, in_bulk) if isinstance(place, Path) else _postgresql(place, only_reads)
@@ -150,7 +150,7 @@ def _sqlite(url: str, in_bulk: bool) -> Engine:
 
 
 def _take_write_lock(connection: Connection) -> None:
-    """Polls for SQLite's write lock. Its own wait backs off to 100 ms, and misses the pauses in long work."""
+    """Polls for the write lock. SQLite's own retries come 100 ms apart, and would miss a short pause."""
     driver: Any = connection.connection.driver_connection
     deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
     driver.execute("PRAGMA busy_timeout=0")

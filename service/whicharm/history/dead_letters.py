@@ -10,10 +10,11 @@ from whicharm.model.trial import Reward, Trial
 
 
 def add_row(connection: Connection, row: Trial | Reward, reason: str, metric: int = 0) -> None:
+    """Stores a refused trial or reward. Its `source` is the table or view that it was meant for."""
     fields, source = row._asdict(), "trials" if isinstance(row, Trial) else "rewards"
     if metric:
         fields, source = fields | {"metric": metric}, "metric_rewards"
-    # In a column of its own, where an erasure finds it.
+    # The user id goes in a column of its own, where an erasure finds it.
     user_id = fields.pop("user_id", None)
     _add(connection, fields, source=source, reason=reason, experiment_id=row.experiment_id, user_id=user_id)
 

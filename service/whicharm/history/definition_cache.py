@@ -1,4 +1,4 @@
-"""Caches SQL's experiments in each worker. A thread refreshes the cache, so reading it never waits."""
+"""Keeps a copy of SQL's experiments in each worker. A thread refreshes it, so reading it never waits."""
 
 import threading
 import time
@@ -38,7 +38,7 @@ class SqlDefinitionCache:
         return [experiment for key, experiment in self._experiments.items() if key == experiment.name]
 
     def refresh(self, patience_seconds: float) -> bool:
-        """Refreshes the cache and returns whether SQL answered. A thread does it, as SQL may hang."""
+        """Refreshes the copy in a thread, since SQL may hang, and returns whether SQL answered in time."""
         with self._lock:
             if self._attempt.done():
                 self._attempt, self._started = Future(), time.monotonic()

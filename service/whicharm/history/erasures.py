@@ -22,7 +22,7 @@ from whicharm.history.visitors import same_decision
 
 
 def ids_of(connection: Connection, user_id: str) -> set[str]:
-    """Returns this id, the accounts that it is a device of, their devices, and any noted by `start`."""
+    """Returns a person's ids: this one, its accounts, their devices, and any that `start` has noted."""
     device, account = draws.alias(), draws.alias()
     pairs = (
         select(trials.c.user_id, links.c.anonymous_id).where(same_decision(links, trials)),
@@ -41,7 +41,7 @@ def ids_of(connection: Connection, user_id: str) -> set[str]:
 
 
 def start(connection: Connection, user_id: str, linked: Collection[str]) -> None:
-    """Notes the ids that are linked to this one, so that a retry finds them after their links are gone."""
+    """Notes the ids that are linked to a user, so that a retry finds them after the links are gone."""
     bulk.insert_or_skip(connection, tables.erasures, [(user_id, each) for each in linked if each != user_id])
 
 
@@ -60,7 +60,7 @@ def knows_any(connection: Connection, user_ids: Sequence[str], before_ms: int) -
 
 
 def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
-    """Takes the ids out of a shard's trials, links and dead letters, and drops their draws and contexts."""
+    """Erases the ids, with their contexts and deferred decisions, from one shard's rows. Trials remain."""
     in_shard = union(
         select(experiments.c.id).where(experiments.c.shard == shard),
         select(deletions.c.experiment_id).where(deletions.c.shard == shard),

@@ -25,7 +25,7 @@ from whicharm.model.validation import means
 from whicharm.problems import unknown_experiment
 
 _COLUMNS = [experiments.c[name] for name in Experiment.__struct_fields__]
-# Experiments and their sizes by id and version, since the writer reads the same ones in every round.
+# Decoded experiments and their sizes, by id and version. The writer reads the same ones in every round.
 _cache = LRUCache[tuple[int, int], tuple[Experiment, int]](32 * 1024 * 1024, itemgetter(1))
 _cache_lock = threading.Lock()
 _BYTES_A_VARIANT = 500
@@ -34,6 +34,7 @@ _PAGE_BYTES = 16 * 1024 * 1024
 
 
 def schedule_review(connection: Connection, experiment: Experiment, at_ms: int | None) -> None:
+    """Sets when the job `end` next checks whether to conclude or archive the experiment."""
     connection.execute(update(experiments).filter_by(id=experiment.id).values(review_at_ms=at_ms))
 
 
@@ -61,7 +62,7 @@ def in_shard(connection: Connection, shard: int) -> list[Experiment]:
 
 
 def lock_layer(connection: Connection, name: str) -> list[Experiment]:
-    """Returns the experiments that hold a range in the layer, which stays locked for the transaction."""
+    """Locks a layer until the transaction ends, and returns the experiments that hold a range in it."""
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"whicharm layer {name}"))))
     return _where(connection, experiments.c.layer == name)
@@ -93,12 +94,15 @@ def _with_sizes(
 
 
 def find(connection: Connection, reference: str | int) -> Experiment | None:
+    """Returns the experiment with that name or id, if there is one."""
+    if "\0" in str(reference):  # which PostgreSQL would refuse
+        return None
     column = experiments.c.name if isinstance(reference, str) else experiments.c.id
     return next(iter(_where(connection, column == reference)), None)
 
 
 def get(connection: Connection, reference: str | int) -> Experiment:
-    experiment = None if "\0" in str(reference) else find(connection, reference)
+    experiment = find(connection, reference)
     if experiment is None:
         raise unknown_experiment(str(reference))
     return experiment
@@ -107,7 +111,7 @@ def get(connection: Connection, reference: str | int) -> Experiment:
 def page(
     connection: Connection, state: str | None, text: str, after: str, limit: int
 ) -> tuple[list[Experiment], str | None]:
-    """Returns the next experiments by name, fewer if they are large, and the cursor for any more."""
+    """Returns a page of experiments in order of name, and the `after` of the next page if there is one."""
     conditions = experiments.c.name > after, *_matching(state, text)
     listed: list[Experiment] = []
     total_bytes = 0
@@ -133,7 +137,7 @@ class Entry(NamedTuple):
 
 
 def entries(connection: Connection, state: str | None, text: str) -> list[Entry]:
-    """Returns every experiment that matches, in no order, without reading a definition."""
+    """Lists the experiments in that state whose names contain `text`, without reading their definitions."""
     columns = *(experiments.c[name] for name in Entry._fields[:-1]), tables.progress.c.trials
     query = select(*columns).where(
         tables.progress.c.experiment_id == experiments.c.id, *_matching(state, text)
@@ -182,7 +186,7 @@ def is_purging(connection: Connection, shard: int) -> bool:
 
 
 def purge(connection: Connection, experiment_id: int) -> None:
-    """Deletes some more rows of a deleted experiment, and with the last of them its row in `deletions`."""
+    """Deletes one batch of a deleted experiment's rows. When none is left, removes it from `deletions`."""
     for table in tables.PURGED:
         of_experiment = table.c.experiment_id == experiment_id
         key = [column for column in table.primary_key if column.name != "experiment_id"]

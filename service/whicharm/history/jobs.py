@@ -35,7 +35,7 @@ def _ids(query: Select[int, int]) -> Select[int]:
 
 
 def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
-    """Returns the queries for due experiments and their shards, by job and by whether it is routine."""
+    """Returns the query for each job's due experiments and their shards, by (job, is_routine)."""
     progress, recounts, deletions = tables.progress.c, tables.recounts.c, tables.deletions.c
     in_progress = select(progress.experiment_id, progress.shard)
     all_experiments = select(experiments.c.id, experiments.c.shard)
@@ -48,7 +48,7 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     unsettled = union(_ids(to_recount), _ids(to_judge), _ids(_requested("guard")))
 
     def once_settled(due: Select[int, int]) -> Select[int, int]:
-        """Holds a job back until the shard's events are stored, and the verdict and guardrails have them."""
+        """Holds a job back until the stream has been drained, and no recount, `judge` or `guard` is due."""
         return due.where(_COMPLETE_AT_MS > 0, due.selected_columns[0].not_in(unsettled))
 
     queries = {
@@ -63,7 +63,8 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
         ("purge", False): select(deletions.experiment_id, deletions.shard),
     }
     return {
-        key: due.where(due.selected_columns[0].not_in(_failed_lately(key[0]))) for key, due in queries.items()
+        (job, is_routine): due.where(due.selected_columns[0].not_in(_failed_lately(job)))
+        for (job, is_routine), due in queries.items()
     }
 
 
@@ -88,7 +89,10 @@ def shards_due(connection: Connection, now_ms: int) -> set[int]:
 def experiments_due(
     connection: Connection, job: str, is_routine: bool, limit: int, only: int | None, **moment: int
 ) -> list[int]:
-    """Returns ids, the most urgent first. `moment` has the shard's `number`, `now_ms`, `complete_at_ms`."""
+    """Returns the ids of a shard's experiments that are due for a job, the most urgent first.
+
+    `moment` has the shard's `number`, `now_ms` and `complete_at_ms`. `only` is the one id to consider.
+    """
     due = _DUE_IN_SHARD[job, is_routine]
     if only is not None:
         due = due.where(due.selected_columns[0] == only)
@@ -104,7 +108,10 @@ def failed_lately(connection: Connection, job: str, now_ms: int) -> set[int]:
 def isolated(
     connection: Connection, job: str, experiment_id: int, now_ms: int, outage: type[Exception]
 ) -> Iterator[None]:
-    """Rolls the block back on any error but `outage`, logs it, and records when to retry the job."""
+    """Runs a block in a savepoint. If it fails, logs the error and records when to retry the job.
+
+    Only an `outage` is raised to the caller.
+    """
     earlier = delete(job_failures).filter_by(experiment_id=experiment_id, job=job)
     try:
         with connection.begin_nested():
@@ -114,7 +121,7 @@ def isolated(
         raise
     except Exception as error:
         connection.execute(earlier)
-        # Only its type, since the text could quote a user id.
+        # Only the error's type is stored, since its text could quote a user id.
         row = (experiment_id, job, now_ms + _RETRY_MS, type(error).__name__)
         connection.execute(insert(job_failures).values(row))
         name = connection.scalar(select(experiments.c.name).where(experiments.c.id == experiment_id))
@@ -124,9 +131,8 @@ def isolated(
 def count_failures(connection: Connection) -> dict[str, int]:
     """Returns for how many experiments each job fails."""
     query = select(job_failures.c.job, func.count()).group_by(job_failures.c.job)
-    return dict.fromkeys(("load", "fit", *(job for job, _ in _DUE)), 0) | dict(
-        connection.execute(query).all()
-    )
+    names = "load", "fit", *(job for job, _ in _DUE)
+    return dict.fromkeys(names, 0) | dict(connection.execute(query).all())
 
 
 def read_failures(connection: Connection) -> list[tuple[str | None, str, str]]:

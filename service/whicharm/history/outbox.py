@@ -1,20 +1,20 @@
 """Stores webhooks until their receivers accept them, and what has been announced of each experiment.
 
-A message is added in the transaction that makes it true, so a crash can neither lose nor invent one.
+A message is added in the same transaction as the change that it reports, so a crash cannot part the two.
 """
 
 import secrets
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import delete, func, insert, literal, or_, select, update
+from sqlalchemy import BigInteger, delete, func, insert, literal, or_, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
 from whicharm.history.tables import announcements, outbox, receivers
 from whicharm.model.experiment import Experiment
 
-# A message is given up after this long, and so is a receiver that no node has had.
+# An undelivered message is dropped after this long, and so is a receiver that no node has registered.
 KEPT_MS = 3 * 86_400_000
 LONGEST_WAIT_MS = 3_600_000
 
@@ -54,10 +54,8 @@ def has_receivers(connection: Connection) -> bool:
 
 def add(connection: Connection, body: str, now_ms: int) -> None:
     """Adds a message for every receiver, under one id."""
-    times = literal(now_ms, outbox.c.due_at_ms.type), literal(now_ms, outbox.c.due_at_ms.type)
-    rows = select(
-        receivers.c.receiver, literal(f"msg_{secrets.token_hex(16)}"), *times, literal(0), literal(body)
-    )
+    now, message_id = literal(now_ms, BigInteger), literal(f"msg_{secrets.token_hex(16)}")
+    rows = select(receivers.c.receiver, message_id, now, now, literal(0), literal(body))
     connection.execute(insert(outbox).from_select(Message._fields, rows))
 
 
@@ -70,7 +68,7 @@ def next_due(connection: Connection, receiver: str, now_ms: int) -> Message | No
 
 
 def claim(connection: Connection, message: Message, now_ms: int, for_ms: int) -> bool:
-    """Counts an attempt and keeps other nodes off the message for a while. False if one of them was first."""
+    """Reserves a message for one attempt to send it. Returns False if another node has reserved it first."""
     unclaimed = update(outbox).filter_by(receiver=message.receiver, id=message.id, attempts=message.attempts)
     claimed = unclaimed.values(
         attempts=message.attempts + 1,
@@ -81,9 +79,8 @@ def claim(connection: Connection, message: Message, now_ms: int, for_ms: int) ->
 
 
 def retry_at(connection: Connection, message: Message, at_ms: int) -> None:
-    connection.execute(
-        update(outbox).filter_by(receiver=message.receiver, id=message.id).values(due_at_ms=at_ms)
-    )
+    statement = update(outbox).filter_by(receiver=message.receiver, id=message.id)
+    connection.execute(statement.values(due_at_ms=at_ms))
 
 
 def remove(connection: Connection, message: Message) -> None:

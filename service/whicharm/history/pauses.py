@@ -2,7 +2,7 @@
 
 from sqlalchemy import ColumnElement
 
-# No pause is longer. So one that ends far later was set by a clock that was ahead, and is now right.
+# No pause exceeds this. So a pause that ends far later was set while a clock was ahead, and is ignored.
 LONGEST_PAUSE_MS = 300_000
 
 

@@ -1,4 +1,4 @@
-"""Stores how far the writer has come with each experiment, and with any recount of it."""
+"""Stores how far the writer has come with each experiment, and with any recount of its rewards."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -40,24 +40,24 @@ _decode_metrics = json.Decoder(list[MetricProgress]).decode
 
 
 class Progress(Struct):
-    """A row of the table `progress`."""
+    """An experiment's counters, and when its jobs are due: a row of the table `progress`."""
 
     experiment_id: int
     shard: int
     trials: int = 0
-    duplicates: int = 0
+    duplicates: int = 0  # repeated rewards in the main metric
     expected: bytes = b""  # see `expected_trials`
     due_at_ms: int | None = None  # when the job `judge` is due: the next trial matures then, for some metric
     weigh_after_ms: int = 0  # when the pause after the last run of the job `weigh` ends
     weigh_at_ms: int | None = None  # when that job is due; None while nothing is new
     recent_bytes: int = 0  # of the updates that have yet to be folded into the cohorts
-    limited: int = 0
-    offers: str = ""
-    placeholders: int = 0
+    limited: int = 0  # visitors past the public rate limit
+    offers: str = ""  # see `Offers`
+    placeholders: int = 0  # visitors whose user id was a placeholder
     exposures: int = 0
     exposures_by_reward: int = 0
     sweep_at_ms: int | None = None  # when to look for expired deferred decisions; None while none waits
-    reward_statuses: dict[str, int] = {}
+    reward_statuses: dict[str, int] = {}  # how many rewards were answered with each status
     metrics: list[MetricProgress] = field(default_factory=lambda: [MetricProgress()])  # read them with `of`
 
     def of(self, metric: Metric) -> MetricProgress:
@@ -66,7 +66,7 @@ class Progress(Struct):
         return self.metrics[metric.position]
 
     def judgeable(self, metric: Metric) -> int:
-        """Returns how many trials the metric's sequential test can have taken in by now."""
+        """Returns how many matured trials are available to the metric's sequential test."""
         own = self.of(metric)
         return own.matured - own.passed_over
 
@@ -89,7 +89,7 @@ class Progress(Struct):
 
 
 class Recount(NamedTuple):
-    """A widening under way. The rollups still count trials past `after` by the `old` metric."""
+    """A recount under way. The rollups still count trials past `after` by the `old` window and range."""
 
     old: Metric
     after: Position
@@ -123,7 +123,8 @@ def _row(progress: Progress) -> bulk.Values:
 def _from_row(row: Sequence[Any]) -> Progress:
     *columns, statuses, matured, matured_through_ms, further = row
     metrics = [MetricProgress(matured, matured_through_ms), *_decode_metrics(further)]
-    return Progress(*columns, json.decode(statuses), metrics)
+    fields: list[Any] = [*columns, json.decode(statuses), metrics]
+    return Progress(*fields)
 
 
 def weigh_soon(connection: Connection, experiment: Experiment) -> None:
@@ -132,7 +133,7 @@ def weigh_soon(connection: Connection, experiment: Experiment) -> None:
 
 
 def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
-    """Resets a metric's maturing and sequential test to the first trial. The caller stores `progress`."""
+    """Makes `judge` go through a metric's trials again from the first. The caller stores `progress`."""
     totals.clear_expired(connection, progress.experiment_id, metric)
     sequential_tests.clear(connection, progress.experiment_id, metric)
     own = progress.of(metric)
@@ -157,7 +158,7 @@ def read_recounts(connection: Connection, *experiments: Experiment) -> dict[tupl
 def write_recount(
     connection: Connection, experiment: Experiment, old: Metric, after: Position | None
 ) -> None:
-    """Stores the position of a metric's recount, or ends the recount if given None."""
+    """Stores the last trial that a metric's recount has reached. An `after` of None ends the recount."""
     connection.execute(delete(recounts).filter_by(experiment_id=experiment.id, metric=old.position))
     if after:
         row = experiment.id, old.position, experiment.shard, old.window_ms, old.low, old.high, *after

@@ -32,14 +32,11 @@ class RewardedTrial(NamedTuple):
 
 class RewardPage(NamedTuple):
     trials: list[RewardedTrial]
-    last: Position | None  # the page holds every reward up to this trial; None if no later one exists
+    last: Position | None  # the page's last trial, to go on from; None on the last page
 
 
 def add_rewards(connection: Connection, metric: int, rows: Sequence[Reward]) -> Sequence[Reward]:
-    """Inserts rewards of the metric at that position, and returns the new ones.
-
-    Those that SQL refuses become dead letters.
-    """
+    """Inserts a metric's rewards and returns those that were new. A refused one becomes a dead letter."""
     by_row = {(reward[0], metric, *reward[1:]): reward for reward in rows}
 
     def refuse(row: bulk.Values, reason: str) -> None:
@@ -55,7 +52,10 @@ def _of_metric(experiment: Experiment, metric: Metric) -> ColumnElement[bool]:
 def read_page(
     connection: Connection, experiment: Experiment, metric: Metric, after: Position, pages: int = 1
 ) -> RewardPage:
-    """Returns the next trials that have rewards, each with all of them. So many `pages` make a full one."""
+    """Returns a page of the rewarded trials that follow `after`, each with all its rewards in the metric.
+
+    A caller that reads several metrics together gives their number as `pages`, to get smaller pages.
+    """
     order = rewards.c.decided_at_ms, rewards.c.nonce
     later = [_of_metric(experiment, metric), tuple_(*order) > after]
     end = select(*order).where(*later).order_by(*order).offset(_PAGE_REWARDS // pages).limit(1)
@@ -75,16 +75,16 @@ def read_page(
 def count_rewarded(
     connection: Connection, experiment: Experiment, metric: Metric, first_ms: int, last_ms: int
 ) -> dict[Cell, int]:
-    """Returns how many of the trials decided in that time have a counted reward, by segment and variant."""
+    """Returns how many trials decided in that period have a counted reward, by stratum and variant id."""
     counted = ~metric.is_late(rewards.c.decided_at_ms, rewards.c.rewarded_at_ms)
     period = rewards.c.decided_at_ms.between(first_ms, last_ms)
-    # Driven by the rewards, since most trials have none.
+    # The query starts from the rewards, since most trials have none.
     rewarded = select(*(rewards.c[name] for name in _TRIAL_KEY)).distinct()
     keys = rewarded.where(_of_metric(experiment, metric), counted, period).subquery()
     joined = keys.join(trials, and_(*(keys.c[name] == trials.c[name] for name in _TRIAL_KEY)))
     cell = trials.c.segment, trials.c.variant
     rows = connection.execute(select(*cell, func.count()).select_from(joined).group_by(*cell))
-    return {(segment, variant): count for segment, variant, count in rows}
+    return {(stratum, variant): count for stratum, variant, count in rows}
 
 
 def tallies_between(
@@ -108,7 +108,7 @@ def at_positions(table: Table, positions: Collection[Position]) -> Iterator[Colu
     ordered = sorted(positions)
     for start in range(0, len(ordered), _TRIALS_A_QUERY):
         times_ms, nonces = zip(*ordered[start : start + _TRIALS_A_QUERY], strict=True)
-        # Adding 0 keeps SQLite from looking up every time with every nonce.
+        # Adding 0 stops SQLite from trying every pair of a time and a nonce in the index.
         yield table.c.decided_at_ms.in_(set(times_ms)) & (table.c.nonce + 0).in_(nonces)
 
 

@@ -34,6 +34,7 @@ def head() -> str | None:
 
 
 def is_current(connection: Connection) -> bool:
+    """Returns whether the schema is the latest. Raises a Problem if it is newer, or is not Whicharm's."""
     revision = MigrationContext.configure(connection).get_current_revision()
     scripts = ScriptDirectory.from_config(_config())
     if revision and not all(map(inspect(connection).has_table, ("installation", "shards"))):

@@ -13,7 +13,7 @@ from whicharm.model.experiment import new_token
 class ShardRow(NamedTuple):
     shard: int
     cursor: str  # of the last event stored
-    revision: str  # changes whenever one of its experiments does
+    revision: str  # changes whenever one of the shard's experiments does
     erasure: int | None  # a token of the last erasure, until the files are scrubbed
 
 

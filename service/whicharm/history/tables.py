@@ -1,4 +1,4 @@
-"""The tables. Times are in ms since 1970, UTC; a variant or segment is its place in the definition."""
+"""The tables. Times are in ms since 1970, UTC; a `variant` is an id, and a `segment` a stratum's number."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from sqlalchemy.types import TypeEngine
 
 metadata = MetaData()
 
-# SQLite numbers rows by itself only in an INTEGER column.
+# SQLite auto-increments only an INTEGER column.
 _Serial = BigInteger().with_variant(Integer, "sqlite")
 
 
@@ -37,6 +37,11 @@ def _count(name: str) -> Column[Any]:
     return Column(name, BigInteger, nullable=False, server_default="0")
 
 
+def _decision_key() -> list[Column[Any]]:
+    """Returns the key columns that identify a trial or a deferred decision."""
+    return [_key("experiment_id"), _key("decided_at_ms"), _key("nonce")]
+
+
 def _metric_key() -> Column[Any]:
     """Returns the key column for a metric's position: 0 for the main metric, and from 1 for the others."""
     return _key("metric", SmallInteger)
@@ -49,10 +54,10 @@ installation = Table(
     _required("id", Text),
     _required("secret", LargeBinary),
     Column("redis_id", Text),  # the Redis that running nodes use
-    Column("beat_at_ms", BigInteger),  # when one of them last said so
+    Column("beat_at_ms", BigInteger),  # the latest heartbeat of any of those nodes
 )
 
-# A row's lock is the right to change that shard's experiments, in SQL and in Redis.
+# Only the holder of a row's lock may change that shard's experiments, in SQL and in Redis.
 shards = Table(
     "shards",
     metadata,
@@ -105,18 +110,14 @@ allocations = Table(
 trials = Table(
     "trials",
     metadata,
-    _key("experiment_id"),
-    _key("decided_at_ms"),
-    _key("nonce"),
+    *_decision_key(),
     _required("variant", SmallInteger),
     _required("segment", SmallInteger),
     _required("probability", Double),
     _required("allocation_id"),
     Column("user_id", Text),  # the account's, once a device's trial is linked to one
-    Column(
-        "deferred", SmallInteger
-    ),  # null, or 1 for an exposed draw that had no user and 2 for one that had
-    Column("draw", LargeBinary),  # what its id holds, if a loss changed its probability and allocation
+    Column("deferred", SmallInteger),  # null, or for an exposed decision: 1 without a user, and 2 with one
+    Column("draw", LargeBinary),  # what its decision id holds, if a restore changed the row's probability
     Index(
         "trials_by_user",
         "user_id",
@@ -128,25 +129,21 @@ trials = Table(
     sqlite_with_rowid=False,
 )
 
-# The devices that are linked to a trial's user. One that has a trial of its own keeps that.
+# The devices that are linked to a trial's user. A device that has its own trial keeps that trial.
 links = Table(
     "links",
     metadata,
-    _key("experiment_id"),
-    _key("decided_at_ms"),
-    _key("nonce"),
+    *_decision_key(),
     _key("anonymous_id", Text),
     Index("links_by_device", "anonymous_id", "experiment_id", unique=True),
     sqlite_with_rowid=False,
 )
 
-# Who holds each deferred decision that waits to be exposed.
+# The deferred decisions that wait to be exposed, with a row for each user or device that holds one.
 draws = Table(
     "draws",
     metadata,
-    _key("experiment_id"),
-    _key("decided_at_ms"),
-    _key("nonce"),
+    *_decision_key(),
     _key("user_id", Text),
     _required("is_device", Boolean),
     _required("draw", LargeBinary),
@@ -154,13 +151,11 @@ draws = Table(
     sqlite_with_rowid=False,
 )
 
-# With features: what each trial or draw was decided on. Its row in `allocations` then only tells the offer.
+# With features: each decision's context and probabilities. Its row in `allocations` gives only the offer.
 contexts = Table(
     "contexts",
     metadata,
-    _key("experiment_id"),
-    _key("decided_at_ms"),
-    _key("nonce"),
+    *_decision_key(),
     Column("context", Text),  # JSON; null once its user is erased
     _required("probabilities", LargeBinary),
     sqlite_with_rowid=False,
@@ -175,12 +170,12 @@ models = Table(
     _required("rests_until_ms"),
     _required("fitted_at_ms"),
     _required("due_trials"),
-    _required("erasures"),  # of its contexts, so far
+    _required("erasures"),  # how many erasures have removed some of its contexts
     _required("inputs", Text),  # changes with whatever a fit reads
     Column("model", LargeBinary),
 )
 
-# The linked ids of each erasure under way, so that a retry finds them after their links are gone.
+# The ids linked to each user who is being erased, so that a retry finds them after the links are gone.
 erasures = Table("erasures", metadata, _key("requested", Text), _key("user_id", Text))
 
 
@@ -248,12 +243,12 @@ progress = Table(
     _required("weigh_after_ms"),
     Column("weigh_at_ms", BigInteger),
     _required("recent_bytes"),
-    _count("limited"),  # visitors past the public rate limit
-    Column("offers", Text, nullable=False, server_default=""),  # see `Offers`
-    _count("placeholders"),  # visitors whose user id was a placeholder
+    _count("limited"),
+    Column("offers", Text, nullable=False, server_default=""),
+    _count("placeholders"),
     _count("exposures"),
     _count("exposures_by_reward"),
-    Column("sweep_at_ms", BigInteger),  # when the job `sweep` is due
+    Column("sweep_at_ms", BigInteger),
     Column("reward_statuses", Text, nullable=False, server_default="{}"),
     _required("matured"),  # of the main metric, as is the next column
     _required("matured_through_ms"),
@@ -272,7 +267,7 @@ curve = Table(
     _required("served", LargeBinary),
 )
 
-# Cohort updates, appended until they are folded in: one growing value would be rewritten in each round.
+# Cohort updates that wait to be folded in. `start` is the number of bytes in the experiment's earlier rows.
 recent = Table("recent", metadata, _key("experiment_id"), _key("start"), _required("notes", LargeBinary))
 
 cohorts = Table("cohorts", metadata, _key("experiment_id"), _metric_key(), _required("sums", LargeBinary))
@@ -291,7 +286,7 @@ ledgers = Table(
     _required("sums", LargeBinary),
 )
 
-# The arrays of a wide experiment's sequential test, in pieces, so that none needs a second copy in memory.
+# The arrays of a wide experiment's sequential test, in pieces, so that storing them makes no whole copy.
 ledger_slices = Table(
     "ledger_slices",
     metadata,
@@ -302,10 +297,10 @@ ledger_slices = Table(
     _required("sums", LargeBinary),
 )
 
-# Which variant beat which at the planned look. It outlives the test, which a widening starts again.
+# Which variant beat which at the planned look. This is kept when a widening restarts the sequential test.
 looks = Table("looks", metadata, _key("experiment_id"), _required("beats", LargeBinary))
 
-# Widenings under way. Trials past `after_ms` and `after_nonce` still count by this old window and range.
+# Recounts under way. Trials past `after_ms` and `after_nonce` still count by this old window and range.
 recounts = Table(
     "recounts",
     metadata,
@@ -322,7 +317,7 @@ recounts = Table(
 # Deleted experiments whose rows are still being purged.
 deletions = Table("deletions", metadata, _key("experiment_id"), _required("shard", Integer))
 
-# Jobs that something has made due.
+# Jobs that are due because they were requested, and not at a set time.
 job_requests = Table(
     "job_requests", metadata, _key("experiment_id"), _key("job", Text), _required("shard", Integer)
 )
@@ -357,22 +352,10 @@ announcements = Table("announcements", metadata, _key("experiment_id"), _require
 
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
 DELETED_AT_ONCE = (progress, models, recounts, job_requests, job_failures)
-# Its other rows are purged afterwards, in an order that the foreign keys allow:
-PURGED = (
-    rewards,
-    contexts,
-    links,
-    draws,
-    trials,
-    allocations,
-    curve,
-    totals,
-    recent,
-    cohorts,
-    ledgers,
-    ledger_slices,
-    looks,
-    announcements,
-    set_aside,
-    changes,
+# Its other rows are purged afterwards. Those that a foreign key or an erasure finds by their trial go first.
+_PURGED_FIRST = (rewards, contexts, links, draws, trials)
+PURGED = _PURGED_FIRST + tuple(
+    table
+    for table in metadata.tables.values()
+    if "experiment_id" in table.c and table not in (*_PURGED_FIRST, *DELETED_AT_ONCE, deletions)
 )

@@ -100,7 +100,7 @@ def read(connection: Connection, experiment: Experiment, metric: Metric | None =
 def rescale(
     connection: Connection, experiment: Experiment, metric: Metric, scale: float, offset: float
 ) -> None:
-    """Restates the totals as if each rescaled reward x had been scale·x + offset."""
+    """Rewrites a metric's totals for a wider range, in which each rescaled reward x is scale·x + offset."""
     sums = totals.c
     successes = scale * sums.successes + offset * sums.rewarded
     squares = scale**2 * sums.squares + 2 * scale * offset * sums.successes + offset**2 * sums.rewarded

@@ -1,6 +1,6 @@
 """Stores trials and their allocations, and reads them back with their rewards, a page at a time."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from sqlalchemy import func, select, tuple_
@@ -21,13 +21,14 @@ _NO_REWARDS = Tally()
 
 
 def add_trials(connection: Connection, rows: Sequence[Trial]) -> Sequence[Trial]:
-    """Inserts trials and returns the new ones. Those that SQL refuses become dead letters."""
+    """Inserts trials and returns those that were new. A trial that SQL refuses becomes a dead letter."""
     return bulk.insert_new(connection, trials, rows, partial(dead_letters.add_row, connection))
 
 
 def stored_allocations(
     connection: Connection, experiment: Experiment, allocation_ids: Iterable[int]
 ) -> dict[int, bytes]:
+    """Returns these allocations as they are encoded, by allocation id."""
     query, ids = select(allocations).filter_by(experiment_id=experiment.id), sorted(set(allocation_ids))
     return {
         row.id: row.probabilities
@@ -49,7 +50,7 @@ def end_of(time_ms: int) -> Position:
 def read_trials(
     connection: Connection, experiment: Experiment, after: Position, through_ms: int = _LAST, limit: int = 0
 ) -> list[Trial]:
-    """Returns the next trials in order: a page of them, unless `limit` says how many."""
+    """Returns, in order, up to `limit` of the trials that follow `after`. The default is one page."""
     order = trials.c.decided_at_ms, trials.c.nonce
     query = select(trials).filter_by(experiment_id=experiment.id).order_by(*order).limit(limit or PAGE_TRIALS)
     rows = connection.execute(query.where(tuple_(*order) > after, trials.c.decided_at_ms <= through_ms))
@@ -59,7 +60,7 @@ def read_trials(
 def read_outcomes(
     connection: Connection, experiment: Experiment, after: Position, through_ms: int, limit: int = 0
 ) -> list[tuple[Trial, Tally]]:
-    """Returns the next trials in order, each with the sum of its rewards in the main metric."""
+    """Returns what `read_trials` does, with the tally of each trial's rewards in the main metric."""
     if not (page := read_trials(connection, experiment, after, through_ms, limit)):
         return []
     tallies = rewards.tallies_between(
@@ -68,17 +69,10 @@ def read_outcomes(
     return [(trial, tallies.get(trial.position, _NO_REWARDS)) for trial in page]
 
 
-def all_outcomes(
-    connection: Connection, experiment: Experiment, after: Position, through_ms: int
-) -> Iterator[tuple[Trial, Tally]]:
-    while page := read_outcomes(connection, experiment, after, through_ms):
-        yield from page
-        after = page[-1][0].position
-
-
 def allocations_of(
     connection: Connection, experiment: Experiment, allocation_ids: Iterable[int]
 ) -> dict[int, Floats]:
+    """Returns these allocations by allocation id. Each array has a probability for each variant id."""
     stored = stored_allocations(connection, experiment, allocation_ids)
     return {allocation_id: decode_allocation(encoded) for allocation_id, encoded in stored.items()}
 
@@ -92,7 +86,7 @@ def trials_at(connection: Connection, experiment: Experiment, positions: Collect
 def first_time(
     connection: Connection, experiment: Experiment, after_ms: int = -1, skip: int = 0
 ) -> int | None:
-    """Returns when the first trial after that time was decided, leaving out `skip` of them."""
+    """Returns when the first trial after `after_ms` was decided, or with `skip` that many trials later."""
     decided_at = trials.c.decided_at_ms
     times = select(decided_at).filter_by(experiment_id=experiment.id).where(decided_at > after_ms)
     first: int | None = connection.scalar(times.order_by(decided_at).offset(skip).limit(1))
@@ -102,11 +96,11 @@ def first_time(
 def count_between(
     connection: Connection, experiment: Experiment, first_ms: int, last_ms: int
 ) -> dict[Cell, int]:
-    """Returns how many trials were decided in that time, by segment and variant."""
+    """Returns how many trials were decided in that period, by stratum and variant id."""
     cell = trials.c.segment, trials.c.variant
     query = select(*cell, func.count()).filter_by(experiment_id=experiment.id).group_by(*cell)
     rows = connection.execute(query.where(trials.c.decided_at_ms.between(first_ms, last_ms)))
-    return {(segment, variant): count for segment, variant, count in rows}
+    return {(stratum, variant): count for stratum, variant, count in rows}
 
 
 def last_time(connection: Connection, experiment: Experiment, through_ms: int = _LAST) -> int:
@@ -116,6 +110,5 @@ def last_time(connection: Connection, experiment: Experiment, through_ms: int = 
 
 
 def count_trials(connection: Connection, experiment: Experiment) -> int:
-    return connection.execute(
-        select(func.count()).where(trials.c.experiment_id == experiment.id)
-    ).scalar_one()
+    query = select(func.count()).where(trials.c.experiment_id == experiment.id)
+    return connection.execute(query).scalar_one()

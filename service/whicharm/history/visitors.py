@@ -20,18 +20,14 @@ from sqlalchemy import (
 from whicharm.history import bulk
 from whicharm.history.database import Connection
 from whicharm.history.rewards import at_positions
-from whicharm.history.tables import (
-    draws,
-    links,
-    trials,
-)
+from whicharm.history.tables import draws, links, trials
 from whicharm.history.trials import PAGE_TRIALS
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Position, Trial, VisitorCounts
 
 
 class Link(NamedTuple):
-    """A row of the table `links`."""
+    """A device that shares an account's trial: a row of the table `links`."""
 
     experiment_id: int
     decided_at_ms: int
@@ -44,7 +40,7 @@ class Link(NamedTuple):
 
 
 class Holder(NamedTuple):
-    """A row of the table `draws`."""
+    """A user or device that holds a deferred decision: a row of the table `draws`."""
 
     experiment_id: int
     decided_at_ms: int
@@ -59,7 +55,7 @@ def same_decision(one: FromClause, other: FromClause) -> ColumnElement[bool]:
 
 
 def add_links(connection: Connection, rows: Sequence[Link]) -> None:
-    """A device keeps its first link, should Redis have forgotten that one."""
+    """Stores links. A device that already has a link keeps it, even if Redis has forgotten that link."""
     bulk.insert_new(connection, links, rows, lambda row, reason: None)
 
 
@@ -91,23 +87,19 @@ def give_trials(connection: Connection, experiment: Experiment, owners: list[tup
 
 
 def read_links(connection: Connection, experiment: Experiment, after: Position) -> list[tuple[str, Trial]]:
-    """Returns the next devices, each with the trial that it is linked to."""
+    """Returns a page of devices, each with the trial that it is linked to. The trials follow `after`."""
     query = select(links.c.anonymous_id, trials).join_from(links, trials, same_decision(links, trials))
     rows = connection.execute(query.where(*_page(connection, links, experiment, after)))
     return [(device_id, Trial._make(trial)) for device_id, *trial in rows]
 
 
 def read_holders(connection: Connection, experiment: Experiment, after: Position) -> list[Holder]:
-    return list(
-        map(
-            Holder._make,
-            connection.execute(select(draws).where(*_page(connection, draws, experiment, after))),
-        )
-    )
+    query = select(draws).where(*_page(connection, draws, experiment, after))
+    return list(map(Holder._make, connection.execute(query)))
 
 
 def oldest_draws(connection: Connection, experiment: Experiment, through_ms: int, limit: int) -> list[bytes]:
-    """Returns the deferred decisions that wait and were drawn by that time, once for each holder."""
+    """Returns the oldest unexposed deferred decisions made by that time, once for each of their holders."""
     query = select(draws.c.draw).filter_by(experiment_id=experiment.id).order_by(draws.c.decided_at_ms)
     return list(connection.scalars(query.where(draws.c.decided_at_ms <= through_ms).limit(limit)))
 
@@ -121,7 +113,7 @@ def first_draw_time(connection: Connection, experiment: Experiment) -> int | Non
 def _page(
     connection: Connection, table: Table, experiment: Experiment, after: Position
 ) -> list[ColumnElement[bool]]:
-    """Returns the conditions for the next rows, ending with the last of a decision's."""
+    """Returns the conditions that select a page of rows after a position, with no decision's rows split."""
     order = table.c.decided_at_ms, table.c.nonce
     later = [table.c.experiment_id == experiment.id, tuple_(*order) > after]
     last = select(*order).where(*later).order_by(*order).offset(PAGE_TRIALS).limit(1)

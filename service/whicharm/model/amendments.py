@@ -15,8 +15,8 @@ from whicharm.model.definition import (
     Definition,
     Label,
     Layer,
-    MetricDefinition,
     MetricDraft,
+    MetricSource,
     Name,
     Prior,
     Variant,
@@ -50,7 +50,6 @@ MetricPatch: Any = msgspec.defstruct(
     forbid_unknown_fields=True,
 )
 MetricPatches = Annotated[list[Name | MetricPatch], Meta(max_length=MAX_METRICS)]
-_Rules = Definition | MetricDefinition
 
 
 class _PatchedLists(Struct):
@@ -59,6 +58,7 @@ class _PatchedLists(Struct):
 
 
 def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
+    """Applies a PATCH body to a definition, and returns the validated result."""
     given = validation.convert(patch, _PatchedLists)
     fields = msgspec.to_builtins(current, builtin_types=[Raw])
     if current.state == "archived" and patch.get("state", "archived") != "archived":
@@ -100,9 +100,9 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
 
 
 def patch_to_match(current: Definition, wanted: dict[str, Any]) -> dict[str, Any]:
-    """Returns the patch that makes an experiment match a definition kept in a file, but for its state.
+    """Returns the patch that makes an experiment match a `wanted` definition, apart from state and winner.
 
-    Variants and metrics cannot be removed, so an unlisted one is disabled, or stops being a guardrail.
+    Nothing can be removed, so an unlisted variant is disabled, and an unlisted metric is no guardrail.
     """
     given = validation.convert(wanted, _PatchedLists)
     patch = {field: value for field, value in wanted.items() if field not in ("state", "winner")}
@@ -177,7 +177,7 @@ def objection(old: Definition, new: Definition) -> Problem | None:
 
 
 def is_compatible(old: Definition, new: Definition) -> bool:
-    """Returns whether trials under `old` keep their meaning under `new`. After a restore they may not."""
+    """Returns whether trials under `old` keep their meaning under `new`. A restored backup can break that."""
     names = [metric.name for metric in old.metrics]
     keeps_metrics = [metric.name for metric in new.metrics[: len(names)]] == names
     return len(old.variants) <= len(new.variants) and keeps_metrics and objection(old, new) is None
@@ -187,7 +187,7 @@ def _widens_layer(old: Layer | None, new: Layer | None) -> bool:
     return bool(old and new and old.name == new.name and new.start <= old.start and old.end <= new.end)
 
 
-def _narrows_range(old: _Rules, new: _Rules) -> bool:
+def _narrows_range(old: MetricSource, new: MetricSource) -> bool:
     (old_low, old_high), (low, high) = old.reward_range, new.reward_range
     return low > old_low or high < old_high
 
@@ -214,7 +214,7 @@ def _has_trials(field: str, instead: str) -> Problem:
 
 
 def _merge(field: str, current: list[dict[str, Any]], given: list[Any]) -> list[dict[str, Any]]:
-    """Applies patches of variants or metrics by name. New ones are appended."""
+    """Applies patches to the variants or metrics of the same name. A patch with a new name is appended."""
     patches = [
         {"name": item} if isinstance(item, str) else msgspec.to_builtins(item, builtin_types=[Raw])
         for item in given

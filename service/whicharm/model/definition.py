@@ -1,6 +1,7 @@
 """An experiment's definition: its fields, defaults and rules."""
 
 from collections import Counter
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -65,7 +66,7 @@ class Layer(Struct, frozen=True, forbid_unknown_fields=True):
     end: Annotated[float, Meta(ge=0, le=1), means("The range leaves this end out.")] = field(name="to")
 
     def __post_init__(self) -> None:
-        # So that a range which ends at 0.1 + 0.2 meets one which starts at 0.3, for enrolment too.
+        # Rounded, so that a range which ends at 0.1 + 0.2 does not overlap one which starts at 0.3.
         for end in ("start", "end"):
             msgspec.structs.force_setattr(self, end, round(getattr(self, end), LAYER_DECIMALS))
 
@@ -76,7 +77,7 @@ class Guardrail(Struct, frozen=True, forbid_unknown_fields=True):
     ] = 0.0
 
 
-# What the draft and the full definition share, and the main metric and the others.
+# Types and descriptions of the fields that several of the structs below have.
 _Range = Annotated[tuple[Amount, Amount], means("The lowest and the highest reward.")]
 _Clips = Annotated[bool, means("Accepts an out-of-range reward, capped for learning.")]
 _Aggregate = Annotated[Aggregate, means("Keeps a decision's first reward, or sums its rewards.")]
@@ -177,9 +178,13 @@ class Definition(_Fields, frozen=True, kw_only=True):
         return "duel" if self.kind == "duel" else "context" if self.features else "rates"
 
     @property
-    def all_metrics(self) -> "tuple[Definition | MetricDefinition, ...]":
-        """The rules of each metric. The main one's are the experiment's own fields."""
+    def all_metrics(self) -> "tuple[MetricSource, ...]":
+        """What defines each metric, by position. The experiment's own fields define the main metric."""
         return self, *self.metrics
+
+
+# Either has the fields that define a metric.
+MetricSource = Definition | MetricDefinition
 
 
 class Draft(_Fields, frozen=True, kw_only=True):
@@ -278,9 +283,13 @@ def _missing_reward(draft: Draft | MetricDraft, path: str = "") -> float:
     raise invalid(f"{path}missing_reward", f"must lie in `reward_range`, from {low:g} to {high:g}.")
 
 
+def _repeated(names: Iterable[str]) -> str | None:
+    """Returns the most frequent name, if any comes more than once."""
+    return next((name for name, uses in Counter(names).most_common(1) if uses > 1), None)
+
+
 def _check_variants(variants: tuple[Variant, ...]) -> None:
-    name, uses = Counter(variant.name for variant in variants).most_common(1)[0]
-    if uses > 1:
+    if name := _repeated(variant.name for variant in variants):
         raise invalid("variants", f"names {name!r} more than once. Give each variant its own name.")
     if not any(variant.enabled for variant in variants):
         raise invalid("variants", "needs one enabled variant at least. To stop the experiment, pause it.")
@@ -310,17 +319,14 @@ def _check_half_life(definition: Definition) -> None:
 
 def _check_segments(definition: Definition) -> None:
     segments, variants = definition.segments, len(definition.variants)
-    if len(set(segments)) < len(segments):
+    if _repeated(segments):
         raise invalid("segments", "names a segment more than once.")
     if len(segments) > (most := MAX_SEGMENT_PAIRS // variants**2):
         raise invalid("segments", f"can have at most {most} names with {variants:,} variants.")
 
 
 def _check_metrics(definition: Definition) -> None:
-    name, uses = Counter([definition.metric, *(metric.name for metric in definition.metrics)]).most_common(1)[
-        0
-    ]
-    if uses > 1:
+    if name := _repeated([definition.metric, *(metric.name for metric in definition.metrics)]):
         among = ", counting the main `metric`" if name == definition.metric else ""
         raise invalid("metrics", f"names {name!r} more than once{among}. Give each metric its own name.")
     pairs = max(len(definition.segments), 1) * len(definition.variants) ** 2
@@ -347,13 +353,13 @@ def _check_weights(definition: Definition) -> None:
 
 
 def _check_features(definition: Definition) -> None:
-    if len(set(definition.features)) < len(definition.features):
+    if _repeated(definition.features):
         raise invalid("features", "names a feature more than once.")
     if definition.segments:
         raise invalid("features", "cannot go with `segments`. Send the segment as a feature instead.")
     if len(definition.variants) > MAX_CONTEXT_VARIANTS:
         raise invalid("features", f"can go with at most {MAX_CONTEXT_VARIANTS} variants.")
-    _check_own_rule(definition, "`features`")
+    _check_default_policy(definition, "`features`")
 
 
 def _check_duel(definition: Definition) -> None:
@@ -366,11 +372,11 @@ def _check_duel(definition: Definition) -> None:
         raise invalid("missing_reward", "does not apply to a duel: an unanswered one is no evidence.")
     if any(variant.weight != 1 for variant in definition.variants):
         raise invalid("variants", "have no `weight` in a duel.")
-    _check_own_rule(definition, "a duel")
+    _check_default_policy(definition, "a duel")
 
 
-def _check_own_rule(definition: Definition, what: str) -> None:
-    """Features and duels learn by rules of their own, which stand in for the default policy."""
+def _check_default_policy(definition: Definition, what: str) -> None:
+    """Refuses other learning policies, and priors: with features or in a duel, the learner allocates."""
     if definition.policy.kind.learns and definition.policy.name != "tuned_thompson":
         raise invalid("policy", f"must be the default or `uniform` with {what}.")
     if any(variant.prior for variant in definition.variants):

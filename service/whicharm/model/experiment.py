@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from whicharm.model import payloads
 from whicharm.model.clock import to_ms
-from whicharm.model.definition import Definition, MetricDefinition
+from whicharm.model.definition import Definition, MetricSource
 from whicharm.model.metric import TIE, Metric
 from whicharm.model.roster import Roster
 
@@ -28,7 +28,7 @@ def shard_of_id(experiment_id: int) -> int:
 
 
 def new_token() -> int:
-    """Returns a random 47-bit id. A counter would repeat once a backup is restored."""
+    """Returns a random 47-bit number for an id or a version. A counter would repeat after a restore."""
     return secrets.randbits(47)
 
 
@@ -58,7 +58,7 @@ class Experiment(Struct, dict=True):
     version: int  # changes with the definition
     definition: Definition
     state_since_ms: int
-    metrics_since_ms: tuple[int, ...] = ()  # for each further metric: it covers the trials from then on
+    metrics_since_ms: tuple[int, ...] = ()  # each further metric covers the trials from its time on
 
     @cached_property
     def name(self) -> str:
@@ -74,7 +74,7 @@ class Experiment(Struct, dict=True):
 
     @property
     def etag(self) -> str:
-        """Differs after any change, and for a new experiment under the same name."""
+        """The HTTP ETag. It differs after any change, and for a new experiment under the same name."""
         return f"{self.id:x}-{self.version:x}"
 
     @cached_property
@@ -135,7 +135,7 @@ class Experiment(Struct, dict=True):
     def metrics(self) -> tuple[Metric, ...]:
         """The main metric, then the further ones."""
         main = replace(
-            _rules(self.definition),
+            _metric_from(self.definition),
             name=self.definition.metric,
             planned_trials=self.definition.planned_trials,
         )
@@ -143,7 +143,7 @@ class Experiment(Struct, dict=True):
             main = replace(main, missing_reward=TIE)  # so that an unanswered duel favours neither
         further = (
             replace(
-                _rules(fields),
+                _metric_from(fields),
                 name=fields.name,
                 position=position,
                 since_ms=self.metrics_since_ms[position - 1],
@@ -181,7 +181,7 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def ending_at_ms(self) -> int | None:
-        """When it is due to be concluded or archived automatically, if ever."""
+        """When the experiment is due to be concluded or archived automatically, if ever."""
         definition = self.definition
         if definition.state == "concluded" and definition.archive_after_seconds is not None:
             return self.state_since_ms + definition.archive_after_seconds * 1000
@@ -190,8 +190,9 @@ class Experiment(Struct, dict=True):
         return None
 
 
-def _rules(fields: Definition | MetricDefinition) -> Metric:
-    (low, high), window_ms = fields.reward_range, fields.window_seconds * 1000
+def _metric_from(fields: MetricSource) -> Metric:
+    low, high = fields.reward_range
+    window_ms = fields.window_seconds * 1000
     return Metric(
         low, high, fields.missing_reward, window_ms, fields.aggregate, fields.clip_rewards, fields.direction
     )

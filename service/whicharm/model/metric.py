@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 Aggregate = Literal["first", "sum"]
 Direction = Literal["higher", "lower"]
 
-# A duel's reward is 1 if the first variant is preferred, 0 if its rival is, and else this.
+# A duel's reward is 1 if the first variant is preferred, 0 if its rival is, and this for a tie.
 TIE = 0.5
 # A reward stamped just inside the window may take this long to reach Redis.
 IN_FLIGHT_MS = 500
@@ -15,7 +15,7 @@ IN_FLIGHT_MS = 500
 
 @dataclass(frozen=True)
 class Metric:
-    """The rules of one kind of reward. The statistics see rewards rescaled so that 0 is worst and 1 best."""
+    """What one kind of reward means. The statistics see rewards rescaled, so that 0 is worst and 1 best."""
 
     low: float = 0.0
     high: float = 1.0
@@ -57,7 +57,7 @@ class Metric:
 
     @cached_property
     def unit(self) -> float:
-        """What a rescaled difference of 1 is in the user's units: negative if lower is better."""
+        """The factor that turns a rescaled difference into the user's units. Negative if lower is better."""
         return self.best - self.worst
 
     @cached_property
@@ -67,7 +67,7 @@ class Metric:
 
     @property
     def mark_ms(self) -> int:
-        """How long Redis remembers a reward: longer than the window, since nodes' clocks differ."""
+        """How long Redis keeps a trial's reward mark: longer than the window, since nodes' clocks differ."""
         return self.window_ms + min(self.window_ms, 60_000)
 
     @property
@@ -104,10 +104,10 @@ class Metric:
 class Tally(NamedTuple):
     """The sum of one trial's rewards, in the user's units and not capped."""
 
-    reward: float | None = None
+    reward: float | None = None  # of the rewards that came within the window
     rewarded_at_ms: int | None = None  # of the last reward that counted
     late_reward: float | None = None
-    rewards: int = 0  # how many, late ones included
+    rewards: int = 0  # their number, including late rewards
     late_rewards: int = 0
 
     def plus(self, reward: float, at_ms: int, *, is_late: bool) -> "Tally":

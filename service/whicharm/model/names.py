@@ -1,4 +1,4 @@
-"""Refuses a new variant, segment or feature whose name a person could not tell from another, or see at all.
+"""Refuses a new variant, segment or feature whose name is invisible, or looks the same as another's.
 
 Only new names are checked, so an experiment that 0.1.0 stored with such names can still be changed.
 """
@@ -8,7 +8,7 @@ import unicodedata
 from whicharm.model.definition import Definition
 from whicharm.problems import invalid
 
-# They draw nothing, but are not in Unicode's category of format characters.
+# Invisible characters that are not in Unicode's category of format characters.
 _BLANKS = frozenset("\u034f\u115f\u1160\u2800\u3164\ufe0e\ufe0f\uffa0")
 _SEPARATORS = str.maketrans("", "", "-_. ")
 
@@ -41,5 +41,6 @@ def _names(definition: Definition) -> dict[str, list[str]]:
 
 
 def _look(name: str) -> str:
+    """Returns a name as it appears: normalised, without invisible characters or extra spaces."""
     visible = "".join(char for char in name if unicodedata.category(char) != "Cf" and char not in _BLANKS)
     return " ".join(unicodedata.normalize("NFC", visible).split())

@@ -41,7 +41,7 @@ def amend(
 def _metrics_since_ms(
     connection: Connection, old: Experiment, definition: Definition, now_ms: int
 ) -> tuple[int, ...]:
-    """A new metric starts after every stored trial, whatever their nodes' clocks said."""
+    """Returns when each further metric starts. A new one starts after every stored trial."""
     if not (added := len(definition.metrics) - len(old.metrics_since_ms)):
         return old.metrics_since_ms
     start_ms = max(now_ms, last_time(connection, old) + 1, *old.metrics_since_ms)
@@ -60,7 +60,7 @@ def _notify_of_state(
 def _notify_of_change(
     connection: Connection, old: Experiment, new: Experiment, now_ms: int, reason: str | None
 ) -> None:
-    """Sends `changed` if the winner is another, or a variant has been enabled or disabled."""
+    """Sends the webhook `changed` if the winner has changed, or a variant was enabled or disabled."""
     before, after = (
         {variant.name for variant in each.definition.variants if variant.enabled} for each in (old, new)
     )

@@ -1,7 +1,7 @@
 """The job `announce`: sends a webhook when the recommendation changes or a health check fails.
 
-News goes out at once the first time. A return to something said before must last for a day, so that a
-figure which hovers about a threshold sends one message.
+Anything new is announced at once. A return to an earlier recommendation must last for a day, and a check must
+pass for a day before it is announced again. So a figure that hovers about a threshold sends one message.
 """
 
 import msgspec
@@ -19,10 +19,10 @@ _Advice = tuple[Action, str | None]  # an action and its variant
 
 
 class _Announced(Struct):
-    advice: list[_Advice]  # each once, ending with the latest
+    advice: list[_Advice]  # what has been announced, without repeats, the latest last
     current: _Advice
     current_since_ms: int
-    # The checks that have failed: None while one still does, and else since when it has passed.
+    # For each check that has ever failed: since when it has passed again, or None while it still fails.
     passing_since_ms: dict[str, int | None] = {}
 
 
@@ -35,10 +35,9 @@ def announce(turn: Turn) -> None:
     # Rewards that wait in a backlog must not look overdue.
     results = Results(connection, experiment, turn.complete_at_ms)
     recommendation = results.recommendation()
-    # What leads to `none` has a message of its own.
-    if recommendation.action != "none" and _is_news(
-        said, (recommendation.action, recommendation.variant), now_ms
-    ):
+    advice = recommendation.action, recommendation.variant
+    # The action `none` follows from a change of state, which has its own webhook.
+    if recommendation.action != "none" and _is_news(said, advice, now_ms):
         data = msgspec.structs.asdict(recommendation)
         notify(connection, experiment, "recommendation_changed", now_ms, recommendation.message, **data)
     for check in results.health():
@@ -49,14 +48,8 @@ def announce(turn: Turn) -> None:
             said.passing_since_ms[check.check] = None
             if since_ms is not None and now_ms - since_ms >= _SETTLING_MS:
                 data = {"check": check.check, "message": check.message, "is_serious": check.is_serious}
-                notify(
-                    connection,
-                    experiment,
-                    "health_failed",
-                    now_ms,
-                    f"A health check failed. {check.message}",
-                    **data,
-                )
+                summary = f"A health check failed. {check.message}"
+                notify(connection, experiment, "health_failed", now_ms, summary, **data)
     if (text := msgspec.json.encode(said).decode()) != stored:
         outbox.write_announced(connection, experiment, text)
 

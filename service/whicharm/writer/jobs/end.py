@@ -1,4 +1,4 @@
-"""The job `end`: concludes or archives an experiment by its own rules, once, under the shard's lock."""
+"""The job `end`: acts on an experiment's `ends_at`, `auto_conclude` and `archive_after_seconds`."""
 
 from msgspec.structs import replace
 

@@ -1,7 +1,7 @@
-"""The job `recount`: brings a metric's rollups to a wider window or range, a page of rewards at a time.
+"""The job `recount`: counts a metric's rewards again after its window or range is widened, page by page.
 
-The rollups take the new scale at once. Until the recount reaches a trial, they go on counting its rewards
-within the old window and range.
+The stored sums are rescaled to the new range at once. But until the recount reaches a trial, its rewards are
+still judged late by the old window, and capped to the old range.
 """
 
 from whicharm.history import progress, rewards, totals
@@ -15,6 +15,7 @@ from whicharm.writer.rollups import Rollups
 
 
 def start_recount(connection: Connection, old: Experiment, experiment: Experiment, now_ms: int) -> None:
+    """Rescales the sums of each widened metric, and makes the job due."""
     if not (state := progress.read(connection, experiment)).trials:
         return
     if progress.read_recounts(connection, experiment):

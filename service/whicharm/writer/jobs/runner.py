@@ -28,7 +28,7 @@ class Job(NamedTuple):
     run: Callable[[Turn], None]
     # A routine job is always due again, so it takes one experiment per pass to bound its cost.
     is_routine: bool = False
-    # If so, the writer runs another round at once, to publish a changed definition or store an event.
+    # Whether the writer must run another round at once, to publish a changed definition or store an event.
     needs_next_round: bool = False
 
 
@@ -52,7 +52,10 @@ class JobRunner:
         self._clock = clock
 
     def run(self, number: int, complete_at_ms: int, lock: Lock = try_shard, only: int | None = None) -> bool:
-        """Gives each job a slice for a shard's experiments, or `only` one. Says whether more is due."""
+        """Runs each job for a short time on the due experiments of one shard. Returns whether more is due.
+
+        `number` is the shard's, and `only` restricts the work to the experiment with that id.
+        """
         now_ms, has_more = self._clock(), False
         moment = {"number": number, "now_ms": now_ms, "complete_at_ms": complete_at_ms}
         with self._database.writing() as connection:

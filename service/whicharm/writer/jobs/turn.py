@@ -9,7 +9,7 @@ from whicharm.model.experiment import Experiment
 
 
 class Turn(NamedTuple):
-    """One slice of one job for one experiment, in a transaction that holds its shard's lock."""
+    """What a job gets for one short step on one experiment. The transaction holds the shard's lock."""
 
     connection: Connection
     store: Store

@@ -34,7 +34,10 @@ def weigh_on_request(turn: Turn) -> None:
 
 
 def _pause_ms(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> int:
-    """Returns the time until the next snapshot. It grows with age, as workers carry the last one forward."""
+    """Returns how long to wait before weighing again.
+
+    An older experiment waits longer, since the workers add new counts to the last snapshot meanwhile.
+    """
     age_ms = now_ms - cohorts.starts_ms.min(initial=now_ms)
     wanted_ms = min(age_ms / 10, (experiment.half_life_ms or age_ms) / 10, _LATEST_MS)
     cells = experiment.shape[0] * experiment.shape[1] * len(experiment.metrics)
