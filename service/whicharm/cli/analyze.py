@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from whicharm.cli.options import json_option
-from whicharm.cli.output import figure, print_json, print_line, print_table, progress
+from whicharm.cli.output import between, figure, print_json, print_line, print_rows, progress
 from whicharm.cli.results_options import results_options
 from whicharm.inference.fixed_horizon import Interval
 from whicharm.offline.analysis import Analysis, Comparison, analyze, p_text
@@ -115,32 +115,26 @@ def _print(result: Analysis) -> None:
     # Enough decimals for three figures of a small rate.
     decimals = max(2, 2 - math.floor(math.log10(scale * (100 if is_binary else 1)))) if scale else 2
     style = f",.{decimals}{'%' if is_binary else 'f'}"
-    print_table(
-        ["variant", "trials", *(("successes", "rate") if is_binary else ("total", "mean"))],
-        (
-            [
-                each.name,
-                f"{each.trials:,}",
-                f"{each.total:,.{0 if is_binary else 2}f}",
-                f"{each.rate:{style}}",
-            ]
-            for each in result.variants
-        ),
+    print_rows(
+        {
+            "variant": each.name,
+            "trials": f"{each.trials:,}",
+            "successes" if is_binary else "total": f"{each.total:,.{0 if is_binary else 2}f}",
+            "rate" if is_binary else "mean": f"{each.rate:{style}}",
+        }
+        for each in result.variants
     )
     print_line(f"Against {result.control!r}, by the {'two-proportion' if is_binary else 'Welch'} test:")
-    several = len(result.comparisons) > 1
-    print_table(
-        ["variant", "difference", "95% interval", "lift", "p-value", *["adjusted"] * several],
-        (
-            [
-                each.variant,
-                figure(each.difference, f"+{style}").replace("%", " pp"),
-                _between(each.interval, f"+{style}").replace("%", " pp"),
-                figure(each.lift, "+,.1%"),
-                *map(_p_value, [each.p_value, *[each.adjusted_p_value] * several]),
-            ]
-            for each in result.comparisons
-        ),
+    print_rows(
+        {
+            "variant": each.variant,
+            "difference": figure(each.difference, f"+{style}").replace("%", " pp"),
+            "95% interval": between(each.interval, f"+{style}").replace("%", " pp"),
+            "lift": figure(each.lift, "+,.1%"),
+            "p-value": _p_value(each.p_value),
+            **({"adjusted": _p_value(each.adjusted_p_value)} if len(result.comparisons) > 1 else {}),
+        }
+        for each in result.comparisons
     )
     for check in result.health:
         if not check.ok:
@@ -155,14 +149,10 @@ def _p_value(value: float | None) -> str:
     return "-" if value is None else p_text(value, 3).removeprefix("= ")
 
 
-def _between(interval: Interval | None, style: str) -> str:
-    return " to ".join(figure(end, style) for end in interval or [None])
-
-
 def _print_findings(significant: list[Comparison], control: str) -> None:
     for each in significant:
         side = "higher" if each.difference > 0 else "lower"
-        lift = f" (lift {_between(each.lift_interval, '+,.1%')})" if each.lift_interval else ""
+        lift = f" (lift {between(each.lift_interval, '+,.1%')})" if each.lift_interval else ""
         print_line(f"{each.variant!r} is {side} than {control!r}, significant at 5%{lift}.")
     if not significant:
         click.echo("No difference is significant at 5%. The intervals show how large one could still be.")

@@ -6,7 +6,7 @@ from collections import Counter
 
 import click
 
-from whicharm.cli.output import print_line, print_table
+from whicharm.cli.output import print_line, print_rows
 from whicharm.client.transport import Json
 from whicharm.problems import bad_file
 from whicharm.web.messages import MAX_ADMIN_BODY_BYTES, MIB
@@ -51,20 +51,17 @@ def _finite(text: str) -> float:
 
 
 def print_definitions(definitions: list[Json]) -> None:
-    print_table(
-        ["experiment", "state", "variants", "policy", "goal", "traffic", "recommendation"],
-        (
-            [
-                definition["name"] + (" (simulated)" if definition["simulated"] else ""),
-                definition["state"],
-                f"{len(definition['variants']):,}",
-                definition["policy"]["name"],
-                definition["goal"],
-                f"{definition['traffic'] * 100:g}%",
-                definition["recommendation"]["action"],
-            ]
-            for definition in definitions
-        ),
+    print_rows(
+        {
+            "experiment": definition["name"] + (" (simulated)" if definition["simulated"] else ""),
+            "state": definition["state"],
+            "variants": f"{len(definition['variants']):,}",
+            "policy": definition["policy"]["name"],
+            "goal": definition["goal"],
+            "traffic": f"{definition['traffic'] * 100:g}%",
+            "recommendation": definition["recommendation"]["action"],
+        }
+        for definition in definitions
     )
 
 
@@ -79,12 +76,19 @@ def print_definition(definition: Json) -> None:
     width = max(map(len, shown))
     for field, value in shown.items():
         print_line(f"{field:<{width}}  {_text(value)}")
-    print_table(["variant", "label", "enabled", "weight", "prior", "payload"], map(_variant_row, variants))
-    if metrics:
-        fields = ["direction", "reward_range", "aggregate", "window_seconds", "public", "guardrail"]
-        print_table(
-            ["metric", *fields], ([_text(each[field]) for field in ["name", *fields]] for each in metrics)
-        )
+    print_rows(
+        {
+            "variant": variant["name"],
+            "label": _text(variant["label"]),
+            "enabled": _text(variant["enabled"]),
+            "weight": f"{variant['weight']:g}",
+            "prior": "Beta({alpha:g}, {beta:g})".format(**variant["prior"]) if variant["prior"] else "-",
+            "payload": _short(variant["payload"], _PAYLOAD_CHARACTERS),
+        }
+        for variant in variants
+    )
+    fields = ["direction", "reward_range", "aggregate", "window_seconds", "public", "guardrail"]
+    print_rows({"metric": each["name"]} | {field: _text(each[field]) for field in fields} for each in metrics)
 
 
 def changes(applied: Json) -> list[Json]:
@@ -118,17 +122,6 @@ def print_changes(result: Json, dry_run: bool) -> None:
 def _short(value: object, most: int = _CHANGE_CHARACTERS) -> str:
     text = _text(value)
     return text if len(text) <= most else text[: most - 1] + "…"
-
-
-def _variant_row(variant: Json) -> list[str]:
-    return [
-        variant["name"],
-        _text(variant["label"]),
-        _text(variant["enabled"]),
-        f"{variant['weight']:g}",
-        "Beta({alpha:g}, {beta:g})".format(**variant["prior"]) if variant["prior"] else "-",
-        _short(variant["payload"], _PAYLOAD_CHARACTERS),
-    ]
 
 
 def _text(value: object) -> str:

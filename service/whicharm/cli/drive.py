@@ -10,7 +10,7 @@ import numpy as np
 
 from whicharm.cli.connection import connected, url_option
 from whicharm.cli.options import json_option, settings_option
-from whicharm.cli.output import print_json, print_line, print_table, progress
+from whicharm.cli.output import print_json, print_line, print_rows, progress
 from whicharm.cli.policy_option import parse_policy
 from whicharm.cli.results_options import results_options
 from whicharm.offline import drive
@@ -90,19 +90,16 @@ def _true_rates(
 
 def _print(run: drive.Run, verdict: str) -> None:
     click.echo(f"{run.experiment}: {run.decisions:,} simulated visitors")
-    print_table(
-        ["variant", "true rate", "trials", "share", "successes", "regret"],
-        (
-            [
-                variant.name,
-                f"{variant.true_rate:.2%}",
-                f"{variant.trials:,}",
-                f"{variant.trials / run.decisions:.1%}",
-                f"{variant.successes:,}",
-                f"{variant.regret:,.1f}",
-            ]
-            for variant in run.variants
-        ),
+    print_rows(
+        {
+            "variant": variant.name,
+            "true rate": f"{variant.true_rate:.2%}",
+            "trials": f"{variant.trials:,}",
+            "share": f"{variant.trials / run.decisions:.1%}",
+            "successes": f"{variant.successes:,}",
+            "regret": f"{variant.regret:,.1f}",
+        }
+        for variant in run.variants
     )
     even_split = run.even_split_regret
     share = f" ({run.regret / even_split:.0%} of it)" if even_split else ""

@@ -172,31 +172,27 @@ def _apply(client: Client, file: str, definition: Json, dry_run: bool) -> Json:
 
 def _check_together(plans: dict[str, Json]) -> None:
     """Refuses files that are each fine, but conflict with each other."""
-    for (file, one), (other_file, other) in combinations(
-        ((file, plan["after"]) for file, plan in plans.items()), 2
-    ):
+    for file, other_file in combinations(plans, 2):
+        one, other = plans[file]["after"], plans[other_file]["after"]
         if one["name"] == other["name"]:
             raise bad_file(other_file, f"{file} defines {one['name']!r} too. Keep one.")
         mine, theirs = one["layer"], other["layer"]
-        is_shared = (
-            mine
-            and theirs
-            and mine["name"] == theirs["name"]
-            and "archived" not in (one["state"], other["state"])
-        )
-        if is_shared and max(mine["from"], theirs["from"]) < min(mine["to"], theirs["to"]):
+        if not (mine and theirs) or "archived" in (one["state"], other["state"]):
+            continue
+        overlaps = max(mine["from"], theirs["from"]) < min(mine["to"], theirs["to"])
+        if overlaps and mine["name"] == theirs["name"]:
             raise bad_file(other_file, f"its `layer` overlaps that of {file}.")
 
 
 def _switches(definition: Json, enable: tuple[str, ...], disable: tuple[str, ...]) -> list[Json]:
-    switches = [{"name": name, "enabled": True} for name in enable]
-    switches += [{"name": name, "enabled": False} for name in disable]
+    """Returns the `variants` of a patch that enables and disables the named variants."""
     known = {variant["name"] for variant in definition["variants"]}
-    # The service would take a mistyped name for a new variant.
-    for name in (*enable, *disable):
-        if name not in known:
-            option = "--enable" if name in enable else "--disable"
-            raise invalid(option, f"must name a variant of {definition['name']}; {name!r} is none.")
+    switches = []
+    for option, names in (("--enable", enable), ("--disable", disable)):
+        for name in names:
+            if name not in known:  # The service would take a mistyped name for a new variant.
+                raise invalid(option, f"must name a variant of {definition['name']}; {name!r} is none.")
+            switches.append({"name": name, "enabled": option == "--enable"})
     return switches
 
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import click
 import msgspec
@@ -31,6 +31,12 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     Console(width=None if sys.stdout.isatty() else _UNWRAPPED_COLUMNS).print(table)
 
 
+def print_rows(rows: Iterable[Mapping[str, str]]) -> None:
+    """Prints a table whose rows each map header to cell. Prints nothing if there are no rows."""
+    if listed := list(rows):
+        print_table(list(listed[0]), (list(row.values()) for row in listed))
+
+
 def print_line(text: str) -> None:
     click.echo(_escape(text))
 
@@ -52,6 +58,10 @@ def progress() -> Progress:
 
 def figure(value: float | None, style: str = ",.1f") -> str:
     return "-" if value is None else format(value, style)
+
+
+def between(interval: tuple[float, float] | None, style: str = ",.1f") -> str:
+    return "-" if interval is None else f"{interval[0]:{style}} to {interval[1]:{style}}"
 
 
 def amount(value: float) -> str:

@@ -4,7 +4,7 @@ import click
 import numpy as np
 
 from whicharm.cli.options import float_option, json_option, range_option
-from whicharm.cli.output import figure, print_json, print_table, progress
+from whicharm.cli.output import figure, print_json, print_rows, print_table, progress
 from whicharm.offline import planning
 from whicharm.offline.files.rates import parse_rates
 from whicharm.problems import invalid
@@ -116,19 +116,16 @@ def _print(plan: planning.Plan, variants: int) -> None:
     if plan.time_to_verdict is None:
         click.echo(f"Past {planning.MAX_SIMULATED_VARIANTS} variants, `whicharm simulate` times the verdict.")
         return
-    print_table(
-        ["policy", "goal", "names the best", "in half of runs by", "in 90% by", "regret"],
-        (
-            [
-                design.policy,
-                design.goal,
-                f"{design.correct:.0%}",
-                _when(design.median_decisions, design.median_days),
-                _when(design.p90_decisions, design.p90_days),
-                figure(design.regret),
-            ]
-            for design in plan.time_to_verdict
-        ),
+    print_rows(
+        {
+            "policy": design.policy,
+            "goal": design.goal,
+            "names the best": f"{design.correct:.0%}",
+            "in half of runs by": _when(design.median_decisions, design.median_days),
+            "in 90% by": _when(design.p90_decisions, design.p90_days),
+            "regret": figure(design.regret),
+        }
+        for design in plan.time_to_verdict
     )
     click.echo(
         f"From {plan.time_to_verdict[0].runs} simulated runs each; a dash means not within --decisions. "

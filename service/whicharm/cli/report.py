@@ -4,7 +4,7 @@ import click
 import msgspec
 
 from whicharm.cli.options import json_option, settings_option
-from whicharm.cli.output import amount, figure, print_json, print_line, print_table
+from whicharm.cli.output import amount, between, figure, print_json, print_line, print_rows
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.reports.gain import Gain
@@ -28,8 +28,7 @@ def command(settings: Settings, name: str, as_json: bool) -> None:
     Example:
       whicharm report checkout
     """
-    reports = open_reports(settings)
-    experiment, report, regret, *_ = reports.detail(name)
+    experiment, report, regret, *_ = open_reports(settings).detail(name)
     if as_json:
         print_json(msgspec.to_builtins(report) | {"regret": regret})
     else:
@@ -44,26 +43,28 @@ def _print(experiment: Experiment, report: Report, regret: Regret) -> None:
     )
     if statuses := [f"{count:,} {status}" for status, count in report.reward_statuses.items() if count]:
         click.echo(f"Rewards: {', '.join(statuses)}.")
-    count_rows = []
-    for variant in report.variants:
-        counts = variant.trials, variant.successes, variant.failures, variant.pending
-        count_rows.append([_name(variant), *map(amount, counts)])
-    print_table(["variant", "trials", "successes", "failures", "pending"], count_rows)
+    print_rows(
+        {
+            "variant": _name(variant),
+            "trials": amount(variant.trials),
+            "successes": amount(variant.successes),
+            "failures": amount(variant.failures),
+            "pending": amount(variant.pending),
+        }
+        for variant in report.variants
+    )
     style = _style(experiment.metric)
-    print_table(
-        ["variant", "observed", "rate", "95% interval", "P(best)", "allocation", "regret"],
-        (
-            [
-                _name(variant),
-                figure(variant.observed_rate, style),
-                figure(variant.rate, style),
-                _between(variant.interval, style),
-                figure(variant.probability_best, ".1%"),
-                figure(variant.allocation, ".1%"),
-                figure(lost.regret),
-            ]
-            for variant, lost in zip(report.variants, regret.variants, strict=False)
-        ),
+    print_rows(
+        {
+            "variant": _name(variant),
+            "observed": figure(variant.observed_rate, style),
+            "rate": figure(variant.rate, style),
+            "95% interval": between(variant.interval, style),
+            "P(best)": figure(variant.probability_best, ".1%"),
+            "allocation": figure(variant.allocation, ".1%"),
+            "regret": figure(lost.regret),
+        }
+        for variant, lost in zip(report.variants, regret.variants, strict=False)
     )
     if regret.at_most is None:
         print_line(f"Regret: unknown. {regret.reason}")
@@ -72,35 +73,29 @@ def _print(experiment: Experiment, report: Report, regret: Regret) -> None:
             f"Regret: at most {figure(regret.at_most)}, estimated at {figure(regret.estimate)}. "
             f"An even split's: {figure(regret.even_split)}."
         )
-    if report.segments:
-        print_table(
-            ["segment: variant", "trials", "rate", "P(best)", "allocation"],
-            (
-                [
-                    f"{segment.name}: {_name(variant)}",
-                    amount(variant.trials),
-                    figure(variant.rate, style),
-                    figure(variant.probability_best, ".1%"),
-                    figure(variant.allocation, ".1%"),
-                ]
-                for segment in report.segments
-                for variant in segment.variants
-            ),
-        )
-    if report.preferences:
-        print_table(
-            ["preference", "wins", "losses", "ties", "rate", "95% interval"],
-            (
-                [
-                    f"{pair.variant} over {pair.rival}",
-                    *map(amount, (pair.wins, pair.losses, pair.ties)),
-                    figure(pair.rate, style),
-                    _between(pair.interval, style),
-                ]
-                for pair in report.preferences
-                if pair.is_ahead
-            ),
-        )
+    print_rows(
+        {
+            "segment: variant": f"{segment.name}: {_name(variant)}",
+            "trials": amount(variant.trials),
+            "rate": figure(variant.rate, style),
+            "P(best)": figure(variant.probability_best, ".1%"),
+            "allocation": figure(variant.allocation, ".1%"),
+        }
+        for segment in report.segments
+        for variant in segment.variants
+    )
+    print_rows(
+        {
+            "preference": f"{pair.variant} over {pair.rival}",
+            "wins": amount(pair.wins),
+            "losses": amount(pair.losses),
+            "ties": amount(pair.ties),
+            "rate": figure(pair.rate, style),
+            "95% interval": between(pair.interval, style),
+        }
+        for pair in report.preferences
+        if pair.is_ahead
+    )
     for feature in report.features:
         print_line(f"Feature {feature.name}: {feature.message}")
     _print_comparisons(report.verdict.comparisons, style)
@@ -110,42 +105,34 @@ def _print(experiment: Experiment, report: Report, regret: Regret) -> None:
 
 
 def _print_comparisons(comparisons: list[Comparison], style: str) -> None:
-    if compared := [pair for pair in comparisons if pair.interval]:
-        print_table(
-            ["comparison", "difference", "interval", "lift", "beats"],
-            (
-                [
-                    f"{pair.variant} against {pair.versus}",
-                    figure(pair.difference, f"+{style}"),
-                    _between(pair.interval, f"+{style}"),
-                    figure(pair.lift, "+.1%"),
-                    "yes" if pair.beats else "no",
-                ]
-                for pair in compared
-            ),
-        )
+    print_rows(
+        {
+            "comparison": f"{pair.variant} against {pair.versus}",
+            "difference": figure(pair.difference, f"+{style}"),
+            "interval": between(pair.interval, f"+{style}"),
+            "lift": figure(pair.lift, "+.1%"),
+            "beats": "yes" if pair.beats else "no",
+        }
+        for pair in comparisons
+        if pair.interval
+    )
 
 
 def _print_metric(metric: Metric, results: MetricReport) -> None:
-    style, is_guardrail = _style(metric), metric.tolerance is not None
+    style, tolerance = _style(metric), metric.tolerance
     findings = dict.fromkeys(results.cleared or [], "cleared") | dict.fromkeys(results.harmed or [], "harmed")
-    role = (
-        "" if metric.tolerance is None else f"; a guardrail, with a tolerance of {100 * metric.tolerance:g}%"
-    )
+    role = "" if tolerance is None else f"; a guardrail, with a tolerance of {100 * tolerance:g}%"
     click.echo(f"Metric {metric.name} ({metric.direction} is better{role}):")
-    print_table(
-        ["variant", "trials", "observed", "rate", "95% interval", *["guardrail"] * is_guardrail],
-        (
-            [
-                variant.name,
-                amount(variant.trials),
-                figure(variant.observed_rate, style),
-                figure(variant.rate, style),
-                _between(variant.interval, style),
-                *[findings.get(variant.name, "-")] * is_guardrail,
-            ]
-            for variant in results.variants
-        ),
+    print_rows(
+        {
+            "variant": variant.name,
+            "trials": amount(variant.trials),
+            "observed": figure(variant.observed_rate, style),
+            "rate": figure(variant.rate, style),
+            "95% interval": between(variant.interval, style),
+            **({} if tolerance is None else {"guardrail": findings.get(variant.name, "-")}),
+        }
+        for variant in results.variants
     )
     _print_comparisons(results.comparisons, style)
 
@@ -165,15 +152,11 @@ def _print_analysis(report: Report) -> None:
 def _gain(gain: Gain) -> str:
     if gain.interval is None:
         return f"unknown. {gain.reason}"
-    return f"{figure(gain.estimate)} ({' to '.join(map(figure, gain.interval))})."
+    return f"{figure(gain.estimate)} ({between(gain.interval)})."
 
 
 def _style(metric: Metric) -> str:
     return ".2%" if (metric.low, metric.high) == (0, 1) else ",.3f"
-
-
-def _between(interval: tuple[float, float] | None, style: str) -> str:
-    return " to ".join(figure(end, style) for end in interval or [None])
 
 
 def _name(variant: VariantReport) -> str:

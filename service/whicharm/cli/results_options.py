@@ -14,6 +14,7 @@ from whicharm.offline.files.table import TextFile
 from whicharm.offline.files.trial_rows import MAX_REWARD
 from whicharm.problems import invalid
 
+_REWARD = click.FloatRange(-MAX_REWARD, MAX_REWARD)
 _COLUMNS = {
     "variant": "The column of FILE that names the variant.",
     "trials": "With a row per variant, the column of its trials.",
@@ -28,6 +29,15 @@ _COLUMNS = {
 def results_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options on how to read FILE, and passes them with its paths as `file: ResultsFile | None`."""
 
+    @click.option(
+        "--variant-columns", metavar="HEADERS", help="With a column per variant, those columns, as red,blue."
+    )
+    @click.option(
+        "--success", metavar="WORD", help="The outcome that is a success. Any other word is a failure."
+    )
+    @float_option("--missing-reward", type=_REWARD, help="What an empty outcome is worth.")
+    @encoding_option
+    @sheet_option
     @wraps(command)
     def with_file(
         file: tuple[Path, ...],
@@ -39,40 +49,17 @@ def results_options(command: Callable[..., None]) -> Callable[..., None]:
         **rest: Any,
     ) -> None:
         columns = {name: header for name in _COLUMNS if (header := rest.pop(f"{name}_column"))}
-        if not file:
-            if columns:
-                raise invalid(
-                    f"--{next(iter(columns))}-column", "names a column of FILE, and no FILE is given."
-                )
-            for name, value in (
-                ("--success", success),
-                ("--variant-columns", variant_columns),
-                ("--sheet", sheet),
-            ):
-                if value is not None:
-                    raise invalid(name, "says how to read FILE, and no FILE is given.")
-            command(file=None, **rest)
-            return
-        first, *more = (TextFile(path, encoding, sheet) for path in file)
-        variants = next(csv.reader([" ".join((variant_columns or "").split())], skipinitialspace=True))
-        command(file=ResultsFile(first, columns, missing_reward, success, variants, more), **rest)
+        if file:
+            first, *more = (TextFile(path, encoding, sheet) for path in file)
+            variants = next(csv.reader([" ".join((variant_columns or "").split())], skipinitialspace=True))
+            return command(file=ResultsFile(first, columns, missing_reward, success, variants, more), **rest)
+        if columns:
+            raise invalid(f"--{next(iter(columns))}-column", "names a column of FILE, and no FILE is given.")
+        for name, value in {"success": success, "variant-columns": variant_columns, "sheet": sheet}.items():
+            if value is not None:
+                raise invalid(f"--{name}", "says how to read FILE, and no FILE is given.")
+        return command(file=None, **rest)
 
-    options = [
-        click.option(f"--{name}-column", metavar="HEADER", help=text) for name, text in _COLUMNS.items()
-    ]
-    options += [
-        click.option(
-            "--variant-columns",
-            metavar="HEADERS",
-            help="With a column per variant, those columns, as red,blue.",
-        ),
-        click.option(
-            "--success", metavar="WORD", help="The outcome that is a success. Any other word is a failure."
-        ),
-    ]
-    worth = click.FloatRange(-MAX_REWARD, MAX_REWARD)
-    options.append(float_option("--missing-reward", type=worth, help="What an empty outcome is worth."))
-    decorated: Callable[..., None] = encoding_option(sheet_option(with_file))
-    for option in reversed(options):
-        decorated = option(decorated)
-    return decorated
+    for name, text in reversed(_COLUMNS.items()):
+        with_file = click.option(f"--{name}-column", metavar="HEADER", help=text)(with_file)
+    return with_file
