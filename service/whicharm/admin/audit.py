@@ -25,7 +25,8 @@ class Audit(Struct):
 
 
 def audit(database: Database, store: Store, shards: Shards) -> Audit:
-    (faults, warnings), checked = servers.inspect(store), 0
+    faults, warnings = servers.inspect(store)
+    checked = 0
     for number, shard in enumerate(shards.live):
         with database.writing() as connection:
             row = lock_shard(connection, number)
@@ -51,7 +52,8 @@ def audit(database: Database, store: Store, shards: Shards) -> Audit:
 def _compare_all(
     connection: Connection, shard: Shard, cursor: str, in_sql: list[Experiment]
 ) -> Iterator[str]:
-    stamps, loads, intake = shard.stamps(), shard.loads(), Intake(connection, shard, cursor)
+    stamps, loads = shard.stamps(), shard.loads()
+    intake = Intake(connection, shard, cursor)
     for experiment in in_sql:
         if stamps.get(experiment.name) != experiment.stamp:
             yield f"{experiment.name}: Redis lacks the current definition."

@@ -27,7 +27,8 @@ def choose(transport: Transport, request: ChooseRequest, timeout_seconds: float)
 def choose_batch(
     transport: Transport, requests: Sequence[ChooseRequest], timeout_seconds: float
 ) -> list[Decision | Problem]:
-    bodies, defaults = [_body(each) for each in requests], [_default(each) for each in requests]
+    bodies = [_body(each) for each in requests]
+    defaults = [_default(each) for each in requests]
     try:
         results = send_batch(transport, "/choose/batch", bodies, Decision, timeout_seconds)
     except Problem as problem:

@@ -31,12 +31,7 @@ class Client:
         for call, seconds in limits.items():
             if not 0 < seconds < math.inf:
                 raise invalid(f"{call}_seconds", "must be a finite number above 0.")
-        self._use(Transport(url, key), choose_seconds, reward_seconds, admin_seconds)
-
-    def _use(
-        self, transport: Transport, choose_seconds: float, reward_seconds: float, admin_seconds: float
-    ) -> None:
-        self._transport = transport
+        self._transport = Transport(url, key)
         self._choose_seconds = choose_seconds
         self._reward_seconds = reward_seconds
         self.admin = Admin(self._transport, admin_seconds)
@@ -121,7 +116,8 @@ class Client:
 
         Waits for `choose_seconds`. If the call fails, logs why and returns the status `failed`.
         """
-        return visitors.identify(self._transport, user_id, anonymous_id, self._choose_seconds)
+        body = {"user_id": user_id, "anonymous_id": anonymous_id}
+        return visitors.post(self._transport, "/identify", body, self._choose_seconds)
 
     def choose_batch(self, requests: Iterable[ChooseRequest]) -> list[Decision | Problem]:
         """Returns a decision for each of up to 1,000 requests, in order.

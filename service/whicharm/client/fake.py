@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from .admin import Admin
 from .client import Client
 from .problems import NoAnswer, Problem, invalid, unknown_experiment
 from .transport import Json, Transport, encode
@@ -46,7 +47,9 @@ class FakeClient(Client):
         self.rivals = dict(rivals or {})
         self.down = down
         self.calls: list[Call] = []
-        self._use(_FakeService(self), _NO_TIME_SECONDS, _NO_TIME_SECONDS, _NO_TIME_SECONDS)
+        self._transport = _FakeService(self)
+        self._choose_seconds = self._reward_seconds = _NO_TIME_SECONDS
+        self.admin = Admin(self._transport, _NO_TIME_SECONDS)
 
     def sent(self, name: str) -> list[dict[str, Any]]:
         """Returns the fields of each recorded call with this name, in order."""

@@ -12,7 +12,7 @@ from .transport import Json, Transport
 def expose(transport: Transport, decision_id: str, timeout_seconds: float) -> Outcome:
     if decision_id == DEFAULT_ID:
         return NOT_A_TRIAL
-    return _tell(transport, "/expose", {"decision_id": decision_id}, timeout_seconds)
+    return post(transport, "/expose", {"decision_id": decision_id}, timeout_seconds)
 
 
 def expose_batch(transport: Transport, decision_ids: Sequence[str], timeout_seconds: float) -> list[Outcome]:
@@ -28,13 +28,8 @@ def expose_batch(transport: Transport, decision_ids: Sequence[str], timeout_seco
     return [NOT_A_TRIAL if each == DEFAULT_ID else next(outcomes) for each in decision_ids]
 
 
-def identify(
-    transport: Transport, user_id: str | int, anonymous_id: str | int, timeout_seconds: float
-) -> Outcome:
-    return _tell(transport, "/identify", {"user_id": user_id, "anonymous_id": anonymous_id}, timeout_seconds)
-
-
-def _tell(transport: Transport, path: str, body: Json, timeout_seconds: float) -> Outcome:
+def post(transport: Transport, path: str, body: Json, timeout_seconds: float) -> Outcome:
+    """Makes one call and returns its outcome. A failure is logged, and returned as the status `failed`."""
     try:
         return twice_if_dropped(partial(transport.call, "POST", path, body, Outcome), timeout_seconds)
     except Problem as problem:

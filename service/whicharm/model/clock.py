@@ -32,13 +32,15 @@ class SteadyClock:
 
     def __call__(self) -> int:
         # The uptime comes first, so that a pause between the readings cannot set this clock back.
-        (uptime_then, system_then), now = self._agreed, (self._uptime(), self._system())
-        passed_ms = now[0] - uptime_then
-        if abs(now[1] - system_then - passed_ms) > _JUMP_MS and passed_ms < _LASTING_MS:
-            # A jump back is followed, but not yet agreed on, so that its undoing is no jump ahead.
-            return min(now[1], system_then + passed_ms)
-        self._agreed = now
-        return now[1]
+        uptime_then, system_then = self._agreed
+        uptime_now = self._uptime()
+        system_now = self._system()
+        passed_ms = uptime_now - uptime_then
+        if abs(system_now - system_then - passed_ms) > _JUMP_MS and passed_ms < _LASTING_MS:
+            # A jump back is followed but not recorded, so that its correction is not taken for a jump ahead.
+            return min(system_now, system_then + passed_ms)
+        self._agreed = uptime_now, system_now
+        return system_now
 
 
 wall_clock: Clock = SteadyClock()

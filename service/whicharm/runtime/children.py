@@ -1,4 +1,4 @@
-"""The writer and web server processes. Each is a fresh interpreter that reads its Role from stdin."""
+"""The writer and web server processes. Each is a fresh interpreter that runs a function pickled on stdin."""
 
 import logging
 import os
@@ -6,8 +6,7 @@ import pickle
 import signal
 import sys
 import threading
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 
 from whicharm.model.ids import Installation
@@ -15,6 +14,7 @@ from whicharm.runtime import logs, wiring
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.supervisor import Child
 from whicharm.web.auth import Keys
+from whicharm.web.server.connection import Connections
 
 _REQUEST_GRACE_SECONDS = 10
 _WRITER_GRACE_SECONDS = 60
@@ -32,64 +32,53 @@ _RETURN_MEMORY = {
 }
 
 
-@dataclass(frozen=True)
-class Role(ABC):
-    settings: Settings
-    redis_url: str = field(repr=False)
-    installation: Installation
-
-    @abstractmethod
-    def run(self) -> None:
-        """Runs in the child process until SIGTERM."""
-
-    def _child(self, name: str, stop_seconds: float, *descriptors: int) -> Child:
-        # -P keeps the working folder off sys.path. The name labels the process in `ps` and in its log.
-        command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", name]
-        inherited = {key: os.environ[key] for key in os.environ if not key.startswith(_FOREIGN_VARIABLES)}
-        environment = _RETURN_MEMORY | inherited | _ONE_THREAD
-        return Child(name, command, stop_seconds, pickle.dumps(self), environment, descriptors=descriptors)
+def writer(settings: Settings, redis_url: str, installation: Installation) -> Child:
+    work = partial(_run_writer, settings, redis_url, installation)
+    return _child("history writer", work, _WRITER_GRACE_SECONDS)
 
 
-@dataclass(frozen=True)
-class WriterRole(Role):
-    def child(self) -> Child:
-        return self._child("history writer", _WRITER_GRACE_SECONDS)
-
-    def run(self) -> None:
-        stop = threading.Event()
-        # Set from another thread: the handler may interrupt this one while it holds the event's lock.
-        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())
-        wiring.run_writer(self.settings, self.redis_url, self.installation, stop)
+def web_server(
+    settings: Settings, redis_url: str, installation: Installation, keys: Keys, listener: int, workers: int
+) -> Child:
+    create = partial(wiring.create_server, settings, redis_url, installation, keys)
+    work = partial(_run_web_server, create, listener, workers)
+    return _child("web server", work, _REQUEST_GRACE_SECONDS + 5, listener)
 
 
-@dataclass(frozen=True)
-class WebRole(Role):
-    keys: Keys
-    listener: int
-    workers: int
+def _child(name: str, work: Callable[[], None], stop_seconds: float, *descriptors: int) -> Child:
+    # -P keeps the working folder off sys.path. The name labels the process in `ps` and in its log.
+    command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", name]
+    inherited = {key: os.environ[key] for key in os.environ if not key.startswith(_FOREIGN_VARIABLES)}
+    environment = _RETURN_MEMORY | inherited | _ONE_THREAD
+    return Child(name, command, stop_seconds, pickle.dumps(work), environment, descriptors=descriptors)
 
-    def child(self) -> Child:
-        return self._child("web server", _REQUEST_GRACE_SECONDS + 5, self.listener)
 
-    def run(self) -> None:
-        # gunicorn reads the environment as it is imported, so only the child imports it.
-        from whicharm.runtime.web_server import WebServer
+def _run_writer(settings: Settings, redis_url: str, installation: Installation) -> None:
+    stop = threading.Event()
+    # Set from another thread: the signal handler may interrupt this thread while it holds the event's lock.
+    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())
+    wiring.run_writer(settings, redis_url, installation, stop)
 
-        create = partial(wiring.create_server, self.settings, self.redis_url, self.installation, self.keys)
-        WebServer(create, self.listener, self.workers, _REQUEST_GRACE_SECONDS).run()
+
+def _run_web_server(create: Callable[..., Connections], listener: int, workers: int) -> None:
+    # gunicorn reads the environment as it is imported, so only the child imports it.
+    from whicharm.runtime.web_server import WebServer
+
+    WebServer(create, listener, workers, _REQUEST_GRACE_SECONDS).run()
 
 
 def _end_with_supervisor() -> None:
+    """Waits until stdin closes, which means that the supervisor has died, and then stops this process."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def main() -> None:
     logs.configure()
-    role: Role = pickle.load(sys.stdin.buffer)
+    work = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     try:
-        role.run()
+        work()
     except Exception:
         logging.getLogger(__name__).exception("The %s failed", sys.argv[1])
         sys.exit(1)

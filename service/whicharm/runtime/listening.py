@@ -44,13 +44,13 @@ def reserve(host: str, port: int, patience_seconds: float = 0) -> socket.socket:
     except (socket.gaierror, UnicodeError):
         detail = f"--host {host!r} is not a known name or address."
     except OSError as error:
-        if error.errno == errno.EADDRINUSE and patience_seconds > 0:
+        if error.errno != errno.EADDRINUSE:
+            detail = f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}."
+        elif patience_seconds > 0:
             time.sleep(0.2)
             return reserve(host, port, patience_seconds - 0.2)
-        if error.errno == errno.EADDRINUSE:
-            detail = f"Port {port} on {host} is already in use. Stop what uses it, or choose another --port."
         else:
-            detail = f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}."
+            detail = f"Port {port} on {host} is already in use. Stop what uses it, or choose another --port."
     raise Problem(409, "cannot_listen", detail)
 
 

@@ -18,7 +18,8 @@ def limit_bytes(root: Path = Path("/")) -> int:
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers in _LIMIT_FILES:
-            (mount, name), group = _LIMIT_FILES[controllers], Path(path.lstrip("/"))
+            mount, name = _LIMIT_FILES[controllers]
+            group = Path(path.lstrip("/"))
             for each in (group, *group.parents):
                 with suppress(OSError, ValueError):  # a container sees only its own group; "max" is no limit
                     limits.append(int((root / mount / each / name).read_text()))

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection, HTTPException
 
-from whicharm.runtime import folder, keyfile, listening, private_redis, wiring
-from whicharm.runtime.children import WebRole, WriterRole
+from whicharm.runtime import children, folder, keyfile, listening, private_redis, wiring
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.supervisor import Supervisor
 from whicharm.web.auth import Keys
@@ -36,8 +35,10 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
         if settings.redis_url is None:
             private_redis.start(supervisor, redis_folder, redis_url)
         installation = wiring.prepare(settings, redis_url)
-        supervisor.start(WriterRole(settings, redis_url, installation).child())
-        supervisor.start(WebRole(settings, redis_url, installation, keys, listener.fileno(), workers).child())
+        supervisor.start(children.writer(settings, redis_url, installation))
+        supervisor.start(
+            children.web_server(settings, redis_url, installation, keys, listener.fileno(), workers)
+        )
         supervisor.watch(until=lambda: answers(listener))
 
         url = f"http://{authority(listener)}"
