@@ -3,7 +3,7 @@
 import re
 
 from tests.support.docs import ROOT
-from whicharm.runtime.children import WebRole, WriterRole
+from whicharm.runtime.children import web_server, writer
 from whicharm.runtime.settings import load
 
 VARIABLE = r"WHICHARM_[A-Z_]*[A-Z]\b"
@@ -35,7 +35,7 @@ def test_kubernetes_and_systemd_pass_on_a_whole_file_of_settings():
 
 def test_each_waits_for_an_orderly_stop():
     common = load({}), "", None
-    needed = WebRole(*common, None, 0, 1).child().stop_seconds + WriterRole(*common).child().stop_seconds
+    needed = web_server(*common, None, 0, 1).stop_seconds + writer(*common).stop_seconds
     assert number_after("stop_grace_period: ", COMPOSE) > needed
     assert number_after("TimeoutStopSec=", SYSTEMD) > needed
     leaving = number_after('[sleep, "', KUBERNETES)
