@@ -1,25 +1,4 @@
 """Whicharm: a self-hosted decision service for A/B tests."""
 
-from whicharm.client import (
-    Call,
-    ChooseRequest,
-    Client,
-    Decision,
-    FakeClient,
-    NoAnswer,
-    Outcome,
-    Problem,
-    RewardRequest,
-)
-
-__all__ = [
-    "Call",
-    "ChooseRequest",
-    "Client",
-    "Decision",
-    "FakeClient",
-    "NoAnswer",
-    "Outcome",
-    "Problem",
-    "RewardRequest",
-]
+from whicharm.client import *  # noqa: F403 (the client's `__all__` lists the public names)
+from whicharm.client import __all__ as __all__
