@@ -36,9 +36,8 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
             private_redis.start(supervisor, redis_folder, redis_url)
         installation = wiring.prepare(settings, redis_url)
         supervisor.start(children.writer(settings, redis_url, installation))
-        supervisor.start(
-            children.web_server(settings, redis_url, installation, keys, listener.fileno(), workers)
-        )
+        web_server = children.web_server(settings, redis_url, installation, keys, listener.fileno(), workers)
+        supervisor.start(web_server)
         supervisor.watch(until=lambda: answers(listener))
 
         url = f"http://{authority(listener)}"

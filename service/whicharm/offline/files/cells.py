@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import cache
 
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(
@@ -117,6 +118,10 @@ def truth(text: str, separator: str) -> float:
 def unguard(text: str) -> str:
     """Takes out the apostrophes that an export puts before a formula."""
     return _GUARD.sub(r"\1", text)
+
+
+def unguard_all(texts: list[str]) -> list[str]:
+    return list(map(cache(unguard), texts))
 
 
 def _unambiguous(text: str) -> float:

@@ -38,34 +38,26 @@ class Wanted:
 
     def named_in(self, cells: Sequence[str]) -> int:
         """Returns how many of these cells are the header of a required column, one for each at most."""
-        keys = list(map(key, cells))
-        return len({found[0] for name in self.required if (found := self._matches(name, keys))})
-
-    def has(self, name: str, header: Sequence[str]) -> bool:
-        return bool(self.matches(name, header))
-
-    def matches(self, name: str, header: Sequence[str]) -> list[int]:
-        """Returns the positions of the best-ranked headers for this column."""
-        return self._matches(name, list(map(key, header)))
+        return len({found[0] for name in self.required if (found := matches(self.headers, name, cells))})
 
     def places(self, path: Path | str, header: Sequence[str]) -> dict[str, int]:
         """Returns the position of each wanted column that the file has."""
-        keys = [key(cell) for cell in header]
         places: dict[str, int] = {}
         missing = []
         for name in (*self.required, *self.optional):
-            matches = self._matches(name, keys)
-            if len({keys[place] for place in matches}) > 1:
-                both = " and ".join(repr(header[place]) for place in matches)
+            found = matches(self.headers, name, header)
+            if len({key(header[place]) for place in found}) > 1:
+                both = " and ".join(repr(header[place]) for place in found)
                 raise bad_file(path, f"{both} could each be the {name}. Choose with --{name}-column.")
-            if len(matches) > 1:
-                raise bad_file(path, f"more than one column is named `{header[matches[0]].strip()}`.")
-            if matches and (name in self.required or matches[0] not in places.values()):
-                places[name] = matches[0]
+            if len(found) > 1:
+                raise bad_file(path, f"more than one column is named `{header[found[0]].strip()}`.")
+            if found and (name in self.required or found[0] not in places.values()):
+                places[name] = found[0]
             elif name in self.required:
                 missing.append(name)
         if missing:
-            names = " or ".join(f"`{self._ranks(name)[0][0].removeprefix(FEATURE)}`" for name in missing)
+            usual = (self.headers.get(name, [[name]])[0][0] for name in missing)
+            names = " or ".join(f"`{each.removeprefix(FEATURE)}`" for each in usual)
             hint = f" Name it with --{missing[0]}-column." if missing[0] in _OPTIONS else ""
             if missing[0] == "probability":
                 hint += " If the log has none, give --probability even, or a number."
@@ -74,15 +66,15 @@ class Wanted:
             raise bad_file(path, f"one column cannot be two of {', '.join(self.required)}.")
         return places
 
-    def _matches(self, name: str, keys: Sequence[str]) -> list[int]:
-        for rank in self._ranks(name):
-            accepted = set(map(key, rank))
-            if matches := [place for place, found in enumerate(keys) if found in accepted]:
-                return matches
-        return []
 
-    def _ranks(self, name: str) -> Sequence[Sequence[str]]:
-        return self.headers.get(name, [[name]])
+def matches(accepted: Headers, name: str, header: Sequence[str]) -> list[int]:
+    """Returns the positions in `header` that could be the column `name`, by the best rank that matches."""
+    keys = list(map(key, header))
+    for rank in accepted.get(name, [[name]]):
+        wanted = set(map(key, rank))
+        if places := [place for place, found in enumerate(keys) if found in wanted]:
+            return places
+    return []
 
 
 @lru_cache(4096)

@@ -39,8 +39,7 @@ class FeatureColumns:
         for name, codes, known in zip(self._features, self._codes, self._texts, strict=True):
             texts = chunk.columns[FEATURE + name]
             if chunk.headers[FEATURE + name].startswith(FEATURE) and not chunk.is_json:
-                plain = {text: cells.unguard(text) for text in set(texts)}
-                texts = [plain[text] for text in texts]
+                texts = cells.unguard_all(texts)
             codes.extend(known.setdefault(text, len(known)) for text in texts)
 
     def finish(self, source: Path | str) -> Contexts:
@@ -48,11 +47,7 @@ class FeatureColumns:
         contexts = Contexts(np.empty(shape, np.intp), np.empty(shape), [])
         for at, (name, texts) in enumerate(zip(self._features, self._texts, strict=True)):
             try:
-                values = (
-                    list(map(msgspec.json.decode, texts))
-                    if self._is_json
-                    else _values(list(texts), self._separator)
-                )
+                values = self._values(list(texts))
             except ValueError as error:
                 raise bad_file(source, f"column `{name}`: {error}.") from None
             if all(value is None for value in values):
@@ -62,23 +57,24 @@ class FeatureColumns:
             contexts.texts.extend(column.texts)
         return contexts
 
-
-def _values(texts: list[str], separator: str) -> list[Value]:
-    """Returns what a column's different cells mean. It holds numbers if at least half of them are numbers."""
-    filled = [text for text in texts if text.lower() not in cells.BLANKS]
-    # `no` and `t` would pass for numbers, but here they are more likely a country and a size.
-    forms = {text: unicodedata.normalize("NFKC", text) for text in filled if not text.isalpha()}
-    numeric = {text: form for text, form in forms.items() if cells.is_number(form)}
-    if not numeric or 2 * len(numeric) < len(filled):
-        return [_BOOLEANS.get(text.lower(), names.plainly(text) or None) for text in texts]
-    mark = cells.decimal_mark(numeric.values())
-    values: dict[str, Value] = {}
-    for text in filled:
-        try:
-            values[text] = cells.number(numeric[text], separator, mark) if text in numeric else text
-        except ValueError as error:
-            raise ValueError(f"{text[:60]!r} {error}") from None
-    return [values.get(text) for text in texts]
+    def _values(self, texts: list[str]) -> list[Value]:
+        """Parses a column's distinct cells. A CSV column is numeric if at least half of them are numbers."""
+        if self._is_json:
+            return list(map(msgspec.json.decode, texts))
+        filled = [text for text in texts if text.lower() not in cells.BLANKS]
+        # `no` and `t` would pass for numbers, but here they are more likely a country and a size.
+        forms = {text: unicodedata.normalize("NFKC", text) for text in filled if not text.isalpha()}
+        numeric = {text: form for text, form in forms.items() if cells.is_number(form)}
+        if not numeric or 2 * len(numeric) < len(filled):
+            return [_BOOLEANS.get(text.lower(), names.plainly(text) or None) for text in texts]
+        mark = cells.decimal_mark(numeric.values())
+        values: dict[str, Value] = {text: text for text in filled}
+        for text, form in numeric.items():
+            try:
+                values[text] = cells.number(form, self._separator, mark)
+            except ValueError as error:
+                raise ValueError(f"{text[:60]!r} {error}") from None
+        return [values.get(text) for text in texts]
 
 
 class Classified(NamedTuple):
@@ -105,15 +101,11 @@ def read_classified(file: TextFile, class_column: str, features: Sequence[str] =
         columns, spellings, classes = FeatureColumns(features), names.Spellings(), array("i")
         positions: dict[str, int] = {}
         for chunk in table.chunks(places):
-            own = chunk.names("class")
-            for name in dict.fromkeys(own):
-                if problem := spellings.complaint(name):
-                    raise chunk.bad_cell(own.index(name), "class", problem)
-                if positions.setdefault(name, len(positions)) >= MAX_CONTEXT_VARIANTS:
-                    raise bad_file(
-                        file.path, f"column `{class_column}` holds more than {MAX_CONTEXT_VARIANTS} classes."
-                    )
-            classes.extend(map(positions.__getitem__, own))
+            for name in chunk.names("class", spellings):
+                classes.append(positions.setdefault(name, len(positions)))
+            if len(positions) > MAX_CONTEXT_VARIANTS:
+                complaint = f"column `{class_column}` holds more than {MAX_CONTEXT_VARIANTS} classes."
+                raise bad_file(file.path, complaint)
             columns.add(chunk)
     if len(positions) < 2:
         raise bad_file(file.path, f"column `{class_column}` needs at least two classes.")

@@ -52,7 +52,7 @@ def file_chunks(
         table = Table(file.path, chain(head, lines), wanted)
         for chunk in table.chunks(wanted.places(file.path, table.header) | {"label": 0}):
             if trial_rows.is_export(chunk):
-                chunk.columns["variant"] = trial_rows.unguarded(chunk)
+                chunk.columns["variant"] = cells.unguard_all(chunk.columns["variant"])
             yield trial_rows.without_totals(chunk)
 
 
@@ -72,11 +72,8 @@ def of_experiment(path: Path, chunks: Iterable[Chunk], experiment: str | None) -
                 raise bad_file(path, "it has no `experiment` column for --experiment to pick from.")
             yield chunk
             continue
-        own = chunk.names("experiment")
-        for name in dict.fromkeys(own):
-            if complaint := spellings.complaint(name):
-                raise chunk.bad_cell(own.index(name), "experiment", complaint)
-            seen[name] = None
+        own = chunk.names("experiment", spellings)
+        seen |= dict.fromkeys(own)
         wanted = next(iter(seen), None) if experiment is None else names.find_name(experiment, seen)
         yield chunk.only([name == wanted for name in own])
     if seen:
@@ -119,12 +116,9 @@ class LogBuilder:
         self._add_decisions(chunk)
         self.features.add(chunk)
         # An export has no typos, and may hold both `A` and `a`.
-        variants = chunk.texts("variant") if is_export else chunk.names("variant")
-        for name in dict.fromkeys(variants):
-            self._position(name)
-            if not is_export and (complaint := self._spellings.complaint(name)):
-                raise chunk.bad_cell(variants.index(name), "variant", complaint)
-        self._variants.extend(map(self._positions.__getitem__, variants))
+        variants = chunk.texts("variant") if is_export else chunk.names("variant", self._spellings)
+        positions = {name: self._position(name) for name in dict.fromkeys(variants)}
+        self._variants.extend(map(positions.__getitem__, variants))
         allocations = chunk.columns.get("allocation", [""] * len(variants))
         offers = {text: self._offer(chunk, text) for text in dict.fromkeys(allocations)}
         self._offers.extend(map(offers.__getitem__, allocations))
@@ -133,11 +127,10 @@ class LogBuilder:
             raise bad_file(chunk.path, f"column `{header}` holds more than {MAX_VARIANTS:,} variants.")
 
     def finish(self, source: Path | str) -> Log:
+        if self.unmatured_rows and not self._variants:
+            raise trial_rows.none_matured(source, self.unmatured_rows)
         if not self._variants:
-            if not (waiting := self.unmatured_rows):
-                raise bad_file(source, "it holds no trials.")
-            complaint = f"none of its {waiting:,} trials has matured. Wait for their windows to close."
-            raise bad_file(source, complaint)
+            raise bad_file(source, "it holds no trials.")
         decisions = np.asarray(self._decisions)
         decisions.sort()
         if repeats := int((decisions[1:] == decisions[:-1]).sum()):
@@ -162,11 +155,10 @@ class LogBuilder:
         # Only a repeat within one chunk can be shown by its row. `finish` counts the others.
         if len(set(ids)) < len(ids):
             firsts: dict[str, int] = {}
-            for position, (row, text) in enumerate(
-                zip(chunk.rows, chunk.columns["decision_id"], strict=True)
-            ):
-                if (first := firsts.setdefault(text, row)) != row and text.lower() not in cells.BLANKS:
-                    complaint = f"repeats the decision id of row {first}. {REPEATED_DECISIONS}"
+            for position, text in enumerate(chunk.columns["decision_id"]):
+                first = firsts.setdefault(text, position)
+                if first != position and text.lower() not in cells.BLANKS:
+                    complaint = f"repeats the decision id of row {chunk.rows[first]}. {REPEATED_DECISIONS}"
                     raise chunk.bad_cell(position, "decision_id", complaint)
 
     def _position(self, name: str) -> int:

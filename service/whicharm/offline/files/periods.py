@@ -44,10 +44,10 @@ def _readings(labels: Sequence[str]) -> list[list[float]]:
     """Returns the labels' times, under each spelling that fits them all."""
     with suppress(ValueError):
         return [[datetime.fromisoformat(label).timestamp() for label in labels]]
-    words, readings = [" ".join(re.findall(r"\w+", label)) for label in labels], []
+    words = [" ".join(re.findall(r"\w+", label)) for label in labels]
+    readings = []
     for spelling in (day + time for day in _DAYS for time in _TIMES):
         with suppress(ValueError):
-            readings.append(
-                [(datetime.strptime(each, spelling) - datetime.min).total_seconds() for each in words]
-            )
+            times = [datetime.strptime(each, spelling) - datetime.min for each in words]
+            readings.append([each.total_seconds() for each in times])
     return readings

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, compress, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from whicharm.offline.files import cells, workbook
 from whicharm.offline.files.columns import Wanted
-from whicharm.offline.files.names import plainly
+from whicharm.offline.files.names import Spellings, plainly
 from whicharm.problems import Problem, bad_file
 
 CHUNK_ROWS = 50_000
@@ -55,11 +55,19 @@ class Chunk:
                 raise self.bad_cell(texts.index(text), column, str(error)) from None
         return np.array([values[text] for text in texts])
 
-    def names(self, column: str) -> list[str]:
-        """Returns a column's names in one form, however each is stored."""
-        texts = self.texts(column)
-        plain = {text: plainly(text) for text in set(texts)}
-        return [plain[text] for text in texts]
+    def names(self, column: str, spellings: Spellings | None = None) -> list[str]:
+        """Returns a column's cells in one Unicode form. With `spellings`, refuses a name spelled two ways."""
+        names = list(map(cache(plainly), self.texts(column)))
+        for name in dict.fromkeys(names):
+            if spellings and (complaint := spellings.complaint(name)):
+                raise self.bad_cell(names.index(name), column, complaint)
+        return names
+
+    def experiments(self, default: str, spellings: Spellings | None = None) -> list[str]:
+        """Returns each row's experiment, which is `default` if the file has no column for it."""
+        if "experiment" in self.columns:
+            return self.names("experiment", spellings)
+        return [default] * len(self.rows)
 
     def only(self, kept: Sequence[bool]) -> "Chunk":
         if all(kept):
@@ -167,11 +175,8 @@ def _header_position(head: list[str], wanted: Wanted) -> int:
     has numbers under it.
     """
     split = {at: re.split(f"[{_SEPARATORS}]", line) for at, line in enumerate(head)}
-    lines = {
-        at: filled
-        for at, row in split.items()
-        if (filled := [cell for cell in row if cell.strip().strip("-")])
-    }
+    filled = {at: [cell for cell in row if cell.strip().strip("-")] for at, row in split.items()}
+    lines = {at: row for at, row in filled.items() if row}
     numeric = [any(cells.is_number(cell.strip('" \r\n')) for cell in row) for row in lines.values()]
     over_numbers = dict(zip(lines, map(operator.lt, numeric, [*numeric[1:], False]), strict=False))
 

@@ -4,6 +4,7 @@ import re
 from base64 import urlsafe_b64decode
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2b
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from whicharm.model import ids
 from whicharm.offline.files import cells, names
 from whicharm.offline.files.table import Chunk
 from whicharm.policies import Floats
-from whicharm.problems import bad_file
+from whicharm.problems import Problem, bad_file
 
 # A decision id starts with eight bytes that are its experiment's.
 _DECISION_ID = re.compile(ids.FORMAT + r"([\w-]{12})[\w-]{28}", re.ASCII)
@@ -56,10 +57,8 @@ def without_totals(chunk: Chunk) -> Chunk:
     return chunk.only([bool(row[0]) or not any(map(names.is_total, row)) for row in rows])
 
 
-def unguarded(chunk: Chunk) -> list[str]:
-    """Returns the variants of an export in CSV, which escapes names that look like formulas."""
-    plain = {text: cells.unguard(text) for text in set(chunk.columns["variant"])}
-    return [plain[text] for text in chunk.columns["variant"]]
+def none_matured(source: Path | str, trials: int) -> Problem:
+    return bad_file(source, f"none of its {trials:,} trials has matured. Wait for their windows to close.")
 
 
 def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:

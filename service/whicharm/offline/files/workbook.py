@@ -20,9 +20,8 @@ def sheet_lines(path: Path, sheet: str | None) -> Iterator[str]:
             name = _pick_sheet(path, book, sheet)
             rows = _sheet(book, name).to_python(skip_empty_area=False)
     except CalamineError as error:
-        raise bad_file(
-            path, f"it cannot be read as a workbook ({error}). Save it again, or as CSV."
-        ) from None
+        complaint = f"it cannot be read as a workbook ({error}). Save it again, or as CSV."
+        raise bad_file(path, complaint) from None
     text = io.StringIO(newline="")
     csv.writer(text).writerows(map(_text, row) for row in rows)
     text.seek(0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names
-from whicharm.offline.files.columns import Wanted, key
+from whicharm.offline.files.columns import Wanted, key, matches
 from whicharm.offline.files.results import by_variant
 from whicharm.offline.files.results.headers import HEADERS
 from whicharm.offline.files.results.outcomes import BINARY, SHARES, Outcomes, scales
@@ -16,7 +16,7 @@ from whicharm.offline.files.results.roles import Roles
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.results.success import UserOutcomes
 from whicharm.offline.files.table import CHUNK_ROWS, Chunk, Table
-from whicharm.problems import Problem, bad_file
+from whicharm.problems import bad_file
 
 _TIMES = {"date", "period", "day", "week", "month", "time", "timestamp"}
 _NOTES = {"note", "notes", "comment", "comments", "remark", "remarks"}
@@ -27,6 +27,10 @@ _CHUNK_CELLS = 10 * CHUNK_ROWS
 _SUMMARY = Wanted(["trials", "successes"], headers=HEADERS)
 # A chunk's name for the first column, which may label the rows. No header is padded, so no variant has it.
 _LABEL = " label"
+_HAS_DATES = (
+    "its rows have dates, so its numbers may be totals and not each user's outcome. Give a row for each "
+    "variant and date, with its trials and successes; or delete the dates, if each cell is one user's."
+)
 
 
 def variant_places(roles: Roles) -> list[int]:
@@ -43,12 +47,9 @@ def variant_places(roles: Roles) -> list[int]:
     # One column of 0 and 1 beside amounts is a flag. A stray cell or a row of totals is no amount.
     has_flag = {0, 1} in values and any(len(each - {0, 1}) > 2 for each in values)
     # Columns that mark each user's group have one 1 in every row.
-    rows = list(
-        zip(*([each.numbers.get(text) for text in each.cells] for each in found.values()), strict=True)
-    )
-    are_marks = len(rows) >= _LEAST_MARKED_ROWS and all(
-        set(row) == {0, 1} and row.count(1) == 1 for row in rows
-    )
+    numbers = [[each.numbers.get(text) for text in each.cells] for each in found.values()]
+    is_one_hot = [set(row) == {0, 1} and row.count(1) == 1 for row in zip(*numbers, strict=True)]
+    are_marks = len(is_one_hot) >= _LEAST_MARKED_ROWS and all(is_one_hot)
     are_named = names.are_variants([each.header for each in found.values()])
     return list(found) if are_named and not (has_flag or are_marks) else []
 
@@ -70,11 +71,11 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
         outcomes.scale, outcomes.gaps = max(outcomes.scale, own.scale), outcomes.gaps + own.gaps
     rewards.check(file.name)
     outcomes.failures = list(rewards.failures)
-    return {names.plainly(file.text.path.stem): outcomes}
+    return {file.experiment: outcomes}
 
 
 def _is_summary(table: Table) -> bool:
-    return all(_SUMMARY.has(name, table.sample[0]) for name in _SUMMARY.required)
+    return all(matches(HEADERS, name, table.sample[0]) for name in _SUMMARY.required)
 
 
 def _trials(source: Source, rewards: UserOutcomes, missing_reward: float | None) -> Outcomes:
@@ -96,7 +97,7 @@ def _trials(source: Source, rewards: UserOutcomes, missing_reward: float | None)
         outcomes.gaps = sum(ends.values()) - int(sum(each.trials for each in outcomes.variants.values()))
     if last and outcomes.scale != BINARY:
         if any(key(header) in _TIMES for header in table.header):
-            raise _not_users(table)
+            raise bad_file(table.path, _HAS_DATES)
         _refuse_a_total(last, outcomes, rows)
     return outcomes
 
@@ -104,14 +105,6 @@ def _trials(source: Source, rewards: UserOutcomes, missing_reward: float | None)
 def _without_totals(chunk: Chunk) -> Chunk:
     labels = {text for text in set(chunk.columns[_LABEL]) if names.is_total(text)}
     return chunk.only([text not in labels for text in chunk.columns[_LABEL]]) if labels else chunk
-
-
-def _not_users(table: Table) -> Problem:
-    return bad_file(
-        table.path,
-        "its rows have dates, so its numbers may be totals and not each user's outcome. Give a row for each "
-        "variant and date, with its trials and successes; or delete the dates, if each cell is one user's.",
-    )
 
 
 def _refuse_a_total(last: Chunk, outcomes: Outcomes, rows: int) -> None:

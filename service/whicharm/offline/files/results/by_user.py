@@ -16,7 +16,7 @@ from whicharm.offline.files.results.outcomes import BINARY, Outcomes, scales
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.results.success import UserOutcomes
 from whicharm.offline.files.table import Chunk
-from whicharm.offline.files.trial_rows import MAX_VARIANTS
+from whicharm.offline.files.trial_rows import MAX_VARIANTS, REPEATED_DECISIONS
 from whicharm.policies import Floats
 from whicharm.problems import bad_file
 
@@ -31,7 +31,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
     headers, rewards, metric = sources[0].headers, UserOutcomes(file), OneMetric()
     if "matured" in headers and file.success is not None:
         raise bad_file(file.name, "it is an export, whose outcomes are numbers. Leave out --success.")
-    tally = _Tally(headers, rewards, names.plainly(file.text.path.stem), _number_their_own_users(sources))
+    tally = _Tally(headers, rewards, file.experiment, _have_local_ids(sources))
     chunks = (chunk for source in sources for chunk in source.chunks({"label": 0}))
     for chunk in map(trial_rows.without_totals, trial_rows.of_one_export(chunks, "user")):
         metric.check(chunk)
@@ -40,13 +40,9 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
     rewards.check(file.name)
     repeats = sum(each.repeated_users or 0 for each in experiments.values())
     if "matured" in headers and repeats:
-        raise bad_file(
-            file.name, f"decision ids repeat, {repeats:,} of them. {trial_rows.REPEATED_DECISIONS}."
-        )
+        raise bad_file(file.name, f"decision ids repeat, {repeats:,} of them. {REPEATED_DECISIONS}.")
     if not experiments and (waiting := tally.unmatured.total()):
-        raise bad_file(
-            file.name, f"none of its {waiting:,} trials has matured. Wait for their windows to close."
-        )
+        raise trial_rows.none_matured(file.name, waiting)
     # A bare `id` that never repeats may be the event's.
     has_users = repeats or "user" in file.columns or not is_among(headers.get("user", "id"), ["id"])
     if rewards.exposure and not has_users:
@@ -55,7 +51,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
     return experiments
 
 
-def _number_their_own_users(sources: Sequence[Source]) -> bool:
+def _have_local_ids(sources: Sequence[Source]) -> bool:
     """Returns whether each file is a variant whose ids start at 0 or 1, and so say nothing of the others'."""
     return all(
         source.variant
@@ -105,14 +101,14 @@ class _Tally:
 
     def add(self, chunk: Chunk) -> None:
         if trial_rows.is_export(chunk):
-            self.unmatured.update(self._experiments_of(chunk))
+            self.unmatured.update(chunk.experiments(self._name))
             chunk = trial_rows.matured(chunk)
-            self.unmatured.subtract(self._experiments_of(chunk))
+            self.unmatured.subtract(chunk.experiments(self._name))
         ids = [text.lower() for text in chunk.columns.get("user", [])]
         if not names.TOTAL_LABELS.isdisjoint(ids):
             chunk = chunk.only([text not in names.TOTAL_LABELS for text in ids])
             ids = [text for text in ids if text not in names.TOTAL_LABELS]
-        experiments = self._experiments_of(chunk)
+        experiments = chunk.experiments(self._name, self._experiments)
         groups, rewards = self._numbered(chunk, experiments), self._rewards.read(chunk)
         np.maximum.at(self._scales, groups, scales(rewards))
         if "probability" in chunk.columns:
@@ -158,10 +154,7 @@ class _Tally:
                 number = numbers[variant]
                 outcomes.variants[variant], outcomes.scale = self._samples[number], int(self._scales[number])
                 if "probability" in self._headers:
-                    outcomes.probabilities[variant] = (
-                        float(self._least[number]),
-                        float(self._greatest[number]),
-                    )
+                    outcomes.probabilities[variant] = self._least.item(number), self._greatest.item(number)
             if "user" in self._headers:
                 outcomes.repeated_users = int(repeated[list(numbers.values())].sum())
                 outcomes.crossed_users = int(crossed[list(numbers.values())].sum())
@@ -171,14 +164,11 @@ class _Tally:
     def _numbered(self, chunk: Chunk, experiments: list[str]) -> _Groups:
         # An export has no typos, and may hold both `A` and `a`.
         is_export = trial_rows.is_export(chunk)
-        chunk.texts("variant")
-        variants = trial_rows.unguarded(chunk) if is_export else chunk.names("variant")
+        variants = cells.unguard_all(chunk.texts("variant")) if is_export else chunk.names("variant")
         keys = list(zip(experiments, variants, strict=True))
         for key in dict.fromkeys(keys):
             if key in self._groups:
                 continue
-            if complaint := self._experiments.complaint(key[0]):
-                raise chunk.bad_cell(keys.index(key), "experiment", complaint)
             if not is_export and (complaint := self._variants.complaint(key[1], within=key[0])):
                 raise chunk.bad_cell(keys.index(key), "variant", complaint)
             if len(self._groups) == MAX_VARIANTS:
@@ -192,6 +182,3 @@ class _Tally:
         numbers, starts = np.unique(groups[order], return_index=True)
         for number, own in zip(numbers.tolist(), np.split(rewards[order], starts)[1:], strict=True):
             self._samples[number] = self._samples[number].merged(Sample.of(own))
-
-    def _experiments_of(self, chunk: Chunk) -> list[str]:
-        return chunk.names("experiment") if "experiment" in chunk.columns else [self._name] * len(chunk.rows)

@@ -35,7 +35,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
     experiments: dict[str, Outcomes] = {}
     # Each experiment's rows, by variant and period.
     groups: dict[str, dict[tuple[str, str], list[_Row]]] = {}
-    spellings, metric, stem = names.Spellings(), OneMetric(), names.plainly(file.text.path.stem)
+    spellings, metric = names.Spellings(), OneMetric()
     for source in sources:
         places, headers, others = source.places, source.headers, source.others
         time_column = next((name for name in ("date", "period") if name in places), None)
@@ -44,21 +44,18 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
             metric.check(chunk)
             counted = samples(chunk.only([not blank for blank in is_blank]), least_trials=0)
             keys = zip(
-                chunk.names("experiment") if "experiment" in places else [stem] * len(chunk.rows),
+                chunk.experiments(file.experiment, spellings),
                 chunk.names("variant"),
                 chunk.columns[time_column] if time_column else [""] * len(chunk.rows),
                 strict=True,
             )
             for position, (experiment, variant, period) in enumerate(keys):
                 if experiment not in experiments:
-                    if complaint := spellings.complaint(experiment):
-                        raise chunk.bad_cell(position, "experiment", complaint)
                     experiments[experiment], groups[experiment] = Outcomes("row_per_variant", headers), {}
                 outcomes, sample = experiments[experiment], _NOTHING if is_blank[position] else next(counted)
                 if is_blank[position]:
-                    outcomes.blank_rows.append(
-                        f"{chunk.rows[position]}{f' of {chunk.path}' * bool(file.more)}"
-                    )
+                    of_file = f" of {chunk.path}" if file.more else ""
+                    outcomes.blank_rows.append(f"{chunk.rows[position]}{of_file}")
                 if "mean" in places or not sample.total.is_integer():
                     outcomes.scale = SIGNED if "mean" in places else SHARES
                 if "headline" in places and (headline := chunk.columns["headline"][position]):

@@ -11,7 +11,7 @@ from whicharm.offline.files import columns, names
 from whicharm.offline.files.results.headers import FREQUENCIES, VISITS, is_among
 from whicharm.offline.files.results.likely import Column
 from whicharm.offline.files.results.roles import Roles, option
-from whicharm.problems import Problem, bad_file
+from whicharm.problems import Problem
 
 # One user seldom has this many visits, and a row of totals seldom has fewer.
 _MANY_VISITS = 50
@@ -28,9 +28,7 @@ def check_variant(roles: Roles) -> None:
     for other in roles.columns:
         if other is not taken and other.header and names.include_control(other.counts):
             both = f"{taken.header!r} and {other.header!r}"
-            raise bad_file(
-                roles.table.path, f"{both} could each be the variant. Choose with --variant-column."
-            )
+            raise roles.bad(f"{both} could each be the variant. Choose with --variant-column.")
 
 
 def check_one_variant(roles: Roles) -> None:
@@ -38,10 +36,9 @@ def check_one_variant(roles: Roles) -> None:
     for column in roles.columns:
         is_named = column.hints_at("variant") or names.are_variants(column.counts)
         if is_named and 1 < len(column.counts) < column.counts.total():
-            raise bad_file(
-                roles.table.path,
+            raise roles.bad(
                 f"`{column.header}` seems to hold variants. If so, give {option('variant', column.header)}. "
-                "If each file is one variant, name the files so, as control.csv and test.csv.",
+                "If each file is one variant, name the files so, as control.csv and test.csv."
             )
 
 
@@ -53,7 +50,7 @@ def check_totals(roles: Roles) -> None:
     # A workbook stores 5% as 0.05.
     if 0 < max(outcome.numbers.values()) < 1 and not any(text.endswith("%") for text in outcome.counts):
         complaint = f"column `{outcome.header}` holds fractions, and successes are whole."
-        raise bad_file(roles.table.path, f"{complaint} If they are rates, change its header to `rate`.")
+        raise roles.bad(f"{complaint} If they are rates, change its header to `rate`.")
     if _repeats(roles):
         _check_repeats(roles, trials, outcome)
     if "trials" not in roles.named:
@@ -72,34 +69,32 @@ def _check_repeats(roles: Roles, trials: Column, outcome: Column) -> None:
 
 def _check_that_rows_add_up(roles: Roles, trials: Column, outcome: Column) -> None:
     """Raises a Problem if every variant's rows seem to count the same users more than once."""
-    keys = [column.cells for role in ("experiment", "variant") if (column := roles.find(role))]
+    keys = _cells(roles, "experiment", "variant")
     by_variant: defaultdict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
-    are_sums = (
-        any(map(names.is_subtotal, row)) for row in zip(*(each.cells for each in roles.columns), strict=True)
-    )
+    rows = zip(*(each.cells for each in roles.columns), strict=True)
+    are_sums = (any(map(names.is_subtotal, row)) for row in rows)
     for count, successes, is_sum, *key in zip(trials.cells, outcome.cells, are_sums, *keys, strict=True):
         if trials.numbers.get(count) and not is_sum:
             by_variant[tuple(key)].append((trials.numbers[count], outcome.numbers.get(successes, 0)))
     if roles.has("date", "period"):
-        is_suspect, finding = _accumulate, "only grow, so they may be running totals. If so, keep the last"
+        is_suspect = _are_running_totals
+        finding = "only grow, so they may be running totals. If so, keep the last"
     else:
-        is_suspect, finding = (
-            _come_again,
-            "may count the same users again, by another measure. If so, keep one set",
-        )
+        is_suspect = _repeat_their_trials
+        finding = "may count the same users again, by another measure. If so, keep one set"
     if by_variant and all(map(is_suspect, by_variant.values())):
         remedy = f"If each row has other users, give {option('trials', trials.header)} to add them up."
-        raise bad_file(roles.table.path, f"each variant's `{trials.header}` {finding}. {remedy}")
+        raise roles.bad(f"each variant's `{trials.header}` {finding}. {remedy}")
 
 
-def _accumulate(rows: list[tuple[float, float]]) -> bool:
+def _are_running_totals(rows: list[tuple[float, float]]) -> bool:
     """Returns whether trials and successes never fall, oldest or newest first, and the trials double."""
     rows = rows if rows[0] < rows[-1] else rows[::-1]
     never_fall = all(one[0] <= other[0] and one[1] <= other[1] for one, other in pairwise(rows))
     return len(rows) > 2 and never_fall and rows[-1][0] >= 2 * rows[0][0]
 
 
-def _come_again(rows: list[tuple[float, float]]) -> bool:
+def _repeat_their_trials(rows: list[tuple[float, float]]) -> bool:
     """Returns whether the first rows have exactly as many trials as some that follow them."""
     sums = list(accumulate(trials for trials, _ in rows))
     return not set(sums).isdisjoint(2 * each for each in sums)
@@ -118,13 +113,12 @@ def check_users(roles: Roles) -> None:
             raise _counts_outcomes(roles, outcome, other, as_users)
         if is_count and other.is_count and other.hints_at("failures"):
             complaint = f"`{other.header}` seems to count failures. Add a column `trials`, with both together"
-            raise bad_file(roles.table.path, f"{complaint}, {as_users}.")
+            raise roles.bad(f"{complaint}, {as_users}.")
         # Among many rows, a column such as `age` is above the outcome too.
         if is_count and other.bounds(outcome) and (other.hints_at("trials") or _is_many(other) or is_short):
             raise _users_or_totals(roles, outcome, other)
     if not outcome.is_binary and _has_a_row_for_each_period(roles):
-        raise bad_file(
-            roles.table.path,
+        raise roles.bad(
             f"each variant has one row for each date, so `{outcome.header}` may be totals. Give their trials "
             f"with --trials-column and --successes-column, or a row per user; {as_users}.",
         )
@@ -155,24 +149,24 @@ def _has_a_row_for_each_period(roles: Roles) -> bool:
 
 def _repeats(roles: Roles) -> bool:
     """Returns whether a variant has several rows in one period."""
-    keys = [
-        column.cells for role in ("experiment", "variant", "date", "period") if (column := roles.find(role))
-    ]
+    keys = _cells(roles, "experiment", "variant", "date", "period")
     return max(len(set(zip(*keys, strict=True))), 1) < len(roles.columns[0].cells)
+
+
+def _cells(roles: Roles, *wanted: str) -> list[list[str]]:
+    return [column.cells for role in wanted if (column := roles.find(role))]
 
 
 def _users_or_totals(roles: Roles, outcome: Column, trials: Column) -> Problem:
     totals = f"{option('trials', trials.header)} {option('successes', outcome.header)}"
-    return bad_file(
-        roles.table.path,
+    return roles.bad(
         f"its rows could be users or totals. If each is one user, give {option('reward', outcome.header)}. "
-        f"If they are totals, give {totals}",
+        f"If they are totals, give {totals}"
     )
 
 
 def _counts_outcomes(roles: Roles, outcome: Column, counts: Column, remedy: str) -> Problem:
-    return bad_file(
-        roles.table.path,
+    return roles.bad(
         f"`{counts.header}` seems to count the users who have each value of `{outcome.header}`. Give a row "
-        f"for each variant with its trials and successes, {remedy}.",
+        f"for each variant with its trials and successes, {remedy}."
     )

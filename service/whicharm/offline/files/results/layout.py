@@ -8,7 +8,6 @@ from whicharm.offline.files.results.likely import Column
 from whicharm.offline.files.results.roles import Roles
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.table import Table
-from whicharm.problems import bad_file
 
 # The trials of a mean may be under these too.
 _SIZES = (*FREQUENCIES, "size", "sample size")
@@ -35,13 +34,10 @@ def lay_out(table: Table, file: ResultsFile, variant_header: str | None, own_var
     if file.variant_columns:
         wanted = Wanted(file.variant_columns)
         return by_column.source(table, list(wanted.places(table.path, table.header).values()))
-    if (
-        not file.columns
-        and not roles.has("trials", "successes", "reward")
-        and (places := by_column.variant_places(roles))
-    ):
+    has_known_column = bool(file.columns) or roles.has("trials", "successes", "reward")
+    if not has_known_column and (places := by_column.variant_places(roles)):
         return by_column.source(table, places)
-    if variant_header and not roles.has("variant") and Wanted([]).has(variant_header, table.header):
+    if variant_header and not roles.has("variant") and columns.matches({}, variant_header, table.header):
         roles = Roles(table, roles.headers, {**file.columns, "variant": variant_header})
     if roles.has("variant"):
         own_variant = None
@@ -82,17 +78,15 @@ def _has_totals(roles: Roles, file: ResultsFile) -> bool:
 
 def _places_of_totals(roles: Roles, file: ResultsFile, required: list[str]) -> dict[str, int]:
     if file.success is not None:
-        raise bad_file(roles.table.path, "its rows are totals, and --success is for one user's outcome.")
+        raise roles.bad("its rows are totals, and --success is for one user's outcome.")
     if "reward" in roles.named:
-        raise bad_file(
-            roles.table.path,
+        raise roles.bad(
             "its rows are totals, and a total of amounts says nothing of their spread. Give a row per user, "
             "or --mean-column and --sd-column. If the column counts successes, name it with "
-            "--successes-column. If each row is one user, name its id with --user-column.",
+            "--successes-column. If each row is one user, name its id with --user-column."
         )
-    if {"mean", "sd"} & set(roles.named) or (
-        roles.has("mean") and roles.has("sd") and not roles.has("successes")
-    ):
+    is_summary = roles.has("mean") and roles.has("sd") and not roles.has("successes")
+    if is_summary or {"mean", "sd"} & set(roles.named):
         roles.accept("trials", _SIZES)
         outcome = ["mean", "sd"]
     else:

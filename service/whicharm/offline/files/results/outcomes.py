@@ -9,8 +9,6 @@ from whicharm.policies import Floats
 Shape = Literal["row_per_user", "row_per_variant", "column_per_variant"]
 # From the narrowest to the widest: 0 or 1; from 0 to 1; 0 or more; any number.
 BINARY, SHARES, AMOUNTS, SIGNED = range(4)
-# Variant to its trials and successes.
-Counts = dict[str, tuple[float, float]]
 
 
 @dataclass
@@ -25,7 +23,7 @@ class Outcomes:
     # Only from a row per variant.
     summed_rows: int = 0  # 0 if each variant has one row
     blank_rows: list[str] = field(default_factory=list)  # the numbers of the rows that have no counts
-    periods: dict[str, Counts] = field(default_factory=dict)
+    periods: dict[str, dict[str, tuple[float, float]]] = field(default_factory=dict)  # (trials, successes)
     headlines: dict[str, str] = field(default_factory=dict)
     # Only from a row per user.
     repeated_users: int | None = None  # None without user ids

@@ -8,6 +8,7 @@ from whicharm.offline.files import names
 from whicharm.offline.files.columns import Wanted, key
 from whicharm.offline.files.results import by_column, by_user, by_variant, layout
 from whicharm.offline.files.results.outcomes import Outcomes
+from whicharm.offline.files.results.roles import NAMEABLE
 from whicharm.offline.files.results.source import ResultsFile as ResultsFile
 from whicharm.offline.files.results.source import Source
 from whicharm.offline.files.table import Table, open_lines
@@ -24,8 +25,7 @@ _OUTCOMES = ("reward", "successes", "rate", "mean")
 def read_results(file: ResultsFile) -> dict[str, Outcomes]:
     """Returns each experiment's outcomes. With no `experiment` column there is one, named after the file."""
     _check_options(file)
-    roles = ["variant", "trials", "successes", "reward", "mean", "sd", "user", *file.variant_columns]
-    known = Wanted(roles, headers=layout.accepted_headers(file))
+    known = Wanted([*NAMEABLE, *file.variant_columns], headers=layout.accepted_headers(file))
     with ExitStack() as stack:
         tables = [Table(text.path, stack.enter_context(open_lines(text)), known) for text in file.texts]
         header = next(filter(None, map(layout.variant_by_cells, tables)), None)
@@ -86,9 +86,8 @@ def _check_alike(sources: Sequence[Source]) -> None:
 
 def _likeness(source: Source) -> tuple[str, dict[str, str]]:
     headers = {} if source.shape == "column_per_variant" else source.headers
-    return source.shape, {
-        role: key(headers[role]) if role in _OUTCOMES else "" for role in headers.keys() - {"variant"}
-    }
+    roles = headers.keys() - {"variant"}
+    return source.shape, {role: key(headers[role]) if role in _OUTCOMES else "" for role in roles}
 
 
 def _described(source: Source) -> str:

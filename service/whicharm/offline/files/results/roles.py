@@ -4,30 +4,33 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from whicharm.offline.files import names
-from whicharm.offline.files.columns import Headers, Wanted
+from whicharm.offline.files.columns import Headers, Wanted, matches
 from whicharm.offline.files.results.likely import Column, suggest
 from whicharm.offline.files.table import Table
 from whicharm.problems import Problem, bad_file
 
+# The roles that an option can give a column, as --variant-column does.
+NAMEABLE = ("variant", "trials", "successes", "reward", "mean", "sd", "user")
+
 
 class Roles:
+    """Finds the column of one file that plays each role, such as `variant` or `trials`."""
+
     def __init__(self, table: Table, headers: Headers, named: Mapping[str, str]) -> None:
         self.table, self.headers = table, dict(headers)
-        self.named = Wanted(list(named), headers={role: [[header]] for role, header in named.items()}).places(
-            table.path, table.header
-        )
+        wanted = Wanted(list(named), headers={role: [[header]] for role, header in named.items()})
+        self.named = wanted.places(table.path, table.header)
         # A column that was named has no second role, whatever its header.
         self._free = ["" if at in self.named.values() else cell for at, cell in enumerate(table.header)]
         self.columns = [Column(table, place) for place in range(len(table.header))]
 
     def find(self, role: str) -> Column | None:
         """Returns the first column that could have this role, or None."""
-        places = (
-            [self.named[role]]
-            if role in self.named
-            else Wanted([], headers=self.headers).matches(role, self._free)
-        )
+        places = [self.named[role]] if role in self.named else matches(self.headers, role, self._free)
         return self.columns[places[0]] if places else None
+
+    def bad(self, complaint: str) -> Problem:
+        return bad_file(self.table.path, complaint)
 
     def has(self, *roles: str) -> bool:
         """Returns whether a column could have any of these roles."""
@@ -41,15 +44,14 @@ class Roles:
         """Returns the place of each role's column, or raises a Problem that asks for the missing ones."""
         if missing := [role for role in required if not self.has(role)]:
             raise self._ask(missing)
-        unnamed = ([role for role in roles if role not in self.named] for roles in (required, optional))
-        found = self.named | Wanted(next(unnamed), next(unnamed), self.headers).places(
-            self.table.path, self._free
-        )
+        still_required = [role for role in required if role not in self.named]
+        still_optional = [role for role in optional if role not in self.named]
+        wanted = Wanted(still_required, still_optional, self.headers)
+        found = self.named | wanted.places(self.table.path, self._free)
         return {role: found[role] for role in (*required, *optional) if role in found}
 
     def _ask(self, missing: list[str]) -> Problem:
-        roles = ("variant", "trials", "successes", "reward", "mean", "sd", "user")
-        known = {role: column for role in roles if (column := self.find(role))}
+        known = {role: column for role in NAMEABLE if (column := self.find(role))}
         if "trials" in known and not known["trials"].numbers:
             del known["trials"]
         if "successes" in missing:
@@ -64,14 +66,11 @@ class Roles:
         if options:
             message += f" Likely: {' '.join(options)}"
         alike = [each for each in free if each.numbers and not each.is_id]
-        if (
-            known.keys() <= {"variant", "user"}
-            and len(alike) > 1
-            and len({each.is_binary for each in alike}) == 1
-        ):
+        are_one_type = len({each.is_binary for each in alike}) == 1
+        if known.keys() <= {"variant", "user"} and len(alike) > 1 and are_one_type:
             listed = shlex.quote(",".join(each.header for each in alike[:20]))
             message += f" (or, only if each column is one variant's outcomes: --variant-columns {listed})"
-        return bad_file(self.table.path, message)
+        return self.bad(message)
 
 
 def option(role: str, header: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from whicharm.offline.files.names import plainly
 from whicharm.offline.files.results.outcomes import Shape
 from whicharm.offline.files.table import Chunk, Table, TextFile
 
@@ -19,6 +20,11 @@ class ResultsFile:
     @property
     def texts(self) -> list[TextFile]:
         return [self.text, *self.more]
+
+    @property
+    def experiment(self) -> str:
+        """Returns the experiment's name for rows that give none: the first file's name."""
+        return plainly(self.text.path.stem)
 
     @property
     def name(self) -> str:
@@ -40,16 +46,12 @@ class Source:
     @property
     def others(self) -> dict[str, int]:
         """Returns the place of each column that has no role, under that place as its name."""
-        return {
-            str(place): place for place in range(len(self.table.header)) if place not in self.places.values()
-        }
+        return {str(at): at for at in range(len(self.table.header)) if at not in self.places.values()}
 
     def chunks(self, extra: Mapping[str, int]) -> Iterator[Chunk]:
         """Yields the columns that have a role, the variant always among them, and the `extra` ones."""
         for chunk in self.table.chunks({**self.places, **extra}):
             if self.variant is not None:
-                chunk.columns["variant"], chunk.headers["variant"] = (
-                    [self.variant] * len(chunk.rows),
-                    "variant",
-                )
+                chunk.columns["variant"] = [self.variant] * len(chunk.rows)
+                chunk.headers["variant"] = "variant"
             yield chunk

@@ -24,16 +24,16 @@ class UserOutcomes:
         self.failures: dict[str, None] = {}  # the first of the other words, in order
         self.exposure: str | None = None  # a word which shows that the rows are events
 
-    def read(self, chunk: Chunk, column: str = "reward") -> Floats:
+    def read(self, chunk: Chunk) -> Floats:
         if self._typed is None:
-            return self._numbers.read(chunk, column)
-        texts, success = chunk.columns[column], names.loosely(names.plainly(self._typed))
+            return self._numbers.read(chunk)
+        texts, success = chunk.columns["reward"], names.loosely(names.plainly(self._typed))
         values = {text: self._value(text, success) for text in dict.fromkeys(texts)}
-        if (blank := next((text for text, value in values.items() if value is None), None)) is not None:
-            complaint = (
-                f"{'is no outcome' if blank else 'is empty'}. If that is a failure, give --missing-reward 0"
-            )
-            raise chunk.bad_cell(texts.index(blank), column, complaint)
+        for text, value in values.items():
+            if value is None:
+                fault = "is no outcome" if text else "is empty"
+                remedy = "If that is a failure, give --missing-reward 0"
+                raise chunk.bad_cell(texts.index(text), "reward", f"{fault}. {remedy}")
         return np.array([values[text] for text in texts], float)
 
     def check(self, source: Path | str) -> None:
