@@ -17,7 +17,13 @@ class FirstCall(NamedTuple):
         return f'curl {url}{self.path} -H "Authorization: Bearer {key}" -d {body}'
 
 
-_CHOOSE, _REWARD = "Ask which variant a user should see.", "Report it when they convert."
+_CHOOSE = "Ask which variant a user should see."
+_REWARD = "Report it when they convert."
+# By the experiment's kind: the purpose of the call to /reward, and the fields that give the outcome.
+_ANSWERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "single": (_REWARD, {}),
+    "duel": ("Report a tie, or send the better one as `preferred`.", {"tie": True}),
+}
 _VISITOR = {"experiment": "checkout", "user_id": "u42"}
 FIRST_CALLS = (
     FirstCall(
@@ -29,17 +35,17 @@ FIRST_CALLS = (
 
 
 def first_calls_of(definition: Definition) -> tuple[FirstCall, FirstCall]:
-    """Returns a decision and its reward, with every field that this experiment needs."""
+    """Returns example calls to /choose and /reward, with every field that this experiment needs."""
     visitor = _VISITOR | {"experiment": definition.name}
-    asked: dict[str, Any] = {"segment": definition.segments[0]} if definition.segments else {}
-    if definition.features:
-        asked["context"] = dict.fromkeys(definition.features, "example")
-    answer: dict[str, Any] = {"event_id": "order-1"} if definition.aggregate == "sum" else {}
+    about = {
+        "segment": next(iter(definition.segments), None),
+        "context": dict.fromkeys(definition.features, "example"),
+    }
+    choose = visitor | {field: value for field, value in about.items() if value}
+    purpose, answer = _ANSWERS[definition.kind]
+    reward = visitor | answer
+    if definition.aggregate == "sum":
+        reward["event_id"] = "order-1"
     if definition.reward_range != (0, 1):
-        answer["reward"] = sum(definition.reward_range) / 2
-    reward = FirstCall(_REWARD, "/reward", visitor | answer)
-    if definition.kind == "duel":
-        reward = FirstCall(
-            "Report a tie, or send the better one as `preferred`.", "/reward", visitor | {"tie": True}
-        )
-    return FirstCall(_CHOOSE, "/choose", visitor | asked), reward
+        reward["reward"] = sum(definition.reward_range) / 2
+    return FirstCall(_CHOOSE, "/choose", choose), FirstCall(purpose, "/reward", reward)

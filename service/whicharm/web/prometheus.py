@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from http import HTTPStatus
 from itertools import accumulate, product
 from typing import get_args
@@ -129,38 +130,34 @@ def _reward_status(answer: Outcome | Problem) -> str:
     return "unavailable" if answer.status == 503 else "refused"
 
 
+@dataclass(eq=False)
 class StoreGauges(Collector):
     """Gauges of Redis and SQL, read at each scrape so that a dead writer cannot leave stale values."""
 
-    def __init__(
-        self, shards: Shards, sql_definitions: SqlDefinitionCache, reports: Reports, clock: Clock
-    ) -> None:
-        self._shards = shards
-        self._sql_definitions = sql_definitions
-        self._reports = reports
-        self._clock = clock
+    shards: Shards
+    sql_definitions: SqlDefinitionCache
+    reports: Reports
+    clock: Clock
 
     def collect(self) -> Iterator[Metric]:
         ready = database_up = False
         with suppress(Unavailable):
-            backlog = sum(shard.peek().backlog for shard in self._shards.live)
+            backlog = sum(shard.peek().backlog for shard in self.shards.live)
             yield GaugeMetricFamily("whicharm_writer_backlog", "Batches of events not yet in SQL", backlog)
-            lag_ms = max(shard.lag_ms(self._clock()) for shard in self._shards.live)
+            lag_ms = max(shard.lag_ms(self.clock()) for shard in self.shards.live)
             yield GaugeMetricFamily("whicharm_writer_lag_seconds", "The age of the oldest", lag_ms / 1000)
-            ready = self._shards.can_count()
+            ready = self.shards.can_count()
         with suppress(DatabaseError):
-            if self._sql_definitions.refresh(patience_seconds=2):
-                dead_letters = self._reports.dead_letters()
+            if self.sql_definitions.refresh(patience_seconds=2):
+                dead_letters = self.reports.dead_letters()
                 yield GaugeMetricFamily("whicharm_set_aside", "Events that SQL refused", dead_letters)
                 meaning = "Experiments whose job fails"
                 failing = GaugeMetricFamily("whicharm_failing_jobs", meaning, labels=["job_name"])
-                for job, count in self._reports.failing_jobs().items():
+                for job, count in self.reports.failing_jobs().items():
                     failing.add_metric([job], count)
                 yield failing
-                meaning, seconds = (
-                    "The age of the oldest undelivered",
-                    self._reports.webhooks_failing_ms() / 1000,
-                )
+                meaning = "The age of the oldest undelivered"
+                seconds = self.reports.webhooks_failing_ms() / 1000
                 yield GaugeMetricFamily("whicharm_webhooks_failing_seconds", meaning, seconds)
                 database_up = True
         yield GaugeMetricFamily("whicharm_redis_ready", "Whether Redis can count decisions", ready)

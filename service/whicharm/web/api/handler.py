@@ -6,7 +6,8 @@ It depends on no web framework. The event-loop server passes it many calls at on
 import hashlib
 import logging
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -69,13 +70,14 @@ ROUTES = (
     _ALL_FLAGS,
 )
 _BY_PATH = {route.rule: route for route in ROUTES}
-_DECODERS: dict[Any, Decoder[Any]] = {
-    kind: Decoder(kind)
-    for kind in (
-        *(ChooseRequest, RewardRequest, ExposeRequest, IdentifyRequest),
-        *(Batch[ChooseRequest], Batch[RewardRequest], Batch[ExposeRequest]),
-    )
+_REQUEST_TYPES: dict[Core, Any] = {
+    "choose": ChooseRequest,
+    "reward": RewardRequest,
+    "expose": ExposeRequest,
+    "identify": IdentifyRequest,
 }
+_DECODERS = {kind: Decoder(kind) for kind in _REQUEST_TYPES.values()}
+_BATCH_DECODERS = {kind: Decoder(Batch[kind]) for kind in _REQUEST_TYPES.values()}  # type: ignore[valid-type]
 
 
 class Call(NamedTuple):
@@ -91,30 +93,18 @@ def route_of(path: str) -> Route | None:
     return _ONE_FLAG if _flag_key(path) else _BY_PATH.get(path)
 
 
+@dataclass(frozen=True)
 class DecisionHandler:
-    def __init__(
-        self,
-        chooser: Chooser,
-        rewarder: Rewarder,
-        exposer: Exposer,
-        linker: Linker,
-        assignments: AssignmentLookup,
-        definitions: DefinitionCache,
-        keys: Keys,
-        cors_origins: frozenset[str],
-        proxies: Proxies,
-        metrics: Metrics,
-    ) -> None:
-        self._chooser = chooser
-        self._rewarder = rewarder
-        self._exposer = exposer
-        self._linker = linker
-        self._assignments = assignments
-        self._definitions = definitions
-        self._keys = keys
-        self._cors_origins = cors_origins
-        self._proxies = proxies
-        self._metrics = metrics
+    chooser: Chooser
+    rewarder: Rewarder
+    exposer: Exposer
+    linker: Linker
+    assignments: AssignmentLookup
+    definitions: DefinitionCache
+    keys: Keys
+    cors_origins: frozenset[str]
+    proxies: Proxies
+    metrics: Metrics
 
     def admit(self, head: Head) -> Call | Reply | None:
         """Returns the accepted call, a reply (preflight or refusal), or None if Flask should answer."""
@@ -130,12 +120,8 @@ class DecisionHandler:
             return self.refuse(head, problem)
         # A browser sends the call even if CORS hides the answer, which would count a trial that nobody saw.
         # A reward may have any origin: some referrer policies hide a beacon's, and the id is proof enough.
-        if (
-            role == "public"
-            and route.core in ("choose", "all_flags")
-            and not cors
-            and browsers.is_foreign(head)
-        ):
+        is_public_choice = role == "public" and route.core in ("choose", "all_flags")
+        if is_public_choice and not cors and browsers.is_foreign(head):
             detail = "This page's origin is not in WHICHARM_CORS_ORIGINS."
             return self.refuse(head, Problem(403, "forbidden_origin", detail))
         return Call(route, head, role, cors)
@@ -154,36 +140,36 @@ class DecisionHandler:
         try:
             answers = yield from self._run(calls[0][0], items, is_overloaded)
         except Problem as problem:
-            answers = iter([problem] * len(items))
+            answers = [problem] * len(items)
         except Exception:
             log.exception("A decision failed")
-            answers = iter([internal_error()] * len(items))
-        replies = []
+            answers = [internal_error()] * len(items)
+        replies, remaining = [], iter(answers)
         for (call, _), call_items in zip(calls, parsed, strict=True):
             if isinstance(call_items, Problem):
                 replies.append(self.refuse(call.head, call_items))
             else:
-                replies.append(self._reply(call, list(islice(answers, len(call_items)))))
+                replies.append(self._reply(call, list(islice(remaining, len(call_items)))))
             if call.route is _ALL_FLAGS:
                 yield ()  # lets other requests run, since this reply lists every experiment
         return replies
 
     def _cors_headers(self, route: Route, head: Head) -> Headers:
-        return () if route.core == "identify" else browsers.cors_headers(self._cors_origins, head)
+        return () if route.core == "identify" else browsers.cors_headers(self.cors_origins, head)
 
     def _role(self, route: Route, head: Head) -> AnyRole:
         authorization = head.header(b"authorization")
         if route in (_ONE_FLAG, _ALL_FLAGS) and (key := head.header(b"x-api-key")):
             authorization = f"Bearer {key}"
         if route.core == "identify":  # not for public keys: a visitor could take over another's trial
-            return self._keys.authorise(authorization, "client").role
+            return self.keys.authorise(authorization, "client").role
         if not authorization and (in_query := _key_in(head.query)) is not None:
             # A secret key is refused like a wrong one, since URLs end up in logs.
-            if (caller := self._keys.caller(in_query)) and caller.role == "public":
+            if (caller := self.keys.caller(in_query)) and caller.role == "public":
                 return "public"
             detail = "`?key=` takes only a public key. Send any other as `Authorization: Bearer KEY`."
             raise Problem(401, "unauthorized", detail)
-        return self._keys.authorise(authorization, "client", "public").role
+        return self.keys.authorise(authorization, "client", "public").role
 
     def _parse(self, call: Call, body: bytes) -> Sequence[Any] | Problem:
         """Returns the body's items, or the Problem with it. An invalid item of a batch becomes a Problem."""
@@ -191,69 +177,62 @@ class DecisionHandler:
         body = body.removeprefix(BOM_UTF8)
         try:
             if route is _ALL_FLAGS and not is_public:
-                return [ofrep.user_id(ofrep.context(body))]
-            if route is _ALL_FLAGS:
-                return [Choice(ofrep.deferred_request(ofrep.context(body)), self._address(head), True)]
-            if route.core == "identify":
-                return _requests(body, IdentifyRequest, is_batch=False)
-            if route.core == "expose":
-                return _requests(body, ExposeRequest, route.is_batch)
-            if route.core == "reward":
-                rewards = _requests(body, RewardRequest, route.is_batch)
-                return (
-                    [_forbid(item, "user_id", "anonymous_id", "experiment") for item in rewards]
-                    if is_public
-                    else rewards
-                )
-            address = self._address(head) if is_public else None
-            if route is _ONE_FLAG:
-                return [Choice(ofrep.request(_flag_key(head.path), ofrep.context(body)), address, True)]
-            requests = _requests(body, ChooseRequest, route.is_batch)
+                return [ofrep.user_id(body)]
+            if route in (_ONE_FLAG, _ALL_FLAGS):
+                return [Choice(ofrep.request(_flag_key(head.path), body), self._address(call), True)]
+            requests = _requests(body, _REQUEST_TYPES[route.core], route.is_batch)
         except Problem as problem:
             return problem
         if is_public:
-            # `eligible` with one variant would force that variant, and be counted too.
-            requests = [_forbid(item, "force", "eligible", *_linking(item)) for item in requests]
+            requests = [_refuse_private_fields(item) for item in requests]
+        if route.core != "choose":
+            return requests
+        address = self._address(call)
         return [item if isinstance(item, Problem) else Choice(item, address) for item in requests]
 
-    def _address(self, head: Head) -> bytes:
-        return self._proxies.visitor(head.peer, head.header(b"x-forwarded-for"))
+    def _address(self, call: Call) -> bytes | None:
+        """Returns the address that a public caller is rate-limited by, or None for any other key."""
+        if call.role != "public":
+            return None
+        return self.proxies.visitor(call.head.peer, call.head.header(b"x-forwarded-for"))
 
-    def _run(self, call: Call, items: list[Any], is_overloaded: bool) -> Work[Iterator[Any]]:
-        if call.route.core == "choose":
+    def _run(self, call: Call, items: list[Any], is_overloaded: bool) -> Work[Iterable[Any]]:
+        core, is_public = call.route.core, call.role == "public"
+        if core == "choose":
             if is_overloaded:
                 decisions = [
-                    item if isinstance(item, Problem) else self._chooser.fall_back(item) for item in items
+                    item if isinstance(item, Problem) else self.chooser.fall_back(item) for item in items
                 ]
             else:
-                decisions = yield from self._chooser.choose(items)
-            self._metrics.count_decisions(decisions)
-            return iter(decisions)
-        if call.route.core == "reward":
+                decisions = yield from self.chooser.choose(items)
+            self.metrics.count_decisions(decisions)
+            return decisions
+        if core == "reward":
             outcomes: list[Outcome | Problem] = [overloaded()] * len(items)
             if not is_overloaded:
-                outcomes = yield from self._rewarder.reward(items, call.role == "public")
-            self._metrics.count_rewards(outcomes)
-            return iter(outcomes)
+                outcomes = yield from self.rewarder.reward(items, is_public)
+            self.metrics.count_rewards(outcomes)
+            return outcomes
         if is_overloaded:
             raise overloaded()
-        if call.route.core == "expose":
-            return iter((yield from self._exposer.expose(items, call.role == "public")))
-        if call.route.core == "identify":
-            return iter((yield from self._linker.identify(items)))
-        if call.role == "public":
-            return iter((yield from self._draw_public_flags(items)))
-        return (yield from self._assignments.decisions(items))
+        if core == "expose":
+            return (yield from self.exposer.expose(items, is_public))
+        if core == "identify":
+            return (yield from self.linker.identify(items))
+        if is_public:
+            return (yield from self._draw_public_flags(items))
+        return (yield from self.assignments.decisions(items))
 
     def _draw_public_flags(
         self, choices: list[Choice]
     ) -> Work[list[list[Decision | ofrep.EvaluationFailure]]]:
         """Returns each visitor's deferred decisions, in the experiments that are marked `public`."""
-        names, flags = (yield from self._assignments.public_experiments()), []
+        names = yield from self.assignments.public_experiments()
+        flags = []
         for choice in choices:
             each_flag = [replace(choice, request=replace(choice.request, experiment=name)) for name in names]
-            answers = yield from self._chooser.choose(each_flag)
-            self._metrics.count_decisions(answers)
+            answers = yield from self.chooser.choose(each_flag)
+            self.metrics.count_decisions(answers)
             flags.append(
                 [
                     answer if isinstance(answer, Decision) else ofrep.failure(_for_the_public(answer), name)
@@ -275,11 +254,10 @@ class DecisionHandler:
         if isinstance(answer := answers[0], Problem):
             return self.refuse(call.head, answer)
         if route is _ALL_FLAGS:
-            return _all_flags(
-                call, ofrep.bulk_evaluation(answer, self._definitions.latest, call.role == "public")
-            )
+            flags = ofrep.bulk_evaluation(answer, self.definitions.latest, call.role == "public")
+            return _all_flags(call, flags)
         if route is _ONE_FLAG:
-            answer = ofrep.evaluation(answer, self._definitions.latest)
+            answer = ofrep.evaluation(answer, self.definitions.latest)
         return Reply(200, headers, encode(answer))
 
 
@@ -292,12 +270,10 @@ def _key_in(query: bytes) -> str | None:
     return next(iter(parse_qs(query.decode("latin-1"), keep_blank_values=True).get("key", ())), None)
 
 
-def _requests(body: bytes, kind: type[T], is_batch: bool) -> Sequence[T | Problem]:
-    """Decodes a body into requests. Only an invalid one takes the slow path, which names the fault."""
+def _requests(body: bytes, kind: Any, is_batch: bool) -> list[Any]:
+    """Decodes a body into requests. Only an invalid body takes the slow path, which names the fault."""
     try:
-        decoded = _DECODERS[Batch[kind] if is_batch else kind].decode(body)  # type: ignore[valid-type]
-        requests: list[T] = decoded.requests if is_batch else [decoded]
-        return requests
+        return _BATCH_DECODERS[kind].decode(body).requests if is_batch else [_DECODERS[kind].decode(body)]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         value = validation.parse(body)
     if not is_batch:
@@ -312,16 +288,20 @@ def _item(value: Any, kind: type[T]) -> T | Problem:
         return problem
 
 
-def _forbid(item: T, *fields: str) -> T | Problem:
+def _refuse_private_fields(item: T) -> T | Problem:
+    """Returns a public caller's request as it is, or a Problem if it sets a field that needs a secret key."""
+    fields = []
+    if isinstance(item, RewardRequest):
+        fields = ["user_id", "anonymous_id", "experiment"]
+    elif isinstance(item, ChooseRequest):
+        # `eligible` with one variant would force that variant, and be counted too.
+        fields = ["force", "eligible"]
+        if item.user_id is not None:  # both ids together would link a device to an account
+            fields.append("anonymous_id")
     for field in fields:
-        if getattr(item, field, None) is not None:
+        if getattr(item, field) is not None:
             return not_for_public_keys(field)
     return item
-
-
-def _linking(item: ChooseRequest | Problem) -> list[str]:
-    """Returns the field that would link a device to an account, if the request names one."""
-    return ["anonymous_id"] if isinstance(item, ChooseRequest) and item.user_id is not None else []
 
 
 def _for_the_public(problem: Problem) -> Problem:

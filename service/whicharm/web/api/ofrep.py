@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
@@ -80,40 +80,34 @@ class BulkEvaluation(Struct):
     flags: list[Annotated[Any, Meta(extra_json_schema={"anyOf": _FLAG_SCHEMAS})]]
 
 
-class Attributes(NamedTuple):
-    known: Context
-    every: dict[str, Any] | None
+def user_id(body: bytes) -> str | None:
+    return _user_in(_context(validation.parse(body)))
 
 
-def context(body: bytes) -> Attributes:
+def request(key: str, body: bytes) -> ChooseRequest:
+    """Returns the /choose request that evaluates the flag `key`.
+
+    An empty key means all flags: the request is then deferred, and the caller fills in each experiment.
+    """
     parsed = validation.parse(body)
-    return Attributes(
-        validation.convert(parsed, EvaluationRequest).context or Context(), parsed.get("context")
-    )
-
-
-def user_id(context: Attributes) -> str | None:
-    return as_text(context.known.targeting_key, "context.targetingKey") or None
-
-
-def request(key: str, context: Attributes) -> ChooseRequest:
-    if not _NAME.match(key):
+    context = _context(parsed)
+    if key and not _NAME.match(key):
         raise unknown_experiment(key)
-    listed = context.known.eligible if isinstance(context.known.eligible, list) else ()
-    return _request(key, context, [item for item in listed if isinstance(item, str)])
-
-
-def deferred_request(context: Attributes) -> ChooseRequest:
-    """Returns the request that a public bulk evaluation makes of each experiment, without that one's name."""
-    return _request("", context, None, defer=True)
-
-
-def _request(key: str, context: Attributes, eligible: list[str] | None, defer: bool = False) -> ChooseRequest:
-    if (user := user_id(context)) is None:
+    if (user := _user_in(context)) is None:
         detail = "`context.targetingKey` is required: without a user, each evaluation would be a new trial."
         raise Problem(400, "targeting_key_missing", detail)
-    segment = context.known.segment if isinstance(context.known.segment, str) else None
-    return ChooseRequest(key, user, None, segment, eligible, defer=defer, context=context.every)
+    segment = context.segment if isinstance(context.segment, str) else None
+    listed = context.eligible if isinstance(context.eligible, list) else ()
+    eligible = [item for item in listed if isinstance(item, str)] if key else None
+    return ChooseRequest(key, user, None, segment, eligible, defer=not key, context=parsed.get("context"))
+
+
+def _context(parsed: Any) -> Context:
+    return validation.convert(parsed, EvaluationRequest).context or Context()
+
+
+def _user_in(context: Context) -> str | None:
+    return as_text(context.targeting_key, "context.targetingKey") or None
 
 
 def failure(problem: Problem, key: str) -> EvaluationFailure:
@@ -127,15 +121,10 @@ def refusal(problem: Problem, key: str) -> Reply:
 
 def evaluation(decision: Decision, experiments: Lookup) -> Evaluation:
     probability = UNSET if decision.probability is None else decision.probability
-    return Evaluation(
-        decision.experiment,
-        _value(decision, experiments),
-        decision.variant,
-        _FLAG_REASONS.get(decision.reason, "STATIC"),
-        FlagMetadata(
-            decision.decision_id, decision.reason, decision.counted, probability, decision.rival or UNSET
-        ),
-    )
+    rival = decision.rival or UNSET
+    metadata = FlagMetadata(decision.decision_id, decision.reason, decision.counted, probability, rival)
+    reason = _FLAG_REASONS.get(decision.reason, "STATIC")
+    return Evaluation(decision.experiment, _value(decision, experiments), decision.variant, reason, metadata)
 
 
 def _value(decision: Decision, experiments: Lookup) -> str | Raw:

@@ -37,9 +37,8 @@ def blueprint(services: Services) -> Blueprint:
     def switch_variant(name: str) -> ResponseReturnValue:
         variant, enabled = request.form["variant"], bool(request.form["enabled"])
         experiment = as_seen(services, name)
-        if "confirmed" not in request.form and (
-            warnings := switch_warnings(reports.detail(name), variant, enabled)
-        ):
+        is_confirmed = "confirmed" in request.form
+        if not is_confirmed and (warnings := switch_warnings(reports.detail(name), variant, enabled)):
             return render_template(
                 "switch.html", experiment=experiment, variant=variant, enabled=enabled, warnings=warnings
             )

@@ -13,6 +13,7 @@ from whicharm.web.dashboard.shown import Shown
 from whicharm.web.dashboard.words import Units
 
 _CURVE_POINTS = 80
+_TIME_AXIS = {"title": "Time (UTC)", "type": "date"}
 # The trials per variant in one step of the traffic chart. With fewer, the shares are mostly noise.
 _TRIALS_A_STEP = 40
 _TICK_SECONDS = (0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86_400, 7 * 86_400, 30 * 86_400)
@@ -59,7 +60,7 @@ def _posteriors(detail: ExperimentDetail, shown: Shown, units: Units) -> Chart:
         # Scaled to equal height, or the busiest variant's spike would flatten the rest.
         heights = (density / (density.max() or 1)).round(4).tolist()
         series.append(Series(variant.name, shown.tone(variant.name), list(map(in_units, x)), heights))
-    x_axis = {"title": units.rate_name, "format": ".2~%" if units.is_share else ",.4~r"}
+    x_axis = {"title": units.rate_name, "format": units.axis_format}
     note = "The narrower a curve, the better that variant is known."
     return Chart("Where the true values may lie", note, "areas", x_axis, {"visible": False}, series)
 
@@ -81,8 +82,9 @@ def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
     if others := shares.shape[1] - len(columns):
         rest = (1 - np.sum(list(columns.values()), axis=0)).round(4).tolist()
         series.append(Series(f"{others:,} other{'s' * (others > 1)}", "other", times, rest))
-    axes = {"title": "Time (UTC)", "type": "date"}, {"format": ".0%", "range": [0, 1]}
-    return Chart("Traffic over time", "Each variant's share of the trials.", "stack", *axes, series)
+    note = "Each variant's share of the trials."
+    y_axis = {"format": ".0%", "range": [0, 1]}
+    return Chart("Traffic over time", note, "stack", _TIME_AXIS, y_axis, series)
 
 
 def _base_rate(detail: ExperimentDetail, units: Units) -> Chart | None:
@@ -92,10 +94,8 @@ def _base_rate(detail: ExperimentDetail, units: Units) -> Chart | None:
     lows, highs = zip(*(point.interval for point in points), strict=True)
     series = [Series("Base rate", "0", times, [point.rate for point in points], band=(lows, highs))]
     note = "How results moved, apart from which variants were served. Shaded: the 95% interval."
-    y_axis = {"format": ".2~%" if units.is_share else ",.4~r", "rangemode": "tozero"}
-    return Chart(
-        "The base rate over time", note, "lines", {"title": "Time (UTC)", "type": "date"}, y_axis, series
-    )
+    y_axis = {"format": units.axis_format, "rangemode": "tozero"}
+    return Chart("The base rate over time", note, "lines", _TIME_AXIS, y_axis, series)
 
 
 def _regret(detail: ExperimentDetail) -> Chart | None:

@@ -37,19 +37,15 @@ def control_for(name: str, kind: inspect.Type, stored: Any = None) -> Control:
             return choice({"no": False, "yes": True})
         case inspect.LiteralType():
             return choice({str(value): value for value in kind.values})
+        case inspect.IntType() | inspect.FloatType() if name.endswith("_seconds"):
+            return _bounded(kind, _seconds, _duration)
+        case inspect.IntType() | inspect.FloatType() if name in _SHARES:
+            return _bounded(kind, _share, _percent)
         case inspect.IntType() | inspect.FloatType():
-            read, show = (
-                (_seconds, _duration)
-                if name.endswith("_seconds")
-                else (_share, _percent)
-                if name in _SHARES
-                else (_number, _digits)
-            )
-            return Control(partial(_bounded, kind, read, show), show)
+            return _bounded(kind, _number, _digits)
         case inspect.StrType():
-            return Control(
-                partial(_text, kind), kind="lines" if (kind.max_length or 0) > _LONG_TEXT else "text"
-            )
+            is_long = (kind.max_length or 0) > _LONG_TEXT
+            return Control(partial(_text, kind), kind="lines" if is_long else "text")
         case inspect.VarTupleType(item_type=inspect.StrType() as item):
             return Control(partial(_lines, kind, item, stored or ()), "\n".join, "lines")
         case inspect.DateTimeType():
@@ -112,17 +108,17 @@ def _duration(seconds: float) -> str:
 
 
 def _bounded(
-    kind: inspect.IntType | inspect.FloatType,
-    read: Callable[[str], Decimal],
-    show: Callable[[float], str],
-    text: str,
-) -> float:
-    number = float(read(text))
-    if kind.ge is not None and kind.le is not None and not kind.ge <= number <= kind.le:
-        raise ValueError(f"It must be from {show(kind.ge)} to {show(kind.le)}.")
-    if isinstance(kind, inspect.IntType) and not number.is_integer():
-        raise ValueError("Leave out the fraction.")
-    return int(number) if isinstance(kind, inspect.IntType) else number
+    kind: inspect.IntType | inspect.FloatType, parse: Callable[[str], Decimal], show: Callable[[float], str]
+) -> Control:
+    def read(text: str) -> float:
+        number = float(parse(text))
+        if kind.ge is not None and kind.le is not None and not kind.ge <= number <= kind.le:
+            raise ValueError(f"It must be from {show(kind.ge)} to {show(kind.le)}.")
+        if isinstance(kind, inspect.IntType) and not number.is_integer():
+            raise ValueError("Leave out the fraction.")
+        return int(number) if isinstance(kind, inspect.IntType) else number
+
+    return Control(read, show)
 
 
 def _text(kind: inspect.StrType, text: str) -> str:

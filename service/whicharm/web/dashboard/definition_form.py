@@ -55,10 +55,8 @@ class DefinitionForm:
             rows[-1].field("name").is_fixed = True
         least = 1 if self.only_adds else 0 if self._current or name == "metrics" else 2
         sent = sum(f"{name}.{len(stored) + more}.name" in self._sent for more in range(MAX_ROWS))
-        count = min(
-            max(least, sent) + (self._sent.get("more") == name),
-            MAX_METRICS if name == "metrics" else MAX_ROWS,
-        )
+        most = MAX_METRICS if name == "metrics" else MAX_ROWS
+        count = min(max(least, sent) + (self._sent.get("more") == name), most)
         for number in range(len(stored), len(stored) + count):
             rows.append(Row(number, fields_of(_LISTS[name], None, self._sent, f"{name}.{number}."), True))
         return rows
@@ -123,9 +121,8 @@ class DefinitionForm:
                     "Give one, as every other variant has. It cannot be added after the first trial."
                 )
         if len(stored) + len(added) < 2 or (self.only_adds and not added):
-            self._other_errors["variants"] = (
-                "Name the new variant." if stored else "Name two variants at least."
-            )
+            words = "Name the new variant." if stored else "Name two variants at least."
+            self._other_errors["variants"] = words
 
     def refuse(self, problem: Problem) -> None:
         """Shows an API's refusal in the form's words, beside the field that it names."""
@@ -133,10 +130,8 @@ class DefinitionForm:
         path = problem.field or ""
         if match := re.fullmatch(r"(variants|metrics)\[(\d+)\](.*)", path):
             stored = len(getattr(self._current, match[1], ()))
-            numbers = [
-                *range(stored),
-                *(row.number for row in self.rows[match[1]] if row.is_new and not row.is_blank),
-            ]
+            added = [row.number for row in self.rows[match[1]] if row.is_new and not row.is_blank]
+            numbers = [*range(stored), *added]
             path = f"{match[1]}.{numbers[int(match[2])]}{match[3] or '.name'}"
         for _, field in self._all_fields():
             if f"{path}.".startswith(f"{field.id}."):

@@ -41,9 +41,9 @@ class Field:
         return any(each.error for each in self.inputs)
 
     def label_of(self, own: Input) -> str:
-        return (
-            f"{self.label.text}: {PARTS.get(own.part, own.part)}" if len(self.inputs) > 1 else self.label.text
-        )
+        if len(self.inputs) == 1:
+            return self.label.text
+        return f"{self.label.text}: {PARTS.get(own.part, own.part)}"
 
     def read(self) -> Any:
         """Returns the value as the API takes it. It is of no use if that leaves an error on an input."""
@@ -73,15 +73,18 @@ def fields_of(
     labels: Mapping[str, Label] = LABELS,
 ) -> list[Field]:
     """Returns a field for each of the struct's, holding what was sent, or else `current` or the default."""
-    fields = []
-    for each in _struct_fields(struct):
+    info, fields = inspect.type_info(struct), []
+    assert isinstance(info, inspect.StructType)
+    for each in info.fields:
         if each.name in without:
             continue
         default = None if each.default is msgspec.NODEFAULT else each.default
-        value, (kind, is_optional, meaning) = getattr(current, each.name, default), _unwrapped(each.type)
+        value = getattr(current, each.name, default)
+        kind, is_optional, meaning = _unwrapped(each.type)
         inputs = []
         for part, control, own in _parts(each.name, kind, value):
-            name, initial = ".".join(filter(None, (prefix + each.name, part))), _shown(control, own)
+            name = ".".join(filter(None, (prefix + each.name, part)))
+            initial = next(iter(control.options), "") if own is None else _tidy(control.show(own))
             inputs.append(Input(name, part, control, initial, _tidy(sent.get(name, initial))))
         label = labels.get(each.name) or Label(each.name.replace("_", " ").capitalize(), meaning)
         fields.append(Field(prefix + each.name, each.name, label, inputs, is_optional, each.required))
@@ -97,12 +100,6 @@ def errors_in(fields: list[Field], place: str = "") -> list[tuple[str, str]]:
         for each in field.inputs
         if each.error
     ]
-
-
-def _struct_fields(struct: type[Struct]) -> tuple[inspect.Field, ...]:
-    info = inspect.type_info(struct)
-    assert isinstance(info, inspect.StructType)
-    return info.fields
 
 
 def _unwrapped(kind: inspect.Type) -> tuple[inspect.Type, bool, str]:
@@ -121,25 +118,17 @@ def _parts(name: str, kind: inspect.Type, value: Any) -> list[tuple[str, Control
     if isinstance(kind, inspect.StructType) and kind.cls is Policy:
         # Only the API takes a policy's parameters. A policy that has them can be kept.
         held = getattr(value, "name", value)
-        return [
-            ("", choice({key: key for key, own in KINDS.items() if not own.parameters or key == held}), held)
-        ]
+        offered = {key: key for key, own in KINDS.items() if not own.parameters or key == held}
+        return [("", choice(offered), held)]
     if isinstance(kind, inspect.StructType):
-        return [
-            (
-                each.encode_name,
-                control_for(each.encode_name, _unwrapped(each.type)[0]),
-                getattr(value, each.name, None),
-            )
-            for each in kind.fields
-        ]
+        parts = []
+        for each in kind.fields:
+            control = control_for(each.encode_name, _unwrapped(each.type)[0])
+            parts.append((each.encode_name, control, getattr(value, each.name, None)))
+        return parts
     if isinstance(kind, inspect.TupleType):
         return [(str(at), control_for(name, item), value[at]) for at, item in enumerate(kind.item_types)]
     return [("", control_for(name, kind, value), value)]
-
-
-def _shown(control: Control, value: Any) -> str:
-    return next(iter(control.options), "") if value is None else _tidy(control.show(value))
 
 
 def _tidy(text: str) -> str:

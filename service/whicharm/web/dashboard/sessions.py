@@ -12,7 +12,7 @@ from flask.typing import ResponseReturnValue
 
 from whicharm.model.ids import Signer
 from whicharm.problems import Problem
-from whicharm.web.auth import AnyRole, Keys
+from whicharm.web.auth import AnyRole, Caller, Keys
 from whicharm.web.messages import MAX_FORM_BYTES
 from whicharm.web.services import Services
 
@@ -41,21 +41,22 @@ def configure(app: Flask, signer: Signer) -> None:
 def role(app: Flask, keys: Keys, cookies: str) -> AnyRole | None:
     """Returns the role that a Cookie header is signed in with. It needs no Flask request context."""
     opened = app.session_interface.open_session(app, Request({"HTTP_COOKIE": cookies}))
-    key = _key_with(keys, opened.get("proof", "")) if opened else None
-    return keys.role(f"Bearer {key}") if key else None
+    caller = _caller_with(keys, opened.get("proof", "")) if opened else None
+    return caller and caller.role
 
 
 def guard(services: Services, needs: Literal["viewer", "admin"] = "viewer") -> ResponseReturnValue | None:
-    key = _key_with(services.keys, session.get("proof", ""))
-    if key is None and request.method == "POST":
+    """Checks sign-in, role and CSRF token before a page runs. Returns a redirect if nobody is signed in."""
+    caller = _caller_with(services.keys, session.get("proof", ""))
+    if caller is None and request.method == "POST":
         detail = (
             "Your sign-in has ended, so nothing was changed. Sign in, then go back and send the form again."
         )
         raise Problem(403, "signed_out", detail)
-    if key is None:
+    if caller is None:
         wanted = request.full_path.removesuffix("?")
         return redirect(url_for("dashboard.sessions.sign_in", next=None if wanted == "/" else wanted), 303)
-    g.caller = services.keys.authorise(f"Bearer {key}", "viewer")
+    g.caller = caller
     if g.caller.role == "admin":
         request.max_content_length = request.max_form_memory_size = MAX_FORM_BYTES
     if request.method == "POST":
@@ -75,16 +76,12 @@ def blueprint(services: Services) -> Blueprint:
         if request.method != "POST":
             return render_template("sign_in.html")
         proof = _proof(request.form.get("key", "").strip())
-        if _key_with(services.keys, proof) is None:
-            return render_template(
-                "sign_in.html", error="That is not an admin or viewer key of this service."
-            ), 403
+        if _caller_with(services.keys, proof) is None:
+            return _ask_again("That is not an admin or viewer key of this service.")
         # If another tab has signed in with this key, there is nothing left to do.
         if session.get("proof") != proof:
             if not _has_csrf_token():
-                return render_template(
-                    "sign_in.html", error="This page was out of date. Enter the key again."
-                ), 403
+                return _ask_again("This page was out of date. Enter the key again.")
             session.update(proof=proof, csrf=secrets.token_hex(16))
         wanted = request.args.get("next", "")
         return redirect(wanted if _OWN_PAGE.fullmatch(wanted) else "/", 303)
@@ -92,7 +89,7 @@ def blueprint(services: Services) -> Blueprint:
     @pages.get("/session")
     def describe() -> ResponseReturnValue:
         """Lets a page find out, before it sends a form, whether that would be accepted."""
-        is_signed_in = _key_with(services.keys, session.get("proof", "")) is not None
+        is_signed_in = _caller_with(services.keys, session.get("proof", "")) is not None
         return {"signed_in": is_signed_in, "csrf": session.setdefault("csrf", secrets.token_hex(16))}
 
     @pages.post("/sign-out")
@@ -110,8 +107,13 @@ def _proof(key: str) -> str:
     return hmac.new(key.encode(), b"dashboard", "sha256").hexdigest()
 
 
-def _key_with(keys: Keys, proof: str) -> str | None:
-    return next((key for key in (*keys.admin, *keys.viewer) if hmac.compare_digest(_proof(key), proof)), None)
+def _caller_with(keys: Keys, proof: str) -> Caller | None:
+    matching = (key for key in (*keys.admin, *keys.viewer) if hmac.compare_digest(_proof(key), proof))
+    return next(map(keys.caller, matching), None)
+
+
+def _ask_again(error: str) -> ResponseReturnValue:
+    return render_template("sign_in.html", error=error), 403
 
 
 def _has_csrf_token() -> bool:

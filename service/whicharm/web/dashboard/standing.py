@@ -34,12 +34,8 @@ def _standing(detail: ExperimentDetail, name: str) -> Standing:
         words = f"“{verdict.winner}” has beaten it, but may not be shipped."
         return Standing(f"{words} {holds[name].sentence}" if name in holds else words, name in holds)
     if name not in verdict.contenders:
-        return Standing(
-            f"The test has shown it to be worse than “{verdict.winner}”."
-            if verdict.winner
-            else "The test has shown it to be worse than another variant.",
-            True,
-        )
+        better_one = f"“{verdict.winner}”" if verdict.winner else "another variant"
+        return Standing(f"The test has shown it to be worse than {better_one}.", True)
     # The verdict is among the enabled variants, so whatever beats a contender is disabled.
     better = (pair.variant for pair in verdict.comparisons if pair.versus == name and pair.beats)
     if experiment.is_lasting and (rivals := [each for each in better if not _is_caught(detail, each)]):

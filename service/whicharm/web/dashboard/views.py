@@ -25,9 +25,8 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.get("/")
     def overview() -> str:
-        search = validation.convert(
-            {name: request.args.get(name, "").strip() for name in ("q", "state")}, Search
-        )
+        query = {name: request.args.get(name, "").strip() for name in ("q", "state")}
+        search = validation.convert(query, Search)
         return render_template(
             "overview.html",
             summary=reports.summary(),

@@ -21,6 +21,7 @@ class Units:
     def __init__(self, metric: Metric) -> None:
         self.is_share = (metric.low, metric.high) == (0, 1)
         self.rate_name = "Rate" if self.is_share else "Mean reward"
+        self.axis_format = ".2~%" if self.is_share else ",.4~r"  # in d3's notation, for charts
         self._decimals = max(2, 3 - int(math.log10(metric.span)))
 
     def rate(self, value: float | None) -> str:
@@ -30,6 +31,9 @@ class Units:
 
     def between(self, interval: tuple[float, float] | None) -> str:
         return NOTHING if interval is None else " to ".join(map(self.rate, interval))
+
+    def difference_between(self, interval: tuple[float, float]) -> str:
+        return " to ".join(map(self.difference, interval))
 
     def difference(self, value: float) -> str:
         text = f"{100 * value:+.2f}\N{NO-BREAK SPACE}pt" if self.is_share else f"{value:+,.{self._decimals}f}"

@@ -28,9 +28,9 @@ _VISITOR = {"experiment": "checkout", "user_id": "u42"}
 _DEFERRED = {"decision_id": "DECISION_ID"}
 _IN_ORDER = "A result for each request, in order. One that fails is an `error`, and the rest go through."
 
-_decide = partial(Operation, roles=("public", "client", "admin"), problems=(404, 503))
-_write = partial(Operation, roles=("admin",), problems=(404, 409, 503))
-_read = partial(Operation, roles=("viewer", "admin"), problems=(404, 503))
+_decide = partial(Operation, roles=("public", "client", "admin"))
+_write = partial(Operation, roles=("admin",))
+_read = partial(Operation, roles=("viewer", "admin"))
 _open = partial(Operation, roles=())
 
 DECISIONS = (
@@ -40,6 +40,7 @@ DECISIONS = (
         "Choose a variant",
         "Without `user_id`, every call is a new trial. Never share a reply among visitors through a cache.",
         replies={200: json("The decision.", Decision)},
+        problems=(404, 503),
         body=ChooseRequest,
         example=_VISITOR,
     ),
@@ -49,6 +50,7 @@ DECISIONS = (
         "Report a reward",
         "Name the decision, or the user and an experiment or a metric. It is safe to send again.",
         replies={200: json("What became of it.", Outcome)},
+        problems=(404, 503),
         body=RewardRequest,
         example=_VISITOR | {"reward": 1},
     ),
@@ -58,7 +60,6 @@ DECISIONS = (
         "Choose many",
         "For any mix of experiments. Each is drawn from one allocation, so keep batches small at first.",
         replies={200: json(_IN_ORDER, Decisions)},
-        problems=(503,),
         body=ChooseBatch,
         example={"requests": [_VISITOR, {"experiment": "checkout"}]},
     ),
@@ -68,7 +69,6 @@ DECISIONS = (
         "Report many rewards",
         "For any mix of experiments.",
         replies={200: json(_IN_ORDER, Outcomes)},
-        problems=(503,),
         body=RewardBatch,
         example={"requests": [_VISITOR]},
     ),
@@ -78,6 +78,7 @@ DECISIONS = (
         "Expose a deferred decision",
         "Makes it a trial, once, with the probability, time and window of its draw.",
         replies={200: json("What became of it.", Outcome)},
+        problems=(404, 503),
         body=ExposeRequest,
         example=_DEFERRED,
     ),
@@ -87,7 +88,6 @@ DECISIONS = (
         "Expose many",
         "For any mix of experiments.",
         replies={200: json(_IN_ORDER, Outcomes)},
-        problems=(503,),
         body=ExposeBatch,
         example={"requests": [_DEFERRED]},
     ),
@@ -98,7 +98,6 @@ DECISIONS = (
         "In every experiment in which either has a trial or a deferred decision. It is safe to repeat.",
         roles=("client", "admin"),
         replies={200: json("Linked.", Identified)},
-        problems=(503,),
         body=IdentifyRequest,
         example={"user_id": "u42", "anonymous_id": "device-7"},
     ),
@@ -128,7 +127,6 @@ EXPERIMENTS = (
         "List experiments",
         "Follow `next` until it is null.",
         replies={200: json("A page of experiments.", Listing)},
-        problems=(503,),
         query=Search,
     ),
     _read(
@@ -144,7 +142,7 @@ EXPERIMENTS = (
         "Change an experiment",
         "Changes the fields sent, and keeps counts and users. A change to what past trials mean is refused.",
         replies={200: json("The definition now in force, with its `ETag`.", Definition)},
-        problems=(404, 409, 412, 503),
+        problems=(409, 412, 503),
         body=Patch,
         example={"variants": [{"name": "bold", "payload": {"colour": "red"}}]},
     ),
@@ -165,7 +163,7 @@ EXPERIMENTS = (
         "Delete an experiment",
         "Its history goes too. One with trials must be archived first.",
         replies={204: Reply("Deleted.")},
-        problems=(404, 409, 412, 503),
+        problems=(409, 412, 503),
         path_examples={"name": "old-banner"},
     ),
     _read(
@@ -206,7 +204,6 @@ RESULTS = (
         "Total all experiments",
         "Simulated experiments are totalled apart.",
         replies={200: json("Trials, rewards and gain.", Summary)},
-        problems=(503,),
     ),
 )
 
@@ -224,7 +221,6 @@ USERS = (
         "Erase a user",
         "Unlinks the user, and any id linked to theirs, from every experiment, for good. No count changes.",
         replies={200: json("Erased, or never known.", Erased)},
-        problems=(503,),
         body=Erasure,
         example={"user_id": "u7"},
     ),
@@ -237,6 +233,7 @@ STATUS = (
         "Is it alive?",
         "Route traffic by this: a node that cannot count still gives fallbacks.",
         replies={200: json("The process is alive.", Healthy)},
+        problems=(),
     ),
     _open(
         "checkReady",
@@ -244,7 +241,6 @@ STATUS = (
         "Can it count?",
         "Fails while Redis is away or being loaded.",
         replies={200: json("Decisions are counted.", Healthy)},
-        problems=(503,),
     ),
     _read(
         "showMetrics",
@@ -260,7 +256,6 @@ _evaluate = partial(
     Operation,
     body=EvaluationRequest,
     example={"context": {"targetingKey": "u42"}},
-    problems=(503,),
     protocol=Protocol(("bearer", "apiKey"), {JSON: EvaluationFailure}, wrong_field=400),
 )
 

@@ -85,7 +85,7 @@ class Operation:
     description: str
     roles: tuple[str, ...]  # empty if no key is needed
     replies: Mapping[int, Reply]
-    problems: tuple[int, ...] = ()  # error statuses, besides those implied by a key, a body or a query
+    problems: tuple[int, ...] = (503,)  # error statuses, besides those that `_replies` infers
     body: type | None = None
     example: Any = None
     query: type | None = None
@@ -116,7 +116,8 @@ class Operation:
         return described
 
     def _replies(self) -> dict[int, Reply]:
-        statuses = set(self.problems)
+        """Returns every reply by status, with the errors that a key, a body, a query or a name can cause."""
+        statuses = set(self.problems) | ({404} if "{name}" in self.call else set())
         for part, implied in ((self.roles, (401, 403)), (self.body, (400, 413, 422)), (self.query, (422,))):
             statuses.update(implied if part else ())
         causes = defaultdict(list)

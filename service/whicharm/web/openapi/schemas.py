@@ -90,9 +90,7 @@ def _parts(schemas: Iterable[Schema]) -> Iterator[Schema]:
     for schema in schemas:
         yield schema
         nested = [schema.get("items"), schema.get("additionalProperties"), schema.get("propertyNames")]
-        nested += [
-            *schema.get("properties", {}).values(),
-            *schema.get("anyOf", ()),
-            *schema.get("prefixItems", ()),
-        ]
+        nested += schema.get("properties", {}).values()
+        nested += schema.get("anyOf", ())
+        nested += schema.get("prefixItems", ())
         yield from _parts(each for each in nested if isinstance(each, dict))

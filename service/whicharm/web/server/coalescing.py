@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from whicharm.live.calls import Claim, Work
 from whicharm.live.confirming import Confirmer
@@ -82,12 +82,11 @@ class _Waiting(Struct, frozen=True):
     arrived_at: float
 
 
-class _Queue:
-    def __init__(self, kind: Kind) -> None:
-        self.kind = kind
-        self.calls: deque[_Waiting] = deque()
-        self.size = 0
-        self.is_scheduled = False
+class _Queue(Struct):
+    kind: Kind
+    calls: deque[_Waiting] = field(default_factory=deque)
+    size: int = 0
+    is_scheduled: bool = False
 
 
 class Coalescer:
@@ -114,7 +113,8 @@ class Coalescer:
 
     def _gather(self, queue: _Queue, seen_bytes: int, quiet_turns: int) -> None:
         """Answers the queued calls once no more arrive. It counts loop turns, since a timer adds latency."""
-        loop, quiet_turns = asyncio.get_running_loop(), quiet_turns + 1 if queue.size == seen_bytes else 0
+        loop = asyncio.get_running_loop()
+        quiet_turns = quiet_turns + 1 if queue.size == seen_bytes else 0
         if quiet_turns < _QUIET_TURNS and queue.size < _BYTES_AT_ONCE:
             loop.call_soon(self._gather, queue, queue.size, quiet_turns)
         elif queue.kind == "large" and self._backpressure.holds_back(queue.calls[0].arrived_at):
@@ -126,10 +126,8 @@ class Coalescer:
                 group.append(waiting := queue.calls.popleft())
                 room -= waiting.size
                 queue.size -= waiting.size
-            work = self._handler.answer(
-                [(each.call, each.body) for each in group], queue.kind == "overloaded"
-            )
-            self._resume(work, None, group, queue)
+            calls = [(each.call, each.body) for each in group]
+            self._resume(self._handler.answer(calls, queue.kind == "overloaded"), None, group, queue)
 
     def _resume(
         self, work: Work[list[Reply]], sent: Claims | None, group: list[_Waiting], queue: _Queue | None

@@ -88,7 +88,7 @@ class Connection(asyncio.Protocol):
         self._admission: Admission | None = None  # of the oldest unanswered request
         self._is_dropping_body = False  # that request was refused before its body was read
         self._is_busy = False  # preparing or sending a reply
-        self._is_closing = self._has_eof = False
+        self.is_closing = self._has_eof = False
         self._received_bytes = self._held_bytes = 0
         self._role: str | None = None
         self._task: asyncio.Task[None] | None = None
@@ -98,11 +98,7 @@ class Connection(asyncio.Protocol):
 
     @property
     def is_idle(self) -> bool:
-        return not (self._is_closing or self._is_busy or self._began_at)
-
-    @property
-    def is_closing(self) -> bool:
-        return self._is_closing
+        return not (self.is_closing or self._is_busy or self._began_at)
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
@@ -122,7 +118,7 @@ class Connection(asyncio.Protocol):
             self._hold(0)
 
     def data_received(self, data: bytes) -> None:
-        if self._is_closing:
+        if self.is_closing:
             return
         self._single_read = None
         if not (self._is_busy or self._reader.requests) and len(data) <= _FEED_BYTES:
@@ -155,7 +151,7 @@ class Connection(asyncio.Protocol):
         self._drained = None
 
     def expire(self) -> None:
-        if self._is_busy or self._is_closing:
+        if self._is_busy or self.is_closing:
             self._transport.abort()
         elif self._reader.requests and not self._is_dropping_body:
             detail = f"The request did not arrive within {PATIENCE_SECONDS} seconds."
@@ -166,9 +162,9 @@ class Connection(asyncio.Protocol):
     def _advance(self) -> None:
         """Parses until a request can be answered, or more of it is needed."""
         requests, self._is_busy = self._reader.requests, False
-        if self._is_closing:
+        if self.is_closing:
             self._hold(0)
-        while not (self._is_busy or self._is_closing):
+        while not (self._is_busy or self.is_closing):
             if requests and self._act_on(requests[0]):
                 continue
             if self._parsed_to >= len(self._unparsed):
@@ -188,7 +184,7 @@ class Connection(asyncio.Protocol):
                 self._reader.requests.popleft()
                 self._is_dropping_body, self._began_at = False, None
                 self.deadline = time.monotonic() + self._shared.idle_seconds
-            return request.is_complete or self._is_closing
+            return request.is_complete or self.is_closing
         if request.problem:
             self._refuse(request, request.problem)
         elif request.head is None:
@@ -310,11 +306,10 @@ class Connection(asyncio.Protocol):
     def _finish(self, request: Request) -> None:
         self._received_bytes = max(0, len(self._unparsed) - self._parsed_to)
         self._hold(self._received_bytes)
-        self.deadline = (
-            self._began_at + PATIENCE_SECONDS
-            if self._began_at
-            else time.monotonic() + self._shared.idle_seconds
-        )
+        if self._began_at:
+            self.deadline = self._began_at + PATIENCE_SECONDS
+        else:
+            self.deadline = time.monotonic() + self._shared.idle_seconds
         if request.is_last:
             self._close()
         elif self._received_bytes or self._reader.requests or self._has_eof:
@@ -339,7 +334,7 @@ class Connection(asyncio.Protocol):
         for request in self._reader.requests:
             request.body.clear()
         self._reader.requests.clear()
-        self._unparsed, self._is_closing = b"", True
+        self._unparsed, self.is_closing = b"", True
 
     def _hold(self, held_bytes: int) -> bool:
         """Records the connection's memory use. Returns False if it has outgrown its role's budget."""

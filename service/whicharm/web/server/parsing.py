@@ -5,6 +5,7 @@ from collections import deque
 from urllib.parse import unquote
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
+from msgspec import Struct
 
 from whicharm.problems import Problem
 from whicharm.web.messages import Head
@@ -18,18 +19,17 @@ MAX_TARGET_BYTES = 8190
 _HOST = re.compile(rb"[\w.~%!$&'()*+,;=:\[\]-]*")
 
 
-class Request:
-    __slots__ = ("body", "head", "headers", "is_complete", "is_last", "problem", "target", "version")
+class Request(Struct):
+    """One request, filled in as its bytes arrive."""
 
-    def __init__(self) -> None:
-        self.target = b""
-        self.headers: dict[bytes, bytes] = {}
-        self.head: Head | None = None  # set once all headers have arrived
-        self.version = "1.1"
-        self.is_last = False  # the connection closes after the reply
-        self.body = bytearray()
-        self.is_complete = False
-        self.problem: Problem | None = None  # a parse error, which also ends the connection
+    target: bytes = b""
+    headers: dict[bytes, bytes] = {}
+    head: Head | None = None  # set once all headers have arrived
+    version: str = "1.1"
+    is_last: bool = False  # the connection closes after the reply
+    body: bytearray = bytearray()
+    is_complete: bool = False
+    problem: Problem | None = None  # a parse error, which also ends the connection
 
     @property
     def declared_bytes(self) -> int | None:
@@ -89,7 +89,8 @@ class RequestReader:
         request.head = Head(parser.get_method().decode(), path, url.query or b"", request.headers, self._peer)
         request.version, request.is_last = parser.get_http_version(), not parser.should_keep_alive()
         host = request.headers.get(b"host")
-        if request.version == "1.1" if host is None else not _HOST.fullmatch(host):
+        is_valid = request.version != "1.1" if host is None else _HOST.fullmatch(host)
+        if not is_valid:
             self.fail(Problem(400, "bad_request", "Send exactly one Host header, with a host and any port."))
 
     def on_body(self, part: bytes) -> None:

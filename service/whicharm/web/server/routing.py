@@ -88,9 +88,8 @@ class Router:
         if head.path.startswith("/admin/"):
             role = admin.authorise(keys, head.method, authorization).role
         elif session_role := sessions.role(self._app, keys, head.header(b"cookie")):
-            return Admission(
-                head, None, MAX_FORM_BYTES if session_role == "admin" else MAX_BODY_BYTES, session_role
-            )
+            limit_bytes = MAX_FORM_BYTES if session_role == "admin" else MAX_BODY_BYTES
+            return Admission(head, None, limit_bytes, session_role)
         return Admission(head, None, MAX_ADMIN_BODY_BYTES if role == "admin" else KEYLESS_BODY_BYTES, role)
 
     async def _ask_flask(self, head: Head, body: bytes, send: Send) -> None:
