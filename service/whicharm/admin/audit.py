@@ -1,4 +1,4 @@
-"""Compares Redis with SQL, exactly, while traffic flows."""
+"""The audit behind `whicharm check`: compares the counts in Redis and SQL, without stopping traffic."""
 
 from collections.abc import Iterator
 
@@ -57,7 +57,7 @@ def _compare_all(
     for experiment in in_sql:
         if stamps.get(experiment.name) != experiment.stamp:
             yield f"{experiment.name}: Redis lacks the current definition."
-        # While a widening is recounted, Redis and SQL count by different rules.
+        # An experiment that is being reloaded, as after a widening, may rightly differ from SQL.
         elif experiment.definition.state != "archived" and experiment.id not in loads:
             yield from _compare(connection, experiment, intake.catch_up_to(experiment))
 

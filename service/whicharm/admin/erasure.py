@@ -1,4 +1,4 @@
-"""Unlinks a person from every experiment, in Redis and in SQL."""
+"""Erases a person's ids from every experiment, in Redis and in SQL. Their trials stay, without the ids."""
 
 import time
 
@@ -13,7 +13,7 @@ from whicharm.model.ids import Signer
 from whicharm.writer.shards import Shards
 
 _DRAIN_SECONDS = 30
-# One step takes so many ids, or fewer if that many in each of a shard's experiments would be too many rows.
+# The limits of one batch: on its ids, and on its ids times the shard's experiments.
 _IDS_AT_ONCE, _ROWS_AT_ONCE = 2500, 10_000
 
 
@@ -25,7 +25,7 @@ class Eraser:
         self._clock = clock
 
     def erase(self, user_id: str) -> None:
-        """Removes the id, and those linked to it, from both stores. After a failure, call it again."""
+        """Removes a user id, and all ids linked to it, from Redis and SQL. Safe to repeat if it fails."""
         started_ms = self._clock()
         for number in range(SHARDS):  # so that the history has every link
             self._shards.drain(number, _DRAIN_SECONDS)
@@ -45,7 +45,7 @@ class Eraser:
             erasures.end(connection, user_id)
 
     def _erase_some(self, number: int, user_ids: list[str], hashes: dict[str, bytes]) -> int:
-        """Erases the first of the ids from one shard of both stores, and returns how many."""
+        """Erases one batch, from the start of `user_ids`, in one shard. Returns the size of that batch."""
         # Under the lock, so that no load from the history puts them back.
         with self._database.writing() as connection:
             lock_shard(connection, number)

@@ -25,6 +25,7 @@ url_option = click.option(
 
 @contextmanager
 def connected(settings: Settings, url: str | None) -> Iterator[Client]:
+    """Yields a client of the running service, and adds command-line advice to any Problem that it raises."""
     if url is None:
         # Prefer the `serve` on this data folder, so that its key is not sent to another port.
         url = folder.holder(settings.data_dir).url or _DEFAULT_URL

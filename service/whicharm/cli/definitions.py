@@ -92,14 +92,14 @@ def print_definition(definition: Json) -> None:
 
 
 def changes(applied: Json) -> list[Json]:
-    """Returns each field that differs, with its value `before` and `after`. Null stands for absent too."""
+    """Lists the fields that a reply of /admin/apply shows as changed, each with its `before` and `after`."""
     if applied["before"] is None:
         return []
     before, after = _flattened(applied["before"]), _flattened(applied["after"])
     return [
         {"field": field, "before": before.get(field), "after": value}
         for field, value in after.items()
-        # As JSON, since Python takes `true` for 1.
+        # Compared as JSON text, since in Python `True == 1`.
         if json.dumps(before.get(field), sort_keys=True) != json.dumps(value, sort_keys=True)
     ]
 

@@ -171,7 +171,7 @@ def _apply(client: Client, file: str, definition: Json, dry_run: bool) -> Json:
 
 
 def _check_together(plans: dict[str, Json]) -> None:
-    """Refuses files that are each fine, but conflict with each other."""
+    """Raises a Problem if two files define the same experiment, or overlapping ranges of one layer."""
     for file, other_file in combinations(plans, 2):
         one, other = plans[file]["after"], plans[other_file]["after"]
         if one["name"] == other["name"]:

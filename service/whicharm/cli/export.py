@@ -66,7 +66,7 @@ def _with_progress(chunks: Iterable[bytes], trials: int) -> Iterator[bytes]:
 
 
 def _save(chunks: Iterable[bytes], output: Path) -> None:
-    """Writes atomically, so that a failed export leaves no partial file and any earlier one intact."""
+    """Writes the file atomically, so a failed export leaves no partial file and keeps any earlier one."""
     if output.exists() and not output.is_file():  # A device or a pipe must not be replaced.
         with output.open("wb") as stream:
             stream.writelines(chunks)

@@ -1,3 +1,5 @@
+"""`whicharm keys`."""
+
 from typing import get_args
 
 import click

@@ -30,7 +30,7 @@ COMMANDS = {
 
 
 class _Commands(click.Group):
-    """Imports a command only when it is called, so that a quick one does not wait for SciPy."""
+    """The group of commands. Each is imported only when called, so quick ones do not wait for SciPy."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -43,7 +43,7 @@ class _Commands(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        # A character that the locale lacks is spelled out, as on standard error, and ends no command.
+        # Print a character that the locale cannot encode as an escape, instead of failing.
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         with _one_line_failures():

@@ -73,13 +73,14 @@ sheet_option = click.option("--sheet", help="Which sheet of a workbook, if it ha
 
 
 def is_given(name: str) -> bool:
+    """Returns whether the user typed this parameter on the command line."""
     context = click.get_current_context()
     # Click 8.2 counts an empty list of files as given.
     return context.get_parameter_source(name) is ParameterSource.COMMANDLINE and context.params[name] != ()
 
 
 def refuse_others(option: str, allowed: set[str]) -> None:
-    """Raises a Problem if the command was given any parameter but those named."""
+    """Raises a Problem if the user typed a parameter outside `allowed`, saying it conflicts with `option`."""
     for other in click.get_current_context().command.params:
         if other.name and other.name not in allowed and is_given(other.name):
             name = other.opts[0] if isinstance(other, click.Option) else other.human_readable_name

@@ -12,13 +12,13 @@ from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-# Control characters can command a terminal, and direction overrides reorder the figures beside a name.
+# A terminal obeys control characters, and Unicode direction overrides reorder the figures beside a name.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _UNWRAPPED_COLUMNS = 2000
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Prints a column of names, then columns of figures. Only the names are ever wrapped."""
+    """Prints a table whose first column holds names, which may wrap, and whose others hold figures."""
     table = Table(
         Column(headers[0], overflow="fold"),
         *(Column(header, justify="right", no_wrap=True) for header in headers[1:]),
@@ -32,7 +32,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_rows(rows: Iterable[Mapping[str, str]]) -> None:
-    """Prints a table whose rows each map header to cell. Prints nothing if there are no rows."""
+    """Prints a table whose rows are each a dict of header to cell. Prints nothing if there are no rows."""
     if listed := list(rows):
         print_table(list(listed[0]), (list(row.values()) for row in listed))
 
@@ -42,7 +42,7 @@ def print_line(text: str) -> None:
 
 
 def _escape(text: str) -> str:
-    """Spells out what a terminal would obey, or could not encode."""
+    """Replaces control characters, and any that stdout cannot encode, with backslash escapes."""
     encoding = sys.stdout.encoding or "utf-8"
     safe = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
     return safe.encode(encoding, "backslashreplace").decode(encoding)
@@ -65,5 +65,5 @@ def between(interval: tuple[float, float] | None, style: str = ",.1f") -> str:
 
 
 def amount(value: float) -> str:
-    """Formats a count, with a decimal only if fractional rewards gave it one."""
+    """Formats a count with thousands separators, and with one decimal only if it is not whole."""
     return f"{value:,.1f}".removesuffix(".0")

@@ -27,7 +27,10 @@ _COLUMNS = {
 
 
 def results_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options on how to read FILE, and passes them with its paths as `file: ResultsFile | None`."""
+    """Decorates a command with the options that say how to read its FILE argument.
+
+    The command receives the paths and those options as one argument, `file`: a ResultsFile, or None.
+    """
 
     @click.option(
         "--variant-columns", metavar="HEADERS", help="With a column per variant, those columns, as red,blue."

@@ -48,7 +48,7 @@ def command(host: str, port: int, workers: int, settings: Settings) -> None:
 
 
 def banner(settings: Settings, url: str, keys: Keys, on_terminal: bool) -> str:
-    """Returns the start-up text. Off a terminal it ends up in a log, so it prints no key there."""
+    """Returns the text that `serve` prints at its start. Keys appear only on a terminal, never in a log."""
     program = shlex.quote(str(Path(sys.argv[0]).absolute()))
     data_dir = f"--data-dir {shlex.quote(str(settings.data_dir))}"
     lines = [f"Whicharm is serving at {url}, with its data in {settings.data_dir}. Ctrl-C stops it."]

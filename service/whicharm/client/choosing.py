@@ -1,4 +1,4 @@
-"""The calls to /choose, and the defaults that stand in when they fail."""
+"""The calls to /choose. When one fails, the caller's default variant is returned instead."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -48,7 +48,10 @@ def choose_batch(
 def _after_failure(
     transport: Transport, bodies: list[Json], failure: Problem, timeout_seconds: float
 ) -> list[Decision | Problem]:
-    """Returns the results of a batch that failed whole. If unsendable items were why, sends the rest."""
+    """Returns a result for each request of a batch whose whole call failed.
+
+    If the cause was requests that cannot be encoded as JSON, the other requests are sent again without them.
+    """
     faults = [unsendable(body) for body in bodies] if failure.code == "invalid_json" else []
     if not any(faults):
         return [failure] * len(bodies)
@@ -70,7 +73,7 @@ def _body(request: ChooseRequest) -> Json:
 
 
 def _readable(context: Mapping[str, object]) -> Json:
-    """Returns what the service can read of a context, so that no value fails the call."""
+    """Returns a context without collections and values that JSON cannot carry, and with long texts cut."""
     scalars = {
         name: value[:MAX_VALUE_CHARACTERS] if isinstance(value, str) else value
         for name, value in context.items()
@@ -78,7 +81,7 @@ def _readable(context: Mapping[str, object]) -> Json:
     }
     if unsendable(scalars) is None:
         return scalars
-    # What JSON cannot carry counts as missing, as a data frame means by NaN.
+    # A value such as NaN is left out, so the service takes it as missing, as pandas would.
     return {name: value for name, value in scalars.items() if unsendable({name: value}) is None}
 
 

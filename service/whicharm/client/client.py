@@ -84,11 +84,11 @@ class Client:
         preferred: str | None = None,
         tie: bool = False,
     ) -> Outcome:
-        """Credits a decision (or its id), or else a user's trial in an experiment.
+        """Reports a reward, for a decision (or its id) or for a user's trial in an experiment.
 
-        Given only a user and `metric`, it credits every experiment that has both. A duel takes
-        `preferred` or `tie` in place of a reward.
-        Tries for `reward_seconds`, then raises NoAnswer. Sending it again later is safe.
+        Given only a user and `metric`, it credits the user's trial in every experiment that has that metric.
+        A duel takes `preferred` or `tie` in place of a reward. The call is retried for `reward_seconds`, and
+        then raises NoAnswer. Sending it again later is safe.
         """
         request = RewardRequest(
             decision_id=None if decision is None else _id_of(decision),
@@ -105,9 +105,10 @@ class Client:
         return rewarding.reward(self._transport, request, Retries(self._reward_seconds))
 
     def expose(self, decision: Decision | str) -> Outcome:
-        """Makes a deferred decision (or its id) a trial, because its variant was seen. Safe to repeat.
+        """Reports that a deferred decision's variant was seen, which makes it a trial. Safe to repeat.
 
-        Waits for `choose_seconds`. If the call fails, logs why and returns the status `failed`.
+        Takes the decision or its id, and waits up to `choose_seconds`. If the call fails, logs why and
+        returns the status `failed`.
         """
         return visitors.expose(self._transport, _id_of(decision), self._choose_seconds)
 
@@ -122,7 +123,8 @@ class Client:
     def choose_batch(self, requests: Iterable[ChooseRequest]) -> list[Decision | Problem]:
         """Returns a decision for each of up to 1,000 requests, in order.
 
-        One that fails gives its default, or else a Problem. If any request has a default, nothing is raised.
+        A request that fails gets its default, or else a Problem in its place. If the service refuses the
+        whole batch, that Problem is raised, unless some request has a default.
         """
         return choosing.choose_batch(self._transport, list(requests), self._choose_seconds)
 

@@ -1,4 +1,4 @@
-"""A client for users' tests: the real one, with a stand-in for the service."""
+"""A client for users' tests: the real Client, connected to an in-memory stand-in for the service."""
 
 from collections.abc import Iterator, Mapping
 from itertools import count
@@ -22,7 +22,7 @@ _NO_TIME_SECONDS = 0.001
 
 
 class Call(NamedTuple):
-    name: str  # the method's; an item of a batch is recorded as a single call
+    name: str  # the method's name; each item of a batch is recorded as a call of its own
     fields: dict[str, Any]  # as the service would get them
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 # The id of every default decision, so that it can be stored and rewarded like any other.
 DEFAULT_ID = "default"
-# The service reads this much of a text in a context.
+# The service reads only this many characters of a string in a context.
 MAX_VALUE_CHARACTERS = 256
 
 
@@ -25,7 +25,7 @@ class Decision(Struct, frozen=True):
 
     @property
     def is_default(self) -> bool:
-        """Whether the call failed, and the caller's default stands in."""
+        """Whether the call failed, so that this decision holds the caller's own default variant."""
         return self.decision_id == DEFAULT_ID
 
 

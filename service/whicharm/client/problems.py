@@ -2,7 +2,7 @@
 
 
 class Problem(Exception):
-    """Becomes an RFC 9457 reply over HTTP, and one line on the command line."""
+    """An error that the user can act on. HTTP shows it as an RFC 9457 reply, and commands as one line."""
 
     def __init__(self, status: int, code: str, detail: str, field: str | None = None) -> None:
         super().__init__(detail)
@@ -12,12 +12,12 @@ class Problem(Exception):
         self.field = field
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Makes it picklable, so that it can come back from a process pool or a job queue."""
+        """Makes a Problem picklable, so that it can come back from a process pool or a job queue."""
         return type(self), (self.status, self.code, self.detail), vars(self)
 
 
 class NoAnswer(Problem):
-    """The service is unreachable, too slow or failing. The call itself may be right."""
+    """The service was unreachable, too slow or failing, so the same call may succeed later."""
 
     retry_after_seconds = 0.0
 

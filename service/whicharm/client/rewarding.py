@@ -16,6 +16,8 @@ _JITTER = SystemRandom()
 
 
 class Retries:
+    """The time budget of one call and its retries, with exponential backoff and jitter."""
+
     def __init__(
         self,
         total_seconds: float,

@@ -1,4 +1,4 @@
-"""What the calls share: bodies, batches, the one quick retry, and logging in place of raising."""
+"""Helpers for all the client's calls: building bodies, sending batches, retrying once, logging failures."""
 
 import logging
 import time
@@ -24,20 +24,20 @@ class _Results(msgspec.Struct):
 
 
 def given(fields: Mapping[str, object]) -> Json:
-    """Leaves out what is None, since an older service refuses a field that it does not know."""
+    """Returns the fields that are not None, since an older service refuses fields that it does not know."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def log_failure(problem: Problem, consequence: str, *values: object) -> None:
-    """Logs a warning if the failure may pass by itself, and an error if someone has to mend it."""
+    """Logs a failed call: as a warning if the service did not answer, and as an error if it refused."""
     level = logging.WARNING if isinstance(problem, NoAnswer) else logging.ERROR
     _log.log(level, consequence + ": %s", *values, problem)
 
 
 def twice_if_dropped(send: Callable[[float], T], timeout_seconds: float) -> T:
-    """Calls `send` with a timeout, and again with what is left of it if the connection broke.
+    """Calls `send(timeout)`, and retries once in the time that is left if the connection broke.
 
-    A worker that dies drops its connections, and another is there to answer at once.
+    A server process that dies drops its connections, and another process can answer at once.
     """
     deadline = time.monotonic() + timeout_seconds
     try:
@@ -50,7 +50,7 @@ def twice_if_dropped(send: Callable[[float], T], timeout_seconds: float) -> T:
 
 
 def unsendable(body: Json) -> Problem | None:
-    """Returns why this cannot be sent as JSON, or None if it can."""
+    """Returns the Problem that encoding `body` as JSON raises, or None if it can be encoded."""
     try:
         encode(body)
     except Problem as problem:

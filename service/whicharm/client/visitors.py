@@ -1,4 +1,4 @@
-"""The calls to /expose and /identify. A page makes them, so they wait briefly and never raise."""
+"""The calls to /expose and /identify. A visitor is waiting, so they time out early and never raise."""
 
 from collections.abc import Sequence
 from functools import partial

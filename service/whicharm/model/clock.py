@@ -8,7 +8,7 @@ Clock = Callable[[], int]
 
 _ZERO = datetime(1970, 1, 1, tzinfo=UTC)
 _JUMP_MS, _LASTING_MS = 5000, 60_000
-# Nobody sets these, and they run on while the machine sleeps: the first on Linux, the second on macOS.
+# A clock that cannot be set, and that counts through sleep: BOOTTIME on Linux, MONOTONIC on macOS.
 _UPTIME: int = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
@@ -21,7 +21,7 @@ def _uptime_ms() -> int:
 
 
 class SteadyClock:
-    """The system's clock, except that a jump ahead is followed only once it has lasted a minute.
+    """The system time in milliseconds, except that a sudden jump ahead is ignored for a minute.
 
     A clock that is briefly wrong would otherwise close windows and end experiments, which cannot be undone.
     """
@@ -55,6 +55,7 @@ def to_ms(moment: datetime) -> int:
 
 
 def in_words(seconds: float) -> str:
+    """Formats a duration in a rounded unit, such as `3.5 hours` or `12 days`."""
     units = (("day", 86_400), ("hour", 3600), ("minute", 60))
     unit, length = next(((name, size) for name, size in units if seconds >= 2 * size), ("second", 1))
     amount = f"{seconds / length:.2g}" if seconds < 10 * length else f"{seconds / length:.0f}"

@@ -1,4 +1,4 @@
-"""Variants' payloads. They stay compact JSON, since a definition of 16 MiB can take 400 MB once parsed."""
+"""Checks and compares variants' payloads. They are kept as JSON text: parsed, 16 MiB can take 400 MB."""
 
 import re
 from collections.abc import Sized
@@ -22,7 +22,7 @@ _VARIANTS = msgspec.json.Decoder(list[str | dict[str, Raw]])
 
 
 def parse_definition(body: bytes) -> Any:
-    """Parses a definition or a patch, and leaves each variant's payload as checked JSON."""
+    """Parses the JSON of a definition or patch. Variants' payloads are validated, but stay as JSON text."""
     try:
         fields = _FIELDS.decode(body)
         variants = _VARIANTS.decode(fields["variants"])
@@ -37,7 +37,8 @@ def parse_definition(body: bytes) -> Any:
 
 
 def checked(text: bytes | Raw, field: str) -> Raw:
-    # Spaces and escapes do not count, so the size is known only once it is parsed.
+    """Returns a payload as compact JSON, or raises a Problem if it is invalid, too large or too deep."""
+    # The limit applies to the compact form, so only a far larger text can be refused unparsed.
     if len(text) > 64 * MAX_PAYLOAD_BYTES:
         raise _too_large(text, field)
     value = validation.parse(bytes(text), validation.MAX_DEPTH - _DEPTH)

@@ -29,7 +29,7 @@ PATTERN_IN_WORDS = {
 
 
 def means(description: str) -> msgspec.Meta:
-    """Annotates a field with its description in the OpenAPI document."""
+    """Returns the annotation that gives a field its description in the OpenAPI document."""
     return msgspec.Meta(description=description)
 
 
@@ -58,7 +58,7 @@ def convert(value: Any, kind: type[T], *, from_text: bool = False) -> T:
 
 
 def _with_integer(value: Any, keys: list[str], field: str) -> Any:
-    """Returns `value` with the float at `keys` made an int, since JSON Schema counts 3600.0 as an integer."""
+    """Returns a copy of `value` in which the float at the path `keys` is an int. In JSON, 3600.0 is 3600."""
     if keys and isinstance(value, list):
         place = int(keys[0])
         return [*value[:place], _with_integer(value[place], keys[1:], field), *value[place + 1 :]]

@@ -11,10 +11,10 @@ from whicharm.inference.health import Check
 from whicharm.offline.files.results.outcomes import BINARY, SIGNED, Outcomes, Shape
 
 _SPLIT_ALARM_RATE = 0.001
-# Under these, the normal approximation is rough.
+# With fewer successes or failures, or fewer amounts, than this the normal approximation is rough.
 _FEWEST_EVENTS, _FEWEST_AMOUNTS = 10, 30
 _SERIOUS_CROSSED_SHARE = 0.01
-# Soon after this a float runs out and gives 0, so a smaller p-value is reported as this bound.
+# Floats underflow to 0 not far below this, so a smaller p-value is reported as this bound.
 _SMALLEST_P_VALUE = 1e-300
 
 
@@ -74,7 +74,7 @@ def analyze(outcomes: Outcomes, control: str, weights: list[float] | None) -> An
 
 
 def p_text(p_value: float, digits: int) -> str:
-    """Returns a p-value with its sign, as `= 0.03` or `< 1e-300`."""
+    """Formats a p-value to follow the letter p, as `= 0.03` or `< 1e-300`."""
     return f"= {p_value:.{digits}g}" if p_value > _SMALLEST_P_VALUE else f"< {_SMALLEST_P_VALUE}"
 
 
@@ -89,7 +89,7 @@ def _comparison(variant: str, control: str, found: Difference, adjusted: float, 
 
 
 def _split(outcomes: Outcomes, weights: list[float] | None) -> Check:
-    """Checks for a sample ratio mismatch. An export gives its own weights."""
+    """Checks for a sample ratio mismatch: against `weights`, or logged probabilities, or an even split."""
     if any(greatest > 1.001 * least for least, greatest in outcomes.probabilities.values()):
         message = (
             "The split changed while the test ran, as under a bandit, so these tests do not hold."

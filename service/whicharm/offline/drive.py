@@ -85,7 +85,7 @@ def play(
     generator: np.random.Generator,
     advance: Callable[[int], None],
 ) -> Run:
-    """Sends the visitors to the service and returns the totals. Only successes get a reward."""
+    """Plays simulated visitors against the service, rewarding those who convert, and returns the totals."""
     places = {name: place for place, name in enumerate(rates.names)}
     totals, even_split_regret, sent = np.zeros((3, len(places))), 0.0, 0
     for size in batches:

@@ -18,7 +18,7 @@ class Holder(NamedTuple):
 
 
 def holder(data_dir: Path) -> Holder:
-    """Returns the process id and URL in the lock file. Each is empty until `serve` has written it."""
+    """Returns the process id and URL of the `serve` that holds the lock file. Either is "" if unknown."""
     lock = data_dir / LOCK_NAME
     pid, _, url = (lock.read_text() if lock.exists() else "").partition(" ")
     return Holder(pid, url.strip())

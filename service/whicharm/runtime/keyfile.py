@@ -1,4 +1,4 @@
-"""The keys that a service with its own Redis and database generates, and keeps in its data folder."""
+"""The API keys that `serve` generates and keeps in the data folder, when none are set in the environment."""
 
 import os
 import secrets
@@ -32,7 +32,7 @@ def read(data_dir: Path) -> Keys:
 
 
 def check_source(settings: Settings) -> None:
-    """Raises if a store is external and no keys are set: each node would generate different ones."""
+    """Raises a Problem if Redis or SQL is external and no keys are set, as each node would make its own."""
     if settings.keys is None and not settings.self_contained:
         detail = f"With an outside Redis or database, set the keys yourself: {', '.join(KEY_VARIABLES)}."
         raise Problem(422, "keys_needed", f"{detail} `openssl rand -hex 24` makes one.")

@@ -1,4 +1,4 @@
-"""The node's port. It refuses every connection that the node will not answer, so a proxy can try another."""
+"""Opens and closes the node's port, so that a connection is either answered or refused, and never lost."""
 
 import ctypes
 import errno
@@ -55,10 +55,10 @@ def reserve(host: str, port: int, patience_seconds: float = 0) -> socket.socket:
 
 
 def release(listener: socket.socket) -> None:
-    """Takes no more connections, waits until the workers have accepted those made, and closes the socket.
+    """Closes the listening socket, after blocking new connections and waiting for queued ones to be accepted.
 
-    Closing resets any connection that is still queued, and a proxy cannot safely repeat a POST after that.
-    A caller whose SYN is dropped sends it again, and is refused.
+    Closing at once would reset the queued connections, and a proxy cannot safely repeat a POST after a reset.
+    New connections are blocked by dropping their SYN, so the caller sends it again and is then refused.
     """
     with listener, suppress(OSError):  # a sandbox may not offer the filter
         if sys.platform == "linux" and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):

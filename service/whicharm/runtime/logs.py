@@ -1,4 +1,4 @@
-"""Logs and error lines, with no key, password or user id: plain on a terminal, and JSON elsewhere."""
+"""Sets up logging, as plain text on a terminal and as JSON elsewhere, and keeps passwords out of errors."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ def without_passwords(text: str) -> str:
 
 
 def is_expected(error: BaseException) -> bool:
-    """Returns whether one line explains the error. Any other is a bug, and needs its traceback."""
+    """Returns whether an error is the user's or a store's, and needs one line. A bug needs its traceback."""
     return isinstance(error, Problem | OSError) or _is_from_database(error)
 
 

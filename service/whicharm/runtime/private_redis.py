@@ -47,9 +47,9 @@ def program() -> str:
 
 
 def max_bytes(memory_bytes: int) -> int:
-    """Returns how much Redis may hold. When full it refuses writes, where the kernel would have killed it.
+    """Returns Redis's `maxmemory`, so that it refuses writes before the kernel would kill it.
 
-    It gets half of what the other processes leave, since rewriting its log can copy all that it holds.
+    That is half of the memory which the other processes leave, since rewriting its log can copy all its data.
     """
     return max((memory_bytes - _OTHERS_BYTES) // 2, _LEAST_BYTES)
 

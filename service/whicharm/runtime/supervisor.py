@@ -79,7 +79,7 @@ class Child:
 
 
 class Supervisor:
-    """Owns the children. A first signal stops them gracefully, and a second kills them."""
+    """Starts, restarts and stops child processes. One signal stops them gracefully; a second kills them."""
 
     def __init__(self) -> None:
         self._children: list[Child] = []

@@ -24,7 +24,7 @@ _OPEN_FILES = 65_536
 
 
 class _Worker(Worker):  # type: ignore[misc]
-    """A gunicorn worker that runs our server. On stopping it lets each connection end in good order."""
+    """A gunicorn worker that runs our HTTP server. At SIGTERM it lets open connections finish."""
 
     def run(self) -> None:
         uvloop.run(self._serve(self.wsgi))

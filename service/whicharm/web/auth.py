@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from whicharm.problems import Problem
 
 Role = Literal["admin", "viewer", "client"]
-# The public role is apart because the service never generates a key for it.
+# `public` is not in Role because the service never generates a key for it.
 AnyRole = Role | Literal["public"]
 
 

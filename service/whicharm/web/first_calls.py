@@ -1,4 +1,4 @@
-"""The calls that take a new user to a first reward."""
+"""Example API calls that take a new user to a first reward, for the start-up banner and the dashboard."""
 
 import json
 import shlex

@@ -40,7 +40,10 @@ class Head(NamedTuple):
 
 
 class ListBody:
-    """The JSON `{name: [items]}`, encoded in pieces: items share payloads, which the text would repeat."""
+    """A reply body `{name: [items]}` that is encoded piece by piece as it is sent.
+
+    The items share their payloads in memory, so the whole JSON text could be far larger than they are.
+    """
 
     def __init__(self, name: str, items: Sequence[Any], largest_payload_bytes: int) -> None:
         self._name = name

@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label holds anything that a caller can make up."""
+"""Prometheus metrics. Every label has a fixed set of values, so callers cannot create new series."""
 
 import mmap
 import threading

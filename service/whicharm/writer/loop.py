@@ -86,7 +86,7 @@ class Writer:
         wake.set()
 
     def _store_events(self) -> bool:
-        """Gives each shard one step at most, and says whether all are drained."""
+        """Copies at most one batch of events to SQL for each shard. Returns whether none are left waiting."""
         with self._database.reading() as connection:
             rows = read_shards(connection)
         is_drained, self._unloaded = True, set()
@@ -104,7 +104,7 @@ class Writer:
         return is_drained
 
     def _do_other_work(self) -> bool:
-        """Runs due jobs and loads, shard by shard, for a short time. Returns whether all are done."""
+        """Runs due jobs and Redis reloads, shard by shard, for a short time. Returns whether all are done."""
         with self._database.reading() as connection:
             due = shards_due(connection, self._clock())
         is_done, until = True, time.monotonic() + _OTHER_WORK_SECONDS
@@ -123,7 +123,10 @@ class Writer:
 
     @contextmanager
     def _patiently(self, shard: int | None = None) -> Iterator[None]:
-        """Swallows errors, logging one per 10 s at most. Given a shard, it re-raises an SQL outage."""
+        """Logs and swallows errors, at most one log line in 10 s, so that the loop goes on.
+
+        Within one `shard`'s work, an SQL outage is raised instead, since the other shards would fail too.
+        """
         try:
             yield
         except Exception as error:

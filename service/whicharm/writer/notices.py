@@ -1,4 +1,4 @@
-"""Words the webhooks, and puts them in the outbox. `webhooks.py` sends them."""
+"""Builds webhook messages, and puts them in the outbox. `webhooks.py` sends them."""
 
 import html
 from typing import Any, Literal
@@ -29,7 +29,7 @@ def notify(
 
 
 def request_announcement(connection: Connection, experiment: Experiment) -> None:
-    """Makes the job `announce` due, if anyone listens."""
+    """Schedules the job `announce` for a live experiment, if any webhook receiver is registered."""
     is_live = experiment.definition.state in ("running", "paused") and not experiment.definition.simulated
     if is_live and outbox.has_receivers(connection):
         jobs.request(connection, experiment, "announce")

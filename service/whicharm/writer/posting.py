@@ -1,6 +1,6 @@
-"""One POST to a webhook's receiver, bounded as a whole by time and bytes.
+"""Sends one POST to a webhook receiver, with a limit on the total time and on the reply's size.
 
-It uses asyncio because a blocking client's timeout holds for each read alone, and not for a name's look-up.
+It uses asyncio because a blocking client's timeout applies to each read alone, and not to the DNS look-up.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ class BadAnswer(OSError):
 
 
 def post(url: str, headers: dict[str, str], body: bytes) -> Answer:
-    """Returns the receiver's answer, or raises OSError. It follows no redirect, and reads no reply's body."""
+    """Sends the POST and returns the status and Retry-After, or raises OSError. Follows no redirect."""
     exchange = _exchange(urllib3.util.parse_url(url), headers, body)
     # Not asyncio.run, which would wait for a look-up that hangs.
     with closing(asyncio.new_event_loop()) as loop:

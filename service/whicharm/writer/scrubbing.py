@@ -1,4 +1,4 @@
-"""Rewrites SQLite's files and the private Redis's log after an erasure, so that they forget the id too."""
+"""After an erasure, rewrites SQLite's files and the private Redis's log, so the id is gone from disk too."""
 
 import logging
 import time
@@ -41,7 +41,7 @@ class Scrubber:
             return [row for row in read_shards(connection) if row.erasure is not None]
 
     def _scrub(self, erasures: list[ShardRow]) -> float:
-        """Rewrites the files, clears the erasures, and returns the seconds that SQL writers were blocked."""
+        """Rewrites the files, marks the erasures as done, and returns the seconds that SQL was blocked."""
         if self._redis_is_private:
             for row in erasures:
                 self._shards.drain(row.shard, _DRAIN_SECONDS)  # the erasure's own event holds the id

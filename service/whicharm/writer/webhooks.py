@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # If a node dies while it sends, the message is due again after this long.
 _CLAIM_MS = 1000 * (posting.TIMEOUT_SECONDS + 5)
 _FIRST_RETRY_MS = 1000
-# A message gets as many attempts as fit in its time, so that a clock which is ahead cannot end it early.
+# A message is given up only after this many attempts, so that a clock which jumps ahead cannot expire it.
 _LEAST_ATTEMPTS = 80
 _LOOK_SECONDS = 0.5
 _REGISTER_SECONDS = 600
@@ -38,7 +38,7 @@ class Receiver:
 
     @property
     def host(self) -> str | None:
-        """All that may be logged, since the rest of a URL can be a secret."""
+        """The URL's host, which is the only part that may be logged: the rest can hold a secret."""
         return urllib3.util.parse_url(self.url).host
 
 
@@ -49,10 +49,10 @@ class Sender:
         self._clock = clock
         self._registered_at_ms = 0
         self._gone: set[Receiver] = set()  # those that answered 410
-        self._rests_ms: dict[Receiver, range] = {}  # the times that each asked for with Retry-After
+        self._rests_ms: dict[Receiver, range] = {}  # when not to send, as each asked with Retry-After
 
     def register(self) -> None:
-        """Has every node make messages for these receivers, and forgets those that none has had for days."""
+        """Records this node's receivers in SQL, so all nodes queue messages for them. Drops stale ones."""
         wanted = [receiver.id for receiver in self._receivers if receiver not in self._gone]
         now_ms = self._clock()
         with self._database.writing() as connection:
@@ -67,7 +67,7 @@ class Sender:
             threads.start("sends webhooks", self._serve, receiver, stop)
 
     def send_next(self, receiver: Receiver) -> bool:
-        """Makes one attempt at the receiver's next message, and returns whether one was due."""
+        """Tries once to send the receiver's next due message. Returns False if none was due."""
         if receiver in self._gone or self._clock() in self._rests_ms.get(receiver, ()):
             return False
         with self._database.reading() as connection:

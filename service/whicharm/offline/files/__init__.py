@@ -1,1 +1,1 @@
-"""Reads users' CSV and JSON Lines files."""
+"""Reads users' CSV, Excel and JSON Lines files."""

@@ -1,4 +1,4 @@
-"""Parses numbers as spreadsheets and people write them. A ValueError holds the message to show."""
+"""Parses numbers as spreadsheets and people write them. Errors are ValueErrors, worded for the user."""
 
 import math
 import re
@@ -30,9 +30,10 @@ _SMALLEST_PROBABILITY = 1e-100
 
 
 def number(text: str, separator: str, decimal_mark: str | None = None) -> float:
-    """Parses a finite number, a price or a percentage; TRUE and yes are 1, FALSE and no are 0.
+    """Parses a finite number, a price or a percentage. TRUE and yes are 1, FALSE and no are 0.
 
-    `decimal_mark` is the column's, if known. It settles what `1,234` is.
+    `separator` is the file's delimiter and `decimal_mark` the column's, if known. Together they decide
+    whether `1,234` is about one or about a thousand.
     """
     if (truth := _TRUTH.get(text.lower())) is not None:
         return truth
@@ -61,13 +62,13 @@ def currency(text: str) -> str | None:
 
 
 def decimal_mark(texts: Iterable[str]) -> str | None:
-    """Returns the decimal mark that these numbers show, or None if they show neither or both."""
+    """Returns the decimal mark (`.` or `,`) that these numbers use, or None if that is unclear or mixed."""
     marks = {match[1] for text in texts if (match := _DECIMALS.search(_bare(text)))}
     return marks.pop() if len(marks) == 1 else None
 
 
 def _bare(text: str) -> str:
-    """Returns a number without its currency. Accounts write -5 as (5) or 5-, and 0 as `$ -`."""
+    """Strips a number's currency, and rewrites accounting forms: `(5)` and `5-` as -5, and `$ -` as 0."""
     digits = _CURRENCY.sub("", text, 1).strip().replace("−", "-")
     if digits == "-" and currency(text):
         return "0"
@@ -79,7 +80,7 @@ def _bare(text: str) -> str:
 
 
 def percentage(text: str) -> float:
-    """Parses `12.5%` or `0.125`. Here `0,125` and `1,250%` are always decimals."""
+    """Parses `12.5%` or `0.125` as 0.125. A single comma, as in `0,125` or `1,250%`, is a decimal mark."""
     return _unambiguous(text[:-1].rstrip()) / 100 if text.endswith("%") else _unambiguous(text)
 
 
@@ -90,7 +91,7 @@ def rate(text: str, separator: str) -> float:
 
 
 def count(text: str, separator: str) -> float:
-    """Parses a count, reading three digits after the file's thousands separator as thousands."""
+    """Parses a number that cannot be negative. `1,234` is 1234 if the file's delimiter is a comma."""
     if match := _EITHER_WAY.fullmatch(text):
         if match["mark"] != _THOUSANDS_MARK.get(separator):
             raise _ambiguous(match["mark"])
@@ -116,7 +117,7 @@ def truth(text: str, separator: str) -> float:
 
 
 def unguard(text: str) -> str:
-    """Takes out the apostrophes that an export puts before a formula."""
+    """Removes the apostrophes that Whicharm's CSV export puts before text that looks like a formula."""
     return _GUARD.sub(r"\1", text)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from whicharm.offline.files.names import listed, plainly
 from whicharm.problems import bad_file
 
-# Each column's accepted headers, in ranks. A lower rank counts only if the file has none of a higher one.
+# For each column, lists of accepted headers, best first. A list is tried only if no earlier one matches.
 Headers = Mapping[str, Sequence[Sequence[str]]]
 
 VARIANT = (
@@ -24,7 +24,7 @@ REWARD = (
     *("signed up", "outcome", "revenue", "amount", "value", "successes", *SUCCESSES),
 )
 EXPERIMENT = (["experiment"], ["experiment name"], ["experiment id"], ["test name"], ["test id"])
-# An export's header for a feature is this and the feature's name.
+# In an export, a feature's header is this prefix and the feature's name.
 FEATURE = "context:"
 # The columns that a command has an option to name.
 _OPTIONS = ("variant", "trials", "successes", "reward", "probability", "user", "mean", "sd")
@@ -32,12 +32,14 @@ _OPTIONS = ("variant", "trials", "successes", "reward", "probability", "user", "
 
 @dataclass(frozen=True)
 class Wanted:
+    """The columns to look for in a file, and the headers that each may have."""
+
     required: Sequence[str]
     optional: Sequence[str] = ()
-    headers: Headers = field(default_factory=dict)  # for the columns that have others than their name
+    headers: Headers = field(default_factory=dict)  # a column not listed here is found by its own name
 
     def named_in(self, cells: Sequence[str]) -> int:
-        """Returns how many of these cells are the header of a required column, one for each at most."""
+        """Counts the required columns whose header is among `cells`, to judge whether they are the header."""
         return len({found[0] for name in self.required if (found := matches(self.headers, name, cells))})
 
     def places(self, path: Path | str, header: Sequence[str]) -> dict[str, int]:
@@ -68,7 +70,7 @@ class Wanted:
 
 
 def matches(accepted: Headers, name: str, header: Sequence[str]) -> list[int]:
-    """Returns the positions in `header` that could be the column `name`, by the best rank that matches."""
+    """Returns the positions in `header` that could be the column `name`, by its best accepted headers."""
     keys = list(map(key, header))
     for rank in accepted.get(name, [[name]]):
         wanted = set(map(key, rank))
@@ -79,14 +81,14 @@ def matches(accepted: Headers, name: str, header: Sequence[str]) -> list[int]:
 
 @lru_cache(4096)
 def key(header: str) -> str:
-    """Returns a header without differences of case, spacing or Unicode form."""
+    """Normalises a header for comparison, ignoring case, spaces, hyphens, underscores and Unicode form."""
     return re.sub(r"[\s_\"\ufeff\u200b-]+", "", plainly(header)).casefold()
 
 
 def with_options(headers: Headers, named: Mapping[str, str]) -> Headers:
-    """Returns the accepted headers, once the user has named some columns.
+    """Returns the accepted headers, overridden by those that the user named with options.
 
-    An export repeats its columns for each further metric, so `reward:revenue` goes with `matured:revenue`.
+    An export has columns for each further metric, so naming `reward:revenue` also selects `matured:revenue`.
     """
     chosen = {name: [[header]] for name, header in named.items()}
     if metric := re.fullmatch(r"(reward|value)(:.+)", named.get("reward", "")):

@@ -1,4 +1,4 @@
-"""Reads visitors' features from a file's columns, and files of features with a class."""
+"""Reads visitors' features from a file's columns, and reads classification data sets for the simulator."""
 
 import unicodedata
 from array import array
@@ -22,12 +22,12 @@ _BOOLEANS = {"true": True, "false": False}
 
 
 def feature_headers(features: Sequence[str]) -> Headers:
-    """Returns each feature's accepted headers: an export's, or else its plain name."""
+    """Returns the headers accepted for each feature: `context:NAME` as in an export, or else `NAME`."""
     return {FEATURE + name: ([FEATURE + name], [name]) for name in features}
 
 
 class FeatureColumns:
-    """Gathers features from chunks of rows, keeping 4 bytes a cell and each different text once."""
+    """Collects the feature columns of a file chunk by chunk, dictionary-encoded to save memory."""
 
     def __init__(self, features: Sequence[str]) -> None:
         self._features, self._separator, self._is_json = features, ",", False
@@ -85,7 +85,7 @@ class Classified(NamedTuple):
 
 
 def read_classified(file: TextFile, class_column: str, features: Sequence[str] = ()) -> Classified:
-    """Reads a CSV file with a row for each example. Without `features`, every other named column is one."""
+    """Reads a classification data set from CSV. By default every column but the class is a feature."""
     accepted = {"class": [[class_column]], **feature_headers(features)}
     with open_lines(file) as lines:
         table = Table(file.path, lines, Wanted(list(accepted), headers=accepted))

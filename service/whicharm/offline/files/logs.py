@@ -1,4 +1,4 @@
-"""Logged trials from a CSV or JSON Lines file: Whicharm's own exports, or anyone's."""
+"""Reads logged trials for `evaluate`, from CSV or JSON Lines: Whicharm's exports, or another tool's."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ _DECODER = msgspec.json.Decoder(dict[str, Any])
 def file_chunks(
     file: TextFile, named: Mapping[str, str], needs_probability: bool, features: Sequence[str] = ()
 ) -> Iterator[Chunk]:
-    """Yields a file's rows. `named` holds the headers that the user has given."""
+    """Yields a log's rows in chunks. `named` maps a column to the header that the user gave for it."""
     required = ["variant", "reward", "probability"] if needs_probability else ["variant", "reward"]
     optional = [name for name in _OPTIONAL if name not in required]
     headers = columns.with_options(_HEADERS, named)
@@ -63,7 +63,7 @@ def export_chunks(name: str, pages: Iterable[bytes], features: Sequence[str] = (
 
 
 def of_experiment(path: Path, chunks: Iterable[Chunk], experiment: str | None) -> Iterator[Chunk]:
-    """Yields the rows of the named experiment, or of the file's only one."""
+    """Keeps only the rows of `experiment`. If that is None, the file must hold just one experiment."""
     seen: dict[str, None] = {}
     spellings = names.Spellings()
     for chunk in trial_rows.of_one_export(chunks, "decision_id"):
@@ -81,7 +81,7 @@ def of_experiment(path: Path, chunks: Iterable[Chunk], experiment: str | None) -
 
 
 class LogBuilder:
-    """Builds a `Log` from chunks of rows, keeping 24 bytes a trial, and 8 more for a decision id."""
+    """Builds a `Log` from chunks of rows, in compact arrays of about 32 bytes a trial."""
 
     def __init__(
         self,

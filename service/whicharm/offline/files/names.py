@@ -20,7 +20,7 @@ _LIKELY_CONTROLS = (*_INCUMBENTS, "default", "a", "0", "false", "no", "off")
 _RIVALS = frozenset(
     ("new", "test", "treatment", "treated", "challenger", "experiment", "experimental", "exposed")
 )
-# What a variant may be one of, as in `Ad 2`.
+# Nouns that variants are named with, such as `Ad` in `Ad 2`.
 _KINDS = frozenset(
     (
         *("variant", "variation", "version", "v", "group", "arm", "bandit", "option", "design", "layout"),
@@ -30,7 +30,7 @@ _KINDS = frozenset(
 
 
 def plainly(name: str) -> str:
-    """Returns a name with its accents composed, which macOS stores apart, and its no-break spaces plain."""
+    """Returns a name in Unicode NFC with ordinary spaces, so that names which look equal compare equal."""
     if name.isascii():
         return name
     name = _UNDECODED.sub(lambda run: run[0].encode(errors="surrogateescape").decode(errors="replace"), name)
@@ -38,17 +38,17 @@ def plainly(name: str) -> str:
 
 
 def loosely(name: str) -> str:
-    """Returns a name without differences of case, spacing, invisible characters or final dots."""
+    """Normalises a name for a lenient match, ignoring case, spacing, invisible characters and final dots."""
     return " ".join(_UNSEEN.sub(" ", unicodedata.normalize("NFKC", name)).casefold().split()).rstrip(".")
 
 
 def is_total(label: str) -> bool:
-    """Returns whether this labels a row of totals, as `Total` and `Total: account` do."""
+    """Returns whether a label marks a row of totals, such as `Total` or `Total: account`."""
     return loosely(label).partition(":")[0].strip() in TOTAL_LABELS
 
 
 def is_subtotal(label: str) -> bool:
-    """Returns whether this could label a row that sums others, as `Total` and `All devices` could."""
+    """Returns whether a label may mark a row that sums other rows, such as `Total` or `All devices`."""
     return is_total(label) or words(label)[:1] == ["all"]
 
 
@@ -58,15 +58,15 @@ def words(name: str) -> list[str]:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Returns the first names, quoted, for a message."""
+    """Formats the first 20 names as a quoted list, for a message."""
     return ", ".join(repr(name[:40]) for name in islice(names, 20))
 
 
 def are_variants(names: Collection[str]) -> bool:
-    """Returns whether these differ only as variants' names do: `old` and `new`, `price A` and `price B`."""
+    """Guesses whether these names are a test's variants, like `old` and `new`, or `price A` and `price B`."""
     subjects, marks = set(), set()
     for own in map(words, names):
-        # A number marks `Ad 2`, and not `day 2`.
+        # A number tells variants apart in `Ad 2`, but not in `day 2`.
         is_numbered = not (_KINDS | _RIVALS).isdisjoint(own)
         marking = {word for word in own if _is_mark(word) or (is_numbered and word.isdigit())}
         if not marking and not {"variant", "variation"} & set(own):
@@ -84,12 +84,12 @@ def _is_mark(word: str) -> bool:
 
 
 def include_control(names: Iterable[str]) -> bool:
-    """Returns whether one of these says no more than that it is the control, as `Control group` does."""
+    """Returns whether any name is just the word `control`, alone or as in `Control group`."""
     return any(set(words(name)) - _KINDS == {"control"} for name in names if "control" in name.lower())
 
 
 def find_name(typed: str, names: Collection[str]) -> str | None:
-    """Returns the name that matches, however its accents and spaces are stored, or None."""
+    """Returns the member of `names` that equals `typed` apart from Unicode form, or None."""
     if typed in names:
         return typed
     return next((name for name in names if plainly(name) == plainly(typed)), None)
@@ -100,7 +100,7 @@ def nearest_name(typed: str, names: Collection[str]) -> str:
 
 
 def pick_experiment(path: Path | str, typed: str | None, names: Collection[str]) -> str:
-    """Returns the experiment that was asked for, or the file's only one."""
+    """Returns the name that matches `typed`, or the only name if `typed` is None. Else raises a Problem."""
     if typed is None:
         typed = next(iter(names))
         if len(names) > 1:
@@ -113,7 +113,7 @@ def pick_experiment(path: Path | str, typed: str | None, names: Collection[str])
 
 
 def likely_control(names: Collection[str]) -> str:
-    """Returns the variant named like a control, or the start of a series such as `Ad 1`, or the first."""
+    """Guesses the control: a name like `control` or `old`, else the lowest of a series, else the first."""
     own = {name: words(name) for name in names}
     called = [name for name in names if not _CONTROLS.isdisjoint(own[name])]
     likely = [name for word in _LIKELY_CONTROLS for name in names if loosely(name) == word]
@@ -126,7 +126,7 @@ def likely_control(names: Collection[str]) -> str:
 
 
 def control_first(names: Collection[str]) -> list[str]:
-    """Returns the likely control, then the rest by name."""
+    """Sorts variants' names, with the likely control first."""
     ordered = sorted(names, key=_naturally)
     control = likely_control(ordered)
     return sorted(ordered, key=lambda name: name != control)
@@ -138,11 +138,12 @@ def _naturally(name: str) -> str:
 
 
 class Spellings:
-    """Catches a name that is spelled in a second way, which would otherwise split its rows unnoticed."""
+    """Detects a name with two spellings, such as `Blue` and `blue`, which would count as two names."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[str, str], str] = {}
 
     def complaint(self, name: str, within: str = "") -> str | None:
+        """Records a name in the group `within`. Returns an error text if it was spelled otherwise before."""
         first = self._first.setdefault((within, loosely(name)), name)
         return None if first == name else f"is spelled {first!r} above. Use one spelling"

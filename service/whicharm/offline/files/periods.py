@@ -7,7 +7,7 @@ from datetime import datetime
 
 from whicharm.offline.files.names import loosely
 
-# With any punctuation as a space.
+# Date formats for strptime. Punctuation is replaced by spaces before parsing.
 _DAYS = [
     *("%Y %m %d", "%Y%m%d", "%Y %m"),
     *(
@@ -21,9 +21,9 @@ _TIMES = ("", " %H %M", " %H %M %S", " %I %M %p", " %I %M %S %p")
 
 
 def in_order(labels: Sequence[str], are_dates: bool) -> list[str]:
-    """Returns distinct labels from first to last, or raises ValueError with the message to show.
+    """Sorts the labels of periods by time, or raises a ValueError that is worded for the user.
 
-    Dates and numbered labels, such as `week 3`, go by their value. Other labels keep the file's order.
+    Dates, and numbered labels such as `week 3`, are sorted by value. Other labels keep the file's order.
     """
     numbered = [re.fullmatch(r"(\D*)(\d+)", loosely(label)) for label in labels]
     if all(match and numbered[0] and match[1] == numbered[0][1] for match in numbered):
@@ -41,7 +41,7 @@ def in_order(labels: Sequence[str], are_dates: bool) -> list[str]:
 
 
 def _readings(labels: Sequence[str]) -> list[list[float]]:
-    """Returns the labels' times, under each spelling that fits them all."""
+    """Parses the labels as times, and returns one list of seconds for each date format that fits them all."""
     with suppress(ValueError):
         return [[datetime.fromisoformat(label).timestamp() for label in labels]]
     words = [" ".join(re.findall(r"\w+", label)) for label in labels]

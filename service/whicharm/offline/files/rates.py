@@ -14,7 +14,7 @@ from whicharm.problems import bad_file, invalid
 
 
 class Rates(NamedTuple):
-    """One experiment's true rates. Steady ones have a single period."""
+    """The true success rates of one experiment's variants, period by period. Steady rates have one period."""
 
     names: list[str]  # the control first
     by_period: Floats  # (periods, K)
@@ -29,7 +29,7 @@ class Rates(NamedTuple):
         return self.shares @ self.by_period
 
     def at(self, progress: Floats | float) -> Floats:
-        """Returns the rates once this share of the visitors has come."""
+        """Returns the variants' rates at a point in the run, where `progress` goes from 0 to 1."""
         return self.by_period[np.searchsorted(self.shares.cumsum()[:-1], progress, "right")]
 
 
@@ -68,7 +68,11 @@ def _rates(path: str, name: str, outcomes: Outcomes) -> Rates:
 
 
 def _filled(names: list[str], trials: Floats, successes: Floats) -> Rates:
-    """Where a variant was not served, it gets the period's pooled rate times its usual ratio to that."""
+    """Builds Rates from counts by period and variant, estimating the rate wherever a variant had no trials.
+
+    The estimate is the period's pooled rate, times the variant's ratio to the pooled rate in its other
+    periods.
+    """
     pooled = successes.sum(1, keepdims=True) / trials.sum(1, keepdims=True)
     usual = pooled * successes.sum(0) / np.maximum((pooled * trials).sum(0), 1e-9)
     rates = np.divide(successes, trials, out=np.minimum(usual, 1), where=trials > 0)

@@ -31,12 +31,14 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 
 @dataclass(frozen=True)
 class Chunk:
+    """A run of a file's rows, held as a list of text cells for each wanted column."""
+
     path: Path | str
     separator: str
     rows: list[int]  # Row numbers as a spreadsheet shows them, for error messages.
     columns: dict[str, list[str]]
     headers: dict[str, str]  # What the file calls each column.
-    is_json: bool = False  # If so, a feature's cells are JSON, which keeps the text "12" from the number.
+    is_json: bool = False  # If so, feature cells are JSON text, so that "12" differs from 12.
 
     def texts(self, column: str) -> list[str]:
         texts = self.columns[column]
@@ -132,14 +134,14 @@ class Table:
 
     @cached_property
     def sample(self) -> list[list[str]]:
-        """Returns each column's first cells. `chunks` still yields them."""
+        """Returns the first cells of each column, without consuming them: `chunks` still yields them."""
         top = list(islice(self._records, max(_SAMPLE_CELLS // max(len(self.header), 1), 20)))
         self._records = chain(top, self._records)
         places = range(max(len(self.header), 1))
         return [[record[at].strip() if at < len(record) else "" for _, record in top] for at in places]
 
     def chunks(self, places: Mapping[str, int], chunk_rows: int = CHUNK_ROWS) -> Iterator[Chunk]:
-        """Yields the columns at these positions, under the names given to them."""
+        """Yields the rows in chunks. `places` maps each column's name in the chunk to its position."""
         header, width = self.header, len(self.header)
         headers = {name: header[place].strip() for name, place in places.items()}
         while True:
@@ -169,10 +171,10 @@ def is_json(head: Sequence[str]) -> bool:
 
 
 def _header_position(head: list[str], wanted: Wanted) -> int:
-    """Returns the index of the header; above it are titles.
+    """Returns the index of the header among a file's first lines, which may start with titles.
 
-    It is the line that names the most required columns. Failing that, it is the widest line of words that
-    has numbers under it.
+    The header is the line that names the most required columns. Failing that, it is the widest line of words
+    that has numbers under it.
     """
     split = {at: re.split(f"[{_SEPARATORS}]", line) for at, line in enumerate(head)}
     filled = {at: [cell for cell in row if cell.strip().strip("-")] for at, row in split.items()}
@@ -189,7 +191,7 @@ def _header_position(head: list[str], wanted: Wanted) -> int:
 
 
 def _separator(header: str, wanted: Wanted) -> str:
-    """Returns the mark that sets the most required columns apart; on a tie, the commonest."""
+    """Returns the delimiter that splits the header into the most required columns, or else the commonest."""
     return max(_SEPARATORS, key=lambda mark: (wanted.named_in(header.split(mark)), header.count(mark)))
 
 

@@ -1,4 +1,4 @@
-"""What every file with a row per trial needs read: outcomes, ids, and an export's own columns."""
+"""Helpers for files that have a row per trial: reading rewards and ids, and handling Whicharm's exports."""
 
 import re
 from base64 import urlsafe_b64decode
@@ -15,7 +15,7 @@ from whicharm.offline.files.table import Chunk
 from whicharm.policies import Floats
 from whicharm.problems import Problem, bad_file
 
-# A decision id starts with eight bytes that are its experiment's.
+# The first eight bytes of a decision id identify its experiment.
 _DECISION_ID = re.compile(ids.FORMAT + r"([\w-]{12})[\w-]{28}", re.ASCII)
 MAX_VARIANTS = 10_000
 MAX_REWARD = 1e15
@@ -29,14 +29,14 @@ def is_export(chunk: Chunk) -> bool:
 
 
 def matured(chunk: Chunk) -> Chunk:
-    """Returns an export's rows whose outcome is final. A further metric has none before it was added."""
+    """Keeps an export's matured rows. Trials from before a further metric was added are dropped too."""
     if ":" in chunk.headers["matured"]:
         chunk = chunk.only(list(map(bool, chunk.columns["matured"])))
     return chunk.only((chunk.numbers("matured", cells.truth) > 0).tolist())
 
 
 def of_one_export(chunks: Iterable[Chunk], ids_column: str) -> Iterator[Chunk]:
-    """Passes chunks on, and refuses joined exports of several experiments that no column tells apart."""
+    """Yields the chunks unchanged, but raises a Problem if their decision ids mix several experiments."""
     experiments: set[bytes] = set()
     for chunk in chunks:
         if is_export(chunk) and "experiment" not in chunk.columns:
@@ -62,13 +62,16 @@ def none_matured(source: Path | str, trials: int) -> Problem:
 
 
 def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:
-    """Returns eight bytes for each id. Among 10 million ids, two share them in one file of 400,000."""
+    """Returns a 64-bit hash of each id. Among 10 million ids, a collision has a chance of 1 in 400,000."""
     digests = [blake2b(text.encode(errors="replace"), digest_size=8).digest() for text in texts]
     return np.frombuffer(b"".join(digests), np.uint64)
 
 
 class Rewards:
-    """Reads rewards, chunk after chunk, and counts the missing ones."""
+    """Parses a reward column chunk by chunk, and counts the missing rewards.
+
+    `for_words` is advice to add to the error when a cell holds a word instead of a number.
+    """
 
     def __init__(
         self,
@@ -76,7 +79,6 @@ class Rewards:
         reward_range: tuple[float, float] | None = None,
         for_words: str = "",
     ) -> None:
-        """`for_words` is the advice to give where a reward is a word."""
         self._for_words = for_words
         self._given, self._range = missing_reward, reward_range or (-MAX_REWARD, MAX_REWARD)
         self._currency: str | None = None
@@ -108,7 +110,7 @@ class Rewards:
         return values
 
     def numbers(self, chunk: Chunk, column: str) -> Floats:
-        """Returns a column of amounts in which none may be missing."""
+        """Parses a column of amounts, and raises a Problem at an empty cell."""
         self._decimal_mark = self._decimal_mark or cells.decimal_mark(set(chunk.columns[column]))
         return chunk.numbers(column, self._number)
 

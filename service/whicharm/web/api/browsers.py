@@ -1,4 +1,4 @@
-"""What a call from a browser needs: CORS, and the visitor's address behind any proxies."""
+"""Support for calls from browsers: CORS, and finding the visitor's address behind proxies."""
 
 import socket
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ def cors_headers(origins: frozenset[str], head: Head) -> Headers:
 
 
 def is_foreign(head: Head) -> bool:
-    """Returns whether the call comes from another origin's page. A proxy may have rewritten Host."""
+    """Returns whether the request's Origin is a site other than this service, under any of its host names."""
     if not (origin := head.header(b"origin")) or head.header(b"sec-fetch-site") == "same-origin":
         return False
     own_hosts = {head.header(b"host"), head.header(b"x-forwarded-host")} - {""}
@@ -50,7 +50,11 @@ class Proxies:
         self._trusted = [*_ranges(map(ip_network, _LOOPBACK_AND_PRIVATE)), *self._google, *_ranges(trusted)]
 
     def visitor(self, peer: str, forwarded_for: str) -> bytes:
-        """Returns the rightmost address that is not a trusted proxy's; of an IPv6 address, its /64."""
+        """Returns the visitor's IP address as bytes, for rate limits. An IPv6 address is cut to its /64.
+
+        Starting from the peer, it walks X-Forwarded-For from the right until an address is not a trusted
+        proxy.
+        """
         address, earlier = _packed(peer), forwarded_for
         while earlier and _is_among(address, self._trusted):
             if "," in earlier and _is_among(address, self._google):

@@ -107,7 +107,11 @@ class DecisionHandler:
     metrics: Metrics
 
     def admit(self, head: Head) -> Call | Reply | None:
-        """Returns the accepted call, a reply (preflight or refusal), or None if Flask should answer."""
+        """Checks a request's method, key and origin before its body is read.
+
+        Returns the accepted call, or a Reply (a refusal or a CORS preflight), or None if the request is for
+        Flask.
+        """
         if (route := route_of(head.path)) is None:
             return None
         cors = self._cors_headers(route, head)
@@ -127,14 +131,17 @@ class DecisionHandler:
         return Call(route, head, role, cors)
 
     def refuse(self, head: Head, problem: Problem) -> Reply:
-        """Returns the problem in the route's error format, with its CORS headers."""
+        """Returns the error reply for a Problem, in the route's format and with its CORS headers."""
         route = route_of(head.path)
         is_ofrep = route in (_ONE_FLAG, _ALL_FLAGS)
         reply = ofrep.refusal(problem, _flag_key(head.path)) if is_ofrep else messages.refusal(problem)
         return reply._replace(headers=reply.headers + self._cors_headers(route, head)) if route else reply
 
     def answer(self, calls: Sequence[tuple[Call, bytes]], is_overloaded: bool = False) -> Work[list[Reply]]:
-        """Answers calls in one Redis round trip. They must share a core, and all or none be public."""
+        """Answers several calls, each given with its body, in one round trip to Redis.
+
+        The calls must have the same `route.core`, and either all or none of them a public key.
+        """
         parsed = [self._parse(call, body) for call, body in calls]
         items = [item for call_items in parsed if not isinstance(call_items, Problem) for item in call_items]
         try:
@@ -172,7 +179,7 @@ class DecisionHandler:
         return self.keys.authorise(authorization, "client", "public").role
 
     def _parse(self, call: Call, body: bytes) -> Sequence[Any] | Problem:
-        """Returns the body's items, or the Problem with it. An invalid item of a batch becomes a Problem."""
+        """Parses a body into a list of requests, or returns its Problem. A batch's bad items are Problems."""
         route, head, is_public = call.route, call.head, call.role == "public"
         body = body.removeprefix(BOM_UTF8)
         try:
@@ -226,7 +233,7 @@ class DecisionHandler:
     def _draw_public_flags(
         self, choices: list[Choice]
     ) -> Work[list[list[Decision | ofrep.EvaluationFailure]]]:
-        """Returns each visitor's deferred decisions, in the experiments that are marked `public`."""
+        """Draws a deferred decision for each visitor in every experiment that is marked `public`."""
         names = yield from self.assignments.public_experiments()
         flags = []
         for choice in choices:
@@ -305,6 +312,7 @@ def _refuse_private_fields(item: T) -> T | Problem:
 
 
 def _for_the_public(problem: Problem) -> Problem:
+    """Rewords a Problem for a caller with a public key."""
     if problem.code == "unavailable":  # the cause of an outage can name a server
         return unavailable("The service is not available. Try again shortly.")
     if problem.code == "unknown_experiment":

@@ -1,4 +1,4 @@
-"""OpenFeature's remote evaluation protocol (OFREP). A flag is an experiment, evaluated by a /choose."""
+"""OpenFeature's remote evaluation protocol (OFREP). Each flag is an experiment, and evaluating it chooses."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The buttons that change an experiment's state. Each acts only on the version that its page showed."""
+"""The buttons that change an experiment's state. Each fails if its page showed an older version."""
 
 from typing import Any
 
@@ -74,7 +74,7 @@ def _seen() -> str:
 
 
 def as_seen(services: Services, name: str) -> Experiment:
-    """Returns the experiment, unless a form is being sent that showed another version of it."""
+    """Returns the experiment. On a POST, raises a Problem if it has changed since the form was shown."""
     experiment = services.reports.experiment(name)
     if request.method == "POST" and experiment.etag != _seen():
         raise changed()

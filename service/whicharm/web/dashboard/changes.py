@@ -15,7 +15,7 @@ _STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded
 
 
 def latest_first(changes: list[Change]) -> list[tuple[Change, str]]:
-    """Returns each change with its sentence. A variant's edit is inferred from its earlier entries."""
+    """Returns each change with a sentence that describes it, the newest first."""
     before: dict[str, Variant] = {}
     described = []
     for change in changes:

@@ -1,4 +1,4 @@
-"""The series behind an experiment's charts. static/charts.js draws them."""
+"""The series behind an experiment's charts. static/charts.js plots them."""
 
 from collections.abc import Sequence
 from typing import Any, Literal

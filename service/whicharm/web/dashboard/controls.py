@@ -1,6 +1,6 @@
-"""How a value of each type in a definition is shown as text in a form, and read back.
+"""Form widgets: for each type of value in a definition, how it is shown as text and parsed back.
 
-A reader raises ValueError, with words for the person who typed the text.
+A widget's `read` raises a ValueError that is worded for the person who typed the text.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The form for a new experiment, or for changes to one. It sends only what differs from what it showed."""
+"""The form that creates or edits an experiment. It submits only the fields that the user changed."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -15,16 +15,16 @@ from whicharm.web.dashboard.labels import reworded
 # The experiment's page has buttons for these.
 NOT_ASKED = ("state", "winner")
 _LISTS: dict[str, type[Struct]] = {"variants": Variant, "metrics": MetricDraft}
-# More stored variants than this are left out, and more cannot be added at once.
+# The most variants that the form lists, and the most that it adds at once.
 MAX_ROWS = 50
-# What stands in for a wrong required field, so that the rest of a new experiment can still be checked.
+# Placeholders for required fields that are wrong, so that the other fields can still be checked.
 _STAND_INS = {"name": "unnamed.experiment", "variants": ["a", "b"]}
 
 Body = dict[str, Any]
 
 
 class Row(NamedTuple):
-    """A variant or a further metric."""
+    """The group of fields for one variant or one further metric."""
 
     number: int  # from 0, counting the stored ones
     fields: list[Field]
@@ -39,8 +39,12 @@ class Row(NamedTuple):
 
 
 class DefinitionForm:
+    """A form for the `current` definition, or for a new one if that is None, filled with what was `sent`.
+
+    With `only_adds`, it asks for new variants and nothing else.
+    """
+
     def __init__(self, current: Definition | None, sent: Mapping[str, str], only_adds: bool = False) -> None:
-        """With `only_adds`, the form asks for new variants and nothing else."""
         self._current, self._sent, self.only_adds = current, sent, only_adds
         self.fields = [] if only_adds else fields_of(Draft, current, sent, without=(*NOT_ASKED, *_LISTS))
         self.rows = {name: self._rows(name) for name in (["variants"] if only_adds else _LISTS)}
@@ -63,7 +67,7 @@ class DefinitionForm:
 
     @property
     def errors(self) -> list[tuple[str, str]]:
-        """Each mistake, with the id of the element that it is about."""
+        """Returns each mistake as a pair: the HTML id of the element at fault, and the message."""
         placed = (error for place, field in self._all_fields() for error in errors_in([field], place))
         return [*self._other_errors.items(), *placed]
 
@@ -74,7 +78,11 @@ class DefinitionForm:
                 yield from ((f"{name[:-1].capitalize()} {row.number + 1}, ", field) for field in row.fields)
 
     def check(self, try_out: Callable[[Body], object]) -> Body:
-        """Returns the body for the API, and notes every mistake. `try_out` raises a body's first Problem."""
+        """Returns the form as a body for the admin API, and records every mistake on its field.
+
+        `try_out` is a dry run, which raises only a body's first Problem. So it is called repeatedly, each
+        time without the fields that have been refused.
+        """
         body = _read(self.fields)
         wrong = {field.name for field in self.fields if field.has_error}
         for name, rows in self.rows.items():
@@ -125,7 +133,7 @@ class DefinitionForm:
             self._other_errors["variants"] = words
 
     def refuse(self, problem: Problem) -> None:
-        """Shows an API's refusal in the form's words, beside the field that it names."""
+        """Records an API Problem as an error on the field that it names, reworded with the form's labels."""
         words = "That name is taken." if problem.code == "name_taken" else reworded(problem.detail)
         path = problem.field or ""
         if match := re.fullmatch(r"(variants|metrics)\[(\d+)\](.*)", path):
@@ -141,7 +149,7 @@ class DefinitionForm:
 
 
 def _set_row_aside(body: Body, path: str) -> bool:
-    """Cuts a refused row down to its name, so the others can be checked. False if that changes nothing."""
+    """Strips the variant or metric at `path` down to its name. Returns False if nothing was stripped."""
     match = re.match(r"(variants|metrics)\[(\d+)\]", path)
     rows = body[match[1]][int(match[2]) :] if match else []
     if not rows or len(rows[0]) == 1:

@@ -17,7 +17,7 @@ from whicharm.web.dashboard.review import GUESS_LABELS, Guesses, review
 from whicharm.web.dashboard.words import moment
 from whicharm.web.services import Services
 
-# Makes a change as the given key, or with None only checks it.
+# Saves a body in the name of a key's fingerprint. Given None for the key, it is a dry run.
 _Change = Callable[[Body, str | None], object]
 
 
@@ -72,12 +72,12 @@ def blueprint(services: Services) -> Blueprint:
 
 
 def _is_submitted() -> bool:
-    """A button that asks for one more row only shows the form again."""
+    """Returns whether the form was sent to be checked or saved, and not just to get one more row."""
     return request.method == "POST" and "more" not in request.form
 
 
 def _refuse_archiving_at_once(experiment: Experiment, after_seconds: int | None, now_ms: int) -> None:
-    """Archiving is final, so it must not be a side effect of saving a form."""
+    """Raises a Problem if the new `archive_after_seconds` has already passed, since archiving is final."""
     since_ms, is_concluded = experiment.state_since_ms, experiment.definition.state == "concluded"
     if is_concluded and after_seconds is not None and since_ms + 1000 * after_seconds <= now_ms:
         detail = f"That time has passed since it was concluded, on {moment(since_ms)}. Give a longer one."

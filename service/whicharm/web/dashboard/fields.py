@@ -1,4 +1,4 @@
-"""Makes a form's fields from a Struct's own, so that a form cannot fall behind the definition."""
+"""Derives a form's fields from a msgspec Struct, so that forms follow the definition as it grows."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Field:
         return f"{self.label.text}: {PARTS.get(own.part, own.part)}"
 
     def read(self) -> Any:
-        """Returns the value as the API takes it. It is of no use if that leaves an error on an input."""
+        """Parses the inputs into the field's value for the API. An invalid input gets its `error` set."""
         if self.is_optional and not any(each.text for each in self.inputs):
             return None
         values = {}
@@ -72,7 +72,7 @@ def fields_of(
     without: Collection[str] = (),
     labels: Mapping[str, Label] = LABELS,
 ) -> list[Field]:
-    """Returns a field for each of the struct's, holding what was sent, or else `current` or the default."""
+    """Returns a form field for each field of `struct`, filled from `sent`, `current` or its default."""
     info, fields = inspect.type_info(struct), []
     assert isinstance(info, inspect.StructType)
     for each in info.fields:
@@ -93,7 +93,7 @@ def fields_of(
 
 
 def errors_in(fields: list[Field], place: str = "") -> list[tuple[str, str]]:
-    """Returns each mistake, with the id of the input that it is about."""
+    """Returns the fields' mistakes as pairs: the HTML id of the input at fault, and the message."""
     return [
         (each.id, f"{place}{field.label_of(each)}: {each.error}")
         for field in fields
@@ -103,20 +103,20 @@ def errors_in(fields: list[Field], place: str = "") -> list[tuple[str, str]]:
 
 
 def _unwrapped(kind: inspect.Type) -> tuple[inspect.Type, bool, str]:
-    """Returns the type to ask for, whether it may be None, and its description."""
+    """Unwraps an annotated or optional type into (plain type, whether None is allowed, description)."""
     if isinstance(kind, inspect.Metadata):
         return *_unwrapped(kind.type)[:2], (kind.extra_json_schema or {}).get("description", "")
     if isinstance(kind, inspect.UnionType):
         members = [_unwrapped(each)[0] for each in kind.types if not isinstance(each, inspect.NoneType)]
-        # The other members are the API's short cuts.
+        # Prefer the Struct: a union's other members are shorthands for it.
         return max(members, key=lambda each: isinstance(each, inspect.StructType)), kind.includes_none, ""
     return kind, False, ""
 
 
 def _parts(name: str, kind: inspect.Type, value: Any) -> list[tuple[str, Control, Any]]:
-    """Returns each input's part, control and value."""
+    """Splits a field into its inputs, as (name of the part, widget, value). A range has two, for example."""
     if isinstance(kind, inspect.StructType) and kind.cls is Policy:
-        # Only the API takes a policy's parameters. A policy that has them can be kept.
+        # The form cannot set parameters, so it offers a policy that has some only if already in use.
         held = getattr(value, "name", value)
         offered = {key: key for key, own in KINDS.items() if not own.parameters or key == held}
         return [("", choice(offered), held)]

@@ -91,7 +91,7 @@ OPTIONS = {
 
 
 def reworded(detail: str) -> str:
-    """Returns an API message with the forms' words for the fields and values that it quotes."""
+    """Rewrites an API error message for the dashboard, replacing field names and values with their labels."""
 
     def word(name: str) -> str:
         last = name.rpartition(".")[2].partition("[")[0]

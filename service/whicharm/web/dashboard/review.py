@@ -1,4 +1,4 @@
-"""What to say of a new experiment before it starts: how long it will take, and what is easy to get wrong."""
+"""The review shown before a new experiment starts: how long it should take, and likely mistakes."""
 
 import math
 from typing import Annotated
@@ -30,7 +30,7 @@ class Guesses(Struct):
 
 
 def review(definition: Definition, guesses: Guesses, now_ms: int) -> list[str]:
-    """Returns the estimate of its length, and then notes on settings that its first trial makes final."""
+    """Returns the review's sentences: the estimated duration, then notes on guardrails and payloads."""
     notes = [
         f"A variant is disabled if its `{metric.name}` is shown to be"
         f" {'lower' if metric.direction == 'higher' else 'higher'} than the control's."

@@ -1,4 +1,4 @@
-"""Signing in. The cookie holds a digest of the key, so it is worth nothing once that key is gone."""
+"""Dashboard sign-in. The cookie holds a digest of the key, so removing the key ends its sessions."""
 
 import hmac
 import re
@@ -39,7 +39,7 @@ def configure(app: Flask, signer: Signer) -> None:
 
 
 def role(app: Flask, keys: Keys, cookies: str) -> AnyRole | None:
-    """Returns the role that a Cookie header is signed in with. It needs no Flask request context."""
+    """Returns the role of the session in a Cookie header, or None. Works outside a Flask request."""
     opened = app.session_interface.open_session(app, Request({"HTTP_COOKIE": cookies}))
     caller = _caller_with(keys, opened.get("proof", "")) if opened else None
     return caller and caller.role
@@ -88,7 +88,7 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.get("/session")
     def describe() -> ResponseReturnValue:
-        """Lets a page find out, before it sends a form, whether that would be accepted."""
+        """Tells a page's script whether it is still signed in, and the CSRF token, before it sends a form."""
         is_signed_in = _caller_with(services.keys, session.get("proof", "")) is not None
         return {"signed_in": is_signed_in, "csrf": session.setdefault("csrf", secrets.token_hex(16))}
 
@@ -103,7 +103,10 @@ def blueprint(services: Services) -> Blueprint:
 
 
 def _proof(key: str) -> str:
-    """Returns a key's digest for the cookie: not its fingerprint, which SQL holds with the cookie secret."""
+    """Returns the digest of a key that the session cookie holds.
+
+    It differs from the key's fingerprint, or anyone who can read SQL could forge a cookie.
+    """
     return hmac.new(key.encode(), b"dashboard", "sha256").hexdigest()
 
 

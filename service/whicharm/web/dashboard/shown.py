@@ -22,12 +22,14 @@ _SEGMENTS = 6
 
 
 class Scale(NamedTuple):
+    """The range of values that an interval bar spans."""
+
     low: float
     high: float
 
     @classmethod
     def around(cls, intervals: Iterable[tuple[float, float]], values: list[float]) -> Self:
-        """Returns a scale for the values and intervals, cutting off wide ones that would dwarf the rest."""
+        """Returns a scale that covers the values and their intervals, but clips unusually wide intervals."""
         lows, highs = zip(*(list(intervals) or [(0.0, 1.0)]), strict=True)
         reach = median(high - low for low, high in zip(lows, highs, strict=True))
         lowest, highest = min(values, default=0) - reach, max(values, default=1) + reach
@@ -38,7 +40,7 @@ class Scale(NamedTuple):
 
 
 class Compared:
-    """One metric's comparisons that are worth showing, by the variant that they are against."""
+    """One metric's informative comparisons, grouped in `against` by the variant compared against."""
 
     def __init__(self, metric: Metric, comparisons: list[Comparison], listed: set[str], control: str) -> None:
         self._is_higher = metric.direction == "higher"
@@ -74,6 +76,8 @@ class ShownMetric:
 
 
 class Shown:
+    """What an experiment's page lists: its top variants, segments and pairs, or all with `everything`."""
+
     def __init__(self, detail: ExperimentDetail, everything: bool) -> None:
         report, definition = detail.report, detail.experiment.definition
         self.control = definition.variants[detail.experiment.control].name
@@ -124,7 +128,7 @@ class Shown:
 
 
 def _most_parted(variants: list[VariantReport]) -> VariantReport | None:
-    """Returns the variant whose observed rate lies outside its interval by most rewards, if any does."""
+    """Returns the variant whose observed rate is furthest outside its interval, times its trials, if any."""
 
     def excess(variant: VariantReport) -> float:
         if variant.interval is None or variant.observed_rate is None:

@@ -23,7 +23,7 @@ _TITLES = {
     500: "Something failed",
     503: "Not available",
 }
-# Where the API's message speaks of its own calls.
+# By problem code: replacements for API messages that would make no sense on a page.
 _WORDS = {
     "has_trials": "The experiment has trials, so archive it before you delete it.",
     "not_found": "There is no such page.",
@@ -53,7 +53,7 @@ def install(app: Flask, services: Services) -> None:
 
     @app.errorhandler(NotFound)
     def not_found(error: NotFound) -> ResponseReturnValue:
-        """An address that a person has mistyped gets a page, and any other call the API's answer."""
+        """Answers an unknown path: with a redirect or an HTML page for a browser, and otherwise with JSON."""
         if request.method != "GET" or "text/html" not in request.headers.get("Accept", ""):
             return error_response(error)
         if app.url_map.bind("").test(path := request.path.rstrip("/") or "/") and not path.startswith("//"):

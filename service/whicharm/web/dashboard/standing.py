@@ -1,4 +1,4 @@
-"""What an action would give everyone, and what the evidence says of that, for the pages that confirm it."""
+"""Sentences and warnings about a variant's results, for the pages that ask to confirm an action."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,14 @@ from whicharm.reports.reader import ExperimentDetail
 
 
 class Standing(NamedTuple):
+    """A sentence on how a variant has done, and whether it warns against serving that variant to everyone."""
+
     words: str
     is_warning: bool
 
 
 def standings(detail: ExperimentDetail) -> dict[str, Standing]:
-    """Returns each enabled variant's, with the leader first and then by its chance of being best."""
+    """Returns each enabled variant's Standing: the leader first, then by the chance of being best."""
     report = detail.report
     ranked = sorted(
         report.variants, key=lambda each: (each.name != report.verdict.leader, -(each.probability_best or 0))
@@ -20,7 +22,7 @@ def standings(detail: ExperimentDetail) -> dict[str, Standing]:
 
 
 def preselected(detail: ExperimentDetail) -> str | None:
-    """Returns the variant that the form for concluding starts with: never one that it warns of."""
+    """Returns the variant to preselect in the form for concluding, or None if it would carry a warning."""
     name = detail.report.recommendation.variant or detail.choice
     return None if _standing(detail, name).is_warning else name
 
@@ -53,7 +55,7 @@ def _standing(detail: ExperimentDetail, name: str) -> Standing:
 
 
 def switch_warnings(detail: ExperimentDetail, name: str, enabled: bool) -> list[str]:
-    """Returns what to say before a variant is enabled or disabled: nothing, if that only shifts traffic."""
+    """Returns warnings to confirm before a variant is enabled or disabled. Empty if only traffic shifts."""
     experiment, definition, warnings = detail.experiment, detail.experiment.definition, []
     left = [each.name for each in definition.variants if (enabled if each.name == name else each.enabled)]
     if not left or name not in experiment.variant_ids:

@@ -58,13 +58,13 @@ def chance(share: float | None) -> str:
 
 
 def moment(time: datetime | int) -> str:
-    """Formats a time, which may be in milliseconds since 1970."""
+    """Formats a datetime, or milliseconds since 1970, as a UTC time to the minute."""
     time = to_datetime(time) if isinstance(time, int) else time
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def ticks(text: str) -> Markup:
-    """Renders an API message, with backticked words as code and each quoted name in its own direction."""
+    """Renders a message as HTML: `backticked` words become code, and “quoted” names are isolated by <bdi>."""
 
     def marked(match: re.Match[str]) -> str:
         return f"<code>{match[1]}</code>" if match[1] else f"“<bdi>{match[2]}</bdi>”"
@@ -73,7 +73,7 @@ def ticks(text: str) -> Markup:
 
 
 def name(text: str, most: int = 300) -> Markup:
-    """Renders a user's name for something. A long one loses its middle, since names often start alike."""
+    """Renders a user-chosen name as HTML. A long name loses its middle, since names often start alike."""
     short = text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 + 1 :]}"
     return Markup("<bdi>{}</bdi>").format(short)
 

@@ -116,7 +116,7 @@ class Operation:
         return described
 
     def _replies(self) -> dict[int, Reply]:
-        """Returns every reply by status, with the errors that a key, a body, a query or a name can cause."""
+        """Returns all replies by status, with the errors that a key, body, query or path can cause."""
         statuses = set(self.problems) | ({404} if "{name}" in self.call else set())
         for part, implied in ((self.roles, (401, 403)), (self.body, (400, 413, 422)), (self.query, (422,))):
             statuses.update(implied if part else ())

@@ -1,4 +1,4 @@
-"""JSON Schemas from the Structs that check requests and shape replies."""
+"""Builds JSON Schemas from the msgspec Structs of requests and replies."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -68,7 +68,7 @@ def components(kinds: Iterable[type]) -> dict[str, Schema]:
 
 
 def portable(pattern: str) -> str:
-    """Drops the look-ahead after `$`: JSON Schema does not need it, and many tools cannot read it."""
+    """Removes the look-ahead that follows `$` in our regexes. JSON Schema needs none, and tools reject it."""
     return pattern.removesuffix(r"(?!\n)")
 
 

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 Claims = Collection[Claim]
 Deliver = Callable[[Reply], None]
-# Each kind has its own queue, so that no quick call waits behind a line of slow ones.
+# Each lane has its own queue, so that no quick call waits behind a line of slow ones.
 Kind = Literal["quick", "slow", "large", "overloaded"]
 
 # The limit for one queue. Beyond it, waiting would cost a caller more than a fallback does.
@@ -53,10 +53,12 @@ _CALL_BYTES: dict[Core, int] = {
     "identify": 500,
     "all_flags": 4096,
 }
-_QUIET_TURNS = 3
+_QUIET_TURNS = 3  # counted in turns of the loop, since a timer would add latency
 
 
 class Backpressure:
+    """Decides whether large batches should wait because the writer is behind in copying events to SQL."""
+
     def __init__(self, shards: Shards, seconds: Callable[[], float] = time.monotonic) -> None:
         self._seconds = seconds
         self._shards = shards
@@ -112,7 +114,7 @@ class Coalescer:
         return self._queues.get(key) or self._queues.setdefault(key, _Queue(kind))
 
     def _gather(self, queue: _Queue, seen_bytes: int, quiet_turns: int) -> None:
-        """Answers the queued calls once no more arrive. It counts loop turns, since a timer adds latency."""
+        """Answers a group of queued calls, once the queue is full or has stopped growing."""
         loop = asyncio.get_running_loop()
         quiet_turns = quiet_turns + 1 if queue.size == seen_bytes else 0
         if quiet_turns < _QUIET_TURNS and queue.size < _BYTES_AT_ONCE:
@@ -132,7 +134,11 @@ class Coalescer:
     def _resume(
         self, work: Work[list[Reply]], sent: Claims | None, group: list[_Waiting], queue: _Queue | None
     ) -> None:
-        """Runs the work's next step. The queue waits while the work pauses, but not for replicas."""
+        """Advances the handler's generator one step, and delivers the replies when it finishes.
+
+        If it only yields to other tasks, the queue's next group waits. If it waits for replicas, the next
+        starts.
+        """
         loop = asyncio.get_running_loop()
         try:
             claims = next(work) if sent is None else work.send(sent)
@@ -176,7 +182,7 @@ class Coalescer:
 
 
 def _kind(call: Call, body: bytes) -> Kind:
-    """Guesses a call's cost from its raw body, which is parsed only when the call is answered."""
+    """Picks a call's queue by guessing its cost from the raw body, which is not parsed yet."""
     if call.route.is_batch and len(_OBJECT_START.findall(body)) > _LARGE_ITEMS:
         return "large"
     return "slow" if len(body) > _SLOW_BYTES or b"eligible" in body else "quick"

@@ -66,7 +66,7 @@ class Connections:
             connection.expire()
 
     async def wind_down(self) -> None:
-        """Returns once every connection has had a last reply that says so, or has stayed idle for a while."""
+        """Prepares to stop: returns once every connection has had its last reply or idled out."""
         self.is_stopping, self.idle_seconds = True, min(self.idle_seconds, STOPPING_IDLE_SECONDS)
         for connection in self.open:
             if connection.is_idle:
@@ -160,7 +160,7 @@ class Connection(asyncio.Protocol):
             self._transport.close()
 
     def _advance(self) -> None:
-        """Parses until a request can be answered, or more of it is needed."""
+        """Parses buffered bytes until a request is being answered, or more bytes are needed."""
         requests, self._is_busy = self._reader.requests, False
         if self.is_closing:
             self._hold(0)
@@ -174,7 +174,7 @@ class Connection(asyncio.Protocol):
             self._reader.feed(self._unparsed[self._parsed_to - _FEED_BYTES : self._parsed_to])
 
     def _act_on(self, request: Request) -> bool:
-        """Takes the next step with a request. Returns False if more of it must arrive first."""
+        """Admits, dispatches or refuses a request. Returns False if more of its bytes must arrive first."""
         if self._is_dropping_body:
             request.body.clear()
             self._received_bytes = 0
@@ -337,7 +337,7 @@ class Connection(asyncio.Protocol):
         self._unparsed, self.is_closing = b"", True
 
     def _hold(self, held_bytes: int) -> bool:
-        """Records the connection's memory use. Returns False if it has outgrown its role's budget."""
+        """Records the bytes that this connection buffers. Returns False if its role is now over budget."""
         if held_bytes <= FREE_BYTES:
             if not self._held_bytes:
                 return True
@@ -354,7 +354,7 @@ class Connection(asyncio.Protocol):
 
 
 async def _pieces(reply: Reply | StreamedReply) -> AsyncIterator[tuple[bytes, int]]:
-    """Yields the body's pieces, each with the bytes that the reply holds in memory while it is sent."""
+    """Yields a reply's body as pairs: a piece to write, and the bytes that the reply then holds in memory."""
     if isinstance(reply, StreamedReply):
         async for chunk in reply.chunks:
             for piece in _cut(chunk):

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _THREADS = 8
 MAX_WAITING = 256
-# Threads share the GIL with the loop. While decisions are being made, long reading gets about this share.
+# Threads share the GIL with the loop. While decisions flow, slow reads get about this share of the time.
 _SHARE = 0.125
 _FLOWING_SECONDS = 0.05
 _LONG_WORK_SECONDS = 0.002
@@ -50,7 +50,7 @@ class WsgiThreads:
         if self._waiting >= MAX_WAITING:
             raise overloaded()
         try:
-            # Reports are what callers repeat. A change is answered as soon as it is made.
+            # Only reads are throttled, since callers poll them. A change is answered at once.
             call = self._work(lambda: self._call(head, body), may_pause=head.method in ("GET", "HEAD"))
             status, headers, length, chunks = await call
         except Exception:
@@ -81,7 +81,7 @@ class WsgiThreads:
         _close(chunks)
 
     async def _work(self, work: Callable[[], T], may_pause: bool = True) -> T:
-        """Runs the work in a thread, then pauses if it took much CPU while decisions were being made."""
+        """Runs `work` in a thread, then sleeps if it took much CPU away from decisions being made."""
 
         def timed() -> tuple[T, float]:
             started = time.thread_time()

@@ -34,9 +34,9 @@ _HAS_DATES = (
 
 
 def variant_places(roles: Roles) -> list[int]:
-    """Returns the columns that are variants, or none unless the file shows that they are.
+    """Returns the positions of the variants' columns, or [] if the file has no column per variant.
 
-    It shows so by rows that are labelled as trials and successes, or by like columns named as variants are.
+    The file has one if its rows are labelled as trials and successes, or if its headers look like variants.
     """
     found = {at: each for at, each in enumerate(roles.columns) if key(each.header) not in _ROW_LABELS}
     if _is_summary(roles.table):
@@ -44,9 +44,9 @@ def variant_places(roles: Roles) -> list[int]:
     user = roles.find("user")
     found = {at: each for at, each in found.items() if each is not user and not each.counts_rows}
     values = [set(each.numbers.values()) for each in found.values()]
-    # One column of 0 and 1 beside amounts is a flag. A stray cell or a row of totals is no amount.
+    # A column of 0 and 1 beside amounts is a flag, not a variant. Up to two odd cells do not make amounts.
     has_flag = {0, 1} in values and any(len(each - {0, 1}) > 2 for each in values)
-    # Columns that mark each user's group have one 1 in every row.
+    # One-hot columns, with a single 1 in every row, mark each user's group and are no outcomes.
     numbers = [[each.numbers.get(text) for text in each.cells] for each in found.values()]
     is_one_hot = [set(row) == {0, 1} and row.count(1) == 1 for row in zip(*numbers, strict=True)]
     are_marks = len(is_one_hot) >= _LEAST_MARKED_ROWS and all(is_one_hot)
@@ -79,7 +79,7 @@ def _is_summary(table: Table) -> bool:
 
 
 def _trials(source: Source, rewards: UserOutcomes, missing_reward: float | None) -> Outcomes:
-    """Reads a file that has one trial in each cell."""
+    """Reads a file in which each cell is one user's outcome."""
     table, outcomes = source.table, Outcomes("column_per_variant", {}, dict.fromkeys(source.places, Sample()))
     rows, ends, last = 0, dict.fromkeys(source.places, 0), None
     chunk_rows = max(_CHUNK_CELLS // len(source.places), 10)
@@ -108,7 +108,7 @@ def _without_totals(chunk: Chunk) -> Chunk:
 
 
 def _refuse_a_total(last: Chunk, outcomes: Outcomes, rows: int) -> None:
-    """Refuses a last row that sums the rest, which would turn rates into amounts."""
+    """Raises a Problem if the last row is the sum of the rows above, and so no user's outcome."""
     for variant, sample in outcomes.variants.items():
         text = last.columns[variant][-1]
         value = cells.number(text, ",", cells.decimal_mark([text])) if cells.is_number(text) else math.nan

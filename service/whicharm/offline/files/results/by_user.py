@@ -52,7 +52,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
 
 
 def _have_local_ids(sources: Sequence[Source]) -> bool:
-    """Returns whether each file is a variant whose ids start at 0 or 1, and so say nothing of the others'."""
+    """Returns whether each file is one variant that numbers its own users from 0 or 1, so ids may clash."""
     return all(
         source.variant
         and "user" in source.places
@@ -62,7 +62,7 @@ def _have_local_ids(sources: Sequence[Source]) -> bool:
 
 
 class _Users:
-    """The rows that have a user id, at 18 bytes each."""
+    """Stores rows that have a user id compactly, so that each user's rows can be merged at the end."""
 
     def __init__(self) -> None:
         self._partitions = [(array("Q"), array("H"), array("d")) for _ in range(_PARTITIONS)]
@@ -76,7 +76,11 @@ class _Users:
             own_rewards.frombytes(rewards[rows].tobytes())
 
     def merged(self) -> Iterator[tuple[_Groups, Floats, NDArray[np.intp], NDArray[np.bool_]]]:
-        """Yields, for each user: a group, the sum of the rewards, the rows, and whether groups differ."""
+        """Merges each user's rows, and yields four arrays for each partition, with an entry for each user.
+
+        They hold the user's first group, total reward, number of rows, and whether the user is in several
+        groups.
+        """
         for users, groups, rewards in self._partitions:
             if not users:
                 continue
@@ -87,16 +91,21 @@ class _Users:
 
 
 class _Tally:
+    """Adds up rows of users into a sample for each variant of each experiment.
+
+    Rows that name no experiment belong to `name`. With `ids_are_local`, equal ids in two variants are two
+    users.
+    """
+
     def __init__(
         self, headers: dict[str, str], rewards: UserOutcomes, name: str, ids_are_local: bool
     ) -> None:
-        """`name` is the experiment's, for rows that name none. Local ids hold only within their variant."""
         self._headers, self._rewards, self._name, self._ids_are_local = headers, rewards, name, ids_are_local
         self._groups: dict[tuple[str, str], int] = {}
         self._experiments, self._variants = names.Spellings(), names.Spellings()
         self._samples, self._users = [Sample()] * MAX_VARIANTS, _Users()
         self._scales, self._greatest = np.zeros((2, MAX_VARIANTS))
-        self._least = np.ones(MAX_VARIANTS)  # with `_greatest`, of the logged probabilities
+        self._least = np.ones(MAX_VARIANTS)  # each group's least logged probability; `_greatest` likewise
         self.unmatured: Counter[str] = Counter()
 
     def add(self, chunk: Chunk) -> None:
@@ -132,7 +141,7 @@ class _Tally:
         for (experiment, variant), number in self._groups.items():
             groups.setdefault(experiment, {})[variant] = number
         for numbers in groups.values():
-            # A variant that really has such a name has more rows than one.
+            # Drop a row of totals. A real variant that is named `Total` has more than one row.
             for total in [name for name in numbers if names.is_total(name)]:
                 if self._samples[numbers[total]].trials == 1:
                     del numbers[total]
@@ -149,7 +158,7 @@ class _Tally:
                 continue
             outcomes = experiments[experiment] = Outcomes("row_per_user", self._headers)
             outcomes.failures = list(self._rewards.failures)
-            # The order of the rows is chance, so it cannot say which is the control.
+            # Rows come in random order, so the control is guessed from the names.
             for variant in names.control_first(numbers):
                 number = numbers[variant]
                 outcomes.variants[variant], outcomes.scale = self._samples[number], int(self._scales[number])

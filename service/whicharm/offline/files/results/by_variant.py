@@ -1,4 +1,4 @@
-"""Reads results whose rows are totals: of a variant, or of one of its periods or segments."""
+"""Reads results in which each row holds a variant's totals, overall or for one period or segment."""
 
 import math
 from collections import Counter
@@ -69,7 +69,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
 
 
 def samples(chunk: Chunk, least_trials: int) -> Iterator[Sample]:
-    """Yields each row's sample: from its trials, and its successes, its rate, or its mean and deviation."""
+    """Yields a Sample for each row, from its trials and either successes, a rate, or a mean and deviation."""
     trials = chunk.numbers("trials", cells.count).tolist()
     for position, count in enumerate(trials):
         if not (least_trials <= count <= _MOST_TRIALS and count.is_integer()):
@@ -93,7 +93,7 @@ def samples(chunk: Chunk, least_trials: int) -> Iterator[Sample]:
 
 
 def _without_strays(chunk: Chunk, time_column: str | None) -> tuple[Chunk, list[bool]]:
-    """Drops the rows that sum over periods, variants or experiments, and tells which have no counts."""
+    """Returns the chunk without its rows of grand totals, and whether each remaining row is blank."""
     keys = [chunk.columns[name] for name in ("variant", "experiment", time_column) if name in chunk.columns]
     periods = chunk.columns[time_column] if time_column else [""] * len(chunk.rows)
     totals = {period for period in set(periods) if names.is_total(period)}
@@ -133,7 +133,7 @@ def _add_up(outcomes: Outcomes, groups: dict[tuple[str, str], list[_Row]]) -> No
 
 
 def _parts(variant: str, period: str, rows: list[_Row]) -> list[_Row]:
-    """Returns the rows of one variant and period that add up to it, with none that would count twice."""
+    """Returns which rows of one variant and period to add up. Subtotals are dropped, and repeats refused."""
     rows = [row for row in rows if row.sample.trials]
     if len(rows) < 2:
         return rows
@@ -159,7 +159,7 @@ def _parts(variant: str, period: str, rows: list[_Row]) -> list[_Row]:
 
 
 def _drop_total(variants: dict[str, Sample], last_rows: dict[str, _Row]) -> None:
-    """Drops a variant that sums the others if it is labelled so, and refuses a last one that is not."""
+    """Removes a "variant" that is really the labelled total of the others. Refuses an unlabelled total."""
     all_trials, all_totals, _ = map(sum, zip(*variants.values(), strict=True))
     half = next((name for name, sample in variants.items() if 2 * sample.trials == all_trials), None)
     if half is None or len(variants) < 3:

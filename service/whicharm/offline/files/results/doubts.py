@@ -1,6 +1,6 @@
-"""Refuses a file whose headers suggest one shape while its first rows suggest another.
+"""Checks that refuse a results file which could be read in two ways, such as users or totals.
 
-Naming the columns settles each doubt.
+Each error says which options, such as --reward-column, would settle the doubt.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ _MANY_ROWS = 100
 
 
 def check_variant(roles: Roles) -> None:
-    """Raises a Problem if a header such as `version` gave the variant, and another column has a control."""
+    """Raises a Problem if the variant's column was guessed from its header, but another holds `control`."""
     taken = roles.find("variant")
     if not taken or "variant" in roles.named or is_among(taken.header, ["variant"]):
         return
@@ -32,7 +32,7 @@ def check_variant(roles: Roles) -> None:
 
 
 def check_one_variant(roles: Roles) -> None:
-    """Raises a Problem if a file that would be taken as one variant seems to hold several."""
+    """Raises a Problem if a file that is about to be read as one variant has a column of variants."""
     for column in roles.columns:
         is_named = column.hints_at("variant") or names.are_variants(column.counts)
         if is_named and 1 < len(column.counts) < column.counts.total():
@@ -43,7 +43,7 @@ def check_one_variant(roles: Roles) -> None:
 
 
 def check_totals(roles: Roles) -> None:
-    """Raises a Problem if the rows may not be counts of trials and successes."""
+    """Raises a Problem if rows that were taken for totals of trials and successes may be something else."""
     trials, outcome = roles.find("trials"), roles.find("successes")
     if not (trials and outcome and trials.numbers and outcome.numbers):
         return
@@ -58,7 +58,7 @@ def check_totals(roles: Roles) -> None:
 
 
 def _check_repeats(roles: Roles, trials: Column, outcome: Column) -> None:
-    """Raises a Problem if a variant's several rows may be single users, or one for each outcome."""
+    """Raises a Problem if a variant's several rows may be single users, or counts of each outcome."""
     may_be_visits = is_among(trials.header, VISITS) and not _is_many(trials)
     if may_be_visits and not {"trials", "successes"} & set(roles.named):
         raise _users_or_totals(roles, outcome, trials)
@@ -68,7 +68,7 @@ def _check_repeats(roles: Roles, trials: Column, outcome: Column) -> None:
 
 
 def _check_that_rows_add_up(roles: Roles, trials: Column, outcome: Column) -> None:
-    """Raises a Problem if every variant's rows seem to count the same users more than once."""
+    """Raises a Problem if adding up each variant's rows would seem to count the same users twice."""
     keys = _cells(roles, "experiment", "variant")
     by_variant: defaultdict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
     rows = zip(*(each.cells for each in roles.columns), strict=True)
@@ -88,20 +88,20 @@ def _check_that_rows_add_up(roles: Roles, trials: Column, outcome: Column) -> No
 
 
 def _are_running_totals(rows: list[tuple[float, float]]) -> bool:
-    """Returns whether trials and successes never fall, oldest or newest first, and the trials double."""
+    """Returns whether (trials, successes) rows look cumulative: they never fall, and the trials double."""
     rows = rows if rows[0] < rows[-1] else rows[::-1]
     never_fall = all(one[0] <= other[0] and one[1] <= other[1] for one, other in pairwise(rows))
     return len(rows) > 2 and never_fall and rows[-1][0] >= 2 * rows[0][0]
 
 
 def _repeat_their_trials(rows: list[tuple[float, float]]) -> bool:
-    """Returns whether the first rows have exactly as many trials as some that follow them."""
+    """Returns whether the first rows' trials sum to those of the next rows, as in two breakdowns."""
     sums = list(accumulate(trials for trials, _ in rows))
     return not set(sums).isdisjoint(2 * each for each in sums)
 
 
 def check_users(roles: Roles) -> None:
-    """Raises a Problem if rows that have no user id may be totals."""
+    """Raises a Problem if rows that were taken for single users, but have no user id, may be totals."""
     outcome = roles.find("reward")
     if not (outcome and outcome.numbers) or "reward" in roles.named:
         return
@@ -125,7 +125,7 @@ def check_users(roles: Roles) -> None:
 
 
 def look_like_totals(roles: Roles) -> bool:
-    """Returns whether the rows have trials that are not one user's own visits."""
+    """Guesses whether each row is a total over many users, and not one user with a count of visits."""
     trials = roles.find("trials")
     if not (trials and trials.numbers) or roles.has("user"):
         return False
@@ -137,7 +137,7 @@ def _is_many(trials: Column) -> bool:
 
 
 def _has_a_row_for_each_period(roles: Roles) -> bool:
-    """Returns whether the variants share their dates, and have one row for each."""
+    """Returns whether the file has one row for each variant and date, as daily totals do."""
     periods, variants = roles.find("date") or roles.find("period"), roles.find("variant")
     if not periods or _repeats(roles):
         return False

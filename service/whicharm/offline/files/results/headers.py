@@ -6,11 +6,11 @@ from whicharm.offline.files import columns
 from whicharm.offline.files.columns import Headers
 
 _USERS = ("user id", "user", "visitor id", "customer id", "client id", "uid", "anonymous id", "device id")
-# Trials that one user may have several of.
+# Headers for trials that may also count one user's own visits.
 VISITS = ("impressions", "sessions", "visits", "views", "exposures")
-# Where outcomes are words, they may be under these too.
+# Further headers for the outcome, when outcomes are words.
 EVENTS = ("action", "event", "event name", "event type", "status", "result")
-# How many users a row stands for.
+# Headers for the number of users that a row stands for.
 FREQUENCIES = ("count", "freq", "frequency")
 
 
@@ -39,5 +39,5 @@ HEADERS: Headers = {
 
 
 def is_among(header: str, accepted: Sequence[str]) -> bool:
-    """Returns whether a header is one of these, or a count of one, as `# of visits` is."""
+    """Returns whether `header` is in `accepted`, with or without a prefix such as `# of`."""
     return columns.key(header) in map(columns.key, [*accepted, *_counted(accepted)])

@@ -1,4 +1,4 @@
-"""Tells a results file's shape, and which column is which."""
+"""Works out whether a results file has a row per user, a row per variant or a column per variant."""
 
 from whicharm.offline.files import columns, names
 from whicharm.offline.files.columns import Headers, Wanted
@@ -9,7 +9,7 @@ from whicharm.offline.files.results.roles import Roles
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.table import Table
 
-# The trials of a mean may be under these too.
+# Further headers for the trials, beside a mean and a deviation.
 _SIZES = (*FREQUENCIES, "size", "sample size")
 
 
@@ -19,16 +19,17 @@ def accepted_headers(file: ResultsFile) -> Headers:
 
 
 def variant_by_cells(table: Table) -> str | None:
-    """Returns the header of the one column whose cells are a control and its rivals, or None."""
+    """Returns the header of the only column that has a cell named `control`, or None."""
     labels = (Column(table, place) for place in range(len(table.header)))
     found = [each.header for each in labels if each.header and names.include_control(each.counts)]
     return found[0] if len(found) == 1 else None
 
 
 def lay_out(table: Table, file: ResultsFile, variant_header: str | None, own_variant: str | None) -> Source:
-    """Returns a file with its shape and columns, or raises a Problem that names the options to give.
+    """Works out a table's shape and columns, or raises a Problem that names the options to give.
 
-    For want of a variant column, it takes the one under `variant_header`, or else is all `own_variant`.
+    If no header marks the variant's column, the column `variant_header` is used. Failing that, every row
+    belongs to the variant `own_variant`.
     """
     roles = Roles(table, accepted_headers(file), file.columns)
     if file.variant_columns:
@@ -52,7 +53,7 @@ def lay_out(table: Table, file: ResultsFile, variant_header: str | None, own_var
 
 
 def _accept_summary(roles: Roles) -> None:
-    """Accepts a pair such as `mean_spend` and `std_spend`."""
+    """Accepts a pair of headers such as `mean_spend` and `std_spend` as the mean and the deviation."""
     if roles.has("user", "successes", "reward"):
         return
     means, deviations = (

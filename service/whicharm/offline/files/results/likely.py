@@ -1,4 +1,4 @@
-"""Suggests which column is which from a file's first rows. A suggestion is shown, and never acted on."""
+"""Guesses the columns' roles from a file's first rows. The guess only goes into an error message."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -22,7 +22,7 @@ _MOST_LEVELS = 50
 
 
 class Column:
-    """A column's first cells, without the blank ones."""
+    """A sample of one column: its header, its first `cells`, and `counts` of those that are not blank."""
 
     def __init__(self, table: Table, place: int) -> None:
         self.header, self._separator = table.header[place].strip(), table.separator
@@ -31,7 +31,7 @@ class Column:
 
     @cached_property
     def numbers(self) -> dict[str, float]:
-        """Returns the value of each different cell, or nothing unless most are numbers."""
+        """Maps each distinct numeric cell to its value. Empty unless most of the cells are numbers."""
         mark = cells.decimal_mark(self.counts) or ("," if self._separator == ";" else ".")
         found = {}
         for text in self.counts:
@@ -51,7 +51,7 @@ class Column:
 
     @property
     def counts_rows(self) -> bool:
-        """Returns whether it starts 0, 1, 2 or 1, 2, 3, and so on."""
+        """Returns whether the column holds row numbers: 0, 1, 2, … or 1, 2, 3, …."""
         top = self.cells[:10]
         return len(top) > 3 and any(top == [str(start + at) for at in range(len(top))] for start in (0, 1))
 
@@ -63,7 +63,7 @@ class Column:
         return not _HINTS[role].isdisjoint(names.words(self.header))
 
     def bounds(self, other: "Column") -> bool:
-        """Returns whether this could be the trials of which `other` counts the successes."""
+        """Returns whether this could be trials and `other` successes: both count, and this is never less."""
         if self is other or self.is_id or self.is_binary or self.hints_at("failures"):
             return False
         if not (self.is_count and other.is_count):
@@ -78,7 +78,7 @@ class Suggestion(NamedTuple):
 
 
 def suggest(known: Mapping[str, Column], free: Collection[Column], needs_variant: bool) -> Suggestion:
-    """Returns the likely columns among the `free` ones, for the roles that the `known` ones leave open."""
+    """Guesses which of the `free` columns play the roles that the `known` columns do not."""
     found: dict[str, Column] = {}
     if needs_variant and (levels := [each for each in free if _could_be_variant(each)]):
         found["variant"] = max(levels, key=_like_variant)
@@ -110,7 +110,7 @@ def _like_variant(column: Column) -> tuple[bool, bool, bool, float]:
 
 
 def _summary(known: Mapping[str, Column], free: list[Column]) -> dict[str, Column]:
-    """Returns the missing columns of a mean, its deviation and its trials, if the file looks like that."""
+    """Guesses the columns of a mean, a deviation and trials that are not yet known. Empty if none fit."""
     found: dict[str, Column] = {}
     for role in ("sd", "mean"):
         hinted = [
@@ -127,7 +127,7 @@ def _summary(known: Mapping[str, Column], free: list[Column]) -> dict[str, Colum
 
 
 def _totals(known: Mapping[str, Column], free: list[Column]) -> dict[str, Column]:
-    """Returns the missing ones of two columns that could be trials and successes."""
+    """Guesses the columns of trials and successes that are not yet known. Empty if no pair fits."""
     if "user" in known or ("successes" not in known and "reward" in known):
         return {}
     pairs = [

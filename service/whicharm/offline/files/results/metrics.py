@@ -1,11 +1,11 @@
-"""Keeps the rows of unlike metrics from being added together."""
+"""Keeps rows of different metrics from being added together."""
 
 from whicharm.offline.files import cells
 from whicharm.offline.files.table import Chunk
 
 
 class OneMetric:
-    """Refuses a file whose `metric` column names more than one in an experiment and period."""
+    """Refuses a file whose `metric` column names several metrics for the same experiment and period."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[str, ...], str] = {}

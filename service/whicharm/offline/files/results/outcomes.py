@@ -17,8 +17,8 @@ class Outcomes:
     columns: dict[str, str]  # the file's header for each column that was read
     variants: dict[str, Sample] = field(default_factory=dict)
     scale: int = BINARY
-    variants_are_files: bool = False  # some or all of them
-    # With a word given as the success, the first of the other words.
+    variants_are_files: bool = False  # whether any variant is named after its file
+    # With --success, a sample of the other words, which count as failures.
     failures: list[str] = field(default_factory=list)
     # Only from a row per variant.
     summed_rows: int = 0  # 0 if each variant has one row
@@ -35,6 +35,6 @@ class Outcomes:
 
 
 def scales(values: Floats) -> Floats:
-    """Returns the narrowest scale that holds each value."""
+    """Classifies each value as BINARY, SHARES, AMOUNTS or SIGNED, whichever is the narrowest that fits."""
     scale: Floats = 1.0 * ((values != 0) & (values != 1)) + (values > 1) + 2 * (values < 0)
     return scale

@@ -23,7 +23,7 @@ _OUTCOMES = ("reward", "successes", "rate", "mean")
 
 
 def read_results(file: ResultsFile) -> dict[str, Outcomes]:
-    """Returns each experiment's outcomes. With no `experiment` column there is one, named after the file."""
+    """Returns the outcomes by experiment. A file without an `experiment` column is one, named after it."""
     _check_options(file)
     known = Wanted([*NAMEABLE, *file.variant_columns], headers=layout.accepted_headers(file))
     with ExitStack() as stack:
@@ -61,7 +61,7 @@ def _check_options(file: ResultsFile) -> None:
 
 
 def _file_variants(paths: Sequence[Path]) -> Sequence[str | None]:
-    """Returns the variant that each file would be: its name, or its path if names repeat."""
+    """Returns a variant name for each file: its stem, or its folder or whole path if the stems repeat."""
     seen = set()
     for path in paths:
         if path.resolve() in seen:

@@ -1,4 +1,4 @@
-"""Gives a file's columns their roles: as the user has named them, and else by their headers."""
+"""Matches a file's columns to roles such as `variant`: by the user's options first, then by headers."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ NAMEABLE = ("variant", "trials", "successes", "reward", "mean", "sd", "user")
 
 
 class Roles:
-    """Finds the column of one file that plays each role, such as `variant` or `trials`."""
+    """The columns of one file, looked up by the role that they play."""
 
     def __init__(self, table: Table, headers: Headers, named: Mapping[str, str]) -> None:
         self.table, self.headers = table, dict(headers)
@@ -37,11 +37,11 @@ class Roles:
         return any(map(self.find, roles))
 
     def accept(self, role: str, headers: Sequence[str]) -> None:
-        """Accepts these headers too, for want of a better one."""
+        """Adds headers that may also mark this role's column, to be tried after all others."""
         self.headers[role] = [*self.headers[role], headers]
 
     def places(self, required: Sequence[str], optional: Sequence[str]) -> dict[str, int]:
-        """Returns the place of each role's column, or raises a Problem that asks for the missing ones."""
+        """Returns each role's column position, or raises a Problem that says how to name a missing one."""
         if missing := [role for role in required if not self.has(role)]:
             raise self._ask(missing)
         still_required = [role for role in required if role not in self.named]
@@ -74,5 +74,5 @@ class Roles:
 
 
 def option(role: str, header: str) -> str:
-    """Returns the option that names a column, as it is typed."""
+    """Formats the option that gives a column a role, such as `--reward-column revenue`."""
     return f"--{role}-column {shlex.quote(header)}"

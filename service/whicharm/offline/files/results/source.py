@@ -1,4 +1,4 @@
-"""What the user says of a results file, and one such file once its columns are known."""
+"""The input of the results readers: the user's files and options, and each file once it is laid out."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from whicharm.offline.files.table import Chunk, Table, TextFile
 
 @dataclass(frozen=True)
 class ResultsFile:
+    """One or more results files, with the user's options for reading them."""
+
     text: TextFile
     columns: Mapping[str, str] = field(default_factory=dict)  # the headers that the user has named
     missing_reward: float | None = None
@@ -28,12 +30,14 @@ class ResultsFile:
 
     @property
     def name(self) -> str:
-        """Returns the paths, for a message about all of them."""
+        """Returns the files' paths, joined for an error message."""
         return ", ".join(str(each.path) for each in self.texts)
 
 
 @dataclass(frozen=True)
 class Source:
+    """One open results file, with its shape and the positions of its columns."""
+
     table: Table
     shape: Shape
     places: dict[str, int]  # by role, such as `reward`; in a column per variant, by the variant
@@ -45,11 +49,11 @@ class Source:
 
     @property
     def others(self) -> dict[str, int]:
-        """Returns the place of each column that has no role, under that place as its name."""
+        """Returns the columns that have no role, keyed by their position as text, to pass to `chunks`."""
         return {str(at): at for at in range(len(self.table.header)) if at not in self.places.values()}
 
     def chunks(self, extra: Mapping[str, int]) -> Iterator[Chunk]:
-        """Yields the columns that have a role, the variant always among them, and the `extra` ones."""
+        """Yields the rows in chunks, with the columns that have a role, a `variant` column, and `extra`."""
         for chunk in self.table.chunks({**self.places, **extra}):
             if self.variant is not None:
                 chunk.columns["variant"] = [self.variant] * len(chunk.rows)

@@ -1,4 +1,4 @@
-"""Reads one user's outcome: a number, or a word that is or is not the one given as a success."""
+"""Reads users' outcomes: as numbers, or with --success as words, of which one is 1 and the rest are 0."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from whicharm.offline.files.trial_rows import Rewards
 from whicharm.policies import Floats
 from whicharm.problems import bad_file
 
-# A user has one of these as well as any success, so rows that hold them are events and not users.
+# A user has such an event besides any success, so a file that holds one has a row per event, not per user.
 _EXPOSURES = frozenset(("view", "pageview", "page view", "impression", "exposure", "visit"))
 _MOST_FAILURES = 20
 
@@ -21,7 +21,7 @@ class UserOutcomes:
         advice = "If the outcomes are words, name the one that is a success with --success"
         self._numbers, self._missing = Rewards(file.missing_reward, for_words=advice), file.missing_reward
         self._typed, self._has_success = file.success, False
-        self.failures: dict[str, None] = {}  # the first of the other words, in order
+        self.failures: dict[str, None] = {}  # the first words that were not the success
         self.exposure: str | None = None  # a word which shows that the rows are events
 
     def read(self, chunk: Chunk) -> Floats:
@@ -37,7 +37,7 @@ class UserOutcomes:
         return np.array([values[text] for text in texts], float)
 
     def check(self, source: Path | str) -> None:
-        """Raises a Problem if no outcome was the success, which is then likely mistyped."""
+        """Raises a Problem if the word given as --success never occurred, which suggests a typo."""
         if self._typed is not None and not self._has_success:
             seen = names.listed(self.failures)
             raise bad_file(source, f"no outcome is {self._typed!r}. Give --success one of {seen}.")
