@@ -151,5 +151,5 @@ def test_a_refused_call_leaves_the_others_in_its_round_trip_their_own_replies(se
 @pytest.mark.parametrize(("items", "kind"), [(99, "slow"), (100, "large")])
 def test_a_batch_is_large_by_its_items_whatever_its_user_ids_hold(items, kind):
     requests = [{"experiment": "test", "user_id": '{"team": {"id": 1}}'}] * items
-    call = handler.Call(handler.route_of("/choose/batch"), None, "client", ())
-    assert coalescing._kind(call, json.dumps({"requests": requests}, indent=1).encode()) == kind
+    call = handler.AdmittedCall(handler.route_of("/choose/batch"), None, "client", ())
+    assert coalescing._lane(call, json.dumps({"requests": requests}, indent=1).encode()) == kind

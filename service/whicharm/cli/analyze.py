@@ -8,10 +8,9 @@ import click
 from whicharm.cli.options import json_option
 from whicharm.cli.output import between, figure, print_json, print_line, print_rows, progress
 from whicharm.cli.results_options import results_options
-from whicharm.inference.fixed_horizon import Interval
-from whicharm.offline.analysis import Analysis, Comparison, analyze, p_text
+from whicharm.offline.analysis import Analysis, ClassicComparison, analyze, p_text
 from whicharm.offline.files import cells, names
-from whicharm.offline.files.results.outcomes import SHARES, Outcomes
+from whicharm.offline.files.results.outcomes import SHARES, PastTest
 from whicharm.offline.files.results.reader import ResultsFile, read_outcomes
 from whicharm.problems import bad_file, invalid
 
@@ -53,7 +52,7 @@ def command(
         _print(result)
 
 
-def _check_comparable(path: str, outcomes: Outcomes) -> None:
+def _check_comparable(path: str, outcomes: PastTest) -> None:
     if len(outcomes.variants) < 2:
         raise bad_file(path, "it holds fewer than two variants, so there is nothing to compare.")
     if empty := [name for name, sample in outcomes.variants.items() if not sample.trials]:
@@ -96,7 +95,7 @@ def _weights(text: str, variants: list[str]) -> list[float]:
     return [by_name[name] for name in variants]
 
 
-def _print_reading(outcomes: Outcomes, success: str | None) -> None:
+def _print_reading(outcomes: PastTest, success: str | None) -> None:
     parts = ["variants from the files' names"] * outcomes.variants_are_files
     parts += [f"{name} from `{header}`" for name, header in outcomes.columns.items()]
     print_line(f"Read as a {outcomes.shape.replace('_', ' ')}{': ' if parts else ''}{', '.join(parts)}.")
@@ -149,7 +148,7 @@ def _p_value(value: float | None) -> str:
     return "-" if value is None else p_text(value, 3).removeprefix("= ")
 
 
-def _print_findings(significant: list[Comparison], control: str) -> None:
+def _print_findings(significant: list[ClassicComparison], control: str) -> None:
     for each in significant:
         side = "higher" if each.difference > 0 else "lower"
         lift = f" (lift {between(each.lift_interval, '+,.1%')})" if each.lift_interval else ""

@@ -88,7 +88,7 @@ def _true_rates(
     raise invalid("FILE", "or `--rates` is needed, and not both. Try --rates 0.04,0.06.")
 
 
-def _print(run: drive.Run, verdict: str) -> None:
+def _print(run: drive.DriveResult, verdict: str) -> None:
     click.echo(f"{run.experiment}: {run.decisions:,} simulated visitors")
     print_rows(
         {

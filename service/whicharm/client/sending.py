@@ -19,7 +19,7 @@ _HELD_SECONDS = 1.0
 _log = logging.getLogger("whicharm.client")
 
 
-class _Results(msgspec.Struct):
+class _BatchReply(msgspec.Struct):
     results: list[Json]
 
 
@@ -64,7 +64,7 @@ def send_batch(
     if not bodies:
         return []
     timeout_seconds += _HELD_SECONDS if len(bodies) >= _LARGE_ITEMS else 0
-    rows = transport.call("POST", path, {"requests": bodies}, _Results, timeout_seconds).results
+    rows = transport.call("POST", path, {"requests": bodies}, _BatchReply, timeout_seconds).results
     if len(rows) != len(bodies):
         raise transport.not_whicharm(200)
     try:

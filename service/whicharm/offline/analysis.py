@@ -5,10 +5,10 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
+from whicharm.offline.files.results.outcomes import BINARY, SIGNED, PastTest, Shape
 from whicharm.inference import fixed_horizon
 from whicharm.inference.fixed_horizon import ALPHA, Difference, Interval
 from whicharm.inference.health import Check
-from whicharm.offline.files.results.outcomes import BINARY, SIGNED, Outcomes, Shape
 
 _SPLIT_ALARM_RATE = 0.001
 # With fewer successes or failures, or fewer amounts, than this the normal approximation is rough.
@@ -18,14 +18,14 @@ _SERIOUS_CROSSED_SHARE = 0.01
 _SMALLEST_P_VALUE = 1e-300
 
 
-class Variant(Struct):
+class VariantTotals(Struct):
     name: str
     trials: int
     total: float  # the successes, or the sum of the amounts
     rate: float
 
 
-class Comparison(Struct):
+class ClassicComparison(Struct):
     variant: str
     versus: str
     difference: float
@@ -43,12 +43,12 @@ class Analysis(Struct):
     test: Literal["two_proportions", "welch"]
     control: str
     unmatured_rows: int
-    variants: list[Variant]
-    comparisons: list[Comparison]
+    variants: list[VariantTotals]
+    comparisons: list[ClassicComparison]
     health: list[Check]
 
 
-def analyze(outcomes: Outcomes, control: str, weights: list[float] | None) -> Analysis:
+def analyze(outcomes: PastTest, control: str, weights: list[float] | None) -> Analysis:
     """Compares each variant with the control. `weights` are the planned split, in the variants' order."""
     samples, is_binary = outcomes.variants, outcomes.scale == BINARY
     test = fixed_horizon.two_proportions if is_binary else fixed_horizon.welch
@@ -64,7 +64,7 @@ def analyze(outcomes: Outcomes, control: str, weights: list[float] | None) -> An
         "two_proportions" if is_binary else "welch",
         control,
         outcomes.unmatured_rows,
-        [Variant(name, int(each.trials), each.total, each.mean) for name, each in samples.items()],
+        [VariantTotals(name, int(each.trials), each.total, each.mean) for name, each in samples.items()],
         [
             _comparison(name, control, each, p_value, outcomes.scale)
             for (name, each), p_value in zip(differences.items(), adjusted, strict=True)
@@ -78,17 +78,19 @@ def p_text(p_value: float, digits: int) -> str:
     return f"= {p_value:.{digits}g}" if p_value > _SMALLEST_P_VALUE else f"< {_SMALLEST_P_VALUE}"
 
 
-def _comparison(variant: str, control: str, found: Difference, adjusted: float, scale: int) -> Comparison:
+def _comparison(
+    variant: str, control: str, found: Difference, adjusted: float, scale: int
+) -> ClassicComparison:
     if found.lift_interval and scale != SIGNED:
         # An outcome that is never negative cannot fall by more than all of it.
         found = found._replace(lift_interval=(max(found.lift_interval[0], -1.0), found.lift_interval[1]))
     if found.p_value is None:
-        return Comparison(variant, control, *found, None, False)
+        return ClassicComparison(variant, control, *found, None, False)
     found = found._replace(p_value=max(found.p_value, _SMALLEST_P_VALUE))
-    return Comparison(variant, control, *found, max(adjusted, _SMALLEST_P_VALUE), adjusted < ALPHA)
+    return ClassicComparison(variant, control, *found, max(adjusted, _SMALLEST_P_VALUE), adjusted < ALPHA)
 
 
-def _split(outcomes: Outcomes, weights: list[float] | None) -> Check:
+def _split(outcomes: PastTest, weights: list[float] | None) -> Check:
     """Checks for a sample ratio mismatch: against `weights`, or logged probabilities, or an even split."""
     if any(greatest > 1.001 * least for least, greatest in outcomes.probabilities.values()):
         message = (
@@ -113,7 +115,7 @@ def _split(outcomes: Outcomes, weights: list[float] | None) -> Check:
     return Check("allocation_match", False, message + hint, is_serious=True)
 
 
-def _enough_data(outcomes: Outcomes) -> Check:
+def _enough_data(outcomes: PastTest) -> Check:
     for name, sample in outcomes.variants.items():
         if outcomes.scale == BINARY and min(sample.total, sample.trials - sample.total) < _FEWEST_EVENTS:
             lack = f"{_FEWEST_EVENTS} {'successes' if sample.total < _FEWEST_EVENTS else 'failures'}"
@@ -125,7 +127,7 @@ def _enough_data(outcomes: Outcomes) -> Check:
     return Check("enough_data", True, "Every variant has enough data for the test.")
 
 
-def _row_checks(outcomes: Outcomes) -> list[Check]:
+def _row_checks(outcomes: PastTest) -> list[Check]:
     if blank := outcomes.blank_rows:
         message = f"Blank rows, skipped for having no counts: {len(blank):,}. The first is row {blank[0]}."
         return [Check("blank_rows", False, message)]

@@ -32,7 +32,7 @@ class Played(msgspec.Struct, frozen=True):
     regret: float
 
 
-class Run(msgspec.Struct, frozen=True):
+class DriveResult(msgspec.Struct, frozen=True):
     experiment: str
     decisions: int
     regret: float
@@ -47,7 +47,7 @@ def create_experiment(client: Client, source: str, fields: dict[str, Any]) -> st
     return name
 
 
-def await_verdict(client: Client, run: Run, window_seconds: int) -> dict[str, Any]:
+def await_verdict(client: Client, run: DriveResult, window_seconds: int) -> dict[str, Any]:
     deadline = time.monotonic() + window_seconds + _WRITER_PATIENCE_SECONDS
     while time.monotonic() < deadline:
         verdict: dict[str, Any] = client.admin.report(run.experiment)["verdict"]
@@ -84,7 +84,7 @@ def play(
     decisions: int,
     generator: np.random.Generator,
     advance: Callable[[int], None],
-) -> Run:
+) -> DriveResult:
     """Plays simulated visitors against the service, rewarding those who convert, and returns the totals."""
     places = {name: place for place, name in enumerate(rates.names)}
     totals, even_split_regret, sent = np.zeros((3, len(places))), 0.0, 0
@@ -107,7 +107,9 @@ def play(
             rates.names, rates.overall.tolist(), totals.T.tolist(), strict=True
         )
     ]
-    return Run(experiment, sent, sum(played.regret for played in variants), even_split_regret, variants)
+    return DriveResult(
+        experiment, sent, sum(played.regret for played in variants), even_split_regret, variants
+    )
 
 
 def _reward(client: Client, converted: list[Decision]) -> None:

@@ -12,16 +12,16 @@ from whicharm.problems import Problem
 LOCK_NAME = "serve.lock"
 
 
-class Holder(NamedTuple):
+class LockOwner(NamedTuple):
     pid: str
     url: str
 
 
-def holder(data_dir: Path) -> Holder:
+def holder(data_dir: Path) -> LockOwner:
     """Returns the process id and URL of the `serve` that holds the lock file. Either is "" if unknown."""
     lock = data_dir / LOCK_NAME
     pid, _, url = (lock.read_text() if lock.exists() else "").partition(" ")
-    return Holder(pid, url.strip())
+    return LockOwner(pid, url.strip())
 
 
 def abandoned(data_dir: Path) -> bool:

@@ -6,14 +6,14 @@ from werkzeug.routing import BaseConverter
 from whicharm.problems import Problem
 from whicharm.web.api import admin, flask_io, status
 from whicharm.web.api.flask_io import response
-from whicharm.web.api.handler import ROUTES, Call
+from whicharm.web.api.handler import ROUTES, AdmittedCall
 from whicharm.web.dashboard import site
 from whicharm.web.messages import BASE_HEADERS, MAX_BODY_BYTES, Head
 from whicharm.web.openapi import page as openapi_routes
 from whicharm.web.services import Services
 
 
-class _Text(BaseConverter):
+class _RestOfPath(BaseConverter):
     """Matches the rest of the path, since a user id can contain slashes and line breaks."""
 
     regex = r"[\s\S]+"
@@ -24,7 +24,7 @@ def create(services: Services) -> Flask:
     app = Flask(__name__)
     app.config["PROVIDE_AUTOMATIC_OPTIONS"] = False
     app.url_map.merge_slashes = False
-    app.url_map.converters["text"] = _Text
+    app.url_map.converters["text"] = _RestOfPath
     app.register_error_handler(Exception, flask_io.error_response)
     app.register_blueprint(status.blueprint(services))
     app.register_blueprint(_decision_routes(services))
@@ -50,7 +50,7 @@ def _decision_routes(services: Services) -> Blueprint:
     def decide() -> Response | None:
         headers = {name.lower().encode("latin-1"): value.encode("latin-1") for name, value in request.headers}
         head = Head(request.method, request.path, request.query_string, headers, request.remote_addr or "")
-        if not isinstance(call := handler.admit(head), Call):
+        if not isinstance(call := handler.admit(head), AdmittedCall):
             return call and response(call)
         try:
             body = flask_io.read_body(MAX_BODY_BYTES)

@@ -10,11 +10,11 @@ from whicharm.history.database import Connection
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 
-Kind = Literal["state_changed", "changed", "recommendation_changed", "guardrail_tripped", "health_failed"]
+Topic = Literal["state_changed", "changed", "recommendation_changed", "guardrail_tripped", "health_failed"]
 
 
 def notify(
-    connection: Connection, experiment: Experiment, kind: Kind, now_ms: int, text: str, **data: Any
+    connection: Connection, experiment: Experiment, kind: Topic, now_ms: int, text: str, **data: Any
 ) -> None:
     if experiment.definition.simulated:
         return

@@ -19,7 +19,7 @@ _NEXT_ADDRESS_SECONDS = 0.25
 _STATUS_LINE = re.compile(rb"HTTP/1\.\d +([1-9]\d\d)\b")
 
 
-class Answer(NamedTuple):
+class ReceiverReply(NamedTuple):
     status: int
     retry_after_seconds: float
 
@@ -28,7 +28,7 @@ class BadAnswer(OSError):
     """The receiver's reply is not HTTP, or its head is too long."""
 
 
-def post(url: str, headers: dict[str, str], body: bytes) -> Answer:
+def post(url: str, headers: dict[str, str], body: bytes) -> ReceiverReply:
     """Sends the POST and returns the status and Retry-After, or raises OSError. Follows no redirect."""
     exchange = _exchange(urllib3.util.parse_url(url), headers, body)
     # Not asyncio.run, which would wait for a look-up that hangs.
@@ -36,7 +36,7 @@ def post(url: str, headers: dict[str, str], body: bytes) -> Answer:
         return loop.run_until_complete(asyncio.wait_for(exchange, TIMEOUT_SECONDS))
 
 
-async def _exchange(url: urllib3.util.Url, headers: dict[str, str], body: bytes) -> Answer:
+async def _exchange(url: urllib3.util.Url, headers: dict[str, str], body: bytes) -> ReceiverReply:
     assert url.host
     is_secure = url.scheme == "https"
     host, port = url.host.strip("[]"), url.port or (443 if is_secure else 80)
@@ -63,7 +63,7 @@ def _head(url: urllib3.util.Url, headers: dict[str, str], length: int) -> bytes:
     return f"POST {url.request_uri} HTTP/1.1\r\n{''.join(lines)}\r\n".encode()
 
 
-async def _read_answer(reader: asyncio.StreamReader) -> Answer:
+async def _read_answer(reader: asyncio.StreamReader) -> ReceiverReply:
     left_bytes = MAX_HEAD_BYTES
 
     async def read_line() -> bytes:
@@ -84,5 +84,5 @@ async def _read_answer(reader: asyncio.StreamReader) -> Answer:
             if name.lower() == b"retry-after":
                 retry_after = value
     with suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
-        return Answer(status, urllib3.Retry().parse_retry_after(retry_after.decode()))
-    return Answer(status, 0)
+        return ReceiverReply(status, urllib3.Retry().parse_retry_after(retry_after.decode()))
+    return ReceiverReply(status, 0)

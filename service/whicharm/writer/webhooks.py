@@ -104,7 +104,7 @@ class Sender:
                     continue
             stop.wait(_LOOK_SECONDS)
 
-    def _post(self, receiver: Receiver, message: Message) -> posting.Answer:
+    def _post(self, receiver: Receiver, message: Message) -> posting.ReceiverReply:
         seconds = self._clock() // 1000
         signature = Webhook(receiver.secret).sign(message.id, to_datetime(seconds * 1000), message.body)
         headers = {

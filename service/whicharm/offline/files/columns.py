@@ -10,7 +10,7 @@ from whicharm.offline.files.names import listed, plainly
 from whicharm.problems import bad_file
 
 # For each column, lists of accepted headers, best first. A list is tried only if no earlier one matches.
-Headers = Mapping[str, Sequence[Sequence[str]]]
+AcceptedHeaders = Mapping[str, Sequence[Sequence[str]]]
 
 VARIANT = (
     *("group", "variation", "version", "treatment", "arm", "bucket", "condition", "ad", "ad name"),
@@ -36,7 +36,9 @@ class Wanted:
 
     required: Sequence[str]
     optional: Sequence[str] = ()
-    headers: Headers = field(default_factory=dict)  # a column not listed here is found by its own name
+    headers: AcceptedHeaders = field(
+        default_factory=dict
+    )  # a column not listed here is found by its own name
 
     def named_in(self, cells: Sequence[str]) -> int:
         """Counts the required columns whose header is among `cells`, to judge whether they are the header."""
@@ -69,7 +71,7 @@ class Wanted:
         return places
 
 
-def matches(accepted: Headers, name: str, header: Sequence[str]) -> list[int]:
+def matches(accepted: AcceptedHeaders, name: str, header: Sequence[str]) -> list[int]:
     """Returns the positions in `header` that could be the column `name`, by its best accepted headers."""
     keys = list(map(key, header))
     for rank in accepted.get(name, [[name]]):
@@ -85,7 +87,7 @@ def key(header: str) -> str:
     return re.sub(r"[\s_\"\ufeff\u200b-]+", "", plainly(header)).casefold()
 
 
-def with_options(headers: Headers, named: Mapping[str, str]) -> Headers:
+def with_options(headers: AcceptedHeaders, named: Mapping[str, str]) -> AcceptedHeaders:
     """Returns the accepted headers, overridden by those that the user named with options.
 
     An export has columns for each further metric, so naming `reward:revenue` also selects `matured:revenue`.

@@ -13,7 +13,7 @@ from whicharm.learners.context.observations import Contexts
 from whicharm.model.definition import MAX_CONTEXT_VARIANTS, MAX_FEATURES
 from whicharm.model.requests import Value
 from whicharm.offline.files import cells, names
-from whicharm.offline.files.columns import FEATURE, Headers, Wanted, key
+from whicharm.offline.files.columns import FEATURE, AcceptedHeaders, Wanted, key
 from whicharm.offline.files.table import Chunk, Table, TextFile, open_lines
 from whicharm.problems import bad_file
 from whicharm.stats.sums import Ints
@@ -21,7 +21,7 @@ from whicharm.stats.sums import Ints
 _BOOLEANS = {"true": True, "false": False}
 
 
-def feature_headers(features: Sequence[str]) -> Headers:
+def feature_headers(features: Sequence[str]) -> AcceptedHeaders:
     """Returns the headers accepted for each feature: `context:NAME` as in an export, or else `NAME`."""
     return {FEATURE + name: ([FEATURE + name], [name]) for name in features}
 

@@ -11,16 +11,16 @@ import numpy as np
 
 from whicharm.offline.evaluation.log import Log
 from whicharm.offline.files import cells, columns, names, trial_rows
-from whicharm.offline.files.columns import FEATURE, Headers, Wanted
+from whicharm.offline.files.columns import FEATURE, AcceptedHeaders, Wanted
 from whicharm.offline.files.features import FeatureColumns, feature_headers
 from whicharm.offline.files.table import HEAD_LINES, Chunk, Table, TextFile, is_comment, is_json, open_lines
-from whicharm.offline.files.trial_rows import MAX_VARIANTS, REPEATED_DECISIONS, Rewards
+from whicharm.offline.files.trial_rows import MAX_VARIANTS, REPEATED_DECISIONS, RewardReader
 from whicharm.problems import bad_file
 
 # Every trial's probability, for a log that does not hold them.
 Probability = float | Literal["even"]
 
-_HEADERS: Headers = {
+_HEADERS: AcceptedHeaders = {
     "variant": (["variant"], ["item_id", "action", "arm"], columns.VARIANT),
     "reward": (["reward"], ["click"], columns.REWARD),
     "probability": (["probability"], ["propensity_score", "propensity"]),
@@ -98,7 +98,7 @@ class LogBuilder:
         self._offer_ids: dict[tuple[bytes, bytes] | None, int] = {None: 0}
         self._variants, self._offers, self._decisions = array("i"), array("i"), array("Q")
         self._rewards, self._probabilities = array("d"), array("d")
-        self.rewards, self.unmatured_rows = Rewards(missing_reward, reward_range), 0
+        self.rewards, self.unmatured_rows = RewardReader(missing_reward, reward_range), 0
 
     def add(self, chunk: Chunk) -> None:
         if is_export := trial_rows.is_export(chunk):

@@ -7,7 +7,7 @@ import numpy as np
 
 from whicharm.model.definition import MAX_VARIANTS
 from whicharm.offline.files import periods
-from whicharm.offline.files.results.outcomes import AMOUNTS, Outcomes
+from whicharm.offline.files.results.outcomes import AMOUNTS, PastTest
 from whicharm.offline.files.results.reader import ResultsFile, read_outcomes, read_results
 from whicharm.policies import Floats
 from whicharm.problems import bad_file, invalid
@@ -43,7 +43,7 @@ def read_experiments(file: ResultsFile) -> list[Rates]:
     return [_rates(file.name, name, outcomes) for name, outcomes in read_results(file).items()]
 
 
-def _rates(path: str, name: str, outcomes: Outcomes) -> Rates:
+def _rates(path: str, name: str, outcomes: PastTest) -> Rates:
     variants, by_period = outcomes.variants, outcomes.periods
     if not 2 <= len(variants) <= MAX_VARIANTS:
         count = "one variant" if len(variants) == 1 else f"{len(variants):,} variants"

@@ -67,7 +67,7 @@ def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join(digests), np.uint64)
 
 
-class Rewards:
+class RewardReader:
     """Parses a reward column chunk by chunk, and counts the missing rewards.
 
     `for_words` is advice to add to the error when a cell holds a word instead of a number.

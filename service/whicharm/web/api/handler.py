@@ -80,7 +80,7 @@ _DECODERS = {kind: Decoder(kind) for kind in _REQUEST_TYPES.values()}
 _BATCH_DECODERS = {kind: Decoder(Batch[kind]) for kind in _REQUEST_TYPES.values()}  # type: ignore[valid-type]
 
 
-class Call(NamedTuple):
+class AdmittedCall(NamedTuple):
     """A decision request whose method, key and origin have been accepted."""
 
     route: Route
@@ -106,7 +106,7 @@ class DecisionHandler:
     proxies: Proxies
     metrics: Metrics
 
-    def admit(self, head: Head) -> Call | Reply | None:
+    def admit(self, head: Head) -> AdmittedCall | Reply | None:
         """Checks a request's method, key and origin before its body is read.
 
         Returns the accepted call, or a Reply (a refusal or a CORS preflight), or None if the request is for
@@ -128,7 +128,7 @@ class DecisionHandler:
         if is_public_choice and not cors and browsers.is_foreign(head):
             detail = "This page's origin is not in WHICHARM_CORS_ORIGINS."
             return self.refuse(head, Problem(403, "forbidden_origin", detail))
-        return Call(route, head, role, cors)
+        return AdmittedCall(route, head, role, cors)
 
     def refuse(self, head: Head, problem: Problem) -> Reply:
         """Returns the error reply for a Problem, in the route's format and with its CORS headers."""
@@ -137,7 +137,9 @@ class DecisionHandler:
         reply = ofrep.refusal(problem, _flag_key(head.path)) if is_ofrep else messages.refusal(problem)
         return reply._replace(headers=reply.headers + self._cors_headers(route, head)) if route else reply
 
-    def answer(self, calls: Sequence[tuple[Call, bytes]], is_overloaded: bool = False) -> Work[list[Reply]]:
+    def answer(
+        self, calls: Sequence[tuple[AdmittedCall, bytes]], is_overloaded: bool = False
+    ) -> Work[list[Reply]]:
         """Answers several calls, each given with its body, in one round trip to Redis.
 
         The calls must have the same `route.core`, and either all or none of them a public key.
@@ -178,7 +180,7 @@ class DecisionHandler:
             raise Problem(401, "unauthorized", detail)
         return self.keys.authorise(authorization, "client", "public").role
 
-    def _parse(self, call: Call, body: bytes) -> Sequence[Any] | Problem:
+    def _parse(self, call: AdmittedCall, body: bytes) -> Sequence[Any] | Problem:
         """Parses a body into a list of requests, or returns its Problem. A batch's bad items are Problems."""
         route, head, is_public = call.route, call.head, call.role == "public"
         body = body.removeprefix(BOM_UTF8)
@@ -197,13 +199,13 @@ class DecisionHandler:
         address = self._address(call)
         return [item if isinstance(item, Problem) else Choice(item, address) for item in requests]
 
-    def _address(self, call: Call) -> bytes | None:
+    def _address(self, call: AdmittedCall) -> bytes | None:
         """Returns the address that a public caller is rate-limited by, or None for any other key."""
         if call.role != "public":
             return None
         return self.proxies.visitor(call.head.peer, call.head.header(b"x-forwarded-for"))
 
-    def _run(self, call: Call, items: list[Any], is_overloaded: bool) -> Work[Iterable[Any]]:
+    def _run(self, call: AdmittedCall, items: list[Any], is_overloaded: bool) -> Work[Iterable[Any]]:
         core, is_public = call.route.core, call.role == "public"
         if core == "choose":
             if is_overloaded:
@@ -249,7 +251,7 @@ class DecisionHandler:
             )
         return flags
 
-    def _reply(self, call: Call, answers: list[Any]) -> Reply:
+    def _reply(self, call: AdmittedCall, answers: list[Any]) -> Reply:
         route, headers = call.route, JSON_HEADERS + call.cors
         if call.role == "public":
             answers = [_for_the_public(item) if isinstance(item, Problem) else item for item in answers]
@@ -321,7 +323,7 @@ def _for_the_public(problem: Problem) -> Problem:
     return problem
 
 
-def _all_flags(call: Call, flags: list[ofrep.Evaluation | ofrep.EvaluationFailure]) -> Reply:
+def _all_flags(call: AdmittedCall, flags: list[ofrep.Evaluation | ofrep.EvaluationFailure]) -> Reply:
     values = (flag.value for flag in flags if isinstance(flag, ofrep.Evaluation))
     body = messages.list_body("flags", flags, (value for value in values if isinstance(value, msgspec.Raw)))
     digest = hashlib.blake2s(digest_size=20)

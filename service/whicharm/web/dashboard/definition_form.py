@@ -23,7 +23,7 @@ _STAND_INS = {"name": "unnamed.experiment", "variants": ["a", "b"]}
 Body = dict[str, Any]
 
 
-class Row(NamedTuple):
+class FormRow(NamedTuple):
     """The group of fields for one variant or one further metric."""
 
     number: int  # from 0, counting the stored ones
@@ -52,17 +52,19 @@ class DefinitionForm:
         for field in self.fields:
             field.is_fixed = bool(current) and field.name in ("name", "kind")
 
-    def _rows(self, name: str) -> list[Row]:
+    def _rows(self, name: str) -> list[FormRow]:
         stored, rows = getattr(self._current, name, ()), []
         for number, item in enumerate(() if self.only_adds or len(stored) > MAX_ROWS else stored):
-            rows.append(Row(number, fields_of(_LISTS[name], item, self._sent, f"{name}.{number}."), False))
+            rows.append(
+                FormRow(number, fields_of(_LISTS[name], item, self._sent, f"{name}.{number}."), False)
+            )
             rows[-1].field("name").is_fixed = True
         least = 1 if self.only_adds else 0 if self._current or name == "metrics" else 2
         sent = sum(f"{name}.{len(stored) + more}.name" in self._sent for more in range(MAX_ROWS))
         most = MAX_METRICS if name == "metrics" else MAX_ROWS
         count = min(max(least, sent) + (self._sent.get("more") == name), most)
         for number in range(len(stored), len(stored) + count):
-            rows.append(Row(number, fields_of(_LISTS[name], None, self._sent, f"{name}.{number}."), True))
+            rows.append(FormRow(number, fields_of(_LISTS[name], None, self._sent, f"{name}.{number}."), True))
         return rows
 
     @property
@@ -115,7 +117,7 @@ class DefinitionForm:
                 if not _set_row_aside(body, problem.field or ""):
                     wrong.add(key)
 
-    def _check_variants(self, rows: list[Row]) -> None:
+    def _check_variants(self, rows: list[FormRow]) -> None:
         stored, added = getattr(self._current, "variants", ()), [row for row in rows if row.is_new]
         names = {variant.name for variant in stored}
         all_have_payloads = stored and all(variant.payload != payloads.NULL for variant in stored)

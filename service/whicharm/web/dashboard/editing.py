@@ -18,7 +18,7 @@ from whicharm.web.dashboard.words import moment
 from whicharm.web.services import Services
 
 # Saves a body in the name of a key's fingerprint. Given None for the key, it is a dry run.
-_Change = Callable[[Body, str | None], object]
+_Save = Callable[[Body, str | None], object]
 
 
 def blueprint(services: Services) -> Blueprint:
@@ -84,7 +84,7 @@ def _refuse_archiving_at_once(experiment: Experiment, after_seconds: int | None,
         raise Problem(422, "invalid", detail, "archive_after_seconds")
 
 
-def _saved(form: DefinitionForm, change: _Change, body: Body) -> bool:
+def _saved(form: DefinitionForm, change: _Save, body: Body) -> bool:
     try:
         change(body, g.caller.fingerprint)
     except Problem as problem:

@@ -8,15 +8,15 @@ import msgspec
 from msgspec import Struct, inspect
 
 from whicharm.policies import KINDS, Policy
-from whicharm.web.dashboard.controls import Control, choice, control_for
-from whicharm.web.dashboard.labels import LABELS, PARTS, Label
+from whicharm.web.dashboard.labels import LABELS, PARTS, Caption
+from whicharm.web.dashboard.widgets import Widget, choice, widget_for
 
 
 @dataclass
 class Input:
     id: str  # also its name in the request
     part: str  # empty if it is its field's only input
-    control: Control
+    widget: Widget
     initial: str
     text: str
     error: str = ""
@@ -26,7 +26,7 @@ class Input:
 class Field:
     id: str
     name: str
-    label: Label
+    label: Caption
     inputs: list[Input]
     is_optional: bool
     is_required: bool
@@ -54,7 +54,7 @@ class Field:
             try:
                 if not each.text and (self.is_required or each.part):
                     raise ValueError("Fill this in.")
-                values[each.part] = each.control.read(each.text)
+                values[each.part] = each.widget.read(each.text)
             except ValueError as error:
                 each.error = str(error)
         if values.keys() == {"0", "1"}:
@@ -70,7 +70,7 @@ def fields_of(
     sent: Mapping[str, str],
     prefix: str = "",
     without: Collection[str] = (),
-    labels: Mapping[str, Label] = LABELS,
+    labels: Mapping[str, Caption] = LABELS,
 ) -> list[Field]:
     """Returns a form field for each field of `struct`, filled from `sent`, `current` or its default."""
     info, fields = inspect.type_info(struct), []
@@ -82,11 +82,11 @@ def fields_of(
         value = getattr(current, each.name, default)
         kind, is_optional, meaning = _unwrapped(each.type)
         inputs = []
-        for part, control, own in _parts(each.name, kind, value):
+        for part, widget, own in _parts(each.name, kind, value):
             name = ".".join(filter(None, (prefix + each.name, part)))
-            initial = next(iter(control.options), "") if own is None else _tidy(control.show(own))
-            inputs.append(Input(name, part, control, initial, _tidy(sent.get(name, initial))))
-        label = labels.get(each.name) or Label(each.name.replace("_", " ").capitalize(), meaning)
+            initial = next(iter(widget.options), "") if own is None else _tidy(widget.show(own))
+            inputs.append(Input(name, part, widget, initial, _tidy(sent.get(name, initial))))
+        label = labels.get(each.name) or Caption(each.name.replace("_", " ").capitalize(), meaning)
         fields.append(Field(prefix + each.name, each.name, label, inputs, is_optional, each.required))
     order = {name: place for place, name in enumerate(labels)}
     return sorted(fields, key=lambda field: order.get(field.name, len(order)))
@@ -113,7 +113,7 @@ def _unwrapped(kind: inspect.Type) -> tuple[inspect.Type, bool, str]:
     return kind, False, ""
 
 
-def _parts(name: str, kind: inspect.Type, value: Any) -> list[tuple[str, Control, Any]]:
+def _parts(name: str, kind: inspect.Type, value: Any) -> list[tuple[str, Widget, Any]]:
     """Splits a field into its inputs, as (name of the part, widget, value). A range has two, for example."""
     if isinstance(kind, inspect.StructType) and kind.cls is Policy:
         # The form cannot set parameters, so it offers a policy that has some only if already in use.
@@ -123,12 +123,12 @@ def _parts(name: str, kind: inspect.Type, value: Any) -> list[tuple[str, Control
     if isinstance(kind, inspect.StructType):
         parts = []
         for each in kind.fields:
-            control = control_for(each.encode_name, _unwrapped(each.type)[0])
-            parts.append((each.encode_name, control, getattr(value, each.name, None)))
+            widget = widget_for(each.encode_name, _unwrapped(each.type)[0])
+            parts.append((each.encode_name, widget, getattr(value, each.name, None)))
         return parts
     if isinstance(kind, inspect.TupleType):
-        return [(str(at), control_for(name, item), value[at]) for at, item in enumerate(kind.item_types)]
-    return [("", control_for(name, kind, value), value)]
+        return [(str(at), widget_for(name, item), value[at]) for at, item in enumerate(kind.item_types)]
+    return [("", widget_for(name, kind, value), value)]
 
 
 def _tidy(text: str) -> str:

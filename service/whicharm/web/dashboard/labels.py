@@ -4,71 +4,75 @@ import re
 from typing import NamedTuple
 
 
-class Label(NamedTuple):
+class Caption(NamedTuple):
     text: str
     hint: str = ""
     is_common: bool = False  # the rest are folded away
 
 
-# A field that is not listed here still gets a control, under the API's name and description.
+# A field that is not listed here still gets a widget, under the API's name and description.
 LABELS = {
-    "name": Label("Name", "What your code will use.", True),
-    "description": Label("Description", "Optional.", True),
-    "metric": Label(
+    "name": Caption("Name", "What your code will use.", True),
+    "description": Caption("Description", "Optional.", True),
+    "metric": Caption(
         "Main metric", "What to call the outcome that it learns from, such as click or revenue.", True
     ),
-    "direction": Label("Which is better", "", True),
-    "reward_range": Label(
+    "direction": Caption("Which is better", "", True),
+    "reward_range": Caption(
         "Rewards", "0 to 1 for clicks and conversions. For revenue, 0 to the largest order.", True
     ),
-    "window_seconds": Label(
+    "window_seconds": Caption(
         "Wait for a reward", "Such as 10 minutes or 7 days. It can be widened later.", True
     ),
-    "goal": Label("Goal", "Deciding sooner keeps more traffic on each variant until it is beaten.", True),
-    "policy": Label("How traffic is shared", "", True),
-    "features": Label(
+    "goal": Caption("Goal", "Deciding sooner keeps more traffic on each variant until it is beaten.", True),
+    "policy": Caption("How traffic is shared", "", True),
+    "features": Caption(
         "Features", "Optional, one on each line, such as device. It learns which variant suits whom.", True
     ),
-    "variants": Label("Variants", "The first enabled one is the control."),
-    "metrics": Label("Further metrics and guardrails", "They are compared, but it does not learn from them."),
-    "payload": Label("Payload", 'Optional JSON for your code, such as "A new headline" in quotes.', True),
-    "guardrail": Label(
+    "variants": Caption("Variants", "The first enabled one is the control."),
+    "metrics": Caption(
+        "Further metrics and guardrails", "They are compared, but it does not learn from them."
+    ),
+    "payload": Caption("Payload", 'Optional JSON for your code, such as "A new headline" in quotes.', True),
+    "guardrail": Caption(
         "Guardrail", "Disables a variant that is worse than the control by over this. Empty for none.", True
     ),
-    "label": Label("Label", "A name for people, which can be changed at any time."),
-    "weight": Label("Weight", "Under a fixed split, traffic is in proportion to it."),
-    "enabled": Label("Enabled"),
-    "prior": Label("Prior", "Optional: starts it as if it had these results."),
-    "kind": Label("Each visitor sees"),
-    "segments": Label("Segments", "One on each line. Every call must then name one."),
-    "traffic": Label("Visitors enrolled", "The rest get the control."),
-    "min_share": Label("Least share of each variant"),
-    "layer": Label("Layer", "Optional. Experiments in one layer share no user, so give each its own range."),
-    "public": Label(
+    "label": Caption("Label", "A name for people, which can be changed at any time."),
+    "weight": Caption("Weight", "Under a fixed split, traffic is in proportion to it."),
+    "enabled": Caption("Enabled"),
+    "prior": Caption("Prior", "Optional: starts it as if it had these results."),
+    "kind": Caption("Each visitor sees"),
+    "segments": Caption("Segments", "One on each line. Every call must then name one."),
+    "traffic": Caption("Visitors enrolled", "The rest get the control."),
+    "min_share": Caption("Least share of each variant"),
+    "layer": Caption(
+        "Layer", "Optional. Experiments in one layer share no user, so give each its own range."
+    ),
+    "public": Caption(
         "Browsers may call it", "Anyone can copy a public key from your pages, and make up results."
     ),
-    "aggregate": Label("Several rewards for one visitor"),
-    "clip_rewards": Label("Cap rewards outside the range", "Otherwise they are refused."),
-    "missing_reward": Label("Worth of no reward", "0 if left empty."),
-    "half_life_seconds": Label(
+    "aggregate": Caption("Several rewards for one visitor"),
+    "clip_rewards": Caption("Cap rewards outside the range", "Otherwise they are refused."),
+    "missing_reward": Caption("Worth of no reward", "0 if left empty."),
+    "half_life_seconds": Caption(
         "Half-life", "Optional, such as 3 days: fades old results, if the best variant changes."
     ),
-    "planned_trials": Label(
+    "planned_trials": Caption(
         "Planned trials", "Optional, under a fixed split: one classic test at so many trials."
     ),
-    "tolerated_loss": Label(
+    "tolerated_loss": Caption(
         "Tolerated loss", "A leader is safe to ship once it is expected to lose less than this."
     ),
-    "ends_at": Label(
+    "ends_at": Caption(
         "End (UTC)",
         "Optional. It then concludes on the leader, if that likely beats the control and passes guardrails.",
     ),
-    "auto_conclude": Label("Conclude once a winner is proven"),
-    "archive_after_seconds": Label(
+    "auto_conclude": Caption("Conclude once a winner is proven"),
+    "archive_after_seconds": Caption(
         "Archive after concluding", "Optional, such as 30 days. Archiving is final."
     ),
-    "simulated": Label("Made-up traffic", "It is totalled apart from real experiments."),
-    "state": Label("State"),
+    "simulated": Caption("Made-up traffic", "It is totalled apart from real experiments."),
+    "state": Caption("State"),
 }
 # The parts of the fields that take several values.
 PARTS = {"0": "lowest", "1": "highest", "alpha": "successes", "beta": "failures"}

@@ -11,15 +11,15 @@ from whicharm.model import payloads
 from whicharm.model.clock import in_words, to_ms
 from whicharm.model.definition import DAY_SECONDS, Definition
 from whicharm.model.metric import Metric
-from whicharm.web.dashboard.labels import Label
+from whicharm.web.dashboard.labels import Caption
 
 # Order values with a standard deviation of 0.7 times their mean, as the simulator's have.
 _SPREAD_OF_AMOUNTS = 1.5
 
 GUESS_LABELS = {
-    "visitors": Label("New visitors a day", "Those who reach the place that you are testing."),
-    "rate": Label("Share who convert now"),
-    "lift": Label("Improvement worth finding", "20% takes a rate of 5% to 6%."),
+    "visitors": Caption("New visitors a day", "Those who reach the place that you are testing."),
+    "rate": Caption("Share who convert now"),
+    "lift": Caption("Improvement worth finding", "20% takes a rate of 5% to 6%."),
 }
 
 

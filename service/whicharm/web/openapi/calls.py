@@ -21,11 +21,12 @@ from whicharm.reports.report import Report
 from whicharm.web.api.admin import MEDIA_TYPES, ApplyQuery, Changes, Erased, Erasure, ExportQuery
 from whicharm.web.api.ofrep import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
 from whicharm.web.api.status import Healthy
-from whicharm.web.openapi.operation import JSON, Operation, Protocol, Reply, json
-from whicharm.web.openapi.schemas import ChooseBatch, Decisions, ExposeBatch, Outcomes, Patch, RewardBatch
+from whicharm.web.openapi import schemas
+from whicharm.web.openapi.operation import JSON, CallFamily, Operation, ReplySpec, json
 
 _VISITOR = {"experiment": "checkout", "user_id": "u42"}
 _DEFERRED = {"decision_id": "DECISION_ID"}
+_EXPORTS: dict[str, type] = {MEDIA_TYPES["csv"]: str, MEDIA_TYPES["jsonl"]: Row}
 _IN_ORDER = "A result for each request, in order. One that fails is an `error`, and the rest go through."
 
 _decide = partial(Operation, roles=("public", "client", "admin"))
@@ -59,8 +60,8 @@ DECISIONS = (
         "POST /choose/batch",
         "Choose many",
         "For any mix of experiments. Each is drawn from one allocation, so keep batches small at first.",
-        replies={200: json(_IN_ORDER, Decisions)},
-        body=ChooseBatch,
+        replies={200: json(_IN_ORDER, schemas.ChooseResults)},
+        body=schemas.ChooseBatch,
         example={"requests": [_VISITOR, {"experiment": "checkout"}]},
     ),
     _decide(
@@ -68,8 +69,8 @@ DECISIONS = (
         "POST /reward/batch",
         "Report many rewards",
         "For any mix of experiments.",
-        replies={200: json(_IN_ORDER, Outcomes)},
-        body=RewardBatch,
+        replies={200: json(_IN_ORDER, schemas.OutcomeResults)},
+        body=schemas.RewardBatch,
         example={"requests": [_VISITOR]},
     ),
     _decide(
@@ -87,8 +88,8 @@ DECISIONS = (
         "POST /expose/batch",
         "Expose many",
         "For any mix of experiments.",
-        replies={200: json(_IN_ORDER, Outcomes)},
-        body=ExposeBatch,
+        replies={200: json(_IN_ORDER, schemas.OutcomeResults)},
+        body=schemas.ExposeBatch,
         example={"requests": [_DEFERRED]},
     ),
     _decide(
@@ -143,7 +144,7 @@ EXPERIMENTS = (
         "Changes the fields sent, and keeps counts and users. A change to what past trials mean is refused.",
         replies={200: json("The definition now in force, with its `ETag`.", Definition)},
         problems=(409, 412, 503),
-        body=Patch,
+        body=schemas.Patch,
         example={"variants": [{"name": "bold", "payload": {"colour": "red"}}]},
     ),
     _write(
@@ -162,7 +163,7 @@ EXPERIMENTS = (
         "DELETE /admin/experiments/{name}",
         "Delete an experiment",
         "Its history goes too. One with trials must be archived first.",
-        replies={204: Reply("Deleted.")},
+        replies={204: ReplySpec("Deleted.")},
         problems=(409, 412, 503),
         path_examples={"name": "old-banner"},
     ),
@@ -195,7 +196,7 @@ RESULTS = (
         "GET /admin/experiments/{name}/history",
         "Export the history",
         "Streamed, a row for each trial.",
-        replies={200: Reply("A line for each row.", {MEDIA_TYPES["csv"]: str, MEDIA_TYPES["jsonl"]: Row})},
+        replies={200: ReplySpec("A line for each row.", _EXPORTS)},
         query=ExportQuery,
     ),
     _read(
@@ -247,7 +248,7 @@ STATUS = (
         "GET /metrics",
         "Read the metrics",
         "For Prometheus.",
-        replies={200: Reply("The text exposition format.", {"text/plain": str})},
+        replies={200: ReplySpec("The text exposition format.", {"text/plain": str})},
         problems=(),
     ),
 )
@@ -256,7 +257,7 @@ _evaluate = partial(
     Operation,
     body=EvaluationRequest,
     example={"context": {"targetingKey": "u42"}},
-    protocol=Protocol(("bearer", "apiKey"), {JSON: EvaluationFailure}, wrong_field=400),
+    family=CallFamily(("bearer", "apiKey"), {JSON: EvaluationFailure}, wrong_field=400),
 )
 
 OPENFEATURE = (
@@ -276,7 +277,7 @@ OPENFEATURE = (
         ("public", "client", "admin"),
         {
             200: json("The flags, with an `ETag`.", BulkEvaluation),
-            304: Reply("Nothing has changed since the `ETag` sent as `If-None-Match`."),
+            304: ReplySpec("Nothing has changed since the `ETag` sent as `If-None-Match`."),
         },
     ),
 )

@@ -56,17 +56,17 @@ _IN_PATH = {
 }
 
 
-class Reply(NamedTuple):
+class ReplySpec(NamedTuple):
     description: str
     # By media type; `str` for plain text.
     content: Mapping[str, type] = {}
 
 
-def json(description: str, kind: type) -> Reply:
-    return Reply(description, {JSON: kind})
+def json(description: str, kind: type) -> ReplySpec:
+    return ReplySpec(description, {JSON: kind})
 
 
-class Protocol(NamedTuple):
+class CallFamily(NamedTuple):
     """The authentication schemes and the error format of a family of calls."""
 
     schemes: tuple[str, ...]
@@ -74,7 +74,7 @@ class Protocol(NamedTuple):
     wrong_field: int  # the status for an invalid field
 
 
-_NATIVE = Protocol(("bearer",), {"application/problem+json": ProblemBody}, wrong_field=422)
+_NATIVE = CallFamily(("bearer",), {"application/problem+json": ProblemBody}, wrong_field=422)
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,13 @@ class Operation:
     summary: str
     description: str
     roles: tuple[str, ...]  # empty if no key is needed
-    replies: Mapping[int, Reply]
+    replies: Mapping[int, ReplySpec]
     problems: tuple[int, ...] = (503,)  # error statuses, besides those that `_replies` infers
     body: type | None = None
     example: Any = None
     query: type | None = None
     path_examples: Mapping[str, str] = field(default_factory=dict)
-    protocol: Protocol = _NATIVE
+    family: CallFamily = _NATIVE
 
     @property
     def kinds(self) -> list[type]:
@@ -98,7 +98,7 @@ class Operation:
         return [kind for kind in (self.body, self.query, *replied) if kind and kind is not str]
 
     def describe(self, schemas: Mapping[str, Schema]) -> Schema:
-        schemes = self.protocol.schemes + (("publicKey",) if "public" in self.roles else ())
+        schemes = self.family.schemes + (("publicKey",) if "public" in self.roles else ())
         described: Schema = {
             "operationId": self.id,
             "summary": self.summary,
@@ -115,18 +115,18 @@ class Operation:
             described["requestBody"] = {"required": True, "content": content}
         return described
 
-    def _replies(self) -> dict[int, Reply]:
+    def _replies(self) -> dict[int, ReplySpec]:
         """Returns all replies by status, with the errors that a key, body, query or path can cause."""
         statuses = set(self.problems) | ({404} if "{name}" in self.call else set())
         for part, implied in ((self.roles, (401, 403)), (self.body, (400, 413, 422)), (self.query, (422,))):
             statuses.update(implied if part else ())
         causes = defaultdict(list)
         for status in sorted(statuses):
-            causes[self.protocol.wrong_field if status == 422 else status].append(_PROBLEMS[status])
-        refusals = {status: Reply(" Or: ".join(causes[status]), self.protocol.problem) for status in causes}
+            causes[self.family.wrong_field if status == 422 else status].append(_PROBLEMS[status])
+        refusals = {status: ReplySpec(" Or: ".join(causes[status]), self.family.problem) for status in causes}
         if self.body:
             # The server sends this before any route runs, so it is always in the native format.
-            refusals[408] = Reply("The body took too long to arrive.", _NATIVE.problem)
+            refusals[408] = ReplySpec("The body took too long to arrive.", _NATIVE.problem)
         return refusals | dict(self.replies)
 
     def _path_parameters(self) -> list[Schema]:
@@ -154,6 +154,6 @@ def _schema(kind: type) -> Schema:
     return {"type": "string"} if kind is str else {"$ref": REFERENCE.format(name=kind.__name__)}
 
 
-def _response(reply: Reply) -> Schema:
+def _response(reply: ReplySpec) -> Schema:
     content = {media_type: {"schema": _schema(kind)} for media_type, kind in reply.content.items()}
     return {"description": reply.description} | ({"content": content} if content else {})

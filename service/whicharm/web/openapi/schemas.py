@@ -38,8 +38,8 @@ def _results(name: str, answer: type[Struct]) -> type[Struct]:
     return msgspec.defstruct(name, [("results", list[item])])
 
 
-Decisions = _results("Decisions", Decision)
-Outcomes = _results("Outcomes", Outcome)
+ChooseResults = _results("Decisions", Decision)
+OutcomeResults = _results("Outcomes", Outcome)
 
 _BY_NAME = means("By name: new ones are added, those left out stay.")
 _PATCHES: dict[str, Any] = {

@@ -18,7 +18,7 @@ from msgspec import Struct, field
 from whicharm.live.calls import Claim, Work
 from whicharm.live.confirming import Confirmer
 from whicharm.problems import internal_error
-from whicharm.web.api.handler import Call, Core, DecisionHandler
+from whicharm.web.api.handler import AdmittedCall, Core, DecisionHandler
 from whicharm.web.messages import Reply
 from whicharm.writer.shards import Shards
 
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 Claims = Collection[Claim]
 Deliver = Callable[[Reply], None]
 # Each lane has its own queue, so that no quick call waits behind a line of slow ones.
-Kind = Literal["quick", "slow", "large", "overloaded"]
+Lane = Literal["quick", "slow", "large", "overloaded"]
 
 # The limit for one queue. Beyond it, waiting would cost a caller more than a fallback does.
 MAX_WAITING_BYTES = 4 * 1024 * 1024
@@ -77,7 +77,7 @@ class Backpressure:
 
 
 class _Waiting(Struct, frozen=True):
-    call: Call
+    call: AdmittedCall
     body: bytes
     deliver: Deliver
     size: int
@@ -85,7 +85,7 @@ class _Waiting(Struct, frozen=True):
 
 
 class _Queue(Struct):
-    kind: Kind
+    lane: Lane
     calls: deque[_Waiting] = field(default_factory=deque)
     size: int = 0
     is_scheduled: bool = False
@@ -96,11 +96,11 @@ class Coalescer:
         self._handler = handler
         self._confirmer = confirmer
         self._backpressure = backpressure
-        self._queues: dict[tuple[Core, bool, Kind], _Queue] = {}
+        self._queues: dict[tuple[Core, bool, Lane], _Queue] = {}
         self.answered_at = 0.0
 
-    def submit(self, call: Call, body: bytes, deliver: Deliver) -> None:
-        if (queue := self._queue(call, _kind(call, body))).size >= MAX_WAITING_BYTES:
+    def submit(self, call: AdmittedCall, body: bytes, deliver: Deliver) -> None:
+        if (queue := self._queue(call, _lane(call, body))).size >= MAX_WAITING_BYTES:
             queue = self._queue(call, "overloaded")
         size = len(body) + _CALL_BYTES[call.route.core]
         queue.calls.append(_Waiting(call, body, deliver, size, time.monotonic()))
@@ -109,9 +109,9 @@ class Coalescer:
             queue.is_scheduled = True
             asyncio.get_running_loop().call_soon(self._gather, queue, 0, 0)
 
-    def _queue(self, call: Call, kind: Kind) -> _Queue:
-        key = call.route.core, call.role == "public", kind
-        return self._queues.get(key) or self._queues.setdefault(key, _Queue(kind))
+    def _queue(self, call: AdmittedCall, lane: Lane) -> _Queue:
+        key = call.route.core, call.role == "public", lane
+        return self._queues.get(key) or self._queues.setdefault(key, _Queue(lane))
 
     def _gather(self, queue: _Queue, seen_bytes: int, quiet_turns: int) -> None:
         """Answers a group of queued calls, once the queue is full or has stopped growing."""
@@ -119,7 +119,7 @@ class Coalescer:
         quiet_turns = quiet_turns + 1 if queue.size == seen_bytes else 0
         if quiet_turns < _QUIET_TURNS and queue.size < _BYTES_AT_ONCE:
             loop.call_soon(self._gather, queue, queue.size, quiet_turns)
-        elif queue.kind == "large" and self._backpressure.holds_back(queue.calls[0].arrived_at):
+        elif queue.lane == "large" and self._backpressure.holds_back(queue.calls[0].arrived_at):
             loop.call_later(_POLL_SECONDS, self._gather, queue, 0, 0)
         else:
             group: list[_Waiting] = []
@@ -129,7 +129,7 @@ class Coalescer:
                 room -= waiting.size
                 queue.size -= waiting.size
             calls = [(each.call, each.body) for each in group]
-            self._resume(self._handler.answer(calls, queue.kind == "overloaded"), None, group, queue)
+            self._resume(self._handler.answer(calls, queue.lane == "overloaded"), None, group, queue)
 
     def _resume(
         self, work: Work[list[Reply]], sent: Claims | None, group: list[_Waiting], queue: _Queue | None
@@ -181,7 +181,7 @@ class Coalescer:
             waiting.deliver(reply)
 
 
-def _kind(call: Call, body: bytes) -> Kind:
+def _lane(call: AdmittedCall, body: bytes) -> Lane:
     """Picks a call's queue by guessing its cost from the raw body, which is not parsed yet."""
     if call.route.is_batch and len(_OBJECT_START.findall(body)) > _LARGE_ITEMS:
         return "large"

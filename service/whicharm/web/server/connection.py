@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from whicharm.problems import Problem, overloaded
 from whicharm.web.messages import Headers, Reply, too_large
-from whicharm.web.server.parsing import Request, RequestReader
+from whicharm.web.server.parsing import HttpRequest, RequestReader
 from whicharm.web.server.routing import Admission, Router
 from whicharm.web.server.wsgi import StreamedReply
 
@@ -39,7 +39,7 @@ _MAX_CACHED_HEADS = 256
 class _CachedHead(NamedTuple):
     """A decision request's head, already parsed and admitted."""
 
-    request: Request
+    request: HttpRequest
     admission: Admission
     body_bytes: int
 
@@ -50,15 +50,15 @@ class Connections:
     def __init__(self, router: Router, idle_seconds: float) -> None:
         self.router = router
         self.idle_seconds = idle_seconds
-        self.open: set[Connection] = set()
+        self.open: set[HttpConnection] = set()
         # By role, so that callers with a public key, or none, cannot take the memory of the others.
         self.held_bytes: dict[str | None, int] = {}
         self.is_stopping = False
         # Keyed by peer and raw head, since an application sends the same few heads over and over.
         self.head_cache: dict[tuple[str, bytes], _CachedHead] = {}
 
-    def __call__(self) -> "Connection":
-        return Connection(self)
+    def __call__(self) -> "HttpConnection":
+        return HttpConnection(self)
 
     def expire(self) -> None:
         now = time.monotonic()
@@ -78,7 +78,7 @@ class Connections:
             await asyncio.sleep(_STOPPING_TICK_SECONDS)
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     def __init__(self, shared: Connections) -> None:
         self._shared = shared
         self._router = shared.router
@@ -173,7 +173,7 @@ class Connection(asyncio.Protocol):
             self._parsed_to += _FEED_BYTES
             self._reader.feed(self._unparsed[self._parsed_to - _FEED_BYTES : self._parsed_to])
 
-    def _act_on(self, request: Request) -> bool:
+    def _act_on(self, request: HttpRequest) -> bool:
         """Admits, dispatches or refuses a request. Returns False if more of its bytes must arrive first."""
         if self._is_dropping_body:
             request.body.clear()
@@ -203,7 +203,7 @@ class Connection(asyncio.Protocol):
             self._refuse(request, overloaded())
         return True
 
-    def _admit(self, request: Request) -> None:
+    def _admit(self, request: HttpRequest) -> None:
         assert request.head
         declared_bytes = request.declared_bytes
         admitted = self._router.admit(request.head, declared_bytes)
@@ -222,7 +222,7 @@ class Connection(asyncio.Protocol):
         )
         self._send(request, admitted)
 
-    def _cache_head(self, request: Request, admission: Admission) -> None:
+    def _cache_head(self, request: HttpRequest, admission: Admission) -> None:
         read, self._single_read = self._single_read, None
         cache = self._shared.head_cache
         if read and admission.call and read[1] == request.declared_bytes:
@@ -230,7 +230,7 @@ class Connection(asyncio.Protocol):
                 cache.clear()
             cache[self._peer, read[0]] = _CachedHead(request, admission, read[1])
 
-    def _dispatch(self, request: Request, admission: Admission, body: bytes) -> None:
+    def _dispatch(self, request: HttpRequest, admission: Admission, body: bytes) -> None:
         self._is_busy, self._admission, self._began_at, self.deadline = True, None, None, math.inf
         self._router.dispatch(admission, body, lambda reply: self._send(request, reply))
 
@@ -246,11 +246,11 @@ class Connection(asyncio.Protocol):
                 self.deadline = self._began_at + PATIENCE_SECONDS
             self._transport.resume_reading()
 
-    def _refuse(self, request: Request, problem: Problem) -> None:
+    def _refuse(self, request: HttpRequest, problem: Problem) -> None:
         request.is_last = True
         self._send(request, self._router.refuse(request.head, problem))
 
-    def _send(self, request: Request, reply: Reply | StreamedReply) -> None:
+    def _send(self, request: HttpRequest, reply: Reply | StreamedReply) -> None:
         self._is_busy = True
         if self._transport.is_closing():
             self._hold(0)
@@ -267,7 +267,7 @@ class Connection(asyncio.Protocol):
         self._task = asyncio.create_task(sending)
         self._task.add_done_callback(lambda task: self._sent(request, task))
 
-    async def _send_in_pieces(self, request: Request, reply: Reply | StreamedReply) -> None:
+    async def _send_in_pieces(self, request: HttpRequest, reply: Reply | StreamedReply) -> None:
         length = reply.length if isinstance(reply, StreamedReply) else len(reply.body)
         is_chunked = length is None and request.version == "1.1"
         # Under HTTP/1.0, as from nginx by default, a reply of unknown length ends where the connection does.
@@ -293,7 +293,7 @@ class Connection(asyncio.Protocol):
             self.deadline = math.inf
         await asyncio.sleep(0)
 
-    def _sent(self, request: Request, task: "asyncio.Task[None]") -> None:
+    def _sent(self, request: HttpRequest, task: "asyncio.Task[None]") -> None:
         self._task = None
         if not task.cancelled() and task.exception() is None:
             self._finish(request)
@@ -303,7 +303,7 @@ class Connection(asyncio.Protocol):
         self._hold(0)
         self._transport.abort()
 
-    def _finish(self, request: Request) -> None:
+    def _finish(self, request: HttpRequest) -> None:
         self._received_bytes = max(0, len(self._unparsed) - self._parsed_to)
         self._hold(self._received_bytes)
         if self._began_at:
@@ -371,11 +371,11 @@ def _cut(data: bytes) -> Iterable[bytes]:
     return (data[start : start + _WRITE_BYTES] for start in range(0, len(data), _WRITE_BYTES))
 
 
-def _unless_head(request: Request, data: bytes) -> bytes:
+def _unless_head(request: HttpRequest, data: bytes) -> bytes:
     return b"" if request.head and request.head.method == "HEAD" else data
 
 
-def _head(request: Request, reply: Reply | StreamedReply, length: int | None) -> bytes:
+def _head(request: HttpRequest, reply: Reply | StreamedReply, length: int | None) -> bytes:
     if reply.status in (204, 304):
         framing = b""
     elif length is None:

@@ -19,7 +19,7 @@ MAX_TARGET_BYTES = 8190
 _HOST = re.compile(rb"[\w.~%!$&'()*+,;=:\[\]-]*")
 
 
-class Request(Struct):
+class HttpRequest(Struct):
     """One request, filled in as its bytes arrive."""
 
     target: bytes = b""
@@ -41,10 +41,10 @@ class RequestReader:
     """Parses the bytes fed to it into `requests`. The `on_…` methods are httptools' callbacks."""
 
     def __init__(self, peer: str) -> None:
-        self.requests: deque[Request] = deque()  # begun, and not yet taken by the connection
+        self.requests: deque[HttpRequest] = deque()  # begun, and not yet taken by the connection
         self._peer = peer
         self._parser = HttpRequestParser(self)
-        self._current = Request()
+        self._current = HttpRequest()
         self._framing_bytes = 0  # fed since the last piece of a body, or the end of a head
 
     def feed(self, data: bytes) -> None:
@@ -64,7 +64,7 @@ class RequestReader:
         self._current.problem = self._current.problem or problem
 
     def on_message_begin(self) -> None:
-        self._current = Request()
+        self._current = HttpRequest()
         self.requests.append(self._current)
 
     def on_url(self, part: bytes) -> None:
@@ -99,7 +99,7 @@ class RequestReader:
 
     def on_message_complete(self) -> None:
         self._current.is_complete = True
-        self._current = Request()  # so that an idle connection keeps no head
+        self._current = HttpRequest()  # so that an idle connection keeps no head
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Parses a request again without its Upgrade header, which makes httptools skip the body."""

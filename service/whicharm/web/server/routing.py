@@ -9,7 +9,7 @@ from flask import Flask
 
 from whicharm.problems import Problem
 from whicharm.web.api import admin
-from whicharm.web.api.handler import Call, route_of
+from whicharm.web.api.handler import AdmittedCall, route_of
 from whicharm.web.dashboard import sessions
 from whicharm.web.messages import (
     MAX_ADMIN_BODY_BYTES,
@@ -34,7 +34,7 @@ Send = Callable[[Reply | StreamedReply], None]
 
 class Admission(NamedTuple):
     head: Head
-    call: Call | None  # None if Flask answers the request
+    call: AdmittedCall | None  # None if Flask answers the request
     limit_bytes: int
     role: str | None
 

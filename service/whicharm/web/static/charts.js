@@ -1,4 +1,4 @@
-// Draws each .chart from the series in its data-chart attribute, in the page's own colours.
+// Plots each .chart from the series in its data-chart attribute, in the page's own colours.
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
@@ -42,7 +42,7 @@ function axis({ title, format, ...rest }) {
   };
 }
 
-export function drawCharts() {
+export function plotCharts() {
   for (const element of document.querySelectorAll(".chart")) {
     const chart = JSON.parse(element.dataset.chart);
     const layout = {
@@ -62,4 +62,4 @@ export function eraseCharts(parent) {
   for (const element of parent.querySelectorAll(".chart")) Plotly.purge(element);
 }
 
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", plotCharts);

@@ -1,5 +1,5 @@
 // Keeps #live up to date, without taking away what the reader is using.
-import { drawCharts, eraseCharts } from "./charts.js";
+import { plotCharts, eraseCharts } from "./charts.js";
 
 const PERIOD_MS = 3000;
 const PATIENCE_MS = 8000;
@@ -21,7 +21,7 @@ function replaceWith(fresh) {
   live.replaceChildren(...fresh.childNodes);
   live.querySelectorAll(".scroll").forEach((each, place) => (each.scrollLeft = scrolled[place] ?? 0));
   focusable().find((each) => identity(each) === focused)?.focus({ preventScroll: true });
-  drawCharts();
+  plotCharts();
 }
 
 async function refresh() {
@@ -36,5 +36,5 @@ async function refresh() {
   setTimeout(refresh, PERIOD_MS);
 }
 
-drawCharts();
+plotCharts();
 setTimeout(refresh, PERIOD_MS);

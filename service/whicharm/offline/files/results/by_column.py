@@ -11,8 +11,8 @@ from whicharm.offline.files import cells, names
 from whicharm.offline.files.columns import Wanted, key, matches
 from whicharm.offline.files.results import by_variant
 from whicharm.offline.files.results.headers import HEADERS
-from whicharm.offline.files.results.outcomes import BINARY, SHARES, Outcomes, scales
-from whicharm.offline.files.results.roles import Roles
+from whicharm.offline.files.results.outcomes import BINARY, SHARES, PastTest, scales
+from whicharm.offline.files.results.roles import ColumnRoles
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.results.success import UserOutcomes
 from whicharm.offline.files.table import CHUNK_ROWS, Chunk, Table
@@ -33,7 +33,7 @@ _HAS_DATES = (
 )
 
 
-def variant_places(roles: Roles) -> list[int]:
+def variant_places(roles: ColumnRoles) -> list[int]:
     """Returns the positions of the variants' columns, or [] if the file has no column per variant.
 
     The file has one if its rows are labelled as trials and successes, or if its headers look like variants.
@@ -62,8 +62,8 @@ def source(table: Table, places: Sequence[int]) -> Source:
     return Source(table, "column_per_variant", variants)
 
 
-def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
-    outcomes, rewards = Outcomes("column_per_variant", {}), UserOutcomes(file)
+def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
+    outcomes, rewards = PastTest("column_per_variant", {}), UserOutcomes(file)
     for each in sources:
         own = _totals(each) if _is_summary(each.table) else _trials(each, rewards, file.missing_reward)
         for variant, sample in own.variants.items():
@@ -78,10 +78,12 @@ def _is_summary(table: Table) -> bool:
     return all(matches(HEADERS, name, table.sample[0]) for name in _SUMMARY.required)
 
 
-def _trials(source: Source, rewards: UserOutcomes, missing_reward: float | None) -> Outcomes:
+def _trials(source: Source, rewards: UserOutcomes, missing_reward: float | None) -> PastTest:
     """Reads a file in which each cell is one user's outcome."""
-    table, outcomes = source.table, Outcomes("column_per_variant", {}, dict.fromkeys(source.places, Sample()))
-    rows, ends, last = 0, dict.fromkeys(source.places, 0), None
+    table = source.table
+    outcomes = PastTest("column_per_variant", {}, dict.fromkeys(source.places, Sample()))
+    ends = dict.fromkeys(source.places, 0)  # the rows up to each variant's last filled cell
+    rows, last = 0, None
     chunk_rows = max(_CHUNK_CELLS // len(source.places), 10)
     for chunk in map(_without_totals, table.chunks(source.places | {_LABEL: 0}, chunk_rows)):
         for variant in source.places:
@@ -107,7 +109,7 @@ def _without_totals(chunk: Chunk) -> Chunk:
     return chunk.only([text not in labels for text in chunk.columns[_LABEL]]) if labels else chunk
 
 
-def _refuse_a_total(last: Chunk, outcomes: Outcomes, rows: int) -> None:
+def _refuse_a_total(last: Chunk, outcomes: PastTest, rows: int) -> None:
     """Raises a Problem if the last row is the sum of the rows above, and so no user's outcome."""
     for variant, sample in outcomes.variants.items():
         text = last.columns[variant][-1]
@@ -117,11 +119,11 @@ def _refuse_a_total(last: Chunk, outcomes: Outcomes, rows: int) -> None:
     raise bad_file(last.path, f"row {last.rows[-1]} is the sum of the rows above it. Delete it.")
 
 
-def _totals(source: Source) -> Outcomes:
+def _totals(source: Source) -> PastTest:
     """Reads a summary whose first column labels a row of trials and a row of successes."""
     chunk = next(source.table.chunks(source.places | {_LABEL: 0}))
     positions = _SUMMARY.places(chunk.path, chunk.columns[_LABEL])
-    outcomes = Outcomes("column_per_variant", {})
+    outcomes = PastTest("column_per_variant", {})
     for variant in source.places:
         texts = {name: [chunk.columns[variant][position]] for name, position in positions.items()}
         # Each is read from its own row first, so that a bad cell is reported where it is.

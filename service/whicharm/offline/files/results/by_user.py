@@ -12,7 +12,7 @@ from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names, trial_rows
 from whicharm.offline.files.results.headers import is_among
 from whicharm.offline.files.results.metrics import OneMetric
-from whicharm.offline.files.results.outcomes import BINARY, Outcomes, scales
+from whicharm.offline.files.results.outcomes import BINARY, PastTest, scales
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.results.success import UserOutcomes
 from whicharm.offline.files.table import Chunk
@@ -27,11 +27,11 @@ _PARTITIONS = 32
 _NO_USER = cells.BLANKS | {"undefined", "(not set)"}
 
 
-def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
+def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
     headers, rewards, metric = sources[0].headers, UserOutcomes(file), OneMetric()
     if "matured" in headers and file.success is not None:
         raise bad_file(file.name, "it is an export, whose outcomes are numbers. Leave out --success.")
-    tally = _Tally(headers, rewards, file.experiment, _have_local_ids(sources))
+    tally = _UserTotals(headers, rewards, file.experiment, _have_local_ids(sources))
     chunks = (chunk for source in sources for chunk in source.chunks({"label": 0}))
     for chunk in map(trial_rows.without_totals, trial_rows.of_one_export(chunks, "user")):
         metric.check(chunk)
@@ -90,7 +90,7 @@ class _Users:
             yield own, np.bincount(user_of, rewards).astype(float), rows, crossed
 
 
-class _Tally:
+class _UserTotals:
     """Adds up rows of users into a sample for each variant of each experiment.
 
     Rows that name no experiment belong to `name`. With `ids_are_local`, equal ids in two variants are two
@@ -136,7 +136,7 @@ class _Tally:
             self._users.add(trial_rows.fingerprints(users), groups[known], rewards[known])
         self._count(groups[~known], rewards[~known])
 
-    def finish(self) -> dict[str, Outcomes]:
+    def finish(self) -> dict[str, PastTest]:
         groups: dict[str, dict[str, int]] = {}
         for (experiment, variant), number in self._groups.items():
             groups.setdefault(experiment, {})[variant] = number
@@ -156,7 +156,7 @@ class _Tally:
         for experiment, numbers in groups.items():
             if not numbers:
                 continue
-            outcomes = experiments[experiment] = Outcomes("row_per_user", self._headers)
+            outcomes = experiments[experiment] = PastTest("row_per_user", self._headers)
             outcomes.failures = list(self._rewards.failures)
             # Rows come in random order, so the control is guessed from the names.
             for variant in names.control_first(numbers):

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names
 from whicharm.offline.files.results.metrics import OneMetric
-from whicharm.offline.files.results.outcomes import SHARES, SIGNED, Outcomes
+from whicharm.offline.files.results.outcomes import SHARES, SIGNED, PastTest
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.table import Chunk
-from whicharm.offline.files.trial_rows import Rewards
+from whicharm.offline.files.trial_rows import RewardReader
 from whicharm.problems import Problem, bad_file
 
 _COUNTS = ("trials", "successes", "rate", "mean", "sd")
@@ -21,7 +21,7 @@ _MOST_TRIALS = 1e15
 _NOTHING = Sample()
 
 
-class _Row(NamedTuple):
+class _TotalsRow(NamedTuple):
     path: Path | str
     number: int
     sample: Sample
@@ -31,10 +31,10 @@ class _Row(NamedTuple):
         return bad_file(self.path, f"row {self.number}{complaint}")
 
 
-def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
-    experiments: dict[str, Outcomes] = {}
+def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
+    experiments: dict[str, PastTest] = {}
     # Each experiment's rows, by variant and period.
-    groups: dict[str, dict[tuple[str, str], list[_Row]]] = {}
+    groups: dict[str, dict[tuple[str, str], list[_TotalsRow]]] = {}
     spellings, metric = names.Spellings(), OneMetric()
     for source in sources:
         places, headers, others = source.places, source.headers, source.others
@@ -51,7 +51,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
             )
             for position, (experiment, variant, period) in enumerate(keys):
                 if experiment not in experiments:
-                    experiments[experiment], groups[experiment] = Outcomes("row_per_variant", headers), {}
+                    experiments[experiment], groups[experiment] = PastTest("row_per_variant", headers), {}
                 outcomes, sample = experiments[experiment], _NOTHING if is_blank[position] else next(counted)
                 if is_blank[position]:
                     of_file = f" of {chunk.path}" if file.more else ""
@@ -61,7 +61,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, Outcomes]:
                 if "headline" in places and (headline := chunk.columns["headline"][position]):
                     outcomes.headlines[variant] = headline
                 rest = tuple(chunk.columns[name][position] for name in others)
-                row = _Row(chunk.path, chunk.rows[position], sample, rest)
+                row = _TotalsRow(chunk.path, chunk.rows[position], sample, rest)
                 groups[experiment].setdefault((variant, period), []).append(row)
     for experiment, outcomes in experiments.items():
         _add_up(outcomes, groups[experiment])
@@ -75,7 +75,7 @@ def samples(chunk: Chunk, least_trials: int) -> Iterator[Sample]:
         if not (least_trials <= count <= _MOST_TRIALS and count.is_integer()):
             raise chunk.bad_cell(position, "trials", f"must be a whole number, {least_trials} or more")
     if "mean" in chunk.columns:
-        means, deviations = (Rewards(None).numbers(chunk, name).tolist() for name in ("mean", "sd"))
+        means, deviations = (RewardReader(None).numbers(chunk, name).tolist() for name in ("mean", "sd"))
         for position, (count, mean, deviation) in enumerate(zip(trials, means, deviations, strict=True)):
             if deviation < 0:
                 raise chunk.bad_cell(position, "sd", "is negative")
@@ -110,8 +110,8 @@ def _without_strays(chunk: Chunk, time_column: str | None) -> tuple[Chunk, list[
     ]
 
 
-def _add_up(outcomes: Outcomes, groups: dict[tuple[str, str], list[_Row]]) -> None:
-    last_rows: dict[str, _Row] = {}
+def _add_up(outcomes: PastTest, groups: dict[tuple[str, str], list[_TotalsRow]]) -> None:
+    last_rows: dict[str, _TotalsRow] = {}
     for (variant, period), rows in groups.items():
         parts = _parts(variant, period, rows)
         sample = reduce(Sample.merged, [row.sample for row in parts], _NOTHING)
@@ -132,7 +132,7 @@ def _add_up(outcomes: Outcomes, groups: dict[tuple[str, str], list[_Row]]) -> No
     _drop_total(outcomes.variants, last_rows)
 
 
-def _parts(variant: str, period: str, rows: list[_Row]) -> list[_Row]:
+def _parts(variant: str, period: str, rows: list[_TotalsRow]) -> list[_TotalsRow]:
     """Returns which rows of one variant and period to add up. Subtotals are dropped, and repeats refused."""
     rows = [row for row in rows if row.sample.trials]
     if len(rows) < 2:
@@ -158,7 +158,7 @@ def _parts(variant: str, period: str, rows: list[_Row]) -> list[_Row]:
     return parts
 
 
-def _drop_total(variants: dict[str, Sample], last_rows: dict[str, _Row]) -> None:
+def _drop_total(variants: dict[str, Sample], last_rows: dict[str, _TotalsRow]) -> None:
     """Removes a "variant" that is really the labelled total of the others. Refuses an unlabelled total."""
     all_trials, all_totals, _ = map(sum, zip(*variants.values(), strict=True))
     half = next((name for name, sample in variants.items() if 2 * sample.trials == all_trials), None)

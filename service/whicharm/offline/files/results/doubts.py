@@ -10,7 +10,7 @@ from statistics import median
 from whicharm.offline.files import columns, names
 from whicharm.offline.files.results.headers import FREQUENCIES, VISITS, is_among
 from whicharm.offline.files.results.likely import Column
-from whicharm.offline.files.results.roles import Roles, option
+from whicharm.offline.files.results.roles import ColumnRoles, option
 from whicharm.problems import Problem
 
 # One user seldom has this many visits, and a row of totals seldom has fewer.
@@ -18,7 +18,7 @@ _MANY_VISITS = 50
 _MANY_ROWS = 100
 
 
-def check_variant(roles: Roles) -> None:
+def check_variant(roles: ColumnRoles) -> None:
     """Raises a Problem if the variant's column was guessed from its header, but another holds `control`."""
     taken = roles.find("variant")
     if not taken or "variant" in roles.named or is_among(taken.header, ["variant"]):
@@ -31,7 +31,7 @@ def check_variant(roles: Roles) -> None:
             raise roles.bad(f"{both} could each be the variant. Choose with --variant-column.")
 
 
-def check_one_variant(roles: Roles) -> None:
+def check_one_variant(roles: ColumnRoles) -> None:
     """Raises a Problem if a file that is about to be read as one variant has a column of variants."""
     for column in roles.columns:
         is_named = column.hints_at("variant") or names.are_variants(column.counts)
@@ -42,7 +42,7 @@ def check_one_variant(roles: Roles) -> None:
             )
 
 
-def check_totals(roles: Roles) -> None:
+def check_totals(roles: ColumnRoles) -> None:
     """Raises a Problem if rows that were taken for totals of trials and successes may be something else."""
     trials, outcome = roles.find("trials"), roles.find("successes")
     if not (trials and outcome and trials.numbers and outcome.numbers):
@@ -57,7 +57,7 @@ def check_totals(roles: Roles) -> None:
         _check_that_rows_add_up(roles, trials, outcome)
 
 
-def _check_repeats(roles: Roles, trials: Column, outcome: Column) -> None:
+def _check_repeats(roles: ColumnRoles, trials: Column, outcome: Column) -> None:
     """Raises a Problem if a variant's several rows may be single users, or counts of each outcome."""
     may_be_visits = is_among(trials.header, VISITS) and not _is_many(trials)
     if may_be_visits and not {"trials", "successes"} & set(roles.named):
@@ -67,7 +67,7 @@ def _check_repeats(roles: Roles, trials: Column, outcome: Column) -> None:
         raise _counts_outcomes(roles, outcome, trials, remedy)
 
 
-def _check_that_rows_add_up(roles: Roles, trials: Column, outcome: Column) -> None:
+def _check_that_rows_add_up(roles: ColumnRoles, trials: Column, outcome: Column) -> None:
     """Raises a Problem if adding up each variant's rows would seem to count the same users twice."""
     keys = _cells(roles, "experiment", "variant")
     by_variant: defaultdict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
@@ -100,7 +100,7 @@ def _repeat_their_trials(rows: list[tuple[float, float]]) -> bool:
     return not set(sums).isdisjoint(2 * each for each in sums)
 
 
-def check_users(roles: Roles) -> None:
+def check_users(roles: ColumnRoles) -> None:
     """Raises a Problem if rows that were taken for single users, but have no user id, may be totals."""
     outcome = roles.find("reward")
     if not (outcome and outcome.numbers) or "reward" in roles.named:
@@ -124,7 +124,7 @@ def check_users(roles: Roles) -> None:
         )
 
 
-def look_like_totals(roles: Roles) -> bool:
+def look_like_totals(roles: ColumnRoles) -> bool:
     """Guesses whether each row is a total over many users, and not one user with a count of visits."""
     trials = roles.find("trials")
     if not (trials and trials.numbers) or roles.has("user"):
@@ -136,7 +136,7 @@ def _is_many(trials: Column) -> bool:
     return median(trials.numbers[text] for text in trials.cells if text in trials.numbers) >= _MANY_VISITS
 
 
-def _has_a_row_for_each_period(roles: Roles) -> bool:
+def _has_a_row_for_each_period(roles: ColumnRoles) -> bool:
     """Returns whether the file has one row for each variant and date, as daily totals do."""
     periods, variants = roles.find("date") or roles.find("period"), roles.find("variant")
     if not periods or _repeats(roles):
@@ -147,17 +147,17 @@ def _has_a_row_for_each_period(roles: Roles) -> bool:
     return not any(":" in text for text in periods.counts)
 
 
-def _repeats(roles: Roles) -> bool:
+def _repeats(roles: ColumnRoles) -> bool:
     """Returns whether a variant has several rows in one period."""
     keys = _cells(roles, "experiment", "variant", "date", "period")
     return max(len(set(zip(*keys, strict=True))), 1) < len(roles.columns[0].cells)
 
 
-def _cells(roles: Roles, *wanted: str) -> list[list[str]]:
+def _cells(roles: ColumnRoles, *wanted: str) -> list[list[str]]:
     return [column.cells for role in wanted if (column := roles.find(role))]
 
 
-def _users_or_totals(roles: Roles, outcome: Column, trials: Column) -> Problem:
+def _users_or_totals(roles: ColumnRoles, outcome: Column, trials: Column) -> Problem:
     totals = f"{option('trials', trials.header)} {option('successes', outcome.header)}"
     return roles.bad(
         f"its rows could be users or totals. If each is one user, give {option('reward', outcome.header)}. "
@@ -165,7 +165,7 @@ def _users_or_totals(roles: Roles, outcome: Column, trials: Column) -> Problem:
     )
 
 
-def _counts_outcomes(roles: Roles, outcome: Column, counts: Column, remedy: str) -> Problem:
+def _counts_outcomes(roles: ColumnRoles, outcome: Column, counts: Column, remedy: str) -> Problem:
     return roles.bad(
         f"`{counts.header}` seems to count the users who have each value of `{outcome.header}`. Give a row "
         f"for each variant with its trials and successes, {remedy}."

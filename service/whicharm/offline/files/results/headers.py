@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from whicharm.offline.files import columns
-from whicharm.offline.files.columns import Headers
+from whicharm.offline.files.columns import AcceptedHeaders
 
 _USERS = ("user id", "user", "visitor id", "customer id", "client id", "uid", "anonymous id", "device id")
 # Headers for trials that may also count one user's own visits.
@@ -19,7 +19,7 @@ def _counted(headers: Sequence[str]) -> list[str]:
 
 
 _CLICKS = ("link clicks", "website clicks")
-HEADERS: Headers = {
+HEADERS: AcceptedHeaders = {
     "variant": (["variant"], columns.VARIANT),
     "trials": (["trials"], columns.TRIALS, _counted(columns.TRIALS)),
     "successes": (

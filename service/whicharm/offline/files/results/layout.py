@@ -1,11 +1,11 @@
 """Works out whether a results file has a row per user, a row per variant or a column per variant."""
 
 from whicharm.offline.files import columns, names
-from whicharm.offline.files.columns import Headers, Wanted
+from whicharm.offline.files.columns import AcceptedHeaders, Wanted
 from whicharm.offline.files.results import by_column, doubts
 from whicharm.offline.files.results.headers import EVENTS, FREQUENCIES, HEADERS, is_among
 from whicharm.offline.files.results.likely import Column
-from whicharm.offline.files.results.roles import Roles
+from whicharm.offline.files.results.roles import ColumnRoles
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.table import Table
 
@@ -13,7 +13,7 @@ from whicharm.offline.files.table import Table
 _SIZES = (*FREQUENCIES, "size", "sample size")
 
 
-def accepted_headers(file: ResultsFile) -> Headers:
+def accepted_headers(file: ResultsFile) -> AcceptedHeaders:
     outcomes = {"reward": (["reward"], [*columns.REWARD, *EVENTS])} if file.success is not None else {}
     return columns.with_options({**HEADERS, **outcomes}, file.columns)
 
@@ -31,7 +31,7 @@ def lay_out(table: Table, file: ResultsFile, variant_header: str | None, own_var
     If no header marks the variant's column, the column `variant_header` is used. Failing that, every row
     belongs to the variant `own_variant`.
     """
-    roles = Roles(table, accepted_headers(file), file.columns)
+    roles = ColumnRoles(table, accepted_headers(file), file.columns)
     if file.variant_columns:
         wanted = Wanted(file.variant_columns)
         return by_column.source(table, list(wanted.places(table.path, table.header).values()))
@@ -39,7 +39,7 @@ def lay_out(table: Table, file: ResultsFile, variant_header: str | None, own_var
     if not has_known_column and (places := by_column.variant_places(roles)):
         return by_column.source(table, places)
     if variant_header and not roles.has("variant") and columns.matches({}, variant_header, table.header):
-        roles = Roles(table, roles.headers, {**file.columns, "variant": variant_header})
+        roles = ColumnRoles(table, roles.headers, {**file.columns, "variant": variant_header})
     if roles.has("variant"):
         own_variant = None
         doubts.check_variant(roles)
@@ -52,7 +52,7 @@ def lay_out(table: Table, file: ResultsFile, variant_header: str | None, own_var
     return Source(table, "row_per_user", _places_of_users(roles, required), own_variant)
 
 
-def _accept_summary(roles: Roles) -> None:
+def _accept_summary(roles: ColumnRoles) -> None:
     """Accepts a pair of headers such as `mean_spend` and `std_spend` as the mean and the deviation."""
     if roles.has("user", "successes", "reward"):
         return
@@ -64,7 +64,7 @@ def _accept_summary(roles: Roles) -> None:
         roles.accept("sd", deviations)
 
 
-def _has_totals(roles: Roles, file: ResultsFile) -> bool:
+def _has_totals(roles: ColumnRoles, file: ResultsFile) -> bool:
     if {"trials", "mean", "sd"} & set(roles.named):
         return True
     trials = roles.find("trials")
@@ -77,7 +77,7 @@ def _has_totals(roles: Roles, file: ResultsFile) -> bool:
     return not roles.has("user") and (bool(trials) or is_summary or "successes" in roles.named)
 
 
-def _places_of_totals(roles: Roles, file: ResultsFile, required: list[str]) -> dict[str, int]:
+def _places_of_totals(roles: ColumnRoles, file: ResultsFile, required: list[str]) -> dict[str, int]:
     if file.success is not None:
         raise roles.bad("its rows are totals, and --success is for one user's outcome.")
     if "reward" in roles.named:
@@ -101,7 +101,7 @@ def _places_of_totals(roles: Roles, file: ResultsFile, required: list[str]) -> d
     return places
 
 
-def _places_of_users(roles: Roles, required: list[str]) -> dict[str, int]:
+def _places_of_users(roles: ColumnRoles, required: list[str]) -> dict[str, int]:
     if "successes" in roles.named:
         roles.named["reward"] = roles.named.pop("successes")
     if roles.has("matured"):

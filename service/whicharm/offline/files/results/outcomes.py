@@ -12,7 +12,7 @@ BINARY, SHARES, AMOUNTS, SIGNED = range(4)
 
 
 @dataclass
-class Outcomes:
+class PastTest:
     shape: Shape
     columns: dict[str, str]  # the file's header for each column that was read
     variants: dict[str, Sample] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from pathlib import Path
 from whicharm.offline.files import names
 from whicharm.offline.files.columns import Wanted, key
 from whicharm.offline.files.results import by_column, by_user, by_variant, layout
-from whicharm.offline.files.results.outcomes import Outcomes
+from whicharm.offline.files.results.outcomes import PastTest
 from whicharm.offline.files.results.roles import NAMEABLE
 from whicharm.offline.files.results.source import ResultsFile as ResultsFile
 from whicharm.offline.files.results.source import Source
@@ -22,7 +22,7 @@ _READERS = {
 _OUTCOMES = ("reward", "successes", "rate", "mean")
 
 
-def read_results(file: ResultsFile) -> dict[str, Outcomes]:
+def read_results(file: ResultsFile) -> dict[str, PastTest]:
     """Returns the outcomes by experiment. A file without an `experiment` column is one, named after it."""
     _check_options(file)
     known = Wanted([*NAMEABLE, *file.variant_columns], headers=layout.accepted_headers(file))
@@ -44,7 +44,7 @@ def read_results(file: ResultsFile) -> dict[str, Outcomes]:
     return experiments
 
 
-def read_outcomes(file: ResultsFile, experiment: str | None) -> tuple[str, Outcomes]:
+def read_outcomes(file: ResultsFile, experiment: str | None) -> tuple[str, PastTest]:
     """Returns the name and outcomes of the named experiment, or of the file's only one."""
     experiments = read_results(file)
     name = names.pick_experiment(file.name, experiment, experiments)

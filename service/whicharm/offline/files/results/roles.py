@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from whicharm.offline.files import names
-from whicharm.offline.files.columns import Headers, Wanted, matches
+from whicharm.offline.files.columns import AcceptedHeaders, Wanted, matches
 from whicharm.offline.files.results.likely import Column, suggest
 from whicharm.offline.files.table import Table
 from whicharm.problems import Problem, bad_file
@@ -13,10 +13,10 @@ from whicharm.problems import Problem, bad_file
 NAMEABLE = ("variant", "trials", "successes", "reward", "mean", "sd", "user")
 
 
-class Roles:
+class ColumnRoles:
     """The columns of one file, looked up by the role that they play."""
 
-    def __init__(self, table: Table, headers: Headers, named: Mapping[str, str]) -> None:
+    def __init__(self, table: Table, headers: AcceptedHeaders, named: Mapping[str, str]) -> None:
         self.table, self.headers = table, dict(headers)
         wanted = Wanted(list(named), headers={role: [[header]] for role, header in named.items()})
         self.named = wanted.places(table.path, table.header)

@@ -7,7 +7,7 @@ import numpy as np
 from whicharm.offline.files import cells, names
 from whicharm.offline.files.results.source import ResultsFile
 from whicharm.offline.files.table import Chunk
-from whicharm.offline.files.trial_rows import Rewards
+from whicharm.offline.files.trial_rows import RewardReader
 from whicharm.policies import Floats
 from whicharm.problems import bad_file
 
@@ -19,7 +19,8 @@ _MOST_FAILURES = 20
 class UserOutcomes:
     def __init__(self, file: ResultsFile) -> None:
         advice = "If the outcomes are words, name the one that is a success with --success"
-        self._numbers, self._missing = Rewards(file.missing_reward, for_words=advice), file.missing_reward
+        self._numbers = RewardReader(file.missing_reward, for_words=advice)
+        self._missing = file.missing_reward
         self._typed, self._has_success = file.success, False
         self.failures: dict[str, None] = {}  # the first words that were not the success
         self.exposure: str | None = None  # a word which shows that the rows are events

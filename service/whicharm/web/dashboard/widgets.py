@@ -24,14 +24,14 @@ _GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 _LONG_TEXT = 1000
 
 
-class Control(NamedTuple):
+class Widget(NamedTuple):
     read: Callable[[str], Any]
     show: Callable[[Any], str] = str
     kind: Literal["text", "lines", "select", "datetime-local"] = "text"
     options: Mapping[str, str] = MappingProxyType({})
 
 
-def control_for(name: str, kind: inspect.Type, stored: Any = None) -> Control:
+def widget_for(name: str, kind: inspect.Type, stored: Any = None) -> Widget:
     match kind:
         case inspect.BoolType():
             return choice({"no": False, "yes": True})
@@ -45,17 +45,17 @@ def control_for(name: str, kind: inspect.Type, stored: Any = None) -> Control:
             return _bounded(kind, _number, _digits)
         case inspect.StrType():
             is_long = (kind.max_length or 0) > _LONG_TEXT
-            return Control(partial(_text, kind), kind="lines" if is_long else "text")
+            return Widget(partial(_text, kind), kind="lines" if is_long else "text")
         case inspect.VarTupleType(item_type=inspect.StrType() as item):
-            return Control(partial(_lines, kind, item, stored or ()), "\n".join, "lines")
+            return Widget(partial(_lines, kind, item, stored or ()), "\n".join, "lines")
         case inspect.DateTimeType():
-            return Control(_moment, lambda moment: f"{moment:%Y-%m-%dT%H:%M}", "datetime-local")
+            return Widget(_moment, lambda moment: f"{moment:%Y-%m-%dT%H:%M}", "datetime-local")
         case inspect.RawType():
-            return Control(_payload, lambda raw: "" if raw == payloads.NULL else bytes(raw).decode())
-    raise TypeError(f"No control for {name}: {kind}")
+            return Widget(_payload, lambda raw: "" if raw == payloads.NULL else bytes(raw).decode())
+    raise TypeError(f"No widget for {name}: {kind}")
 
 
-def choice(values: dict[str, Any]) -> Control:
+def choice(values: dict[str, Any]) -> Widget:
     def read(text: str) -> Any:
         if text not in values:
             raise ValueError("Pick one from the list.")
@@ -64,7 +64,7 @@ def choice(values: dict[str, Any]) -> Control:
     def show(value: Any) -> str:
         return next(text for text, own in values.items() if own == value)
 
-    return Control(read, show, "select", {text: OPTIONS.get(text, text.capitalize()) for text in values})
+    return Widget(read, show, "select", {text: OPTIONS.get(text, text.capitalize()) for text in values})
 
 
 def _number(text: str) -> Decimal:
@@ -109,7 +109,7 @@ def _duration(seconds: float) -> str:
 
 def _bounded(
     kind: inspect.IntType | inspect.FloatType, parse: Callable[[str], Decimal], show: Callable[[float], str]
-) -> Control:
+) -> Widget:
     def read(text: str) -> float:
         number = float(parse(text))
         if kind.ge is not None and kind.le is not None and not kind.ge <= number <= kind.le:
@@ -118,7 +118,7 @@ def _bounded(
             raise ValueError("Leave out the fraction.")
         return int(number) if isinstance(kind, inspect.IntType) else number
 
-    return Control(read, show)
+    return Widget(read, show)
 
 
 def _text(kind: inspect.StrType, text: str) -> str:
