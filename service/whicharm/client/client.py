@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar, cast
 
-from . import choosing, rewarding, visitors
+from . import choosing, rewarding
 from .admin import Admin
-from .messages import ChooseRequest, Decision, Outcome, RewardRequest
+from .messages import DEFAULT_ID, NOT_A_TRIAL, ChooseRequest, Decision, Outcome, RewardRequest
 from .problems import Problem, invalid
 from .rewarding import Retries
-from .transport import Transport
+from .sending import log_failure, send_batch, twice_if_dropped
+from .transport import Json, Transport
 
 _Self = TypeVar("_Self", bound="Client")
 
@@ -110,15 +112,16 @@ class Client:
         Takes the decision or its id, and waits up to `choose_seconds`. If the call fails, logs why and
         returns the status `failed`.
         """
-        return visitors.expose(self._transport, _id_of(decision), self._choose_seconds)
+        if _id_of(decision) == DEFAULT_ID:
+            return NOT_A_TRIAL
+        return self._post("/expose", {"decision_id": _id_of(decision)})
 
     def identify(self, user_id: str | int, anonymous_id: str | int) -> Outcome:
         """Links an account to the device that it signed in on, in every live experiment. Safe to repeat.
 
         Waits for `choose_seconds`. If the call fails, logs why and returns the status `failed`.
         """
-        body = {"user_id": user_id, "anonymous_id": anonymous_id}
-        return visitors.post(self._transport, "/identify", body, self._choose_seconds)
+        return self._post("/identify", {"user_id": user_id, "anonymous_id": anonymous_id})
 
     def choose_batch(self, requests: Iterable[ChooseRequest]) -> list[Decision | Problem]:
         """Returns a decision for each of up to 1,000 requests, in order.
@@ -134,7 +137,26 @@ class Client:
 
     def expose_batch(self, decisions: Iterable[Decision | str]) -> list[Outcome]:
         """Exposes up to 1,000 decisions (or their ids) as `expose` does. The outcomes are in order."""
-        return visitors.expose_batch(self._transport, list(map(_id_of, decisions)), self._choose_seconds)
+        ids = list(map(_id_of, decisions))
+        bodies = [{"decision_id": each} for each in ids if each != DEFAULT_ID]
+        try:
+            send = partial(send_batch, self._transport, "/expose/batch", bodies, Outcome)
+            results = twice_if_dropped(send, self._choose_seconds)
+        except Problem as problem:
+            results = [problem] * len(bodies)
+        if problems := [each for each in results if isinstance(each, Problem)]:
+            log_failure(problems[0], "/expose failed for %d of %d decisions", len(problems), len(results))
+        outcomes = (Outcome("failed", each.detail) if isinstance(each, Problem) else each for each in results)
+        return [NOT_A_TRIAL if each == DEFAULT_ID else next(outcomes) for each in ids]
+
+    def _post(self, path: str, body: Json) -> Outcome:
+        """Makes a call that a visitor is waiting for. A failure is logged, and gives the status `failed`."""
+        try:
+            send = partial(self._transport.call, "POST", path, body, Outcome)
+            return twice_if_dropped(send, self._choose_seconds)
+        except Problem as problem:
+            log_failure(problem, "%s failed", path)
+            return Outcome("failed", problem.detail)
 
     def close(self) -> None:
         self._transport.close()

@@ -87,7 +87,8 @@ def play(
 ) -> DriveResult:
     """Plays simulated visitors against the service, rewarding those who convert, and returns the totals."""
     places = {name: place for place, name in enumerate(rates.names)}
-    totals, even_split_regret, sent = np.zeros((3, len(places))), 0.0, 0
+    totals = np.zeros((3, len(places)))  # each variant's trials, successes and regret
+    even_split_regret, sent = 0.0, 0
     for size in batches:
         chosen = list(_succeeded(client.choose_batch({"experiment": experiment} for _ in range(size))))
         if not all(decision.counted and decision.variant in places for decision in chosen):

@@ -122,7 +122,8 @@ class DefinitionForm:
         names = {variant.name for variant in stored}
         all_have_payloads = stored and all(variant.payload != payloads.NULL for variant in stored)
         for row in added:
-            (name,), (payload,) = row.field("name").inputs, row.field("payload").inputs
+            name = row.field("name").inputs[0]
+            payload = row.field("payload").inputs[0]
             if name.text in names and not name.error:
                 name.error = "Another variant has this name."
             names.add(name.text)
