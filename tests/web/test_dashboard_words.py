@@ -106,6 +106,26 @@ def test_the_calls_stay_on_the_page_until_the_first_reward(service):
     assert re.search(r"curl \S+", service.client.get("/docs").text)[0].endswith("/admin/experiments")
 
 
+@pytest.mark.parametrize(
+    ("fields", "needed"),
+    [
+        ({}, '"user_id": "u42"}'),
+        ({"segments": ["phone"]}, '"segment": "phone"'),
+        ({"features": ["device"]}, '"context": {"device": "example"}'),
+        ({"kind": "duel"}, '"tie": true'),
+        ({"aggregate": "sum", "reward_range": [0, 100]}, '"event_id": "order-1", "reward": 50.0'),
+    ],
+)
+def test_the_first_calls_and_the_figures_suit_the_experiment(service, fields, needed):
+    service.create(**fields)
+    text = words(page_of(service))
+    assert needed in text
+    assert ("A duel without one is no evidence" in text) == ("kind" in fields)
+    assert ("Who gets what" in text) == ("features" in fields)
+    conclusion = page_of(service, "/experiments/test/conclude")
+    assert ("whatever their features" in conclusion) == ("features" in fields)
+
+
 def test_long_lists_are_ranked_and_complete(service):
     names = [f"v{number}" for number in range(30)]
     service.create(variants=names, policy="uniform", segments=["s"])
