@@ -32,10 +32,6 @@ class Metric:
     planned_trials: int | None = None  # when its test takes one fixed-horizon look
 
     @property
-    def is_main(self) -> bool:
-        return self.position == 0
-
-    @property
     def is_guardrail(self) -> bool:
         return self.tolerance is not None
 

@@ -5,10 +5,10 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from whicharm.offline.files.results.outcomes import BINARY, SIGNED, PastTest, Shape
 from whicharm.inference import fixed_horizon
 from whicharm.inference.fixed_horizon import ALPHA, Difference, Interval
 from whicharm.inference.health import Check
+from whicharm.offline.files.results.outcomes import BINARY, SIGNED, PastTest, Shape
 
 _SPLIT_ALARM_RATE = 0.001
 # With fewer successes or failures, or fewer amounts, than this the normal approximation is rough.
