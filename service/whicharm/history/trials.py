@@ -1,4 +1,4 @@
-"""Stores trials and their allocations, and reads them back with their rewards, a page at a time."""
+"""Stores trials and their allocations, and reads them back a page at a time."""
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
@@ -9,7 +9,6 @@ from whicharm.history import bulk, dead_letters, rewards
 from whicharm.history.database import Connection
 from whicharm.history.tables import allocations, trials
 from whicharm.model.experiment import Experiment
-from whicharm.model.metric import Tally
 from whicharm.model.trial import Cell, Position, Trial, decode_allocation
 from whicharm.policies import Floats
 
@@ -17,7 +16,6 @@ PAGE_TRIALS = 2000
 START: Position = (-1, 0)  # before every trial
 
 _LAST = 2**63 - 1
-_NO_REWARDS = Tally()
 
 
 def add_trials(connection: Connection, rows: Sequence[Trial]) -> Sequence[Trial]:
@@ -55,18 +53,6 @@ def read_trials(
     query = select(trials).filter_by(experiment_id=experiment.id).order_by(*order).limit(limit or PAGE_TRIALS)
     rows = connection.execute(query.where(tuple_(*order) > after, trials.c.decided_at_ms <= through_ms))
     return list(map(Trial._make, rows.all()))
-
-
-def read_outcomes(
-    connection: Connection, experiment: Experiment, after: Position, through_ms: int, limit: int = 0
-) -> list[tuple[Trial, Tally]]:
-    """Returns what `read_trials` does, with the tally of each trial's rewards in the main metric."""
-    if not (page := read_trials(connection, experiment, after, through_ms, limit)):
-        return []
-    tallies = rewards.tallies_between(
-        connection, experiment, experiment.metric, page[0].decided_at_ms, page[-1].decided_at_ms
-    )
-    return [(trial, tallies.get(trial.position, _NO_REWARDS)) for trial in page]
 
 
 def allocations_of(

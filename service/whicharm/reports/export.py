@@ -6,13 +6,14 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from functools import cache, partial
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from whicharm.history import contexts, progress, trials
-from whicharm.history.database import Database
+from whicharm.history.database import Connection, Database
 from whicharm.history.rewards import tallies_between
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
@@ -21,13 +22,11 @@ from whicharm.model.metric import Metric, Tally
 from whicharm.model.requests import Value
 from whicharm.model.trial import Trial, decode_allocation, id_bytes
 from whicharm.model.validation import means
-from whicharm.policies import Floats
 
 Format = Literal["csv", "jsonl"]
 
 _NUMBERS_A_PAGE = 50_000
-
-
+_NO_REWARDS = Tally()
 _VALUE = means("What a matured trial was worth: capped, and the missing reward if it had none. Average this.")
 
 
@@ -78,83 +77,84 @@ def export(
     through_ms: int,
 ) -> Iterator[bytes]:
     """Yields the trials a page at a time, each in its own transaction, so a slow reader blocks nothing."""
-    names = [variant.name for variant in experiment.definition.variants]
     further = experiment.metrics[1:]
     is_shown = {"user_id": user_ids, "rival": experiment.is_duel}
     features = experiment.definition.features if user_ids else ()
     columns = [name for name in Row.__struct_fields__[:-3] if is_shown.get(name, True)]
     columns += [f"{field}:{metric.name}" for metric in further for field in MetricRow.__struct_fields__]
     columns += [guard(f"context:{name}") for name in features]
-    numbers = len(columns) if format == "csv" else len(columns) + len(names)
+    numbers = len(columns) if format == "csv" else len(columns) + len(experiment.variant_ids)
     limit = min(trials.PAGE_TRIALS, _NUMBERS_A_PAGE // numbers)
     if format == "csv":
         yield _lines([columns])
     after = trials.START
     while True:
         with database.reading() as connection:
-            state = progress.read(connection, experiment)
-            if not (page := trials.read_outcomes(connection, experiment, after, through_ms, limit)):
+            if not (page := trials.read_trials(connection, experiment, after, through_ms, limit)):
                 return
-            drawn = [trial for trial, _ in page]
-            wanted = (trial.allocation_id for trial in drawn if format == "jsonl")
-            allocations = trials.allocations_of(connection, experiment, wanted)
-            period = drawn[0].decided_at_ms, drawn[-1].decided_at_ms
-            tallies = {metric: tallies_between(connection, experiment, metric, *period) for metric in further}
-            described = contexts.between(connection, experiment, *period)
-        after = drawn[-1].position
-        matured_ms = state.of(experiment.metric).matured_through_ms
-        rows = [_row(signer, experiment, *outcome, matured_ms, user_ids) for outcome in page]
-        if further:
-            for row, trial in zip(rows, drawn, strict=True):
-                row.metrics = {
-                    metric.name: _outcome(
-                        metric, trial, own.get(trial.position, Tally()), state.of(metric).matured_through_ms
-                    )
-                    for metric, own in tallies.items()
-                    if trial.decided_at_ms >= metric.since_ms
-                }
-        if features:
-            for row, trial in zip(rows, drawn, strict=True):
-                stored = msgspec.json.decode(((own := described.get(trial.position)) and own.context) or "{}")
-                row.context = {name: stored[name] for name in features if name in stored}
+            rows = list(_rows(connection, signer, experiment, page, user_ids, format == "jsonl"))
+        after = page[-1].position
         if format == "csv":
             yield _lines(_cells(row, len(further), features) for row in rows)
         else:
-            named = {key: _by_name(names, allocation) for key, allocation in allocations.items()}
-            for row, trial in zip(rows, drawn, strict=True):
-                own = described.get(trial.position)
-                row.allocation = (
-                    _by_name(names, decode_allocation(own.probabilities))
-                    if own
-                    else named[trial.allocation_id]
-                )
             yield msgspec.json.Encoder().encode_lines(rows)
 
 
-def _row(
-    signer: Signer, experiment: Experiment, trial: Trial, tally: Tally, matured_ms: int, user_ids: bool
-) -> Row:
-    outcome = _outcome(experiment.metric, trial, tally, matured_ms)
-    row = Row(
-        signer.decision_id(experiment.id, id_bytes(trial.assignment)),
-        to_datetime(trial.decided_at_ms),
-        trial.user_id if user_ids else UNSET,
-        experiment.definition.variants[trial.variant].name,
-        trial.probability,
-        outcome.reward,
-        outcome.rewarded_at,
-        outcome.late_reward,
-        outcome.matured,
-        experiment.definition.segments[trial.stratum - 1]
-        if trial.stratum and not experiment.is_duel
-        else None,
-        outcome.value,
-    )
-    if experiment.is_duel:
-        rival = experiment.rival(trial.variant, trial.stratum)
-        row.rival = None if rival is None else experiment.definition.variants[rival].name
-        row.value = None if row.reward is None else row.value  # an unanswered duel is no evidence
-    return row
+def _rows(
+    connection: Connection,
+    signer: Signer,
+    experiment: Experiment,
+    page: list[Trial],
+    user_ids: bool,
+    with_allocations: bool,
+) -> Iterator[Row]:
+    names, state = list(experiment.variant_ids), progress.read(connection, experiment)
+    period = page[0].decided_at_ms, page[-1].decided_at_ms
+    by_metric = [
+        (
+            metric,
+            tallies_between(connection, experiment, metric, *period),
+            state.of(metric).matured_through_ms,
+        )
+        for metric in experiment.metrics
+    ]
+    with_context = contexts.between(connection, experiment, *period)
+    features = experiment.definition.features if user_ids else ()
+    wanted = (trial.allocation_id for trial in page if with_allocations)
+    shared = trials.stored_allocations(connection, experiment, wanted)
+    by_name = cache(partial(_by_name, names))
+    for trial in page:
+        outcomes = {
+            metric.name: _outcome(metric, trial, tallies.get(trial.position, _NO_REWARDS), matured_ms)
+            for metric, tallies, matured_ms in by_metric
+            if trial.decided_at_ms >= metric.since_ms
+        }
+        main = outcomes.pop(experiment.metric.name)
+        row = Row(
+            signer.decision_id(experiment.id, id_bytes(trial.assignment)),
+            to_datetime(trial.decided_at_ms),
+            trial.user_id if user_ids else UNSET,
+            names[trial.variant],
+            trial.probability,
+            main.reward,
+            main.rewarded_at,
+            main.late_reward,
+            main.matured,
+            experiment.strata[trial.stratum].segment,
+            main.value,
+            metrics=outcomes if len(by_metric) > 1 else UNSET,
+        )
+        if experiment.is_duel:
+            rival = experiment.rival(trial.variant, trial.stratum)
+            row.rival = None if rival is None else names[rival]
+            row.value = None if row.reward is None else row.value  # an unanswered duel is no evidence
+        own = with_context.get(trial.position)
+        if with_allocations:
+            row.allocation = by_name(own.probabilities if own else shared[trial.allocation_id])
+        if features:
+            stored = msgspec.json.decode((own and own.context) or "{}")
+            row.context = {name: stored[name] for name in features if name in stored}
+        yield row
 
 
 def _outcome(metric: Metric, trial: Trial, tally: Tally, matured_ms: int) -> MetricRow:
@@ -164,8 +164,8 @@ def _outcome(metric: Metric, trial: Trial, tally: Tally, matured_ms: int) -> Met
     return MetricRow(tally.reward, rewarded_at, tally.late_reward, is_matured, value if is_matured else None)
 
 
-def _by_name(names: list[str], allocation: Floats) -> dict[str, float]:
-    shares = zip(names, allocation.tolist(), strict=False)
+def _by_name(names: list[str], allocation: bytes) -> dict[str, float]:
+    shares = zip(names, decode_allocation(allocation).tolist(), strict=False)
     return {name: share for name, share in shares if not math.isnan(share)}
 
 
