@@ -312,7 +312,7 @@ def test_an_exposure_whose_draw_was_lost_counts_once_and_causes_no_reload(servic
 @pytest.mark.storage
 @pytest.mark.parametrize("state", ["running", "paused", "concluded", "archived"])
 def test_expired_draws_are_swept_with_their_ids_and_contexts_without_any_traffic(service, state, monkeypatch):
-    monkeypatch.setattr(sweep, "_DRAWS_AT_ONCE", 7)
+    monkeypatch.setattr(sweep, "_DECISIONS_AT_ONCE", 7)
     service.create(features=["plan"])
     old = [
         service.choose(user_id=f"old{n}", anonymous_id=f"phone{n}", defer=True, context={"plan": "old plan"})

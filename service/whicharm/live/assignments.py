@@ -6,23 +6,27 @@ from typing import NamedTuple, TypeVar
 
 from whicharm.live import keys
 from whicharm.live.batches import run_pipelined
-from whicharm.live.calls import Call, Claim, Steps, Work, pages
-from whicharm.live.choosing import assigned, stopped_reason, uncounted
-from whicharm.live.confirming import Confirmer
-from whicharm.live.definition_cache import DefinitionCache
+from whicharm.live.calls import Argument, Call, Claim, Steps, Work, pages
+from whicharm.live.choosing import decision
+from whicharm.live.drawing import Assigned
+from whicharm.live.gateway import Gateway
 from whicharm.live.keys import as_fields
+from whicharm.live.lua import Reply
 from whicharm.live.store import Unavailable
+from whicharm.model.enrolment import Ruling, default, enrol
 from whicharm.model.experiment import SHARDS, Experiment
-from whicharm.model.ids import HASH_BYTES, Signer
-from whicharm.model.requests import Decision, Offer, Person, Reason
+from whicharm.model.ids import USER_HASH_BYTES
+from whicharm.model.requests import Decision, Offer, Person, Reason, Visit
+from whicharm.model.trial import Assignment
 from whicharm.problems import Problem, unavailable
 
 _Decisions = dict[str, Decision]  # by experiment
 _Sticky = list[tuple[int, Decision]]  # each with its user's index
-Enrolment = tuple[int, Experiment, bytes]  # a user's index, an experiment, and their assignment in it
+_Found = tuple[int, Experiment, bytes]  # a user's index, an experiment, and what Redis holds for them in it
 T = TypeVar("T")
 
 _ENROLMENTS_AT_ONCE = 20_000
+_ANYONE = Visit(Person(None), Offer(), forced=None, address=None)
 
 
 class _Shard(NamedTuple):
@@ -30,18 +34,18 @@ class _Shard(NamedTuple):
 
     revision: bytes
     served: list[Experiment]
-    running: list[Experiment]
-    decisions: _Decisions
+    sticky: list[Experiment]  # those in which a user who has a trial is served its variant
+    decisions: _Decisions  # for a user who has no trial
 
 
 _UNREAD = _Shard(b"unread", [], [], {})
 
 
 class AssignmentLookup:
-    def __init__(self, definitions: DefinitionCache, confirmer: Confirmer, signer: Signer) -> None:
-        self._definitions = definitions
-        self._confirmer = confirmer
-        self._signer = signer
+    def __init__(self, gateway: Gateway) -> None:
+        self._definitions = gateway.definitions
+        self._confirmer = gateway.confirmer
+        self._signer = gateway.signer
         self._shards: dict[int, _Shard] = {}
 
     def decisions(self, user_ids: Sequence[str | None]) -> Work[Iterator[list[Decision]]]:
@@ -50,62 +54,65 @@ class AssignmentLookup:
         common: _Decisions = {}
         by_user: list[_Decisions] = [{} for _ in users]
         lookups = [self._look_up(shard, users) for shard in range(SHARDS)]
-        for result in (yield from run_pipelined(self._confirmer, lookups)):
-            if isinstance(result, Problem):
-                raise result
-            common |= result[0]
-            for user, decision in result[1]:
-                by_user[user][decision.experiment] = decision
+        for shared, sticky in (yield from self._run_all(lookups)):
+            common |= shared
+            for user, own in sticky:
+                by_user[user][own.experiment] = own
         names = sorted(common)
         return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
 
     def slices(self, items: Sequence[T], is_wanted: Callable[[Experiment], bool]) -> list[Sequence[T]]:
-        """Splits a batch whose items may each reach every wanted experiment, so that no part takes long."""
+        """Splits a batch into slices that are quick even if each item goes to every wanted experiment."""
         experiments = sum(map(is_wanted, self._definitions.in_sql())) if len(items) > 1 else 1
         return pages(items, max(1, _ENROLMENTS_AT_ONCE // max(experiments, 1)))
 
     def enrolments(
-        self, people: list[bytes], is_wanted: Callable[[Experiment], bool], with_draws: bool = False
+        self, people: list[bytes], is_wanted: Callable[[Experiment], bool], with_deferred: bool = False
     ) -> Work[list[tuple[int, Experiment]]]:
-        """Returns each person's index with each wanted experiment that has their user or device, in order.
+        """Finds the wanted experiments in which each person has a trial, as their user or their device.
 
-        It raises a Problem unless every such experiment can be asked.
+        `people` has each person's hashes. The result is sorted pairs of a person's index and an experiment.
+        Raises a Problem if Redis cannot answer for some wanted experiment.
         """
         ids = [
-            (index, hashes[start : start + HASH_BYTES])
+            (index, hashes[start : start + USER_HASH_BYTES])
             for index, hashes in enumerate(people)
-            for start in range(0, len(hashes), HASH_BYTES)
+            for start in range(0, len(hashes), USER_HASH_BYTES)
         ]
         lookups = [
-            self._enrolments_in(shard, [each for _, each in ids], is_wanted, with_draws)
+            self._enrolments_in(shard, [each for _, each in ids], is_wanted, with_deferred)
             for shard in range(SHARDS)
         ]
         found: dict[tuple[int, str], Experiment] = {}
-        for result in (yield from run_pipelined(self._confirmer, lookups)):
-            if isinstance(result, Problem):
-                raise result
+        for result in (yield from self._run_all(lookups)):
             found |= {(ids[place][0], experiment.name): experiment for place, experiment, _ in result}
         return [(index, found[index, name]) for index, name in sorted(found)]
 
     def public_experiments(self) -> Work[list[str]]:
         """Returns the names of the experiments that are marked `public`, in order."""
-        names: list[str] = []
-        for result in (yield from run_pipelined(self._confirmer, list(map(self._public_in, range(SHARDS))))):
-            if isinstance(result, Problem):
-                raise result
-            names += result
-        return sorted(names)
+        by_shard = yield from self._run_all([self._public_in(shard) for shard in range(SHARDS)])
+        return sorted(name for names in by_shard for name in names)
 
     def prune(self, revisions: dict[int, str]) -> None:
+        """Forgets what is cached for each shard whose revision has changed."""
         for number, shard in self._shards.copy().items():
             if shard.revision.decode() != revisions.get(number):
                 self._shards.pop(number, None)
+
+    def _run_all(self, lookups: list[Steps[T]]) -> Work[list[T]]:
+        """Runs the lookups side by side and returns their results, or raises the first Problem among them."""
+        results = []
+        for result in (yield from run_pipelined(self._confirmer, lookups)):
+            if isinstance(result, Problem):
+                raise result
+            results.append(result)
+        return results
 
     def _look_up(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, _Sticky]]:
         """Returns what a user without a trial gets, and the decisions of the users who have one."""
         try:
             token = self._confirmer.token(number)
-            shard, found = yield from self._recall(number, users, token, lambda shard: shard.running)
+            shard, found = yield from self._recall(number, users, token, lambda shard: shard.sticky)
         except Unavailable:
             return self._fallbacks(number), []
         return shard.decisions, [
@@ -113,14 +120,18 @@ class AssignmentLookup:
         ]
 
     def _enrolments_in(
-        self, number: int, users: list[bytes], is_wanted: Callable[[Experiment], bool], with_draws: bool
-    ) -> Steps[list[Enrolment]]:
+        self, number: int, users: list[bytes], is_wanted: Callable[[Experiment], bool], with_deferred: bool
+    ) -> Steps[list[_Found]]:
         def wanted(experiments: list[Experiment]) -> list[Experiment]:
             return [each for each in experiments if each.definition.state != "archived" and is_wanted(each)]
 
         try:
             shard, found = yield from self._recall(
-                number, users, self._confirmer.token(number), lambda shard: wanted(shard.served), with_draws
+                number,
+                users,
+                self._confirmer.token(number),
+                lambda shard: wanted(shard.served),
+                with_deferred,
             )
             if not shard.revision:
                 known = wanted(self._definitions.all_without_redis(number))
@@ -145,38 +156,40 @@ class AssignmentLookup:
         users: list[bytes],
         token: str,
         among: Callable[[_Shard], list[Experiment]],
-        with_draws: bool = False,
-    ) -> Steps[tuple[_Shard, list[Enrolment]]]:
+        with_deferred: bool = False,
+    ) -> Steps[tuple[_Shard, list[_Found]]]:
         """Returns the current shard, and the users' trials in those of its experiments that `among` picks."""
         shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
         revision = shard.revision
         while True:
             experiments = among(shard)
             own_keys = [keys.of_experiment(experiment.id) for experiment in experiments]
-            looked_in = [own.users for own in own_keys] + [own.draws for own in own_keys if with_draws]
+            looked_in = [own.users for own in own_keys] + [own.draws for own in own_keys if with_deferred]
             script_keys = shard_keys.status, shard_keys.stamps, shard_keys.events, *looked_in
-            status, *reply = yield Call(
-                "recall", script_keys, (revision, token, *users), number if token else None
-            )
-            if status != b"stale":
+            arguments: dict[str, Argument] = {"known_revision": revision, "token": token}
+            status, *reply = yield Call("recall", script_keys, arguments, users, number if token else None)
+            if status != Reply.STALE:
                 break
-            shard, revision = (yield from self._read(number, reply[0], as_fields(reply[1]))), b""
-        if cursor := reply[0]:
-            yield Claim(number, cursor)
-        return shard, [(user, experiments[key % len(experiments)], held) for user, key, held in reply[1]]
+            new_revision, stamps = reply
+            shard = yield from self._read(number, new_revision, as_fields(stamps))
+            revision = b""  # any will do now, or a shard that keeps changing would never be read
+        claim, found = reply
+        if claim:
+            yield Claim(number, claim)
+        return shard, [(user, experiments[key % len(experiments)], held) for user, key, held in found]
 
     def _read(self, number: int, revision: bytes, stamps: dict[bytes, bytes]) -> Steps[_Shard]:
-        """Builds a shard's shared decisions. While it has no revision, unserved experiments fall back."""
+        """Builds a `_Shard` from its stamps. With no revision, experiments not yet loaded fall back."""
         served = []
         for name, stamp in ((name.decode(), stamp.decode()) for name, stamp in stamps.items() if stamp):
             cached = self._definitions.latest(name)
             with suppress(Problem):  # it has just been deleted
                 current = cached if cached and cached.stamp == stamp else None
                 served.append(current or (yield from self._definitions.fetch(name)))
-        running = [experiment for experiment in served if experiment.definition.state == "running"]
+        sticky = [experiment for experiment in served if _ruling(experiment, "excluded").keeps_trial]
         decisions = {} if revision else self._fallbacks(number)
         decisions |= {experiment.name: self._default(experiment, "excluded") for experiment in served}
-        shard = _Shard(revision, served, running, decisions)
+        shard = _Shard(revision, served, sticky, decisions)
         if revision:
             self._shards[number] = shard
         return shard
@@ -185,11 +198,17 @@ class AssignmentLookup:
         experiments = self._definitions.all_without_redis(number)
         return {experiment.name: self._default(experiment, "fallback") for experiment in experiments}
 
-    def _sticky(self, experiment: Experiment, assignment: bytes) -> Decision:
-        if Offer().allows(experiment, assignment):
-            return assigned(experiment, self._signer, assignment, "sticky")
+    def _sticky(self, experiment: Experiment, encoded: bytes) -> Decision:
+        assignment = Assignment.decode(encoded)
+        if _ANYONE.offer.allows(experiment, assignment):
+            return decision(experiment, self._signer, Assigned(assignment, "sticky"))
         return self._default(experiment, "unavailable")
 
-    def _default(self, experiment: Experiment, if_running: Reason) -> Decision:
-        reason = if_running if experiment.definition.state == "running" else stopped_reason(experiment)
-        return uncounted(experiment, self._signer, experiment.default, reason)
+    def _default(self, experiment: Experiment, reason: Reason) -> Decision:
+        return decision(experiment, self._signer, _ruling(experiment, reason))
+
+
+def _ruling(experiment: Experiment, reason: Reason) -> Ruling:
+    """Returns the default variant with this reason, unless an enrolment rule overrides users' trials too."""
+    ruling = enrol(experiment, _ANYONE, b"", lambda: 0.0)
+    return ruling if ruling and not ruling.keeps_trial else default(experiment, _ANYONE, reason)

@@ -3,20 +3,17 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from itertools import repeat
 from typing import Any, TypeVar
 
 from whicharm.live.calls import Call, Claim, Steps, Work
 from whicharm.live.confirming import Confirmer
 from whicharm.live.store import Unavailable
-from whicharm.model.requests import MAX_BATCH
 from whicharm.problems import Problem, internal_error
 
 log = logging.getLogger(__name__)
 
-Key = TypeVar("Key")
-Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 # After this long, other requests get a turn.
@@ -25,32 +22,8 @@ SLICE_SECONDS = 0.01
 _ARGUMENTS_A_TRIP = 8000
 
 
-def by_experiment(
-    confirmer: Confirmer,
-    items: Sequence[tuple[Key, Item] | Problem],
-    answer: Callable[[Key, list[Item]], Steps[Sequence[Answer | Problem]]],
-    most: int = MAX_BATCH,
-) -> Work[list[Answer | Problem]]:
-    """Answers a batch in groups of at `most` so many items with one key, which names an experiment."""
-    answers: list[Any] = list(items)
-    groups: list[tuple[Key, dict[int, Item]]] = []
-    latest: dict[Key, dict[int, Item]] = {}
-    for place, item in enumerate(items):
-        if not isinstance(item, Problem):
-            if (group := latest.get(item[0])) is None or len(group) == most:
-                group = latest[item[0]] = {}
-                groups.append((item[0], group))
-            group[place] = item[1]
-    pieces = [answer(key, list(group.values())) for key, group in groups]
-    for (_, group), result in zip(groups, (yield from run_pipelined(confirmer, pieces)), strict=True):
-        group_answers = [result] * len(group) if isinstance(result, Problem) else result
-        for place, item_answer in zip(group, group_answers, strict=True):
-            answers[place] = item_answer
-    return answers
-
-
 def run_pipelined(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work[list[Answer | Problem]]:
-    """Runs the pieces and returns their results. One that raises gets a Problem; the others go on."""
+    """Runs pieces of work, pipelining their calls to Redis. A piece that raises gives a Problem."""
     results: list[Any] = [None] * len(pieces)
     # The pieces that can go on, each with its reply and the shards that the reply's trip made safe.
     ready: deque[tuple[int, Any, Collection[int]]] = deque((place, None, ()) for place in range(len(pieces)))
@@ -79,7 +52,7 @@ def run_pipelined(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work
                 results[place] = internal_error()
             if isinstance(wanted, Call):
                 calls[place] = wanted
-                arguments += len(wanted.keys) + len(wanted.arguments)
+                arguments += len(wanted.keys) + len(wanted.arguments) + len(wanted.items)
             elif wanted:
                 claims[place] = wanted._replace(waited_seconds=trip_seconds)
         if calls:

@@ -1,11 +1,9 @@
 """Types for work that needs Redis, written as generators so that many pieces can share a round trip."""
 
-import hashlib
-import re
-from collections.abc import Collection, Generator, Sequence
-from functools import cache
-from importlib.resources import files
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
+
+from whicharm.live import lua
 
 T = TypeVar("T")
 Argument = bytes | str | int | float
@@ -15,17 +13,24 @@ MAX_ARGUMENTS = 3600
 
 
 class Call(NamedTuple):
+    """A call of a Lua script."""
+
     script: str
     keys: Sequence[bytes]
-    arguments: Sequence[Argument] = ()
+    arguments: Mapping[str, Argument] = {}  # by the names that the script gives them
+    items: Sequence[Argument] = ()  # the fields of each item in turn, as the script's loop names them
     logs_in: int | None = None  # the shard in whose stream it may make a claim
 
     def by_digest(self) -> tuple[Argument, ...]:
-        return "EVALSHA", _script(self.script)[0], len(self.keys), *self.keys, *self.arguments
+        """Returns the EVALSHA command."""
+        script = lua.script(self.script)
+        arguments = map(self.arguments.__getitem__, script.argument_names)
+        return "EVALSHA", script.digest, len(self.keys), *self.keys, *arguments, *self.items
 
     def in_full(self) -> tuple[Argument, ...]:
         """Returns the EVAL command. Unlike SCRIPT LOAD, it goes only to the server that lacks the script."""
-        return "EVAL", _script(self.script)[1], len(self.keys), *self.keys, *self.arguments
+        _, _, *rest = self.by_digest()
+        return "EVAL", lua.script(self.script).source, *rest
 
 
 class Claim(NamedTuple):
@@ -45,17 +50,5 @@ Work = Generator[Collection[Claim], Collection[Claim], T]
 
 
 def pages(items: Sequence[T], size: int = MAX_ARGUMENTS) -> list[Sequence[T]]:
-    """Splits the items into runs of at most that size."""
+    """Splits the items into consecutive slices of at most `size`."""
     return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-@cache
-def _script(name: str) -> tuple[bytes, bytes]:
-    source = _source(name)
-    return hashlib.sha1(source, usedforsecurity=False).hexdigest().encode(), source
-
-
-def _source(name: str) -> bytes:
-    """Returns a script with each `--include NAME` line expanded, since Redis's Lua has no `require`."""
-    text = (files("whicharm.live") / "scripts" / f"{name}.lua").read_bytes()
-    return re.sub(rb"(?m)^--include (\w+)$", lambda match: _source(match[1].decode()), text)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from whicharm.live import keys
 from whicharm.live.calls import Call, Claim, Work, pages
+from whicharm.live.lua import ClaimState
 from whicharm.live.servers import Replicas
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.events import NEEDS_RECEIPT
@@ -30,11 +31,10 @@ _REPLICA_WAIT_MS = 20
 _LAGGING_SECONDS = 0.1
 _POLL_SECONDS = 0.003
 _OVERDUE_POLL_SECONDS = 0.05
-_IN_STREAM, _IN_SQL, _GONE = b"esg"
 
 
 class Confirmation:
-    """Claims that are waited for together."""
+    """The claims that one caller waits for, and which of them have been confirmed."""
 
     def __init__(self, claims: Collection[Claim], when_confirmed: Callable[[], object]) -> None:
         self.confirmed: set[Claim] = set()
@@ -46,6 +46,8 @@ class Confirmation:
 
 
 class Confirmer:
+    """Runs a worker's scripts, and confirms their claims in a background thread."""
+
     def __init__(self, store: Store, replicas: Replicas, random: Random) -> None:
         self._store = store
         self._replicas = replicas
@@ -59,7 +61,7 @@ class Confirmer:
         self._stalled: set[int] = set()
 
     def token(self, shard: int) -> str:
-        """Returns a token for a script's entry. It tells the script whether to make a claim."""
+        """Returns a random token for a stream entry. Its prefix tells the script whether to make a claim."""
         if shard in self._stalled:
             raise Unavailable("neither its replicas nor SQL confirm events")
         prefix = NEEDS_RECEIPT if self._replicas.of_shard[shard].promotable else ""
@@ -80,7 +82,7 @@ class Confirmer:
     def start_confirming(
         self, claims: Collection[Claim], when_confirmed: Callable[[], object]
     ) -> Confirmation:
-        """Starts confirming claims. Another thread calls back if all succeed; the caller must time out."""
+        """Starts confirming claims. `when_confirmed` is called, from another thread, only if all succeed."""
         confirmation = Confirmation(claims, when_confirmed)
         with self._lock:
             self._waiting.append(confirmation)
@@ -91,7 +93,7 @@ class Confirmer:
         return confirmation
 
     def finish(self, work: Work[T]) -> T:
-        """Does the work in this thread, waiting wherever it must."""
+        """Runs the work to its end in this thread, blocking while its claims are confirmed."""
         confirmed: Collection[Claim] = ()
         try:
             claims = next(work)
@@ -136,8 +138,8 @@ class Confirmer:
         held: set[Claim] = set()
         for server, by_shard in by_server.items():
             for claim, state in self._ask(server, by_shard).items():
-                if state != _GONE:
-                    (confirmed if state == _IN_SQL else held).add(claim)
+                if state != ClaimState.GONE:
+                    (confirmed if state == ClaimState.IN_SQL else held).add(claim)
         for confirmation in waiting:
             confirmation.confirmed |= confirmation.open & confirmed
             confirmation.open -= confirmed
@@ -162,14 +164,16 @@ class Confirmer:
         else:
             replies, replicated_from = self._store.run_all(calls), None
         return {
-            claim: _IN_SQL if state == _IN_STREAM and _is_safe(reply, replicated_from) else state
+            claim: ClaimState.IN_SQL
+            if state == ClaimState.IN_STREAM and _is_safe(reply, replicated_from)
+            else state
             for (_, claims), reply in zip(asked, replies, strict=True)
             if not isinstance(reply, Unavailable)
             for claim, state in zip(claims, reply[1], strict=True)
         }
 
     def _run_and_wait(self, server: str, calls: list[Call], replicas: int) -> tuple[list[Any], bytes | None]:
-        """Returns the replies, and the primary's replication id if all its replicas have the writes."""
+        """Returns the calls' replies, and the primary's replication id if all replicas have the writes."""
         replies, acknowledged, replication_id = self._store.run_and_wait(calls, replicas, _REPLICA_WAIT_MS)
         if acknowledged < replicas:
             self._lagging_until[server] = time.monotonic() + _LAGGING_SECONDS
@@ -179,7 +183,7 @@ class Confirmer:
 
 
 def _is_safe(reply: list[Any] | Unavailable, replicated_from: bytes | None) -> bool:
-    """Returns whether the replicas vouch for a shard's stream, given the reply of `confirm.lua`.
+    """Returns whether the replicas hold all of a shard's stream, given the reply of `confirm.lua`.
 
     A new primary may lack events that SQL has. Until the writer has checked it, only SQL can confirm one.
     """
@@ -189,4 +193,4 @@ def _is_safe(reply: list[Any] | Unavailable, replicated_from: bytes | None) -> b
 def _confirm_call(shard: int, claims: Sequence[Claim]) -> Call:
     shard_keys = keys.of_shard(shard)
     script_keys = shard_keys.status, shard_keys.stamps, shard_keys.events, shard_keys.receipts
-    return Call("confirm", script_keys, [claim.cursor for claim in claims])
+    return Call("confirm", script_keys, items=[claim.cursor for claim in claims])

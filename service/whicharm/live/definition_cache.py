@@ -1,32 +1,26 @@
 """Caches experiments' definitions, so no request waits for SQL. Scripts detect a stale copy by its stamp."""
 
 import time
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import msgspec
 
 from whicharm.live import keys
 from whicharm.live.calls import Call, Steps
+from whicharm.live.lua import Reply
 from whicharm.live.store import Unavailable
 from whicharm.model.experiment import Experiment, shard_of_id, shard_of_name
 from whicharm.problems import Problem, unavailable, unknown_decision, unknown_experiment
 
-T = TypeVar("T")
 Reference = str | int  # an experiment's name or id
 
-_ATTEMPTS = 5
-_LOADING = "it is being loaded from the history"
-
-
-class Changed(Exception):
-    """The cached definition is stale: Redis holds another stamp for the experiment."""
+LOADING = "it is being loaded from the history"
 
 
 class SqlDefinitions(Protocol):
     """The experiments as SQL last had them."""
 
-    read_at: float  # on the monotonic clock: it holds every change from before this time
+    read_at: float  # on the monotonic clock: the copy has every change made before this time
 
     @property
     def is_current(self) -> bool: ...
@@ -51,17 +45,8 @@ class DefinitionCache:
             if fetched_at <= self._sql.read_at:
                 self._fetched.pop(reference, None)
 
-    def with_current(self, reference: Reference, act: Callable[[Experiment], Steps[T]]) -> Steps[T]:
-        """Runs `act` on the experiment, fetching it again and retrying whenever `act` raises Changed."""
-        experiment = self.latest(reference) or (yield from self.fetch(reference))
-        for _ in range(_ATTEMPTS):
-            try:
-                return (yield from act(experiment))
-            except Changed:
-                experiment = yield from self.fetch(reference)
-        raise Unavailable(_LOADING)
-
     def without_redis(self, reference: Reference) -> Experiment:
+        """Returns the cached experiment for a fallback, or raises the Problem to answer with."""
         if experiment := self.latest(reference):
             return experiment
         raise _unknown(reference) if self._sql.is_current else _no_store()
@@ -75,18 +60,21 @@ class DefinitionCache:
         return self._sql.all()
 
     def fetch(self, reference: Reference) -> Steps[Experiment]:
+        """Reads the experiment from Redis, and caches it."""
         if isinstance(reference, str):
-            shard, arguments = keys.of_shard(shard_of_name(reference)), (reference, "")
+            shard = keys.of_shard(shard_of_name(reference))
+            arguments = {"name": reference, "experiment_id": ""}
         else:
-            shard, arguments = keys.of_shard(shard_of_id(reference)), ("", str(reference))
+            shard = keys.of_shard(shard_of_id(reference))
+            arguments = {"name": "", "experiment_id": str(reference)}
         known = self.latest(reference)
         tombstones = [keys.tombstone(known.id)] if known else []
         script_keys = shard.status, shard.stamps, shard.experiments, *tombstones
         status, *reply = yield Call("find", script_keys, arguments)
         # If a known experiment is absent and has no tombstone, Redis is behind SQL.
-        if status == b"loading" or (status == b"absent" and known):
-            raise Unavailable(_LOADING)
-        if status != b"found":
+        if status == Reply.LOADING or (status == Reply.ABSENT and known):
+            raise Unavailable(LOADING)
+        if status != Reply.OK:
             raise _unknown(reference)
         experiment = msgspec.json.decode(reply[0], type=Experiment)
         self._fetched[experiment.name] = self._fetched[experiment.id] = experiment, time.monotonic()

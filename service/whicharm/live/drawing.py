@@ -1,144 +1,209 @@
-"""Draws variants for one experiment's visits, and has Redis count them."""
+"""Enrols one experiment's visits, draws their variants, and has Redis count the trials."""
 
-from functools import partial
 from random import Random
+from typing import cast
 
 import msgspec
+from msgspec import Struct
 
-from whicharm.live import visitors
 from whicharm.live.calls import Argument, Claim, Steps
-from whicharm.live.confirming import Confirmer
-from whicharm.live.definition_cache import DefinitionCache
 from whicharm.live.epochs import Epoch, Sampler
+from whicharm.live.gateway import Gateway, listed
 from whicharm.live.keys import as_fields
+from whicharm.live.lua import Had, Reply
 from whicharm.live.rate_limit import RateLimit
 from whicharm.model import events
-from whicharm.model.clock import Clock
+from whicharm.model.enrolment import Ruling, default, enrol
+from whicharm.model.events import VisitStatus
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import Signer, enrolment_hash
-from whicharm.model.requests import Offer, Visit
-from whicharm.model.trial import ASSIGNMENT, DRAW, WITH_USER, WITHOUT_USER, encode_allocation
+from whicharm.model.requests import Offer, Reason, Visit
+from whicharm.model.trial import WITH_USER, WITHOUT_USER, Assignment, encode_allocation
 
-# In place of an assignment, for a visit that gets no new trial.
-EXCLUDED, LIMITED, PLACEHOLDER = b"", bytes([events.LIMITED]), bytes([events.PLACEHOLDER])
-# What was proposed for a visit, and what its user had before: empty, or one of these and an assignment.
-Draw = tuple[bytes, bytes]
-HAD_TRIAL, HAD_DRAW, JUST_EXPOSED = b"sdx"
+_REASONS: dict[int, Reason] = {
+    Had.TRIAL: "sticky",
+    Had.DEFERRED: "deferred",
+    Had.DEFERRED_NOW_EXPOSED: "policy",
+}
+# Python 3.11 is slow to look up an enum's member.
+_NEW_TRIAL, _DEFERRED = VisitStatus.NEW_TRIAL, VisitStatus.DEFERRED
+# Arguments of `choose.lua` that propose nothing and skip the check of the epoch.
+_NO_PROPOSAL: dict[str, Argument] = {"ends_at_trials": "", "evidence": "", "event": "", "statuses": ""}
+
+
+class Assigned(Struct, gc=False):
+    """A variant that was drawn for a visit, now or earlier."""
+
+    assignment: Assignment
+    reason: Reason
+
+
+class _Visitor(Struct, gc=False):
+    """A visit on its way to Redis and back."""
+
+    visit: Visit
+    hashes: bytes
+    ruling: Ruling | None  # None if it may start a trial
+    served: Assigned | Ruling | None = None  # the proposal, until Redis finds an earlier decision
+    is_new: bool = False  # whether Redis took the proposal
 
 
 class Drawer:
-    def __init__(
-        self, signer: Signer, confirmer: Confirmer, rate_limit: RateLimit, clock: Clock, random: Random
-    ) -> None:
-        self._signer = signer
-        self._confirmer = confirmer
+    def __init__(self, gateway: Gateway, rate_limit: RateLimit, random: Random) -> None:
+        self._gateway = gateway
         self._rate_limit = rate_limit
-        self._clock = clock
         self._random = random
         self._epochs: dict[str, Epoch] = {}
 
-    def draw(self, experiment: Experiment, visits: list[Visit]) -> Steps[list[Draw]]:
-        if not visits:
-            yield from visitors.run("choose", experiment, "", 0, (), "", "")  # to check the stamp
-            return []
-        token, epoch = self._confirmer.token(experiment.shard), self._epochs.get(experiment.name)
-        stores_ids = any(visit.defers or visit.person.device_id for visit in visits)
-        people = [visit.person for visit in visits] if stores_ids else ()
-        run = partial(visitors.run, "choose", experiment, token, self._clock(), people)
-        users = [self._signer.hashes(visit.person) for visit in visits]
-        barred = [self._barred(experiment, *pair) for pair in zip(visits, users, strict=True)]
-        draws: list[Draw] = []
-        try:
-            if epoch and epoch.experiment.stamp == experiment.stamp and len(visits) <= epoch.decisions:
-                assignments, proposal = yield from self._propose(epoch, visits, users, barred)
-                checks = epoch.ends_at_trials, epoch.evidence_needed(self._clock())
-                status, *reply = yield from run(*checks, *proposal)
-            else:
-                status, *reply = yield from run(0, "")
-            if status == b"stale":
-                epoch = Epoch(experiment, as_fields(reply[0]), len(visits), self._clock(), epoch)
-                self._epochs[experiment.name] = epoch
-                assignments, proposal = yield from self._propose(epoch, visits, users, barred)
-                # The epoch is new, so skip its check, which concurrent traffic could fail for ever.
-                _, *reply = yield from run("", "", *proposal)
-            draws = list(zip(assignments, reply[0], strict=True))
-        finally:
-            # Only a new trial counts towards the rate limit.
-            for place, visit in enumerate(visits):
-                if visit.address is not None and barred[place] is None and (not draws or draws[place][1]):
-                    self._rate_limit.give_back(visit.address, experiment.id)
-        if cursor := reply[1]:
-            yield Claim(experiment.shard, cursor)
-        return draws
+    def draw(self, experiment: Experiment, visits: list[Visit]) -> Steps[list[Assigned | Ruling]]:
+        """Returns what each visit is served."""
+        gateway = self._gateway
+        token = ""
 
-    def prune(self, definitions: DefinitionCache) -> None:
+        def chance() -> float:
+            nonlocal token  # a seeded run expects the token to be drawn before any other number
+            token = token or gateway.confirmer.token(experiment.shard)
+            return self._random.random()
+
+        visitors, to_look_up = [], []
+        for visit in visits:
+            hashes = gateway.signer.hashes(visit.person)
+            ruling = enrol(experiment, visit, hashes, chance)
+            visitors.append(_Visitor(visit, hashes, ruling, ruling))
+            if ruling is None or ruling.keeps_trial:
+                to_look_up.append(visitors[-1])
+        if not to_look_up:  # Redis still checks the stamp
+            yield from gateway.send("choose", experiment, dict(_NO_PROPOSAL, token="", now_ms=0), ())
+            return _served(visitors)
+
+        token = token or gateway.confirmer.token(experiment.shard)
+        charged = self._limit(experiment, to_look_up)
+        try:
+            claim = yield from self._count(experiment, token, to_look_up)
+        finally:
+            for address, visitor in charged:
+                if not visitor.is_new:
+                    self._rate_limit.give_back(address, experiment.id)
+        if claim:
+            yield Claim(experiment.shard, claim)
+        return _served(visitors)
+
+    def prune(self) -> None:
+        """Forgets the epochs of definitions that have changed."""
         for name, epoch in self._epochs.copy().items():
-            if (latest := definitions.latest(name)) is None or latest.stamp != epoch.experiment.stamp:
+            latest = self._gateway.definitions.latest(name)
+            if latest is None or latest.stamp != epoch.experiment.stamp:
                 self._epochs.pop(name, None)
 
-    def _barred(self, experiment: Experiment, visit: Visit, user: bytes) -> bytes | None:
-        """Returns why the visit may not start a trial, if it may not."""
-        if visit.person.user_id is not None and not user:
-            return PLACEHOLDER
-        traffic, layer = experiment.definition.traffic, experiment.definition.layer
-        if layer and not layer.start <= enrolment_hash(f"layer {layer.name}".encode(), user) < layer.end:
-            return EXCLUDED
-        if (
-            traffic < 1
-            and (enrolment_hash(experiment.id.to_bytes(8), user) if user else self._random.random())
-            >= traffic
-        ):
-            return EXCLUDED
-        if visit.address is not None and not self._rate_limit.take(visit.address, experiment.id):
-            return LIMITED
-        return None
+    def _limit(self, experiment: Experiment, visitors: list[_Visitor]) -> list[tuple[bytes, _Visitor]]:
+        """Bars the visitors who are past the rate limit. Returns the others whom it counted."""
+        charged = []
+        for visitor in visitors:
+            address = visitor.visit.address
+            if address is not None and visitor.ruling is None:
+                if self._rate_limit.take(address, experiment.id):
+                    charged.append((address, visitor))
+                else:
+                    visitor.served = visitor.ruling = default(experiment, visitor.visit, "limited")
+        return charged
 
-    def _propose(
-        self, epoch: Epoch, visits: list[Visit], users: list[bytes], barred: list[bytes | None]
-    ) -> Steps[tuple[list[bytes], list[Argument]]]:
-        """Returns each visit's assignment, and the script's arguments that propose them."""
+    def _count(self, experiment: Experiment, token: str, visitors: list[_Visitor]) -> Steps[bytes]:
+        """Proposes variants to Redis, renewing the epoch if it has ended. Returns the claim, if any."""
+        send, now_ms = self._gateway.send, self._gateway.clock()
+        stores_ids = any(each.visit.defers or each.visit.person.device_id for each in visitors)
+        people = [each.visit.person for each in visitors] if stores_ids else ()
+        arguments = dict(_NO_PROPOSAL, token=token, now_ms=now_ms)
+        items: list[Argument] = []
+        epoch = self._epochs.get(experiment.name)
+        if epoch and epoch.experiment.stamp == experiment.stamp and len(visitors) <= epoch.decisions:
+            arguments["event"], arguments["statuses"], items = yield from self._propose(epoch, visitors)
+            arguments["ends_at_trials"] = epoch.ends_at_trials
+            arguments["evidence"] = epoch.evidence_needed(now_ms)
+        else:
+            arguments["ends_at_trials"] = 0  # so that Redis answers with the counts for a new epoch
+        status, claim, *rest = yield from send("choose", experiment, arguments, items, people)
+        if status == Reply.STALE:
+            epoch = Epoch(experiment, as_fields(rest[0]), len(visitors), self._gateway.clock(), epoch)
+            self._epochs[experiment.name] = epoch
+            arguments["event"], arguments["statuses"], items = yield from self._propose(epoch, visitors)
+            # The epoch is new, so skip its check, which concurrent traffic could fail for ever.
+            arguments["ends_at_trials"] = ""
+            _, claim, *rest = yield from send("choose", experiment, arguments, items, people)
+        _take_reply(experiment, visitors, *rest)
+        return cast(bytes, claim)
+
+    def _propose(self, epoch: Epoch, visitors: list[_Visitor]) -> Steps[tuple[bytes, bytes, list[Argument]]]:
+        """Draws each enrolled visitor's variant. Returns the event, statuses and items for `choose.lua`."""
         random = self._random
+        enrolled = [each for each in visitors if each.ruling is None]
         samplers: dict[Offer, Sampler] = {}
-        for visit, reason in zip(visits, barred, strict=True):
-            if reason is None and visit.offer not in samplers:
+        for visitor in enrolled:
+            if visitor.visit.offer not in samplers:
                 if samplers:
                     yield None  # each `eligible` list can take milliseconds
-                samplers[visit.offer] = epoch.sampler(visit.offer, random)
+                samplers[visitor.visit.offer] = epoch.sampler(visitor.visit.offer, random)
         allocations = {sampler.id: sampler.probabilities for sampler in samplers.values()}
-        event, now_ms = events.Trials(epoch.experiment.id, allocations, [], b"", []), self._clock()
-        picks, features = None, epoch.experiment.definition.features
-        if features and (
-            admitted := [visit for visit, reason in zip(visits, barred, strict=True) if reason is None]
-        ):
-            contexts = [visit.context for visit in admitted]
-            picked, own = epoch.draw_by_context(
-                contexts, [samplers[visit.offer] for visit in admitted], random
+        event = events.Trials(epoch.experiment.id, allocations, [], b"", [], [])
+        now_ms = self._gateway.clock()
+        picks = None
+        if enrolled and enrolled[0].visit.context:
+            visits = [each.visit for each in enrolled]
+            picked, own_allocations = epoch.draw_by_context(
+                [visit.context for visit in visits], [samplers[visit.offer] for visit in visits], random
             )
             picks = iter(picked)
-            event.contexts = list(
-                zip(map(partial(_as_json, features), admitted), map(encode_allocation, own), strict=True)
-            )
-        assignments: list[bytes] = []
-        drawn: list[bytes] = []
-        words: list[Argument] = []
-        for visit, user, assignment in zip(visits, users, barred, strict=True):
-            if assignment is None:
+            event.contexts = [
+                (msgspec.json.encode(visit.stored_context).decode(), encode_allocation(allocation))
+                for visit, allocation in zip(visits, own_allocations, strict=True)
+            ]
+        logged: list[bytes] = []
+        statuses = bytearray()
+        items: list[Argument] = []
+        for visitor in visitors:
+            visit, proposal = visitor.visit, b""
+            if visitor.ruling:
+                statuses.append(_status(visitor.ruling))
+            else:
                 sampler = samplers[visit.offer]
-                variant, segment, probability = next(picks) if picks else sampler.draw(random)
-                fields = variant, segment, now_ms, random.getrandbits(63), probability
-                drawn.append(assignment := ASSIGNMENT.pack(*fields))
+                variant, stratum, probability = next(picks) if picks else sampler.draw(random)
+                assignment = Assignment(variant, stratum, now_ms, random.getrandbits(63), probability)
+                proposal = assignment.encode()
+                logged.append(proposal)
                 event.allocation_ids.append(sampler.id)
                 event.user_ids.append(None if visit.defers else visit.person.user_id)
                 if visit.defers:
-                    assignment = DRAW.pack(*fields, sampler.id, WITH_USER if user else WITHOUT_USER)
-            assignments.append(assignment)
-            eligible = visitors.listed(visit.offer.eligible) if visit.offer.eligible and user else ""
-            words += (user, assignment, "d" if visit.defers else eligible)
-        event.assignments = b"".join(drawn)
-        return assignments, [events.encode(event), *words]
+                    assignment.allocation_id = sampler.id
+                    assignment.deferred = WITH_USER if visitor.hashes else WITHOUT_USER
+                    proposal = assignment.encode()
+                statuses.append(_DEFERRED if visit.defers else _NEW_TRIAL)
+                visitor.served = Assigned(assignment, "deferred" if visit.defers else "policy")
+            # The variants for which this visit exposes its user's deferred decision. None stands for all.
+            exposable = None
+            if visitor.hashes:
+                exposable = () if visit.defers else visit.offer.eligible
+            items += (visitor.hashes, proposal, b"" if exposable is None else listed(exposable))
+        event.assignments = b"".join(logged)
+        return events.encode(event), bytes(statuses), items
 
 
-def _as_json(features: tuple[str, ...], visit: Visit) -> str:
-    """Returns the context to store. A misspelled feature's name is kept for a check, without its value."""
-    given = {name: value for name, value in zip(features, visit.context, strict=True) if value is not None}
-    return msgspec.json.encode(given | dict.fromkeys(visit.misnamed)).decode()
+def _status(ruling: Ruling) -> VisitStatus:
+    if ruling.reason == "limited":
+        return VisitStatus.LIMITED
+    return VisitStatus.PLACEHOLDER if ruling.has_placeholder_id else VisitStatus.EXCLUDED
+
+
+def _take_reply(experiment: Experiment, visitors: list[_Visitor], had: bytes, earlier: list[bytes]) -> None:
+    """Serves each returning user their earlier decision, in place of the proposal."""
+    assignments = map(Assignment.decode, earlier)
+    for visitor, what in zip(visitors, had, strict=True):
+        if what not in _REASONS:
+            visitor.is_new = True
+            continue
+        assignment = next(assignments)
+        if visitor.visit.offer.allows(experiment, assignment):
+            visitor.served = Assigned(assignment, _REASONS[what])
+        else:
+            visitor.served = default(experiment, visitor.visit, "unavailable")
+
+
+def _served(visitors: list[_Visitor]) -> list[Assigned | Ruling]:
+    return [visitor.served for visitor in visitors if visitor.served]

@@ -2,26 +2,45 @@
 
 import itertools
 import struct
+from enum import Enum, unique
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from whicharm.live.calls import Argument
 from whicharm.model.experiment import SHARDS, Experiment, shard_of_id
+from whicharm.policies import Floats
 from whicharm.stats.sums import Counts
 
 # The version of Redis's data layout, events included. Each shard records it.
+# `upgrading.py` converts a shard from the earlier ones.
 FORMAT = "3"
-# Each format only adds to those before it, which are read as they are.
-READABLE_FORMATS = ("1", "2", FORMAT)
 
 REDIS_ID = b"whicharm:redis-id"
 WAKE = b"whicharm:wake"  # list: pushing an item wakes a resting writer
 
-_FIELD = struct.Struct(">cHB")  # which count, variant, segment
-_LETTERS = (b"T", b"R", b"S", b"Q")  # in the order of Counts
+REWARD_COUNT_SUFFIX = b"#"
+
+_FIELD = struct.Struct(">cHB")  # a Count, a variant's id and a stratum
+
+
+@unique
+class Count(bytes, Enum):
+    """The first byte of a field in the hash `counts`. The members are in the order of `Counts`."""
+
+    TRIALS = b"T"
+    REWARDED = b"R"
+    SUCCESSES = b"S"
+    SQUARES = b"Q"
+
+
+@unique
+class HeldBy(bytes, Enum):
+    """Whether an id holds a deferred decision as its user, or as a device that is linked to its user."""
+
+    USER = b"u"
+    DEVICE = b"v"
 
 
 class ShardKeys(NamedTuple):
@@ -31,19 +50,18 @@ class ShardKeys(NamedTuple):
     events: bytes  # stream
     loads: bytes  # hash: id to how far the experiment's load has come
     receipts: bytes  # sorted set: the cursors of claims that SQL has just committed
+    upgraded_events: bytes  # stream: exists only while `upgrading.py` rewrites `events`
 
 
 class ExperimentKeys(NamedTuple):
     counts: bytes  # hash: trials, advice (the evidence snapshot), model, revision, and each `_FIELD`
     users: bytes  # hash: user hash to assignment
     marks: bytes  # sorted set: a `mark_owner` and any event id's hash, by when they may be forgotten
-    sums: bytes  # hash, if rewards add up: `mark_owner` to the trial's sum, and with `#` to its reward count
+    sums: bytes  # hash: `mark_owner` to the sum of its rewards, and with REWARD_COUNT_SUFFIX to their number
     devices: bytes  # set: the hashes of the devices that are linked to an account's trial
     exposed: bytes  # set: the nonces of the deferred decisions that are trials
-    draws: (
-        bytes  # hash: user hash to a deferred decision that waits, with `v` after it for a device, else `u`
-    )
-    draw_order: bytes  # sorted set, by bytes: the time, nonce and user hash of each of those
+    draws: bytes  # hash: user hash to a deferred decision that waits, followed by a HeldBy
+    draw_order: bytes  # sorted set, by bytes: the time, nonce and user hash of each item in `draws`
 
 
 @cache
@@ -71,27 +89,31 @@ def tombstone(experiment_id: int) -> bytes:
 
 
 def mark_owner(nonce: int, metric: int) -> bytes:
-    """Returns what stands for a trial and a metric's position in the keys `marks` and `sums`."""
+    """Returns the bytes that identify one trial's rewards for one metric, in `marks` and `sums`."""
     return nonce.to_bytes(8) + (bytes([metric]) if metric else b"")
 
 
 def decode_counts(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
-    counts = Counts(*np.zeros((len(_LETTERS), *experiment.shape)))
-    arrays = dict(zip(_LETTERS, counts, strict=True))
+    """Returns the counts in the hash `counts`, by slot. A variant that has no slot is left out."""
+    counts = Counts(*np.zeros((len(Count), *experiment.shape)))
+    arrays: dict[bytes, Floats] = dict(zip(Count, counts, strict=True))
+    slot_of = experiment.roster.slot_of
     for field, value in fields.items():
         if field[:1] in arrays:
-            letter, variant, segment = _FIELD.unpack(field)
-            # After a restore, Redis can know of more variants and segments until it is reloaded.
-            if segment < experiment.shape[0] and variant < experiment.shape[1]:
-                arrays[letter][segment, variant] = float(value)
+            count, variant, stratum = _FIELD.unpack(field)
+            # After a restore, Redis can know of more variants and strata until it is reloaded.
+            if stratum < len(experiment.strata) and variant in slot_of:
+                arrays[count][stratum, slot_of[variant]] = float(value)
     return counts
 
 
-def encode_counts(counts: Counts) -> list[Argument]:
-    words: list[Argument] = ["trials", int(counts.trials.sum())]
-    for letter, array in zip(_LETTERS, counts, strict=True):
-        for segment, variant in np.argwhere(array):
-            words += [_FIELD.pack(letter, variant, segment), f"{array[segment, variant]:.17g}"]
+def encode_counts(experiment: Experiment, counts: Counts) -> list[bytes]:
+    """Returns the fields of the hash `counts` that are not zero, each followed by its value."""
+    words = [b"trials", b"%d" % counts.trials.sum()]
+    for count, array in zip(Count, counts, strict=True):
+        for stratum, slot in np.argwhere(array):
+            field = _FIELD.pack(count, experiment.roster.ids[slot], stratum)
+            words += [field, b"%.17g" % array[stratum, slot]]
     return words
 
 

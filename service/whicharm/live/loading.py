@@ -1,5 +1,6 @@
 """Loads an experiment's state from SQL into Redis. Callers hold the shard's SQL lock."""
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import Literal
 
@@ -26,12 +27,12 @@ class Load(Struct, frozen=True, array_like=True):
     after: tuple[int, int]  # the last trial loaded in this stage
     # None in a full reload, during which the experiment does not serve. After a widening it serves, but
     # trials decided up to this time (whose old window had closed) take no reward until their marks load.
-    reopened_ms: int | None = None
-    widened: tuple[int, ...] = (0,)  # the positions of the metrics that this concerns
+    reopened_ms: int | None
+    widened: tuple[int, ...]  # the positions of the metrics whose windows were widened
 
 
 class Page(Struct):
-    """Items for the experiment's keys of these names. A set's have no value."""
+    """Part of an experiment's state. A field has items for the Redis key of its name. Sets ignore values."""
 
     users: dict[bytes, bytes] = {}
     marks: dict[bytes, int] = {}
@@ -42,15 +43,26 @@ class Page(Struct):
 
 
 def suspend(store: Store, experiment: Experiment, *, only_if_no_trials: bool = False) -> bool:
+    """Stops an experiment's decisions and rewards until it is loaded again. Returns whether it did so."""
     shard, own = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
     script_keys = (shard.status, shard.stamps, shard.loads, own.counts, own.draws)
-    return bool(store.run("suspend", script_keys, (experiment.name, experiment.id, int(only_if_no_trials))))
+    arguments: dict[str, Argument] = {
+        "name": experiment.name,
+        "experiment_id": experiment.id,
+        "only_if_no_trials": int(only_if_no_trials),
+    }
+    return bool(store.run("suspend", script_keys, arguments))
 
 
 def publish(store: Store, experiment: Experiment, before: Load | None, after: Load | None) -> None:
     """Puts the definition in force, and advances its load from `before` to `after`."""
-    record, state = msgspec.json.encode(experiment), experiment.definition.state
-    _run(store, "publish", experiment, before, after, experiment.name, experiment.stamp, record, state)
+    arguments: dict[str, Argument] = {
+        "name": experiment.name,
+        "stamp": experiment.stamp,
+        "experiment": msgspec.json.encode(experiment),
+        "is_archived": int(experiment.definition.state == "archived"),
+    }
+    _run(store, "publish", experiment, _step(experiment, before, after) | arguments)
 
 
 def begin(store: Store, experiment: Experiment, before: Load | None, after: Load) -> None:
@@ -63,53 +75,61 @@ def add(store: Store, experiment: Experiment, before: Load | None, after: Load |
     """Loads the page, and then advances the load from `before` to `after`."""
     for part, items in msgspec.structs.asdict(page).items():
         for words in pages(list(chain.from_iterable(items.items()))):
-            _run(store, "load", experiment, before, before, part, *words)
-    _run(store, "load", experiment, before, after)
+            _run(store, "load", experiment, _step(experiment, before, before) | {"part": part}, words)
+    _run(store, "load", experiment, _step(experiment, before, after) | {"part": ""})
 
 
 def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:
     # A new revision, so that no worker mistakes its old epoch for current.
     counts_key = keys.of_experiment(experiment.id).counts
-    fields: list[Argument] = ["revision", new_token(), *keys.encode_counts(counts)]
+    fields: list[Argument] = ["revision", new_token(), *keys.encode_counts(experiment, counts)]
     for words in pages(fields):
         store.command("HSET", counts_key, *words)
 
 
 def set_snapshot(store: Store, experiment: Experiment, snapshot: Snapshot) -> None:
-    counts_key = keys.of_experiment(experiment.id).counts
-    store.run("set_snapshot", (counts_key,), ("advice", msgspec.msgpack.encode(snapshot)))
+    _set_learned(store, experiment, "advice", msgspec.msgpack.encode(snapshot))
 
 
 def set_model(store: Store, experiment: Experiment, model: FittedModel | None) -> None:
-    encoded = msgspec.msgpack.encode(model) if model else b""
-    store.run("set_snapshot", (keys.of_experiment(experiment.id).counts,), ("model", encoded))
+    _set_learned(store, experiment, "model", msgspec.msgpack.encode(model) if model else b"")
 
 
 def correct(store: Store, experiment: Experiment, held: Counts, wanted: Counts) -> None:
     """Adds `wanted - held` to the counts. Overwriting them would lose what Redis counted meanwhile."""
     difference = Counts(*np.subtract(wanted, held))
-    for words in pages(keys.encode_counts(difference)):
-        store.run("correct", (keys.of_experiment(experiment.id).counts,), words)
+    for words in pages(keys.encode_counts(experiment, difference)):
+        store.run("correct", (keys.of_experiment(experiment.id).counts,), {}, words)
+
+
+def _set_learned(store: Store, experiment: Experiment, field: str, value: bytes) -> None:
+    store.run("set_learned", (keys.of_experiment(experiment.id).counts,), {"field": field, "value": value})
+
+
+def _step(experiment: Experiment, before: Load | None, after: Load | None) -> dict[str, Argument]:
+    """Returns the arguments of `_load_step.lua` that advance the load from `before` to `after`."""
+    unmarked = ""
+    if after and after.stage == "rewards" and after.reopened_ms is not None:
+        marked_through_ms, _ = after.after
+        unmarked = " ".join(map(str, (marked_through_ms, after.reopened_ms, *after.widened)))
+    return {
+        "experiment_id": experiment.id,
+        "before": msgspec.msgpack.encode(before) if before else b"",
+        "after": msgspec.msgpack.encode(after) if after else b"",
+        "unmarked": unmarked,
+        "longest_mark_ms": experiment.longest_mark_ms,
+    }
 
 
 def _run(
     store: Store,
     script: str,
     experiment: Experiment,
-    before: Load | None,
-    after: Load | None,
-    *rest: Argument,
+    arguments: dict[str, Argument],
+    items: Sequence[Argument] = (),
 ) -> None:
-    """Runs a loading script. Raises Unavailable unless the load's progress in Redis equals `before`."""
+    """Runs a script that begins with `_load_step.lua`. Raises Unavailable if Redis lost part of the load."""
     shard = keys.of_shard(experiment.shard)
     script_keys = shard.status, shard.stamps, shard.experiments, shard.loads
-    loads = (b"" if load is None else msgspec.msgpack.encode(load) for load in (before, after))
-    awaits_marks = after and after.stage == "rewards" and after.reopened_ms is not None
-    unmarked = (
-        " ".join(map(str, (after.after[0], after.reopened_ms, *after.widened)))
-        if after and awaits_marks
-        else ""
-    )
-    arguments = experiment.id, *loads, unmarked, experiment.longest_mark_ms, *rest
-    if not store.run(script, (*script_keys, *keys.of_experiment(experiment.id)), arguments):
+    if not store.run(script, (*script_keys, *keys.of_experiment(experiment.id)), arguments, items):
         raise Unavailable("Redis lost data while it was being loaded")

@@ -32,6 +32,7 @@ class RateLimit:
         return allowed
 
     def give_back(self, address: bytes, experiment_id: int) -> None:
+        """Undoes `take`, for a visit that started no trial after all."""
         if self._trials_a_minute and self._counts[counter := self._counter(address, experiment_id)]:
             self._counts[counter] -= 1
 

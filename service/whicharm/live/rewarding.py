@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, get_args
+from operator import attrgetter
+from typing import cast, get_args
 
-from msgspec import UNSET
+from msgspec import UNSET, Struct
 
-from whicharm.live import visitors
 from whicharm.live.assignments import AssignmentLookup
-from whicharm.live.batches import by_experiment
-from whicharm.live.calls import MAX_ARGUMENTS, Argument, Claim, Steps, Work
-from whicharm.live.confirming import Confirmer
-from whicharm.live.definition_cache import DefinitionCache, Reference
+from whicharm.live.calls import MAX_ARGUMENTS, Argument, Steps, Work
+from whicharm.live.definition_cache import Reference
 from whicharm.live.exposing import WHY_NOT_EXPOSED
-from whicharm.live.store import Unavailable
+from whicharm.live.gateway import Gateway, refuse
+from whicharm.live.lua import Target
 from whicharm.model import events
-from whicharm.model.clock import Clock, to_ms
+from whicharm.model.clock import to_ms
+from whicharm.model.events import RewardStatus
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import HASH_BYTES, Signer, event_hash
-from whicharm.model.metric import Metric
+from whicharm.model.ids import event_hash
+from whicharm.model.metric import TIE, Metric
 from whicharm.model.requests import (
     MAX_REWARDS,
     ExperimentOutcome,
@@ -28,193 +28,211 @@ from whicharm.model.requests import (
     Status,
     as_text,
 )
-from whicharm.model.trial import NOT_A_TRIAL
+from whicharm.model.trial import Assignment, encode_for_id, is_defined
 from whicharm.problems import Problem, describe, invalid, unavailable, unknown_decision
 
 # A decision id proves that its decision came first, so an earlier `occurred_at` is mostly a slow clock.
 _CLOCK_ERROR_MS = 300_000
 _ARGUMENTS_A_REWARD = 4
-_NOBODY = bytes(HASH_BYTES)  # a user hash that has no trial
+# Python 3.11 is slow to look up an enum's member.
+_BY_ID, _BY_USER = Target.TRIAL, Target.USER
+_NOBODY = Person(None)
 
 
-class _Credit(NamedTuple):
+class _Credit(Struct, frozen=True, gc=False):
+    """A reward, with the decision that it names or else the user whose trial gets it."""
+
     request: RewardRequest
-    target: bytes  # its trial, or else the hashes of its user and device
-    person: Person = Person(None)
+    assignment: Assignment | None = None  # None also if the decision that it names drew no variant
+    person: Person = _NOBODY
+    hashes: bytes = b""
 
 
-_Address = tuple[Reference | None, str | None]  # an experiment, or None for all, and a metric's name
-_Item = tuple[_Address, _Credit] | Problem
+_Item = tuple[Reference, _Credit] | Problem
 _Answer = Outcome | Problem
 
 _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is nothing to credit.")
 _ARCHIVED = Outcome("ignored", "The experiment is archived.")
 _DUPLICATE = "The decision has this reward already; the first one stands."
 _NOT_SHOWN = "must be one of the two variants that this duel showed."
-_MESSAGES = {
-    events.SOLO: "That decision showed one variant alone, so there is no preference.",
+_MESSAGES: dict[int, str] = {
+    RewardStatus.SOLO: "That decision showed one variant alone, so there is no preference.",
     **WHY_NOT_EXPOSED,
-    events.DUPLICATE: _DUPLICATE,
-    events.REPEAT: _DUPLICATE,
-    events.EARLY: "It occurred before the decision, which cannot have caused it.",
-    events.NOT_COVERED: "The metric was added after this trial, and covers only later ones.",
-    events.LATE: "The trial's window has closed. Any reward that counted earlier stands.",
-    events.NOT_ENROLLED: "This user has no trial in this experiment.",
+    RewardStatus.DUPLICATE: _DUPLICATE,
+    RewardStatus.REPEAT: _DUPLICATE,
+    RewardStatus.EARLY: "It occurred before the decision, which cannot have caused it.",
+    RewardStatus.NOT_COVERED: "The metric was added after this trial, and covers only later ones.",
+    RewardStatus.LATE: "The trial's window has closed. Any reward that counted earlier stands.",
+    RewardStatus.NOT_ENROLLED: "This user has no trial in this experiment.",
 }
 _OUTCOMES: dict[int, _Answer] = {
     **{code: Outcome(status, _MESSAGES.get(code)) for code, status in events.STATUSES.items()},
-    events.TOO_MANY: invalid(
+    RewardStatus.TOO_MANY: invalid(
         "event_id", f"is one too many: a decision takes at most {MAX_REWARDS:,} rewards."
     ),
-    events.NOT_SHOWN: invalid("preferred", _NOT_SHOWN),
-    events.WIDENING: unavailable(
+    RewardStatus.NOT_SHOWN: invalid("preferred", _NOT_SHOWN),
+    RewardStatus.WIDENING: unavailable(
         "The window is being widened to reach this decision. Send the reward again."
     ),
 }
 
 
 class Rewarder:
-    def __init__(
-        self,
-        definitions: DefinitionCache,
-        assignments: AssignmentLookup,
-        confirmer: Confirmer,
-        signer: Signer,
-        clock: Clock,
-    ) -> None:
-        self._definitions = definitions
+    def __init__(self, gateway: Gateway, assignments: AssignmentLookup) -> None:
+        self._gateway = gateway
         self._assignments = assignments
-        self._confirmer = confirmer
-        self._signer = signer
-        self._clock = clock
 
     def reward(self, requests: Sequence[RewardRequest | Problem], is_public: bool) -> Work[list[_Answer]]:
         items = [item if isinstance(item, Problem) else self._addressed(item) for item in requests]
-        # The metrics of the rewards that name no experiment.
-        metrics = {item[0][1] for item in items if not isinstance(item, Problem) and item[0][0] is None}
+        metrics = {item.request.metric for item in items if isinstance(item, _Credit)}
         if not metrics:
-            return (yield from self._reward_each(items, is_public))
+            return (yield from self._reward_each(cast(list[_Item], items), is_public))
 
         def has_metric(experiment: Experiment) -> bool:
             return not metrics.isdisjoint(experiment.metrics_by_name)
 
         answers: list[_Answer] = []
         for some in self._assignments.slices(items, has_metric):
-            spread = yield from self._spread(some, has_metric)
-            copies = [
-                copy for place, item in enumerate(some) for copy in spread.get(place, {"": item}).values()
-            ]
-            own = iter((yield from self._reward_each(copies, is_public)))
+            copies = yield from self._spread(some, has_metric)
+            flat = [copy for by_name in copies for copy in by_name.values()]
+            own = iter((yield from self._reward_each(flat, is_public)))
             answers += [
-                _combined(dict(zip(spread[place], own, strict=False))) if place in spread else next(own)
-                for place in range(len(some))
+                _combined(dict(zip(by_name, own, strict=False))) if isinstance(item, _Credit) else next(own)
+                for item, by_name in zip(some, copies, strict=True)
             ]
             yield ()
         return answers
 
-    def _reward_each(self, items: Sequence[_Item], is_public: bool) -> Work[list[_Answer]]:
-        reward_in = partial(self._reward_in, is_public=is_public)
-        return by_experiment(self._confirmer, items, reward_in, most=MAX_ARGUMENTS // _ARGUMENTS_A_REWARD)
-
-    def _addressed(self, request: RewardRequest) -> _Item:
+    def _addressed(self, request: RewardRequest) -> _Item | _Credit:
+        """Returns a reward with its experiment's name or id, or alone if it is for all the user's trials."""
         try:
+            has_ids = request.user_id is not None or request.anonymous_id is not None
+            if request.decision_id is not None and request.experiment is None and not has_ids:
+                experiment_id, assignment = self._gateway.signer.read(request.decision_id)
+                return experiment_id, _Credit(request, assignment)
             person = Person.of(request)
-            user_id = person.user_id
-            if request.decision_id is None and user_id is not None and (request.experiment or request.metric):
-                credit = _Credit(request, self._signer.hashes(person) or _NOBODY, person)
-                return (request.experiment, request.metric), credit
-            if request.decision_id is None or request.experiment is not None or user_id is not None:
-                complaint = "must be given alone, or else `user_id` with `experiment` or `metric`."
-                return invalid("decision_id", complaint)
-            experiment_id, trial = self._signer.read(request.decision_id)
         except Problem as problem:
             return problem
-        return (experiment_id, request.metric), _Credit(request, trial)
+        if request.decision_id is None and has_ids and (request.experiment or request.metric):
+            credit = _Credit(request, None, person, self._gateway.signer.hashes(person))
+            return (request.experiment, credit) if request.experiment else credit
+        return invalid("decision_id", "must be given alone, or else `user_id` with `experiment` or `metric`.")
 
     def _spread(
-        self, items: Sequence[_Item], has_metric: Callable[[Experiment], bool]
-    ) -> Work[dict[int, dict[str, _Item]]]:
-        """Returns, by place and experiment, a copy of each reward that names none for each of its trials."""
-        credits = [
-            (place, item[1])
-            for place, item in enumerate(items)
-            if not isinstance(item, Problem) and item[0][0] is None
-        ]
+        self, items: Sequence[_Item | _Credit], has_metric: Callable[[Experiment], bool]
+    ) -> Work[list[dict[str, _Item]]]:
+        """Copies each reward that names no experiment to every experiment that has its user and metric.
+
+        Returns each item's copies by experiment. Any other item is its own one copy, under an empty name.
+        """
+        copies: list[dict[str, _Item]] = [{} if isinstance(item, _Credit) else {"": item} for item in items]
+        credits = [(item, own) for item, own in zip(items, copies, strict=True) if isinstance(item, _Credit)]
         try:
-            found = yield from self._assignments.enrolments(
-                [credit.target for _, credit in credits], has_metric
-            )
+            found = yield from self._assignments.enrolments([each.hashes for each, _ in credits], has_metric)
         except Problem as problem:
-            return {place: {"": problem} for place, _ in credits}
-        spread: dict[int, dict[str, _Item]] = {place: {} for place, _ in credits}
+            return [own or {"": problem} for own in copies]
         for index, experiment in found:
-            place, credit = credits[index]
+            credit, own = credits[index]
             if credit.request.metric in experiment.metrics_by_name:
-                spread[place][experiment.name] = (experiment.name, credit.request.metric), credit
-        return spread
+                own[experiment.name] = experiment.name, credit
+        return copies
 
-    def _reward_in(self, address: _Address, credits: list[_Credit], is_public: bool) -> Steps[list[_Answer]]:
-        reference, metric_name = address
-        assert reference is not None
-        credit = partial(self._credit, metric_name, credits, is_public)
-        try:
-            return (yield from self._definitions.with_current(reference, credit))
-        except Unavailable as error:
-            raise unavailable(f"Redis cannot take the reward: {error}. Sending it again is safe.") from error
-
-    def _credit(
-        self, metric_name: str | None, credits: list[_Credit], is_public: bool, experiment: Experiment
-    ) -> Steps[list[_Answer]]:
-        if isinstance(metric := _metric(experiment, metric_name, is_public), Problem):
-            yield from self._run(experiment, experiment.metric, None, [], [])  # to check the stamp
-            return [metric] * len(credits)
-        answers: list[_Answer | None] = []
-        event = events.Rewards(
-            experiment.id, self._clock(), [], [], metric.position, is_duel=experiment.is_duel
+    def _reward_each(self, items: Sequence[_Item], is_public: bool) -> Work[list[_Answer]]:
+        return self._gateway.by_experiment(
+            items,
+            partial(self._reward_in, is_public),
+            refuse("reward"),
+            most=MAX_ARGUMENTS // _ARGUMENTS_A_REWARD,
+            split_by=attrgetter("request.metric"),
         )
+
+    def _reward_in(
+        self, is_public: bool, experiment: Experiment, credits: list[_Credit]
+    ) -> Steps[list[_Answer]]:
+        """Credits rewards that are all for one metric."""
+        now_ms = self._gateway.clock()
+        metric = _metric(experiment, credits[0].request.metric, is_public)
+        if isinstance(metric, Problem):  # Redis still checks the stamp
+            yield from self._gateway.run(
+                "reward", experiment, _arguments(experiment, experiment.metric, 0), ()
+            )
+            return [metric] * len(credits)
+        event = events.Rewards(experiment.id, now_ms, [], [], metric.position, 0, {})
+        answers: list[_Answer | None] = []  # None where Redis decides
         items: list[Argument] = []
+        targets = bytearray()
         people = []
-        for request, target, person in credits:
+        links_any = False
+        for credit in credits:
+            request, assignment = credit.request, credit.assignment
             try:
-                reward = _preference(experiment, request) if experiment.is_duel else _amount(metric, request)
+                if experiment.is_duel:
+                    amount, preferred = _preference(experiment, request)
+                else:
+                    amount, preferred = _amount(metric, request), None
                 event_id = _event_id(metric, request)
             except Problem as problem:
                 answers.append(problem)
                 continue
-            if target == NOT_A_TRIAL or experiment.definition.state == "archived":
-                answers.append(_NOT_A_TRIAL if target == NOT_A_TRIAL else _ARCHIVED)
-                event.ignored += 1
-            elif request.decision_id and not visitors.fits(experiment, target):
-                answers.append(unknown_decision())
-            else:
-                answers.append(None)
-                event.rewards.append(reward)
-                event.event_ids.append(event_id)
-                people.append(person)
-                items += (target, reward, _occurred_by_ms(request), event_hash(event_id))
-        note = yield from self._run(
-            experiment, metric, event if items or event.ignored else None, items, people
+            answer = _without_redis(experiment, credit)
+            answers.append(answer)
+            if answer:
+                event.ignored += isinstance(answer, Outcome)
+                continue
+            if preferred is not None:
+                event.preferred[len(event.rewards)] = preferred
+            event.rewards.append(amount)
+            event.event_ids.append(event_id)
+            people.append(credit.person)
+            links_any = links_any or credit.person.device_id is not None
+            targets.append(_BY_ID if assignment else _BY_USER)
+            target = encode_for_id(assignment) if assignment else credit.hashes
+            items += (
+                target,
+                b"" if amount is None else amount,
+                _occurred_by_ms(request),
+                event_hash(event_id),
+            )
+        arguments = _arguments(experiment, metric, now_ms)
+        if items or event.ignored:
+            arguments["event"] = events.encode(event)
+            arguments["targets"] = bytes(targets)
+            arguments["preferences"] = bytes(event.preferred.values())
+        reply = yield from self._gateway.run(
+            "reward", experiment, arguments, items, people if links_any else ()
         )
-        statuses = iter(note[:: events.REWARD_NOTE.size])
+        statuses = iter(events.reward_statuses(reply[0]))
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
 
-    def _run(
-        self,
-        experiment: Experiment,
-        metric: Metric,
-        event: events.Rewards | None,
-        items: list[Argument],
-        people: list[Person],
-    ) -> Steps[bytes]:
-        token, now_ms = self._confirmer.token(experiment.shard), event.rewarded_at_ms if event else 0
-        limits = experiment.longest_mark_ms, MAX_REWARDS
-        rules = metric.position, metric.since_ms, metric.window_ms, metric.mark_ms, metric.worst, metric.best
-        arguments = events.encode(event) if event else "", *limits, *rules, *items
-        linking = people if any(person.device_id for person in people) else []
-        reply: list[bytes] = yield from visitors.run("reward", experiment, token, now_ms, linking, *arguments)
-        if cursor := reply[2]:
-            yield Claim(experiment.shard, cursor)
-        return reply[1]
+
+def _arguments(experiment: Experiment, metric: Metric, now_ms: int) -> dict[str, Argument]:
+    """Returns the arguments of `reward.lua`, for a call with no rewards."""
+    return {
+        "now_ms": now_ms,
+        "event": b"",
+        "targets": b"",
+        "preferences": b"",
+        "longest_mark_ms": experiment.longest_mark_ms,
+        "metric": metric.position,
+        "since_ms": metric.since_ms,
+        "window_ms": metric.window_ms,
+        "mark_ms": metric.mark_ms,
+        "worst": metric.worst,
+        "best": metric.best,
+        "adds_up": int(metric.aggregate == "sum"),
+    }
+
+
+def _without_redis(experiment: Experiment, credit: _Credit) -> _Answer | None:
+    """Returns the answer to a reward that has no trial to go to, and None if Redis must decide."""
+    assignment = credit.assignment
+    if credit.request.decision_id and assignment is None:
+        return _NOT_A_TRIAL
+    if experiment.definition.state == "archived":
+        return _ARCHIVED
+    if assignment and not is_defined(experiment, assignment.stratum, assignment.variant):
+        return unknown_decision()
+    return None
 
 
 def _metric(experiment: Experiment, name: str | None, is_public: bool) -> Metric | Problem:
@@ -228,7 +246,7 @@ def _metric(experiment: Experiment, name: str | None, is_public: bool) -> Metric
 
 
 def _combined(answers: dict[str, _Answer]) -> _Answer:
-    """Returns the one reply to a reward that went to these experiments."""
+    """Combines the answers of the experiments that one reward went to, given by their names."""
     results = []
     for name, answer in answers.items():
         if isinstance(answer, Outcome):
@@ -259,17 +277,17 @@ def _amount(metric: Metric, request: RewardRequest) -> float:
     return float(request.reward)
 
 
-def _preference(experiment: Experiment, request: RewardRequest) -> float:
-    """Returns the preferred variant's position, which Redis and the writer turn into a reward."""
+def _preference(experiment: Experiment, request: RewardRequest) -> tuple[float | None, int | None]:
+    """Reads a duel's answer. Returns the amount of a tie and None, or None and the preferred variant's id."""
     if request.reward is not UNSET:
         raise invalid("reward", "does not apply to a duel. Send `preferred`, or `tie`.")
     if (request.preferred is not None) == request.tie:
         raise invalid("preferred", 'or `"tie": true` is required in a duel, and not both.')
     if request.preferred is None:
-        return events.NO_PREFERENCE
+        return TIE, None
     if request.preferred not in experiment.variant_ids:
         raise invalid("preferred", _NOT_SHOWN)
-    return experiment.variant_ids[request.preferred]
+    return None, experiment.variant_ids[request.preferred]
 
 
 def _event_id(metric: Metric, request: RewardRequest) -> str:
@@ -281,7 +299,10 @@ def _event_id(metric: Metric, request: RewardRequest) -> str:
 
 
 def _occurred_by_ms(request: RewardRequest) -> Argument:
-    """Returns the latest time at which the reward can have occurred: whole seconds may be truncated."""
+    """Returns the latest time at which the reward can have occurred, or no bytes if the request gives none.
+
+    A time in whole seconds may have been truncated, so it stands for the end of that second.
+    """
     if (moment := request.occurred_at) is None:
         return b""
     return (

@@ -20,6 +20,7 @@ class Findings(NamedTuple):
 
 
 def inspect(store: Store) -> Findings:
+    """Checks each primary's settings. A fault stops `serve` from starting, and a warning is only logged."""
     faults, warnings = set(), set()
     for info in store.on_each_primary(_ask):
         if (policy := info.get("maxmemory_policy")) is None:
@@ -59,7 +60,9 @@ def _ask(server: Any) -> dict[str, Any]:
 
 
 class Replication(NamedTuple):
-    promotable: int
+    """How many replicas a primary has."""
+
+    promotable: int  # those that a failover could make the primary, whether they are connected or not
     connected: int
 
     @property
@@ -72,6 +75,8 @@ _UNKNOWN = Replication(1, 0)
 
 
 class Replicas:
+    """Keeps the `Replication` of each shard's primary."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.of_shard = [_UNKNOWN] * SHARDS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from whicharm.live import keys
-from whicharm.live.calls import pages
+from whicharm.live.calls import Argument, pages
 from whicharm.live.loading import Load
 from whicharm.live.store import Store
 from whicharm.model import events
@@ -21,15 +21,17 @@ _TOMBSTONE_SECONDS = 86_400
 
 
 class Status(NamedTuple):
+    """What Redis records of a shard. Each text is empty if Redis has none."""
+
     installation: str
     format: str
     cursor: str
     revision: str
-    backlog: int
+    backlog: int  # how many entries wait in the stream
 
 
 class LiveCounts(NamedTuple):
-    last_id: bytes
+    last_id: bytes  # of the last stream entry that the counts include
     counts: Counts
     visitors: VisitorCounts
 
@@ -46,7 +48,12 @@ class Shard:
         installation, format, cursor, revision = (text.decode() for text in texts)
         return Status(installation, format, cursor, revision, backlog)
 
+    def is_foreign(self, status: Status) -> bool:
+        """Returns whether the shard, which has this status, belongs to another database."""
+        return status.installation not in ("", self._installation.id)
+
     def lag_ms(self, now_ms: int) -> int:
+        """Returns how long the oldest event in the stream has waited."""
         oldest = self._store.command("XRANGE", self._keys.events, "-", "+", "COUNT", 1)
         return max(0, now_ms - int(oldest[0][0].partition(b"-")[0])) if oldest else 0
 
@@ -63,7 +70,8 @@ class Shard:
         own_keys = map(keys.of_experiment, experiment_ids)
         users = [key for own in own_keys for key in (own.users, own.devices, own.draws, own.draw_order)]
         event = events.encode(events.Erasure(list(hashes)))
-        self._store.run("erase", (self._keys.events, *users), (new_token(), event, *hashes.values()))
+        arguments: dict[str, Argument] = {"token": new_token(), "event": event}
+        self._store.run("erase", (self._keys.events, *users), arguments, list(hashes.values()))
 
     def close(self) -> None:
         """Stops the shard's decisions until all its experiments are loaded again."""
@@ -73,36 +81,52 @@ class Shard:
         return bool(self._store.run("probe", (self._keys.status,)))
 
     def advance(self, cursor: str, *, or_close: bool) -> str:
-        """Trims the stream through the cursor, which SQL has committed, and returns the shard's revision."""
+        """Trims the stream through the cursor, which SQL has committed, and returns the shard's revision.
+
+        `or_close` needs the SQL lock. It closes the shard for a reload if Redis has never seen the cursor.
+        """
         script_keys = self._keys.status, self._keys.stamps, self._keys.events, self._keys.loads
         # Asked first, so that a failover in between leaves the new primary unchecked.
         primary = self._store.replication_id(self._keys.status) if or_close else b""
-        arguments = self._installation.id, cursor, int(or_close), keys.FORMAT, primary
+        arguments: dict[str, Argument] = {
+            "installation": self._installation.id,
+            "sql_cursor": cursor,
+            "primary": primary,
+            "has_lock": int(or_close),
+        }
         revision: bytes = self._store.run("advance", script_keys, arguments)
         return revision.decode()
 
-    def read(self, max_bytes: int, cursor: str, through: bytes) -> tuple[list[Entry], bool]:
+    def read(
+        self, max_bytes: int, cursor: str, through: bytes, format: str = keys.FORMAT
+    ) -> tuple[list[Entry], bool]:
         """Returns about `max_bytes` of entries after the cursor, and whether none is left up to `through`."""
         entries: list[Entry] = []
         while max_bytes > 0:
-            is_all, *words = self._store.run(
-                "read", (self._keys.status, self._keys.events), (cursor, through, _PAGE_ENTRIES, max_bytes)
-            )
+            arguments: dict[str, Argument] = {
+                "format": format,
+                "cursor": cursor,
+                "through": through,
+                "max_entries": _PAGE_ENTRIES,
+                "max_bytes": max_bytes,
+            }
+            is_all, *words = self._store.run("read", (self._keys.status, self._keys.events), arguments)
             entries += map(Entry, map(bytes.decode, words[::3]), words[1::3], words[2::3])
             if is_all:
                 return entries, True
-            cursor, max_bytes = entries[-1].cursor, max_bytes - sum(map(len, words))
+            cursor = entries[-1].cursor
+            max_bytes -= sum(map(len, words))
         return entries, False
 
     def open(self, revision: str) -> None:
-        self._store.run("open", (self._keys.status,), (revision,))
+        self._store.run("open", (self._keys.status,), {"revision": revision})
 
     def serves_any(self) -> bool:
         return bool(self._store.command("EXISTS", self._keys.stamps))
 
     def give_receipts(self, cursors: list[str]) -> None:
         for page in pages(cursors):
-            self._store.run("receipt", (self._keys.receipts,), page)
+            self._store.run("receipt", (self._keys.receipts,), {}, page)
 
     def experiment(self, experiment_id: int) -> Experiment | None:
         record = self._store.command("HGET", self._keys.experiments, experiment_id)
@@ -113,7 +137,7 @@ class Shard:
         return {int(field): msgspec.msgpack.decode(load, type=Load) for field, load in loads.items()}
 
     def never_served(self, experiments: dict[str, int]) -> set[int]:
-        """Returns the ids of the given experiments that Redis never served, so that they have no events."""
+        """Returns the ids of the given experiments that Redis has never served. These have no events."""
         if not self._store.command("HEXISTS", self._keys.status, "ready"):
             return set()
         return {experiments[name] for name in experiments.keys() - self.stamps().keys()}
@@ -131,4 +155,5 @@ class Shard:
         in_redis = {*map(int, self._store.command("HKEYS", self._keys.experiments)), *self.loads()}
         for deleted in in_redis - set(experiments.values()):
             script_keys = self._keys.experiments, self._keys.loads, keys.tombstone(deleted)
-            self._store.run("bury", script_keys + keys.of_experiment(deleted), (deleted, _TOMBSTONE_SECONDS))
+            arguments = {"experiment_id": deleted, "tombstone_seconds": _TOMBSTONE_SECONDS}
+            self._store.run("bury", script_keys + keys.of_experiment(deleted), arguments)

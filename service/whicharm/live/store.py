@@ -5,7 +5,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -92,6 +92,8 @@ class CircuitBreaker:
 
 
 class Store:
+    """A Redis of any topology, behind a circuit breaker."""
+
     def __init__(self, make_client: Callable[[], Any]) -> None:
         self._make_client = make_client
         self._client: Any = None
@@ -100,8 +102,14 @@ class Store:
     def command(self, *words: Argument) -> Any:
         return self._guarded(_key(words), lambda: self._execute(words))
 
-    def run(self, script: str, keys: Sequence[bytes], arguments: Sequence[Argument] = ()) -> Any:
-        call = Call(script, keys, arguments)
+    def run(
+        self,
+        script: str,
+        keys: Sequence[bytes],
+        arguments: Mapping[str, Argument] | None = None,
+        items: Sequence[Argument] = (),
+    ) -> Any:
+        call = Call(script, keys, arguments or {}, items)
         try:
             return self.command(*call.by_digest())
         except Unavailable as error:
@@ -116,7 +124,7 @@ class Store:
         return self.run_and_wait(calls, 0, 0).replies
 
     def run_and_wait(self, calls: Sequence[Call], replicas: int, timeout_ms: int) -> Waited:
-        """Runs calls on one primary, and waits for so many replicas to acknowledge the writes."""
+        """Runs calls on one primary, and then waits until `replicas` of its replicas have the writes."""
         waiting = [_ASK_REPLICATION, ("WAIT", replicas, timeout_ms)] if timeout_ms else []
         commands = [call.by_digest() for call in calls] + waiting
         try:
@@ -174,7 +182,7 @@ class Store:
 
     def _attempt(self, call: Call) -> Any:
         try:
-            return self.run(call.script, call.keys, call.arguments)
+            return self.run(call.script, call.keys, call.arguments, call.items)
         except Unavailable as error:
             return error
 
@@ -188,7 +196,7 @@ class Store:
             raise
 
     def _leave_if_demoted(self, error: BaseException | None) -> None:
-        """Drops the idle connections if their server has become a replica.
+        """Drops the idle connections if the error shows that their server has become a replica.
 
         A managed Redis fails over by pointing its name at the new primary, which only a new connection finds.
         """
@@ -219,7 +227,10 @@ class Store:
 
 
 def _pipelined(client: Any, commands: list[Any]) -> list[Any]:
-    """Sends the commands in one write. redis-py's pipeline packs slowly, and costs an fsync per 6 KB."""
+    """Sends the commands in one write, and returns the reply or the error of each.
+
+    redis-py's own pipeline packs slowly, and writes 6 KB at a time, which costs Redis an fsync each.
+    """
     connection, replies = client.connection_pool.get_connection(), []
     try:
         connection.send_packed_command([b"".join(map(pack_command, commands))])

@@ -1,4 +1,4 @@
-"""Background threads that outlive an error."""
+"""Starts background threads that begin their work again after an error."""
 
 import logging
 import math

@@ -32,7 +32,7 @@ class Address:
 
 
 class UnusableOption(ValueError):
-    """Names an option in the URL's query that the client does not take."""
+    """The URL's query has an option that the client does not take. The message is the option's name."""
 
 
 def parse(url: str) -> Address:
@@ -92,7 +92,7 @@ def client(address: Address) -> Any:
 
 
 def listed_replicas(primary: Any, in_cluster: bool) -> int | None:
-    """Returns how many replicas the sentinels or the Cluster know of, down or not. None if neither says."""
+    """Returns how many replicas the sentinels or the Cluster list, down or not; None if there is no list."""
     if in_cluster:
         return _replicas_in_cluster(primary)
     pool = primary.connection_pool
@@ -106,7 +106,7 @@ def listed_replicas(primary: Any, in_cluster: bool) -> int | None:
 
 
 def _replicas_in_cluster(primary: Any) -> int | None:
-    """Reads CLUSTER NODES, which managed services allow where they refuse CLUSTER REPLICAS."""
+    """Counts the primary's replicas in CLUSTER NODES, since managed services may refuse CLUSTER REPLICAS."""
     try:
         listing = primary.execute_command("CLUSTER", "NODES")
     except ResponseError:

@@ -1,78 +1,135 @@
 """The events that Redis scripts append to a stream, for the writer to store in the history.
 
-A worker encodes every item that it submits; the script adds a note with the outcome of each.
+A worker encodes every item that it submits; the script adds a *note* with the outcome of each. The Lua
+scripts get their constants from the enums here, whose values are stored in the stream and so must not change.
 """
 
 import struct
+from collections.abc import Iterator
+from enum import IntEnum, unique
 
 import msgspec
 from msgspec import Struct
 
 from whicharm.model.requests import Status
-from whicharm.model.trial import DRAW
+from whicharm.model.trial import Assignment, layout_through
 
-# An entry's token starts with this if a worker waits to hear that SQL has it.
+# An entry's token starts with this if a worker waits to hear that SQL has the entry.
 NEEDS_RECEIPT = "r"
-# The note of a `Trials` event is NEW, SEEN or DRAWN (deferred) for each proposal, then LIMITED for each
-# visitor past the limit and PLACEHOLDER for each whose id is one.
-NEW, SEEN, DRAWN, LIMITED, PLACEHOLDER = b"nsdlp"
-# The note of a `Rewards` event is, for each reward, one of these bytes and the trial.
-# REPEAT is a duplicate by user or event id. Unlike DUPLICATE, it does not suggest a cached decision.
-COUNTED, DUPLICATE, REPEAT, LATE, EARLY, NOT_COVERED, NOT_ENROLLED, TOO_MANY, WIDENING = b"cdrleoumw"
-# For a deferred decision that cannot be exposed: its window has closed, its variant is not being served, or
-# its user has another decision by now.
-EXPIRED, NOT_SERVED, WITHDRAWN = b"xng"
-# For a duel's answer: one variant was shown alone, or the preferred one was not shown.
-SOLO, NOT_SHOWN = b"sb"
-NO_PREFERENCE = -1
-# The status that the caller gets for each; the rest are refusals.
+
+
+@unique
+class VisitStatus(IntEnum):
+    """What became of a visit. The note of a `Trials` event has one for each visit that matters to SQL."""
+
+    # The event has an assignment for each of these three.
+    NEW_TRIAL = ord("n")
+    DEFERRED = ord("d")
+    RETURNING = ord("s")  # the user had a decision already, so the new assignment was discarded
+    LIMITED = ord("l")  # the caller is past the rate limit
+    PLACEHOLDER = ord("p")  # the user id is a placeholder
+    EXCLUDED = ord("x")  # never noted
+
+
+@unique
+class RewardStatus(IntEnum):
+    """What became of a reward. The note of a `Rewards` event has one for each, followed by its trial."""
+
+    COUNTED = ord("c")
+    DUPLICATE = ord("d")  # the decision id has been rewarded before, which suggests a cached decision
+    REPEAT = ord("r")  # a duplicate by user or by event id, which does not suggest that
+    LATE = ord("l")
+    EARLY = ord("e")  # it occurred before its decision
+    NOT_COVERED = ord("o")  # the metric was added after the trial
+    NOT_ENROLLED = ord("u")
+    TOO_MANY = ord("m")
+    WIDENING = ord("w")  # Redis cannot tell yet whether the trial has been rewarded
+    SOLO = ord("s")  # a preference, for a variant that was shown alone
+    NOT_SHOWN = ord("b")  # a preference, for a variant that was not shown
+    # The reward names a deferred decision that cannot be exposed.
+    EXPIRED = ord("x")  # its window has closed
+    NOT_SERVED = ord("n")  # the experiment is not running with its variant enabled
+    WITHDRAWN = ord("g")  # its user has another decision by now, or has been erased
+
+
+@unique
+class Change(IntEnum):
+    """A change to who has which decision. The note of a `Visitors` event lists them."""
+
+    NEW_DEFERRED = ord("n")
+    USER_JOINS_DEFERRED = ord("u")
+    DEVICE_JOINS_DEFERRED = ord("v")
+    USER_JOINS_TRIAL = ord("U")
+    DEVICE_JOINS_TRIAL = ord("V")
+    EXPOSED = ord("x")
+    EXPOSED_BY_REWARD = ord("y")
+    DROPPED = ord("r")
+
+
+# The status that the caller gets for a reward. The ones left out are answered with an error.
 STATUSES: dict[int, Status] = {
-    COUNTED: "counted",
-    DUPLICATE: "duplicate",
-    REPEAT: "duplicate",
-    LATE: "late",
-    EARLY: "ignored",
-    NOT_COVERED: "ignored",
-    NOT_ENROLLED: "not_enrolled",
-    SOLO: "ignored",
-    EXPIRED: "late",
-    NOT_SERVED: "ignored",
-    WITHDRAWN: "ignored",
+    RewardStatus.COUNTED: "counted",
+    RewardStatus.DUPLICATE: "duplicate",
+    RewardStatus.REPEAT: "duplicate",
+    RewardStatus.LATE: "late",
+    RewardStatus.EARLY: "ignored",
+    RewardStatus.NOT_COVERED: "ignored",
+    RewardStatus.NOT_ENROLLED: "not_enrolled",
+    RewardStatus.SOLO: "ignored",
+    RewardStatus.EXPIRED: "late",
+    RewardStatus.NOT_SERVED: "ignored",
+    RewardStatus.WITHDRAWN: "ignored",
 }
-REWARD_NOTE = struct.Struct(">BHBqq")
-# The note of a `Visitors` event is, for each change, one of these bytes, its item's place, and the
-# assignment, padded. The item's user or device joins a deferred decision that is new or not, or a trial.
-NEW_DRAW, USER_JOINS_DRAW, DEVICE_JOINS_DRAW, USER_JOINS_TRIAL, DEVICE_JOINS_TRIAL = b"nuvUV"
-EXPOSED, EXPOSED_BY_REWARD, DROPPED = b"xyr"
-CHANGE_NOTE = struct.Struct(f">BH{DRAW.size}s")
+_REWARD_NOTE = struct.Struct(f">B{layout_through('nonce').size}s")
+_CHANGE_NOTE = struct.Struct(f">BH{layout_through('deferred').size}s")
+
+
+def reward_statuses(note: bytes) -> bytes:
+    """Returns the RewardStatus of each reward in the note of a `Rewards` event."""
+    return note[:: _REWARD_NOTE.size]
+
+
+def rewarded_trials(note: bytes) -> Iterator[Assignment]:
+    """Returns the trial of each reward in the note of a `Rewards` event. It is all zeros if there is none."""
+    return (Assignment.decode(trial) for _, trial in _REWARD_NOTE.iter_unpack(note))
+
+
+def changes(note: bytes) -> Iterator[tuple[int, int, Assignment]]:
+    """Yields each Change in the note of a `Visitors` event, with its place in `ids` and its assignment."""
+    for change, place, assignment in _CHANGE_NOTE.iter_unpack(note):
+        yield change, place, Assignment.decode(assignment)
 
 
 class Trials(Struct, array_like=True, tag=1):
+    """The assignments that a worker proposed for a batch of visits. Each list has an item for each."""
+
     experiment_id: int
     allocations: dict[int, bytes]  # by id: as `trial.encode_allocation` encodes them
     allocation_ids: list[int]
     assignments: bytes
     user_ids: list[str | None]
-    # With features, for each: its context as JSON, and its own allocation, encoded.
-    contexts: list[tuple[str, bytes]] = []
+    # The context as JSON, and the visit's own encoded allocation. Empty if the experiment stores no context.
+    contexts: list[tuple[str, bytes]]
 
 
 class Rewards(Struct, array_like=True, tag=2):
+    """A batch of rewards for one metric."""
+
     experiment_id: int
     rewarded_at_ms: int
-    rewards: list[float]
+    rewards: list[float | None]  # None for an answer that names a preferred variant
     event_ids: list[str]
-    metric: int = 0
-    ignored: int = 0  # further rewards, which the worker itself ignored
-    is_duel: bool = False  # if so, `rewards` holds each preferred variant's position, or NO_PREFERENCE
+    metric: int  # its position
+    ignored: int  # how many more rewards the worker ignored without asking Redis
+    preferred: dict[int, int]  # the id of each preferred variant, by the answer's place in `rewards`
 
 
 class Erasure(Struct, array_like=True, tag=3):
-    user_ids: list[str] | str  # one alone in formats 1 and 2
+    user_ids: list[str]
 
 
 class Marker(Struct, array_like=True, tag=4):
-    """An empty event. Once it is durable, so is the earlier one that a `sticky` or `duplicate` relies on."""
+    """An empty event. Once it is durable, so are the earlier events that an answer such as `sticky` needs."""
 
 
 class Visitors(Struct, array_like=True, tag=5):
@@ -87,6 +144,8 @@ Event = Trials | Rewards | Erasure | Marker | Visitors
 
 
 class Entry(Struct):
+    """An entry of a shard's stream."""
+
     cursor: str  # the stream's id and a random token: ids alone can repeat after a failover
     event: bytes
     note: bytes

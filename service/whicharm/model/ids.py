@@ -2,45 +2,49 @@
 
 import hashlib
 import hmac
-from base64 import urlsafe_b64decode, urlsafe_b64encode
+from binascii import a2b_base64, b2a_base64
 from dataclasses import dataclass, field
 
 from whicharm.model.requests import PLACEHOLDERS, Person
+from whicharm.model.trial import Assignment, decode_from_id, encode_for_id
 from whicharm.problems import unknown_decision
 
 # The first letter of an id is its format version.
 FORMAT = "a"
 
-HASH_BYTES = 16  # of a user's hash
+USER_HASH_BYTES = 16
+EVENT_HASH_BYTES = 12
 
 _EXPERIMENT_BYTES = 8
 _SIGNATURE_BYTES = 12
+# Ids are URL-safe base64. The wrappers in the module `base64` cost more than the encoding itself.
+_TO_URL_SAFE, _FROM_URL_SAFE = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
 
 
 class Signer:
+    """Signs decision ids and hashes user ids, with the installation's secret."""
+
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
         self._signature = hashlib.blake2s(key=secret, digest_size=_SIGNATURE_BYTES, person=b"decision")
-        self._user = hashlib.blake2s(key=secret, digest_size=HASH_BYTES, person=b"user")
+        self._user = hashlib.blake2s(key=secret, digest_size=USER_HASH_BYTES, person=b"user")
 
-    def decision_id(self, experiment_id: int, trial: bytes) -> str:
-        body = experiment_id.to_bytes(_EXPERIMENT_BYTES) + trial
-        signature = self._signature.copy()
-        signature.update(body)
-        return FORMAT + urlsafe_b64encode(body + signature.digest()).decode()
+    def decision_id(self, experiment_id: int, assignment: Assignment | None) -> str:
+        """Returns a decision's id. `assignment` is None if no variant was drawn."""
+        body = experiment_id.to_bytes(_EXPERIMENT_BYTES) + encode_for_id(assignment)
+        return FORMAT + self._sign(body).decode()
 
-    def read(self, decision_id: str) -> tuple[int, bytes]:
-        """Returns the experiment id and the packed trial in a decision id, after checking its signature."""
+    def read(self, decision_id: str) -> tuple[int, Assignment | None]:
+        """Returns the experiment id and the assignment in a decision id, after checking its signature."""
         try:
-            raw = urlsafe_b64decode(decision_id[1:])
+            signed = decision_id[1:].encode("ascii")
+            body = a2b_base64(signed.translate(_FROM_URL_SAFE))[:-_SIGNATURE_BYTES]
         except ValueError:
             raise unknown_decision() from None
-        experiment_id = int.from_bytes(raw[:_EXPERIMENT_BYTES])
-        trial = raw[_EXPERIMENT_BYTES:-_SIGNATURE_BYTES]
         # Comparing whole ids also refuses other spellings of the same bytes.
-        if not hmac.compare_digest(self.decision_id(experiment_id, trial).encode(), decision_id.encode()):
+        if decision_id[:1] != FORMAT or not hmac.compare_digest(self._sign(body), signed):
             raise unknown_decision()
-        return experiment_id, trial
+        return int.from_bytes(body[:_EXPERIMENT_BYTES]), decode_from_id(body[_EXPERIMENT_BYTES:])
 
     def derive(self, purpose: bytes) -> bytes:
         """Returns a secret derived for this purpose, the same on every node."""
@@ -52,25 +56,22 @@ class Signer:
         return digest.digest()
 
     def hashes(self, person: Person) -> bytes:
-        """Returns the user's hash, then any device's. It is empty if the id stands for nobody."""
+        """Returns the user's hash followed by any device's; or no bytes for no user, or a placeholder id."""
         user_id, device_id = person.user_id, person.device_id
         if user_id is None or user_id in PLACEHOLDERS:
             return b""
         return self.user_hash(user_id) + (self.user_hash(device_id) if device_id else b"")
 
+    def _sign(self, body: bytes) -> bytes:
+        """Returns the body followed by its signature, in URL-safe base64."""
+        signature = self._signature.copy()
+        signature.update(body)
+        return b2a_base64(body + signature.digest(), newline=False).translate(_TO_URL_SAFE)
+
 
 def event_hash(event_id: str) -> bytes:
     """Returns a short hash of a reward's event id, or empty bytes if it has none."""
-    return hashlib.blake2s(event_id.encode(), digest_size=12).digest() if event_id else b""
-
-
-def enrolment_hash(salt: bytes, hashes: bytes) -> float:
-    """Hashes a person to a fixed number in [0, 1), by their device if they have one.
-
-    The salt is an experiment's id or a layer's name, and makes the numbers independent between those.
-    """
-    digest = hashlib.blake2s(salt + hashes[-HASH_BYTES:], digest_size=6).digest()
-    return int.from_bytes(digest) / 2**48
+    return hashlib.blake2s(event_id.encode(), digest_size=EVENT_HASH_BYTES).digest() if event_id else b""
 
 
 @dataclass(frozen=True)

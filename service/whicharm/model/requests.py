@@ -10,13 +10,13 @@ from whicharm.model import validation
 from whicharm.model.definition import MAX_VARIANTS, Amount, Label, Moment
 from whicharm.model.experiment import Experiment
 from whicharm.model.names import plain_spelling
-from whicharm.model.trial import TRIAL
+from whicharm.model.trial import Assignment, is_defined
 from whicharm.model.validation import means
 from whicharm.problems import Problem, ProblemBody, invalid, unknown_experiment
 
 MAX_BATCH = 1000
 MAX_USER_ID = 256
-MAX_REWARDS = 1000  # of one decision, for one metric
+MAX_REWARDS = 1000  # that one decision takes for one metric
 # What programs send by mistake where they have no user id. Everyone would share such a user's trial.
 PLACEHOLDERS = frozenset(
     ("undefined", "null", "NULL", "None", "NaN", "[object Object]", "00000000-0000-0000-0000-000000000000")
@@ -56,7 +56,7 @@ _AnonymousId = Annotated[
 
 
 class Person(Struct, frozen=True, gc=False):
-    """A request's ids. There is a device only beside a user, and neither is then a placeholder."""
+    """Who a request is for. If it gives only one usable id, even a device's, that id is `user_id`."""
 
     user_id: str | None
     device_id: str | None = None
@@ -89,7 +89,7 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
 
 
 class Choice(Struct, frozen=True, gc=False):
-    """A /choose request, with the context that its route and key supply."""
+    """A /choose request, with what its route and its API key add to it."""
 
     request: ChooseRequest
     address: bytes | None = None  # of a caller with a public key
@@ -175,40 +175,43 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
 class Offer(NamedTuple):
     """A request's segment and eligible variants. Requests with the same offer share an allocation."""
 
-    segment: int = 0
-    eligible: tuple[int, ...] | None = None  # None for all the enabled variants
+    segment: int = 0  # the number of its stratum
+    eligible: tuple[int, ...] | None = None  # variant ids, or None for all the enabled variants
 
-    def allows(self, experiment: Experiment, assignment: bytes) -> bool:
-        """Returns whether an earlier decision's variant, and its rival in a duel, may be served now."""
-        variant, segment, _, _ = TRIAL.unpack_from(assignment)
-        last = segment - 1 if experiment.is_duel else variant
-        if self.eligible is not None:
-            return variant in self.eligible and last in self.eligible
+    def allows(self, experiment: Experiment, earlier: Assignment) -> bool:
+        """Returns whether an earlier decision's variant, and its rival if it has one, may be served now."""
         # A variant can have been added since the definition was read.
+        if not is_defined(experiment, earlier.stratum, earlier.variant):
+            return False
+        rival = experiment.rival(earlier.variant, earlier.stratum)
+        second = earlier.variant if rival is None else rival
+        if self.eligible is not None:
+            return earlier.variant in self.eligible and second in self.eligible
         variants = experiment.definition.variants
-        return bool(
-            max(variant, last) < len(variants) and variants[variant].enabled and variants[last].enabled
-        )
+        return variants[earlier.variant].enabled and variants[second].enabled
 
     def or_first(self, variant: int) -> int:
+        """Returns the variant if it is eligible, and otherwise the first one that is."""
         return variant if self.eligible is None or variant in self.eligible else self.eligible[0]
 
 
 class Visit(Struct, frozen=True, gc=False):
+    """A /choose request that has been checked against its experiment."""
+
     person: Person
     offer: Offer
-    forced: int | None
-    address: bytes | None
+    forced: int | None  # a variant's id
+    address: bytes | None  # of a caller with a public key
     defers: bool = False
     context: tuple[Value, ...] = ()  # in the order of the experiment's features
-    misnamed: tuple[str, ...] = ()  # names that came in a feature's place
+    stored_context: dict[str, Value] | None = None  # None unless the experiment declares names to store
 
 
 _PLAIN = Offer()
 
 
 def visit(experiment: Experiment, choice: Choice) -> Visit:
-    """Checks a request against its experiment, and returns it with names resolved to positions."""
+    """Checks a request against its experiment, and resolves the names in it to ids and numbers."""
     request, address = choice.request, choice.address
     if address is not None and not experiment.definition.public:
         raise unknown_experiment(experiment.name)
@@ -228,14 +231,18 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
     if features and request.defer and person.user_id is None:
         raise invalid("user_id", "is required to `defer` with `features`, since an id never holds context.")
     offer = Offer(_segment(experiment, segment), _eligible(experiment, eligible))
+    if not features:
+        return Visit(person, offer, None, address, request.defer)
     given = request.context or {}
     context = tuple(_value(given, name) for name in features)
-    misnamed = _misnamed(given, features) if None in context else ()
-    return Visit(person, offer, None, address, request.defer, context, misnamed)
+    stored = {name: value for name, value in zip(features, context, strict=True) if value is not None}
+    # A misspelled name is stored without its value, for a health check to report.
+    misnamed = dict.fromkeys(_misnamed(given, features) if None in context else ())
+    return Visit(person, offer, None, address, request.defer, context, stored | misnamed)
 
 
 def _misnamed(context: dict[str, Any], features: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the names in a context that are another spelling of a feature which it lacks."""
+    """Returns the context's names that look like misspellings of the features that it lacks."""
     others = {plain_spelling(name): name for name in context if name not in features}
     lacking = (plain_spelling(feature) for feature in features if feature not in context)
     return tuple(others[each][:MAX_VALUE_CHARACTERS] for each in lacking if each in others)
@@ -246,7 +253,7 @@ def not_for_public_keys(field: str) -> Problem:
 
 
 def _value(context: dict[str, Any], feature: str) -> Value:
-    """Returns a feature's value, with long text cut. One of no use, such as a list, counts as missing."""
+    """Returns a feature's value, with long text cut; or None if it is absent or unusable, as a list is."""
     value = context.get(feature)
     if isinstance(value, str):
         value = value[:MAX_VALUE_CHARACTERS]

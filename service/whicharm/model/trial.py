@@ -1,28 +1,103 @@
 """A trial and its rewards, and the compact forms in which ids, Redis and SQL hold them."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Tally
 from whicharm.policies import Floats
 
-# Variant, segment, time in ms and nonce: all that a reward needs to know of its trial.
-# The Lua scripts read these bytes by position.
-TRIAL = struct.Struct(">HBqq")
-# What Redis keeps for a sticky user: the trial and its probability.
-ASSIGNMENT = struct.Struct(">HBqqd")
-# A deferred decision's id holds all that its trial will: the assignment, its allocation's id, and
-# WITH_USER or WITHOUT_USER. Once it is exposed, this is also its user's assignment.
-DRAW = struct.Struct(">HBqqdqH")
-WITHOUT_USER, WITH_USER = 1, 2
-NOT_A_TRIAL = TRIAL.pack(0xFFFF, 0, 0, 0)
-
 Position = tuple[int, int]  # a trial's time and nonce, which put an experiment's trials in order
-Cell = tuple[int, int]  # a segment and a variant
+Cell = tuple[int, int]  # a stratum and a variant's id
+
+# The values of the field `deferred`: whether a deferred decision has a user.
+WITHOUT_USER, WITH_USER = 1, 2
+
+# The `struct` code of each field of an `Assignment`, in the order of its bytes. Lua's offsets come from this.
+LAYOUT = {
+    "variant": "H",
+    "stratum": "B",
+    "decided_at_ms": "q",
+    "nonce": "q",
+    "probability": "d",
+    "allocation_id": "q",
+    "deferred": "H",
+}
 
 _MOST_VARIANTS_IN_FULL = 32
+
+
+def layout_through(last: str) -> struct.Struct:
+    """Returns the layout of an assignment's fields, from the first up to and including `last`."""
+    codes = "".join(LAYOUT.values())
+    return struct.Struct(">" + codes[: list(LAYOUT).index(last) + 1])
+
+
+_TRIAL = layout_through("nonce")
+_IMMEDIATE = layout_through("probability")
+_DEFERRED = layout_through("deferred")
+_LAYOUTS_BY_SIZE = {layout.size: layout for layout in (_TRIAL, _IMMEDIATE, _DEFERRED)}
+_NO_VARIANT = 0xFFFF
+_NOT_A_TRIAL = _TRIAL.pack(_NO_VARIANT, 0, 0, 0)
+
+
+class Assignment(Struct, gc=False):
+    """The variant that a decision drew, with what identifies the decision. Redis and decision ids hold it.
+
+    A deferred decision is always encoded whole, since its trial is later made from its id alone. Any other
+    decision is encoded up to `probability` for Redis, and up to `nonce` for its id.
+    """
+
+    variant: int
+    stratum: int
+    decided_at_ms: int
+    nonce: int
+    probability: float = 0.0
+    allocation_id: int = 0
+    deferred: int = 0  # WITH_USER or WITHOUT_USER if it is or was deferred
+
+    @staticmethod
+    def decode(data: bytes) -> "Assignment":
+        return Assignment(*_LAYOUTS_BY_SIZE[len(data)].unpack(data))
+
+    @staticmethod
+    def decode_all(data: bytes) -> Iterator["Assignment"]:
+        """Decodes assignments that are not deferred, and were joined end to end."""
+        return starmap(Assignment, _IMMEDIATE.iter_unpack(data))
+
+    def encode(self) -> bytes:
+        if self.deferred:
+            return _DEFERRED.pack(*astuple(self))
+        return _IMMEDIATE.pack(self.variant, self.stratum, self.decided_at_ms, self.nonce, self.probability)
+
+    @property
+    def position(self) -> Position:
+        return self.decided_at_ms, self.nonce
+
+
+def encode_for_id(assignment: Assignment | None) -> bytes:
+    """Returns the bytes that a decision id holds. None stands for a decision that drew no variant."""
+    if assignment is None:
+        return _NOT_A_TRIAL
+    if assignment.deferred:
+        return assignment.encode()
+    return _TRIAL.pack(assignment.variant, assignment.stratum, assignment.decided_at_ms, assignment.nonce)
+
+
+def decode_from_id(data: bytes) -> Assignment | None:
+    """Undoes `encode_for_id`."""
+    return None if data == _NOT_A_TRIAL else Assignment.decode(data)
+
+
+def is_defined(experiment: Experiment, stratum: int, variant: int) -> bool:
+    """Returns whether the experiment has this stratum and variant id. A restored backup may lack them."""
+    return stratum < len(experiment.strata) and variant < len(experiment.definition.variants)
 
 
 class Trial(NamedTuple):
@@ -36,27 +111,26 @@ class Trial(NamedTuple):
     probability: float
     allocation_id: int
     user_id: str | None
-    deferred: int | None = None  # WITH_USER or WITHOUT_USER, if it was exposed after its draw
-    draw: bytes | None = None  # what its id holds, if that is not the probability and allocation above
+    deferred: int | None = None  # WITH_USER or WITHOUT_USER, if it was deferred and then exposed
+    draw: bytes | None = None  # the assignment in its id, if the probability or allocation above was changed
 
     @classmethod
-    def of_draw(cls, experiment_id: int, draw: bytes, user_id: str | None) -> "Trial":
-        variant, segment, decided_at_ms, nonce, probability, allocation_id, deferred = DRAW.unpack(draw)
+    def of(cls, experiment_id: int, drawn: Assignment, allocation_id: int, user_id: str | None) -> "Trial":
         return cls(
             experiment_id,
-            decided_at_ms,
-            nonce,
-            variant,
-            segment,
-            probability,
+            drawn.decided_at_ms,
+            drawn.nonce,
+            drawn.variant,
+            drawn.stratum,
+            drawn.probability,
             allocation_id,
             user_id,
-            deferred,
+            drawn.deferred or None,
         )
 
-    def among_fewer(self, probability: float, allocation_id: int) -> "Trial":
-        """Returns the trial with its chance among the variants still known after a loss. Its id stays."""
-        draw = self.assignment if self.deferred else None
+    def with_allocation(self, probability: float, allocation_id: int) -> "Trial":
+        """Returns the trial with another probability and allocation, but with the same decision id."""
+        draw = self.assignment.encode() if self.deferred else None
         return self._replace(probability=probability, allocation_id=allocation_id, draw=draw)
 
     @property
@@ -64,13 +138,11 @@ class Trial(NamedTuple):
         return self.decided_at_ms, self.nonce
 
     @property
-    def assignment(self) -> bytes:
+    def assignment(self) -> Assignment:
+        if self.draw:
+            return Assignment.decode(self.draw)
         fields = self.variant, self.stratum, self.decided_at_ms, self.nonce, self.probability
-        return self.draw or (
-            DRAW.pack(*fields, self.allocation_id, self.deferred)
-            if self.deferred
-            else ASSIGNMENT.pack(*fields)
-        )
+        return Assignment(*fields, self.allocation_id, self.deferred or 0)
 
 
 class Reward(NamedTuple):
@@ -93,7 +165,7 @@ class Reward(NamedTuple):
 
 
 class VisitorCounts(NamedTuple):
-    """How many of each an experiment has, as both stores can count them."""
+    """Numbers of an experiment's visitors that both Redis and SQL can count, for the audit to compare."""
 
     sticky_users: int  # linked devices included
     linked_devices: int
@@ -101,17 +173,8 @@ class VisitorCounts(NamedTuple):
     deferred_users: int
 
 
-def id_bytes(assignment: bytes) -> bytes:
-    """Returns the part of an assignment that goes into its decision id."""
-    return assignment if len(assignment) == DRAW.size else assignment[: TRIAL.size]
-
-
-def position_of(assignment: bytes) -> Position:
-    return TRIAL.unpack_from(assignment)[2:]
-
-
 def encode_allocation(probabilities: Floats) -> bytes:
-    """Returns a little-endian double for each variant, NaN where it is not on offer.
+    """Encodes an allocation as a little-endian double for each variant id, NaN where it is not on offer.
 
     With many variants, −n stands for a run of n NaNs, so that a short `eligible` list takes little room.
     """
@@ -125,7 +188,7 @@ def encode_allocation(probabilities: Floats) -> bytes:
 
 
 def decode_allocation(data: bytes) -> Floats:
-    """Returns a probability, or NaN, for each variant that the experiment had at the time."""
+    """Undoes `encode_allocation`. The result covers the variants that the experiment had at the time."""
     stored = np.frombuffer(data, "<f8")
     is_run = stored < 0
     if not is_run.any():
@@ -134,7 +197,7 @@ def decode_allocation(data: bytes) -> Floats:
 
 
 def decode_allocations(encoded: Sequence[bytes], variants: int) -> Floats:
-    """Returns (n, variants). A variant that was added later was not on offer."""
+    """Decodes allocations into the rows of one array, with NaN for each variant that was added later."""
     if variants <= _MOST_VARIANTS_IN_FULL and all(len(each) == 8 * variants for each in encoded):
         return np.frombuffer(b"".join(encoded), "<f8").reshape(-1, variants)
     allocations = np.full((len(encoded), variants), np.nan)

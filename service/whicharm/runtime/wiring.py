@@ -1,4 +1,4 @@
-"""The one place where the parts are put together."""
+"""Builds the service's objects and connects them, for each kind of process and command."""
 
 import gc
 import logging
@@ -23,6 +23,7 @@ from whicharm.live.confirming import Confirmer
 from whicharm.live.definition_cache import DefinitionCache
 from whicharm.live.drawing import Drawer
 from whicharm.live.exposing import Exposer
+from whicharm.live.gateway import Gateway
 from whicharm.live.linking import Linker
 from whicharm.live.rate_limit import RateLimit
 from whicharm.live.rewarding import Rewarder
@@ -80,15 +81,16 @@ class Parts:
         self.replicas = Replicas(store)
         self.confirmer = Confirmer(store, self.replicas, random)
         self.shards = Shards(database, store, installation, clock)
-        self.binding = StoreBinding(database, store, self.shards, installation, clock)
+        self.binding = StoreBinding(database, store, self.shards, clock)
         self.jobs = JobRunner(database, store, clock)
         self.writer = Writer(database, self.shards, self.jobs, self.binding, clock)
-        self.drawer = Drawer(signer, self.confirmer, RateLimit(public_rate_limit, clock), clock, random)
-        self.chooser = Chooser(self.definitions, self.confirmer, self.drawer, signer)
-        self.assignments = AssignmentLookup(self.definitions, self.confirmer, signer)
-        self.rewarder = Rewarder(self.definitions, self.assignments, self.confirmer, signer, clock)
-        self.exposer = Exposer(self.definitions, self.confirmer, signer, clock)
-        self.linker = Linker(self.definitions, self.assignments, self.confirmer, signer, clock)
+        self.gateway = Gateway(self.definitions, self.confirmer, signer, clock)
+        self.drawer = Drawer(self.gateway, RateLimit(public_rate_limit, clock), random)
+        self.chooser = Chooser(self.gateway, self.drawer)
+        self.assignments = AssignmentLookup(self.gateway)
+        self.rewarder = Rewarder(self.gateway, self.assignments)
+        self.exposer = Exposer(self.gateway)
+        self.linker = Linker(self.gateway, self.assignments)
         self.admin = Admin(database, store, self.shards, self.jobs, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)
         self.reports = Reports(database, signer, clock)
@@ -124,7 +126,8 @@ class Parts:
         """Reloads the definitions that changed in SQL, and drops what was cached for their old versions."""
         self.sql_definitions.refresh(patience_seconds=2)
         self.definitions.prune()
-        self.drawer.prune(self.definitions)
+        self.gateway.prune()
+        self.drawer.prune()
         self.assignments.prune(self.sql_definitions.revisions)
 
 
@@ -144,11 +147,13 @@ def connected(
 
 
 def prepare(settings: Settings, redis_url: str) -> Installation:
+    """Readies both stores before a node starts: migrates and checks them, and starts loading Redis."""
     with connected(settings, redis_url) as parts:
         faults, warnings = servers.inspect(parts.store)
         if faults:
             raise Problem(409, "unsafe_redis", faults[0])
         parts.binding.join()
+        parts.shards.upgrade()
         _sender(settings, parts).register()
         for warning in (*warnings, *settings.warnings):
             log.warning(warning)
@@ -214,6 +219,7 @@ def existing_installation(settings: Settings) -> Installation:
 
 @contextmanager
 def open_stores(settings: Settings) -> Iterator[Parts]:
+    """Yields Parts for a command, starting the private Redis if no `serve` is running it."""
     installation, redis_url = existing_installation(settings), settings.redis_url
     with ExitStack() as stack:
         if redis_url is None:
@@ -224,4 +230,5 @@ def open_stores(settings: Settings) -> Iterator[Parts]:
                 private_redis.start(stack.enter_context(Supervisor()), redis_folder, redis_url)
         parts = stack.enter_context(connected(settings, redis_url, installation))
         parts.binding.verify()
+        parts.shards.upgrade()
         yield parts

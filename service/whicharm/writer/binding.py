@@ -6,9 +6,10 @@ import time
 from whicharm.history.database import Connection, Database
 from whicharm.history.schema import lock_heartbeat, write_heartbeat
 from whicharm.live import keys
+from whicharm.live.shards import Shard
 from whicharm.live.store import Store
+from whicharm.live.upgrading import OLD_FORMATS
 from whicharm.model.clock import Clock
-from whicharm.model.ids import Installation
 from whicharm.problems import Problem
 from whicharm.writer.shards import Shards
 
@@ -25,24 +26,23 @@ _SECOND_REDIS = (
 
 
 class StoreBinding:
-    def __init__(
-        self, database: Database, store: Store, shards: Shards, installation: Installation, clock: Clock
-    ) -> None:
+    def __init__(self, database: Database, store: Store, shards: Shards, clock: Clock) -> None:
         self._database = database
         self._store = store
         self._shards = shards
-        self._installation = installation
         self._clock = clock
         self._beat_at_ms = 0
 
     def verify(self) -> None:
+        """Raises a Problem if Redis holds the data of a later release, or of another database."""
         statuses = [shard.peek() for shard in self._shards.live]
-        if any(status.format not in ("", *keys.READABLE_FORMATS) for status in statuses):
+        if any(status.format not in ("", *OLD_FORMATS, keys.FORMAT) for status in statuses):
             raise Problem(409, "newer_format", "Redis holds the data of a later Whicharm. Upgrade this one.")
-        if any(status.installation not in ("", self._installation.id) for status in statuses):
+        if any(map(Shard.is_foreign, self._shards.live, statuses)):
             raise Problem(409, "foreign_redis", _FOREIGN_REDIS)
 
     def join(self) -> None:
+        """Binds this Redis to the database. Raises a Problem if a running node uses another Redis."""
         self.verify()
         # An empty Redis has either lost its data or is the wrong one. A live heartbeat shows the latter.
         beats: set[int] = set()
@@ -53,6 +53,7 @@ class StoreBinding:
             time.sleep(0.2)
 
     def beat(self) -> None:
+        """Records in SQL, every few seconds, that a node is running with this Redis."""
         if abs(self._clock() - self._beat_at_ms) >= _BEAT_MS:
             with self._database.writing() as connection:
                 self._sign(connection, self._redis_id())

@@ -14,6 +14,7 @@ from whicharm.history import contexts, experiments, jobs, progress, rewards, tot
 from whicharm.history.database import Connection
 from whicharm.history.trials import START, read_trials
 from whicharm.live import keys, loading
+from whicharm.live.keys import HeldBy
 from whicharm.live.loading import Load, Page, Stage
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
@@ -63,7 +64,10 @@ class Publisher:
                         self._resting.remove(experiment_id)
 
     def reconcile(self, intake: Intake) -> bool:
-        """Resets Redis's counts to SQL's, or suspends an experiment for reload. True if any was."""
+        """Mends the experiments in which Redis counted something that SQL refused.
+
+        It corrects their counts, or suspends them for a reload. Returns whether it suspended any.
+        """
         discrepancies, before = intake.discrepancies, len(self.unserved)
         while ids := discrepancies.misfitting or discrepancies.overcounted:
             is_misfit = ids is discrepancies.misfitting
@@ -76,7 +80,10 @@ class Publisher:
         return len(self.unserved) > before
 
     def load(self, intake: Intake, is_drained: bool, until: float, only: str | None = None) -> bool:
-        """Loads until that time on the monotonic clock, and says whether more could be loaded at once."""
+        """Loads missing state into Redis, until the monotonic clock reads `until`.
+
+        Returns whether time ran out with more left to load.
+        """
         ids = {*self.unserved.values(), *self._loads} - self._resting
         progress_by_id = progress.read_all(self._connection, ids)
         if only is not None:
@@ -109,9 +116,8 @@ class Publisher:
 
     def _widening(self, old: Experiment, experiment: Experiment, unfinished: Load | None) -> Load:
         """Returns the load that gives Redis the marks of the trials that a wider window reopens."""
-        reopened_ms, widened = (
-            (unfinished.reopened_ms or 0, set(unfinished.widened)) if unfinished else (0, set())
-        )
+        reopened_ms = (unfinished and unfinished.reopened_ms) or 0
+        widened = set(unfinished.widened if unfinished else ())
         for before, metric in zip(old.metrics, experiment.metrics, strict=False):
             if before.window_ms < metric.window_ms:
                 reopened_ms = max(reopened_ms, self._clock() - before.window_ms + IN_FLIGHT_MS)
@@ -125,7 +131,7 @@ class Publisher:
         load, is_reload = self._loads.get(experiment.id), experiment.name in self.unserved
         resumable = experiment.generation, None  # a full reload of this generation
         if load is None or (is_reload and (load.generation, load.reopened_ms) != resumable):
-            before, load = load, Load(experiment.generation, "rewards", START)
+            before, load = load, Load(experiment.generation, "rewards", START, reopened_ms=None, widened=())
             loading.begin(self._store, experiment, before, load)
             self._loads[experiment.id] = load
         while load.stage != "counts":
@@ -144,6 +150,7 @@ class Publisher:
                 log.info("Loaded %s into Redis from the history", experiment.name)
 
     def _marks(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
+        """Returns the next page of reward marks and sums, and the load's progress after that page."""
         page, now_ms = Page(), self._clock()
         is_reload = load.reopened_ms is None
         metrics = [metric for metric in experiment.metrics if is_reload or metric.position in load.widened]
@@ -172,27 +179,31 @@ class Publisher:
                 is_held = load.reopened_ms is None or decided_at_ms <= load.reopened_ms
                 if metric.aggregate == "sum" and counted and is_held:
                     page.sums[owner] = sum(reward.reward for reward in counted)
-                    page.sums[owner + b"#"] = len(counted)
+                    page.sums[owner + keys.REWARD_COUNT_SUFFIX] = len(counted)
         if last:
             return page, replace(load, after=last)
         return page, replace(load, stage="users" if load.reopened_ms is None else "counts", after=START)
 
     def _visitors(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
-        page, user_hash, place = Page(), self._signer.user_hash, (self._connection, experiment, load.after)
+        """Returns the next page of users, links or deferred decisions, and the load's progress after it."""
+        page, user_hash = Page(), self._signer.user_hash
         if load.stage == "users":
-            trials = read_trials(*place)
-            page.users = {user_hash(trial.user_id): trial.assignment for trial in trials if trial.user_id}
+            trials = read_trials(self._connection, experiment, load.after)
+            page.users = {
+                user_hash(trial.user_id): trial.assignment.encode() for trial in trials if trial.user_id
+            }
             page.exposed = {trial.nonce.to_bytes(8): "" for trial in trials if trial.deferred}
             positions = [trial.position for trial in trials]
         elif load.stage == "links":
-            links = visitors.read_links(*place)
-            page.users = {user_hash(device_id): trial.assignment for device_id, trial in links}
+            links = visitors.read_links(self._connection, experiment, load.after)
+            page.users = {user_hash(device_id): trial.assignment.encode() for device_id, trial in links}
             page.devices = dict.fromkeys(page.users, "")
             positions = [trial.position for _, trial in links]
         else:
-            holders = visitors.read_holders(*place)
+            holders = visitors.read_holders(self._connection, experiment, load.after)
             page.draws = {
-                user_hash(each.user_id): each.draw + (b"v" if each.is_device else b"u") for each in holders
+                user_hash(each.user_id): each.draw + (HeldBy.DEVICE if each.is_device else HeldBy.USER)
+                for each in holders
             }
             positions = [(each.decided_at_ms, each.nonce) for each in holders]
         if positions:
@@ -200,7 +211,7 @@ class Publisher:
         return page, replace(load, stage=_NEXT_STAGES[load.stage], after=START)
 
     def _settle(self, experiment: Experiment, load: Load, intake: Intake) -> None:
-        """Corrects a widened experiment's counts to match the recount, and ends the load after it."""
+        """Sets a widened experiment's counts in Redis to SQL's, and ends the load if the recount is over."""
         is_over = load.stage == "counts" and not progress.read_recounts(self._connection, experiment)
         self._correct(experiment, intake)
         if is_over:
@@ -212,8 +223,7 @@ class Publisher:
         with self._isolated("weigh", experiment.id):
             snapshot = snapshot_of(self._connection, experiment, self._clock())
             loading.set_snapshot(self._store, experiment, snapshot)
-            if experiment.definition.features:
-                loading.set_model(self._store, experiment, contexts.read_model(self._connection, experiment))
+            loading.set_model(self._store, experiment, contexts.read_model(self._connection, experiment))
 
     def _publish(self, experiment: Experiment, load: Load | None) -> None:
         loading.publish(self._store, experiment, self._loads.pop(experiment.id, None), load)

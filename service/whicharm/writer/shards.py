@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from whicharm.history import experiments
 from whicharm.history.database import TURN_SECONDS, Database
 from whicharm.history.shards import Lock, lock_shard, move_cursor, try_shard
-from whicharm.live import keys
+from whicharm.live import keys, upgrading
 from whicharm.live.calls import Call
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
@@ -27,6 +27,8 @@ _LISTEN_SECONDS = 0.5
 
 
 class Step(NamedTuple):
+    """Where a shard stands after `Shards.step`."""
+
     complete_at_ms: int | None  # if the stream was drained: the history holds all events before this time
     unserved: frozenset[str]  # the experiments whose current definition Redis lacks
     is_loaded: bool
@@ -41,6 +43,11 @@ class Shards:
         self._clock = clock
         self.live = [Shard(store, installation, number) for number in range(SHARDS)]
 
+    def upgrade(self) -> None:
+        """Converts whatever an earlier release has left in Redis."""
+        for shard in self.live:
+            upgrading.upgrade(self._store, shard)
+
     def can_count(self) -> bool:
         return all(shard.can_count() for shard in self.live)
 
@@ -53,10 +60,11 @@ class Shards:
         return self._store.command("BLPOP", keys.WAKE, _LISTEN_SECONDS) is not None
 
     def drain(self, number: int, timeout_seconds: float) -> None:
+        """Returns once SQL has every event that the shard held when this was called."""
         self._repeat(number, lambda step: bool(step.complete_at_ms), timeout_seconds)
 
     def publish(self, name: str, timeout_seconds: float) -> None:
-        """Returns once Redis serves this experiment as SQL has it, or knows that it is gone."""
+        """Returns once Redis serves the experiment's definition as SQL has it, or knows of its deletion."""
         number = shard_of_name(name)
         self._repeat(number, lambda step: name not in step.unserved, timeout_seconds, load=True, only=name)
 
@@ -78,11 +86,15 @@ class Shards:
     def step(
         self, number: int, lock: Lock = try_shard, *, load: bool = False, only: str | None = None
     ) -> Step | None:
-        """Stores one transaction's worth of events, and publishes changes. None if another node has the lock.
+        """Stores one transaction's worth of a shard's events, and publishes its changed definitions.
 
-        With `load`, it also loads a slice of what Redis lacks, of every experiment or `only` one.
+        With `load`, it also spends a moment loading state that Redis lacks: that of the experiment named
+        `only`, or else of all. Returns None if another node has the shard's lock.
         """
-        shard, refusal, can_load_more = self.live[number], None, False
+        shard = self.live[number]
+        upgrading.upgrade(self._store, shard)  # an old snapshot can be restored under a running service
+        refusal = None
+        can_load_more = False
         with self._database.writing() as connection:
             if (stored := lock(connection, number)) is None:
                 return None

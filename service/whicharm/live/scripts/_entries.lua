@@ -1,7 +1,7 @@
 -- Stream entries. A cursor is an entry's id and its random token: ids alone can repeat after a failover.
 local function fields_of(entry)
-  local fields = {}
-  for i = 1, #entry[2], 2 do fields[entry[2][i]] = entry[2][i + 1] end
+  local fields, words = {}, entry[2]
+  for i = 1, #words, 2 do fields[words[i]] = words[i + 1] end
   return fields
 end
 
@@ -9,9 +9,11 @@ local function cursor_of(entry)
   return entry[1] .. ' ' .. (fields_of(entry).token or 'none')
 end
 
--- The entry's id, if the stream holds the one with this cursor.
+local function id_in(cursor) return string.match(cursor, '^(%S+) ') end
+
+-- Returns whether the stream holds the entry that has this cursor.
 local function holds(events, cursor)
-  local id = string.match(cursor, '^(%S+) ')
+  local id = id_in(cursor)
   local entry = id and redis.call('XRANGE', events, id, id)[1]
-  return entry and cursor_of(entry) == cursor and id
+  return entry and cursor_of(entry) == cursor
 end

@@ -1,9 +1,14 @@
--- Appends a script's event to the stream. A token that starts with 'r' means that Redis can fail over: the entry
--- is then a claim, which the caller must get confirmed before it answers.
-local function is_claim(token) return string.sub(token, 1, 1) == 'r' end
+-- Where Redis can fail over, an entry in the stream is a claim: the worker must have it confirmed before it answers.
+-- The entry's token says whether that is so.
+local function is_claim(token) return string.sub(token, 1, #Text.NEEDS_RECEIPT) == Text.NEEDS_RECEIPT end
 
--- Returns the entry's cursor if it is a claim, and else ''. Without an event, it logs a Marker.
+-- Appends an event to the stream. Returns the entry's cursor if the entry is a claim, and otherwise ''.
 local function log(events, token, event, note)
-  local id = redis.call('XADD', events, '*', 'token', token, 'event', event or '\145\4', 'note', note or '')
+  local id = redis.call('XADD', events, '*', 'token', token, 'event', event, 'note', note)
   return is_claim(token) and id .. ' ' .. token or ''
+end
+
+-- Returns a claim for an answer that relies on earlier events, or '' if Redis cannot fail over.
+local function claim_earlier_events(events, token)
+  return is_claim(token) and log(events, token, Text.MARKER, '') or ''
 end

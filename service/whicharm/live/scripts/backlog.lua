@@ -1,4 +1,4 @@
 -- Returns roughly how many bytes of events wait for the writer.
--- KEYS: events
-local usage = redis.pcall('MEMORY', 'USAGE', KEYS[1])
+local events = unpack(KEYS)
+local usage = redis.pcall('MEMORY', 'USAGE', events)
 return type(usage) == 'number' and usage or 0

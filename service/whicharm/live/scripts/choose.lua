@@ -1,65 +1,78 @@
--- Counts the trials of one experiment's batch, and logs them.
--- ARGV: after those of _visitors, the trials at which the epoch ends, the evidence it needs ('' for any), the event;
---       then for each visit the hashes of its user and device ('' for none), a proposed assignment or draw, and
---       its terms: 'd' if it defers, then any eligible variants as ' 0 2 '. A proposal of '' (excluded),
---       'l' (past the rate limit) or 'p' (a placeholder id) only looks the user up
--- Reply: 'changed'; {'stale', counts}; or {'ok', {what each user had, or ''}, a claim or ''}. That is an
---        assignment after 's' (a trial), 'd' (a draw), or 'x' (a draw that this call exposed)
+-- Counts the trials of one experiment's batch, and logs them. A user who has a decision keeps it.
+-- Reply: also {Reply.STALE, '', the hash `counts`} if the worker's epoch has ended;
+--        after Reply.OK and the claim, a Had for each visit, and the earlier assignment of each that had one
 --include _visitors
-if ARGV[9] ~= '' then
+-- The epoch ends at this many trials; or sooner, if `evidence` is given and the evidence has changed.
+local ends_at_trials = NUMBER_ARGUMENTS -- nil for no check
+-- `statuses` has a VisitStatus for each visit, which holds unless its user has a decision already.
+local evidence, event, statuses = TEXT_ARGUMENTS
+
+if ends_at_trials then
   local current = redis.call('HMGET', counts, 'trials', 'revision')
   local trials, revision = current[1] or '0', current[2] or '0'
-  if tonumber(trials) >= tonumber(ARGV[9]) or (ARGV[10] ~= '' and ARGV[10] ~= trials .. ' ' .. revision) then
-    return {'stale', redis.call('HGETALL', counts)}
+  if tonumber(trials) >= ends_at_trials or (evidence ~= '' and evidence ~= trials .. ' ' .. revision) then
+    return {Reply.STALE, '', redis.call('HGETALL', counts)}
   end
 end
 
--- Returns what the visit's user had, or else takes its proposal and returns ''.
-local function visit(item, ids, proposal, terms)
-  local is_draw = #proposal == DRAW_BYTES
-  if ids == '' then return '' end
-  -- The usual case takes one command.
-  if #ids == 16 and #proposal > 1 and not (is_draw or has_draws) then
-    return redis.call('HSETNX', users, ids, proposal) == 1 and '' or 's' .. redis.call('HGET', users, ids)
-  end
-  local trial, draw, device = find(item, ids)
-  if trial then return 's' .. trial end
-  if draw then
-    local is_seen = terms == '' or (string.sub(terms, 1, 1) ~= 'd' and count_listed(draw, terms) == 2)
-    return (is_seen and expose(draw, 'x') == 'c' and 'x' or 'd') .. draw
-  end
-  if is_draw then
-    hold(item, string.sub(ids, 1, 16), proposal, 'n')
-    if device then hold(item, device, proposal, 'v') end
-  elseif #proposal > 1 and device then
-    redis.call('HSET', users, string.sub(ids, 1, 16), proposal, device, proposal)
-    link(item, device, proposal)
-  elseif #proposal > 1 then
-    redis.call('HSET', users, string.sub(ids, 1, 16), proposal)
-  end
-  return ''
+-- `exposable` lists the variants whose deferred decision a visit exposes, as ' 0 2 '. It is '' for all.
+local function may_expose(deferred, exposable)
+  local variant, rival = variants_of(deferred, rivals)
+  return exposable == '' or (is_listed(variant, exposable) and is_listed(rival or variant, exposable))
 end
 
-local earlier, note, added, total, barred, any_earlier, any_drawn = {}, {}, {}, 0, '', false, false
-for i = 12, #ARGV, 3 do
-  local proposal = ARGV[i + 1]
-  local had = visit(#earlier, ARGV[i], proposal, ARGV[i + 2])
-  earlier[#earlier + 1], any_earlier = had, any_earlier or had ~= ''
-  if #proposal <= 1 then
-    if had == '' then barred = barred .. proposal end
-  elseif had == '' and #proposal < DRAW_BYTES then
-    local cell = string.sub(proposal, 1, 3)
-    added[cell], total, note[#note + 1] = (added[cell] or 0) + 1, total + 1, 'n'
-  else
-    note[#note + 1], any_drawn = had == '' and 'd' or 's', any_drawn or had == ''
+-- Returns a Had and the user's earlier assignment. A user who had none is given the proposal, if there is one.
+local function visit(place, ids, status, proposal, exposable)
+  local trial, deferred, device = decisions().find_and_link(place, ids)
+  if trial then return Had.TRIAL, trial end
+  if deferred then
+    local exposure = may_expose(deferred, exposable) and decisions().expose(deferred, Change.EXPOSED)
+    return exposure == ExposureStatus.EXPOSED and Had.DEFERRED_NOW_EXPOSED or Had.DEFERRED, deferred
+  end
+  local user = decisions().split_ids(ids)
+  if status == VisitStatus.NEW_TRIAL then
+    redis.call('HSET', users, user, proposal)
+    if device then decisions().link(place, device, proposal) end
+  elseif status == VisitStatus.DEFERRED then
+    decisions().hold(place, user, proposal, Change.NEW_DEFERRED)
+    if device then decisions().hold(place, device, proposal, Change.DEVICE_JOINS_DEFERRED) end
+  end
+  return Had.NOTHING
+end
+
+local had, earlier, note, trials_by_cell = {}, {}, {}, {}
+local place, new_trials, has_news = 0, 0, false
+for ids, proposal, exposable in ITEMS do
+  local status = string.sub(statuses, place + 1, place + 1)
+  local what, assignment = Had.NOTHING, nil
+  if status == VisitStatus.NEW_TRIAL and #ids == Size.USER_HASH and not any_deferred_is_held() then
+    -- The usual case, a user with no device and no deferred decision, takes one command.
+    if redis.call('HSETNX', users, ids, proposal) == 0 then
+      what, assignment = Had.TRIAL, redis.call('HGET', users, ids)
+    end
+  elseif ids ~= '' then
+    what, assignment = visit(place, ids, status, proposal, exposable)
+  end
+  place = place + 1
+  had[place] = what
+  if assignment then
+    earlier[#earlier + 1] = assignment
+    if proposal ~= '' then note[#note + 1] = VisitStatus.RETURNING end
+  elseif status ~= VisitStatus.EXCLUDED then
+    note[#note + 1] = status
+    has_news = true -- a deferred decision is logged too, since its trial will refer to the event's allocation
+    if status == VisitStatus.NEW_TRIAL then
+      local cell = cell_of(proposal)
+      trials_by_cell[cell] = (trials_by_cell[cell] or 0) + 1
+      new_trials = new_trials + 1
+    end
   end
 end
 
--- A draw's event is logged for its allocation, which its trial will refer to.
-local claim = (total + #barred > 0 or any_drawn) and log(events, token, ARGV[11], table.concat(note) .. barred)
-claim = log_changes() or claim or any_earlier and is_claim(token) and log(events, token) or ''
-if total > 0 then
-  for cell, trials in pairs(added) do redis.call('HINCRBY', counts, 'T' .. cell, trials) end
-  redis.call('HINCRBY', counts, 'trials', total)
+local claim = has_news and log(events, token, event, table.concat(note))
+claim = log_changes() or claim or #earlier > 0 and claim_earlier_events(events, token) or ''
+if new_trials > 0 then
+  for cell, trials in pairs(trials_by_cell) do redis.call('HINCRBY', counts, Count.TRIALS .. cell, trials) end
+  redis.call('HINCRBY', counts, 'trials', new_trials)
 end
-return {'ok', earlier, claim}
+return {Reply.OK, claim, table.concat(had), earlier}

@@ -1,7 +1,9 @@
--- Makes deferred decisions trials.
--- ARGV: after those of _visitors, each draw
--- Reply: 'changed'; or {'ok', a status byte for each, a claim or ''}
+-- Turns deferred decisions into trials.
+-- Reply: after Reply.OK and the claim, an ExposureStatus for each
 --include _visitors
 local statuses = {}
-for i = 9, #ARGV do statuses[i - 8] = expose(ARGV[i], 'x') end
-return {'ok', table.concat(statuses), log_changes() or #ARGV > 8 and is_claim(token) and log(events, token) or ''}
+for deferred in ITEMS do
+  statuses[#statuses + 1] = decisions().expose(deferred, Change.EXPOSED)
+end
+local claim = log_changes() or #statuses > 0 and claim_earlier_events(events, token) or ''
+return {Reply.OK, claim, table.concat(statuses)}

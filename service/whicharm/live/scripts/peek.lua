@@ -1,5 +1,6 @@
--- Returns a shard's status, from which the writer sees whether it has work to do.
--- KEYS: status, events
--- Reply: installation, format, cursor, revision, entries waiting
-local held = redis.call('HMGET', KEYS[1], 'installation', 'format', 'cursor', 'revision')
-return {held[1] or '', held[2] or '', held[3] or '', held[4] or '', redis.call('XLEN', KEYS[2])}
+-- Returns the fields of a shard's `Status`, from which the writer sees whether it has work to do.
+local status, events = unpack(KEYS)
+local installation, format, cursor, revision =
+  unpack(redis.call('HMGET', status, 'installation', 'format', 'cursor', 'revision'))
+if format ~= Text.FORMAT then revision = '' end -- which makes the writer take a step, and so upgrade the shard
+return {installation or '', format or '', cursor or '', revision or '', redis.call('XLEN', events)}

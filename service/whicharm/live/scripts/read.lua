@@ -1,26 +1,31 @@
--- Returns the entries that follow a cursor, up to a size.
--- KEYS: status, events
--- ARGV: the cursor, the last id wanted, the most entries and bytes (the entry that passes it is the last)
--- Reply: {1 if no more follow, then a cursor, an event and a note for each}; or an error if Redis lacks the cursor
+-- Returns the entries that follow a cursor, up to the id `through`. The entry that passes `max_bytes` is the last.
+-- Reply: {1 if no more follow, then a cursor, an event and a note for each};
+--        or an error if Redis lacks the cursor, or if the shard's format is not the one that the caller reads
 --include _entries
 local status, events = unpack(KEYS)
-local after = '0'
-if redis.call('HGET', status, 'cursor') ~= ARGV[1] then
-  -- Checked at each read, or a failover between two reads could hide a gap.
-  after = holds(events, ARGV[1])
-  if not after then return redis.error_reply('REWOUND it went back in time while it was being read') end
+local format, cursor, through = TEXT_ARGUMENTS
+local max_entries, max_bytes = NUMBER_ARGUMENTS
+-- Both are checked at each read, or a failover or a restore between two reads could go unseen.
+local held_format, trimmed_through = unpack(redis.call('HMGET', status, 'format', 'cursor'))
+local is_from_start = (trimmed_through or '') == cursor
+if (held_format or '') ~= format or not (is_from_start or holds(events, cursor)) then
+  return redis.error_reply('REWOUND it went back in time while it was being read')
 end
-local reply, bytes = {0}, 0
-while #reply < 3 * ARGV[3] and bytes < tonumber(ARGV[4]) do
-  local entry = redis.call('XRANGE', events, '(' .. after, ARGV[2], 'COUNT', 1)[1]
+
+local after = is_from_start and '0' or id_in(cursor)
+local reply, entries, bytes = {0}, 0, 0
+while entries < max_entries and bytes < max_bytes do
+  local entry = redis.call('XRANGE', events, '(' .. after, through, 'COUNT', 1)[1]
   if not entry then
     reply[1] = 1
     break
   end
   local fields = fields_of(entry)
   after = entry[1]
+  entries = entries + 1
   for _, part in ipairs({cursor_of(entry), fields.event or '', fields.note or ''}) do
-    reply[#reply + 1], bytes = part, bytes + #part
+    reply[#reply + 1] = part
+    bytes = bytes + #part
   end
 end
 return reply

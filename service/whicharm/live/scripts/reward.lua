@@ -1,92 +1,128 @@
 -- Credits a batch of rewards to one metric of one experiment, and logs them.
--- ARGV: after those of _visitors, the event ('' if there is nothing to log), the keys' lifetime in ms, the most
---       rewards a trial takes; the metric's position, first trial time, window, mark lifetime, worst and best
---       reward; then for each reward: a trial, a draw or the hashes of a user and device, the amount, when it
---       occurred in ms, and a hash of its event id if rewards add up
--- Reply: 'changed'; or {'ok', a status byte and the trial for each reward, a claim or ''}
+-- Reply: after Reply.OK and the claim, the event's note: a RewardStatus and the trial for each reward
 --include _visitors
-local most, metric, since = tonumber(ARGV[11]), tonumber(ARGV[12]), tonumber(ARGV[13])
-local window, lifetime, worst, best = tonumber(ARGV[14]), tonumber(ARGV[15]), tonumber(ARGV[16]), tonumber(ARGV[17])
--- After a widening of these metrics, trials decided between these times may have rewards that Redis has not been
--- told of yet.
-local unmarked_from, unmarked_to, widened =
-  string.match(redis.call('HGET', counts, 'unmarked') or '', '(%S+) (%S+)(.*)')
-local awaits_marks = widened and string.find(widened .. ' ', ' ' .. metric .. ' ', 1, true)
+local event, longest_mark_ms = TEXT_ARGUMENTS -- the event is '' if there is nothing to log
+-- `targets` has a Target for each reward. `preferences` has a variant's id for each reward that comes with no amount.
+local targets, preferences = TEXT_ARGUMENTS
+local metric, since_ms, window_ms, mark_ms, worst, best = NUMBER_ARGUMENTS
+local adds_up = FLAG_ARGUMENTS
+local owner_suffix = metric == 0 and '' or string.char(metric) -- as in `keys.mark_owner`
 
-local note, added, any_counted, adding = {}, {}, false, ARGV[21] ~= ''
-local suffix = metric == 0 and '' or string.char(metric)
-local function count(cell, total, sign)
+-- While a widening is being loaded, `unmarked` has two times and then the positions of the widened metrics.
+-- Trials decided between those times may have rewards whose marks Redis does not have yet.
+local unmarked = redis.call('HGET', counts, 'unmarked')
+local function awaits_marks(decided_at_ms)
+  local first_ms, last_ms, widened = string.match(unmarked, '(%S+) (%S+)(.*)')
+  return is_listed(metric, widened .. ' ') and tonumber(first_ms) <= decided_at_ms and decided_at_ms <= tonumber(last_ms)
+end
+
+-- Adds a trial's total reward to what this call will add to the counts, or with a sign of -1 takes it away.
+local added_by_cell = {}
+local function count(trial, total, sign)
   if metric > 0 then return end -- the policy reads only the main metric
-  local reward = math.min(math.max((total - worst) / (best - worst), 0), 1)
-  for letter, amount in pairs({R = 1, S = reward, Q = reward * reward}) do
-    added[letter .. cell] = (added[letter .. cell] or 0) + sign * amount
-  end
+  local cell = cell_of(trial)
+  local added = added_by_cell[cell] or {rewarded = 0, successes = 0, squares = 0}
+  local rescaled = math.min(math.max((total - worst) / (best - worst), 0), 1)
+  added.rewarded = added.rewarded + sign
+  added.successes = added.successes + sign * rescaled
+  added.squares = added.squares + sign * rescaled * rescaled
+  added_by_cell[cell] = added
 end
 
-for i = 18, #ARGV, 4 do
-  local trial, total, status = ARGV[i], tonumber(ARGV[i + 1]), 'u'
-  local by_user = #trial % 16 == 0
-  if by_user then trial = find(#note, trial) end
-  if trial then
-    local cell, owner, decided = string.sub(trial, 1, 3), string.sub(trial, 12, 19) .. suffix, time_of(trial)
-    local mark, is_late = owner .. ARGV[i + 3], now > decided + window
-    local is_early = ARGV[i + 2] ~= '' and tonumber(ARGV[i + 2]) < decided
-    local refusal = is_early and 'e'
-    if is_duel then -- the amount is the preferred variant, or -1 for a tie
-      local first, second = variants_of(trial)
-      refusal = refusal or total >= 0 and total ~= first and total ~= second and 'b' or first == second and 's'
-      total = total == first and 1 or total == second and 0 or 0.5
-    end
-    local exposure = #trial == DRAW_BYTES and not (by_user or refusal) and expose(trial, 'y') or 'd'
-    if refusal then
-      status = refusal
-    elseif exposure ~= 'c' and exposure ~= 'd' then
-      status = exposure
-    elseif decided < since then
-      status = 'o'
-    elseif awaits_marks and tonumber(unmarked_from) <= decided and decided <= tonumber(unmarked_to) then
-      status = 'w'
-    elseif is_late and tonumber(redis.call('ZSCORE', marks, mark) or 0) <= now then
-      status = 'l'
-    elseif adding and tonumber(redis.call('HGET', sums, owner .. '#') or 0) >= most then
-      status = redis.call('ZSCORE', marks, mark) and 'r' or 'm'
-    elseif is_late or redis.call('ZADD', marks, 'NX', decided + lifetime, mark) == 0 then
-      status = (by_user or adding) and 'r' or 'd'
-    else
-      if adding then
-        local before = tonumber(redis.call('HGET', sums, owner) or '')
-        if before then count(cell, before, -1) end
-        total = total + (before or 0)
-        redis.call('HSET', sums, owner, string.format('%.17g', total))
-        redis.call('HINCRBY', sums, owner .. '#', 1)
-      end
-      count(cell, total, 1)
-      status, any_counted = 'c', true
-    end
-  end
-  note[#note + 1] = status .. string.sub(trial or string.rep('\0', 19), 1, 19)
+-- Adds a reward to its trial's sum, and counts the new sum in place of the old.
+local function add_to_sum(trial, owner, amount)
+  local before = tonumber(redis.call('HGET', sums, owner) or '')
+  if before then count(trial, before, -1) end
+  local total = amount + (before or 0)
+  redis.call('HSET', sums, owner, string.format('%.17g', total))
+  redis.call('HINCRBY', sums, owner .. Text.REWARD_COUNT_SUFFIX, 1)
+  count(trial, total, 1)
 end
 
-local items = #note
-note = table.concat(note)
-log_changes() -- first, so that SQL has a trial before its reward
-local claim = ARGV[9] ~= '' and log(events, token, ARGV[9], note) or ''
-if next(added) then
-  for field, amount in pairs(added) do redis.call('HINCRBYFLOAT', counts, field, amount) end
-  redis.call('HINCRBY', counts, 'revision', 1)
+-- Counts a reward, unless it is late, a repeat or one too many. Returns its RewardStatus.
+local function count_once(trial, decided_at_ms, amount, event_hash, is_by_user)
+  local owner = nonce_of(trial) .. owner_suffix
+  local mark = owner .. event_hash
+  local is_late = now_ms > decided_at_ms + window_ms
+  if is_late and tonumber(redis.call('ZSCORE', marks, mark) or 0) <= now_ms then return RewardStatus.LATE end
+  if adds_up and tonumber(redis.call('HGET', sums, owner .. Text.REWARD_COUNT_SUFFIX) or 0) >= Number.MAX_REWARDS then
+    return redis.call('ZSCORE', marks, mark) and RewardStatus.REPEAT or RewardStatus.TOO_MANY
+  end
+  if is_late or redis.call('ZADD', marks, 'NX', decided_at_ms + mark_ms, mark) == 0 then
+    return (is_by_user or adds_up) and RewardStatus.REPEAT or RewardStatus.DUPLICATE
+  end
+  if adds_up then add_to_sum(trial, owner, amount) else count(trial, amount, 1) end
+  return RewardStatus.COUNTED
 end
-if any_counted then
-  -- Old marks go a few at a time, so that no call blocks; the keys' expiry takes the last ones.
-  -- None goes while a widening is being loaded, which has yet to prolong them.
-  local old = widened and {} or redis.call('ZRANGEBYSCORE', marks, '-inf', now, 'LIMIT', 0, 2 * items + 100)
+
+-- Returns the reward of a trial that has a rival, or nil and the RewardStatus that refuses the answer.
+-- An answer names the variant that was preferred, or else is a tie and comes with its amount.
+local function judge_pair(trial, amount, preferred)
+  local variant, rival = variants_of(trial, rivals)
+  if preferred and preferred ~= variant and preferred ~= rival then return nil, RewardStatus.NOT_SHOWN end
+  if rival == variant then return nil, RewardStatus.SOLO end
+  return amount or (preferred == variant and 1 or 0)
+end
+
+-- Credits a reward to its trial, first exposing a deferred decision that it names. Returns its RewardStatus.
+local function credit(trial, is_by_user, amount, preferred, occurred_by_ms, event_hash)
+  local decided_at_ms, refusal = time_of(trial), nil
+  if occurred_by_ms ~= '' and tonumber(occurred_by_ms) < decided_at_ms then return RewardStatus.EARLY end
+  if rivals ~= '' then amount, refusal = judge_pair(trial, amount, preferred) end
+  if refusal then return refusal end
+  if not is_by_user and is_deferred(trial) then
+    local exposure = decisions().expose(trial, Change.EXPOSED_BY_REWARD)
+    -- Each refusal of an exposure is also a RewardStatus.
+    if exposure ~= ExposureStatus.EXPOSED and exposure ~= ExposureStatus.ALREADY_A_TRIAL then return exposure end
+  end
+  if decided_at_ms < since_ms then return RewardStatus.NOT_COVERED end
+  if unmarked and awaits_marks(decided_at_ms) then return RewardStatus.WIDENING end
+  return count_once(trial, decided_at_ms, amount, event_hash, is_by_user)
+end
+
+-- Forgets some of the marks that have expired, with their sums. A few go at each call, so that none blocks.
+local function forget_old_marks(most)
+  local old = redis.call('ZRANGEBYSCORE', marks, '-inf', now_ms, 'LIMIT', 0, most)
   if #old > 0 then redis.call('ZREM', marks, unpack(old)) end
   for _, mark in ipairs(old) do
-    if #mark > 12 then -- it ends with an event id's hash, so its trial has a sum
-      local owner = string.sub(mark, 1, -13)
-      redis.call('HDEL', sums, owner, owner .. '#')
+    if #mark > Size.EVENT_HASH then -- it ends with an event id's hash, so its trial has a sum
+      local owner = string.sub(mark, 1, #mark - Size.EVENT_HASH)
+      redis.call('HDEL', sums, owner, owner .. Text.REWARD_COUNT_SUFFIX)
     end
   end
-  redis.call('PEXPIRE', marks, ARGV[10])
-  if adding then redis.call('PEXPIRE', sums, ARGV[10]) end
 end
-return {'ok', note, claim}
+
+local notes, preferences_read, any_counted = {}, 0, false
+for target, amount, occurred_by_ms, event_hash in ITEMS do
+  local place, trial, preferred = #notes, target, nil
+  local is_by_user = string.sub(targets, place + 1, place + 1) == Target.USER
+  if is_by_user then trial = target ~= '' and decisions().find_and_link(place, target) end
+  if amount == '' then
+    preferences_read = preferences_read + 1
+    preferred = string.byte(preferences, preferences_read)
+  end
+  if trial then
+    local status = credit(trial, is_by_user, tonumber(amount), preferred, occurred_by_ms, event_hash)
+    any_counted = any_counted or status == RewardStatus.COUNTED
+    notes[#notes + 1] = status .. trial_of(trial)
+  else
+    notes[#notes + 1] = RewardStatus.NOT_ENROLLED .. string.rep('\0', Size.TRIAL)
+  end
+end
+
+local note = table.concat(notes)
+log_changes() -- first, so that SQL has a trial before its reward
+local claim = event ~= '' and log(events, token, event, note) or ''
+for cell, added in pairs(added_by_cell) do
+  redis.call('HINCRBYFLOAT', counts, Count.REWARDED .. cell, added.rewarded)
+  redis.call('HINCRBYFLOAT', counts, Count.SUCCESSES .. cell, added.successes)
+  redis.call('HINCRBYFLOAT', counts, Count.SQUARES .. cell, added.squares)
+end
+if next(added_by_cell) then redis.call('HINCRBY', counts, 'revision', 1) end
+if any_counted then
+  -- No mark goes while a widening is being loaded, which has yet to prolong it. The keys' expiry takes the last ones.
+  if not unmarked then forget_old_marks(2 * #notes + 100) end
+  redis.call('PEXPIRE', marks, longest_mark_ms)
+  if adds_up then redis.call('PEXPIRE', sums, longest_mark_ms) end
+end
+return {Reply.OK, claim, note}

@@ -1,3 +1,3 @@
 -- Wakes a resting writer.
--- KEYS: wake
-if redis.call('EXISTS', KEYS[1]) == 0 then redis.call('LPUSH', KEYS[1], 1) end
+local wake = unpack(KEYS)
+if redis.call('EXISTS', wake) == 0 then redis.call('LPUSH', wake, 1) end

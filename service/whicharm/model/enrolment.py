@@ -1,0 +1,86 @@
+"""Decides whether a visit may start a trial, and what it is served if it may not.
+
+The rules are pure functions, tried in order, and the first that applies decides. To add a rule, write a
+function like those below and give it its place in `RULES`.
+"""
+
+import hashlib
+from collections.abc import Callable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from whicharm.model.experiment import Experiment
+from whicharm.model.ids import USER_HASH_BYTES
+from whicharm.model.requests import PLACEHOLDERS, Reason, Visit
+
+Chance = Callable[[], float]  # returns a random number in [0, 1)
+
+
+class Ruling(Struct, frozen=True, gc=False):
+    """Why a visit starts no trial, and the id of the variant that it is served."""
+
+    reason: Reason
+    variant: int
+    keeps_trial: bool  # whether a user who already has a trial is served that trial's variant instead
+    has_placeholder_id: bool = False
+
+
+def enrol(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+    """Returns the ruling of the first rule that applies, or None if the visit may start a trial.
+
+    `hashes` is `Signer.hashes` of the visit's person. `chance` is called only for a visit with no user.
+    """
+    for rule in RULES:
+        if ruling := rule(experiment, visit, hashes, chance):
+            return ruling
+    return None
+
+
+def default(experiment: Experiment, visit: Visit, reason: Reason, keeps_trial: bool = True) -> Ruling:
+    """Returns a ruling that serves the winner or else the control, if the visit finds that one eligible."""
+    return Ruling(reason, visit.offer.or_first(experiment.default), keeps_trial)
+
+
+def enrolment_hash(salt: bytes, hashes: bytes) -> float:
+    """Hashes a person to a fixed number in [0, 1), by their device if they have one.
+
+    The salt is an experiment's id or a layer's name, so a person's numbers in two of those are independent.
+    """
+    digest = hashlib.blake2s(salt + hashes[-USER_HASH_BYTES:], digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48
+
+
+def _forced(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+    return None if visit.forced is None else Ruling("forced", visit.forced, keeps_trial=False)
+
+
+def _not_running(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+    if experiment.definition.state == "running":
+        return None
+    reason: Reason = "paused" if experiment.definition.winner is None else "winner"
+    return default(experiment, visit, reason, keeps_trial=False)
+
+
+def _placeholder_id(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+    if visit.person.user_id not in PLACEHOLDERS:
+        return None
+    return replace(default(experiment, visit, "excluded"), has_placeholder_id=True)
+
+
+def _outside_layer(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+    layer = experiment.definition.layer
+    if layer is None or layer.start <= enrolment_hash(f"layer {layer.name}".encode(), hashes) < layer.end:
+        return None
+    return default(experiment, visit, "excluded")
+
+
+def _outside_traffic(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+    traffic = experiment.definition.traffic
+    if traffic == 1:
+        return None
+    place = enrolment_hash(experiment.id.to_bytes(8), hashes) if hashes else chance()
+    return None if place < traffic else default(experiment, visit, "excluded")
+
+
+RULES = (_forced, _not_running, _placeholder_id, _outside_layer, _outside_traffic)
