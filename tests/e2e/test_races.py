@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.support.callers import at_once, calling
-from whicharm.model.trial import TRIAL
+from whicharm.model.trial import Assignment
 
 MIB = 1024 * 1024
 
@@ -28,7 +28,7 @@ def test_workers_draw_different_random_streams(tmp_path):
         caller.create("streams", policy="uniform")
         batches = at_once(lambda _: caller.choose_many("streams", 200), range(32))
     ids = [urlsafe_b64decode(decision["decision_id"][1:]) for batch in batches for decision in batch]
-    assert len({TRIAL.unpack_from(raw, 8)[-1] for raw in ids}) == 32 * 200
+    assert len({Assignment.decode(raw[8:-12]).nonce for raw in ids}) == 32 * 200
     assert len({tuple(decision["variant"] for decision in batch) for batch in batches}) == 32
 
 

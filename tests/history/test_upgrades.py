@@ -66,6 +66,7 @@ def upgraded(request, single, hook, edits):
         with closing(Service(url, store, clock, seed=1, drain=False)) as service:
             service.restore_redis({key: base64.b64decode(value) for key, value in record["redis"].items()})
             service.parts.binding.verify()
+            service.parts.shards.upgrade()
             yield service, record
 
 

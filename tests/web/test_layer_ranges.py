@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from whicharm.live import drawing
+from whicharm.model import enrolment
 
 
 def experiment(name, start, end):
@@ -19,7 +19,7 @@ def test_ranges_that_meet_but_for_rounding_share_nobody(service, monkeypatch, en
         service.ok("POST", "/admin/experiments", experiment("first", 0.1, end))
         service.ok("POST", "/admin/experiments", experiment("second", start, 0.9))
     for user, place in enumerate([math.nextafter(start, 0), start, end]):
-        monkeypatch.setattr(drawing, "enrolment_hash", lambda *_, place=place: place)
+        monkeypatch.setattr(enrolment, "enrolment_hash", lambda *_, place=place: place)
         reasons = {service.choose(name, user_id=user)["reason"] for name in ("first", "second")}
         assert reasons == {"policy", "excluded"}
 

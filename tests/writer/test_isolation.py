@@ -92,7 +92,7 @@ def test_an_event_that_makes_the_writer_raise_is_set_aside_alone(service):
     service.create()
     experiment = service.parts.reports.experiment("test")
     service.choose_many(3)
-    ragged = events.encode(events.Trials(experiment.id, {}, [1], b"short", []))
+    ragged = events.encode(events.Trials(experiment.id, {}, [1], b"short", [], []))
     service.store.command("XADD", keys.of_shard(experiment.shard).events, "*", "token", 1, "event", ragged)
     service.choose_many(4)
     assert service.report()["trials"] == 7

@@ -12,7 +12,8 @@ from whicharm.history.database import OUTAGES, Connection, Database
 from whicharm.history.experiments import Author
 from whicharm.history.shards import lock_shard
 from whicharm.live import keys, loading
-from whicharm.live.choosing import assigned
+from whicharm.live.choosing import decision
+from whicharm.live.drawing import Assigned
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments, validation
 from whicharm.model.clock import Clock
@@ -21,6 +22,7 @@ from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_na
 from whicharm.model.ids import Signer
 from whicharm.model.names import check_new_names
 from whicharm.model.requests import Decision
+from whicharm.model.trial import Assignment
 from whicharm.problems import Problem, changed, invalid, unavailable
 from whicharm.writer import amending
 from whicharm.writer.jobs.runner import JobRunner
@@ -104,14 +106,14 @@ class Admin:
         with self._database.reading() as connection:
             experiment = experiments.get(connection, name)
             trial = None if "\0" in user_id else visitors.trial_of_user(connection, experiment, user_id)
+        if trial:
+            return decision(experiment, self._signer, Assigned(trial.assignment, "sticky"))
         # Redis knows of a user before the history does.
         users = keys.of_experiment(experiment.id).users
-        assignment = (
-            trial.assignment if trial else self._store.command("HGET", users, self._signer.user_hash(user_id))
-        )
-        if assignment is None:
+        held = self._store.command("HGET", users, self._signer.user_hash(user_id))
+        if held is None:
             raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
-        return assigned(experiment, self._signer, assignment, "sticky")
+        return decision(experiment, self._signer, Assigned(Assignment.decode(held), "sticky"))
 
     def _add(self, connection: Connection, definition: Definition, key_fingerprint: str | None) -> Definition:
         """Checks a new experiment, and stores it unless `key_fingerprint` is None."""

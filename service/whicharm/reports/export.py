@@ -20,7 +20,7 @@ from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.metric import Metric, Tally
 from whicharm.model.requests import Value
-from whicharm.model.trial import Trial, decode_allocation, id_bytes
+from whicharm.model.trial import Trial, decode_allocation
 from whicharm.model.validation import means
 
 Format = Literal["csv", "jsonl"]
@@ -131,7 +131,7 @@ def _rows(
         }
         main = outcomes.pop(experiment.metric.name)
         row = Row(
-            signer.decision_id(experiment.id, id_bytes(trial.assignment)),
+            signer.decision_id(experiment.id, trial.assignment),
             to_datetime(trial.decided_at_ms),
             trial.user_id if user_ids else UNSET,
             names[trial.variant],
