@@ -90,7 +90,7 @@ def test_only_a_reward_that_would_have_been_late_waits_for_its_marks(service, mo
     service.drain()
     widen_only(service, monkeypatch)
 
-    last = max(old[:90], key=lambda each: service.parts.reports.signer.read(each["decision_id"])[1][11:])
+    last = max(old[:90], key=lambda each: service.parts.reports.signer.read(each["decision_id"])[1].nonce)
     assert (
         service.send("POST", "/reward", {"decision_id": last["decision_id"], "reward": 1}).status_code == 503
     )
