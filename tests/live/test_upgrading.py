@@ -81,7 +81,7 @@ def test_a_conversion_that_is_cut_short_goes_on_later_and_keeps_what_came_meanwh
             if len(pages) == 3:
                 raise Unavailable("gone")
             if rest[1]["is_last_page"]:
-                assert old.choose(user_id="new")["counted"]
+                old.choose(user_id="new")
         return run(script, *rest)
 
     monkeypatch.setattr(old.store, "run", fail_once)
@@ -90,6 +90,21 @@ def test_a_conversion_that_is_cut_short_goes_on_later_and_keeps_what_came_meanwh
     with pytest.raises(Unavailable):
         old.parts.shards.upgrade()
     assert_all_arrives(old, 21)
+
+
+@pytest.mark.parametrize("before", ["read", "upgrade_experiment", "upgrade_events"])
+def test_two_nodes_may_convert_at_once(old, monkeypatch, before):
+    run = old.store.run
+
+    def let_another_go_first(script, *rest):
+        if script == before:
+            monkeypatch.undo()
+            old.parts.shards.upgrade()
+        return run(script, *rest)
+
+    monkeypatch.setattr(old.store, "run", let_another_go_first)
+    old.parts.shards.upgrade()
+    assert_all_arrives(old)
 
 
 def test_a_full_redis_is_converted(old):

@@ -209,6 +209,6 @@ class AssignmentLookup:
 
 
 def _ruling(experiment: Experiment, reason: Reason) -> Ruling:
-    """Returns the default variant with this reason, unless an enrolment rule overrides users' trials too."""
+    """Returns the ruling that holds for all users, as in a pause; or else the default, with `reason`."""
     ruling = enrol(experiment, _ANYONE, b"", lambda: 0.0)
     return ruling if ruling and not ruling.keeps_trial else default(experiment, _ANYONE, reason)

@@ -25,7 +25,8 @@ _REASONS: dict[int, Reason] = {
     Had.DEFERRED_NOW_EXPOSED: "policy",
 }
 # Python 3.11 is slow to look up an enum's member.
-_NEW_TRIAL, _DEFERRED = VisitStatus.NEW_TRIAL, VisitStatus.DEFERRED
+_NEW_TRIAL = VisitStatus.NEW_TRIAL
+_DEFERRED = VisitStatus.DEFERRED
 # Arguments of `choose.lua` that propose nothing and skip the check of the epoch.
 _NO_PROPOSAL: dict[str, Argument] = {"ends_at_trials": "", "evidence": "", "event": "", "statuses": ""}
 
@@ -38,12 +39,12 @@ class Assigned(Struct, gc=False):
 
 
 class _Visitor(Struct, gc=False):
-    """A visit on its way to Redis and back."""
+    """The state of one visit while `Drawer.draw` handles it."""
 
     visit: Visit
     hashes: bytes
     ruling: Ruling | None  # None if it may start a trial
-    served: Assigned | Ruling | None = None  # the proposal, until Redis finds an earlier decision
+    served: Assigned | Ruling | None = None  # the ruling, the proposal, or else an earlier decision
     is_new: bool = False  # whether Redis took the proposal
 
 
@@ -64,11 +65,12 @@ class Drawer:
             token = token or gateway.confirmer.token(experiment.shard)
             return self._random.random()
 
-        visitors, to_look_up = [], []
+        visitors = []
+        to_look_up = []
         for visit in visits:
             hashes = gateway.signer.hashes(visit.person)
             ruling = enrol(experiment, visit, hashes, chance)
-            visitors.append(_Visitor(visit, hashes, ruling, ruling))
+            visitors.append(_Visitor(visit, hashes, ruling, served=ruling))
             if ruling is None or ruling.keeps_trial:
                 to_look_up.append(visitors[-1])
         if not to_look_up:  # Redis still checks the stamp
@@ -95,7 +97,7 @@ class Drawer:
                 self._epochs.pop(name, None)
 
     def _limit(self, experiment: Experiment, visitors: list[_Visitor]) -> list[tuple[bytes, _Visitor]]:
-        """Bars the visitors who are past the rate limit. Returns the others whom it counted."""
+        """Applies the rate limit. Returns each visitor who used up a trial, with their address."""
         charged = []
         for visitor in visitors:
             address = visitor.visit.address
@@ -107,8 +109,9 @@ class Drawer:
         return charged
 
     def _count(self, experiment: Experiment, token: str, visitors: list[_Visitor]) -> Steps[bytes]:
-        """Proposes variants to Redis, renewing the epoch if it has ended. Returns the claim, if any."""
-        send, now_ms = self._gateway.send, self._gateway.clock()
+        """Has Redis look the visitors up and count the new trials. Returns the claim's cursor, if any."""
+        gateway = self._gateway
+        now_ms = gateway.clock()
         stores_ids = any(each.visit.defers or each.visit.person.device_id for each in visitors)
         people = [each.visit.person for each in visitors] if stores_ids else ()
         arguments = dict(_NO_PROPOSAL, token=token, now_ms=now_ms)
@@ -120,14 +123,14 @@ class Drawer:
             arguments["evidence"] = epoch.evidence_needed(now_ms)
         else:
             arguments["ends_at_trials"] = 0  # so that Redis answers with the counts for a new epoch
-        status, claim, *rest = yield from send("choose", experiment, arguments, items, people)
+        status, claim, *rest = yield from gateway.send("choose", experiment, arguments, items, people)
         if status == Reply.STALE:
-            epoch = Epoch(experiment, as_fields(rest[0]), len(visitors), self._gateway.clock(), epoch)
+            epoch = Epoch(experiment, as_fields(rest[0]), len(visitors), gateway.clock(), epoch)
             self._epochs[experiment.name] = epoch
             arguments["event"], arguments["statuses"], items = yield from self._propose(epoch, visitors)
             # The epoch is new, so skip its check, which concurrent traffic could fail for ever.
             arguments["ends_at_trials"] = ""
-            _, claim, *rest = yield from send("choose", experiment, arguments, items, people)
+            _, claim, *rest = yield from gateway.send("choose", experiment, arguments, items, people)
         _take_reply(experiment, visitors, *rest)
         return cast(bytes, claim)
 
@@ -159,7 +162,8 @@ class Drawer:
         statuses = bytearray()
         items: list[Argument] = []
         for visitor in visitors:
-            visit, proposal = visitor.visit, b""
+            visit = visitor.visit
+            proposal = b""
             if visitor.ruling:
                 statuses.append(_status(visitor.ruling))
             else:

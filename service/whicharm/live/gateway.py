@@ -118,7 +118,8 @@ class Gateway:
 
         `people` has each item's ids, for SQL to store. It may be empty if no item can link or defer.
         """
-        if (header := self._headers.get(experiment.stamp)) is None:
+        header = self._headers.get(experiment.stamp)
+        if header is None:
             header = self._headers[experiment.stamp] = _Header(experiment)
         arguments = header.arguments | arguments
         if people:

@@ -35,7 +35,8 @@ from whicharm.problems import Problem, describe, invalid, unavailable, unknown_d
 _CLOCK_ERROR_MS = 300_000
 _ARGUMENTS_A_REWARD = 4
 # Python 3.11 is slow to look up an enum's member.
-_BY_ID, _BY_USER = Target.TRIAL, Target.USER
+_BY_ID = Target.TRIAL
+_BY_USER = Target.USER
 _NOBODY = Person(None)
 
 
@@ -123,7 +124,7 @@ class Rewarder:
     ) -> Work[list[dict[str, _Item]]]:
         """Copies each reward that names no experiment to every experiment that has its user and metric.
 
-        Returns each item's copies by experiment. Any other item is its own one copy, under an empty name.
+        Returns a dict for each item, of its copies by experiment. Any other item's dict holds just itself.
         """
         copies: list[dict[str, _Item]] = [{} if isinstance(item, _Credit) else {"": item} for item in items]
         credits = [(item, own) for item, own in zip(items, copies, strict=True) if isinstance(item, _Credit)]
@@ -164,7 +165,8 @@ class Rewarder:
         people = []
         links_any = False
         for credit in credits:
-            request, assignment = credit.request, credit.assignment
+            request = credit.request
+            assignment = credit.assignment
             try:
                 if experiment.is_duel:
                     amount, preferred = _preference(experiment, request)

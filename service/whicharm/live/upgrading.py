@@ -9,8 +9,8 @@ from msgspec import Raw, Struct
 
 from whicharm.live import keys
 from whicharm.live.calls import MAX_ARGUMENTS, Argument
-from whicharm.live.shards import Shard
-from whicharm.live.store import Store
+from whicharm.live.shards import Shard, Status
+from whicharm.live.store import Store, Unavailable
 from whicharm.model import events
 from whicharm.model.metric import TIE
 
@@ -54,20 +54,31 @@ def upgrade(store: Store, shard: Shard) -> None:
         return
     for experiment_id in store.command("HKEYS", shard_keys.experiments):
         record = store.command("HGET", shard_keys.experiments, experiment_id)
-        if record and (converted := _experiment(record)) != record:
+        converted = record and _experiment(record)
+        if converted != record:
             replacement = {"experiment_id": experiment_id, "experiment": converted}
             store.run("upgrade_experiment", (shard_keys.status, shard_keys.experiments), replacement)
-    script_keys = shard_keys.status, shard_keys.events, shard_keys.upgraded_events
     while status.format in ("", *OLD_FORMATS):
-        entries, is_all = shard.read(_BYTES_AT_ONCE, status.cursor, b"+", status.format)
-        page = entries[:_ENTRIES_AT_ONCE]
-        arguments: dict[str, Argument] = {
-            "old_format": status.format or OLD_FORMATS[0],
-            "is_last_page": int(is_all and page == entries),
-        }
-        items = [field for entry in page for field in (entry.cursor, _event(entry.event))]
-        store.run("upgrade_events", script_keys, arguments, items)
+        try:
+            _convert_page(store, shard, status)
+        except Unavailable as error:
+            if not str(error).startswith("REWOUND"):  # which means that another node was faster
+                raise
         status = shard.peek()
+
+
+def _convert_page(store: Store, shard: Shard, status: Status) -> None:
+    """Converts the first events in the stream. If they are the last too, the shard gets the new format."""
+    entries, is_all = shard.read(_BYTES_AT_ONCE, status.cursor, b"+", status.format)
+    page = entries[:_ENTRIES_AT_ONCE]
+    arguments: dict[str, Argument] = {
+        "old_format": status.format or OLD_FORMATS[0],
+        "is_last_page": int(is_all and page == entries),
+    }
+    items = [field for entry in page for field in (entry.cursor, _event(entry.event))]
+    shard_keys = keys.of_shard(shard.number)
+    script_keys = shard_keys.status, shard_keys.events, shard_keys.upgraded_events
+    store.run("upgrade_events", script_keys, arguments, items)
 
 
 def _experiment(record: bytes) -> bytes:

@@ -18,7 +18,7 @@ Chance = Callable[[], float]  # returns a random number in [0, 1)
 
 
 class Ruling(Struct, frozen=True, gc=False):
-    """Why a visit starts no trial, and the id of the variant that it is served."""
+    """The outcome for a visit that starts no trial: the reason, and the id of the variant to serve."""
 
     reason: Reason
     variant: int
@@ -32,13 +32,14 @@ def enrol(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -
     `hashes` is `Signer.hashes` of the visit's person. `chance` is called only for a visit with no user.
     """
     for rule in RULES:
-        if ruling := rule(experiment, visit, hashes, chance):
+        ruling = rule(experiment, visit, hashes, chance)
+        if ruling:
             return ruling
     return None
 
 
 def default(experiment: Experiment, visit: Visit, reason: Reason, keeps_trial: bool = True) -> Ruling:
-    """Returns a ruling that serves the winner or else the control, if the visit finds that one eligible."""
+    """Returns a ruling for the default variant, or for the first eligible one if the default is not."""
     return Ruling(reason, visit.offer.or_first(experiment.default), keeps_trial)
 
 

@@ -18,7 +18,8 @@ EVENT_HASH_BYTES = 12
 _EXPERIMENT_BYTES = 8
 _SIGNATURE_BYTES = 12
 # Ids are URL-safe base64. The wrappers in the module `base64` cost more than the encoding itself.
-_TO_URL_SAFE, _FROM_URL_SAFE = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
+_TO_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class Signer:

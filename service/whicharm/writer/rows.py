@@ -78,7 +78,8 @@ class Rows:
             }
 
     def _add_rewards(self, event: events.Rewards, note: bytes) -> None:
-        rewards, statuses = self.rewards[event.metric], events.reward_statuses(note)
+        rewards = self.rewards[event.metric]
+        statuses = events.reward_statuses(note)
         self.reward_statuses["ignored"] += event.ignored
         for status in events.STATUSES.keys() & set(statuses):
             self.reward_statuses[events.STATUSES[status]] += statuses.count(status)

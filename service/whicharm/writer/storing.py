@@ -119,7 +119,8 @@ class _Batch:
 
         Allocations that include an unknown variant, and their trials, are renormalised over the known ones.
         """
-        rows, variants = self.rows, len(self.experiment.definition.variants)
+        rows = self.rows
+        variants = len(self.experiment.definition.variants)
         known_shares = {}
         for allocation_id, stored in rows.allocations.items():
             if len(shares := decode_allocation(stored)) > variants:
@@ -149,7 +150,8 @@ class _Batch:
 
     def fitting_rewards(self, position: int) -> list[Reward]:
         """Dead-letters a metric's rewards that do not fit the definition, and returns those to store."""
-        experiment, rewards = self.experiment, self.rows.rewards[position]
+        experiment = self.experiment
+        rewards = self.rows.rewards[position]
         metric = experiment.metrics[position] if position < len(experiment.metrics) else None
         earlier = self._rollups.tallies(experiment, metric, rewards.rows) if metric else {}
         self._earlier_tallies[position] = earlier
@@ -173,7 +175,9 @@ class _Batch:
 
     def roll_up(self, discrepancies: Discrepancies) -> None:
         """Adds the new rows to the rollups, and notes whether Redis counted any that SQL refused."""
-        experiment, rows, rollups = self.experiment, self.rows, self._rollups
+        experiment = self.experiment
+        rows = self.rows
+        rollups = self._rollups
         rollups.add_draws(experiment, self.changes.holders)
         own_contexts = self._store_contexts()
         if self.new_trials:
@@ -214,7 +218,8 @@ class _Batch:
 
     def _store_contexts(self) -> dict[Position, Context]:
         """Stores the contexts of new trials and deferred decisions. Returns them by position."""
-        connection, rows = self._connection, self.rows
+        connection = self._connection
+        rows = self.rows
         if not (rows.contexts or (rows.visitors and self.experiment.definition.features)):
             return {}
         positions = {trial.position for trial in self.new_trials}

@@ -10,7 +10,8 @@ end
 local function move_on()
   redis.call('HDEL', status, 'revision') -- so that the writer and the workers read the stamps again
   if after == '' then redis.call('HDEL', loads, experiment_id) else redis.call('HSET', loads, experiment_id, after) end
-  if unmarked == '' then redis.call('HDEL', counts, 'unmarked') else redis.call('HSET', counts, 'unmarked', unmarked) end
+  redis.call('HDEL', counts, 'unmarked')
+  if unmarked ~= '' then redis.call('HSET', counts, 'unmarked', unmarked) end
   redis.call('PEXPIRE', marks, longest_mark_ms)
   redis.call('PEXPIRE', sums, longest_mark_ms)
 end

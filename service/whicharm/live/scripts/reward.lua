@@ -13,7 +13,8 @@ local owner_suffix = metric == 0 and '' or string.char(metric) -- as in `keys.ma
 local unmarked = redis.call('HGET', counts, 'unmarked')
 local function awaits_marks(decided_at_ms)
   local first_ms, last_ms, widened = string.match(unmarked, '(%S+) (%S+)(.*)')
-  return is_listed(metric, widened .. ' ') and tonumber(first_ms) <= decided_at_ms and decided_at_ms <= tonumber(last_ms)
+  if not is_listed(metric, widened .. ' ') then return false end
+  return tonumber(first_ms) <= decided_at_ms and decided_at_ms <= tonumber(last_ms)
 end
 
 -- Adds a trial's total reward to what this call will add to the counts, or with a sign of -1 takes it away.

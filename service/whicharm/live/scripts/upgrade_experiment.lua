@@ -3,4 +3,5 @@ local status, experiments = unpack(KEYS)
 local experiment_id, experiment = TEXT_ARGUMENTS
 if redis.call('HGET', status, 'format') == Text.FORMAT then return end
 -- Deleting first lets this run on a full Redis.
-if redis.call('HDEL', experiments, experiment_id) == 1 then redis.call('HSET', experiments, experiment_id, experiment) end
+if redis.call('HDEL', experiments, experiment_id) == 0 then return end
+redis.call('HSET', experiments, experiment_id, experiment)
