@@ -10,7 +10,6 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from whicharm.model.experiment import Experiment
-from whicharm.model.metric import Tally
 from whicharm.policies import Floats
 
 Position = tuple[int, int]  # a trial's time and nonce, which put an experiment's trials in order

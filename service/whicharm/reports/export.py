@@ -110,14 +110,9 @@ def _rows(
 ) -> Iterator[Row]:
     names, state = list(experiment.variant_ids), progress.read(connection, experiment)
     period = page[0].decided_at_ms, page[-1].decided_at_ms
-    by_metric = [
-        (
-            metric,
-            tallies_between(connection, experiment, metric, *period),
-            state.of(metric).matured_through_ms,
-        )
-        for metric in experiment.metrics
-    ]
+    tallies = [tallies_between(connection, experiment, metric, *period) for metric in experiment.metrics]
+    matured_through_ms = [state.of(metric).matured_through_ms for metric in experiment.metrics]
+    by_metric = list(zip(experiment.metrics, tallies, matured_through_ms, strict=True))
     with_context = contexts.between(connection, experiment, *period)
     features = experiment.definition.features if user_ids else ()
     wanted = (trial.allocation_id for trial in page if with_allocations)
@@ -125,8 +120,8 @@ def _rows(
     by_name = cache(partial(_by_name, names))
     for trial in page:
         outcomes = {
-            metric.name: _outcome(metric, trial, tallies.get(trial.position, _NO_REWARDS), matured_ms)
-            for metric, tallies, matured_ms in by_metric
+            metric.name: _outcome(metric, trial, own.get(trial.position, _NO_REWARDS), matured_ms)
+            for metric, own, matured_ms in by_metric
             if trial.decided_at_ms >= metric.since_ms
         }
         main = outcomes.pop(experiment.metric.name)

@@ -53,8 +53,8 @@ class Rows:
         if self.visitors:
             progress.exposures += len(self.visitors.exposed)
             progress.exposures_by_reward += self.visitors.exposed_by_reward
-        if (self.duplicates or self.limited or self.placeholders) and progress.advise_at_ms is None:
-            progress.advise_at_ms = progress.advise_after_ms  # so that a failed check is announced
+        if self.duplicates or self.limited or self.placeholders:
+            progress.schedule_weighing()  # so that a failed check is announced
         progress.reward_statuses = dict(self.reward_statuses + Counter(progress.reward_statuses))
 
     def _add_trials(self, event: events.Trials, note: bytes) -> None:
