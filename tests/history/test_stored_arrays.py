@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whicharm.history import sequential_tests
+from whicharm.history import ledgers
 from whicharm.inference import pairwise
 from whicharm.inference.ledger import Ledger
 from whicharm.model import trial
@@ -39,11 +39,11 @@ def judged(variants, segments, trials):
 def test_a_sequential_test_in_bands_and_slices_equals_a_whole_one_and_has_room_to_grow(monkeypatch):
     whole = judged(9, 3, 5000).test
     monkeypatch.setattr(pairwise, "_PAIRS_AT_ONCE", 60)
-    monkeypatch.setattr(sequential_tests, "_SLICE_NUMBERS", 50)
+    monkeypatch.setattr(ledgers, "_SLICE_NUMBERS", 50)
     banded = judged(9, 3, 5000)
     grown = Ledger(11, (), 4)
-    sequential_tests.restore(grown, sequential_tests.encode(banded), sequential_tests.slices(banded))
-    assert whole.pairs.beats.any() and len(sequential_tests.encode(banded)) < 500
+    ledgers.restore(grown, ledgers.encode(banded), ledgers.slices(banded))
+    assert whole.pairs.beats.any() and len(ledgers.encode(banded)) < 500
     for ours, theirs in zip(grown.test.differences(), whole.differences(), strict=True):
         np.testing.assert_array_equal(ours[:9, :9], theirs)
         assert np.isnan(ours[9:]).all()
@@ -53,8 +53,8 @@ def test_storing_a_wide_sequential_test_makes_no_copy_of_it():
     ledger = judged(1000, 3, 1000)
     tracemalloc.start()
     ledger.test.judge()
-    stored_bytes = len(sequential_tests.encode(ledger))
-    stored_bytes += sum(len(piece[2]) for piece in sequential_tests.slices(ledger))
+    stored_bytes = len(ledgers.encode(ledger))
+    stored_bytes += sum(len(piece[2]) for piece in ledgers.slices(ledger))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak_bytes < stored_bytes / 3

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whicharm.history import sequential_tests
+from whicharm.history import ledgers
 from whicharm.inference.ledger import Ledger
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.stats.frame import Block
@@ -60,6 +60,6 @@ def test_intervals_agree_with_beats_and_survive_storage_even_as_rates_change(see
         assert ((low > 0) == test.pairs.beats).all()
         assert ((high < 0) == test.pairs.beats.T).all()
         assert ((low <= difference) & (difference <= high)).all()
-    sequential_tests.restore(restored, sequential_tests.encode(ledger), [])
+    ledgers.restore(restored, ledgers.encode(ledger), [])
     np.testing.assert_allclose(np.array(grown.differences())[:, :-1, :-1], test.differences(), atol=1e-12)
     assert grown.checkpoint == test.checkpoint

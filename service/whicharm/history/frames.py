@@ -67,5 +67,5 @@ class Stretch:
             yield shared[is_in], places[is_in] - first, self._decoded([encoded[key] for key in page])
 
     def _decoded(self, encoded: list[bytes]) -> Floats:
-        by_id = decode_allocations(encoded, len(self._experiment.definition.variants))
-        return self._experiment.roster.by_slot(by_id)
+        roster = self._experiment.roster
+        return roster.by_slot(decode_allocations(encoded, roster.id_count))

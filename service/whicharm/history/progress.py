@@ -9,7 +9,7 @@ from msgspec import Struct, field, json
 from msgspec.structs import astuple
 from sqlalchemy import delete, insert, select
 
-from whicharm.history import bulk, jobs, sequential_tests, tables, totals
+from whicharm.history import bulk, jobs, ledgers, tables, totals
 from whicharm.history.database import Connection
 from whicharm.history.tables import recounts
 from whicharm.inference.health import ExpectedTrials
@@ -135,7 +135,7 @@ def weigh_soon(connection: Connection, experiment: Experiment) -> None:
 def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
     """Makes `judge` go through a metric's trials again from the first. The caller stores `progress`."""
     totals.clear_expired(connection, progress.experiment_id, metric)
-    sequential_tests.clear(connection, progress.experiment_id, metric)
+    ledgers.clear(connection, progress.experiment_id, metric)
     own = progress.of(metric)
     own.matured = own.matured_through_ms = own.passed_over = 0
     progress.schedule_judging(metric.since_ms + metric.maturing_ms)  # the earliest that a trial can mature

@@ -9,8 +9,7 @@ from whicharm.history import bulk, dead_letters, rewards
 from whicharm.history.database import Connection
 from whicharm.history.tables import allocations, trials
 from whicharm.model.experiment import Experiment
-from whicharm.model.trial import Cell, Position, Trial, decode_allocation
-from whicharm.policies import Floats
+from whicharm.model.trial import Cell, Position, Trial
 
 PAGE_TRIALS = 2000
 START: Position = (-1, 0)  # before every trial
@@ -53,14 +52,6 @@ def read_trials(
     query = select(trials).filter_by(experiment_id=experiment.id).order_by(*order).limit(limit or PAGE_TRIALS)
     rows = connection.execute(query.where(tuple_(*order) > after, trials.c.decided_at_ms <= through_ms))
     return list(map(Trial._make, rows.all()))
-
-
-def allocations_of(
-    connection: Connection, experiment: Experiment, allocation_ids: Iterable[int]
-) -> dict[int, Floats]:
-    """Returns these allocations by allocation id. Each array has a probability for each variant id."""
-    stored = stored_allocations(connection, experiment, allocation_ids)
-    return {allocation_id: decode_allocation(encoded) for allocation_id, encoded in stored.items()}
 
 
 def trials_at(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> list[Trial]:

@@ -23,7 +23,7 @@ class Roster:
         self.names = [variant.name for variant in self.variants]
         self.enabled = np.array([variant.enabled for variant in self.variants])
         self.control = int(self.enabled.argmax())  # the first that is enabled
-        self._id_count = len(variants)
+        self.id_count = len(variants)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,6 +34,6 @@ class Roster:
 
     def by_id(self, by_slot: Floats) -> Floats:
         """Undoes `by_slot`. A variant that has no slot gets NaN."""
-        values = np.full((*by_slot.shape[:-1], self._id_count), np.nan)
+        values = np.full((*by_slot.shape[:-1], self.id_count), np.nan)
         values[..., self.ids] = by_slot
         return values

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from whicharm import policies
-from whicharm.history import sequential_tests, totals
+from whicharm.history import ledgers, totals
 from whicharm.history.database import Connection
 from whicharm.inference.gain import GainEstimate, margin
 from whicharm.inference.ledger import Ledger
@@ -43,7 +43,7 @@ def describe_gain(connection: Connection, experiment: Experiment, ledger: Ledger
     if reason := _no_gain_because(experiment, ledger):
         return Gain(None, None, reason)
     # The stored gain can cover trials past the test's last checkpoint.
-    return _with_interval(sequential_tests.read_gain(connection, experiment) or _in_units(experiment, ledger))
+    return _with_interval(ledgers.read_gain(connection, experiment) or _in_units(experiment, ledger))
 
 
 def estimate_gain(experiment: Experiment, ledger: Ledger) -> GainEstimate | None:
@@ -70,7 +70,7 @@ def _total(connection: Connection, simulated: bool) -> Total:
     # Conversions and money cannot be added, so each range has its own sum.
     by_range = [
         RangeGain(reward_range, count, _with_interval(gain))
-        for reward_range, count, gain in sequential_tests.gains_by_range(connection, simulated)
+        for reward_range, count, gain in ledgers.gains_by_range(connection, simulated)
     ]
     headline = [entry.gain for entry in by_range if len(by_range) == 1 or entry.reward_range == (0, 1)]
     reason = (

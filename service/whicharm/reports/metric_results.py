@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from whicharm import policies
-from whicharm.history import contexts, sequential_tests, totals
+from whicharm.history import contexts, ledgers, totals
 from whicharm.history.database import Connection
 from whicharm.history.progress import MetricProgress
 from whicharm.history.totals import Totals
@@ -55,7 +55,7 @@ class MetricResults:
 
     @cached_property
     def ledger(self) -> Ledger:
-        return sequential_tests.read(self.connection, self.experiment, self.metric)
+        return ledgers.read(self.connection, self.experiment, self.metric)
 
     @property
     def test(self) -> SequentialTest:

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from whicharm.policies import Bools, Floats
+from whicharm.model.roster import Roster
+from whicharm.model.trial import decode_allocations
+from whicharm.policies import Bools
 
 MAX_OFFERS = 32
 # Each offer has its own sums for every stratum and variant, so a wide experiment has room for fewer.
@@ -35,9 +37,10 @@ class Offers:
             return self._known.index(bits)
         return min(range(len(self)), key=lambda number: (self._known[number] ^ bits).bit_count())
 
-    def numbers(self, allocations: Mapping[int, Floats]) -> dict[int, int]:
-        """Returns the number of each allocation's offer, by allocation id. The allocations are by slot."""
-        return {key: self.number(~np.isnan(allocation)) for key, allocation in allocations.items()}
+    def numbers(self, allocations: Mapping[int, bytes], roster: Roster) -> dict[int, int]:
+        """Returns the number of each stored allocation's offer, by allocation id."""
+        by_slot = roster.by_slot(decode_allocations(list(allocations.values()), roster.id_count))
+        return {key: self.number(~np.isnan(row)) for key, row in zip(allocations, by_slot, strict=True)}
 
     def to_text(self) -> str:
         return " ".join(f"{bits:x}" for bits in self._known)

@@ -1,6 +1,6 @@
 """Stores a changed definition, and updates what depends on it."""
 
-from whicharm.history import experiments, jobs, sequential_tests
+from whicharm.history import experiments, jobs, ledgers
 from whicharm.history.database import Connection
 from whicharm.history.experiments import Author
 from whicharm.history.trials import last_time
@@ -25,8 +25,8 @@ def amend(
     if recounts:
         start_recount(connection, old, new, now_ms)
     # Whether a gain can be given depends on the policy and its floor.
-    ledger = sequential_tests.read(connection, new, new.metric)
-    sequential_tests.write_gain(connection, new, estimate_gain(new, ledger))
+    ledger = ledgers.read(connection, new, new.metric)
+    ledgers.write_gain(connection, new, estimate_gain(new, ledger))
     if new.guardrails:
         jobs.request(connection, new, "guard")
     if definition.auto_conclude:

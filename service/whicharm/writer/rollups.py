@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.history import progress, rewards, sequential_tests, totals
+from whicharm.history import ledgers, progress, rewards, totals
 from whicharm.history.cohorts import append_updates
 from whicharm.history.contexts import Context
 from whicharm.history.database import Connection
@@ -184,9 +184,8 @@ class Rollups:
     def _number_offers(self, experiment: Experiment, allocations: Mapping[int, bytes]) -> dict[int, int]:
         """Returns the number of each allocation's offer, by allocation id, and records any new offer."""
         state = self.progress[experiment.id]
-        by_id = decode_allocations(list(allocations.values()), len(experiment.definition.variants))
         known = Offers(experiment.shape, state.offers)
-        numbers = known.numbers(dict(zip(allocations, experiment.roster.by_slot(by_id), strict=True)))
+        numbers = known.numbers(allocations, experiment.roster)
         state.offers = known.to_text()
         return numbers
 
@@ -224,7 +223,7 @@ class Rollups:
     def _mature_unrewarded(self, experiment: Experiment, metric: Metric, trials: Sequence[Trial]) -> None:
         """Counts trials that were exposed after the metric's window as matured, with no reward."""
         own = self.progress[experiment.id].of(metric)
-        _, last_judged = sequential_tests.read_checkpoint(self._connection, experiment, metric)
+        _, last_judged = ledgers.read_checkpoint(self._connection, experiment, metric)
         for trial in trials:
             if trial.decided_at_ms >= metric.since_ms:
                 own.matured += 1

@@ -55,8 +55,8 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
         return None
     times_ms, variants, allocation_ids, earned = zip(*reversed(rows), strict=True)
     state, described = progress.read(connection, experiment), Contexts.joined(parts[::-1])
-    used = trials.allocations_of(connection, experiment, allocation_ids)
-    offers = Offers(experiment.shape, state.offers).numbers(used)
+    used = trials.stored_allocations(connection, experiment, allocation_ids)
+    offers = Offers(experiment.shape, state.offers).numbers(used, experiment.roster)
     (cohorts,) = read_cohorts(connection, experiment, state, now_ms, 1)
     arrivals = cohorts.weigh(now_ms, metric.window_ms, None).arrivals
     ages_ms = np.maximum(now_ms - np.array(times_ms, float), 0)

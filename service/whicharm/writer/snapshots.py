@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from whicharm.history import progress, sequential_tests
+from whicharm.history import ledgers, progress
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
 from whicharm.learners.config import LearnerConfig
@@ -23,5 +23,5 @@ def snapshot_of(
     snapshot = LEARNERS[experiment.definition.learner].fit(config, cohorts, now_ms)
     if config.goal != "decide":
         return snapshot  # no other goal asks which variants are beaten
-    test = sequential_tests.read(connection, experiment, experiment.metric).test
+    test = ledgers.read(connection, experiment, experiment.metric).test
     return replace(snapshot, beaten=np.flatnonzero(test.beaten(experiment.roster.enabled)).tolist())

@@ -5,7 +5,7 @@ from itertools import compress
 
 from msgspec.structs import replace
 
-from whicharm.history import jobs, progress, sequential_tests
+from whicharm.history import jobs, ledgers, progress
 from whicharm.history.experiments import Author
 from whicharm.inference.guardrails import harm
 from whicharm.model.metric import Metric
@@ -23,7 +23,7 @@ def guard(turn: Turn) -> None:
     roster = experiment.roster
     reasons: defaultdict[int, list[str]] = defaultdict(list)  # by the id of the variant to disable
     for metric in experiment.guardrails:
-        own, test = state.of(metric), sequential_tests.read(connection, experiment, metric).test
+        own, test = state.of(metric), ledgers.read(connection, experiment, metric).test
         shown = harm(test, metric, roster.control, len(experiment.guardrails)).shown
         for variant in compress(roster.ids, shown & roster.enabled):
             name = experiment.definition.variants[variant].name

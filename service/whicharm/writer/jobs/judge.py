@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cache, lru_cache, partial
 
-from whicharm.history import jobs, progress, rewards, sequential_tests, trials
+from whicharm.history import jobs, ledgers, progress, rewards, trials
 from whicharm.history.database import Connection
 from whicharm.history.frames import Stretch
 from whicharm.history.progress import Progress
@@ -78,14 +78,14 @@ class _History:
         checkpoint too.
         """
         connection, experiment, own = self._connection, self._experiment, state.of(metric)
-        checkpoint, start = sequential_tests.read_checkpoint(connection, experiment, metric)
+        checkpoint, start = ledgers.read_checkpoint(connection, experiment, metric)
         if state.judgeable(metric) < checkpoint and not (is_last and metric.is_main):
             return False
         through_ms = own.matured_through_ms
         if experiment.definition.state == "archived":
             # Rewards are ignored once it is archived, so later windows were cut short.
             through_ms = min(through_ms, experiment.state_since_ms - metric.window_ms)
-        ledger = sequential_tests.read(connection, experiment, metric)
+        ledger = ledgers.read(connection, experiment, metric)
         test, after = ledger.test, start
         while (checkpoint := test.checkpoint) <= state.judgeable(metric):
             wanted = checkpoint - test.judged_trials
@@ -94,19 +94,19 @@ class _History:
             for part in self._fed(stretch, metric):
                 ledger.add(part)
             if checkpoint == test.planned:
-                test.judge(sequential_tests.read_look(connection, experiment))
-                sequential_tests.write_look(connection, experiment, test.pairs.beats)
+                test.judge(ledgers.read_look(connection, experiment))
+                ledgers.write_look(connection, experiment, test.pairs.beats)
             else:
                 test.judge()
             after = stretch.last
         if after != start:
-            sequential_tests.write(connection, experiment, metric, ledger, after)
+            ledgers.write(connection, experiment, metric, ledger, after)
         if metric.is_main and is_last:
             rest = self._stretch(after, through_ms, max(own.matured - test.judged_trials, 1))
             for part in self._fed(rest, metric):
                 ledger.gain.add(part, test.forecast)
         if metric.is_main and (is_last or after != start):
-            sequential_tests.write_gain(connection, experiment, estimate_gain(experiment, ledger))
+            ledgers.write_gain(connection, experiment, estimate_gain(experiment, ledger))
         return after != start
 
     def _fed(self, stretch: Stretch, metric: Metric) -> Iterator[Block | Frame]:
