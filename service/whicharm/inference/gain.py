@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from whicharm.inference.forecast import Forecast
 from whicharm.policies import Bools, Floats
-from whicharm.stats.frame import Block, Frame
+from whicharm.stats.frame import Block, Forecast, Frame
 
 Z_95 = float(ndtri(0.975))
 # With fewer rewards than this, the sum is far from normal.

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from whicharm.inference.forecast import Forecast
 from whicharm.policies import Floats
-from whicharm.stats.frame import Block, Frame
+from whicharm.stats.frame import Block, Forecast, Frame
 
 
 class Personalisation(NamedTuple):

@@ -6,10 +6,9 @@ depend on nothing but the order of the trials, so one history always gives one v
 
 import numpy as np
 
-from whicharm.inference.forecast import Forecast
 from whicharm.inference.pairwise import ALL, Differences, PairwiseScores
 from whicharm.policies import Bools, Floats
-from whicharm.stats.frame import Block, Frame
+from whicharm.stats.frame import Block, Forecast, Frame
 from whicharm.stats.sums import Sums
 
 FALSE_WINNER_RATE = 0.05

@@ -1,12 +1,13 @@
-"""Matured trials, as the verdict, the gain and personalisation all take them."""
+"""Matured trials, and a forecast of their outcomes: what the verdict, gain and personalisation all take."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from whicharm.policies import Bools, Floats
-from whicharm.stats.sums import Ints, Sums
+from whicharm.stats.beta import Beta
+from whicharm.stats.sums import Ints, Sums, dispersion
 
 
 class Block(NamedTuple):
@@ -51,3 +52,21 @@ class Frame(NamedTuple):
         served = self.is_served
         sums = Sums(*(served * self.outcomes[:, None] ** power for power in range(3)))
         return Block(self.probabilities, sums)
+
+
+class Forecast(NamedTuple):
+    """What the judged trials predict of the next outcomes. Accumulators subtract it to take out noise.
+
+    That adds no bias, because it is fixed at the checkpoint before the trial.
+    """
+
+    pooled_rate: Floats  # (..., 1): over all variants
+    rates: Floats  # (..., K): each variant's, pulled towards the others'
+    dispersion: Floats  # (..., 1): see `stats.sums.dispersion`
+
+    @classmethod
+    def of(cls, judged: Sums) -> Self:
+        pooled = Sums(*np.sum(judged, -1, keepdims=True))
+        counts = Beta(judged.total, judged.trials - judged.total)
+        pooled_rate = pooled.total / np.maximum(pooled.trials, 1)
+        return cls(pooled_rate, counts.plus(counts.prior()).rates, dispersion(pooled))
