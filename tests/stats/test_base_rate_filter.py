@@ -4,6 +4,8 @@ Both fit log odds = a period's base rate + a variant's effect, to the same trial
 maximum likelihood, with a free base rate for each period.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 from scipy.optimize import minimize
@@ -13,32 +15,42 @@ VARIANTS = ["control", "better", "worse"]
 EFFECTS = np.array([0, 0.3, -0.2])
 PERIODS, PERIOD_TRIALS = 16, 1000
 PROGRESS = np.linspace(0, 1, PERIODS)
-BASE_RATES = {
-    "steady": np.full(PERIODS, 0.25),
-    "stepping": np.where(PROGRESS < 0.5, 0.15, 0.4),
-    "rising": 0.15 + 0.3 * PROGRESS,
-}
+STEP = np.where(PROGRESS < 0.5, 0.15, 0.4)
 # The traffic moves from the better variant to the worse, so a rising base rate flatters the worse.
-WEIGHTS = np.stack([np.full(PERIODS, 3), 6 - 5 * PROGRESS, 1 + 5 * PROGRESS], -1)
-
-# How far a log odds ratio may be from the regression's, in the regression's standard errors.
-# - steady: the filter pools the periods, which makes its errors 2% smaller. An efficient estimate and a less
-#   efficient one then differ by √(1 − 0.98²) = 0.2 standard errors, and three times that is allowed.
-# - stepping: the filter pools the periods on each side of the step, so the two differ no more than that.
-# - rising: its prior takes part of each small step for noise, which leaves about a seventh of the pooled
-#   counts' bias. That is 0.5 to 0.7 standard errors over eight seeds.
-RATIO_TOLERANCES = {"steady": 0.6, "stepping": 0.6, "rising": 1.0}
-# How far a standard error may be off, as a share. Pooling takes 2% from it. The report's posteriors also
-# hold the doubt about the mean base rate, which a ratio is free of, and that adds up to 5%.
-ERROR_TOLERANCE = 0.06
+GRADUAL = np.stack([np.full(PERIODS, 3), 6 - 5 * PROGRESS, 1 + 5 * PROGRESS], -1)
+ABRUPT = np.where(PROGRESS[:, None] < 0.5, [2, 17, 1], [2, 1, 17])
 
 
-def play(service, base_rates):
+class Case(NamedTuple):
+    base_rates: np.ndarray  # by period
+    weights: np.ndarray  # of the split, (periods, variants)
+    # How far a log odds ratio may be from the regression's, in the regression's standard errors. The filter
+    # pools periods whose base rates look alike, which makes its errors 2% smaller. Two such estimates differ
+    # by √(1 − 0.98²) = 0.2 standard errors, and three times that is allowed.
+    ratio_tolerance: float = 0.6
+    # The range of a standard error, over the regression's. Pooling takes 2% from it. A report's posteriors
+    # also hold the doubt about the mean base rate, which a ratio is free of. That added up to 5% in 24 runs.
+    error_range: tuple[float, float] = (0.95, 1.06)
+
+
+CASES = {
+    "steady": Case(np.full(PERIODS, 0.25), GRADUAL),
+    "stepping": Case(STEP, GRADUAL),
+    # The filter's prior takes part of each small step for noise, which leaves about a seventh of the pooled
+    # counts' bias: 0.5 to 0.7 standard errors over eight seeds.
+    "rising": Case(0.15 + 0.3 * PROGRESS, GRADUAL, ratio_tolerance=1),
+    # Few trials tell the size of this step, so the doubt about the mean base rate adds up to 30%. A filter
+    # that took the step as known would have errors 16% too small.
+    "stepping with the traffic": Case(STEP, ABRUPT, error_range=(0.95, 1.35)),
+}
+
+
+def play(service, case):
     """Plays the periods over HTTP, and returns their successes and trials, each (periods, variants)."""
     rng = np.random.default_rng(0)
     successes, trials = np.zeros((2, PERIODS, len(VARIANTS)))
     service.create(variants=VARIANTS, policy="uniform", window_seconds=60)
-    for period, (base_rate, weights) in enumerate(zip(base_rates, WEIGHTS.tolist(), strict=True)):
+    for period, (base_rate, weights) in enumerate(zip(case.base_rates, case.weights.tolist(), strict=True)):
         service.patch(variants=[{"name": n, "weight": w} for n, w in zip(VARIANTS, weights, strict=True)])
         decisions = service.choose_many(PERIOD_TRIALS)
         served = np.array([VARIANTS.index(decision["variant"]) for decision in decisions])
@@ -86,21 +98,23 @@ def pooled(successes, trials):
     return regression(successes.sum(0, keepdims=True), trials.sum(0, keepdims=True))
 
 
-def agrees(estimate, reference, drift):
+def agrees(estimate, reference, case):
     ratios, errors = estimate
     reference_ratios, reference_errors = reference
-    is_near = np.abs(ratios - reference_ratios) <= RATIO_TOLERANCES[drift] * reference_errors
-    is_as_sure = np.abs(errors / reference_errors - 1) <= ERROR_TOLERANCE
+    is_near = np.abs(ratios - reference_ratios) <= case.ratio_tolerance * reference_errors
+    low, high = case.error_range
+    is_as_sure = (low * reference_errors <= errors) & (errors <= high * reference_errors)
     return is_near.all() and is_as_sure.all()
 
 
-@pytest.mark.parametrize("drift", BASE_RATES)
+@pytest.mark.parametrize("drift", CASES)
 def test_the_report_agrees_with_a_regression_and_pooled_counts_do_so_only_on_a_steady_rate(service, drift):
-    counts = play(service, BASE_RATES[drift])
+    case = CASES[drift]
+    counts = play(service, case)
     reference = regression(*counts)
     ratios, errors = reference
     assert np.all(np.abs(ratios - EFFECTS[1:]) < 3 * errors)  # the regression itself is right
-    assert agrees(reported(service), reference, drift)
-    assert agrees(pooled(*counts), reference, drift) == (drift == "steady")
+    assert agrees(reported(service), reference, case)
+    assert agrees(pooled(*counts), reference, case) == (drift == "steady")
     if drift != "steady":
         assert np.all(np.abs(pooled(*counts)[0] - ratios) > 4 * errors)
