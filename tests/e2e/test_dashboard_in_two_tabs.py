@@ -15,7 +15,7 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, postgres_server):
     env = {f"WHICHARM_{role}_KEYS": f"{role}-key-for-tests" for role in ("ADMIN", "VIEWER", "CLIENT")}
-    env["WHICHARM_DATABASE_URL"] = postgres_server.url()
+    env["WHICHARM_DATABASE_URL"] = postgres_server.new_database()
     with serve(tmp_path_factory.mktemp("tabs"), workers=2, env=env) as running:
         yield running
 
