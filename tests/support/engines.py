@@ -230,6 +230,14 @@ class Postgres:
         self.execute(f"CREATE DATABASE test{self._databases} {options}")
         return self.url(f"test{self._databases}")
 
+    @contextmanager
+    def copy_of(self, template):
+        """Gives the URL of a copy of a database, and drops the copy afterwards."""
+        url = self.new_database(f"TEMPLATE {template}")
+        name = url.rpartition("/")[2]
+        yield url
+        self.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
     def emptied(self):
         """Quicker than a new database."""
         self.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")

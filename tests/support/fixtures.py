@@ -1,10 +1,15 @@
 """The `service` fixture: on one Redis and SQLite, or on every engine in a test marked `storage`."""
 
+import shutil
+from contextlib import closing
+
 import pytest
 
 from tests.support.engines import Cluster, Postgres, Sentinels
 from tests.support.servers import redis_server
 from tests.support.service import Service
+from whicharm.history import schema, tables
+from whicharm.history.database import Database
 from whicharm.live.store import connect
 
 
@@ -42,6 +47,40 @@ def sqlite(tmp_path):
     return f"sqlite:///{tmp_path}/history.db"
 
 
+def _make_template(url):
+    """Migrates a database and removes its identity, so that each copy becomes an installation of its own."""
+    with closing(Database(url)) as database:
+        schema.migrate(database)
+        with database.writing() as connection:
+            connection.execute(tables.shards.delete())
+            connection.execute(tables.installation.delete())
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "history.db"
+    _make_template(f"sqlite:///{path}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def postgres_template(postgres_server):
+    postgres_server.execute("CREATE DATABASE migrated")
+    _make_template(postgres_server.url("migrated"))
+    return "migrated"
+
+
+@pytest.fixture
+def migrated_sqlite(tmp_path, sqlite_template):
+    return f"sqlite:///{shutil.copy(sqlite_template, tmp_path)}"
+
+
+@pytest.fixture
+def migrated_postgres(postgres_server, postgres_template):
+    with postgres_server.copy_of(postgres_template) as url:
+        yield url
+
+
 def pytest_generate_tests(metafunc):
     if "engines" in metafunc.fixturenames and metafunc.definition.get_closest_marker("storage"):
         metafunc.parametrize("engines", ["single-sqlite", "cluster-postgres", "sentinel-sqlite"])
@@ -54,8 +93,9 @@ def engines():
 
 @pytest.fixture
 def service(request, engines):
-    redis_url, database_url = map(request.getfixturevalue, engines.split("-"))
-    store = connect(redis_url)
+    topology, database = engines.split("-")
+    database_url = request.getfixturevalue(f"migrated_{database}")
+    store = connect(request.getfixturevalue(topology))
     store.on_each_primary(lambda server: server.flushall())
     service = Service(database_url, store)
     yield service

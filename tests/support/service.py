@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import json
+from functools import cached_property
 from random import Random
 
 from werkzeug import Request
@@ -77,10 +78,14 @@ class Service:
         self.parts = Parts(self.database, store, schema.migrate(self.database), self.clock, Random(seed))
         self.others = []
         self.services = self.parts.services(KEYS)
-        self.app = app.create(self.services)
         self.client = client_of(self.services)
         if drain:
             self.drain()
+
+    @cached_property
+    def app(self):
+        """Flask alone, without the server's router in front of it."""
+        return app.create(self.services)
 
     def another_worker(self, drain=True):
         self.others.append(
