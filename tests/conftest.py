@@ -1,5 +1,7 @@
 """With --no-skips a skip is a failure, so that a missing engine cannot pass for a tested one."""
 
+import gc
+
 import pytest
 
 pytest_plugins = ["tests.support.fixtures"]
@@ -7,6 +9,12 @@ pytest_plugins = ["tests.support.fixtures"]
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the imported modules, which took it a sixth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _refuse_skip(report, config):
