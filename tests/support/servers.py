@@ -20,10 +20,12 @@ KEYS = {"WHICHARM_ADMIN_KEYS": "an-admin-key-for-tests"}
 
 
 def wait_for(condition, seconds=PATIENCE_SECONDS):
-    deadline = time.monotonic() + seconds
+    """Returns the condition's first true result. A long wait asks less often, as asking can be costly."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"Still false after {seconds} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"Still false after {seconds} s"
+        time.sleep(min(max(waited / 10, 0.02), 0.2))
     return result
 
 
