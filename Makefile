@@ -12,8 +12,10 @@ run: .venv/.installed redis
 demo: .venv/.installed redis
 	@exec deploy/demo.sh $(BIN)/whicharm $(ARGS)
 
+# Four workers fill two cores, since tests of real servers spend much of their time waiting.
+# Without bytecode files, each of the hundreds of processes that they start would compile the package again.
 test: .venv/.installed-dev redis $(NODE_PACKAGES)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 bench: .venv/.installed-dev redis
 	@deploy/setup.sh wrk
