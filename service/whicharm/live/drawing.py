@@ -44,7 +44,8 @@ class _Visitor(Struct, gc=False):
     visit: Visit
     hashes: bytes
     ruling: Ruling | None  # None if it may start a trial
-    served: Assigned | Ruling | None = None  # the ruling, the proposal, or else an earlier decision
+    proposal: Assignment | None = None
+    earlier: Assigned | None = None  # the decision that its user already had
     is_new: bool = False  # whether Redis took the proposal
 
 
@@ -70,12 +71,12 @@ class Drawer:
         for visit in visits:
             hashes = gateway.signer.hashes(visit.person)
             ruling = enrol(experiment, visit, hashes, chance)
-            visitors.append(_Visitor(visit, hashes, ruling, served=ruling))
+            visitors.append(_Visitor(visit, hashes, ruling))
             if ruling is None or ruling.keeps_trial:
                 to_look_up.append(visitors[-1])
         if not to_look_up:  # Redis still checks the stamp
             yield from gateway.send("choose", experiment, dict(_NO_PROPOSAL, token="", now_ms=0), ())
-            return _served(visitors)
+            return [_served(experiment, visitor) for visitor in visitors]
 
         token = token or gateway.confirmer.token(experiment.shard)
         charged = self._limit(experiment, to_look_up)
@@ -87,7 +88,7 @@ class Drawer:
                     self._rate_limit.give_back(address, experiment.id)
         if claim:
             yield Claim(experiment.shard, claim)
-        return _served(visitors)
+        return [_served(experiment, visitor) for visitor in visitors]
 
     def prune(self) -> None:
         """Forgets the epochs of definitions that have changed."""
@@ -105,7 +106,7 @@ class Drawer:
                 if self._rate_limit.take(address, experiment.id):
                     charged.append((address, visitor))
                 else:
-                    visitor.served = visitor.ruling = default(experiment, visitor.visit, "limited")
+                    visitor.ruling = default(experiment, visitor.visit, "limited")
         return charged
 
     def _count(self, experiment: Experiment, token: str, visitors: list[_Visitor]) -> Steps[bytes]:
@@ -131,7 +132,13 @@ class Drawer:
             # The epoch is new, so skip its check, which concurrent traffic could fail for ever.
             arguments["ends_at_trials"] = ""
             _, claim, *rest = yield from gateway.send("choose", experiment, arguments, items, people)
-        _take_reply(experiment, visitors, *rest)
+        had, earlier = rest
+        assignments = map(Assignment.decode, earlier)
+        for visitor, what in zip(visitors, had, strict=True):
+            if what in _REASONS:
+                visitor.earlier = Assigned(next(assignments), _REASONS[what])
+            else:
+                visitor.is_new = True
         return cast(bytes, claim)
 
     def _propose(self, epoch: Epoch, visitors: list[_Visitor]) -> Steps[tuple[bytes, bytes, list[Argument]]]:
@@ -179,7 +186,7 @@ class Drawer:
                     assignment.deferred = WITH_USER if visitor.hashes else WITHOUT_USER
                     proposal = assignment.encode()
                 statuses.append(_DEFERRED if visit.defers else _NEW_TRIAL)
-                visitor.served = Assigned(assignment, "deferred" if visit.defers else "policy")
+                visitor.proposal = assignment
             # The variants for which this visit exposes its user's deferred decision. None stands for all.
             exposable = None
             if visitor.hashes:
@@ -195,19 +202,12 @@ def _status(ruling: Ruling) -> VisitStatus:
     return VisitStatus.PLACEHOLDER if ruling.has_placeholder_id else VisitStatus.EXCLUDED
 
 
-def _take_reply(experiment: Experiment, visitors: list[_Visitor], had: bytes, earlier: list[bytes]) -> None:
-    """Serves each returning user their earlier decision, in place of the proposal."""
-    assignments = map(Assignment.decode, earlier)
-    for visitor, what in zip(visitors, had, strict=True):
-        if what not in _REASONS:
-            visitor.is_new = True
-            continue
-        assignment = next(assignments)
-        if visitor.visit.offer.allows(experiment, assignment):
-            visitor.served = Assigned(assignment, _REASONS[what])
-        else:
-            visitor.served = default(experiment, visitor.visit, "unavailable")
-
-
-def _served(visitors: list[_Visitor]) -> list[Assigned | Ruling]:
-    return [visitor.served for visitor in visitors if visitor.served]
+def _served(experiment: Experiment, visitor: _Visitor) -> Assigned | Ruling:
+    if visitor.earlier:
+        if visitor.visit.offer.allows(experiment, visitor.earlier.assignment):
+            return visitor.earlier
+        return default(experiment, visitor.visit, "unavailable")
+    if visitor.ruling:
+        return visitor.ruling
+    assert visitor.proposal
+    return Assigned(visitor.proposal, "deferred" if visitor.visit.defers else "policy")

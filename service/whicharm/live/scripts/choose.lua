@@ -15,18 +15,15 @@ if ends_at_trials then
   end
 end
 
--- `exposable` lists the variants whose deferred decision a visit exposes, as ' 0 2 '. It is '' for all.
-local function may_expose(deferred, exposable)
-  local variant, rival = variants_of(deferred, rivals)
-  return exposable == '' or (is_listed(variant, exposable) and is_listed(rival or variant, exposable))
-end
-
 -- Returns a Had and the user's earlier assignment. A user who had none is given the proposal, if there is one.
+-- `exposable` lists the variants whose deferred decision this visit exposes, as ' 0 2 '. It is '' for all.
 local function visit(place, ids, status, proposal, exposable)
   local trial, deferred, device = decisions().find_and_link(place, ids)
   if trial then return Had.TRIAL, trial end
   if deferred then
-    local exposure = may_expose(deferred, exposable) and decisions().expose(deferred, Change.EXPOSED)
+    local variant, rival = variants_of(deferred, rivals)
+    local may_expose = exposable == '' or (is_listed(variant, exposable) and is_listed(rival or variant, exposable))
+    local exposure = may_expose and decisions().expose(deferred, Change.EXPOSED)
     return exposure == ExposureStatus.EXPOSED and Had.DEFERRED_NOW_EXPOSED or Had.DEFERRED, deferred
   end
   local user = decisions().split_ids(ids)

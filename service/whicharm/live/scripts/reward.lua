@@ -83,7 +83,7 @@ end
 
 -- Forgets some of the marks that have expired, with their sums. A few go at each call, so that none blocks.
 local function forget_old_marks(most)
-  local old = redis.call('ZRANGEBYSCORE', marks, '-inf', now_ms, 'LIMIT', 0, most)
+  local old = redis.call('ZRANGEBYSCORE', marks, '-inf', now_ms, 'LIMIT', '0', most)
   if #old > 0 then redis.call('ZREM', marks, unpack(old)) end
   for _, mark in ipairs(old) do
     if #mark > Size.EVENT_HASH then -- it ends with an event id's hash, so its trial has a sum
@@ -119,7 +119,7 @@ for cell, added in pairs(added_by_cell) do
   redis.call('HINCRBYFLOAT', counts, Count.SUCCESSES .. cell, added.successes)
   redis.call('HINCRBYFLOAT', counts, Count.SQUARES .. cell, added.squares)
 end
-if next(added_by_cell) then redis.call('HINCRBY', counts, 'revision', 1) end
+if next(added_by_cell) then redis.call('HINCRBY', counts, 'revision', '1') end
 if any_counted then
   -- No mark goes while a widening is being loaded, which has yet to prolong it. The keys' expiry takes the last ones.
   if not unmarked then forget_old_marks(2 * #notes + 100) end
