@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.inference.sequential_test import SequentialTest
+from whicharm.inference.sequential_test import SequentialTest, next_checkpoint
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.duel import DuelLearner, pair_blocks
 from whicharm.learners.learner import AllocationRequest, Knowledge
@@ -43,7 +43,7 @@ def simulate_duels(
         if done == epoch_end:
             epoch_end += epoch_length(done)
             allocation = DuelLearner(config, Knowledge(counts)).allocate(AllocationRequest(enabled)).arms
-        checkpoint = test.checkpoint
+        checkpoint = next_checkpoint(test.judged_trials, count)
         end = min(epoch_end, checkpoint, decisions)
         shares = allocation.reshape(runs, -1)
         shown = rng.multinomial(end - done, shares / shares.sum(-1, keepdims=True)).reshape(allocation.shape)
