@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from whicharm.learners.rates.regret import Beliefs, regret
+from whicharm.learners.rates.regret import Beliefs, estimate_regret
 from whicharm.stats.beta import Beta
 
 
 def regret_of(successes, trials, served=None):
     successes, trials = np.atleast_2d(successes).astype(float), np.atleast_2d(trials).astype(float)
     posterior = Beta(successes + 1, trials - successes + 19)
-    return regret(
+    return estimate_regret(
         Beliefs(*[posterior] * 3), trials[None] if served is None else served, np.random.default_rng(0)
     )
 

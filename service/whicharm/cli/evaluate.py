@@ -19,10 +19,11 @@ from whicharm.cli.options import (
 )
 from whicharm.cli.output import figure, print_json, print_table, progress
 from whicharm.cli.policy_option import ALWAYS, ComparesPolicies, parse_policy
+from whicharm.learners.registry import LEARNERS
 from whicharm.model.definition import MAX_CONTEXT_VARIANTS
 from whicharm.model.metric import Direction
 from whicharm.offline.evaluation import targets
-from whicharm.offline.evaluation.estimates import Estimate, evaluate, whole_trials
+from whicharm.offline.evaluation.estimates import PolicyValue, evaluate, whole_trials
 from whicharm.offline.evaluation.features import FeaturesValue, evaluate_features
 from whicharm.offline.evaluation.log import Log
 from whicharm.offline.files import cells, logs, names
@@ -33,13 +34,15 @@ from whicharm.runtime.wiring import open_reports
 
 
 class Evaluation(Struct, omit_defaults=True):
+    """What the command prints."""
+
     rows: int
     unmatured_rows: int
     missing_rewards: int
     missing_reward: float
     reward_range: tuple[float, float]
     logged_value: float
-    policies: list[Estimate]
+    policies: list[PolicyValue]
     features: FeaturesValue | None = None
 
 
@@ -131,7 +134,7 @@ def command(
             raise invalid("--experiment", complaint)
         reports = open_reports(settings)
         definition = reports.experiment(experiment).definition
-        if definition.kind == "duel":
+        if LEARNERS[definition.learner].earns_nothing_because:
             raise invalid("--experiment", "is a duel, whose answers are no rewards. Try `whicharm report`.")
         reward_range, missing_reward = definition.reward_range, definition.missing_reward
         direction = definition.direction

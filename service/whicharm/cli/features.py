@@ -29,7 +29,7 @@ def features_option(meaning: str) -> Callable[[Callable[..., None]], Callable[..
 
 
 def print_findings(findings: list[Finding]) -> None:
-    """Prints each feature's chance of mattering, and who gets what for those that probably do."""
+    """Prints each feature's chance of changing the winner and, from 50%, the best variant for its values."""
     click.echo("The chance that each feature changes the winner:")
     for finding in sorted(findings, key=lambda finding: -finding.matters):
         print_line(f"  {finding.name}: {finding.matters:.0%}")
@@ -39,6 +39,7 @@ def print_findings(findings: list[Finding]) -> None:
 
 
 def print_value(value: FeaturesValue, style: str) -> None:
+    """Prints whether the features would have paid, with amounts in the format `style`."""
     if value.interval is None:
         click.echo("The log cannot tell whether the features would have paid.")
     else:

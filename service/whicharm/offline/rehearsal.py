@@ -13,14 +13,18 @@ from whicharm.stats.delay import bucket_of
 from whicharm.stats.offers import Offers
 from whicharm.stats.sums import Sums
 
-# The service's clock, if it made ten decisions a second.
+# The simulated time between two decisions.
 DECISION_MS = 100
-# The writer takes snapshots more often, but the filter is most of what a simulation costs.
+# A snapshot is due when the run's age has grown by this share. The writer takes them more often, but they
+# are most of what a simulation costs.
 _SNAPSHOT_GROWTH = 0.25
 
 
 class Rehearsal:
-    """Arrays are (runs, segments, K), and times are counted in decisions."""
+    """Keeps in memory the sums that the service would keep for a group of runs, and makes their learner.
+
+    Arrays are (runs, segments, K), and times are counted in decisions.
+    """
 
     def __init__(self, shape: tuple[int, ...], config: LearnerConfig) -> None:
         self._config, self._offers = config, Offers(shape[-2:])
@@ -32,9 +36,9 @@ class Rehearsal:
     def add_trials(
         self, at: float, offered: Bools, added: Sums, rewards: Floats, inverses: Floats | None = None
     ) -> int:
-        """Adds trials, with the `rewards` of each run that came at once. Returns their offer's number.
+        """Adds trials decided at time `at`, and returns the number of their offer.
 
-        `inverses` are 1 over each variant's probability.
+        `rewards` counts each run's rewards that came with no delay. `inverses` are 1 / each probability.
         """
         offer = self._offers.number(offered)
         self.cohorts.make_room(offer + 1)
@@ -56,7 +60,7 @@ class Rehearsal:
         rewards: Floats,
         inverses: Floats,
     ) -> None:
-        """Adds rewards that came later. `places` are flat indices into the arrays."""
+        """Adds delayed rewards, one for each entry. `places` are flat indices into (runs, segments, K)."""
         runs, *cells = np.unravel_index(places, self.sums.trials.shape)
         in_cohorts = self.cohorts.index_of(decided * DECISION_MS), runs, offers, *cells
         for sums, where in ((self.cohorts.sums, in_cohorts), (self.sums, (runs, *cells))):
@@ -67,7 +71,7 @@ class Rehearsal:
         np.add.at(self.cohorts.counted_delays, (runs, bucket_of(delays * DECISION_MS)), 1)
 
     def learner(self, now: float, beaten: Bools | bool = False, for_report: bool = False) -> RatesLearner:
-        """Returns what a worker would have now, or with `for_report` what a report would."""
+        """Returns the learner that a worker would have now, or with `for_report` the one for a report."""
         config, now_ms = self._config, round(now * DECISION_MS)
         if for_report or now_ms >= self._snapshot_due_ms:
             self.cohorts.merge(now_ms)

@@ -1,4 +1,4 @@
-"""What another policy would have earned a decision: IPS, self-normalised and doubly robust estimates."""
+"""Off-policy estimates of a mean reward: inverse propensity (IPS), self-normalised and doubly robust."""
 
 import math
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from whicharm.policies import Floats
 # The reward model starts each variant at the pooled rate, with the weight of this many trials.
 _MODEL_PRIOR_TRIALS = 20
 
-
+# Unit vectors that pick the terms of x in `WeightedSums`.
 ONE, WEIGHT, WEIGHTED_REWARD, REWARD, DOUBLY_ROBUST = np.eye(5)
 
 Interval = tuple[float, float]
 
 MIN_EFFECTIVE_SAMPLE_SIZE = 100
 MAX_STARVED_SHARE = 0.01
-# Weights average 1 where the log covers the target. They may miss by this much, or by this many errors.
+# Weights average 1 where the log covers the target, to within this slack or this many standard errors.
 WEIGHT_SLACK = 0.05
 WEIGHT_ERRORS = 4
 Z = 1.959964
@@ -29,7 +29,10 @@ Z = 1.959964
 
 @dataclass(frozen=True)
 class WeightedSums:
-    """Sums over the trials that the target could serve, with weight w and rescaled reward r."""
+    """Sums over the logged trials that the target policy could have served.
+
+    A trial has the rescaled reward r, and the weight w: the target's probability over the logged one.
+    """
 
     products: Floats  # Σ xxᵀ for x = (1, w, w·r, r, the doubly robust term)
     starved: float  # the target's decisions for variants that the log gave probability 0
@@ -41,7 +44,7 @@ class WeightedSums:
         return int(self.products[0, 0])
 
     def mean(self, terms: Floats) -> tuple[float, float]:
-        """The mean of a linear combination of x, and its standard error."""
+        """Returns the mean over the trials of `terms` · x, and its standard error."""
         mean = float(self.products[0] @ terms) / self.rows
         variance = float(terms @ self.products @ terms) / self.rows - mean**2
         return mean, math.sqrt(max(variance, 0) / max(self.rows - 1, 1))
@@ -55,7 +58,10 @@ def terms_of(
     probabilities: Floats,
     model: Floats,
 ) -> Floats:
-    """Returns the x of `WeightedSums`, (5, trials). `offers` gives each trial's row of `allocations`."""
+    """Returns each trial's vector x, as `WeightedSums` defines it: (5, trials).
+
+    `offers` gives each trial's row of `allocations`, and `model` each variant's predicted reward.
+    """
     weights = allocations[offers, variants] / probabilities
     robust = (allocations @ model)[offers] + weights * (rewards - model[variants])
     served = (allocations.sum(-1) > 0)[offers]
@@ -63,6 +69,7 @@ def terms_of(
 
 
 def weigh(log: Log, target: Target) -> WeightedSums:
+    """Plays the target policy over the log, epoch by epoch, and sums the weighted trials."""
     products, starved = np.zeros((5, 5)), 0.0
     successes, trials = np.zeros((2, len(log.names)))
     decisions: Floats | float = 0.0
@@ -85,13 +92,14 @@ def weigh(log: Log, target: Target) -> WeightedSums:
 
 
 def _rates(successes: Floats, trials: Floats) -> Floats:
+    """Returns each variant's mean reward, shrunk towards the pooled one."""
     pooled = successes.sum() / max(trials.sum(), 1)
     rates: Floats = (successes + _MODEL_PRIOR_TRIALS * pooled) / (trials + _MODEL_PRIOR_TRIALS)
     return rates
 
 
-class Estimate(Struct):
-    """Values are mean rewards in the user's units, and intervals are at 95%."""
+class PolicyValue(Struct):
+    """What one policy would have earned per decision, in the user's units. Intervals are at 95%."""
 
     policy: str
     rows: int
@@ -107,13 +115,13 @@ class Estimate(Struct):
     reason: str | None = None
 
 
-def evaluate(log: Log, name: str, target: Target) -> Estimate:
+def evaluate(log: Log, name: str, target: Target) -> PolicyValue:
     return summarise(log, name, weigh(log, target))
 
 
-def summarise(log: Log, name: str, sums: WeightedSums) -> Estimate:
+def summarise(log: Log, name: str, sums: WeightedSums) -> PolicyValue:
     if not (weight_squares := float(WEIGHT @ sums.products @ WEIGHT)):
-        return Estimate(name, sums.rows, reason="The log holds no trial that this policy would have made.")
+        return PolicyValue(name, sums.rows, reason="The log holds no trial that this policy would have made.")
     low, high = log.reward_range
     span = high - low
     weight, _ = sums.mean(WEIGHT)
@@ -121,7 +129,7 @@ def summarise(log: Log, name: str, sums: WeightedSums) -> Estimate:
     ips, ips_error = sums.mean(low * WEIGHT + span * WEIGHTED_REWARD)
     robust, robust_error = sums.mean(span * DOUBLY_ROBUST)
     rate = min(sums.mean(WEIGHTED_REWARD)[0] / weight, 1.0)
-    result = Estimate(name, sums.rows, effective_sample_size=size, mean_weight=weight)
+    result = PolicyValue(name, sums.rows, effective_sample_size=size, mean_weight=weight)
     result.ips, result.snips, result.doubly_robust = ips, low + span * rate, low + robust
     result.reason = _too_thin(sums, size)
     if result.reason is None:
@@ -138,6 +146,7 @@ def whole_trials(size: float) -> int:
 
 
 def _too_thin(sums: WeightedSums, size: float) -> str | None:
+    """Returns why the log cannot support an estimate, if so. `size` is the effective sample size."""
     if (starved := sums.starved / sums.rows) > MAX_STARVED_SHARE:
         return (
             f"{starved:.0%} of this policy's decisions go to variants that had probability 0 at the time. "
@@ -162,7 +171,10 @@ def _normal(mean: float, error: float) -> Interval | None:
 
 
 def _interval(sums: WeightedSums, rate: float, size: float) -> Interval:
-    """Returns Wilson's interval, for the sample size that has this variance. It suits rare rewards."""
+    """Returns a 95% interval for the self-normalised estimate `rate`, rescaled.
+
+    It is Wilson's, which suits rare rewards, for the number of 0-or-1 trials that would vary as much.
+    """
     observed = (sums.mean(WEIGHTED_REWARD - rate * WEIGHT)[1] / sums.mean(WEIGHT)[0]) ** 2
     # The observed variance is far too low when, by luck, no heavy trial was rewarded.
     squares = float(REWARD @ sums.products @ WEIGHTED_REWARD / (sums.products[0] @ WEIGHT))

@@ -16,16 +16,16 @@ from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
 from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.learners.learner import AllocationRequest, Knowledge
 from whicharm.model.metric import Direction
-from whicharm.offline.evaluation.estimates import Estimate, Interval, WeightedSums, Z, summarise, terms_of
+from whicharm.offline.evaluation.estimates import Interval, PolicyValue, WeightedSums, Z, summarise, terms_of
 from whicharm.offline.evaluation.log import Log
 from whicharm.policies import Floats, Policy
 
 
 class FeaturesValue(Struct):
-    """Values are mean rewards in the user's units, and the interval is at 95%."""
+    """What the features would have added per decision, in the user's units. The interval is at 95%."""
 
-    with_features: Estimate
-    without_features: Estimate
+    with_features: PolicyValue
+    without_features: PolicyValue
     findings: list[Finding]
     difference: float | None = None  # with features, less without
     interval: Interval | None = None
@@ -33,8 +33,8 @@ class FeaturesValue(Struct):
     reason: str | None = None
 
 
-class _Learner:
-    """A model that follows the log, with the sums that estimate what it would have earned."""
+class _ModelReplay:
+    """Refits a context model along the log, and keeps the sums that estimate what it would have earned."""
 
     def __init__(self, log: Log, contexts: Contexts, direction: Direction) -> None:
         self._log, self._contexts, self._direction = log, contexts, direction
@@ -42,7 +42,10 @@ class _Learner:
         self.model = fit(Observations([], [], [], [], []), len(log.names), len(contexts.texts), None)
 
     def score(self, rows: slice, rates: Floats) -> Floats:
-        """Scores these rows and then learns from them. Returns each row's doubly robust term."""
+        """Scores the model on these rows, then refits it. Returns each row's doubly robust estimate.
+
+        `rates` is the reward predicted for each variant.
+        """
         log, offers = self._log, self._log.offers[rows]
         learner = ContextLearner(LearnerConfig(Policy("tuned_thompson")), Knowledge(model=self.model))
         request = AllocationRequest(log.offered[offers], contexts=self._contexts[rows])
@@ -55,7 +58,7 @@ class _Learner:
         robust: Floats = terms[-1]
         return robust
 
-    def estimate(self, name: str) -> Estimate:
+    def estimate(self, name: str) -> PolicyValue:
         return summarise(self._log, name, WeightedSums(self._products, self._starved, 0.0, 0.0))
 
     def _learn(self, rows: slice) -> None:
@@ -74,8 +77,9 @@ def evaluate_features(
     direction: Direction = "higher",
     advance: Callable[[float], object] = lambda rows: None,
 ) -> FeaturesValue:
+    """Replays the log with the features and without, and returns the paired difference in reward."""
     no_contexts = Contexts(contexts.codes[:0], contexts.numbers[:0], [])
-    aware, blind = _Learner(log, contexts, direction), _Learner(log, no_contexts, direction)
+    aware, blind = _ModelReplay(log, contexts, direction), _ModelReplay(log, no_contexts, direction)
     total = squares = 0.0
     done = 0
     while done < len(log):

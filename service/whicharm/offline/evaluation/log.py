@@ -14,6 +14,8 @@ _EPOCH_ROWS = 200_000
 
 @dataclass(frozen=True)
 class LoggedEpoch:
+    """The consecutive trials that one allocation would have served. The fields are as in `Log`."""
+
     variants: NDArray[np.intc]
     rewards: Floats  # rescaled
     probabilities: Floats
@@ -24,7 +26,7 @@ class LoggedEpoch:
 
 @dataclass(frozen=True)
 class Log:
-    """Trials in order of time. An offer is a set of variants on offer, and those of them at probability 0."""
+    """Logged trials in order of time. Each has an offer: the variants that were available to it."""
 
     names: list[str]
     variants: NDArray[np.intc]
@@ -32,7 +34,7 @@ class Log:
     probabilities: Floats
     offers: NDArray[np.intc]  # each trial's row in the two tables below
     offered: Bools  # (offers, K)
-    starved: Bools  # (offers, K)
+    starved: Bools  # (offers, K): on offer, but with probability 0
     reward_range: tuple[float, float]
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Policies to try on a log. Each gives its allocation under an epoch's offers, then sees the epoch."""
+"""The target policies of an off-policy estimate: those whose reward is estimated from another's log."""
 
 import math
 from typing import Protocol
@@ -18,7 +18,10 @@ REPLAYS = 8
 
 class Target(Protocol):
     def play(self, epoch: LoggedEpoch) -> Floats:
-        """Returns allocations, (replays, offers, K), from earlier epochs. Zeros where it cannot serve."""
+        """Returns the allocation for each of the epoch's offers, (replays, offers, K), then learns from it.
+
+        An allocation is all zeros if the policy cannot serve that offer.
+        """
 
 
 class Uniform:
@@ -38,20 +41,19 @@ class Always:
 
 
 class Replay:
-    """A learning policy, which sees a trial with chance min(1, its own probability / the logged one).
+    """A learning policy, replayed on the log several times by rejection sampling.
 
-    So it never learns from more trials of a variant than it would have made itself.
+    It sees a trial with chance min(1, its own probability / the logged one). So it never learns from more
+    trials of a variant than it would have made itself.
     """
 
     def __init__(
         self, policy: Policy, variants: int, rng: np.random.Generator, direction: Direction = "higher"
     ) -> None:
         self._direction = direction
-        self._service, self._rng, self._done = (
-            Rehearsal((REPLAYS, 1, variants), LearnerConfig(policy)),
-            rng,
-            0,
-        )
+        self._service = Rehearsal((REPLAYS, 1, variants), LearnerConfig(policy))
+        self._rng = rng
+        self._done = 0
 
     def play(self, epoch: LoggedEpoch) -> Floats:
         sets, set_of_offer = np.unique(epoch.offered, axis=0, return_inverse=True)
@@ -70,6 +72,6 @@ class Replay:
         return allocations
 
     def missed_share(self, wanted: Floats) -> float:
-        """Returns the share of its wanted trials that the log lacked, for the worst-served variant."""
+        """Returns the largest share of any variant's `wanted` trials that the log could not supply."""
         seen = self._service.sums.trials.mean((0, 1))
         return float(np.max(1 - (seen + 1) / (wanted.mean(0) + 1), initial=0))
