@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from whicharm.learners.config import LearnerConfig
 from whicharm.offline.files.rates import Rates
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
 
@@ -28,7 +29,7 @@ if __name__ == "__main__":
         head_start = TRIALS * (rates.shares @ rates.by_period.max(1) - rates.overall.max())
         for name in ("tsallis_inf", "tuned_thompson", "thompson"):
             regret = (
-                simulate(scenario, Rules(Policy(name)), RUNS, np.random.default_rng(0), False).regret
+                simulate(scenario, LearnerConfig(Policy(name)), RUNS, np.random.default_rng(0), False).regret
                 - head_start
             )
             print(f"{case}, {name}: {regret.mean():.0f} ± {regret.std(ddof=1) / RUNS**0.5:.0f}", flush=True)

@@ -1,9 +1,14 @@
-"""How often verdicts are wrong, how often they come, and whether intervals cover. A few minutes."""
+"""How often verdicts are wrong, how often they come, and whether intervals cover. A few minutes.
+
+Usage: python -m benchmarks.calibration
+"""
 
 import numpy as np
 
-from whicharm.offline.simulation.scenario import Rules, Scenario
-from whicharm.offline.simulation.simulator import Play
+from tests.support.report_scores import play_and_score
+from whicharm.learners.config import LearnerConfig
+from whicharm.offline.simulation.rates import RatesWorld
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.policies import Policy
 
 RUNS = 1000
@@ -12,14 +17,15 @@ DRIFTS = ("none", "rising", "falling", "sine", "step")
 
 def row(label, rates, decisions, goal, policy="tuned_thompson", min_share=0.0, **world):
     scenario, rng = Scenario(np.array([rates]), decisions, **world), np.random.default_rng(0)
-    play = Play(scenario, np.repeat(scenario.rates, RUNS, 0), Rules(Policy(policy), goal, min_share), rng)
-    runs, at_most = play.run(), play.reported().at_most
+    runs, reports = play_and_score(
+        RatesWorld(scenario, LearnerConfig(Policy(policy), goal, min_share), RUNS, rng)
+    )
     given = runs.gain_covered[~np.isnan(runs.gain_covered)]
     print(
         f"{label:<32}{goal:<8}{world.get('drift') or 'flat':<9}"
         f"{runs.wrong.mean():>7.1%}{runs.correct.mean():>8.1%}"
         f"{runs.regret.mean() / max(runs.even_split_regret.mean(), 1e-9):>9.3f}"
-        f"{f'{given.mean():.1%}' if given.size else '-':>8}{(runs.regret <= at_most).mean():>9.1%}",
+        f"{f'{given.mean():.1%}' if given.size else '-':>8}{(runs.regret <= reports.at_most).mean():>9.1%}",
         flush=True,
     )
 

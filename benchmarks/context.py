@@ -11,16 +11,16 @@ from typing import NamedTuple
 import click
 import numpy as np
 
+from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.observations import NUMBER
 from whicharm.offline.files.features import read_classified
 from whicharm.offline.files.table import TextFile
 from whicharm.offline.simulation.audiences import of_classes, shop
-from whicharm.offline.simulation.context_study import compare
-from whicharm.offline.simulation.contexts import gains_without_context
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.scenario import Scenario
+from whicharm.offline.simulation.study import compare_with_features, gains_without_features
 from whicharm.policies import Policy
 
-RULES = Rules(Policy("tuned_thompson"))
+CONFIG = LearnerConfig(Policy("tuned_thompson"))
 # Runs without context cost little, and many of them keep their error out of the ratios.
 BLIND_RUNS = 1000
 PEER_SETTINGS = (
@@ -117,9 +117,9 @@ def main(folder, only, peer_runs, seed):
         else:
             audience, decisions = shop(row.case), 50_000
         scenario = Scenario(np.empty(0), decisions, **dict(row.conditions))
-        summary = compare(audience, scenario, RULES, {}, row.runs, seed)
+        summary = compare_with_features(audience, scenario, CONFIG, {}, row.runs, seed)
         ours, blind_runs = summary.regret, BLIND_RUNS if row.at_most is None else row.runs
-        gains = gains_without_context(audience, scenario, RULES, blind_runs, np.random.default_rng(seed))
+        gains = gains_without_features(audience, scenario, CONFIG, blind_runs, np.random.default_rng(seed))
         blind = summary.even_split_regret - gains
         print(f"{name}, {row.runs} runs: {judged(ours.mean, row.at_most, ',.1f')} ± {ours.se:.1f}")
         print(

@@ -6,10 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.context.learner import ContextLearner
 from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
 from whicharm.learners.context.model import Model
 from whicharm.learners.context.observations import Observations
+from whicharm.learners.learner import AllocationRequest, Knowledge
 from whicharm.offline.simulation.audiences import shop
+from whicharm.policies import Policy
 
 BATCH = 10
 
@@ -43,7 +47,11 @@ def main():
             later = seen._replace(earlier=next_fit(trials) - MAX_TRIALS)
             refits.append(least_seconds(partial(fit, later, count, len(rows[0]), model), 3))
         stored = model.to_bytes()
-        decide = partial(Model.from_bytes(stored).allocate, rows[:BATCH], np.ones((BATCH, count), bool), 0.0)
+        config = LearnerConfig(Policy("tuned_thompson"))
+        learner = ContextLearner(config, Knowledge(model=Model.from_bytes(stored)))
+        decide = partial(
+            learner.allocate, AllocationRequest(np.ones((BATCH, count), bool), contexts=rows[:BATCH])
+        )
         print(
             f"{count} variants, {len(rows[0])} features: first fit {first:.2f} s; refit {refits[0]:.2f} s "
             f"at a million trials and {refits[1]:.2f} s at ten; {len(stored) / 1000:,.0f} kB; "

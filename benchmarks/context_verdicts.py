@@ -7,33 +7,25 @@ import sys
 
 import numpy as np
 
-from whicharm.inference.sequential_test import SequentialTest
+from whicharm.learners.config import LearnerConfig
 from whicharm.offline.simulation import audiences
-from whicharm.offline.simulation.contexts import play
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.contexts import ContextWorld
+from whicharm.offline.simulation.scenario import Scenario
+from whicharm.offline.simulation.simulator import Simulation
 from whicharm.policies import Policy
-from whicharm.stats.sums import Individuals
-
-
-def judged(run):
-    """Returns whether a winner was ever named, and the test as it ended."""
-    count = run.allocations.shape[1]
-    test, was_named = SequentialTest(count), False
-    while test.checkpoint <= len(run.variants):
-        rows = slice(test.judged_trials, test.checkpoint)
-        test.add(Individuals(run.allocations[rows], run.variants[rows], run.rewards[rows]))
-        test.judge()
-        was_named |= test.winners(np.ones(count, bool)).any()
-    return was_named, test
 
 
 def measure(case, seed, decisions):
-    scenario, rules = Scenario(np.empty(0), decisions), Rules(Policy("tuned_thompson"))
-    run = play(audiences.shop(case), scenario, rules, np.random.default_rng(seed))
-    was_named, test = judged(run)
-    means, variants = run.means[: test.judged_trials], run.variants[: test.judged_trials]
-    truth = means[np.arange(len(variants)), variants].sum() - means.sum(0).max()
-    found = test.personalisation.result(test.judged_trials)
+    scenario, config = Scenario(np.empty(0), decisions), LearnerConfig(Policy("tuned_thompson"))
+    world = ContextWorld(audiences.shop(case), scenario, config, np.random.default_rng(seed))
+    simulation = Simulation(world)
+    for stretch in simulation.stretches():
+        if stretch.is_checkpoint:  # a report has no trials beyond the last checkpoint
+            judged = stretch.end
+            found = simulation.scorer.ledger.personalisation.result(judged)
+    was_named = np.isfinite(simulation.results().verdict_at[0])
+    means, variants = world.means[:judged], world.served[:judged]
+    truth = means[np.arange(judged), variants].sum() - means.sum(0).max()
     return was_named, found.low <= truth <= found.high, truth, found.estimate, found.high - found.low
 
 

@@ -14,10 +14,12 @@ from whicharm.inference.guardrails import LEAST_TRIALS, harm, looks_harmed
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.inference.silence import Events
 from whicharm.inference.stopping import Outlook, StoppingRule
+from whicharm.learners.config import LearnerConfig
 from whicharm.model.metric import Metric
 from whicharm.offline.rehearsal import DECISION_MS
-from whicharm.offline.simulation.scenario import Rules, Scenario
-from whicharm.offline.simulation.simulator import Play
+from whicharm.offline.simulation.rates import RatesWorld
+from whicharm.offline.simulation.scenario import Scenario
+from whicharm.offline.simulation.simulator import Simulation
 from whicharm.policies import Policy
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.frame import Block
@@ -28,23 +30,21 @@ DEFAULT = Policy("tuned_thompson")
 DRIFTS = ("none", "rising", "falling", "sine", "step", "burst")
 
 
-def start(rates, decisions, rules=None, runs=RUNS, **world):
-    scenario, rng = Scenario(np.array([rates]), decisions, **world), np.random.default_rng(11)
-    return Play(scenario, np.repeat(scenario.rates, runs, 0), rules or Rules(DEFAULT), rng), scenario
+def start(rates, decisions, config=None, runs=RUNS, **conditions):
+    scenario, rng = Scenario(np.array([rates]), decisions, **conditions), np.random.default_rng(11)
+    return Simulation(RatesWorld(scenario, config or LearnerConfig(DEFAULT), runs, rng))
 
 
 def follow(rates, decisions, drift="none", forecast_at=()):
     """Returns when each run first says `ship` or `safe_to_ship`, the rate it names, and its forecasts."""
-    play, _ = start(rates, decisions, drift=drift)
-    rule, at, chosen, forecasts = (
-        StoppingRule(Metric(), np.ones(len(rates), bool), DEFAULT),
-        np.full(RUNS, np.inf),
-        np.zeros(RUNS),
-        {},
-    )
-
-    def look():
-        test, named, posterior = play.judge.test, play.judge.named, play.allocator.posterior.take(0, -2)
+    simulation = start(rates, decisions, drift=drift)
+    rule = StoppingRule(Metric(), np.ones(len(rates), bool), DEFAULT)
+    at, chosen, forecasts = np.full(RUNS, np.inf), np.zeros(RUNS), {}
+    for stretch in simulation.stretches():
+        if not stretch.is_checkpoint:
+            continue
+        test, named = simulation.scorer.test, simulation.scorer.named
+        posterior = simulation.learner.posterior.take(0, -2)
         leader = np.where(named.any(-1), named.argmax(-1), posterior.rates.argmax(-1))
         outlook = Outlook(rule, test, posterior, leader)
         stops = np.isinf(at) & (outlook.is_safe | named.any(-1))
@@ -52,9 +52,6 @@ def follow(rates, decisions, drift="none", forecast_at=()):
         for trials in forecast_at:
             if test.judged_trials >= trials and trials not in forecasts:
                 forecasts[trials] = test.judged_trials, outlook.trials_needed()
-
-    play.judge.at_checkpoint = look
-    play.run()
     return at, chosen, forecasts
 
 
@@ -88,31 +85,19 @@ def loss():
 
 def first_stops(rates, error_rates, decisions, drift="none", tolerance=0):
     """Returns the judged trials at each run's first stop. `error_rates` has a row for each guardrail."""
-    play, scenario = start(rates, decisions, Rules(DEFAULT, has_guardrails=True), drift=drift)
+    simulation = start(rates, decisions, LearnerConfig(DEFAULT, guardrail_control=0), drift=drift)
     metric, rng = Metric(direction="lower", tolerance=tolerance), np.random.default_rng(12)
-    test, at, add = (
-        SequentialTest(len(rates), (len(error_rates), RUNS)),
-        np.full(RUNS, np.inf),
-        play.judge.add,
-    )
-
-    def add_with_errors(end, blocks, true_gain):
-        allocation, (trials, *_), _ = blocks[0]
-        chances = scenario.chances(np.array(error_rates), end)[:, None]
-        fine = trials - rng.binomial(trials.astype(int), chances)
-        test.add(
-            Block(
-                np.broadcast_to(allocation, fine.shape), Sums(np.broadcast_to(trials, fine.shape), fine, fine)
-            )
-        )
-        add(end, blocks, true_gain)
-
-    def look():
-        test.judge()
-        at[np.isinf(at) & harm(test, metric, 0, len(error_rates)).shown.any((0, 2))] = test.judged_trials
-
-    play.judge.add, play.judge.at_checkpoint = add_with_errors, look
-    play.run()
+    test = SequentialTest(len(rates), (len(error_rates), RUNS))
+    at = np.full(RUNS, np.inf)
+    for stretch in simulation.stretches():
+        (block,) = stretch.trials
+        chances = simulation.world.scenario.chances(np.array(error_rates), stretch.end)[:, None]
+        fine = block.sums.trials - rng.binomial(block.sums.trials.astype(int), chances)
+        sums = Sums(np.broadcast_to(block.sums.trials, fine.shape), fine, fine)
+        test.add(Block(np.broadcast_to(block.allocation, fine.shape), sums))
+        if stretch.is_checkpoint:
+            test.judge()
+            at[np.isinf(at) & harm(test, metric, 0, len(error_rates)).shown.any((0, 2))] = test.judged_trials
     return at
 
 
@@ -213,20 +198,18 @@ def planned():
         ([0.05] * 3, "none"),
         *(([0.05, each], "none") for each in (0.056, 0.059)),
     ):
-        play, _ = start(rates, 3 * trials, Rules(Policy("uniform"), planned_trials=trials), runs, drift=drift)
-        at_look = {}
-
-        def look(play=play, at_look=at_look):
-            if (test := play.judge.test).judged_trials == trials:
+        simulation = start(
+            rates, 3 * trials, LearnerConfig(Policy("uniform")), runs, drift=drift, planned_trials=trials
+        )
+        test = simulation.scorer.test
+        for stretch in simulation.stretches():
+            if stretch.end == trials:
                 means, pooled = test.successes / test.trials, test.successes.sum(-1) / trials
-                z = (means[:, 1] - means[:, 0]) / np.sqrt(
-                    pooled * (1 - pooled) * (1 / test.trials[:, :2]).sum(-1)
-                )
-                at_look.update(ours=play.judge.named[:, 1].mean(), z=(z > ndtri(0.975)).mean())
-
-        play.judge.at_checkpoint = look
-        wrong = play.run().wrong.mean()
-        power = f"; power {at_look['ours']:.1%}, the z-test's {at_look['z']:.1%}" * (rates[0] != rates[1])
+                error = np.sqrt(pooled * (1 - pooled) * (1 / test.trials[:, :2]).sum(-1))
+                z_power = ((means[:, 1] - means[:, 0]) / error > ndtri(0.975)).mean()
+                our_power = simulation.scorer.named[:, 1].mean()
+        wrong = simulation.results().wrong.mean()
+        power = f"; power {our_power:.1%}, the z-test's {z_power:.1%}" * (rates[0] != rates[1])
         print(f"{rates}, {drift}, a look at {trials:,} of {3 * trials:,}: false winners {wrong:.1%}{power}")
 
 
@@ -241,39 +224,27 @@ def health():
 
 def health_alarms(drift, delay, runs=500, decisions=50_000):
     """Returns the checks that ever failed in each run. They are run each time the trials grow by 5%."""
-    rules = Rules(DEFAULT, window=5 * delay)
-    play, _ = start([0.03, 0.036, 0.03], decisions, rules, runs, drift=drift, delay=delay)
-    metric, alarms = (
-        Metric(window_ms=round(rules.window * decisions * DECISION_MS)),
-        [set() for _ in range(runs)],
-    )
-    expected, add, checked_at = np.zeros((2, runs, 3)), play.judge.add, 100
-
-    def add_and_check(end, blocks, true_gain):
-        nonlocal checked_at
-        add(end, blocks, true_gain)
-        shares, count = blocks[0].allocation, blocks[0].sums.trials.sum(-1, keepdims=True)
-        expected[...] += count * shares, count * shares * (1 - shares)
-        if end > 1.05 * checked_at:
-            checked_at = end
+    simulation = start([0.03, 0.036, 0.03], decisions, runs=runs, drift=drift, delay=delay, window=5 * delay)
+    metric = Metric(window_ms=round(simulation.world.config.window_ms))
+    alarms = [set() for _ in range(runs)]
+    expected, checked_at = np.zeros((2, runs, 3)), 100
+    for stretch in simulation.stretches():
+        (block,) = stretch.trials
+        shares, count = block.allocation, block.sums.trials.sum(-1, keepdims=True)
+        expected += count * shares, count * shares * (1 - shares)
+        if 1.05 * checked_at < stretch.end < decisions:  # at the end the clock has run on by a window
+            checked_at = stretch.end
             for run, found in enumerate(alarms):
-                found.update(
-                    check.check for check in health_of(play, run, expected, metric, end) if not check.ok
-                )
-
-    play.judge.add = add_and_check
-    play.run()
+                results = health_of(simulation, run, expected, metric, stretch.end)
+                found.update(check.check for check in results if not check.ok)
     return alarms
 
 
-def health_of(play, run, expected, metric, decisions):
-    names = ["a", "b", "c"]
-    sums, test, cohorts = play.service.sums, play.judge.test, of_run(play.service.cohorts, run)
-    counted, late, highest = (
-        sums.total[run, 0],
-        play.outcomes._late[run, 0],
-        play.allocator.posterior.rates[run, 0].argmax(),
-    )
+def health_of(simulation, run, expected, metric, decisions):
+    names, world, test = ["a", "b", "c"], simulation.world, simulation.scorer.test
+    sums, cohorts = world.service.sums, of_run(world.service.cohorts, run)
+    counted, late = sums.total[run, 0], world.late[run, 0]
+    highest = simulation.learner.posterior.rates[run, 0].argmax()
     return [
         checks.allocation_match(names, sums.trials[run, 0], checks.ExpectedTrials(*expected[:, run])),
         checks.no_rewards(counted.sum() + late.sum(), decisions, test.judged_trials, metric),

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from whicharm.offline.simulation.duels import simulate_duels
+from whicharm.learners.config import LearnerConfig
+from whicharm.offline.simulation.duels import DuelWorld
+from whicharm.offline.simulation.simulator import Simulation
 from whicharm.policies import Policy
 
 DUELS, RUNS = 10_000, 1000
@@ -10,8 +12,9 @@ LADDER = 0.5 + 0.05 * (np.arange(5) - np.arange(5)[:, None])
 RING = np.array([[0.5, 0.6, 0.6, 0.6], [0.4, 0.5, 0.9, 0.1], [0.4, 0.1, 0.5, 0.9], [0.4, 0.9, 0.1, 0.5]])
 
 
-def play(preferences, policy="tuned_thompson", **options):
-    return simulate_duels(preferences, DUELS, RUNS, np.random.default_rng(0), Policy(policy), **options)
+def play(preferences, policy="tuned_thompson", goal="earn", first_bias=0.0):
+    config, rng = LearnerConfig(Policy(policy), goal), np.random.default_rng(0)
+    return Simulation(DuelWorld(preferences, DUELS, config, RUNS, rng, first_bias)).run()
 
 
 if __name__ == "__main__":

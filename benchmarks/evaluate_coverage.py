@@ -8,9 +8,10 @@ import sys
 import numpy as np
 
 from tests.support.logs import logged
+from whicharm.learners.config import LearnerConfig
 from whicharm.offline.evaluation.estimates import evaluate
 from whicharm.offline.evaluation.targets import Always, Replay, Uniform
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
 
@@ -20,7 +21,9 @@ ROWS, LOGS = 20_000, 100
 
 def main() -> int:
     rng, thompson = np.random.default_rng(0), Policy("thompson")
-    regret = simulate(Scenario(RATES[None], ROWS), Rules(thompson), 1000, rng, analyse=False).regret.mean()
+    regret = simulate(
+        Scenario(RATES[None], ROWS), LearnerConfig(thompson), 1000, rng, analyse=False
+    ).regret.mean()
     cases = {
         "uniform": (Uniform, RATES.mean()),
         "always the worst": (lambda: Always(0), RATES[0]),

@@ -2,6 +2,8 @@
 
 Name some of the parts to run only those; all take about half an hour. Unless a case has a reward delay, its
 window outlasts the run, so that no trial matures while it is allocated.
+
+Usage: python -m benchmarks.real_traffic [PART...]
 """
 
 import sys
@@ -9,8 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from whicharm.offline.simulation.scenario import Rules, Scenario
-from whicharm.offline.simulation.simulator import Play
+from tests.support.report_scores import play_and_score
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.learner import ALL_STRATA, AllocationRequest
+from whicharm.offline.simulation.rates import RatesWorld
+from whicharm.offline.simulation.scenario import Scenario
+from whicharm.offline.simulation.simulator import Simulation
 from whicharm.policies import Policy
 
 DEFAULT, TEXTBOOK = Policy("tuned_thompson"), Policy("thompson")
@@ -18,43 +24,48 @@ RUNS = 1000
 DRIFTS = ("none", "rising", "falling", "sine", "step", "burst")
 
 
-class Members(Scenario):
-    """In every other epoch the last variant is on offer too, and the visitors are five times as keen."""
+class KeenMembers(Scenario):
+    """The visitors are five times as keen in the epochs of `Members`."""
 
     members = False
-
-    def offered(self, decision, rng):
-        Members.members = not Members.members
-        return np.array([True, True, self.members])
 
     def chances(self, rates, decision):
         return rates if self.members else rates / 5
 
 
-class Stock(Scenario):
+class Members(RatesWorld):
+    """Every other epoch is for members, who are offered the last variant too."""
+
+    def request(self, start, end):
+        KeenMembers.members = not KeenMembers.members
+        return AllocationRequest(np.array([True, True, KeenMembers.members]), ALL_STRATA, end - start)
+
+
+class Stock(RatesWorld):
     """Offers that have nothing to do with the visitors, and are the same for each policy compared."""
 
-    def offered(self, decision, rng):
-        return super().offered(decision, np.random.default_rng(decision))
+    def request(self, start, end):
+        offered = np.random.default_rng(start).random(self.variants) < self.scenario.eligible
+        return AllocationRequest(offered if offered.any() else ~offered, ALL_STRATA, end - start)
 
 
-def play(scenario, policy=DEFAULT, analyse=True, runs=RUNS, **rules):
-    rules = Rules(policy, **({} if np.any(scenario.delay) else {"window": 1}) | rules)
-    group = Play(scenario, np.repeat(scenario.rates, runs, 0), rules, np.random.default_rng(0), analyse)
-    return group, group.run()
+def world_of(scenario, policy=DEFAULT, runs=RUNS, goal="earn", kind=RatesWorld):
+    if scenario.window is None and not np.any(scenario.delay):
+        scenario = replace(scenario, window=1)
+    return kind(scenario, LearnerConfig(policy, goal), runs, np.random.default_rng(0))
 
 
 def spread(regret):
     return f"{regret.mean():.1f} ± {regret.std() / len(regret) ** 0.5:.1f} ({np.quantile(regret, 0.95):.0f})"
 
 
-def compare(label, scenario, **rules):
+def compare(label, scenario, kind=RatesWorld):
     """Prints both policies' regret, with its 95th percentile, and returns the two means."""
-    (group, ours), (_, textbook) = play(scenario, **rules), play(scenario, TEXTBOOK, False, **rules)
+    ours, report = play_and_score(world_of(scenario, kind=kind))
+    textbook = Simulation(world_of(scenario, TEXTBOOK, kind=kind), analyse=False).run()
     line = f"{label}: {spread(ours.regret)}, thompson {spread(textbook.regret)}"
     line += f"; false winners {ours.wrong.mean():.1%}, gain {np.nanmean(ours.gain_covered):.1%}"
-    if "half_life" not in rules:  # no variant is best for the whole run
-        report = group.reported()
+    if scenario.half_life is None:  # with one, no variant is best for the whole run
         line += f", interval {report.interval_covers.mean():.1%}"
         line += f", at_most {(ours.regret <= report.at_most).mean():.1%}"
         line += f", P(best) under 1% {(report.probability_best < 0.01).mean():.1%}"
@@ -70,8 +81,10 @@ def base_rates():
 
 
 def offers():
-    compare("a worse variant for keen visitors alone", Members(np.array([[0.1, 0.1, 0.08]]), 100_000))
-    compare("offers at random", Stock(np.array([[0.04, 0.04, 0.05]]), 100_000, eligible=0.7))
+    compare(
+        "a worse variant for keen visitors alone", KeenMembers(np.array([[0.1, 0.1, 0.08]]), 100_000), Members
+    )
+    compare("offers at random", Scenario(np.array([[0.04, 0.04, 0.05]]), 100_000, eligible=0.7), Stock)
     joins = Scenario(np.array([[0.05, 0.04, 0.04]]), 100_000, "rising", last_joins=0.5)
     compare("a worse variant joins, rising", joins)
     compare("the best variant joins, falling", replace(joins, rates=joins.rates[:, ::-1], drift="falling"))
@@ -84,14 +97,14 @@ class Swap(Scenario):
         return super().chances(rates if decision < self.decisions / 2 else rates[..., ::-1], decision)
 
 
-def steady_and_step(label, scenario, **rules):
+def steady_and_step(label, scenario):
     for drift in ("none", "step"):
-        compare(f"{label}, {drift}", replace(scenario, drift=drift), **rules)
+        compare(f"{label}, {drift}", replace(scenario, drift=drift))
 
 
 def rewards():
     steady_and_step("late rewards", Scenario(np.array([[0.015, 0.015, 0.015, 0.022]]), 100_000, delay=0.3))
-    steady_and_step("swap", Swap(np.array([[0.06, 0.04]]), 200_000), half_life=0.05)
+    steady_and_step("swap", Swap(np.array([[0.06, 0.04]]), 200_000, half_life=0.05))
     revenue = Scenario(np.array([[0.03, 0.03]]), 200_000, orders=np.array([60, 72]) / 500)
     steady_and_step("revenue, in ranges of 500", revenue)
 
@@ -113,8 +126,7 @@ def wide():
         ("4% to 6%", np.linspace(0.04, 0.06, 500)),
         ("lognormal", lognormal),
     ):
-        group, runs = play(Scenario(rates[None], 40_000), analyse=False, runs=20)
-        report = group.reported()
+        runs, report = play_and_score(world_of(Scenario(rates[None], 40_000), runs=20), analyse=False)
         ratio, covered = report.regret.mean() / runs.regret.mean(), (runs.regret <= report.at_most).mean()
         line = f"{len(rates)} variants, {label}: estimate {ratio:.2f}x, at_most {covered:.0%}"
         print(f"{line}, interval {report.interval_covers.mean():.0%}")
@@ -133,11 +145,13 @@ def false_winners():
         ("segments that cancel out", Scenario(np.array([[[0.08, 0.05], *[[0.05, 0.06]] * 3]]), 100_000), 0),
     ]
     for label, scenario, window in cases:
-        runs = play(scenario, goal="decide", window=window)[1]
+        runs = Simulation(world_of(replace(scenario, window=window), goal="decide")).run()
         print(f"{label}: false winners {runs.wrong.mean():.1%}, gain {np.nanmean(runs.gain_covered):.1%}")
     rates = np.array([[0.015, 0.015, 0.015, 0.022, 0.005]])
-    group, _ = play(Scenario(rates, 100_000, delay=0.3, last_joins=0.5), analyse=False)
-    print(f"a bad variant joins, with late rewards: leads in {(group.allocation.argmax(-1) == 4).mean():.1%}")
+    simulation = Simulation(world_of(Scenario(rates, 100_000, delay=0.3, last_joins=0.5)), analyse=False)
+    simulation.run()
+    leads = simulation.allocation.shares.argmax(-1) == 4
+    print(f"a bad variant joins, with late rewards: leads in {leads.mean():.1%}")
 
 
 PARTS = {part.__name__: part for part in (base_rates, offers, rewards, segments, wide, false_winners)}

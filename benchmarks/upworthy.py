@@ -8,10 +8,11 @@ from pathlib import Path
 import click
 import numpy as np
 
+from whicharm.learners.config import LearnerConfig
 from whicharm.offline.files.rates import read_experiments
 from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.offline.files.table import TextFile
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import Runs, curve_decisions, simulate
 from whicharm.offline.simulation.study import by_size
 from whicharm.policies import Policy
@@ -25,7 +26,7 @@ def regrets(experiments, policy, runs, seed):
     rng, longest = np.random.default_rng(seed), max(HORIZONS)
     scenarios = by_size(experiments, Scenario(np.empty(0), longest))
     played = Runs.joined(
-        [simulate(each, Rules(Policy(policy)), runs, rng, analyse=False) for each in scenarios]
+        [simulate(each, LearnerConfig(Policy(policy)), runs, rng, analyse=False) for each in scenarios]
     )
     return played.curve[:, np.isin(curve_decisions(longest), HORIZONS)]
 

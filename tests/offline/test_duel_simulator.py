@@ -5,21 +5,30 @@ import pytest
 from click.testing import CliRunner
 
 from whicharm.cli.main import main
-from whicharm.learners import duel as duels
-from whicharm.offline.simulation.duels import simulate_duels
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.duel import DuelLearner
+from whicharm.learners.learner import AllocationRequest, Knowledge
+from whicharm.offline.simulation.duels import DuelWorld
+from whicharm.offline.simulation.simulator import Simulation
 from whicharm.policies import Policy
+from whicharm.stats.sums import Counts
 
 RING = np.array([[0.5, 0.6, 0.6, 0.6], [0.4, 0.5, 0.9, 0.1], [0.4, 0.1, 0.5, 0.9], [0.4, 0.9, 0.1, 0.5]])
 DEFAULT = Policy("tuned_thompson")
 
 
+def play(preferences, decisions, runs, goal="earn", first_bias=0.0):
+    config, rng = LearnerConfig(DEFAULT, goal), np.random.default_rng(0)
+    return Simulation(DuelWorld(preferences, decisions, config, runs, rng, first_bias)).run()
+
+
 def test_the_variant_that_beats_a_ring_is_found_cheaply():
-    runs = simulate_duels(RING, 10_000, 50, np.random.default_rng(0), DEFAULT)
+    runs = play(RING, 10_000, 50)
     assert runs.regret.mean() < 40 and not runs.wrong.any()
 
 
 def test_equals_rarely_get_a_winner_when_the_first_is_favoured():
-    runs = simulate_duels(np.full((2, 2), 0.5), 5000, 500, np.random.default_rng(0), DEFAULT, "decide", 0.3)
+    runs = play(np.full((2, 2), 0.5), 5000, 500, "decide", 0.3)
     assert runs.wrong.mean() <= 0.05
 
 
@@ -29,7 +38,9 @@ def test_any_answers_give_symmetric_probabilities_among_those_on_offer(seed):
     count = rng.integers(2, 21)
     wins = rng.integers(10 ** rng.integers(1, 9), size=(count, count)) * (1 - np.eye(count))
     offered = (rng.random(count) < 0.7) | (np.arange(count) == 0)
-    pairs = duels.allocate(duels.Preferences(wins, 0 * wins), offered, wins.sum(), DEFAULT, "earn")
+    counts = Counts(*[wins.T] * 4)  # the variant shown first always won
+    learner = DuelLearner(LearnerConfig(DEFAULT, rival_strata=range(count)), Knowledge(counts))
+    pairs = learner.allocate(AllocationRequest(offered)).arms
     assert pairs.sum() == pytest.approx(1) and pairs == pytest.approx(pairs.T)
     assert ((pairs > 0) == np.outer(offered, offered))[~np.eye(count, dtype=bool)].all()
 

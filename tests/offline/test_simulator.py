@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from tests.support.report_scores import play_and_score
 from whicharm.cli.main import main
-from whicharm.offline.simulation.scenario import Rules, Scenario
-from whicharm.offline.simulation.simulator import Play, simulate
+from whicharm.learners.config import LearnerConfig
+from whicharm.offline.simulation.rates import RatesWorld
+from whicharm.offline.simulation.scenario import Scenario
+from whicharm.offline.simulation.simulator import Simulation, simulate
 from whicharm.policies import Policy
 
 
 def play(rates, decisions, runs, goal="earn", policy="tuned_thompson", **world):
     scenario = Scenario(np.array([rates]), decisions, **world)
-    return simulate(scenario, Rules(Policy(policy), goal), runs, np.random.default_rng(0))
+    return simulate(scenario, LearnerConfig(Policy(policy), goal), runs, np.random.default_rng(0))
 
 
 def command(*words):
@@ -98,8 +101,10 @@ def test_bad_options_name_their_cause(words, cause):
 
 def test_the_regret_bound_and_a_short_runs_gain_cover_the_truth_under_drift():
     scenario, rng = Scenario(np.array([[0.05, 0.06]]), 100_000, "sine"), np.random.default_rng(0)
-    group = Play(scenario, np.repeat(scenario.rates, 300, 0), Rules(Policy("tuned_thompson"), "decide"), rng)
-    assert (group.run().regret <= group.reported().at_most).mean() >= 0.9
+    runs, reports = play_and_score(
+        RatesWorld(scenario, LearnerConfig(Policy("tuned_thompson"), "decide"), 300, rng)
+    )
+    assert (runs.regret <= reports.at_most).mean() >= 0.9
     assert np.nanmean(play([0.04, 0.06], 2000, 1000, drift="sine").gain_covered) >= 0.9
 
 
@@ -110,13 +115,10 @@ def test_a_cheap_variant_does_not_beat_an_equal_one_that_pays_rarely_but_well(go
 
 def test_a_winner_that_is_only_quicker_is_withheld_as_in_the_service():
     """Its late rewards take one window on average, so many have come when the first verdict is due."""
-    scenario = Scenario(np.array([[0.05, 0.05]]), 40_000, delay=np.array([0.0005, 0.002]))
-    play = Play(
-        scenario,
-        np.repeat(scenario.rates, 50, 0),
-        Rules(Policy("uniform"), window=0.002),
-        np.random.default_rng(0),
+    scenario = Scenario(np.array([[0.05, 0.05]]), 40_000, delay=np.array([0.0005, 0.002]), window=0.002)
+    simulation = Simulation(
+        RatesWorld(scenario, LearnerConfig(Policy("uniform")), 50, np.random.default_rng(0))
     )
-    runs = play.run()
-    assert play.judge.test.winners(np.ones(2, bool))[:, 0].mean() > 0.9
+    runs = simulation.run()
+    assert simulation.scorer.test.winners(np.ones(2, bool))[:, 0].mean() > 0.9
     assert runs.wrong.mean() < 0.3

@@ -1,15 +1,19 @@
 """The one posterior: the base rate's filter, offers, segments and the prior."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.report_scores import play_and_score
 from whicharm.learners.config import LearnerConfig
-from whicharm.learners.rates.posterior import borrow, interval, over_segments
+from whicharm.learners.learner import AllocationRequest
+from whicharm.learners.rates.posterior import borrow, over_segments
 from whicharm.offline.rehearsal import Rehearsal
-from whicharm.offline.simulation.scenario import Rules, Scenario
-from whicharm.offline.simulation.simulator import Play
+from whicharm.offline.simulation.rates import RatesWorld
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.policies import Policy
 from whicharm.stats.beta import Beta
 from whicharm.stats.sums import Sums
@@ -23,13 +27,13 @@ def counts(successes, trials):
 
 
 def after(periods, **fields):
-    """Returns a report's allocator after periods of (trials, successes). No trials means not on offer."""
+    """Returns a report's learner after periods of (trials, successes). No trials means not on offer."""
     service, now = Rehearsal((1, 1, len(periods[0][0])), LearnerConfig(DEFAULT, **fields)), 0
     for period in periods:
         trials, successes = np.array(period, float)[:, None, None]
         service.add_trials(now, trials.ravel() > 0, Sums(trials, successes, successes), successes.sum())
         now += trials.sum() + 1
-    return service.allocator(now, for_report=True)
+    return service.learner(now, for_report=True)
 
 
 def expected(*stretches):
@@ -42,8 +46,8 @@ def rates_after(periods):
 
 
 def test_on_steady_rates_it_is_the_counts_and_the_prior():
-    allocator = after(expected((50, [500, 500], [0.04, 0.05]), (50, [100, 900], [0.04, 0.05])))
-    own = allocator.posterior.plus(allocator.prior.times(-1))
+    learner = after(expected((50, [500, 500], [0.04, 0.05]), (50, [100, 900], [0.04, 0.05])))
+    own = learner.posterior.plus(learner.prior.times(-1))
     assert np.ravel(own.rates) == pytest.approx([0.04, 0.05], rel=0.005)
     assert np.ravel(own.trials) == pytest.approx([30_000, 70_000], rel=0.05)
 
@@ -106,37 +110,35 @@ cell = st.tuples(st.sampled_from([0, 1, 7, 1000, 10**9]), st.sampled_from([0, 0.
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.lists(st.lists(cell, min_size=3, max_size=3), min_size=1, max_size=8))
 def test_any_history_gives_a_proper_posterior_and_allocation(periods):
-    allocator = after([([n for n, _ in each], [round(n * rate) for n, rate in each]) for each in periods])
-    low, high = interval(allocator.posterior)
-    assert (np.array(allocator.posterior) > 0).all()
+    learner = after([([n for n, _ in each], [round(n * rate) for n, rate in each]) for each in periods])
+    low, high = learner.posterior.interval
+    assert (np.array(learner.posterior) > 0).all()
     assert ((low >= 0) & (low <= high) & (high <= 1)).all()
-    allocation = allocator.allocate(0, np.ones(3, bool), 1)
+    allocation = learner.allocate(AllocationRequest(np.ones(3, bool))).shares
     assert (allocation.sum(), allocation.min() > 0) == (pytest.approx(1), True)
 
 
 def played(scenario, runs, policy=DEFAULT):
-    group = Play(
-        scenario, np.repeat(scenario.rates, runs, 0), Rules(policy, window=1), np.random.default_rng(0), False
-    )
-    return group, group.run().regret
+    world = RatesWorld(replace(scenario, window=1), LearnerConfig(policy), runs, np.random.default_rng(0))
+    results, report = play_and_score(world, analyse=False)
+    return report, results.regret
 
 
 def test_a_step_in_the_base_rate_neither_locks_the_policy_nor_misleads_the_report():
     scenario = Scenario(np.array([[0.05, 0.04, 0.04, 0.04]]), 100_000, "step")
-    (group, regret), (_, textbook) = played(scenario, 200), played(scenario, 200, Policy("thompson"))
+    (report, regret), (_, textbook) = played(scenario, 200), played(scenario, 200, Policy("thompson"))
     assert regret.mean() < 0.6 * textbook.mean()
     assert np.quantile(regret, 0.95) < 450 < np.quantile(textbook, 0.95)
-    report = group.reported()
     assert (report.probability_best < 0.01).mean() <= 0.02
     assert min(report.interval_covers.mean(), (regret <= report.at_most).mean()) >= 0.92
 
 
 def test_a_hopeless_variant_keeps_a_lower_floor():
-    group, regret = played(Scenario(np.array([[0.9, 0.8]]), 10_000), 300)
+    report, regret = played(Scenario(np.array([[0.9, 0.8]]), 10_000), 300)
     assert regret.mean() < 22
-    assert (regret <= group.reported().at_most).mean() >= 0.92
+    assert (regret <= report.at_most).mean() >= 0.92
 
 
 def test_the_regret_estimate_holds_with_hundreds_of_barely_tried_variants():
-    group, regret = played(Scenario(np.linspace(0.01, 0.3, 300)[None], 6000), 3)
-    assert 1 / 1.5 < group.reported().regret.mean() / regret.mean() < 1.5
+    report, regret = played(Scenario(np.linspace(0.01, 0.3, 300)[None], 6000), 3)
+    assert 1 / 1.5 < report.regret.mean() / regret.mean() < 1.5

@@ -6,11 +6,12 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.inference import bounds
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.learners.config import LearnerConfig
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Floats, Goal, Policy
 
-# The simulation keeps about this many pairs of variants over all runs, so that it takes seconds.
+# Runs times variants squared is kept near this, so that the simulation takes seconds.
 _PAIRS = 4000
 _FEWEST_RUNS, _MOST_RUNS = 20, 200
 MAX_SIMULATED_VARIANTS = 50
@@ -42,7 +43,7 @@ class TimeToVerdict(Struct):
 
 
 class Plan(Struct):
-    """Tolerances and regret are in the user's units. Samples are for each variant."""
+    """What `plan` prints. Tolerances and regret are in the user's units, and samples are per variant."""
 
     delta: float
     tolerance: float | None
@@ -63,7 +64,10 @@ class Plan(Struct):
 def sizes(
     tolerance: float | None, samples: int | None, delta: float, rates: list[float], span: float
 ) -> Plan:
-    """Returns a plan with sample sizes and tolerances. The KL figures are the worst over the rates."""
+    """Returns the samples that `tolerance` needs, and the tolerance that `samples` give.
+
+    The figures by the Kullback-Leibler bound depend on the rate, and are for the worst of `rates`.
+    """
     plan = Plan(delta, tolerance, samples)
     if tolerance is not None:
         plan.hoeffding_samples = bounds.hoeffding_samples(tolerance / span, delta)
@@ -77,16 +81,15 @@ def sizes(
 
 
 def add_days(plan: Plan, visitors_per_day: float, variants: int) -> None:
-    """Adds the whole days that each size takes. The variants share the visitors evenly."""
+    """Fills in how many days each of the plan's sample sizes takes, if variants share visitors evenly."""
 
     def days(trials: int | None, times: int = 1) -> int | None:
         return None if trials is None else math.ceil(trials * times / visitors_per_day)
 
-    plan.visitors_per_day, plan.samples_days = visitors_per_day, days(plan.samples, variants)
-    plan.hoeffding_days, plan.kl_days = (
-        days(plan.hoeffding_samples, variants),
-        days(plan.kl_samples, variants),
-    )
+    plan.visitors_per_day = visitors_per_day
+    plan.samples_days = days(plan.samples, variants)
+    plan.hoeffding_days = days(plan.hoeffding_samples, variants)
+    plan.kl_days = days(plan.kl_samples, variants)
     for design in plan.time_to_verdict or []:
         design.median_days, design.p90_days = days(design.median_decisions), days(design.p90_decisions)
 
@@ -108,10 +111,11 @@ def regret_bounds(rates: Floats, decisions: int, span: float) -> RegretBounds:
 def times_to_verdict(
     rates: Floats, decisions: int, span: float, rng: np.random.Generator
 ) -> list[TimeToVerdict]:
+    """Simulates how soon the best variant is named, under each of a few policies and goals."""
     count = min(max(_PAIRS // len(rates) ** 2, _FEWEST_RUNS), _MOST_RUNS)
     times = []
     for policy, goal in _DESIGNS:
-        runs = simulate(Scenario(rates[None], decisions), Rules(policy, goal), count, rng)
+        runs = simulate(Scenario(rates[None], decisions), LearnerConfig(policy, goal), count, rng)
         named_at = np.where(runs.correct, runs.verdict_at, np.inf)
         quantiles = np.quantile(named_at, [0.5, 0.9], method="higher")
         median, p90 = (int(at) if np.isfinite(at) else None for at in quantiles)

@@ -1,1 +1,1 @@
-"""Plays policies against known rates."""
+"""Plays policies against a known truth, with the service's own learners and sequential test."""

@@ -20,23 +20,27 @@ _JUNK = ["id", "campaign", "time"]
 _USUAL_RATE = 0.04
 
 
-class Visitors(NamedTuple):
+class AudienceSample(NamedTuple):
+    """Visitors drawn from an audience."""
+
     contexts: Contexts
     chances: Floats  # of a success: (visitors, K)
 
 
 @dataclass(frozen=True)
 class Audience:
+    """A population of visitors. `draw` returns a given number of them at random."""
+
     features: list[str]
     variants: list[str]
-    draw: Callable[[int, np.random.Generator], Visitors]
+    draw: Callable[[int, np.random.Generator], AudienceSample]
 
 
 def shop(case: Case) -> Audience:
     """Returns a made-up shop's visitors, who convert at about 4%, and four variants.
 
     - useless: the first variant is the best for everyone.
-    - base: the same, but some kinds of visitor convert more than others. So they do in the cases below.
+    - base: the same, but some kinds of visitor convert more than others. That holds below too.
     - category: each device has its own best variant.
     - number: one variant suits large baskets, one small ones, and one those in between.
     - junk: `category`, with three more features that no model should try to learn from.
@@ -46,7 +50,7 @@ def shop(case: Case) -> Audience:
     return Audience(features, list("abcd"), lambda count, rng: _shoppers(case, count, rng))
 
 
-def _shoppers(case: Case, count: int, rng: np.random.Generator) -> Visitors:
+def _shoppers(case: Case, count: int, rng: np.random.Generator) -> AudienceSample:
     def pick(weights: list[float] | Floats) -> Ints:
         return rng.choice(len(weights), count, p=np.divide(weights, np.sum(weights)))
 
@@ -80,7 +84,7 @@ def _shoppers(case: Case, count: int, rng: np.random.Generator) -> Visitors:
         suited = hour // 6 if case == "equal" else device
         log_odds[np.arange(count), suited] += logit(0.06) - logit(_USUAL_RATE)
     codes, numbers, texts = zip(*columns, strict=True)
-    return Visitors(Contexts(np.array(codes), np.array(numbers), list(texts)), expit(log_odds))
+    return AudienceSample(Contexts(np.array(codes), np.array(numbers), list(texts)), expit(log_odds))
 
 
 def _texts(picks: Ints, names: list[str]) -> tuple[Ints, Floats, dict[str, int]]:
@@ -93,14 +97,14 @@ def _numbers(numbers: NDArray[np.number]) -> tuple[Ints, Floats, dict[str, int]]
 
 
 def of_classes(rows: Classified) -> Audience:
-    """Returns a file's rows as visitors, with a variant for each class that succeeds on that class alone.
+    """Returns a file's rows as visitors. Each class is a variant, which succeeds only on rows of that class.
 
-    They come in a random order, and none comes again until all have.
+    Rows come in a random order, and no row is repeated until all have been used.
     """
 
-    def draw(count: int, rng: np.random.Generator) -> Visitors:
+    def draw(count: int, rng: np.random.Generator) -> AudienceSample:
         rounds = -(-count // len(rows.classes))
         order = np.concatenate([rng.permutation(len(rows.classes)) for _ in range(rounds)])[:count]
-        return Visitors(rows.contexts[order], np.eye(len(rows.names))[rows.classes[order]])
+        return AudienceSample(rows.contexts[order], np.eye(len(rows.names))[rows.classes[order]])
 
     return Audience(rows.features, rows.names, draw)

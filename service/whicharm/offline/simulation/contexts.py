@@ -1,147 +1,117 @@
-"""Plays visitors with contexts through the service's own model, refitted on the writer's schedule."""
-
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+"""The world of visitors with contexts. It keeps every trial, and refits the model as the writer would."""
 
 import numpy as np
 
+from whicharm.inference.ledger import Ledger
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.learner import ContextLearner
 from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
 from whicharm.learners.context.model import Model
-from whicharm.learners.context.observations import Contexts, Observations
-from whicharm.learners.learner import AllocationRequest, Knowledge
+from whicharm.learners.context.observations import Observations
+from whicharm.learners.learner import Allocation, AllocationRequest, Knowledge, Learner
 from whicharm.offline.rehearsal import DECISION_MS
 from whicharm.offline.simulation.audiences import Audience
-from whicharm.offline.simulation.scenario import Rules, Scenario
-from whicharm.offline.simulation.simulator import simulate
+from whicharm.offline.simulation.scenario import Scenario
+from whicharm.offline.simulation.world import World, sole_best
 from whicharm.policies import Bools, Floats
 from whicharm.stats import delay
-from whicharm.stats.sums import Ints
+from whicharm.stats.frame import Frame
 
-# Trials of about one age are taken together to learn the delays, in this many cohorts.
+# To learn how long rewards take, the trials are grouped by age into this many cohorts.
 _COHORTS = 100
-# An audience's average rates are taken from this many visitors.
-_CENSUS = 200_000
 
 
-@dataclass(frozen=True)
-class ContextRun:
-    """One run's log, in order of time. Rewards are rescaled."""
+class ContextWorld(World):
+    """One run, in which the audience takes the place of the scenario's rates. Arrays have a row per decision.
 
-    contexts: Contexts
-    allocations: Floats  # (decisions, K); NaN where a variant was not on offer
-    variants: Ints
-    rewards: Floats
-    in_time: Bools  # whether the reward came within the window, and so was counted
-    means: Floats  # (decisions, K): the true mean rewards, late ones included
-    model: Model  # the last that was served
-
-    @property
-    def regret(self) -> float:
-        """What was lost against giving each visitor the best variant on offer for them."""
-        return float(np.take_along_axis(self._gaps(), self.variants[:, None], 1).sum())
-
-    @property
-    def even_split_regret(self) -> float:
-        return float(np.nanmean(self._gaps(), 1).sum())
-
-    def _gaps(self) -> Floats:
-        means = np.where(np.isnan(self.allocations), np.nan, self.means)
-        gaps: Floats = np.nanmax(means, 1, keepdims=True) - means
-        return gaps
-
-
-def play(
-    audience: Audience,
-    scenario: Scenario,
-    rules: Rules,
-    rng: np.random.Generator,
-    advance: Callable[[float], object] = lambda decisions: None,
-) -> ContextRun:
-    """Plays one run. The audience takes the place of the scenario's rates, and the model of the policy."""
-    decisions, count = scenario.decisions, len(audience.variants)
-    contexts, chances = audience.draw(decisions, rng)
-    chances = _drifted(scenario, chances)
-    offered = rng.random((decisions, count)) < scenario.eligible
-    offered[~offered.any(1)] = True
-    offers = offered @ (1 << np.arange(count))
-    mean_delays = np.broadcast_to(scenario.delay, count) * decisions
-    window = 2 * float(mean_delays.mean()) if rules.window is None else rules.window * decisions
-    half_life = rules.half_life and rules.half_life * decisions
-    allocations, variants = np.empty((decisions, count)), np.zeros(decisions, np.intp)
-    rewards, delays = np.zeros((2, decisions))
-    model, done = None, 0
-    while done < decisions:
-        seen = slice(max(done - MAX_TRIALS, 0), done)
-        trials, successes = _weighed(rewards[seen], delays[seen], window, half_life)
-        observations = Observations(
-            contexts[seen], variants[seen], trials, successes, offers[seen], seen.start
-        )
-        model = fit(observations, count, len(audience.features), model)
-        rows = slice(done, min(next_fit(done), decisions))
-        learner = ContextLearner(
-            LearnerConfig(rules.policy, min_share=rules.min_share), Knowledge(model=model)
-        )
-        allocations[rows] = learner.allocate(AllocationRequest(offered[rows], contexts=contexts[rows])).shares
-        variants[rows] = drawn = _draw(allocations[rows], rng)
-        succeeds = rng.random(len(drawn)) < chances[rows][np.arange(len(drawn)), drawn]
-        rewards[rows], delays[rows] = (
-            succeeds * scenario.worth(drawn, rng),
-            rng.exponential(mean_delays[drawn]),
-        )
-        advance(len(drawn))
-        done = rows.stop
-    assert model is not None
-    return ContextRun(
-        contexts, allocations, variants, rewards, delays <= window, scenario.means(chances), model
-    )
-
-
-def gains_without_context(
-    audience: Audience,
-    scenario: Scenario,
-    rules: Rules,
-    runs: int,
-    rng: np.random.Generator,
-    advance: Callable[[float], object] = lambda decisions: None,
-) -> Floats:
-    """Returns what each run of a policy that sees no context gains over an even split.
-
-    To such a policy every visitor is the average one, so the ordinary simulator can play it.
+    Regret is measured against the best variant on offer for each visitor.
     """
-    average = audience.draw(_CENSUS, rng).chances.mean(0, keepdims=True)
-    played = simulate(replace(scenario, rates=average), rules, runs, rng, False, advance)
-    return played.even_split_regret - played.regret
 
+    def __init__(
+        self, audience: Audience, scenario: Scenario, config: LearnerConfig, rng: np.random.Generator
+    ) -> None:
+        super().__init__(scenario, config, 1, len(audience.variants), rng)
+        self._contexts, self._chances = audience.draw(scenario.decisions, rng)
+        start = 0
+        while start < scenario.decisions:
+            end = scenario.steady_until(start)
+            self._chances[start:end] = scenario.chances(self._chances[start:end], (start + end) / 2)
+            start = end
+        self._offered = rng.random(self._chances.shape) < scenario.eligible
+        self._offered[~self._offered.any(1)] = True
+        self._offers = self._offered @ (1 << np.arange(self.variants))
+        self.means = scenario.means(self._chances)  # the true mean rewards, late ones included
+        self.true_winner = sole_best(self.means.mean(0))
+        self.model: Model | None = None
+        self.allocations = np.empty(self.means.shape)  # NaN where a variant was not on offer
+        self.served = np.zeros(scenario.decisions, np.intp)
+        self.rewards, self.delays, self._regrets, self._even_split_regrets = np.zeros((4, scenario.decisions))
+        self._drawn = 0  # how many rows have their variant and reward
 
-def _drifted(scenario: Scenario, chances: Floats) -> Floats:
-    pieces, start = [], 0
-    while start < scenario.decisions:
-        end = scenario.steady_until(start)
-        pieces.append(scenario.chances(chances[start:end], (start + end) / 2))
-        start = end
-    return np.concatenate(pieces)
+    def learner(self, now: int, beaten: Bools) -> Learner:
+        rows = slice(max(now - MAX_TRIALS, 0), now)
+        trials, successes = self._weighted(self.rewards[rows], self.delays[rows])
+        seen = Observations(
+            self._contexts[rows], self.served[rows], trials, successes, self._offers[rows], rows.start
+        )
+        self.model = fit(seen, self.variants, len(self._contexts.texts), self.model)
+        return ContextLearner(self.config, Knowledge(beaten=beaten, model=self.model))
 
+    def request(self, start: int, end: int) -> AllocationRequest:
+        return AllocationRequest(self._offered[start:end], contexts=self._contexts[start:end])
 
-def _draw(allocations: Floats, rng: np.random.Generator) -> Ints:
-    ends = np.nan_to_num(allocations).cumsum(1)
-    variants: Ints = (ends <= rng.random((len(ends), 1)) * ends[:, -1:]).sum(1)
-    return variants
+    def serve(self, start: int, end: int, allocation: Allocation) -> list[Frame]:
+        if start == self._drawn:
+            self._draw_epoch(allocation.shares)
+        rows, each = slice(start, end), np.arange(end - start)
+        self.regret[:] = self._regrets[:end].sum()
+        self.even_split_regret[:] = self._even_split_regrets[:end].sum()
+        counted = np.where(self._offered[rows], self.means[rows] * self.in_time, np.nan)
+        self.true_gain += (counted[each, self.served[rows]] - np.nanmean(counted, 1)).sum()
+        outcomes = self.rewards[rows] * (self.delays[rows] <= self.window)
+        strata = np.zeros_like(each)
+        return [Frame(self.served[rows], strata, outcomes, outcomes > 0, each, self.allocations[rows])]
 
+    def new_ledger(self) -> Ledger:
+        return Ledger(self.variants, planned=self.scenario.planned_trials)  # frames have no axis of runs
 
-def _weighed(
-    rewards: Floats, delays: Floats, window: float, half_life: float | None
-) -> tuple[Floats, Floats]:
-    """Returns the latest rows' trials and successes as the writer would have them. Times are in decisions."""
-    ages = np.arange(len(rewards), 0, -1.0)
-    faded, reach = delay.decay(ages, half_life), np.minimum(ages, window)
-    arrived = np.where(delays <= reach, rewards, 0)
-    if not delays.any():
-        return faded, faded * arrived
-    cohorts = np.arange(len(ages)) * min(_COHORTS, len(ages)) // len(ages)
-    sizes = np.bincount(cohorts).astype(float)
-    lived = delay.passed(np.bincount(cohorts, reach) / sizes * DECISION_MS)
-    counted = np.bincount(delay.bucket_of(delays[arrived > 0] * DECISION_MS), minlength=delay.BUCKETS)
-    shares = delay.arrivals(counted.astype(float), sizes, lived, prior=1)
-    return faded * np.minimum(lived @ shares, 1)[cohorts], faded * arrived
+    def epoch_end(self, start: int) -> int:
+        return next_fit(start)
+
+    def late_rewards(self) -> Floats:
+        is_late = (self.delays > self.window) & (np.arange(len(self.delays)) + self.delays <= self._drawn)
+        return np.bincount(self.served[is_late], self.rewards[is_late], self.variants).astype(float)
+
+    def _draw_epoch(self, shares: Floats) -> None:
+        """Draws the variants and rewards of a whole epoch, so that checkpoints within it change no draw."""
+        rows, each = slice(self._drawn, self._drawn + len(shares)), np.arange(len(shares))
+        self._drawn = rows.stop
+        self.allocations[rows] = shares
+        ends = np.nan_to_num(shares).cumsum(1)
+        served = (ends <= self.rng.random((len(ends), 1)) * ends[:, -1:]).sum(1)
+        succeeds = self.rng.random(len(served)) < self._chances[rows][each, served]
+        self.served[rows] = served
+        self.rewards[rows] = succeeds * self.scenario.worth(served, self.rng)
+        self.delays[rows] = self.rng.exponential(self.mean_delays[served])
+        means = np.where(self._offered[rows], self.means[rows], np.nan)
+        gaps = np.nanmax(means, 1, keepdims=True) - means
+        self._regrets[rows] = gaps[each, served]
+        self._even_split_regrets[rows] = np.nanmean(gaps, 1)
+
+    def _weighted(self, rewards: Floats, delays: Floats) -> tuple[Floats, Floats]:
+        """Returns the latest rows' trials and successes, discounted for age and for rewards not yet due.
+
+        `writer/sample.py` does this for the service, where each trial has its own share and not its cohort's.
+        """
+        ages = np.arange(len(rewards), 0, -1.0)
+        decayed = delay.decay(ages, self.half_life)
+        waited = np.minimum(ages, self.window)
+        arrived = np.where(delays <= waited, rewards, 0)
+        if not delays.any():
+            return decayed, decayed * arrived
+        cohorts = np.arange(len(ages)) * min(_COHORTS, len(ages)) // len(ages)
+        sizes = np.bincount(cohorts).astype(float)
+        lived = delay.passed(np.bincount(cohorts, waited) / sizes * DECISION_MS)
+        counted = np.bincount(delay.bucket_of(delays[arrived > 0] * DECISION_MS), minlength=delay.BUCKETS)
+        shares = delay.arrivals(counted.astype(float), sizes, lived, prior=1)
+        return decayed * np.minimum(lived @ shares, 1)[cohorts], decayed * arrived

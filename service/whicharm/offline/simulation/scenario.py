@@ -1,4 +1,4 @@
-"""The world that a simulation plays, and the rules that the experiment in it is given."""
+"""The conditions of a simulation: its length, the true rates, and how rewards and offers behave."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whicharm.offline.files.rates import Rates
-from whicharm.policies import Bools, Floats, Goal, Policy
+from whicharm.policies import Floats
 
 Drift = Literal["none", "rising", "falling", "sine", "step", "burst", "swap"]
 
@@ -17,35 +17,29 @@ _ORDER_SHAPE = 2.0
 
 
 @dataclass(frozen=True)
-class Rules:
-    """Times are shares of the run."""
-
-    policy: Policy
-    goal: Goal = "earn"
-    min_share: float = 0.0
-    half_life: float | None = None
-    window: float | None = None  # twice the mean delay, unless given
-    planned_trials: int | None = None
-    has_guardrails: bool = False
-
-
-@dataclass(frozen=True)
 class Scenario:
+    """Times are shares of the run. `rates` is empty if an audience or preferences take its place."""
+
     rates: Floats  # chances of a success: (experiments, K), or (experiments, segments, K) with equal segments
     decisions: int
     drift: Drift = "none"
     orders: Floats | None = None  # (K,): a success's mean worth, as a share of the range; else 1
-    delay: Floats | float = 0.0  # a reward's mean delay as a share of the run, for all variants or for each
+    delay: Floats | float = 0.0  # a reward's mean delay, for all variants or for each
     eligible: float = 1.0  # each variant's chance of being on offer in an epoch
-    last_joins: float = 0.0  # the share of the run after which the last variant is added
+    last_joins: float = 0.0  # when the last variant is added
     periods: Rates | None = None  # the one experiment's rates over time, in place of `rates`
+    half_life: float | None = None  # this and `window` replace the times in the learner's config
+    window: float | None = None  # twice the mean delay, unless given
+    planned_trials: int | None = None
 
     @property
     def is_textbook(self) -> bool:
+        """Whether rewards are 0 or 1, immediate and at steady rates, as the regret bounds assume."""
         plain = self.drift == "none" and self.periods is None and self.orders is None and self.rates.ndim == 2
         return plain and not np.any(self.delay) and (self.eligible, self.last_joins) == (1, 0)
 
     def chances(self, rates: Floats, decision: float) -> Floats:
+        """Returns the chances of a success at this decision: `rates`, moved by any periods and drift."""
         progress = decision / self.decisions
         if self.periods:
             rates = np.broadcast_to(self.periods.at(progress), rates.shape)
@@ -69,20 +63,11 @@ class Scenario:
         )
 
     def means(self, chances: Floats) -> Floats:
+        """Returns the mean rescaled rewards, given the chances of a success."""
         return chances if self.orders is None else chances * self.orders
 
-    def enabled(self, decision: int) -> Bools:
-        enabled = np.ones(self.rates.shape[-1], bool)
-        enabled[-1] = decision >= self.last_joins * self.decisions
-        return enabled
-
-    def offered(self, decision: int, rng: np.random.Generator) -> Bools:
-        enabled = self.enabled(decision)
-        offered = enabled & (rng.random(len(enabled)) < self.eligible)
-        return offered if offered.any() else enabled
-
     def worth(self, variants: NDArray[np.intp], rng: np.random.Generator) -> Floats:
-        """The reward of a success of each of these variants."""
+        """Draws the rescaled reward of one success for each entry of `variants`."""
         if self.orders is None:
             return np.ones(len(variants))
         return np.minimum(rng.gamma(_ORDER_SHAPE, self.orders[variants] / _ORDER_SHAPE), 1)
