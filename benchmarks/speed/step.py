@@ -7,12 +7,13 @@ import numpy as np
 
 from benchmarks.speed.rig import KEYS, ratio
 from tests.support.servers import serve
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.learners.config import LearnerConfig
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
 
 EXPERIMENTS, EACH_IN_A_BATCH, CALLERS = 50, 20, 4
-SCENARIO = Scenario(np.array([[0.05, 0.04, 0.04, 0.04]]), 100_000, "step")
+SCENARIO = Scenario(np.array([[0.05, 0.04, 0.04, 0.04]]), 100_000, "step", window=1)
 
 
 def step(folder):
@@ -34,8 +35,8 @@ def step(folder):
         started = time.monotonic()
         served = sum(callers.map(play, range(0, SCENARIO.decisions, EACH_IN_A_BATCH)))
         rate = EXPERIMENTS * SCENARIO.decisions / (time.monotonic() - started)
-    rules = Rules(Policy("tuned_thompson"), window=1)
-    simulated = simulate(SCENARIO, rules, 1000, np.random.default_rng(0), analyse=False).regret
+    config = LearnerConfig(Policy("tuned_thompson"))
+    simulated = simulate(SCENARIO, config, 1000, np.random.default_rng(0), analyse=False).regret
     for label, regret in ((f"over HTTP, {rate:,.0f} decisions a second", served), ("simulated", simulated)):
         error = regret.std() / len(regret) ** 0.5
         print(f"  {label}: regret {regret.mean():.1f} ± {error:.1f}, median {np.median(regret):.1f}")

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from whicharm.learners.config import LearnerConfig
 from whicharm.offline.files.rates import read_experiment
 from whicharm.offline.files.results.reader import ResultsFile
 from whicharm.offline.files.table import TextFile
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.offline.simulation.study import by_size
 from whicharm.policies import Policy
@@ -95,5 +96,5 @@ def test_one_row_a_variant_is_steady_whatever_its_date(read):
 
 def test_each_period_is_played_for_its_share_of_the_run(read):
     (scenario,) = by_size([read("123")], Scenario(np.empty(0), 10_000))
-    runs = simulate(scenario, Rules(Policy("uniform")), 50, np.random.default_rng(0))
+    runs = simulate(scenario, LearnerConfig(Policy("uniform")), 50, np.random.default_rng(0))
     assert runs.curve.mean(0)[[9, 19, 49]] == pytest.approx(np.cumsum([100, 300, 150]), rel=0.02)

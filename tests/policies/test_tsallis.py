@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from tests.support.traffic import play
+from whicharm.learners.config import LearnerConfig
 from whicharm.offline.files.rates import Rates
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
 from whicharm.writer.snapshots import snapshot_of
@@ -15,7 +16,9 @@ def test_a_tide_under_all_variants_does_not_mislead_it():
     rates = Rates(list("abcd"), by_period, np.diff([0, *ends]) / 100_000)
     scenario = Scenario(rates.overall[None], 100_000, periods=rates)
     assert (
-        simulate(scenario, Rules(Policy("tsallis_inf")), 300, np.random.default_rng(0), False).regret.mean()
+        simulate(
+            scenario, LearnerConfig(Policy("tsallis_inf")), 300, np.random.default_rng(0), False
+        ).regret.mean()
         < 250
     )
 
@@ -24,7 +27,7 @@ def test_a_variant_that_starts_worst_and_ends_best_is_not_written_off():
     by_period = np.array([[0.02, 0.05, 0.04, 0.04], [0.08, 0.05, 0.04, 0.04]])
     rates = Rates(list("abcd"), by_period, np.array([0.1, 0.9]))
     scenario = Scenario(rates.overall[None], 100_000, periods=rates)
-    runs = simulate(scenario, Rules(Policy("tsallis_inf")), 600, np.random.default_rng(0), False)
+    runs = simulate(scenario, LearnerConfig(Policy("tsallis_inf")), 600, np.random.default_rng(0), False)
     # The simulator measures against each period's best, which the best fixed variant trails by 300.
     assert runs.regret.mean() - 300 < 180
 

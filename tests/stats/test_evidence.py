@@ -9,7 +9,7 @@ from whicharm.learners.rates.learner import RatesLearner
 from whicharm.learners.snapshot import Reading
 from whicharm.model.definition import Variant
 from whicharm.model.roster import Roster
-from whicharm.offline.simulation.scenario import Rules, Scenario
+from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
 from whicharm.stats import delay
@@ -70,14 +70,20 @@ def test_binary_rewards_are_not_scaled_and_index_policies_never_are():
 
 def test_segments_that_cancel_out_name_no_overall_winner():
     scenario = Scenario(np.array([[[0.29, 0.05], *[[0.05, 0.13]] * 3]]), 20_000)
-    assert simulate(scenario, Rules(DEFAULT, "decide"), 100, np.random.default_rng(0)).wrong.mean() <= 0.05
+    assert (
+        simulate(scenario, LearnerConfig(DEFAULT, "decide"), 100, np.random.default_rng(0)).wrong.mean()
+        <= 0.05
+    )
 
 
 def test_a_half_life_recovers_from_a_swap():
-    scenario = Scenario(np.array([[0.06, 0.04]]), 200_000, "swap")
     fading, lasting = (
         simulate(
-            scenario, Rules(DEFAULT, half_life=each), 30, np.random.default_rng(0), analyse=False
+            Scenario(np.array([[0.06, 0.04]]), 200_000, "swap", half_life=each),
+            LearnerConfig(DEFAULT),
+            30,
+            np.random.default_rng(0),
+            analyse=False,
         ).regret.mean()
         for each in (0.05, None)
     )

@@ -9,9 +9,11 @@ import pytest
 from tests.support.pages import page_of, words
 from tests.support.traffic import play
 from whicharm.inference.stopping import Outlook, StoppingRule, trials_to_decide
+from whicharm.learners.config import LearnerConfig
 from whicharm.model.metric import Metric
-from whicharm.offline.simulation.scenario import Rules, Scenario
-from whicharm.offline.simulation.simulator import Play
+from whicharm.offline.simulation.rates import RatesWorld
+from whicharm.offline.simulation.scenario import Scenario
+from whicharm.offline.simulation.simulator import Simulation
 from whicharm.policies import Policy
 
 RATES = {"none": None, "open": {"a": 0.3, "b": 0.3}, "winner": {"a": 0.1, "b": 0.7}}
@@ -169,16 +171,10 @@ def test_the_estimate_of_a_tests_length_is_near_the_simulators_median(rates, pol
     rule = StoppingRule(Metric(), np.ones(len(rates), bool), Policy(policy))
     estimate = trials_to_decide(rule, rates[0], rates[-1] / rates[0] - 1)
     scenario, ended = Scenario(np.array([rates]), round(2 * estimate)), np.full(40, np.inf)
-    game = Play(
-        scenario, np.repeat(scenario.rates, len(ended), 0), Rules(rule.policy), np.random.default_rng(0)
-    )
-
-    def look():
-        named, posterior = game.judge.named, game.allocator.posterior.take(0, -2)
+    game = Simulation(RatesWorld(scenario, LearnerConfig(rule.policy), len(ended), np.random.default_rng(0)))
+    for _ in filter(lambda stretch: stretch.is_checkpoint, game.stretches()):
+        named, posterior = game.scorer.named, game.learner.posterior.take(0, -2)
         leader = np.where(named.any(-1), named.argmax(-1), posterior.rates.argmax(-1))
-        ends = Outlook(rule, game.judge.test, posterior, leader).is_safe | named.any(-1)
-        ended[ends & np.isinf(ended)] = game.judge.test.judged_trials
-
-    game.judge.at_checkpoint = look
-    game.run()
+        ends = Outlook(rule, game.scorer.test, posterior, leader).is_safe | named.any(-1)
+        ended[ends & np.isinf(ended)] = game.scorer.test.judged_trials
     assert 0.5 < np.median(ended) / estimate < 2
