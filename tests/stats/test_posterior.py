@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.report_scores import play_and_score
@@ -109,6 +109,9 @@ cell = st.tuples(st.sampled_from([0, 1, 7, 1000, 10**9]), st.sampled_from([0, 0.
 
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.lists(st.lists(cell, min_size=3, max_size=3), min_size=1, max_size=8))
+@example(
+    [[(10**9, 0.001), (10**9, 0), (1, 0)], [(10**9, 0), (7, 1), (10**9, 1)], [(10**9, 1), (1, 0), (10**9, 1)]]
+)
 def test_any_history_gives_a_proper_posterior_and_allocation(periods):
     learner = after([([n for n, _ in each], [round(n * rate) for n, rate in each]) for each in periods])
     low, high = learner.posterior.interval

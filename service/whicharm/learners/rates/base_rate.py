@@ -137,7 +137,8 @@ def at_base_rate_of(counts: Beta, observed: Beta) -> Beta:
 
     A variant's observed rate, over its rate in `counts`, tells the mean base rate of its own trials.
     """
-    rates, own = (each.plus(each.prior()).rates for each in (counts, observed))
+    below_one = np.nextafter(1, 0)  # an extreme rate can round to 1, which has no odds
+    rates, own = (np.minimum(each.plus(each.prior()).rates, below_one) for each in (counts, observed))
     levels = Beta(own / rates, (1 - own) / (1 - rates)).times(observed.trials + 1e-9).sum()
     return counts.moved(levels.successes / levels.failures, rates)
 
