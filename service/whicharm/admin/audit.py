@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from whicharm.history import dead_letters, experiments, jobs, totals, visitors
+from whicharm.history import dead_letters, experiments, jobs, tables, totals, visitors
 from whicharm.history.database import Connection, Database
 from whicharm.history.shards import lock_shard
-from whicharm.history.trials import count_trials
+from whicharm.history.trials import count_rows
 from whicharm.live import servers
 from whicharm.live.shards import LiveCounts, Shard
 from whicharm.live.store import Store
@@ -64,7 +64,7 @@ def _compare_all(
 
 def _compare(connection: Connection, experiment: Experiment, live: LiveCounts) -> Iterator[str]:
     name, counts = experiment.name, totals.read(connection, experiment).counts
-    rows, stored = count_trials(connection, experiment), visitors.count(connection, experiment)
+    rows, stored = count_rows(connection, experiment, tables.trials), visitors.count(connection, experiment)
     pairs = {
         "trials": (live.counts.trials, counts.trials),
         "rewards": (live.counts.rewarded, counts.rewarded),

@@ -11,13 +11,14 @@ from whicharm.history.database import Connection, cause
 
 Values = tuple[Any, ...]
 Row = TypeVar("Row", bound=Values)
+Refuse = Callable[[Row, str], None]
 
 _RAISED_BY_A_TRIGGER = "P0001"
 _ROW_TOO_LARGE = "54000"
 
 
 def insert_new(
-    connection: Connection, table: Table, rows: Sequence[Row], refuse: Callable[[Row, str], None]
+    connection: Connection, table: Table, rows: Sequence[Row], refuse: Refuse[Row] = lambda *_: None
 ) -> Sequence[Row]:
     """Inserts rows and returns those that were new. Of rows that share a primary key, the first wins.
 
@@ -80,7 +81,7 @@ def _insert_all(connection: Connection, table: Table, rows: Sequence[Values]) ->
 
 
 def _insert_with_care(
-    connection: Connection, table: Table, rows: Sequence[Row], refuse: Callable[[Row, str], None]
+    connection: Connection, table: Table, rows: Sequence[Row], refuse: Refuse[Row]
 ) -> list[Row]:
     """Inserts rows, skipping duplicates, and bisects to find those that SQL refuses."""
     key, names = list(table.primary_key.columns), table.columns.keys()

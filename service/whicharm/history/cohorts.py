@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from sqlalchemy import delete, select
 
-from whicharm.history import bulk, tables
+from whicharm.history import bulk, jobs, tables
 from whicharm.history.database import Connection
-from whicharm.history.progress import Progress, weigh_soon
+from whicharm.history.progress import Progress
 from whicharm.history.tables import recent
 from whicharm.model.experiment import Experiment
 from whicharm.stats.cohorts import Cohorts
@@ -59,5 +59,5 @@ def append_updates(connection: Connection, added: Iterable[tuple[Experiment, Pro
         progress.recent_bytes += len(updates)
         progress.schedule_weighing()
         if progress.recent_bytes > _LONG_BYTES:
-            weigh_soon(connection, experiment)
+            jobs.request(connection, experiment, "weigh")
     bulk.insert_or_skip(connection, recent, rows)

@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Select, and_, delete, null, select, tuple_, update
+from sqlalchemy import Select, delete, null, select, tuple_, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
-from whicharm.history.pauses import has_ended
-from whicharm.history.rewards import at_positions
+from whicharm.history.jobs import has_ended
 from whicharm.history.tables import contexts, experiments, models, progress, trials
+from whicharm.history.trials import at_positions, in_order, same_decision
 from whicharm.learners.context.fitted_model import FittedModel
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.model.requests import Value
@@ -53,7 +53,7 @@ class Refit(NamedTuple):
 
 
 def add(connection: Connection, rows: Sequence[Context]) -> None:
-    bulk.insert_new(connection, contexts, rows, lambda row, reason: None)
+    bulk.insert_new(connection, contexts, rows)
 
 
 def remove(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> None:
@@ -88,10 +88,9 @@ def read_back(
     connection: Connection, experiment: Experiment, limit: int, before: Position = END
 ) -> list[Described]:
     """Returns the last trials before a position whose context is known, the latest first."""
-    order = trials.c.decided_at_ms, trials.c.nonce
-    is_own = and_(*(contexts.c[name] == column for name, column in trials.primary_key.columns.items()))
+    order = in_order(trials)
     query = select(*order, trials.c.variant, trials.c.allocation_id, contexts.c.context)
-    query = query.join_from(trials, contexts, is_own).where(
+    query = query.join_from(trials, contexts, same_decision(contexts, trials)).where(
         trials.c.experiment_id == experiment.id, tuple_(*order) < before, contexts.c.context.is_not(None)
     )
     rows = connection.execute(query.order_by(*(column.desc() for column in order)).limit(limit))
@@ -100,7 +99,7 @@ def read_back(
 
 def start_model(connection: Connection, experiment: Experiment) -> None:
     """Makes a fit due at once, if the experiment has features."""
-    if experiment.definition.features:
+    if experiment.definition.learner == "context":
         bulk.insert_or_skip(connection, models, [(experiment.id, 0, 0, 0, 0, 0, "", None)])
         connection.execute(
             update(models).filter_by(experiment_id=experiment.id).values(due_trials=0, inputs="")
@@ -108,10 +107,7 @@ def start_model(connection: Connection, experiment: Experiment) -> None:
 
 
 def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit]:
-    """Returns the models to fit again: those with enough new trials, or with any news and an old fit.
-
-    A fit is old if it was made before `stale_ms`.
-    """
+    """Returns the models that have enough new trials, or any new data and a fit from before `stale_ms`."""
     inputs = experiments.c.version, progress.c.trials, progress.c.matured, progress.c.reward_statuses
     query = select(
         models.c.experiment_id, models.c.attempt, models.c.inputs, models.c.erasures, *inputs

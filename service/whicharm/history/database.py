@@ -14,6 +14,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from whicharm.history.location import location
 from whicharm.problems import Problem
 
+Condition: TypeAlias = sqlalchemy.ColumnElement[bool]
 # Other packages pass connections along and catch these, and import no SQLAlchemy themselves.
 Connection: TypeAlias = sqlalchemy.Connection
 DatabaseError = sqlalchemy.exc.SQLAlchemyError

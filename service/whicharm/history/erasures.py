@@ -2,23 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import (
-    BindParameter,
-    ColumnElement,
-    FromClause,
-    Table,
-    bindparam,
-    delete,
-    select,
-    tuple_,
-    union,
-    update,
-)
+from sqlalchemy import BindParameter, FromClause, Table, bindparam, delete, select, tuple_, union, update
 
 from whicharm.history import bulk, shards, tables
-from whicharm.history.database import Connection
+from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import contexts, deletions, draws, experiments, links, models, set_aside, trials
-from whicharm.history.visitors import same_decision
+from whicharm.history.trials import same_decision
 
 
 def ids_of(connection: Connection, user_id: str) -> set[str]:
@@ -69,10 +58,10 @@ def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
     # One parameter, which SQLAlchemy handles far faster than the plain list.
     ids: BindParameter[Sequence[str]] = bindparam("ids", user_ids, expanding=True)
 
-    def theirs(table: FromClause, column: str = "user_id") -> ColumnElement[bool]:
+    def theirs(table: FromClause, column: str = "user_id") -> Condition:
         return table.c[column].in_(ids) & table.c.experiment_id.in_(in_shard)
 
-    def of_their_decisions(table: Table, found_in: Table) -> ColumnElement[bool]:
+    def of_their_decisions(table: Table, found_in: Table) -> Condition:
         key, own = trials.primary_key.columns.keys(), found_in.alias()
         decisions = select(*(own.c[name] for name in key)).where(theirs(own))
         return tuple_(*(table.c[name] for name in key)).in_(decisions)

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from cachetools import LRUCache
 from msgspec import Raw, Struct
-from sqlalchemy import ColumnElement, delete, func, insert, select, tuple_, update
+from sqlalchemy import delete, func, insert, select, tuple_, update
 
 from whicharm.history import contexts, progress, tables
-from whicharm.history.database import Connection
+from whicharm.history.database import Condition, Connection
 from whicharm.history.shards import revise_shard
 from whicharm.history.tables import changes, experiments
 from whicharm.model import amendments
@@ -31,11 +31,6 @@ _cache_lock = threading.Lock()
 _BYTES_A_VARIANT = 500
 _ROWS_AT_ONCE = 5000
 _PAGE_BYTES = 16 * 1024 * 1024
-
-
-def schedule_review(connection: Connection, experiment: Experiment, at_ms: int | None) -> None:
-    """Sets when the job `end` next checks whether to conclude or archive the experiment."""
-    connection.execute(update(experiments).filter_by(id=experiment.id).values(review_at_ms=at_ms))
 
 
 class Author(NamedTuple):
@@ -68,15 +63,15 @@ def lock_layer(connection: Connection, name: str) -> list[Experiment]:
     return _where(connection, experiments.c.layer == name)
 
 
-def _where(connection: Connection, condition: ColumnElement[bool]) -> list[Experiment]:
-    return [experiment for experiment, _ in _with_sizes(connection, condition, limit=None)]
+def _where(connection: Connection, condition: Condition) -> list[Experiment]:
+    return [experiment for experiment, _ in _with_sizes(connection, condition)]
 
 
 def _with_sizes(
-    connection: Connection, *conditions: ColumnElement[bool], limit: int | None
+    connection: Connection, condition: Condition, limit: int | None = None
 ) -> Iterator[tuple[Experiment, int]]:
     """Yields each experiment with about how many bytes it takes. A cached definition is not read again."""
-    versions = select(experiments.c.id, experiments.c.version).where(*conditions).order_by(experiments.c.name)
+    versions = select(experiments.c.id, experiments.c.version).where(condition).order_by(experiments.c.name)
     for experiment_id, version in connection.execute(versions.limit(limit)).all():
         with _cache_lock:
             entry = _cache.get((experiment_id, version))
@@ -112,10 +107,10 @@ def page(
     connection: Connection, state: str | None, text: str, after: str, limit: int
 ) -> tuple[list[Experiment], str | None]:
     """Returns a page of experiments in order of name, and the `after` of the next page if there is one."""
-    conditions = experiments.c.name > after, *_matching(state, text)
+    wanted = (experiments.c.name > after) & _matching(state, text)
     listed: list[Experiment] = []
     total_bytes = 0
-    for experiment, size in _with_sizes(connection, *conditions, limit=limit + 1):
+    for experiment, size in _with_sizes(connection, wanted, limit + 1):
         total_bytes += size
         if len(listed) == limit or (listed and total_bytes > _PAGE_BYTES):
             return listed, listed[-1].name
@@ -123,9 +118,9 @@ def page(
     return listed, None
 
 
-def _matching(state: str | None, text: str) -> list[ColumnElement[bool]]:
+def _matching(state: str | None, text: str) -> Condition:
     has_text = func.lower(experiments.c.name).contains(text.lower(), autoescape=True)
-    return [has_text, experiments.c.state == state] if state else [has_text]
+    return has_text & (experiments.c.state == state) if state else has_text
 
 
 class Entry(NamedTuple):
@@ -139,10 +134,8 @@ class Entry(NamedTuple):
 def entries(connection: Connection, state: str | None, text: str) -> list[Entry]:
     """Lists the experiments in that state whose names contain `text`, without reading their definitions."""
     columns = *(experiments.c[name] for name in Entry._fields[:-1]), tables.progress.c.trials
-    query = select(*columns).where(
-        tables.progress.c.experiment_id == experiments.c.id, *_matching(state, text)
-    )
-    return list(map(Entry._make, connection.execute(query).all()))
+    query = select(*columns).where(tables.progress.c.experiment_id == experiments.c.id)
+    return list(map(Entry._make, connection.execute(query.where(_matching(state, text))).all()))
 
 
 def original(connection: Connection, experiment: Experiment) -> Definition:
@@ -170,6 +163,11 @@ def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int
     contexts.start_model(connection, new)
     fields = amendments.differences(old.definition, new.definition)
     _log(connection, new, at_ms, "updated", fields, author)
+
+
+def schedule_review(connection: Connection, experiment: Experiment, at_ms: int | None) -> None:
+    """Sets when the job `end` next checks whether to conclude or archive the experiment."""
+    connection.execute(update(experiments).filter_by(id=experiment.id).values(review_at_ms=at_ms))
 
 
 def remove(connection: Connection, experiment: Experiment) -> None:

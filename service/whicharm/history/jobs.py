@@ -4,20 +4,25 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import BigInteger, Select, bindparam, delete, func, insert, select, union
+from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, delete, func, insert, select, union
 
 from whicharm.history import bulk, tables
-from whicharm.history.database import Connection
-from whicharm.history.pauses import has_ended
+from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import experiments, job_failures, job_requests
 from whicharm.model.experiment import Experiment
 
 log = logging.getLogger(__name__)
 
+# No pause exceeds this. So a pause that ends far later was set while a clock was ahead, and is ignored.
+LONGEST_PAUSE_MS = 300_000
 _RETRY_MS = 30_000
 # The shard's history is complete up to this time, so windows and endings are measured against it.
 _COMPLETE_AT_MS = bindparam("complete_at_ms", type_=BigInteger)
 _NOW_MS = bindparam("now_ms", type_=BigInteger)
+
+
+def has_ended(pause_until_ms: ColumnElement[int], now_ms: ColumnElement[int] | int) -> Condition:
+    return (pause_until_ms <= now_ms) | (pause_until_ms > now_ms + 2 * LONGEST_PAUSE_MS)
 
 
 def _failed_lately(job: str) -> Select[int]:

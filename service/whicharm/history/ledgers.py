@@ -71,12 +71,9 @@ def clear(connection: Connection, experiment_id: int, metric: Metric) -> None:
 
 def encode(ledger: Ledger) -> bytes:
     """Serialises the ledger's arrays. A large one leaves only its shape here, and its numbers to `slices`."""
-    return msgspec.msgpack.encode(
-        [
-            Packed(each.shape, b"") if each.size > _SLICE_NUMBERS else Packed.of(each)
-            for each in _arrays(ledger)
-        ]
-    )
+    arrays = _arrays(ledger)
+    packed = [Packed(each.shape, b"") if each.size > _SLICE_NUMBERS else Packed.of(each) for each in arrays]
+    return msgspec.msgpack.encode(packed)
 
 
 def slices(ledger: Ledger) -> Iterator[Slice]:

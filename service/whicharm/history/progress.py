@@ -9,7 +9,7 @@ from msgspec import Struct, field, json
 from msgspec.structs import astuple
 from sqlalchemy import delete, insert, select
 
-from whicharm.history import bulk, jobs, ledgers, tables, totals
+from whicharm.history import bulk, ledgers, tables, totals
 from whicharm.history.database import Connection
 from whicharm.history.tables import recounts
 from whicharm.inference.health import ExpectedTrials
@@ -127,11 +127,6 @@ def _from_row(row: Sequence[Any]) -> Progress:
     return Progress(*fields)
 
 
-def weigh_soon(connection: Connection, experiment: Experiment) -> None:
-    """Makes the job `weigh` due at once, without its usual pause."""
-    jobs.request(connection, experiment, "weigh")
-
-
 def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
     """Makes `judge` go through a metric's trials again from the first. The caller stores `progress`."""
     totals.clear_expired(connection, progress.experiment_id, metric)
@@ -144,15 +139,12 @@ def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
 def read_recounts(connection: Connection, *experiments: Experiment) -> dict[tuple[int, int], Recount]:
     """Returns the recounts that are under way, by experiment id and the metric's position."""
     metrics = {experiment.id: experiment.metrics for experiment in experiments}
-    return {
-        (row.experiment_id, row.metric): Recount(
-            replace(
-                metrics[row.experiment_id][row.metric], low=row.low, high=row.high, window_ms=row.window_ms
-            ),
-            (row.after_ms, row.after_nonce),
-        )
-        for row in connection.execute(select(recounts).where(recounts.c.experiment_id.in_(metrics)))
-    }
+    under_way = {}
+    for row in connection.execute(select(recounts).where(recounts.c.experiment_id.in_(metrics))):
+        metric = metrics[row.experiment_id][row.metric]
+        old = replace(metric, low=row.low, high=row.high, window_ms=row.window_ms)
+        under_way[row.experiment_id, row.metric] = Recount(old, (row.after_ms, row.after_nonce))
+    return under_way
 
 
 def write_recount(

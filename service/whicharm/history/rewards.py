@@ -1,20 +1,19 @@
 """Stores each metric's rewards, and reads them back by the trials that they belong to."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Table, and_, case, func, select, tuple_
+from sqlalchemy import case, func, select
 
 from whicharm.history import bulk, dead_letters
-from whicharm.history.database import Connection
+from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import rewards, trials
+from whicharm.history.trials import at_positions, in_order, page_after, same_decision
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric, Tally
 from whicharm.model.trial import Cell, Position, Reward
 
-_TRIALS_A_QUERY = 5000
 _PAGE_REWARDS = 2000
-_TRIAL_KEY = trials.primary_key.columns.keys()
 
 
 class RewardedTrial(NamedTuple):
@@ -45,7 +44,7 @@ def add_rewards(connection: Connection, metric: int, rows: Sequence[Reward]) -> 
     return [by_row[row] for row in bulk.insert_new(connection, rewards, list(by_row), refuse)]
 
 
-def _of_metric(experiment: Experiment, metric: Metric) -> ColumnElement[bool]:
+def _of_metric(experiment: Experiment, metric: Metric) -> Condition:
     return (rewards.c.experiment_id == experiment.id) & (rewards.c.metric == metric.position)
 
 
@@ -56,15 +55,12 @@ def read_page(
 
     A caller that reads several metrics together gives their number as `pages`, to get smaller pages.
     """
-    order = rewards.c.decided_at_ms, rewards.c.nonce
-    later = [_of_metric(experiment, metric), tuple_(*order) > after]
-    end = select(*order).where(*later).order_by(*order).offset(_PAGE_REWARDS // pages).limit(1)
-    last = next(((time_ms, nonce) for time_ms, nonce in connection.execute(end).all()), None)
-    later += [tuple_(*order) <= last] if last else []
+    of_metric = _of_metric(experiment, metric)
+    in_page, last = page_after(connection, rewards, of_metric, after, _PAGE_REWARDS // pages)
     fields = (rewards.c[name] for name in Reward._fields)
     query = select(*fields, trials.c.segment, trials.c.variant).join_from(rewards, trials)
     page: list[RewardedTrial] = []
-    for *columns, stratum, variant in connection.execute(query.where(*later).order_by(*order)):
+    for *columns, stratum, variant in connection.execute(query.where(in_page).order_by(*in_order(rewards))):
         reward = Reward(*columns)
         if not page or page[-1].position != reward.position:
             page.append(RewardedTrial(reward.position, (stratum, variant), []))
@@ -79,12 +75,11 @@ def count_rewarded(
     counted = ~metric.is_late(rewards.c.decided_at_ms, rewards.c.rewarded_at_ms)
     period = rewards.c.decided_at_ms.between(first_ms, last_ms)
     # The query starts from the rewards, since most trials have none.
-    rewarded = select(*(rewards.c[name] for name in _TRIAL_KEY)).distinct()
+    rewarded = select(rewards.c.experiment_id, *in_order(rewards)).distinct()
     keys = rewarded.where(_of_metric(experiment, metric), counted, period).subquery()
-    joined = keys.join(trials, and_(*(keys.c[name] == trials.c[name] for name in _TRIAL_KEY)))
     cell = trials.c.segment, trials.c.variant
-    rows = connection.execute(select(*cell, func.count()).select_from(joined).group_by(*cell))
-    return {(stratum, variant): count for stratum, variant, count in rows}
+    query = select(*cell, func.count()).join_from(keys, trials, same_decision(keys, trials)).group_by(*cell)
+    return {(stratum, variant): count for stratum, variant, count in connection.execute(query)}
 
 
 def tallies_between(
@@ -103,27 +98,17 @@ def tallies_at(
     return tallies
 
 
-def at_positions(table: Table, positions: Collection[Position]) -> Iterator[ColumnElement[bool]]:
-    """Yields conditions that together select these trials' rows, each short enough for one query."""
-    ordered = sorted(positions)
-    for start in range(0, len(ordered), _TRIALS_A_QUERY):
-        times_ms, nonces = zip(*ordered[start : start + _TRIALS_A_QUERY], strict=True)
-        # Adding 0 stops SQLite from trying every pair of a time and a nonce in the index.
-        yield table.c.decided_at_ms.in_(set(times_ms)) & (table.c.nonce + 0).in_(nonces)
-
-
 def _tallies(
-    connection: Connection, experiment: Experiment, metric: Metric, condition: ColumnElement[bool]
+    connection: Connection, experiment: Experiment, metric: Metric, condition: Condition
 ) -> dict[Position, Tally]:
     """Returns each matching trial's tally, summed in SQL since a trial can have a thousand rewards."""
-    position = rewards.c.decided_at_ms, rewards.c.nonce
     in_time = ~metric.is_late(rewards.c.decided_at_ms, rewards.c.rewarded_at_ms)
     query = select(
-        *position,
+        *in_order(rewards),
         func.sum(case((in_time, rewards.c.reward))),
         func.max(case((in_time, rewards.c.rewarded_at_ms))),
         func.sum(case((~in_time, rewards.c.reward))),
         func.count(),
         func.count(case((~in_time, rewards.c.reward))),
     ).where(_of_metric(experiment, metric), condition)
-    return {row[:2]: Tally(*row[2:]) for row in connection.execute(query.group_by(*position)).all()}
+    return {row[:2]: Tally(*row[2:]) for row in connection.execute(query.group_by(*in_order(rewards))).all()}

@@ -2,22 +2,9 @@
 
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    Double,
-    ForeignKeyConstraint,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    SmallInteger,
-    Table,
-    Text,
-    text,
-)
-from sqlalchemy.types import TypeEngine
+from sqlalchemy import Column, ForeignKeyConstraint, Index, MetaData, Table, text
+from sqlalchemy.schema import SchemaItem
+from sqlalchemy.types import BigInteger, Boolean, Double, Integer, LargeBinary, SmallInteger, Text, TypeEngine
 
 metadata = MetaData()
 
@@ -37,14 +24,19 @@ def _count(name: str) -> Column[Any]:
     return Column(name, BigInteger, nullable=False, server_default="0")
 
 
-def _decision_key() -> list[Column[Any]]:
-    """Returns the key columns that identify a trial or a deferred decision."""
-    return [_key("experiment_id"), _key("decided_at_ms"), _key("nonce")]
+def _per_experiment(name: str, *items: SchemaItem, **options: Any) -> Table:
+    """Defines a table whose key starts with an experiment's id."""
+    return Table(name, metadata, _key("experiment_id"), *items, **options)
 
 
-def _metric_key() -> Column[Any]:
-    """Returns the key column for a metric's position: 0 for the main metric, and from 1 for the others."""
-    return _key("metric", SmallInteger)
+def _per_metric(name: str, *items: SchemaItem, **options: Any) -> Table:
+    """Defines a table whose key starts with an experiment's id and a metric's position, 0 for the main."""
+    return _per_experiment(name, _key("metric", SmallInteger), *items, **options)
+
+
+def _per_decision(name: str, *items: SchemaItem) -> Table:
+    """Defines a table whose key starts with the three columns that identify a decision."""
+    return _per_experiment(name, _key("decided_at_ms"), _key("nonce"), *items, sqlite_with_rowid=False)
 
 
 installation = Table(
@@ -103,14 +95,10 @@ changes = Table(
     Index("changes_by_experiment", "experiment_id"),
 )
 
-allocations = Table(
-    "allocations", metadata, _key("experiment_id"), _key("id"), _required("probabilities", LargeBinary)
-)
+allocations = _per_experiment("allocations", _key("id"), _required("probabilities", LargeBinary))
 
-trials = Table(
+trials = _per_decision(
     "trials",
-    metadata,
-    *_decision_key(),
     _required("variant", SmallInteger),
     _required("segment", SmallInteger),
     _required("probability", Double),
@@ -126,46 +114,34 @@ trials = Table(
         sqlite_where=text("user_id IS NOT NULL"),
         postgresql_where=text("user_id IS NOT NULL"),
     ),
-    sqlite_with_rowid=False,
 )
 
 # The devices that are linked to a trial's user. A device that has its own trial keeps that trial.
-links = Table(
+links = _per_decision(
     "links",
-    metadata,
-    *_decision_key(),
     _key("anonymous_id", Text),
     Index("links_by_device", "anonymous_id", "experiment_id", unique=True),
-    sqlite_with_rowid=False,
 )
 
 # The deferred decisions that wait to be exposed, with a row for each user or device that holds one.
-draws = Table(
+draws = _per_decision(
     "draws",
-    metadata,
-    *_decision_key(),
     _key("user_id", Text),
     _required("is_device", Boolean),
     _required("draw", LargeBinary),
     Index("draws_by_user", "user_id"),
-    sqlite_with_rowid=False,
 )
 
 # With features: each decision's context and probabilities. Its row in `allocations` gives only the offer.
-contexts = Table(
+contexts = _per_decision(
     "contexts",
-    metadata,
-    *_decision_key(),
     Column("context", Text),  # JSON; null once its user is erased
     _required("probabilities", LargeBinary),
-    sqlite_with_rowid=False,
 )
 
 # The context model of each experiment with features.
-models = Table(
+models = _per_experiment(
     "models",
-    metadata,
-    _key("experiment_id"),
     _required("attempt"),  # a token that changes whenever a node starts a fit
     _required("rests_until_ms"),
     _required("fitted_at_ms"),
@@ -178,14 +154,10 @@ models = Table(
 # The ids linked to each user who is being erased, so that a retry finds them after the links are gone.
 erasures = Table("erasures", metadata, _key("requested", Text), _key("user_id", Text))
 
-
 # Late rewards are kept too: whether a reward counts follows from its time and the window.
 # Users read the views `rewards` (metric 0) and `metric_rewards` (the others).
-rewards = Table(
+rewards = _per_metric(
     "all_rewards",
-    metadata,
-    _key("experiment_id"),
-    _metric_key(),
     _key("decided_at_ms"),
     _key("nonce"),
     _key("event_id", Text),  # empty unless rewards add up
@@ -212,11 +184,8 @@ set_aside = Table(
 # The tables from here to `looks` are rollups, which are derived from the trials and rewards.
 
 # Users read the views `totals` (metric 0) and `metric_totals` (the others).
-totals = Table(
+totals = _per_metric(
     "all_totals",
-    metadata,
-    _key("experiment_id"),
-    _metric_key(),
     _key("segment", SmallInteger),
     _key("variant", SmallInteger),
     _required("trials"),
@@ -231,10 +200,8 @@ totals = Table(
 )
 
 # `history.progress.Progress` explains the columns.
-progress = Table(
+progress = _per_experiment(
     "progress",
-    metadata,
-    _key("experiment_id"),
     _required("shard", Integer),
     _required("trials"),
     _required("duplicates"),
@@ -258,26 +225,16 @@ progress = Table(
     Index("progress_by_weighing", "weigh_at_ms"),
 )
 
-curve = Table(
-    "curve",
-    metadata,
-    _key("experiment_id"),
-    _key("trials"),
-    _required("at_ms"),
-    _required("served", LargeBinary),
-)
+curve = _per_experiment("curve", _key("trials"), _required("at_ms"), _required("served", LargeBinary))
 
 # Cohort updates that wait to be folded in. `start` is the number of bytes in the experiment's earlier rows.
-recent = Table("recent", metadata, _key("experiment_id"), _key("start"), _required("notes", LargeBinary))
+recent = _per_experiment("recent", _key("start"), _required("notes", LargeBinary))
 
-cohorts = Table("cohorts", metadata, _key("experiment_id"), _metric_key(), _required("sums", LargeBinary))
+cohorts = _per_metric("cohorts", _required("sums", LargeBinary))
 
 # Each metric's sequential test.
-ledgers = Table(
+ledgers = _per_metric(
     "ledgers",
-    metadata,
-    _key("experiment_id"),
-    _metric_key(),
     _required("checkpoint"),  # how many matured trials the next judgement needs
     _required("after_ms"),  # the last trial judged
     _required("after_nonce"),
@@ -287,25 +244,16 @@ ledgers = Table(
 )
 
 # The arrays of a wide experiment's sequential test, in pieces, so that storing them makes no whole copy.
-ledger_slices = Table(
-    "ledger_slices",
-    metadata,
-    _key("experiment_id"),
-    _metric_key(),
-    _key("part", Integer),
-    _key("start"),
-    _required("sums", LargeBinary),
+ledger_slices = _per_metric(
+    "ledger_slices", _key("part", Integer), _key("start"), _required("sums", LargeBinary)
 )
 
 # Which variant beat which at the planned look. This is kept when a widening restarts the sequential test.
-looks = Table("looks", metadata, _key("experiment_id"), _required("beats", LargeBinary))
+looks = _per_experiment("looks", _required("beats", LargeBinary))
 
 # Recounts under way. Trials past `after_ms` and `after_nonce` still count by this old window and range.
-recounts = Table(
+recounts = _per_metric(
     "recounts",
-    metadata,
-    _key("experiment_id"),
-    _metric_key(),
     _required("shard", Integer),
     _required("window_ms"),
     _required("low", Double),
@@ -315,20 +263,13 @@ recounts = Table(
 )
 
 # Deleted experiments whose rows are still being purged.
-deletions = Table("deletions", metadata, _key("experiment_id"), _required("shard", Integer))
+deletions = _per_experiment("deletions", _required("shard", Integer))
 
 # Jobs that are due because they were requested, and not at a set time.
-job_requests = Table(
-    "job_requests", metadata, _key("experiment_id"), _key("job", Text), _required("shard", Integer)
-)
+job_requests = _per_experiment("job_requests", _key("job", Text), _required("shard", Integer))
 
-job_failures = Table(
-    "job_failures",
-    metadata,
-    _key("experiment_id"),
-    _key("job", Text),
-    _required("retry_at_ms"),
-    _required("error", Text),
+job_failures = _per_experiment(
+    "job_failures", _key("job", Text), _required("retry_at_ms"), _required("error", Text)
 )
 
 # The webhook URLs that running nodes have, each by a hash, since a URL can hold a secret.
@@ -348,7 +289,7 @@ outbox = Table(
 )
 
 # What webhooks have said of each experiment.
-announcements = Table("announcements", metadata, _key("experiment_id"), _required("said", Text))
+announcements = _per_experiment("announcements", _required("said", Text))
 
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
 DELETED_AT_ONCE = (progress, models, recounts, job_requests, job_failures)

@@ -1,12 +1,12 @@
-"""Stores trials and their allocations, and reads them back a page at a time."""
+"""Stores trials and their allocations, and finds the rows of any table by their decision's position."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
-from sqlalchemy import func, select, tuple_
+from sqlalchemy import ColumnElement, FromClause, Table, and_, func, select, tuple_
 
-from whicharm.history import bulk, dead_letters, rewards
-from whicharm.history.database import Connection
+from whicharm.history import bulk, dead_letters
+from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import allocations, trials
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Cell, Position, Trial
@@ -15,6 +15,40 @@ PAGE_TRIALS = 2000
 START: Position = (-1, 0)  # before every trial
 
 _LAST = 2**63 - 1
+_TRIALS_A_QUERY = 5000
+
+
+def in_order(table: Table) -> tuple[ColumnElement[int], ColumnElement[int]]:
+    """Returns the columns that hold a row's position."""
+    return table.c.decided_at_ms, table.c.nonce
+
+
+def same_decision(one: FromClause, other: FromClause) -> Condition:
+    return and_(*(one.c[name] == other.c[name] for name in ("experiment_id", "decided_at_ms", "nonce")))
+
+
+def at_positions(table: Table, positions: Collection[Position]) -> Iterator[Condition]:
+    """Yields conditions that together select these trials' rows, each short enough for one query."""
+    ordered = sorted(positions)
+    for start in range(0, len(ordered), _TRIALS_A_QUERY):
+        times_ms, nonces = zip(*ordered[start : start + _TRIALS_A_QUERY], strict=True)
+        # Adding 0 stops SQLite from trying every pair of a time and a nonce in the index.
+        yield table.c.decided_at_ms.in_(set(times_ms)) & (table.c.nonce + 0).in_(nonces)
+
+
+def page_after(
+    connection: Connection, table: Table, wanted: Condition, after: Position, size: int
+) -> tuple[Condition, Position | None]:
+    """Returns the condition for the next page of about `size` wanted rows, and where that page ends.
+
+    No decision's rows are split between pages. The last page's end is None.
+    """
+    order = in_order(table)
+    later = wanted & (tuple_(*order) > after)
+    end = connection.execute(select(*order).where(later).order_by(*order).offset(size).limit(1)).first()
+    if end is None:
+        return later, None
+    return later & (tuple_(*order) <= tuple(end)), (end.decided_at_ms, end.nonce)
 
 
 def add_trials(connection: Connection, rows: Sequence[Trial]) -> Sequence[Trial]:
@@ -48,7 +82,7 @@ def read_trials(
     connection: Connection, experiment: Experiment, after: Position, through_ms: int = _LAST, limit: int = 0
 ) -> list[Trial]:
     """Returns, in order, up to `limit` of the trials that follow `after`. The default is one page."""
-    order = trials.c.decided_at_ms, trials.c.nonce
+    order = in_order(trials)
     query = select(trials).filter_by(experiment_id=experiment.id).order_by(*order).limit(limit or PAGE_TRIALS)
     rows = connection.execute(query.where(tuple_(*order) > after, trials.c.decided_at_ms <= through_ms))
     return list(map(Trial._make, rows.all()))
@@ -56,7 +90,7 @@ def read_trials(
 
 def trials_at(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> list[Trial]:
     query = select(trials).filter_by(experiment_id=experiment.id)
-    pages = (connection.execute(query.where(wanted)) for wanted in rewards.at_positions(trials, positions))
+    pages = (connection.execute(query.where(wanted)) for wanted in at_positions(trials, positions))
     return [Trial._make(row) for page in pages for row in page]
 
 
@@ -86,6 +120,6 @@ def last_time(connection: Connection, experiment: Experiment, through_ms: int = 
     return connection.scalar(query.where(trials.c.decided_at_ms <= through_ms)) or 0
 
 
-def count_trials(connection: Connection, experiment: Experiment) -> int:
-    query = select(func.count()).where(trials.c.experiment_id == experiment.id)
+def count_rows(connection: Connection, experiment: Experiment, table: Table, *only: Condition) -> int:
+    query = select(func.count()).where(table.c.experiment_id == experiment.id, *only)
     return connection.execute(query).scalar_one()

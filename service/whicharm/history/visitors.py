@@ -1,27 +1,15 @@
 """Stores who has which trial or deferred decision: users, and their linked devices."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    FromClause,
-    Table,
-    and_,
-    bindparam,
-    delete,
-    exists,
-    func,
-    select,
-    tuple_,
-    update,
-)
+from sqlalchemy import bindparam, delete, exists, func, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
-from whicharm.history.rewards import at_positions
 from whicharm.history.tables import draws, links, trials
-from whicharm.history.trials import PAGE_TRIALS
+from whicharm.history.trials import PAGE_TRIALS, at_positions, count_rows, page_after, same_decision
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Position, Trial, VisitorCounts
 
@@ -50,17 +38,13 @@ class Holder(NamedTuple):
     draw: bytes
 
 
-def same_decision(one: FromClause, other: FromClause) -> ColumnElement[bool]:
-    return and_(*(one.c[name] == other.c[name] for name in ("experiment_id", "decided_at_ms", "nonce")))
-
-
 def add_links(connection: Connection, rows: Sequence[Link]) -> None:
     """Stores links. A device that already has a link keeps it, even if Redis has forgotten that link."""
-    bulk.insert_new(connection, links, rows, lambda row, reason: None)
+    bulk.insert_new(connection, links, rows)
 
 
 def add_holders(connection: Connection, rows: Sequence[Holder]) -> None:
-    bulk.insert_new(connection, draws, rows, lambda row, reason: None)
+    bulk.insert_new(connection, draws, rows)
 
 
 def take_holders(
@@ -68,11 +52,8 @@ def take_holders(
 ) -> list[Holder]:
     """Deletes and returns the holders of these deferred decisions."""
     own = delete(draws).filter_by(experiment_id=experiment.id).returning(draws)
-    return [
-        Holder._make(row)
-        for wanted in at_positions(draws, positions)
-        for row in connection.execute(own.where(wanted))
-    ]
+    pages = (connection.execute(own.where(wanted)) for wanted in at_positions(draws, positions))
+    return [Holder._make(row) for page in pages for row in page]
 
 
 def give_trials(connection: Connection, experiment: Experiment, owners: list[tuple[Position, str]]) -> None:
@@ -88,43 +69,32 @@ def give_trials(connection: Connection, experiment: Experiment, owners: list[tup
 
 def read_links(connection: Connection, experiment: Experiment, after: Position) -> list[tuple[str, Trial]]:
     """Returns a page of devices, each with the trial that it is linked to. The trials follow `after`."""
+    in_page, _ = page_after(connection, links, links.c.experiment_id == experiment.id, after, PAGE_TRIALS)
     query = select(links.c.anonymous_id, trials).join_from(links, trials, same_decision(links, trials))
-    rows = connection.execute(query.where(*_page(connection, links, experiment, after)))
-    return [(device_id, Trial._make(trial)) for device_id, *trial in rows]
+    return [(device_id, Trial._make(trial)) for device_id, *trial in connection.execute(query.where(in_page))]
 
 
 def read_holders(connection: Connection, experiment: Experiment, after: Position) -> list[Holder]:
-    query = select(draws).where(*_page(connection, draws, experiment, after))
-    return list(map(Holder._make, connection.execute(query)))
+    in_page, _ = page_after(connection, draws, draws.c.experiment_id == experiment.id, after, PAGE_TRIALS)
+    return list(map(Holder._make, connection.execute(select(draws).where(in_page))))
 
 
-def oldest_draws(connection: Connection, experiment: Experiment, through_ms: int, limit: int) -> list[bytes]:
+def oldest_deferred(
+    connection: Connection, experiment: Experiment, through_ms: int, limit: int
+) -> list[bytes]:
     """Returns the oldest unexposed deferred decisions made by that time, once for each of their holders."""
     query = select(draws.c.draw).filter_by(experiment_id=experiment.id).order_by(draws.c.decided_at_ms)
     return list(connection.scalars(query.where(draws.c.decided_at_ms <= through_ms).limit(limit)))
 
 
-def first_draw_time(connection: Connection, experiment: Experiment) -> int | None:
+def first_deferred_time(connection: Connection, experiment: Experiment) -> int | None:
     query = select(func.min(draws.c.decided_at_ms)).where(draws.c.experiment_id == experiment.id)
     first_ms: int | None = connection.scalar(query)
     return first_ms
 
 
-def _page(
-    connection: Connection, table: Table, experiment: Experiment, after: Position
-) -> list[ColumnElement[bool]]:
-    """Returns the conditions that select a page of rows after a position, with no decision's rows split."""
-    order = table.c.decided_at_ms, table.c.nonce
-    later = [table.c.experiment_id == experiment.id, tuple_(*order) > after]
-    last = select(*order).where(*later).order_by(*order).offset(PAGE_TRIALS).limit(1)
-    return later + [tuple_(*order) <= tuple(position) for position in connection.execute(last)]
-
-
 def count(connection: Connection, experiment: Experiment) -> VisitorCounts:
-    def rows(table: Table, *conditions: ColumnElement[bool]) -> int:
-        query = select(func.count()).where(table.c.experiment_id == experiment.id, *conditions)
-        return connection.execute(query).scalar_one()
-
+    rows = partial(count_rows, connection, experiment)
     has_own = exists().where(
         trials.c.experiment_id == experiment.id, trials.c.user_id == links.c.anonymous_id
     )

@@ -11,7 +11,7 @@ from contextlib import suppress
 from whicharm.history import contexts, experiments, jobs, progress
 from whicharm.history.contexts import Refit
 from whicharm.history.database import Database, DatabaseError
-from whicharm.history.pauses import LONGEST_PAUSE_MS
+from whicharm.history.jobs import LONGEST_PAUSE_MS
 from whicharm.history.shards import lock_shard, note_erasure
 from whicharm.learners.context.fitted_model import FittedModel
 from whicharm.learners.context.learning import fit, next_fit

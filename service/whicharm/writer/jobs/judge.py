@@ -34,7 +34,7 @@ def judge(turn: Turn) -> None:
         if metric.is_guardrail:
             jobs.request(connection, experiment, "guard")
         if metric.is_main and experiment.definition.goal == "decide":
-            progress.weigh_soon(connection, experiment)
+            jobs.request(connection, experiment, "weigh")
         if metric.is_main or metric.is_guardrail:
             request_announcement(connection, experiment)
             if experiment.definition.auto_conclude:

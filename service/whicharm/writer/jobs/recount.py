@@ -4,7 +4,7 @@ The stored sums are rescaled to the new range at once. But until the recount rea
 still judged late by the old window, and capped to the old range.
 """
 
-from whicharm.history import progress, rewards, totals
+from whicharm.history import jobs, progress, rewards, totals
 from whicharm.history.cohorts import read_cohorts, write_cohorts
 from whicharm.history.database import Connection
 from whicharm.history.trials import START
@@ -41,4 +41,4 @@ def recount(turn: Turn) -> None:
     rollups.widen(experiment, page.trials, old)
     rollups.store()
     progress.write_recount(connection, experiment, old, page.last)
-    progress.weigh_soon(connection, experiment)
+    jobs.request(connection, experiment, "weigh")

@@ -16,9 +16,11 @@ _PAUSE_MS = 5000
 def sweep(turn: Turn) -> None:
     connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.now_ms
     state, open_ms = progress.read(connection, experiment), experiment.metric.maturing_ms
-    expired = visitors.oldest_draws(connection, experiment, turn.complete_at_ms - open_ms, _DECISIONS_AT_ONCE)
+    expired = visitors.oldest_deferred(
+        connection, experiment, turn.complete_at_ms - open_ms, _DECISIONS_AT_ONCE
+    )
     is_dropped = drop_deferred(turn.store, experiment, now_ms, list(dict.fromkeys(expired)))
-    if (first_ms := visitors.first_draw_time(connection, experiment)) is None:
+    if (first_ms := visitors.first_deferred_time(connection, experiment)) is None:
         state.sweep_at_ms = None
     elif is_dropped and len(expired) == _DECISIONS_AT_ONCE:
         state.sweep_at_ms = now_ms + 1  # as soon as the history has followed

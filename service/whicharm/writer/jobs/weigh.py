@@ -2,7 +2,7 @@
 
 from whicharm.history import jobs, progress
 from whicharm.history.cohorts import read_cohorts, write_cohorts
-from whicharm.history.pauses import LONGEST_PAUSE_MS
+from whicharm.history.jobs import LONGEST_PAUSE_MS
 from whicharm.live import loading
 from whicharm.model.experiment import Experiment
 from whicharm.stats.cohorts import Cohorts
