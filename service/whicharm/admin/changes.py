@@ -64,43 +64,36 @@ class Admin:
     def create(self, body: Any, key_fingerprint: str | None) -> tuple[Definition, bool]:
         """Creates an experiment unless it exists. Returns the definition in force, and whether it is new."""
         definition = define(body)
-        with self._changing(definition.name) as connection:
-            if existing := experiments.find(connection, definition.name):
-                known = (existing.definition, experiments.original(connection, existing))
-                if any(same_definition(definition, other) for other in known):
-                    return existing.definition, False
-                detail = f"{definition.name!r} exists with another definition. PATCH it, or pick a new name."
-                raise Problem(409, "name_taken", detail, "name")
-            return self._add(connection, definition, key_fingerprint), True
+        with self._changing(definition.name) as (connection, old):
+            if old is None:
+                return self._add(connection, definition, key_fingerprint), True
+            known = (old.definition, experiments.original(connection, old))
+            if any(same_definition(definition, other) for other in known):
+                return old.definition, False
+            detail = f"{definition.name!r} exists with another definition. PATCH it, or pick a new name."
+            raise Problem(409, "name_taken", detail, "name")
 
     def update(self, name: str, patch: Any, key_fingerprint: str | None, seen: Seen = None) -> Experiment:
-        with self._changing(name) as connection:
-            old = _as_seen(connection, name, seen) or experiments.get(connection, name)
-            self._amend(connection, old, patch, key_fingerprint)
-            new = experiments.get(connection, name)
-        if amendments.needs_recount(old.definition, new.definition):
-            self._finish_jobs(old)
-        return new
+        with self._changing(name, seen) as (connection, _):
+            self._amend(connection, experiments.get(connection, name), patch, key_fingerprint)
+            return experiments.get(connection, name)
 
     def apply(self, body: Any, key_fingerprint: str, dry_run: bool, seen: Seen = None) -> Applied:
         """Creates the experiment, or makes it match the fields that the body names."""
         name, author = validation.convert(body, _Named).name, None if dry_run else key_fingerprint
-        with self._changing(name) as connection:
-            if (old := _as_seen(connection, name, seen)) is None:
+        with self._changing(name, seen) as (connection, old):
+            if old is None:
                 return Applied("created", None, self._add(connection, define(body), author))
             definition = self._amend(connection, old, amendments.patch_to_match(old.definition, body), author)
-        if not dry_run and amendments.needs_recount(old.definition, definition):
-            self._finish_jobs(old)
         return Applied("unchanged" if definition == old.definition else "updated", old.definition, definition)
 
     def delete(self, name: str, seen: Seen = None) -> None:
-        with self._changing(name) as connection:
-            experiment = _as_seen(connection, name, seen) or experiments.get(connection, name)
+        with self._changing(name, seen) as (connection, _):
+            experiment = experiments.get(connection, name)
             if experiment.definition.state != "archived":
                 detail = 'The experiment has trials. Archive it first: PATCH {"state": "archived"}.'
                 self._require_no_trials(connection, experiment, Problem(409, "has_trials", detail))
             experiments.remove(connection, experiment)
-        self._finish_jobs(experiment)
 
     def decision_of(self, name: str, user_id: str) -> Decision:
         with self._database.reading() as connection:
@@ -168,31 +161,32 @@ class Admin:
                 time.sleep(SLICE_SECONDS)  # gives this process's decisions a turn
 
     @contextmanager
-    def _changing(self, name: str) -> Iterator[Connection]:
-        """Gives a transaction that holds the shard's lock, and then publishes the experiment to Redis."""
+    def _changing(self, name: str, seen: Seen = None) -> Iterator[tuple[Connection, Experiment | None]]:
+        """Yields a transaction that holds the shard's lock, and the experiment if it exists.
+
+        Afterwards, publishes the experiment to Redis, and runs any recount or purge that the change needs.
+        """
         # Publish beforehand too, so that no change is made while Redis is down or its counts are stale.
         self._shards.publish(name, _PATIENCE_SECONDS)
         with self._database.writing() as connection:
             lock_shard(connection, shard_of_name(name))
-            yield connection
+            old = experiments.find(connection, name)
+            if seen is not None and (old is None or old.etag not in seen):
+                raise changed()
+            yield connection, old
+            new = experiments.find(connection, name)
         try:
             self._shards.publish(name, _PATIENCE_SECONDS)
         except Unavailable as error:
             raise unavailable(f"The change is saved, and holds once Redis has it: {error}.") from error
+        if old and (new is None or new.generation != old.generation):
+            self._finish_jobs(old)
 
     def _require_no_trials(self, connection: Connection, experiment: Experiment, refusal: Problem) -> None:
         """Raises `refusal` if the experiment has trials. Otherwise suspends it, so that no trial slips in."""
         has_trials = progress.read(connection, experiment).trials > 0
         if has_trials or not loading.suspend(self._store, experiment, only_if_no_trials=True):
             raise refusal
-
-
-def _as_seen(connection: Connection, name: str, seen: Seen) -> Experiment | None:
-    """Returns the experiment if it exists. Raises a Problem if it has changed since the caller saw it."""
-    experiment = experiments.find(connection, name)
-    if seen is not None and (experiment is None or experiment.etag not in seen):
-        raise changed()
-    return experiment
 
 
 def _check_layer(connection: Connection, definition: Definition) -> None:
