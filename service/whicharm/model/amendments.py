@@ -3,53 +3,28 @@
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct
 
-from whicharm.model import validation
+from whicharm.model import definition, validation
 from whicharm.model.clock import to_ms
-from whicharm.model.definition import (
-    MAX_METRICS,
-    MAX_PSEUDOCOUNT,
-    MAX_VARIANTS,
-    MIN_PSEUDOCOUNT,
-    Definition,
-    Label,
-    Layer,
-    MetricDraft,
-    MetricSource,
-    Name,
-    Prior,
-    Variant,
-    VariantLabel,
-    Weight,
-    define,
-    with_payloads_of,
-)
+from whicharm.model.definition import Definition, Label, Layer, MetricSource, Name, Prior, Variant
 from whicharm.model.names import check_new_names
-from whicharm.model.validation import means
 from whicharm.problems import Problem, invalid
 
 
-class VariantPatch(Struct, forbid_unknown_fields=True):
-    name: Annotated[Label, means("Unique in the experiment.")]
-    payload: Annotated[Any, means("Up to 16 KiB, returned with each decision.")] = UNSET
-    prior: Annotated[Prior | UnsetType | None, means("A Beta prior, for the Thompson policies.")] = UNSET
-    enabled: Annotated[bool | UnsetType, means("Whether it can be drawn.")] = UNSET
-    weight: Weight | UnsetType = UNSET
-    label: VariantLabel | UnsetType = UNSET
-
-
-VariantPatches = Annotated[list[Label | VariantPatch], Meta(max_length=MAX_VARIANTS)]
-
-MetricPatch: Any = msgspec.defstruct(
-    "MetricPatch",
-    [
+def _patch_of(name: str, whole: type[Struct]) -> Any:
+    """Returns a struct with the fields of `whole`, in which an omitted field is UNSET, not its default."""
+    fields = [
         (field.name, field.type) if field.required else (field.name, field.type, UNSET)
-        for field in msgspec.structs.fields(MetricDraft)
-    ],
-    forbid_unknown_fields=True,
-)
-MetricPatches = Annotated[list[Name | MetricPatch], Meta(max_length=MAX_METRICS)]
+        for field in msgspec.structs.fields(whole)
+    ]
+    return msgspec.defstruct(name, fields, forbid_unknown_fields=True)
+
+
+VariantPatch: Any = _patch_of("VariantPatch", Variant)
+VariantPatches = Annotated[list[Label | VariantPatch], Meta(max_length=definition.MAX_VARIANTS)]
+MetricPatch: Any = _patch_of("MetricPatch", definition.MetricDraft)
+MetricPatches = Annotated[list[Name | MetricPatch], Meta(max_length=definition.MAX_METRICS)]
 
 
 class _PatchedLists(Struct):
@@ -72,7 +47,7 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         if metric["window_seconds"] == current.window_seconds:
             metric["window_seconds"] = None  # so that it follows the experiment's
     merged = {field: _merge(field, fields[field], getattr(given, field)) for field in ("variants", "metrics")}
-    amended = with_payloads_of(define(fields | patch | merged), current)
+    amended = definition.with_payloads_of(definition.define(fields | patch | merged), current)
     check_new_names(amended, current)
     if patch.get("public") is None:
         amended = msgspec.structs.replace(amended, public=current.public)
@@ -128,8 +103,9 @@ def _in_wider_range(variant: Variant, old: Definition, new: Definition) -> Varia
     added_below = old_low - low if new.direction == "higher" else high - old_high
     mean = added_below / (high - low) + shrink * old_mean
     size = mean * (1 - mean) * (size + 1) / (shrink**2 * old_mean * (1 - old_mean)) - 1
-    size = min(size, MAX_PSEUDOCOUNT / max(mean, 1 - mean))
-    alpha, beta = (min(max(size * share, MIN_PSEUDOCOUNT), MAX_PSEUDOCOUNT) for share in (mean, 1 - mean))
+    least, most = definition.MIN_PSEUDOCOUNT, definition.MAX_PSEUDOCOUNT
+    size = min(size, most / max(mean, 1 - mean))
+    alpha, beta = (min(max(size * share, least), most) for share in (mean, 1 - mean))
     return msgspec.structs.replace(variant, prior=Prior(alpha, beta))
 
 
@@ -154,22 +130,19 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     if old.features and not new.features:
         return _has_trials("features", "Keep one at least: the trials so far were served by their context.")
     if old.layer != new.layer and not _widens_layer(old.layer, new.layer):
-        return _has_trials(
-            "layer", "Its range can only be widened, and is held until the experiment is archived."
-        )
+        instead = "Its range can only be widened, and is held until the experiment is archived."
+        return _has_trials("layer", instead)
     if old.planned_trials != new.planned_trials:
         return _has_trials("planned_trials", "A look that is planned after seeing results is not valid.")
     for position, (earlier, later) in enumerate(zip(old.all_metrics, new.all_metrics, strict=False)):
         path = f"metrics[{position - 1}]." if position else ""
         remedy = "add a new metric" if position else "create a new experiment"
         if _narrows_range(earlier, later):
-            return _has_trials(
-                f"{path}reward_range", f"It can only be widened; for a narrower one, {remedy}."
-            )
+            instead = f"It can only be widened; for a narrower one, {remedy}."
+            return _has_trials(f"{path}reward_range", instead)
         if later.window_seconds < earlier.window_seconds:
-            return _has_trials(
-                f"{path}window_seconds", f"It can only be widened; for a shorter one, {remedy}."
-            )
+            instead = f"It can only be widened; for a shorter one, {remedy}."
+            return _has_trials(f"{path}window_seconds", instead)
         for field in ("missing_reward", "aggregate", "direction"):
             if getattr(earlier, field) != getattr(later, field):
                 return _has_trials(f"{path}{field}", f"{remedy.capitalize()} instead.")
@@ -199,13 +172,13 @@ def needs_recount(old: Definition, new: Definition) -> bool:
     )
 
 
-def check_end(definition: Definition, now_ms: int) -> None:
-    if _has_ended(definition, now_ms):
+def check_end(new: Definition, now_ms: int) -> None:
+    if _has_ended(new, now_ms):
         raise invalid("ends_at", "is in the past. To end an experiment now, conclude it.")
 
 
-def _has_ended(definition: Definition, now_ms: int) -> bool:
-    return definition.ends_at is not None and to_ms(definition.ends_at) <= now_ms
+def _has_ended(planned: Definition, now_ms: int) -> bool:
+    return planned.ends_at is not None and to_ms(planned.ends_at) <= now_ms
 
 
 def _has_trials(field: str, instead: str) -> Problem:

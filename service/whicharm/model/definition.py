@@ -37,8 +37,8 @@ Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
 Pseudocount = Annotated[float, Meta(ge=MIN_PSEUDOCOUNT, le=MAX_PSEUDOCOUNT)]
 Moment = Annotated[datetime, Meta(tz=True)]
 Name = Annotated[str, Meta(pattern=validation.NAME)]
-Weight = Annotated[float, Meta(ge=1e-6, le=1e6), means("Under `uniform`, shares are in proportion to it.")]
-VariantLabel = Annotated[Label | None, means("A name for people, which can be changed at any time.")]
+_Weight = Annotated[float, Meta(ge=1e-6, le=1e6), means("Under `uniform`, shares are in proportion to it.")]
+_Payload = Annotated[Raw, means("Up to 16 KiB, returned with each decision.")]
 _Window = Annotated[int, Meta(ge=1, le=MAX_WINDOW_SECONDS)]
 
 
@@ -49,13 +49,11 @@ class Prior(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Variant(Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[Label, means("Unique in the experiment.")]
-    payload: Annotated[Raw, means("Up to 16 KiB, returned with each decision.")] = field(
-        default_factory=lambda: payloads.NULL
-    )
+    payload: _Payload = field(default_factory=lambda: payloads.NULL)
     prior: Annotated[Prior | None, means("A Beta prior, for the Thompson policies.")] = None
     enabled: Annotated[bool, means("Whether it can be drawn.")] = True
-    weight: Weight = 1.0
-    label: VariantLabel = None
+    weight: _Weight = 1.0
+    label: Annotated[Label | None, means("A name for people, which can be changed at any time.")] = None
 
 
 class Layer(Struct, frozen=True, forbid_unknown_fields=True):
@@ -211,14 +209,10 @@ def define(body: Any) -> Definition:
         "metrics": tuple(_metric(draft, place) for place in range(len(draft.metrics))),
     }
     definition = Definition(**{**msgspec.structs.asdict(draft), **filled})
-    _check_variants(definition.variants)
-    _check_winner(definition)
-    _check_min_share(definition)
+    _check_variants(definition)
     _check_half_life(definition)
-    _check_segments(definition)
-    _check_metrics(definition)
-    _check_planned_trials(definition)
-    _check_weights(definition)
+    _check_segments_and_metrics(definition)
+    _check_fixed_split(definition)
     if definition.features:
         _check_features(definition)
     if definition.kind == "duel":
@@ -288,27 +282,22 @@ def _repeated(names: Iterable[str]) -> str | None:
     return next((name for name, uses in Counter(names).most_common(1) if uses > 1), None)
 
 
-def _check_variants(variants: tuple[Variant, ...]) -> None:
-    if name := _repeated(variant.name for variant in variants):
+def _check_variants(definition: Definition) -> None:
+    """Checks the variants, and the fields that depend on which of them are enabled."""
+    if name := _repeated(variant.name for variant in definition.variants):
         raise invalid("variants", f"names {name!r} more than once. Give each variant its own name.")
-    if not any(variant.enabled for variant in variants):
+    enabled = [variant.name for variant in definition.variants if variant.enabled]
+    if not enabled:
         raise invalid("variants", "needs one enabled variant at least. To stop the experiment, pause it.")
-
-
-def _check_winner(definition: Definition) -> None:
     if definition.winner is None:
         if definition.state == "concluded":
             raise invalid("winner", "is required to conclude an experiment.")
     elif definition.state in ("running", "paused"):
         raise invalid("winner", 'goes with `"state": "concluded"`.')
-    elif not any(variant.name == definition.winner and variant.enabled for variant in definition.variants):
+    elif definition.winner not in enabled:
         raise invalid("winner", f"must be an enabled variant; {definition.winner!r} is not.")
-
-
-def _check_min_share(definition: Definition) -> None:
-    enabled = sum(variant.enabled for variant in definition.variants)
-    if definition.min_share * enabled > 1:
-        raise invalid("min_share", f"can be at most 1/{enabled} with {enabled} enabled variants.")
+    if definition.min_share * len(enabled) > 1:
+        raise invalid("min_share", f"can be at most 1/{len(enabled)} with {len(enabled)} enabled variants.")
 
 
 def _check_half_life(definition: Definition) -> None:
@@ -317,35 +306,26 @@ def _check_half_life(definition: Definition) -> None:
         raise invalid(setting, "waits for a lasting winner, and `half_life_seconds` says that there is none.")
 
 
-def _check_segments(definition: Definition) -> None:
+def _check_segments_and_metrics(definition: Definition) -> None:
     segments, variants = definition.segments, len(definition.variants)
     if _repeated(segments):
         raise invalid("segments", "names a segment more than once.")
     if len(segments) > (most := MAX_SEGMENT_PAIRS // variants**2):
         raise invalid("segments", f"can have at most {most} names with {variants:,} variants.")
-
-
-def _check_metrics(definition: Definition) -> None:
     if name := _repeated([definition.metric, *(metric.name for metric in definition.metrics)]):
         among = ", counting the main `metric`" if name == definition.metric else ""
         raise invalid("metrics", f"names {name!r} more than once{among}. Give each metric its own name.")
-    pairs = max(len(definition.segments), 1) * len(definition.variants) ** 2
+    pairs = max(len(segments), 1) * variants**2
     if len(definition.metrics) > (most := MAX_SEGMENT_PAIRS // pairs - 1):
         raise invalid("metrics", f"can have at most {most} with so many variants and segments.")
 
 
-def _check_planned_trials(definition: Definition) -> None:
-    if definition.planned_trials is None:
-        return
-    if definition.policy.kind.learns:
+def _check_fixed_split(definition: Definition) -> None:
+    if definition.planned_trials and definition.policy.kind.learns:
         raise invalid("planned_trials", 'is for a fixed split. Set `"policy": "uniform"` too.')
-    if definition.half_life_seconds is not None:
-        raise invalid(
-            "planned_trials", "looks for a lasting winner, and `half_life_seconds` says there is none."
-        )
-
-
-def _check_weights(definition: Definition) -> None:
+    if definition.planned_trials and definition.half_life_seconds is not None:
+        complaint = "looks for a lasting winner, and `half_life_seconds` says there is none."
+        raise invalid("planned_trials", complaint)
     weighted = [place for place, variant in enumerate(definition.variants) if variant.weight != 1]
     if weighted and definition.policy.kind.learns:
         complaint = 'is for a fixed split. Set `"policy": "uniform"`, or make every weight 1.'
