@@ -11,7 +11,7 @@ from tests.support.service import KEYS
 from tests.support.traffic import play
 from whicharm.history import contexts
 from whicharm.live import keys
-from whicharm.writer import sample
+from whicharm.writer import fitting
 
 SUITS = {"phone": "a", "desktop": "b"}
 
@@ -249,18 +249,18 @@ def test_variants_and_features_can_change_and_metrics_are_weighted(service):
 
 
 def test_a_refit_reads_a_bounded_number_of_trials(service, monkeypatch):
-    monkeypatch.setattr(sample, "MAX_TRIALS", 300)
+    monkeypatch.setattr(fitting, "MAX_TRIALS", 300)
     start(service)
     teach(service, rounds=4)
     experiment = service.parts.reports.experiment("test")
     with service.database.reading() as connection:
-        observations = sample.read_sample(connection, experiment, service.clock()).observations
+        observations = fitting.read_sample(connection, experiment, service.clock()).observations
         assert contexts.read_model(connection, experiment).model_for(experiment).trials == 1000
     assert (len(observations.variants), observations.earlier) == (300, 700)
 
 
 def test_a_refit_reads_a_bounded_number_of_bytes(service, monkeypatch):
-    monkeypatch.setattr(sample, "MAX_BYTES", 1_000_000)
+    monkeypatch.setattr(fitting, "MAX_BYTES", 1_000_000)
     start(service)
     for batch in range(4):
         texts = (f"{batch}-{number}".ljust(200, "x") for number in range(1000))
@@ -269,7 +269,7 @@ def test_a_refit_reads_a_bounded_number_of_bytes(service, monkeypatch):
         service.clock.advance(1)
     service.drain()
     with service.database.reading() as connection:
-        read = sample.read_sample(connection, service.parts.reports.experiment("test"), service.clock())
+        read = fitting.read_sample(connection, service.parts.reports.experiment("test"), service.clock())
     assert (len(read.observations.variants), read.observations.earlier) == (2000, 2000)
     assert {text[:2] for text in read.observations.contexts.texts[0]} == {"2-", "3-"}
 

@@ -7,7 +7,7 @@ from whicharm.offline.files.rates import Rates
 from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import simulate
 from whicharm.policies import Policy
-from whicharm.writer.snapshots import snapshot_of
+from whicharm.writer.jobs.weigh import snapshot_of
 
 
 def test_a_tide_under_all_variants_does_not_mislead_it():

@@ -1,20 +1,27 @@
 """Erases a person's ids from every experiment, in Redis and in SQL. Their trials stay, without the ids."""
 
+import logging
 import time
 
 from whicharm.history import erasures, experiments
-from whicharm.history.database import TURN_SECONDS, Database
-from whicharm.history.shards import lock_shard
+from whicharm.history.database import TURN_SECONDS, Database, DatabaseError, cause
+from whicharm.history.shards import ShardRow, clear_erasure, lock_shard, read_shards
 from whicharm.live.calls import pages
-from whicharm.live.store import Unavailable
+from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import SHARDS
 from whicharm.model.ids import Signer
 from whicharm.writer.shards import Shards
 
+log = logging.getLogger(__name__)
+
 _DRAIN_SECONDS = 30
 # The limits of one batch: on its ids, and on its ids times the shard's experiments.
 _IDS_AT_ONCE, _ROWS_AT_ONCE = 2500, 10_000
+_LOOK_SECONDS = 1
+# SQLite takes no writes while it is rewritten, so a large history is rewritten less often.
+_PAUSE_FACTOR = 300
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 23 * 3600
 
 
 class Eraser:
@@ -56,3 +63,49 @@ class Eraser:
             self._shards.live[number].erase(ids, {each: hashes[each] for each in user_ids[:count]})
         self._shards.drain(number, _DRAIN_SECONDS)
         return count
+
+
+class Scrubber:
+    """After an erasure, rewrites SQLite's files and the private Redis's log, so the id leaves the disk."""
+
+    def __init__(self, database: Database, store: Store, shards: Shards, redis_is_private: bool) -> None:
+        self._database = database
+        self._store = store
+        self._shards = shards
+        self._redis_is_private = redis_is_private
+
+    def run(self) -> None:
+        while True:
+            pause_seconds: float = _LOOK_SECONDS
+            try:
+                with self._database.reading() as connection:
+                    erased = [row for row in read_shards(connection) if row.erasure is not None]
+                if erased:
+                    pause_seconds = _SHORTEST_PAUSE_SECONDS
+                    pause_seconds = max(pause_seconds, _PAUSE_FACTOR * self._scrub(erased))
+            except (Unavailable, DatabaseError) as error:
+                if pause_seconds > _LOOK_SECONDS:
+                    log.warning("Files still hold an erased user id, until the next try: %s", cause(error))
+            time.sleep(min(pause_seconds, _LONGEST_PAUSE_SECONDS))
+
+    def _scrub(self, erased: list[ShardRow]) -> float:
+        """Rewrites the files, marks the erasures as done, and returns the seconds that SQL was blocked."""
+        if self._redis_is_private:
+            for row in erased:
+                self._shards.drain(row.shard, _DRAIN_SECONDS)  # the erasure's own event holds the id
+            self._rewrite_redis_log()
+        seconds = self._database.rewrite_files()
+        with self._database.writing() as connection:
+            for row in erased:
+                clear_erasure(connection, row)
+        return seconds
+
+    def _rewrite_redis_log(self) -> None:
+        self._store.command("BGREWRITEAOF")
+        while True:
+            (info,) = self._store.on_each_primary(lambda server: server.info("persistence"))
+            if not info["aof_rewrite_in_progress"] and not info["aof_rewrite_scheduled"]:
+                break
+            time.sleep(0.1)
+        if info["aof_last_bgrewrite_status"] != "ok":
+            raise Unavailable("Redis could not rewrite its log")

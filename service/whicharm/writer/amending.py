@@ -9,7 +9,7 @@ from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.reports.gain import estimate_gain
 from whicharm.writer.jobs.recount import start_recount
-from whicharm.writer.notices import notify, request_announcement
+from whicharm.writer.notices import notify_of_change, notify_of_state, request_announcement
 
 
 def amend(
@@ -32,9 +32,9 @@ def amend(
     if definition.auto_conclude:
         jobs.request(connection, new, "end")  # since the verdict may name a winner already
     if definition.state != old.definition.state:
-        _notify_of_state(connection, old, new, now_ms, author.reason)
+        notify_of_state(connection, old, new, now_ms, author.reason)
     else:
-        _notify_of_change(connection, old, new, now_ms, author.reason)
+        notify_of_change(connection, old, new, now_ms, author.reason)
     request_announcement(connection, new)
 
 
@@ -46,30 +46,3 @@ def _metrics_since_ms(
         return old.metrics_since_ms
     start_ms = max(now_ms, last_time(connection, old) + 1, *old.metrics_since_ms)
     return old.metrics_since_ms + (start_ms,) * added
-
-
-def _notify_of_state(
-    connection: Connection, old: Experiment, new: Experiment, now_ms: int, reason: str | None
-) -> None:
-    state, served = new.definition.state, new.definition.variants[new.default].name
-    text = "It is running again." if state == "running" else f"It is {state}, and everyone gets “{served}”."
-    data = {"state": state, "previous_state": old.definition.state, "winner": new.definition.winner}
-    notify(connection, new, "state_changed", now_ms, f"{text} {reason or ''}".strip(), **data, reason=reason)
-
-
-def _notify_of_change(
-    connection: Connection, old: Experiment, new: Experiment, now_ms: int, reason: str | None
-) -> None:
-    """Sends the webhook `changed` if the winner has changed, or a variant was enabled or disabled."""
-    before, after = (
-        {variant.name for variant in each.definition.variants if variant.enabled} for each in (old, new)
-    )
-    enabled, disabled = sorted(after - before), sorted(before - after)
-    winner, previous_winner = new.definition.winner, old.definition.winner
-    news = [f"The winner is now “{winner}”."] if winner != previous_winner else []
-    news += [f"“{name}” is enabled." for name in enabled] + [f"“{name}” is disabled." for name in disabled]
-    if news:
-        text = f"{' '.join(news)} {reason or ''}".strip()
-        data = {"state": new.definition.state, "winner": winner, "previous_winner": previous_winner}
-        switched = {"enabled": enabled, "disabled": disabled}
-        notify(connection, new, "changed", now_ms, text, **data, **switched, reason=reason)

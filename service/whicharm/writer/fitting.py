@@ -7,28 +7,46 @@ and reads them afresh, so late rewards and widenings need no handling here.
 import threading
 import time
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
-from whicharm.history import contexts, experiments, jobs, progress
+import numpy as np
+
+from whicharm.history import contexts, experiments, jobs, progress, rewards, trials
+from whicharm.history.cohorts import read_cohorts
 from whicharm.history.contexts import Refit
-from whicharm.history.database import Database, DatabaseError
+from whicharm.history.database import Connection, Database, DatabaseError
 from whicharm.history.jobs import LONGEST_PAUSE_MS
 from whicharm.history.shards import lock_shard, note_erasure
 from whicharm.learners.context.fitted_model import FittedModel
-from whicharm.learners.context.learning import fit, next_fit
+from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
+from whicharm.learners.context.mistakes import Mistake, find_mistakes
+from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.live import loading
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment, shard_of_id
+from whicharm.model.requests import Value
+from whicharm.stats.delay import decay, due_shares
+from whicharm.stats.offers import Offers
 from whicharm.writer.notices import request_announcement
-from whicharm.writer.sample import TrainingSet, read_sample
 
 _LOOK_SECONDS = 0.1
 # New rewards, or too few new trials for a refit, are taken in after this long.
 _STALE_MS = 2000
 # If a fit fails or its node dies, it is due again after this long.
 _CLAIM_MS = 30_000
-# An experiment rests for so many times as long as its last fit took.
+# An experiment rests for this many times as long as its last fit took.
 _REST_FACTOR = 3
+_PAGE_TRIALS = 1000
+# Callers set the size of a context. This bounds what is read, plus what is kept for each distinct text.
+MAX_BYTES = 100_000_000
+_BYTES_A_TEXT = 200
+
+
+class TrainingSet(NamedTuple):
+    observations: Observations
+    mistakes: dict[str, Mistake]  # by feature
 
 
 class Fitter:
@@ -55,12 +73,13 @@ class Fitter:
                 self._refit(refit)
 
     def _refit(self, refit: Refit) -> None:
-        started, failure, previous, model, trial_count = time.monotonic(), None, None, None, 0
+        started = time.monotonic()
+        failure = None
         try:
             with self._database.reading() as connection:
                 if (experiment := experiments.find(connection, refit.experiment_id)) is None:
                     return
-                trial_count = progress.read(connection, experiment).trials
+                due_trials = next_fit(progress.read(connection, experiment).trials)
                 previous = contexts.read_model(connection, experiment)
                 sample = read_sample(connection, experiment, self._clock())
             model = sample and _fit(experiment, sample, previous, refit.erasures)
@@ -68,7 +87,8 @@ class Fitter:
             raise
         except Exception as error:
             failure = error  # recorded below, like any job's
-        now_ms, rest_ms = self._clock(), round(1000 * self._rest_factor * (time.monotonic() - started))
+        now_ms = self._clock()
+        rest_ms = min(round(1000 * self._rest_factor * (time.monotonic() - started)), LONGEST_PAUSE_MS)
         with self._database.writing() as connection:
             lock_shard(connection, shard_of_id(refit.experiment_id))
             if (current := experiments.find(connection, refit.experiment_id)) is None:
@@ -76,12 +96,8 @@ class Fitter:
             with jobs.isolated(connection, "fit", current.id, now_ms, Unavailable):
                 if failure:
                     raise failure
-                schedule = {
-                    "fitted_at_ms": now_ms,
-                    "rests_until_ms": now_ms + min(rest_ms, LONGEST_PAUSE_MS),
-                    "due_trials": next_fit(trial_count),
-                }
-                contexts.write_model(connection, refit, model, **schedule)
+                times_ms = {"fitted_at_ms": now_ms, "rests_until_ms": now_ms + rest_ms}
+                contexts.write_model(connection, refit, model, due_trials=due_trials, **times_ms)
                 request_announcement(connection, current)
                 loading.set_model(self._store, current, model)
                 if previous and previous.erasures != refit.erasures:
@@ -96,3 +112,49 @@ def _fit(
     forget = previous is not None and previous.erasures != erasures
     model = fit(sample.observations, len(experiment.roster), len(features), start, forget)
     return FittedModel(features, model.to_bytes(), erasures, sample.mistakes)
+
+
+def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> TrainingSet | None:
+    """Returns the latest trials that have a context, weighted by reward delay and age. None if none has."""
+    metric, features = experiment.metric, experiment.definition.features
+    parts: list[Contexts] = []
+    rows: list[tuple[int, int, int, float]] = []  # each trial's time, variant, allocation id and outcome
+    latest: list[dict[str, Value]] = []
+    before, bytes_read = contexts.END, 0
+    read_back = partial(contexts.read_back, connection, experiment)
+    while page := read_back(min(_PAGE_TRIALS, MAX_TRIALS - len(rows)), before):
+        period = page[-1].decided_at_ms, page[0].decided_at_ms
+        tallies = rewards.tallies_between(connection, experiment, metric, *period)
+        outcomes = {position: metric.outcome(tally) for position, tally in tallies.items()}
+        rows += [
+            (at_ms, variant, allocation_id, outcomes.get((at_ms, nonce), metric.missing))
+            for at_ms, nonce, variant, allocation_id, _ in page
+        ]
+        sent = [trial.values() for trial in reversed(page)]
+        values = [tuple(map(context.get, features)) for context in sent]
+        parts.append(Contexts.of(values, len(features), like=parts[0] if parts else None))
+        latest = latest or sent
+        before = page[-1].decided_at_ms, page[-1].nonce
+        bytes_read += sum(len(trial.context.encode()) for trial in page)
+        if bytes_read + _BYTES_A_TEXT * sum(map(len, parts[0].texts)) > MAX_BYTES:
+            break
+    if not rows:
+        return None
+    times_ms, variants, allocation_ids, earned = zip(*reversed(rows), strict=True)
+    state, described = progress.read(connection, experiment), Contexts.joined(parts[::-1])
+    used = trials.stored_allocations(connection, experiment, allocation_ids)
+    offers = Offers(experiment.shape, state.offers).numbers(used, experiment.roster)
+    (cohorts,) = read_cohorts(connection, experiment, state, now_ms, 1)
+    arrivals = cohorts.weigh(now_ms, metric.window_ms, None).arrivals
+    ages_ms = np.maximum(now_ms - np.array(times_ms, float), 0)
+    due = due_shares(arrivals, np.minimum(ages_ms, metric.window_ms))
+    decayed = decay(ages_ms, experiment.half_life_ms)
+    observations = Observations(
+        contexts=described,
+        variants=np.array([experiment.roster.slot_of[variant] for variant in variants]),
+        trials=due * decayed,
+        successes=(np.array(earned) - metric.missing * (1 - due)) * decayed,
+        offers=np.array([offers[allocation_id] for allocation_id in allocation_ids]),
+        earlier=max(state.trials - len(rows), 0),
+    )
+    return TrainingSet(observations, find_mistakes(features, latest, described))

@@ -1,1 +1,21 @@
 """Background work on one experiment at a time. `runner.py` lists the jobs."""
+
+from typing import NamedTuple
+
+from whicharm.history import experiments
+from whicharm.history.database import Connection
+from whicharm.live.store import Store
+from whicharm.model.experiment import Experiment
+
+
+class Turn(NamedTuple):
+    """What a job gets for one short step on one experiment. The transaction holds the shard's lock."""
+
+    connection: Connection
+    store: Store
+    experiment_id: int
+    complete_at_ms: int  # the history holds all of the shard's events before this time
+    now_ms: int
+
+    def read_experiment(self) -> Experiment:
+        return experiments.get(self.connection, self.experiment_id)

@@ -6,7 +6,7 @@ from whicharm.history import experiments, jobs
 from whicharm.history.experiments import Author
 from whicharm.reports.report import Results
 from whicharm.writer.amending import amend
-from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.jobs import Turn
 
 _RECHECK_MS = 30_000
 

@@ -10,7 +10,7 @@ from whicharm.history.experiments import Author
 from whicharm.inference.guardrails import harm
 from whicharm.model.metric import Metric
 from whicharm.writer.amending import amend
-from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.jobs import Turn
 from whicharm.writer.notices import notify
 
 

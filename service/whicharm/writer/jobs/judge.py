@@ -14,7 +14,7 @@ from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.reports.gain import estimate_gain
 from whicharm.stats.frame import Block, Frame
-from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.jobs import Turn
 from whicharm.writer.notices import request_announcement
 
 # Keeps a transaction short. Whatever is left stays due.

@@ -10,7 +10,7 @@ from whicharm.history.database import Connection
 from whicharm.history.trials import START
 from whicharm.model.experiment import Experiment
 from whicharm.problems import unavailable
-from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.jobs import Turn
 from whicharm.writer.rollups import Rollups
 
 

@@ -10,14 +10,14 @@ from whicharm.history.database import Database
 from whicharm.history.shards import Lock, try_shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
-from whicharm.writer.jobs.announce import announce
+from whicharm.writer.jobs import Turn
 from whicharm.writer.jobs.end import end
 from whicharm.writer.jobs.guard import guard
 from whicharm.writer.jobs.judge import judge
 from whicharm.writer.jobs.recount import recount
 from whicharm.writer.jobs.sweep import sweep
-from whicharm.writer.jobs.turn import Turn
-from whicharm.writer.jobs.weigh import weigh, weigh_on_request
+from whicharm.writer.jobs.weigh import weigh
+from whicharm.writer.notices import announce
 from whicharm.writer.shards import SLICE_SECONDS
 
 _EXPERIMENTS_AT_ONCE = 100
@@ -35,7 +35,7 @@ class Job(NamedTuple):
 JOBS = (
     Job("recount", recount),
     Job("judge", judge),
-    Job("weigh", weigh_on_request),
+    Job("weigh", weigh),  # on request
     Job("weigh", weigh, is_routine=True),
     Job("guard", guard, needs_next_round=True),
     Job("announce", announce),

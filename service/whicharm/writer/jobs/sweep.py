@@ -6,7 +6,7 @@ with any exposure that is under way.
 
 from whicharm.history import progress, visitors
 from whicharm.live.gateway import drop_deferred
-from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.jobs import Turn
 
 _DECISIONS_AT_ONCE = 10_000
 # Under steady traffic a decision is always about to expire, so the job waits this long between runs.

@@ -1,14 +1,20 @@
 """The job `weigh`: renews the evidence snapshot that the workers allocate from."""
 
-from whicharm.history import jobs, progress
+import numpy as np
+from msgspec.structs import replace
+
+from whicharm.history import jobs, ledgers, progress
 from whicharm.history.cohorts import read_cohorts, write_cohorts
+from whicharm.history.database import Connection
 from whicharm.history.jobs import LONGEST_PAUSE_MS
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.registry import LEARNERS
+from whicharm.learners.snapshot import Snapshot
 from whicharm.live import loading
 from whicharm.model.experiment import Experiment
 from whicharm.stats.cohorts import Cohorts
-from whicharm.writer.jobs.turn import Turn
+from whicharm.writer.jobs import Turn
 from whicharm.writer.notices import request_announcement
-from whicharm.writer.snapshots import snapshot_of
 
 _SOONEST_MS, _LATEST_MS = 1000, 30_000
 # Wide experiments wait longer, so that none takes much of the writer's time.
@@ -18,6 +24,7 @@ _MS_A_CELL = 2
 def weigh(turn: Turn) -> None:
     """Folds the pending cohort updates in, and publishes the resulting evidence snapshot to Redis."""
     connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.now_ms
+    jobs.clear_request(connection, experiment, "weigh")
     state = progress.read(connection, experiment)
     cohorts, *further = read_cohorts(connection, experiment, state, now_ms)
     write_cohorts(connection, state, [cohorts, *further])
@@ -28,9 +35,18 @@ def weigh(turn: Turn) -> None:
     request_announcement(connection, experiment)
 
 
-def weigh_on_request(turn: Turn) -> None:
-    weigh(turn)
-    jobs.clear_request(turn.connection, turn.read_experiment(), "weigh")
+def snapshot_of(
+    connection: Connection, experiment: Experiment, now_ms: int, cohorts: Cohorts | None = None
+) -> Snapshot:
+    """Returns what an allocation needs from the history. Pass the cohorts if they are read already."""
+    if cohorts is None:
+        (cohorts,) = read_cohorts(connection, experiment, progress.read(connection, experiment), now_ms, 1)
+    config = LearnerConfig.of(experiment, experiment.metric)
+    snapshot = LEARNERS[experiment.definition.learner].fit(config, cohorts, now_ms)
+    if config.goal != "decide":
+        return snapshot  # no other goal asks which variants are beaten
+    test = ledgers.read(connection, experiment, experiment.metric).test
+    return replace(snapshot, beaten=np.flatnonzero(test.beaten(experiment.roster.enabled)).tolist())
 
 
 def _pause_ms(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> int:
