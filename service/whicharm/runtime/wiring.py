@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 
 from whicharm.admin.changes import Admin
-from whicharm.admin.erasure import Eraser
+from whicharm.admin.erasure import Eraser, Scrubber
 from whicharm.history import schema
 from whicharm.history.database import Database
 from whicharm.history.definition_cache import SqlDefinitionCache
@@ -48,7 +48,6 @@ from whicharm.writer.binding import StoreBinding
 from whicharm.writer.fitting import Fitter
 from whicharm.writer.jobs.runner import JobRunner
 from whicharm.writer.loop import Writer
-from whicharm.writer.scrubbing import Scrubber
 from whicharm.writer.shards import Shards
 from whicharm.writer.webhooks import Receiver, Sender
 

@@ -24,7 +24,7 @@ from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer, event_hash
 from whicharm.model.metric import IN_FLIGHT_MS
 from whicharm.writer.ingest import Intake
-from whicharm.writer.snapshots import snapshot_of
+from whicharm.writer.jobs.weigh import snapshot_of
 
 log = logging.getLogger(__name__)
 
