@@ -152,3 +152,11 @@ def test_a_payload_with_its_keys_in_another_order_is_the_same_payload(service):
     assert len(service.read("changes")["changes"]) == 1
     changed = {"variants": [{"name": "a", "payload": {"y": 1, "x": 1}}]}
     assert service.send("PATCH", "/admin/experiments/test", changed).status_code == 409
+
+
+@pytest.mark.parametrize("wrong", [5, 0.5, True, None, ["b"]])
+def test_a_variant_of_the_wrong_type_is_blamed_and_not_its_neighbours_payload(service, wrong):
+    service.create()
+    body = {"name": "test", "variants": [{"name": "a", "payload": 1}, wrong]}
+    for method, path in (("POST", PATH), ("PATCH", f"{PATH}/test")):
+        assert service.send(method, path, body).json["field"] == "variants[1]"

@@ -18,7 +18,8 @@ NULL = Raw(b"null")
 # A payload is nested three deep: in the body, its list of variants, and a variant.
 _DEPTH = 3
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
-_VARIANTS = msgspec.json.Decoder(list[str | dict[str, Raw]])
+# An item may be any JSON, so that a wrong one is refused later under its own index.
+_VARIANTS = msgspec.json.Decoder(list[dict[str, Raw] | list[Raw] | str | int | float | bool | None])
 
 
 def parse_definition(body: bytes) -> Any:
