@@ -4,7 +4,7 @@ The formats are spelled out here, and not imported, since the package's own will
 """
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -209,7 +209,10 @@ def _queue_trials(experiment_id: int) -> None:
     missing = fields["missing_reward"]
     offers = [int(word, 16) for word in offers_text.split()]
     room = max(1, min(4000 // ((len(fields["segments"]) + 1) * len(fields["variants"])), 32))
-    for page in _outcome_pages(experiment_id, low, high, 1000 * fields["window_seconds"]):
+    values = {"id": experiment_id, "low": low, "high": high, "window_ms": 1000 * fields["window_seconds"]}
+    after = {"after_ms": -1, "after_nonce": 0}
+    while page := _run(_OUTCOMES, **values, **after).all():
+        after = {"after_ms": page[-1].decided_at_ms, "after_nonce": page[-1].nonce}
         allocations = dict.fromkeys(row.probabilities for row in page)
         numbers = {allocation: _number_offer(allocation, offers, room) for allocation in allocations}
         earned = [missing if row.reward is None else min(max(row.reward, row.low), row.high) for row in page]
@@ -226,14 +229,6 @@ def _queue_trials(experiment_id: int) -> None:
         start += len(notes)
     statement = "UPDATE progress SET offers = :offers, recent_bytes = :size WHERE experiment_id = :id"
     _run(statement, id=experiment_id, offers=" ".join(f"{bits:x}" for bits in offers), size=start)
-
-
-def _outcome_pages(experiment_id: int, low: float, high: float, window_ms: int) -> Iterator[Sequence[Any]]:
-    values = {"id": experiment_id, "low": low, "high": high, "window_ms": window_ms}
-    after = {"after_ms": -1, "after_nonce": 0}
-    while page := _run(_OUTCOMES, **values, **after).all():
-        yield page
-        after = {"after_ms": page[-1].decided_at_ms, "after_nonce": page[-1].nonce}
 
 
 def _number_offer(allocation: bytes, offers: list[int], room: int) -> int:

@@ -196,8 +196,5 @@ def _check_layer(connection: Connection, definition: Definition) -> None:
         held = other.definition.layer
         if held and other.name != definition.name and held.start < layer.end and layer.start < held.end:
             start, end = (f"{each:.{LAYER_DECIMALS}g}" for each in (held.start, held.end))
-            detail = (
-                f"{other.name!r} holds {start} to {end} of the layer {layer.name!r}."
-                " Pick a range outside that, or archive it."
-            )
-            raise Problem(409, "layer_overlap", detail, "layer")
+            fact = f"{other.name!r} holds {start} to {end} of the layer {layer.name!r}."
+            raise Problem(409, "layer_overlap", f"{fact} Pick a range outside that, or archive it.", "layer")

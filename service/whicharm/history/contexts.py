@@ -109,9 +109,8 @@ def start_model(connection: Connection, experiment: Experiment) -> None:
 def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit]:
     """Returns the models that have enough new trials, or any new data and a fit from before `stale_ms`."""
     inputs = experiments.c.version, progress.c.trials, progress.c.matured, progress.c.reward_statuses
-    query = select(
-        models.c.experiment_id, models.c.attempt, models.c.inputs, models.c.erasures, *inputs
-    ).where(
+    query = select(models.c.experiment_id, models.c.attempt, models.c.inputs, models.c.erasures, *inputs)
+    query = query.where(
         progress.c.experiment_id == models.c.experiment_id,
         experiments.c.id == models.c.experiment_id,
         progress.c.trials > 0,

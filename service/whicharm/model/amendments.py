@@ -165,13 +165,6 @@ def _narrows_range(old: MetricSource, new: MetricSource) -> bool:
     return low > old_low or high < old_high
 
 
-def needs_recount(old: Definition, new: Definition) -> bool:
-    return any(
-        (earlier.reward_range, earlier.window_seconds) != (later.reward_range, later.window_seconds)
-        for earlier, later in zip(old.all_metrics, new.all_metrics, strict=False)
-    )
-
-
 def check_end(new: Definition, now_ms: int) -> None:
     if _has_ended(new, now_ms):
         raise invalid("ends_at", "is in the past. To end an experiment now, conclude it.")

@@ -4,7 +4,7 @@ import secrets
 import zlib
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -134,23 +134,20 @@ class Experiment(Struct, dict=True):
     @cached_property
     def metrics(self) -> tuple[Metric, ...]:
         """The main metric, then the further ones."""
-        main = replace(
-            _metric_from(self.definition),
-            name=self.definition.metric,
-            planned_trials=self.definition.planned_trials,
-        )
+        definition = self.definition
+        main = _metric_from(definition, name=definition.metric, planned_trials=definition.planned_trials)
         if self.is_duel:
             main = replace(main, missing_reward=TIE)  # so that an unanswered duel favours neither
         further = (
-            replace(
-                _metric_from(fields),
+            _metric_from(
+                fields,
                 name=fields.name,
                 position=position,
                 since_ms=self.metrics_since_ms[position - 1],
                 is_public=fields.public,
                 tolerance=fields.guardrail.tolerance if fields.guardrail else None,
             )
-            for position, fields in enumerate(self.definition.metrics, 1)
+            for position, fields in enumerate(definition.metrics, 1)
         )
         return main, *further
 
@@ -164,7 +161,7 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def guardrails(self) -> list[Metric]:
-        return [metric for metric in self.metrics if metric.tolerance is not None]
+        return [metric for metric in self.metrics if metric.is_guardrail]
 
     @cached_property
     def longest_mark_ms(self) -> int:
@@ -190,9 +187,7 @@ class Experiment(Struct, dict=True):
         return None
 
 
-def _metric_from(fields: MetricSource) -> Metric:
+def _metric_from(fields: MetricSource, **rest: Any) -> Metric:
     low, high = fields.reward_range
-    window_ms = fields.window_seconds * 1000
-    return Metric(
-        low, high, fields.missing_reward, window_ms, fields.aggregate, fields.clip_rewards, fields.direction
-    )
+    rules = fields.aggregate, fields.clip_rewards, fields.direction
+    return Metric(low, high, fields.missing_reward, fields.window_seconds * 1000, *rules, **rest)

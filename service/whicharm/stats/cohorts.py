@@ -201,14 +201,10 @@ class Cohorts:
         undue = np.tensordot(weights, undue_share[:, None] * self._stacked[:, ::_SUMS], 1).swapaxes(0, 1)
         periods[::_SUMS] -= undue
         times_ms = mean_times(self.means_ms, sizes, firsts)
-        return WeighedCohorts(
-            Sums(*periods[:_SUMS]),
-            periods[_SUMS:],
-            np.add.reduceat(sizes, firsts),
-            times_ms,
-            undue[0].sum((0, -3)),
-            shares,
-        )
+        sums = Sums(*periods[:_SUMS])
+        inverse = periods[_SUMS:]
+        period_sizes = np.add.reduceat(sizes, firsts)
+        return WeighedCohorts(sums, inverse, period_sizes, times_ms, undue[0].sum((0, -3)), shares)
 
     def curve(self, now_ms: float) -> tuple[Floats, Floats]:
         """Returns the cumulative distribution of reward delays, late ones included, as (delays, shares)."""

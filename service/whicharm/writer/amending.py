@@ -4,9 +4,9 @@ from whicharm.history import experiments, jobs, ledgers
 from whicharm.history.database import Connection
 from whicharm.history.experiments import Author
 from whicharm.history.trials import last_time
-from whicharm.model import amendments
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, new_token
+from whicharm.model.metric import Metric
 from whicharm.reports.gain import estimate_gain
 from whicharm.writer.jobs.recount import start_recount
 from whicharm.writer.notices import notify_of_change, notify_of_state, request_announcement
@@ -16,13 +16,13 @@ def amend(
     connection: Connection, old: Experiment, definition: Definition, now_ms: int, author: Author
 ) -> None:
     """Stores the new definition, and starts any recount it needs. The caller holds the shard's lock."""
-    recounts = amendments.needs_recount(old.definition, definition)
     since_ms = old.state_since_ms if definition.state == old.definition.state else now_ms
-    generation = new_token() if recounts else old.generation
     metrics_since_ms = _metrics_since_ms(connection, old, definition, now_ms)
-    new = Experiment(old.id, generation, new_token(), definition, since_ms, metrics_since_ms)
+    new = Experiment(old.id, old.generation, new_token(), definition, since_ms, metrics_since_ms)
+    if not all(map(Metric.counts_like, old.metrics, new.metrics)):
+        new = Experiment(old.id, new_token(), new_token(), definition, since_ms, metrics_since_ms)
     experiments.replace(connection, old, new, now_ms, author)
-    if recounts:
+    if new.generation != old.generation:
         start_recount(connection, old, new, now_ms)
     # Whether a gain can be given depends on the policy and its floor.
     ledger = ledgers.read(connection, new, new.metric)

@@ -64,6 +64,7 @@ class Fitter:
                 self.round()
 
     def round(self) -> None:
+        """Refits each model that is due, unless another node claims it first."""
         with self._database.reading() as connection:
             due = contexts.refits_due(connection, self._clock(), self._clock() - _STALE_MS)
         for refit in due:

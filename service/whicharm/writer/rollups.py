@@ -93,12 +93,8 @@ class Rollups:
         """
         state, variants = self.progress[experiment.id], len(experiment.definition.variants)
         if contexts or disabled:
-            encoded = [
-                own.probabilities
-                if (own := contexts.get(trial.position))
-                else allocations[trial.allocation_id]
-                for trial in trials
-            ]
+            own = {position: context.probabilities for position, context in contexts.items()}
+            encoded = [own.get(trial.position) or allocations[trial.allocation_id] for trial in trials]
             shares, uses = np.nan_to_num(decode_allocations(encoded, variants)), np.ones(len(trials))
             for place, trial in enumerate(trials if disabled else ()):
                 shares[place, [each for each in disabled.get(trial.position, ()) if each < variants]] = 0

@@ -1,4 +1,4 @@
-"""Background work on one experiment at a time. `runner.py` lists the jobs."""
+"""Background work on one experiment at a time. Each job takes a `Turn`, and `runner.py` lists them."""
 
 from typing import NamedTuple
 
