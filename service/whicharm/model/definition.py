@@ -39,6 +39,7 @@ Moment = Annotated[datetime, Meta(tz=True)]
 Name = Annotated[str, Meta(pattern=validation.NAME)]
 _Weight = Annotated[float, Meta(ge=1e-6, le=1e6), means("Under `uniform`, shares are in proportion to it.")]
 _Payload = Annotated[Raw, means("Up to 16 KiB, returned with each decision.")]
+_Share = Annotated[float, Meta(ge=0, le=1)]
 _Window = Annotated[int, Meta(ge=1, le=MAX_WINDOW_SECONDS)]
 
 
@@ -60,8 +61,8 @@ class Layer(Struct, frozen=True, forbid_unknown_fields=True):
     """A share of the users, which no other experiment in the layer enrols."""
 
     name: Name
-    start: Annotated[float, Meta(ge=0, le=1)] = field(name="from")
-    end: Annotated[float, Meta(ge=0, le=1), means("The range leaves this end out.")] = field(name="to")
+    start: _Share = field(name="from")
+    end: Annotated[_Share, means("The range leaves this end out.")] = field(name="to")
 
     def __post_init__(self) -> None:
         # Rounded, so that a range which ends at 0.1 + 0.2 does not overlap one which starts at 0.3.
@@ -128,9 +129,7 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     public: Annotated[bool, _PUBLIC] = False
     goal: Annotated[Goal, means("`decide` gives up some reward for a sooner verdict.")] = "earn"
     min_share: Annotated[
-        float,
-        Meta(ge=0, le=1),
-        means("The least probability of each enabled variant; at most 1 divided by their number."),
+        _Share, means("The least probability of each enabled variant; at most 1 divided by their number.")
     ] = 0.0
     clip_rewards: _Clips = False
     aggregate: _Aggregate = "first"
@@ -144,14 +143,14 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         Meta(max_length=MAX_FEATURES),
         means("What to read of a `context`, and learn from."),
     ] = ()
-    traffic: Annotated[float, Meta(ge=0, le=1), means("The share of visitors enrolled.")] = 1.0
+    traffic: Annotated[_Share, means("The share of visitors enrolled.")] = 1.0
     layer: Annotated[Layer | None, means("Enrols only the users whose hash falls in this range.")] = None
     planned_trials: Annotated[
         Annotated[int, Meta(ge=1, le=10**12)] | None,
         means("Under `uniform`, the verdict takes one fixed-horizon look at so many trials."),
     ] = None
     tolerated_loss: Annotated[
-        float, Meta(ge=0, le=1), means("The expected loss, as a share of the rate, that is safe to ship.")
+        _Share, means("The expected loss, as a share of the rate, that is safe to ship.")
     ] = TOLERATED_LOSS
     ends_at: Annotated[
         Moment | None, means("When to conclude: on the leader if it is likely to beat the control.")
