@@ -91,7 +91,7 @@ def _comparison(
 
 
 def _split(outcomes: PastTest, weights: list[float] | None) -> Check:
-    """Checks for a sample ratio mismatch: against `weights`, or logged probabilities, or an even split."""
+    """Checks for a sample ratio mismatch against `weights`, else logged probabilities, else an even split."""
     if any(greatest > 1.001 * least for least, greatest in outcomes.probabilities.values()):
         message = (
             "The split changed while the test ran, as under a bandit, so these tests do not hold."

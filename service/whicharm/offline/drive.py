@@ -63,7 +63,7 @@ def arrivals(
     seconds: Callable[[], float] = time.monotonic,
     sleep: Callable[[float], None] = time.sleep,
 ) -> Iterator[int]:
-    """Yields the size of each batch of visitors, sleeping until it is due."""
+    """Yields batch sizes that add up to `decisions`. With `per_second`, it sleeps to keep to that pace."""
     limit = min(per_second // _PACED_BATCHES_A_SECOND, _BATCH_LIMIT) if per_second else _BATCH_LIMIT
     sent, due = 0, seconds()
     while sent < decisions:

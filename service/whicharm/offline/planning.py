@@ -64,9 +64,10 @@ class Plan(Struct):
 def sizes(
     tolerance: float | None, samples: int | None, delta: float, rates: list[float], span: float
 ) -> Plan:
-    """Returns the samples that `tolerance` needs, and the tolerance that `samples` give.
+    """Returns the samples needed to know a rate to ±`tolerance`, and the tolerance that `samples` give.
 
-    The figures by the Kullback-Leibler bound depend on the rate, and are for the worst of `rates`.
+    `delta` is the chance of a larger error, and `span` the width of the reward range. The
+    Kullback-Leibler figures depend on the rate, and are for the worst of `rates`.
     """
     plan = Plan(delta, tolerance, samples)
     if tolerance is not None:

@@ -21,9 +21,9 @@ _SNAPSHOT_GROWTH = 0.25
 
 
 class Rehearsal:
-    """Keeps in memory the sums that the service would keep for a group of runs, and makes their learner.
+    """Keeps in memory the sums that the service would keep for simulated runs, and builds their learner.
 
-    Arrays are (runs, segments, K), and times are counted in decisions.
+    Arrays are (runs, segments, variants), and times are counted in decisions.
     """
 
     def __init__(self, shape: tuple[int, ...], config: LearnerConfig) -> None:
@@ -36,9 +36,9 @@ class Rehearsal:
     def add_trials(
         self, at: float, offered: Bools, added: Sums, rewards: Floats, inverses: Floats | None = None
     ) -> int:
-        """Adds trials decided at time `at`, and returns the number of their offer.
+        """Adds the sums of trials decided at time `at`, and returns the index of the offer `offered`.
 
-        `rewards` counts each run's rewards that came with no delay. `inverses` are 1 / each probability.
+        `rewards` counts each run's undelayed rewards. `inverses` are 1 / each variant's probability.
         """
         offer = self._offers.number(offered)
         self.cohorts.make_room(offer + 1)
@@ -60,7 +60,7 @@ class Rehearsal:
         rewards: Floats,
         inverses: Floats,
     ) -> None:
-        """Adds delayed rewards, one for each entry. `places` are flat indices into (runs, segments, K)."""
+        """Adds delayed rewards, one per element. `places` are flat indices in (runs, segments, variants)."""
         runs, *cells = np.unravel_index(places, self.sums.trials.shape)
         in_cohorts = self.cohorts.index_of(decided * DECISION_MS), runs, offers, *cells
         for sums, where in ((self.cohorts.sums, in_cohorts), (self.sums, (runs, *cells))):
@@ -71,7 +71,7 @@ class Rehearsal:
         np.add.at(self.cohorts.counted_delays, (runs, bucket_of(delays * DECISION_MS)), 1)
 
     def learner(self, now: float, beaten: Bools | bool = False, for_report: bool = False) -> RatesLearner:
-        """Returns the learner that a worker would have now, or with `for_report` the one for a report."""
+        """Returns the learner that a worker would have now. With `for_report`, fits it as a report does."""
         config, now_ms = self._config, round(now * DECISION_MS)
         if for_report or now_ms >= self._snapshot_due_ms:
             self.cohorts.merge(now_ms)

@@ -27,7 +27,7 @@ class BaseRatePoint(Struct):
 def describe_base_rate(
     experiment: Experiment, cohorts: Cohorts, learner: RatesLearner, now_ms: int
 ) -> list[BaseRatePoint]:
-    """Returns the base rate in stretches of about equal trials, or nothing until there is enough for two."""
+    """Returns the base rate over time, as points of about equal trials; none if the data cannot fill two."""
     metric = experiment.metric
     if not cohorts.counted_delays.any():
         return []
@@ -55,9 +55,9 @@ def describe_base_rate(
 
 
 def _base_rates(points: Beta, learner: RatesLearner) -> Beta:
-    """Returns each point's successes and failures, had its trials got the whole run's mix of variants.
+    """Returns each point's successes and failures, adjusted to the whole experiment's mix of variants.
 
-    `points` has the counts as they were made: (points, segments, K).
+    `points` holds the unadjusted counts, with shape (points, segments, variants).
     """
     rates, trials = learner.posterior.rates, points.trials.clip(0)
     mix = trials.sum(0) + 1e-9

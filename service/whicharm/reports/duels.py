@@ -21,7 +21,7 @@ class Preference(Struct):
 
     @property
     def is_ahead(self) -> bool:
-        """Whether `variant` has more wins, with ties broken by name. A table shows only these rows."""
+        """Whether `variant` has more wins than `rival`. Names break ties, so one row of a pair is ahead."""
         return (self.wins, self.rival) > (self.losses, self.variant)
 
 

@@ -76,7 +76,7 @@ def export(
     user_ids: bool,
     through_ms: int,
 ) -> Iterator[bytes]:
-    """Yields the trials a page at a time, each in its own transaction, so a slow reader blocks nothing."""
+    """Yields the trials up to `through_ms`, a page per transaction, so a slow reader blocks nothing."""
     further = experiment.metrics[1:]
     is_shown = {"user_id": user_ids, "rival": experiment.is_duel}
     features = experiment.definition.features if user_ids else ()
@@ -194,5 +194,5 @@ _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"']*[=+\-@＝＋－＠])""")
 
 
 def guard(text: str) -> str:
-    """Puts an apostrophe where a spreadsheet would start a formula."""
+    """Prevents CSV injection: puts an apostrophe wherever a spreadsheet would start a formula."""
     return _FORMULA.sub(r"\1'", text)

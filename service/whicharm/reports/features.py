@@ -29,7 +29,7 @@ class FeatureReport(Struct):
 
 
 def feature_mistakes(main: MetricResults) -> dict[str, str]:
-    """Returns a message for each feature that the application sends wrongly."""
+    """Returns a message, by feature name, for each feature whose values the application sends wrongly."""
     return {
         name: main.fitted_model.mistakes[name].in_words(name)
         for name in main.experiment.definition.features

@@ -1,4 +1,4 @@
-"""What a report says of the gain over an even split, for one experiment and over all."""
+"""What a report says of the gain over an even split, for one experiment and summed over all experiments."""
 
 from typing import Annotated
 

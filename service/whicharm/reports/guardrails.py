@@ -1,4 +1,4 @@
-"""What one guardrail knows of each variant, and whether its events arrive."""
+"""Whether each variant harms a guardrail metric, and whether that metric's rewards are arriving."""
 
 from functools import cached_property
 
@@ -29,18 +29,18 @@ class GuardrailResults:
 
     @cached_property
     def fault(self) -> Check | None:
-        """The failed check that shows the guardrail to be blind, if there is one."""
+        """The first serious failed check, if any. It makes the guardrail blind: unable to detect harm."""
         checks = [*self.results.reward_checks, self._silence()]
         return next((check for check in checks if check and check.is_serious), None)
 
     @cached_property
     def share_judged(self) -> Floats:
-        """For each variant, the share of the needed trials that the guardrail has judged. 1 is enough."""
+        """Each variant's judged trials, as a share of those that the guardrail needs. 1 or more is enough."""
         return guardrails.share_judged(self.results.test, self._main.test, self._control)
 
     def trials_needed(self, variant: int) -> float:
-        """Forecasts the number of matured trials at which the guardrail will have judged the variant."""
-        # Before it has any of the variant's, the main metric's trials show how the traffic is split.
+        """Forecasts the matured trials, over all variants, at which this variant's `share_judged` is 1."""
+        # Until the guardrail has judged some of the variant's trials, go by the main metric's split.
         main = self._main.test
         test = self.results.test if self.share_judged[variant] else main
         share = guardrails.share_judged(test, main, self._control)[variant]
@@ -55,13 +55,13 @@ class GuardrailResults:
 
     @cached_property
     def cleared(self) -> Bools:
-        """The variants for which the guardrail rules harm out. A blind guardrail clears none."""
+        """Marks the variants for which harm is ruled out; none if the guardrail has a fault or no rewards."""
         found = guardrails.harm(self.results.test, self.metric, self._control, self._guardrail_count)
         can_see = self.has_rewards and not self.fault
         return np.asarray(found.ruled_out & can_see & ~self.looks_harmed & ~self.harmed)
 
     def _silence(self) -> Check | None:
-        """Checks for events that never came or have stopped, for all variants or for one."""
+        """Returns a failed check if rewards never came or have stopped, for all variants or for one."""
         stored, roster, progress = self.results.totals, self.results.roster, self.results.progress
         names, enabled, counted = roster.names, roster.enabled, stored.counted_rewards.sum(0)
         if not counted.any():
@@ -73,7 +73,7 @@ class GuardrailResults:
         zeros_ms = np.array([progress.zero_reward_trial_ms.get(variant, 0) for variant in roster.ids])
         for silence in filter(None, [events.stopped(), *events.stopped_alone(enabled)]):
             last_zero_ms = zeros_ms.max() if silence.variant is None else zeros_ms[silence.variant]
-            # An earlier zero shows nothing: a call that sent one for each trial may have broken since.
+            # A reward of zero shows that the call still works, unless it predates the silence.
             if last_zero_ms < silence.evident_ms:
                 return health.silent_guardrail(names, silence, self.metric)
         return None

@@ -106,14 +106,14 @@ class MetricResults:
         return verdict.winners(self.test, self.roster.enabled, self.experiment.is_lasting, late_rewards)
 
     def matured_posterior(self) -> Beta:
-        """Returns the posterior of the rates from matured trials alone, and so without a context model."""
+        """Returns the posterior of the rates from matured trials alone, ignoring any context model."""
         if self.progress.matured >= self.totals.counts.trials.sum() and self.model is None:
             return self.estimate.posterior
         learner = self._fitted(self.cohorts.earliest(self.progress.matured), model=None)
         return learner.estimate(self.roster.enabled).posterior
 
     def next_allocation(self, segment: int) -> Floats:
-        """Returns each variant's share of the next draws. With a model, it is the latest visitors' mean."""
+        """Returns each variant's share of the next draws (with features, the mean over recent visitors)."""
         definition, enabled = self.experiment.definition, self.roster.enabled
         if definition.state != "running":
             return np.asarray(np.equal(self.roster.ids, self.experiment.default), float)

@@ -34,7 +34,7 @@ class MetricReport(Struct):
 
 
 def describe_metric(results: MetricResults, leader: int, guardrail: GuardrailResults | None) -> MetricReport:
-    """Returns a further metric's report. It compares with the control and the main metric's `leader`."""
+    """Reports a further metric, comparing each variant with the control and the main metric's `leader`."""
     metric, names, counts = results.metric, results.roster.names, results.totals.counts
     trials, rewarded = counts.trials.sum(0), counts.rewarded.sum(0)
     variants = [

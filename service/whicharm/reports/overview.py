@@ -16,7 +16,7 @@ from whicharm.reports.report import Results
 from whicharm.reports.verdict import Verdict, describe_verdict
 
 EXPERIMENTS_A_PAGE = 25
-# A recommendation takes milliseconds, so only so many experiments are ranked by theirs, and only so often.
+# A rank needs a recommendation, which takes milliseconds. So only the busiest are ranked, and it is cached.
 RANKED = 100
 _RANK_LASTS_MS = 60_000
 _URGENT = ("fix_setup", "ship", "safe_to_ship")
@@ -40,7 +40,7 @@ class ExperimentSummary(NamedTuple):
 
     @property
     def rank(self) -> int:
-        """The experiment's urgency, from 0: an action to take comes first, then a warning, then the rest."""
+        """The sort key, lowest first: experiments that need action, those with a warning, then the rest."""
         if self.recommendation.action in _URGENT:
             return _URGENT.index(self.recommendation.action)
         has_failed = _is_live(self.definition.state) and not self.is_healthy
@@ -61,9 +61,9 @@ class Overview:
         self._ranks, self._lock = LRUCache[tuple[int, int, int], int](10 * RANKED), threading.Lock()
 
     def page(self, connection: Connection, state: str, text: str, number: int, now_ms: int) -> OverviewPage:
-        """Returns a page of the matching experiments, ordered by rank, then state, then name.
+        """Returns page `number` (from 1, capped at the last), ordered by rank, then state, then name.
 
-        A `number` past the end gives the last page.
+        It lists the experiments in `state` whose name contains `text`. An empty string matches all.
         """
         entries, states = experiments.entries(connection, state, text), get_args(State)
         live = [each for each in entries if each.trials and _is_live(each.state)]
@@ -88,7 +88,7 @@ class Overview:
         return OverviewPage(rows, number, pages, len(live) <= RANKED)
 
     def _rank(self, connection: Connection, entry: Entry, now_ms: int) -> int:
-        # The id staggers the ends, so that the ranks are not all renewed by one request.
+        # Adding the id staggers the expiry times, so that the ranks are not all renewed by one request.
         key = entry.id, entry.version, (now_ms + entry.id) // _RANK_LASTS_MS
         with self._lock:
             rank = self._ranks.get(key)

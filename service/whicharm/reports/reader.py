@@ -1,4 +1,4 @@
-"""Everything that can be asked of the history, for routes and commands alike."""
+"""The read-only queries on the history that the HTTP routes and the commands share."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
@@ -50,7 +50,7 @@ class ExperimentDetail(NamedTuple):
     regret: Regret
     curve: Curve
     changes: list[experiments.Change]
-    holds: dict[str, Hold]  # by the variants that may not be shipped
+    holds: dict[str, Hold]  # by name, for each variant that may not be shipped
     choice: str  # the variant to conclude on, if it must end now
 
 

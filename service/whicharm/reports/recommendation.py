@@ -1,4 +1,4 @@
-"""The one recommendation, for the API, the command line, the dashboard and webhooks alike."""
+"""Recommends what to do with an experiment. The API, commands, dashboard and webhooks all use this."""
 
 import math
 from typing import Annotated, Literal
@@ -62,7 +62,7 @@ class Adviser:
         is_proven = self._main.winners.named[main.leader]
         is_safe = bool(outlook and loss is not None and outlook.is_safe)
         hold = self._shipping.hold(main.leader)
-        # Until the main metric has decided, it is no news that a guardrail has not.
+        # A guardrail that only lacks data is not worth mentioning until the main metric has decided.
         if hold and (is_proven or is_safe or hold.cause not in ("unjudged", "unheard")):
             return self._held(hold, loss)
         in_doubt = [each.name for each in features if each.matters is None or each.matters_at(PROBABLY)]
@@ -168,12 +168,12 @@ class Adviser:
         return Recommendation("wait", None, state, loss, days)
 
     def _days_until_judged(self, variant: int) -> float | None:
-        """Forecasts the days until every guardrail has judged the variant."""
+        """Forecasts the days until every guardrail has judged enough of the variant's trials."""
         unjudged = (each for each in self._guardrails if each.share_judged[variant] < 1)
         return self._days_until_matured([(each.results, each.trials_needed(variant)) for each in unjudged])
 
     def _days_until_matured(self, waits: list[tuple[MetricResults, float]]) -> float | None:
-        """Forecasts the days until each of these metrics has the number of matured trials given with it."""
+        """Forecasts the days until, for every (metric, count) in `waits`, that many trials have matured."""
         is_enrolling = self._definition.traffic and self._definition.state == "running"
         has_trials = all(trials <= each.totals.counts.trials.sum() for each, trials in waits)
         if not waits or not (is_enrolling or has_trials):

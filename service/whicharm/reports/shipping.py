@@ -42,7 +42,7 @@ class Shipping:
 
     @cached_property
     def fault(self) -> str | None:
-        """The message of the first serious check that has failed, of the main metric or a guardrail."""
+        """The message of the first serious failed health check on the main metric or a guardrail, if any."""
         for check in set_up_checks(self.main, self.progress):
             if check.is_serious:
                 return check.message
@@ -50,9 +50,9 @@ class Shipping:
         return next(blind, None)
 
     def hold(self, variant: int) -> Hold | None:
-        """Returns why the variant may not be advised or concluded on automatically, or None if it may.
+        """Returns why the variant may not be recommended or shipped automatically, or None if it may.
 
-        Keeping the control changes nothing for visitors, so it needs no evidence.
+        Keeping the control changes nothing for visitors, so it is held only if a guardrail has caught it.
         """
         if caught := self.caught(variant):
             return caught
@@ -71,7 +71,7 @@ class Shipping:
         return None
 
     def caught(self, variant: int) -> Hold | None:
-        """Returns a hold if a guardrail has ever shown the variant to do harm, even if it was overruled."""
+        """Returns a hold if a guardrail ever showed the variant to do harm, even if it was re-enabled."""
         harmed = _listed([each for each in self.guardrails if each.harmed[variant]])
         return Hold("caught", f"a guardrail has shown that it harms {harmed}") if harmed else None
 

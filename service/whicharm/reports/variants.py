@@ -68,7 +68,7 @@ def rates_in_units(results: MetricResults, estimate: Estimate, strata: slice) ->
 
 
 def describe_variants(main: MetricResults) -> tuple[list[VariantReport], list[SegmentReport]]:
-    """Returns the variants over all trials, and the segments, each with the variants over its own trials."""
+    """Returns a report of each variant over all trials, and a report of each segment."""
     trials, segments = main.totals.counts.trials.sum(-1), []
     strata = list(main.experiment.segments.values()) or [0]
     allocations = [main.next_allocation(stratum) for stratum in strata]

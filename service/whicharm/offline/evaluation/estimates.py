@@ -44,7 +44,7 @@ class WeightedSums:
         return int(self.products[0, 0])
 
     def mean(self, terms: Floats) -> tuple[float, float]:
-        """Returns the mean over the trials of `terms` · x, and its standard error."""
+        """Returns the mean and standard error of `terms` · x. `terms` is a vector such as `WEIGHT`."""
         mean = float(self.products[0] @ terms) / self.rows
         variance = float(terms @ self.products @ terms) / self.rows - mean**2
         return mean, math.sqrt(max(variance, 0) / max(self.rows - 1, 1))
@@ -58,9 +58,9 @@ def terms_of(
     probabilities: Floats,
     model: Floats,
 ) -> Floats:
-    """Returns each trial's vector x, as `WeightedSums` defines it: (5, trials).
+    """Returns each trial's vector x, as `WeightedSums.products` defines it, with shape (5, trials).
 
-    `offers` gives each trial's row of `allocations`, and `model` each variant's predicted reward.
+    `offers` is each trial's row in the target's `allocations`. `model` is each variant's predicted reward.
     """
     weights = allocations[offers, variants] / probabilities
     robust = (allocations @ model)[offers] + weights * (rewards - model[variants])
@@ -146,7 +146,7 @@ def whole_trials(size: float) -> int:
 
 
 def _too_thin(sums: WeightedSums, size: float) -> str | None:
-    """Returns why the log cannot support an estimate, if so. `size` is the effective sample size."""
+    """Returns why the log cannot support an estimate, or None. `size` is the effective sample size."""
     if (starved := sums.starved / sums.rows) > MAX_STARVED_SHARE:
         return (
             f"{starved:.0%} of this policy's decisions go to variants that had probability 0 at the time. "
@@ -171,12 +171,12 @@ def _normal(mean: float, error: float) -> Interval | None:
 
 
 def _interval(sums: WeightedSums, rate: float, size: float) -> Interval:
-    """Returns a 95% interval for the self-normalised estimate `rate`, rescaled.
+    """Returns a 95% Wilson interval, in rescaled rewards, for the self-normalised estimate `rate`.
 
-    It is Wilson's, which suits rare rewards, for the number of 0-or-1 trials that would vary as much.
+    Wilson's suits rare rewards. Its n is the number of Bernoulli trials whose mean has the same variance.
     """
     observed = (sums.mean(WEIGHTED_REWARD - rate * WEIGHT)[1] / sums.mean(WEIGHT)[0]) ** 2
-    # The observed variance is far too low when, by luck, no heavy trial was rewarded.
+    # The observed variance is far too low when, by luck, no trial with a large weight was rewarded.
     squares = float(REWARD @ sums.products @ WEIGHTED_REWARD / (sums.products[0] @ WEIGHT))
     variance = max(observed, (squares - rate**2) / size) + sums.replay_variance
     spread = rate * (1 - rate)

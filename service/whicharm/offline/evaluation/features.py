@@ -1,6 +1,6 @@
-"""Whether features would have paid: the context model against the same model with none, on one log.
+"""Estimates what features would have added, by replaying a log's context model with and without them.
 
-Both learn from all the earlier rows and are scored on the later ones, so every figure is out of sample.
+Both replays learn from earlier rows and are scored on later ones, so every figure is out of sample.
 """
 
 import math
@@ -44,7 +44,7 @@ class _ModelReplay:
     def score(self, rows: slice, rates: Floats) -> Floats:
         """Scores the model on these rows, then refits it. Returns each row's doubly robust estimate.
 
-        `rates` is the reward predicted for each variant.
+        `rates` is that estimate's baseline: each variant's predicted reward, rescaled.
         """
         log, offers = self._log, self._log.offers[rows]
         learner = ContextLearner(LearnerConfig(Policy("tuned_thompson")), Knowledge(model=self.model))

@@ -1,4 +1,4 @@
-"""Logged trials, as the off-policy estimates take them."""
+"""A log of trials, as arrays: the input of the off-policy estimates."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _EPOCH_ROWS = 200_000
 
 @dataclass(frozen=True)
 class LoggedEpoch:
-    """The consecutive trials that one allocation would have served. The fields are as in `Log`."""
+    """Consecutive logged trials over which a policy would keep its allocations. Fields are as in `Log`."""
 
     variants: NDArray[np.intc]
     rewards: Floats  # rescaled

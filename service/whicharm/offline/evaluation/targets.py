@@ -1,4 +1,4 @@
-"""The target policies of an off-policy estimate: those whose reward is estimated from another's log."""
+"""Target policies: those whose reward is estimated from trials that another policy logged."""
 
 import math
 from typing import Protocol
@@ -43,8 +43,8 @@ class Always:
 class Replay:
     """A learning policy, replayed on the log several times by rejection sampling.
 
-    It sees a trial with chance min(1, its own probability / the logged one). So it never learns from more
-    trials of a variant than it would have made itself.
+    It learns from a trial with chance min(1, its probability of that variant / the logged probability).
+    So, on average, it sees no more trials of a variant than it would have made itself.
     """
 
     def __init__(
@@ -72,6 +72,6 @@ class Replay:
         return allocations
 
     def missed_share(self, wanted: Floats) -> float:
-        """Returns the largest share of any variant's `wanted` trials that the log could not supply."""
+        """Returns the largest share of a variant's `wanted` trials, (replays, K), that the log lacked."""
         seen = self._service.sums.trials.mean((0, 1))
         return float(np.max(1 - (seen + 1) / (wanted.mean(0) + 1), initial=0))

@@ -21,8 +21,6 @@ _USUAL_RATE = 0.04
 
 
 class AudienceSample(NamedTuple):
-    """Visitors drawn from an audience."""
-
     contexts: Contexts
     chances: Floats  # of a success: (visitors, K)
 
@@ -37,10 +35,10 @@ class Audience:
 
 
 def shop(case: Case) -> Audience:
-    """Returns a made-up shop's visitors, who convert at about 4%, and four variants.
+    """Returns a made-up shop's visitors, who convert at about 4%, and four variants. The cases are:
 
-    - useless: the first variant is the best for everyone.
-    - base: the same, but some kinds of visitor convert more than others. That holds below too.
+    - useless: the first variant is the best for everyone, and no feature affects the rate.
+    - base: the first variant is still the best, but (as in all cases below) features move the base rate.
     - category: each device has its own best variant.
     - number: one variant suits large baskets, one small ones, and one those in between.
     - junk: `category`, with three more features that no model should try to learn from.

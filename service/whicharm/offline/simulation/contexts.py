@@ -22,7 +22,7 @@ _COHORTS = 100
 
 
 class ContextWorld(World):
-    """One run, in which the audience takes the place of the scenario's rates. Arrays have a row per decision.
+    """One run on visitors from `audience`, ignoring `scenario.rates`. Arrays have a row per decision.
 
     Regret is measured against the best variant on offer for each visitor.
     """
@@ -99,9 +99,9 @@ class ContextWorld(World):
         self._even_split_regrets[rows] = np.nanmean(gaps, 1)
 
     def _weighted(self, rewards: Floats, delays: Floats) -> tuple[Floats, Floats]:
-        """Returns the latest rows' trials and successes, discounted for age and for rewards not yet due.
+        """Returns each trial's weight and its reward so far. Both decay; the weight also allows for delay.
 
-        `writer/sample.py` does this for the service, where each trial has its own share and not its cohort's.
+        Trials come oldest first. Unlike `writer/sample.py`, this discounts for delay by cohort, not by trial.
         """
         ages = np.arange(len(rewards), 0, -1.0)
         decayed = delay.decay(ages, self.half_life)

@@ -15,9 +15,9 @@ from whicharm.stats.sums import Counts, Sums
 
 
 class DuelWorld(World):
-    """Every duel is answered at once. Regret is NaN unless some variant is at least as good as every other.
+    """Duels that are answered with no delay. Regret is NaN if every variant loses to some other.
 
-    `preferences[i, j]` is the chance that i is preferred to j. Being shown first adds `first_bias` to it.
+    `preferences[i, j]` is the chance that i is preferred to j. It rises by `first_bias` if i comes first.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class DuelWorld(World):
         self.true_winner = np.asarray(((preferences > 0.5) | ~self._is_pair).all(-1))
         self.true_gain[:] = np.nan  # preferences earn nothing
         unbeaten = (preferences >= 0.5).all(-1)
-        # Showing a variant costs as much as the best is preferred to it.
+        # A variant's regret is the chance that the best variant is preferred to it, less one half.
         self._gaps = preferences[unbeaten.argmax()] - 0.5 if unbeaten.any() else np.full(count, np.nan)
 
     def learner(self, now: int, beaten: Bools) -> Learner:

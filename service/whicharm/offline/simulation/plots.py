@@ -19,7 +19,7 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 def plot_regret(
     path: Path, scenarios: list[Scenario], played: Sequence[tuple[str, Runs, Floats | None]]
 ) -> None:
-    """Plots the regret of each policy in `played`, which holds its name, its runs and any proved bound.
+    """Saves a plot of regret to `path`. `played` holds each policy's name, runs and any proved bound.
 
     Bounds lie far above the measured regret, so they get a second panel with a log scale.
     """

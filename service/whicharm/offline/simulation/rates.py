@@ -14,7 +14,7 @@ from whicharm.stats.sums import Sums
 
 
 class RatesWorld(World):
-    """Has `runs` runs of each of the scenario's experiments. Arrays are (runs, segments, K)."""
+    """Plays each of the scenario's experiments `runs` times. Arrays are (all runs, segments, variants)."""
 
     def __init__(
         self, scenario: Scenario, config: LearnerConfig, runs: int, rng: np.random.Generator
@@ -72,7 +72,7 @@ class RatesWorld(World):
         ]
 
     def _record(self, at: float, shares: Floats, trials: Floats, successes: Floats) -> Sums:
-        """Tells the service of trials decided at time `at`, and holds back any delayed rewards.
+        """Adds trials decided at time `at` to the `Rehearsal`, and keeps any delayed rewards for `deliver`.
 
         Returns the trials' sums as they will be once the window has closed.
         """

@@ -18,7 +18,7 @@ _ORDER_SHAPE = 2.0
 
 @dataclass(frozen=True)
 class Scenario:
-    """Times are shares of the run. `rates` is empty if an audience or preferences take its place."""
+    """Times and delays are fractions of `decisions`. `rates` is empty when simulating contexts or duels."""
 
     rates: Floats  # chances of a success: (experiments, K), or (experiments, segments, K) with equal segments
     decisions: int
@@ -39,7 +39,7 @@ class Scenario:
         return plain and not np.any(self.delay) and (self.eligible, self.last_joins) == (1, 0)
 
     def chances(self, rates: Floats, decision: float) -> Floats:
-        """Returns the chances of a success at this decision: `rates`, moved by any periods and drift."""
+        """Returns the success chances at this decision: `rates`, or the current period's, after drift."""
         progress = decision / self.decisions
         if self.periods:
             rates = np.broadcast_to(self.periods.at(progress), rates.shape)

@@ -16,7 +16,7 @@ from whicharm.stats.frame import Block, Frame
 
 
 class Stretch(NamedTuple):
-    """Consecutive decisions, within one epoch and with no checkpoint before their end."""
+    """Consecutive decisions within one epoch. A checkpoint can fall only at their end."""
 
     start: int
     end: int
@@ -40,7 +40,7 @@ class Scorer:
         self.gain_covered = np.full(world.runs, np.nan)
 
     def add(self, stretch: Stretch) -> None:
-        """Holds trials that have just been served until they mature."""
+        """Queues a stretch that has just been served, until `mature` takes it."""
         self._unmatured.append(stretch)
         if stretch.is_checkpoint:
             self.checkpoint = next_checkpoint(stretch.end, self._world.variants, self.test.planned)

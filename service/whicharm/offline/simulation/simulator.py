@@ -17,7 +17,7 @@ CURVE_POINTS = 50
 # Runs are played in groups of about this many pairs of variants, which bounds the memory.
 _PAIRS_AT_ONCE = 40_000
 
-# Is called with each further number of decisions played, to move a progress bar.
+# A progress callback. It gets the number of decisions played since its last call.
 Advance = Callable[[float], object] | None
 
 
@@ -46,7 +46,7 @@ def curve_decisions(decisions: int) -> Floats:
 
 
 class Simulation:
-    """Plays all the runs of a world in step. Without `analyse` it skips verdict and gain, and is quicker."""
+    """Plays all of a world's runs together. Without `analyse`, it may skip verdict and gain, for speed."""
 
     def __init__(self, world: World, analyse: bool = True) -> None:
         self.world = world
@@ -62,7 +62,7 @@ class Simulation:
         return self.results()
 
     def stretches(self) -> Iterator[Stretch]:
-        """Plays the runs, pausing after each stretch of decisions, once all matured trials are judged.
+        """Plays the runs, and yields each stretch of decisions after judging the trials matured by its end.
 
         To follow a simulation, loop over this and read `learner`, `allocation`, `scorer` and `world`.
         """

@@ -97,7 +97,7 @@ class ContextSummary(Struct):
 
 
 def by_size(experiments: Iterable[Rates], template: Scenario) -> list[Scenario]:
-    """Returns scenarios for these experiments. Steady ones share a scenario if they have as many variants."""
+    """Groups experiments into scenarios by number of variants. One whose rates change gets its own."""
     groups, moving = defaultdict(list), []
     for rates in experiments:
         if len(rates.shares) > 1:

@@ -15,7 +15,7 @@ from whicharm.stats.frame import Block, Frame
 
 
 class World(ABC):
-    """The truth behind a group of runs, and what the service has heard of it. Times count decisions."""
+    """The true rates of a group of runs, and the data that their learner has. Times are in decisions."""
 
     true_winner: Bools  # (..., K): marks the variant that is better than every other, if there is one
 
@@ -46,27 +46,27 @@ class World(ABC):
 
     @abstractmethod
     def serve(self, start: int, end: int, allocation: Allocation) -> Iterable[Block | Frame]:
-        """Draws these decisions and adds to the totals. Returns the trials as they will be once matured."""
+        """Plays these decisions, adding to regret and true gain. Returns the trials with final outcomes."""
 
     def new_ledger(self) -> Ledger:
         return Ledger(self.variants, (self.runs,), planned=self.scenario.planned_trials)
 
     def epoch_end(self, start: int) -> int:
-        """Returns when an allocation that is computed at `start` has to be replaced."""
+        """Returns the decision at which the epoch that begins at `start` ends."""
         return start + epoch_length(start)
 
     def steady_until(self, now: int) -> int:
-        """Returns the furthest decision that one call of `serve` may reach."""
+        """Returns the decision up to which the rates are steady. One call of `serve` may not pass it."""
         return self.scenario.decisions
 
     def enabled(self, now: int) -> Bools:
         return np.ones(self.variants, bool)
 
     def deliver(self, now: float) -> None:  # noqa: B027
-        """Tells the service of the rewards that have arrived by now, if the world holds any back."""
+        """Adds the delayed rewards that have arrived by `now` to the data that the learner sees."""
 
     def late_rewards(self) -> Floats | None:
-        """Returns the worth of each variant's rewards that came after their window; None if none can."""
+        """Returns each variant's sum of rewards that missed the window; None if this world has no delays."""
         return None
 
 
