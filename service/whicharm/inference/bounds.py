@@ -19,9 +19,9 @@ def hoeffding_tolerance(samples: int, delta: float) -> float:
 
 
 def kl_samples(rate: float, tolerance: float, delta: float) -> int:
-    """Returns the samples needed by the Chernoff (KL) bound, which beats Hoeffding's for a known rate.
+    """Returns the samples that keep the mean within `tolerance` of a known `rate`, by the Chernoff bound.
 
-    Of the two sides, above and below the rate, it takes the one that needs more.
+    `delta` bounds the chance of straying further, on each side separately.
     """
     sides = [mean for mean in (rate - tolerance, rate + tolerance) if 0 <= mean <= 1]
     divergence = min((_kl(mean, rate) for mean in sides), default=math.inf)
@@ -30,7 +30,7 @@ def kl_samples(rate: float, tolerance: float, delta: float) -> int:
 
 
 def kl_tolerance(rate: float, samples: int, delta: float) -> float:
-    """Returns how far the mean of the samples may stray from a known rate, by the Chernoff (KL) bound."""
+    """Inverts `kl_samples`: returns the tolerance that `samples` samples achieve."""
     if rate in (0, 1):
         return 0.0
     budget = -math.log(delta) / samples
@@ -44,9 +44,9 @@ def kl_tolerance(rate: float, samples: int, delta: float) -> float:
 
 
 def regret_bound(policy: Policy, rates: Floats, decisions: Floats) -> Floats | None:
-    """Returns the policy's proved bound on expected regret after each number of `decisions`, if any.
+    """Returns the policy's proved bound on expected regret after each number of `decisions`, or None.
 
-    It assumes steady rates and no floor.
+    It assumes that the variants' true `rates` are steady, and that there is no floor.
     """
     gaps = (rates.max() - rates)[rates < rates.max()]
     steps = np.maximum(np.asarray(decisions, dtype=float), 1)[..., None]
@@ -65,7 +65,7 @@ def lai_robbins(rates: Floats, decisions: Floats) -> Floats:
 
 
 def worst_case(variants: int, decisions: int) -> float:
-    """Returns √(KT ln T), the order of the worst regret over all gaps, without its constant."""
+    """Returns √(KT ln T): the order of the worst-case regret for K variants and T decisions."""
     return math.sqrt(variants * decisions * math.log(decisions))
 
 

@@ -1,4 +1,4 @@
-"""The classic tests of a finished A/B test. They are valid for one look, at a size that was fixed before."""
+"""The classic tests of a finished A/B test. Valid only if run once, at a sample size fixed in advance."""
 
 import math
 from collections.abc import Sequence
@@ -56,10 +56,10 @@ class Difference(NamedTuple):
 
 
 def two_proportions(variant: Sample, control: Sample) -> Difference:
-    """Returns the pooled z-test, which is Pearson's χ² with no continuity correction.
+    """Compares two rates by the pooled z-test, which is Pearson's χ² with no continuity correction.
 
     The intervals combine each rate's Wilson interval: Newcombe's method for the difference, and Donner and
-    Zou's for the lift. Unlike Wald's, they hold only possible values.
+    Zou's for the lift. Unlike Wald intervals, they contain only possible values.
     """
     pooled = (variant.total + control.total) / (variant.trials + control.trials)
     error = math.sqrt(pooled * (1 - pooled) * (1 / variant.trials + 1 / control.trials))
@@ -129,7 +129,7 @@ def _difference(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Returns Holm's adjusted p-values, with which ALPHA bounds the chance of any false finding."""
+    """Returns Holm-adjusted p-values, in the order given. They control the family-wise error rate."""
     order = np.argsort(p_values)
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
@@ -137,5 +137,5 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def split_p_value(trials: Floats, expected: Floats) -> float:
-    """Returns the chance of counts this far from the expected ones, by Pearson's χ²."""
+    """Returns the p-value of Pearson's χ² test of the variants' `trials` against the `expected` counts."""
     return float(special.chdtrc(len(trials) - 1, ((trials - expected) ** 2 / expected).sum()))

@@ -19,7 +19,7 @@ class GainEstimate(NamedTuple):
 
 
 class GainSums:
-    """Running sums for the gain, in rescaled rewards. Each array has the shape of the simulated runs."""
+    """Running sums of the total gain, in rescaled rewards. `shape` is () or that of the simulated runs."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.trials = np.zeros(shape)
@@ -30,7 +30,7 @@ class GainSums:
 
     @property
     def variance(self) -> Floats:
-        """The larger of the observed and the expected variance, since rare variants make the first low."""
+        """The larger of the observed and expected variance: the observed is too low for rare variants."""
         return np.asarray(np.maximum(self.observed_variance, self.expected_variance))
 
     def add(self, trials: Block | Frame, forecast: Forecast) -> None:
@@ -55,8 +55,8 @@ class GainSums:
     def has_floor(self, promised: float, variants: int) -> Bools:
         """Returns whether every variant's probability was high enough for the gain's interval to hold.
 
-        That must be so both in the log and by the floor that the definition `promised`. Going by the log
-        alone would give an interval only to the runs that were lucky.
+        Both the lowest logged probability and the definition's floor, `promised`, must be high enough.
+        Checking the log alone would give an interval only to lucky runs.
         """
         needed = np.minimum(1 / variants, 0.5 / np.sqrt(variants * np.maximum(self.trials, 1))) * 0.999
         enough: Bools = np.minimum(self.lowest_probability, promised) >= needed

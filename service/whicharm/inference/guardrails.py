@@ -17,23 +17,23 @@ FALSE_STOP_RATE = 0.05
 _FALSE_SUSPICION_RATE = 0.05
 # A guardrail has not judged a variant on fewer matured trials than this, of it and of the control.
 LEAST_TRIALS = 100
-# The most that a guardrail needs of the main metric's evidence. One with a longer window never has it all.
+# The largest share of the main metric's overlap that a guardrail needs: with a longer window, it always lags.
 MOST_SHARE = 0.5
 _SHARES = MOST_SHARE * 0.9 ** np.arange(130)[:, None]
 
 
 class Harm(NamedTuple):
-    """Which variants are proven worse than the control, and which are proven not to be. Each is (..., K)."""
+    """Masks (..., K) of the variants proven to trail the control by over, or by under, the tolerance."""
 
     shown: Bools
     ruled_out: Bools
 
 
 def harm(test: SequentialTest, metric: Metric, control: int, guardrails: int) -> Harm:
-    """Tests each variant against the control, allowing for the guardrail's tolerance.
+    """Tests each variant against the slot `control`, allowing for the guardrail's tolerance.
 
-    It reads the confidence sequence of variant − (1 ± tolerance) × control from the guardrail's test.
-    `guardrails` is how many share the error rate.
+    It reads the confidence sequence of variant − (1 ± tolerance) × control from the guardrail's `test`.
+    The error rate is split among the experiment's `guardrails` guardrails and the variants.
     """
     rows = slice(control, control + 1)
     scores = test.pairs.totals(rows)
@@ -47,10 +47,10 @@ def harm(test: SequentialTest, metric: Metric, control: int, guardrails: int) ->
 def looks_harmed(
     test: SequentialTest, cohorts: Cohorts, metric: Metric, control: int, guardrails: int
 ) -> Bools:
-    """Returns the variants that a one-sided z-test finds worse than the control.
+    """Returns a mask of the variants that a one-sided z-test finds worse than the tolerance allows.
 
-    It tests the judged trials, and also all trials so far. That is no proof, since it is read again and
-    again. So it holds a variant back, and disables none.
+    It tests the judged trials, and separately all trials so far; either may find harm. A repeated z-test is
+    no proof, so the result only delays shipping a variant, and never disables it.
     """
     views = _against(test, control), _so_far(cohorts, metric, control)
     z = -ndtri(_FALSE_SUSPICION_RATE / (len(views) * guardrails))
@@ -61,10 +61,10 @@ def looks_harmed(
 
 
 def share_judged(test: SequentialTest, main: SequentialTest, control: int) -> Floats:
-    """Returns, for each variant, the share of the needed trials that a guardrail's test has judged.
+    """Returns each variant's evidence in the guardrail's `test`, as a share of what it needs (1 is enough).
 
-    The guardrail needs as many trials beside the control as it takes to prove the variant's present lead on
-    the main metric: what was enough to show a gain gets the same chance to show a harm.
+    It needs the overlap with the control that would prove its present lead in `main`, the main metric's test,
+    but at most `MOST_SHARE` of its overlap there. It and the control also need `LEAST_TRIALS` trials each.
     """
     score, variance, overlap, _ = _against(main, control)
     proves = -score * _SHARES > boundary(variance * _SHARES, RHO * main.dispersion**2, main.alpha)
@@ -74,12 +74,12 @@ def share_judged(test: SequentialTest, main: SequentialTest, control: int) -> Fl
 
 
 def _against(test: SequentialTest, control: int) -> Scores:
-    """Returns the control's scores against each variant."""
+    """Returns `Scores` with i the control and j each variant: a positive score means the control leads."""
     return Scores(*(sums[0] for sums in test.pairs.totals(slice(control, control + 1))))
 
 
 def _so_far(cohorts: Cohorts, metric: Metric, control: int) -> Scores:
-    """Returns the control's Mantel-Haenszel scores against each variant, on all trials, matured or not.
+    """Returns `Scores` like `_against`, but by Mantel-Haenszel on all trials, matured or not.
 
     Trials are compared only within one cohort, offer and segment, so they have had equal time for a reward.
     """
@@ -94,7 +94,10 @@ def _so_far(cohorts: Cohorts, metric: Metric, control: int) -> Scores:
 
 
 def _past_tolerance(scores: Scores, metric: Metric) -> tuple[Floats, Floats]:
-    """Returns by how much the control's lead exceeds the tolerated lead, and the variance of that."""
+    """Returns the control's score less the score that the tolerance allows, and that excess's variance.
+
+    The excess is a sum over trials, not a rate: about overlap × (control's lead − tolerated lead).
+    """
     tolerance = metric.tolerance or 0
     # The control's rate times the overlap, measured from the user's 0. It is negative where more is worse.
     level = scores.level + scores.overlap * metric.worst / metric.unit

@@ -29,7 +29,7 @@ class Check(Struct):
     is_serious: Annotated[bool, means("Whether it has failed so that the results cannot be trusted.")] = False
 
     def within(self, metric: str) -> str:
-        """Returns the message with the name of the further metric that it is about."""
+        """Returns the message, prefixed with the name of the further metric that it is about."""
         return f"In {metric!r}, {self.message}"
 
 
@@ -92,9 +92,9 @@ def capped_rewards(names: list[str], capped: Floats, rewarded: Floats) -> Check:
 
 
 def _worst_share(names: list[str], some: Floats, rewards: Floats) -> tuple[float, str]:
-    """Returns the highest share of rewards that are in `some`, overall or for one variant, and its words.
+    """Returns the highest ratio `some` / `rewards`, overall or of one variant, and a phrase that states it.
 
-    A share that rests on fewer than `_MIN_EVENTS` such rewards counts as 0.
+    Both arrays are counts by variant. A ratio counts as 0 where `some` is below `_MIN_EVENTS`.
     """
     some, rewards = np.append(some.sum(), some), np.append(rewards.sum(), rewards)
     shares = np.where(some >= _MIN_EVENTS, some / np.maximum(rewards, 1), 0)
@@ -104,7 +104,7 @@ def _worst_share(names: list[str], some: Floats, rewards: Floats) -> tuple[float
 
 
 def further_metrics(checks: dict[str, list[Check]], is_blind: bool) -> Check:
-    """Combines the further metrics' checks into one. Its failure is serious only if a guardrail is blind."""
+    """Merges the further metrics' checks, keyed by metric. `is_blind`: some guardrail may be missing harm."""
     failed = [check.within(name) for name in checks for check in checks[name] if not check.ok]
     fine = "Few rewards of the further metrics are late or capped."
     return Check("metric_rewards", not failed, " ".join(failed) or fine, is_serious=is_blind)
@@ -193,7 +193,7 @@ def no_rewards(rewards: int, trials: int, matured: int, metric: Metric) -> Check
 
 
 def stopped_rewards(cohorts: Cohorts, metric: Metric, now_ms: float) -> Check:
-    """Checks that rewards still come: it fails on a silence too long for even a steep fall in the rate."""
+    """Fails if rewards have been absent for longer than even a steep fall in the rate would explain."""
     if silence := Events(cohorts, metric, now_ms).stopped():
         message = (
             f"Rewards have stopped: the last {silence.trials:,.0f} trials that are due have none"
@@ -204,12 +204,12 @@ def stopped_rewards(cohorts: Cohorts, metric: Metric, now_ms: float) -> Check:
 
 
 def _is_silence_bad(metric: Metric) -> bool:
-    """Returns false if having no reward is the best outcome, as with errors, so that silence may be real."""
+    """Returns false if the missing reward is the best outcome, as with errors: silence is then normal."""
     return metric.missing < 1
 
 
 def comparable_rates(highest: str, beaten_by: str | None) -> Check:
-    """Checks that the variant with the highest `rate` has not been beaten in the sequential test."""
+    """Fails if `highest`, the variant with the highest rate, has been beaten in the sequential test."""
     if beaten_by is None:
         return Check("comparable_rates", True, "The judged trials do not contradict the rates.")
     message = (

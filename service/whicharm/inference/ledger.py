@@ -8,7 +8,7 @@ from whicharm.stats.frame import Block, Frame
 
 
 class Ledger:
-    """Hands the same trials to every accumulator. At `test.checkpoint` trials, call `test.judge`."""
+    """Adds the same trials to every accumulator. Callers must call `test.judge` at each `test.checkpoint`."""
 
     def __init__(
         self, variants: int, runs: tuple[int, ...] = (), segments: int = 1, planned: int | None = None

@@ -1,7 +1,8 @@
 """Compares each pair of variants on concurrent trials only, so that drift favours neither.
 
-Given that a trial went to i or j, it went to j with chance q = pⱼ/(pᵢ+pⱼ). So Z, which is q(r − c) for i's
-trials and −(1 − q)(r − c) for j's, has the mean q(1 − q)(μᵢ − μⱼ) for any c fixed beforehand.
+Let p be the variants' probabilities, μ their true rates, r a trial's outcome and c any forecast of r. A trial
+that went to i or j went to j with chance q = pⱼ/(pᵢ+pⱼ). Its score Z is q(r − c) if it went to i, and
+−(1 − q)(r − c) if to j. So Z has the mean q(1 − q)(μᵢ − μⱼ).
 """
 
 from typing import NamedTuple
@@ -20,7 +21,7 @@ _PAIRS_AT_ONCE = 100_000
 
 
 def boundary(variance: Floats, rho: Floats | float, alpha: float) -> Floats:
-    """Returns Robbins's normal-mixture boundary for a running sum with this variance.
+    """Returns Robbins's normal-mixture boundary for a running sum. `rho` tunes where it is tightest.
 
     A sum of mean 0 crosses it with a chance of about alpha, however often it is checked.
     """
@@ -36,7 +37,7 @@ class Scores(NamedTuple):
     level: Floats  # its mean is the overlap times μᵢ
 
     def per_overlap(self, sums: Floats) -> Floats:
-        """Divides by the overlap. Gives NaN for a pair that was never served side by side."""
+        """Returns `sums` / overlap, which turns a score into a difference of rates. NaN if no overlap."""
         return sums / np.where(self.overlap > 0, self.overlap, np.nan)
 
 
@@ -50,7 +51,7 @@ class Differences(NamedTuple):
 
 
 class PairwiseScores:
-    """Running sums for each pair, (segments, ..., K, K). Cell i, j has i's trials while j was on offer."""
+    """Running sums, (segments, ..., K, K). Cell (i, j) sums over i's trials in which j was also on offer."""
 
     def __init__(self, segments: int, shape: tuple[int, ...]) -> None:
         square = (*shape, shape[-1])
@@ -99,9 +100,9 @@ class PairwiseScores:
         self.centre[0] += overlap * pooled_rate
 
     def own_rates(self) -> tuple[Floats, Floats]:
-        """Returns each variant's rate and its variance, from its comparison with one other variant.
+        """Returns each variant's rate and that estimate's variance, over its trials beside one other variant.
 
-        That is the variant beside which it ran the most. Both figures are NaN if it never ran beside any.
+        The other variant is the one that it overlaps most. Both figures are NaN if it overlaps none.
         """
         scores, variants = self.totals(), np.arange(self.proven.shape[-1])
         pairs = variants, np.where(variants[:, None] == variants, 0, scores.overlap).argmax(-1)
@@ -168,9 +169,9 @@ class PairwiseScores:
     def margin(
         self, variance: Floats, dispersion: Floats, alpha: float, rows: slice, is_one_look: bool = False
     ) -> Floats:
-        """Returns the size that a score must pass to count as a difference, with error rate alpha.
+        """Returns the size that a score must pass to count as a difference, with error rate `alpha`.
 
-        The rate holds over any number of looks, or with `is_one_look` for a single planned one.
+        `alpha` holds however often the test is run, or with `is_one_look` for a single planned test.
         """
         if is_one_look:
             usual = -ndtri(alpha / 2) * np.sqrt(variance)
@@ -183,7 +184,7 @@ class PairwiseScores:
         return np.asarray(np.maximum(usual, weight * np.log(2 / alpha)))
 
     def _both_ways(self, rows: slice) -> tuple[Floats, ...]:
-        """Returns each pair's score, overlap, level and two variances, adding j's trials to i's."""
+        """Combines cells (i, j) and (j, i) into (score, overlap, level, observed and expected variance)."""
         own = self.score[..., rows, :]
         overlap, centre, observed, expected = (
             sums[..., rows, :] + sums.mT[..., rows, :]

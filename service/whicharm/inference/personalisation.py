@@ -19,7 +19,7 @@ class Personalisation(NamedTuple):
 
 
 class PersonalisationSums:
-    """Running sums of what the policy earned over each variant served alone, in rescaled rewards."""
+    """For each variant, running sums of the policy's gain over serving only it, in rescaled rewards."""
 
     def __init__(self, variants: int) -> None:
         self.stacked = np.zeros((4, variants))
@@ -38,10 +38,9 @@ class PersonalisationSums:
         self._expected_variance += (residual**2 * (inverse - 1)).sum(0)
 
     def result(self, trials: int) -> Personalisation | None:
-        """Returns the gain over the best single variant, with its 95% interval.
+        """Returns the total gain over the best single variant, with its 95% interval.
 
-        Only a variant that was on offer in every one of the `trials` can be that one. None if there is no
-        such variant.
+        Only variants that could be drawn in all `trials` trials are candidates. None if there are none.
         """
         if not trials or not (always := self._possible == trials).any():
             return None

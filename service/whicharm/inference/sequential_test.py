@@ -1,4 +1,4 @@
-"""The sequential test, which says which variant has beaten which, however often it is read.
+"""The sequential test of which variant has beaten which. It is valid however often it is read.
 
 The service and the simulator both add trials up to `checkpoint`, then call `judge`. Checkpoints and forecasts
 depend on nothing but the order of the trials, so one history always gives one verdict.
@@ -18,7 +18,7 @@ _FIRST_CHECKPOINT = 20
 
 
 def next_checkpoint(judged_trials: int, variants: int, planned: int | None = None) -> int:
-    """Returns the trial count at which to judge next: 2% more, clamped so steps are neither tiny nor huge."""
+    """Returns the trial count at which to judge next: about 2% more, or `planned` if that comes first."""
     step = min(max(10 * variants, judged_trials // 50), max(20_000, 100 * variants))
     checkpoint = judged_trials + step if judged_trials else _FIRST_CHECKPOINT
     return planned if planned and judged_trials < planned < checkpoint else checkpoint
@@ -68,7 +68,7 @@ class SequentialTest:
 
     @property
     def rarer_outcomes(self) -> Floats:
-        """The successes, or the failures if those are fewer, with amounts converted to 0-or-1 rewards."""
+        """The total successes, or failures if fewer, as an equivalent number of 0-or-1 rewards."""
         rarer = np.minimum(self.successes.sum(-1), (self.trials - self.successes).sum(-1))
         return np.asarray(rarer / self.dispersion[..., 0])
 
@@ -90,9 +90,9 @@ class SequentialTest:
         self.forecast = Forecast.of(Sums(*self.served.sum(1)))
 
     def judge(self, earlier_look: Bools | None = None) -> None:
-        """Tests every pair on the trials so far, and takes the planned look if it is due.
+        """Tests every pair sequentially. At exactly `planned` trials, also runs the fixed-horizon z-test.
 
-        After a recount the look is taken again. It can then only confirm the pairs that `earlier_look` found.
+        When trials are recounted, pass the earlier `pairs.beats` as `earlier_look`, to retest only those.
         """
         self.take_stock()
         self.pairs.judge(self.dispersion, self.alpha)

@@ -1,7 +1,6 @@
-"""Finds where a metric's events are missing by more than chance explains.
+"""Finds silences: runs of trials with no event, longer than chance explains.
 
-An event is a reward other than the missing reward. Amounts are converted to an equivalent number of 0-or-1
-events.
+An event is a reward other than the metric's missing reward. Amounts count as (Σx)²/Σx² events.
 """
 
 from functools import cached_property
@@ -16,8 +15,7 @@ from whicharm.stats.cohorts import Cohorts
 FALSE_ALARM_RATE = 0.001
 # A trial's reward is overdue at the age by which this share of the rewards has come.
 _DUE_SHARE = 0.99
-# A silence of all variants is judged by the rate of the last so many events, allowing that it may have
-# fallen this far.
+# A silence of all variants is tested against `_FALL` times the rate over the last `_LAST_EVENTS` events.
 _LAST_EVENTS, _FALL = 50, 0.2
 
 
@@ -25,7 +23,7 @@ class Silence(NamedTuple):
     """A run of trials that have had no event, although their rewards should have come by now."""
 
     trials: float
-    evident_ms: int  # when those were decided that put it beyond chance
+    evident_ms: int  # the decision time of the cohort that made the silence significant
     variant: int | None = None  # None if it is of all variants
 
 
@@ -39,7 +37,7 @@ class Events:
         self._events: Floats = np.divide(total**2, squares, out=np.zeros(total.shape), where=squares > 1e-12)
 
     def stopped(self) -> Silence | None:
-        """Returns the silence of all variants together, if even a steep fall in rate cannot explain it."""
+        """Returns the current silence of all variants, or None if a steep fall in rate could explain it."""
         served, by_cell = self._trials.sum(1), self._events.sum(1)
         if not (events := by_cell.sum((1, 2))).any():
             return None
@@ -54,8 +52,8 @@ class Events:
     def stopped_alone(self, enabled: Bools) -> list[Silence]:
         """Returns a silence for each variant whose events have stopped while the others' went on.
 
-        The silence must be long both in the variant's trials and in the others' events. So neither a fall in
-        the base rate nor a surge in another variant is taken for one.
+        The silence must be long, measured both in the variant's trials and in the others' events. So neither
+        a fall in the base rate nor a surge in another variant is mistaken for a silence.
         """
         trials, events = self._trials.sum((1, 2)), self._events.sum((1, 2))
         is_silent = np.cumsum(events[::-1], 0)[::-1] == 0
@@ -75,7 +73,7 @@ class Events:
         return [silence for silence in found if silence]
 
     def should_have_come(self, enabled: Bools) -> Bools:
-        """Returns the variants that would surely have had an event by now, at the others' rate."""
+        """Returns a mask of the variants that would almost surely have had an event if all had one rate."""
         _, surprise = self._shares_of_events(enabled)
         return np.asarray(surprise.sum(0) > np.log(enabled.sum() / FALSE_ALARM_RATE))
 
@@ -90,9 +88,9 @@ class Events:
         return (events * shares).sum((1, 2)), (events * surprise).sum((1, 2))
 
     def _if_overdue(self, is_evident: Bools, trials: Floats, variant: int | None = None) -> Silence | None:
-        """Returns a Silence if the cohort that made it significant is old enough to have had its rewards.
+        """Returns a Silence if its first significant cohort is old enough to have had its rewards.
 
-        `is_evident` and `trials` cover only the latest cohorts, which are the silent ones.
+        `is_evident` (the silence is significant by then) and `trials` have an entry for each silent cohort.
         """
         if not is_evident.any():
             return None

@@ -1,4 +1,4 @@
-"""Works out what concluding without a proof could lose, and how many more trials a decision may take.
+"""The stopping rule: the expected loss from shipping an unproven leader, and the trials still needed.
 
 Everything here is on matured trials alone. Leading axes, if any, are simulated runs.
 """
@@ -36,7 +36,7 @@ _NODES, _WEIGHTS = ((_ROOTS + 1) / 2) ** 2, _ROOT_WEIGHTS * (_ROOTS + 1) / 2
 
 
 class StoppingRule(NamedTuple):
-    """What the stopping rule needs of a definition."""
+    """The settings from an experiment's definition that the stopping rule uses."""
 
     metric: Metric
     enabled: Bools
@@ -52,12 +52,12 @@ class StoppingRule(NamedTuple):
 class _Gaps(NamedTuple):
     """The leader's lead over each variant, as a normal distribution. Arrays are (..., K), rescaled."""
 
-    mean: Floats  # infinite unless it is a rival; NaN if it was never served beside the leader
-    error: Floats
+    mean: Floats  # infinite for the leader and disabled variants; NaN if never served beside the leader
+    error: Floats  # standard error
     rate: Floats  # the leader's, as `_from_zero` gives it
 
     def expected_loss(self) -> Floats:
-        """Returns the expected loss from concluding on the leader, as a share of its rate.
+        """Returns the expected loss from shipping the leader, as a share of the leader's rate.
 
         It takes the gaps to be independent, which can only raise the result.
         """
@@ -70,7 +70,7 @@ class _Gaps(NamedTuple):
     def projected(self, growth: float) -> "_Gaps":
         """Returns the gaps to expect once there is `growth` times as much evidence.
 
-        An estimate moves as its error shrinks: its expected square grows by what the variance loses.
+        Each variance is divided by `growth`, and the variance removed is added to the squared mean.
         """
         error = np.where(np.isinf(self.mean), 0, self.error)
         return _Gaps(np.sqrt(self.mean**2 + error**2 * (1 - 1 / growth)), error / growth**0.5, self.rate)
@@ -79,8 +79,8 @@ class _Gaps(NamedTuple):
 def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float = 1) -> float:
     """Forecasts, before an experiment starts, the trials until its leader is proven or safe to ship.
 
-    It assumes an even split, and one variant that is better than the rest by `lift`. `spread` multiplies the
-    variance, for rewards that are amounts.
+    It assumes an even split, with one variant at `rate` × (1 + `lift`) and the rest at `rate`. `spread` is
+    the rewards' variance divided by rate × (1 − rate), so 1 for 0-or-1 rewards.
     """
     count, gap = int(rule.enabled.sum()), rate * lift
     trials = 10 * 1.05 ** np.arange(600)
@@ -93,7 +93,7 @@ def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float
 
 
 class Outlook:
-    """What concluding on the leader would risk, now and with more trials."""
+    """Whether the variant in slot `leader` is safe to ship now, and how many trials a decision needs."""
 
     def __init__(
         self, rule: StoppingRule, test: SequentialTest, posterior: Beta, leader: int | NDArray[np.intp]
@@ -126,7 +126,7 @@ class Outlook:
         return is_small & has_outcomes & is_past_look
 
     def trials_needed(self) -> Floats:
-        """Forecasts the matured trials at which the leader is proven or safe. NaN if it cannot tell."""
+        """Forecasts the total matured trials at which the leader is proven or safe. NaN if unknown."""
         rule, test, scores, rates = self._rule, self._test, self._scores, self._posterior.rates
         variances = rates * (1 - rates) / self._posterior.trials
         gaps = np.where(self._is_rival, self._leaders(rates) - rates, np.inf)
@@ -153,10 +153,9 @@ class Outlook:
         )
 
     def _expected_loss(self) -> Floats:
-        """Returns the expected loss from concluding on the leader, as a share of its rate.
+        """Returns the posterior mean of (best rate − leader's rate), as a share of the leader's rate.
 
-        The loss is the best rate less the leader's. Its posterior mean is the integral over x of the chance
-        that x lies between the two.
+        That mean is the integral over x of P(leader's rate < x < best rate).
         """
         (alpha, beta), enabled = self._posterior, self._rule.enabled
         low = betaincinv(self._leaders(alpha), self._leaders(beta), 1e-6)
@@ -173,13 +172,13 @@ class Outlook:
 
 
 def _from_zero(metric: Metric, rates: Floats) -> Floats:
-    """Returns rescaled rates measured from the user's 0, in units of the range. NaN if not positive."""
+    """Converts rescaled rates to the user's units, divided by the range's width. NaN unless positive."""
     distances = (metric.worst + rates * metric.unit) / metric.span
     return np.where(distances > 1e-9, distances, np.nan)
 
 
 def time_of_trial(cohorts: Cohorts, number: float, now_ms: float) -> float:
-    """Returns roughly when the experiment reached this number of trials, or will at its recent traffic."""
+    """Estimates when (in ms) trial `number` was decided, or will be at recent traffic. inf if never."""
     times_ms, trials = cohorts.growth(now_ms)
     if number <= trials[-1]:
         return float(np.interp(number, trials, times_ms))

@@ -1,7 +1,6 @@
 """Decides whether a variant has won, and which still might. `reports.verdict` puts that into words.
 
-Under a half-life the best variant is taken to change. `is_lasting` is then false, and no variant wins or is
-out.
+`is_lasting` is false under a half-life: the best variant may then change, so none wins or is ruled out.
 """
 
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from whicharm.policies import Bools, Floats
 
 
 class Winners(NamedTuple):
-    """Each array is (..., K), and true for one variant of a run at most."""
+    """Masks (..., K) of the winner, if any: `named` if it may be announced, and otherwise `withheld`."""
 
     named: Bools
     # Has beaten the others within the window, but perhaps only because their rewards come later.
@@ -21,10 +20,10 @@ class Winners(NamedTuple):
 
 
 def winners(test: SequentialTest, enabled: Bools, is_lasting: bool, late_rewards: Floats) -> Winners:
-    """Returns the variant that has beaten every other, as named or as withheld.
+    """Finds the variant that has beaten every other enabled variant.
 
-    It is withheld if a rival's late rewards would close half of the gap. `late_rewards` is what each
-    variant's late rewards are worth in all, rescaled.
+    It is withheld if counting late rewards would close over half of its lead on some rival. `late_rewards` is
+    what the rewards that came after the window would add to each variant's total, rescaled.
     """
     proven, withheld = test.winners(enabled) & is_lasting, np.zeros(late_rewards.shape, bool)
     if (places := np.flatnonzero(proven.reshape(-1, len(enabled)).any(0))).size:
@@ -35,6 +34,6 @@ def winners(test: SequentialTest, enabled: Bools, is_lasting: bool, late_rewards
 
 
 def contenders(test: SequentialTest, enabled: Bools, is_lasting: bool) -> Bools:
-    """Returns the enabled variants that none has beaten. All enabled ones if that leaves none."""
+    """Returns a mask of the enabled, unbeaten variants, or of all enabled variants if none is unbeaten."""
     unbeaten = enabled & ~test.beaten(enabled)
     return unbeaten if is_lasting and unbeaten.any() else enabled

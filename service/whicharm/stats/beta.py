@@ -1,4 +1,4 @@
-"""Counts of successes and failures, as a Beta distribution takes them, and how rewards become such counts."""
+"""Beta distributions of the variants' rates, their priors, and the conversion of rewards to Beta counts."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _LOG_CHANCES = -(np.log(_STRENGTHS / PRIOR_OUTCOMES) ** 2) / 4
 
 
 class Beta(NamedTuple):
-    """Counts, possibly fractional, with or without a prior's. The last axis of each array is the variant."""
+    """Success and failure counts: fractional, and perhaps including a prior. The last axis is the variant."""
 
     successes: Floats
     failures: Floats
@@ -56,26 +56,26 @@ class Beta(NamedTuple):
         return Beta(self.successes.sum(axis, keepdims=True), self.failures.sum(axis, keepdims=True))
 
     def take(self, index: int | slice, axis: int) -> "Beta":
-        """Indexes both arrays along one axis. `axis` is negative, since it is counted from the end."""
+        """Indexes both arrays along `axis`, which must be negative."""
         place = (..., index, *[slice(None)] * (-axis - 1))
         return Beta(self.successes[place], self.failures[place])
 
     def moved(self, odds_ratio: Floats, rates: Floats) -> "Beta":
-        """Returns counts of the same precision, with the odds of `rates` multiplied by `odds_ratio`."""
+        """Multiplies the counts' odds by `odds_ratio`. Keeps `precision` if `rates` are the counts' own."""
         growth = 1 + rates * (odds_ratio - 1)
         return Beta(self.successes * growth, self.failures * (growth / odds_ratio))
 
     def typical(self, strength: Floats | float) -> "Beta":
-        """Pools the variants' counts, capping each at `strength` rarer outcomes so that none dominates."""
+        """Sums the variants' counts, each shrunk to under `strength` rarer outcomes so none dominates."""
         pooled = self.sum().plus((1, 1))
         return self.times(1 / (1 + self.trials * (pooled.rarer / pooled.trials / strength))).sum()
 
     def prior(
         self, seed: "Beta | tuple[float, float]" = (0.5, 0.5), strength: Floats | float = PRIOR_OUTCOMES
     ) -> "Beta":
-        """Returns a prior centred on the variants' typical rate, worth up to `strength` rarer outcomes.
+        """Returns a prior centred on the variants' `typical` rate, worth up to `strength` rarer outcomes.
 
-        `seed` is added to the counts first, so that there is a rate even with no data.
+        `seed` is added to the pooled counts, so that there is a rate even with no data.
         """
         typical = self.typical(strength).plus(seed)
         return typical.times(np.minimum(strength / typical.rarer, 1))
@@ -98,7 +98,7 @@ class Beta(NamedTuple):
         )
 
     def candidates(self, values: Floats) -> Floats:
-        """Puts candidate values along a new first axis, so that they broadcast against the counts."""
+        """Reshapes the 1-D `values` to (n, 1, ..., 1), to broadcast along a new first axis of the counts."""
         return values.reshape(-1, *[1] * self.successes.ndim)
 
     def log_chance(self, after: "Beta") -> Floats:
@@ -108,20 +108,19 @@ class Beta(NamedTuple):
 
 
 def outcomes(sums: Sums, missing: float) -> Beta:
-    """Returns successes and failures, with a trial that has no reward worth the missing reward.
+    """Converts sums to successes and failures. A trial with no reward counts as `missing` of a success.
 
-    Delay-weighted trials are only an expectation, so rewards that come early can make a count negative.
+    `sums.total` must be Σ(reward − missing). A count can be negative if the trials are delay-weighted.
     """
     successes = missing * sums.trials + sums.total
     return Beta(successes, sums.trials - successes)
 
 
 def trial_worth(sums: Sums, missing: float) -> Floats:
-    """Returns how many 0-or-1 trials each of a variant's trials counts as: more if rewards vary less.
+    """Returns how many 0-or-1 trials one trial of each variant is worth: 1 / `dispersion`, so at least 1.
 
-    The sums are (..., segments, K). It goes by the variant's variance or the pooled one, whichever is larger.
-    A variant's own variance includes one more reward at the far end of the range, which may simply not have
-    come yet.
+    `sums` is (..., segments, K). Uses the larger of the pooled dispersion and the variant's own. The latter
+    includes one imagined reward of 0 or 1, whichever is further from the mean, in case such rewards are rare.
     """
     counts = outcomes(sums, missing).clipped()
     squares = missing**2 * counts.trials + 2 * missing * sums.total + sums.squares

@@ -24,7 +24,7 @@ from whicharm.stats.sums import Packed, Sums
 _SPAN = 0.25
 # A period may hold this share of the trials before it.
 _PERIOD_GROWTH = 0.05
-# It may always hold a 200th of all trials, or 100 trials, so that there are fewer than 100 periods.
+# A period may always hold a 200th of all trials, or 100 trials, so that there are fewer than 100 periods.
 _FIRST_PERIODS = 200
 _LEAST_PERIOD_TRIALS = 100
 # Trials this close in time share one update.
@@ -33,7 +33,7 @@ _SUMS = len(Sums._fields)
 
 
 class Arrival(IntEnum):
-    """What an update adds to the histograms of reward delays."""
+    """How an update's reward arrived, which decides the delay histogram that counts it."""
 
     NOTHING = 0
     COUNTED = 1
@@ -42,7 +42,7 @@ class Arrival(IntEnum):
 
 
 class Update(msgspec.Struct, gc=False):
-    """What some trials, or one reward, add to the cohorts. It is cheap to store, and is folded in later."""
+    """What some trials, or one reward, add to the cohorts. It is stored until `Cohorts.fold` applies it."""
 
     decided_at_ms: int
     offer: int
@@ -100,11 +100,11 @@ class Cohorts:
 
     @property
     def sums(self) -> Sums:
-        """Views that can be added to, each (cohorts, ..., offers, strata, K)."""
+        """The sums as writable views, each (cohorts, ..., offers, strata, K)."""
         return Sums(*self._stacked.swapaxes(0, 1)[:_SUMS])
 
     def inverse_sums(self) -> Floats:
-        """Returns views of Σ1/p and Σx/p, where p is a trial's probability. The first call allocates them."""
+        """Returns writable views of Σ1/p and Σx/p (p: a trial's probability), allocated on first use."""
         if self._stacked.shape[1] == _SUMS:
             self._stacked = np.concatenate([self._stacked, np.zeros_like(self._stacked[:, :2])], 1)
         return self._stacked.swapaxes(0, 1)[_SUMS:]
@@ -121,11 +121,11 @@ class Cohorts:
         return cohorts
 
     def growth(self, now_ms: float) -> tuple[Floats, Floats]:
-        """Returns times up to now, and how many trials had been decided by each."""
+        """Returns the cumulative number of trials over time, up to now, as (times_ms, trials)."""
         return np.append(np.minimum(self.starts_ms, now_ms), now_ms), np.append(0, np.cumsum(self._sizes()))
 
     def open(self, times_ms: Floats, trials: Floats, now_ms: float) -> None:
-        """Adds empty cohorts for the times that no cohort covers. `trials` is how many come at each time."""
+        """Adds empty cohorts for `times_ms` after the latest cohort. `trials[n]` come at `times_ms[n]`."""
         # Cohorts that a wrong clock put in the future must not keep new ones from opening before them.
         is_future = self.starts_ms > now_ms
         is_later = (times_ms > self.means_ms.max(initial=-np.inf)) | (
@@ -143,7 +143,7 @@ class Cohorts:
             self._stacked = np.insert(self._stacked, before, 0, axis=0)
 
     def make_room(self, offers: int) -> None:
-        """Pads the sums with zeros, so that they have at least that number of offers."""
+        """Pads the sums' axis of offers with zeros, to a length of at least `offers`."""
         if (more := offers - self._stacked.shape[-3]) > 0:
             leading = [(0, 0)] * (self._stacked.ndim - 3)
             self._stacked = np.pad(self._stacked, [*leading, (0, more), (0, 0), (0, 0)])
@@ -179,7 +179,7 @@ class Cohorts:
         self.merge(now_ms)
 
     def merge(self, now_ms: float) -> None:
-        """Joins neighbouring cohorts that have become narrow for their age, and fit in one period."""
+        """Joins neighbouring cohorts that together span little time for their age, and fit in one period."""
         sizes = self._sizes()
         if len(firsts := self._groups(self.starts_ms, sizes, now_ms)) < len(sizes):
             self.starts_ms, self.means_ms = self.starts_ms[firsts], mean_times(self.means_ms, sizes, firsts)
@@ -232,7 +232,7 @@ class Cohorts:
         return trials
 
     def _sizes(self) -> Floats:
-        """Returns each cohort's mean number of trials over the simulated runs, and never quite 0."""
+        """Returns each cohort's number of trials, averaged over any simulated runs. Always above 0."""
         trials = self._trials()
         sizes: Floats = np.abs(trials.mean(tuple(range(trials.ndim - 1)))) + 1e-9
         return sizes
@@ -240,7 +240,7 @@ class Cohorts:
     def _groups(self, starts_ms: Floats, sizes: Floats, now_ms: float, earlier: float = 0) -> list[int]:
         """Splits cohorts into groups that may be merged, and returns the index at which each starts.
 
-        A group must be narrow for its age, and fit in one period. `earlier` trials precede these cohorts.
+        A group spans at most `_SPAN` of its age, and fits in one period. `earlier` counts preceding trials.
         """
         starts, counts = starts_ms.tolist(), (earlier + np.cumsum(sizes)).tolist()
         firsts, before = [0], earlier

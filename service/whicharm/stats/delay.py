@@ -12,12 +12,11 @@ _WIDTHS_MS = np.diff(EDGES_MS)
 
 
 def arrivals(rewards: Floats, trials: Floats, lived: Floats, prior: float) -> Floats:
-    """Estimates the distribution of reward delays, allowing for trials too young to have had a long one.
+    """Estimates each delay bucket's share of the rewards, allowing for right-censoring of young trials.
 
-    Returns each delay bucket's share of the rewards, scaled to sum to 1 at the oldest age seen. `rewards` is
-    a histogram (..., buckets), `trials` is (..., cohorts), and `lived` is `passed` of the cohorts' ages.
-    A bucket's rate is its rewards over the trials old enough to have reached it. The buckets share `prior`
-    pseudo-rewards, and each gets pseudo-trials, so that one reward in a thin bucket cannot dominate.
+    `rewards` is a histogram of delays (..., buckets), `trials` is (..., cohorts), and `lived` is
+    `passed(cohort ages)`. A bucket's rate is its rewards divided by the trials old enough to have reached it,
+    smoothed by pseudo-trials and `prior` pseudo-rewards in all. The shares up to the oldest age sum to 1.
     """
     pseudo_trials = (trials.sum(-1, keepdims=True) + 1) / (rewards.sum(-1, keepdims=True) + 1)
     rates = (rewards + prior / BUCKETS) / (trials @ lived + pseudo_trials)
@@ -30,7 +29,7 @@ def bucket_of(delays_ms: Floats) -> NDArray[np.intp]:
 
 
 def passed(ages_ms: Floats) -> Floats:
-    """Returns, for each age, the share of each delay bucket that lies below it. Bucket 0 always gets 1."""
+    """Returns (..., buckets): the fraction of each delay bucket that an age has passed. Bucket 0 gets 1."""
     shares: Floats = np.clip((ages_ms[..., None] - EDGES_MS[:-1]) / _WIDTHS_MS, 0, 1)
     shares[..., 0] = 1
     return shares

@@ -1,4 +1,4 @@
-"""Matured trials, and a forecast of their outcomes: what the verdict, gain and personalisation all take."""
+"""The inputs of a ledger's accumulators: matured trials, and a forecast of their outcomes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Self
@@ -48,16 +48,16 @@ class Frame(NamedTuple):
             yield Block(allocation, sums, int(self.strata[rows[0]]))
 
     def as_block(self) -> Block:
-        """Returns a block with a leading axis of single trials."""
+        """Returns the trials as one Block of (trials, K) arrays, with a row for each trial and no strata."""
         served = self.is_served
         sums = Sums(*(served * self.outcomes[:, None] ** power for power in range(3)))
         return Block(self.probabilities, sums)
 
 
 class Forecast(NamedTuple):
-    """What the judged trials predict of the next outcomes. Accumulators subtract it to take out noise.
+    """The next trials' expected outcomes, which accumulators subtract as a control variate.
 
-    That adds no bias, because it is fixed at the checkpoint before the trial.
+    It adds no bias, because it is computed only from trials up to the previous checkpoint.
     """
 
     pooled_rate: Floats  # (..., 1): over all variants

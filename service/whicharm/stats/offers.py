@@ -1,4 +1,4 @@
-"""Numbers an experiment's offers. An offer is the set of variants that a request could get.
+"""Gives a number to each of an experiment's offers: the sets of variants that requests could get.
 
 Each offer has a base rate of its own, since different offers may go to different kinds of visitor.
 """
@@ -26,9 +26,9 @@ class Offers:
         return len(self._known)
 
     def number(self, offered: Bools) -> int:
-        """Returns the number of the offer that a mask by slot describes.
+        """Returns the number of the offer `offered`, a mask by slot, and registers the offer if it is new.
 
-        Once there is no room for a new offer, it gets the number of the most similar known one.
+        Once there is no room, a new offer gets the number of the most similar known offer.
         """
         bits = int.from_bytes(np.packbits(offered, bitorder="little").tobytes(), "little")
         if bits not in self._known and len(self) < self._room:

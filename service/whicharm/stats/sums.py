@@ -14,8 +14,8 @@ Ints = NDArray[np.intp]
 class Sums(NamedTuple):
     """The sufficient statistics of rescaled rewards x. The last axis of each array is the variant.
 
-    While trials may still be waiting, x is a reward's excess over the missing reward, so that a trial with
-    no reward adds nothing. For matured trials it is the reward itself.
+    In cohorts and `Counts.sums`, x is the reward less the metric's missing reward, so that a trial with no
+    reward adds 0. In blocks and ledgers, which hold only matured trials, x is the outcome itself.
     """
 
     trials: Floats
@@ -51,7 +51,7 @@ class Counts(NamedTuple):
     squares: Floats
 
     def sums(self, missing: float) -> Sums:
-        """Returns the counts as `Sums`, in which each reward is measured from the missing reward."""
+        """Returns the `Sums` of x = reward − `missing`, where `missing` is the rescaled missing reward."""
         excess = self.successes - missing * self.rewarded
         return Sums(self.trials, excess, self.squares - missing * (self.successes + excess))
 
