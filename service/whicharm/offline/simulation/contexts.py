@@ -101,7 +101,7 @@ class ContextWorld(World):
     def _weighted(self, rewards: Floats, delays: Floats) -> tuple[Floats, Floats]:
         """Returns each trial's weight and its reward so far. Both decay; the weight also allows for delay.
 
-        Trials come oldest first. Unlike `writer/sample.py`, this discounts for delay by cohort, not by trial.
+        Trials come oldest first. Unlike the writer, this discounts for delay by cohort, not by trial.
         """
         ages = np.arange(len(rewards), 0, -1.0)
         decayed = delay.decay(ages, self.half_life)
