@@ -12,7 +12,7 @@ from whicharm.policies import Floats, Goal, Policy
 
 
 class LearnerConfig(NamedTuple):
-    """The service takes it from a definition, and the simulator builds its own. Arrays are by slot."""
+    """A learner's settings, from a definition or from the simulator. Arrays are indexed by variant slot."""
 
     policy: Policy
     goal: Goal = "earn"
@@ -22,7 +22,7 @@ class LearnerConfig(NamedTuple):
     half_life_ms: float | None = None
     priors: Floats | None = None  # (K, 2): each variant's own alpha and beta, or NaN
     guardrail_control: int | None = None  # the control's slot, if guardrails compare the others with it
-    weights: Floats | float = 1.0  # of a fixed split
+    weights: Floats | float = 1.0  # each variant's weight in a fixed split
     rival_strata: Sequence[int] = ()  # in a duel, the stratum in which each variant is the rival
 
     @classmethod

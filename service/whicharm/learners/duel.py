@@ -1,4 +1,4 @@
-"""The learner of a duel: which pairs to show, what their answers say, and how the test takes them.
+"""The learner of a duel: picks the pairs to show, estimates preferences, and feeds the sequential test.
 
 Arrays of pairs are (..., K, K), by the variant shown first and then the one shown second.
 """
@@ -22,7 +22,7 @@ from whicharm.stats.sums import Sums
 
 
 class Preferences(NamedTuple):
-    """Answers over both orders. Cell i, j is for i against j, and a tie is half a win for each."""
+    """Wins and ties of i against j, at [i, j], whichever was shown first. A tie is also half a win each."""
 
     wins: Floats
     ties: Floats
@@ -44,7 +44,7 @@ class Preferences(NamedTuple):
         return np.asarray(betainc(1 + self.wins.mT, 1 + self.wins, 0.5))
 
     def probability_best(self, offered: Bools) -> Floats:
-        """Returns each offered variant's chance of beating every other, scaled to sum to 1."""
+        """Returns each offered variant's product of chances of beating each rival, scaled to sum to 1."""
         # As logarithms, since in a ring of preferences every product can be tiny.
         logs = (np.log(np.maximum(self.chances_ahead, 1e-300)) * _rivals(offered)).sum(-1)
         logs = np.where(offered, logs, -np.inf)
@@ -63,7 +63,7 @@ class Preferences(NamedTuple):
 
 @dataclass(frozen=True)
 class _PairwiseEstimate(Estimate):
-    """Ranks variants head to head. A variant's rate is only its share of wins against the field."""
+    """Ranks variants head to head, not by rate. A rate here is the mean share of wins over rivals."""
 
     preferences: Preferences
 
@@ -110,7 +110,7 @@ class DuelLearner(Learner):
         return Beta(self.preferences.wins.sum(-1), self.preferences.wins.sum(0))
 
     def _propose(self, request: AllocationRequest) -> Proposal:
-        """Double Thompson sampling: both variants are drawn by their chance of being best.
+        """Double Thompson sampling: each of the two variants is drawn by its chance of being best.
 
         Both orders are equally likely, as people favour the first. A shrinking share of the duels goes evenly
         to all pairs.
@@ -129,21 +129,21 @@ class DuelLearner(Learner):
 
 
 def _rivals(offered: Bools) -> Bools:
-    """Returns (K, K): whether j is on offer as a rival of i."""
+    """Returns a (K, K) mask, true at [i, j] if j is on offer and is not i."""
     return np.asarray(offered & ~np.eye(len(offered), dtype=bool))
 
 
 def _pairs(offered: Bools) -> Bools:
-    """Returns, for each arm, whether it shows two different variants that are on offer."""
+    """Returns a flat mask of length K², true at i·K + j if i and j differ and are both on offer."""
     return np.asarray(offered[:, None] & _rivals(offered)).ravel()
 
 
 def pair_blocks(answers: Sums, unanswered: Floats) -> Iterator[Block]:
     """Yields duels as blocks of ordinary trials, which the sequential test can take.
 
-    Given its pair, a duel's order is a coin toss. So it is a trial of the first variant, with the two at even
-    odds, and any bias to the first position cancels. `unanswered` (..., K) counts each variant's duels with
-    no answer, and those in which it was shown alone.
+    A pair's order is random, so a duel counts as a trial of the variant shown first, drawn with probability
+    ½. Any bias to the first position cancels. `answers` is (..., K, K). `unanswered` (..., K) counts, by the
+    first variant, the duels with no answer or no rival. They count as ties.
     """
     count = unanswered.shape[-1]
     answered = answers.trials.reshape(-1, count, count).any(0)

@@ -1,4 +1,4 @@
-"""Floors: the least probability of each arm. Every allocation gets them here, whatever its learner."""
+"""Applies floors, the least probability of each arm, to every learner's proposal."""
 
 import numpy as np
 
@@ -10,10 +10,10 @@ COMPARING_SHARE = 0.4
 
 
 def required_floors(config: LearnerConfig, offered: Bools, beaten: Bools | bool) -> Floats:
-    """Returns the floors that the definition asks for, by `min_share`, its goal and its guardrails.
+    """Returns each arm's floor from the definition's `min_share`, goal and guardrails.
 
-    A bandit sends trailing arms too little traffic to compare them. So the goal `decide` keeps some on every
-    unbeaten arm, and guardrails keep some on the control.
+    A bandit sends trailing arms too little traffic to compare them. So the goal `decide` puts a floor under
+    every unbeaten arm, and guardrails put one under the control.
     """
     is_compared = np.arange(offered.shape[-1]) == config.guardrail_control
     if config.goal == "decide":
@@ -24,7 +24,7 @@ def required_floors(config: LearnerConfig, offered: Bools, beaten: Bools | bool)
 
 
 def with_floors(proposal: Proposal, required: Floats | float = 0.0) -> Floats:
-    """Returns probabilities: each arm gets the higher of its two floors, and the rest goes by weight."""
+    """Returns probabilities: each arm's proposed or `required` floor if higher, plus the rest by weight."""
     floors = np.broadcast_to(np.maximum(proposal.floors, required), proposal.weights.shape)
     left = 1 - floors.sum(-1, keepdims=True)
     if (left < -1e-12).any():  # a required floor has raised a share of a fixed split, so the others give way

@@ -33,7 +33,7 @@ class Knowledge(NamedTuple):
     readings: Sequence[Reading] = ()  # of the running sums since the snapshot, ending with the present
     beaten: Bools | bool = False  # the variants that the sequential test has shown to be worse
     model: Model | None = None  # the context model, which is too slow to fit with the snapshot
-    # Returns each variant's rate on the judged trials, and its variance, for want of a model.
+    # Returns each variant's rate on the judged trials, and its variance. Used when there is no model.
     judged_rates: Callable[[], tuple[Floats, Floats]] | None = None
 
 
@@ -49,13 +49,13 @@ class AllocationRequest(NamedTuple):
 class Allocation(NamedTuple):
     """The probability of each arm. An arm is what a draw picks: a variant, or in a duel an ordered pair."""
 
-    shares: Floats  # (..., K): of each variant's arms together; NaN where it is not on offer
+    shares: Floats  # (..., K): the sum over each variant's arms; NaN where it is not on offer
     arms: Floats  # (..., K, arms of one variant)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a learner believes of each variant's rate, rescaled."""
+    """A learner's posterior of each variant's rate, in rescaled rewards."""
 
     posterior: Beta
     has_rate: Bools  # false where the posterior is only a prior
@@ -64,15 +64,15 @@ class Estimate:
 
     @property
     def probability_best(self) -> Floats:
-        """Each enabled variant's chance of being the best of them."""
+        """Each enabled variant's chance of being the best. The array leaves out the disabled variants."""
         return probability_best(*(counts[self.enabled] for counts in self.posterior))
 
     def chance_above(self, one: int, other: int) -> float:
-        """Returns the chance that one variant is better than the other."""
+        """Returns the chance that the variant in slot `one` is better than the variant in slot `other`."""
         return float(probability_best(*(counts[[one, other]] for counts in self.posterior))[0])
 
     def highest_rate(self, among: Bools) -> int:
-        """Returns the variant with the highest expected rate, preferring those that have a rate at all."""
+        """Returns the slot in `among` with the highest posterior mean. Slots without `has_rate` rank last."""
         return int(np.where(among, np.where(self.has_rate, self.posterior.rates, -1), -2).argmax())
 
     def leader(self, among: Bools) -> int:
@@ -80,11 +80,11 @@ class Estimate:
 
 
 class Learner(ABC):
-    """One way to learn from outcomes, at one moment. To add one, subclass it and list it in `registry.py`."""
+    """Allocates and estimates from fixed `Knowledge`. List each subclass in `registry.py`."""
 
-    # Set if the outcomes are no amounts earned, so that a lift, a gain or a loss would mean nothing.
+    # The reason shown to users, if outcomes are not earnings and so a lift, gain or loss would mean nothing.
     earns_nothing_because: ClassVar[str | None] = None
-    # Set if no one variant is the best for everyone, to measure regret against.
+    # The reason shown to users, if there is no single best variant to measure regret against.
     no_regret_because: ClassVar[str | None] = None
 
     def __init__(self, config: LearnerConfig, knowledge: Knowledge) -> None:
@@ -93,10 +93,7 @@ class Learner(ABC):
 
     @classmethod
     def fit(cls, config: LearnerConfig, cohorts: Cohorts, now_ms: int, for_report: bool = False) -> Snapshot:
-        """Returns the snapshot that workers need from the history. By default they need none.
-
-        A report always gets at least the delay-weighted sums.
-        """
+        """Returns the workers' snapshot: empty by default, but with delay-weighted sums if `for_report`."""
         return Snapshot.of(cohorts, config, now_ms, with_filter=False) if for_report else Snapshot()
 
     def allocate(self, request: AllocationRequest) -> Allocation:
@@ -107,21 +104,21 @@ class Learner(ABC):
 
     @abstractmethod
     def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
-        """Returns what is believed of the variants, over all trials or in one segment."""
+        """Returns the posterior of the variants' rates in one segment, or over all if `segment` is None."""
 
     @classmethod
     def feed(cls, config: LearnerConfig, frame: Frame) -> Iterable[Block | Frame]:
-        """Returns matured trials in the form in which the sequential test compares them fairly."""
+        """Returns the frame's trials for the sequential test: by default, summed into blocks."""
         return frame.blocks()
 
     def arm_strata(self, segment: int) -> Sequence[int]:
-        """Returns the stratum in which a trial is counted, for each of a variant's arms."""
+        """Returns the stratum of each of a variant's arms: `[segment]`, or in a duel one per rival."""
         return [segment]
 
     def outcomes(self, strata: slice, unrewarded: Floats) -> Beta:
-        """Returns each variant's successes and failures in these strata.
+        """Returns each variant's successes and failures, summed over these strata.
 
-        They cover its rewarded trials, and `unrewarded` more trials that are worth the missing reward.
+        Besides the rewarded trials, it counts `unrewarded` (K,) trials, each worth `config.missing`.
         """
         _, rewarded, earned, _ = (array[strata].sum(0) for array in self.knowledge.counts)
         successes = earned + self.config.missing * unrewarded
@@ -137,7 +134,7 @@ class Learner(ABC):
 
     @abstractmethod
     def _propose(self, request: AllocationRequest) -> Proposal:
-        """Returns each arm's weight and the learner's own floor for it. Both are 0 if it is not on offer."""
+        """Returns each arm's weight and the learner's own floor. Both are 0 for an arm not on offer."""
 
     def _required_floors(self, offered: Bools) -> Floats:
         return required_floors(self.config, offered, self.knowledge.beaten)

@@ -1,8 +1,7 @@
 """The snapshot that the writer fits from the history, and how a worker brings it up to date.
 
 The writer weighs the cohorts, and runs the base rate's filter over their periods. Redis has only running
-sums. So a worker keeps some of its readings of those, and takes the differences between them as further
-periods.
+sums, so a worker reads them from time to time, and treats the difference between two readings as a period.
 """
 
 from collections.abc import Sequence
@@ -29,7 +28,7 @@ class Reading(NamedTuple):
 
 
 class DelayAdjustedSums(Struct, frozen=True):
-    """An experiment's sums at one moment, each trial weighted by the share of its rewards that is due."""
+    """An experiment's sums, each trial weighted by the share of its rewards expected by `as_of_ms`."""
 
     as_of_ms: int
     covered: Packed  # the unweighted sums; what Redis holds beyond them is newer than the snapshot
@@ -87,9 +86,9 @@ class Timeline:
     """A snapshot, brought up to date with the trials and rewards that have been counted since."""
 
     def __init__(self, snapshot: Snapshot, config: LearnerConfig, readings: Sequence[Reading]) -> None:
-        """Joins a snapshot with later readings of the running sums, which are in order and end with now.
+        """Extends the snapshot with later `readings` of the running sums: oldest first, the present last.
 
-        It keeps in `readings` those that end a period. Pass them to the next timeline, with one more.
+        `self.readings` keeps those that end a period. Pass them, plus a new reading, to the next `Timeline`.
         """
         self.snapshot, self.config = snapshot, config
         now, weights = readings[-1], snapshot.weights
@@ -108,7 +107,7 @@ class Timeline:
         self.sums = Sums(*(self._older_left * self._older + self._since[-1]))
 
     def filtered(self, worth: Floats) -> Filter:
-        """Runs the base rate's filter on from the snapshot to now. `worth` is from `beta.trial_worth`."""
+        """Returns the snapshot's filter with the later periods joined. `worth` is from `trial_worth`."""
         periods, older = np.diff(self._since, axis=0, prepend=0), self._older_left * self._older
         *runs, segments, variants = self._shape
         if packed := self.snapshot.filter:
@@ -146,7 +145,7 @@ class Timeline:
         return [*ends, readings[-1]]
 
     def _due_since(self, reading: Reading) -> Floats:
-        """Returns the rewards that came between the snapshot and the reading, and the trials due by then."""
+        """Returns the sums added between the snapshot and the reading, weighted for reward delay and age."""
         newer: Floats = (reading.sums - self._covered) * self._newer_left
         if weights := self.snapshot.weights:
             lived = passed(np.minimum(self._ages_ms(weights, reading), self.config.window_ms))
@@ -156,7 +155,7 @@ class Timeline:
 
     @staticmethod
     def _ages_ms(weights: DelayAdjustedSums, reading: Reading) -> Floats:
-        """Returns the snapshot's age at a reading, and the mean age of the trials since: half of that."""
+        """Returns the snapshot's age at the reading, and half of that: the mean age of the newer trials."""
         since_ms = max(reading.at_ms - weights.as_of_ms, 0)
         return np.array([since_ms, since_ms / 2])
 
@@ -175,6 +174,6 @@ def _by_offer(added: Beta, state: Filter, lately: Floats) -> Beta:
 
 
 def _count(sums: Sequence[Floats] | Floats) -> float:
-    """Returns the number of trials in the sums, or its mean over simulated runs."""
+    """Returns the trials over all segments and variants, averaged over any simulated runs."""
     trials = sums[0]
     return float(trials.sum() * trials.shape[-1] * trials.shape[-2] / trials.size)

@@ -1,7 +1,7 @@
 """The probability that each variant has the highest rate, by quadrature.
 
-The highest rate has the CDF H = ∏ Fᵢ. Given that it falls at x, it is variant i's with probability
-d log Fᵢ / d log H. So each cell of a grid shares its ΔH out by Δ log Fᵢ, which needs no density.
+If variant i's rate has the CDF Fᵢ, the highest rate has the CDF H = ∏ Fᵢ. A highest rate of x is variant i's
+with probability d log Fᵢ / d log H at x. So each grid cell's ΔH is split in proportion to Δ log Fᵢ.
 """
 
 import math
@@ -48,9 +48,9 @@ def probability_best(alpha: Floats, beta: Floats) -> Floats:
 
 
 def _first_grid(alpha: Floats, beta: Floats) -> Floats:
-    """Returns the first points to integrate over, as log odds.
+    """Returns the first grid to integrate over, in log odds: (rows, points).
 
-    They start where the CDF of the highest rate leaves 0, and are densest there, for narrow posteriors.
+    It starts where the CDF of the highest rate leaves 0, and is densest there, to resolve narrow posteriors.
     """
     lows, highs = _logit_span(alpha, beta, TAIL, TAIL + math.log(alpha.shape[-1]))
     low, high = lows.max(-1, keepdims=True), highs.max(-1, keepdims=True)
@@ -103,7 +103,7 @@ def _regrid(grid: Floats, highest: Floats, cells: int) -> Floats:
 
 
 def _logit_span(alpha: Floats, beta: Floats, below: float, above: float) -> tuple[Floats, Floats]:
-    """Returns the log odds that cut off about e^−below and e^−above of a Beta's mass, one at each end."""
+    """Returns low and high log odds, with about e^−below of a Beta's mass under and e^−above over them."""
     mode = np.log(alpha / beta)
     spread = np.sqrt(2 / alpha + 2 / beta)
     return mode - spread * below**0.5 - below / alpha, mode + spread * above**0.5 + above / beta
@@ -122,7 +122,7 @@ def _log_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
 
 
 def _normal_cdf(alpha: Floats, beta: Floats, logits: Floats) -> Floats:
-    """Approximates the Beta CDF by a normal one, of the signed square root of the deviance."""
+    """Approximates the Beta CDF by the normal CDF of the signed square root of the deviance."""
     alpha, beta, logits = alpha[..., None], beta[..., None], logits[:, None]
     total = alpha + beta
     rate, rest = alpha / total, beta / total

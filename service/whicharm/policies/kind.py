@@ -28,7 +28,7 @@ class Evidence:
 
     @property
     def failures(self) -> Floats:
-        """Trials less successes, pending ones included. Clamped at 0 against rounding."""
+        """Trials minus successes, never below 0. A trial that still awaits its reward is a failure."""
         return np.maximum(self.trials - self.successes, 0.0)
 
 

@@ -1,4 +1,4 @@
-"""The list of policies, and how one of them turns evidence into a proposal."""
+"""The list of policies, and the functions that apply a policy to evidence."""
 
 import math
 from typing import TYPE_CHECKING, Any, Literal
@@ -80,5 +80,5 @@ def epoch_length(trials: float) -> int:
 
 
 def promised_share(policy: Policy, min_share: float) -> float:
-    """Returns the guaranteed floor: `min_share`, or infinity for a policy with a floor of its own."""
+    """Returns `min_share`, or infinity if the policy has its own floor. So 0 means that there is no floor."""
     return math.inf if policy.kind.floor else min_share

@@ -34,7 +34,7 @@ def _tuned_weights(evidence: Evidence, decisions: int) -> Floats:
 
 
 def optimism(rarer: Floats | float, variants: Floats | int, at_first: Floats | float = OPTIMISM) -> Floats:
-    """Returns how many standard deviations to add to each estimate. It wanes as the rarer outcome is seen."""
+    """Returns how many standard deviations to add to estimates: fewer as `rarer` outcomes add up."""
     return np.asarray(at_first / (1 + (rarer + 1) / (_OPTIMISM_OUTCOMES * variants)) ** 0.25)
 
 
@@ -60,9 +60,9 @@ def floor_by_gap(
 ) -> Floats:
     """Returns each variant's floor, min(1/K, c/√(Kt)), for K variants after t trials.
 
-    c falls from 2 to ½ as the variant's gap to the best rate grows, since a close rival costs less and takes
-    longer to tell. It stays at 2 if a verdict is wanted, because a winner has to beat the hopeless variants
-    too.
+    c falls from 2 to ½ as the gap to the best rate grows against `deviation`, a reward's standard deviation:
+    a close rival costs less and needs more trials. With `wants_verdict`, c stays at 2, because a winner has
+    to beat the hopeless variants too.
     """
     closeness = _CLOSE_DEVIATIONS * deviation / np.maximum(gaps, 1e-100)
     scale = np.clip(closeness, 2 if wants_verdict else 0.5, 2)

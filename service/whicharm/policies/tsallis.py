@@ -1,4 +1,4 @@
-"""Tsallis-INF (Zimmert and Seldin), for rewards that follow no steady law."""
+"""Tsallis-INF (Zimmert and Seldin), a policy for rewards whose distribution may change arbitrarily."""
 
 import numpy as np
 

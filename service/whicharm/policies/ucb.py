@@ -1,6 +1,6 @@
 """Index policies: UCB1 (Auer, Cesa-Bianchi, Fischer 2002), UCB(δ) and KL-UCB (Garivier, Cappé 2011).
 
-All three share one form: a variant's index is the largest q with trials · divergence(mean, q) ≤ budget.
+A variant's index, or upper confidence bound, is the largest q with trials · divergence(mean, q) ≤ budget.
 """
 
 import math
@@ -31,7 +31,7 @@ def _indices(index: Index, evidence: Evidence, **confidence: float | None) -> Fl
 def _weights(
     divergence: Divergence, evidence: Evidence, decisions: int, **confidence: float | None
 ) -> Floats:
-    """Returns how many of `decisions` each variant would get, one by one, if its mean did not change."""
+    """Returns how many `decisions` each variant gets if each goes to the top index and no mean changes."""
     shape = evidence.trials.shape
     means = _means(evidence).reshape(-1, shape[-1])
     trials = evidence.trials.reshape(means.shape)
@@ -127,7 +127,7 @@ def _ucb1_bound(gaps: Floats, steps: Floats) -> Floats:
 
 
 def _ucb_bound(gaps: Floats, steps: Floats, delta: float | None, horizon: int | None) -> Floats:
-    """Returns the bound of Lattimore and Szepesvári's Theorem 7.1, for any δ: 16 ln T/Δ² + 3 at δ = 1/T²."""
+    """Bounds a worse variant's expected trials (Lattimore and Szepesvári, Theorem 7.1, extended to any δ)."""
     delta = delta or float(horizon or 1) ** -2
     trials: Floats = -8 * math.log(delta) / gaps**2 + 2 + np.maximum(steps**2 * delta, 1)
     return trials

@@ -1,1 +1,1 @@
-"""Which variant suits whom: a hierarchical logistic regression that shrinks useless features to nothing."""
+"""Learns which variant suits whom, by a hierarchical logistic regression that mutes useless features."""

@@ -1,4 +1,4 @@
-"""The default policy for one visitor, on the context model's normal posterior of the log odds."""
+"""Tuned Thompson sampling for each visitor, from the context model's normal posterior of the log odds."""
 
 import numpy as np
 from scipy.special import expit, ndtr
@@ -16,7 +16,7 @@ _NEVER = -1e30
 def weights(means: Floats, variances: Floats, offered: Bools, rarer: float) -> Floats:
     """Returns each variant's weight: roughly the squared chance that its optimistic estimate is highest.
 
-    Arrays are (visitors, K), in log odds. `rarer` counts the successes, or the failures if those are fewer.
+    Arrays are (visitors, K), in log odds. `rarer` is the experiment's count of the rarer outcome.
     """
     count = offered.sum(1, keepdims=True)
     at_first = np.maximum(thompson.OPTIMISM, OPTIMISM_PER_DOUBLING * np.log2(count))
@@ -27,7 +27,7 @@ def weights(means: Floats, variances: Floats, offered: Bools, rarer: float) -> F
 
 
 def floors(means: Floats, offered: Bools, trials: float, deviation: float) -> Floats:
-    """Returns the default policy's floors, given log odds and one reward's standard deviation."""
+    """Returns floors, (visitors, K), from mean log odds. `deviation` is one reward's standard deviation."""
     rates = expit(means) * offered
     gaps = rates.max(1, keepdims=True) - rates
     return offered * thompson.floor_by_gap(gaps, deviation, offered.sum(1, keepdims=True), trials)

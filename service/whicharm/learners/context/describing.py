@@ -43,7 +43,7 @@ def findings(
     covariances: Floats,
     chances: list[float],
 ) -> list[Finding]:
-    """Tests on posterior draws whether each feature changes the winner, and finds whom each variant suits.
+    """Returns, for each feature, the chance that it changes the winner and which values suit which variant.
 
     `chances` has each feature's chance of having any effect that differs between the variants.
     """
@@ -68,7 +68,7 @@ def findings(
 
 
 def _groups(feature: Feature, best: list[str]) -> list[FeatureGroup]:
-    """Returns the groups of values that clearly suit one variant, given the best variant for each level."""
+    """Groups the feature's values by best variant. `best` has a variant's name or `_UNCLEAR` per level."""
     shares, first = feature.shares, feature.first_range
     names = ["missing", "other", *(text.decode(errors="replace") or "empty" for text in feature.texts)]
     texts = [
@@ -86,7 +86,7 @@ def _groups(feature: Feature, best: list[str]) -> list[FeatureGroup]:
 
 
 def _merged(ranges: list[FeatureGroup], texts: list[FeatureGroup]) -> list[FeatureGroup]:
-    """Returns one group for each variant, which names its commonest values."""
+    """Merges the groups into one for each variant, which lists its ranges and then its commonest texts."""
     groups = []
     ordered = ranges + sorted(texts, key=lambda group: -group.share)
     for variant in dict.fromkeys(group.variant for group in ordered):
@@ -98,7 +98,7 @@ def _merged(ranges: list[FeatureGroup], texts: list[FeatureGroup]) -> list[Featu
 
 
 def _range_words(edges: list[float], first: int, last: int) -> str:
-    """Describes the numbers in the ranges `first` to `last`, as in "10 to 20", which leaves 20 out."""
+    """Words the ranges `first` to `last`, inclusive, as in "10 to 20", which means 10 ≤ x < 20."""
     if first == 0:
         return "any number" if last == len(edges) else f"under {_edge_words(edges, last)}"
     low = _edge_words(edges, first - 1)
@@ -106,7 +106,7 @@ def _range_words(edges: list[float], first: int, last: int) -> str:
 
 
 def _edge_words(edges: list[float], at: int) -> str:
-    """Writes a range's boundary in three significant digits, or more if that tells it from the next."""
+    """Formats `edges[at]` in three significant digits, or more if needed to tell it from its neighbours."""
     edge = edges[at]  # some visitor's own number, which is one reason to round it
     gap = min(
         (abs(edge - other) for other in edges[max(at - 1, 0) : at + 2] if other != edge), default=math.inf

@@ -21,9 +21,9 @@ BLOCK_ROWS = 1024
 
 
 class Design:
-    """Builds rows of the design matrix on demand: the features' columns, then time's, then the offer's.
+    """Builds the design matrix on demand. A row is a trial; columns are for features, periods, then offers.
 
-    The variants share one weight for each column of time and of the offer, so those only move the base rate.
+    Period and offer columns have the same weights for all `count` variants, so they only move the base rate.
     """
 
     def __init__(self, observations: Observations, contexts: Contexts, encoder: Encoder, count: int) -> None:
@@ -57,7 +57,7 @@ class Design:
         return columns
 
     def blocks(self) -> Iterator[tuple[int, Ints]]:
-        """Yields all the rows in small blocks, each with the one variant that its trials got."""
+        """Yields (variant, row indices) in small blocks that cover all rows. A block has only one variant."""
         for variant, rows in enumerate(self._rows):
             for start in range(0, len(rows), BLOCK_ROWS):
                 yield variant, rows[start : start + BLOCK_ROWS]
@@ -72,7 +72,7 @@ class Design:
 
 
 def served_log_odds(encoder: Encoder, levels: Ints, variants: Ints, weights: Floats) -> Floats:
-    """Returns the part of each row's log odds that its context and variant give."""
+    """Returns each row's log odds for the variant that it got, without the effects of period and offer."""
     log_odds: Floats = weights[:, 0][variants]
     for feature, span, own in zip(encoder.features, encoder.spans, levels, strict=True):
         log_odds += (weights[:, span] @ feature.table).take(variants * len(feature.shares) + own)
@@ -80,7 +80,7 @@ def served_log_odds(encoder: Encoder, levels: Ints, variants: Ints, weights: Flo
 
 
 def _worth(variants: Ints, trials: Floats, successes: Floats, count: int) -> Floats:
-    """Returns, for each variant, how many 0-or-1 trials one of its trials counts as."""
+    """Returns each variant's `trial_worth`, capped at `MAX_WORTH`. `count` is the number of variants."""
     # A reward is taken as its share of the row's weight, so that a decayed or early 1 is still a 1.
     rewards = np.clip(successes, 0, trials) / np.maximum(trials, 1e-300)
     squares = successes * np.where(trials > 0, rewards, 1)

@@ -1,7 +1,7 @@
 """Turns contexts into the regression's columns.
 
-Each value falls in a level: missing, a common text, any other text, or a range of numbers. A table then gives
-each level's columns.
+A feature's value falls in a category, called a level: missing, one common text, any other text, or one range
+of numbers. `Feature.table` then maps the level to the values of the feature's columns.
 """
 
 from bisect import bisect_right
@@ -48,7 +48,7 @@ class Feature(Struct, array_like=True, frozen=True, dict=True):
 
     @classmethod
     def learn(cls, contexts: Contexts, at: int, width: int) -> "Feature":
-        """Returns an encoding of the feature at that position, in at most `width` columns."""
+        """Learns how to encode the feature at index `at` of the contexts, in at most `width` columns."""
         counts = np.bincount(contexts.codes[at], minlength=FIRST_TEXT)
         common = np.flatnonzero(counts >= max(MIN_TRIALS, MIN_SHARE * len(contexts)))
         codes: list[int] = []
@@ -174,7 +174,7 @@ class Encoder(Struct, array_like=True, frozen=True, dict=True):
             feature.table.take(own, 1, columns[span], "clip")
 
     def encode(self, contexts: Sequence[Sequence[Value]]) -> Floats:
-        """Returns the encoded contexts, (rows, columns). A list of a few contexts takes a quicker path."""
+        """Returns the encoded contexts, (rows, columns). A list suits a few, and `Contexts` many."""
         if isinstance(contexts, Contexts):
             return self.columns(self.levels(contexts)).T
         cells, starts, owners = self._lookup
@@ -183,7 +183,7 @@ class Encoder(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def _lookup(self) -> tuple[Floats, Ints, Ints]:
-        """All features' tables in one flat array, each column's start in it, and each column's feature."""
+        """All features' tables, flattened; each column's offset there; each column's feature (from 1)."""
         tables = [np.ones((1, 1)), *(feature.table for feature in self.features)]
         owners = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
         lengths = np.array([table.shape[1] for table in tables])[owners]

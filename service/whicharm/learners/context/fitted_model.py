@@ -14,7 +14,7 @@ class FittedModel(Struct, frozen=True):
     mistakes: dict[str, Mistake] = {}  # by feature
 
     def model_for(self, experiment: Experiment) -> Model | None:
-        """Returns the model, or None if the features have changed since or a restore has removed variants."""
+        """Decodes the model. Returns None if the experiment now has other features, or fewer variants."""
         if self.features != experiment.definition.features:
             return None
         model = Model.from_bytes(self.encoded)

@@ -1,7 +1,7 @@
-"""The regression's posterior, by Laplace's method.
+"""The regression's posterior, by the Laplace approximation.
 
-Variant a has the log odds x·(b + uₐ), where b is shared and uₐ is its own. Given b the variants are
-independent, so the cost grows only in proportion to their number.
+In the encoded context x, variant a has the log odds x·(b + uₐ): all variants share the weights b, and uₐ are
+a's own. Given b the variants are independent, so the cost is linear in their number.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Likelihood(NamedTuple):
 
     @classmethod
     def near(cls, design: Design, log_odds: Floats, pooled: float, variants: int) -> "Likelihood":
-        """Returns the log likelihood's second-order Taylor expansion around each row's log odds."""
+        """Returns the second-order Taylor expansion around `log_odds`. `pooled` is the rate of all rows."""
         rates = expit(log_odds)
         slopes = design.trials * np.maximum(rates * (1 - rates), MIN_CURVATURE * pooled * (1 - pooled))
         targets, roots = slopes * log_odds + design.successes - design.trials * rates, np.sqrt(slopes)
@@ -81,10 +81,10 @@ class WeightsPosterior(NamedTuple):
         return weights
 
     def contrast_covariances(self, traffic: Floats) -> Floats:
-        """Returns the covariance of each variant's weights, measured against the traffic's average variant.
+        """Returns the covariance of each variant's weights, less the uncertainty that all variants share.
 
-        Uncertainty that all variants share cancels, since it cannot change which is best. `traffic` is each
-        variant's share of the trials.
+        Shared uncertainty cannot change which variant is best. It is averaged over the variants by `traffic`,
+        their shares of the trials.
         """
         apart = self.pull - np.tensordot(traffic, self.pull, 1)
         covariances: Floats = self.own_covariance + apart @ self.shared_covariance @ apart.swapaxes(1, 2)

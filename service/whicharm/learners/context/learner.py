@@ -12,7 +12,7 @@ from whicharm.stats.frame import Block, Frame
 
 
 class ContextLearner(Learner):
-    """Allocates and estimates by the context model. Until there is one, it splits the traffic evenly."""
+    """Allocates and estimates by the context model. Until one is fitted, it serves a fixed split."""
 
     no_regret_because = (
         "With `features` the best variant differs by visitor. See `personalisation` and `gain`."

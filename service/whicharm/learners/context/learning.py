@@ -42,8 +42,7 @@ def fit(
 ) -> Model:
     """Fits the context model to these trials, starting from `previous`, which must have the same features.
 
-    With `forget`, the new model keeps none of the feature values that `previous` holds. An erasure needs
-    that.
+    `forget` relearns the encoder, so that no erased feature value is carried over from `previous`.
     """
     contexts = Contexts.of(observations.contexts, features)
     trials = observations.earlier + len(contexts)
@@ -80,13 +79,13 @@ def fit(
 
 
 def _keeps_encoder(previous: Model, trials: int, variants: int) -> bool:
-    """Returns whether to reuse the last encoder: the variants are as many, and under a third of rows new."""
+    """Returns whether to reuse the encoder: same variant count, and some rows, under a third, are newer."""
     new_rows = trials - previous.encoded_at
     return previous.variants == variants and 0 < new_rows < min(trials, MAX_TRIALS) / 3
 
 
 def _predicted(previous: Model, design: Design, earlier: int) -> Floats:
-    """Returns each row's log odds under the previous model."""
+    """Returns each row's log odds under the previous model. `earlier` trials came before the first row."""
     encoder = previous.encoder
     levels = design.levels if encoder is design.encoder else encoder.levels(design.contexts)
     log_odds = served_log_odds(
@@ -100,9 +99,9 @@ def _predicted(previous: Model, design: Design, earlier: int) -> Floats:
 def _settle(
     design: Design, log_odds: Floats, pooled: float, variants: int, priors: Priors, renewals: int
 ) -> tuple[WeightsPosterior, Priors]:
-    """Finds the posterior by Newton's method, from these log odds, and returns it with the updated priors.
+    """Finds the posterior by Newton's method, starting at `log_odds`. Returns it and the updated priors.
 
-    The priors are updated `renewals` times in each of the first passes, or just once if that is 0.
+    The priors are updated `renewals` times in each of the first three passes, or once in all if that is 0.
     """
     log_odds = np.clip(log_odds, -MAX_LOG_ODDS, MAX_LOG_ODDS)
     for done in range(MAX_PASSES):
@@ -121,7 +120,7 @@ def _settle(
 
 
 def _rates(design: Design, posterior: WeightsPosterior) -> Floats:
-    """Returns each variant's mean reward over the rows, and its variance: (2, K)."""
+    """Returns each variant's predicted mean reward over the rows, and that mean's variance: (2, K + 1)."""
     count = len(design.weights)
     if count:
         size = min(count, max(_RATE_ROWS, count // 8))

@@ -40,7 +40,7 @@ class Mistake(Struct, frozen=True, array_like=True):
 def find_mistakes(
     features: Sequence[str], latest: Sequence[Mapping[str, Value]], everything: Contexts
 ) -> dict[str, Mistake]:
-    """Returns the mistake of each wrongly sent feature. `latest` has recent contexts, as they were sent."""
+    """Returns mistakes by feature. `latest` has recent raw contexts; `everything` is the training set."""
     names, enough = Counter(name for each in latest for name in each), _LEAST_SHARE * len(latest)
     mistakes = {}
     for feature, codes in zip(features, everything.codes, strict=True):

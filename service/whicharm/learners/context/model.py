@@ -1,4 +1,4 @@
-"""A fitted model: what the writer publishes, the workers decide by, and the report describes."""
+"""The fitted context model, which the writer publishes, workers allocate by, and the report describes."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -48,7 +48,7 @@ class Model(Struct, frozen=True, dict=True):
 
     @property
     def rates(self) -> Floats:
-        """Each variant's mean reward, had it been given to all of the rows: (K,)."""
+        """Each variant's predicted mean reward, had every trial in the fit got that variant: (K,)."""
         rates: Floats = self.packed_rates.unpack()[0]
         return rates
 
@@ -60,7 +60,7 @@ class Model(Struct, frozen=True, dict=True):
     def findings(
         self, features: Sequence[str], variants: Sequence[str], among: Sequence[int] | None = None
     ) -> list[describing.Finding]:
-        """Returns how each feature bears on the choice among the variants in these slots, or among all."""
+        """Returns which features change the winner, and how, comparing the slots in `among`, or all."""
         among = list(range(self.variants) if among is None else among)
         names = [variants[slot] for slot in among]
         weights, covariances = self.weights[among], self._covariances[among]

@@ -35,7 +35,7 @@ class Contexts(Sequence[Sequence[Value]]):
     def of(
         cls, contexts: Sequence[Sequence[Value]], features: int, like: "Contexts | None" = None
     ) -> "Contexts":
-        """Converts rows of values to columns. Texts get the codes that they have in `like`, if given."""
+        """Converts rows of values to columns. If `like` is given, its text codes are shared and added to."""
         if isinstance(contexts, Contexts):
             return contexts
         shape, known = (

@@ -40,14 +40,14 @@ class Priors(Struct, array_like=True, frozen=True):
         return cls([0.1] * features, [0.01] * features, [1 / PRIOR_FEATURES] * features)
 
     def by_column(self, design: Design) -> tuple[Floats, Floats]:
-        """Returns each column's prior variance: of the weight that all variants share, and of their own."""
+        """Returns the prior variances, by column, of the shared weights and of each variant's own weights."""
         widths = [1, *(feature.width for feature in design.encoder.features)]
         base_widths = [span.stop - span.start for span in (design.time_span, design.offer_span)]
         shared = np.repeat([BASE_VARIANCE, *self.shared, self.step, self.offer], widths + base_widths)
         return shared, np.repeat([self.variant, *self.own], widths)
 
     def renewed(self, design: Design, posterior: WeightsPosterior) -> "Priors":
-        """Returns the priors after one empirical-Bayes step, given the posterior that they led to."""
+        """Returns new priors after one empirical-Bayes step. `posterior` was fitted with the present ones."""
 
         def shared(span: slice, old: float, scale: float = 1.0) -> float:
             covariance = posterior.shared_covariance[span, span]
@@ -76,8 +76,8 @@ def _renew(
 ) -> tuple[float, float]:
     """Returns a new prior variance for a group of weights, and the chance that they are not all zero.
 
-    Dividing the posterior by the old prior leaves the likelihood, by which each candidate variance is then
-    weighted.
+    `mean` and `covariance` are their posterior under the prior variance `old`. `chance` is the prior chance
+    that they are not all zero, and `scale` multiplies the candidate variances.
     """
     if not len(mean):
         return old, 0.0

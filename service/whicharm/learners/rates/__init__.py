@@ -1,1 +1,1 @@
-"""The default learner: a rate for each variant and segment, apart from a base rate that moves."""
+"""The default learner: estimates each variant's rate in each segment, allowing for a moving base rate."""

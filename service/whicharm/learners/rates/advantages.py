@@ -1,4 +1,4 @@
-"""Sums what each variant would have earned over the pooled rate, by inverse-probability weights."""
+"""Advantages: what each variant would have earned above the pooled rate, by inverse-probability weighting."""
 
 import numpy as np
 
@@ -10,11 +10,11 @@ _LEAST_SHARE = 1e-4
 
 
 def advantage_sums(periods: Sums, inverse: Floats | None = None) -> Floats:
-    """Returns each variant's advantage Σ(r − c)/p, and its Σ(r − c)², where c is the period's pooled rate.
+    """Returns each variant's advantage Σ(r − c)/p, stacked on its Σ(r − c)², both summed over the periods.
 
-    The periods' arrays are (periods, ..., K), and their first axis is summed. `inverse` has their Σ1/p and
-    Σr/p. Where those were not kept, as in Redis, a variant's share of the period stands in for p. That is too
-    harsh on a rare variant to use throughout: its good luck brings trials that dilute it.
+    r is a trial's reward, p its probability and c its period's pooled rate. `periods` is (periods, ..., K),
+    and `inverse` has each period's Σ1/p and Σr/p. Without them, p is the variant's share of the period. That
+    is only a fallback: it underrates a rare variant, whose good luck brings it more trials.
     """
     trials = np.maximum(periods.trials.sum(-1, keepdims=True), 1e-9)
     pooled = periods.total.sum(-1, keepdims=True) / np.maximum(trials, 1)

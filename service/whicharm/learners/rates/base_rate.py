@@ -13,8 +13,8 @@ import numpy as np
 from whicharm.policies import Floats
 from whicharm.stats.beta import PRIOR_OUTCOMES, Beta
 
-# The base rate is steady, wanders or swings. These are its variance in log odds, and its expected number of
-# jumps, for each unit of log trials. Each such model has its own filter, weighted by how well it predicts.
+# Three models of the base rate: steady, wandering, swinging. Each has a random walk's variance in log odds,
+# and an expected number of jumps, per unit of log trials. Each gets a filter, weighted by its likelihood.
 _WALKS, _JUMPS = np.array([[0, 0], [0.05, 0.3], [1, 0.3]]).T
 _JUMP_VARIANCE = 1.0
 
@@ -31,8 +31,8 @@ class Joined(NamedTuple):
     def discounted(self, trials: Floats) -> Beta:
         """Returns the joined counts, scaled down to allow for the uncertainty of the base rate's step.
 
-        That uncertainty blurs a variant's gap to the others only as far as its counts are older or newer than
-        theirs. `trials` weights those others.
+        A variant is scaled down more, the further its `inertia` is from the variants' mean `inertia`, which
+        is weighted by `trials`.
         """
         doubt = self.variance * (self.inertia - _mean(self.inertia, trials)) ** 2
         return widened(self.counts, self.prior, doubt)
@@ -46,10 +46,10 @@ def join(
     axes: tuple[int, ...] = (-1,),
     strength: Floats | float = PRIOR_OUTCOMES,
 ) -> Joined:
-    """Adds old counts to new ones, after correcting the old for the step that the base rate took between.
+    """Adds old counts to new ones, after restating the old counts at the new counts' base rate.
 
-    The step is in log odds, and is the same for all cells along `axes`. Its prior is a mixture of normals,
-    whose `variances` and `chances` lie along their first axis.
+    The base rate's step, in log odds, is shared along `axes`. Its prior is a mixture of normals, with
+    `variances` and mixing `chances` along axis 0. `strength` is as in `Beta.prior`.
     """
     # Without this seed, the first counts of all would look like a step away from a rate of 50%.
     seed = old.sum().plus(new.sum()).clipped().plus((0.5, 0.5))
@@ -69,11 +69,11 @@ def join(
 
 
 def _step(rise: Floats, fall: Floats, variances: Floats, chances: Floats | float) -> tuple[Floats, ...]:
-    """Estimates the base rate's step. Returns its odds ratio, its variance, and an Occam penalty.
+    """Estimates the base rate's step. Returns its odds ratio, its variance in log odds, and an Occam penalty.
 
-    The penalty turns the log likelihood at the estimate into the marginal likelihood. rise/fall is the
-    Mantel-Haenszel odds ratio, and the log likelihood of a ratio r is taken to be 2·rise·(1 − 1/√r) +
-    2·fall·(1 − √r). A prior of variance v adds 1/v to both.
+    Subtracting the penalty from the log likelihood at the estimate gives the log marginal likelihood.
+    rise/fall is the Mantel-Haenszel odds ratio, and the log likelihood of a ratio r is taken to be
+    2·rise·(1 − 1/√r) + 2·fall·(1 − √r). A prior of variance v adds 1/v to `rise` and `fall`.
     """
     strength = 1 / (variances + 1e-9)
     up, down = np.sqrt(rise + strength), np.sqrt(fall + strength)
@@ -105,8 +105,8 @@ class Filter(NamedTuple):
     def after(self, period: Beta, share: float, strength: Floats) -> "Filter":
         """Returns the filter with one more period joined. `share` is that period's part of all trials so far.
 
-        `strength` is that of the prior on the variants' effects. Were it too great, a move of traffic to
-        better variants would pass for a rise in the base rate.
+        `strength` is the size of the prior on the variants' effects, in rarer outcomes. Were it too great, a
+        move of traffic to better variants would pass for a rise in the base rate.
         """
         by_model, trials = (-1, *[1] * period.successes.ndim), period.trials
         calm, jump = self.variance + share * _WALKS.reshape(by_model), share * _JUMPS.reshape(by_model)
@@ -133,9 +133,9 @@ def averaged(counts: Beta, log_likelihood: Floats, observed: Beta) -> Beta:
 
 
 def at_base_rate_of(counts: Beta, observed: Beta) -> Beta:
-    """Returns the counts restated at the mean base rate of the `observed` trials.
+    """Returns `counts` restated at the mean base rate of the `observed` trials.
 
-    A variant's observed rate, over its rate in `counts`, tells the mean base rate of its own trials.
+    That base rate is found by comparing each variant's observed rate with its rate in `counts`.
     """
     below_one = np.nextafter(1, 0)  # an extreme rate can round to 1, which has no odds
     rates, own = (np.minimum(each.plus(each.prior()).rates, below_one) for each in (counts, observed))
@@ -146,8 +146,7 @@ def at_base_rate_of(counts: Beta, observed: Beta) -> Beta:
 def base_rate_doubt(belief: Beta, as_observed: Beta, trials: Floats) -> Floats:
     """Returns the variance of the mean base rate in log odds, which all variants' rates share.
 
-    `at_base_rate_of` finds that rate by taking the variants' effects out, so it is as uncertain as the filter
-    has made those.
+    It comes from the precision that `belief`, the filtered posterior, lacks next to the unfiltered one.
     """
     lost = np.maximum(1 / belief.precision - 1 / as_observed.precision, 0)
     doubt: Floats = (lost * trials**2).sum(-1, keepdims=True) / (trials.sum(-1, keepdims=True) ** 2 + 1e-9)
@@ -155,7 +154,7 @@ def base_rate_doubt(belief: Beta, as_observed: Beta, trials: Floats) -> Floats:
 
 
 def widened(counts: Beta, prior: Beta, variance: Floats) -> Beta:
-    """Scales counts down, keeping their rates, until the log odds have `variance` more variance."""
+    """Scales `counts` down, at the same rates, to add about `variance` to the posterior's, in log odds."""
     return counts.times(1 / (1 + variance * counts.plus(prior).precision))
 
 

@@ -1,4 +1,4 @@
-"""Turns the running sums into a posterior of the rates, and hands that or the plain counts to a policy."""
+"""The rates learner: turns running sums into the posterior or the plain counts that a policy allocates by."""
 
 from functools import cached_property
 
@@ -55,7 +55,7 @@ class RatesLearner(Learner):
 
     @cached_property
     def worth(self) -> Floats:
-        """How many 0-or-1 trials each of a variant's trials counts as."""
+        """Each variant's trial weight, in 0-or-1 trials: above 1 if its rewards vary less than those do."""
         return trial_worth(self.timeline.sums, self.config.missing)
 
     @cached_property
@@ -102,7 +102,7 @@ class RatesLearner(Learner):
         return base_rate_doubt(self._effects.plus(self.prior), self._as_observed, self.observed.trials)
 
     def _with_doubt(self, counts: Beta) -> Beta:
-        """Scales counts down for the uncertain mean base rate. A policy needs no such step: all share it."""
+        """Widens counts for the mean base rate's uncertainty. Policies skip this: all variants share it."""
         return widened(counts, self.prior, self._doubt)
 
     def _own_priors_or(self, default: Beta) -> Beta:
@@ -113,7 +113,7 @@ class RatesLearner(Learner):
 
     @cached_property
     def _evidence_parts(self) -> Floats:
-        """The arrays of `Evidence` for all variants, stacked so that one index picks an offer's."""
+        """The arrays of `Evidence`, stacked as (7, ..., segments, K), so they can be indexed together."""
         kind = self.config.policy.kind
         if kind.reads_posterior:
             counts, prior = self._borrowed, self.prior

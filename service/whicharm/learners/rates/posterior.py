@@ -1,6 +1,6 @@
-"""From the filter's counts to the posterior of the rates, for the default policy and for reports.
+"""Turns the base rate filter's counts into the posterior of the rates, for the default policy and reports.
 
-Offers are joined, segments borrow from each other, and a prior pulls the variants together. How far each goes
+Counts are pooled across offers, across segments, and by a prior across variants. The strength of each pooling
 is learned from how well it predicts the counts (empirical Bayes). Arrays are (..., segments, K).
 """
 
@@ -19,9 +19,9 @@ _BORROWINGS, _SEGMENT_VARIANCES = np.array(
 
 
 def effects(state: Filter, observed: Beta) -> Beta:
-    """Returns each segment's counts with time and offers adjusted away, as if all variants met like visitors.
+    """Returns each segment's counts, corrected for differences in base rate between periods and offers.
 
-    They are at the segment's mean base rate, which is found from the unadjusted counts, `observed`.
+    They are restated at the segment's mean base rate, which is found from the raw counts, `observed`.
     """
     if state.counts.successes.shape[-3] == 1:
         return averaged(state.counts.take(0, -3), state.log_likelihood[..., 0], observed)
@@ -36,10 +36,9 @@ def effects(state: Filter, observed: Beta) -> Beta:
 
 
 def borrow(counts: Beta) -> Beta:
-    """Partial pooling: uses the other segments as each segment's prior.
+    """Partial pooling: returns each segment's counts plus a prior made from the other segments' counts.
 
-    The prior's strength is chosen by marginal likelihood. Returns each segment's counts with what it has
-    borrowed.
+    The prior's strength is chosen by marginal likelihood.
     """
     if counts.successes.shape[-2] == 1:
         return counts
@@ -57,10 +56,10 @@ def borrow(counts: Beta) -> Beta:
 
 
 def over_segments(borrowed: Beta, own: Beta, prior: Beta, sizes: Floats) -> Beta:
-    """Returns the posterior of each variant's rate over all segments, weighting each by its size.
+    """Returns the posterior of each variant's rate over all segments, weighted by the segments' `sizes`.
 
-    `borrowed` counts hold some trials several times, so the result is made no more certain than the segments'
-    `own` counts together. The segments' priors count as one.
+    `borrowed`, from `borrow`, counts some trials several times. So the result's trials are capped at those in
+    `own`, the counts before borrowing, plus the mean of the segments' priors.
     """
     shares = ((sizes + 1e-9) / (sizes + 1e-9).sum(-1, keepdims=True))[..., None]
     rates, prior_trials = borrowed.plus(prior).rates, shares * prior.trials

@@ -1,4 +1,4 @@
-"""Estimates regret, Σ trials · (best rate − rate), from posterior draws, since no estimator is unbiased."""
+"""Estimates regret, Σ trials · (best rate − rate), from posterior draws."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,7 +35,7 @@ class Beliefs(NamedTuple):
 
 
 def estimate_regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) -> RegretEstimate:
-    """Returns an experiment's regret against the best variant on offer. `served` is (offers, segments, K)."""
+    """Returns the regret against the best variant on offer. `served` counts trials, (offers, segments, K)."""
     used, lost, even_split = served.any((0, 2)), np.zeros(served.shape[1:]), 0.0
     if not used.any():
         return RegretEstimate(0.0, 0.0, 0.0, lost)
@@ -61,9 +61,9 @@ def estimate_regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) 
 
 
 def _stakes(best: Floats, rates: Floats, observed: Floats) -> Floats:
-    """Returns the factor that converts a variant's gap to the best into the gap at the base rate it met.
+    """Returns the factor that rescales a variant's gap to `best` to the base rate during its own trials.
 
-    A gap in log odds costs in proportion to rate · (1 − rate), so more in good times than in bad.
+    The same gap in log odds is a gap in rate that is proportional to rate · (1 − rate).
     """
     midway = np.clip((best + rates) / 2, 1e-12, 1 - 1e-12)
     met = np.clip(midway + observed - rates, 0, 1)
