@@ -17,33 +17,44 @@ from numpy.typing import NDArray
 revision = "0008"
 down_revision = "0007"
 
-# What a user has built on the tables and the column that are dropped, and would break or go with them.
+_REPLACED = ("rewards", "metric_rewards", "totals", "metric_totals")
+# The views that read a table and that this role may change, each with the statement that defines it anew.
+_OWN_VIEWS = """
+    SELECT DISTINCT objid, concat('CREATE OR REPLACE VIEW ', ev_class::regclass,
+        ' WITH (' || array_to_string(reloptions, ', ') || ')', ' AS ', pg_get_viewdef(ev_class)) AS statement
+    FROM pg_depend JOIN pg_rewrite ON objid = pg_rewrite.oid JOIN pg_class ON ev_class = pg_class.oid
+    WHERE refobjid = {table} AND rulename = '_RETURN' AND relkind = 'v' AND pg_has_role(relowner, 'USAGE')
+"""
+# What else a user has built on the tables and the column that are dropped, and would lose with them.
 _DEPENDENTS = {
-    "sqlite": """
-        SELECT 'trigger ' || name FROM sqlite_master
-        WHERE type = 'trigger' AND tbl_name IN ('rewards', 'metric_rewards', 'totals', 'metric_totals')
+    "sqlite": f"""
+        SELECT type || ' ' || name FROM sqlite_master
+        WHERE (type IN ('trigger', 'index') AND sql IS NOT NULL AND tbl_name IN {_REPLACED})
+            OR EXISTS (SELECT 1 FROM pragma_foreign_key_list(name) WHERE lower("table") IN {_REPLACED})
     """,
-    "postgresql": """
+    "postgresql": f"""
         SELECT DISTINCT replace(pg_describe_object(classid, objid, 0), 'rule _RETURN on ', '')
-        FROM pg_depend LEFT JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid
-        WHERE (
-            refobjid = ANY ('{rewards, metric_rewards, totals, metric_totals}'::regclass[])
-            OR (refobjid = 'progress'::regclass AND attname = 'refine_from_ms')
-        ) AND (deptype = 'n' OR classid = ANY ('{pg_trigger, pg_policy, pg_publication_rel}'::regclass[]))
+        FROM pg_depend JOIN pg_class old ON refobjid IN (old.oid, old.reltype)
+        WHERE relname IN {_REPLACED} AND pg_table_is_visible(old.oid) AND deptype IN ('n', 'a')
+            AND (deptype = 'n' OR classid <> ALL ('{{pg_constraint, pg_attrdef}}'::regclass[]))
+            AND objid NOT IN (SELECT objid FROM ({_OWN_VIEWS.format(table="old.oid")}) AS own)
+        UNION
+        SELECT replace(pg_describe_object(classid, objid, 0), 'rule _RETURN on ', '')
+        FROM pg_depend JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid
+        WHERE refobjid = 'progress'::regclass AND attname = 'refine_from_ms' AND deptype = 'n'
     """,
 }
-# The GRANT statements that give back each right to read a table, or one of its columns.
-_GRANTS = """
-    SELECT concat('GRANT SELECT ', columns, ' ON ', CAST(:name AS text), ' TO ',
-        CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
-        CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END)
+# Other roles' rights to a table and to its columns.
+_RIGHTS = """
+    SELECT privilege_type AS privilege, columns, is_grantable,
+        CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
     FROM (
         SELECT '' AS columns, coalesce(relacl, acldefault('r', relowner)) AS acl
         FROM pg_class WHERE oid = to_regclass(:name)
         UNION ALL
         SELECT '(' || attname || ')', attacl FROM pg_attribute WHERE attrelid = to_regclass(:name)
     ) AS lists, aclexplode(acl)
-    WHERE privilege_type = 'SELECT'
+    WHERE grantee <> (SELECT oid FROM pg_roles WHERE rolname = current_user)
 """
 
 _UPDATE = np.dtype(
@@ -118,17 +129,42 @@ def _unite_metrics(name: str) -> None:
     main_columns = all_columns.replace("metric, ", "")
     _run(f"INSERT INTO all_{name} (metric, {main_columns}) SELECT 0, {main_columns} FROM {name}")
     _run(f"INSERT INTO all_{name} ({all_columns}) SELECT {all_columns} FROM metric_{name}")
+    _set_rights(f"all_{name}", _rights(name) & _rights(f"metric_{name}"))
     _replace_by_view(name, f"SELECT {main_columns} FROM all_{name} WHERE metric = 0")
     _replace_by_view(f"metric_{name}", f"SELECT {all_columns} FROM all_{name} WHERE metric > 0")
 
 
 def _replace_by_view(name: str, query: str) -> None:
-    has_roles = op.get_bind().dialect.name == "postgresql"
-    grants = _run(_GRANTS, name=name).scalars().all() if has_roles else []
-    op.drop_table(name)
+    if op.get_bind().dialect.name == "sqlite":
+        op.drop_table(name)
+        op.execute(f"CREATE VIEW {name} AS {query}")
+        return
+    reading = {right for right in _rights(name) if right.privilege == "SELECT"}
+    # PostgreSQL ties a view to the table itself and not to its name, so users' views are defined again.
+    views = _run(_OWN_VIEWS.format(table="to_regclass(:name)"), name=name).all()
+    op.rename_table(name, f"replaced_{name}")
     op.execute(f"CREATE VIEW {name} AS {query}")
-    for grant in grants:
-        op.execute(grant.replace(":", r"\:"))  # a colon in a role's name marks no parameter
+    _set_rights(name, reading)
+    for view in views:
+        _run_verbatim(view.statement)
+    op.drop_table(f"replaced_{name}")
+
+
+def _rights(name: str) -> set[Any]:
+    return set(_run(_RIGHTS, name=name)) if op.get_bind().dialect.name == "postgresql" else set()
+
+
+def _set_rights(name: str, rights: set[Any]) -> None:
+    """Gives other roles exactly these rights to a new table or view, whatever the default privileges gave."""
+    for role in {right.role for right in _rights(name)}:
+        _run_verbatim(f"REVOKE ALL ON {name} FROM {role}")
+    for right in rights:
+        option = "WITH GRANT OPTION" if right.is_grantable else ""
+        _run_verbatim(f"GRANT {right.privilege} {right.columns} ON {name} TO {right.role} {option}")
+
+
+def _run_verbatim(statement: str) -> None:
+    op.get_bind().exec_driver_sql(statement, execution_options={"no_parameters": True})
 
 
 def _rename_weighing_columns() -> None:

@@ -53,7 +53,7 @@ def test_a_role_reads_just_what_it_could_before(request):
         url,
         f"""DROP ROLE IF EXISTS {role}; CREATE ROLE {role}; GRANT USAGE ON SCHEMA public TO {role};
         GRANT SELECT ON rewards TO {role} WITH GRANT OPTION; GRANT SELECT (trials) ON totals TO {role};
-        GRANT SELECT ON metric_totals TO PUBLIC""",
+        GRANT SELECT ON metric_totals TO PUBLIC; ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO {role}""",
     )
     migrate(url)
     for allowed in ("* FROM rewards", "trials FROM totals", "* FROM metric_totals"):
@@ -66,10 +66,13 @@ def test_a_role_reads_just_what_it_could_before(request):
 @pytest.mark.parametrize(
     ("engine", "kind", "rest"),
     [
-        ("postgres", "view", "AS SELECT reward FROM rewards"),
         ("postgres", "view", "AS SELECT * FROM progress"),
         ("postgres", "materialized view", "AS SELECT count(*) FROM metric_totals"),
         ("postgres", "publication", "FOR TABLE metric_rewards"),
+        ("postgres", "index", "ON rewards (rewarded_at_ms)"),
+        ("postgres", "function", "() RETURNS SETOF rewards LANGUAGE sql AS 'SELECT * FROM rewards'"),
+        ("sqlite", "index", "ON rewards (rewarded_at_ms)"),
+        ("sqlite", "table", "(a, b, c, d, FOREIGN KEY (a, b, c, d) REFERENCES Rewards ON DELETE CASCADE)"),
         ("sqlite", "trigger", "AFTER INSERT ON rewards BEGIN SELECT 1; END"),
     ],
 )
@@ -83,12 +86,34 @@ def test_an_upgrade_that_would_lose_a_users_object_is_refused_whole(request, eng
     migrate(url)
 
 
-def test_a_users_view_goes_on_working_on_sqlite(request):
-    url = released(request, "sqlite")
-    run_script(url, "CREATE VIEW mine AS SELECT count(*) FROM metric_rewards")
-    before = query(url, "SELECT * FROM mine")
+def test_a_role_with_every_right_has_them_on_the_new_tables(request):
+    url = released(request, "postgres")
+    run_script(url, "CREATE ROLE writing_app; GRANT ALL ON SCHEMA public TO writing_app")
+    run_script(url, "GRANT ALL ON ALL TABLES IN SCHEMA public TO writing_app")
     migrate(url)
-    assert query(url, "SELECT * FROM mine") == before
+    run_script(url, "SET ROLE writing_app; UPDATE all_totals SET trials = 7; DELETE FROM all_rewards")
+    assert query(url, "SELECT DISTINCT trials FROM totals")[1] == [(7,)]
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+def test_a_users_views_go_on_working(request, engine):
+    url = released(request, engine)
+    counts = "(SELECT count(*) FROM rewards) AS main, (SELECT sum(trials) FROM metric_totals) AS further"
+    run_script(url, f"""CREATE VIEW "Mine 100%" AS SELECT {counts}, '50% :off' AS note""")
+    run_script(url, 'CREATE VIEW on_top AS SELECT * FROM "Mine 100%"')
+    before = query(url, "SELECT * FROM on_top")
+    migrate(url)
+    assert query(url, "SELECT * FROM on_top") == before
+    run_script(url, "DELETE FROM all_rewards")
+    assert query(url, "SELECT main FROM on_top")[1] == [(0,)]
+
+
+def test_a_users_view_keeps_its_options_on_postgresql(request):
+    url = released(request, "postgres")
+    run_script(url, "CREATE VIEW mine WITH (security_barrier) AS SELECT reward FROM rewards")
+    migrate(url)
+    options = query(url, "SELECT reloptions FROM pg_class WHERE relname = 'mine'")[1]
+    assert options == [(["security_barrier=true"],)]
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres"])
