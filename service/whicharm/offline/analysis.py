@@ -8,7 +8,8 @@ from msgspec import Struct
 from whicharm.inference import fixed_horizon
 from whicharm.inference.fixed_horizon import ALPHA, Difference, Interval
 from whicharm.inference.health import Check
-from whicharm.offline.files.results.outcomes import BINARY, SIGNED, PastTest, Shape
+from whicharm.offline.files.results.outcomes import BINARY, SIGNED, PastTest
+from whicharm.offline.files.results.source import Shape
 
 _SPLIT_ALARM_RATE = 0.001
 # With fewer successes or failures, or fewer amounts, than this the normal approximation is rough.

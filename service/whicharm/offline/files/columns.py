@@ -36,9 +36,7 @@ class Wanted:
 
     required: Sequence[str]
     optional: Sequence[str] = ()
-    headers: AcceptedHeaders = field(
-        default_factory=dict
-    )  # a column not listed here is found by its own name
+    headers: AcceptedHeaders = field(default_factory=dict)  # an unlisted column goes by its own name
 
     def named_in(self, cells: Sequence[str]) -> int:
         """Counts the required columns whose header is among `cells`, to judge whether they are the header."""

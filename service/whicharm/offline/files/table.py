@@ -1,4 +1,4 @@
-"""Streams the wanted columns of a CSV file, in whatever dialect it was saved."""
+"""Streams the wanted columns of a table: a CSV file in whatever dialect, or a sheet of a workbook."""
 
 import csv
 import io
@@ -15,10 +15,11 @@ from typing import NamedTuple
 import chardet
 import numpy as np
 from numpy.typing import NDArray
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from whicharm.offline.files import cells, workbook
+from whicharm.offline.files import cells
 from whicharm.offline.files.columns import Wanted
-from whicharm.offline.files.names import Spellings, plainly
+from whicharm.offline.files.names import Spellings, find_name, listed, plainly
 from whicharm.problems import Problem, bad_file
 
 CHUNK_ROWS = 50_000
@@ -27,6 +28,8 @@ HEAD_LINES = 100
 _HEAD_BYTES = 1 << 18
 _SAMPLE_CELLS = 10_000
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,8 @@ class TextFile(NamedTuple):
 def open_lines(file: TextFile) -> Iterator[Iterator[str]]:
     """Yields the lines of a text file, or a workbook's sheet as CSV."""
     with _read_errors(file.path):
-        if file.path.suffix.lower() in workbook.SUFFIXES:
-            yield workbook.sheet_lines(file.path, file.sheet)
+        if file.path.suffix.lower() in _WORKBOOK_SUFFIXES:
+            yield _sheet_lines(file.path, file.sheet)
             return
         if file.sheet is not None:
             raise bad_file(file.path, "it is not a workbook, so it has no sheet for --sheet to name.")
@@ -205,3 +208,49 @@ def _records(path: Path, lines: Iterator[str], separator: str, row: int) -> Iter
                     yield row, record
     except csv.Error as error:
         raise bad_file(path, f"row {row + 1} cannot be read ({error}). Check its quotes.") from None
+
+
+def _sheet_lines(path: Path, sheet: str | None) -> Iterator[str]:
+    """Returns a workbook's named sheet, or its only visible one that holds data, as lines of CSV."""
+    try:
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            name = _pick_sheet(path, book, sheet)
+            rows = _sheet(book, name).to_python(skip_empty_area=False)
+    except CalamineError as error:
+        complaint = f"it cannot be read as a workbook ({error}). Save it again, or as CSV."
+        raise bad_file(path, complaint) from None
+    text = io.StringIO(newline="")
+    csv.writer(text).writerows(map(_text, row) for row in rows)
+    text.seek(0)
+    return text
+
+
+def _pick_sheet(path: Path, book: CalamineWorkbook, typed: str | None) -> str:
+    sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+    if typed is not None:
+        if (name := find_name(typed, [each.name for each in sheets])) is None:
+            raise bad_file(path, f"it has no sheet {typed!r}, only {listed(book.sheet_names)}.")
+        return name
+    shown = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
+    filled = shown if len(shown) == 1 else [name for name in shown if _sheet(book, name).height]
+    if len(filled) > 1:
+        # A sheet of notes has no numbers.
+        filled = [name for name in filled if _has_numbers(_sheet(book, name))] or filled
+    if len(filled) > 1:
+        raise bad_file(path, f"it has the sheets {listed(filled)}. Name one with --sheet.")
+    if not filled:
+        raise bad_file(path, "the file is empty.")
+    return filled[0]
+
+
+def _sheet(book: CalamineWorkbook, name: str) -> CalamineSheet:
+    return book.get_sheet_by_name(name, load_merged_cells=False)
+
+
+def _has_numbers(sheet: CalamineSheet) -> bool:
+    return any(isinstance(cell, int | float) for row in sheet.iter_rows() for cell in row)
+
+
+def _text(cell: object) -> str:
+    # A workbook stores the id or variant 7 as 7.0.
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)

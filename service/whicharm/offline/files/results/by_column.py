@@ -10,11 +10,9 @@ from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names
 from whicharm.offline.files.columns import Wanted, key, matches
 from whicharm.offline.files.results import by_variant
-from whicharm.offline.files.results.headers import HEADERS
-from whicharm.offline.files.results.outcomes import BINARY, SHARES, PastTest, scales
-from whicharm.offline.files.results.roles import ColumnRoles
+from whicharm.offline.files.results.outcomes import BINARY, SHARES, PastTest, UserOutcomes, scales
+from whicharm.offline.files.results.roles import HEADERS, ColumnRoles
 from whicharm.offline.files.results.source import ResultsFile, Source
-from whicharm.offline.files.results.success import UserOutcomes
 from whicharm.offline.files.table import CHUNK_ROWS, Chunk, Table
 from whicharm.problems import bad_file
 

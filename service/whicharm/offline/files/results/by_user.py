@@ -10,11 +10,9 @@ from numpy.typing import NDArray
 
 from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names, trial_rows
-from whicharm.offline.files.results.headers import is_among
-from whicharm.offline.files.results.metrics import OneMetric
-from whicharm.offline.files.results.outcomes import BINARY, PastTest, scales
+from whicharm.offline.files.results.outcomes import BINARY, OneMetric, PastTest, UserOutcomes, scales
+from whicharm.offline.files.results.roles import is_among
 from whicharm.offline.files.results.source import ResultsFile, Source
-from whicharm.offline.files.results.success import UserOutcomes
 from whicharm.offline.files.table import Chunk
 from whicharm.offline.files.trial_rows import MAX_VARIANTS, REPEATED_DECISIONS
 from whicharm.policies import Floats

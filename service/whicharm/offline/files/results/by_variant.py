@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names
-from whicharm.offline.files.results.metrics import OneMetric
-from whicharm.offline.files.results.outcomes import SHARES, SIGNED, PastTest
+from whicharm.offline.files.results.outcomes import SHARES, SIGNED, OneMetric, PastTest
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.table import Chunk
 from whicharm.offline.files.trial_rows import RewardReader

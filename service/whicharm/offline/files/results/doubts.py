@@ -8,9 +8,7 @@ from itertools import accumulate, pairwise
 from statistics import median
 
 from whicharm.offline.files import columns, names
-from whicharm.offline.files.results.headers import FREQUENCIES, VISITS, is_among
-from whicharm.offline.files.results.likely import Column
-from whicharm.offline.files.results.roles import ColumnRoles, option
+from whicharm.offline.files.results.roles import FREQUENCIES, VISITS, Column, ColumnRoles, is_among, option
 from whicharm.problems import Problem
 
 # One user seldom has this many visits, and a row of totals seldom has fewer.

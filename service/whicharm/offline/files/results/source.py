@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from whicharm.offline.files.names import plainly
-from whicharm.offline.files.results.outcomes import Shape
 from whicharm.offline.files.table import Chunk, Table, TextFile
+
+Shape = Literal["row_per_user", "row_per_variant", "column_per_variant"]
 
 
 @dataclass(frozen=True)
