@@ -3,7 +3,7 @@
 import re
 
 from tests.support.docs import ROOT
-from whicharm.runtime.children import web_server, writer
+from whicharm.runtime.node import web_server, writer
 from whicharm.runtime.settings import load
 
 VARIABLE = r"WHICHARM_[A-Z_]*[A-Z]\b"

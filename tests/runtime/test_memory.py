@@ -4,7 +4,7 @@ import pytest
 from redis import Redis
 
 from tests.support.servers import serve
-from whicharm.runtime import memory, private_redis
+from whicharm.runtime import private_redis
 
 MIB = 2**20
 
@@ -22,18 +22,18 @@ MIB = 2**20
     ids=["container", "systemd", "version 1"],
 )
 def test_a_control_groups_limit_is_found(tmp_path, groups, files):
-    assert memory.limit_bytes(tmp_path) > 900 * MIB
+    assert private_redis.memory_limit_bytes(tmp_path) > 900 * MIB
     texts = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in texts.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert memory.limit_bytes(tmp_path) == 900 * MIB
+    assert private_redis.memory_limit_bytes(tmp_path) == 900 * MIB
 
 
 def test_the_private_redis_has_a_limit_and_falls_back_at_it(tmp_path):
     assert [private_redis.max_bytes(size * MIB) / MIB for size in (512, 1024, 8192)] == [64, 256, 3840]
     with serve(tmp_path, workers=1) as server, Redis.from_url(server.redis_url) as redis:
         server.post("/admin/experiments", {"name": "test", "variants": ["a", "b"]})
-        assert redis.info()["maxmemory"] == private_redis.max_bytes(memory.limit_bytes())
+        assert redis.info()["maxmemory"] == private_redis.max_bytes(private_redis.memory_limit_bytes())
         redis.config_set("maxmemory", 1)
         assert server.post("/choose", {"experiment": "test"})["reason"] == "fallback"

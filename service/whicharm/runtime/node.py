@@ -1,18 +1,44 @@
-"""One node from start to stop: it binds the port, then starts Redis, the writer and the web server."""
+"""One node from start to stop: it binds the port, then starts Redis, the writer and the web server.
 
+The writer and the web server are each a fresh interpreter, which runs a function pickled on its stdin.
+"""
+
+import logging
 import os
+import pickle
+import signal
 import socket
+import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 
-from whicharm.runtime import children, folder, keyfile, listening, private_redis, wiring
+from whicharm.model.ids import Installation
+from whicharm.runtime import folder, keyfile, listening, logs, private_redis, wiring
 from whicharm.runtime.settings import Settings
-from whicharm.runtime.supervisor import Supervisor
+from whicharm.runtime.supervisor import Child, Supervisor
 from whicharm.web.auth import Keys
+from whicharm.web.server.connection import Connections
 
 # The workers of a `serve` that was killed hold its port while they finish their requests.
 _ORPHAN_SECONDS = 20
+
+_REQUEST_GRACE_SECONDS = 10
+_WRITER_GRACE_SECONDS = 60
+# gunicorn and Flask would obey these, though they were set for some other program.
+_FOREIGN_VARIABLES = ("FLASK_", "GUNICORN_", "LISTEN_", "WEB_CONCURRENCY")
+# The workers already use all cores. A pool of BLAS threads in each would only compete for them.
+_ONE_THREAD = dict.fromkeys(
+    ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+# Otherwise glibc keeps, for each thread, the memory that a large definition once took.
+_RETURN_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 * 2**20),
+    "MALLOC_ARENA_MAX": "2",
+}
 
 
 def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[[str, Keys], None]) -> None:
@@ -35,9 +61,8 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
         if settings.redis_url is None:
             private_redis.start(supervisor, redis_folder, redis_url)
         installation = wiring.prepare(settings, redis_url)
-        supervisor.start(children.writer(settings, redis_url, installation))
-        web_server = children.web_server(settings, redis_url, installation, keys, listener.fileno(), workers)
-        supervisor.start(web_server)
+        supervisor.start(writer(settings, redis_url, installation))
+        supervisor.start(web_server(settings, redis_url, installation, keys, listener.fileno(), workers))
         supervisor.watch(until=lambda: answers(listener))
 
         url = f"http://{authority(listener)}"
@@ -59,3 +84,55 @@ def answers(listener: socket.socket) -> bool:
         connection.request("GET", "/healthz")
         return connection.getresponse().status == 200
     return False
+
+
+def writer(settings: Settings, redis_url: str, installation: Installation) -> Child:
+    work = partial(_run_writer, settings, redis_url, installation)
+    return _child("history writer", work, _WRITER_GRACE_SECONDS)
+
+
+def web_server(
+    settings: Settings, redis_url: str, installation: Installation, keys: Keys, listener: int, workers: int
+) -> Child:
+    create = partial(wiring.create_server, settings, redis_url, installation, keys)
+    work = partial(_run_web_server, create, listener, workers)
+    return _child("web server", work, _REQUEST_GRACE_SECONDS + 5, listener)
+
+
+def _child(name: str, work: Callable[[], None], stop_seconds: float, *descriptors: int) -> Child:
+    # -P keeps the working folder off sys.path. The name labels the process in `ps` and in its log.
+    command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", name]
+    inherited = {key: os.environ[key] for key in os.environ if not key.startswith(_FOREIGN_VARIABLES)}
+    environment = _RETURN_MEMORY | inherited | _ONE_THREAD
+    return Child(name, command, stop_seconds, pickle.dumps(work), environment, descriptors=descriptors)
+
+
+def _run_writer(settings: Settings, redis_url: str, installation: Installation) -> None:
+    stop = threading.Event()
+    # Set from another thread: the signal handler may interrupt this thread while it holds the event's lock.
+    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())
+    wiring.run_writer(settings, redis_url, installation, stop)
+
+
+def _run_web_server(create: Callable[..., Connections], listener: int, workers: int) -> None:
+    # gunicorn reads the environment as it is imported, so only the child imports it.
+    from whicharm.runtime.web_server import WebServer
+
+    WebServer(create, listener, workers, _REQUEST_GRACE_SECONDS).run()
+
+
+def _end_with_supervisor() -> None:
+    """Waits until stdin closes, which means that the supervisor has died, and then stops this process."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main() -> None:
+    logs.configure()
+    work = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    try:
+        work()
+    except Exception:
+        logging.getLogger(__name__).exception("The %s failed", sys.argv[1])
+        sys.exit(1)

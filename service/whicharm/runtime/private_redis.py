@@ -12,7 +12,6 @@ from urllib.parse import quote
 from redis import Redis, RedisError
 
 from whicharm.problems import Problem
-from whicharm.runtime import memory
 from whicharm.runtime.supervisor import Child, Supervisor
 
 FOLDER_NAME = "redis"
@@ -35,6 +34,12 @@ _CONFIGURATION = {
     "lazyfree-lazy-expire": "yes",
     "loglevel": "warning",
     "logfile": "redis.log",
+}
+
+# By the controllers' field in /proc/self/cgroup: where version 2, or version 1, keeps a group's limit.
+_LIMIT_FILES = {
+    "": ("sys/fs/cgroup", "memory.max"),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes"),
 }
 
 
@@ -74,7 +79,7 @@ def start(supervisor: Supervisor, folder: Path, url: str) -> None:
     # A `serve` that was killed leaves its Redis running, and two on one log would corrupt it.
     with Redis.from_url(url, socket_timeout=_STOP_SECONDS) as left_behind, suppress(RedisError):
         left_behind.shutdown()
-    configuration = _CONFIGURATION | {"maxmemory": str(max_bytes(memory.limit_bytes()))}
+    configuration = _CONFIGURATION | {"maxmemory": str(max_bytes(memory_limit_bytes()))}
     options = [word for name, value in configuration.items() for word in (f"--{name}", value)]
     name = f"private Redis (its log is {folder / _CONFIGURATION['logfile']})"
     # Redis 7.2 and later exit if the environment names a locale that is not installed.
@@ -89,3 +94,18 @@ def answers(url: str) -> bool:
     with Redis.from_url(url, socket_timeout=1) as client, suppress(RedisError):
         return bool(client.ping())
     return False
+
+
+def memory_limit_bytes(root: Path = Path("/")) -> int:
+    """Returns the machine's memory, or less if a container or systemd has limited it."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers in _LIMIT_FILES:
+            mount, name = _LIMIT_FILES[controllers]
+            group = Path(path.lstrip("/"))
+            for each in (group, *group.parents):
+                with suppress(OSError, ValueError):  # a container sees only its own group; "max" is no limit
+                    limits.append(int((root / mount / each / name).read_text()))
+    return min(limits)
