@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import DROP, Answer, scripted
 from whicharm import Client, Decision, NoAnswer, Outcome, Problem
-from whicharm.client.rewarding import Retries
+from whicharm.client.sending import Retries
 
 KEY = "a-client-key-for-tests"
 DECISION = {

@@ -1,17 +1,23 @@
-"""The client's public methods."""
+"""The client's calls that choose, reward, expose and identify."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from . import choosing, rewarding
 from .admin import Admin
-from .messages import DEFAULT_ID, NOT_A_TRIAL, ChooseRequest, Decision, Outcome, RewardRequest
-from .problems import Problem, invalid
-from .rewarding import Retries
-from .sending import log_failure, send_batch, twice_if_dropped
+from .messages import (
+    DEFAULT_ID,
+    MAX_VALUE_CHARACTERS,
+    NOT_A_TRIAL,
+    ChooseRequest,
+    Decision,
+    Outcome,
+    RewardRequest,
+)
+from .problems import NoAnswer, Problem, invalid
+from .sending import Retries, given, log_failure, send_batch, twice_if_dropped, unsendable
 from .transport import Json, Transport
 
 _Self = TypeVar("_Self", bound="Client")
@@ -70,7 +76,18 @@ class Client:
             eligible=eligible,
             context=context,
         )
-        return choosing.choose(self._transport, request, self._choose_seconds)
+        body = _choose_body(request)
+        send = partial(self._transport.call, "POST", "/choose", body, Decision)
+        try:
+            # Without an id, a retry could count a second trial.
+            if "user_id" in body or "anonymous_id" in body:
+                return twice_if_dropped(send, self._choose_seconds)
+            return send(self._choose_seconds)
+        except Problem as problem:
+            if (decision := _default(request)) is None:
+                raise
+            log_failure(problem, "Serving the default %r of %r", decision.variant, decision.experiment)
+            return decision
 
     def reward(
         self,
@@ -104,7 +121,16 @@ class Client:
             preferred=preferred,
             tie=tie or None,
         )
-        return rewarding.reward(self._transport, request, Retries(self._reward_seconds))
+        if request.get("decision_id") == DEFAULT_ID:
+            return NOT_A_TRIAL
+        body = given(request)
+        retries = Retries(self._reward_seconds)
+        while True:
+            try:
+                return self._transport.call("POST", "/reward", body, Outcome, retries.timeout_seconds())
+            except NoAnswer as problem:
+                if not retries.wait(problem.retry_after_seconds):
+                    raise
 
     def expose(self, decision: Decision | str) -> Outcome:
         """Reports that a deferred decision's variant was seen, which makes it a trial. Safe to repeat.
@@ -129,11 +155,46 @@ class Client:
         A request that fails gets its default, or else a Problem in its place. If the service refuses the
         whole batch, that Problem is raised, unless some request has a default.
         """
-        return choosing.choose_batch(self._transport, list(requests), self._choose_seconds)
+        requests = list(requests)
+        bodies = [_choose_body(each) for each in requests]
+        defaults = [_default(each) for each in requests]
+        try:
+            results = send_batch(self._transport, "/choose/batch", bodies, Decision, self._choose_seconds)
+        except Problem as problem:
+            if not isinstance(problem, NoAnswer) and not any(defaults):
+                raise
+            results = self._after_failure(bodies, problem)
+        causes: dict[str, list[Problem]] = {}
+        for index, (result, default) in enumerate(zip(results, defaults, strict=True)):
+            if isinstance(result, Problem) and default:
+                results[index] = default
+                causes.setdefault(result.code, []).append(result)
+        for alike in causes.values():
+            log_failure(alike[0], "Serving defaults for %d of %d requests", len(alike), len(requests))
+        return results
 
     def reward_batch(self, requests: Iterable[RewardRequest]) -> list[Outcome | Problem]:
         """Returns an outcome for each of up to 1,000 rewards, in order, or a Problem where one failed."""
-        return rewarding.reward_batch(self._transport, list(requests), Retries(self._reward_seconds))
+        requests = list(requests)
+        retries = Retries(self._reward_seconds)
+        results: list[Outcome | Problem] = [NOT_A_TRIAL] * len(requests)
+        waiting = [
+            index for index, request in enumerate(requests) if request.get("decision_id") != DEFAULT_ID
+        ]
+        while True:
+            bodies = [given(requests[index]) for index in waiting]
+            try:
+                answers = send_batch(
+                    self._transport, "/reward/batch", bodies, Outcome, retries.timeout_seconds()
+                )
+                retry_after_seconds = 0.0
+            except NoAnswer as problem:
+                answers, retry_after_seconds = [problem] * len(waiting), problem.retry_after_seconds
+            for index, answer in zip(waiting, answers, strict=True):
+                results[index] = answer
+            waiting = [index for index in waiting if isinstance(results[index], NoAnswer)]
+            if not waiting or not retries.wait(retry_after_seconds):
+                return results
 
     def expose_batch(self, decisions: Iterable[Decision | str]) -> list[Outcome]:
         """Exposes up to 1,000 decisions (or their ids) as `expose` does. The outcomes are in order."""
@@ -148,6 +209,21 @@ class Client:
             log_failure(problems[0], "/expose failed for %d of %d decisions", len(problems), len(results))
         outcomes = (Outcome("failed", each.detail) if isinstance(each, Problem) else each for each in results)
         return [NOT_A_TRIAL if each == DEFAULT_ID else next(outcomes) for each in ids]
+
+    def _after_failure(self, bodies: list[Json], failure: Problem) -> list[Decision | Problem]:
+        """Returns a result for each request of a batch whose whole call failed.
+
+        If the cause was requests that cannot be encoded as JSON, the others are sent again without them.
+        """
+        faults = [unsendable(body) for body in bodies] if failure.code == "invalid_json" else []
+        if not any(faults):
+            return [failure] * len(bodies)
+        rest = [body for body, fault in zip(bodies, faults, strict=True) if fault is None]
+        try:
+            answers = iter(send_batch(self._transport, "/choose/batch", rest, Decision, self._choose_seconds))
+        except Problem as problem:
+            return [fault or problem for fault in faults]
+        return [fault or next(answers) for fault in faults]
 
     def _post(self, path: str, body: Json) -> Outcome:
         """Makes a call that a visitor is waiting for. A failure is logged, and gives the status `failed`."""
@@ -171,3 +247,32 @@ class Client:
 def _id_of(decision: Decision | str) -> str:
     # Not isinstance: where both distributions are installed, each has its own Decision.
     return cast(str, getattr(decision, "decision_id", decision))
+
+
+def _choose_body(request: ChooseRequest) -> Json:
+    body = given({**request, "default": None, "default_payload": None})
+    if body.get("defer") is False:
+        del body["defer"]
+    if isinstance(context := body.get("context"), Mapping):
+        body["context"] = _readable(context)
+    return body
+
+
+def _readable(context: Mapping[str, object]) -> Json:
+    """Returns a context without collections and values that JSON cannot carry, and with long texts cut."""
+    scalars = {
+        name: value[:MAX_VALUE_CHARACTERS] if isinstance(value, str) else value
+        for name, value in context.items()
+        if isinstance(value, str) or not isinstance(value, Collection)
+    }
+    if unsendable(scalars) is None:
+        return scalars
+    # A value such as NaN is left out, so the service takes it as missing, as pandas would.
+    return {name: value for name, value in scalars.items() if unsendable({name: value}) is None}
+
+
+def _default(request: ChooseRequest) -> Decision | None:
+    if (variant := request.get("default")) is None:
+        return None
+    payload = request.get("default_payload")
+    return Decision(DEFAULT_ID, request.get("experiment", ""), variant, payload, None, "default", False)

@@ -1,8 +1,9 @@
-"""Helpers for all the client's calls: building bodies, sending batches, retrying once, logging failures."""
+"""How the client's calls are sent: their bodies, batches and retries, and the log of their failures."""
 
 import logging
 import time
 from collections.abc import Callable, Mapping
+from random import SystemRandom
 from typing import TypeVar
 
 import msgspec
@@ -17,6 +18,11 @@ _LARGE_ITEMS = 100
 _HELD_SECONDS = 1.0
 
 _log = logging.getLogger("whicharm.client")
+
+_FIRST_WAIT_SECONDS = 0.1
+_SHORTEST_TRY_SECONDS = 0.05
+# SystemRandom has no state for a fork to copy, so workers that failed together do not retry together.
+_JITTER = SystemRandom()
 
 
 class _BatchReply(msgspec.Struct):
@@ -71,3 +77,33 @@ def send_batch(
         return [problem_from(row["error"]) if "error" in row else msgspec.convert(row, kind) for row in rows]
     except msgspec.ValidationError:
         raise transport.not_whicharm(200) from None
+
+
+class Retries:
+    """The time budget of one call and its retries, with exponential backoff and jitter."""
+
+    def __init__(
+        self,
+        total_seconds: float,
+        seconds: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+        random: Callable[[], float] = _JITTER.random,
+    ) -> None:
+        self._seconds = seconds
+        self._sleep = sleep
+        self._random = random
+        self._deadline = seconds() + total_seconds
+        self._longest_try_seconds = total_seconds / 3  # so that a silent connection leaves time for another
+        self._wait_seconds = _FIRST_WAIT_SECONDS
+
+    def timeout_seconds(self) -> float:
+        return max(_SHORTEST_TRY_SECONDS, min(self._longest_try_seconds, self._deadline - self._seconds()))
+
+    def wait(self, at_least_seconds: float) -> bool:
+        """Sleeps with backoff and returns True, or returns False at once if no time is left for a retry."""
+        wait_seconds = at_least_seconds + self._wait_seconds * (1 + self._random()) / 2
+        if self._seconds() + wait_seconds + _SHORTEST_TRY_SECONDS > self._deadline:
+            return False
+        self._wait_seconds *= 2
+        self._sleep(wait_seconds)
+        return True
