@@ -1,7 +1,7 @@
 """Requests and replies as plain values, shared by the event-loop server and Flask."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -73,6 +73,10 @@ class Reply(NamedTuple):
     status: int
     headers: Headers
     body: bytes | ListBody = b""
+
+
+class Healthy(Struct):
+    status: Literal["ok"]
 
 
 class Failure(Struct):

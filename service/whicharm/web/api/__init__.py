@@ -1,1 +1,1 @@
-"""The HTTP API: decisions, OpenFeature, admin calls and probes."""
+"""The HTTP API: decisions, OpenFeature and admin calls."""

@@ -20,7 +20,7 @@ from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
 from whicharm.web.api.admin import MEDIA_TYPES, ApplyQuery, Changes, Erased, Erasure, ExportQuery
 from whicharm.web.api.ofrep import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
-from whicharm.web.api.status import Healthy
+from whicharm.web.messages import Healthy
 from whicharm.web.openapi import schemas
 from whicharm.web.openapi.operation import JSON, CallFamily, Operation, ReplySpec, json
 
