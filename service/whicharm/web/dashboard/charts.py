@@ -1,9 +1,15 @@
-"""The series behind an experiment's charts. static/charts.js plots them."""
+"""An experiment's charts: their series, and the plotly.js with which static/charts.js plots them."""
 
+import gzip
+import re
 from collections.abc import Sequence
-from typing import Any, Literal
+from functools import cache
+from importlib import metadata
+from importlib.resources import files
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from flask import Response, request
 from msgspec import Struct
 from scipy.special import betaincinv, betaln, xlog1py, xlogy
 
@@ -17,6 +23,8 @@ _TIME_AXIS = {"title": "Time (UTC)", "type": "date"}
 # The trials per variant in one step of the traffic chart. With fewer, the shares are mostly noise.
 _TRIALS_A_STEP = 40
 _TICK_SECONDS = (0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86_400, 7 * 86_400, 30 * 86_400)
+
+_YEAR_SECONDS = 365 * 86_400
 
 
 class Series(Struct):
@@ -124,3 +132,26 @@ def _delay(detail: ExperimentDetail) -> Chart | None:
     y_axis = {"format": ".0%", "range": [0, 1.03]}
     series = [Series("Rewards arrived", "0", [x[0] / 3, *x, x[-1] * 3], [0, *y, y[-1]])]
     return Chart("How long rewards take", delay.message, "lines", x_axis, y_axis, series)
+
+
+class PlotlyBundle(NamedTuple):
+    version: str
+    packed: bytes
+    # plotly.js adds inline styles, which our CSP forbids, unless the page has elements with these ids.
+    style_ids: list[str]
+
+
+@cache
+def plotly_bundle() -> PlotlyBundle:
+    script = (files("plotly") / "package_data" / "plotly.min.js").read_bytes()
+    style_ids = [match.decode() for match in re.findall(rb'getElementById\("([0-9a-f]{64})"\)', script)]
+    return PlotlyBundle(metadata.version("plotly"), gzip.compress(script, compresslevel=6), style_ids)
+
+
+def serve_plotly(version: str) -> Response:
+    """Serves plotly.js from its package. The version is in the URL so that browsers cache it for good."""
+    headers = {"Cache-Control": f"max-age={_YEAR_SECONDS}", "Vary": "Accept-Encoding"}
+    packed = plotly_bundle().packed
+    if request.accept_encodings["gzip"]:
+        return Response(packed, headers=headers | {"Content-Encoding": "gzip"}, mimetype="text/javascript")
+    return Response(gzip.decompress(packed), headers=headers, mimetype="text/javascript")

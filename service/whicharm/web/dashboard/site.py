@@ -7,7 +7,7 @@ from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import NotFound
 
 from whicharm.web.api.flask_io import as_problem, error_response
-from whicharm.web.dashboard import actions, editing, plotly, sessions, views, words
+from whicharm.web.dashboard import charts, editing, sessions, views, words
 from whicharm.web.dashboard.labels import reworded
 from whicharm.web.messages import MAX_BODY_BYTES
 from whicharm.web.services import Services
@@ -39,9 +39,8 @@ def install(app: Flask, services: Services) -> None:
     site = Blueprint("dashboard", __name__)
     site.register_blueprint(sessions.blueprint(services))
     site.register_blueprint(views.blueprint(services))
-    site.register_blueprint(actions.blueprint(services))
     site.register_blueprint(editing.blueprint(services))
-    site.add_url_rule("/static/plotly-<version>.js", "plotly", plotly.serve)
+    site.add_url_rule("/static/plotly-<version>.js", "plotly", charts.serve_plotly)
 
     @site.errorhandler(Exception)
     def explain(error: Exception) -> tuple[str, int]:

@@ -9,8 +9,8 @@ from whicharm.model.states import State
 from whicharm.reports.overview import RANKED
 from whicharm.reports.reader import Search
 from whicharm.web.api.admin import download
-from whicharm.web.dashboard import changes, plotly, sessions
-from whicharm.web.dashboard.charts import charts
+from whicharm.web.dashboard import changes, sessions
+from whicharm.web.dashboard.charts import charts, plotly_bundle
 from whicharm.web.dashboard.shown import Shown
 from whicharm.web.dashboard.words import Units
 from whicharm.web.first_calls import FIRST_CALLS, first_calls_of
@@ -20,7 +20,6 @@ from whicharm.web.services import Services
 def blueprint(services: Services) -> Blueprint:
     pages, reports = Blueprint("views", __name__), services.reports
     pages.before_request(lambda: sessions.guard(services))
-
     pages.context_processor(lambda: {"key_command": services.key_command})
 
     @pages.get("/")
@@ -54,7 +53,7 @@ def blueprint(services: Services) -> Blueprint:
             charts=charts(detail, shown, units),
             shown=shown,
             units=units,
-            plotly=plotly.bundle(),
+            plotly=plotly_bundle(),
         )
 
     @pages.get("/experiments/<name>/history")

@@ -2,9 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any
 
 import msgspec
 from markupsafe import Markup, escape
@@ -86,15 +84,5 @@ def as_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-FILTERS: dict[str, Callable[..., Any]] = {
-    "amount": amount,
-    "chance": chance,
-    "duration": in_words,
-    "exact": exact,
-    "json": as_json,
-    "name": name,
-    "lift": lift,
-    "moment": moment,
-    "percent": percent,
-    "ticks": ticks,
-}
+_OWN_FILTERS = (amount, chance, exact, lift, moment, name, percent, ticks)
+FILTERS = {each.__name__: each for each in _OWN_FILTERS} | {"duration": in_words, "json": as_json}
