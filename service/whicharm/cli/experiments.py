@@ -1,21 +1,32 @@
-"""`whicharm experiments`."""
+"""`whicharm experiments`, with its reading of definitions from files and its printing of them."""
 
+import json
+import math
+from collections import Counter
+from collections.abc import Callable
 from itertools import combinations
 from typing import get_args
 
 import click
 
 from whicharm.cli.connection import connected, url_option
-from whicharm.cli.definitions import changes, print_changes, print_definition, print_definitions, read_object
 from whicharm.cli.options import float_option, json_option, settings_option
-from whicharm.cli.output import print_json
+from whicharm.cli.output import print_json, print_line, print_rows
 from whicharm.client import Client
 from whicharm.client.transport import Json
 from whicharm.model.states import State
 from whicharm.problems import Problem, bad_file, invalid
 from whicharm.runtime.settings import Settings
+from whicharm.web.messages import MAX_ADMIN_BODY_BYTES, MIB
 
 _STATES = click.Choice(get_args(State), case_sensitive=False)
+
+_PAYLOAD_CHARACTERS = 40
+_CHANGE_CHARACTERS = 200
+
+
+def _service_options(command: Callable[..., None]) -> Callable[..., None]:
+    return url_option(json_option(settings_option(command)))
 
 
 @click.group("experiments")
@@ -31,9 +42,7 @@ def command() -> None:
 @command.command("list")
 @click.option("--state", type=_STATES, help="Only those in this state.")
 @click.option("--search", help="Only those whose name holds this text.")
-@url_option
-@json_option
-@settings_option
+@_service_options
 def list_(
     state: State | None, search: str | None, url: str | None, as_json: bool, settings: Settings
 ) -> None:
@@ -48,7 +57,7 @@ def list_(
     if as_json:
         print_json({"experiments": definitions})
     elif definitions:
-        print_definitions(definitions)
+        _print_definitions(definitions)
     elif state or search:
         click.echo("No experiment matches.")
     else:
@@ -57,9 +66,7 @@ def list_(
 
 @command.command()
 @click.argument("file")
-@url_option
-@json_option
-@settings_option
+@_service_options
 def create(file: str, url: str | None, as_json: bool, settings: Settings) -> None:
     """Create an experiment from its JSON in FILE, or on standard input for `-`. Repeating it is safe.
 
@@ -67,16 +74,14 @@ def create(file: str, url: str | None, as_json: bool, settings: Settings) -> Non
     Example:
       echo '{"name": "checkout", "variants": ["old", "new"]}' | whicharm experiments create -
     """
-    definition = read_object(file)
+    definition = _read_object(file)
     with connected(settings, url) as client:
         _print(client.admin.create(definition), as_json)
 
 
 @command.command()
 @click.argument("name")
-@url_option
-@json_option
-@settings_option
+@_service_options
 def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
     """Show an experiment's definition. `whicharm report` has its results.
 
@@ -97,9 +102,7 @@ def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
 @click.option("--disable", metavar="VARIANT", multiple=True, help="Stop serving this variant.")
 @float_option("--traffic", type=click.FloatRange(0, 1), help="The share of visitors to enrol.")
 @click.option("--description", help="Free text.")
-@url_option
-@json_option
-@settings_option
+@_service_options
 def update(
     name: str,
     file: str | None,
@@ -121,21 +124,19 @@ def update(
         raise invalid("FILE", "or an option such as `--state` is needed, to say what to change.")
     if "winner" in patch:
         patch.setdefault("state", "concluded")
-    changes = ({} if file is None else read_object(file)) | patch
+    patch = ({} if file is None else _read_object(file)) | patch
     with connected(settings, url) as client:
         if enable or disable:
-            if "variants" in changes:
+            if "variants" in patch:
                 raise invalid("variants", "is in FILE, so set `enabled` there, not by --enable or --disable.")
-            changes["variants"] = _switches(client.admin.experiment(name), enable, disable)
-        _print(client.admin.update(name, changes), as_json)
+            patch["variants"] = _switches(client.admin.experiment(name), enable, disable)
+        _print(client.admin.update(name, patch), as_json)
 
 
 @command.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--dry-run", is_flag=True, help="Only print what would change.")
-@url_option
-@json_option
-@settings_option
+@_service_options
 def apply(files: tuple[str, ...], dry_run: bool, url: str | None, as_json: bool, settings: Settings) -> None:
     """Make the service match the definition in each FILE, and print the difference.
 
@@ -145,7 +146,7 @@ def apply(files: tuple[str, ...], dry_run: bool, url: str | None, as_json: bool,
     Example:
       whicharm experiments apply experiments/*.json --dry-run
     """
-    definitions = {file: read_object(file) for file in files}
+    definitions = {file: _read_object(file) for file in files}
     results: list[Json] = []
     with connected(settings, url) as client:
         # Every file is checked before any is applied.
@@ -155,10 +156,10 @@ def apply(files: tuple[str, ...], dry_run: bool, url: str | None, as_json: bool,
             is_done = dry_run or plan["action"] == "unchanged"
             result = plan if is_done else _apply(client, file, definitions[file], dry_run=False)
             results.append(
-                {"name": result["after"]["name"], "action": result["action"], "changes": changes(result)}
+                {"name": result["after"]["name"], "action": result["action"], "changes": _changes(result)}
             )
             if not as_json:
-                print_changes(results[-1], dry_run)
+                _print_changes(results[-1], dry_run)
     if as_json:
         print_json({"dry_run": dry_run, "experiments": results})
 
@@ -196,5 +197,120 @@ def _switches(definition: Json, enable: tuple[str, ...], disable: tuple[str, ...
     return switches
 
 
+def _read_object(path: str) -> Json:
+    with click.open_file(path, "rb") as file:
+        content = file.read(MAX_ADMIN_BODY_BYTES + 1)
+    source = "standard input" if path == "-" else path
+    if len(content) > MAX_ADMIN_BODY_BYTES:
+        raise bad_file(source, f"it is over the limit of {MAX_ADMIN_BODY_BYTES // MIB} MiB.")
+    if not content.strip():
+        raise bad_file(source, "it is empty.")
+    try:
+        value = json.loads(content, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+    except UnicodeError:
+        raise bad_file(source, "its text is not Unicode. Save it as UTF-8.") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise bad_file(source, f"this is not JSON. {error}.") from None
+    except ValueError as error:
+        raise bad_file(source, str(error)) from None
+    if not isinstance(value, dict):
+        raise bad_file(source, "it must hold one JSON object, in braces.")
+    return value
+
+
+def _object(pairs: list[tuple[str, object]]) -> Json:
+    """Builds a JSON object, and refuses a repeated field, whose first value would be dropped unnoticed."""
+    for field, count in Counter(field for field, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{field!r} is given more than once in one object. Keep one.")
+    return dict(pairs)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text[:60]} is not a finite number, which JSON needs.")
+    return value
+
+
+def _print_definitions(definitions: list[Json]) -> None:
+    print_rows(
+        {
+            "experiment": definition["name"] + (" (simulated)" if definition["simulated"] else ""),
+            "state": definition["state"],
+            "variants": f"{len(definition['variants']):,}",
+            "policy": definition["policy"]["name"],
+            "goal": definition["goal"],
+            "traffic": f"{definition['traffic'] * 100:g}%",
+            "recommendation": definition["recommendation"]["action"],
+        }
+        for definition in definitions
+    )
+
+
 def _print(definition: Json, as_json: bool) -> None:
-    (print_json if as_json else print_definition)(definition)
+    (print_json if as_json else _print_definition)(definition)
+
+
+def _print_definition(definition: Json) -> None:
+    shown = {field: value for field, value in definition.items() if value not in (None, "", [])}
+    shown["policy"] = ", ".join(
+        value if name == "name" else f"{name} {value}"
+        for name, value in definition["policy"].items()
+        if value is not None
+    )
+    variants, metrics = shown.pop("variants"), shown.pop("metrics", [])
+    width = max(map(len, shown))
+    for field, value in shown.items():
+        print_line(f"{field:<{width}}  {_text(value)}")
+    print_rows(
+        {
+            "variant": variant["name"],
+            "label": _text(variant["label"]),
+            "enabled": _text(variant["enabled"]),
+            "weight": f"{variant['weight']:g}",
+            "prior": "Beta({alpha:g}, {beta:g})".format(**variant["prior"]) if variant["prior"] else "-",
+            "payload": _short(variant["payload"], _PAYLOAD_CHARACTERS),
+        }
+        for variant in variants
+    )
+    fields = ["direction", "reward_range", "aggregate", "window_seconds", "public", "guardrail"]
+    print_rows({"metric": each["name"]} | {field: _text(each[field]) for field in fields} for each in metrics)
+
+
+def _changes(applied: Json) -> list[Json]:
+    """Lists the fields that a reply of /admin/apply shows as changed, each with its `before` and `after`."""
+    if applied["before"] is None:
+        return []
+    before, after = _flattened(applied["before"]), _flattened(applied["after"])
+    return [
+        {"field": field, "before": before.get(field), "after": value}
+        for field, value in after.items()
+        # Compared as JSON text, since in Python `True == 1`.
+        if json.dumps(before.get(field), sort_keys=True) != json.dumps(value, sort_keys=True)
+    ]
+
+
+def _flattened(definition: Json) -> Json:
+    fields = {field: value for field, value in definition.items() if field not in ("variants", "metrics")}
+    for listed in ("variants", "metrics"):
+        for item in definition[listed]:
+            fields |= {f"{listed}[{item['name']}].{field}": value for field, value in item.items()}
+    return fields
+
+
+def _print_changes(result: Json, dry_run: bool) -> None:
+    would = "would be " if dry_run and result["action"] != "unchanged" else ""
+    print_line(f"{result['name']}: {would}{result['action']}")
+    for change in result["changes"]:
+        print_line(f"  {change['field']}: {_short(change['before'])} -> {_short(change['after'])}")
+
+
+def _short(value: object, most: int = _CHANGE_CHARACTERS) -> str:
+    text = _text(value)
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _text(value: object) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
