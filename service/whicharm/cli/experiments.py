@@ -119,7 +119,7 @@ def update(
     Example:
       whicharm experiments update checkout --winner new
     """
-    patch = {field: value for field, value in fields.items() if value is not None}
+    patch: Json = {field: value for field, value in fields.items() if value is not None}
     if file is None and not (patch or enable or disable):
         raise invalid("FILE", "or an option such as `--state` is needed, to say what to change.")
     if "winner" in patch:

@@ -7,7 +7,6 @@ import click
 from whicharm.cli.options import json_option, settings_option
 from whicharm.cli.output import print_json
 from whicharm.runtime import keyfile
-from whicharm.runtime.keyfile import key_lines
 from whicharm.runtime.settings import Settings
 from whicharm.web.auth import Role
 
@@ -29,4 +28,4 @@ def command(role: Role | None, settings: Settings, as_json: bool) -> None:
     if as_json:
         print_json({name: getattr(keys, name) for name in ([role] if role else get_args(Role))})
     else:
-        click.echo("\n".join(getattr(keys, role)[:1] if role else key_lines(keys)))
+        click.echo("\n".join(getattr(keys, role)[:1] if role else keyfile.key_lines(keys)))

@@ -8,8 +8,7 @@ from pathlib import Path
 import click
 
 from whicharm.cli.options import settings_option
-from whicharm.runtime import logs, node
-from whicharm.runtime.keyfile import key_lines
+from whicharm.runtime import keyfile, logs, node
 from whicharm.runtime.settings import Settings
 from whicharm.web.auth import Keys
 from whicharm.web.first_calls import FIRST_CALLS
@@ -57,7 +56,7 @@ def banner(settings: Settings, url: str, keys: Keys, on_terminal: bool) -> str:
         key = "${WHICHARM_ADMIN_KEYS%%,*}"
     elif on_terminal:
         key = keys.admin[0]
-        lines += [*key_lines(keys), ""]
+        lines += [*keyfile.key_lines(keys), ""]
     else:
         key = f"$({program} keys {data_dir} --role admin)"
     lines += ["In a second terminal, create an experiment, choose a variant and reward it:", ""]

@@ -41,13 +41,12 @@ def parse_url(text: str, field: str = "url") -> urllib3.util.Url:
 
 def problem_from(body: object) -> Problem:
     refusal = msgspec.convert(body, _Refusal)
-    kind = NoAnswer if _is_transient(refusal.status) else Problem
-    return kind(refusal.status, refusal.code, refusal.detail, refusal.field)
+    return _problem_type(refusal.status)(refusal.status, refusal.code, refusal.detail, refusal.field)
 
 
-def _is_transient(status: int) -> bool:
-    """Returns whether a retry may succeed. A 408 or 429 can come from a proxy in front of the service."""
-    return status >= 500 or status in (408, 429)
+def _problem_type(status: int) -> type[Problem]:
+    """Returns NoAnswer if a retry may succeed, and else Problem. A 408 or 429 can come from a proxy."""
+    return NoAnswer if status >= 500 or status in (408, 429) else Problem
 
 
 class Transport:
@@ -121,7 +120,7 @@ class Transport:
 
     def not_whicharm(self, status: int) -> Problem:
         detail = f"{self._url} answered {status}, and not as Whicharm does."
-        return (NoAnswer if _is_transient(status) else Problem)(status, "not_whicharm", detail)
+        return _problem_type(status)(status, "not_whicharm", detail)
 
 
 def _plain(value: Any) -> object:

@@ -53,31 +53,27 @@ Core = Literal["choose", "reward", "expose", "identify", "all_flags"]
 class Route(NamedTuple):
     rule: str  # as Flask and the metrics name it
     core: Core  # the operation behind the route
+    request_type: Any = None  # None for OFREP, which has its own parser
     is_batch: bool = False
 
 
 _FLAGS = "/ofrep/v1/evaluate/flags"
 _ONE_FLAG, _ALL_FLAGS = Route(f"{_FLAGS}/<text:key>", "choose"), Route(_FLAGS, "all_flags")
 ROUTES = (
-    Route("/choose", "choose"),
-    Route("/choose/batch", "choose", is_batch=True),
-    Route("/reward", "reward"),
-    Route("/reward/batch", "reward", is_batch=True),
-    Route("/expose", "expose"),
-    Route("/expose/batch", "expose", is_batch=True),
-    Route("/identify", "identify"),
+    Route("/choose", "choose", ChooseRequest),
+    Route("/choose/batch", "choose", ChooseRequest, is_batch=True),
+    Route("/reward", "reward", RewardRequest),
+    Route("/reward/batch", "reward", RewardRequest, is_batch=True),
+    Route("/expose", "expose", ExposeRequest),
+    Route("/expose/batch", "expose", ExposeRequest, is_batch=True),
+    Route("/identify", "identify", IdentifyRequest),
     _ONE_FLAG,
     _ALL_FLAGS,
 )
 _BY_PATH = {route.rule: route for route in ROUTES}
-_REQUEST_TYPES: dict[Core, Any] = {
-    "choose": ChooseRequest,
-    "reward": RewardRequest,
-    "expose": ExposeRequest,
-    "identify": IdentifyRequest,
-}
-_DECODERS = {kind: Decoder(kind) for kind in _REQUEST_TYPES.values()}
-_BATCH_DECODERS = {kind: Decoder(Batch[kind]) for kind in _REQUEST_TYPES.values()}  # type: ignore[valid-type]
+_REQUEST_TYPES = {route.request_type for route in ROUTES if route.request_type}
+_DECODERS = {kind: Decoder(kind) for kind in _REQUEST_TYPES}
+_BATCH_DECODERS = {kind: Decoder(Batch[kind]) for kind in _REQUEST_TYPES}  # type: ignore[valid-type]
 
 
 class AdmittedCall(NamedTuple):
@@ -189,7 +185,7 @@ class DecisionHandler:
                 return [ofrep.user_id(body)]
             if route in (_ONE_FLAG, _ALL_FLAGS):
                 return [Choice(ofrep.request(_flag_key(head.path), body), self._address(call), True)]
-            requests = _requests(body, _REQUEST_TYPES[route.core], route.is_batch)
+            requests = _requests(body, route.request_type, route.is_batch)
         except Problem as problem:
             return problem
         if is_public:

@@ -1,6 +1,7 @@
 """Builds JSON Schemas from the msgspec Structs of requests and replies."""
 
 import json
+import types
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
@@ -19,18 +20,6 @@ Schema = dict[str, Any]
 REFERENCE = "#/components/schemas/{name}"
 
 
-class ChooseBatch(Batch[ChooseRequest]):
-    pass
-
-
-class RewardBatch(Batch[RewardRequest]):
-    pass
-
-
-class ExposeBatch(Batch[ExposeRequest]):
-    pass
-
-
 def _results(name: str, answer: type[Struct]) -> type[Struct]:
     # msgspec has no union of untagged Structs.
     either = {"anyOf": [{"$ref": REFERENCE.format(name=kind.__name__)} for kind in (answer, Failure)]}
@@ -38,6 +27,10 @@ def _results(name: str, answer: type[Struct]) -> type[Struct]:
     return msgspec.defstruct(name, [("results", list[item])])
 
 
+# Subclasses, so that each schema has a plain name.
+ChooseBatch = types.new_class("ChooseBatch", (Batch[ChooseRequest],))
+RewardBatch = types.new_class("RewardBatch", (Batch[RewardRequest],))
+ExposeBatch = types.new_class("ExposeBatch", (Batch[ExposeRequest],))
 ChooseResults = _results("Decisions", Decision)
 OutcomeResults = _results("Outcomes", Outcome)
 

@@ -36,7 +36,9 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
     groups: dict[str, dict[tuple[str, str], list[_TotalsRow]]] = {}
     spellings, metric = names.Spellings(), OneMetric()
     for source in sources:
-        places, headers, others = source.places, source.headers, source.others
+        places, headers = source.places, source.headers
+        # The columns that have no role, named by their position.
+        others = {str(at): at for at in range(len(source.table.header)) if at not in places.values()}
         time_column = next((name for name in ("date", "period") if name in places), None)
         for chunk in source.chunks(others):
             chunk, is_blank = _without_strays(chunk, time_column)

@@ -49,11 +49,6 @@ class Source:
     def headers(self) -> dict[str, str]:
         return {name: self.table.header[place].strip() for name, place in self.places.items()}
 
-    @property
-    def others(self) -> dict[str, int]:
-        """Returns the columns that have no role, keyed by their position as text, to pass to `chunks`."""
-        return {str(at): at for at in range(len(self.table.header)) if at not in self.places.values()}
-
     def chunks(self, extra: Mapping[str, int]) -> Iterator[Chunk]:
         """Yields the rows in chunks, with the columns that have a role, a `variant` column, and `extra`."""
         for chunk in self.table.chunks({**self.places, **extra}):
