@@ -101,7 +101,7 @@ def web_server(
 
 def _child(name: str, work: Callable[[], None], stop_seconds: float, *descriptors: int) -> Child:
     # -P keeps the working folder off sys.path. The name labels the process in `ps` and in its log.
-    command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", name]
+    command = [sys.executable, "-P", "-c", f"from {__name__} import run_child; run_child()", name]
     inherited = {key: os.environ[key] for key in os.environ if not key.startswith(_FOREIGN_VARIABLES)}
     environment = _RETURN_MEMORY | inherited | _ONE_THREAD
     return Child(name, command, stop_seconds, pickle.dumps(work), environment, descriptors=descriptors)
@@ -127,7 +127,8 @@ def _end_with_supervisor() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def main() -> None:
+def run_child() -> None:
+    """Runs the function that is pickled on stdin. This is where a child process starts."""
     logs.configure()
     work = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
