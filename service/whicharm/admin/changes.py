@@ -1,4 +1,4 @@
-"""Creates, changes and deletes experiments: first in SQL, then in Redis, and only then replies."""
+"""Creates, changes and deletes experiments. Each change is in SQL, then Redis, before its call returns."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -46,10 +46,7 @@ class _Named(Struct):
 
 
 class Admin:
-    """Makes changes to experiments.
-
-    `key_fingerprint` is logged as a change's author. If it is None, the change is only checked, not stored.
-    """
+    """Changes experiments. `key_fingerprint` identifies the API key to log as author; None is a dry run."""
 
     def __init__(
         self, database: Database, store: Store, shards: Shards, jobs: JobRunner, signer: Signer, clock: Clock
@@ -147,7 +144,7 @@ class Admin:
         return definition
 
     def _finish_jobs(self, experiment: Experiment) -> None:
-        """Runs the loads and jobs that a change needs, leaving to the writer whatever takes too long."""
+        """Runs the experiment's due jobs and Redis loads for up to 20 s. The writer finishes what is left."""
         deadline, number, complete_at_ms = time.monotonic() + _PATIENCE_SECONDS, experiment.shard, 0
         with suppress(Unavailable, *OUTAGES):  # the change is in force all the same
             while time.monotonic() < deadline:
@@ -183,7 +180,7 @@ class Admin:
             self._finish_jobs(old)
 
     def _require_no_trials(self, connection: Connection, experiment: Experiment, refusal: Problem) -> None:
-        """Raises `refusal` if the experiment has trials. Otherwise suspends it, so that no trial slips in."""
+        """Raises `refusal` if the experiment has trials. Else suspends it in Redis, so none can start."""
         has_trials = progress.read(connection, experiment).trials > 0
         if has_trials or not loading.suspend(self._store, experiment, only_if_no_trials=True):
             raise refusal

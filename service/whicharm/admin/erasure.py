@@ -52,8 +52,8 @@ class Eraser:
             erasures.end(connection, user_id)
 
     def _erase_some(self, number: int, user_ids: list[str], hashes: dict[str, bytes]) -> int:
-        """Erases one batch, from the start of `user_ids`, in one shard. Returns the size of that batch."""
-        # Under the lock, so that no load from the history puts them back.
+        """Erases the first few `user_ids` in shard `number`. Returns how many ids the caller may skip."""
+        # Under the lock, so that no reload from SQL puts the ids back in Redis.
         with self._database.writing() as connection:
             lock_shard(connection, number)
             ids = [experiment_id for experiment_id, _ in experiments.stamps(connection, number).values()]
@@ -66,7 +66,7 @@ class Eraser:
 
 
 class Scrubber:
-    """After an erasure, rewrites SQLite's files and the private Redis's log, so the id leaves the disk."""
+    """Gets erased ids off the disk: rewrites SQLite's files, and the log of a Redis that `serve` started."""
 
     def __init__(self, database: Database, store: Store, shards: Shards, redis_is_private: bool) -> None:
         self._database = database

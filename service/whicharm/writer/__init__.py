@@ -1,1 +1,1 @@
-"""Commits the events that Redis holds to SQL, runs the jobs that follow, and keeps Redis in step with SQL."""
+"""Copies events from Redis to SQL, reloads Redis from SQL, runs background jobs and sends webhooks."""

@@ -41,7 +41,7 @@ def amend(
 def _metrics_since_ms(
     connection: Connection, old: Experiment, definition: Definition, now_ms: int
 ) -> tuple[int, ...]:
-    """Returns when each further metric starts. A new one starts after every stored trial."""
+    """Returns each further metric's start time. A newly added metric starts after every stored trial."""
     if not (added := len(definition.metrics) - len(old.metrics_since_ms)):
         return old.metrics_since_ms
     start_ms = max(now_ms, last_time(connection, old) + 1, *old.metrics_since_ms)

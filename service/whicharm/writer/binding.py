@@ -1,4 +1,4 @@
-"""Binds one Redis to one database. With two of either, users would be enrolled twice."""
+"""Checks that one Redis is used with one database. With two of either, users would be enrolled twice."""
 
 import secrets
 import time
@@ -63,7 +63,7 @@ class StoreBinding:
             write_heartbeat(connection, beat_at_ms=None)
 
     def _claim(self) -> int | None:
-        """Binds this Redis and returns None, or returns the time of another Redis's recent heartbeat."""
+        """Binds this Redis and returns None, unless another has a recent heartbeat: then returns its time."""
         with self._database.writing() as connection:
             (redis_id, beat_at_ms), mine = lock_heartbeat(connection), self._redis_id()
             if redis_id != mine and abs(self._clock() - (beat_at_ms or 0)) < _SILENCE_MS:

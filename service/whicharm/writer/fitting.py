@@ -1,7 +1,7 @@
 """Refits the context models from the history, and publishes them to Redis.
 
-A fit can take seconds, so it runs in a thread of its own and holds no lock. It reads only the latest trials,
-and reads them afresh, so late rewards and widenings need no handling here.
+A fit can take seconds, so it runs in a thread of its own and holds no lock. Each fit reads the latest trials
+from scratch, so a late reward, or a wider window or range, needs no handling here.
 """
 
 import threading
@@ -39,7 +39,7 @@ _CLAIM_MS = 30_000
 # An experiment rests for this many times as long as its last fit took.
 _REST_FACTOR = 3
 _PAGE_TRIALS = 1000
-# Callers set the size of a context. This bounds what is read, plus what is kept for each distinct text.
+# Callers choose a context's size, so a fit's memory is capped: bytes read, plus a cost per distinct text.
 MAX_BYTES = 100_000_000
 _BYTES_A_TEXT = 200
 
@@ -102,7 +102,7 @@ class Fitter:
                 request_announcement(connection, current)
                 loading.set_model(self._store, current, model)
                 if previous and previous.erasures != refit.erasures:
-                    note_erasure(connection, current.shard)  # so that the files forget the old model
+                    note_erasure(connection, current.shard)  # so the old model is scrubbed from disk
 
 
 def _fit(
@@ -116,7 +116,7 @@ def _fit(
 
 
 def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> TrainingSet | None:
-    """Returns the latest trials that have a context, weighted by reward delay and age. None if none has."""
+    """Returns the latest trials that have a context, weighted by reward delay and age, or None if none do."""
     metric, features = experiment.metric, experiment.definition.features
     parts: list[Contexts] = []
     rows: list[tuple[int, int, int, float]] = []  # each trial's time, variant, allocation id and outcome

@@ -52,13 +52,13 @@ def _ingest(connection: Connection, shard: int, entries: Sequence[events.Entry])
 
 
 def _dead_letter(connection: Connection, entry: events.Entry, reason: str) -> Discrepancies:
-    """Stores an entry as dead letters: one per row if it can be read, so that an erasure finds its users."""
+    """Stores an entry as dead letters: one per trial or reward if it decodes, so erasure finds user ids."""
     rows = Rows()
     try:
         if isinstance(event := events.decoder.decode(entry.event), events.Trials | events.Rewards):
             rows.add(event, entry.note)
         elif isinstance(event, events.Visitors):
-            # Without its ids, which an erasure could not find.
+            # Store it without its body, since erasure could not find the user ids in there.
             dead_letters.add_unreadable(connection, events.Entry(entry.cursor, b"", entry.note), reason)
             return Discrepancies(misfitting={event.experiment_id})
     except (ValueError, struct.error):
@@ -72,7 +72,7 @@ def _dead_letter(connection: Connection, entry: events.Entry, reason: str) -> Di
 
 
 class Intake:
-    """Copies entries from a shard's stream to SQL, within one transaction, keeping the cursor."""
+    """Copies a shard's stream entries to SQL in one transaction. The caller then stores `cursor`."""
 
     def __init__(self, connection: Connection, shard: Shard, cursor: str) -> None:
         self._connection = connection
@@ -82,7 +82,7 @@ class Intake:
         self.claims: list[str] = []  # the cursors of the entries taken that need a receipt
 
     def take(self, through: bytes = b"+") -> bool:
-        """Stores the next entries, and returns whether none is left up to `through`."""
+        """Stores the next batch of entries up to the stream id `through`. Returns whether it was the last."""
         entries, drained = self._shard.read(_BYTES_AT_ONCE, self.cursor, through)
         if entries:
             self.discrepancies |= ingest(self._connection, self._shard.number, entries)

@@ -1,4 +1,4 @@
-"""The writer's loop. Each round stores every shard's events, then spends a short time on loads and jobs."""
+"""The writer's loop. Each round stores each shard's events, then briefly runs jobs and reloads Redis."""
 
 import logging
 import threading
@@ -123,9 +123,9 @@ class Writer:
 
     @contextmanager
     def _patiently(self, shard: int | None = None) -> Iterator[None]:
-        """Logs and swallows errors, at most one log line in 10 s, so that the loop goes on.
+        """Swallows errors so that the loop goes on, and logs at most one in 10 s.
 
-        Within one `shard`'s work, an SQL outage is raised instead, since the other shards would fail too.
+        If `shard` is given, an SQL outage is raised instead, since the other shards would fail too.
         """
         try:
             yield

@@ -55,7 +55,7 @@ def notify_of_state(
 def notify_of_change(
     connection: Connection, old: Experiment, new: Experiment, now_ms: int, reason: str | None
 ) -> None:
-    """Sends the webhook `changed` if the winner has changed, or a variant was enabled or disabled."""
+    """Queues the webhook `changed` if the winner has changed, or a variant was enabled or disabled."""
     before, after = (
         {variant.name for variant in each.definition.variants if variant.enabled} for each in (old, new)
     )
@@ -71,17 +71,17 @@ def notify_of_change(
 
 
 def request_announcement(connection: Connection, experiment: Experiment) -> None:
-    """Schedules the job `announce` for a live experiment, if any webhook receiver is registered."""
+    """Schedules the job `announce` if the experiment is running or paused, and webhooks have a receiver."""
     is_live = experiment.definition.state in ("running", "paused") and not experiment.definition.simulated
     if is_live and outbox.has_receivers(connection):
         jobs.request(connection, experiment, "announce")
 
 
 def announce(turn: Turn) -> None:
-    """The job `announce`: sends a webhook when the recommendation changes or a health check fails.
+    """The job `announce`: queues a webhook when the recommendation changes or a health check fails.
 
-    Anything new is announced at once. A return to an earlier recommendation must last for a day, and a check
-    must pass for a day before it is announced again. So a figure near a threshold sends one message.
+    So that a figure near a threshold sends one message, repeats wait: a recommendation is announced again
+    only once it has been back for a day, and a check's failure only if the check had passed for a day.
     """
     connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.now_ms
     jobs.clear_request(connection, experiment, "announce")
@@ -111,7 +111,7 @@ def announce(turn: Turn) -> None:
 
 
 def _is_news(said: _Announced, advice: _Advice, now_ms: int) -> bool:
-    """Records the present advice, and returns whether to announce it."""
+    """Records `advice` as the current recommendation in `said`, and returns whether to announce it."""
     if advice != said.current:
         said.current, said.current_since_ms = advice, now_ms
     if advice == said.advice[-1] or (advice in said.advice and now_ms - said.current_since_ms < _SETTLING_MS):

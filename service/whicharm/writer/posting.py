@@ -1,6 +1,6 @@
 """Sends one POST to a webhook receiver, with a limit on the total time and on the reply's size.
 
-It uses asyncio because a blocking client's timeout applies to each read alone, and not to the DNS look-up.
+It uses asyncio because a blocking client times each read separately, and never times out a DNS look-up.
 """
 
 import asyncio

@@ -1,7 +1,7 @@
 """Publishes a shard's experiments from SQL to Redis, within one transaction that holds the shard's lock.
 
-A changed definition is published at once. Missing state is loaded in slices, small experiments first: all of
-it after Redis has lost data, and only the reward marks after a widening.
+A changed definition is published at once. A *load* copies state to Redis page by page, small experiments
+first: everything after Redis has lost data, or just reward marks after a metric's window is widened.
 """
 
 import logging
@@ -64,9 +64,9 @@ class Publisher:
                         self._resting.remove(experiment_id)
 
     def reconcile(self, intake: Intake) -> bool:
-        """Mends the experiments in which Redis counted something that SQL refused.
+        """Mends experiments in which Redis counted rows that SQL refused. Returns whether it suspended any.
 
-        It corrects their counts, or suspends them for a reload. Returns whether it suspended any.
+        Each has its counts in Redis corrected or, if the rows did not fit, is suspended until it is reloaded.
         """
         discrepancies, before = intake.discrepancies, len(self.unserved)
         while ids := discrepancies.misfitting or discrepancies.overcounted:
@@ -80,9 +80,9 @@ class Publisher:
         return len(self.unserved) > before
 
     def load(self, intake: Intake, is_drained: bool, until: float, only: str | None = None) -> bool:
-        """Loads missing state into Redis, until the monotonic clock reads `until`.
+        """Loads missing state into Redis until the monotonic time `until`. Returns True if cut short.
 
-        Returns whether time ran out with more left to load.
+        `is_drained` means that SQL has all the shard's events. `only` limits the work to one experiment name.
         """
         ids = {*self.unserved.values(), *self._loads} - self._resting
         progress_by_id = progress.read_all(self._connection, ids)
@@ -115,7 +115,7 @@ class Publisher:
         self._publish(experiment, after)
 
     def _widening(self, old: Experiment, experiment: Experiment, unfinished: Load | None) -> Load:
-        """Returns the load that gives Redis the marks of the trials that a wider window reopens."""
+        """Plans a load of the reward marks of trials that a wider window reopens, merging in `unfinished`."""
         reopened_ms = (unfinished and unfinished.reopened_ms) or 0
         widened = set(unfinished.widened if unfinished else ())
         for before, metric in zip(old.metrics, experiment.metrics, strict=False):
@@ -150,7 +150,7 @@ class Publisher:
                 log.info("Loaded %s into Redis from the history", experiment.name)
 
     def _marks(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
-        """Returns the next page of reward marks and sums, and the load's progress after that page."""
+        """Returns the next page of reward marks and per-trial sums, and `load` moved past that page."""
         page, now_ms = Page(), self._clock()
         is_reload = load.reopened_ms is None
         metrics = [metric for metric in experiment.metrics if is_reload or metric.position in load.widened]
@@ -185,7 +185,7 @@ class Publisher:
         return page, replace(load, stage="users" if load.reopened_ms is None else "counts", after=START)
 
     def _visitors(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
-        """Returns the next page of users, links or deferred decisions, and the load's progress after it."""
+        """Returns the next page of users, links or deferred decisions, and `load` moved past that page."""
         page, user_hash = Page(), self._signer.user_hash
         if load.stage == "users":
             trials = read_trials(self._connection, experiment, load.after)
@@ -211,7 +211,7 @@ class Publisher:
         return page, replace(load, stage=_NEXT_STAGES[load.stage], after=START)
 
     def _settle(self, experiment: Experiment, load: Load, intake: Intake) -> None:
-        """Sets a widened experiment's counts in Redis to SQL's, and ends the load if the recount is over."""
+        """After a metric is widened, sets Redis's counts to SQL's. Ends the load once the recount is over."""
         is_over = load.stage == "counts" and not progress.read_recounts(self._connection, experiment)
         self._correct(experiment, intake)
         if is_over:

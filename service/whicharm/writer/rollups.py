@@ -1,4 +1,4 @@
-"""Works out what one transaction's new rows add to the rollups: totals, curve, cohorts and progress."""
+"""Adds one transaction's new rows to the rollups: totals, cohorts, the curve of trials and job progress."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -86,10 +86,10 @@ class Rollups:
         contexts: Mapping[Position, Context],
         disabled: Mapping[Position, tuple[int, ...]],
     ) -> None:
-        """Adds the trials' allocations to each variant's expected number of trials, for the health check.
+        """Adds the trials' probabilities to each variant's expected trials, for the sample ratio check.
 
-        `disabled` has the ids of the variants that were disabled when a deferred decision was exposed.
-        Their decisions could not have become trials then, so they get no share of that trial.
+        `disabled` maps a deferred trial to the ids of the variants that were disabled when it was exposed.
+        Those variants could not have got the trial, so their probabilities count as 0.
         """
         state, variants = self.progress[experiment.id], len(experiment.definition.variants)
         if contexts or disabled:
@@ -107,14 +107,14 @@ class Rollups:
         state.set_expected_trials(expected.plus(experiment.roster.by_slot(shares), uses))
 
     def add_draws(self, experiment: Experiment, holders: Sequence[Holder]) -> None:
-        """Makes the job `sweep` due when the first of these deferred decisions expires."""
+        """Schedules the job `sweep` for when the earliest of the holders' deferred decisions expires."""
         if holders:
             state, first_ms = self.progress[experiment.id], min(map(attrgetter("decided_at_ms"), holders))
             closes_ms = first_ms + experiment.metric.maturing_ms
             state.sweep_at_ms = min(closes_ms, state.sweep_at_ms or closes_ms)
 
     def tallies(self, experiment: Experiment, metric: Metric, new: Iterable[Reward]) -> dict[Position, Tally]:
-        """Returns the stored rewards of the trials that are about to get `new` ones, summed by trial."""
+        """Returns, for each trial that has a reward in `new`, the tally of its rewards already in SQL."""
         if metric.aggregate == "first":
             return {}  # a trial that has a reward takes no other
         groups = defaultdict(set)
@@ -133,7 +133,7 @@ class Rollups:
         cells: Mapping[Position, Cell],
         tallies: dict[Position, Tally],
     ) -> None:
-        """Counts new rewards. `tallies` has what their trials had before, and is brought up to date."""
+        """Counts `new` rewards, and adds them in place to `tallies`, each trial's earlier rewards."""
         own, updates = self.progress[experiment.id].of(metric), self._updates[experiment.id]
         origins = self._origins(experiment, metric, [reward.position for reward in new])
         for reward in new:
@@ -156,7 +156,7 @@ class Rollups:
             updates.append(_reward_update(metric, reward, origins[position], cell, arrival, before, after))
 
     def widen(self, experiment: Experiment, trials: Sequence[RewardedTrial], old: Metric) -> None:
-        """Recounts these trials' rewards by the metric's present window and range, in place of the `old`."""
+        """Recounts these trials' rewards by the metric's new window and range, undoing the count by `old`."""
         new, updates = experiment.metrics[old.position], self._updates[experiment.id]
         origins = self._origins(experiment, new, [trial.position for trial in trials])
         for trial in trials:
@@ -173,12 +173,12 @@ class Rollups:
                     updates.append(_reward_update(new, reward, origin, cell, Arrival.REOPENED))
 
     def _counted_by(self, experiment: Experiment, metric: Metric, position: Position) -> Metric:
-        """Returns the window and range to count a trial by: the old ones, until a recount reaches it."""
+        """Returns the metric to count a trial by: the old version, until a recount reaches the trial."""
         recount = self.recounts.get((experiment.id, metric.position))
         return recount.old if recount and position > recount.after else metric
 
     def _number_offers(self, experiment: Experiment, allocations: Mapping[int, bytes]) -> dict[int, int]:
-        """Returns the number of each allocation's offer, by allocation id, and records any new offer."""
+        """Maps each allocation id to the index of its offer in `progress.offers`, adding any new offer."""
         state = self.progress[experiment.id]
         known = Offers(experiment.shape, state.offers)
         numbers = known.numbers(allocations, experiment.roster)
@@ -188,7 +188,7 @@ class Rollups:
     def _origins(
         self, experiment: Experiment, metric: Metric, positions: Sequence[Position]
     ) -> Mapping[Position, _Origin]:
-        """Returns each trial's offer and inverse probability. Most experiments need no query for that."""
+        """Returns each trial's offer and 1 / probability, querying SQL only if the defaults will not do."""
         origins = dict.fromkeys(positions, _Origin())
         has_several_offers = len(Offers(experiment.shape, self.progress[experiment.id].offers)) > 1
         keeps_inverses = _keeps_inverses(experiment, metric)
@@ -202,7 +202,7 @@ class Rollups:
         return origins
 
     def _schedule_maturing(self, experiment: Experiment, trials: Sequence[Trial]) -> None:
-        """Schedules the job `judge` for new trials, and deals with any whose time it has already passed."""
+        """Schedules `judge` for new trials. Any that it has already passed are matured now, or restart it."""
         state, earliest_ms = self.progress[experiment.id], min(map(attrgetter("decided_at_ms"), trials))
         for metric in experiment.metrics:
             state.schedule_judging(earliest_ms + metric.maturing_ms)
@@ -210,14 +210,14 @@ class Rollups:
             if earliest_ms > through_ms:
                 continue
             overdue = [trial for trial in trials if trial.decided_at_ms <= through_ms]
-            # A deferred decision can be exposed until the main window closes, so after a shorter one has.
+            # Exposure is allowed until the main window closes, which may be after this metric's has.
             if metric.window_ms < experiment.metric.window_ms and all(trial.deferred for trial in overdue):
                 self._mature_unrewarded(experiment, metric, overdue)
             else:
                 self._rewind(experiment, metric)
 
     def _mature_unrewarded(self, experiment: Experiment, metric: Metric, trials: Sequence[Trial]) -> None:
-        """Counts trials that were exposed after the metric's window as matured, with no reward."""
+        """Marks trials as matured with no reward, as they were exposed after the metric's window closed."""
         own = self.progress[experiment.id].of(metric)
         _, last_judged = ledgers.read_checkpoint(self._connection, experiment, metric)
         for trial in trials:
@@ -227,7 +227,7 @@ class Rollups:
                 self._increments[experiment.id, metric.position, trial.stratum, trial.variant].expired += 1
 
     def _rewind(self, experiment: Experiment, metric: Metric) -> None:
-        """Starts a metric's judging again, because a stalled node or a slow clock changed matured trials."""
+        """Restarts a metric's judging, as a stalled node or slow clock added rows to a matured time span."""
         progress.rewind(self._connection, self.progress[experiment.id], metric)
         for key, increment in self._increments.items():
             if key[:2] == (experiment.id, metric.position):
@@ -257,7 +257,7 @@ def _reward_update(
     before: float = 0.0,
     after: float = 0.0,
 ) -> Update:
-    """Returns the cohort update for a reward that takes its trial's worth from `before` to `after`."""
+    """Returns the cohort update for a reward. `before` and `after` are what its trial adds to the sum."""
     return Update(
         reward.decided_at_ms,
         origin.offer,

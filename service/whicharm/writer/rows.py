@@ -22,7 +22,7 @@ class MetricRewards:
 
 @dataclass
 class Rows:
-    """What a run of events holds for one experiment."""
+    """One experiment's SQL rows and health counters, collected from consecutive events."""
 
     allocations: dict[int, bytes] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)

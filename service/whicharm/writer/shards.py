@@ -1,4 +1,4 @@
-"""Brings one shard of Redis and the history into step. Where they disagree, the history wins.
+"""Synchronises Redis and SQL, one shard at a time. Where they disagree, SQL wins.
 
 Every step holds the shard's SQL lock and may be repeated after a crash at any point.
 """
@@ -44,7 +44,7 @@ class Shards:
         self.live = [Shard(store, installation, number) for number in range(SHARDS)]
 
     def upgrade(self) -> None:
-        """Converts whatever an earlier release has left in Redis."""
+        """Converts data in Redis from an earlier release's format to the current one."""
         for shard in self.live:
             upgrading.upgrade(self._store, shard)
 
@@ -56,7 +56,7 @@ class Shards:
         return sum(size for size in self._store.run_all(calls) if isinstance(size, int))
 
     def wait_for_claim(self) -> bool:
-        """Blocks briefly, and returns whether a worker needs the writer to confirm an event."""
+        """Blocks briefly, and returns whether a worker is holding an answer until SQL has its event."""
         return self._store.command("BLPOP", keys.WAKE, _LISTEN_SECONDS) is not None
 
     def drain(self, number: int, timeout_seconds: float) -> None:
@@ -64,7 +64,7 @@ class Shards:
         self._repeat(number, lambda step: bool(step.complete_at_ms), timeout_seconds)
 
     def publish(self, name: str, timeout_seconds: float) -> None:
-        """Returns once Redis serves the experiment's definition as SQL has it, or knows of its deletion."""
+        """Returns once Redis has the experiment's current definition, or has dropped a deleted experiment."""
         number = shard_of_name(name)
         self._repeat(number, lambda step: name not in step.unserved, timeout_seconds, load=True, only=name)
 
@@ -86,10 +86,10 @@ class Shards:
     def step(
         self, number: int, lock: Lock = try_shard, *, load: bool = False, only: str | None = None
     ) -> Step | None:
-        """Stores one transaction's worth of a shard's events, and publishes its changed definitions.
+        """Stores a batch of shard `number`'s events in SQL, and publishes changed definitions to Redis.
 
-        With `load`, it also spends a moment loading state that Redis lacks: that of the experiment named
-        `only`, or else of all. Returns None if another node has the shard's lock.
+        With `load`, it also briefly loads state that Redis lacks, for all experiments or the one named
+        `only`. Returns None if `lock` could not take the shard's lock.
         """
         shard = self.live[number]
         upgrading.upgrade(self._store, shard)  # an old snapshot can be restored under a running service

@@ -1,7 +1,7 @@
-"""Inserts the rows from a run of events, and adds the new ones to the rollups.
+"""Inserts the rows from a batch of events, and adds those that were not yet in SQL to the rollups.
 
-After a restore, Redis can have counted something that SQL's definition lacks, such as a variant. Such a row
-is a *misfit*: it becomes a dead letter, and its experiment is then loaded into Redis again.
+After SQL is restored from a backup, Redis can have counted something that SQL's definition lacks, such as a
+variant. Such a row is a *misfit*: it becomes a dead letter, and its experiment is reloaded into Redis.
 """
 
 from collections import Counter, defaultdict
@@ -34,7 +34,7 @@ _MISFIT = "it does not fit the stored definition"
 
 @dataclass
 class Discrepancies:
-    """The ids of the experiments for which Redis holds something that the history left out."""
+    """The ids of the experiments in which Redis counted rows that SQL refused."""
 
     overcounted: set[int] = field(default_factory=set)  # correcting their counts is enough
     misfitting: set[int] = field(default_factory=set)  # these need a reload
@@ -98,7 +98,7 @@ def _by_experiment(rows: Iterable[Row]) -> defaultdict[int, list[Row]]:
 
 
 class _Batch:
-    """One experiment's rows, checked against what SQL has of the experiment."""
+    """One experiment's new rows. The `fitting_` methods return those that fit its definition in SQL."""
 
     def __init__(self, connection: Connection, rollups: Rollups, experiment: Experiment, rows: Rows) -> None:
         self._connection = connection
@@ -140,7 +140,7 @@ class _Batch:
         return fitting
 
     def fitting_links(self) -> list[Link]:
-        """Returns the links whose trial is stored. An erasure could not find a link that has no trial."""
+        """Returns the links whose trial is in SQL. The rest are dropped, as erasure could never find them."""
         if not self.changes.links:
             return []
         earlier = {link.position for link in self.changes.links} - {each.position for each in self.new_trials}
@@ -199,10 +199,10 @@ class _Batch:
             discrepancies.overcounted.add(experiment.id)
 
     def _add_exposed_trials(self) -> None:
-        """Adds the trials that were exposed, with their allocations.
+        """Adds to `rows` a trial, with its allocation, for each deferred decision that was exposed.
 
-        An allocation can have been lost with Redis or in a restore. Its trial is then stored as if no other
-        variant had been on offer, so that the trial counts but affects no comparison.
+        If the allocation was lost with Redis or in a restore, the trial is stored as if no other variant had
+        been on offer, so that it counts but affects no comparison.
         """
         rows = self.rows
         self.changes.replay(self._connection, self.experiment)
@@ -217,7 +217,7 @@ class _Batch:
             rows.trials.append(trial)
 
     def _store_contexts(self) -> dict[Position, Context]:
-        """Stores the contexts of new trials and deferred decisions. Returns them by position."""
+        """Stores new contexts. Returns them, and those of newly exposed trials, by trial position."""
         connection = self._connection
         rows = self.rows
         if not (rows.contexts or (rows.visitors and self.experiment.definition.features)):

@@ -52,7 +52,7 @@ class VisitorChanges:
                 self._of_deferred.append(_DeferredChange(change, assignment, joiner, event.disabled))
 
     def replay(self, connection: Connection, experiment: Experiment) -> None:
-        """Applies the changes to deferred decisions in order, starting from the stored holders."""
+        """Works out the rows to store: takes the affected `draws` out of SQL, then applies each change."""
         changed = {each.deferred.position for each in self._of_deferred}
         new = {each.deferred.position for each in self._of_deferred if each.change == Change.NEW_DEFERRED}
         held: defaultdict[Position, dict[str, Holder]] = defaultdict(dict)

@@ -52,12 +52,12 @@ class Sender:
         self._rests_ms: dict[Receiver, range] = {}  # when not to send, as each asked with Retry-After
 
     def register(self) -> None:
-        """Records this node's receivers in SQL, so all nodes queue messages for them. Drops stale ones."""
+        """Records this node's receivers in SQL, so all nodes queue for them. Drops long-unseen receivers."""
         wanted = [receiver.id for receiver in self._receivers if receiver not in self._gone]
         now_ms = self._clock()
         with self._database.writing() as connection:
             outbox.register(connection, wanted, now_ms)
-            # By the earlier of two readings, since the clock may be ahead for a moment.
+            # Use the earlier of this call's time and the last call's, in case the clock jumped ahead.
             outbox.forget_unseen(connection, min(now_ms, self._registered_at_ms) - outbox.KEPT_MS)
         self._registered_at_ms = now_ms
 
@@ -67,7 +67,7 @@ class Sender:
             threads.start("sends webhooks", self._serve, receiver, stop)
 
     def send_next(self, receiver: Receiver) -> bool:
-        """Tries once to send the receiver's next due message. Returns False if none was due."""
+        """Tries once to send the receiver's next message. Returns False if none may be sent now."""
         if receiver in self._gone or self._clock() in self._rests_ms.get(receiver, ()):
             return False
         with self._database.reading() as connection:
@@ -117,7 +117,7 @@ class Sender:
         return posting.post(receiver.url, headers, message.body.encode())
 
     def _retry(self, receiver: Receiver, message: Message, failure: str, rest_seconds: float = 0) -> None:
-        """Schedules the message's next attempt, or gives it up."""
+        """Schedules a retry with exponential backoff, or gives up. `rest_seconds` is the Retry-After."""
         now_ms, rest_ms = self._clock(), round(min(1000 * rest_seconds, outbox.LONGEST_WAIT_MS))
         self._rests_ms[receiver] = range(now_ms, now_ms + rest_ms)
         wait_ms = max(rest_ms, min(_FIRST_RETRY_MS * 2**message.attempts, outbox.LONGEST_WAIT_MS))

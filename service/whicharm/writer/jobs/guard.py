@@ -1,4 +1,4 @@
-"""The job `guard`: disables the variants that a guardrail has caught, once, under the shard's lock."""
+"""The job `guard`: disables variants that fail a guardrail, once each, so an operator can re-enable them."""
 
 from collections import defaultdict
 from itertools import compress

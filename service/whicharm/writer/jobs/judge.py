@@ -1,4 +1,4 @@
-"""The job `judge`: closes the trials whose window has passed, and adds them to each metric's ledger."""
+"""The job `judge`: marks trials as matured when their window ends, and adds them to each metric's ledger."""
 
 from collections.abc import Iterator
 from functools import cache, lru_cache, partial
@@ -54,11 +54,11 @@ class _History:
         self._stretch = lru_cache(kept)(partial(Stretch, connection, experiment))
 
     def mature(self, state: Progress, metric: Metric, now_ms: int) -> int | None:
-        """Marks the next trials whose window has closed as matured. Returns when another will mature."""
+        """Marks a batch of trials past their window as matured. Returns when the next matures, or None."""
         own, increments = state.of(metric), Increments()
         from_ms, through_ms = max(own.matured_through_ms, metric.since_ms - 1), now_ms - metric.maturing_ms
         stop_ms = self._first_time(from_ms, _TRIALS_AT_ONCE)
-        # No further than the last such trial. A clock that was ahead would otherwise cover trials to come.
+        # Stop at the last stored trial, or a clock that ran ahead would mark future trials as matured.
         own.matured_through_ms = max(from_ms, self._last_time(min(stop_ms or through_ms, through_ms)))
         period = from_ms + 1, own.matured_through_ms
         if matured := self._count(*period):
@@ -72,10 +72,9 @@ class _History:
         return None if next_ms is None else next_ms + metric.maturing_ms
 
     def take_checkpoints(self, state: Progress, metric: Metric, is_last: bool) -> bool:
-        """Runs the test at each checkpoint that the matured trials have reached. Returns whether any was.
+        """Runs the sequential test at each checkpoint that matured trials reach. Returns whether it ran.
 
-        `is_last` means that every trial has matured. The gain then takes in the trials past the last
-        checkpoint too.
+        `is_last` means that every trial has matured. The gain then includes those past the last checkpoint.
         """
         connection, experiment, own = self._connection, self._experiment, state.of(metric)
         checkpoint, start = ledgers.read_checkpoint(connection, experiment, metric)

@@ -15,7 +15,7 @@ from whicharm.writer.rollups import Rollups
 
 
 def start_recount(connection: Connection, old: Experiment, experiment: Experiment, now_ms: int) -> None:
-    """Rescales the sums of each widened metric, and makes the job due."""
+    """Rescales the sums of each metric whose window or range was widened, and schedules `recount`."""
     if not (state := progress.read(connection, experiment)).trials:
         return
     if progress.read_recounts(connection, experiment):

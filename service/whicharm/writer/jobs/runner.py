@@ -52,9 +52,9 @@ class JobRunner:
         self._clock = clock
 
     def run(self, number: int, complete_at_ms: int, lock: Lock = try_shard, only: int | None = None) -> bool:
-        """Runs each job for a short time on the due experiments of one shard. Returns whether more is due.
+        """Runs each job briefly on the due experiments of shard `number`. Returns whether more work is due.
 
-        `number` is the shard's, and `only` restricts the work to the experiment with that id.
+        SQL has all the shard's events before `complete_at_ms`. `only` limits the work to one experiment id.
         """
         now_ms, has_more = self._clock(), False
         moment = {"number": number, "now_ms": now_ms, "complete_at_ms": complete_at_ms}

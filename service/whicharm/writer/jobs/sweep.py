@@ -1,7 +1,7 @@
-"""The job `sweep`: forgets the deferred decisions that were never exposed, with their ids and contexts.
+"""The job `sweep`: deletes deferred decisions that expired unexposed, with their user ids and contexts.
 
-The job only tells Redis to drop them. SQL drops them when it stores Redis's event, and so in the right order
-with any exposure that is under way.
+It deletes them only in Redis. SQL follows when it stores Redis's event, so a concurrent exposure and the
+deletion happen in the same order in both stores.
 """
 
 from whicharm.history import progress, visitors
@@ -23,7 +23,7 @@ def sweep(turn: Turn) -> None:
     if (first_ms := visitors.first_deferred_time(connection, experiment)) is None:
         state.sweep_at_ms = None
     elif is_dropped and len(expired) == _DECISIONS_AT_ONCE:
-        state.sweep_at_ms = now_ms + 1  # as soon as the history has followed
+        state.sweep_at_ms = now_ms + 1  # as soon as SQL has stored this deletion
     else:
         state.sweep_at_ms = max(first_ms + open_ms, now_ms + _PAUSE_MS)
     progress.write(connection, state)

@@ -1,4 +1,4 @@
-"""The job `weigh`: renews the evidence snapshot that the workers allocate from."""
+"""The job `weigh`: renews the snapshot from which the workers compute their allocations."""
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,12 +17,12 @@ from whicharm.writer.jobs import Turn
 from whicharm.writer.notices import request_announcement
 
 _SOONEST_MS, _LATEST_MS = 1000, 30_000
-# Wide experiments wait longer, so that none takes much of the writer's time.
+# The pause grows with strata * variants * metrics, so that no experiment takes much of the writer's time.
 _MS_A_CELL = 2
 
 
 def weigh(turn: Turn) -> None:
-    """Folds the pending cohort updates in, and publishes the resulting evidence snapshot to Redis."""
+    """Adds the waiting updates to the cohorts, and publishes a new snapshot to Redis."""
     connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.now_ms
     jobs.clear_request(connection, experiment, "weigh")
     state = progress.read(connection, experiment)
@@ -38,7 +38,7 @@ def weigh(turn: Turn) -> None:
 def snapshot_of(
     connection: Connection, experiment: Experiment, now_ms: int, cohorts: Cohorts | None = None
 ) -> Snapshot:
-    """Returns what an allocation needs from the history. Pass the cohorts if they are read already."""
+    """Returns the learner's fit and the beaten variants. Reads the main metric's `cohorts` if not given."""
     if cohorts is None:
         (cohorts,) = read_cohorts(connection, experiment, progress.read(connection, experiment), now_ms, 1)
     config = LearnerConfig.of(experiment, experiment.metric)
