@@ -43,7 +43,7 @@ def insert_or_skip(connection: Connection, table: Table, rows: Sequence[Values])
 
 
 def insert_or_add(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
-    """Inserts rows. Where a key exists already, adds the other columns to the stored row."""
+    """Inserts rows. If a row's key is taken, adds its other values to the stored row's (`a = a + new`)."""
     key = ", ".join(table.primary_key.columns.keys())
     others = [column.name for column in table.columns if not column.primary_key]
     sums = ", ".join(f"{name} = {table.name}.{name} + excluded.{name}" for name in others)
@@ -83,7 +83,7 @@ def _insert_all(connection: Connection, table: Table, rows: Sequence[Values]) ->
 def _insert_with_care(
     connection: Connection, table: Table, rows: Sequence[Row], refuse: Refuse[Row]
 ) -> list[Row]:
-    """Inserts rows, skipping duplicates, and bisects to find those that SQL refuses."""
+    """Inserts rows and returns the new ones, skipping duplicates. Bisects to find rows that SQL refuses."""
     key, names = list(table.primary_key.columns), table.columns.keys()
     insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
     statement = insert.on_conflict_do_nothing(index_elements=key).returning(*key)

@@ -1,6 +1,6 @@
 """Stores each metric's cohorts, and the updates that have yet to be folded into them.
 
-Updates are only appended, to the table `recent`: a single growing value would be rewritten each round.
+Updates are appended to the table `recent`, so that storing a batch of events need not rewrite the cohorts.
 """
 
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ def read_cohorts(
     now_ms: int,
     metrics: int | None = None,
 ) -> list[Cohorts]:
-    """Returns each metric's cohorts, with the updates folded in. `metrics` limits how many are read."""
+    """Returns the cohorts of the first `metrics` metrics (by default all), with the updates folded in."""
     count, shape = metrics or len(experiment.metrics), experiment.shape
     query = select(tables.cohorts.c.metric, tables.cohorts.c.sums).filter_by(experiment_id=experiment.id)
     by_metric = [Cohorts(shape) for _ in range(count)]
@@ -43,7 +43,7 @@ def read_cohorts(
 
 
 def write_cohorts(connection: Connection, progress: Progress, by_metric: list[Cohorts]) -> None:
-    """Stores every metric's cohorts, and deletes the updates in them. The caller stores `progress`."""
+    """Stores every metric's cohorts, and deletes the waiting updates. The caller stores `progress`."""
     for table in (tables.cohorts, recent):
         connection.execute(delete(table).filter_by(experiment_id=progress.experiment_id))
     rows = [(progress.experiment_id, metric, cohorts.to_bytes()) for metric, cohorts in enumerate(by_metric)]

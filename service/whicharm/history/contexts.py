@@ -1,4 +1,4 @@
-"""Stores each decision's context and own allocation, and the model that is fitted to them."""
+"""For experiments with features: stores each decision's context and allocation, and the context model."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ def remove(connection: Connection, experiment: Experiment, positions: Collection
 
 
 def _rows(experiment: Experiment, with_values: bool) -> Select[*tuple[Any, ...]]:
-    """Selects an experiment's rows. The values can take kilobytes each, so most readers leave them out."""
+    """Selects an experiment's rows. `with_values` includes the column `context`, which can be kilobytes."""
     columns = (null() if column.name == "context" and not with_values else column for column in contexts.c)
     return select(*columns).where(contexts.c.experiment_id == experiment.id)
 
@@ -70,7 +70,7 @@ def _rows(experiment: Experiment, with_values: bool) -> Select[*tuple[Any, ...]]
 def at(
     connection: Connection, experiment: Experiment, positions: Collection[Position]
 ) -> dict[Position, Context]:
-    """Returns these decisions' rows, without the contexts' values."""
+    """Returns the rows of the decisions at these positions, with `context` left as None."""
     query = _rows(experiment, with_values=False)
     pages = (connection.execute(query.where(wanted)) for wanted in at_positions(contexts, positions))
     return {row[1:3]: Context._make(row) for page in pages for row in page}
@@ -87,7 +87,7 @@ def between(
 def read_back(
     connection: Connection, experiment: Experiment, limit: int, before: Position = END
 ) -> list[Described]:
-    """Returns the last trials before a position whose context is known, the latest first."""
+    """Returns the last `limit` trials that precede `before` and have a stored context, the latest first."""
     order = in_order(trials)
     query = select(*order, trials.c.variant, trials.c.allocation_id, contexts.c.context)
     query = query.join_from(trials, contexts, same_decision(contexts, trials)).where(
@@ -98,7 +98,7 @@ def read_back(
 
 
 def start_model(connection: Connection, experiment: Experiment) -> None:
-    """Makes a fit due at once, if the experiment has features."""
+    """Makes the experiment's context model due to be fitted, if the experiment has features."""
     if experiment.definition.learner == "context":
         bulk.insert_or_skip(connection, models, [(experiment.id, 0, 0, 0, 0, 0, "", None)])
         connection.execute(
@@ -107,7 +107,7 @@ def start_model(connection: Connection, experiment: Experiment) -> None:
 
 
 def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit]:
-    """Returns the models that have enough new trials, or any new data and a fit from before `stale_ms`."""
+    """Returns the models whose inputs changed, if they have enough trials or a fit older than `stale_ms`."""
     inputs = experiments.c.version, progress.c.trials, progress.c.matured, progress.c.reward_statuses
     query = select(models.c.experiment_id, models.c.attempt, models.c.inputs, models.c.erasures, *inputs)
     query = query.where(
@@ -122,7 +122,7 @@ def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit
 
 
 def claim(connection: Connection, refit: Refit, until_ms: int) -> bool:
-    """Reserves a fit for this node until that time. Returns false if another node has reserved it."""
+    """Reserves a refit for this node until `until_ms`. Returns False if another node has reserved it."""
     unclaimed = update(models).filter_by(experiment_id=refit.experiment_id, attempt=refit.attempt)
     return bool(connection.execute(unclaimed.values(attempt=new_token(), rests_until_ms=until_ms)).rowcount)
 

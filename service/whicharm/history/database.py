@@ -58,7 +58,7 @@ class Database:
         return self._for_writing.begin()
 
     def rewrite_files(self) -> float:
-        """Rewrites SQLite's files to remove deleted values, and returns the seconds it blocked writers.
+        """Vacuums SQLite to remove deleted values, and returns for how many seconds writers were blocked.
 
         `secure_delete` is not enough: a page that has been split can keep a stale copy of a value.
         """
@@ -151,7 +151,7 @@ def _sqlite(url: str, in_bulk: bool) -> Engine:
 
 
 def _take_write_lock(connection: Connection) -> None:
-    """Polls for the write lock. SQLite's own retries come 100 ms apart, and would miss a short pause."""
+    """Polls for the write lock. SQLite's own retries, 100 ms apart, would miss a briefly free lock."""
     driver: Any = connection.connection.driver_connection
     deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
     driver.execute("PRAGMA busy_timeout=0")

@@ -10,7 +10,7 @@ from whicharm.model.trial import Reward, Trial
 
 
 def add_row(connection: Connection, row: Trial | Reward, reason: str, metric: int = 0) -> None:
-    """Stores a refused trial or reward. Its `source` is the table or view that it was meant for."""
+    """Stores a trial or reward that SQL refused. `metric` is the position of a reward's metric."""
     fields, source = row._asdict(), "trials" if isinstance(row, Trial) else "rewards"
     if metric:
         fields, source = fields | {"metric": metric}, "metric_rewards"

@@ -11,7 +11,7 @@ from whicharm.history.trials import same_decision
 
 
 def ids_of(connection: Connection, user_id: str) -> set[str]:
-    """Returns a person's ids: this one, its accounts, their devices, and any that `start` has noted."""
+    """Returns `user_id`, the accounts linked to it, their devices, and any ids saved for it by `start`."""
     device, account = draws.alias(), draws.alias()
     pairs = (
         select(trials.c.user_id, links.c.anonymous_id).where(same_decision(links, trials)),
@@ -30,7 +30,7 @@ def ids_of(connection: Connection, user_id: str) -> set[str]:
 
 
 def start(connection: Connection, user_id: str, linked: Collection[str]) -> None:
-    """Notes the ids that are linked to a user, so that a retry finds them after the links are gone."""
+    """Saves the ids linked to a user, so that a retried erasure finds them after the links are deleted."""
     bulk.insert_or_skip(connection, tables.erasures, [(user_id, each) for each in linked if each != user_id])
 
 
@@ -49,7 +49,7 @@ def knows_any(connection: Connection, user_ids: Sequence[str], before_ms: int) -
 
 
 def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
-    """Erases the ids, with their contexts and deferred decisions, from one shard's rows. Trials remain."""
+    """Deletes the ids' links, contexts and deferred decisions in one shard, and anonymises their trials."""
     in_shard = union(
         select(experiments.c.id).where(experiments.c.shard == shard),
         select(deletions.c.experiment_id).where(deletions.c.shard == shard),

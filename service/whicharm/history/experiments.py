@@ -1,4 +1,4 @@
-"""Stored experiments and the log of their changes."""
+"""Stores experiments and the log of their changes."""
 
 import threading
 from collections.abc import Collection, Iterator
@@ -57,7 +57,7 @@ def in_shard(connection: Connection, shard: int) -> list[Experiment]:
 
 
 def lock_layer(connection: Connection, name: str) -> list[Experiment]:
-    """Locks a layer until the transaction ends, and returns the experiments that hold a range in it."""
+    """Locks a layer (of mutually exclusive experiments) for the transaction, and returns its experiments."""
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"whicharm layer {name}"))))
     return _where(connection, experiments.c.layer == name)
@@ -106,7 +106,7 @@ def get(connection: Connection, reference: str | int) -> Experiment:
 def page(
     connection: Connection, state: str | None, text: str, after: str, limit: int
 ) -> tuple[list[Experiment], str | None]:
-    """Returns a page of experiments in order of name, and the `after` of the next page if there is one."""
+    """Returns up to `limit` matching experiments with names past `after`, and the next `after` or None."""
     wanted = (experiments.c.name > after) & _matching(state, text)
     listed: list[Experiment] = []
     total_bytes = 0
@@ -184,7 +184,7 @@ def is_purging(connection: Connection, shard: int) -> bool:
 
 
 def purge(connection: Connection, experiment_id: int) -> None:
-    """Deletes one batch of a deleted experiment's rows. When none is left, removes it from `deletions`."""
+    """Deletes one batch of a deleted experiment's rows, and after the last batch its row in `deletions`."""
     for table in tables.PURGED:
         of_experiment = table.c.experiment_id == experiment_id
         key = [column for column in table.primary_key if column.name != "experiment_id"]

@@ -18,10 +18,7 @@ _ALLOCATIONS_A_FRAME = 2000
 
 
 class Stretch:
-    """The next `count` trials after a position, or fewer if no more were decided by `through_ms`.
-
-    They are read once, and then give frames for any metric.
-    """
+    """Up to `count` trials that follow `after` and were decided by `through_ms`, shared by all metrics."""
 
     def __init__(
         self, connection: Connection, experiment: Experiment, after: Position, through_ms: int, count: int
@@ -40,7 +37,7 @@ class Stretch:
         return len(self._row_of)
 
     def frames(self, metric: Metric) -> Iterator[Frame]:
-        """Yields frames that together hold each of the trials once."""
+        """Yields the trials with their outcomes in this metric, split into frames to bound memory."""
         outcomes, is_rewarded = np.full(len(self), metric.missing), np.zeros(len(self), bool)
         tallies = rewards.tallies_between(self._connection, self._experiment, metric, *self._period_ms)
         for position, tally in tallies.items():
@@ -52,7 +49,7 @@ class Stretch:
             yield Frame._make([*columns, allocation_rows, allocations])
 
     def _by_allocation(self) -> Iterator[tuple[Ints, Ints, Floats]]:
-        """Yields some trials' rows, which allocation each was drawn from, and those allocations."""
+        """Yields batches: the trials' indices, each trial's row in the allocations, and the allocations."""
         connection, experiment = self._connection, self._experiment
         stored = contexts.between(connection, experiment, *self._period_ms, with_values=False)
         own = {self._row_of[key]: row.probabilities for key, row in stored.items() if key in self._row_of}

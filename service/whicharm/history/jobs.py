@@ -40,7 +40,7 @@ def _ids(query: Select[int, int]) -> Select[int]:
 
 
 def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
-    """Returns the query for each job's due experiments and their shards, by (job, is_routine)."""
+    """Returns queries for the due (experiment id, shard), by job and whether the run is a routine one."""
     progress, recounts, deletions = tables.progress.c, tables.recounts.c, tables.deletions.c
     in_progress = select(progress.experiment_id, progress.shard)
     all_experiments = select(experiments.c.id, experiments.c.shard)
@@ -94,9 +94,9 @@ def shards_due(connection: Connection, now_ms: int) -> set[int]:
 def experiments_due(
     connection: Connection, job: str, is_routine: bool, limit: int, only: int | None, **moment: int
 ) -> list[int]:
-    """Returns the ids of a shard's experiments that are due for a job, the most urgent first.
+    """Returns the ids of a shard's experiments that are due for a job. `only` limits them to that one id.
 
-    `moment` has the shard's `number`, `now_ms` and `complete_at_ms`. `only` is the one id to consider.
+    `moment` has the query's parameters: `number` (the shard), `now_ms` and `complete_at_ms`.
     """
     due = _DUE_IN_SHARD[job, is_routine]
     if only is not None:
@@ -105,7 +105,7 @@ def experiments_due(
 
 
 def failed_lately(connection: Connection, job: str, now_ms: int) -> set[int]:
-    """Returns the ids of the experiments for which it is too soon to try the job again."""
+    """Returns the ids of the experiments on which the job failed too recently to be retried."""
     return set(connection.scalars(_failed_lately(job), {"now_ms": now_ms}))
 
 
@@ -115,7 +115,7 @@ def isolated(
 ) -> Iterator[None]:
     """Runs a block in a savepoint. If it fails, logs the error and records when to retry the job.
 
-    Only an `outage` is raised to the caller.
+    An exception of the type `outage` is instead raised to the caller.
     """
     earlier = delete(job_failures).filter_by(experiment_id=experiment_id, job=job)
     try:
@@ -134,14 +134,14 @@ def isolated(
 
 
 def count_failures(connection: Connection) -> dict[str, int]:
-    """Returns for how many experiments each job fails."""
+    """Returns, by job, the number of experiments on which the job's last run failed."""
     query = select(job_failures.c.job, func.count()).group_by(job_failures.c.job)
     names = "load", "fit", *(job for job, _ in _DUE)
     return dict.fromkeys(names, 0) | dict(connection.execute(query).all())
 
 
 def read_failures(connection: Connection) -> list[tuple[str | None, str, str]]:
-    """Returns each failure's experiment (None if it is deleted), job and type of error."""
+    """Returns (experiment's name or None if deleted, job, exception's type) for each failing job."""
     joined = job_failures.outerjoin(experiments, experiments.c.id == job_failures.c.experiment_id)
     query = select(experiments.c.name, job_failures.c.job, job_failures.c.error).select_from(joined)
     return [(name, job, error) for name, job, error in connection.execute(query)]

@@ -1,4 +1,4 @@
-"""Stores each metric's ledger, in the tables `ledgers` and `ledger_slices`, and the planned look."""
+"""Stores each metric's ledger, and the result of the planned look (the one test at `planned_trials`)."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -44,7 +44,7 @@ def _read_slices(connection: Connection, key: dict[str, int]) -> Iterator[Slice]
 
 
 def read_checkpoint(connection: Connection, experiment: Experiment, metric: Metric) -> tuple[int, Position]:
-    """Returns how many matured trials the next checkpoint needs, and the last trial judged."""
+    """Returns the number of matured trials at the next checkpoint, and the last judged trial's position."""
     columns = ledgers.c.checkpoint, ledgers.c.after_ms, ledgers.c.after_nonce
     query = select(*columns).filter_by(experiment_id=experiment.id, metric=metric.position)
     if row := connection.execute(query).first():
@@ -70,7 +70,7 @@ def clear(connection: Connection, experiment_id: int, metric: Metric) -> None:
 
 
 def encode(ledger: Ledger) -> bytes:
-    """Serialises the ledger's arrays. A large one leaves only its shape here, and its numbers to `slices`."""
+    """Serialises the ledger's arrays. Of a large array it keeps only the shape: `slices` has the numbers."""
     arrays = _arrays(ledger)
     packed = [Packed(each.shape, b"") if each.size > _SLICE_NUMBERS else Packed.of(each) for each in arrays]
     return msgspec.msgpack.encode(packed)
@@ -88,7 +88,7 @@ def slices(ledger: Ledger) -> Iterator[Slice]:
 
 
 def restore(ledger: Ledger, encoded: bytes, stored_slices: Iterable[Slice]) -> None:
-    """Fills an empty ledger with stored sums. It may have more variants and segments than the stored one."""
+    """Fills an empty ledger from `encode`'s and `slices`' output. Variants and strata may have been added."""
     arrays, stored = _arrays(ledger), msgspec.msgpack.decode(encoded, type=list[Packed])
     for array, packed in zip(arrays, stored, strict=True):
         if packed.data:
@@ -114,7 +114,7 @@ def _arrays(ledger: Ledger) -> list[Floats]:
 
 
 def read_look(connection: Connection, experiment: Experiment) -> Bools | None:
-    """Returns which variant beat which at the planned look, or None if it has not been taken."""
+    """Returns a (slots, slots) matrix of who beat whom at the planned look, or None before that look."""
     if (stored := connection.scalar(select(looks.c.beats).filter_by(experiment_id=experiment.id))) is None:
         return None
     then = math.isqrt(len(stored))
@@ -122,12 +122,12 @@ def read_look(connection: Connection, experiment: Experiment) -> Bools | None:
 
 
 def write_look(connection: Connection, experiment: Experiment, beats: Bools) -> None:
-    """Stores the planned look, unless an earlier one is stored."""
+    """Stores the result of the planned look, unless one is stored already."""
     bulk.insert_or_skip(connection, looks, [(experiment.id, beats.tobytes())])
 
 
 def write_gain(connection: Connection, experiment: Experiment, gain: GainEstimate | None) -> None:
-    """Keeps the gain beside the test, so that a summary need not read every experiment's sums."""
+    """Stores the main metric's gain in its own columns, so that summaries need not decode the ledger."""
     estimate, variance = gain or (None, None)
     statement = update(ledgers).filter_by(experiment_id=experiment.id, metric=0)
     connection.execute(statement.values(gain=estimate, gain_variance=variance))

@@ -1,6 +1,6 @@
 """Stores webhooks until their receivers accept them, and what has been announced of each experiment.
 
-A message is added in the same transaction as the change that it reports, so a crash cannot part the two.
+A message is added in the same transaction as the change that it reports, so a crash keeps both or neither.
 """
 
 import secrets
@@ -31,7 +31,7 @@ class Message(NamedTuple):
 
 
 def register(connection: Connection, known: Collection[str], now_ms: int) -> None:
-    """Records that this node sends to these receivers."""
+    """Records that the receivers in `known` (hashes of webhook URLs) are in use at `now_ms`."""
     bulk.insert_or_skip(connection, receivers, [(receiver, now_ms) for receiver in sorted(known)])
     connection.execute(update(receivers).where(receivers.c.receiver.in_(known)).values(seen_at_ms=now_ms))
 
@@ -53,7 +53,7 @@ def has_receivers(connection: Connection) -> bool:
 
 
 def add(connection: Connection, body: str, now_ms: int) -> None:
-    """Adds a message for every receiver, under one id."""
+    """Queues a copy of the message for each receiver. The copies share one message id."""
     now, message_id = literal(now_ms, BigInteger), literal(f"msg_{secrets.token_hex(16)}")
     rows = select(receivers.c.receiver, message_id, now, now, literal(0), literal(body))
     connection.execute(insert(outbox).from_select(Message._fields, rows))

@@ -1,4 +1,4 @@
-"""Stores how far the writer has come with each experiment, and with any recount of its rewards."""
+"""Stores the writer's progress with each experiment, and with recounts after a window or range widens."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -50,7 +50,7 @@ class Progress(Struct):
     due_at_ms: int | None = None  # when the job `judge` is due: the next trial matures then, for some metric
     weigh_after_ms: int = 0  # when the pause after the last run of the job `weigh` ends
     weigh_at_ms: int | None = None  # when that job is due; None while nothing is new
-    recent_bytes: int = 0  # of the updates that have yet to be folded into the cohorts
+    recent_bytes: int = 0  # the size of the updates that have yet to be folded into the cohorts
     limited: int = 0  # visitors past the public rate limit
     offers: str = ""  # see `Offers`
     placeholders: int = 0  # visitors whose user id was a placeholder
@@ -75,11 +75,11 @@ class Progress(Struct):
         self.due_at_ms = at_ms if self.due_at_ms is None else min(self.due_at_ms, at_ms)
 
     def schedule_weighing(self) -> None:
-        """Makes the job `weigh` due when its pause ends."""
+        """Makes the job `weigh` due once the pause that follows its last run has ended."""
         self.weigh_at_ms = self.weigh_after_ms
 
     def expected_trials(self, slots: int) -> ExpectedTrials:
-        """Returns how many trials each slot should have had by its probabilities, and the variance."""
+        """Returns the mean and variance of each slot's number of trials, given the logged probabilities."""
         sums, stored = np.zeros(2 * slots), np.frombuffer(self.expected, "<f8")
         sums[: len(stored)] = stored
         return ExpectedTrials(*sums.reshape(slots, 2).T)
@@ -89,7 +89,7 @@ class Progress(Struct):
 
 
 class Recount(NamedTuple):
-    """A recount under way. The rollups still count trials past `after` by the `old` window and range."""
+    """A recount under way: the rollups of trials past `after` still use `old`'s window and reward range."""
 
     old: Metric
     after: Position
@@ -150,7 +150,7 @@ def read_recounts(connection: Connection, *experiments: Experiment) -> dict[tupl
 def write_recount(
     connection: Connection, experiment: Experiment, old: Metric, after: Position | None
 ) -> None:
-    """Stores the last trial that a metric's recount has reached. An `after` of None ends the recount."""
+    """Stores `after`, the last trial recounted, or with None ends the recount. `old` is as in `Recount`."""
     connection.execute(delete(recounts).filter_by(experiment_id=experiment.id, metric=old.position))
     if after:
         row = experiment.id, old.position, experiment.shard, old.window_ms, old.low, old.high, *after

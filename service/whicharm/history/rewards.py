@@ -53,7 +53,7 @@ def read_page(
 ) -> RewardPage:
     """Returns a page of the rewarded trials that follow `after`, each with all its rewards in the metric.
 
-    A caller that reads several metrics together gives their number as `pages`, to get smaller pages.
+    The page size is divided by `pages`: the number of metrics that the caller reads together.
     """
     of_metric = _of_metric(experiment, metric)
     in_page, last = page_after(connection, rewards, of_metric, after, _PAGE_REWARDS // pages)

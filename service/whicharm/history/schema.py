@@ -73,7 +73,7 @@ def installation(connection: Connection) -> Installation:
 
 
 def lock_heartbeat(connection: Connection) -> tuple[str | None, int | None]:
-    """Locks the heartbeat, and returns the id of the Redis in use and the time of the last beat."""
+    """Locks the `installation` row, and returns the id of the Redis in use and the last heartbeat's time."""
     row = connection.execute(select(tables.installation).with_for_update()).one()
     return row.redis_id, row.beat_at_ms
 

@@ -1,4 +1,4 @@
-"""Reads, locks and updates a shard's row: its stream cursor, its revision and any unscrubbed erasure."""
+"""Reads, locks and updates a shard's row: its stream cursor, its revision and its last erasure."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class ShardRow(NamedTuple):
     shard: int
     cursor: str  # of the last event stored
     revision: str  # changes whenever one of the shard's experiments does
-    erasure: int | None  # a token of the last erasure, until the files are scrubbed
+    erasure: int | None  # a token of the last erasure, until its values are gone from the files
 
 
 Lock = Callable[[Connection, int], ShardRow | None]
@@ -49,5 +49,5 @@ def note_erasure(connection: Connection, shard: int) -> None:
 
 
 def clear_erasure(connection: Connection, row: ShardRow) -> None:
-    """Records that the files are scrubbed, unless another erasure has come since the row was read."""
+    """Records that erased values are gone from the files, unless an erasure came after `row` was read."""
     connection.execute(update(shards).filter_by(shard=row.shard, erasure=row.erasure).values(erasure=None))

@@ -1,4 +1,4 @@
-"""The tables. Times are in ms since 1970, UTC; a `variant` is an id, and a `segment` a stratum's number."""
+"""The SQL tables. Times are Unix ms. `variant` holds a variant's id, and `segment` a stratum's number."""
 
 from typing import Any
 
@@ -238,7 +238,7 @@ ledgers = _per_metric(
     _required("checkpoint"),  # how many matured trials the next judgement needs
     _required("after_ms"),  # the last trial judged
     _required("after_nonce"),
-    Column("gain", Double),  # in the user's units, where the log supports one
+    Column("gain", Double),  # in the user's units; null if it cannot be estimated
     Column("gain_variance", Double),
     _required("sums", LargeBinary),
 )

@@ -1,4 +1,4 @@
-"""Stores each variant's running totals, and the curve of its trials over the run."""
+"""Stores each variant's running totals, and the curve: its cumulative number of trials over time."""
 
 import math
 from bisect import bisect_right
@@ -50,10 +50,10 @@ class Increment(Struct):
     capped: int = 0
 
     def count(self, tally: Tally, metric: Metric, counted_by: Metric, sign: int = 1) -> float:
-        """Adds one trial's rewards, or with a `sign` of -1 takes them out.
+        """Adds one trial's rewards, or subtracts them if `sign` is -1.
 
-        They are capped to the range of `counted_by`, which is narrower than the metric's during a recount.
-        Returns the trial's worth to the cohorts: its rescaled reward less the missing reward.
+        `counted_by` is the metric whose range caps their sum: `metric`, or its old form during a recount.
+        Returns what the trial adds to its cohort: the rescaled sum minus `metric.missing`, or 0 with no sum.
         """
         self.late += sign * tally.only_late
         self.late_rewards += sign * tally.late_rewards
@@ -100,7 +100,7 @@ def read(connection: Connection, experiment: Experiment, metric: Metric | None =
 def rescale(
     connection: Connection, experiment: Experiment, metric: Metric, scale: float, offset: float
 ) -> None:
-    """Rewrites a metric's totals for a wider range, in which each rescaled reward x is scale·x + offset."""
+    """Rewrites a metric's totals for a widened range, as if each rescaled reward x were scale·x + offset."""
     sums = totals.c
     successes = scale * sums.successes + offset * sums.rewarded
     squares = scale**2 * sums.squares + 2 * scale * offset * sums.successes + offset**2 * sums.rewarded
@@ -123,7 +123,7 @@ def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:
 
 
 def extend_curve(connection: Connection, experiment: Experiment, before: int, added: Sequence[Trial]) -> None:
-    """Stores the curve's points that the `added` trials reach. The totals must hold only those `before`."""
+    """Stores the curve's points that `added` reaches. The totals must still count only `before` trials."""
     if not (passed := _POINTS[bisect_right(_POINTS, before) : bisect_right(_POINTS, before + len(added))]):
         return
     start, rows = read(connection, experiment).counts.trials, []

@@ -81,7 +81,7 @@ def end_of(time_ms: int) -> Position:
 def read_trials(
     connection: Connection, experiment: Experiment, after: Position, through_ms: int = _LAST, limit: int = 0
 ) -> list[Trial]:
-    """Returns, in order, up to `limit` of the trials that follow `after`. The default is one page."""
+    """Returns, in order, up to `limit` (if 0, `PAGE_TRIALS`) trials past `after`, up to `through_ms`."""
     order = in_order(trials)
     query = select(trials).filter_by(experiment_id=experiment.id).order_by(*order).limit(limit or PAGE_TRIALS)
     rows = connection.execute(query.where(tuple_(*order) > after, trials.c.decided_at_ms <= through_ms))
@@ -97,7 +97,7 @@ def trials_at(connection: Connection, experiment: Experiment, positions: Collect
 def first_time(
     connection: Connection, experiment: Experiment, after_ms: int = -1, skip: int = 0
 ) -> int | None:
-    """Returns when the first trial after `after_ms` was decided, or with `skip` that many trials later."""
+    """Returns the time of the first trial after `after_ms`, once `skip` trials are skipped, or None."""
     decided_at = trials.c.decided_at_ms
     times = select(decided_at).filter_by(experiment_id=experiment.id).where(decided_at > after_ms)
     first: int | None = connection.scalar(times.order_by(decided_at).offset(skip).limit(1))

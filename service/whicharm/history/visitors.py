@@ -57,7 +57,7 @@ def take_holders(
 
 
 def give_trials(connection: Connection, experiment: Experiment, owners: list[tuple[Position, str]]) -> None:
-    """Makes each user the owner of a trial, unless they have one already."""
+    """Sets the user id of the trial at each position, unless that user already has a trial."""
     other = trials.alias()
     is_free = ~exists().where(other.c.experiment_id == experiment.id, other.c.user_id == bindparam("owner"))
     statement = update(trials).filter_by(
@@ -68,7 +68,7 @@ def give_trials(connection: Connection, experiment: Experiment, owners: list[tup
 
 
 def read_links(connection: Connection, experiment: Experiment, after: Position) -> list[tuple[str, Trial]]:
-    """Returns a page of devices, each with the trial that it is linked to. The trials follow `after`."""
+    """Returns a page of (device id, linked trial), for the trials that follow `after`."""
     in_page, _ = page_after(connection, links, links.c.experiment_id == experiment.id, after, PAGE_TRIALS)
     query = select(links.c.anonymous_id, trials).join_from(links, trials, same_decision(links, trials))
     return [(device_id, Trial._make(trial)) for device_id, *trial in connection.execute(query.where(in_page))]
@@ -82,7 +82,7 @@ def read_holders(connection: Connection, experiment: Experiment, after: Position
 def oldest_deferred(
     connection: Connection, experiment: Experiment, through_ms: int, limit: int
 ) -> list[bytes]:
-    """Returns the oldest unexposed deferred decisions made by that time, once for each of their holders."""
+    """Returns the oldest deferred decisions up to `through_ms`, as encoded assignments, one per holder."""
     query = select(draws.c.draw).filter_by(experiment_id=experiment.id).order_by(draws.c.decided_at_ms)
     return list(connection.scalars(query.where(draws.c.decided_at_ms <= through_ms).limit(limit)))
 
@@ -103,7 +103,7 @@ def count(connection: Connection, experiment: Experiment) -> VisitorCounts:
 
 
 def trial_of_user(connection: Connection, experiment: Experiment, user_id: str) -> Trial | None:
-    """Returns the id's own trial, or else the one that it is linked to."""
+    """Returns the trial of a user or device: its own, or else the trial that it is linked to."""
     own = select(trials).filter_by(experiment_id=experiment.id, user_id=user_id)
     linked = select(trials).join(links, same_decision(links, trials))
     linked = linked.where(links.c.experiment_id == experiment.id, links.c.anonymous_id == user_id)

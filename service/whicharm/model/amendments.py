@@ -13,7 +13,7 @@ from whicharm.problems import Problem, invalid
 
 
 def _patch_of(name: str, whole: type[Struct]) -> Any:
-    """Returns a struct with the fields of `whole`, in which an omitted field is UNSET, not its default."""
+    """Returns a struct type with the fields of `whole`, in which optional fields default to UNSET."""
     fields = [
         (field.name, field.type) if field.required else (field.name, field.type, UNSET)
         for field in msgspec.structs.fields(whole)
@@ -77,7 +77,7 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
 def patch_to_match(current: Definition, wanted: dict[str, Any]) -> dict[str, Any]:
     """Returns the patch that makes an experiment match a `wanted` definition, apart from state and winner.
 
-    Nothing can be removed, so an unlisted variant is disabled, and an unlisted metric is no guardrail.
+    Nothing can be removed, so the patch disables omitted variants, and the guardrails of omitted metrics.
     """
     given = validation.convert(wanted, _PatchedLists)
     patch = {field: value for field, value in wanted.items() if field not in ("state", "winner")}
@@ -120,7 +120,7 @@ def differences(old: Definition, new: Definition) -> dict[str, Any]:
 
 
 def objection(old: Definition, new: Definition) -> Problem | None:
-    """Returns the Problem that refuses this change once there are trials, or None if it is safe."""
+    """Returns the Problem to raise for this change if the experiment has trials, or None if it is safe."""
     for before, after in zip(old.variants, new.variants, strict=False):
         if before.payload != after.payload:
             return _has_trials("payload", f"Add a new variant and disable {before.name!r} instead.")
@@ -150,7 +150,7 @@ def objection(old: Definition, new: Definition) -> Problem | None:
 
 
 def is_compatible(old: Definition, new: Definition) -> bool:
-    """Returns whether trials under `old` keep their meaning under `new`. A restored backup can break that."""
+    """Returns whether trials under `old` mean the same under `new`. After a restore they may not."""
     names = [metric.name for metric in old.metrics]
     keeps_metrics = [metric.name for metric in new.metrics[: len(names)]] == names
     return len(old.variants) <= len(new.variants) and keeps_metrics and objection(old, new) is None

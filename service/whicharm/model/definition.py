@@ -176,11 +176,11 @@ class Definition(_Fields, frozen=True, kw_only=True):
 
     @property
     def all_metrics(self) -> "tuple[MetricSource, ...]":
-        """What defines each metric, by position. The experiment's own fields define the main metric."""
+        """Each metric's settings, by position: this definition for the main metric, then `metrics`."""
         return self, *self.metrics
 
 
-# Either has the fields that define a metric.
+# Both types have the fields that define a metric.
 MetricSource = Definition | MetricDefinition
 
 
@@ -355,7 +355,7 @@ def _check_duel(definition: Definition) -> None:
 
 
 def _check_default_policy(definition: Definition, what: str) -> None:
-    """Refuses other learning policies, and priors: with features or in a duel, the learner allocates."""
+    """Refuses priors, and learning policies but the default. `what` names the cause: features or a duel."""
     if definition.policy.kind.learns and definition.policy.name != "tuned_thompson":
         raise invalid("policy", f"must be the default or `uniform` with {what}.")
     if any(variant.prior for variant in definition.variants):

@@ -29,7 +29,7 @@ class Ruling(Struct, frozen=True, gc=False):
 def enrol(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
     """Returns the ruling of the first rule that applies, or None if the visit may start a trial.
 
-    `hashes` is `Signer.hashes` of the visit's person. `chance` is called only for a visit with no user.
+    `hashes` is `Signer.hashes(visit.person)`. `chance` gives a random number, for a visit with no user.
     """
     for rule in RULES:
         ruling = rule(experiment, visit, hashes, chance)
@@ -39,14 +39,14 @@ def enrol(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -
 
 
 def default(experiment: Experiment, visit: Visit, reason: Reason, keeps_trial: bool = True) -> Ruling:
-    """Returns a ruling for the default variant, or for the first eligible one if the default is not."""
+    """Returns a ruling for the default variant or, if that is not eligible, the first eligible one."""
     return Ruling(reason, visit.offer.or_first(experiment.default), keeps_trial)
 
 
 def enrolment_hash(salt: bytes, hashes: bytes) -> float:
-    """Hashes a person to a fixed number in [0, 1), by their device if they have one.
+    """Maps a person's `Signer.hashes` to a fixed number in [0, 1), using the device's hash if there is one.
 
-    The salt is an experiment's id or a layer's name, so a person's numbers in two of those are independent.
+    The salt is an experiment's id or a layer's name. Different salts give independent numbers.
     """
     digest = hashlib.blake2s(salt + hashes[-USER_HASH_BYTES:], digest_size=6).digest()
     return int.from_bytes(digest) / 2**48

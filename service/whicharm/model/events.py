@@ -1,7 +1,7 @@
 """The events that Redis scripts append to a stream, for the writer to store in the history.
 
-A worker encodes every item that it submits; the script adds a *note* with the outcome of each. The Lua
-scripts get their constants from the enums here, whose values are stored in the stream and so must not change.
+A worker encodes a batch of visits or rewards as an event. The script adds a *note*: bytes that say what
+became of each item. The enums here give the scripts their constants, which are stored and so must not change.
 """
 
 import struct
@@ -20,7 +20,7 @@ NEEDS_RECEIPT = "r"
 
 @unique
 class VisitStatus(IntEnum):
-    """What became of a visit. The note of a `Trials` event has one for each visit that matters to SQL."""
+    """What became of a visit. A `Trials` event's note lists these, skipping visits that SQL need not see."""
 
     # The event has an assignment for each of these three.
     NEW_TRIAL = ord("n")
@@ -28,12 +28,12 @@ class VisitStatus(IntEnum):
     RETURNING = ord("s")  # the user had a decision already, so the new assignment was discarded
     LIMITED = ord("l")  # the caller is past the rate limit
     PLACEHOLDER = ord("p")  # the user id is a placeholder
-    EXCLUDED = ord("x")  # never noted
+    EXCLUDED = ord("x")  # never written to a note
 
 
 @unique
 class RewardStatus(IntEnum):
-    """What became of a reward. The note of a `Rewards` event has one for each, followed by its trial."""
+    """What became of a reward. A `Rewards` event's note has each reward's status, then its assignment."""
 
     COUNTED = ord("c")
     DUPLICATE = ord("d")  # the decision id has been rewarded before, which suggests a cached decision
@@ -90,18 +90,18 @@ def reward_statuses(note: bytes) -> bytes:
 
 
 def rewarded_trials(note: bytes) -> Iterator[Assignment]:
-    """Returns the trial of each reward in the note of a `Rewards` event. It is all zeros if there is none."""
+    """Returns each reward's assignment from a `Rewards` event's note: all zeros if it has no trial."""
     return (Assignment.decode(trial) for _, trial in _REWARD_NOTE.iter_unpack(note))
 
 
 def changes(note: bytes) -> Iterator[tuple[int, int, Assignment]]:
-    """Yields each Change in the note of a `Visitors` event, with its place in `ids` and its assignment."""
+    """Yields (Change, index into the event's `ids`, assignment) from the note of a `Visitors` event."""
     for change, place, assignment in _CHANGE_NOTE.iter_unpack(note):
         yield change, place, Assignment.decode(assignment)
 
 
 class Trials(Struct, array_like=True, tag=1):
-    """The assignments that a worker proposed for a batch of visits. Each list has an item for each."""
+    """The assignments that a worker proposed for a batch of visits. Each list has one item per assignment."""
 
     experiment_id: int
     allocations: dict[int, bytes]  # by id: as `trial.encode_allocation` encodes them
@@ -129,7 +129,7 @@ class Erasure(Struct, array_like=True, tag=3):
 
 
 class Marker(Struct, array_like=True, tag=4):
-    """An empty event. Once it is durable, so are the earlier events that an answer such as `sticky` needs."""
+    """An empty event to wait on: once it is durable, so are earlier ones, such as a sticky user's trial."""
 
 
 class Visitors(Struct, array_like=True, tag=5):

@@ -51,7 +51,7 @@ class Stratum(NamedTuple):
 
 
 class Experiment(Struct, dict=True):
-    """An immutable stored experiment. Variants and metrics are only appended, so positions are stable."""
+    """An immutable stored experiment. Changes only append variants and metrics, so their indices last."""
 
     id: int
     generation: int  # changes when Redis must load the counts again
@@ -107,7 +107,7 @@ class Experiment(Struct, dict=True):
         return self.definition.kind == "duel"
 
     def rival(self, variant: int, stratum: int) -> int | None:
-        """Returns the id of the variant that a trial showed second, or None if it showed only one."""
+        """Returns the id of the variant shown second in a duel's trial, or None if `variant` was alone."""
         rival = self.strata[stratum].rival
         return None if rival == variant else rival
 
@@ -169,7 +169,7 @@ class Experiment(Struct, dict=True):
 
     @property
     def is_lasting(self) -> bool:
-        """Whether a permanent winner is possible. A half-life means that the best variant changes."""
+        """Whether a permanent winner is possible: not with a half-life, which assumes that rates drift."""
         return self.definition.half_life_seconds is None
 
     @cached_property

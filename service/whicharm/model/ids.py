@@ -57,7 +57,7 @@ class Signer:
         return digest.digest()
 
     def hashes(self, person: Person) -> bytes:
-        """Returns the user's hash followed by any device's; or no bytes for no user, or a placeholder id."""
+        """Returns the user's hash joined to the device's, if any. Empty if there is no real user id."""
         user_id, device_id = person.user_id, person.device_id
         if user_id is None or user_id in PLACEHOLDERS:
             return b""

@@ -58,7 +58,7 @@ class Metric:
 
     @cached_property
     def missing(self) -> float:
-        """The missing reward, rescaled."""
+        """The outcome of a trial with no reward: `missing_reward`, rescaled."""
         return self.rescale(self.missing_reward)
 
     @property
@@ -93,7 +93,7 @@ class Metric:
         return min(ends), max(ends)
 
     def counts_like(self, other: "Metric") -> bool:
-        """Returns whether both have one range and window, so that the same rewards give the same rollups."""
+        """Returns whether both metrics have the same range and window, and so give the same rollups."""
         return (self.low, self.high, self.window_ms) == (other.low, other.high, other.window_ms)
 
 

@@ -1,6 +1,6 @@
 """Refuses a new variant, segment or feature whose name is invisible, or looks the same as another's.
 
-Only new names are checked, so an experiment that 0.1.0 stored with such names can still be changed.
+Only new names are checked, so an experiment that got such names under version 0.1.0 can still be changed.
 """
 
 import unicodedata

@@ -1,4 +1,4 @@
-"""Checks and compares variants' payloads. They are kept as JSON text: parsed, 16 MiB can take 400 MB."""
+"""Checks and compares variants' payloads, kept as JSON text since 16 MiB of it can take 400 MB parsed."""
 
 import re
 from collections.abc import Sized

@@ -1,4 +1,4 @@
-"""What callers send to /choose and /reward, how it is checked against an experiment, and the answers."""
+"""The requests and answers of /choose, /reward, /expose and /identify, and the checks for /choose."""
 
 import sys
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from whicharm.problems import Problem, ProblemBody, invalid, unknown_experiment
 
 MAX_BATCH = 1000
 MAX_USER_ID = 256
-MAX_REWARDS = 1000  # that one decision takes for one metric
+MAX_REWARDS = 1000  # per decision and metric
 # What programs send by mistake where they have no user id. Everyone would share such a user's trial.
 PLACEHOLDERS = frozenset(
     ("undefined", "null", "NULL", "None", "NaN", "[object Object]", "00000000-0000-0000-0000-000000000000")
@@ -56,7 +56,7 @@ _AnonymousId = Annotated[
 
 
 class Person(Struct, frozen=True, gc=False):
-    """Who a request is for. If it gives only one usable id, even a device's, that id is `user_id`."""
+    """Who a request is for. A request's only usable id goes in `user_id`, even if it is a device's."""
 
     user_id: str | None
     device_id: str | None = None
@@ -89,7 +89,7 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
 
 
 class Choice(Struct, frozen=True, gc=False):
-    """A /choose request, with what its route and its API key add to it."""
+    """A /choose request, with the address of a public caller, and whether it came through OpenFeature."""
 
     request: ChooseRequest
     address: bytes | None = None  # of a caller with a public key
@@ -242,7 +242,7 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
 
 
 def _misnamed(context: dict[str, Any], features: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the context's names that look like misspellings of the features that it lacks."""
+    """Returns the context's keys that differ from a missing feature's name only in case or separators."""
     others = {plain_spelling(name): name for name in context if name not in features}
     lacking = (plain_spelling(feature) for feature in features if feature not in context)
     return tuple(others[each][:MAX_VALUE_CHARACTERS] for each in lacking if each in others)
@@ -253,7 +253,7 @@ def not_for_public_keys(field: str) -> Problem:
 
 
 def _value(context: dict[str, Any], feature: str) -> Value:
-    """Returns a feature's value, with long text cut; or None if it is absent or unusable, as a list is."""
+    """Returns a feature's value, truncating long text. None if it is absent or unusable, such as a list."""
     value = context.get(feature)
     if isinstance(value, str):
         value = value[:MAX_VALUE_CHARACTERS]

@@ -1,8 +1,7 @@
-"""Gives each variant a slot in the statistics' arrays, apart from its id.
+"""Converts between variants' ids and their slots in the statistics' arrays.
 
 A variant's *id* is its place in the definition. It never changes, so decision ids, Redis and the rows in SQL
-hold it. Its *slot* is its place in the arrays that learners, inference and reports work on, and in the
-rollups that store those arrays. Whatever crosses between the two goes through a `Roster`.
+hold it. Its *slot* is its place in the arrays of learners, inference, reports and rollups.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,7 +28,7 @@ class Roster:
         return len(self.ids)
 
     def by_slot(self, by_id: Floats) -> Floats:
-        """Reorders an array whose last axis has a value for each variant id, to have one for each slot."""
+        """Converts an array whose last axis is indexed by variant id to one indexed by slot."""
         return by_id[..., self.ids]
 
     def by_id(self, by_slot: Floats) -> Floats:

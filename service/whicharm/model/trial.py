@@ -33,7 +33,7 @@ _MOST_VARIANTS_IN_FULL = 32
 
 
 def layout_through(last: str) -> struct.Struct:
-    """Returns the layout of an assignment's fields, from the first up to and including `last`."""
+    """Returns the binary layout of an `Assignment`'s fields, up to and including the field `last`."""
     codes = "".join(LAYOUT.values())
     return struct.Struct(">" + codes[: list(LAYOUT).index(last) + 1])
 
@@ -49,8 +49,8 @@ _NOT_A_TRIAL = _TRIAL.pack(_NO_VARIANT, 0, 0, 0)
 class Assignment(Struct, gc=False):
     """The variant that a decision drew, with what identifies the decision. Redis and decision ids hold it.
 
-    A deferred decision is always encoded whole, since its trial is later made from its id alone. Any other
-    decision is encoded up to `probability` for Redis, and up to `nonce` for its id.
+    A deferred decision is encoded with all its fields, since its trial is later made from its id alone. Any
+    other has the fields up to `probability` in Redis, and up to `nonce` in its id.
     """
 
     variant: int
@@ -67,7 +67,7 @@ class Assignment(Struct, gc=False):
 
     @staticmethod
     def decode_all(data: bytes) -> Iterator["Assignment"]:
-        """Decodes assignments that are not deferred, and were joined end to end."""
+        """Decodes concatenated assignments, none of which may be deferred."""
         return starmap(Assignment, _IMMEDIATE.iter_unpack(data))
 
     def encode(self) -> bytes:
@@ -196,7 +196,7 @@ def decode_allocation(data: bytes) -> Floats:
 
 
 def decode_allocations(encoded: Sequence[bytes], variants: int) -> Floats:
-    """Decodes allocations into the rows of one array, with NaN for each variant that was added later."""
+    """Decodes allocations into an array of `variants` columns, by id. Variants added since are NaN."""
     if variants <= _MOST_VARIANTS_IN_FULL and all(len(each) == 8 * variants for each in encoded):
         return np.frombuffer(b"".join(encoded), "<f8").reshape(-1, variants)
     allocations = np.full((len(encoded), variants), np.nan)

@@ -58,7 +58,7 @@ def convert(value: Any, kind: type[T], *, from_text: bool = False) -> T:
 
 
 def _with_integer(value: Any, keys: list[str], field: str) -> Any:
-    """Returns a copy of `value` in which the float at the path `keys` is an int. In JSON, 3600.0 is 3600."""
+    """Returns a copy of `value` with the whole float at the path `keys`, such as 3600.0, made an int."""
     if keys and isinstance(value, list):
         place = int(keys[0])
         return [*value[:place], _with_integer(value[place], keys[1:], field), *value[place + 1 :]]
