@@ -1,1 +1,1 @@
-"""The HTTP routes."""
+"""Everything HTTP: the server, the API, the dashboard and the OpenAPI document."""

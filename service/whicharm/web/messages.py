@@ -40,10 +40,7 @@ class Head(NamedTuple):
 
 
 class ListBody:
-    """A reply body `{name: [items]}` that is encoded piece by piece as it is sent.
-
-    The items share their payloads in memory, so the whole JSON text could be far larger than they are.
-    """
+    """A reply body `{name: [items]}`, encoded as it is sent, since repeated payloads can make it huge."""
 
     def __init__(self, name: str, items: Sequence[Any], largest_payload_bytes: int) -> None:
         self._name = name

@@ -33,9 +33,9 @@ _COUNTERS_A_WORKER = 8192
 
 
 class CounterTable:
-    """A row of counters for each worker, in shared memory that they inherit at the fork.
+    """A row of counters for each worker, in shared memory that the workers inherit at the fork.
 
-    prometheus-client would map files instead, and on a full disk that kills a worker with SIGBUS.
+    prometheus-client's multiprocess mode maps files instead, so a full disk kills a worker with SIGBUS.
     """
 
     def __init__(self, rows: int = 1) -> None:
@@ -62,7 +62,7 @@ class Metrics(Collector):
         self._columns: dict[object, int] = {}
 
     def name_routes(self, rules: Iterable[str]) -> None:
-        """Assigns each series its column in the counter table, the same in every worker."""
+        """Takes Flask's URL rules, and gives each series a counter column, the same in every worker."""
         self._routes = [*sorted(set(rules)), "unknown"]
         route_parts = (*_HTTP_STATUSES, "seconds", *map(str, _BUCKETS))
         series = [
@@ -93,7 +93,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """Yields the totals of all workers. Series used in alerts appear at 0, so that a first rise shows."""
+        """Yields the totals of all workers. Series used in alerts appear even at 0, for `rate()` to work."""
         totals = dict(zip(self._columns, self._table.totals(), strict=False))
         requests = CounterMetricFamily("whicharm_requests", "HTTP requests", labels=["route", "status"])
         seconds = HistogramMetricFamily("whicharm_request_seconds", "Time to answer", labels=["route"])

@@ -37,7 +37,7 @@ def cors_headers(origins: frozenset[str], head: Head) -> Headers:
 
 
 def is_foreign(head: Head) -> bool:
-    """Returns whether the request's Origin is a site other than this service, under any of its host names."""
+    """Returns whether the request is cross-origin: its Origin names neither Host nor X-Forwarded-Host."""
     if not (origin := head.header(b"origin")) or head.header(b"sec-fetch-site") == "same-origin":
         return False
     own_hosts = {head.header(b"host"), head.header(b"x-forwarded-host")} - {""}
@@ -52,8 +52,7 @@ class Proxies:
     def visitor(self, peer: str, forwarded_for: str) -> bytes:
         """Returns the visitor's IP address as bytes, for rate limits. An IPv6 address is cut to its /64.
 
-        Starting from the peer, it walks X-Forwarded-For from the right until an address is not a trusted
-        proxy.
+        It is the first address that is no trusted proxy, trying `peer` and then X-Forwarded-For backwards.
         """
         address, earlier = _packed(peer), forwarded_for
         while earlier and _is_among(address, self._trusted):
@@ -67,7 +66,7 @@ class Proxies:
 
 
 def _ranges(networks: Iterable[Network]) -> list[tuple[bytes, bytes]]:
-    """Returns each network's first and last address as bytes, since `ipaddress` is too slow for a request."""
+    """Returns each network's first and last address as bytes, which compare faster than `ipaddress`'s."""
     return [(_packed(str(each.network_address)), _packed(str(each.broadcast_address))) for each in networks]
 
 

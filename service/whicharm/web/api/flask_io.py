@@ -1,4 +1,4 @@
-"""Reads Flask's requests within their limits, and makes its replies, with failures as RFC 9457 problems."""
+"""Helpers for Flask routes: size-limited reading of requests, JSON replies, and errors as RFC 9457 JSON."""
 
 import logging
 from codecs import BOM_UTF8

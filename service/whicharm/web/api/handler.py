@@ -105,8 +105,7 @@ class DecisionHandler:
     def admit(self, head: Head) -> AdmittedCall | Reply | None:
         """Checks a request's method, key and origin before its body is read.
 
-        Returns the accepted call, or a Reply (a refusal or a CORS preflight), or None if the request is for
-        Flask.
+        Returns the accepted call, a Reply (a refusal or CORS preflight), or None if it is no decision call.
         """
         if (route := route_of(head.path)) is None:
             return None
@@ -136,9 +135,9 @@ class DecisionHandler:
     def answer(
         self, calls: Sequence[tuple[AdmittedCall, bytes]], is_overloaded: bool = False
     ) -> Work[list[Reply]]:
-        """Answers several calls, each given with its body, in one round trip to Redis.
+        """Answers (call, body) pairs together. If `is_overloaded`, each gets a fallback or a 503 instead.
 
-        The calls must have the same `route.core`, and either all or none of them a public key.
+        The calls must share one `route.core`, and either all or none of them must have a public key.
         """
         parsed = [self._parse(call, body) for call, body in calls]
         items = [item for call_items in parsed if not isinstance(call_items, Problem) for item in call_items]
@@ -177,7 +176,7 @@ class DecisionHandler:
         return self.keys.authorise(authorization, "client", "public").role
 
     def _parse(self, call: AdmittedCall, body: bytes) -> Sequence[Any] | Problem:
-        """Parses a body into a list of requests, or returns its Problem. A batch's bad items are Problems."""
+        """Returns a body's requests, or a Problem if it is invalid. A batch's bad items become Problems."""
         route, head, is_public = call.route, call.head, call.role == "public"
         body = body.removeprefix(BOM_UTF8)
         try:
@@ -196,7 +195,7 @@ class DecisionHandler:
         return [item if isinstance(item, Problem) else Choice(item, address) for item in requests]
 
     def _address(self, call: AdmittedCall) -> bytes | None:
-        """Returns the address that a public caller is rate-limited by, or None for any other key."""
+        """Returns the visitor's IP address for the rate limit, or None unless the call has a public key."""
         if call.role != "public":
             return None
         return self.proxies.visitor(call.head.peer, call.head.header(b"x-forwarded-for"))
@@ -276,7 +275,7 @@ def _key_in(query: bytes) -> str | None:
 
 
 def _requests(body: bytes, kind: Any, is_batch: bool) -> list[Any]:
-    """Decodes a body into requests. Only an invalid body takes the slow path, which names the fault."""
+    """Decodes a body into requests of type `kind`. An invalid body is parsed again, to name the fault."""
     try:
         return _BATCH_DECODERS[kind].decode(body).requests if is_batch else [_DECODERS[kind].decode(body)]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

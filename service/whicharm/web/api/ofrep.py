@@ -1,4 +1,4 @@
-"""OpenFeature's remote evaluation protocol (OFREP). Each flag is an experiment, and evaluating it chooses."""
+"""OpenFeature's remote evaluation protocol (OFREP). A flag is an experiment, evaluated as by /choose."""
 
 import re
 from collections.abc import Callable
@@ -37,7 +37,7 @@ _NAME = re.compile(validation.NAME)
 
 
 class Context(Struct, frozen=True, rename="camel"):
-    """All attributes are the `context`. Only `targetingKey` must have a certain type."""
+    """The user's attributes, all passed on as the `context`. Only `targetingKey` has a required type."""
 
     targeting_key: Annotated[
         Annotated[str, Meta(max_length=MAX_USER_ID, pattern=validation.TEXT)] | int | None, means("The user.")
@@ -51,7 +51,7 @@ class EvaluationRequest(Struct):
 
 
 class FlagMetadata(Struct):
-    """The protocol allows no null here."""
+    """Details of the decision. A field with no value is left out, since OFREP allows no null here."""
 
     decision_id: Annotated[str, means("Send it to /reward.")]
     reason: Reason | Literal["not_enrolled"]
@@ -69,7 +69,7 @@ class Evaluation(Struct):
 
 
 class EvaluationFailure(Struct, rename="camel"):
-    """It has no `key` if a whole bulk evaluation fails."""
+    """Why a flag could not be evaluated. `key` is left out if a whole bulk evaluation fails."""
 
     error_code: ErrorCode
     error_details: str
@@ -85,9 +85,9 @@ def user_id(body: bytes) -> str | None:
 
 
 def request(key: str, body: bytes) -> ChooseRequest:
-    """Returns the /choose request that evaluates the flag `key`.
+    """Converts an OFREP body into the /choose request for the experiment named `key`.
 
-    An empty key means all flags: the request is then deferred, and the caller fills in each experiment.
+    An empty `key` means all flags, and gives a deferred request whose `experiment` is yet to be filled in.
     """
     parsed = validation.parse(body)
     context = _context(parsed)

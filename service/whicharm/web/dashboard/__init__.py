@@ -1,1 +1,1 @@
-"""The pages for people, at /."""
+"""The dashboard: HTML pages, served at /."""

@@ -1,4 +1,4 @@
-"""An experiment's charts: their series, and the plotly.js with which static/charts.js plots them."""
+"""Builds the data of an experiment's charts, which static/charts.js draws, and serves plotly.js."""
 
 import gzip
 import re

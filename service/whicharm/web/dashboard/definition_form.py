@@ -39,7 +39,7 @@ class FormRow(NamedTuple):
 
 
 class DefinitionForm:
-    """A form for the `current` definition, or for a new one if that is None, filled with what was `sent`.
+    """A form to edit the `current` definition, or to create one if None. `sent` is the posted form data.
 
     With `only_adds`, it asks for new variants and nothing else.
     """
@@ -48,7 +48,7 @@ class DefinitionForm:
         self._current, self._sent, self.only_adds = current, sent, only_adds
         self.fields = [] if only_adds else fields_of(Draft, current, sent, without=(*NOT_ASKED, *_LISTS))
         self.rows = {name: self._rows(name) for name in (["variants"] if only_adds else _LISTS)}
-        self._other_errors: dict[str, str] = {}  # by the list that they are about, if any
+        self._other_errors: dict[str, str] = {}  # keyed by "variants", "metrics" or "fields"
         for field in self.fields:
             field.is_fixed = bool(current) and field.name in ("name", "kind")
 
@@ -82,8 +82,7 @@ class DefinitionForm:
     def check(self, try_out: Callable[[Body], object]) -> Body:
         """Returns the form as a body for the admin API, and records every mistake on its field.
 
-        `try_out` is a dry run, which raises only a body's first Problem. So it is called repeatedly, each
-        time without the fields that have been refused.
+        `try_out` is a dry run that raises only the first Problem, so it is rerun without each refused field.
         """
         body = _read(self.fields)
         wrong = {field.name for field in self.fields if field.has_error}
@@ -109,7 +108,7 @@ class DefinitionForm:
                 if problem.status not in (409, 422):
                     raise
                 key = re.split(r"[.\[]", problem.field or "")[0]
-                # A complaint about a field that is wrong anyway may be due to its being left out.
+                # Skip a Problem that names a refused field: leaving that field out may have caused it.
                 if not any(f"`{each}" in problem.detail for each in wrong):
                     self.refuse(problem)
                 if key in wrong or key not in body:
@@ -152,7 +151,7 @@ class DefinitionForm:
 
 
 def _set_row_aside(body: Body, path: str) -> bool:
-    """Strips the variant or metric at `path` down to its name. Returns False if nothing was stripped."""
+    """Strips the row of `body` at `path`, such as `variants[2]`, to its name. Returns whether it changed."""
     match = re.match(r"(variants|metrics)\[(\d+)\]", path)
     rows = body[match[1]][int(match[2]) :] if match else []
     if not rows or len(rows[0]) == 1:

@@ -22,7 +22,7 @@ from whicharm.web.dashboard.words import moment
 from whicharm.web.services import Services
 
 _GET_AND_POST = ["GET", "POST"]
-# Saves a body in the name of a key's fingerprint. Given None for the key, it is a dry run.
+# Saves a body, logging the API key's fingerprint as its author. With None for a fingerprint, it is a dry run.
 _Save = Callable[[Body, str | None], object]
 
 
@@ -142,12 +142,12 @@ def _show(name: str) -> ResponseReturnValue:
 
 
 def _is_submitted() -> bool:
-    """Returns whether the form was sent to be checked or saved, and not just to get one more row."""
+    """Returns whether the form was posted to be checked or saved, rather than to add a blank row."""
     return request.method == "POST" and "more" not in request.form
 
 
 def _refuse_archiving_at_once(experiment: Experiment, after_seconds: int | None, now_ms: int) -> None:
-    """Raises a Problem if the new `archive_after_seconds` has already passed, since archiving is final."""
+    """Raises a Problem if the experiment concluded `after_seconds` or more ago, since archiving is final."""
     since_ms, is_concluded = experiment.state_since_ms, experiment.definition.state == "concluded"
     if is_concluded and after_seconds is not None and since_ms + 1000 * after_seconds <= now_ms:
         detail = f"That time has passed since it was concluded, on {moment(since_ms)}. Give a longer one."

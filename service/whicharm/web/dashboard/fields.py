@@ -1,4 +1,4 @@
-"""Derives a form's fields and widgets from a msgspec Struct, so that forms follow the definition."""
+"""Derives a form's fields and widgets from a msgspec Struct, so that forms keep up with the API's models."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -93,7 +93,10 @@ def fields_of(
     without: Collection[str] = (),
     labels: Mapping[str, Caption] = LABELS,
 ) -> list[Field]:
-    """Returns a form field for each field of `struct`, filled from `sent`, `current` or its default."""
+    """Returns a form field for each field of `struct` not in `without`, with `prefix` before its HTML id.
+
+    Its value comes from the posted form data `sent`, else from `current`, else from its default.
+    """
     info, fields = inspect.type_info(struct), []
     assert isinstance(info, inspect.StructType)
     for each in info.fields:
@@ -114,7 +117,7 @@ def fields_of(
 
 
 def errors_in(fields: list[Field], place: str = "") -> list[tuple[str, str]]:
-    """Returns the fields' mistakes as pairs: the HTML id of the input at fault, and the message."""
+    """Returns (input's HTML id, message) per error. `place`, such as "Variant 2, ", starts each message."""
     return [
         (each.id, f"{place}{field.label_of(each)}: {each.error}")
         for field in fields

@@ -1,4 +1,4 @@
-"""What the forms call a definition's fields and their values."""
+"""The labels and hints that forms show for a definition's fields and their values."""
 
 import re
 from typing import NamedTuple

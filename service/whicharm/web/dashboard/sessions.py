@@ -1,4 +1,4 @@
-"""Dashboard sign-in. The cookie holds a digest of the key, so removing the key ends its sessions."""
+"""Dashboard sign-in. The cookie holds a digest of the API key, so revoking the key ends its sessions."""
 
 import hmac
 import re
@@ -46,7 +46,7 @@ def role(app: Flask, keys: Keys, cookies: str) -> AnyRole | None:
 
 
 def guard(services: Services, needs: Literal["viewer", "admin"] = "viewer") -> ResponseReturnValue | None:
-    """Checks sign-in, role and CSRF token before a page runs. Returns a redirect if nobody is signed in."""
+    """Checks sign-in, role, CSRF token and SQL before a page runs. Redirects a signed-out GET to sign-in."""
     caller = _caller_with(services.keys, session.get("proof", ""))
     if caller is None and request.method == "POST":
         detail = (
@@ -103,9 +103,9 @@ def blueprint(services: Services) -> Blueprint:
 
 
 def _proof(key: str) -> str:
-    """Returns the digest of a key that the session cookie holds.
+    """Returns the digest that stands for `key` in the session cookie.
 
-    It differs from the key's fingerprint, or anyone who can read SQL could forge a cookie.
+    It must differ from the key's fingerprint, which is in SQL, or whoever reads SQL could forge a cookie.
     """
     return hmac.new(key.encode(), b"dashboard", "sha256").hexdigest()
 

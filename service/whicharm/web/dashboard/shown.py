@@ -22,7 +22,7 @@ _SEGMENTS = 6
 
 
 class Scale(NamedTuple):
-    """The range of values that an interval bar spans."""
+    """The axis on which a table's intervals are drawn as bars."""
 
     low: float
     high: float
@@ -40,7 +40,7 @@ class Scale(NamedTuple):
 
 
 class Compared:
-    """One metric's informative comparisons, grouped in `against` by the variant compared against."""
+    """One metric's comparisons of the `listed` variants. `against[name]` holds those versus that variant."""
 
     def __init__(self, metric: Metric, comparisons: list[Comparison], listed: set[str], control: str) -> None:
         self._is_higher = metric.direction == "higher"
@@ -128,7 +128,7 @@ class Shown:
 
 
 def _most_parted(variants: list[VariantReport]) -> VariantReport | None:
-    """Returns the variant whose observed rate is furthest outside its interval, times its trials, if any."""
+    """Returns the variant whose observed rate most strays from its interval (distance × trials), or None."""
 
     def excess(variant: VariantReport) -> float:
         if variant.interval is None or variant.observed_rate is None:

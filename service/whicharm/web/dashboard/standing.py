@@ -55,7 +55,7 @@ def _standing(detail: ExperimentDetail, name: str) -> Standing:
 
 
 def switch_warnings(detail: ExperimentDetail, name: str, enabled: bool) -> list[str]:
-    """Returns warnings to confirm before a variant is enabled or disabled. Empty if only traffic shifts."""
+    """Returns the warnings, if any, that a user must confirm before enabling or disabling variant `name`."""
     experiment, definition, warnings = detail.experiment, detail.experiment.definition, []
     left = [each.name for each in definition.variants if (enabled if each.name == name else each.enabled)]
     if not left or name not in experiment.variant_ids:

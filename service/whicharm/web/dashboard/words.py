@@ -71,7 +71,7 @@ def ticks(text: str) -> Markup:
 
 
 def name(text: str, most: int = 300) -> Markup:
-    """Renders a user-chosen name as HTML. A long name loses its middle, since names often start alike."""
+    """Renders a user-chosen name as HTML, cut to `most` characters by dropping its middle."""
     short = text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 + 1 :]}"
     return Markup("<bdi>{}</bdi>").format(short)
 

@@ -1,1 +1,1 @@
-"""The HTTP API as an OpenAPI 3.1 document, and as a page made from that."""
+"""Describes the HTTP API, as an OpenAPI 3.1 document and as an HTML page."""

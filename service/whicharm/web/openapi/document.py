@@ -285,7 +285,7 @@ _OPENFEATURE = (
 )
 
 _BY_TAG = {
-    "Experiments": _EXPERIMENTS,  # first, since the other examples need the experiment that its first creates
+    "Experiments": _EXPERIMENTS,  # first, since it creates the experiment that later examples use
     "Decisions": _DECISIONS,
     "Results": _RESULTS,
     "Users": _USERS,

@@ -1,4 +1,4 @@
-"""One call of the API, and its OpenAPI form."""
+"""Describes one API endpoint, and converts it to an OpenAPI operation object."""
 
 import re
 from collections import defaultdict
@@ -116,7 +116,7 @@ class Operation:
         return described
 
     def _replies(self) -> dict[int, ReplySpec]:
-        """Returns all replies by status, with the errors that a key, body, query or path can cause."""
+        """Returns every possible reply by status, adding the errors implied by a key, body, query or path."""
         statuses = set(self.problems) | ({404} if "{name}" in self.call else set())
         for part, implied in ((self.roles, (401, 403)), (self.body, (400, 413, 422)), (self.query, (422,))):
             statuses.update(implied if part else ())

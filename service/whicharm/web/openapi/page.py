@@ -1,4 +1,4 @@
-"""/openapi.json, and the page /docs that is made from it. Neither needs a key."""
+"""Serves the OpenAPI document at /openapi.json, and as HTML at /docs. Neither needs a key."""
 
 import json
 import re

@@ -61,14 +61,14 @@ def components(kinds: Iterable[type]) -> dict[str, Schema]:
 
 
 def portable(pattern: str) -> str:
-    """Removes the look-ahead that follows `$` in our regexes. JSON Schema needs none, and tools reject it."""
+    """Strips a regex's final newline look-ahead, which only Python needs and some OpenAPI tools reject."""
     return pattern.removesuffix(r"(?!\n)")
 
 
 def with_defaults_in_words(schema: Schema) -> Schema:
     """Returns an object's schema with each optional field's `default` moved into its description.
 
-    Generators make a field that has a `default` required, or send the value as if the caller had chosen it.
+    Otherwise client code generators make the field required, or send the default as if it had been chosen.
     """
     fields = {name: dict(field) for name, field in schema["properties"].items()}
     for name, field in fields.items():

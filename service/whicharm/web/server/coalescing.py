@@ -114,7 +114,10 @@ class Coalescer:
         return self._queues.get(key) or self._queues.setdefault(key, _Queue(lane))
 
     def _gather(self, queue: _Queue, seen_bytes: int, quiet_turns: int) -> None:
-        """Answers a group of queued calls, once the queue is full or has stopped growing."""
+        """Polls the queue until it is full or has stopped growing, then answers a group of its calls.
+
+        `seen_bytes` is the queue's size at the last poll, and `quiet_turns` counts polls without growth.
+        """
         loop = asyncio.get_running_loop()
         quiet_turns = quiet_turns + 1 if queue.size == seen_bytes else 0
         if quiet_turns < _QUIET_TURNS and queue.size < _BYTES_AT_ONCE:
@@ -134,10 +137,9 @@ class Coalescer:
     def _resume(
         self, work: Work[list[Reply]], sent: Claims | None, group: list[_Waiting], queue: _Queue | None
     ) -> None:
-        """Advances the handler's generator one step, and delivers the replies when it finishes.
+        """Advances the handler's generator with `sent`, the confirmed claims. At its end, delivers replies.
 
-        If it only yields to other tasks, the queue's next group waits. If it waits for replicas, the next
-        starts.
+        The next group in `queue` may start once this group has finished, or is waiting for replicas.
         """
         loop = asyncio.get_running_loop()
         try:

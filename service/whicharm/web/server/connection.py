@@ -84,7 +84,7 @@ class HttpConnection(asyncio.Protocol):
         self._router = shared.router
         self._unparsed = b""
         self._parsed_to = 0
-        self._single_read: tuple[bytes, int] | None = None  # (head, body length) if a request came at once
+        self._single_read: tuple[bytes, int] | None = None  # (head, body length) of a request in one read
         self._admission: Admission | None = None  # of the oldest unanswered request
         self._is_dropping_body = False  # that request was refused before its body was read
         self._is_busy = False  # preparing or sending a reply
@@ -284,7 +284,7 @@ class HttpConnection(asyncio.Protocol):
         self._reset_on_close(False)
 
     async def _drain(self, held_bytes: int) -> None:
-        """Waits until the socket has accepted all that was written."""
+        """Waits until the socket has taken all writes, counting the reply's `held_bytes` in the budget."""
         if self._drained:
             if not self._hold(held_bytes + len(self._unparsed)):
                 raise ConnectionAbortedError
@@ -337,7 +337,7 @@ class HttpConnection(asyncio.Protocol):
         self._unparsed, self.is_closing = b"", True
 
     def _hold(self, held_bytes: int) -> bool:
-        """Records the bytes that this connection buffers. Returns False if its role is now over budget."""
+        """Records how much this connection buffers. Returns False if a rise puts its role over budget."""
         if held_bytes <= FREE_BYTES:
             if not self._held_bytes:
                 return True

@@ -15,7 +15,7 @@ MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 100
 # A user id in a path takes up to 12 bytes a character, 3,072 in all.
 MAX_TARGET_BYTES = 8190
-# The characters of a host and port. Repeated headers are joined with a space, so two never match.
+# The characters of a host and port. Two Host headers are joined with ", ", which never matches.
 _HOST = re.compile(rb"[\w.~%!$&'()*+,;=:\[\]-]*")
 
 
@@ -102,7 +102,7 @@ class RequestReader:
         self._current = HttpRequest()  # so that an idle connection keeps no head
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Parses a request again without its Upgrade header, which makes httptools skip the body."""
+        """Parses a request again without its Upgrade header, which had made httptools skip the body."""
         request = self.requests.pop()
         if request.head is None or request.headers.pop(b"upgrade", None) is None:
             self.fail(_malformed())

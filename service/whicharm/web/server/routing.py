@@ -1,4 +1,4 @@
-"""Decides from a request's head whether to read its body, and whether Flask or the handler answers it."""
+"""Decides from a request's head whether to read its body, and routes it to Flask or the decision handler."""
 
 import asyncio
 import time

@@ -1,6 +1,6 @@
-"""Calls Flask in threads, as PEP 3333 describes, without letting it starve the decisions on the event loop.
+"""A WSGI gateway that runs Flask in threads, throttled so as not to starve decisions on the event loop.
 
-A thread is held for one chunk of a reply at a time, so a slow reader holds none.
+A thread is held only while it produces one chunk of a reply, so a slow client ties up no thread.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _THREADS = 8
 MAX_WAITING = 256
-# Threads share the GIL with the loop. While decisions flow, slow reads get about this share of the time.
+# Threads share the GIL with the loop. While it serves decisions, slow GETs get about this share of time.
 _SHARE = 0.125
 _FLOWING_SECONDS = 0.05
 _LONG_WORK_SECONDS = 0.002
@@ -81,7 +81,7 @@ class WsgiThreads:
         _close(chunks)
 
     async def _work(self, work: Callable[[], T], may_pause: bool = True) -> T:
-        """Runs `work` in a thread, then sleeps if it took much CPU away from decisions being made."""
+        """Runs `work` in a thread. With `may_pause`, sleeps after CPU-heavy work, to let decisions run."""
 
         def timed() -> tuple[T, float]:
             started = time.thread_time()
