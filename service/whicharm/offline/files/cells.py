@@ -32,8 +32,8 @@ _SMALLEST_PROBABILITY = 1e-100
 def number(text: str, separator: str, decimal_mark: str | None = None) -> float:
     """Parses a finite number, a price or a percentage. TRUE and yes are 1, FALSE and no are 0.
 
-    `separator` is the file's delimiter and `decimal_mark` the column's, if known. Together they decide
-    whether `1,234` is about one or about a thousand.
+    The file's delimiter (`separator`) and the column's `decimal_mark`, if known, decide whether `1,234` is
+    1.234 or 1234. If they do not settle it, the text is refused.
     """
     if (truth := _TRUTH.get(text.lower())) is not None:
         return truth
@@ -103,7 +103,7 @@ def count(text: str, separator: str) -> float:
 
 
 def probability(text: str, separator: str) -> float:
-    """Parses a probability or percentage in (0, 1], allowing for rounding. `0,125` is always a decimal."""
+    """Parses a probability or percentage in (0, 1]. A value above 1 by a rounding error becomes 1."""
     value = percentage(text)
     if not _SMALLEST_PROBABILITY <= value <= 1 + _ROUNDING:
         raise ValueError("is not a logged trial's probability, which is above 0 and at most 1")

@@ -39,7 +39,7 @@ class Wanted:
     headers: AcceptedHeaders = field(default_factory=dict)  # an unlisted column goes by its own name
 
     def named_in(self, cells: Sequence[str]) -> int:
-        """Counts the required columns whose header is among `cells`, to judge whether they are the header."""
+        """Counts the cells that name a required column, to judge whether this row is the header."""
         return len({found[0] for name in self.required if (found := matches(self.headers, name, cells))})
 
     def places(self, path: Path | str, header: Sequence[str]) -> dict[str, int]:
@@ -70,7 +70,7 @@ class Wanted:
 
 
 def matches(accepted: AcceptedHeaders, name: str, header: Sequence[str]) -> list[int]:
-    """Returns the positions in `header` that could be the column `name`, by its best accepted headers."""
+    """Returns the positions in `header` that match column `name`'s first list of headers with any match."""
     keys = list(map(key, header))
     for rank in accepted.get(name, [[name]]):
         wanted = set(map(key, rank))
@@ -86,9 +86,9 @@ def key(header: str) -> str:
 
 
 def with_options(headers: AcceptedHeaders, named: Mapping[str, str]) -> AcceptedHeaders:
-    """Returns the accepted headers, overridden by those that the user named with options.
+    """Returns `headers`, overridden by `named`: the header that the user's options give for each column.
 
-    An export has columns for each further metric, so naming `reward:revenue` also selects `matured:revenue`.
+    Naming an export's `reward:revenue` also selects that metric's `matured:revenue` and `value:revenue`.
     """
     chosen = {name: [[header]] for name, header in named.items()}
     if metric := re.fullmatch(r"(reward|value)(:.+)", named.get("reward", "")):

@@ -94,7 +94,7 @@ class LogBuilder:
         self._range, self._probability = reward_range, probability
         self._positions: dict[str, int] = {}
         self._spellings = names.Spellings()
-        # None stands for a row that does not say what was on offer.
+        # Keyed by the variants on offer and those with probability 0, or None if a row does not say.
         self._offer_ids: dict[tuple[bytes, bytes] | None, int] = {None: 0}
         self._variants, self._offers, self._decisions = array("i"), array("i"), array("Q")
         self._rewards, self._probabilities = array("d"), array("d")
@@ -207,7 +207,7 @@ def json_chunks(
 
 
 def _feature(record: dict[str, Any], name: str) -> object:
-    """Returns a feature's value from the record's `context`, or from the record itself if it has none."""
+    """Returns a feature from the record's `context`, or from its top level if there is no `context`."""
     context = record.get("context", record)
     value = context.get(name) if isinstance(context, dict) else None
     return None if isinstance(value, list | dict) else value

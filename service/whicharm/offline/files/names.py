@@ -1,4 +1,4 @@
-"""Compares the names in a file, which people spell in more than one way."""
+"""Matches names that people spell in several ways, and guesses which mean a variant, control or total."""
 
 import difflib
 import re
@@ -113,7 +113,7 @@ def pick_experiment(path: Path | str, typed: str | None, names: Collection[str])
 
 
 def likely_control(names: Collection[str]) -> str:
-    """Guesses the control: a name like `control` or `old`, else the lowest of a series, else the first."""
+    """Guesses the control: a name like `control` or `old`, else `v1` among `v1`, `v2`…, else the first."""
     own = {name: words(name) for name in names}
     called = [name for name in names if not _CONTROLS.isdisjoint(own[name])]
     likely = [name for word in _LIKELY_CONTROLS for name in names if loosely(name) == word]
@@ -144,6 +144,6 @@ class Spellings:
         self._first: dict[tuple[str, str], str] = {}
 
     def complaint(self, name: str, within: str = "") -> str | None:
-        """Records a name in the group `within`. Returns an error text if it was spelled otherwise before."""
+        """Records a name, and returns an error text if its group, `within`, has another spelling of it."""
         first = self._first.setdefault((within, loosely(name)), name)
         return None if first == name else f"is spelled {first!r} above. Use one spelling"

@@ -50,7 +50,7 @@ class Rates(NamedTuple):
 
 
 def read_experiment(file: ResultsFile, name: str | None) -> tuple[str, Rates, dict[str, str]]:
-    """Returns the name, rates and headlines of the named experiment, or of the file's only one."""
+    """Returns the name, rates and variants' `headline` cells of experiment `name`, or of the only one."""
     name, outcomes = read_outcomes(file, name)
     return name, _rates(file.name, name, outcomes), outcomes.headlines
 
@@ -84,10 +84,9 @@ def _rates(path: str, name: str, outcomes: PastTest) -> Rates:
 
 
 def _filled(names: list[str], trials: Floats, successes: Floats) -> Rates:
-    """Builds Rates from counts by period and variant, estimating the rate wherever a variant had no trials.
+    """Builds Rates from (periods, variants) counts, imputing a rate wherever a variant had no trials.
 
-    The estimate is the period's pooled rate, times the variant's ratio to the pooled rate in its other
-    periods.
+    That rate is the period's pooled rate, times the variant's ratio of observed to expected successes.
     """
     pooled = successes.sum(1, keepdims=True) / trials.sum(1, keepdims=True)
     usual = pooled * successes.sum(0) / np.maximum((pooled * trials).sum(0), 1e-9)
@@ -127,7 +126,7 @@ def _in_order(labels: Sequence[str], are_dates: bool) -> list[str]:
 
 
 def _readings(labels: Sequence[str]) -> list[list[float]]:
-    """Parses the labels as times, and returns one list of seconds for each date format that fits them all."""
+    """Parses the labels by each date format that fits them all. Returns their times in seconds, by format."""
     with suppress(ValueError):
         return [[datetime.fromisoformat(label).timestamp() for label in labels]]
     words = [" ".join(re.findall(r"\w+", label)) for label in labels]

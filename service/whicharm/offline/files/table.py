@@ -144,7 +144,7 @@ class Table:
         return [[record[at].strip() if at < len(record) else "" for _, record in top] for at in places]
 
     def chunks(self, places: Mapping[str, int], chunk_rows: int = CHUNK_ROWS) -> Iterator[Chunk]:
-        """Yields the rows in chunks. `places` maps each column's name in the chunk to its position."""
+        """Yields the rows in chunks. `places` maps the name of each wanted column to its index in a row."""
         header, width = self.header, len(self.header)
         headers = {name: header[place].strip() for name, place in places.items()}
         while True:
@@ -176,8 +176,7 @@ def is_json(head: Sequence[str]) -> bool:
 def _header_position(head: list[str], wanted: Wanted) -> int:
     """Returns the index of the header among a file's first lines, which may start with titles.
 
-    The header is the line that names the most required columns. Failing that, it is the widest line of words
-    that has numbers under it.
+    Prefers the line that names the most required columns, then text just above numbers, then the most cells.
     """
     split = {at: re.split(f"[{_SEPARATORS}]", line) for at, line in enumerate(head)}
     filled = {at: [cell for cell in row if cell.strip().strip("-")] for at, row in split.items()}
@@ -194,13 +193,13 @@ def _header_position(head: list[str], wanted: Wanted) -> int:
 
 
 def _separator(header: str, wanted: Wanted) -> str:
-    """Returns the delimiter that splits the header into the most required columns, or else the commonest."""
+    """Returns the delimiter that finds the most required columns. A tie goes to the commonest in `header`."""
     return max(_SEPARATORS, key=lambda mark: (wanted.named_in(header.split(mark)), header.count(mark)))
 
 
 def _records(path: Path, lines: Iterator[str], separator: str, row: int) -> Iterator[tuple[int, list[str]]]:
     try:
-        # Several files may be open, and an error must name its own.
+        # Several files may be open, so catch read errors here, where the path is known.
         with _read_errors(path):
             for record in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
                 row += 1

@@ -29,14 +29,14 @@ def is_export(chunk: Chunk) -> bool:
 
 
 def matured(chunk: Chunk) -> Chunk:
-    """Keeps an export's matured rows. Trials from before a further metric was added are dropped too."""
+    """Keeps an export's matured rows. For a further metric, drops trials from before it was added."""
     if ":" in chunk.headers["matured"]:
         chunk = chunk.only(list(map(bool, chunk.columns["matured"])))
     return chunk.only((chunk.numbers("matured", cells.truth) > 0).tolist())
 
 
 def of_one_export(chunks: Iterable[Chunk], ids_column: str) -> Iterator[Chunk]:
-    """Yields the chunks unchanged, but raises a Problem if their decision ids mix several experiments."""
+    """Yields the chunks, but refuses an export that mixes experiments and has no `experiment` column."""
     experiments: set[bytes] = set()
     for chunk in chunks:
         if is_export(chunk) and "experiment" not in chunk.columns:

@@ -1,1 +1,1 @@
-"""Reads the results of a finished test, in any of the shapes that people keep them in."""
+"""Reads a finished test's results, which have a row per user, a row per variant or a column per variant."""

@@ -18,7 +18,7 @@ from whicharm.problems import bad_file
 
 _TIMES = {"date", "period", "day", "week", "month", "time", "timestamp"}
 _NOTES = {"note", "notes", "comment", "comments", "remark", "remarks"}
-# Columns that are no variant, as `key` spells them.
+# Headers that never name a variant, as `key` normalises them.
 _ROW_LABELS = {"", "id", "#", "index", "row", "round", "unnamed:0", "metric", "total", *_TIMES, *_NOTES}
 _LEAST_MARKED_ROWS = 10
 _CHUNK_CELLS = 10 * CHUNK_ROWS
@@ -32,9 +32,9 @@ _HAS_DATES = (
 
 
 def variant_places(roles: ColumnRoles) -> list[int]:
-    """Returns the positions of the variants' columns, or [] if the file has no column per variant.
+    """Returns the positions of the variants' columns, or [] if the file does not have a column per variant.
 
-    The file has one if its rows are labelled as trials and successes, or if its headers look like variants.
+    It has that shape if its rows are labelled as trials and successes, or its headers look like variants.
     """
     found = {at: each for at, each in enumerate(roles.columns) if key(each.header) not in _ROW_LABELS}
     if _is_summary(roles.table):
@@ -108,7 +108,7 @@ def _without_totals(chunk: Chunk) -> Chunk:
 
 
 def _refuse_a_total(last: Chunk, outcomes: PastTest, rows: int) -> None:
-    """Raises a Problem if the last row is the sum of the rows above, and so no user's outcome."""
+    """Raises a Problem if the last row of the final chunk, `last`, is the sum of all the rows above it."""
     for variant, sample in outcomes.variants.items():
         text = last.columns[variant][-1]
         value = cells.number(text, ",", cells.decimal_mark([text])) if cells.is_number(text) else math.nan
@@ -124,7 +124,7 @@ def _totals(source: Source) -> PastTest:
     outcomes = PastTest("column_per_variant", {})
     for variant in source.places:
         texts = {name: [chunk.columns[variant][position]] for name, position in positions.items()}
-        # Each is read from its own row first, so that a bad cell is reported where it is.
+        # Parse each count in its own row first, so that an error names the right row.
         for position in positions.values():
             chunk.only([at == position for at in range(len(chunk.rows))]).numbers(variant, cells.count)
         row = chunk.rows[positions["successes"]]

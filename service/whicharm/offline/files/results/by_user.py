@@ -50,7 +50,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
 
 
 def _have_local_ids(sources: Sequence[Source]) -> bool:
-    """Returns whether each file is one variant that numbers its own users from 0 or 1, so ids may clash."""
+    """Returns whether every file holds one variant and starts its user ids at 0 or 1, so ids may clash."""
     return all(
         source.variant
         and "user" in source.places
@@ -74,10 +74,9 @@ class _Users:
             own_rewards.frombytes(rewards[rows].tobytes())
 
     def merged(self) -> Iterator[tuple[_Groups, Floats, NDArray[np.intp], NDArray[np.bool_]]]:
-        """Merges each user's rows, and yields four arrays for each partition, with an entry for each user.
+        """Merges each user's rows, and yields four arrays by user, one partition of the users at a time.
 
-        They hold the user's first group, total reward, number of rows, and whether the user is in several
-        groups.
+        They hold the first row's group, the total reward, the number of rows, and whether the groups differ.
         """
         for users, groups, rewards in self._partitions:
             if not users:
@@ -89,10 +88,9 @@ class _Users:
 
 
 class _UserTotals:
-    """Adds up rows of users into a sample for each variant of each experiment.
+    """Adds up users' rows into a `Sample` for each variant of each experiment.
 
-    Rows that name no experiment belong to `name`. With `ids_are_local`, equal ids in two variants are two
-    users.
+    `name` is the default experiment. With `ids_are_local`, the same id in two variants means two users.
     """
 
     def __init__(

@@ -70,7 +70,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
 
 
 def samples(chunk: Chunk, least_trials: int) -> Iterator[Sample]:
-    """Yields a Sample for each row, from its trials and either successes, a rate, or a mean and deviation."""
+    """Yields a Sample for each row, from its trials and its successes, its rate, or its `mean` and `sd`."""
     trials = chunk.numbers("trials", cells.count).tolist()
     for position, count in enumerate(trials):
         if not (least_trials <= count <= _MOST_TRIALS and count.is_integer()):
@@ -94,7 +94,7 @@ def samples(chunk: Chunk, least_trials: int) -> Iterator[Sample]:
 
 
 def _without_strays(chunk: Chunk, time_column: str | None) -> tuple[Chunk, list[bool]]:
-    """Returns the chunk without its rows of grand totals, and whether each remaining row is blank."""
+    """Returns the chunk without its rows of grand totals, and whether each remaining row has no counts."""
     keys = [chunk.columns[name] for name in ("variant", "experiment", time_column) if name in chunk.columns]
     periods = chunk.columns[time_column] if time_column else [""] * len(chunk.rows)
     totals = {period for period in set(periods) if names.is_total(period)}
@@ -138,7 +138,7 @@ def _parts(variant: str, period: str, rows: list[_TotalsRow]) -> list[_TotalsRow
     rows = [row for row in rows if row.sample.trials]
     if len(rows) < 2:
         return rows
-    # Two rows of a date must differ in a segment. Two with no date may differ in their counts alone.
+    # Rows of one period must differ in a segment. Without periods, different counts are enough.
     seen = Counter((row.others, None if period else row.sample) for row in rows)
     for row in reversed(rows):
         if seen[row.others, None if period else row.sample] > 1 and (period or any(row.others)):
@@ -160,7 +160,7 @@ def _parts(variant: str, period: str, rows: list[_TotalsRow]) -> list[_TotalsRow
 
 
 def _drop_total(variants: dict[str, Sample], last_rows: dict[str, _TotalsRow]) -> None:
-    """Removes a "variant" that is really the labelled total of the others. Refuses an unlabelled total."""
+    """Removes a "variant" such as `Total` that sums the others. Refuses an unlabelled sum in last place."""
     all_trials, all_totals, _ = map(sum, zip(*variants.values(), strict=True))
     half = next((name for name, sample in variants.items() if 2 * sample.trials == all_trials), None)
     if half is None or len(variants) < 3:

@@ -1,6 +1,6 @@
-"""Checks that refuse a results file which could be read in two ways, such as users or totals.
+"""Refuses ambiguous results files, such as one whose rows could be single users or totals of many.
 
-Each error says which options, such as --reward-column, would settle the doubt.
+Each error says which option, such as --reward-column, or which edit would settle the doubt.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ _MANY_ROWS = 100
 
 
 def check_variant(roles: ColumnRoles) -> None:
-    """Raises a Problem if the variant's column was guessed from its header, but another holds `control`."""
+    """Raises a Problem if the variant column is only a guess, and another column has a cell `control`."""
     taken = roles.find("variant")
     if not taken or "variant" in roles.named or is_among(taken.header, ["variant"]):
         return
@@ -56,7 +56,7 @@ def check_totals(roles: ColumnRoles) -> None:
 
 
 def _check_repeats(roles: ColumnRoles, trials: Column, outcome: Column) -> None:
-    """Raises a Problem if a variant's several rows may be single users, or counts of each outcome."""
+    """Raises a Problem if a variant's rows may be single users, or a frequency table of a 0/1 outcome."""
     may_be_visits = is_among(trials.header, VISITS) and not _is_many(trials)
     if may_be_visits and not {"trials", "successes"} & set(roles.named):
         raise _users_or_totals(roles, outcome, trials)
@@ -86,14 +86,14 @@ def _check_that_rows_add_up(roles: ColumnRoles, trials: Column, outcome: Column)
 
 
 def _are_running_totals(rows: list[tuple[float, float]]) -> bool:
-    """Returns whether (trials, successes) rows look cumulative: they never fall, and the trials double."""
+    """Returns whether (trials, successes) rows look cumulative: monotonic, with trials at least doubling."""
     rows = rows if rows[0] < rows[-1] else rows[::-1]
     never_fall = all(one[0] <= other[0] and one[1] <= other[1] for one, other in pairwise(rows))
     return len(rows) > 2 and never_fall and rows[-1][0] >= 2 * rows[0][0]
 
 
 def _repeat_their_trials(rows: list[tuple[float, float]]) -> bool:
-    """Returns whether the first rows' trials sum to those of the next rows, as in two breakdowns."""
+    """Returns whether the first rows and the next have equal total trials, as by device, then by country."""
     sums = list(accumulate(trials for trials, _ in rows))
     return not set(sums).isdisjoint(2 * each for each in sums)
 
@@ -146,7 +146,7 @@ def _has_a_row_for_each_period(roles: ColumnRoles) -> bool:
 
 
 def _repeats(roles: ColumnRoles) -> bool:
-    """Returns whether a variant has several rows in one period."""
+    """Returns whether a variant has several rows in one period, or in a file that has no periods."""
     keys = _cells(roles, "experiment", "variant", "date", "period")
     return max(len(set(zip(*keys, strict=True))), 1) < len(roles.columns[0].cells)
 

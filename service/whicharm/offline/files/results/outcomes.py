@@ -1,4 +1,4 @@
-"""The outcomes in a results file, whatever its shape: how they are read, and what they add up to."""
+"""Parses users' outcomes, and defines `PastTest`: one experiment's totals, as read from a results file."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +13,10 @@ from whicharm.offline.files.trial_rows import RewardReader
 from whicharm.policies import Floats
 from whicharm.problems import bad_file
 
-# From the narrowest to the widest: 0 or 1; from 0 to 1; 0 or more; any number.
+# The scales of outcomes, from the narrowest to the widest: 0 or 1; from 0 to 1; 0 or more; any number.
 BINARY, SHARES, AMOUNTS, SIGNED = range(4)
 
-# A user has such an event besides any success, so a file that holds one has a row per event, not per user.
+# Events that precede any success. An outcome column that holds one has a row per event, not per user.
 _EXPOSURES = frozenset(("view", "pageview", "page view", "impression", "exposure", "visit"))
 _MOST_FAILURES = 20
 
@@ -51,7 +51,7 @@ def scales(values: Floats) -> Floats:
 
 
 class UserOutcomes:
-    """Reads users' outcomes as numbers, or with --success as words, of which one is 1 and the rest are 0."""
+    """Reads users' outcomes as numbers. With --success, that word reads as 1 and other words as 0."""
 
     def __init__(self, file: ResultsFile) -> None:
         advice = "If the outcomes are words, name the one that is a success with --success"
@@ -106,7 +106,7 @@ class OneMetric:
         rows = list(zip(*map(chunk.columns.__getitem__, roles), strict=True))
         for row in dict.fromkeys(rows):
             text = row[0]
-            # Numbers there are a measurement, and not the name of one.
+            # A number in this column is a metric's value, not its name.
             if text.lower() in cells.BLANKS or cells.is_number(text):
                 continue
             if (first := self._first.setdefault(row[1:], text)) != text:

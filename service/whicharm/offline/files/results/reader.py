@@ -34,7 +34,7 @@ _SIZES = (*FREQUENCIES, "size", "sample size")
 
 
 def read_results(file: ResultsFile) -> dict[str, PastTest]:
-    """Returns the outcomes by experiment. A file without an `experiment` column is one, named after it."""
+    """Returns the outcomes by experiment. With no `experiment` column, the first file's stem is the name."""
     _check_options(file)
     known = Wanted([*NAMEABLE, *file.variant_columns], headers=_accepted_headers(file))
     with ExitStack() as stack:
@@ -83,7 +83,7 @@ def _file_variants(paths: Sequence[Path]) -> Sequence[str | None]:
 
 
 def _check_alike(sources: Sequence[Source]) -> None:
-    """Refuses files that differ in shape, in the roles of their columns, or in what they measure."""
+    """Refuses files that differ in shape, in the roles of their columns, or in the outcome's header."""
     for source in sources[1:]:
         if _likeness(source) != _likeness(first := sources[0]):
             raise bad_file(
@@ -109,7 +109,7 @@ def _accepted_headers(file: ResultsFile) -> AcceptedHeaders:
 
 
 def _variant_by_cells(table: Table) -> str | None:
-    """Returns the header of the only column that has a cell named `control`, or None."""
+    """Returns the header of the column whose sample holds `control`, or None unless exactly one does."""
     labels = (Column(table, place) for place in range(len(table.header)))
     found = [each.header for each in labels if each.header and names.include_control(each.counts)]
     return found[0] if len(found) == 1 else None
@@ -143,7 +143,7 @@ def _lay_out(table: Table, file: ResultsFile, variant_header: str | None, own_va
 
 
 def _accept_summary(roles: ColumnRoles) -> None:
-    """Accepts a pair of headers such as `mean_spend` and `std_spend` as the mean and the deviation."""
+    """Lets a pair of headers such as `mean_spend` and `std_spend` take the roles `mean` and `sd`."""
     if roles.has("user", "successes", "reward"):
         return
     means, deviations = (
@@ -163,7 +163,7 @@ def _has_totals(roles: ColumnRoles, file: ResultsFile) -> bool:
     if "reward" in roles.named or file.success is not None:
         return doubts.look_like_totals(roles)
     is_summary = roles.has("mean") and roles.has("sd") and not roles.has("reward")
-    # Beside a user id, `sessions` is that user's own.
+    # In a file with user ids, a column such as `sessions` counts one user's visits, not trials.
     return not roles.has("user") and (bool(trials) or is_summary or "successes" in roles.named)
 
 
@@ -195,7 +195,7 @@ def _places_of_users(roles: ColumnRoles, required: list[str]) -> dict[str, int]:
     if "successes" in roles.named:
         roles.named["reward"] = roles.named.pop("successes")
     if roles.has("matured"):
-        # An export has one decision for each user, and decisions that have no user.
+        # An export's rows are keyed by decision id: a user has only one, and some have no user.
         roles.named.pop("user", None)
         roles.headers["user"] = [["decision_id"]]
         return roles.places([*required, "reward"], ["matured", "value", "probability", "user", "experiment"])

@@ -63,7 +63,7 @@ def is_among(header: str, accepted: Sequence[str]) -> bool:
 
 
 class Column:
-    """A sample of one column: its header, its first `cells`, and `counts` of those that are not blank."""
+    """A column's `header`, its first `cells`, and `counts` of how often each non-blank text is among them."""
 
     def __init__(self, table: Table, place: int) -> None:
         self.header, self._separator = table.header[place].strip(), table.separator
@@ -104,7 +104,7 @@ class Column:
         return not _HINTS[role].isdisjoint(names.words(self.header))
 
     def bounds(self, other: "Column") -> bool:
-        """Returns whether this could be trials and `other` successes: both count, and this is never less."""
+        """Returns whether this column could count trials, and `other` the successes among them."""
         if self is other or self.is_id or self.is_binary or self.hints_at("failures"):
             return False
         if not (self.is_count and other.is_count):
@@ -177,7 +177,7 @@ def option(role: str, header: str) -> str:
 
 
 def _likely_options(known: Mapping[str, Column], free: list[Column], needs_variant: bool) -> list[str]:
-    """Guesses which `free` columns play the roles that `known` lacks, as options for an error message."""
+    """Returns options to suggest in an error, which give unused (`free`) columns the roles `known` lacks."""
     found: dict[str, Column] = {}
     if needs_variant and (levels := [each for each in free if _could_be_variant(each)]):
         found["variant"] = max(levels, key=_like_variant)
@@ -210,7 +210,7 @@ def _like_variant(column: Column) -> tuple[bool, bool, bool, float]:
 
 
 def _summary(known: Mapping[str, Column], free: list[Column]) -> dict[str, Column]:
-    """Guesses the columns of a mean, a deviation and trials that are not yet known. Empty if none fit."""
+    """Guesses which `free` columns are the mean, standard deviation and trials, where `known` lacks them."""
     found: dict[str, Column] = {}
     for role in ("sd", "mean"):
         hinted = [
@@ -227,7 +227,7 @@ def _summary(known: Mapping[str, Column], free: list[Column]) -> dict[str, Colum
 
 
 def _totals(known: Mapping[str, Column], free: list[Column]) -> dict[str, Column]:
-    """Guesses the columns of trials and successes that are not yet known. Empty if no pair fits."""
+    """Guesses which `free` columns are the trials and successes, where `known` lacks them."""
     if "user" in known or ("successes" not in known and "reward" in known):
         return {}
     pairs = [

@@ -1,4 +1,4 @@
-"""The input of the results readers: the user's files and options, and each file once it is laid out."""
+"""What the results readers take: the user's files and options, and each open file with its columns found."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class ResultsFile:
 
     @property
     def experiment(self) -> str:
-        """Returns the experiment's name for rows that give none: the first file's name."""
+        """Returns the experiment's name for rows that give none: the first file's name, less its suffix."""
         return plainly(self.text.path.stem)
 
     @property
@@ -50,7 +50,7 @@ class Source:
         return {name: self.table.header[place].strip() for name, place in self.places.items()}
 
     def chunks(self, extra: Mapping[str, int]) -> Iterator[Chunk]:
-        """Yields the rows in chunks, with the columns that have a role, a `variant` column, and `extra`."""
+        """Yields chunks of the columns in `places` and `extra`, plus a column of `variant` if it is set."""
         for chunk in self.table.chunks({**self.places, **extra}):
             if self.variant is not None:
                 chunk.columns["variant"] = [self.variant] * len(chunk.rows)
