@@ -25,7 +25,7 @@ url_option = click.option(
 
 @contextmanager
 def connected(settings: Settings, url: str | None) -> Iterator[Client]:
-    """Yields a client of the running service, and adds command-line advice to any Problem that it raises."""
+    """Yields a client of the running service. Adds hints, such as "Check --url", to the client's errors."""
     if url is None:
         # Prefer the `serve` on this data folder, so that its key is not sent to another port.
         url = folder.holder(settings.data_dir).url or _DEFAULT_URL

@@ -1,4 +1,4 @@
-"""`whicharm experiments`, with its reading of definitions from files and its printing of them."""
+"""`whicharm experiments` and its subcommands, which call a running service's admin API."""
 
 import json
 import math
@@ -219,7 +219,7 @@ def _read_object(path: str) -> Json:
 
 
 def _object(pairs: list[tuple[str, object]]) -> Json:
-    """Builds a JSON object, and refuses a repeated field, whose first value would be dropped unnoticed."""
+    """An `object_pairs_hook` that refuses duplicate keys, where `json.loads` would keep only the last."""
     for field, count in Counter(field for field, _ in pairs).items():
         if count > 1:
             raise ValueError(f"{field!r} is given more than once in one object. Keep one.")

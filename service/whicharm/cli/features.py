@@ -24,12 +24,12 @@ def _parse(_ctx: click.Context, _option: object, text: str | None) -> list[str]:
 
 
 def features_option(meaning: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Returns an option that passes `features: list[str]`."""
+    """Returns the `--features` option, which passes `features: list[str]`. `meaning` is its help text."""
     return click.option("--features", metavar="A,B,C", callback=_parse, help=meaning)
 
 
 def print_findings(findings: list[Finding]) -> None:
-    """Prints each feature's chance of changing the winner and, from 50%, the best variant for its values."""
+    """Prints each feature's chance of changing the winner. If 50% or more, adds which variant wins where."""
     click.echo("The chance that each feature changes the winner:")
     for finding in sorted(findings, key=lambda finding: -finding.matters):
         print_line(f"  {finding.name}: {finding.matters:.0%}")
@@ -39,7 +39,7 @@ def print_findings(findings: list[Finding]) -> None:
 
 
 def print_value(value: FeaturesValue, style: str) -> None:
-    """Prints whether the features would have paid, with amounts in the format `style`."""
+    """Prints whether learning from the features would have earned more. `style` is a number format spec."""
     if value.interval is None:
         click.echo("The log cannot tell whether the features would have paid.")
     else:

@@ -80,7 +80,7 @@ def is_given(name: str) -> bool:
 
 
 def refuse_others(option: str, allowed: set[str]) -> None:
-    """Raises a Problem if the user typed a parameter outside `allowed`, saying it conflicts with `option`."""
+    """Raises "X cannot go with `option`" if the user typed a parameter X that is not in `allowed`."""
     for other in click.get_current_context().command.params:
         if other.name and other.name not in allowed and is_given(other.name):
             name = other.opts[0] if isinstance(other, click.Option) else other.human_readable_name

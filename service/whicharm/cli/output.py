@@ -42,7 +42,7 @@ def print_line(text: str) -> None:
 
 
 def _escape(text: str) -> str:
-    """Replaces control characters, and any that stdout cannot encode, with backslash escapes."""
+    """Backslash-escapes control characters, and characters that stdout cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
     safe = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
     return safe.encode(encoding, "backslashreplace").decode(encoding)

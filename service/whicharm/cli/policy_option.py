@@ -10,9 +10,9 @@ ALWAYS = "always:"
 
 
 def parse_policy(text: str, decisions: int, also: str = "") -> Policy:
-    """Parses a policy's name or JSON. Plain `ucb` takes `decisions` as its horizon.
+    """Parses a policy's name or JSON. The name `ucb` gets `decisions`, the run's length, as its horizon.
 
-    `also` names the option's other forms, for the error message.
+    `also` lists other values that the command accepts, such as "always:VARIANT, ", for the error message.
     """
     if text.lstrip().startswith("{"):
         try:
@@ -26,7 +26,7 @@ def parse_policy(text: str, decisions: int, also: str = "") -> Policy:
 
 
 class ComparesPolicies(click.Command):
-    """Accepts `--policy A B`, where Click alone would take the second policy for FILE."""
+    """A command that reads `--policy A B` as two policies. Plain Click would read B as the FILE argument."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words: list[str] = []

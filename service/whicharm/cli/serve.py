@@ -1,4 +1,4 @@
-"""`whicharm serve`, and the banner that takes a new user to a first reward."""
+"""`whicharm serve`, and its startup banner of example calls."""
 
 import os
 import shlex

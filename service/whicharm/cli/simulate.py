@@ -28,17 +28,17 @@ from whicharm.offline.simulation.simulator import Advance, Runs, Simulation, sim
 from whicharm.policies import Goal
 from whicharm.problems import invalid
 
-# The parameters that may be given with each of the options that replace the rates.
+# The parameters allowed with --preferences, --context and --class-column.
 _COMMON = {"decisions", "runs", "seed", "as_json"}
 _WITH_AUDIENCE = _COMMON | {"names", "min_share", "delay", "half_life", "orders", "eligible"}
 _WITH_PREFERENCES = _COMMON | {"preferences", "first_bias", "goal"}
 _WITH_CONTEXT = _WITH_AUDIENCE | {"context", "drift"}
-# A file's chances are 0 or 1, so they cannot drift.
+# No --drift: with --class-column, each chance of success is 0 or 1.
 _WITH_CLASSES = _WITH_AUDIENCE | {"class_column", "file", "features", "encoding", "sheet"}
 
 _REGRET_HEADERS = ["policy", "mean regret", "std error", "95th", "99th"]
 _DEFAULT_POLICY = "tuned_thompson"
-# With an audience each run is played alone, and keeps its whole log.
+# Few, since runs with features are simulated one at a time, and each keeps all its trials in memory.
 _AUDIENCE_RUNS = 10
 _MAX_LOGGED = 10_000_000
 # All runs of a duel are played at once, each with a number for every pair.
@@ -47,7 +47,7 @@ _MAX_PAIRS = 2_000_000
 
 @dataclass(frozen=True)
 class _Options:
-    """The options that say how to play, whatever is played."""
+    """The options shared by the kinds of simulation: rates, contexts and duels. `names` are the policies."""
 
     names: tuple[str, ...]
     decisions: int
@@ -82,7 +82,7 @@ class _Options:
         )
 
     def check_variants(self, counts: set[int], described: str) -> None:
-        """Raises a Problem unless the options suit each of these numbers of variants."""
+        """Checks --min-share and --orders against each variant count. `described` goes in the error text."""
         if self.min_share * max(counts) > 1:
             raise invalid("--min-share", "times the number of variants must be at most 1.")
         if self.orders is not None and counts != {len(_numbers(self.orders, "--orders"))}:

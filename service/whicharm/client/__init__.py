@@ -1,6 +1,6 @@
-"""The Python client: `whicharm.client` in the service's distribution, and `whicharm_client` in its own.
+"""The Python client. It ships both as `whicharm.client` and as the standalone package `whicharm_client`.
 
-So this package imports only from itself, by relative names, and keeps to Python 3.10.
+It must therefore use relative imports, import nothing else from the service, and run on Python 3.10.
 """
 
 from .client import Client

@@ -58,7 +58,7 @@ class Client:
         eligible: list[str] | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> Decision:
-        """Returns the decision: which variant this user should see.
+        """Returns the decision: which variant this user should see, out of `eligible` if that is given.
 
         `anonymous_id` is the device's id, from before signing in. With `defer`, the decision is no trial
         until it is exposed. If the call fails in any way, logs why and returns the variant named by
@@ -106,8 +106,8 @@ class Client:
         """Reports a reward, for a decision (or its id) or for a user's trial in an experiment.
 
         Given only a user and `metric`, it credits the user's trial in every experiment that has that metric.
-        A duel takes `preferred` or `tie` in place of a reward. The call is retried for `reward_seconds`, and
-        then raises NoAnswer. Sending it again later is safe.
+        A duel takes `preferred` (the winning variant) or `tie` in place of a reward. An unanswered call is
+        retried for `reward_seconds`, and then raises NoAnswer. Sending the reward again later is safe.
         """
         request = RewardRequest(
             decision_id=None if decision is None else _id_of(decision),
@@ -143,9 +143,9 @@ class Client:
         return self._post("/expose", {"decision_id": _id_of(decision)})
 
     def identify(self, user_id: str | int, anonymous_id: str | int) -> Outcome:
-        """Links an account to the device that it signed in on, in every live experiment. Safe to repeat.
+        """Links an account to the device that it signed in on, so the two share trials. Safe to repeat.
 
-        Waits for `choose_seconds`. If the call fails, logs why and returns the status `failed`.
+        Waits up to `choose_seconds`. If the call fails, logs why and returns the status `failed`.
         """
         return self._post("/identify", {"user_id": user_id, "anonymous_id": anonymous_id})
 
@@ -213,7 +213,7 @@ class Client:
     def _after_failure(self, bodies: list[Json], failure: Problem) -> list[Decision | Problem]:
         """Returns a result for each request of a batch whose whole call failed.
 
-        If the cause was requests that cannot be encoded as JSON, the others are sent again without them.
+        If some requests could not be encoded as JSON, resends the rest. Otherwise each result is `failure`.
         """
         faults = [unsendable(body) for body in bodies] if failure.code == "invalid_json" else []
         if not any(faults):
@@ -226,7 +226,7 @@ class Client:
         return [fault or next(answers) for fault in faults]
 
     def _post(self, path: str, body: Json) -> Outcome:
-        """Makes a call that a visitor is waiting for. A failure is logged, and gives the status `failed`."""
+        """POSTs within `choose_seconds`. If the call fails, logs why and returns the status `failed`."""
         try:
             send = partial(self._transport.call, "POST", path, body, Outcome)
             return twice_if_dropped(send, self._choose_seconds)
@@ -259,7 +259,7 @@ def _choose_body(request: ChooseRequest) -> Json:
 
 
 def _readable(context: Mapping[str, object]) -> Json:
-    """Returns a context without collections and values that JSON cannot carry, and with long texts cut."""
+    """Returns a copy of the context with only its JSON-encodable scalars, and long strings truncated."""
     scalars = {
         name: value[:MAX_VALUE_CHARACTERS] if isinstance(value, str) else value
         for name, value in context.items()

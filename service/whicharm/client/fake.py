@@ -52,7 +52,7 @@ class FakeClient(Client):
         self.admin = Admin(self._transport, _NO_TIME_SECONDS)
 
     def sent(self, name: str) -> list[dict[str, Any]]:
-        """Returns the fields of each recorded call with this name, in order."""
+        """Returns the fields of each recorded call to the method `name`, such as "reward", in order."""
         return [call.fields for call in self.calls if call.name == name]
 
 

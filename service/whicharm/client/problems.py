@@ -2,7 +2,7 @@
 
 
 class Problem(Exception):
-    """An error that the user can act on. HTTP shows it as an RFC 9457 reply, and commands as one line."""
+    """An error that the user can act on. The API sends it as RFC 9457 JSON; the CLI prints it as one line."""
 
     def __init__(self, status: int, code: str, detail: str, field: str | None = None) -> None:
         super().__init__(detail)

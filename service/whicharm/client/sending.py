@@ -1,4 +1,4 @@
-"""How the client's calls are sent: their bodies, batches and retries, and the log of their failures."""
+"""Helpers for the client's calls: building bodies, sending batches, retrying and logging failures."""
 
 import logging
 import time
@@ -35,7 +35,7 @@ def given(fields: Mapping[str, object]) -> Json:
 
 
 def log_failure(problem: Problem, consequence: str, *values: object) -> None:
-    """Logs a failed call: as a warning if the service did not answer, and as an error if it refused."""
+    """Logs `consequence % values` and the problem: as a warning for NoAnswer, and otherwise as an error."""
     level = logging.WARNING if isinstance(problem, NoAnswer) else logging.ERROR
     _log.log(level, consequence + ": %s", *values, problem)
 
@@ -100,7 +100,7 @@ class Retries:
         return max(_SHORTEST_TRY_SECONDS, min(self._longest_try_seconds, self._deadline - self._seconds()))
 
     def wait(self, at_least_seconds: float) -> bool:
-        """Sleeps with backoff and returns True, or returns False at once if no time is left for a retry."""
+        """Sleeps `at_least_seconds` plus backoff and returns True, or returns False if time would run out."""
         wait_seconds = at_least_seconds + self._wait_seconds * (1 + self._random()) / 2
         if self._seconds() + wait_seconds + _SHORTEST_TRY_SECONDS > self._deadline:
             return False

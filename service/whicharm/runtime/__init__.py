@@ -1,1 +1,1 @@
-"""Settings, wiring, and the processes that `serve` runs."""
+"""Reads the settings, builds the service's objects, and runs the processes of `serve`."""

@@ -18,7 +18,7 @@ class LockOwner(NamedTuple):
 
 
 def holder(data_dir: Path) -> LockOwner:
-    """Returns the process id and URL of the `serve` that holds the lock file. Either is "" if unknown."""
+    """Returns the pid and URL in the lock file, each "" if absent. They are stale if `serve` was killed."""
     lock = data_dir / LOCK_NAME
     pid, _, url = (lock.read_text() if lock.exists() else "").partition(" ")
     return LockOwner(pid, url.strip())

@@ -32,7 +32,7 @@ def read(data_dir: Path) -> Keys:
 
 
 def check_source(settings: Settings) -> None:
-    """Raises a Problem if Redis or SQL is external and no keys are set, as each node would make its own."""
+    """Requires configured API keys if Redis or SQL is external. Else each node would generate its own."""
     if settings.keys is None and not settings.self_contained:
         detail = f"With an outside Redis or database, set the keys yourself: {', '.join(KEY_VARIABLES)}."
         raise Problem(422, "keys_needed", f"{detail} `openssl rand -hex 24` makes one.")

@@ -26,7 +26,7 @@ _ACCEPT_SECONDS = 3
 
 
 def reserve(host: str, port: int, patience_seconds: float = 0) -> socket.socket:
-    """Binds the port without listening. The web server listens once it has started."""
+    """Binds the port, retrying for `patience_seconds` if it is in use. The web server calls listen later."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         with ExitStack() as on_error:
@@ -58,7 +58,7 @@ def release(listener: socket.socket) -> None:
     """Closes the listening socket, after blocking new connections and waiting for queued ones to be accepted.
 
     Closing at once would reset the queued connections, and a proxy cannot safely repeat a POST after a reset.
-    New connections are blocked by dropping their SYN, so the caller sends it again and is then refused.
+    New connections are blocked by dropping their SYN, so the peer resends the SYN and is then refused.
     """
     with listener, suppress(OSError):  # a sandbox may not offer the filter
         if sys.platform == "linux" and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):

@@ -18,7 +18,7 @@ def without_passwords(text: str) -> str:
 
 
 def is_expected(error: BaseException) -> bool:
-    """Returns whether an error is the user's or a store's, and needs one line. A bug needs its traceback."""
+    """Returns True for a Problem, OSError or database error, which commands print without a traceback."""
     return isinstance(error, Problem | OSError) or _is_from_database(error)
 
 

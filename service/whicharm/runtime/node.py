@@ -1,4 +1,4 @@
-"""One node from start to stop: it binds the port, then starts Redis, the writer and the web server.
+"""Runs a node (one `serve`): binds the port, then starts any private Redis, the writer and the web server.
 
 The writer and the web server are each a fresh interpreter, which runs a function pickled on its stdin.
 """
@@ -55,7 +55,7 @@ def run(settings: Settings, host: str, port: int, workers: int, ready: Callable[
         keys = keyfile.effective_keys(settings)
         redis_url = settings.redis_url or stack.enter_context(private_redis.address(redis_folder))
         supervisor = stack.enter_context(Supervisor())
-        # Before the children stop, so that a late caller is refused and not left waiting.
+        # The port closes before the children stop, so that a late caller is refused and not left waiting.
         stack.callback(listening.release, listener)
 
         if settings.redis_url is None:

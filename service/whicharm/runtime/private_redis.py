@@ -1,4 +1,4 @@
-"""The Redis that `serve` runs for itself: durable, and reachable only through the data folder."""
+"""The Redis that `serve` runs for itself. It syncs every write, and listens only on a Unix socket."""
 
 import os
 import shutil
@@ -36,7 +36,7 @@ _CONFIGURATION = {
     "logfile": "redis.log",
 }
 
-# By the controllers' field in /proc/self/cgroup: where version 2, or version 1, keeps a group's limit.
+# The mount and file of the memory limit in cgroup v2 and v1, keyed by /proc/self/cgroup's controllers field.
 _LIMIT_FILES = {
     "": ("sys/fs/cgroup", "memory.max"),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes"),
@@ -54,7 +54,7 @@ def program() -> str:
 def max_bytes(memory_bytes: int) -> int:
     """Returns Redis's `maxmemory`, so that it refuses writes before the kernel would kill it.
 
-    That is half of the memory which the other processes leave, since rewriting its log can copy all its data.
+    It is half of `memory_bytes` after a reserve for other processes, as an AOF rewrite can double memory use.
     """
     return max((memory_bytes - _OTHERS_BYTES) // 2, _LEAST_BYTES)
 
@@ -90,7 +90,7 @@ def start(supervisor: Supervisor, folder: Path, url: str) -> None:
 
 
 def answers(url: str) -> bool:
-    """Returns whether Redis answers a PING, which it does not while it loads its log."""
+    """Returns whether Redis answers a PING, which it does not while loading its append-only file."""
     with Redis.from_url(url, socket_timeout=1) as client, suppress(RedisError):
         return bool(client.ping())
     return False

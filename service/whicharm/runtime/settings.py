@@ -61,7 +61,7 @@ class Settings:
 
 
 def load(environment: Mapping[str, str], data_dir: Path | None = None) -> Settings:
-    """Reads the Settings from the environment, where empty means unset. `data_dir` overrides its variable."""
+    """Reads the Settings. An empty variable counts as unset, and `data_dir` overrides WHICHARM_DATA_DIR."""
     given = {name: value.strip() for name, value in environment.items() if value.strip()}
     data_dir = (data_dir or Path(given.get("WHICHARM_DATA_DIR", DEFAULT_DATA_DIR))).expanduser().absolute()
     return Settings(

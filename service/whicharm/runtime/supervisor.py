@@ -23,7 +23,7 @@ _ECHO_SECONDS = 0.25
 
 
 class Stopped(Exception):
-    """A signal asked for an orderly stop."""
+    """Raised after a signal such as SIGTERM, to shut down gracefully."""
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Child:
             self.process.stdin.write(self.stdin)
 
     def stop(self) -> bool:
-        """Sends SIGTERM, then kills whatever is left. Returns whether the child exited cleanly."""
+        """Sends SIGTERM, waits up to `stop_seconds`, then kills the group. Returns True on a clean exit."""
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(self.stop_seconds)

@@ -1,4 +1,4 @@
-"""gunicorn's master, with our own server in each worker, on a socket that the supervisor has bound."""
+"""Runs gunicorn on a socket that the supervisor has bound. Each worker runs Whicharm's own HTTP server."""
 
 import asyncio
 import gc
@@ -75,7 +75,7 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         self._counters.own_row = worker.counter_row = min(free, default=0)
 
     def load(self) -> Connections:
-        """Builds the server in each worker after the fork, so that none shares a connection or an RNG."""
+        """Builds the server in each worker after the fork, so workers share no connection or RNG."""
         application = self._create_server(self._counters)
         # Under the usual limit on open files, a thousand idle connections would shut all others out.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -134,7 +134,7 @@ class Parts:
 def connected(
     settings: Settings, redis_url: str, installation: Installation | None = None
 ) -> Iterator[Parts]:
-    """Yields Parts connected to both stores. Without an `installation`, it migrates the database first."""
+    """Yields Parts connected to Redis and SQL. If `installation` is None, migrates SQL and reads it there."""
     with (
         closing(Database(settings.database_url, in_bulk=True)) as database,
         closing(connect(redis_url)) as store,
@@ -146,7 +146,7 @@ def connected(
 
 
 def prepare(settings: Settings, redis_url: str) -> Installation:
-    """Readies both stores before a node starts: migrates and checks them, and starts loading Redis."""
+    """Migrates and checks SQL and Redis before a node starts, and begins to load Redis from SQL."""
     with connected(settings, redis_url) as parts:
         faults, warnings = servers.inspect(parts.store)
         if faults:
