@@ -140,13 +140,14 @@ def test_a_name_in_both_unicode_forms_is_one_name(file):
         ("group,visitors,revenue\na,10,5\nb,10,7\n", "no column is named `successes`"),
         ("0,1\n1,0\n", "no column is named `variant`"),
         (COLUMNS + "1,3\n", "row 6 is the sum of the rows above"),
+        ('A,B\n600.50,1\n600.25,2\n33.25,3\n"1,234",6\n', "row 5 is the sum of the rows above"),
         (COLUMNS.replace("0,1", "0,#REF!", 1), "row 2, column `new`: '#REF!' is not a number"),
         ("a,a\n0,1\n", "more than one column is named `a`"),
         ("date,old,new\n2026-01-01,31,40\n2026-01-02,28,35\n", "may be totals"),
         (",a,b\nVisitors,10,ten\nConversions,1,2\n", "row 2, column `b`: 'ten'"),
         ("group,revenue\na,5\nb,0\n", "amounts.*whicharm analyze"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_an_unclear_file_is_refused_with_its_cause(file, content, message):
     with pytest.raises(Problem, match=message):

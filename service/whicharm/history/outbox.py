@@ -88,7 +88,7 @@ def remove(connection: Connection, message: Message) -> None:
 
 
 def failing_for_ms(connection: Connection, now_ms: int) -> int:
-    """Returns the age of the oldest message that is being sent or awaits a retry, or 0."""
+    """Returns the age of the oldest message that awaits a retry or was due within a minute, or 0."""
     retried = outbox.c.attempts > 0, outbox.c.due_at_ms > now_ms - 60_000
     oldest_ms = connection.scalar(select(func.min(outbox.c.created_at_ms)).where(*retried))
     return max(0, now_ms - (oldest_ms or now_ms))

@@ -81,6 +81,7 @@ def _trials(source: Source, rewards: UserOutcomes, missing_reward: float | None)
     table = source.table
     outcomes = PastTest("column_per_variant", {}, dict.fromkeys(source.places, Sample()))
     ends = dict.fromkeys(source.places, 0)  # the rows up to each variant's last filled cell
+    last_values = dict.fromkeys(source.places, math.nan)  # of the last row; NaN where it is blank
     rows, last = 0, None
     chunk_rows = max(_CHUNK_CELLS // len(source.places), 10)
     for chunk in map(_without_totals, table.chunks(source.places | {_LABEL: 0}, chunk_rows)):
@@ -92,29 +93,25 @@ def _trials(source: Source, rewards: UserOutcomes, missing_reward: float | None)
             outcomes.scale = int(scales(values).max(initial=outcomes.scale))
             if any(filled):
                 ends[variant] = rows + int(np.flatnonzero(filled)[-1]) + 1
+            if filled:
+                last_values[variant] = values[-1] if filled[-1] else math.nan
         rows, last = rows + len(chunk.rows), chunk if chunk.rows else last
     if missing_reward is None:
         outcomes.gaps = sum(ends.values()) - int(sum(each.trials for each in outcomes.variants.values()))
     if last and outcomes.scale != BINARY:
         if any(key(header) in _TIMES for header in table.header):
             raise bad_file(table.path, _HAS_DATES)
-        _refuse_a_total(last, outcomes, rows)
+        are_totals = (
+            math.isclose(2 * last_values[name], own.total) for name, own in outcomes.variants.items()
+        )
+        if rows >= 4 and all(are_totals):
+            raise bad_file(table.path, f"row {last.rows[-1]} is the sum of the rows above it. Delete it.")
     return outcomes
 
 
 def _without_totals(chunk: Chunk) -> Chunk:
     labels = {text for text in set(chunk.columns[_LABEL]) if names.is_total(text)}
     return chunk.only([text not in labels for text in chunk.columns[_LABEL]]) if labels else chunk
-
-
-def _refuse_a_total(last: Chunk, outcomes: PastTest, rows: int) -> None:
-    """Raises a Problem if the last row of the final chunk, `last`, is the sum of all the rows above it."""
-    for variant, sample in outcomes.variants.items():
-        text = last.columns[variant][-1]
-        value = cells.number(text, ",", cells.decimal_mark([text])) if cells.is_number(text) else math.nan
-        if rows < 4 or not math.isclose(2 * value, sample.total):
-            return
-    raise bad_file(last.path, f"row {last.rows[-1]} is the sum of the rows above it. Delete it.")
 
 
 def _totals(source: Source) -> PastTest:
