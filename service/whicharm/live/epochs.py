@@ -62,10 +62,11 @@ class Epoch:
         """Starts an epoch from the fields of the experiment's hash of counts, for a batch of that size."""
         trials = int(fields.get(b"trials", 0))
         self.experiment = experiment
-        self.ends_at_trials = trials + epoch_length(trials)
+        self._trials = trials
+        self._ends_at_trials = trials + epoch_length(trials)
         # Index policies share out this many decisions, so a larger batch needs another epoch.
         self.decisions = max(batch, epoch_length(trials))
-        self._evidence = b"%d %b" % (trials, fields.get(b"revision", b"0"))
+        self._revision = fields.get(b"revision", b"0")
         self._born_ms = now_ms
         self._samplers: dict[Offer, Sampler] = {}
 
@@ -81,9 +82,14 @@ class Epoch:
         self._learner = LEARNERS[experiment.definition.learner](config, knowledge)
         self._readings: list[Reading] = self._learner.timeline.readings
 
-    def evidence_needed(self, now_ms: int) -> bytes:
-        """Returns the version of the counts that Redis must still have, or empty while the epoch is young."""
-        return self._evidence if abs(now_ms - self._born_ms) >= MAX_AGE_MS else b""
+    def limits(self, now_ms: int, is_one_of_many: bool) -> tuple[int, bytes]:
+        """Returns the number of trials that ends the epoch, and the revision that it needs (empty for any).
+
+        An old epoch ends at a new revision. One more trial ends it too, unless the worker has many epochs.
+        """
+        if abs(now_ms - self._born_ms) < MAX_AGE_MS:
+            return self._ends_at_trials, b""
+        return self._ends_at_trials if is_one_of_many else self._trials + 1, self._revision
 
     def sampler(self, offer: Offer, random: Random) -> Sampler:
         if sampler := self._samplers.get(offer):

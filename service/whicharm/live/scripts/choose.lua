@@ -2,15 +2,15 @@
 -- Reply: also {Reply.STALE, '', the hash `counts`} if the worker's epoch has ended;
 --        after Reply.OK and the claim, a Had for each visit, and the earlier assignment of each that had one
 --include _visitors
--- The epoch ends at this many trials; or sooner, if `evidence` is given and the evidence has changed.
+-- The epoch ends at this many trials; or sooner, if `revision` is given and a reward, snapshot or model has raised it.
 local ends_at_trials = NUMBER_ARGUMENTS -- nil for no check
 -- `statuses` has a VisitStatus for each visit, which holds unless its user has a decision already.
-local evidence, event, statuses = TEXT_ARGUMENTS
+local revision, event, statuses = TEXT_ARGUMENTS
 
 if ends_at_trials then
   local current = redis.call('HMGET', counts, 'trials', 'revision')
-  local trials, revision = current[1] or '0', current[2] or '0'
-  if tonumber(trials) >= ends_at_trials or (evidence ~= '' and evidence ~= trials .. ' ' .. revision) then
+  local trials, current_revision = current[1] or '0', current[2] or '0'
+  if tonumber(trials) >= ends_at_trials or (revision ~= '' and revision ~= current_revision) then
     return {Reply.STALE, '', redis.call('HGETALL', counts)}
   end
 end
