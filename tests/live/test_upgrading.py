@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from whicharm.live import keys, upgrading
+from whicharm.live import keys
 from whicharm.live.store import Unavailable
 from whicharm.model import events
 from whicharm.model.experiment import shard_of_name
@@ -26,9 +26,9 @@ def old_form(encoded):
             return msgspec.msgpack.encode([3, *event.user_ids])
 
 
-@pytest.fixture
-def old(service):
-    """The service, on a shard of format 2 in which a duel's trials, answers and an erasure wait."""
+@pytest.fixture(params=["2", "3"])
+def old(service, request):
+    """The service, on a shard of an earlier format in which a duel's trials, answers and an erasure wait."""
     service.create(kind="duel", policy="uniform", public=True)
     for number in range(20):
         duel = service.choose(user_id=f"u{number}")
@@ -46,7 +46,7 @@ def old(service):
         )
     record = command("HGET", SHARD.experiments, experiment.id)
     command("HSET", SHARD.experiments, experiment.id, record.replace(b'"public":true', b'"public":null'))
-    command("HSET", SHARD.status, "format", "2")
+    command("HSET", SHARD.status, "format", request.param)
     return service
 
 
@@ -72,15 +72,14 @@ def test_an_old_snapshot_under_a_running_service_is_not_read_until_it_is_convert
 def test_a_conversion_that_is_cut_short_goes_on_later_and_keeps_what_came_meanwhile(
     old, monkeypatch, has_status
 ):
-    monkeypatch.setattr(upgrading, "_ENTRIES_AT_ONCE", 7)
-    run, pages = old.store.run, []
+    run, calls = old.store.run, []
 
     def fail_once(script, *rest):
-        if script == "upgrade_events":
-            pages.append(script)
-            if len(pages) == 3:
+        if script == "upgrade":
+            calls.append(script)
+            if len(calls) == 2:
                 raise Unavailable("gone")
-            if rest[1]["is_last_page"]:
+            if len(calls) == 3:
                 old.choose(user_id="new")
         return run(script, *rest)
 
@@ -92,14 +91,16 @@ def test_a_conversion_that_is_cut_short_goes_on_later_and_keeps_what_came_meanwh
     assert_all_arrives(old, 21)
 
 
-@pytest.mark.parametrize("before", ["read", "upgrade_experiment", "upgrade_events"])
-def test_two_nodes_may_convert_at_once(old, monkeypatch, before):
-    run = old.store.run
+@pytest.mark.parametrize("calls_before", [0, 1])
+def test_two_nodes_may_convert_at_once(old, monkeypatch, calls_before):
+    run, calls = old.store.run, []
 
     def let_another_go_first(script, *rest):
-        if script == before:
-            monkeypatch.undo()
-            old.parts.shards.upgrade()
+        if script == "upgrade":
+            if len(calls) == calls_before:
+                monkeypatch.undo()
+                old.parts.shards.upgrade()
+            calls.append(script)
         return run(script, *rest)
 
     monkeypatch.setattr(old.store, "run", let_another_go_first)

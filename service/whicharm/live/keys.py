@@ -13,9 +13,8 @@ from whicharm.model.experiment import SHARDS, Experiment, shard_of_id
 from whicharm.policies import Floats
 from whicharm.stats.sums import Counts
 
-# The version of Redis's data layout, events included. Each shard records it.
-# `upgrading.py` converts a shard from the earlier ones.
-FORMAT = "3"
+# The version of Redis's layout and events. Each shard records it, and `upgrading.py` converts earlier ones.
+FORMAT = "4"
 
 REDIS_ID = b"whicharm:redis-id"
 WAKE = b"whicharm:wake"  # list: pushing an item wakes a resting writer
@@ -50,7 +49,6 @@ class ShardKeys(NamedTuple):
     events: bytes  # stream
     loads: bytes  # hash: id to how far the experiment's load has come
     receipts: bytes  # sorted set: the cursors of claims that SQL has just committed
-    upgraded_events: bytes  # stream: exists only while `upgrading.py` rewrites `events`
 
 
 class ExperimentKeys(NamedTuple):

@@ -38,13 +38,13 @@ class LiveCounts(NamedTuple):
 
 class Shard:
     def __init__(self, store: Store, installation: Installation, number: int) -> None:
-        self._store = store
+        self.store = store
         self._installation = installation
         self.number = number
-        self._keys = keys.of_shard(number)
+        self.keys = keys.of_shard(number)
 
     def peek(self) -> Status:
-        *texts, backlog = self._store.run("peek", (self._keys.status, self._keys.events))
+        *texts, backlog = self.store.run("peek", (self.keys.status, self.keys.events))
         installation, format, cursor, revision = (text.decode() for text in texts)
         return Status(installation, format, cursor, revision, backlog)
 
@@ -54,12 +54,12 @@ class Shard:
 
     def lag_ms(self, now_ms: int) -> int:
         """Returns how long the oldest event in the stream has waited."""
-        oldest = self._store.command("XRANGE", self._keys.events, "-", "+", "COUNT", 1)
+        oldest = self.store.command("XRANGE", self.keys.events, "-", "+", "COUNT", 1)
         return max(0, now_ms - int(oldest[0][0].partition(b"-")[0])) if oldest else 0
 
     def counts(self, experiment: Experiment) -> LiveCounts:
-        last_id, fields, *sizes = self._store.run(
-            "counts", (self._keys.events, *keys.of_experiment(experiment.id))
+        last_id, fields, *sizes = self.store.run(
+            "counts", (self.keys.events, *keys.of_experiment(experiment.id))
         )
         return LiveCounts(
             last_id, keys.decode_counts(experiment, keys.as_fields(fields)), VisitorCounts(*sizes)
@@ -71,46 +71,43 @@ class Shard:
         users = [key for own in own_keys for key in (own.users, own.devices, own.draws, own.draw_order)]
         event = events.encode(events.Erasure(list(hashes)))
         arguments: dict[str, Argument] = {"token": new_token(), "event": event}
-        self._store.run("erase", (self._keys.events, *users), arguments, list(hashes.values()))
+        self.store.run("erase", (self.keys.events, *users), arguments, list(hashes.values()))
 
     def close(self) -> None:
         """Stops the shard's decisions until all its experiments are loaded again."""
-        self._store.command("UNLINK", self._keys.status, self._keys.stamps, self._keys.loads)
+        self.store.command("UNLINK", self.keys.status, self.keys.stamps, self.keys.loads)
 
     def can_count(self) -> bool:
-        return bool(self._store.run("probe", (self._keys.status,)))
+        return bool(self.store.run("probe", (self.keys.status,)))
 
     def advance(self, cursor: str, *, or_close: bool) -> str:
         """Trims the stream through the cursor, which SQL has committed, and returns the shard's revision.
 
         `or_close` needs the SQL lock. It closes the shard for a reload if Redis has never seen the cursor.
         """
-        script_keys = self._keys.status, self._keys.stamps, self._keys.events, self._keys.loads
+        script_keys = self.keys.status, self.keys.stamps, self.keys.events, self.keys.loads
         # Asked first, so that a failover in between leaves the new primary unchecked.
-        primary = self._store.replication_id(self._keys.status) if or_close else b""
+        primary = self.store.replication_id(self.keys.status) if or_close else b""
         arguments: dict[str, Argument] = {
             "installation": self._installation.id,
             "sql_cursor": cursor,
             "primary": primary,
             "has_lock": int(or_close),
         }
-        revision: bytes = self._store.run("advance", script_keys, arguments)
+        revision: bytes = self.store.run("advance", script_keys, arguments)
         return revision.decode()
 
-    def read(
-        self, max_bytes: int, cursor: str, through: bytes, format: str = keys.FORMAT
-    ) -> tuple[list[Entry], bool]:
+    def read(self, max_bytes: int, cursor: str, through: bytes) -> tuple[list[Entry], bool]:
         """Returns about `max_bytes` of entries after the cursor, and whether none is left up to `through`."""
         entries: list[Entry] = []
         while max_bytes > 0:
             arguments: dict[str, Argument] = {
-                "format": format,
                 "cursor": cursor,
                 "through": through,
                 "max_entries": _PAGE_ENTRIES,
                 "max_bytes": max_bytes,
             }
-            is_all, *words = self._store.run("read", (self._keys.status, self._keys.events), arguments)
+            is_all, *words = self.store.run("read", (self.keys.status, self.keys.events), arguments)
             entries += map(Entry, map(bytes.decode, words[::3]), words[1::3], words[2::3])
             if is_all:
                 return entries, True
@@ -119,41 +116,41 @@ class Shard:
         return entries, False
 
     def open(self, revision: str) -> None:
-        self._store.run("open", (self._keys.status,), {"revision": revision})
+        self.store.run("open", (self.keys.status,), {"revision": revision})
 
     def serves_any(self) -> bool:
-        return bool(self._store.command("EXISTS", self._keys.stamps))
+        return bool(self.store.command("EXISTS", self.keys.stamps))
 
     def give_receipts(self, cursors: list[str]) -> None:
         for page in pages(cursors):
-            self._store.run("receipt", (self._keys.receipts,), {}, page)
+            self.store.run("receipt", (self.keys.receipts,), {}, page)
 
     def experiment(self, experiment_id: int) -> Experiment | None:
-        record = self._store.command("HGET", self._keys.experiments, experiment_id)
+        record = self.store.command("HGET", self.keys.experiments, experiment_id)
         return None if record is None else msgspec.json.decode(record, type=Experiment)
 
     def loads(self) -> dict[int, Load]:
-        loads = self._store.command("HGETALL", self._keys.loads)
+        loads = self.store.command("HGETALL", self.keys.loads)
         return {int(field): msgspec.msgpack.decode(load, type=Load) for field, load in loads.items()}
 
     def never_served(self, experiments: dict[str, int]) -> set[int]:
         """Returns the ids of the given experiments that Redis has never served. These have no events."""
-        if not self._store.command("HEXISTS", self._keys.status, "ready"):
+        if not self.store.command("HEXISTS", self.keys.status, "ready"):
             return set()
         return {experiments[name] for name in experiments.keys() - self.stamps().keys()}
 
     def stamps(self) -> dict[str, str]:
-        stamps = self._store.command("HGETALL", self._keys.stamps)
+        stamps = self.store.command("HGETALL", self.keys.stamps)
         return {name.decode(): stamp.decode() for name, stamp in stamps.items()}
 
     def keep_only(self, experiments: dict[str, int]) -> None:
         """Removes every experiment from the shard except these, given as ids by name."""
         for name, stamp in self.stamps().items():
             if name not in experiments or (stamp and not stamp.startswith(f"{experiments[name]}:")):
-                self._store.command("HDEL", self._keys.status, "revision")
-                self._store.command("HDEL", self._keys.stamps, name)
-        in_redis = {*map(int, self._store.command("HKEYS", self._keys.experiments)), *self.loads()}
+                self.store.command("HDEL", self.keys.status, "revision")
+                self.store.command("HDEL", self.keys.stamps, name)
+        in_redis = {*map(int, self.store.command("HKEYS", self.keys.experiments)), *self.loads()}
         for deleted in in_redis - set(experiments.values()):
-            script_keys = self._keys.experiments, self._keys.loads, keys.tombstone(deleted)
+            script_keys = self.keys.experiments, self.keys.loads, keys.tombstone(deleted)
             arguments = {"experiment_id": deleted, "tombstone_seconds": _TOMBSTONE_SECONDS}
-            self._store.run("bury", script_keys + keys.of_experiment(deleted), arguments)
+            self.store.run("bury", script_keys + keys.of_experiment(deleted), arguments)

@@ -1,33 +1,20 @@
-"""Converts a shard that an earlier release left in Redis. No other code knows the earlier formats.
+"""Converts what an earlier release left in Redis. No other code knows the earlier formats.
 
-Every step may be repeated, or run by several nodes at once. The last one sets the shard's format, and until
-then the scripts that read the shard refuse to. Converting a value that is already current changes nothing.
+A shard's definitions are rewritten in place, and no script reads them until that is done. Each waiting event
+is converted as the writer takes it from the stream.
 """
 
 import msgspec
 from msgspec import Raw, Struct
 
 from whicharm.live import keys
-from whicharm.live.calls import MAX_ARGUMENTS, Argument
-from whicharm.live.shards import Shard, Status
-from whicharm.live.store import Store, Unavailable
+from whicharm.live.shards import Shard
 from whicharm.model import events
 from whicharm.model.metric import TIE
 
-OLD_FORMATS = ("1", "2")
+OLD_FORMATS = ("1", "2", "3")
 
-_BYTES_AT_ONCE = 500_000
-_ENTRIES_AT_ONCE = MAX_ARGUMENTS // 2
 _NO_PREFERENCE = -1
-
-
-class _OldTrials(Struct, array_like=True, tag=1):
-    experiment_id: int
-    allocations: dict[int, bytes]
-    allocation_ids: list[int]
-    assignments: bytes
-    user_ids: list[str | None]
-    contexts: list[tuple[str, bytes]] = []
 
 
 class _OldRewards(Struct, array_like=True, tag=2):
@@ -44,62 +31,28 @@ class _OldErasure(Struct, array_like=True, tag=3):
     user_id: str
 
 
-def upgrade(store: Store, shard: Shard) -> None:
-    """Converts the shard's definitions and waiting events, if they may be in an earlier format."""
-    shard_keys = keys.of_shard(shard.number)
+def upgrade(shard: Shard) -> None:
+    """Converts the shard's definitions, if they may be in an earlier format. Nodes may do so at once."""
     status = shard.peek()
-    # A shard that was closed for a rebuild has data but no format.
-    may_be_old = not status.format and store.command("EXISTS", shard_keys.events, shard_keys.experiments)
-    if not (status.format in OLD_FORMATS or may_be_old) or shard.is_foreign(status):
+    if status.format not in ("", *OLD_FORMATS) or shard.is_foreign(status):
         return
-    for experiment_id in store.command("HKEYS", shard_keys.experiments):
-        record = store.command("HGET", shard_keys.experiments, experiment_id)
-        converted = record and _experiment(record)
-        if converted != record:
-            replacement = {"experiment_id": experiment_id, "experiment": converted}
-            store.run("upgrade_experiment", (shard_keys.status, shard_keys.experiments), replacement)
-    while status.format in ("", *OLD_FORMATS):
-        try:
-            _convert_page(store, shard, status)
-        except Unavailable as error:
-            if not str(error).startswith("REWOUND"):  # which means that another node was faster
-                raise
-        status = shard.peek()
+    script_keys = shard.keys.status, shard.keys.experiments
+    records = shard.store.command("HGETALL", shard.keys.experiments)
+    for experiment_id, record in records.items():
+        if converted := _with_public(record):
+            shard.store.run("upgrade", script_keys, {"format": OLD_FORMATS[-1]}, (experiment_id, converted))
+    if status.format or records:  # a shard that was closed for a rebuild has definitions but no format
+        shard.store.run("upgrade", script_keys, {"format": keys.FORMAT})
 
 
-def _convert_page(store: Store, shard: Shard, status: Status) -> None:
-    """Converts the first events in the stream. If they are the last too, the shard gets the new format."""
-    entries, is_all = shard.read(_BYTES_AT_ONCE, status.cursor, b"+", status.format)
-    page = entries[:_ENTRIES_AT_ONCE]
-    arguments: dict[str, Argument] = {
-        "old_format": status.format or OLD_FORMATS[0],
-        "is_last_page": int(is_all and page == entries),
-    }
-    items = [field for entry in page for field in (entry.cursor, _event(entry.event))]
-    shard_keys = keys.of_shard(shard.number)
-    script_keys = shard_keys.status, shard_keys.events, shard_keys.upgraded_events
-    store.run("upgrade_events", script_keys, arguments, items)
-
-
-def _experiment(record: bytes) -> bytes:
-    """Gives `public: true` to an experiment from before that field, since public keys could reach it."""
-    experiment = msgspec.json.decode(record, type=dict[str, Raw])
-    definition = msgspec.json.decode(experiment["definition"], type=dict[str, Raw])
-    if msgspec.json.decode(definition.get("public", b"null")) is not None:
-        return record
-    return msgspec.json.encode(experiment | {"definition": definition | {"public": True}})
-
-
-def _event(encoded: bytes) -> bytes:
-    """Returns an event in the current form."""
+def decode_event(encoded: bytes) -> events.Event:
+    """Decodes an event, and converts it if it is in an earlier form."""
     try:
-        old = msgspec.msgpack.decode(encoded, type=_OldTrials | _OldRewards | _OldErasure)
-    except msgspec.DecodeError:
-        return encoded  # it is current already, or else the writer will set it aside
+        return events.decoder.decode(encoded)
+    except msgspec.ValidationError:
+        old = msgspec.msgpack.decode(encoded, type=_OldRewards | _OldErasure)
     if isinstance(old, _OldErasure):
-        return events.encode(events.Erasure([old.user_id]))
-    if isinstance(old, _OldTrials):
-        return events.encode(old)
+        return events.Erasure([old.user_id])
     new = events.Rewards(
         old.experiment_id, old.rewarded_at_ms, [*old.rewards], old.event_ids, old.metric, old.ignored, {}
     )
@@ -109,4 +62,13 @@ def _event(encoded: bytes) -> bytes:
         else:
             new.rewards[place] = None
             new.preferred[place] = int(answer)
-    return events.encode(new)
+    return new
+
+
+def _with_public(record: bytes) -> bytes | None:
+    """Gives `public: true` to an experiment from before that field. Returns None for any other experiment."""
+    experiment = msgspec.json.decode(record, type=dict[str, Raw])
+    definition = msgspec.json.decode(experiment["definition"], type=dict[str, Raw])
+    if msgspec.json.decode(definition.get("public", b"null")) is not None:
+        return None
+    return msgspec.json.encode(experiment | {"definition": definition | {"public": True}})

@@ -109,7 +109,7 @@ class Trials(Struct, array_like=True, tag=1):
     assignments: bytes
     user_ids: list[str | None]
     # The context as JSON, and the visit's own encoded allocation. Empty if the experiment stores no context.
-    contexts: list[tuple[str, bytes]]
+    contexts: list[tuple[str, bytes]] = []
 
 
 class Rewards(Struct, array_like=True, tag=2):

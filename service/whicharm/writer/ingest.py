@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from whicharm.history import dead_letters, erasures
 from whicharm.history.database import Connection, DatabaseError
 from whicharm.live.shards import LiveCounts, Shard
+from whicharm.live.upgrading import decode_event
 from whicharm.model import events
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Reward, Trial
@@ -39,7 +40,7 @@ def _ingest(connection: Connection, shard: int, entries: Sequence[events.Entry])
     by_experiment = defaultdict[int, Rows](Rows)
     discrepancies = Discrepancies()
     for entry in entries:
-        event = events.decoder.decode(entry.event)
+        event = decode_event(entry.event)
         if isinstance(event, events.Trials | events.Rewards | events.Visitors):
             by_experiment[event.experiment_id].add(event, entry.note)
         elif isinstance(event, events.Erasure):
@@ -55,7 +56,7 @@ def _dead_letter(connection: Connection, entry: events.Entry, reason: str) -> Di
     """Stores an entry as dead letters: one per trial or reward if it decodes, so erasure finds user ids."""
     rows = Rows()
     try:
-        if isinstance(event := events.decoder.decode(entry.event), events.Trials | events.Rewards):
+        if isinstance(event := decode_event(entry.event), events.Trials | events.Rewards):
             rows.add(event, entry.note)
         elif isinstance(event, events.Visitors):
             # Store it without its body, since erasure could not find the user ids in there.

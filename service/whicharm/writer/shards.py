@@ -46,7 +46,7 @@ class Shards:
     def upgrade(self) -> None:
         """Converts data in Redis from an earlier release's format to the current one."""
         for shard in self.live:
-            upgrading.upgrade(self._store, shard)
+            upgrading.upgrade(shard)
 
     def can_count(self) -> bool:
         return all(shard.can_count() for shard in self.live)
@@ -92,7 +92,7 @@ class Shards:
         `only`. Returns None if `lock` could not take the shard's lock.
         """
         shard = self.live[number]
-        upgrading.upgrade(self._store, shard)  # an old snapshot can be restored under a running service
+        upgrading.upgrade(shard)  # an old snapshot can be restored under a running service
         refusal = None
         can_load_more = False
         with self._database.writing() as connection:

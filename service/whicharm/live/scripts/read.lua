@@ -1,14 +1,12 @@
 -- Returns the entries that follow a cursor, up to the id `through`. The entry that passes `max_bytes` is the last.
--- Reply: {1 if no more follow, then a cursor, an event and a note for each};
---        or an error if Redis lacks the cursor, or if the shard's format is not the one that the caller reads
+-- Reply: {1 if no more follow, then a cursor, an event and a note for each}; or an error if Redis lacks the cursor
 --include _entries
 local status, events = unpack(KEYS)
-local format, cursor, through = TEXT_ARGUMENTS
+local cursor, through = TEXT_ARGUMENTS
 local max_entries, max_bytes = NUMBER_ARGUMENTS
--- Both are checked at each read, or a failover or a restore between two reads could go unseen.
-local held_format, trimmed_through = unpack(redis.call('HMGET', status, 'format', 'cursor'))
-local is_from_start = (trimmed_through or '') == cursor
-if (held_format or '') ~= format or not (is_from_start or holds(events, cursor)) then
+-- The cursor is checked at each read, or a failover or a restore between two reads could go unseen.
+local is_from_start = (redis.call('HGET', status, 'cursor') or '') == cursor
+if not (is_from_start or holds(events, cursor)) then
   return redis.error_reply('REWOUND it went back in time while it was being read')
 end
 
