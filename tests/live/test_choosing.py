@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from whicharm.live import drawing
+from whicharm.live import choosing
 
 pytestmark = pytest.mark.storage
 
@@ -197,7 +197,7 @@ def test_an_allocation_serves_until_trials_grow_by_three_percent_or_it_is_old(se
 @pytest.mark.parametrize("is_one_of_many", [False, True])
 def test_among_many_experiments_a_trial_alone_does_not_end_an_old_epoch(service, monkeypatch, is_one_of_many):
     if is_one_of_many:
-        monkeypatch.setattr(drawing, "_MANY_EPOCHS", 0)
+        monkeypatch.setattr(choosing, "_MANY_EPOCHS", 0)
     service.create(policy="thompson")
     first = service.choose_many(1000)
     for _ in range(2):

@@ -7,7 +7,7 @@ from sqlalchemy import event
 from tests.support.service import KEYS
 from whicharm.live import batches, keys
 from whicharm.live.calls import Call
-from whicharm.live.drawing import Drawer
+from whicharm.live.choosing import Chooser
 from whicharm.live.store import Unavailable
 from whicharm.web.api import handler
 from whicharm.web.messages import Head
@@ -88,13 +88,13 @@ def test_others_are_served_while_a_batch_of_eligible_lists_is_worked_out(service
 
 
 def test_an_experiment_that_raises_fails_alone_in_its_round_trip(service, monkeypatch):
-    def draw(self, experiment, visits):
+    def choose_in(self, experiment, choices):
         if experiment.name == "test":
             raise IndexError
-        return working(self, experiment, visits)
+        return working(self, experiment, choices)
 
-    working = Drawer.draw
-    monkeypatch.setattr(Drawer, "draw", draw)
+    working = Chooser._choose_in
+    monkeypatch.setattr(Chooser, "_choose_in", choose_in)
     for name in ("test", "other"):
         service.create(name)
     failed, served = in_order(service, [("/choose", {"experiment": name}) for name in ("test", "other")])

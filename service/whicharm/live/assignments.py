@@ -8,7 +8,6 @@ from whicharm.live import keys
 from whicharm.live.batches import run_pipelined
 from whicharm.live.calls import Argument, Call, Claim, Steps, Work, pages
 from whicharm.live.choosing import decision
-from whicharm.live.drawing import Assigned
 from whicharm.live.gateway import Gateway
 from whicharm.live.keys import as_fields
 from whicharm.live.lua import Reply
@@ -39,6 +38,7 @@ class _Shard(NamedTuple):
 
 
 _UNREAD = _Shard(b"unread", [], [], {})
+_Picker = Callable[[_Shard], list[Experiment]]
 
 
 class AssignmentLookup:
@@ -111,8 +111,7 @@ class AssignmentLookup:
     def _look_up(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, _Sticky]]:
         """Returns what a user without a trial gets, and the decisions of the users who have one."""
         try:
-            token = self._confirmer.token(number)
-            shard, found = yield from self._recall(number, users, token, lambda shard: shard.sticky)
+            shard, found = yield from self._recall(number, users, lambda shard: shard.sticky)
         except Unavailable:
             return self._fallbacks(number), []
         return shard.decisions, [
@@ -125,14 +124,11 @@ class AssignmentLookup:
         def wanted(experiments: list[Experiment]) -> list[Experiment]:
             return [each for each in experiments if each.definition.state != "archived" and is_wanted(each)]
 
+        def served(shard: _Shard) -> list[Experiment]:
+            return wanted(shard.served)
+
         try:
-            shard, found = yield from self._recall(
-                number,
-                users,
-                self._confirmer.token(number),
-                lambda shard: wanted(shard.served),
-                with_deferred,
-            )
+            shard, found = yield from self._recall(number, users, served, with_deferred)
             if not shard.revision:
                 known = wanted(self._definitions.all_without_redis(number))
                 if {each.id for each in known} - {each.id for each in shard.served}:
@@ -144,25 +140,21 @@ class AssignmentLookup:
     def _public_in(self, number: int) -> Steps[list[str]]:
         shard = _UNREAD
         with suppress(Unavailable):
-            shard, _ = yield from self._recall(number, [], "", lambda shard: [])
+            shard, _ = yield from self._recall(number, [], None)
         # Those that Redis does not serve get a fallback.
         known = [] if shard.revision and shard is not _UNREAD else self._definitions.all_without_redis(number)
         latest = {experiment.name: experiment for experiment in (*known, *shard.served)}
         return [name for name, experiment in latest.items() if experiment.definition.public]
 
     def _recall(
-        self,
-        number: int,
-        users: list[bytes],
-        token: str,
-        among: Callable[[_Shard], list[Experiment]],
-        with_deferred: bool = False,
+        self, number: int, users: list[bytes], among: _Picker | None, with_deferred: bool = False
     ) -> Steps[tuple[_Shard, list[_Found]]]:
         """Returns the current shard, and the users' trials in those of its experiments that `among` picks."""
+        token = self._confirmer.token(number) if among else ""
         shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
         revision = shard.revision
         while True:
-            experiments = among(shard)
+            experiments = among(shard) if among else []
             own_keys = [keys.of_experiment(experiment.id) for experiment in experiments]
             looked_in = [own.users for own in own_keys] + [own.draws for own in own_keys if with_deferred]
             script_keys = shard_keys.status, shard_keys.stamps, shard_keys.events, *looked_in
@@ -201,11 +193,12 @@ class AssignmentLookup:
     def _sticky(self, experiment: Experiment, encoded: bytes) -> Decision:
         assignment = Assignment.decode(encoded)
         if _ANYONE.offer.allows(experiment, assignment):
-            return decision(experiment, self._signer, Assigned(assignment, "sticky"))
+            return decision(experiment, self._signer, assignment, "sticky")
         return self._default(experiment, "unavailable")
 
     def _default(self, experiment: Experiment, reason: Reason) -> Decision:
-        return decision(experiment, self._signer, _ruling(experiment, reason))
+        ruling = _ruling(experiment, reason)
+        return decision(experiment, self._signer, ruling.variant, ruling.reason)
 
 
 def _ruling(experiment: Experiment, reason: Reason) -> Ruling:

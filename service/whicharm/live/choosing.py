@@ -1,29 +1,63 @@
-"""Answers /choose: checks each request, has its variant drawn, and words the decision."""
+"""Answers /choose: enrols each visit, draws its variant, and has Redis count the trial."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import cast
 
-from msgspec.structs import replace
+import msgspec
+from msgspec import Struct
 
-from whicharm.live.calls import Steps, Work
+from whicharm.live.calls import Argument, Claim, Steps, Work
 from whicharm.live.definition_cache import Reference
-from whicharm.live.drawing import Assigned, Drawer
-from whicharm.live.gateway import Gateway
-from whicharm.model import payloads
+from whicharm.live.epochs import Epoch, Sampler
+from whicharm.live.gateway import Gateway, listed, send, visitors_event
+from whicharm.live.keys import as_fields
+from whicharm.live.lua import Had, Reply
+from whicharm.live.rate_limit import RateLimit
+from whicharm.model import events, payloads
 from whicharm.model.enrolment import Ruling, default, enrol
+from whicharm.model.events import VisitStatus
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
-from whicharm.model.requests import Choice, Decision, Visit, visit
+from whicharm.model.requests import Choice, Decision, Offer, Reason, Visit, visit
+from whicharm.model.trial import WITH_USER, WITHOUT_USER, Assignment, encode_allocation
 from whicharm.problems import Problem
 
+_REASONS: dict[int | None, Reason] = {
+    Had.TRIAL: "sticky",
+    Had.DEFERRED: "deferred",
+    Had.DEFERRED_NOW_EXPOSED: "policy",
+}
+# Python 3.11 is slow to look up an enum's member.
+_NEW_TRIAL = VisitStatus.NEW_TRIAL
+_DEFERRED = VisitStatus.DEFERRED
+# Renewing an epoch takes about a millisecond, so more than this many would be a noticeable load.
+_MANY_EPOCHS = 100
+# Arguments of `choose.lua` that propose nothing and skip the check of the epoch.
+_NO_PROPOSAL: dict[str, Argument] = {"ends_at_trials": "", "revision": "", "event": "", "statuses": ""}
 
+
+class _Visitor(Struct, gc=False):
+    """The state of one visit while it is being answered."""
+
+    visit: Visit
+    hashes: bytes
+    ruling: Ruling | None  # None if the visit may start a trial
+    had: int | None = None  # a Had, once Redis has replied
+    assignment: Assignment | None = None  # the one that its user had, or else the one drawn for it
+
+
+@dataclass
 class Chooser:
-    def __init__(self, gateway: Gateway, drawer: Drawer) -> None:
-        self._gateway = gateway
-        self._drawer = drawer
+    gateway: Gateway
+    rate_limit: RateLimit
+    random: Random
+    _epochs: dict[str, Epoch] = field(default_factory=dict)
 
     def choose(self, choices: Sequence[Choice | Problem]) -> Work[list[Decision | Problem]]:
         items = [item if isinstance(item, Problem) else (item.request.experiment, item) for item in choices]
-        return self._gateway.by_experiment(items, self._choose_in, self._fall_back_in)
+        return self.gateway.by_experiment(items, self._choose_in, self._fall_back_in)
 
     def fall_back(self, choice: Choice) -> Decision | Problem:
         """Answers a request without asking Redis."""
@@ -32,32 +66,155 @@ class Chooser:
         except Problem as problem:
             return problem
 
-    def _choose_in(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
-        checked = [_check(experiment, choice) for choice in choices]
-        visits = [each for each in checked if isinstance(each, Visit)]
-        served = iter((yield from self._drawer.draw(experiment, visits)))
-        signer = self._gateway.signer
-        return [
-            decision(experiment, signer, next(served)) if isinstance(each, Visit) else each
-            for each in checked
-        ]
+    def prune(self) -> None:
+        """Forgets the epochs of definitions that have changed."""
+        for name, epoch in self._epochs.copy().items():
+            latest = self.gateway.definitions.latest(name)
+            if latest is None or latest.stamp != epoch.experiment.stamp:
+                self._epochs.pop(name, None)
 
     def _fall_back_in(
         self, name: Reference, choices: list[Choice], error: Exception | None = None
     ) -> list[Decision | Problem]:
-        experiment = self._gateway.definitions.without_redis(name)
+        experiment = self.gateway.definitions.without_redis(name)
         checked = (_check(experiment, choice) for choice in choices)
-        return [self._fallback(experiment, each) if isinstance(each, Visit) else each for each in checked]
+        return [each if isinstance(each, Problem) else self._fallback(experiment, each) for each in checked]
 
     def _fallback(self, experiment: Experiment, visit: Visit) -> Decision:
-        signer = self._gateway.signer
-        # No trial can start, so it does not matter whether chance would have enrolled the visitor.
-        ruling = enrol(experiment, visit, signer.hashes(visit.person), lambda: 0.0)
-        if ruling is None:
-            ruling = default(experiment, visit, "fallback")
-        elif ruling.reason != "forced":
-            ruling = replace(ruling, reason="fallback")
-        return decision(experiment, signer, ruling)
+        if visit.forced is not None:
+            return decision(experiment, self.gateway.signer, visit.forced, "forced")
+        return decision(experiment, self.gateway.signer, visit.offer.or_first(experiment.default), "fallback")
+
+    def _choose_in(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
+        signer = self.gateway.signer
+        token = ""
+
+        def chance() -> float:
+            nonlocal token  # a seeded run expects the token to be drawn before any other number
+            token = token or self.gateway.confirmer.token(experiment.shard)
+            return self.random.random()
+
+        visitors: list[_Visitor | Problem] = []
+        to_look_up = []
+        for choice in choices:
+            checked = _check(experiment, choice)
+            if isinstance(checked, Problem):
+                visitors.append(checked)
+                continue
+            hashes = signer.hashes(checked.person)
+            visitor = _Visitor(checked, hashes, enrol(experiment, checked, hashes, chance))
+            visitors.append(visitor)
+            if visitor.ruling is None or visitor.ruling.keeps_trial:
+                to_look_up.append(visitor)
+        if to_look_up:
+            token = token or self.gateway.confirmer.token(experiment.shard)
+            charged = self._limit(experiment, to_look_up)
+            try:
+                claim = yield from self._count(experiment, token, to_look_up)
+            finally:
+                for address, visitor in charged:
+                    if visitor.had != Had.NOTHING:
+                        self.rate_limit.give_back(address, experiment.id)
+            if claim:
+                yield Claim(experiment.shard, claim)
+        else:  # Redis still checks the stamp
+            yield from send("choose", experiment, dict(_NO_PROPOSAL, token="", now_ms=0), ())
+        return [each if isinstance(each, Problem) else _answer(experiment, signer, each) for each in visitors]
+
+    def _limit(self, experiment: Experiment, visitors: list[_Visitor]) -> list[tuple[bytes, _Visitor]]:
+        """Applies the rate limit. Returns each visitor who used up a trial, with their address."""
+        charged = []
+        for visitor in visitors:
+            address = visitor.visit.address
+            if address is not None and visitor.ruling is None:
+                if self.rate_limit.take(address, experiment.id):
+                    charged.append((address, visitor))
+                else:
+                    visitor.ruling = default(experiment, visitor.visit, "limited")
+        return charged
+
+    def _count(self, experiment: Experiment, token: str, visitors: list[_Visitor]) -> Steps[bytes]:
+        """Has Redis look the visitors up and count the new trials. Returns the claim's cursor, if any."""
+        now_ms = self.gateway.clock()
+        arguments = dict(_NO_PROPOSAL, token=token, now_ms=now_ms)
+        if any(each.visit.defers or each.visit.person.device_id for each in visitors):
+            arguments["visitors_event"] = visitors_event(experiment, [each.visit.person for each in visitors])
+        items: list[Argument] = []
+        epoch = self._epochs.get(experiment.name)
+        if epoch and epoch.experiment.stamp == experiment.stamp and len(visitors) <= epoch.decisions:
+            arguments["event"], arguments["statuses"], items = yield from self._propose(epoch, visitors)
+            is_one_of_many = len(self._epochs) > _MANY_EPOCHS
+            arguments["ends_at_trials"], arguments["revision"] = epoch.limits(now_ms, is_one_of_many)
+        else:
+            arguments["ends_at_trials"] = 0  # so that Redis answers with the counts for a new epoch
+        status, claim, *rest = yield from send("choose", experiment, arguments, items)
+        if status == Reply.STALE:
+            epoch = Epoch(experiment, as_fields(rest[0]), len(visitors), self.gateway.clock(), epoch)
+            self._epochs[experiment.name] = epoch
+            arguments["event"], arguments["statuses"], items = yield from self._propose(epoch, visitors)
+            # The epoch is new, so skip its check, which concurrent traffic could fail for ever.
+            arguments["ends_at_trials"] = ""
+            _, claim, *rest = yield from send("choose", experiment, arguments, items)
+        had, earlier = rest
+        assignments = map(Assignment.decode, earlier)
+        for visitor, what in zip(visitors, had, strict=True):
+            visitor.had = what
+            if what in _REASONS:
+                visitor.assignment = next(assignments)
+        return cast(bytes, claim)
+
+    def _propose(self, epoch: Epoch, visitors: list[_Visitor]) -> Steps[tuple[bytes, bytes, list[Argument]]]:
+        """Draws each enrolled visitor's variant. Returns the event, statuses and items for `choose.lua`."""
+        random = self.random
+        enrolled = [each.visit for each in visitors if each.ruling is None]
+        samplers: dict[Offer, Sampler] = {}
+        for each in enrolled:
+            if each.offer not in samplers:
+                if samplers:
+                    yield None  # each `eligible` list can take milliseconds
+                samplers[each.offer] = epoch.sampler(each.offer, random)
+        allocations = {sampler.id: sampler.probabilities for sampler in samplers.values()}
+        event = events.Trials(epoch.experiment.id, allocations, [], b"", [])
+        now_ms = self.gateway.clock()
+        picks = None
+        if enrolled and enrolled[0].context:
+            picked, own_allocations = epoch.draw_by_context(
+                [each.context for each in enrolled], [samplers[each.offer] for each in enrolled], random
+            )
+            picks = iter(picked)
+            event.contexts = [
+                (msgspec.json.encode(each.stored_context).decode(), encode_allocation(allocation))
+                for each, allocation in zip(enrolled, own_allocations, strict=True)
+            ]
+        logged: list[bytes] = []
+        statuses = bytearray()
+        items: list[Argument] = []
+        for visitor in visitors:
+            visit = visitor.visit
+            proposal = b""
+            if visitor.ruling:
+                statuses.append(_status(visitor.ruling))
+            else:
+                sampler = samplers[visit.offer]
+                variant, stratum, probability = next(picks) if picks else sampler.draw(random)
+                assignment = Assignment(variant, stratum, now_ms, random.getrandbits(63), probability)
+                proposal = assignment.encode()
+                logged.append(proposal)
+                event.allocation_ids.append(sampler.id)
+                event.user_ids.append(None if visit.defers else visit.person.user_id)
+                if visit.defers:
+                    assignment.allocation_id = sampler.id
+                    assignment.deferred = WITH_USER if visitor.hashes else WITHOUT_USER
+                    proposal = assignment.encode()
+                statuses.append(_DEFERRED if visit.defers else _NEW_TRIAL)
+                visitor.assignment = assignment
+            # The variants for which this visit exposes its user's deferred decision. None stands for all.
+            exposable = None
+            if visitor.hashes:
+                exposable = () if visit.defers else visit.offer.eligible
+            items += (visitor.hashes, proposal, b"" if exposable is None else listed(exposable))
+        event.assignments = b"".join(logged)
+        return events.encode(event), bytes(statuses), items
 
 
 def _check(experiment: Experiment, choice: Choice) -> Visit | Problem:
@@ -67,23 +224,38 @@ def _check(experiment: Experiment, choice: Choice) -> Visit | Problem:
         return problem
 
 
-def decision(experiment: Experiment, signer: Signer, served: Assigned | Ruling) -> Decision:
-    """Returns the answer to a visit, whether its variant was drawn or was given by an enrolment rule."""
+def _status(ruling: Ruling) -> VisitStatus:
+    if ruling.reason == "limited":
+        return VisitStatus.LIMITED
+    return VisitStatus.PLACEHOLDER if ruling.has_placeholder_id else VisitStatus.EXCLUDED
+
+
+def _answer(experiment: Experiment, signer: Signer, visitor: _Visitor) -> Decision:
+    ruling = visitor.ruling
+    if visitor.assignment:
+        if visitor.had not in _REASONS:
+            reason: Reason = "deferred" if visitor.visit.defers else "policy"
+            return decision(experiment, signer, visitor.assignment, reason)
+        if visitor.visit.offer.allows(experiment, visitor.assignment):
+            return decision(experiment, signer, visitor.assignment, _REASONS[visitor.had])
+        ruling = default(experiment, visitor.visit, "unavailable")
+    assert ruling
+    return decision(experiment, signer, ruling.variant, ruling.reason)
+
+
+def decision(experiment: Experiment, signer: Signer, served: Assignment | int, reason: Reason) -> Decision:
+    """Returns the answer to a visit. `served` is what was drawn, or a variant's id if nothing was."""
     variants = experiment.definition.variants
-    if isinstance(served, Assigned):
-        drawn = served.assignment
-        variant = variants[drawn.variant]
+    if isinstance(served, Assignment):
+        drawn = served
+        variant = variants[served.variant]
     else:
         drawn = None
-        variant = variants[served.variant]
+        variant = variants[served]
+    decision_id = signer.decision_id(experiment.id, drawn)
+    probability = drawn.probability if drawn else None
     answer = Decision(
-        signer.decision_id(experiment.id, drawn),
-        experiment.name,
-        variant.name,
-        variant.payload,
-        drawn.probability if drawn else None,
-        served.reason,
-        served.reason == "policy",
+        decision_id, experiment.name, variant.name, variant.payload, probability, reason, reason == "policy"
     )
     if experiment.is_duel:
         rival = experiment.rival(drawn.variant, drawn.stratum) if drawn else None

@@ -5,6 +5,7 @@ with `_visitors.lua`.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from whicharm.live import keys
@@ -23,6 +24,7 @@ from whicharm.problems import Problem, unavailable
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+_Header = tuple[Sequence[bytes], dict[str, Argument]]
 
 _ATTEMPTS = 5
 
@@ -31,32 +33,12 @@ class _Changed(Exception):
     """The cached definition is stale: Redis holds another stamp for the experiment."""
 
 
-class _Header:
-    """The keys and arguments of `_visitors.lua` that stay the same until the experiment's stamp changes."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        shard = keys.of_shard(experiment.shard)
-        self.keys = shard.stamps, shard.events, *keys.of_experiment(experiment.id)
-        self.arguments: dict[str, Argument] = {
-            "name": experiment.name,
-            "stamp": experiment.stamp,
-            "disabled": listed(experiment.disabled),
-            "rivals": bytes(stratum.rival for stratum in experiment.strata if stratum.rival is not None),
-            "visitors_event": _visitors_event(experiment, ()),
-            "exposure_window_ms": experiment.metric.window_ms,
-            "is_running": int(experiment.definition.state == "running"),
-        }
-
-
+@dataclass
 class Gateway:
-    def __init__(
-        self, definitions: DefinitionCache, confirmer: Confirmer, signer: Signer, clock: Clock
-    ) -> None:
-        self.definitions = definitions
-        self.confirmer = confirmer
-        self.signer = signer
-        self.clock = clock
-        self._headers: dict[str, _Header] = {}  # by stamp
+    definitions: DefinitionCache
+    confirmer: Confirmer
+    signer: Signer
+    clock: Clock
 
     def by_experiment(
         self,
@@ -85,9 +67,9 @@ class Gateway:
 
         def answer_group(reference: Reference, group: list[Item]) -> Steps[Sequence[Answer | Problem]]:
             try:
-                experiment = self.definitions.latest(reference) or (
-                    yield from self.definitions.fetch(reference)
-                )
+                experiment = self.definitions.latest(reference)
+                if experiment is None:
+                    experiment = yield from self.definitions.fetch(reference)
                 for _ in range(_ATTEMPTS):
                     try:
                         return (yield from answer(experiment, group))
@@ -98,58 +80,35 @@ class Gateway:
                 return if_unavailable(reference, group, error)
 
         pieces = [answer_group(reference, list(group.values())) for reference, group in groups]
-        for (_, group), result in zip(
-            groups, (yield from run_pipelined(self.confirmer, pieces)), strict=True
-        ):
+        results = yield from run_pipelined(self.confirmer, pieces)
+        for (_, group), result in zip(groups, results, strict=True):
             group_answers = [result] * len(group) if isinstance(result, Problem) else result
             for place, item_answer in zip(group, group_answers, strict=True):
                 answers[place] = item_answer
         return answers
 
-    def send(
-        self,
-        script: str,
-        experiment: Experiment,
-        arguments: dict[str, Argument],
-        items: Sequence[Argument],
-        people: Sequence[Person] = (),
-    ) -> Steps[list[Any]]:
-        """Runs a script and returns its reply. The caller gives the token and time, and confirms any claim.
-
-        `people` has each item's ids, for SQL to store. It may be empty if no item can link or defer.
-        """
-        header = self._headers.get(experiment.stamp)
-        if header is None:
-            header = self._headers[experiment.stamp] = _Header(experiment)
-        arguments = header.arguments | arguments
-        if people:
-            arguments["visitors_event"] = _visitors_event(experiment, people)
-        reply: list[Any] = yield Call(script, header.keys, arguments, items, experiment.shard)
-        if reply[0] == Reply.CHANGED:
-            raise _Changed
-        return reply
-
     def run(
-        self,
-        script: str,
-        experiment: Experiment,
-        arguments: dict[str, Argument],
-        items: Sequence[Argument],
-        people: Sequence[Person] = (),
+        self, script: str, experiment: Experiment, arguments: dict[str, Argument], items: Sequence[Argument]
     ) -> Steps[list[Any]]:
-        """Like `send`, with a new token. It waits for the claim, and returns the rest of the reply."""
+        """Runs a script with a new token, waits for its claim, and returns the rest of its reply."""
+        if "now_ms" not in arguments:
+            arguments["now_ms"] = self.clock()
         arguments["token"] = self.confirmer.token(experiment.shard)
-        _, claim, *rest = yield from self.send(script, experiment, arguments, items, people)
+        _, claim, *rest = yield from send(script, experiment, arguments, items)
         if claim:
             yield Claim(experiment.shard, claim)
         return rest
 
-    def prune(self) -> None:
-        """Forgets the headers of definitions that have changed."""
-        for stamp, header in self._headers.copy().items():
-            latest = self.definitions.latest(str(header.arguments["name"]))
-            if latest is None or latest.stamp != stamp:
-                self._headers.pop(stamp, None)
+
+def send(
+    script: str, experiment: Experiment, arguments: dict[str, Argument], items: Sequence[Argument]
+) -> Steps[list[Any]]:
+    """Runs a script and returns its reply. The caller gives the token and time, and confirms any claim."""
+    script_keys, header = _header(experiment)
+    reply: list[Any] = yield Call(script, script_keys, header | arguments, items, experiment.shard)
+    if reply[0] == Reply.CHANGED:
+        raise _Changed
+    return reply
 
 
 def refuse(what: str) -> Callable[[Reference, object, Unavailable], NoReturn]:
@@ -163,10 +122,10 @@ def refuse(what: str) -> Callable[[Reference, object, Unavailable], NoReturn]:
 
 def drop_deferred(store: Store, experiment: Experiment, now_ms: int, deferred: Sequence[bytes]) -> bool:
     """Has Redis forget these deferred decisions. Returns False if Redis lacks the current definition."""
-    header = _Header(experiment)
+    script_keys, header = _header(experiment)
     for page in pages(deferred):
-        arguments = header.arguments | {"token": new_token(), "now_ms": now_ms}
-        status, *_ = store.run("sweep", header.keys, arguments, page)
+        arguments = header | {"token": new_token(), "now_ms": now_ms}
+        status, *_ = store.run("sweep", script_keys, arguments, page)
         if status != Reply.OK:
             return False
     return True
@@ -177,6 +136,26 @@ def listed(variants: Iterable[int]) -> str:
     return f" {' '.join(map(str, variants))} "
 
 
-def _visitors_event(experiment: Experiment, people: Sequence[Person]) -> bytes:
+def visitors_event(experiment: Experiment, people: Sequence[Person]) -> bytes:
+    """Returns the script argument of this name, which has each item's ids if any can link or defer."""
     ids = [(person.user_id, person.device_id) for person in people]
     return events.encode(events.Visitors(experiment.id, ids, experiment.disabled))
+
+
+def _header(experiment: Experiment) -> _Header:
+    """Returns the keys and arguments of `_visitors.lua` that depend only on the experiment."""
+    cache: dict[str, _Header] = vars(experiment)  # as `cached_property` does
+    if "header" not in cache:
+        shard = keys.of_shard(experiment.shard)
+        arguments: dict[str, Argument] = {
+            "name": experiment.name,
+            "stamp": experiment.stamp,
+            "disabled": listed(experiment.disabled),
+            "rivals": bytes(stratum.rival for stratum in experiment.strata if stratum.rival is not None),
+            "visitors_event": visitors_event(experiment, ()),
+            "exposure_window_ms": experiment.metric.window_ms,
+            "is_running": int(experiment.definition.state == "running"),
+        }
+        script_keys = shard.stamps, shard.events, *keys.of_experiment(experiment.id)
+        cache["header"] = script_keys, arguments
+    return cache["header"]

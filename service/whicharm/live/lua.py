@@ -49,25 +49,6 @@ class Had(IntEnum):
 
 
 @unique
-class ExposureStatus(IntEnum):
-    """What became of an exposure. A reward can expose too, so the refusals are those of a reward."""
-
-    EXPOSED = ord("e")
-    ALREADY_A_TRIAL = ord("t")
-    EXPIRED = RewardStatus.EXPIRED
-    NOT_SERVED = RewardStatus.NOT_SERVED
-    WITHDRAWN = RewardStatus.WITHDRAWN
-
-
-@unique
-class Target(IntEnum):
-    """How a reward names its trial."""
-
-    TRIAL = ord("t")  # by the bytes in a decision id
-    USER = ord("u")  # by the hashes of a user and any device
-
-
-@unique
 class ClaimState(IntEnum):
     """Where a claimed event is."""
 
@@ -124,18 +105,7 @@ def _span(first: str, last: str) -> str:
 
 
 _CONVERSIONS = {"TEXT": "ARGV[{}]", "NUMBER": "tonumber(ARGV[{}])", "FLAG": "ARGV[{}] == '1'"}
-_ENUMS = (
-    Reply,
-    Had,
-    ExposureStatus,
-    Target,
-    ClaimState,
-    VisitStatus,
-    RewardStatus,
-    Change,
-    keys.Count,
-    keys.HeldBy,
-)
+_ENUMS = Reply, Had, ClaimState, VisitStatus, RewardStatus, Change, keys.Count, keys.HeldBy
 _CONSTANTS: dict[str, Mapping[str, str]] = {
     **{enum.__name__: _members(enum) for enum in _ENUMS},
     "Span": {

@@ -1,6 +1,7 @@
 """Credits rewards to their trials."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import cast, get_args
@@ -10,9 +11,8 @@ from msgspec import UNSET, Struct
 from whicharm.live.assignments import AssignmentLookup
 from whicharm.live.calls import MAX_ARGUMENTS, Argument, Steps, Work
 from whicharm.live.definition_cache import Reference
-from whicharm.live.exposing import WHY_NOT_EXPOSED
-from whicharm.live.gateway import Gateway, refuse
-from whicharm.live.lua import Target
+from whicharm.live.gateway import Gateway, refuse, visitors_event
+from whicharm.live.visitors import WHY_NOT_EXPOSED
 from whicharm.model import events
 from whicharm.model.clock import to_ms
 from whicharm.model.events import RewardStatus
@@ -34,9 +34,6 @@ from whicharm.problems import Problem, describe, invalid, unavailable, unknown_d
 # A decision id proves that its decision came first, so an earlier `occurred_at` is mostly a slow clock.
 _CLOCK_ERROR_MS = 300_000
 _ARGUMENTS_A_REWARD = 4
-# Python 3.11 is slow to look up an enum's member.
-_BY_ID = Target.TRIAL
-_BY_USER = Target.USER
 _NOBODY = Person(None)
 
 
@@ -78,10 +75,10 @@ _OUTCOMES: dict[int, _Answer] = {
 }
 
 
+@dataclass
 class Rewarder:
-    def __init__(self, gateway: Gateway, assignments: AssignmentLookup) -> None:
-        self._gateway = gateway
-        self._assignments = assignments
+    gateway: Gateway
+    assignments: AssignmentLookup
 
     def reward(self, requests: Sequence[RewardRequest | Problem], is_public: bool) -> Work[list[_Answer]]:
         items = [item if isinstance(item, Problem) else self._addressed(item) for item in requests]
@@ -93,7 +90,7 @@ class Rewarder:
             return not metrics.isdisjoint(experiment.metrics_by_name)
 
         answers: list[_Answer] = []
-        for some in self._assignments.slices(items, has_metric):
+        for some in self.assignments.slices(items, has_metric):
             copies = yield from self._spread(some, has_metric)
             flat = [copy for by_name in copies for copy in by_name.values()]
             own = iter((yield from self._reward_each(flat, is_public)))
@@ -109,13 +106,13 @@ class Rewarder:
         try:
             has_ids = request.user_id is not None or request.anonymous_id is not None
             if request.decision_id is not None and request.experiment is None and not has_ids:
-                experiment_id, assignment = self._gateway.signer.read(request.decision_id)
+                experiment_id, assignment = self.gateway.signer.read(request.decision_id)
                 return experiment_id, _Credit(request, assignment)
             person = Person.of(request)
         except Problem as problem:
             return problem
         if request.decision_id is None and has_ids and (request.experiment or request.metric):
-            credit = _Credit(request, None, person, self._gateway.signer.hashes(person))
+            credit = _Credit(request, None, person, self.gateway.signer.hashes(person))
             return (request.experiment, credit) if request.experiment else credit
         return invalid("decision_id", "must be given alone, or else `user_id` with `experiment` or `metric`.")
 
@@ -129,7 +126,7 @@ class Rewarder:
         copies: list[dict[str, _Item]] = [{} if isinstance(item, _Credit) else {"": item} for item in items]
         credits = [(item, own) for item, own in zip(items, copies, strict=True) if isinstance(item, _Credit)]
         try:
-            found = yield from self._assignments.enrolments([each.hashes for each, _ in credits], has_metric)
+            found = yield from self.assignments.enrolments([each.hashes for each, _ in credits], has_metric)
         except Problem as problem:
             return [own or {"": problem} for own in copies]
         for index, experiment in found:
@@ -139,7 +136,7 @@ class Rewarder:
         return copies
 
     def _reward_each(self, items: Sequence[_Item], is_public: bool) -> Work[list[_Answer]]:
-        return self._gateway.by_experiment(
+        return self.gateway.by_experiment(
             items,
             partial(self._reward_in, is_public),
             refuse("reward"),
@@ -151,22 +148,19 @@ class Rewarder:
         self, is_public: bool, experiment: Experiment, credits: list[_Credit]
     ) -> Steps[list[_Answer]]:
         """Credits rewards that are all for one metric."""
-        now_ms = self._gateway.clock()
         metric = _metric(experiment, credits[0].request.metric, is_public)
-        if isinstance(metric, Problem):  # Redis still checks the stamp
-            yield from self._gateway.run(
-                "reward", experiment, _arguments(experiment, experiment.metric, 0), ()
-            )
+        if isinstance(metric, Problem):
+            yield from self.gateway.run(
+                "expose", experiment, {}, ()
+            )  # with no items, it only checks the stamp
             return [metric] * len(credits)
-        event = events.Rewards(experiment.id, now_ms, [], [], metric.position, 0, {})
+        event = events.Rewards(experiment.id, self.gateway.clock(), [], [], metric.position, 0, {})
         answers: list[_Answer | None] = []  # None where Redis decides
         items: list[Argument] = []
-        targets = bytearray()
         people = []
         links_any = False
         for credit in credits:
             request = credit.request
-            assignment = credit.assignment
             try:
                 if experiment.is_duel:
                     amount, preferred = _preference(experiment, request)
@@ -187,42 +181,27 @@ class Rewarder:
             event.event_ids.append(event_id)
             people.append(credit.person)
             links_any = links_any or credit.person.device_id is not None
-            targets.append(_BY_ID if assignment else _BY_USER)
-            target = encode_for_id(assignment) if assignment else credit.hashes
-            items += (
-                target,
-                b"" if amount is None else amount,
-                _occurred_by_ms(request),
-                event_hash(event_id),
-            )
-        arguments = _arguments(experiment, metric, now_ms)
-        if items or event.ignored:
-            arguments["event"] = events.encode(event)
-            arguments["targets"] = bytes(targets)
-            arguments["preferences"] = bytes(event.preferred.values())
-        reply = yield from self._gateway.run(
-            "reward", experiment, arguments, items, people if links_any else ()
-        )
+            target = encode_for_id(credit.assignment) if credit.assignment else credit.hashes
+            sent_amount = b"" if amount is None else amount
+            items += (target, sent_amount, _occurred_by_ms(request), event_hash(event_id))
+        arguments: dict[str, Argument] = {
+            "now_ms": event.rewarded_at_ms,
+            "event": events.encode(event) if items or event.ignored else b"",
+            "preferences": bytes(event.preferred.values()),
+            "longest_mark_ms": experiment.longest_mark_ms,
+            "metric": metric.position,
+            "since_ms": metric.since_ms,
+            "window_ms": metric.window_ms,
+            "mark_ms": metric.mark_ms,
+            "worst": metric.worst,
+            "best": metric.best,
+            "adds_up": int(metric.aggregate == "sum"),
+        }
+        if links_any:
+            arguments["visitors_event"] = visitors_event(experiment, people)
+        reply = yield from self.gateway.run("reward", experiment, arguments, items)
         statuses = iter(events.reward_statuses(reply[0]))
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
-
-
-def _arguments(experiment: Experiment, metric: Metric, now_ms: int) -> dict[str, Argument]:
-    """Returns the arguments of `reward.lua`, for a call with no rewards."""
-    return {
-        "now_ms": now_ms,
-        "event": b"",
-        "targets": b"",
-        "preferences": b"",
-        "longest_mark_ms": experiment.longest_mark_ms,
-        "metric": metric.position,
-        "since_ms": metric.since_ms,
-        "window_ms": metric.window_ms,
-        "mark_ms": metric.mark_ms,
-        "worst": metric.worst,
-        "best": metric.best,
-        "adds_up": int(metric.aggregate == "sum"),
-    }
 
 
 def _without_redis(experiment: Experiment, credit: _Credit) -> _Answer | None:
@@ -307,6 +286,5 @@ def _occurred_by_ms(request: RewardRequest) -> Argument:
     """
     if (moment := request.occurred_at) is None:
         return b""
-    return (
-        to_ms(moment) + (0 if moment.microsecond else 999) + (_CLOCK_ERROR_MS if request.decision_id else 0)
-    )
+    end_ms = to_ms(moment) + (0 if moment.microsecond else 999)
+    return end_ms + _CLOCK_ERROR_MS if request.decision_id else end_ms

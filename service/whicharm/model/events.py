@@ -33,7 +33,7 @@ class VisitStatus(IntEnum):
 
 @unique
 class RewardStatus(IntEnum):
-    """What became of a reward. A `Rewards` event's note has each reward's status, then its assignment."""
+    """What became of a reward or exposure. A `Rewards` event's note has each one's status and assignment."""
 
     COUNTED = ord("c")
     DUPLICATE = ord("d")  # the decision id has been rewarded before, which suggests a cached decision
@@ -46,7 +46,7 @@ class RewardStatus(IntEnum):
     WIDENING = ord("w")  # Redis cannot tell yet whether the trial has been rewarded
     SOLO = ord("s")  # a preference, for a variant that was shown alone
     NOT_SHOWN = ord("b")  # a preference, for a variant that was not shown
-    # The reward names a deferred decision that cannot be exposed.
+    # A deferred decision cannot be exposed.
     EXPIRED = ord("x")  # its window has closed
     NOT_SERVED = ord("n")  # the experiment is not running with its variant enabled
     WITHDRAWN = ord("g")  # its user has another decision by now, or has been erased

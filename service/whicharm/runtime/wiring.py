@@ -21,14 +21,12 @@ from whicharm.live.assignments import AssignmentLookup
 from whicharm.live.choosing import Chooser
 from whicharm.live.confirming import Confirmer
 from whicharm.live.definition_cache import DefinitionCache
-from whicharm.live.drawing import Drawer
-from whicharm.live.exposing import Exposer
 from whicharm.live.gateway import Gateway
-from whicharm.live.linking import Linker
 from whicharm.live.rate_limit import RateLimit
 from whicharm.live.rewarding import Rewarder
 from whicharm.live.servers import Replicas
 from whicharm.live.store import Store, Unavailable, connect
+from whicharm.live.visitors import VisitorUpdater
 from whicharm.model.clock import Clock, wall_clock
 from whicharm.model.ids import Installation, Signer
 from whicharm.problems import Problem, unavailable
@@ -84,12 +82,10 @@ class Parts:
         self.jobs = JobRunner(database, store, clock)
         self.writer = Writer(database, self.shards, self.jobs, self.binding, clock)
         self.gateway = Gateway(self.definitions, self.confirmer, signer, clock)
-        self.drawer = Drawer(self.gateway, RateLimit(public_rate_limit, clock), random)
-        self.chooser = Chooser(self.gateway, self.drawer)
+        self.chooser = Chooser(self.gateway, RateLimit(public_rate_limit, clock), random)
         self.assignments = AssignmentLookup(self.gateway)
         self.rewarder = Rewarder(self.gateway, self.assignments)
-        self.exposer = Exposer(self.gateway)
-        self.linker = Linker(self.gateway, self.assignments)
+        self.visitors = VisitorUpdater(self.gateway, self.assignments)
         self.admin = Admin(database, store, self.shards, self.jobs, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)
         self.reports = Reports(database, signer, clock)
@@ -106,7 +102,7 @@ class Parts:
         self.replicas.refresh()
         gauges = StoreGauges(self.shards, self.sql_definitions, self.reports, self.clock)
         metrics, proxies = Metrics(gauges, counters or CounterTable()), Proxies(trusted_proxies)
-        actors = self.chooser, self.rewarder, self.exposer, self.linker, self.assignments, self.definitions
+        actors = self.chooser, self.rewarder, self.visitors, self.assignments, self.definitions
         handler = DecisionHandler(*actors, keys, cors_origins, proxies, metrics)
         return Services(
             keys,
@@ -125,8 +121,7 @@ class Parts:
         """Reloads the definitions that changed in SQL, and drops what was cached for their old versions."""
         self.sql_definitions.refresh(patience_seconds=2)
         self.definitions.prune()
-        self.gateway.prune()
-        self.drawer.prune()
+        self.chooser.prune()
         self.assignments.prune(self.sql_definitions.revisions)
 
 
@@ -165,11 +160,9 @@ def create_server(
 ) -> Connections:
     database, store = Database(settings.database_url), connect(redis_url)
     parts = Parts(database, store, installation, public_rate_limit=settings.public_rate_limit)
-    key_command = (
-        None
-        if settings.keys
-        else f"whicharm keys --role admin --data-dir {shlex.quote(str(settings.data_dir))}"
-    )
+    key_command = None
+    if not settings.keys:
+        key_command = f"whicharm keys --role admin --data-dir {shlex.quote(str(settings.data_dir))}"
     services = parts.services(keys, settings.cors_origins, settings.trusted_proxies, counters, key_command)
     threads.start("refreshes definitions", _repeat, parts.refresh_definitions)
     threads.start("lists Redis's replicas", _repeat, parts.replicas.refresh)

@@ -76,20 +76,20 @@ local function find_and_link(place, ids)
   return trial, deferred, device
 end
 
--- Makes a deferred decision a trial, once, and notes that as `change`. Returns an ExposureStatus.
+-- Makes a deferred decision a trial, once, and notes that as `change`. Returns a RewardStatus.
 local function expose(deferred, change)
-  if redis.call('SISMEMBER', exposed, nonce_of(deferred)) == 1 then return ExposureStatus.ALREADY_A_TRIAL end
+  if redis.call('SISMEMBER', exposed, nonce_of(deferred)) == 1 then return RewardStatus.DUPLICATE end
   local variant, rival = variants_of(deferred, rivals)
   if not is_running or is_listed(variant, disabled) or (rival and is_listed(rival, disabled)) then
-    return ExposureStatus.NOT_SERVED
+    return RewardStatus.NOT_SERVED
   end
-  if has_expired(deferred) then return ExposureStatus.EXPIRED end
+  if has_expired(deferred) then return RewardStatus.EXPIRED end
   local holders = has_user(deferred) and release(draws, draw_order, deferred) or {}
-  if has_user(deferred) and not next(holders) then return ExposureStatus.WITHDRAWN end
+  if has_user(deferred) and not next(holders) then return RewardStatus.WITHDRAWN end
   for id in pairs(holders) do
     if redis.call('HEXISTS', users, id) == 1 then -- they got a trial while Redis had lost their deferred decision
       note_change(Change.DROPPED, deferred)
-      return ExposureStatus.WITHDRAWN
+      return RewardStatus.WITHDRAWN
     end
   end
   for id, held_by in pairs(holders) do
@@ -100,5 +100,5 @@ local function expose(deferred, change)
   redis.call('HINCRBY', counts, Count.TRIALS .. cell_of(deferred), 1)
   redis.call('HINCRBY', counts, 'trials', 1)
   note_change(change, deferred)
-  return ExposureStatus.EXPOSED
+  return RewardStatus.COUNTED
 end

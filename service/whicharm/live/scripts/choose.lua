@@ -24,7 +24,7 @@ local function visit(place, ids, status, proposal, exposable)
     local variant, rival = variants_of(deferred, rivals)
     local may_expose = exposable == '' or (is_listed(variant, exposable) and is_listed(rival or variant, exposable))
     local exposure = may_expose and decisions().expose(deferred, Change.EXPOSED)
-    return exposure == ExposureStatus.EXPOSED and Had.DEFERRED_NOW_EXPOSED or Had.DEFERRED, deferred
+    return exposure == RewardStatus.COUNTED and Had.DEFERRED_NOW_EXPOSED or Had.DEFERRED, deferred
   end
   local user = decisions().split_ids(ids)
   if status == VisitStatus.NEW_TRIAL then

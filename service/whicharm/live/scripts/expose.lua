@@ -1,5 +1,5 @@
 -- Turns deferred decisions into trials.
--- Reply: after Reply.OK and the claim, an ExposureStatus for each
+-- Reply: after Reply.OK and the claim, a RewardStatus for each
 --include _visitors
 local statuses = {}
 for deferred in ITEMS do

@@ -2,8 +2,7 @@
 -- Reply: after Reply.OK and the claim, the event's note: a RewardStatus and the trial for each reward
 --include _visitors
 local event, longest_mark_ms = TEXT_ARGUMENTS -- the event is '' if there is nothing to log
--- `targets` has a Target for each reward. `preferences` has a variant's id for each reward that comes with no amount.
-local targets, preferences = TEXT_ARGUMENTS
+local preferences = TEXT_ARGUMENTS -- a variant's id for each reward that comes with no amount
 local metric, since_ms, window_ms, mark_ms, worst, best = NUMBER_ARGUMENTS
 local adds_up = FLAG_ARGUMENTS
 local owner_suffix = metric == 0 and '' or string.char(metric) -- as in `keys.mark_owner`
@@ -73,8 +72,7 @@ local function credit(trial, is_by_user, amount, preferred, occurred_by_ms, even
   if refusal then return refusal end
   if not is_by_user and is_deferred(trial) then
     local exposure = decisions().expose(trial, Change.EXPOSED_BY_REWARD)
-    -- Each refusal of an exposure is also a RewardStatus.
-    if exposure ~= ExposureStatus.EXPOSED and exposure ~= ExposureStatus.ALREADY_A_TRIAL then return exposure end
+    if exposure ~= RewardStatus.COUNTED and exposure ~= RewardStatus.DUPLICATE then return exposure end
   end
   if decided_at_ms < since_ms then return RewardStatus.NOT_COVERED end
   if unmarked and awaits_marks(decided_at_ms) then return RewardStatus.WIDENING end
@@ -94,9 +92,10 @@ local function forget_old_marks(most)
 end
 
 local notes, preferences_read, any_counted = {}, 0, false
+-- A target is the assignment in a decision id, or else the hashes of a user and any device.
 for target, amount, occurred_by_ms, event_hash in ITEMS do
   local place, trial, preferred = #notes, target, nil
-  local is_by_user = string.sub(targets, place + 1, place + 1) == Target.USER
+  local is_by_user = #target ~= Size.TRIAL and not is_deferred(target)
   if is_by_user then trial = target ~= '' and decisions().find_and_link(place, target) end
   if amount == '' then
     preferences_read = preferences_read + 1
