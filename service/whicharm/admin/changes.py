@@ -13,7 +13,6 @@ from whicharm.history.experiments import Author
 from whicharm.history.shards import lock_shard
 from whicharm.live import keys, loading
 from whicharm.live.choosing import decision
-from whicharm.live.drawing import Assigned
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments, validation
 from whicharm.model.clock import Clock
@@ -97,13 +96,13 @@ class Admin:
             experiment = experiments.get(connection, name)
             trial = None if "\0" in user_id else visitors.trial_of_user(connection, experiment, user_id)
         if trial:
-            return decision(experiment, self._signer, Assigned(trial.assignment, "sticky"))
+            return decision(experiment, self._signer, trial.assignment, "sticky")
         # Redis knows of a user before the history does.
         users = keys.of_experiment(experiment.id).users
         held = self._store.command("HGET", users, self._signer.user_hash(user_id))
         if held is None:
             raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
-        return decision(experiment, self._signer, Assigned(Assignment.decode(held), "sticky"))
+        return decision(experiment, self._signer, Assignment.decode(held), "sticky")
 
     def _add(self, connection: Connection, definition: Definition, key_fingerprint: str | None) -> Definition:
         """Checks a new experiment, and stores it unless `key_fingerprint` is None."""

@@ -21,9 +21,8 @@ from whicharm.live.assignments import AssignmentLookup
 from whicharm.live.calls import Work
 from whicharm.live.choosing import Chooser
 from whicharm.live.definition_cache import DefinitionCache
-from whicharm.live.exposing import Exposer
-from whicharm.live.linking import Linker
 from whicharm.live.rewarding import Rewarder
+from whicharm.live.visitors import VisitorUpdater
 from whicharm.model import validation
 from whicharm.model.requests import (
     Batch,
@@ -93,8 +92,7 @@ def route_of(path: str) -> Route | None:
 class DecisionHandler:
     chooser: Chooser
     rewarder: Rewarder
-    exposer: Exposer
-    linker: Linker
+    visitors: VisitorUpdater
     assignments: AssignmentLookup
     definitions: DefinitionCache
     keys: Keys
@@ -220,9 +218,9 @@ class DecisionHandler:
         if is_overloaded:
             raise overloaded()
         if core == "expose":
-            return (yield from self.exposer.expose(items, is_public))
+            return (yield from self.visitors.expose(items, is_public))
         if core == "identify":
-            return (yield from self.linker.identify(items))
+            return (yield from self.visitors.identify(items))
         if is_public:
             return (yield from self._draw_public_flags(items))
         return (yield from self.assignments.decisions(items))
