@@ -62,7 +62,7 @@ def publish(store: Store, experiment: Experiment, before: Load | None, after: Lo
         "experiment": msgspec.json.encode(experiment),
         "is_archived": int(experiment.definition.state == "archived"),
     }
-    _run(store, "publish", experiment, _step(experiment, before, after) | arguments)
+    _step(store, "publish", experiment, before, after, arguments)
 
 
 def begin(store: Store, experiment: Experiment, before: Load | None, after: Load) -> None:
@@ -75,8 +75,8 @@ def add(store: Store, experiment: Experiment, before: Load | None, after: Load |
     """Loads the page, and then advances the load from `before` to `after`."""
     for part, items in msgspec.structs.asdict(page).items():
         for words in pages(list(chain.from_iterable(items.items()))):
-            _run(store, "load", experiment, _step(experiment, before, before) | {"part": part}, words)
-    _run(store, "load", experiment, _step(experiment, before, after) | {"part": ""})
+            _step(store, "load", experiment, before, before, {"part": part}, words)
+    _step(store, "load", experiment, before, after, {"part": ""})
 
 
 def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:
@@ -106,29 +106,27 @@ def _set_learned(store: Store, experiment: Experiment, field: str, value: bytes)
     store.run("set_learned", (keys.of_experiment(experiment.id).counts,), {"field": field, "value": value})
 
 
-def _step(experiment: Experiment, before: Load | None, after: Load | None) -> dict[str, Argument]:
-    """Returns the arguments of `_load_step.lua` that advance the load from `before` to `after`."""
+def _step(
+    store: Store,
+    script: str,
+    experiment: Experiment,
+    before: Load | None,
+    after: Load | None,
+    arguments: dict[str, Argument],
+    items: Sequence[Argument] = (),
+) -> None:
+    """Runs a script that advances the load from `before` to `after`, unless Redis has lost part of it."""
     unmarked = ""
     if after and after.stage == "rewards" and after.reopened_ms is not None:
         marked_through_ms, _ = after.after
         unmarked = " ".join(map(str, (marked_through_ms, after.reopened_ms, *after.widened)))
-    return {
+    arguments |= {
         "experiment_id": experiment.id,
         "before": msgspec.msgpack.encode(before) if before else b"",
         "after": msgspec.msgpack.encode(after) if after else b"",
         "unmarked": unmarked,
         "longest_mark_ms": experiment.longest_mark_ms,
     }
-
-
-def _run(
-    store: Store,
-    script: str,
-    experiment: Experiment,
-    arguments: dict[str, Argument],
-    items: Sequence[Argument] = (),
-) -> None:
-    """Runs a script that begins with `_load_step.lua`. Raises Unavailable if Redis lost part of the load."""
     shard = keys.of_shard(experiment.shard)
     script_keys = shard.status, shard.stamps, shard.experiments, shard.loads
     if not store.run(script, (*script_keys, *keys.of_experiment(experiment.id)), arguments, items):

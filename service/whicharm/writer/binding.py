@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from dataclasses import dataclass
 
 from whicharm.history.database import Connection, Database
 from whicharm.history.schema import lock_heartbeat, write_heartbeat
@@ -25,20 +26,20 @@ _SECOND_REDIS = (
 )
 
 
+@dataclass
 class StoreBinding:
-    def __init__(self, database: Database, store: Store, shards: Shards, clock: Clock) -> None:
-        self._database = database
-        self._store = store
-        self._shards = shards
-        self._clock = clock
-        self._beat_at_ms = 0
+    database: Database
+    store: Store
+    shards: Shards
+    clock: Clock
+    _beat_at_ms: int = 0
 
     def verify(self) -> None:
         """Raises a Problem if Redis holds the data of a later release, or of another database."""
-        statuses = [shard.peek() for shard in self._shards.live]
+        statuses = [shard.peek() for shard in self.shards.live]
         if any(status.format not in ("", *OLD_FORMATS, keys.FORMAT) for status in statuses):
             raise Problem(409, "newer_format", "Redis holds the data of a later Whicharm. Upgrade this one.")
-        if any(map(Shard.is_foreign, self._shards.live, statuses)):
+        if any(map(Shard.is_foreign, self.shards.live, statuses)):
             raise Problem(409, "foreign_redis", _FOREIGN_REDIS)
 
     def join(self) -> None:
@@ -54,28 +55,28 @@ class StoreBinding:
 
     def beat(self) -> None:
         """Records in SQL, every few seconds, that a node is running with this Redis."""
-        if abs(self._clock() - self._beat_at_ms) >= _BEAT_MS:
-            with self._database.writing() as connection:
+        if abs(self.clock() - self._beat_at_ms) >= _BEAT_MS:
+            with self.database.writing() as connection:
                 self._sign(connection, self._redis_id())
 
     def leave(self) -> None:
-        with self._database.writing() as connection:
+        with self.database.writing() as connection:
             write_heartbeat(connection, beat_at_ms=None)
 
     def _claim(self) -> int | None:
-        """Binds this Redis and returns None, unless another has a recent heartbeat: then returns its time."""
-        with self._database.writing() as connection:
+        """Binds this Redis and returns None, or returns the time of another Redis's recent heartbeat."""
+        with self.database.writing() as connection:
             (redis_id, beat_at_ms), mine = lock_heartbeat(connection), self._redis_id()
-            if redis_id != mine and abs(self._clock() - (beat_at_ms or 0)) < _SILENCE_MS:
+            if redis_id != mine and abs(self.clock() - (beat_at_ms or 0)) < _SILENCE_MS:
                 return beat_at_ms
             self._sign(connection, mine)
             return None
 
     def _sign(self, connection: Connection, redis_id: str) -> None:
-        self._beat_at_ms = self._clock()
+        self._beat_at_ms = self.clock()
         write_heartbeat(connection, redis_id=redis_id, beat_at_ms=self._beat_at_ms)
 
     def _redis_id(self) -> str:
-        while (redis_id := self._store.command("GET", keys.REDIS_ID)) is None:
-            self._store.command("SET", keys.REDIS_ID, secrets.token_hex(8), "NX")
+        while (redis_id := self.store.command("GET", keys.REDIS_ID)) is None:
+            self.store.command("SET", keys.REDIS_ID, secrets.token_hex(8), "NX")
         return str(redis_id.decode())

@@ -7,6 +7,7 @@ first: everything after Redis has lost data, or just reward marks after a metric
 import logging
 import time
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -31,18 +32,17 @@ log = logging.getLogger(__name__)
 _NEXT_STAGES: dict[Stage, Stage] = {"users": "links", "links": "draws", "draws": "counts"}
 
 
+@dataclass
 class Publisher:
-    def __init__(
-        self, connection: Connection, store: Store, shard: Shard, signer: Signer, clock: Clock
-    ) -> None:
-        self._connection = connection
-        self._store = store
-        self._shard = shard
-        self._signer = signer
-        self._clock = clock
-        self._loads: dict[int, Load] = {}
-        self._resting: set[int] = set()  # ids whose load failed recently, and is not retried yet
-        self.unserved: dict[str, int] = {}  # by name, the ids of those whose current definition Redis lacks
+    connection: Connection
+    store: Store
+    shard: Shard
+    signer: Signer
+    clock: Clock
+    # By name, the ids of the experiments whose current definition Redis lacks.
+    unserved: dict[str, int] = field(default_factory=dict)
+    _loads: dict[int, Load] = field(default_factory=dict)
+    _resting: set[int] = field(default_factory=set)  # ids whose load failed recently, and is not retried yet
 
     @property
     def is_complete(self) -> bool:
@@ -50,17 +50,17 @@ class Publisher:
 
     def update(self) -> None:
         """Removes deleted experiments, publishes changed ones, and finds those that need a load."""
-        sql_stamps = experiments.stamps(self._connection, self._shard.number)
-        self._shard.keep_only({name: experiment_id for name, (experiment_id, _) in sql_stamps.items()})
-        redis_stamps, self._loads = self._shard.stamps(), self._shard.loads()
-        self._resting = jobs.failed_lately(self._connection, "load", self._clock())
+        sql_stamps = experiments.stamps(self.connection, self.shard.number)
+        self.shard.keep_only({name: experiment_id for name, (experiment_id, _) in sql_stamps.items()})
+        redis_stamps, self._loads = self.shard.stamps(), self.shard.loads()
+        self._resting = jobs.failed_lately(self.connection, "load", self.clock())
         for name, (experiment_id, stamp) in sql_stamps.items():
             if redis_stamps.get(name) != stamp:
                 self.unserved[name] = experiment_id
                 if redis_stamps.get(name) and experiment_id not in self._resting:
                     self._resting.add(experiment_id)
                     with self._isolated("load", experiment_id):
-                        self._change(experiments.get(self._connection, name))
+                        self._change(experiments.get(self.connection, name))
                         self._resting.remove(experiment_id)
 
     def reconcile(self, intake: Intake) -> bool:
@@ -68,10 +68,10 @@ class Publisher:
 
         Each has its counts in Redis corrected or, if the rows did not fit, is suspended until it is reloaded.
         """
-        discrepancies, before = intake.discrepancies, len(self.unserved)
-        while ids := discrepancies.misfitting or discrepancies.overcounted:
-            is_misfit = ids is discrepancies.misfitting
-            experiment = experiments.find(self._connection, ids.pop())
+        before = len(self.unserved)
+        while ids := intake.misfitting or intake.overcounted:
+            is_misfit = ids is intake.misfitting
+            experiment = experiments.find(self.connection, ids.pop())
             if experiment and experiment.name not in self.unserved:
                 if is_misfit:
                     self._suspend(experiment)
@@ -85,24 +85,24 @@ class Publisher:
         `is_drained` means that SQL has all the shard's events. `only` limits the work to one experiment name.
         """
         ids = {*self.unserved.values(), *self._loads} - self._resting
-        progress_by_id = progress.read_all(self._connection, ids)
+        progress_by_id = progress.read_all(self.connection, ids)
         if only is not None:
-            chosen = experiments.find(self._connection, only)
+            chosen = experiments.find(self.connection, only)
             ids &= {chosen.id} if chosen else set()
         # An experiment waits until the history holds all that Redis had counted for it. A new one has none.
         if not is_drained:
-            ids = ids & self._shard.never_served(self.unserved)
+            ids = ids & self.shard.never_served(self.unserved)
         for experiment_id in sorted(ids, key=lambda key: progress_by_id[key].trials):
             with self._isolated("load", experiment_id):
-                self._load(experiments.get(self._connection, experiment_id), until)
+                self._load(experiments.get(self.connection, experiment_id), until)
             if (load := self._loads.get(experiment_id)) and load.reopened_ms is not None:
-                self._settle(experiments.get(self._connection, experiment_id), load, intake)
+                self._settle(experiments.get(self.connection, experiment_id), load, intake)
             if time.monotonic() > until:
                 return not self.is_complete
         return False
 
     def _change(self, experiment: Experiment) -> None:
-        old, before = self._shard.experiment(experiment.id), self._loads.get(experiment.id)
+        old, before = self.shard.experiment(experiment.id), self._loads.get(experiment.id)
         if not old or not amendments.is_compatible(old.definition, experiment.definition):
             self._suspend(experiment)
             return
@@ -120,7 +120,7 @@ class Publisher:
         widened = set(unfinished.widened if unfinished else ())
         for before, metric in zip(old.metrics, experiment.metrics, strict=False):
             if before.window_ms < metric.window_ms:
-                reopened_ms = max(reopened_ms, self._clock() - before.window_ms + IN_FLIGHT_MS)
+                reopened_ms = max(reopened_ms, self.clock() - before.window_ms + IN_FLIGHT_MS)
                 widened.add(metric.position)
         return Load(experiment.generation, "rewards", START, reopened_ms, tuple(sorted(widened)))
 
@@ -132,31 +132,31 @@ class Publisher:
         resumable = experiment.generation, None  # a full reload of this generation
         if load is None or (is_reload and (load.generation, load.reopened_ms) != resumable):
             before, load = load, Load(experiment.generation, "rewards", START, reopened_ms=None, widened=())
-            loading.begin(self._store, experiment, before, load)
+            loading.begin(self.store, experiment, before, load)
             self._loads[experiment.id] = load
         while load.stage != "counts":
             page, after = (self._marks if load.stage == "rewards" else self._visitors)(experiment, load)
-            loading.add(self._store, experiment, load, after, page)
+            loading.add(self.store, experiment, load, after, page)
             self._loads[experiment.id] = load = after
             if load.after != START and time.monotonic() > until:
                 return
         if is_reload:
-            counts = totals.read(self._connection, experiment).counts
-            loading.set_counts(self._store, experiment, counts)
+            counts = totals.read(self.connection, experiment).counts
+            loading.set_counts(self.store, experiment, counts)
             self._set_snapshot(experiment)
-            is_recounting = progress.read_recounts(self._connection, experiment)
+            is_recounting = progress.read_recounts(self.connection, experiment)
             self._publish(experiment, replace(load, reopened_ms=0, widened=()) if is_recounting else None)
             if counts.trials.any():
                 log.info("Loaded %s into Redis from the history", experiment.name)
 
     def _marks(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
-        """Returns the next page of reward marks and per-trial sums, and `load` moved past that page."""
-        page, now_ms = Page(), self._clock()
+        """Returns the next page of reward marks and sums, and the load's progress after that page."""
+        page, now_ms = Page(), self.clock()
         is_reload = load.reopened_ms is None
         metrics = [metric for metric in experiment.metrics if is_reload or metric.position in load.widened]
         by_metric = {
             metric: rewards.read_page(
-                self._connection,
+                self.connection,
                 experiment,
                 metric,
                 max(load.after, (now_ms - metric.mark_ms, -1)),
@@ -185,22 +185,22 @@ class Publisher:
         return page, replace(load, stage="users" if load.reopened_ms is None else "counts", after=START)
 
     def _visitors(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
-        """Returns the next page of users, links or deferred decisions, and `load` moved past that page."""
-        page, user_hash = Page(), self._signer.user_hash
+        """Returns the next page of users, links or deferred decisions, and the load's progress after it."""
+        page, user_hash = Page(), self.signer.user_hash
         if load.stage == "users":
-            trials = read_trials(self._connection, experiment, load.after)
+            trials = read_trials(self.connection, experiment, load.after)
             page.users = {
                 user_hash(trial.user_id): trial.assignment.encode() for trial in trials if trial.user_id
             }
             page.exposed = {trial.nonce.to_bytes(8): "" for trial in trials if trial.deferred}
             positions = [trial.position for trial in trials]
         elif load.stage == "links":
-            links = visitors.read_links(self._connection, experiment, load.after)
+            links = visitors.read_links(self.connection, experiment, load.after)
             page.users = {user_hash(device_id): trial.assignment.encode() for device_id, trial in links}
             page.devices = dict.fromkeys(page.users, "")
             positions = [trial.position for _, trial in links]
         else:
-            holders = visitors.read_holders(self._connection, experiment, load.after)
+            holders = visitors.read_holders(self.connection, experiment, load.after)
             page.draws = {
                 user_hash(each.user_id): each.draw + (HeldBy.DEVICE if each.is_device else HeldBy.USER)
                 for each in holders
@@ -211,34 +211,34 @@ class Publisher:
         return page, replace(load, stage=_NEXT_STAGES[load.stage], after=START)
 
     def _settle(self, experiment: Experiment, load: Load, intake: Intake) -> None:
-        """After a metric is widened, sets Redis's counts to SQL's. Ends the load once the recount is over."""
-        is_over = load.stage == "counts" and not progress.read_recounts(self._connection, experiment)
+        """Sets a widened experiment's counts in Redis to SQL's, and ends the load if the recount is over."""
+        is_over = load.stage == "counts" and not progress.read_recounts(self.connection, experiment)
         self._correct(experiment, intake)
         if is_over:
-            loading.add(self._store, experiment, load, None, Page())
+            loading.add(self.store, experiment, load, None, Page())
             del self._loads[experiment.id]
 
     def _set_snapshot(self, experiment: Experiment) -> None:
         # A failure here must not stop the experiment from serving: decisions can use the plain counts.
         with self._isolated("weigh", experiment.id):
-            snapshot = snapshot_of(self._connection, experiment, self._clock())
-            loading.set_snapshot(self._store, experiment, snapshot)
-            loading.set_model(self._store, experiment, contexts.read_model(self._connection, experiment))
+            snapshot = snapshot_of(self.connection, experiment, self.clock())
+            loading.set_snapshot(self.store, experiment, snapshot)
+            loading.set_model(self.store, experiment, contexts.read_model(self.connection, experiment))
 
     def _publish(self, experiment: Experiment, load: Load | None) -> None:
-        loading.publish(self._store, experiment, self._loads.pop(experiment.id, None), load)
+        loading.publish(self.store, experiment, self._loads.pop(experiment.id, None), load)
         del self.unserved[experiment.name]
         if load:
             self._loads[experiment.id] = load
 
     def _suspend(self, experiment: Experiment) -> None:
-        loading.suspend(self._store, experiment)
+        loading.suspend(self.store, experiment)
         self._loads.pop(experiment.id, None)
         self.unserved[experiment.name] = experiment.id
 
     def _correct(self, experiment: Experiment, intake: Intake) -> None:
         in_redis = intake.catch_up_to(experiment).counts
-        loading.correct(self._store, experiment, in_redis, totals.read(self._connection, experiment).counts)
+        loading.correct(self.store, experiment, in_redis, totals.read(self.connection, experiment).counts)
 
     def _isolated(self, job: str, experiment_id: int) -> AbstractContextManager[None]:
-        return jobs.isolated(self._connection, job, experiment_id, self._clock(), Unavailable)
+        return jobs.isolated(self.connection, job, experiment_id, self.clock(), Unavailable)

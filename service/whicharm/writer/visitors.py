@@ -22,12 +22,9 @@ class _DeferredChange(NamedTuple):
 
 @dataclass
 class VisitorChanges:
-    """The changes in a run of `Visitors` events. Call `add` for each event and then `replay`.
+    """The changes in a run of `Visitors` events, as rows to store. Call `add` for each, and then `replay`."""
 
-    The public fields then hold the rows to store.
-    """
-
-    _of_deferred: list[_DeferredChange] = field(default_factory=list)
+    of_deferred: list[_DeferredChange] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     owners: list[tuple[Position, str]] = field(default_factory=list)
@@ -49,16 +46,16 @@ class VisitorChanges:
                 self.owners.append((position, user_id))
             else:
                 joiner = device_id if change == Change.DEVICE_JOINS_DEFERRED else user_id
-                self._of_deferred.append(_DeferredChange(change, assignment, joiner, event.disabled))
+                self.of_deferred.append(_DeferredChange(change, assignment, joiner, event.disabled))
 
     def replay(self, connection: Connection, experiment: Experiment) -> None:
-        """Works out the rows to store: takes the affected `draws` out of SQL, then applies each change."""
-        changed = {each.deferred.position for each in self._of_deferred}
-        new = {each.deferred.position for each in self._of_deferred if each.change == Change.NEW_DEFERRED}
+        """Applies the changes to deferred decisions in order, starting from the stored holders."""
+        changed = {each.deferred.position for each in self.of_deferred}
+        new = {each.deferred.position for each in self.of_deferred if each.change == Change.NEW_DEFERRED}
         held: defaultdict[Position, dict[str, Holder]] = defaultdict(dict)
         for holder in visitors.take_holders(connection, experiment, changed - new):
             held[holder.decided_at_ms, holder.nonce][holder.user_id] = holder
-        for change, deferred, joiner, disabled in self._of_deferred:
+        for change, deferred, joiner, disabled in self.of_deferred:
             position = deferred.position
             if change in (Change.EXPOSED, Change.EXPOSED_BY_REWARD):
                 holders = held.pop(position, {}).values()
