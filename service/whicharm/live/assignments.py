@@ -12,7 +12,7 @@ from whicharm.live.gateway import Gateway
 from whicharm.live.keys import as_fields
 from whicharm.live.lua import Reply
 from whicharm.live.store import Unavailable
-from whicharm.model.enrolment import Ruling, default, enrol
+from whicharm.model.enrolment import Ruling, enrol
 from whicharm.model.experiment import SHARDS, Experiment
 from whicharm.model.ids import USER_HASH_BYTES
 from whicharm.model.requests import Decision, Offer, Person, Reason, Visit
@@ -124,11 +124,8 @@ class AssignmentLookup:
         def wanted(experiments: list[Experiment]) -> list[Experiment]:
             return [each for each in experiments if each.definition.state != "archived" and is_wanted(each)]
 
-        def served(shard: _Shard) -> list[Experiment]:
-            return wanted(shard.served)
-
         try:
-            shard, found = yield from self._recall(number, users, served, with_deferred)
+            shard, found = yield from self._recall(number, users, lambda it: wanted(it.served), with_deferred)
             if not shard.revision:
                 known = wanted(self._definitions.all_without_redis(number))
                 if {each.id for each in known} - {each.id for each in shard.served}:
@@ -178,7 +175,7 @@ class AssignmentLookup:
             with suppress(Problem):  # it has just been deleted
                 current = cached if cached and cached.stamp == stamp else None
                 served.append(current or (yield from self._definitions.fetch(name)))
-        sticky = [experiment for experiment in served if _ruling(experiment, "excluded").keeps_trial]
+        sticky = [experiment for experiment in served if _ruling_for_all(experiment) is None]
         decisions = {} if revision else self._fallbacks(number)
         decisions |= {experiment.name: self._default(experiment, "excluded") for experiment in served}
         shard = _Shard(revision, served, sticky, decisions)
@@ -197,11 +194,12 @@ class AssignmentLookup:
         return self._default(experiment, "unavailable")
 
     def _default(self, experiment: Experiment, reason: Reason) -> Decision:
-        ruling = _ruling(experiment, reason)
-        return decision(experiment, self._signer, ruling.variant, ruling.reason)
+        if ruling := _ruling_for_all(experiment):
+            return decision(experiment, self._signer, ruling.variant, ruling.reason)
+        return decision(experiment, self._signer, experiment.default, reason)
 
 
-def _ruling(experiment: Experiment, reason: Reason) -> Ruling:
-    """Returns the ruling that holds for all users, as in a pause; or else the default, with `reason`."""
+def _ruling_for_all(experiment: Experiment) -> Ruling | None:
+    """Returns the ruling that holds even for users who have a trial, as in a pause, if there is one."""
     ruling = enrol(experiment, _ANYONE, b"", lambda: 0.0)
-    return ruling if ruling and not ruling.keeps_trial else default(experiment, _ANYONE, reason)
+    return ruling if ruling and not ruling.keeps_trial else None

@@ -24,7 +24,7 @@ from whicharm.model.requests import Choice, Decision, Offer, Reason, Visit, visi
 from whicharm.model.trial import WITH_USER, WITHOUT_USER, Assignment, encode_allocation
 from whicharm.problems import Problem
 
-_REASONS: dict[int | None, Reason] = {
+_REASONS: dict[int, Reason] = {
     Had.TRIAL: "sticky",
     Had.DEFERRED: "deferred",
     Had.DEFERRED_NOW_EXPOSED: "policy",
@@ -44,8 +44,8 @@ class _Visitor(Struct, gc=False):
     visit: Visit
     hashes: bytes
     ruling: Ruling | None  # None if the visit may start a trial
-    had: int | None = None  # a Had, once Redis has replied
     assignment: Assignment | None = None  # the one that its user had, or else the one drawn for it
+    earlier_reason: Reason | None = None  # the reason to give, if its user had an assignment
 
 
 @dataclass
@@ -77,13 +77,17 @@ class Chooser:
         self, name: Reference, choices: list[Choice], error: Exception | None = None
     ) -> list[Decision | Problem]:
         experiment = self.gateway.definitions.without_redis(name)
-        checked = (_check(experiment, choice) for choice in choices)
-        return [each if isinstance(each, Problem) else self._fallback(experiment, each) for each in checked]
+        return [self._fallback(experiment, choice) for choice in choices]
 
-    def _fallback(self, experiment: Experiment, visit: Visit) -> Decision:
-        if visit.forced is not None:
-            return decision(experiment, self.gateway.signer, visit.forced, "forced")
-        return decision(experiment, self.gateway.signer, visit.offer.or_first(experiment.default), "fallback")
+    def _fallback(self, experiment: Experiment, choice: Choice) -> Decision | Problem:
+        try:
+            checked = visit(experiment, choice)
+        except Problem as problem:
+            return problem
+        if checked.forced is not None:
+            return decision(experiment, self.gateway.signer, checked.forced, "forced")
+        variant = checked.offer.or_first(experiment.default)
+        return decision(experiment, self.gateway.signer, variant, "fallback")
 
     def _choose_in(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
         signer = self.gateway.signer
@@ -97,9 +101,10 @@ class Chooser:
         visitors: list[_Visitor | Problem] = []
         to_look_up = []
         for choice in choices:
-            checked = _check(experiment, choice)
-            if isinstance(checked, Problem):
-                visitors.append(checked)
+            try:
+                checked = visit(experiment, choice)
+            except Problem as problem:
+                visitors.append(problem)
                 continue
             hashes = signer.hashes(checked.person)
             visitor = _Visitor(checked, hashes, enrol(experiment, checked, hashes, chance))
@@ -109,11 +114,12 @@ class Chooser:
         if to_look_up:
             token = token or self.gateway.confirmer.token(experiment.shard)
             charged = self._limit(experiment, to_look_up)
+            claim = None
             try:
                 claim = yield from self._count(experiment, token, to_look_up)
             finally:
                 for address, visitor in charged:
-                    if visitor.had != Had.NOTHING:
+                    if claim is None or visitor.earlier_reason:
                         self.rate_limit.give_back(address, experiment.id)
             if claim:
                 yield Claim(experiment.shard, claim)
@@ -156,11 +162,12 @@ class Chooser:
             arguments["ends_at_trials"] = ""
             _, claim, *rest = yield from send("choose", experiment, arguments, items)
         had, earlier = rest
-        assignments = map(Assignment.decode, earlier)
-        for visitor, what in zip(visitors, had, strict=True):
-            visitor.had = what
-            if what in _REASONS:
-                visitor.assignment = next(assignments)
+        if earlier:
+            assignments = map(Assignment.decode, earlier)
+            for visitor, what in zip(visitors, had, strict=True):
+                if what in _REASONS:
+                    visitor.assignment = next(assignments)
+                    visitor.earlier_reason = _REASONS[what]
         return cast(bytes, claim)
 
     def _propose(self, epoch: Epoch, visitors: list[_Visitor]) -> Steps[tuple[bytes, bytes, list[Argument]]]:
@@ -217,13 +224,6 @@ class Chooser:
         return events.encode(event), bytes(statuses), items
 
 
-def _check(experiment: Experiment, choice: Choice) -> Visit | Problem:
-    try:
-        return visit(experiment, choice)
-    except Problem as problem:
-        return problem
-
-
 def _status(ruling: Ruling) -> VisitStatus:
     if ruling.reason == "limited":
         return VisitStatus.LIMITED
@@ -231,16 +231,15 @@ def _status(ruling: Ruling) -> VisitStatus:
 
 
 def _answer(experiment: Experiment, signer: Signer, visitor: _Visitor) -> Decision:
-    ruling = visitor.ruling
-    if visitor.assignment:
-        if visitor.had not in _REASONS:
-            reason: Reason = "deferred" if visitor.visit.defers else "policy"
-            return decision(experiment, signer, visitor.assignment, reason)
-        if visitor.visit.offer.allows(experiment, visitor.assignment):
-            return decision(experiment, signer, visitor.assignment, _REASONS[visitor.had])
-        ruling = default(experiment, visitor.visit, "unavailable")
-    assert ruling
-    return decision(experiment, signer, ruling.variant, ruling.reason)
+    assignment = visitor.assignment
+    if assignment is None:
+        assert visitor.ruling
+        return decision(experiment, signer, visitor.ruling.variant, visitor.ruling.reason)
+    if visitor.earlier_reason is None:
+        return decision(experiment, signer, assignment, "deferred" if visitor.visit.defers else "policy")
+    if visitor.visit.offer.allows(experiment, assignment):
+        return decision(experiment, signer, assignment, visitor.earlier_reason)
+    return decision(experiment, signer, visitor.visit.offer.or_first(experiment.default), "unavailable")
 
 
 def decision(experiment: Experiment, signer: Signer, served: Assignment | int, reason: Reason) -> Decision:

@@ -53,6 +53,8 @@ _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is no
 _ARCHIVED = Outcome("ignored", "The experiment is archived.")
 _DUPLICATE = "The decision has this reward already; the first one stands."
 _NOT_SHOWN = "must be one of the two variants that this duel showed."
+_TOO_MANY = f"is one too many: a decision takes at most {MAX_REWARDS:,} rewards."
+_WIDENING = "The window is being widened to reach this decision. Send the reward again."
 _MESSAGES: dict[int, str] = {
     RewardStatus.SOLO: "That decision showed one variant alone, so there is no preference.",
     **WHY_NOT_EXPOSED,
@@ -65,13 +67,9 @@ _MESSAGES: dict[int, str] = {
 }
 _OUTCOMES: dict[int, _Answer] = {
     **{code: Outcome(status, _MESSAGES.get(code)) for code, status in events.STATUSES.items()},
-    RewardStatus.TOO_MANY: invalid(
-        "event_id", f"is one too many: a decision takes at most {MAX_REWARDS:,} rewards."
-    ),
+    RewardStatus.TOO_MANY: invalid("event_id", _TOO_MANY),
     RewardStatus.NOT_SHOWN: invalid("preferred", _NOT_SHOWN),
-    RewardStatus.WIDENING: unavailable(
-        "The window is being widened to reach this decision. Send the reward again."
-    ),
+    RewardStatus.WIDENING: unavailable(_WIDENING),
 }
 
 

@@ -14,13 +14,8 @@ from whicharm.model.experiment import SHARDS
 _REMEMBERED_SECONDS = 3600
 
 
-class Findings(NamedTuple):
-    faults: list[str]
-    warnings: list[str]
-
-
-def inspect(store: Store) -> Findings:
-    """Checks each primary's settings. A fault stops `serve` from starting, and a warning is only logged."""
+def inspect(store: Store) -> tuple[list[str], list[str]]:
+    """Returns the faults in the primaries' settings, which stop `serve` from starting, and the warnings."""
     faults, warnings = set(), set()
     for info in store.on_each_primary(_ask):
         if (policy := info.get("maxmemory_policy")) is None:
@@ -46,7 +41,7 @@ def inspect(store: Store) -> Findings:
                 "Redis refuses WAIT. If it has replicas, every answer waits for SQL in their place, which is"
                 " slower and fails while SQL is down. Allow WAIT."
             )
-    return Findings(sorted(faults), sorted(warnings))
+    return sorted(faults), sorted(warnings)
 
 
 def _ask(server: Any) -> dict[str, Any]:

@@ -42,8 +42,7 @@ _TRIAL = layout_through("nonce")
 _IMMEDIATE = layout_through("probability")
 _DEFERRED = layout_through("deferred")
 _LAYOUTS_BY_SIZE = {layout.size: layout for layout in (_TRIAL, _IMMEDIATE, _DEFERRED)}
-_NO_VARIANT = 0xFFFF
-_NOT_A_TRIAL = _TRIAL.pack(_NO_VARIANT, 0, 0, 0)
+_NOT_A_TRIAL = _TRIAL.pack(0xFFFF, 0, 0, 0)  # no variant has this id
 
 
 class Assignment(Struct, gc=False):
