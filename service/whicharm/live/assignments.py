@@ -138,7 +138,7 @@ class AssignmentLookup:
         shard = _UNREAD
         with suppress(Unavailable):
             shard, _ = yield from self._recall(number, [], None)
-        # Those that Redis does not serve get a fallback.
+        # The experiments that Redis does not serve get a fallback, so they are listed too.
         known = [] if shard.revision and shard is not _UNREAD else self._definitions.all_without_redis(number)
         latest = {experiment.name: experiment for experiment in (*known, *shard.served)}
         return [name for name, experiment in latest.items() if experiment.definition.public]
@@ -146,7 +146,7 @@ class AssignmentLookup:
     def _recall(
         self, number: int, users: list[bytes], among: _Picker | None, with_deferred: bool = False
     ) -> Steps[tuple[_Shard, list[_Found]]]:
-        """Returns the current shard, and the users' trials in those of its experiments that `among` picks."""
+        """Returns the current shard, and the users' trials in the experiments that `among` picks from it."""
         token = self._confirmer.token(number) if among else ""
         shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
         revision = shard.revision

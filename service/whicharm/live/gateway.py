@@ -90,7 +90,7 @@ class Gateway:
     def run(
         self, script: str, experiment: Experiment, arguments: dict[str, Argument], items: Sequence[Argument]
     ) -> Steps[list[Any]]:
-        """Runs a script with a new token, waits for its claim, and returns the rest of its reply."""
+        """Runs a script with a new token and the time, waits for its claim, and returns its other results."""
         if "now_ms" not in arguments:
             arguments["now_ms"] = self.clock()
         arguments["token"] = self.confirmer.token(experiment.shard)
@@ -137,7 +137,7 @@ def listed(variants: Iterable[int]) -> str:
 
 
 def visitors_event(experiment: Experiment, people: Sequence[Person]) -> bytes:
-    """Returns the script argument of this name, which has each item's ids if any can link or defer."""
+    """Encodes a `Visitors` event with each item's ids, which SQL needs if an item can link or defer."""
     ids = [(person.user_id, person.device_id) for person in people]
     return events.encode(events.Visitors(experiment.id, ids, experiment.disabled))
 
