@@ -39,7 +39,7 @@ def upgrade(shard: Shard) -> None:
     script_keys = shard.keys.status, shard.keys.experiments
     records = shard.store.command("HGETALL", shard.keys.experiments)
     for experiment_id, record in records.items():
-        if converted := _with_public(record):
+        if converted := _with_public(record):  # the format stays an old one until all are converted
             shard.store.run("upgrade", script_keys, {"format": OLD_FORMATS[-1]}, (experiment_id, converted))
     if status.format or records:  # a shard that was closed for a rebuild has definitions but no format
         shard.store.run("upgrade", script_keys, {"format": keys.FORMAT})
