@@ -91,13 +91,6 @@ class Chooser:
 
     def _choose_in(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
         signer = self.gateway.signer
-        token = ""
-
-        def chance() -> float:
-            nonlocal token  # a seeded run expects the token to be drawn before any other number
-            token = token or self.gateway.confirmer.token(experiment.shard)
-            return self.random.random()
-
         visitors: list[_Visitor | Problem] = []
         to_look_up = []
         for choice in choices:
@@ -107,12 +100,12 @@ class Chooser:
                 visitors.append(problem)
                 continue
             hashes = signer.hashes(checked.person)
-            visitor = _Visitor(checked, hashes, enrol(experiment, checked, hashes, chance))
+            visitor = _Visitor(checked, hashes, enrol(experiment, checked, hashes, self.random.random))
             visitors.append(visitor)
             if visitor.ruling is None or visitor.ruling.keeps_trial:
                 to_look_up.append(visitor)
         if to_look_up:
-            token = token or self.gateway.confirmer.token(experiment.shard)
+            token = self.gateway.confirmer.token(experiment.shard)
             charged = self._limit(experiment, to_look_up)
             claim = None
             try:
