@@ -60,7 +60,7 @@ class Increment(Struct):
         self.counted_rewards += sign * (tally.rewards - tally.late_rewards)
         if tally.reward is None:
             return 0.0
-        capped = counted_by.cap(tally.reward)
+        capped = counted_by.value(tally)
         rescaled = metric.rescale(capped)
         self.rewarded += sign
         self.successes += sign * rescaled

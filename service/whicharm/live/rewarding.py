@@ -193,7 +193,7 @@ class Rewarder:
             "mark_ms": metric.mark_ms,
             "worst": metric.worst,
             "best": metric.best,
-            "adds_up": int(metric.aggregate == "sum"),
+            "adds_up": int(metric.adds_up),
         }
         if links_any:
             arguments["visitors_event"] = visitors_event(experiment, people)
@@ -270,7 +270,7 @@ def _preference(experiment: Experiment, request: RewardRequest) -> tuple[float |
 
 
 def _event_id(metric: Metric, request: RewardRequest) -> str:
-    if metric.aggregate == "first":
+    if not metric.adds_up:
         return ""
     if (event_id := as_text(request.event_id, "event_id")) is None:
         raise invalid("event_id", "is required where rewards add up, so that one sent twice counts once.")

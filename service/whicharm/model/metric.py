@@ -40,6 +40,11 @@ class Metric:
         return self.position == 0
 
     @cached_property
+    def adds_up(self) -> bool:
+        """Whether a trial takes many rewards, told apart by their event ids, and not just its first."""
+        return self.aggregate == "sum"
+
+    @cached_property
     def span(self) -> float:
         return self.high - self.low
 
@@ -81,9 +86,13 @@ class Metric:
     def rescale(self, reward: float) -> float:
         return abs(self.cap(reward) - self.worst) / self.span
 
+    def value(self, tally: "Tally") -> float:
+        """Returns what a trial with these rewards is worth, in the user's units."""
+        return self.missing_reward if tally.reward is None else self.cap(tally.reward)
+
     def outcome(self, tally: "Tally") -> float:
         """Returns what a trial with these rewards is worth, rescaled."""
-        return self.missing if tally.reward is None else self.rescale(tally.reward)
+        return self.rescale(self.value(tally))
 
     def in_units(self, rescaled: float) -> float:
         return self.worst + float(rescaled) * self.unit

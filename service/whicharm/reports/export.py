@@ -155,8 +155,8 @@ def _rows(
 def _outcome(metric: Metric, trial: Trial, tally: Tally, matured_ms: int) -> MetricRow:
     rewarded_at = None if tally.rewarded_at_ms is None else to_datetime(tally.rewarded_at_ms)
     is_matured = trial.decided_at_ms <= matured_ms
-    value = metric.missing_reward if tally.reward is None else metric.cap(tally.reward)
-    return MetricRow(tally.reward, rewarded_at, tally.late_reward, is_matured, value if is_matured else None)
+    value = metric.value(tally) if is_matured else None
+    return MetricRow(tally.reward, rewarded_at, tally.late_reward, is_matured, value)
 
 
 def _by_name(names: list[str], allocation: bytes) -> dict[str, float]:

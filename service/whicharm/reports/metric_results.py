@@ -78,7 +78,7 @@ class MetricResults:
         """The health checks for rewards that are late or capped."""
         names, stored = self.roster.names, self.totals
         checks = [health.late_rewards(names, stored.late_rewards.sum(0), stored.counted_rewards.sum(0))]
-        if self.metric.clips or self.metric.aggregate == "sum" or stored.capped.any():
+        if self.metric.clips or self.metric.adds_up or stored.capped.any():
             checks.append(health.capped_rewards(names, stored.capped.sum(0), stored.counts.rewarded.sum(0)))
         return checks
 

@@ -177,7 +177,7 @@ class Publisher:
                     page.marks[owner + event_hash(reward.event_id)] = decided_at_ms + metric.mark_ms
                 # A trial that went on taking rewards has a sum in Redis that may be ahead of the history's.
                 is_held = load.reopened_ms is None or decided_at_ms <= load.reopened_ms
-                if metric.aggregate == "sum" and counted and is_held:
+                if metric.adds_up and counted and is_held:
                     page.sums[owner] = sum(reward.reward for reward in counted)
                     page.sums[owner + keys.REWARD_COUNT_SUFFIX] = len(counted)
         if last:

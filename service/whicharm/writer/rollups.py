@@ -115,7 +115,7 @@ class Rollups:
 
     def tallies(self, experiment: Experiment, metric: Metric, new: Iterable[Reward]) -> dict[Position, Tally]:
         """Returns, for each trial that has a reward in `new`, the tally of its rewards already in SQL."""
-        if metric.aggregate == "first":
+        if not metric.adds_up:
             return {}  # a trial that has a reward takes no other
         groups = defaultdict(set)
         for reward in new:

@@ -187,7 +187,7 @@ class Rows:
                 metric
                 and is_defined(experiment, *self.cells[reward.position])
                 and reward.decided_at_ms >= metric.since_ms
-                and bool(reward.event_id) == (metric.aggregate == "sum")
+                and bool(reward.event_id) == metric.adds_up
             ):
                 dead_letters.add_row(connection, reward, _MISFIT, position)
                 self.has_misfits = True
