@@ -29,7 +29,7 @@ _ANYONE = Visit(Person(None), Offer(), forced=None, address=None)
 
 
 class _Shard(NamedTuple):
-    """The part of a shard's answer that all users share, cached until the shard's revision changes."""
+    """A shard's experiments and their default decisions, cached until the shard's revision changes."""
 
     revision: bytes
     served: list[Experiment]
@@ -62,17 +62,17 @@ class AssignmentLookup:
         return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
 
     def slices(self, items: Sequence[T], is_wanted: Callable[[Experiment], bool]) -> list[Sequence[T]]:
-        """Splits a batch into slices that are quick even if each item goes to every wanted experiment."""
+        """Splits a batch so that a slice's items times the wanted experiments fit `_ENROLMENTS_AT_ONCE`."""
         experiments = sum(map(is_wanted, self._definitions.in_sql())) if len(items) > 1 else 1
         return pages(items, max(1, _ENROLMENTS_AT_ONCE // max(experiments, 1)))
 
     def enrolments(
         self, people: list[bytes], is_wanted: Callable[[Experiment], bool], with_deferred: bool = False
     ) -> Work[list[tuple[int, Experiment]]]:
-        """Finds the wanted experiments in which each person has a trial, as their user or their device.
+        """Returns a sorted (person's index, experiment) pair for each wanted experiment with their trial.
 
-        `people` has each person's hashes. The result is sorted pairs of a person's index and an experiment.
-        Raises a Problem if Redis cannot answer for some wanted experiment.
+        Each of `people` is a user's hash, then any device's; a trial under either counts. `with_deferred`
+        finds deferred decisions too. Raises a Problem if Redis cannot answer for some wanted experiment.
         """
         ids = [
             (index, hashes[start : start + USER_HASH_BYTES])
@@ -109,7 +109,7 @@ class AssignmentLookup:
         return results
 
     def _look_up(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, _Sticky]]:
-        """Returns what a user without a trial gets, and the decisions of the users who have one."""
+        """Returns shard `number`'s decisions for users with no trial, and those of the users with a trial."""
         try:
             shard, found = yield from self._recall(number, users, lambda shard: shard.sticky)
         except Unavailable:
@@ -146,7 +146,7 @@ class AssignmentLookup:
     def _recall(
         self, number: int, users: list[bytes], among: _Picker | None, with_deferred: bool = False
     ) -> Steps[tuple[_Shard, list[_Found]]]:
-        """Returns the current shard, and the users' trials in the experiments that `among` picks from it."""
+        """Returns shard `number`, refreshed, and the users' trials in the experiments `among(shard)`."""
         token = self._confirmer.token(number) if among else ""
         shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
         revision = shard.revision
@@ -168,7 +168,7 @@ class AssignmentLookup:
         return shard, [(user, experiments[key % len(experiments)], held) for user, key, held in found]
 
     def _read(self, number: int, revision: bytes, stamps: dict[bytes, bytes]) -> Steps[_Shard]:
-        """Builds a `_Shard` from its stamps. With no revision, experiments not yet loaded fall back."""
+        """Builds a `_Shard` from its stamps. If `revision` is empty, unloaded experiments get fallbacks."""
         served = []
         for name, stamp in ((name.decode(), stamp.decode()) for name, stamp in stamps.items() if stamp):
             cached = self._definitions.latest(name)

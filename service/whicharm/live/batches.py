@@ -1,4 +1,4 @@
-"""Runs pieces of work side by side, so that they share each round trip to Redis."""
+"""Runs many `Steps` generators side by side, so that they share each round trip to Redis."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ _ARGUMENTS_A_TRIP = 8000
 
 
 def run_pipelined(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work[list[Answer | Problem]]:
-    """Runs pieces of work, pipelining their calls to Redis. A piece that raises gives a Problem."""
+    """Runs the generators, pipelining their Redis calls. Returns the result or Problem of each."""
     results: list[Any] = [None] * len(pieces)
     # The pieces that can go on, each with its reply and the shards that the reply's trip made safe.
     ready: deque[tuple[int, Any, Collection[int]]] = deque((place, None, ()) for place in range(len(pieces)))

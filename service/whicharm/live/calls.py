@@ -13,8 +13,6 @@ MAX_ARGUMENTS = 3600
 
 
 class Call(NamedTuple):
-    """A call of a Lua script."""
-
     script: str
     keys: Sequence[bytes]
     arguments: Mapping[str, Argument] = {}  # by the names that the script gives them
@@ -28,7 +26,7 @@ class Call(NamedTuple):
         return "EVALSHA", script.digest, len(self.keys), *self.keys, *arguments, *self.items
 
     def in_full(self) -> tuple[Argument, ...]:
-        """Returns the EVAL command. Unlike SCRIPT LOAD, it goes only to the server that lacks the script."""
+        """Returns the EVAL command, for a server that lacks the script. SCRIPT LOAD goes to all servers."""
         _, _, *rest = self.by_digest()
         return "EVAL", lua.script(self.script).source, *rest
 
@@ -44,8 +42,8 @@ class Claim(NamedTuple):
 # One piece of work. It yields a call or a claim, and is sent the reply or thrown Unavailable.
 # During a long computation it yields None wherever it may be paused.
 Steps = Generator[Call | Claim | None, Any, T]
-# Many pieces, as their caller sees them. It yields claims, and is sent those that were confirmed.
-# With no claims, it asks only that other requests get a turn.
+# A batch of `Steps` run together. It yields claims, and is sent those that were confirmed.
+# It yields an empty collection just to give other requests a turn.
 Work = Generator[Collection[Claim], Collection[Claim], T]
 
 

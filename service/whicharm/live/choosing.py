@@ -121,7 +121,7 @@ class Chooser:
         return [each if isinstance(each, Problem) else _answer(experiment, signer, each) for each in visitors]
 
     def _limit(self, experiment: Experiment, visitors: list[_Visitor]) -> list[tuple[bytes, _Visitor]]:
-        """Applies the rate limit. Returns each visitor who used up a trial, with their address."""
+        """Rules out visitors over the rate limit. Returns (address, visitor) for each one that it charged."""
         charged = []
         for visitor in visitors:
             address = visitor.visit.address
@@ -208,7 +208,7 @@ class Chooser:
                     proposal = assignment.encode()
                 statuses.append(_DEFERRED if visit.defers else _NEW_TRIAL)
                 visitor.assignment = assignment
-            # The variants for which this visit exposes its user's deferred decision. None stands for all.
+            # The visit exposes its user's deferred decision only if its variant is among these (None: any).
             exposable = None
             if visitor.hashes:
                 exposable = () if visit.defers else visit.offer.eligible
@@ -236,7 +236,7 @@ def _answer(experiment: Experiment, signer: Signer, visitor: _Visitor) -> Decisi
 
 
 def decision(experiment: Experiment, signer: Signer, served: Assignment | int, reason: Reason) -> Decision:
-    """Returns the answer to a visit. `served` is what was drawn, or a variant's id if nothing was."""
+    """Builds the answer to a visit. `served` is the assignment, or just a variant's id if none was drawn."""
     variants = experiment.definition.variants
     if isinstance(served, Assignment):
         drawn = served

@@ -1,7 +1,7 @@
 """Where Redis can fail over, finds out whether an event is safe: on every replica, or else in SQL.
 
-A script's entry in the stream is a claim, and the primary is asked to wait until its replicas have it.
-If they lag, a thread wakes the writer, which leaves a receipt in Redis for each claim that it has committed.
+A stream entry that must be safe before its caller is answered is a *claim*. WAIT confirms most claims.
+If replicas lag, a thread wakes the writer, which leaves a *receipt* in Redis for each claim that it commits.
 """
 
 import logging
@@ -68,7 +68,7 @@ class Confirmer:
         return f"{prefix}{self._random.getrandbits(63)}"
 
     def run_all(self, calls: Sequence[Call]) -> tuple[list[Any], Collection[int]]:
-        """Returns the calls' replies, and the shards whose claims the replicas confirmed in the same trip."""
+        """Runs the calls. Returns their replies, and the shards whose new claims all replicas now hold."""
         replication = self._replicas.of_shard[0]
         is_healthy = replication.promotable and replication.all_connected and not self._lagging_until
         if not (is_healthy and self._store.is_one_server) or all(call.logs_in is None for call in calls):
@@ -154,7 +154,7 @@ class Confirmer:
                 confirmation.has_woken_writer = True
 
     def _ask(self, server: str, by_shard: dict[int, list[Claim]]) -> dict[Claim, int]:
-        """Returns each claim's state. An event that all replicas hold counts as durable, like one in SQL."""
+        """Returns each claim's `ClaimState`. A claim that all replicas hold is safe, and counts as IN_SQL."""
         replication = self._replicas.of_shard[next(iter(by_shard))]
         will_wait = replication.all_connected and time.monotonic() > self._lagging_until.get(server, 0)
         asked = [(shard, page) for shard, claims in by_shard.items() for page in pages(claims)]
@@ -183,9 +183,9 @@ class Confirmer:
 
 
 def _is_safe(reply: list[Any] | Unavailable, replicated_from: bytes | None) -> bool:
-    """Returns whether the replicas hold all of a shard's stream, given the reply of `confirm.lua`.
+    """Returns whether the replicas hold a shard's whole stream, and the writer has checked their primary.
 
-    A new primary may lack events that SQL has. Until the writer has checked it, only SQL can confirm one.
+    `reply` is from `confirm.lua`, and `replicated_from` from `_run_and_wait`. A new primary may lack events.
     """
     return replicated_from is not None and not isinstance(reply, Unavailable) and reply[0] == replicated_from
 

@@ -18,7 +18,7 @@ LOADING = "it is being loaded from the history"
 
 
 class SqlDefinitions(Protocol):
-    """The experiments as SQL last had them."""
+    """A copy in memory of the experiments, as last read from SQL."""
 
     read_at: float  # on the monotonic clock: the copy has every change made before this time
 
@@ -46,7 +46,7 @@ class DefinitionCache:
                 self._fetched.pop(reference, None)
 
     def without_redis(self, reference: Reference) -> Experiment:
-        """Returns the cached experiment for a fallback, or raises the Problem to answer with."""
+        """Returns the cached experiment. If none, raises a Problem: unknown, or 503 if SQL's copy is old."""
         if experiment := self.latest(reference):
             return experiment
         raise _unknown(reference) if self._sql.is_current else _no_store()

@@ -1,4 +1,4 @@
-"""An epoch keeps the allocations that follow from one reading of the counts, until that is out of date."""
+"""An epoch: the allocations that a worker computes from one reading of the counts, and reuses for a while."""
 
 from array import array
 from bisect import bisect
@@ -31,7 +31,7 @@ Pick = tuple[int, int, float]  # a variant's id, the stratum, and the probabilit
 
 
 class Sampler:
-    """One allocation, ready to draw from. `strata` has the stratum of each of a variant's arms."""
+    """One allocation, ready to draw from. `strata[i]` is the stratum of column i of `allocation.arms`."""
 
     def __init__(self, allocation: Allocation, strata: Sequence[int], roster: Roster, random: Random) -> None:
         self.id = random.getrandbits(63)
@@ -59,7 +59,7 @@ class Epoch:
         now_ms: int,
         last: "Epoch | None",
     ) -> None:
-        """Starts an epoch from the fields of the experiment's hash of counts, for a batch of that size."""
+        """`fields` is the Redis hash `counts`, `batch` the number of visits, `last` the prior epoch."""
         trials = int(fields.get(b"trials", 0))
         self.experiment = experiment
         self._trials = trials
@@ -83,9 +83,9 @@ class Epoch:
         self._readings: list[Reading] = self._learner.timeline.readings
 
     def limits(self, now_ms: int, is_one_of_many: bool) -> tuple[int, bytes]:
-        """Returns the number of trials that ends the epoch, and the revision that it needs (empty for any).
+        """Returns the trial count at which the epoch ends, and the revision that it needs (empty for any).
 
-        An old epoch ends at a new revision. One more trial ends it too, unless the worker has many epochs.
+        After `MAX_AGE_MS`, a new revision ends it. So does any new trial, unless the worker has many epochs.
         """
         if abs(now_ms - self._born_ms) < MAX_AGE_MS:
             return self._ends_at_trials, b""

@@ -1,7 +1,7 @@
-"""The way to Redis that decisions, rewards, exposures and links share.
+"""The code that /choose, /reward, /expose and /identify share to call their Lua scripts.
 
-It splits a batch by experiment, retries a part whose definition has changed, and runs the scripts that begin
-with `_visitors.lua`.
+It splits a batch by experiment, retries a group whose definition has changed, and supplies the keys and
+arguments of `_visitors.lua`, with which each of those scripts begins.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -49,9 +49,9 @@ class Gateway:
         most: int = MAX_BATCH,
         split_by: Callable[[Item], Hashable] | None = None,
     ) -> Work[list[Answer | Problem]]:
-        """Groups the items by experiment, has `answer` answer each group, and returns the answers in order.
+        """Calls `answer` on each experiment's items, or `if_unavailable` if Redis fails. Keeps their order.
 
-        A group has at most `most` items, which all give the same value of `split_by`.
+        One call gets at most `most` items, which all give the same value of `split_by`.
         """
         answers: list[Any] = list(items)
         groups: list[tuple[Reference, dict[int, Item]]] = []
@@ -90,7 +90,7 @@ class Gateway:
     def run(
         self, script: str, experiment: Experiment, arguments: dict[str, Argument], items: Sequence[Argument]
     ) -> Steps[list[Any]]:
-        """Runs a script with a new token and the time, waits for its claim, and returns its other results."""
+        """Runs a script and waits for its claim to be confirmed. Returns the reply less status and claim."""
         if "now_ms" not in arguments:
             arguments["now_ms"] = self.clock()
         arguments["token"] = self.confirmer.token(experiment.shard)
@@ -132,12 +132,12 @@ def drop_deferred(store: Store, experiment: Experiment, now_ms: int, deferred: S
 
 
 def listed(variants: Iterable[int]) -> str:
-    """Returns variant ids as the text that `is_listed` searches in Lua."""
+    """Formats variant ids as " 1 4 ", for `is_listed` in `_visitors.lua`."""
     return f" {' '.join(map(str, variants))} "
 
 
 def visitors_event(experiment: Experiment, people: Sequence[Person]) -> bytes:
-    """Encodes a `Visitors` event with each item's ids, which SQL needs if an item can link or defer."""
+    """Encodes a `Visitors` event with the people's raw ids, which SQL needs to store links and deferrals."""
     ids = [(person.user_id, person.device_id) for person in people]
     return events.encode(events.Visitors(experiment.id, ids, experiment.disabled))
 

@@ -26,7 +26,7 @@ _FIELD = struct.Struct(">cHB")  # a Count, a variant's id and a stratum
 
 @unique
 class Count(bytes, Enum):
-    """The first byte of a field in the hash `counts`. The members are in the order of `Counts`."""
+    """The first byte of a field's name in the Redis hash `counts`. Ordered like the fields of `Counts`."""
 
     TRIALS = b"T"
     REWARDED = b"R"
@@ -36,7 +36,7 @@ class Count(bytes, Enum):
 
 @unique
 class HeldBy(bytes, Enum):
-    """Whether an id holds a deferred decision as its user, or as a device that is linked to its user."""
+    """Whether the id under which a deferred decision is stored is its user's, or a linked device's."""
 
     USER = b"u"
     DEVICE = b"v"
@@ -52,7 +52,7 @@ class ShardKeys(NamedTuple):
 
 
 class ExperimentKeys(NamedTuple):
-    counts: bytes  # hash: trials, advice (the evidence snapshot), model, revision, and each `_FIELD`
+    counts: bytes  # hash: trials, advice (the snapshot), model, revision, and each `_FIELD`
     users: bytes  # hash: user hash to assignment
     marks: bytes  # sorted set: a `mark_owner` and any event id's hash, by when they may be forgotten
     sums: bytes  # hash: `mark_owner` to the sum of its rewards, and with REWARD_COUNT_SUFFIX to their number
@@ -87,7 +87,7 @@ def tombstone(experiment_id: int) -> bytes:
 
 
 def mark_owner(nonce: int, metric: int) -> bytes:
-    """Returns the bytes that identify one trial's rewards for one metric, in `marks` and `sums`."""
+    """Returns the prefix of a trial's entries in `marks` and `sums`. `metric` is the metric's position."""
     return nonce.to_bytes(8) + (bytes([metric]) if metric else b"")
 
 
@@ -106,7 +106,7 @@ def decode_counts(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
 
 
 def encode_counts(experiment: Experiment, counts: Counts) -> list[bytes]:
-    """Returns the fields of the hash `counts` that are not zero, each followed by its value."""
+    """Returns the nonzero counts and the total of trials as [field, value, ...], for the hash `counts`."""
     words = [b"trials", b"%d" % counts.trials.sum()]
     for count, array in zip(Count, counts, strict=True):
         for stratum, slot in np.argwhere(array):

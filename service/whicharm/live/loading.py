@@ -20,11 +20,11 @@ Stage = Literal["rewards", "users", "links", "draws", "counts"]
 
 
 class Load(Struct, frozen=True, array_like=True):
-    """How far the loading of an experiment has come. Redis keeps it, so that any node can go on."""
+    """The progress of copying an experiment's state to Redis. Kept in Redis, so that any node can resume."""
 
     generation: int
     stage: Stage
-    after: tuple[int, int]  # the last trial loaded in this stage
+    after: tuple[int, int]  # the position of the last trial loaded in this stage
     # None in a full reload, during which the experiment does not serve. After a widening it serves, but
     # trials decided up to this time (whose old window had closed) take no reward until their marks load.
     reopened_ms: int | None
@@ -32,7 +32,7 @@ class Load(Struct, frozen=True, array_like=True):
 
 
 class Page(Struct):
-    """Part of an experiment's state. A field has items for the Redis key of its name. Sets ignore values."""
+    """Entries to add to the Redis keys of these names (see `ExperimentKeys`). Sets ignore the values."""
 
     users: dict[bytes, bytes] = {}
     marks: dict[bytes, int] = {}
@@ -72,7 +72,7 @@ def begin(store: Store, experiment: Experiment, before: Load | None, after: Load
 
 
 def add(store: Store, experiment: Experiment, before: Load | None, after: Load | None, page: Page) -> None:
-    """Loads the page, and then advances the load from `before` to `after`."""
+    """Writes the page to Redis, and then advances the load from `before` to `after` (None for no load)."""
     for part, items in msgspec.structs.asdict(page).items():
         for words in pages(list(chain.from_iterable(items.items()))):
             _step(store, "load", experiment, before, before, {"part": part}, words)
@@ -96,7 +96,7 @@ def set_model(store: Store, experiment: Experiment, model: FittedModel | None) -
 
 
 def correct(store: Store, experiment: Experiment, held: Counts, wanted: Counts) -> None:
-    """Adds `wanted - held` to the counts. Overwriting them would lose what Redis counted meanwhile."""
+    """Moves Redis's counts from `held` to `wanted` by increments, so that concurrent counting is kept."""
     difference = Counts(*np.subtract(wanted, held))
     for words in pages(keys.encode_counts(experiment, difference)):
         store.run("correct", (keys.of_experiment(experiment.id).counts,), {}, words)
@@ -115,7 +115,7 @@ def _step(
     arguments: dict[str, Argument],
     items: Sequence[Argument] = (),
 ) -> None:
-    """Runs a script that advances the load from `before` to `after`, unless Redis has lost part of it."""
+    """Runs a script that sets the load's progress to `after`. Raises Unavailable unless it was `before`."""
     unmarked = ""
     if after and after.stage == "rewards" and after.reopened_ms is not None:
         marked_through_ms, _ = after.after

@@ -40,7 +40,7 @@ class Reply(bytes, Enum):
 
 @unique
 class Had(IntEnum):
-    """What a visit's user had before the visit."""
+    """Which decision, if any, a user already had when `choose.lua` looked them up."""
 
     NOTHING = ord("n")
     TRIAL = ord("t")
@@ -50,7 +50,7 @@ class Had(IntEnum):
 
 @unique
 class ClaimState(IntEnum):
-    """Where a claimed event is."""
+    """Where `confirm.lua` found a claim's event."""
 
     IN_STREAM = ord("e")
     IN_SQL = ord("s")
@@ -94,12 +94,12 @@ def _string(value: bytes) -> str:
 
 
 def _members(enum: type[Enum]) -> dict[str, str]:
-    """Returns an enum's members as Lua strings. An integer stands for one byte."""
+    """Returns an enum's values as Lua string literals, by name. An integer becomes a one-byte string."""
     return {each.name: _string(bytes([each]) if isinstance(each, int) else each.value) for each in enum}
 
 
 def _span(first: str, last: str) -> str:
-    """Returns where some fields lie in an assignment's bytes, as the two arguments of Lua's `string.sub`."""
+    """Returns "start, end" for Lua's `string.sub`: an encoded assignment's fields `first` through `last`."""
     start = layout_through(first).size - struct.calcsize(f">{LAYOUT[first]}")
     return f"{start + 1}, {layout_through(last).size}"
 

@@ -1,4 +1,4 @@
-"""Limits the new trials that one address starts in one experiment, each minute and in each worker."""
+"""Limits how many trials an IP address may start in an experiment each minute. Each worker counts alone."""
 
 import secrets
 from array import array

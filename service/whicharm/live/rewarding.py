@@ -38,10 +38,10 @@ _NOBODY = Person(None)
 
 
 class _Credit(Struct, frozen=True, gc=False):
-    """A reward, with the decision that it names or else the user whose trial gets it."""
+    """A reward request and its target: the assignment in its decision id, or else a person to look up."""
 
     request: RewardRequest
-    assignment: Assignment | None = None  # None also if the decision that it names drew no variant
+    assignment: Assignment | None = None  # None also if its decision drew no variant
     person: Person = _NOBODY
     hashes: bytes = b""
 
@@ -100,7 +100,7 @@ class Rewarder:
         return answers
 
     def _addressed(self, request: RewardRequest) -> _Item | _Credit:
-        """Returns a reward with its experiment's name or id, or alone if it is for all the user's trials."""
+        """Returns (experiment's name or id, credit), or a bare credit if the request names no experiment."""
         try:
             has_ids = request.user_id is not None or request.anonymous_id is not None
             if request.decision_id is not None and request.experiment is None and not has_ids:
@@ -117,9 +117,9 @@ class Rewarder:
     def _spread(
         self, items: Sequence[_Item | _Credit], has_metric: Callable[[Experiment], bool]
     ) -> Work[list[dict[str, _Item]]]:
-        """Copies each reward that names no experiment to every experiment that has its user and metric.
+        """Copies each bare credit to every experiment that has its metric and a trial of its user.
 
-        Returns a dict for each item, of its copies by experiment. Any other item's dict holds just itself.
+        Returns each item's copies by experiment name. The key "" holds any other item, or a Problem.
         """
         copies: list[dict[str, _Item]] = [{} if isinstance(item, _Credit) else {"": item} for item in items]
         credits = [(item, own) for item, own in zip(items, copies, strict=True) if isinstance(item, _Credit)]
@@ -225,7 +225,7 @@ def _metric(experiment: Experiment, name: str | None, is_public: bool) -> Metric
 
 
 def _combined(answers: dict[str, _Answer]) -> _Answer:
-    """Combines the answers of the experiments that one reward went to, given by their names."""
+    """Merges one reward's answers, keyed by experiment name, into a single answer. Any 5xx Problem wins."""
     results = []
     for name, answer in answers.items():
         if isinstance(answer, Outcome):
@@ -257,7 +257,7 @@ def _amount(metric: Metric, request: RewardRequest) -> float:
 
 
 def _preference(experiment: Experiment, request: RewardRequest) -> tuple[float | None, int | None]:
-    """Reads a duel's answer. Returns the amount of a tie and None, or None and the preferred variant's id."""
+    """Reads a duel's answer as (amount, preferred variant's id): `(TIE, None)` or `(None, id)`."""
     if request.reward is not UNSET:
         raise invalid("reward", "does not apply to a duel. Send `preferred`, or `tie`.")
     if (request.preferred is not None) == request.tie:
@@ -278,7 +278,7 @@ def _event_id(metric: Metric, request: RewardRequest) -> str:
 
 
 def _occurred_by_ms(request: RewardRequest) -> Argument:
-    """Returns the latest time at which the reward can have occurred, or no bytes if the request gives none.
+    """Returns the latest time at which the reward can have occurred, or b"" if it has no `occurred_at`.
 
     A time in whole seconds may have been truncated, so it stands for the end of that second.
     """

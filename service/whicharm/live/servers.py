@@ -15,7 +15,7 @@ _REMEMBERED_SECONDS = 3600
 
 
 def inspect(store: Store) -> tuple[list[str], list[str]]:
-    """Returns the faults in the primaries' settings, which stop `serve` from starting, and the warnings."""
+    """Checks each primary's settings. Returns (faults, warnings); a fault stops `serve` from starting."""
     faults, warnings = set(), set()
     for info in store.on_each_primary(_ask):
         if (policy := info.get("maxmemory_policy")) is None:

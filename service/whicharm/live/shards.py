@@ -21,7 +21,7 @@ _TOMBSTONE_SECONDS = 86_400
 
 
 class Status(NamedTuple):
-    """What Redis records of a shard. Each text is empty if Redis has none."""
+    """A shard's state in Redis. A string field is empty if Redis has no value for it."""
 
     installation: str
     format: str
@@ -49,7 +49,7 @@ class Shard:
         return Status(installation, format, cursor, revision, backlog)
 
     def is_foreign(self, status: Status) -> bool:
-        """Returns whether the shard, which has this status, belongs to another database."""
+        """Returns whether the status shows that the shard belongs to another SQL database."""
         return status.installation not in ("", self._installation.id)
 
     def lag_ms(self, now_ms: int) -> int:
@@ -66,7 +66,7 @@ class Shard:
         )
 
     def erase(self, experiment_ids: list[int], hashes: dict[str, bytes]) -> None:
-        """Forgets some user ids, given with their hashes, and logs an event that has SQL do the same."""
+        """Removes users from these experiments, and logs an `Erasure` for SQL. `hashes` is by user id."""
         own_keys = map(keys.of_experiment, experiment_ids)
         users = [key for own in own_keys for key in (own.users, own.devices, own.draws, own.draw_order)]
         event = events.encode(events.Erasure(list(hashes)))
@@ -83,7 +83,7 @@ class Shard:
     def advance(self, cursor: str, *, or_close: bool) -> str:
         """Trims the stream through the cursor, which SQL has committed, and returns the shard's revision.
 
-        `or_close` needs the SQL lock. It closes the shard for a reload if Redis has never seen the cursor.
+        If Redis never saw the cursor, returns "", and `or_close` (under the SQL lock only) closes the shard.
         """
         script_keys = self.keys.status, self.keys.stamps, self.keys.events, self.keys.loads
         # Asked first, so that a failover in between leaves the new primary unchecked.
@@ -98,7 +98,7 @@ class Shard:
         return revision.decode()
 
     def read(self, max_bytes: int, cursor: str, through: bytes) -> tuple[list[Entry], bool]:
-        """Returns about `max_bytes` of entries after the cursor, and whether none is left up to `through`."""
+        """Returns about `max_bytes` of entries after `cursor`, and whether none is left up to `through`."""
         entries: list[Entry] = []
         while max_bytes > 0:
             arguments: dict[str, Argument] = {
@@ -134,7 +134,7 @@ class Shard:
         return {int(field): msgspec.msgpack.decode(load, type=Load) for field, load in loads.items()}
 
     def never_served(self, experiments: dict[str, int]) -> set[int]:
-        """Returns the ids of the given experiments that Redis has never served. These have no events."""
+        """Takes experiment ids by name. Returns the ids that Redis never served, which have no events."""
         if not self.store.command("HEXISTS", self.keys.status, "ready"):
             return set()
         return {experiments[name] for name in experiments.keys() - self.stamps().keys()}

@@ -60,7 +60,7 @@ class CircuitBreaker:
         return time.monotonic() - self._failed_at < _LATELY_SECONDS
 
     def call(self, send: Callable[[], T], server: Callable[[], str], probe: Callable[[], object]) -> T:
-        """Sends a command, unless its server is known to be down. Every failure becomes Unavailable."""
+        """Runs `send`, or raises Unavailable. A slow failure shuts off `server()` until `probe` works."""
         if self._reasons and (reason := self._reasons.get(server())):
             raise Unavailable(reason)
         started = time.monotonic()
@@ -118,7 +118,7 @@ class Store:
         return self.command(*call.in_full())
 
     def run_all(self, calls: Sequence[Call]) -> list[Any]:
-        """Returns each call's reply, or an Unavailable. Outside a Cluster they share one trip and fsync."""
+        """Returns each call's reply, or an Unavailable. Except in a Cluster, the calls are pipelined."""
         if not calls or not self.is_one_server:
             return [self._attempt(call) for call in calls]
         return self.run_and_wait(calls, 0, 0).replies
@@ -147,7 +147,7 @@ class Store:
 
     @property
     def is_one_server(self) -> bool:
-        """Whether calls can be pipelined. A Cluster's go singly, so that its client follows moved slots."""
+        """Whether a non-Cluster client exists. Cluster calls are not pipelined, to follow moved slots."""
         return isinstance(self._client, Redis)
 
     def server_of(self, key: Argument) -> str:
@@ -257,5 +257,5 @@ def _key(words: Sequence[Argument]) -> Argument:
 
 
 def _why(error: Exception) -> str:
-    """Returns the start of an error's text. The rest can quote the command, and so a user id."""
+    """Returns only the start of an error's text, since the rest may quote a command that holds a user id."""
     return str(error).partition("\n")[0][:200].rstrip(".")

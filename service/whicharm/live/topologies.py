@@ -133,7 +133,7 @@ def _through_sentinels(address: Address, options: dict[str, Any]) -> Any:
 
 
 def _follow(primary: Callable[[], Any]) -> None:
-    """Polls the sentinels for a failover, since a demoted primary briefly takes writes that it will lose."""
+    """Polls the sentinels while the weakly referenced client lives: a demoted primary takes doomed writes."""
     while (current := primary()) is not None:
         with suppress(RedisError):
             current.connection_pool.get_master_address()

@@ -32,7 +32,7 @@ class _OldErasure(Struct, array_like=True, tag=3):
 
 
 def upgrade(shard: Shard) -> None:
-    """Converts the shard's definitions, if they may be in an earlier format. Nodes may do so at once."""
+    """Converts the shard's definitions from any earlier format. Several nodes may run this concurrently."""
     status = shard.peek()
     if status.format not in ("", *OLD_FORMATS) or shard.is_foreign(status):
         return
@@ -66,7 +66,7 @@ def decode_event(encoded: bytes) -> events.Event:
 
 
 def _with_public(record: bytes) -> bytes | None:
-    """Gives `public: true` to an experiment from before that field. Returns None for any other experiment."""
+    """Returns an experiment's JSON with `public: true` added, or None if `public` is already set."""
     experiment = msgspec.json.decode(record, type=dict[str, Raw])
     definition = msgspec.json.decode(experiment["definition"], type=dict[str, Raw])
     if msgspec.json.decode(definition.get("public", b"null")) is not None:

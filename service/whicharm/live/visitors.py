@@ -1,4 +1,4 @@
-"""Answers /expose and /identify, which change who has which decision without drawing a variant."""
+"""Answers /expose, which turns deferred decisions into trials, and /identify, which links devices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class VisitorUpdater:
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
 
     def identify(self, requests: Sequence[IdentifyRequest]) -> Work[list[Identified | Problem]]:
-        """Links each device to its account, wherever either has a trial or a deferred decision."""
+        """Links each device to its account in all experiments where either has a decision, even deferred."""
         answers: list[Identified | Problem] = []
         people: list[tuple[int, Person]] = []  # each with its request's place
         for place, request in enumerate(requests):
@@ -90,7 +90,7 @@ class VisitorUpdater:
 def _without_redis(
     experiment: Experiment, assignment: Assignment | None, is_public: bool
 ) -> Outcome | Problem | None:
-    """Returns the answer to an exposure if the decision id alone settles it, and None if Redis must."""
+    """Returns the answer to an exposure if the decision id alone settles it, or None if Redis must decide."""
     if is_public and not experiment.definition.public:
         return unknown_decision()
     if assignment is None:

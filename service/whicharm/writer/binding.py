@@ -64,7 +64,7 @@ class StoreBinding:
             write_heartbeat(connection, beat_at_ms=None)
 
     def _claim(self) -> int | None:
-        """Binds this Redis and returns None, or returns the time of another Redis's recent heartbeat."""
+        """Returns the time of another Redis's recent heartbeat, or else binds this one and returns None."""
         with self.database.writing() as connection:
             (redis_id, beat_at_ms), mine = lock_heartbeat(connection), self._redis_id()
             if redis_id != mine and abs(self.clock() - (beat_at_ms or 0)) < _SILENCE_MS:

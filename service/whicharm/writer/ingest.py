@@ -32,7 +32,7 @@ class Intake:
     misfitting: set[int] = field(default_factory=set)  # these need a reload
 
     def take(self, through: bytes = b"+") -> bool:
-        """Stores the next entries, and returns whether none is left up to `through`."""
+        """Stores the next batch of entries up to the stream id `through`. Returns True if none is left."""
         entries, drained = self.shard.read(_BYTES_AT_ONCE, self.cursor, through)
         if entries:
             self._ingest(entries)
@@ -85,7 +85,7 @@ class Intake:
                 self.overcounted.add(experiment_id)
 
     def _dead_letter(self, entry: events.Entry, reason: str) -> None:
-        """Sets an entry aside: row by row if it can be read, so that an erasure finds its users."""
+        """Stores an entry as dead letters: row by row if it decodes, so that an erasure finds its users."""
         rows = Rows()
         try:
             if isinstance(event := decode_event(entry.event), events.Trials | events.Rewards):

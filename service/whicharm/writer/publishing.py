@@ -64,9 +64,9 @@ class Publisher:
                         self._resting.remove(experiment_id)
 
     def reconcile(self, intake: Intake) -> bool:
-        """Mends experiments in which Redis counted rows that SQL refused. Returns whether it suspended any.
+        """Repairs experiments in which Redis counted rows that SQL refused. Returns whether it suspended any.
 
-        Each has its counts in Redis corrected or, if the rows did not fit, is suspended until it is reloaded.
+        An experiment with misfits (see `storing.py`) is suspended for a reload. Others get corrected counts.
         """
         before = len(self.unserved)
         while ids := intake.misfitting or intake.overcounted:
@@ -115,7 +115,7 @@ class Publisher:
         self._publish(experiment, after)
 
     def _widening(self, old: Experiment, experiment: Experiment, unfinished: Load | None) -> Load:
-        """Plans a load of the reward marks of trials that a wider window reopens, merging in `unfinished`."""
+        """Plans a load of reward marks for trials that a wider window reopens. Includes `unfinished`."""
         reopened_ms = (unfinished and unfinished.reopened_ms) or 0
         widened = set(unfinished.widened if unfinished else ())
         for before, metric in zip(old.metrics, experiment.metrics, strict=False):
@@ -175,7 +175,7 @@ class Publisher:
                 ]
                 for reward in counted:
                     page.marks[owner + event_hash(reward.event_id)] = decided_at_ms + metric.mark_ms
-                # A trial that went on taking rewards has a sum in Redis that may be ahead of the history's.
+                # Skip the sum of a trial whose window never closed: Redis's may be ahead of SQL's.
                 is_held = load.reopened_ms is None or decided_at_ms <= load.reopened_ms
                 if metric.adds_up and counted and is_held:
                     page.sums[owner] = sum(reward.reward for reward in counted)
@@ -211,7 +211,7 @@ class Publisher:
         return page, replace(load, stage=_NEXT_STAGES[load.stage], after=START)
 
     def _settle(self, experiment: Experiment, load: Load, intake: Intake) -> None:
-        """Sets a widened experiment's counts in Redis to SQL's, and ends the load if the recount is over."""
+        """After a window is widened, sets Redis's counts to SQL's. Ends the load once SQL has recounted."""
         is_over = load.stage == "counts" and not progress.read_recounts(self.connection, experiment)
         self._correct(experiment, intake)
         if is_over:

@@ -48,13 +48,13 @@ _MISFIT = "it does not fit the stored definition"
 class _MetricRewards:
     rows: list[Reward] = field(default_factory=list)
     counted: list[Reward] = field(default_factory=list)  # the rows that Redis counted; the rest are late
-    earlier: dict[Position, Tally] = field(default_factory=dict)  # what their trials had in SQL before
+    earlier: dict[Position, Tally] = field(default_factory=dict)  # the rewards that SQL already had, by trial
     new: list[Reward] = field(default_factory=list)  # the rows that SQL accepted
 
 
 @dataclass
 class Rows:
-    """What a run of events holds for one experiment."""
+    """One experiment's SQL rows and health counts, collected from consecutive events."""
 
     allocations: dict[int, bytes] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
@@ -120,10 +120,10 @@ class Rows:
                     rewards.counted.append(reward)
 
     def add_exposed_trials(self, connection: Connection, experiment: Experiment) -> None:
-        """Adds the trials that were exposed, with their allocations.
+        """Adds the deferred decisions that were exposed to `trials`, and their allocations to `allocations`.
 
-        An allocation can have been lost with Redis or in a restore. Its trial is then stored as if no other
-        variant had been on offer, so that the trial counts but affects no comparison.
+        If a Redis failure or a restore lost a trial's allocation, the trial is stored as if no other
+        variant had been on offer, so that it counts but affects no comparison.
         """
         if not self.changes.of_deferred:
             return
@@ -163,7 +163,7 @@ class Rows:
         return fitting
 
     def fitting_links(self, connection: Connection, experiment: Experiment, new: list[Trial]) -> list[Link]:
-        """Returns the links whose trial is stored. An erasure could not find a link that has no trial."""
+        """Returns the links whose trial is in `new` or in SQL. An erasure could not find the others."""
         if not self.changes.links:
             return []
         earlier = {link.position for link in self.changes.links} - {each.position for each in new}
@@ -174,7 +174,7 @@ class Rows:
     def fitting_rewards(
         self, connection: Connection, experiment: Experiment, position: int, rollups: Rollups
     ) -> list[Reward]:
-        """Dead-letters a metric's rewards that do not fit the definition, and returns those to store."""
+        """Returns the rewards to store for the metric at `position`, and dead-letters the misfits."""
         rewards = self.rewards[position]
         metric = experiment.metrics[position] if position < len(experiment.metrics) else None
         if metric:
@@ -200,7 +200,7 @@ class Rows:
     def roll_up(
         self, connection: Connection, experiment: Experiment, new: list[Trial], rollups: Rollups
     ) -> None:
-        """Adds the new trials and rewards to the rollups, and the health checks' counts to the progress."""
+        """Adds the inserted trials (`new`) and rewards to the rollups, and updates the health counts."""
         rollups.add_draws(experiment, self.changes.holders)
         own_contexts = self._store_contexts(connection, experiment, new)
         if new:
@@ -228,7 +228,7 @@ class Rows:
     def _store_contexts(
         self, connection: Connection, experiment: Experiment, new: list[Trial]
     ) -> dict[Position, Context]:
-        """Stores the contexts of new trials and deferred decisions. Returns them by position."""
+        """Stores the events' contexts. Returns them by position, plus any stored ones of `new` trials."""
         if not (self.contexts or (self.changes.of_deferred and experiment.definition.features)):
             return {}
         positions = {trial.position for trial in new}

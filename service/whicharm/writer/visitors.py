@@ -22,14 +22,14 @@ class _DeferredChange(NamedTuple):
 
 @dataclass
 class VisitorChanges:
-    """The changes in a run of `Visitors` events, as rows to store. Call `add` for each, and then `replay`."""
+    """Turns consecutive `Visitors` events into rows to store. Call `add` for each event, then `replay`."""
 
     of_deferred: list[_DeferredChange] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     owners: list[tuple[Position, str]] = field(default_factory=list)
     exposed: list[Trial] = field(default_factory=list)
-    # For an exposed trial, the variants that could not have been exposed then, if any.
+    # For an exposed trial, the variants that were disabled at its exposure, if any.
     disabled: dict[Position, tuple[int, ...]] = field(default_factory=dict)
     exposed_by_reward: int = 0
     dropped: list[Position] = field(default_factory=list)
@@ -49,7 +49,7 @@ class VisitorChanges:
                 self.of_deferred.append(_DeferredChange(change, assignment, joiner, event.disabled))
 
     def replay(self, connection: Connection, experiment: Experiment) -> None:
-        """Applies the changes to deferred decisions in order, starting from the stored holders."""
+        """Applies `of_deferred` to the holders it takes out of SQL. Fills `holders`, `exposed` and so on."""
         changed = {each.deferred.position for each in self.of_deferred}
         new = {each.deferred.position for each in self.of_deferred if each.change == Change.NEW_DEFERRED}
         held: defaultdict[Position, dict[str, Holder]] = defaultdict(dict)

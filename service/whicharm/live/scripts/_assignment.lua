@@ -1,4 +1,4 @@
--- Reads the bytes of an assignment. The layout, and so each Span, comes from `Assignment` in model/trial.py.
+-- Reads the bytes of an assignment. Each Span comes from model/trial.py. A cell is a variant's id and a stratum.
 local function cell_of(assignment) return string.sub(assignment, Span.CELL) end
 local function nonce_of(assignment) return string.sub(assignment, Span.NONCE) end
 local function position_of(assignment) return string.sub(assignment, Span.POSITION) end

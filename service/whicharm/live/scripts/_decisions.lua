@@ -1,7 +1,7 @@
--- Part of _visitors.lua: finds a user's decision, links a device to an account, and exposes. Each Change is noted.
+-- Part of _visitors.lua: finds a user's decision, links a device to an account, and exposes deferred decisions.
 --include _deferred
 
--- `place` is that of the item, from 0, whose user or device the change concerns.
+-- Records a Change for SQL to mirror. `place` is the index, from 0, of the item whose user or device it concerns.
 local function note_change(change, assignment, place)
   local place_bytes = string.char(math.floor((place or 0) / 256), (place or 0) % 256)
   changes[#changes + 1] = change .. place_bytes .. assignment .. string.rep('\0', Size.DEFERRED - #assignment)
@@ -76,7 +76,7 @@ local function find_and_link(place, ids)
   return trial, deferred, device
 end
 
--- Makes a deferred decision a trial, once, and notes that as `change`. Returns a RewardStatus.
+-- Turns a deferred decision into a trial, at most once, and records `change` for SQL. Returns a RewardStatus.
 local function expose(deferred, change)
   if redis.call('SISMEMBER', exposed, nonce_of(deferred)) == 1 then return RewardStatus.DUPLICATE end
   local variant, rival = variants_of(deferred, rivals)

@@ -1,4 +1,4 @@
--- The start of load.lua and publish.lua. Unless Redis has the load's progress as `before`, it has lost part of the
+-- The start of load.lua and publish.lua. If the stored progress is not `before`, Redis has lost part of the
 -- load, and the script returns 0. Otherwise the script ends with `move_on`, and returns 1.
 local status, stamps, experiments, loads, counts, users, marks, sums, devices, exposed, draws, draw_order = unpack(KEYS)
 -- `before` and `after` are each a `Load`, or '' for none. reward.lua describes `unmarked`.

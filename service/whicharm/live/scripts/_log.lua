@@ -8,7 +8,7 @@ local function log(events, token, event, note)
   return is_claim(token) and id .. ' ' .. token or ''
 end
 
--- Returns a claim for an answer that relies on earlier events, or '' if Redis cannot fail over.
+-- Logs a marker, whose confirmation also covers all earlier events. Returns its cursor, or '' if no claim is needed.
 local function claim_earlier_events(events, token)
   return is_claim(token) and log(events, token, Text.MARKER, '') or ''
 end

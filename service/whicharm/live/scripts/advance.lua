@@ -15,7 +15,7 @@ if format and format ~= Text.FORMAT then return redis.error_reply('FORMAT it hol
 local function time_in(a_cursor) return tonumber(string.match(a_cursor or '', '^%d+')) or 0 end
 
 -- Cleans the stream of a new primary that lags SQL. Entries that SQL has would undo an erasure if they were stored
--- again. The later claims rest on what this primary lacks, and no caller has been told that they count.
+-- again. Later claims may depend on events that this primary lacks, and were never confirmed to a caller.
 local function drop_stored_and_unconfirmed()
   redis.call('XTRIM', events, 'MINID', id_in(sql_cursor))
   for _, entry in ipairs(redis.call('XRANGE', events, '-', '+')) do

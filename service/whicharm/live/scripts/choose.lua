@@ -1,5 +1,5 @@
 -- Counts the trials of one experiment's batch, and logs them. A user who has a decision keeps it.
--- Reply: also {Reply.STALE, '', the hash `counts`} if the worker's epoch has ended;
+-- Reply: as in _visitors.lua, or {Reply.STALE, '', the hash `counts`} if the worker's epoch has ended;
 --        after Reply.OK and the claim, a Had for each visit, and the earlier assignment of each that had one
 --include _visitors
 -- The epoch ends at this many trials; or sooner, if `revision` is given and a reward, snapshot or model has raised it.
@@ -16,7 +16,7 @@ if ends_at_trials then
 end
 
 -- Returns a Had and the user's earlier assignment. A user who had none is given the proposal, if there is one.
--- `exposable` lists the variants whose deferred decision this visit exposes, as ' 0 2 '. It is '' for all.
+-- The user's deferred decision is exposed only if its variant is listed in `exposable`, as ' 0 2 ' ('' for any).
 local function visit(place, ids, status, proposal, exposable)
   local trial, deferred, device = decisions().find_and_link(place, ids)
   if trial then return Had.TRIAL, trial end

@@ -1,5 +1,5 @@
 -- Returns the state of each claim. A WAIT on the same connection then covers those that are in the stream.
--- With no items, it is asked about the claims that this connection has just made.
+-- With no items it only names the checked primary, for claims that this connection has just made.
 -- Reply: the replication id of the last primary that the writer found in step with SQL, or nil;
 --        and a ClaimState for each claim
 --include _entries

@@ -2,5 +2,5 @@
 local status, events = unpack(KEYS)
 local installation, format, cursor, revision =
   unpack(redis.call('HMGET', status, 'installation', 'format', 'cursor', 'revision'))
-if format ~= Text.FORMAT then revision = '' end -- which makes the writer take a step, and so upgrade the shard
+if format ~= Text.FORMAT then revision = '' end -- so that the writer visits the shard, and upgrades it
 return {installation or '', format or '', cursor or '', revision or '', redis.call('XLEN', events)}

@@ -1,7 +1,7 @@
 -- Looks up users in some experiments of a shard, and enrols them in none.
 -- KEYS: status, stamps, events, then the hashes to look in: each experiment's `users`, and maybe its `draws`
 -- Reply: {Reply.STALE, the revision or '', stamps}; or {Reply.OK, a claim or '', {{user, hash, assignment}}},
---        which gives each user and hash by its place from 0
+--        where `user` is an index into the items and `hash` into the hashes, both from 0
 --include _log
 local status, stamps, events = unpack(KEYS, 1, 3)
 local first_hash = 4

@@ -7,7 +7,7 @@ local metric, since_ms, window_ms, mark_ms, worst, best = NUMBER_ARGUMENTS
 local adds_up = FLAG_ARGUMENTS
 local owner_suffix = metric == 0 and '' or string.char(metric) -- as in `keys.mark_owner`
 
--- While a widening is being loaded, `unmarked` has two times and then the positions of the widened metrics.
+-- While marks load after a window was widened, `unmarked` has two times and then the widened metrics' positions.
 -- Trials decided between those times may have rewards whose marks Redis does not have yet.
 local unmarked = redis.call('HGET', counts, 'unmarked')
 local function awaits_marks(decided_at_ms)
@@ -55,7 +55,7 @@ local function count_once(trial, decided_at_ms, amount, event_hash, is_by_user)
   return RewardStatus.COUNTED
 end
 
--- Returns the reward of a trial that has a rival, or nil and the RewardStatus that refuses the answer.
+-- Returns a duel's reward (1 if the variant beat its rival), or nil and the RewardStatus that refuses the answer.
 -- An answer names the variant that was preferred, or else is a tie and comes with its amount.
 local function judge_pair(trial, amount, preferred)
   local variant, rival = variants_of(trial, rivals)
@@ -120,7 +120,7 @@ for cell, added in pairs(added_by_cell) do
 end
 if next(added_by_cell) then redis.call('HINCRBY', counts, 'revision', '1') end
 if any_counted then
-  -- No mark goes while a widening is being loaded, which has yet to prolong it. The keys' expiry takes the last ones.
+  -- Keep all marks while a wider window loads, since it may prolong them. PEXPIRE clears them once rewards stop.
   if not unmarked then forget_old_marks(2 * #notes + 100) end
   redis.call('PEXPIRE', marks, longest_mark_ms)
   if adds_up then redis.call('PEXPIRE', sums, longest_mark_ms) end

@@ -1,4 +1,4 @@
--- Stores a changed evidence snapshot or context model, and raises the revision so that workers renew their epochs.
+-- Stores a changed snapshot or context model, and raises the revision so that workers renew their epochs.
 local counts = unpack(KEYS)
 local field, value = TEXT_ARGUMENTS
 if redis.call('EXISTS', counts) == 0 or (redis.call('HGET', counts, field) or '') == value then return end
