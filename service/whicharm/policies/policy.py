@@ -80,5 +80,8 @@ def epoch_length(trials: float) -> int:
 
 
 def promised_share(policy: Policy, min_share: float) -> float:
-    """Returns `min_share`, or infinity if the policy has its own floor. So 0 means that there is no floor."""
+    """Returns the least share of traffic that each variant is promised, or 0 if there is no floor.
+
+    That is `min_share`, unless the policy has a floor of its own. Infinity then stands for that floor.
+    """
     return math.inf if policy.kind.floor else min_share

@@ -94,7 +94,7 @@ def comparisons(results: MetricResults, leader: int) -> list[Comparison]:
 
 
 def _settled_message(experiment: Experiment, verdict: Verdict) -> str | None:
-    """Returns the verdict's message if there is a winner or nothing to judge yet, and otherwise None."""
+    """Returns the verdict's message if there is a winner, or if there cannot be one now. Otherwise None."""
     if verdict.winner is not None:
         caveat = " That is over all segments together; one of them may favour another."
         others = "variant" if experiment.roster.enabled.all() else "enabled variant"

@@ -74,7 +74,7 @@ def address(folder: Path) -> Iterator[str]:
 
 
 def start(supervisor: Supervisor, folder: Path, url: str) -> None:
-    """Starts Redis and waits until it answers. The caller must hold the data folder's lock."""
+    """Starts Redis, stopping any old one at `url`, and waits for it. The caller holds the folder's lock."""
     folder.mkdir(mode=0o700, exist_ok=True)
     # A `serve` that was killed leaves its Redis running, and two on one log would corrupt it.
     with Redis.from_url(url, socket_timeout=_STOP_SECONDS) as left_behind, suppress(RedisError):

@@ -86,7 +86,7 @@ def _check_that_rows_add_up(roles: ColumnRoles, trials: Column, outcome: Column)
 
 
 def _are_running_totals(rows: list[tuple[float, float]]) -> bool:
-    """Returns whether (trials, successes) rows look cumulative: monotonic, with trials at least doubling."""
+    """Returns whether (trials, successes) rows look cumulative, read from the top or from the bottom."""
     rows = rows if rows[0] < rows[-1] else rows[::-1]
     never_fall = all(one[0] <= other[0] and one[1] <= other[1] for one, other in pairwise(rows))
     return len(rows) > 2 and never_fall and rows[-1][0] >= 2 * rows[0][0]
