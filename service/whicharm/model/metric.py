@@ -42,7 +42,7 @@ class Metric:
     @cached_property
     def adds_up(self) -> bool:
         """Whether a trial takes many rewards, told apart by their event ids, and not just its first."""
-        return self.aggregate == "sum"
+        return self.aggregate != "first"
 
     @cached_property
     def span(self) -> float:

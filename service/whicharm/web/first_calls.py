@@ -44,7 +44,7 @@ def first_calls_of(definition: Definition) -> tuple[FirstCall, FirstCall]:
     choose = visitor | {field: value for field, value in about.items() if value}
     purpose, answer = _ANSWERS[definition.kind]
     reward = visitor | answer
-    if definition.aggregate == "sum":
+    if definition.aggregate != "first":
         reward["event_id"] = "order-1"
     if definition.reward_range != (0, 1):
         reward["reward"] = sum(definition.reward_range) / 2

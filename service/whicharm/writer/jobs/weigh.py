@@ -38,7 +38,10 @@ def weigh(turn: Turn) -> None:
 def snapshot_of(
     connection: Connection, experiment: Experiment, now_ms: int, cohorts: Cohorts | None = None
 ) -> Snapshot:
-    """Returns the learner's fit and the beaten variants. Reads the main metric's `cohorts` if not given."""
+    """Returns the learner's fit of the main metric, with the beaten variants if the goal is `decide`.
+
+    Reads that metric's `cohorts` from SQL if they are not given.
+    """
     if cohorts is None:
         (cohorts,) = read_cohorts(connection, experiment, progress.read(connection, experiment), now_ms, 1)
     config = LearnerConfig.of(experiment, experiment.metric)

@@ -50,7 +50,10 @@ class Source:
         return {name: self.table.header[place].strip() for name, place in self.places.items()}
 
     def chunks(self, extra: Mapping[str, int]) -> Iterator[Chunk]:
-        """Yields chunks of the columns in `places` and `extra`, plus a column of `variant` if it is set."""
+        """Yields the rows in chunks, with the columns in `places` and `extra`.
+
+        If `self.variant` is set, each chunk gains a column "variant" that repeats that name in every row.
+        """
         for chunk in self.table.chunks({**self.places, **extra}):
             if self.variant is not None:
                 chunk.columns["variant"] = [self.variant] * len(chunk.rows)
