@@ -16,7 +16,17 @@ from benchmarks.speed.isolation import bounds, long_work
 from benchmarks.speed.long_history import long_history
 from benchmarks.speed.overview import overview
 from benchmarks.speed.refits import refits
-from benchmarks.speed.rig import KEYS, Measured, alternate, baseline, processes, ratio, released_program
+from benchmarks.speed.rig import (
+    KEYS,
+    Measured,
+    alternate,
+    baseline,
+    on_uvicorn,
+    processes,
+    processor_seconds,
+    ratio,
+    released_program,
+)
 from benchmarks.speed.stalls import stalls
 from benchmarks.speed.step import step
 from tests.support.engines import Postgres, RedisNode, Sentinels
@@ -51,6 +61,28 @@ def released(folder):
     print(f"  to the empty view: {found['now'].rate / found['empty view'].rate:.2f} now,", end=" ")
     print(f"{found['released'].rate / found['empty view'].rate:.2f} released")
     ratio("/choose to the release's", found["now"].rate / found["released"].rate, at_least=0.9)
+
+
+def uvicorn(folder):
+    """Our own HTTP server is worth keeping only while uvicorn is over 15% slower."""
+    costs = {"ours": [], "uvicorn": []}
+    with service(folder) as ours, on_uvicorn(ours.server, folder / "uvicorn") as (url, workers):
+
+        def choose(name, url, workers):
+            before = processor_seconds(workers)
+            result = ours.choose("four", url=url)
+            costs[name].append((processor_seconds(workers) - before) / result.requests)
+            return result
+
+        found = alternate(
+            {
+                "ours": partial(choose, "ours", ours.server.url, processes(ours.server, "web server")),
+                "uvicorn": partial(choose, "uvicorn", url, workers),
+            }
+        )
+    for name, seconds in costs.items():
+        print(f"  {name}: {np.median(seconds) * 1e6:.0f} µs of the workers' processor time a request")
+    ratio("uvicorn to our server", found["uvicorn"].rate / found["ours"].rate, at_most=0.85)
 
 
 def callers(folder):
@@ -275,17 +307,17 @@ def resident_mib(pid):
 
 
 def writer_load(server, seconds=5):
-    stat = Path(f"/proc/{processes(server, 'history writer')[0]}/stat")
-    before = sum(map(int, stat.read_text().split()[13:15]))
+    writer = processes(server, "history writer")
+    before = processor_seconds(writer)
     time.sleep(seconds)
-    return (sum(map(int, stat.read_text().split()[13:15])) - before) / os.sysconf("SC_CLK_TCK") / seconds
+    return (processor_seconds(writer) - before) / seconds
 
 
 CASES = {
     each.__name__: each
     for each in (
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
-        *(long_history, refits, learning, overview, memory, bounds, stalls, long_work, step),
+        *(long_history, refits, learning, overview, memory, bounds, stalls, long_work, step, uvicorn),
     )
 }
 

@@ -17,13 +17,14 @@ from typing import NamedTuple
 import urllib3
 
 from tests.support.engines import RedisNode, free_port
-from tests.support.servers import descendants, wait_for
+from tests.support.servers import descendants, running, wait_for
 
 HERE = Path(__file__).parent
 CONNECTIONS = 32
 KEYS = {f"WHICHARM_{role}_KEYS": f"{role}-key-for-benchmarks" for role in ("ADMIN", "CLIENT", "PUBLIC")}
 PUBLIC_KEY = KEYS["WHICHARM_PUBLIC_KEYS"]
 RELEASE = "0573b01"
+UVICORN = "uvicorn==0.58.0"
 ROUNDS, SECONDS = int(os.environ.get("ROUNDS", 5)), int(os.environ.get("SECONDS_A_ROUND", 5))
 _seeds = count(1)
 
@@ -105,8 +106,30 @@ def released_program(folder):
     return folder / "bin" / "whicharm"
 
 
+@contextmanager
+def on_uvicorn(server, folder):
+    """Installs uvicorn in the folder and runs it on the server's stores. Gives its URL and workers' pids."""
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, UVICORN]
+    subprocess.run(install, check=True, capture_output=True)
+    port, log = free_port(), folder / "uvicorn.log"
+    options = f"--port {port} --workers 2 --http httptools --loop uvloop --ws none --lifespan off".split()
+    savings = ["--no-access-log", "--no-proxy-headers", "--no-server-header"]
+    application = ["--factory", "--app-dir", HERE, "asgi:create"]
+    command = [sys.executable, "-m", "uvicorn", *options, *savings, *application]
+    env = server.env | {"WHICHARM_DATA_DIR": str(server.data_dir), "WHICHARM_REDIS_URL": server.redis_url}
+    with log.open("w") as output, running(command, cwd=folder, env=env, stderr=output) as process:
+        wait_for(lambda: log.read_text().count("Started server process") == 2)
+        yield f"http://127.0.0.1:{port}", list(descendants(process.pid))
+
+
 def processes(server, name):
     return sorted(pid for pid, words in descendants(server.process.pid).items() if name in words)
+
+
+def processor_seconds(pids):
+    """Returns the user and system time that these processes have taken so far."""
+    after_names = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
+    return sum(int(fields[11]) + int(fields[12]) for fields in after_names) / os.sysconf("SC_CLK_TCK")
 
 
 class Measured:
@@ -177,9 +200,9 @@ class Measured:
         with closing(sqlite3.connect(self.server.data_dir / "history.db")) as connection:
             return connection.execute("SELECT count(*) FROM draws").fetchone()[0]
 
-    def _checked(self, count_stored, each, path, *words, **options):
+    def _checked(self, count_stored, each, path, *words, url=None, **options):
         before, fallbacks = count_stored(), self.metric("whicharm_fallbacks_total")
-        result, ended = wrk(self.server.url, path, *words, **options), time.monotonic()
+        result, ended = wrk(url or self.server.url, path, *words, **options), time.monotonic()
         self.settle()
         self.catch_up_seconds = time.monotonic() - ended
         stored = count_stored() - before
