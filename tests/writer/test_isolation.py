@@ -227,3 +227,15 @@ def test_the_writer_rests_although_trials_mature_in_every_round(service):
         service.clock.advance(0.1)
         assert service.parts.writer.round()
     assert service.report()["verdict"]["matured_trials"] == 16
+
+
+def test_the_writer_rests_although_routine_jobs_are_left_but_not_if_others_are(service, monkeypatch):
+    service.create()
+    service.drain()
+    service.choose()
+    service.clock.advance(60)
+    monkeypatch.setattr(loop, "_OTHER_WORK_SECONDS", -1)
+    assert not service.parts.writer.round()
+    assert service.parts.writer.round(routine_can_wait=True)
+    service.clock.advance(8 * 86_400)  # the trial is now due to be judged
+    assert not service.parts.writer.round(routine_can_wait=True)

@@ -75,7 +75,12 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
 
 _DUE = _due_queries()
 _DUE_IN_SHARD = {key: due.where(due.selected_columns[1] == bindparam("number")) for key, due in _DUE.items()}
-_SHARDS_DUE = union(*(due.with_only_columns(due.selected_columns[1]).order_by(None) for due in _DUE.values()))
+_SHARDS_DUE = union(
+    *(
+        due.with_only_columns(due.selected_columns[1], bindparam(None, value=is_routine)).order_by(None)
+        for (_, is_routine), due in _DUE.items()
+    )
+)
 
 
 def request(connection: Connection, experiment: Experiment, job: str) -> None:
@@ -87,8 +92,10 @@ def clear_request(connection: Connection, experiment: Experiment, job: str) -> N
     connection.execute(delete(job_requests).filter_by(experiment_id=experiment.id, job=job))
 
 
-def shards_due(connection: Connection, now_ms: int) -> set[int]:
-    return set(connection.scalars(_SHARDS_DUE, {"now_ms": now_ms, "complete_at_ms": now_ms}))
+def shards_due(connection: Connection, now_ms: int) -> tuple[set[int], set[int]]:
+    """Returns the shards that are due for any job, and those that are due for more than a routine job."""
+    rows = connection.execute(_SHARDS_DUE, {"now_ms": now_ms, "complete_at_ms": now_ms}).all()
+    return {shard for shard, _ in rows}, {shard for shard, is_routine in rows if not is_routine}
 
 
 def experiments_due(

@@ -50,7 +50,7 @@ class Writer:
             is_done, started = True, time.monotonic()
             wake.clear()
             with self._patiently():
-                is_done = self.round()
+                is_done = self.round(routine_can_wait=True)
                 self._binding.beat()
             # Fewer, larger transactions cost far less, so long rounds earn longer rests.
             worked = time.monotonic() - started
@@ -71,10 +71,13 @@ class Writer:
         while not self.round() and time.monotonic() < deadline:
             pass
 
-    def round(self) -> bool:
-        """Runs one round, and returns whether no work is left for now."""
+    def round(self, *, routine_can_wait: bool = False) -> bool:
+        """Runs one round, and returns whether no work is left for now.
+
+        With `routine_can_wait`, routine jobs that the round had no time for do not count as work left.
+        """
         is_drained = self._store_events()
-        return self._do_other_work() and is_drained
+        return self._do_other_work(routine_can_wait) and is_drained
 
     def _listen(self, wake: threading.Event, stop: threading.Event) -> None:
         while not stop.is_set():
@@ -103,14 +106,15 @@ class Writer:
                         self._unloaded.add(row.shard)
         return is_drained
 
-    def _do_other_work(self) -> bool:
+    def _do_other_work(self, routine_can_wait: bool) -> bool:
         """Runs due jobs and Redis reloads, shard by shard, for a short time. Returns whether all are done."""
         with self._database.reading() as connection:
-            due = shards_due(connection, self._clock())
+            due, urgent = shards_due(connection, self._clock())
         is_done, until = True, time.monotonic() + _OTHER_WORK_SECONDS
         for number in [number for number in self._turns if number in due or number in self._unloaded]:
             if time.monotonic() > until:
-                return False
+                is_done &= routine_can_wait and number not in urgent | self._unloaded
+                continue
             self._turns.remove(number)
             self._turns.append(number)
             with self._patiently(number):
