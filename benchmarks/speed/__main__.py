@@ -234,7 +234,7 @@ def many(folder):
     with service(folder) as ours:
         idle_alone = writer_load(ours.server)
         ours.create("many", experiments=1000, trials=int(os.environ.get("MANY_TRIALS", 10_000)))
-        time.sleep(35)  # until each has had its last advice
+        ours.await_weighing()
         idle = writer_load(ours.server)
         print(f"  idle writer: {idle_alone:.1%} of a core with one experiment, {idle:.1%} with 1,001")
         found = alternate(
@@ -243,7 +243,7 @@ def many(folder):
                 "1,000 in turn": partial(ours.choose, "many", 1000, seconds=12),
             }
         )
-    ratio("1,000 experiments to one", found["1,000 in turn"].rate / found["one"].rate, at_least=1 / 3)
+    ratio("1,000 experiments to one", found["1,000 in turn"].rate / found["one"].rate, at_least=0.6)
 
 
 def wide(folder):

@@ -193,12 +193,19 @@ class Measured:
             time.sleep(0.1)
             empty_looks = 0 if self.metric("whicharm_writer_backlog") else empty_looks + 1
 
+    def await_weighing(self):
+        """Returns once the job `weigh` has caught up with every experiment."""
+        wait_for(lambda: not self._count("progress WHERE weigh_at_ms IS NOT NULL"), seconds=300)
+
     def _trials(self):
         return self.server.get("/admin/summary")["trials"]
 
     def _draws(self):
+        return self._count("draws")
+
+    def _count(self, rows):
         with closing(sqlite3.connect(self.server.data_dir / "history.db")) as connection:
-            return connection.execute("SELECT count(*) FROM draws").fetchone()[0]
+            return connection.execute(f"SELECT count(*) FROM {rows}").fetchone()[0]
 
     def _checked(self, count_stored, each, path, *words, url=None, **options):
         before, fallbacks = count_stored(), self.metric("whicharm_fallbacks_total")
