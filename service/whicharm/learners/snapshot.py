@@ -128,7 +128,10 @@ class Timeline:
         return state
 
     def advantages(self) -> Floats:
-        """Returns `advantage_sums` over the snapshot's periods and the later ones."""
+        """Returns what each variant would have earned over the pooled rate, and its squared residuals.
+
+        Both are summed over the snapshot's periods, decayed since its fit, and over the periods after it.
+        """
         periods, packed = np.diff(self._since, axis=0, prepend=0), self.snapshot.advantages
         later = advantage_sums(Sums(*periods.swapaxes(0, 1)))
         return later + self._older_left * packed.unpack(*self._shape[-2:]) if packed else later

@@ -186,7 +186,11 @@ class Cohorts:
             self._stacked = np.array([group.sum(0) for group in np.split(self._stacked, firsts[1:])])
 
     def weigh(self, now_ms: float, window_ms: float, half_life_ms: float | None) -> WeighedCohorts:
-        """Weighs each cohort by its age and by the share of its rewards now due, and sums each period."""
+        """Sums the cohorts into periods, each cohort decayed by its age if there is a half-life.
+
+        A trial counts only by the share of its rewards that should have arrived by now. Rewards that did
+        arrive are not discounted for delay.
+        """
         ages_ms = np.maximum(now_ms - self.means_ms, 0)
         lived = passed(np.minimum(ages_ms, window_ms))
         decayed = decay(ages_ms, half_life_ms)

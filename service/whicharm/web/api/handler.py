@@ -101,9 +101,10 @@ class DecisionHandler:
     metrics: Metrics
 
     def admit(self, head: Head) -> AdmittedCall | Reply | None:
-        """Checks a request's method, key and origin before its body is read.
+        """Checks a decision call's key, and the origin of a public key's choice, before the body is read.
 
-        Returns the accepted call, a Reply (a refusal or CORS preflight), or None if it is no decision call.
+        Returns the accepted call, or a Reply that refuses it or answers a CORS preflight. Returns None for
+        any other path, and for any other request that is not a POST.
         """
         if (route := route_of(head.path)) is None:
             return None
