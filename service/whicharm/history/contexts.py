@@ -107,7 +107,11 @@ def start_model(connection: Connection, experiment: Experiment) -> None:
 
 
 def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit]:
-    """Returns the models whose inputs changed, if they have enough trials or a fit older than `stale_ms`."""
+    """Returns the models to refit, the longest unfitted first. Skips those that are resting.
+
+    A model is due if its inputs have changed, and either its experiment has reached `due_trials` or it was
+    last fitted before the time `stale_ms`.
+    """
     inputs = experiments.c.version, progress.c.trials, progress.c.matured, progress.c.reward_statuses
     query = select(models.c.experiment_id, models.c.attempt, models.c.inputs, models.c.erasures, *inputs)
     query = query.where(

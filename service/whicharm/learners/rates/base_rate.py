@@ -144,9 +144,10 @@ def at_base_rate_of(counts: Beta, observed: Beta) -> Beta:
 
 
 def base_rate_doubt(belief: Beta, as_observed: Beta, trials: Floats) -> Floats:
-    """Returns the variance of the mean base rate in log odds, which all variants' rates share.
+    """Returns the variance, in log odds, that doubt about the base rate adds to every variant's rate.
 
-    It comes from the precision that `belief`, the filtered posterior, lacks next to the unfiltered one.
+    A variant's excess is the variance of `belief` (filtered) minus that of `as_observed` (unfiltered).
+    The result, (..., 1), sums each positive excess times the variant's squared share of `trials`.
     """
     lost = np.maximum(1 / belief.precision - 1 / as_observed.precision, 0)
     doubt: Floats = (lost * trials**2).sum(-1, keepdims=True) / (trials.sum(-1, keepdims=True) ** 2 + 1e-9)
