@@ -23,7 +23,7 @@ _SHARES = MOST_SHARE * 0.9 ** np.arange(130)[:, None]
 
 
 class Harm(NamedTuple):
-    """Masks (..., K) of the variants proven to trail the control by over, or by under, the tolerance."""
+    """Masks (..., K) of the variants for which harm beyond the tolerance is proven, or is disproven."""
 
     shown: Bools
     ruled_out: Bools
@@ -63,8 +63,9 @@ def looks_harmed(
 def share_judged(test: SequentialTest, main: SequentialTest, control: int) -> Floats:
     """Returns each variant's evidence in the guardrail's `test`, as a share of what it needs (1 is enough).
 
-    It needs the overlap with the control that would prove its present lead in `main`, the main metric's test,
-    but at most `MOST_SHARE` of its overlap there. It and the control also need `LEAST_TRIALS` trials each.
+    Evidence is `Scores.overlap` with the control. A variant needs as much as would prove its lead in `main`,
+    the main metric's test, capped at `MOST_SHARE` of what it has there.
+    The variant and the control also need `LEAST_TRIALS` trials each.
     """
     score, variance, overlap, _ = _against(main, control)
     proves = -score * _SHARES > boundary(variance * _SHARES, RHO * main.dispersion**2, main.alpha)

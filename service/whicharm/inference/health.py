@@ -111,7 +111,7 @@ def further_metrics(checks: dict[str, list[Check]], is_blind: bool) -> Check:
 
 
 def unheard_guardrail(matured: int, late: int, metric: Metric) -> Check | None:
-    """Returns a failed check for a guardrail with no counted reward, once enough trials have matured."""
+    """Call only for a guardrail with no counted reward. Fails it, or returns None if few trials matured."""
     if matured < _SILENT_MATURED_TRIALS:
         return None
     if late:

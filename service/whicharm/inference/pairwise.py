@@ -1,8 +1,8 @@
 """Compares each pair of variants on concurrent trials only, so that drift favours neither.
 
-Let p be the variants' probabilities, μ their true rates, r a trial's outcome and c any forecast of r. A trial
-that went to i or j went to j with chance q = pⱼ/(pᵢ+pⱼ). Its score Z is q(r − c) if it went to i, and
-−(1 − q)(r − c) if to j. So Z has the mean q(1 − q)(μᵢ − μⱼ).
+Let p be the variants' probabilities, μ their true rates, r a trial's outcome and c any forecast of r. Given
+that a trial got i or j, the chance that it got j is q = pⱼ/(pᵢ+pⱼ). Its score Z is q(r − c) if it got i, and
+−(1 − q)(r − c) if it got j. So Z has the mean q(1 − q)(μᵢ − μⱼ).
 """
 
 from typing import NamedTuple

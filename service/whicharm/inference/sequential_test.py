@@ -92,7 +92,7 @@ class SequentialTest:
     def judge(self, earlier_look: Bools | None = None) -> None:
         """Tests every pair sequentially. At exactly `planned` trials, also runs the fixed-horizon z-test.
 
-        When trials are recounted, pass the earlier `pairs.beats` as `earlier_look`, to retest only those.
+        In a recount, pass the earlier `pairs.beats` as `earlier_look`: the z-test then tries only those wins.
         """
         self.take_stock()
         self.pairs.judge(self.dispersion, self.alpha)

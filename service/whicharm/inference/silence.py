@@ -1,6 +1,7 @@
 """Finds silences: runs of trials with no event, longer than chance explains.
 
-An event is a reward other than the metric's missing reward. Amounts count as (Σx)²/Σx² events.
+An event is a reward other than the metric's missing reward. Rewards of unequal size count as fewer events:
+(Σx)²/Σx², where x is a reward less the missing reward.
 """
 
 from functools import cached_property
@@ -37,7 +38,10 @@ class Events:
         self._events: Floats = np.divide(total**2, squares, out=np.zeros(total.shape), where=squares > 1e-12)
 
     def stopped(self) -> Silence | None:
-        """Returns the current silence of all variants, or None if a steep fall in rate could explain it."""
+        """Returns the current silence of all variants, if even a steep fall in rate could not explain it.
+
+        None if there has never been an event, or if the silent trials' rewards are not yet overdue.
+        """
         served, by_cell = self._trials.sum(1), self._events.sum(1)
         if not (events := by_cell.sum((1, 2))).any():
             return None

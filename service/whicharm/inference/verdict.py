@@ -34,6 +34,9 @@ def winners(test: SequentialTest, enabled: Bools, is_lasting: bool, late_rewards
 
 
 def contenders(test: SequentialTest, enabled: Bools, is_lasting: bool) -> Bools:
-    """Returns a mask of the enabled, unbeaten variants, or of all enabled variants if none is unbeaten."""
+    """Returns a mask of the enabled, unbeaten variants.
+
+    If there are none, or `is_lasting` is false, it is a mask of all the enabled variants.
+    """
     unbeaten = enabled & ~test.beaten(enabled)
     return unbeaten if is_lasting and unbeaten.any() else enabled

@@ -125,7 +125,10 @@ class Cohorts:
         return np.append(np.minimum(self.starts_ms, now_ms), now_ms), np.append(0, np.cumsum(self._sizes()))
 
     def open(self, times_ms: Floats, trials: Floats, now_ms: float) -> None:
-        """Adds empty cohorts for `times_ms` after the latest cohort. `trials[n]` come at `times_ms[n]`."""
+        """Adds empty cohorts to cover those of `times_ms` that are later than the latest cohort's mean time.
+
+        `trials[n]`, the number of trials at `times_ms[n]`, only helps decide which times share a cohort.
+        """
         # Cohorts that a wrong clock put in the future must not keep new ones from opening before them.
         is_future = self.starts_ms > now_ms
         is_later = (times_ms > self.means_ms.max(initial=-np.inf)) | (
