@@ -113,7 +113,7 @@ class DuelLearner(Learner):
         """Double Thompson sampling: each of the two variants is drawn by its chance of being best.
 
         Both orders are equally likely, as people favour the first. A shrinking share of the duels goes evenly
-        to all pairs.
+        to all pairs. Under a policy that does not learn, all duels do.
         """
         offered, trials = request.offered, self.knowledge.counts.trials.sum((-2, -1))[..., None]
         pairs = _pairs(offered)

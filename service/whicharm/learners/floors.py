@@ -24,7 +24,10 @@ def required_floors(config: LearnerConfig, offered: Bools, beaten: Bools | bool)
 
 
 def with_floors(proposal: Proposal, required: Floats | float = 0.0) -> Floats:
-    """Returns probabilities: each arm's proposed or `required` floor if higher, plus the rest by weight."""
+    """Returns probabilities: each arm gets the higher of its two floors, and the weights share out the rest.
+
+    If the floors add up to more than 1, those above `required` are lowered to fit.
+    """
     floors = np.broadcast_to(np.maximum(proposal.floors, required), proposal.weights.shape)
     left = 1 - floors.sum(-1, keepdims=True)
     if (left < -1e-12).any():  # a required floor has raised a share of a fixed split, so the others give way

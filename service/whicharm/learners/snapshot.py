@@ -107,7 +107,7 @@ class Timeline:
         self.sums = Sums(*(self._older_left * self._older + self._since[-1]))
 
     def filtered(self, worth: Floats) -> Filter:
-        """Returns the snapshot's filter with the later periods joined. `worth` is from `trial_worth`."""
+        """Returns the snapshot's filter with the later periods joined, each trial counted `worth` times."""
         periods, older = np.diff(self._since, axis=0, prepend=0), self._older_left * self._older
         *runs, segments, variants = self._shape
         if packed := self.snapshot.filter:

@@ -103,7 +103,7 @@ def _regrid(grid: Floats, highest: Floats, cells: int) -> Floats:
 
 
 def _logit_span(alpha: Floats, beta: Floats, below: float, above: float) -> tuple[Floats, Floats]:
-    """Returns low and high log odds, with about e^−below of a Beta's mass under and e^−above over them."""
+    """Returns each Beta's range in log odds. Its lower tail holds about e^−below, and its upper e^−above."""
     mode = np.log(alpha / beta)
     spread = np.sqrt(2 / alpha + 2 / beta)
     return mode - spread * below**0.5 - below / alpha, mode + spread * above**0.5 + above / beta

@@ -80,8 +80,8 @@ def epoch_length(trials: float) -> int:
 
 
 def promised_share(policy: Policy, min_share: float) -> float:
-    """Returns the least share of traffic that each variant is promised, or 0 if there is no floor.
+    """Returns `min_share`, a variant's least share of traffic, or infinity if the policy has a floor.
 
-    That is `min_share`, unless the policy has a floor of its own. Infinity then stands for that floor.
+    Infinity is only a marker for the policy's floor, whose size varies. 0 means that nothing is promised.
     """
     return math.inf if policy.kind.floor else min_share

@@ -31,7 +31,7 @@ def _indices(index: Index, evidence: Evidence, **confidence: float | None) -> Fl
 def _weights(
     divergence: Divergence, evidence: Evidence, decisions: int, **confidence: float | None
 ) -> Floats:
-    """Returns how many `decisions` each variant gets if each goes to the top index and no mean changes."""
+    """Returns each variant's number of the `decisions`, if the top index always wins and no mean changes."""
     shape = evidence.trials.shape
     means = _means(evidence).reshape(-1, shape[-1])
     trials = evidence.trials.reshape(means.shape)

@@ -80,7 +80,7 @@ def served_log_odds(encoder: Encoder, levels: Ints, variants: Ints, weights: Flo
 
 
 def _worth(variants: Ints, trials: Floats, successes: Floats, count: int) -> Floats:
-    """Returns each variant's `trial_worth`, capped at `MAX_WORTH`. `count` is the number of variants."""
+    """Returns, for each of `count` variants, how many 0-or-1 trials one trial is worth, up to `MAX_WORTH`."""
     # A reward is taken as its share of the row's weight, so that a decayed or early 1 is still a 1.
     rewards = np.clip(successes, 0, trials) / np.maximum(trials, 1e-300)
     squares = successes * np.where(trials > 0, rewards, 1)

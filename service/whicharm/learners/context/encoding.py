@@ -174,7 +174,7 @@ class Encoder(Struct, array_like=True, frozen=True, dict=True):
             feature.table.take(own, 1, columns[span], "clip")
 
     def encode(self, contexts: Sequence[Sequence[Value]]) -> Floats:
-        """Returns the encoded contexts, (rows, columns). A list suits a few, and `Contexts` many."""
+        """Returns the encoded contexts, (rows, columns). For many rows, passing a `Contexts` is faster."""
         if isinstance(contexts, Contexts):
             return self.columns(self.levels(contexts)).T
         cells, starts, owners = self._lookup

@@ -12,7 +12,10 @@ from whicharm.stats.frame import Block, Frame
 
 
 class ContextLearner(Learner):
-    """Allocates and estimates by the context model. Until one is fitted, it serves a fixed split."""
+    """Allocates and estimates by the context model.
+
+    It serves a fixed split if there is no model or no context, or if the policy does not learn.
+    """
 
     no_regret_because = (
         "With `features` the best variant differs by visitor. See `personalisation` and `gain`."

@@ -79,7 +79,10 @@ def fit(
 
 
 def _keeps_encoder(previous: Model, trials: int, variants: int) -> bool:
-    """Returns whether to reuse the encoder: same variant count, and some rows, under a third, are newer."""
+    """Returns whether to reuse the previous model's encoder.
+
+    The variant count must be the same, and the rows newer than the encoder above 0 but under a third of all.
+    """
     new_rows = trials - previous.encoded_at
     return previous.variants == variants and 0 < new_rows < min(trials, MAX_TRIALS) / 3
 

@@ -55,7 +55,7 @@ class RatesLearner(Learner):
 
     @cached_property
     def worth(self) -> Floats:
-        """Each variant's trial weight, in 0-or-1 trials: above 1 if its rewards vary less than those do."""
+        """How many 0-or-1 trials one trial of each variant is worth: above 1 if its rewards vary less."""
         return trial_worth(self.timeline.sums, self.config.missing)
 
     @cached_property

@@ -35,7 +35,10 @@ class Beliefs(NamedTuple):
 
 
 def estimate_regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) -> RegretEstimate:
-    """Returns the regret against each offer's best tried variant. `served` trials: (offers, segments, K)."""
+    """Returns the regret against the best variant that was tried in each offer and segment.
+
+    `served` has the numbers of trials, (offers, segments, K).
+    """
     used, lost, even_split = served.any((0, 2)), np.zeros(served.shape[1:]), 0.0
     if not used.any():
         return RegretEstimate(0.0, 0.0, 0.0, lost)
