@@ -92,7 +92,10 @@ def _comparison(
 
 
 def _split(outcomes: PastTest, weights: list[float] | None) -> Check:
-    """Checks for a sample ratio mismatch against `weights`, else logged probabilities, else an even split."""
+    """Checks for a sample ratio mismatch against `weights`, else logged probabilities, else an even split.
+
+    The check fails outright if a variant's logged probability changed during the test.
+    """
     if any(greatest > 1.001 * least for least, greatest in outcomes.probabilities.values()):
         message = (
             "The split changed while the test ran, as under a bandit, so these tests do not hold."

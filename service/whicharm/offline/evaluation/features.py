@@ -1,4 +1,4 @@
-"""Estimates what features would have added, by replaying a log's context model with and without them.
+"""Estimates what features would have added, by replaying a context model on a log with and without them.
 
 Both replays learn from earlier rows and are scored on later ones, so every figure is out of sample.
 """

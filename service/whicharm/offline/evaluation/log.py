@@ -14,7 +14,7 @@ _EPOCH_ROWS = 200_000
 
 @dataclass(frozen=True)
 class LoggedEpoch:
-    """Consecutive logged trials over which a policy would keep its allocations. Fields are as in `Log`."""
+    """Consecutive logged trials over which a policy would keep its allocations. Rewards are rescaled."""
 
     variants: NDArray[np.intc]
     rewards: Floats  # rescaled

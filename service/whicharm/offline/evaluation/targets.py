@@ -18,7 +18,7 @@ REPLAYS = 8
 
 class Target(Protocol):
     def play(self, epoch: LoggedEpoch) -> Floats:
-        """Returns the allocation for each of the epoch's offers, (replays, offers, K), then learns from it.
+        """Returns each offer's allocation, (replays, offers, K), then learns from the epoch's trials.
 
         An allocation is all zeros if the policy cannot serve that offer.
         """
@@ -72,6 +72,9 @@ class Replay:
         return allocations
 
     def missed_share(self, wanted: Floats) -> float:
-        """Returns the largest share of a variant's `wanted` trials, (replays, K), that the log lacked."""
+        """Returns the share of its wanted trials that a variant did not get, for the worst-off variant.
+
+        `wanted`, (replays, K), is how many trials the policy would have given each variant.
+        """
         seen = self._service.sums.trials.mean((0, 1))
         return float(np.max(1 - (seen + 1) / (wanted.mean(0) + 1), initial=0))

@@ -43,7 +43,7 @@ class Wanted:
         return len({found[0] for name in self.required if (found := matches(self.headers, name, cells))})
 
     def places(self, path: Path | str, header: Sequence[str]) -> dict[str, int]:
-        """Returns the position of each wanted column that the file has."""
+        """Returns the position of each wanted column found. Refuses a file that lacks a required one."""
         places: dict[str, int] = {}
         missing = []
         for name in (*self.required, *self.optional):
@@ -70,7 +70,7 @@ class Wanted:
 
 
 def matches(accepted: AcceptedHeaders, name: str, header: Sequence[str]) -> list[int]:
-    """Returns the positions in `header` that match column `name`'s first list of headers with any match."""
+    """Returns the positions in `header` that could be column `name`. Only the best-ranked matches count."""
     keys = list(map(key, header))
     for rank in accepted.get(name, [[name]]):
         wanted = set(map(key, rank))

@@ -50,7 +50,10 @@ class Rates(NamedTuple):
 
 
 def read_experiment(file: ResultsFile, name: str | None) -> tuple[str, Rates, dict[str, str]]:
-    """Returns the name, rates and variants' `headline` cells of experiment `name`, or of the only one."""
+    """Returns an experiment's name, its rates, and each variant's text in the `headline` column, if any.
+
+    With `name` None, the file must hold just one experiment.
+    """
     name, outcomes = read_outcomes(file, name)
     return name, _rates(file.name, name, outcomes), outcomes.headlines
 

@@ -34,12 +34,12 @@ class Scenario:
 
     @property
     def is_textbook(self) -> bool:
-        """Whether rewards are 0 or 1, immediate and at steady rates, as the regret bounds assume."""
+        """Whether the regret bounds apply: immediate 0/1 rewards, steady rates, no segments, all on offer."""
         plain = self.drift == "none" and self.periods is None and self.orders is None and self.rates.ndim == 2
         return plain and not np.any(self.delay) and (self.eligible, self.last_joins) == (1, 0)
 
     def chances(self, rates: Floats, decision: float) -> Floats:
-        """Returns the success chances at this decision: `rates`, or the current period's, after drift."""
+        """Returns the success chances at this decision, with drift applied. Any `periods` replace `rates`."""
         progress = decision / self.decisions
         if self.periods:
             rates = np.broadcast_to(self.periods.at(progress), rates.shape)

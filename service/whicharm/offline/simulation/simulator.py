@@ -46,7 +46,7 @@ def curve_decisions(decisions: int) -> Floats:
 
 
 class Simulation:
-    """Plays all of a world's runs together. Without `analyse`, it may skip verdict and gain, for speed."""
+    """Plays all of a world's runs together. Scores verdict and gain only if `analyse` or `goal: decide`."""
 
     def __init__(self, world: World, analyse: bool = True) -> None:
         self.world = world

@@ -66,7 +66,7 @@ class World(ABC):
         """Adds the delayed rewards that have arrived by `now` to the data that the learner sees."""
 
     def late_rewards(self) -> Floats | None:
-        """Returns each variant's sum of rewards that missed the window; None if this world has no delays."""
+        """Returns each variant's sum of rewards that missed the window; None if rewards cannot be delayed."""
         return None
 
 

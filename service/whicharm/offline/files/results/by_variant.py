@@ -70,7 +70,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
 
 
 def samples(chunk: Chunk, least_trials: int) -> Iterator[Sample]:
-    """Yields a Sample for each row, from its trials and its successes, its rate, or its `mean` and `sd`."""
+    """Yields a Sample for each row. Beside `trials`, a row gives `successes`, `rate`, or `mean` and `sd`."""
     trials = chunk.numbers("trials", cells.count).tolist()
     for position, count in enumerate(trials):
         if not (least_trials <= count <= _MOST_TRIALS and count.is_integer()):

@@ -93,7 +93,10 @@ def _are_running_totals(rows: list[tuple[float, float]]) -> bool:
 
 
 def _repeat_their_trials(rows: list[tuple[float, float]]) -> bool:
-    """Returns whether the first rows and the next have equal total trials, as by device, then by country."""
+    """Returns whether some leading rows hold as many trials in total as a run of rows just after them.
+
+    That happens when the same users are listed twice: by device, say, and then by country.
+    """
     sums = list(accumulate(trials for trials, _ in rows))
     return not set(sums).isdisjoint(2 * each for each in sums)
 

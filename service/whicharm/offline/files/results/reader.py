@@ -109,7 +109,7 @@ def _accepted_headers(file: ResultsFile) -> AcceptedHeaders:
 
 
 def _variant_by_cells(table: Table) -> str | None:
-    """Returns the header of the column whose sample holds `control`, or None unless exactly one does."""
+    """Returns the header of the one column with `control` among its first cells; None if none or several."""
     labels = (Column(table, place) for place in range(len(table.header)))
     found = [each.header for each in labels if each.header and names.include_control(each.counts)]
     return found[0] if len(found) == 1 else None
@@ -143,7 +143,10 @@ def _lay_out(table: Table, file: ResultsFile, variant_header: str | None, own_va
 
 
 def _accept_summary(roles: ColumnRoles) -> None:
-    """Lets a pair of headers such as `mean_spend` and `std_spend` take the roles `mean` and `sd`."""
+    """Lets a pair of headers such as `mean_spend` and `std_spend` take the roles `mean` and `sd`.
+
+    Does nothing if the file has a column of user ids, successes or rewards.
+    """
     if roles.has("user", "successes", "reward"):
         return
     means, deviations = (
