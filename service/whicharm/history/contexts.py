@@ -107,7 +107,7 @@ def start_model(connection: Connection, experiment: Experiment) -> None:
 
 
 def refits_due(connection: Connection, now_ms: int, stale_ms: int) -> list[Refit]:
-    """Returns the models to refit, the longest unfitted first. Skips those that are resting.
+    """Returns the models to refit, least recently fitted first. Skips each until its `rests_until_ms`.
 
     A model is due if its inputs have changed, and either its experiment has reached `due_trials` or it was
     last fitted before the time `stale_ms`.

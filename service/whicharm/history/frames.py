@@ -18,7 +18,7 @@ _ALLOCATIONS_A_FRAME = 2000
 
 
 class Stretch:
-    """Up to `count` trials that follow `after` and were decided by `through_ms`, shared by all metrics."""
+    """Up to `count` trials past `after` and no later than `through_ms`. Read once, to serve every metric."""
 
     def __init__(
         self, connection: Connection, experiment: Experiment, after: Position, through_ms: int, count: int

@@ -40,7 +40,10 @@ def _ids(query: Select[int, int]) -> Select[int]:
 
 
 def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
-    """Returns queries for the due (experiment id, shard), by job and whether the run is a routine one."""
+    """Returns queries for the due (experiment id, shard), keyed by (job, is_routine).
+
+    The only routine run is a `weigh` that is due by its schedule, not by a request.
+    """
     progress, recounts, deletions = tables.progress.c, tables.recounts.c, tables.deletions.c
     in_progress = select(progress.experiment_id, progress.shard)
     all_experiments = select(experiments.c.id, experiments.c.shard)
@@ -93,7 +96,7 @@ def clear_request(connection: Connection, experiment: Experiment, job: str) -> N
 
 
 def shards_due(connection: Connection, now_ms: int) -> tuple[set[int], set[int]]:
-    """Returns the shards that are due for any job, and those that are due for more than a routine job."""
+    """Returns the shards that are due for any job, and those due for more than a scheduled `weigh`."""
     rows = connection.execute(_SHARDS_DUE, {"now_ms": now_ms, "complete_at_ms": now_ms}).all()
     return {shard for shard, _ in rows}, {shard for shard, is_routine in rows if not is_routine}
 

@@ -88,7 +88,10 @@ def remove(connection: Connection, message: Message) -> None:
 
 
 def failing_for_ms(connection: Connection, now_ms: int) -> int:
-    """Returns the age of the oldest message that awaits a retry or was due within a minute, or 0."""
+    """Returns the age of the oldest message that has been tried but not delivered, or 0 if there is none.
+
+    Ignores a message whose retry is a minute or more overdue.
+    """
     retried = outbox.c.attempts > 0, outbox.c.due_at_ms > now_ms - 60_000
     oldest_ms = connection.scalar(select(func.min(outbox.c.created_at_ms)).where(*retried))
     return max(0, now_ms - (oldest_ms or now_ms))

@@ -150,7 +150,7 @@ def read_recounts(connection: Connection, *experiments: Experiment) -> dict[tupl
 def write_recount(
     connection: Connection, experiment: Experiment, old: Metric, after: Position | None
 ) -> None:
-    """Stores `after`, the last trial recounted, or with None ends the recount. `old` is as in `Recount`."""
+    """Stores `after`, the last trial recounted; None ends the recount. `old` is the metric as it was."""
     connection.execute(delete(recounts).filter_by(experiment_id=experiment.id, metric=old.position))
     if after:
         row = experiment.id, old.position, experiment.shard, old.window_ms, old.low, old.high, *after

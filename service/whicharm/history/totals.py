@@ -53,7 +53,7 @@ class Increment(Struct):
         """Adds one trial's rewards, or subtracts them if `sign` is -1.
 
         `counted_by` is the metric whose range caps their sum: `metric`, or its old form during a recount.
-        Returns what the trial adds to its cohort: the rescaled sum minus `metric.missing`, or 0 with no sum.
+        Returns the trial's outcome minus `metric.missing`, for its cohort: 0 if no reward came in time.
         """
         self.late += sign * tally.only_late
         self.late_rewards += sign * tally.late_rewards
@@ -123,7 +123,10 @@ def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:
 
 
 def extend_curve(connection: Connection, experiment: Experiment, before: int, added: Sequence[Trial]) -> None:
-    """Stores the curve's points that `added` reaches. The totals must still count only `before` trials."""
+    """Stores the curve's points that are passed as `added` raises the number of trials from `before`.
+
+    Call it before the stored totals include `added`.
+    """
     if not (passed := _POINTS[bisect_right(_POINTS, before) : bisect_right(_POINTS, before + len(added))]):
         return
     start, rows = read(connection, experiment).counts.trials, []

@@ -75,9 +75,10 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
 
 
 def patch_to_match(current: Definition, wanted: dict[str, Any]) -> dict[str, Any]:
-    """Returns the patch that makes an experiment match a `wanted` definition, apart from state and winner.
+    """Returns a patch that sets the fields given in `wanted`, apart from state and winner.
 
-    Nothing can be removed, so the patch disables omitted variants, and the guardrails of omitted metrics.
+    Variants and metrics cannot be removed. So if `wanted` lists them, the patch disables each variant that
+    the list omits, and turns off the guardrail of each metric that it omits.
     """
     given = validation.convert(wanted, _PatchedLists)
     patch = {field: value for field, value in wanted.items() if field not in ("state", "winner")}

@@ -355,7 +355,7 @@ def _check_duel(definition: Definition) -> None:
 
 
 def _check_default_policy(definition: Definition, what: str) -> None:
-    """Refuses priors, and learning policies but the default. `what` names the cause: features or a duel."""
+    """Refuses priors, and any policy that learns except the default. `what` names the cause in the error."""
     if definition.policy.kind.learns and definition.policy.name != "tuned_thompson":
         raise invalid("policy", f"must be the default or `uniform` with {what}.")
     if any(variant.prior for variant in definition.variants):

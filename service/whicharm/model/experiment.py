@@ -178,7 +178,7 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def ending_at_ms(self) -> int | None:
-        """When the experiment is due to be concluded or archived automatically, if ever."""
+        """When `ends_at` will conclude the experiment or, once it is concluded, when it will be archived."""
         definition = self.definition
         if definition.state == "concluded" and definition.archive_after_seconds is not None:
             return self.state_since_ms + definition.archive_after_seconds * 1000

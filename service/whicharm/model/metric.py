@@ -107,7 +107,7 @@ class Metric:
 
 
 class Tally(NamedTuple):
-    """The sum of one trial's rewards, in the user's units and not capped."""
+    """One trial's rewards, summed and counted, with late ones summed apart. In the user's units, uncapped."""
 
     reward: float | None = None  # of the rewards that came within the window
     rewarded_at_ms: int | None = None  # of the last reward that counted

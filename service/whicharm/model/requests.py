@@ -56,7 +56,7 @@ _AnonymousId = Annotated[
 
 
 class Person(Struct, frozen=True, gc=False):
-    """Who a request is for. A request's only usable id goes in `user_id`, even if it is a device's."""
+    """Who a request is for. If only one id is usable, it goes in `user_id`, even if it is a device's."""
 
     user_id: str | None
     device_id: str | None = None
