@@ -58,7 +58,10 @@ class Admin:
         self._clock = clock
 
     def create(self, body: Any, key_fingerprint: str | None) -> tuple[Definition, bool]:
-        """Creates an experiment unless it exists. Returns the definition in force, and whether it is new."""
+        """Creates an experiment unless it exists. Returns the definition in force, and whether it is new.
+
+        If it exists, raises a 409 unless the body matches its current or its original definition.
+        """
         definition = define(body)
         with self._changing(definition.name) as (connection, old):
             if old is None:
@@ -179,7 +182,7 @@ class Admin:
             self._finish_jobs(old)
 
     def _require_no_trials(self, connection: Connection, experiment: Experiment, refusal: Problem) -> None:
-        """Raises `refusal` if the experiment has trials. Else suspends it in Redis, so none can start."""
+        """Raises `refusal` if the experiment has trials or waiting deferred decisions. Else suspends it."""
         has_trials = progress.read(connection, experiment).trials > 0
         if has_trials or not loading.suspend(self._store, experiment, only_if_no_trials=True):
             raise refusal

@@ -52,7 +52,7 @@ class Eraser:
             erasures.end(connection, user_id)
 
     def _erase_some(self, number: int, user_ids: list[str], hashes: dict[str, bytes]) -> int:
-        """Erases the first few `user_ids` in shard `number`. Returns how many ids the caller may skip."""
+        """Erases the first few `user_ids` in shard `number`. Returns how many; all, if the shard is empty."""
         # Under the lock, so that no reload from SQL puts the ids back in Redis.
         with self._database.writing() as connection:
             lock_shard(connection, number)

@@ -69,10 +69,10 @@ class AssignmentLookup:
     def enrolments(
         self, people: list[bytes], is_wanted: Callable[[Experiment], bool], with_deferred: bool = False
     ) -> Work[list[tuple[int, Experiment]]]:
-        """Returns a sorted (person's index, experiment) pair for each wanted experiment with their trial.
+        """Returns (index in `people`, experiment) for each wanted experiment in which a person has a trial.
 
-        Each of `people` is a user's hash, then any device's; a trial under either counts. `with_deferred`
-        finds deferred decisions too. Raises a Problem if Redis cannot answer for some wanted experiment.
+        Each of `people` is a user's hash followed by any device's; a trial under either counts. So does a
+        deferred decision, if `with_deferred`. Sorted by index. Raises a Problem if Redis cannot answer.
         """
         ids = [
             (index, hashes[start : start + USER_HASH_BYTES])
@@ -168,7 +168,10 @@ class AssignmentLookup:
         return shard, [(user, experiments[key % len(experiments)], held) for user, key, held in found]
 
     def _read(self, number: int, revision: bytes, stamps: dict[bytes, bytes]) -> Steps[_Shard]:
-        """Builds a `_Shard` from its stamps. If `revision` is empty, unloaded experiments get fallbacks."""
+        """Builds a `_Shard` from its stamps. An empty `revision` means that the shard is still being loaded.
+
+        The experiments that Redis lacks then get fallbacks, and the result is not cached.
+        """
         served = []
         for name, stamp in ((name.decode(), stamp.decode()) for name, stamp in stamps.items() if stamp):
             cached = self._definitions.latest(name)

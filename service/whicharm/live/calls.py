@@ -26,7 +26,7 @@ class Call(NamedTuple):
         return "EVALSHA", script.digest, len(self.keys), *self.keys, *arguments, *self.items
 
     def in_full(self) -> tuple[Argument, ...]:
-        """Returns the EVAL command, for a server that lacks the script. SCRIPT LOAD goes to all servers."""
+        """Returns the EVAL command, which carries the script's source, for a server that lacks it."""
         _, _, *rest = self.by_digest()
         return "EVAL", lua.script(self.script).source, *rest
 

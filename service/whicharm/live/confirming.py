@@ -61,7 +61,10 @@ class Confirmer:
         self._stalled: set[int] = set()
 
     def token(self, shard: int) -> str:
-        """Returns a random token for a stream entry. Its prefix tells the script whether to make a claim."""
+        """Returns a random token for a stream entry. Raises Unavailable if the shard has an overdue claim.
+
+        Where Redis can fail over, the token has a prefix that tells the script to make a claim.
+        """
         if shard in self._stalled:
             raise Unavailable("neither its replicas nor SQL confirm events")
         prefix = NEEDS_RECEIPT if self._replicas.of_shard[shard].promotable else ""
@@ -183,9 +186,10 @@ class Confirmer:
 
 
 def _is_safe(reply: list[Any] | Unavailable, replicated_from: bytes | None) -> bool:
-    """Returns whether the replicas hold a shard's whole stream, and the writer has checked their primary.
+    """Returns whether the replicas hold a shard's whole stream, from a primary known to lack no events.
 
-    `reply` is from `confirm.lua`, and `replicated_from` from `_run_and_wait`. A new primary may lack events.
+    `reply[0]`, from `confirm.lua`, is the replication id of the last primary that the writer found complete.
+    `replicated_from` is the current primary's id, or None if some replica lacks the writes.
     """
     return replicated_from is not None and not isinstance(reply, Unavailable) and reply[0] == replicated_from
 

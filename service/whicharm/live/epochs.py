@@ -83,9 +83,10 @@ class Epoch:
         self._readings: list[Reading] = self._learner.timeline.readings
 
     def limits(self, now_ms: int, is_one_of_many: bool) -> tuple[int, bytes]:
-        """Returns the trial count at which the epoch ends, and the revision that it needs (empty for any).
+        """Returns the trial count at which the epoch ends, and the revision that Redis's counts must have.
 
-        After `MAX_AGE_MS`, a new revision ends it. So does any new trial, unless the worker has many epochs.
+        Until the epoch is `MAX_AGE_MS` old, any revision will do (b""). After that a new revision ends it,
+        and so does any new trial, unless `is_one_of_many`: the worker has many epochs to renew.
         """
         if abs(now_ms - self._born_ms) < MAX_AGE_MS:
             return self._ends_at_trials, b""

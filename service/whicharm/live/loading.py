@@ -43,7 +43,10 @@ class Page(Struct):
 
 
 def suspend(store: Store, experiment: Experiment, *, only_if_no_trials: bool = False) -> bool:
-    """Stops an experiment's decisions and rewards until it is loaded again. Returns whether it did so."""
+    """Stops an experiment's decisions and rewards until it is loaded again. Returns whether it did so.
+
+    With `only_if_no_trials`, it does nothing if Redis has a trial or a waiting deferred decision.
+    """
     shard, own = keys.of_shard(experiment.shard), keys.of_experiment(experiment.id)
     script_keys = (shard.status, shard.stamps, shard.loads, own.counts, own.draws)
     arguments: dict[str, Argument] = {

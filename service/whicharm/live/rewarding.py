@@ -280,7 +280,8 @@ def _event_id(metric: Metric, request: RewardRequest) -> str:
 def _occurred_by_ms(request: RewardRequest) -> Argument:
     """Returns the latest time at which the reward can have occurred, or b"" if it has no `occurred_at`.
 
-    A time in whole seconds may have been truncated, so it stands for the end of that second.
+    A time in whole seconds may have been truncated, so it stands for the end of that second. A reward with a
+    decision id gets `_CLOCK_ERROR_MS` more, in case its sender's clock is slow.
     """
     if (moment := request.occurred_at) is None:
         return b""

@@ -83,7 +83,8 @@ class Shard:
     def advance(self, cursor: str, *, or_close: bool) -> str:
         """Trims the stream through the cursor, which SQL has committed, and returns the shard's revision.
 
-        If Redis never saw the cursor, returns "", and `or_close` (under the SQL lock only) closes the shard.
+        If Redis never saw the cursor, returns "", and also closes the shard if `or_close`. Pass `or_close`
+        only under the SQL lock: it also records that the primary lacks no events, if it saw the cursor.
         """
         script_keys = self.keys.status, self.keys.stamps, self.keys.events, self.keys.loads
         # Asked first, so that a failover in between leaves the new primary unchecked.

@@ -60,7 +60,10 @@ class CircuitBreaker:
         return time.monotonic() - self._failed_at < _LATELY_SECONDS
 
     def call(self, send: Callable[[], T], server: Callable[[], str], probe: Callable[[], object]) -> T:
-        """Runs `send`, or raises Unavailable. A slow failure shuts off `server()` until `probe` works."""
+        """Returns `send()`, or raises Unavailable. `server()` names the server that `send` talks to.
+
+        After a slow failure, calls to that server fail at once, until `probe` succeeds in the background.
+        """
         if self._reasons and (reason := self._reasons.get(server())):
             raise Unavailable(reason)
         started = time.monotonic()
@@ -147,7 +150,7 @@ class Store:
 
     @property
     def is_one_server(self) -> bool:
-        """Whether a non-Cluster client exists. Cluster calls are not pipelined, to follow moved slots."""
+        """Whether Redis is not a Cluster, so that calls can be pipelined. False until the client is made."""
         return isinstance(self._client, Redis)
 
     def server_of(self, key: Argument) -> str:

@@ -133,7 +133,10 @@ def _through_sentinels(address: Address, options: dict[str, Any]) -> Any:
 
 
 def _follow(primary: Callable[[], Any]) -> None:
-    """Polls the sentinels while the weakly referenced client lives: a demoted primary takes doomed writes."""
+    """Keeps asking the sentinels for the primary, so that the client stops writing to a demoted one.
+
+    `primary` is a weak reference to the client. Returns once the client is gone.
+    """
     while (current := primary()) is not None:
         with suppress(RedisError):
             current.connection_pool.get_master_address()

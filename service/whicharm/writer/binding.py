@@ -64,7 +64,7 @@ class StoreBinding:
             write_heartbeat(connection, beat_at_ms=None)
 
     def _claim(self) -> int | None:
-        """Returns the time of another Redis's recent heartbeat, or else binds this one and returns None."""
+        """Binds this Redis and returns None, unless another has a recent heartbeat: then returns its time."""
         with self.database.writing() as connection:
             (redis_id, beat_at_ms), mine = lock_heartbeat(connection), self._redis_id()
             if redis_id != mine and abs(self.clock() - (beat_at_ms or 0)) < _SILENCE_MS:

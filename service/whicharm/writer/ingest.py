@@ -85,7 +85,10 @@ class Intake:
                 self.overcounted.add(experiment_id)
 
     def _dead_letter(self, entry: events.Entry, reason: str) -> None:
-        """Stores an entry as dead letters: row by row if it decodes, so that an erasure finds its users."""
+        """Stores an entry as dead letters: one for each trial or reward, so that an erasure finds its users.
+
+        A `Visitors` event is stored without its ids, and an entry that does not decode is stored whole.
+        """
         rows = Rows()
         try:
             if isinstance(event := decode_event(entry.event), events.Trials | events.Rewards):

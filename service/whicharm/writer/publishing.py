@@ -115,7 +115,10 @@ class Publisher:
         self._publish(experiment, after)
 
     def _widening(self, old: Experiment, experiment: Experiment, unfinished: Load | None) -> Load:
-        """Plans a load of reward marks for trials that a wider window reopens. Includes `unfinished`."""
+        """Plans a load of reward marks for the trials that a wider window reopens.
+
+        The plan also covers `unfinished`, an earlier widening's load, which it replaces.
+        """
         reopened_ms = (unfinished and unfinished.reopened_ms) or 0
         widened = set(unfinished.widened if unfinished else ())
         for before, metric in zip(old.metrics, experiment.metrics, strict=False):

@@ -114,7 +114,10 @@ class Rollups:
             state.sweep_at_ms = min(closes_ms, state.sweep_at_ms or closes_ms)
 
     def tallies(self, experiment: Experiment, metric: Metric, new: Iterable[Reward]) -> dict[Position, Tally]:
-        """Returns, for each trial that has a reward in `new`, the tally of its rewards already in SQL."""
+        """Returns, for each trial that has a reward in `new`, the tally of its rewards already in SQL.
+
+        Empty unless the metric's rewards add up.
+        """
         if not metric.adds_up:
             return {}  # a trial that has a reward takes no other
         groups = defaultdict(set)
@@ -202,7 +205,10 @@ class Rollups:
         return origins
 
     def _schedule_maturing(self, experiment: Experiment, trials: Sequence[Trial]) -> None:
-        """Schedules `judge` for new trials. Any that it has already passed are matured now, or restart it."""
+        """Schedules `judge` for new trials. One in a time span already matured restarts a metric's judging.
+
+        The exception is trials exposed after a further metric's shorter window: they just mature unrewarded.
+        """
         state, earliest_ms = self.progress[experiment.id], min(map(attrgetter("decided_at_ms"), trials))
         for metric in experiment.metrics:
             state.schedule_judging(earliest_ms + metric.maturing_ms)

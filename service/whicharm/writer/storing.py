@@ -163,7 +163,7 @@ class Rows:
         return fitting
 
     def fitting_links(self, connection: Connection, experiment: Experiment, new: list[Trial]) -> list[Link]:
-        """Returns the links whose trial is in `new` or in SQL. An erasure could not find the others."""
+        """Returns the links whose trial is in `new` or in SQL. Others are misfits, and force a reload."""
         if not self.changes.links:
             return []
         earlier = {link.position for link in self.changes.links} - {each.position for each in new}
@@ -228,7 +228,10 @@ class Rows:
     def _store_contexts(
         self, connection: Connection, experiment: Experiment, new: list[Trial]
     ) -> dict[Position, Context]:
-        """Stores the events' contexts. Returns them by position, plus any stored ones of `new` trials."""
+        """Stores the events' contexts, except refused trials', and deletes those of dropped decisions.
+
+        Returns the events' contexts by position, plus those that SQL already had for `new` trials.
+        """
         if not (self.contexts or (self.changes.of_deferred and experiment.definition.features)):
             return {}
         positions = {trial.position for trial in new}

@@ -49,7 +49,11 @@ class VisitorChanges:
                 self.of_deferred.append(_DeferredChange(change, assignment, joiner, event.disabled))
 
     def replay(self, connection: Connection, experiment: Experiment) -> None:
-        """Applies `of_deferred` to the holders it takes out of SQL. Fills `holders`, `exposed` and so on."""
+        """Works out what the changes in `of_deferred` lead to, and fills `holders`, `exposed` and so on.
+
+        A *holder* is an id that holds a deferred decision. The changed decisions' holders are deleted from
+        SQL, so the caller must store `holders`: those that remain.
+        """
         changed = {each.deferred.position for each in self.of_deferred}
         new = {each.deferred.position for each in self.of_deferred if each.change == Change.NEW_DEFERRED}
         held: defaultdict[Position, dict[str, Holder]] = defaultdict(dict)

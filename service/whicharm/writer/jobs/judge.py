@@ -74,7 +74,8 @@ class _History:
     def take_checkpoints(self, state: Progress, metric: Metric, is_last: bool) -> bool:
         """Runs the sequential test at each checkpoint that matured trials reach. Returns whether it ran.
 
-        `is_last` means that every trial has matured. The gain then includes those past the last checkpoint.
+        It also stores the main metric's gain. If `is_last` (every trial has matured), the gain includes the
+        trials past the last checkpoint.
         """
         connection, experiment, own = self._connection, self._experiment, state.of(metric)
         checkpoint, start = ledgers.read_checkpoint(connection, experiment, metric)

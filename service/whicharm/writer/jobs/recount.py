@@ -15,7 +15,10 @@ from whicharm.writer.rollups import Rollups
 
 
 def start_recount(connection: Connection, old: Experiment, experiment: Experiment, now_ms: int) -> None:
-    """Rescales the sums of each metric whose window or range was widened, and schedules `recount`."""
+    """Rescales the sums of each metric whose window or range was widened, and schedules `recount`.
+
+    Judging of those metrics starts over. Raises a 503 Problem if an earlier recount is unfinished.
+    """
     if not (state := progress.read(connection, experiment)).trials:
         return
     if progress.read_recounts(connection, experiment):
