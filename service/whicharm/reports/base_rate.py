@@ -27,7 +27,7 @@ class BaseRatePoint(Struct):
 def describe_base_rate(
     experiment: Experiment, cohorts: Cohorts, learner: RatesLearner, now_ms: int
 ) -> list[BaseRatePoint]:
-    """Returns the base rate over time, as points of about equal trials; none if the data cannot fill two."""
+    """Returns the base rate over time. Each point covers about as many trials. Empty if data is scarce."""
     metric = experiment.metric
     if not cohorts.counted_delays.any():
         return []

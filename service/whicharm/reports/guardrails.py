@@ -61,7 +61,7 @@ class GuardrailResults:
         return np.asarray(found.ruled_out & can_see & ~self.looks_harmed & ~self.harmed)
 
     def _silence(self) -> Check | None:
-        """Returns a failed check if rewards never came or have stopped, for all variants or for one."""
+        """Checks whether rewards that are due never came or have stopped, for all variants or for one."""
         stored, roster, progress = self.results.totals, self.results.roster, self.results.progress
         names, enabled, counted = roster.names, roster.enabled, stored.counted_rewards.sum(0)
         if not counted.any():

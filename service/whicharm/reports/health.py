@@ -9,7 +9,7 @@ from whicharm.reports.metric_results import MetricResults
 
 
 def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
-    """Runs the main metric's checks whose failure can be serious. None of them has to fit a learner."""
+    """Runs the main metric's checks whose failure can be serious. They are quick: no learner is fitted."""
     names, stored = main.roster.names, main.totals
     rewards = int(stored.counted_rewards.sum() + stored.late_rewards.sum())
     checks = [

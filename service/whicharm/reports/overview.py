@@ -64,6 +64,7 @@ class Overview:
         """Returns page `number` (from 1, capped at the last), ordered by rank, then state, then name.
 
         It lists the experiments in `state` whose name contains `text`. An empty string matches all.
+        Only the RANKED busiest live experiments can move to an earlier page by their rank.
         """
         entries, states = experiments.entries(connection, state, text), get_args(State)
         live = [each for each in entries if each.trials and _is_live(each.state)]

@@ -50,7 +50,7 @@ class VariantRates(NamedTuple):
 
 
 def rates_in_units(results: MetricResults, estimate: Estimate, strata: slice) -> list[VariantRates]:
-    """Returns each variant's rates in the user's units, with None for those that no trial supports."""
+    """Returns each variant's rates in the user's units. A figure is None if no trial supports it."""
     metric, counts = results.metric, results.totals.counts
     trials = counts.trials[strata].sum(0)
     earned = results.learner.outcomes(strata, unrewarded=trials - counts.rewarded[strata].sum(0))

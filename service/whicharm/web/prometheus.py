@@ -35,7 +35,7 @@ _COUNTERS_A_WORKER = 8192
 class CounterTable:
     """A row of counters for each worker, in shared memory that the workers inherit at the fork.
 
-    prometheus-client's multiprocess mode maps files instead, so a full disk kills a worker with SIGBUS.
+    It replaces prometheus-client's multiprocess mode, where a full disk would kill a worker with SIGBUS.
     """
 
     def __init__(self, rows: int = 1) -> None:

@@ -101,10 +101,10 @@ class DecisionHandler:
     metrics: Metrics
 
     def admit(self, head: Head) -> AdmittedCall | Reply | None:
-        """Checks a decision call's key, and the origin of a public key's choice, before the body is read.
+        """Checks a call's key before its body is read, and its origin if a public key asks for a variant.
 
-        Returns the accepted call, or a Reply that refuses it or answers a CORS preflight. Returns None for
-        any other path, and for any other request that is not a POST.
+        Returns the accepted call, or a Reply that refuses it or answers a CORS preflight. Returns None if
+        the path is not in ROUTES, or if the request is neither a POST nor an allowed preflight.
         """
         if (route := route_of(head.path)) is None:
             return None

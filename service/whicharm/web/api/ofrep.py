@@ -1,4 +1,7 @@
-"""OpenFeature's remote evaluation protocol (OFREP). A flag is an experiment, evaluated as by /choose."""
+"""OpenFeature's remote evaluation protocol (OFREP). A flag is an experiment.
+
+Evaluating one flag works like /choose. Evaluating all flags starts no trial.
+"""
 
 import re
 from collections.abc import Callable

@@ -151,7 +151,7 @@ class DefinitionForm:
 
 
 def _set_row_aside(body: Body, path: str) -> bool:
-    """Strips the row of `body` at `path`, such as `variants[2]`, to its name. Returns whether it changed."""
+    """Deletes all but the name from the row at `path`, like `variants[2]`. Returns whether it changed."""
     match = re.match(r"(variants|metrics)\[(\d+)\]", path)
     rows = body[match[1]][int(match[2]) :] if match else []
     if not rows or len(rows[0]) == 1:

@@ -46,7 +46,7 @@ def role(app: Flask, keys: Keys, cookies: str) -> AnyRole | None:
 
 
 def guard(services: Services, needs: Literal["viewer", "admin"] = "viewer") -> ResponseReturnValue | None:
-    """Checks sign-in, role, CSRF token and SQL before a page runs. Redirects a signed-out GET to sign-in."""
+    """Checks sign-in, role, a POST's CSRF token, and that SQL is up. Sends a signed-out GET to sign-in."""
     caller = _caller_with(services.keys, session.get("proof", ""))
     if caller is None and request.method == "POST":
         detail = (

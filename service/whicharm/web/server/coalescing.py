@@ -116,6 +116,7 @@ class Coalescer:
     def _gather(self, queue: _Queue, seen_bytes: int, quiet_turns: int) -> None:
         """Polls the queue until it is full or has stopped growing, then answers a group of its calls.
 
+        The queue of large batches also waits while there is backpressure.
         `seen_bytes` is the queue's size at the last poll, and `quiet_turns` counts polls without growth.
         """
         loop = asyncio.get_running_loop()

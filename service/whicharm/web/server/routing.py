@@ -80,7 +80,7 @@ class Router:
         self._coalescer.submit(call, body, deliver)
 
     def _for_flask(self, head: Head, declared_bytes: int | None) -> Admission:
-        """Admits a request that Flask will answer, with a body limit that depends on the caller's role."""
+        """Sets a Flask request's body limit by role. Raises if a large /admin call's key is refused."""
         keys, authorization = self._services.keys, head.header(b"authorization")
         role = keys.role(authorization)
         if declared_bytes is not None and declared_bytes <= KEYLESS_BODY_BYTES:

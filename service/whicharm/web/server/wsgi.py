@@ -81,7 +81,7 @@ class WsgiThreads:
         _close(chunks)
 
     async def _work(self, work: Callable[[], T], may_pause: bool = True) -> T:
-        """Runs `work` in a thread. With `may_pause`, sleeps after CPU-heavy work, to let decisions run."""
+        """Runs `work` in a thread. With `may_pause`, sleeps after heavy work if decisions are coming in."""
 
         def timed() -> tuple[T, float]:
             started = time.thread_time()
