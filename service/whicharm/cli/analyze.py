@@ -31,7 +31,7 @@ def command(
 
     FILE is a CSV or Excel file with a row per user (user_id, group, converted), a row per variant (variant,
     trials, successes) or a column per variant. Outcomes may be 0 or 1, words, or amounts such as revenue.
-    Several files are read as one, and then a file with no variant column is a variant.
+    Several files are read together. Each that has no variant column is one variant, named after the file.
 
     \b
     Example:

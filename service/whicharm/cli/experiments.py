@@ -113,7 +113,7 @@ def update(
     settings: Settings,
     **fields: str | float | None,
 ) -> None:
-    """Change the fields in the JSON of FILE (`-` is standard input), and those given as options.
+    """Change an experiment. Give the new values as options, or as JSON in FILE (`-` is standard input).
 
     \b
     Example:

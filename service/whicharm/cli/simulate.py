@@ -82,7 +82,10 @@ class _Options:
         )
 
     def check_variants(self, counts: set[int], described: str) -> None:
-        """Checks --min-share and --orders against each variant count. `described` goes in the error text."""
+        """Raises unless --min-share and --orders suit every number of variants in `counts`.
+
+        `described` names the variants in the error, as in "each of the 3 variants".
+        """
         if self.min_share * max(counts) > 1:
             raise invalid("--min-share", "times the number of variants must be at most 1.")
         if self.orders is not None and counts != {len(_numbers(self.orders, "--orders"))}:

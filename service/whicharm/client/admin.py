@@ -22,7 +22,10 @@ class Admin:
         return self._call("POST", "/admin/experiments", dict(definition))
 
     def apply(self, definition: Mapping[str, Any], *, dry_run: bool = False) -> Json:
-        """Creates or updates an experiment to match `definition`. Returns `action`, `before` and `after`."""
+        """Creates an experiment, or updates the fields that `definition` names, but never the state.
+
+        An unlisted variant is disabled. Returns `action`, `before` and `after`.
+        """
         return self._call("POST", "/admin/apply" + "?dry_run=true" * dry_run, dict(definition))
 
     def experiments(self, *, state: str | None = None, q: str | None = None) -> Iterator[Json]:

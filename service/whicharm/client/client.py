@@ -174,7 +174,10 @@ class Client:
         return results
 
     def reward_batch(self, requests: Iterable[RewardRequest]) -> list[Outcome | Problem]:
-        """Returns an outcome for each of up to 1,000 rewards, in order, or a Problem where one failed."""
+        """Returns an outcome for each of up to 1,000 rewards, in order, or a Problem where one failed.
+
+        Unanswered rewards are retried for `reward_seconds`. Raises Problem if the whole batch is refused.
+        """
         requests = list(requests)
         retries = Retries(self._reward_seconds)
         results: list[Outcome | Problem] = [NOT_A_TRIAL] * len(requests)

@@ -32,14 +32,17 @@ def read(data_dir: Path) -> Keys:
 
 
 def check_source(settings: Settings) -> None:
-    """Requires configured API keys if Redis or SQL is external. Else each node would generate its own."""
+    """Raises if Redis or SQL is external and no API keys are set, since each node would make its own."""
     if settings.keys is None and not settings.self_contained:
         detail = f"With an outside Redis or database, set the keys yourself: {', '.join(KEY_VARIABLES)}."
         raise Problem(422, "keys_needed", f"{detail} `openssl rand -hex 24` makes one.")
 
 
 def effective_keys(settings: Settings) -> Keys:
-    """Returns the configured keys, or else the data folder's. The caller must hold the folder's lock."""
+    """Returns the configured keys, or else the data folder's, which it generates if there are none.
+
+    The caller must hold the data folder's lock.
+    """
     keys = settings.keys or read_or_make(settings.data_dir)
     check_own_keys("WHICHARM_PUBLIC_KEYS", settings.public_keys, [keys.admin, keys.viewer, keys.client])
     return replace(keys, public=settings.public_keys)

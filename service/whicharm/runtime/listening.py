@@ -55,7 +55,7 @@ def reserve(host: str, port: int, patience_seconds: float = 0) -> socket.socket:
 
 
 def release(listener: socket.socket) -> None:
-    """Closes the listening socket, after blocking new connections and waiting for queued ones to be accepted.
+    """Closes the listener. On Linux, first blocks new connections and waits for queued ones to be accepted.
 
     Closing at once would reset the queued connections, and a proxy cannot safely repeat a POST after a reset.
     New connections are blocked by dropping their SYN, so the peer resends the SYN and is then refused.

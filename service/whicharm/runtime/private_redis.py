@@ -54,7 +54,7 @@ def program() -> str:
 def max_bytes(memory_bytes: int) -> int:
     """Returns Redis's `maxmemory`, so that it refuses writes before the kernel would kill it.
 
-    It is half of `memory_bytes` after a reserve for other processes, as an AOF rewrite can double memory use.
+    It is half of what other processes leave of `memory_bytes`, as rewriting Redis's log can double its use.
     """
     return max((memory_bytes - _OTHERS_BYTES) // 2, _LEAST_BYTES)
 

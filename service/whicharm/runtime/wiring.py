@@ -129,7 +129,10 @@ class Parts:
 def connected(
     settings: Settings, redis_url: str, installation: Installation | None = None
 ) -> Iterator[Parts]:
-    """Yields Parts connected to Redis and SQL. If `installation` is None, migrates SQL and reads it there."""
+    """Yields Parts connected to Redis and SQL.
+
+    If `installation` is None, first migrates the database, and uses the installation stored in it.
+    """
     with (
         closing(Database(settings.database_url, in_bulk=True)) as database,
         closing(connect(redis_url)) as store,
