@@ -66,7 +66,10 @@ class Beta(NamedTuple):
         return Beta(self.successes * growth, self.failures * (growth / odds_ratio))
 
     def typical(self, strength: Floats | float) -> "Beta":
-        """Sums the variants' counts, each shrunk to under `strength` rarer outcomes so none dominates."""
+        """Sums the variants' counts, after scaling each down so that no variant dominates.
+
+        Each keeps its rate, with fewer trials than give `strength` rarer outcomes at the pooled rate.
+        """
         pooled = self.sum().plus((1, 1))
         return self.times(1 / (1 + self.trials * (pooled.rarer / pooled.trials / strength))).sum()
 

@@ -337,7 +337,11 @@ class HttpConnection(asyncio.Protocol):
         self._unparsed, self.is_closing = b"", True
 
     def _hold(self, held_bytes: int) -> bool:
-        """Records how much this connection buffers. Returns False if a rise puts its role over budget."""
+        """Charges this connection's buffer to the budget shared by callers of one role, such as admin.
+
+        A buffer of up to FREE_BYTES counts as 0. Returns False if it grew, the role's total is now over
+        SHARE_BYTES, and other connections hold part of that total. The bytes are recorded either way.
+        """
         if held_bytes <= FREE_BYTES:
             if not self._held_bytes:
                 return True
