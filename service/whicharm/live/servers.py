@@ -70,7 +70,10 @@ _UNKNOWN = Replication(1, 0)
 
 
 class Replicas:
-    """Keeps the `Replication` of each shard's primary."""
+    """On `refresh`, asks each shard's primary for its replicas, and keeps the answers in `of_shard`.
+
+    A silent primary keeps its last answer. Before its first, one unconnected replica is assumed.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -38,7 +38,7 @@ class Offers:
         return min(range(len(self)), key=lambda number: (self._known[number] ^ bits).bit_count())
 
     def numbers(self, allocations: Mapping[int, bytes], roster: Roster) -> dict[int, int]:
-        """Returns the number of each stored allocation's offer, by allocation id."""
+        """Returns each stored allocation's offer number, by allocation id. Registers any new offers."""
         by_slot = roster.by_slot(decode_allocations(list(allocations.values()), roster.id_count))
         return {key: self.number(~np.isnan(row)) for key, row in zip(allocations, by_slot, strict=True)}
 

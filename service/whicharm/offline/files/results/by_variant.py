@@ -134,7 +134,11 @@ def _add_up(outcomes: PastTest, groups: dict[tuple[str, str], list[_TotalsRow]])
 
 
 def _parts(variant: str, period: str, rows: list[_TotalsRow]) -> list[_TotalsRow]:
-    """Returns which rows of one variant and period to add up. Subtotals are dropped, and repeats refused."""
+    """Returns the rows of one variant and period to add up, leaving out empty rows and labelled subtotals.
+
+    Raises if a row with a period or segment is repeated, if the subtotals' trials do not fit the other rows,
+    or if the first or last of three or more rows is the sum of the rest.
+    """
     rows = [row for row in rows if row.sample.trials]
     if len(rows) < 2:
         return rows
