@@ -14,8 +14,13 @@ from whicharm.model.experiment import SHARDS
 _REMEMBERED_SECONDS = 3600
 
 
-def inspect(store: Store) -> tuple[list[str], list[str]]:
-    """Checks each primary's settings. Returns (faults, warnings); a fault stops `serve` from starting."""
+class Findings(NamedTuple):
+    faults: list[str]
+    warnings: list[str]
+
+
+def inspect(store: Store) -> Findings:
+    """Checks each primary's settings. A fault stops `serve` from starting, and a warning is only logged."""
     faults, warnings = set(), set()
     for info in store.on_each_primary(_ask):
         if (policy := info.get("maxmemory_policy")) is None:
@@ -41,7 +46,7 @@ def inspect(store: Store) -> tuple[list[str], list[str]]:
                 "Redis refuses WAIT. If it has replicas, every answer waits for SQL in their place, which is"
                 " slower and fails while SQL is down. Allow WAIT."
             )
-    return sorted(faults), sorted(warnings)
+    return Findings(sorted(faults), sorted(warnings))
 
 
 def _ask(server: Any) -> dict[str, Any]:
