@@ -89,7 +89,10 @@ class Scrubber:
             time.sleep(min(pause_seconds, _LONGEST_PAUSE_SECONDS))
 
     def _scrub(self, erased: list[ShardRow]) -> float:
-        """Rewrites the files, marks the erasures as done, and returns the seconds that SQL was blocked."""
+        """Purges erased ids from disk: drains a private Redis and rewrites its log, and vacuums SQLite.
+
+        Then marks the erasures as done. Returns the seconds for which the vacuum blocked SQL's writers.
+        """
         if self._redis_is_private:
             for row in erased:
                 self._shards.drain(row.shard, _DRAIN_SECONDS)  # the erasure's own event holds the id

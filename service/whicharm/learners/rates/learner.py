@@ -60,7 +60,7 @@ class RatesLearner(Learner):
 
     @cached_property
     def observed(self) -> Beta:
-        """The successes and failures as they happened, with no allowance for a moving base rate."""
+        """The successes and failures, weighted by delay, age and `worth`, but not adjusted for base rate."""
         return self._counts.times(self.worth)
 
     @cached_property

@@ -64,9 +64,10 @@ def estimate_regret(beliefs: Beliefs, served: Floats, rng: np.random.Generator) 
 
 
 def _stakes(best: Floats, rates: Floats, observed: Floats) -> Floats:
-    """Returns the factor that rescales a variant's gap to `best` to the base rate during its own trials.
+    """Returns the factor that turns each gap, `best` − `rates`, into the gap during that variant's trials.
 
-    The same gap in log odds is a gap in rate that is proportional to rate · (1 − rate).
+    `rates` are adjusted for the base rate, and `observed` are not. A fixed gap in log odds is a gap in rates
+    proportional to p · (1 − p), where p is midway between the two rates.
     """
     midway = np.clip((best + rates) / 2, 1e-12, 1 - 1e-12)
     met = np.clip(midway + observed - rates, 0, 1)
