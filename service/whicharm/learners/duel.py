@@ -141,9 +141,10 @@ def _pairs(offered: Bools) -> Bools:
 def pair_blocks(answers: Sums, unanswered: Floats) -> Iterator[Block]:
     """Yields duels as blocks of ordinary trials, which the sequential test can take.
 
-    A pair's order is random, so a duel counts as a trial of the variant shown first, drawn with probability
-    ½. Any bias to the first position cancels. `answers` is (..., K, K). `unanswered` (..., K) counts, by the
-    first variant, the duels with no answer or no rival. They count as ties.
+    Each pair with `answers` (..., K, K) gives one block. Its order is random, so a duel counts as a trial of
+    the variant shown first, drawn with probability ½, and any bias to the first position cancels.
+    `unanswered` (..., K) counts, by the first variant, the duels with no answer or no rival. These count as
+    ties, in a separate block for each variant, where it alone is offered, with probability 1.
     """
     count = unanswered.shape[-1]
     answered = answers.trials.reshape(-1, count, count).any(0)

@@ -168,7 +168,10 @@ class Adviser:
         return Recommendation("wait", None, state, loss, days)
 
     def _days_until_judged(self, variant: int) -> float | None:
-        """Forecasts the days until every guardrail has judged enough of the variant's trials."""
+        """Forecasts the days until every guardrail has judged enough of the variant's trials.
+
+        Returns None if they all have already, or if the wait cannot be forecast.
+        """
         unjudged = (each for each in self._guardrails if each.share_judged[variant] < 1)
         return self._days_until_matured([(each.results, each.trials_needed(variant)) for each in unjudged])
 

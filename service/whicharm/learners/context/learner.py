@@ -14,7 +14,8 @@ from whicharm.stats.frame import Block, Frame
 class ContextLearner(Learner):
     """Allocates and estimates by the context model.
 
-    It serves a fixed split if there is no model or no context, or if the policy does not learn.
+    It proposes a fixed split if there is no model, if the policy does not learn, or if the request lists no
+    visitors in `contexts`. A visitor who sent no context still goes by the model, with every feature missing.
     """
 
     no_regret_because = (
