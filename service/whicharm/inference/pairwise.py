@@ -199,7 +199,10 @@ class PairwiseScores:
 
 
 def _share(observed: Floats, expected: Floats, rows: slice) -> Floats:
-    """Returns observed / (observed + expected) variance over all segments; 1 where both are 0."""
+    """Returns, for each pair (i, j) with variant i in `rows`, observed / (observed + expected) variance.
+
+    Each variance is first summed over the segments. The result is 1 where both are 0.
+    """
     observed, expected = observed[..., rows, :].sum(0), expected[..., rows, :].sum(0)
     both = observed + expected
     share: Floats = np.divide(observed, both, out=np.ones(both.shape), where=both > 0)

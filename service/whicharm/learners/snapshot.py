@@ -148,7 +148,11 @@ class Timeline:
         return [*ends, readings[-1]]
 
     def _due_since(self, reading: Reading) -> Floats:
-        """Returns the sums added between the snapshot and the reading, weighted for reward delay and age."""
+        """Returns what to add to the snapshot's sums to bring them up to the reading, decayed to now.
+
+        Newer rewards count whatever their delay, but newer trials only by the share of their rewards that is
+        due. The trials also gain the part of the snapshot's own that has come due since its fit.
+        """
         newer: Floats = (reading.sums - self._covered) * self._newer_left
         if weights := self.snapshot.weights:
             lived = passed(np.minimum(self._ages_ms(weights, reading), self.config.window_ms))

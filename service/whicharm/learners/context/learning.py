@@ -81,7 +81,8 @@ def fit(
 def _keeps_encoder(previous: Model, trials: int, variants: int) -> bool:
     """Returns whether to reuse the previous model's encoder.
 
-    The variant count must be the same, and the rows newer than the encoder above 0 but under a third of all.
+    It is reused if the number of variants is the same, and some trials have come since it was learned, but
+    fewer than a third of `min(trials, MAX_TRIALS)`.
     """
     new_rows = trials - previous.encoded_at
     return previous.variants == variants and 0 < new_rows < min(trials, MAX_TRIALS) / 3
