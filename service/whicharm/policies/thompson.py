@@ -34,7 +34,10 @@ def _tuned_weights(evidence: Evidence, decisions: int) -> Floats:
 
 
 def optimism(rarer: Floats | float, variants: Floats | int, at_first: Floats | float = OPTIMISM) -> Floats:
-    """Returns how many standard deviations to add to estimates: fewer as `rarer` outcomes add up."""
+    """Returns how many standard deviations to add to estimates: about `at_first` with no data.
+
+    It falls as `rarer / variants`, the number of rarer outcomes for each variant, grows.
+    """
     return np.asarray(at_first / (1 + (rarer + 1) / (_OPTIMISM_OUTCOMES * variants)) ** 0.25)
 
 

@@ -23,7 +23,10 @@ BISECTIONS = 56
 
 
 def _indices(index: Index, evidence: Evidence, **confidence: float | None) -> Floats:
-    """Returns each variant's upper confidence bound, which is infinite until it has been tried."""
+    """Returns each variant's upper confidence bound, `index(mean, budget / trials)`, or infinity if untried.
+
+    `confidence` is the policy's `delta` and `horizon`, if it takes them. They set the budget.
+    """
     tried, budget = evidence.trials > 0, _budget(evidence.trials.sum(-1, keepdims=True), **confidence)
     return np.where(tried, index(_means(evidence), budget / np.where(tried, evidence.trials, 1)), np.inf)
 
@@ -31,7 +34,10 @@ def _indices(index: Index, evidence: Evidence, **confidence: float | None) -> Fl
 def _weights(
     divergence: Divergence, evidence: Evidence, decisions: int, **confidence: float | None
 ) -> Floats:
-    """Returns each variant's number of the `decisions`, if the top index always wins and no mean changes."""
+    """Returns each variant's number of the `decisions`, if the top index always wins and no mean changes.
+
+    Each untried variant gets one first, even if that exceeds `decisions`. `confidence` is as in `_indices`.
+    """
     shape = evidence.trials.shape
     means = _means(evidence).reshape(-1, shape[-1])
     trials = evidence.trials.reshape(means.shape)
@@ -127,7 +133,10 @@ def _ucb1_bound(gaps: Floats, steps: Floats) -> Floats:
 
 
 def _ucb_bound(gaps: Floats, steps: Floats, delta: float | None, horizon: int | None) -> Floats:
-    """Bounds a worse variant's expected trials (Lattimore and Szepesvári, Theorem 7.1, extended to any δ)."""
+    """Bounds the expected trials, in `steps` decisions, of variants that trail the best rate by `gaps`.
+
+    δ is `delta`, or else 1/`horizon`². See Lattimore and Szepesvári, Theorem 7.1, here extended to any δ.
+    """
     delta = delta or float(horizon or 1) ** -2
     trials: Floats = -8 * math.log(delta) / gaps**2 + 2 + np.maximum(steps**2 * delta, 1)
     return trials

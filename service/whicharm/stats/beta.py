@@ -61,7 +61,10 @@ class Beta(NamedTuple):
         return Beta(self.successes[place], self.failures[place])
 
     def moved(self, odds_ratio: Floats, rates: Floats) -> "Beta":
-        """Multiplies the counts' odds by `odds_ratio`. Keeps `precision` if `rates` are the counts' own."""
+        """Multiplies the counts' odds by `odds_ratio`.
+
+        `rates` only set the result's number of trials. If they are `self.rates`, `precision` is unchanged.
+        """
         growth = 1 + rates * (odds_ratio - 1)
         return Beta(self.successes * growth, self.failures * (growth / odds_ratio))
 

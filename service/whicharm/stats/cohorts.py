@@ -127,6 +127,7 @@ class Cohorts:
     def open(self, times_ms: Floats, trials: Floats, now_ms: float) -> None:
         """Adds empty cohorts to cover those of `times_ms` that are later than the latest cohort's mean time.
 
+        Cohorts that start after `now_ms` do not count as the latest for times before their start.
         `trials[n]`, the number of trials at `times_ms[n]`, only helps decide which times share a cohort.
         """
         # Cohorts that a wrong clock put in the future must not keep new ones from opening before them.
@@ -156,7 +157,10 @@ class Cohorts:
         return np.maximum(np.searchsorted(self.starts_ms, times_ms, "right") - 1, 0)
 
     def fold(self, encoded_updates: bytes, roster: Roster, now_ms: int, metric: int = 0) -> None:
-        """Adds the updates for one metric to the sums and the delays, leaving out variants with no slot."""
+        """Adds the updates for the metric at position `metric` to the sums and the delays.
+
+        Leaves out variants with no slot in `roster`. Opens cohorts for new trials, and merges old ones.
+        """
         updates = np.frombuffer(encoded_updates, _RECORD)
         slots = roster.by_id(np.arange(len(roster), dtype=float))[updates["variant"]]
         wanted = (updates["first_metric"] <= metric) & (metric <= updates["last_metric"]) & ~np.isnan(slots)
@@ -191,8 +195,8 @@ class Cohorts:
     def weigh(self, now_ms: float, window_ms: float, half_life_ms: float | None) -> WeighedCohorts:
         """Sums the cohorts into periods, each cohort decayed by its age if there is a half-life.
 
-        A trial counts only by the share of its rewards that should have arrived by now. Rewards that did
-        arrive are not discounted for delay.
+        A trial counts only by the share of its rewards that should have arrived by now, and in full once it
+        is older than the reward window, `window_ms`. Rewards that did arrive are not discounted for delay.
         """
         ages_ms = np.maximum(now_ms - self.means_ms, 0)
         lived = passed(np.minimum(ages_ms, window_ms))

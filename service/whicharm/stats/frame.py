@@ -30,7 +30,7 @@ class Frame(NamedTuple):
 
     @property
     def probabilities(self) -> Floats:
-        """(trials, K): the chance that the trial had of getting each variant."""
+        """(trials, K): the chance that the trial had of getting each variant; NaN if it was not on offer."""
         return self.allocations[self.allocation_rows]
 
     @property
