@@ -113,7 +113,7 @@ def _difference(
 ) -> Difference:
     """Returns the difference with a symmetric interval, and the lift with Fieller's interval.
 
-    `variances` are those of the two means.
+    `variances` are those of the two means. `quantile` is the critical value, such as 1.96.
     """
     difference, (own, base) = variant.mean - control.mean, variances
     margin = quantile * math.sqrt(own + base)

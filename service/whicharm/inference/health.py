@@ -49,7 +49,10 @@ class ExpectedTrials(NamedTuple):
 def allocation_match(
     names: list[str], served: Floats, expected_trials: ExpectedTrials, is_deferred: bool = False
 ) -> Check:
-    """Checks for a sample ratio mismatch against the logged probabilities. Valid however often it is run."""
+    """Checks for a sample ratio mismatch against the logged probabilities. Valid however often it is run.
+
+    `served` counts each variant's trials. If `is_deferred`, a failure is blamed on missing calls to /expose.
+    """
     expected, variance = expected_trials
     excess = np.abs(served - expected) / boundary(variance, RHO, FALSE_ALARM_RATE / len(names))
     worst = int(excess.argmax())
@@ -111,7 +114,10 @@ def further_metrics(checks: dict[str, list[Check]], is_blind: bool) -> Check:
 
 
 def unheard_guardrail(matured: int, late: int, metric: Metric) -> Check | None:
-    """Call only for a guardrail with no counted reward. Fails it, or returns None if few trials matured."""
+    """Fails a guardrail that has no counted reward, or returns None if its `matured` trials are too few.
+
+    Call it for no other guardrail. `late` is the number of rewards that came after the window.
+    """
     if matured < _SILENT_MATURED_TRIALS:
         return None
     if late:

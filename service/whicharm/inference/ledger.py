@@ -23,7 +23,7 @@ class Ledger:
         self.personalisation.add(trials, self.test.forecast)
 
     def gain_has_floor(self, promised: float) -> Bools:
-        """Returns whether the probabilities were high enough for the gain to have an interval."""
+        """Returns whether the logged probabilities and the `promised` floor allow the gain an interval."""
         return self.gain.has_floor(promised, self.test.variants)
 
     def has_enough_rewards(self) -> Bools:

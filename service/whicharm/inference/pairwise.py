@@ -84,7 +84,7 @@ class PairwiseScores:
         """Adds trials that each had their own allocation, with inverse-probability weights in place of q.
 
         With q, visitors would count by how evenly they were split, which depends on their context. The
-        weights are scaled to equal q under an even split.
+        weights are scaled to equal q under an even split. `pooled_rate` is the forecast c.
         """
         probabilities, residual = trials.probabilities, trials.outcomes[:, None] - pooled_rate
         possible = np.nan_to_num(probabilities) > 0
@@ -172,6 +172,7 @@ class PairwiseScores:
         """Returns the size that a score must pass to count as a difference, with error rate `alpha`.
 
         `alpha` holds however often the test is run, or with `is_one_look` for a single planned test.
+        `variance` is that of the scores of the variants in `rows`. `dispersion` is the forecast's.
         """
         if is_one_look:
             usual = -ndtri(alpha / 2) * np.sqrt(variance)

@@ -18,7 +18,10 @@ _FIRST_CHECKPOINT = 20
 
 
 def next_checkpoint(judged_trials: int, variants: int, planned: int | None = None) -> int:
-    """Returns the trial count at which to judge next: about 2% more, or `planned` if that comes first."""
+    """Returns the trial count at which to judge next: 2% more, or `planned` if that comes first.
+
+    The step has a least and a greatest size, which depend on the number of `variants`.
+    """
     step = min(max(10 * variants, judged_trials // 50), max(20_000, 100 * variants))
     checkpoint = judged_trials + step if judged_trials else _FIRST_CHECKPOINT
     return planned if planned and judged_trials < planned < checkpoint else checkpoint
