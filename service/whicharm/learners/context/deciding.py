@@ -27,7 +27,10 @@ def weights(means: Floats, variances: Floats, offered: Bools, rarer: float) -> F
 
 
 def floors(means: Floats, offered: Bools, trials: float, deviation: float) -> Floats:
-    """Returns floors, (visitors, K), from mean log odds. `deviation` is one reward's standard deviation."""
+    """Returns floors, (visitors, K), from mean log odds. A variant that is not offered gets 0.
+
+    `trials` is the experiment's weighted count of trials, and `deviation` is one reward's standard deviation.
+    """
     rates = expit(means) * offered
     gaps = rates.max(1, keepdims=True) - rates
     return offered * thompson.floor_by_gap(gaps, deviation, offered.sum(1, keepdims=True), trials)

@@ -45,6 +45,7 @@ def findings(
 ) -> list[Finding]:
     """Returns, for each feature, the chance that it changes the winner and which values suit which variant.
 
+    Only a change for at least `MIN_CHANGED_SHARE` of the visitors counts.
     `chances` has each feature's chance of having any effect that differs between the variants.
     """
     # A fixed seed makes the findings a function of the model.
@@ -68,7 +69,10 @@ def findings(
 
 
 def _groups(feature: Feature, best: list[str]) -> list[FeatureGroup]:
-    """Groups the feature's values by best variant. `best` has a variant's name or `_UNCLEAR` per level."""
+    """Returns the feature's ranges and texts, each with its best variant, which `best` names for each level.
+
+    Unseen and `_UNCLEAR` ones are left out. More than `MAX_GROUPS` are merged into one for each variant.
+    """
     shares, first = feature.shares, feature.first_range
     names = ["missing", "other", *(text.decode(errors="replace") or "empty" for text in feature.texts)]
     texts = [

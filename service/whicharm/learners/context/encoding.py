@@ -133,7 +133,7 @@ class Encoder(Struct, array_like=True, frozen=True, dict=True):
 
     @classmethod
     def learn(cls, contexts: Contexts, variants: int) -> "Encoder":
-        """Returns an encoder for these contexts. If it is too wide, the widest features lose columns."""
+        """Learns an encoder. The number of `variants` limits its width, and the widest features are cut."""
         room = min(MAX_COLUMNS, isqrt(MAX_COVARIANCES // (variants + 1))) - 1
         width = min(MAX_FEATURE_COLUMNS, max(1, MAX_FEATURE_WEIGHTS // variants))
         features = [Feature.learn(contexts, at, width) for at in range(len(contexts.texts))]

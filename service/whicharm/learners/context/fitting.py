@@ -24,7 +24,10 @@ class Likelihood(NamedTuple):
 
     @classmethod
     def near(cls, design: Design, log_odds: Floats, pooled: float, variants: int) -> "Likelihood":
-        """Returns the second-order Taylor expansion around `log_odds`. `pooled` is the rate of all rows."""
+        """Returns the second-order Taylor expansion around each row's `log_odds`.
+
+        `pooled`, the rate of all rows, only sets a lower bound on each row's curvature.
+        """
         rates = expit(log_odds)
         slopes = design.trials * np.maximum(rates * (1 - rates), MIN_CURVATURE * pooled * (1 - pooled))
         targets, roots = slopes * log_odds + design.successes - design.trials * rates, np.sqrt(slopes)

@@ -106,6 +106,7 @@ def _settle(
     """Finds the posterior by Newton's method, starting at `log_odds`. Returns it and the updated priors.
 
     The priors are updated `renewals` times in each of the first three passes, or once in all if that is 0.
+    `pooled`, the rate of all rows, only sets a lower bound on each row's curvature.
     """
     log_odds = np.clip(log_odds, -MAX_LOG_ODDS, MAX_LOG_ODDS)
     for done in range(MAX_PASSES):
@@ -124,7 +125,10 @@ def _settle(
 
 
 def _rates(design: Design, posterior: WeightsPosterior) -> Floats:
-    """Returns each variant's predicted mean reward over the rows, and that mean's variance: (2, K + 1)."""
+    """Returns each variant's predicted mean reward over a sample of the rows, and that mean's variance.
+
+    The result is (2, K + 1), and its last column is for a variant added later.
+    """
     count = len(design.weights)
     if count:
         size = min(count, max(_RATE_ROWS, count // 8))
