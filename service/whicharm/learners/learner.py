@@ -104,7 +104,10 @@ class Learner(ABC):
 
     @abstractmethod
     def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
-        """Returns the posterior of the variants' rates in one segment, or over all if `segment` is None."""
+        """Returns the posterior of the variants' rates in one segment, or over all if `segment` is None.
+
+        Disabled variants get a posterior too, but only the `enabled` ones can be best, or rivals in a duel.
+        """
 
     @classmethod
     def feed(cls, config: LearnerConfig, frame: Frame) -> Iterable[Block | Frame]:

@@ -107,7 +107,10 @@ class Timeline:
         self.sums = Sums(*(self._older_left * self._older + self._since[-1]))
 
     def filtered(self, worth: Floats) -> Filter:
-        """Returns the snapshot's filter with the later periods joined, each trial counted `worth` times."""
+        """Returns the snapshot's filter with the later periods joined, their trials counted `worth` times.
+
+        If the snapshot has no filter, its sums are joined to an empty one, as the first of those periods.
+        """
         periods, older = np.diff(self._since, axis=0, prepend=0), self._older_left * self._older
         *runs, segments, variants = self._shape
         if packed := self.snapshot.filter:
@@ -168,7 +171,10 @@ class Timeline:
 
 
 def _by_offer(added: Beta, state: Filter, lately: Floats) -> Beta:
-    """Splits new counts among the offers in their recent proportions, since Redis does not count by offer."""
+    """Splits the `added` counts among the offers, since Redis does not count by offer.
+
+    Successes and failures are each split as expected from the recent trials, `lately`, and `state`'s rates.
+    """
     added = Beta(*(each[..., None, :, :] for each in added))
     if lately.shape[-3] == 1:
         return added

@@ -73,7 +73,8 @@ def _step(rise: Floats, fall: Floats, variances: Floats, chances: Floats | float
 
     Subtracting the penalty from the log likelihood at the estimate gives the log marginal likelihood.
     rise/fall is the Mantel-Haenszel odds ratio, and the log likelihood of a ratio r is taken to be
-    2·rise·(1 − 1/√r) + 2·fall·(1 − √r). A prior of variance v adds 1/v to `rise` and `fall`.
+    2·rise·(1 − 1/√r) + 2·fall·(1 − √r). The prior mixes `variances` by their `chances`, as in `join`.
+    A component of variance v adds 1/v to `rise` and `fall`.
     """
     strength = 1 / (variances + 1e-9)
     up, down = np.sqrt(rise + strength), np.sqrt(fall + strength)

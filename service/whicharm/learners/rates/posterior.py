@@ -58,8 +58,8 @@ def borrow(counts: Beta) -> Beta:
 def over_segments(borrowed: Beta, own: Beta, prior: Beta, sizes: Floats) -> Beta:
     """Returns the posterior of each variant's rate over all segments, weighted by the segments' `sizes`.
 
-    `borrowed`, from `borrow`, counts some trials several times. So the result's trials are capped at those in
-    `own`, the counts before borrowing, plus the mean of the segments' priors.
+    A segment's rate is from `borrowed` plus `prior`. As `borrow` counts some trials several times, the
+    result's trials are capped at those in `own`, the counts before borrowing, plus one average `prior`'s.
     """
     shares = ((sizes + 1e-9) / (sizes + 1e-9).sum(-1, keepdims=True))[..., None]
     rates, prior_trials = borrowed.plus(prior).rates, shares * prior.trials
