@@ -38,7 +38,10 @@ class SqlDefinitionCache:
         return [experiment for key, experiment in self._experiments.items() if key == experiment.name]
 
     def refresh(self, patience_seconds: float) -> bool:
-        """Refreshes the copy in a thread, since SQL may hang, and returns whether SQL answered in time."""
+        """Starts a refresh in a thread, unless one is under way, and returns whether it succeeds in time.
+
+        Waits until `patience_seconds` after that refresh began, so not at all if SQL has hung for longer.
+        """
         with self._lock:
             if self._attempt.done():
                 self._attempt, self._started = Future(), time.monotonic()

@@ -183,7 +183,11 @@ class Encoder(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def _lookup(self) -> tuple[Floats, Ints, Ints]:
-        """All features' tables, flattened; each column's offset there; each column's feature (from 1)."""
+        """The arrays `(cells, starts, owners)`, with which `encode` looks up each column's value.
+
+        `cells` is the intercept's table and then each feature's, flattened. A column's value at a level is
+        `cells[starts[column] + level]`. `owners[column]` is its feature's number from 1; 0 is the intercept.
+        """
         tables = [np.ones((1, 1)), *(feature.table for feature in self.features)]
         owners = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
         lengths = np.array([table.shape[1] for table in tables])[owners]
