@@ -125,9 +125,10 @@ class Cohorts:
         return np.append(np.minimum(self.starts_ms, now_ms), now_ms), np.append(0, np.cumsum(self._sizes()))
 
     def open(self, times_ms: Floats, trials: Floats, now_ms: float) -> None:
-        """Adds empty cohorts to cover those of `times_ms` that are later than the latest cohort's mean time.
+        """Adds empty cohorts for the new times in `times_ms`: those after every cohort's mean time.
 
-        Cohorts that start after `now_ms` do not count as the latest for times before their start.
+        A wrong clock can leave cohorts that start after `now_ms`. A time before all of those is new if it is
+        after the other cohorts' mean times.
         `trials[n]`, the number of trials at `times_ms[n]`, only helps decide which times share a cohort.
         """
         # Cohorts that a wrong clock put in the future must not keep new ones from opening before them.

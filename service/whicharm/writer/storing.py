@@ -163,7 +163,10 @@ class Rows:
         return fitting
 
     def fitting_links(self, connection: Connection, experiment: Experiment, new: list[Trial]) -> list[Link]:
-        """Returns the links whose trial is in `new` or in SQL. Others are misfits, and force a reload."""
+        """Returns the links whose trial is in `new` or in SQL.
+
+        Any other link is dropped, with no dead letter, and sets `has_misfits` so that Redis is reloaded.
+        """
         if not self.changes.links:
             return []
         earlier = {link.position for link in self.changes.links} - {each.position for each in new}
