@@ -15,6 +15,8 @@ def required_floors(config: LearnerConfig, offered: Bools, beaten: Bools | bool)
     A bandit sends trailing arms too little traffic to compare them. So the goal `decide` puts a floor under
     every unbeaten arm, and guardrails put one under the control.
     """
+    if config.goal != "decide" and config.guardrail_control is None:
+        return np.asarray(offered * config.min_share)
     is_compared = np.arange(offered.shape[-1]) == config.guardrail_control
     if config.goal == "decide":
         is_compared = is_compared | np.logical_not(beaten)
@@ -28,10 +30,10 @@ def with_floors(proposal: Proposal, required: Floats | float = 0.0) -> Floats:
 
     If the floors add up to more than 1, those above `required` are lowered to fit.
     """
-    floors = np.broadcast_to(np.maximum(proposal.floors, required), proposal.weights.shape)
+    floors = np.maximum(proposal.floors, required)
     left = 1 - floors.sum(-1, keepdims=True)
     if (left < -1e-12).any():  # a required floor has raised a share of a fixed split, so the others give way
-        return np.asarray(floors + left * _shares(floors - required))
+        return np.broadcast_to(floors + left * _shares(floors - required), proposal.weights.shape)
     return np.asarray(floors + np.maximum(left, 0) * _shares(proposal.weights))
 
 

@@ -116,7 +116,7 @@ class Epoch:
         offered = np.array([sampler.offered for sampler in samplers])
         shares = self._learner.allocate(AllocationRequest(offered, contexts=contexts)).shares
         allocations = self.experiment.roster.by_id(shares)
-        bounds = np.nancumsum(allocations, -1)
+        bounds = np.fmax(allocations, 0).cumsum(-1)  # NaN counts as 0
         # Below the last bound, so that it falls on a variant with a probability above 0.
         luck = np.array([random.random() for _ in contexts])[:, None] * np.nextafter(bounds[:, -1:], 0)
         variants = (bounds > luck).argmax(-1)

@@ -17,6 +17,7 @@ class Roster:
 
     def __init__(self, variants: Sequence[Variant], ids: Iterable[int]) -> None:
         self.ids = list(ids)
+        self._id_array = np.array(self.ids)  # indexes several times as fast as the list
         self.slot_of = {variant_id: slot for slot, variant_id in enumerate(self.ids)}
         self.variants = [variants[variant_id] for variant_id in self.ids]
         self.names = [variant.name for variant in self.variants]
@@ -29,10 +30,10 @@ class Roster:
 
     def by_slot(self, by_id: Floats) -> Floats:
         """Converts an array whose last axis is indexed by variant id to one indexed by slot."""
-        return by_id[..., self.ids]
+        return by_id[..., self._id_array]
 
     def by_id(self, by_slot: Floats) -> Floats:
         """Undoes `by_slot`. A variant that has no slot gets NaN."""
         values = np.full((*by_slot.shape[:-1], self.id_count), np.nan)
-        values[..., self.ids] = by_slot
+        values[..., self._id_array] = by_slot
         return values
