@@ -17,7 +17,7 @@ from whicharm.stats.sums import Ints
 _ALLOCATIONS_A_FRAME = 2000
 
 
-class Stretch:
+class TrialPage:
     """Up to `count` trials past `after` and no later than `through_ms`. Read once, to serve every metric."""
 
     def __init__(

@@ -106,7 +106,7 @@ class Rollups:
         expected = state.expected_trials(len(experiment.roster))
         state.set_expected_trials(expected.plus(experiment.roster.by_slot(shares), uses))
 
-    def add_draws(self, experiment: Experiment, holders: Sequence[Holder]) -> None:
+    def schedule_sweep(self, experiment: Experiment, holders: Sequence[Holder]) -> None:
         """Schedules the job `sweep` for when the earliest of the holders' deferred decisions expires."""
         if holders:
             state, first_ms = self.progress[experiment.id], min(map(attrgetter("decided_at_ms"), holders))

@@ -204,7 +204,7 @@ class Rows:
         self, connection: Connection, experiment: Experiment, new: list[Trial], rollups: Rollups
     ) -> None:
         """Adds the inserted trials (`new`) and rewards to the rollups, and updates the health counts."""
-        rollups.add_draws(experiment, self.changes.holders)
+        rollups.schedule_sweep(experiment, self.changes.holders)
         own_contexts = self._store_contexts(connection, experiment, new)
         if new:
             rollups.add_trials(experiment, new, self.allocations)

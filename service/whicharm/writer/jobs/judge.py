@@ -5,7 +5,7 @@ from functools import cache, lru_cache, partial
 
 from whicharm.history import jobs, ledgers, progress, rewards, trials
 from whicharm.history.database import Connection
-from whicharm.history.frames import Stretch
+from whicharm.history.frames import TrialPage
 from whicharm.history.progress import Progress
 from whicharm.history.totals import Increments
 from whicharm.learners.config import LearnerConfig
@@ -19,7 +19,7 @@ from whicharm.writer.notices import request_announcement
 
 # Keeps a transaction short. Whatever is left stays due.
 _TRIALS_AT_ONCE = 5000
-_STRETCHES_KEPT = 64
+_PAGES_KEPT = 64
 
 
 def judge(turn: Turn) -> None:
@@ -50,8 +50,8 @@ class _History:
         self._first_time = cache(partial(trials.first_time, connection, experiment))
         self._last_time = cache(partial(trials.last_time, connection, experiment))
         self._count = cache(partial(trials.count_between, connection, experiment))
-        kept = _STRETCHES_KEPT if experiment.definition.metrics else 0
-        self._stretch = lru_cache(kept)(partial(Stretch, connection, experiment))
+        kept = _PAGES_KEPT if experiment.definition.metrics else 0
+        self._page = lru_cache(kept)(partial(TrialPage, connection, experiment))
 
     def mature(self, state: Progress, metric: Metric, now_ms: int) -> int | None:
         """Marks a batch of trials past their window as matured. Returns when the next matures, or None."""
@@ -89,28 +89,28 @@ class _History:
         test, after = ledger.test, start
         while (checkpoint := test.checkpoint) <= state.judgeable(metric):
             wanted = checkpoint - test.judged_trials
-            if len(stretch := self._stretch(after, through_ms, wanted)) < wanted:
+            if len(page := self._page(after, through_ms, wanted)) < wanted:
                 break
-            for part in self._fed(stretch, metric):
+            for part in self._fed(page, metric):
                 ledger.add(part)
             if checkpoint == test.planned:
                 test.judge(ledgers.read_look(connection, experiment))
                 ledgers.write_look(connection, experiment, test.pairs.beats)
             else:
                 test.judge()
-            after = stretch.last
+            after = page.last
         if after != start:
             ledgers.write(connection, experiment, metric, ledger, after)
         if metric.is_main and is_last:
-            rest = self._stretch(after, through_ms, max(own.matured - test.judged_trials, 1))
+            rest = self._page(after, through_ms, max(own.matured - test.judged_trials, 1))
             for part in self._fed(rest, metric):
                 ledger.gain.add(part, test.forecast)
         if metric.is_main and (is_last or after != start):
             ledgers.write_gain(connection, experiment, estimate_gain(experiment, ledger))
         return after != start
 
-    def _fed(self, stretch: Stretch, metric: Metric) -> Iterator[Block | Frame]:
+    def _fed(self, page: TrialPage, metric: Metric) -> Iterator[Block | Frame]:
         learner = LEARNERS[self._experiment.definition.learner]
         config = LearnerConfig.of(self._experiment, metric)
-        for frame in stretch.frames(metric):
+        for frame in page.frames(metric):
             yield from learner.feed(config, frame)
