@@ -37,7 +37,7 @@ def test_the_rollups_leave_out_a_variant_that_has_no_slot(service):
         (cohorts,) = read_cohorts(connection, experiment, state, now_ms)
         curve = totals.read_curve(connection, experiment)
     assert counts.trials.tolist() == cohorts.totals().trials.tolist() == [[3, 2]]
-    assert counts.successes.tolist() == cohorts.totals().total.tolist() == [[1, 0]]
+    assert counts.total.tolist() == cohorts.totals().total.tolist() == [[1, 0]]
     assert cohorts.inverse_sums().sum((1, 2, 3)) == pytest.approx(np.array([[6, 2 / 0.3], [2, 0]]))
     assert curve.served[:, 0].tolist() == [[0, 0], [0, 1], [0, 2], [1, 2], [2, 2], [3, 2]]
     assert state.expected_trials(2).mean == pytest.approx([3.2, 1.8])

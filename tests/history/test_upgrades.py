@@ -167,7 +167,7 @@ def assert_cohorts_match_the_history(service, name):
             connection, experiment, progress.read(connection, experiment), service.clock()
         )
         for metric, cohorts in zip(experiment.metrics, by_metric, strict=True):
-            sums = totals.read(connection, experiment, metric).counts.sums(metric.missing)
+            sums = totals.read(connection, experiment, metric).counts.sums
             assert np.array(cohorts.totals()) == pytest.approx(np.array(sums)), name
     assert sorted(by_metric[0].sums.trials.sum((0, 2, 3))) == (sorted(by_offer.values()) or [0]), name
 

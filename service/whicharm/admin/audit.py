@@ -68,7 +68,7 @@ def _compare(connection: Connection, experiment: Experiment, live: LiveCounts) -
     pairs = {
         "trials": (live.counts.trials, counts.trials),
         "rewards": (live.counts.rewarded, counts.rewarded),
-        "successes": (live.counts.successes, counts.successes),
+        "sums of rewards": (live.counts.total, counts.total),
     }
     for field, *sizes in zip(stored._fields, live.visitors, stored, strict=True):
         pairs[field.replace("_", " ")] = np.array(sizes[0]), np.array(sizes[1])

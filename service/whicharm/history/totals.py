@@ -19,7 +19,7 @@ from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric, Tally
 from whicharm.model.trial import Trial
 from whicharm.policies import Floats
-from whicharm.stats.sums import Counts, Packed
+from whicharm.stats.sums import Counts, Extremes, Packed
 
 # The numbers of trials at which the curve has a point. They are ever further apart, so there are few.
 _POINTS = [int(point) for point in np.unique(np.ceil(1.08 ** np.arange(400)))]
@@ -29,6 +29,7 @@ class Totals(NamedTuple):
     """A metric's running totals. Each array has the shape (strata, slots)."""
 
     counts: Counts
+    extremes: Extremes
     late: Floats  # trials whose only reward came late
     expired: Floats  # trials that matured with no reward
     counted_rewards: Floats
@@ -41,7 +42,7 @@ class Increment(Struct):
 
     trials: int = 0
     rewarded: int = 0
-    successes: float = 0.0
+    total: float = 0.0
     squares: float = 0.0
     late: int = 0
     expired: int = 0
@@ -61,13 +62,13 @@ class Increment(Struct):
         if tally.reward is None:
             return 0.0
         capped = counted_by.value(tally)
-        rescaled = metric.rescale(capped)
+        excess: float = metric.excess(capped)
         self.rewarded += sign
-        self.successes += sign * rescaled
-        self.squares += sign * rescaled**2
+        self.total += sign * excess
+        self.squares += sign * excess**2
         # Sums of decimal fractions can pass a bound by a rounding error.
         self.capped += sign * (abs(capped - tally.reward) > 1e-9 * counted_by.span)
-        return rescaled - metric.missing
+        return excess
 
 
 class Increments(defaultdict[tuple[int, int, int, int], Increment]):
@@ -87,14 +88,16 @@ class Curve(NamedTuple):
 
 def read(connection: Connection, experiment: Experiment, metric: Metric | None = None) -> Totals:
     """Returns a metric's totals, by default the main metric's."""
-    position = (metric or experiment.metric).position
+    metric_of = metric or experiment.metric
+    position = metric_of.position
     query = select(totals).filter_by(experiment_id=experiment.id, metric=position)
     slot_of = experiment.roster.slot_of
     arrays = np.zeros((len(Increment.__struct_fields__), *experiment.shape))
     for _, _, stratum, variant, *values in connection.execute(query):
         if variant in slot_of:
             arrays[:, stratum, slot_of[variant]] = values
-    return Totals(Counts(*arrays[: len(Counts._fields)]), *arrays[len(Counts._fields) :])
+    counts = Counts(*arrays[:4], *np.zeros_like(arrays[:3]))
+    return Totals(counts, Extremes(*metric_of.ends), *arrays[4:])
 
 
 def rescale(

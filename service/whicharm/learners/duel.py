@@ -18,7 +18,7 @@ from whicharm.model.metric import TIE
 from whicharm.policies import Bools, Floats, Proposal
 from whicharm.stats.beta import Beta
 from whicharm.stats.frame import Block, Frame
-from whicharm.stats.sums import Sums
+from whicharm.stats.sums import Counts, Sums
 
 
 class Preferences(NamedTuple):
@@ -29,9 +29,10 @@ class Preferences(NamedTuple):
 
     @classmethod
     def of(cls, answers: Sums) -> Self:
-        """Adds up both orders of each pair. In `answers`, the first variant earns 1, 0, or ½ for a tie."""
-        ties = 4 * (answers.total - answers.squares)
-        return cls(np.maximum(answers.total + (answers.trials - answers.total).mT, 0), ties + ties.mT)
+        """Adds up both orders of each pair. In `answers`, the first variant earns ½, −½, or 0 for a tie."""
+        ties = answers.trials - 4 * answers.squares
+        firsts = answers.total + TIE * answers.trials
+        return cls(np.maximum(firsts + (answers.trials - firsts).mT, 0), ties + ties.mT)
 
     @property
     def posterior(self) -> Beta:
@@ -85,8 +86,8 @@ class DuelLearner(Learner):
 
     @cached_property
     def preferences(self) -> Preferences:
-        _, *answers = (array[..., self.config.rival_strata, :].mT for array in self.knowledge.counts)
-        return Preferences.of(Sums(*answers))
+        counts = Counts(*(array[..., self.config.rival_strata, :].mT for array in self.knowledge.counts))
+        return Preferences.of(Sums(counts.rewarded, counts.total, counts.squares))
 
     def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
         preferences = self.preferences
@@ -158,4 +159,4 @@ def pair_blocks(answers: Sums, unanswered: Floats) -> Iterator[Block]:
         is_own = np.arange(count) == variant
         trials = unanswered * is_own
         allocation = np.broadcast_to(np.where(is_own, 1, np.nan), trials.shape)
-        yield Block(allocation, Sums(trials, TIE * trials, TIE**2 * trials))
+        yield Block(allocation, Sums(trials, 0 * trials, 0 * trials))

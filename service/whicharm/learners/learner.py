@@ -28,7 +28,7 @@ ALL_STRATA = slice(None)
 class Knowledge(NamedTuple):
     """What is known of one metric at one moment. Each learner reads only the parts that it needs."""
 
-    counts: Counts = Counts(*np.zeros((4, 0, 0)))
+    counts: Counts = Counts(*np.zeros((len(Counts._fields), 0, 0)))
     snapshot: Snapshot = Snapshot()  # from `Learner.fit`
     readings: Sequence[Reading] = ()  # of the running sums since the snapshot, ending with the present
     beaten: Bools | bool = False  # the variants that the sequential test has shown to be worse
@@ -123,8 +123,9 @@ class Learner(ABC):
 
         Besides the rewarded trials, it counts `unrewarded` (K,) trials, each worth `config.missing`.
         """
-        _, rewarded, earned, _ = (array[strata].sum(0) for array in self.knowledge.counts)
-        successes = earned + self.config.missing * unrewarded
+        counts = Counts(*(array[strata].sum(0) for array in self.knowledge.counts))
+        rewarded = counts.rewarded
+        successes = counts.total + self.config.missing * (rewarded + unrewarded)
         return Beta(successes, np.maximum(rewarded + unrewarded - successes, 0))
 
     def indices(self, strata: slice, enabled: Bools) -> Floats | None:

@@ -74,7 +74,7 @@ class Epoch:
         snapshot = _decode_snapshot(fields[b"advice"]) if b"advice" in fields else Snapshot()
         model = _decode_model(fields[b"model"]).model_for(experiment) if fields.get(b"model") else None
         earlier = last._readings if last and last.experiment.stamp == experiment.stamp else []
-        readings = [*earlier, Reading(now_ms, counts.sums(experiment.metric.missing))]
+        readings = [*earlier, Reading(now_ms, counts.sums)]
         beaten = np.zeros(len(experiment.roster), bool)
         beaten[snapshot.beaten] = True
         config = LearnerConfig.of(experiment, experiment.metric)

@@ -11,7 +11,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from whicharm.model.experiment import SHARDS, Experiment, shard_of_id
 from whicharm.policies import Floats
-from whicharm.stats.sums import Counts
+from whicharm.stats.sums import Counts, Extremes
 
 # The version of Redis's layout and events. Each shard records it, and `upgrading.py` converts earlier ones.
 FORMAT = "4"
@@ -30,8 +30,11 @@ class Count(bytes, Enum):
 
     TRIALS = b"T"
     REWARDED = b"R"
-    SUCCESSES = b"S"
+    TOTAL = b"S"
     SQUARES = b"Q"
+    EVENTS = b"E"
+    PRODUCTS = b"P"
+    EVENT_SQUARES = b"F"
 
 
 @unique
@@ -103,6 +106,11 @@ def decode_counts(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
             if stratum < len(experiment.strata) and variant in slot_of:
                 arrays[count][stratum, slot_of[variant]] = float(value)
     return counts
+
+
+def decode_extremes(experiment: Experiment, fields: dict[bytes, bytes]) -> Extremes:
+    """Returns the main metric's extremes in the hash `counts`."""
+    return Extremes(*experiment.metric.ends)
 
 
 def encode_counts(experiment: Experiment, counts: Counts) -> list[bytes]:

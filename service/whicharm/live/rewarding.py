@@ -191,8 +191,10 @@ class Rewarder:
             "since_ms": metric.since_ms,
             "window_ms": metric.window_ms,
             "mark_ms": metric.mark_ms,
-            "worst": metric.worst,
-            "best": metric.best,
+            "low": metric.low,
+            "high": metric.high,
+            "missing_reward": metric.missing_reward,
+            "sign": metric.sign,
             "adds_up": int(metric.adds_up),
         }
         if links_any:

@@ -40,6 +40,7 @@ Name = Annotated[str, Meta(pattern=validation.NAME)]
 _Weight = Annotated[float, Meta(ge=1e-6, le=1e6), means("Under `uniform`, shares are in proportion to it.")]
 _Payload = Annotated[Raw, means("Up to 16 KiB, returned with each decision.")]
 _Share = Annotated[float, Meta(ge=0, le=1)]
+_Delivery = Annotated[int, Meta(ge=0, le=MAX_WINDOW_SECONDS)]
 _Window = Annotated[int, Meta(ge=1, le=MAX_WINDOW_SECONDS)]
 
 
@@ -82,6 +83,7 @@ _Clips = Annotated[bool, means("Accepts an out-of-range reward, capped for learn
 _Aggregate = Annotated[Aggregate, means("Keeps a decision's first reward, or sums its rewards.")]
 _Direction = Annotated[Direction, means("Whether higher or lower rewards are better.")]
 _WINDOW = means("How long after a trial its reward counts; the experiment's unless given.")
+_DELIVERY = means("How long after the window a reward may arrive, if its `occurred_at` is inside the window.")
 _GUARDRAIL = means("Disables a variant that is shown to be worse than the control on this metric.")
 _METRICS = means("Further metrics. They are compared, but the policy does not learn from them.")
 _PUBLIC = means("Whether a public key may use it: false unless given.")
@@ -96,6 +98,7 @@ class _MetricFields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     reward_range: _Range = (0.0, 1.0)
     clip_rewards: _Clips = False
     aggregate: _Aggregate = "first"
+    delivery_seconds: Annotated[_Delivery, _DELIVERY] = 0
     public: Annotated[bool, means("Whether a public key may report it.")] = False
 
 
@@ -133,6 +136,7 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     ] = 0.0
     clip_rewards: _Clips = False
     aggregate: _Aggregate = "first"
+    delivery_seconds: Annotated[_Delivery, _DELIVERY] = 0
     half_life_seconds: Annotated[
         Annotated[float, Meta(ge=1, le=3650 * DAY_SECONDS)] | None,
         means("Fades old evidence. Not with the goal `decide`, nor with `auto_conclude`."),

@@ -190,4 +190,5 @@ class Experiment(Struct, dict=True):
 def _metric_from(fields: MetricSource, **rest: Any) -> Metric:
     low, high = fields.reward_range
     rules = fields.aggregate, fields.clip_rewards, fields.direction
-    return Metric(low, high, fields.missing_reward, fields.window_seconds * 1000, *rules, **rest)
+    window_ms, delivery_ms = fields.window_seconds * 1000, fields.delivery_seconds * 1000
+    return Metric(low, high, fields.missing_reward, window_ms, *rules, delivery_ms=delivery_ms, **rest)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-Aggregate = Literal["first", "sum"]
+Aggregate = Literal["first", "sum", "mean"]
 Direction = Literal["higher", "lower"]
 
 # A duel's reward is 1 if the first variant is preferred, 0 if its rival is, and this for a tie.
@@ -30,6 +30,7 @@ class Metric:
     is_public: bool = True
     tolerance: float | None = None  # set if it is a guardrail
     planned_trials: int | None = None  # when its test takes one fixed-horizon look
+    delivery_ms: int = 0  # how long after the window a reward that occurred inside it may still arrive
 
     @property
     def is_guardrail(self) -> bool:
@@ -43,6 +44,33 @@ class Metric:
     def adds_up(self) -> bool:
         """Whether a trial takes many rewards, told apart by their event ids, and not just its first."""
         return self.aggregate != "first"
+
+    @cached_property
+    def is_mean(self) -> bool:
+        """Whether the metric's rate is a mean for each event, and not for each trial."""
+        return self.aggregate == "mean"
+
+    @cached_property
+    def sign(self) -> int:
+        return 1 if self.direction == "higher" else -1
+
+    def excess(self, value: Any) -> Any:
+        """Returns how much better a value is than the missing reward, in the user's units. Takes arrays."""
+        return self.sign * (value - self.missing_reward)
+
+    def from_excess(self, excess: Any) -> Any:
+        """Undoes `excess`."""
+        return self.missing_reward + self.sign * excess
+
+    @cached_property
+    def ends(self) -> tuple[float, float]:
+        """The excess of the worst reward that the range allows, and of the best."""
+        return self.excess(self.worst), self.excess(self.best)
+
+    @cached_property
+    def final_age_ms(self) -> int:
+        """The age of a trial after which no reward for it can count."""
+        return self.window_ms + self.delivery_ms
 
     @cached_property
     def span(self) -> float:

@@ -101,7 +101,7 @@ class MetricResults:
     @cached_property
     def winners(self) -> verdict.Winners:
         counts = self.totals.counts
-        mean_excess = counts.sums(self.metric.missing).total.sum() / max(counts.rewarded.sum(), 1)
+        mean_excess = counts.total.sum() / max(counts.rewarded.sum(), 1)
         late_rewards = mean_excess * self.totals.late.sum(0)
         return verdict.winners(self.test, self.roster.enabled, self.experiment.is_lasting, late_rewards)
 

@@ -85,7 +85,7 @@ def _variants(
     main: MetricResults, estimate: Estimate, strata: slice, allocation: Floats
 ) -> list[VariantReport]:
     learner, enabled = main.learner, main.roster.enabled
-    trials, rewarded, _, _ = (array[strata].sum(0) for array in main.totals.counts)
+    trials, rewarded, *_ = (array[strata].sum(0) for array in main.totals.counts)
     expired = main.totals.expired[strata].sum(0)
     effective = learner.timeline.sums.trials[strata].sum(0)
     successes, failures = learner.outcomes(strata, unrewarded=expired)

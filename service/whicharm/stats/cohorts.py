@@ -58,10 +58,11 @@ class Update(msgspec.Struct, gc=False):
     squares: float = 0  # Σx²
     inverse_trials: float = 0  # Σ1/p, where p is a trial's probability
     inverse_total: float = 0  # Σx/p
+    events: float = 0  # how many rewards it adds, if the metric is a mean for each event
 
 
 # The stored type of each field of `Update`, in codes that both `struct` and NumPy know.
-_CODES = "qBBHBBHqddddd"
+_CODES = "qBBHBBHqdddddd"
 _pack = struct.Struct(f"<{_CODES}").pack
 _RECORD = np.dtype([(name, f"<{code}") for name, code in zip(Update.__struct_fields__, _CODES, strict=True)])
 

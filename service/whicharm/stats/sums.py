@@ -43,17 +43,34 @@ def dispersion(sums: Sums) -> Floats:
 
 
 class Counts(NamedTuple):
-    """The running counts that Redis and SQL both keep. Each array is (segments, K)."""
+    """The running counts that Redis and SQL both keep. Each array is (segments, K).
+
+    x is a trial's excess (see `Metric.excess`). Under a mean for each event, x is the sum of the excesses of
+    the trial's events, and e is their number. Under any other metric, the sums of e stay 0.
+    """
 
     trials: Floats
     rewarded: Floats  # trials with a counted reward
-    successes: Floats  # the sum of their rescaled rewards
-    squares: Floats
+    total: Floats  # Σx
+    squares: Floats  # Σx²
+    events: Floats  # Σe
+    products: Floats  # Σex
+    event_squares: Floats  # Σe²
 
-    def sums(self, missing: float) -> Sums:
-        """Returns the `Sums` of x = reward − `missing`, where `missing` is the rescaled missing reward."""
-        excess = self.successes - missing * self.rewarded
-        return Sums(self.trials, excess, self.squares - missing * (self.successes + excess))
+    @property
+    def sums(self) -> Sums:
+        return Sums(self.trials, self.total, self.squares)
+
+
+class Extremes(NamedTuple):
+    """The lowest and the highest excess that a metric has had, over all variants and segments.
+
+    It is a trial's, and 0 is always included. Under a mean for each event it is an event's, and the lowest
+    is above the highest until there is one. In a simulation each is an array over the runs.
+    """
+
+    lowest: Floats | float
+    highest: Floats | float
 
 
 class Packed(Struct, array_like=True, frozen=True):

@@ -3,7 +3,7 @@
 --include _visitors
 local event, longest_mark_ms = TEXT_ARGUMENTS -- the event is '' if there is nothing to log
 local preferences = TEXT_ARGUMENTS -- a variant's id for each reward that comes with no amount
-local metric, since_ms, window_ms, mark_ms, worst, best = NUMBER_ARGUMENTS
+local metric, since_ms, window_ms, mark_ms, low, high, missing_reward, sign = NUMBER_ARGUMENTS
 local adds_up = FLAG_ARGUMENTS
 local owner_suffix = metric == 0 and '' or string.char(metric) -- as in `keys.mark_owner`
 
@@ -16,16 +16,16 @@ local function awaits_marks(decided_at_ms)
   return tonumber(first_ms) <= decided_at_ms and decided_at_ms <= tonumber(last_ms)
 end
 
--- Adds a trial's total reward to what this call will add to the counts, or with a sign of -1 takes it away.
+-- Adds a trial's summed reward to what this call will add to the counts, or with `times` -1 takes it away.
 local added_by_cell = {}
-local function count(trial, total, sign)
+local function count(trial, reward, times)
   if metric > 0 then return end -- the policy reads only the main metric
   local cell = cell_of(trial)
-  local added = added_by_cell[cell] or {rewarded = 0, successes = 0, squares = 0}
-  local rescaled = math.min(math.max((total - worst) / (best - worst), 0), 1)
-  added.rewarded = added.rewarded + sign
-  added.successes = added.successes + sign * rescaled
-  added.squares = added.squares + sign * rescaled * rescaled
+  local added = added_by_cell[cell] or {rewarded = 0, total = 0, squares = 0}
+  local excess = sign * (math.min(math.max(reward, low), high) - missing_reward)
+  added.rewarded = added.rewarded + times
+  added.total = added.total + times * excess
+  added.squares = added.squares + times * excess * excess
   added_by_cell[cell] = added
 end
 
@@ -115,7 +115,7 @@ log_changes() -- first, so that SQL has a trial before its reward
 local claim = event ~= '' and log(events, token, event, note) or ''
 for cell, added in pairs(added_by_cell) do
   redis.call('HINCRBYFLOAT', counts, Count.REWARDED .. cell, added.rewarded)
-  redis.call('HINCRBYFLOAT', counts, Count.SUCCESSES .. cell, added.successes)
+  redis.call('HINCRBYFLOAT', counts, Count.TOTAL .. cell, added.total)
   redis.call('HINCRBYFLOAT', counts, Count.SQUARES .. cell, added.squares)
 end
 if next(added_by_cell) then redis.call('HINCRBY', counts, 'revision', '1') end

@@ -7,6 +7,7 @@ import numpy as np
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.duel import DuelLearner, pair_blocks
 from whicharm.learners.learner import Allocation, AllocationRequest, Knowledge, Learner
+from whicharm.model.metric import TIE
 from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.world import World
 from whicharm.policies import Bools, Floats
@@ -34,7 +35,7 @@ class DuelWorld(World):
         super().__init__(Scenario(np.empty(0), decisions), config, runs, count, rng)
         self._first_wins = np.clip(preferences + first_bias, 0, 1)
         self._is_pair = ~np.eye(count, dtype=bool)
-        self._counts = Counts(*np.zeros((4, runs, count, count)))
+        self._counts = Counts(*np.zeros((len(Counts._fields), runs, count, count)))
         self.true_winner = np.asarray(((preferences > 0.5) | ~self._is_pair).all(-1))
         self.true_gain[:] = np.nan  # preferences earn nothing
         unbeaten = (preferences >= 0.5).all(-1)
@@ -52,8 +53,10 @@ class DuelWorld(World):
         shown = self.rng.multinomial(end - start, shares / shares.sum(-1, keepdims=True))
         shown = shown.reshape(allocation.arms.shape)
         won = self.rng.binomial(shown * self._is_pair, self._first_wins).astype(float)
-        answers = Sums(shown * self._is_pair.astype(float), won, won)
-        self._counts = Counts(*np.add(self._counts, np.array([shown, *answers]).mT))
+        answered = shown * self._is_pair.astype(float)
+        answers = Sums(answered, won - TIE * answered, TIE**2 * answered)
+        for counts, added in zip(self._counts, (shown.astype(float), *answers), strict=False):
+            counts += added.mT
         self.regret += (shown * (self._gaps[:, None] + self._gaps) / 2).sum((1, 2))
         self.even_split_regret += (end - start) * self._gaps.mean()
         return pair_blocks(answers, shown.diagonal(0, 1, 2).astype(float))
