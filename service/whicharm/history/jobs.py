@@ -42,7 +42,7 @@ def _ids(query: Select[int, int]) -> Select[int]:
 def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     """Returns queries for the due (experiment id, shard), keyed by (job, is_routine).
 
-    The only routine run is a `weigh` that is due by its schedule, not by a request.
+    A routine run is a `weigh` or a `compare` that is due by its schedule, not by a request.
     """
     progress, recounts, deletions = tables.progress.c, tables.recounts.c, tables.deletions.c
     in_progress = select(progress.experiment_id, progress.shard)
@@ -53,18 +53,24 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     to_review = all_experiments.where(experiments.c.review_at_ms <= _COMPLETE_AT_MS)
     to_end = all_experiments.where(experiments.c.id.in_(union(_ids(to_review), _ids(_requested("end")))))
     is_counted = progress.experiment_id.not_in(_ids(to_recount))
-    unsettled = union(_ids(to_recount), _ids(to_judge), _ids(_requested("guard")))
+    to_compare = in_progress.where(_COMPLETE_AT_MS > 0, has_ended(progress.compare_at_ms, _COMPLETE_AT_MS))
+    due_guards = union(_ids(in_progress.where(has_ended(progress.guard_at_ms, _COMPLETE_AT_MS))), _ids(_requested("guard")))
+    to_guard = in_progress.where(_COMPLETE_AT_MS > 0, progress.experiment_id.in_(due_guards))
+    to_catch_up = _requested("compare").where(_COMPLETE_AT_MS > 0)
+    unsettled = union(*map(_ids, (to_recount, to_judge, to_compare, to_catch_up, to_guard)))
 
     def once_settled(due: Select[int, int]) -> Select[int, int]:
-        """Holds a job back until the stream has been drained, and no recount, `judge` or `guard` is due."""
+        """Holds a job back until the stream has been drained, and no job that changes results is due."""
         return due.where(_COMPLETE_AT_MS > 0, due.selected_columns[0].not_in(unsettled))
 
     queries = {
         ("recount", False): to_recount.distinct(),
         ("judge", False): to_judge.where(is_counted).order_by(progress.due_at_ms),
+        ("compare", False): to_catch_up,
+        ("compare", True): to_compare.order_by(progress.compare_at_ms),
         ("weigh", False): _requested("weigh"),
         ("weigh", True): to_weigh.order_by(progress.weigh_at_ms),
-        ("guard", False): _requested("guard"),
+        ("guard", False): to_guard,
         ("announce", False): once_settled(_requested("announce")),
         ("end", False): once_settled(to_end),
         ("sweep", False): in_progress.where(progress.sweep_at_ms <= _COMPLETE_AT_MS),
@@ -87,16 +93,17 @@ _SHARDS_DUE = union(
 
 
 def request(connection: Connection, experiment: Experiment, job: str) -> None:
-    """Makes the job `weigh`, `guard`, `announce` or `end` due, until the job calls `clear_request`."""
+    """Makes `compare`, `weigh`, `guard`, `announce` or `end` due, until the job calls `clear_request`."""
     bulk.insert_or_skip(connection, job_requests, [(experiment.id, job, experiment.shard)])
 
 
-def clear_request(connection: Connection, experiment: Experiment, job: str) -> None:
-    connection.execute(delete(job_requests).filter_by(experiment_id=experiment.id, job=job))
+def clear_request(connection: Connection, experiment: Experiment, job: str) -> bool:
+    """Withdraws any request for the job, and returns whether there was one."""
+    return connection.execute(delete(job_requests).filter_by(experiment_id=experiment.id, job=job)).rowcount > 0
 
 
 def shards_due(connection: Connection, now_ms: int) -> tuple[set[int], set[int]]:
-    """Returns the shards that are due for any job, and those due for more than a scheduled `weigh`."""
+    """Returns the shards that are due for any job, and those due for more than a routine one."""
     rows = connection.execute(_SHARDS_DUE, {"now_ms": now_ms, "complete_at_ms": now_ms}).all()
     return {shard for shard, _ in rows}, {shard for shard, is_routine in rows if not is_routine}
 

@@ -104,6 +104,16 @@ def first_time(
     return first
 
 
+def nth_position(
+    connection: Connection, experiment: Experiment, after: Position, through_ms: int, count: int
+) -> Position | None:
+    """Returns the position of the `count`-th trial past `after`, or None if fewer came up to `through_ms`."""
+    order = in_order(trials)
+    later = trials.c.experiment_id == experiment.id, tuple_(*order) > after, order[0] <= through_ms
+    row = connection.execute(select(*order).where(*later).order_by(*order).offset(count - 1).limit(1)).first()
+    return row and (row.decided_at_ms, row.nonce)
+
+
 def count_between(
     connection: Connection, experiment: Experiment, first_ms: int, last_ms: int
 ) -> dict[Cell, int]:

@@ -1,12 +1,12 @@
 """Estimates what the policy earned over an even split, by a doubly robust sum over the trials."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri
 
 from whicharm.policies import Bools, Floats
-from whicharm.stats.frame import Block, Forecast, Frame
+from whicharm.stats.sums import Sums
 
 Z_95 = float(ndtri(0.975))
 # With fewer rewards than this, the sum is far from normal.
@@ -18,11 +18,31 @@ class GainEstimate(NamedTuple):
     variance: float
 
 
+class Forecast(NamedTuple):
+    """The next trials' expected outcomes, which accumulators subtract as a control variate.
+
+    It adds no bias, because it is computed only from trials up to the previous checkpoint.
+    """
+
+    pooled_rate: Floats  # (..., 1): over all variants
+    rates: Floats  # (..., K): each variant's, pulled towards the pooled rate
+    variance: Floats  # (..., 1): of one outcome
+
+    @classmethod
+    def of(cls, served: Sums) -> Self:
+        pooled = Sums(*np.sum(served, -1, keepdims=True))
+        trials = np.maximum(pooled.trials, 1)
+        rate = pooled.total / trials
+        variance = pooled.residuals(rate)[1] / trials
+        # A variant's own trials count once they would tell its rate to within about a third.
+        prior_trials = np.minimum(10 * variance / np.maximum(rate**2, 1e-300), trials) + 1
+        return cls(rate, (served.total + prior_trials * rate) / (served.trials + prior_trials), variance)
+
+
 class GainSums:
-    """Running sums of the total gain, in rescaled rewards. `shape` is () or that of the simulated runs."""
+    """Running sums of the total gain, in the user's units. `shape` is () or that of the simulated runs."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self.trials = np.zeros(shape)
         self.estimate = np.zeros(shape)
         self.observed_variance = np.zeros(shape)
         self.expected_variance = np.zeros(shape)
@@ -33,32 +53,30 @@ class GainSums:
         """The larger of the observed and expected variance: the observed is too low for rare variants."""
         return np.asarray(np.maximum(self.observed_variance, self.expected_variance))
 
-    def add(self, trials: Block | Frame, forecast: Forecast) -> None:
-        block = trials.as_block() if isinstance(trials, Frame) else trials
-        offered, rates = ~np.isnan(block.allocation), forecast.rates
-        allocation, even = np.where(offered, block.allocation, 0), offered / offered.sum(-1, keepdims=True)
+    def add(self, allocations: Floats, sums: Sums, forecast: Forecast) -> None:
+        offered, rates = ~np.isnan(allocations), forecast.rates
+        allocation, even = np.where(offered, allocations, 0), offered / offered.sum(-1, keepdims=True)
         weight = 1 - np.divide(even, allocation, out=np.ones(even.shape), where=allocation > 0)
-        first, second = block.sums.residuals(rates)
-        count, expected = block.sums.trials.sum(-1), (allocation * rates).sum(-1, keepdims=True)
+        first, second = sums.residuals(rates)
+        count, expected = sums.trials.sum(-1), (allocation * rates).sum(-1, keepdims=True)
         estimate = (weight * first).sum(-1) + count * (expected[..., 0] - (even * rates).sum(-1))
         draw_variance = count * (allocation * (rates - expected) ** 2).sum(-1)
-        noise = forecast.dispersion * rates * (1 - rates)
+        noise = count * (allocation * weight**2 * forecast.variance).sum(-1)
         lowest = np.where(count > 0, np.where(offered, allocation, 1).min(-1), 1)
 
-        rows = tuple(range(count.ndim - self.estimate.ndim))  # a frame's axis of single trials, if any
-        self.trials += count.sum(rows)
+        rows = tuple(range(count.ndim - self.estimate.ndim))  # a frame's axis of allocations, if any
         self.estimate += estimate.sum(rows)
         self.observed_variance += (draw_variance + (weight**2 * second).sum(-1)).sum(rows)
-        self.expected_variance += (draw_variance + count * (allocation * weight**2 * noise).sum(-1)).sum(rows)
+        self.expected_variance += (draw_variance + noise).sum(rows)
         np.minimum(self.lowest_probability, lowest.min(rows), out=self.lowest_probability)
 
-    def has_floor(self, promised: float, variants: int) -> Bools:
+    def has_floor(self, promised: float, variants: int, trials: int) -> Bools:
         """Returns whether every variant's probability was high enough for the gain's interval to hold.
 
         Both the lowest logged probability and the definition's floor, `promised`, must be high enough.
         Checking the log alone would give an interval only to lucky runs.
         """
-        needed = np.minimum(1 / variants, 0.5 / np.sqrt(variants * np.maximum(self.trials, 1))) * 0.999
+        needed = np.minimum(1 / variants, 0.5 / np.sqrt(variants * max(trials, 1))) * 0.999
         enough: Bools = np.minimum(self.lowest_probability, promised) >= needed
         return enough
 

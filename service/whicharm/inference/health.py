@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from whicharm.inference.pairwise import RHO, boundary
+from whicharm.inference.contrast import RHO, boundary
 from whicharm.inference.silence import FALSE_ALARM_RATE, Events, Silence
 from whicharm.model.metric import Metric
 from whicharm.model.validation import means

@@ -1,31 +1,58 @@
-"""One metric's ledger: the running sums of its matured trials, kept by separate accumulators."""
+"""The main metric's ledger: running sums of its matured trials, for the gain and for personalisation."""
 
-from whicharm.inference.gain import MIN_REWARDS, GainSums
+import numpy as np
+
+from whicharm.inference.gain import MIN_REWARDS, Forecast, GainSums
 from whicharm.inference.personalisation import PersonalisationSums
-from whicharm.inference.sequential_test import SequentialTest
 from whicharm.policies import Bools
 from whicharm.stats.frame import Block, Frame
+from whicharm.stats.sums import Extremes, Sums, dispersion
+
+_FIRST_CHECKPOINT = 20
+
+
+def next_checkpoint(trials: int, variants: int) -> int:
+    """Returns the number of trials at which to take stock next: 2% more, within limits set by `variants`."""
+    step = min(max(10 * variants, trials // 50), max(20_000, 100 * variants))
+    return trials + step if trials else _FIRST_CHECKPOINT
 
 
 class Ledger:
-    """Adds the same trials to every accumulator. Callers must call `test.judge` at each `test.checkpoint`."""
+    """Adds the same trials to every accumulator. Callers call `take_stock` at each checkpoint."""
 
-    def __init__(
-        self, variants: int, runs: tuple[int, ...] = (), segments: int = 1, planned: int | None = None
-    ) -> None:
-        self.test = SequentialTest(variants, runs, segments, planned)
+    def __init__(self, variants: int, runs: tuple[int, ...] = ()) -> None:
+        self.served = np.zeros((len(Sums._fields), *runs, variants))
         self.gain = GainSums(runs)
         self.personalisation = PersonalisationSums(variants)
+        self.take_stock()
+
+    @property
+    def trials(self) -> int:
+        return round(self.served[0].sum(-1).max())
 
     def add(self, trials: Block | Frame) -> None:
-        self.test.add(trials)
-        self.gain.add(trials, self.test.forecast)
-        self.personalisation.add(trials, self.test.forecast)
+        block = trials.as_block() if isinstance(trials, Frame) else trials
+        sums = Sums._make(block.sums[:3])
+        rows = tuple(range(1, 1 + block.allocation.ndim - self.served[0].ndim))  # a frame's allocations
+        self.served += np.sum(sums, rows)
+        self.gain.add(block.allocation, sums, self._forecast)
+        if isinstance(trials, Frame) and trials.is_personal:
+            self.personalisation.add(block.allocation, sums, self._forecast)
+
+    def take_stock(self) -> None:
+        """Forecasts the next trials' outcomes from all so far."""
+        self._forecast = Forecast.of(Sums(*self.served))
 
     def gain_has_floor(self, promised: float) -> Bools:
         """Returns whether the logged probabilities and the `promised` floor allow the gain an interval."""
-        return self.gain.has_floor(promised, self.test.variants)
+        variants = self.served[0].reshape(-1, self.served.shape[-1]).any(0).sum()
+        return self.gain.has_floor(promised, max(2, int(variants)), self.trials)
 
-    def has_enough_rewards(self) -> Bools:
+    def has_enough_rewards(self, extremes: Extremes) -> Bools:
         """Returns whether the sums are close enough to normal for a fixed-horizon interval."""
-        return self.test.rarer_outcomes >= MIN_REWARDS
+        pooled, (lowest, highest) = Sums(*self.served.sum(-1)), extremes
+        span = np.where(highest > lowest, highest - lowest, np.inf)
+        total, squares = pooled.residuals(np.asarray(lowest))
+        rescaled = Sums(pooled.trials, total / span, squares / span**2)
+        rarer = np.minimum(rescaled.total, rescaled.trials - rescaled.total)
+        return np.asarray(rarer / dispersion(rescaled) >= MIN_REWARDS)

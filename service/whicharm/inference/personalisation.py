@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from whicharm.inference.gain import Forecast
 from whicharm.policies import Floats
-from whicharm.stats.frame import Block, Forecast, Frame
+from whicharm.stats.sums import Sums
 
 
 class Personalisation(NamedTuple):
@@ -19,23 +20,21 @@ class Personalisation(NamedTuple):
 
 
 class PersonalisationSums:
-    """For each variant, running sums of the policy's gain over serving only it, in rescaled rewards."""
+    """For each variant, running sums of the policy's gain over serving only it, in the user's units."""
 
     def __init__(self, variants: int) -> None:
         self.stacked = np.zeros((4, variants))
         self._possible, self._gain, self._observed_variance, self._expected_variance = self.stacked
 
-    def add(self, trials: Block | Frame, forecast: Forecast) -> None:
-        if isinstance(trials, Block):
-            return  # trials that share an allocation were not personalised
-        probabilities, residual = trials.probabilities, trials.outcomes[:, None] - forecast.pooled_rate
-        possible = np.nan_to_num(probabilities) > 0
-        inverse = np.divide(1, probabilities, out=np.ones(possible.shape), where=possible)
-        gains = possible * residual * (1 - trials.is_served * inverse)
-        self._possible += possible.sum(0)
-        self._gain += gains.sum(0)
-        self._observed_variance += (gains**2).sum(0)
-        self._expected_variance += (residual**2 * (inverse - 1)).sum(0)
+    def add(self, allocations: Floats, sums: Sums, forecast: Forecast) -> None:
+        """Adds trials, given as arrays with a row for each allocation."""
+        possible, (first, second) = allocations > 0, sums.residuals(forecast.pooled_rate)
+        inverse = np.divide(1, allocations, out=np.ones(possible.shape), where=possible)
+        all_first, all_second = first.sum(-1, keepdims=True), second.sum(-1, keepdims=True)
+        self._possible += sums.trials.sum(-1) @ possible
+        self._gain += (possible * (all_first - first * inverse)).sum(0)
+        self._observed_variance += (possible * (all_second + second * inverse * (inverse - 2))).sum(0)
+        self._expected_variance += (all_second * (inverse - 1)).sum(0)
 
     def result(self, trials: int) -> Personalisation | None:
         """Returns the total gain over the best single variant, with its 95% interval.
@@ -49,7 +48,7 @@ class PersonalisationSums:
         # The upper end is wrong if any variant's is, and the lower end only if the best one's is.
         highs, lows = gains - ndtri(0.025 / len(gains)) * errors, gains + ndtri(0.025) * errors
         low, high = float(lows.min()), float(highs.min())
-        return Personalisation(float(np.clip(_shrunk(gains, errors**2 + 1e-9).min(), low, high)), low, high)
+        return Personalisation(float(np.clip(_shrunk(gains, errors**2 + 1e-9 * (errors.max() ** 2 or 1)).min(), low, high)), low, high)
 
 
 def _shrunk(estimates: Floats, variances: Floats) -> Floats:

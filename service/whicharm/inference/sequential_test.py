@@ -1,117 +1,127 @@
 """The sequential test of which variant has beaten which. It is valid however often it is read.
 
-The service and the simulator both add trials up to `checkpoint`, then call `judge`. Checkpoints and forecasts
-depend on nothing but the order of the trials, so one history always gives one verdict.
+The service and the simulator both add trials to `pairs` as these reach each age, and then call `judge`.
 """
 
-import numpy as np
+from typing import NamedTuple
 
-from whicharm.inference.pairwise import ALL, Differences, PairwiseScores
+import numpy as np
+from scipy.special import ndtri
+
+from whicharm.inference.contrast import Contrast
+from whicharm.inference.pairwise import ALL, PairwiseSums
 from whicharm.policies import Bools, Floats
-from whicharm.stats.frame import Block, Forecast, Frame
-from whicharm.stats.sums import Sums
+from whicharm.stats.sums import Extremes
 
 FALSE_WINNER_RATE = 0.05
 # With `planned_trials`, the one look takes this much of that rate, and the sequence the rest.
-_LOOK_RATE = 0.04
-_FIRST_CHECKPOINT = 20
+LOOK_RATE = 0.04
 
 
-def next_checkpoint(judged_trials: int, variants: int, planned: int | None = None) -> int:
-    """Returns the trial count at which to judge next: 2% more, or `planned` if that comes first.
+class Terms(NamedTuple):
+    """What a sequential test needs to know of its metric."""
 
-    The step has a least and a greatest size, which depend on the number of `variants`.
-    """
-    step = min(max(10 * variants, judged_trials // 50), max(20_000, 100 * variants))
-    checkpoint = judged_trials + step if judged_trials else _FIRST_CHECKPOINT
-    return planned if planned and judged_trials < planned < checkpoint else checkpoint
+    ends: tuple[float, float] = (0.0, 1.0)  # of the declared range, as excess
+    has_planned_look: bool = False
+    metrics: int = 1  # how many metrics share the error rate
 
 
 class SequentialTest:
-    def __init__(
-        self, variants: int, runs: tuple[int, ...] = (), segments: int = 1, planned: int | None = None
-    ) -> None:
-        shape = (*runs, variants)
-        self.planned = planned
-        self.pairs = PairwiseScores(segments, shape)
-        self.served = np.zeros((3, segments, *shape))  # the `Sums` of each variant's trials
-        # The trials and successes of all variants, while each variant was on offer.
-        self.offers = np.zeros((2, segments, *shape))
-        self.take_stock()
+    def __init__(self, pairs: PairwiseSums, terms: Terms = Terms(), extremes: Extremes = Extremes(0, 1)):  # noqa: B008
+        self.pairs = pairs
+        self.terms = terms
+        self.extremes = extremes
+        # Above 0 where i beats j: the difference's lower bound at the time that this was shown.
+        self.proven = np.zeros(pairs.sums.shape[4:])
 
     @property
     def trials(self) -> Floats:
-        return np.asarray(self.served[0].sum(0))
+        """Each variant's trials that have reached the youngest age."""
+        return np.asarray(self.pairs.trials[0].sum(0))
 
     @property
-    def successes(self) -> Floats:
-        return np.asarray(self.served[1].sum(0))
+    def final_trials(self) -> Floats:
+        return np.asarray(self.pairs.trials[-1].sum(0))
 
     @property
-    def offered(self) -> Bools:
-        """Whether each variant has been on offer in any trial."""
-        return np.asarray(self.offers[0].reshape(-1, self.offers.shape[-1]).any(0))
+    def judged_trials(self) -> int:
+        """How many trials have reached the final age."""
+        return round(self.final_trials.sum(-1).max())
 
     @property
-    def variants(self) -> int:
-        return max(2, int(self.offered.sum()))
-
-    @property
-    def checkpoint(self) -> int:
-        return next_checkpoint(self.judged_trials, self.variants, self.planned)
+    def rivals(self) -> int:
+        """How many other variants each is tested against."""
+        return max(1, int(self.trials.reshape(-1, self.proven.shape[-1]).any(0).sum()) - 1)
 
     @property
     def alpha(self) -> float:
         """The error rate of each pair's confidence sequence."""
-        return (FALSE_WINNER_RATE - (_LOOK_RATE if self.planned else 0)) / (self.variants - 1)
+        rate = FALSE_WINNER_RATE - LOOK_RATE * self.terms.has_planned_look
+        return rate / (self.rivals * self.terms.metrics)
 
     @property
-    def dispersion(self) -> Floats:
-        return self.forecast.dispersion
+    def beats(self) -> Bools:
+        return self.proven > 0
 
-    @property
-    def rarer_outcomes(self) -> Floats:
-        """The total successes, or failures if fewer, as an equivalent number of 0-or-1 rewards."""
-        rarer = np.minimum(self.successes.sum(-1), (self.trials - self.successes).sum(-1))
-        return np.asarray(rarer / self.dispersion[..., 0])
+    def contrast(self, rows: slice = ALL, segment: int | None = None) -> Contrast:
+        return self.pairs.contrast(self.extremes, rows, segment)
 
-    def add(self, trials: Block | Frame) -> None:
-        if isinstance(trials, Frame):
-            self.pairs.add_frame(trials, self.forecast.pooled_rate)
-            self.served[:, 0] += Sums.by_variant(trials.variants, trials.outcomes, self.served.shape[-1])
-            offered = ~np.isnan(trials.probabilities)
-            self.offers[:, 0] += offered.sum(0), trials.outcomes @ offered
-        else:
-            self.pairs.add_block(trials, self.forecast.pooled_rate)
-            sums = np.array(trials.sums)
-            self.served[:, trials.segment] += sums
-            self.offers[:, trials.segment] += sums[:2].sum(-1, keepdims=True) * ~np.isnan(trials.allocation)
+    def against_all(self, variant: int, segment: int | None = None) -> Contrast:
+        """Compares the variant in one slot with each variant, as (..., K)."""
+        return self.contrast(slice(variant, variant + 1), segment).at((..., 0, ALL))
 
-    def take_stock(self) -> None:
-        """Counts all trials so far as judged, and forecasts the next ones' outcomes from them."""
-        self.judged_trials = round(self.trials.sum(-1).max())
-        self.forecast = Forecast.of(Sums(*self.served.sum(1)))
+    def judge(self) -> None:
+        """Records in `proven` the pairs whose difference over the whole window has crossed the boundary."""
+        if not self.pairs.trials[-1].any():
+            return
+        alpha, least = self.alpha, np.zeros(self.proven.shape)
+        for rows in self.pairs.bands():
+            contrast = self.contrast(rows)
+            least[..., rows, :] = self._lower_bounds(contrast, contrast.margin(alpha), alpha)
+        self._record(least)
 
-    def judge(self, earlier_look: Bools | None = None) -> None:
-        """Tests every pair sequentially. At exactly `planned` trials, also runs the fixed-horizon z-test.
+    def take_planned_look(self, first_trials: PairwiseSums, earlier: Bools | None = None) -> Bools:
+        """Runs a fixed-horizon z-test on the sums of the planned trials, and returns who beat whom in it.
 
-        In a recount, pass the earlier `pairs.beats` as `earlier_look`: the z-test then tries only those wins.
+        In a recount, pass the earlier result as `earlier`: the z-test then tries only those wins.
         """
-        self.take_stock()
-        self.pairs.judge(self.dispersion, self.alpha)
-        if self.judged_trials == self.planned:
-            pairs = np.ones(self.pairs.proven.shape, bool) if earlier_look is None else earlier_look
-            self.pairs.judge(self.dispersion, _LOOK_RATE / (self.variants - 1), pairs)
+        alpha, least = LOOK_RATE / self.rivals, np.zeros(self.proven.shape)
+        for rows in first_trials.bands():
+            contrast = first_trials.contrast(self.extremes, rows)
+            margin = -ndtri(alpha / 2) * np.sqrt(contrast.variance)
+            least[..., rows, :] = self._lower_bounds(contrast, margin, alpha)
+        least *= True if earlier is None else earlier
+        self._record(least)
+        return least > 0
 
-    def differences(self, rows: slice = ALL) -> Differences:
-        return self.pairs.differences(self.dispersion, self.alpha, rows)
+    def own_rates(self) -> tuple[Floats, Floats]:
+        """Returns each variant's rate and that estimate's variance, over its trials beside one other variant.
+
+        The other variant is the one that it overlaps most. Both figures are NaN if it overlaps none.
+        """
+        contrast, variants = self.contrast(), np.arange(len(self.proven))
+        overlaps = np.where(variants[:, None] == variants, 0, np.nan_to_num(contrast.overlap))
+        best = contrast.at((variants, overlaps.argmax(-1)))
+        own_share = best.other_trials / (best.own_trials + best.other_trials)
+        return np.where(overlaps.any(-1), best.own, np.nan), best.variance * own_share
 
     def beaten(self, enabled: Bools) -> Bools:
         """Returns a mask of the variants that some enabled variant has beaten."""
-        return np.asarray((self.pairs.beats & enabled[..., None]).any(-2))
+        return np.asarray((self.beats & enabled[..., None]).any(-2))
 
     def winners(self, enabled: Bools) -> Bools:
         """Returns a mask of the variant, if any, that beats every other enabled one."""
-        wins = (self.pairs.beats & enabled).sum(-1)
+        wins = (self.beats & enabled).sum(-1)
         winners: Bools = enabled & (wins > 0) & (wins == enabled.sum() - 1)
         return winners
+
+    def _lower_bounds(self, contrast: Contrast, margin: Floats, alpha: float) -> Floats:
+        """Returns the difference less `margin` where that proves the first variant better, and else 0."""
+        lead = contrast.difference
+        is_proven = contrast.is_whole & (lead > margin) & (lead > contrast.unseen(alpha, self.terms.ends))
+        return np.where(is_proven, lead - margin, 0)
+
+    def _record(self, least: Floats) -> None:
+        if (is_new := (least > 0) & ~self.beats).any():
+            self.proven[is_new.mT] = 0  # a pair that reverses keeps only its later result
+            self.proven[is_new] = least[is_new]

@@ -1,4 +1,4 @@
-"""Decides whether a variant has won, and which still might. `reports.verdict` puts that into words.
+"""Decides whether a variant has won, and which still might. `reports.findings` puts that into words.
 
 `is_lasting` is false under a half-life: the best variant may then change, so none wins or is ruled out.
 """
@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whicharm.inference.contrast import Contrast
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.policies import Bools, Floats
+
+# What a rival gains in the second half of the window, it is taken to gain this many times more after it.
+_TAIL = 3
 
 
 class Winners(NamedTuple):
@@ -22,15 +26,24 @@ class Winners(NamedTuple):
 def winners(test: SequentialTest, enabled: Bools, is_lasting: bool, late_rewards: Floats) -> Winners:
     """Finds the variant that has beaten every other enabled variant.
 
-    It is withheld if counting late rewards would close over half of its lead on some rival. `late_rewards` is
-    what the rewards that came after the window would add to each variant's total, rescaled.
+    `late_rewards` is what the rewards that came after the window would add to each variant's total.
     """
     proven, withheld = test.winners(enabled) & is_lasting, np.zeros(late_rewards.shape, bool)
     if (places := np.flatnonzero(proven.reshape(-1, len(enabled)).any(0))).size:
-        rows, late = slice(places[0], places[-1] + 1), late_rewards / np.maximum(test.trials, 1)
-        closes = late[..., None, :] - late[..., rows, None] > test.differences(rows).estimate / 2
-        withheld[..., rows] = proven[..., rows] & (closes & enabled & test.pairs.beats[..., rows, :]).any(-1)
+        rows, late = slice(places[0], places[-1] + 1), late_rewards / np.maximum(test.final_trials, 1)
+        may_close = is_only_quicker(test.contrast(rows), late[..., None, :] - late[..., rows, None])
+        withheld[..., rows] = proven[..., rows] & (may_close & enabled & test.beats[..., rows, :]).any(-1)
     return Winners(proven & ~withheld, withheld)
+
+
+def is_only_quicker(contrast: Contrast, late_gain: Floats) -> Bools:
+    """Returns whether a longer window might close over half of the first variant's lead.
+
+    `late_gain` is what late rewards have added to the other's rate, beyond what they added to the first's.
+    """
+    catching_up = np.where(contrast.is_whole, contrast.other_lately - contrast.own_lately, 0)
+    closed = np.maximum(late_gain, _TAIL * catching_up)
+    return np.asarray((closed > 0) & (closed > contrast.difference / 2))
 
 
 def contenders(test: SequentialTest, enabled: Bools, is_lasting: bool) -> Bools:

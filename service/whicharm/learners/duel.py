@@ -3,7 +3,7 @@
 Arrays of pairs are (..., K, K), by the variant shown first and then the one shown second.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -17,7 +17,7 @@ from whicharm.learners.learner import AllocationRequest, Estimate, Learner
 from whicharm.model.metric import TIE
 from whicharm.policies import Bools, Floats, Proposal
 from whicharm.stats.beta import Beta
-from whicharm.stats.frame import Block, Frame
+from whicharm.stats.frame import Frame
 from whicharm.stats.sums import Counts, Sums
 
 
@@ -96,13 +96,16 @@ class DuelLearner(Learner):
         return _PairwiseEstimate(posterior, has_rate, enabled, bool(has_rate.any()), preferences)
 
     @classmethod
-    def feed(cls, config: LearnerConfig, frame: Frame) -> Iterable[Block | Frame]:
-        count, answered = len(config.rival_strata), frame.is_rewarded
+    def feed(cls, config: LearnerConfig, frame: Frame) -> Frame:
+        """Makes each duel a trial of the variant shown first, drawn at even odds against its rival.
+
+        The order is random, so any bias to the first position cancels.
+        """
         rivals = (frame.strata[:, None] == config.rival_strata).argmax(-1)
-        pairs = frame.variants * count + rivals
-        answers = Sums.by_variant(pairs[answered], frame.outcomes[answered], count**2)
-        unanswered = np.bincount(frame.variants[~answered], minlength=count).astype(float)
-        return pair_blocks(Sums(*(sums.reshape(count, count) for sums in answers)), unanswered)
+        slots, rows = np.arange(len(config.rival_strata)), np.arange(len(rivals))
+        is_shown = (slots == frame.variants[:, None]) | (slots == rivals[:, None])
+        allocations = np.where(is_shown, 0.5, np.nan)
+        return frame._replace(strata=0 * rows, allocation_rows=rows, allocations=allocations)
 
     def arm_strata(self, segment: int) -> Sequence[int]:
         return self.config.rival_strata
@@ -137,26 +140,3 @@ def _rivals(offered: Bools) -> Bools:
 def _pairs(offered: Bools) -> Bools:
     """Returns a flat mask of length K², true at i·K + j if i and j differ and are both on offer."""
     return np.asarray(offered[:, None] & _rivals(offered)).ravel()
-
-
-def pair_blocks(answers: Sums, unanswered: Floats) -> Iterator[Block]:
-    """Yields duels as blocks of ordinary trials, which the sequential test can take.
-
-    Each pair with `answers` (..., K, K) gives one block. Its order is random, so a duel counts as a trial of
-    the variant shown first, drawn with probability ½, and any bias to the first position cancels.
-    `unanswered` (..., K) counts, by the first variant, the duels with no answer or no rival. These count as
-    ties, in a separate block for each variant, where it alone is offered, with probability 1.
-    """
-    count = unanswered.shape[-1]
-    answered = answers.trials.reshape(-1, count, count).any(0)
-    for one, other in np.argwhere(np.triu(answered | answered.T, 1)):
-        allocation, sums = np.full(unanswered.shape, np.nan), np.zeros((len(answers), *unanswered.shape))
-        allocation[..., [one, other]] = 0.5
-        for own, of_pairs in zip(sums, answers, strict=True):
-            own[..., [one, other]] = of_pairs[..., [one, other], [other, one]]
-        yield Block(allocation, Sums(*sums))
-    for variant in np.flatnonzero(unanswered.reshape(-1, count).any(0)):
-        is_own = np.arange(count) == variant
-        trials = unanswered * is_own
-        allocation = np.broadcast_to(np.where(is_own, 1, np.nan), trials.shape)
-        yield Block(allocation, Sums(trials, 0 * trials, 0 * trials))

@@ -4,7 +4,7 @@ Arrays have the variant's slot as their last axis, of length K. Any leading axes
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -19,7 +19,7 @@ from whicharm.model.requests import Value
 from whicharm.policies import Bools, Floats, Proposal, probability_best
 from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
-from whicharm.stats.frame import Block, Frame
+from whicharm.stats.frame import Frame
 from whicharm.stats.sums import Counts
 
 ALL_STRATA = slice(None)
@@ -110,9 +110,9 @@ class Learner(ABC):
         """
 
     @classmethod
-    def feed(cls, config: LearnerConfig, frame: Frame) -> Iterable[Block | Frame]:
-        """Returns the frame's trials for the sequential test: by default, summed into blocks."""
-        return frame.blocks()
+    def feed(cls, config: LearnerConfig, frame: Frame) -> Frame:
+        """Returns the frame as the sequential test and the ledger should read it."""
+        return frame
 
     def arm_strata(self, segment: int) -> Sequence[int]:
         """Returns the stratum of each of a variant's arms: `[segment]`, or in a duel one per rival."""

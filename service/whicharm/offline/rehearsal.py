@@ -26,7 +26,8 @@ class Rehearsal:
     Arrays are (runs, segments, variants), and times are counted in decisions.
     """
 
-    def __init__(self, shape: tuple[int, ...], config: LearnerConfig) -> None:
+    def __init__(self, shape: tuple[int, ...], config: LearnerConfig, decision_ms: float = DECISION_MS) -> None:
+        self._decision_ms = decision_ms
         self._config, self._offers = config, Offers(shape[-2:])
         self.cohorts = Cohorts(shape)
         self.sums = Sums(*np.zeros((len(Sums._fields), *shape)))  # as Redis would have them
@@ -42,7 +43,7 @@ class Rehearsal:
         """
         offer = self._offers.number(offered)
         self.cohorts.make_room(offer + 1)
-        self.cohorts.open(np.array([at * DECISION_MS]), np.ones(1), at * DECISION_MS)
+        self.cohorts.open(np.array([at * self._decision_ms]), np.ones(1), at * self._decision_ms)
         for by_cohort, running, amounts in zip(self.cohorts.sums, self.sums, added, strict=True):
             by_cohort[-1, :, offer] += amounts
             running += amounts
@@ -62,17 +63,17 @@ class Rehearsal:
     ) -> None:
         """Adds delayed rewards, one per element. `places` are flat indices in (runs, segments, variants)."""
         runs, *cells = np.unravel_index(places, self.sums.trials.shape)
-        in_cohorts = self.cohorts.index_of(decided * DECISION_MS), runs, offers, *cells
+        in_cohorts = self.cohorts.index_of(decided * self._decision_ms), runs, offers, *cells
         for sums, where in ((self.cohorts.sums, in_cohorts), (self.sums, (runs, *cells))):
             np.add.at(sums.total, where, rewards)
             np.add.at(sums.squares, where, rewards**2)
         if self._config.policy.kind.reads_advantages:
             np.add.at(self.cohorts.inverse_sums()[1], in_cohorts, rewards * inverses)
-        np.add.at(self.cohorts.counted_delays, (runs, bucket_of(delays * DECISION_MS)), 1)
+        np.add.at(self.cohorts.counted_delays, (runs, bucket_of(delays * self._decision_ms)), 1)
 
     def learner(self, now: float, beaten: Bools | bool = False, for_report: bool = False) -> RatesLearner:
         """Returns the learner that a worker would have now. With `for_report`, fits it as a report does."""
-        config, now_ms = self._config, round(now * DECISION_MS)
+        config, now_ms = self._config, round(now * self._decision_ms)
         if for_report or now_ms >= self._snapshot_due_ms:
             self.cohorts.merge(now_ms)
             self._snapshot = RatesLearner.fit(config, self.cohorts, now_ms, for_report)

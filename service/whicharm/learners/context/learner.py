@@ -1,14 +1,12 @@
 """The learner of an experiment with features, which gives each visitor an allocation of their own."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.learner import AllocationRequest, Estimate, Learner
 from whicharm.policies import Bools, Floats, Proposal
 from whicharm.stats.beta import Beta
-from whicharm.stats.frame import Block, Frame
+from whicharm.stats.frame import Frame
 
 
 class ContextLearner(Learner):
@@ -29,8 +27,8 @@ class ContextLearner(Learner):
         return Estimate(_matching_beta(rates, variances), has_rate, enabled, has_rewards)
 
     @classmethod
-    def feed(cls, config: LearnerConfig, frame: Frame) -> Iterable[Block | Frame]:
-        return [frame]  # trial by trial, since no two share an allocation
+    def feed(cls, config: LearnerConfig, frame: Frame) -> Frame:
+        return frame._replace(is_personal=True)
 
     def _propose(self, request: AllocationRequest) -> Proposal:
         model = self.knowledge.model

@@ -2,20 +2,19 @@
 
 import numpy as np
 
-from whicharm.inference.ledger import Ledger
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.learner import ContextLearner
 from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
 from whicharm.learners.context.model import Model
 from whicharm.learners.context.observations import Observations
 from whicharm.learners.learner import Allocation, AllocationRequest, Knowledge, Learner
-from whicharm.offline.rehearsal import DECISION_MS
 from whicharm.offline.simulation.audiences import Audience
 from whicharm.offline.simulation.scenario import Scenario
-from whicharm.offline.simulation.world import World, sole_best
+from whicharm.offline.simulation.world import Served, World, sole_best
 from whicharm.policies import Bools, Floats
 from whicharm.stats import delay
-from whicharm.stats.frame import Frame
+from whicharm.stats.frame import Frame, Moments
+from whicharm.stats.sums import Extremes
 
 # To learn how long rewards take, the trials are grouped by age into this many cohorts.
 _COHORTS = 100
@@ -31,6 +30,7 @@ class ContextWorld(World):
         self, audience: Audience, scenario: Scenario, config: LearnerConfig, rng: np.random.Generator
     ) -> None:
         super().__init__(scenario, config, 1, len(audience.variants), rng)
+        self.run_axes = ()  # frames have no axis of runs
         self._contexts, self._chances = audience.draw(scenario.decisions, rng)
         start = 0
         while start < scenario.decisions:
@@ -60,7 +60,7 @@ class ContextWorld(World):
     def request(self, start: int, end: int) -> AllocationRequest:
         return AllocationRequest(self._offered[start:end], contexts=self._contexts[start:end])
 
-    def serve(self, start: int, end: int, allocation: Allocation) -> list[Frame]:
+    def serve(self, start: int, end: int, allocation: Allocation) -> Served:
         if start == self._drawn:
             self._draw_epoch(allocation.shares)
         rows, each = slice(start, end), np.arange(end - start)
@@ -68,12 +68,17 @@ class ContextWorld(World):
         self.even_split_regret[:] = self._even_split_regrets[:end].sum()
         counted = np.where(self._offered[rows], self.means[rows] * self.in_time, np.nan)
         self.true_gain += (counted[each, self.served[rows]] - np.nanmean(counted, 1)).sum()
-        outcomes = self.rewards[rows] * (self.delays[rows] <= self.window)
-        strata = np.zeros_like(each)
-        return [Frame(self.served[rows], strata, outcomes, outcomes > 0, each, self.allocations[rows])]
+        self.extremes = Extremes(0.0, float(self.rewards[:end].max()))
+        ages = np.searchsorted(self.ages, self.delays[rows])
 
-    def new_ledger(self) -> Ledger:
-        return Ledger(self.variants, planned=self.scenario.planned_trials)  # frames have no axis of runs
+        def frame(age: int, counts: Bools) -> Frame:
+            moments = Moments.between((0 * each, 0 * each), (self.rewards[rows] * counts, 1.0 * counts))
+            columns = self.served[rows], 0 * each, np.full(len(each), age)
+            trials = np.array(moments._replace(trials=np.ones(len(each))))
+            return Frame(*columns, trials, each, self.allocations[rows], is_personal=True)
+
+        by_age = [[frame(age, ages == age)] for age in range(len(self.ages))]
+        return Served([frame(0, ages < len(self.ages))], by_age)
 
     def epoch_end(self, start: int) -> int:
         return next_fit(start)
@@ -92,7 +97,7 @@ class ContextWorld(World):
         succeeds = self.rng.random(len(served)) < self._chances[rows][each, served]
         self.served[rows] = served
         self.rewards[rows] = succeeds * self.scenario.worth(served, self.rng)
-        self.delays[rows] = self.rng.exponential(self.mean_delays[served])
+        self.delays[rows] = self.scenario.draw_delays(served, self.variants, self.rng)
         means = np.where(self._offered[rows], self.means[rows], np.nan)
         gaps = np.nanmax(means, 1, keepdims=True) - means
         self._regrets[rows] = gaps[each, served]
@@ -111,7 +116,7 @@ class ContextWorld(World):
             return decayed, decayed * arrived
         cohorts = np.arange(len(ages)) * min(_COHORTS, len(ages)) // len(ages)
         sizes = np.bincount(cohorts).astype(float)
-        lived = delay.passed(np.bincount(cohorts, waited) / sizes * DECISION_MS)
-        counted = np.bincount(delay.bucket_of(delays[arrived > 0] * DECISION_MS), minlength=delay.BUCKETS)
+        lived = delay.passed(np.bincount(cohorts, waited) / sizes * self.scenario.decision_ms)
+        counted = np.bincount(delay.bucket_of(delays[arrived > 0] * self.scenario.decision_ms), minlength=delay.BUCKETS)
         shares = delay.arrivals(counted.astype(float), sizes, lived, prior=1)
         return decayed * np.minimum(lived @ shares, 1)[cohorts], decayed * arrived

@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from whicharm.inference.ledger import Ledger
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.learner import ALL_STRATA, Allocation, AllocationRequest, Learner
 from whicharm.offline.rehearsal import Rehearsal
 from whicharm.offline.simulation.scenario import Scenario
-from whicharm.offline.simulation.world import World, sole_best
+from whicharm.offline.simulation.world import Served, World, sole_best
 from whicharm.policies import Bools, Floats
-from whicharm.stats.frame import Block
-from whicharm.stats.sums import Sums
+from whicharm.stats.frame import Block, Moments
+from whicharm.stats.sums import Extremes, Sums
 
 
 class RatesWorld(World):
@@ -22,8 +21,11 @@ class RatesWorld(World):
         rates = np.repeat(scenario.rates, runs, axis=0)
         super().__init__(scenario, config, len(rates), rates.shape[-1], rng)
         self.rates = rates.reshape(self.runs, -1, self.variants)
-        self._segments = self.rates.shape[1]
-        self.service = Rehearsal(self.rates.shape, self.config)
+        self.segments = self.rates.shape[1]
+        self.service = Rehearsal(self.rates.shape, self.config, scenario.decision_ms)
+        self.has_gain = scenario.aggregate != "mean"
+        if scenario.orders is not None:
+            self.extremes = Extremes(np.zeros(self.runs) + (scenario.aggregate == 'mean'), np.zeros(self.runs))
         moments = (np.arange(200) + 0.5) / 200 * scenario.decisions
         chances = np.sum([scenario.chances(self.rates, moment) for moment in moments], axis=0)
         self.true_winner = sole_best(scenario.means(chances).mean(1))
@@ -31,13 +33,10 @@ class RatesWorld(World):
         self._on_their_way = np.zeros((6, 0))
         self.late = np.zeros(self.rates.shape)  # how many rewards have arrived after their window
 
-    def new_ledger(self) -> Ledger:
-        return Ledger(self.variants, (self.runs,), self._segments, self.scenario.planned_trials)
-
     def steady_until(self, now: int) -> int:
         return self.scenario.steady_until(now)
 
-    def enabled(self, now: int) -> Bools:
+    def enabled(self, now: float) -> Bools:
         enabled = super().enabled(now)
         enabled[-1] = now >= self.scenario.last_joins * self.scenario.decisions
         return enabled
@@ -50,15 +49,13 @@ class RatesWorld(World):
         offered = enabled & (self.rng.random(self.variants) < self.scenario.eligible)
         return AllocationRequest(offered if offered.any() else enabled, ALL_STRATA, end - start)
 
-    def serve(self, start: int, end: int, allocation: Allocation) -> list[Block]:
+    def serve(self, start: int, end: int, allocation: Allocation) -> Served:
         shares, midpoint = allocation.shares, (start + end) / 2
         offered = ~np.isnan(shares[0, 0])
         chances = self.scenario.chances(self.rates, midpoint)
-        visitors = self.rng.multinomial(end - start, np.full(self._segments, 1 / self._segments), self.runs)
+        visitors = self.rng.multinomial(end - start, np.full(self.segments, 1 / self.segments), self.runs)
         trials = np.zeros(self.rates.shape)
         trials[..., offered] = self.rng.multinomial(visitors, shares[..., offered])
-        successes = self.rng.binomial(trials.astype(int), chances).astype(float)
-        matured = self._record(midpoint, shares, trials, successes)
 
         means, served = self.scenario.means(chances)[..., offered], trials[..., offered]
         gaps = means.max(-1, keepdims=True) - means
@@ -66,35 +63,39 @@ class RatesWorld(World):
         self.even_split_regret += (gaps.mean(-1) * visitors).sum(-1)
         counted = means * self.in_time[offered]
         self.true_gain += ((counted - counted.mean(-1, keepdims=True)) * served).sum((1, 2))
-        return [
-            Block(shares[:, segment], Sums(*(sums[:, segment] for sums in matured)), segment)
-            for segment in range(self._segments)
-        ]
+        return self.outcomes(midpoint, shares, trials)
 
-    def _record(self, at: float, shares: Floats, trials: Floats, successes: Floats) -> Sums:
-        """Adds trials decided at time `at` to the `Rehearsal`, and keeps any delayed rewards for `deliver`.
+    def outcomes(self, at: float, shares: Floats, trials: Floats) -> Served:
+        """Draws the rewards of trials decided at time `at`, and adds both to the `Rehearsal`.
 
-        Returns the trials' sums as they will be once the window has closed.
+        It keeps any delayed rewards for `deliver`.
         """
-        shape, offered = trials.shape, ~np.isnan(shares[0, 0])
-        matured = Sums(trials, successes, successes)
+        scenario, shape, offered = self.scenario, trials.shape, ~np.isnan(shares[0, 0])
+        successes = self.rng.binomial(trials.astype(int), scenario.chances(self.rates, at)).astype(float)
         inverses = np.divide(1, shares, out=np.zeros(shape), where=trials > 0)
-        if self.scenario.orders is not None or self.mean_delays.any():
+        by_age = np.zeros((len(self.ages), 3, *shape))  # the rewards' number, sum and squares
+        if scenario.orders is None and not scenario.is_delayed:
+            by_age[0] = successes
+        else:
             places = np.repeat(np.arange(successes.size), successes.astype(int).ravel())
-            variants = places % self.variants
-            delays = self.rng.exponential(self.mean_delays[variants])
-            rewards = self.scenario.worth(variants, self.rng)
+            delays = scenario.draw_delays(places % self.variants, self.variants, self.rng)
+            rewards = scenario.worth(places % self.variants, self.rng)
+            if scenario.orders is not None:
+                np.minimum.at(self.extremes.lowest, places // trials[0].size, rewards)
+                np.maximum.at(self.extremes.highest, places // trials[0].size, rewards)
             in_time = delays <= self.window
-            by_place = Sums.by_variant(places[in_time], rewards[in_time], successes.size)
-            matured = Sums(trials, by_place.total.reshape(shape), by_place.squares.reshape(shape))
-            if self.mean_delays.any():
-                unrewarded = Sums(trials, *np.zeros((2, *shape)))
-                offer = self.service.add_trials(at, offered, unrewarded, np.zeros(self.runs), inverses)
-                sent = np.broadcast_arrays(at, delays, offer, places, rewards, inverses.ravel()[places])
-                self._on_their_way = np.hstack([self._on_their_way, sent])
-                return matured
-        self.service.add_trials(at, offered, matured, successes.sum((-2, -1)), inverses)
-        return matured
+            cells = np.searchsorted(self.ages, delays[in_time]) * trials.size + places[in_time]
+            sums = Sums.by_variant(cells, rewards[in_time], len(self.ages) * trials.size)
+            by_age = np.reshape(sums, (3, -1, *shape)).swapaxes(0, 1)
+        final = by_age.sum(0)
+        if scenario.is_delayed:
+            unrewarded = Sums(trials, *np.zeros((2, *shape)))
+            offer = self.service.add_trials(at, offered, unrewarded, np.zeros(self.runs), inverses)
+            sent = np.broadcast_arrays(at, delays, offer, places, rewards, inverses.ravel()[places])
+            self._on_their_way = np.hstack([self._on_their_way, sent])
+        else:
+            self.service.add_trials(at, offered, Sums(trials, *final[1:]), successes.sum((-2, -1)), inverses)
+        return Served(_blocks(shares, trials, final), [_blocks(shares, trials, each) for each in by_age])
 
     def deliver(self, now: float) -> None:
         decided, delays, _, places, *_ = self._on_their_way
@@ -106,7 +107,19 @@ class RatesWorld(World):
             self._on_their_way = self._on_their_way[:, ~arrived]
             self.service.add_rewards(decided, delays, offers.astype(int), places.astype(int), *worth)
 
-    def late_rewards(self) -> Floats:
+    def late_rewards(self) -> Floats | None:
+        if not self.scenario.is_delayed or self.aggregate == "mean":
+            return None
         counted = self.service.cohorts.counted_delays.sum(-1)
         mean_reward = self.service.sums.total.sum((1, 2)) / np.maximum(counted, 1)
         return np.asarray(mean_reward[:, None] * self.late.sum(1))
+
+
+def _blocks(shares: Floats, trials: Floats, rewards: Floats) -> list[Block]:
+    """Returns a block for each segment, given the rewards' number, sum and squares. A trial has at most one."""
+    events, total, squares = rewards
+    moments = trials, total, squares, squares, events, total, events
+    return [
+        Block(shares[:, segment], Moments._make(each[:, segment] for each in moments), segment)
+        for segment in range(trials.shape[1])
+    ]

@@ -1,16 +1,18 @@
-"""Judges simulated trials as they mature, and scores the verdicts and the gain against the truth."""
+"""Compares simulated trials as they age, and scores the verdicts and the gain against the truth."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from whicharm import policies
 from whicharm.inference import gain
-from whicharm.inference.sequential_test import next_checkpoint
+from whicharm.inference.ledger import Ledger, next_checkpoint
+from whicharm.inference.pairwise import PairwiseSums
+from whicharm.inference.sequential_test import SequentialTest, Terms
 from whicharm.inference.verdict import winners
-from whicharm.offline.simulation.world import World
+from whicharm.offline.simulation.world import Served, World
 from whicharm.policies import Bools, Floats
 from whicharm.stats.frame import Block, Frame
 
@@ -20,56 +22,86 @@ class Stretch(NamedTuple):
 
     start: int
     end: int
-    trials: Iterable[Block | Frame]  # a duel's are made one at a time, to save memory, and can be read once
-    true_gain: Floats  # of each run, from its first decision to `end`; NaN if outcomes earn nothing
-    is_checkpoint: bool  # whether the test is run at `end`, which happens one window later
+    served: Served
+    is_checkpoint: bool  # whether the test is run at `end`
+
+
+class AgeingTrials:
+    """Holds trials back until they reach each of a world's ages, and then adds them to `pairs`."""
+
+    def __init__(self, world: World, ages: Sequence[float]) -> None:
+        self.pairs = PairwiseSums(world.variants, world.run_axes, world.segments, len(ages), world.aggregate)
+        self._ages = ages
+        self._waiting = [deque[tuple[int, Iterable[Block | Frame]]]() for _ in ages]
+
+    def add(self, end: int, by_age: Sequence[Iterable[Block | Frame]]) -> None:
+        """Queues trials that were decided up to the time `end`."""
+        for waiting, trials in zip(self._waiting, by_age, strict=True):
+            waiting.append((end, trials))
+
+    def advance(self, now: float) -> None:
+        for number, (age, waiting) in enumerate(zip(self._ages, self._waiting, strict=True)):
+            while waiting and waiting[0][0] + age <= now:
+                for trials in waiting.popleft()[1]:
+                    if isinstance(trials, Frame):
+                        self.pairs.add_frame(trials)
+                    else:
+                        self.pairs.add_block(trials, number)
 
 
 class Scorer:
-    """Keeps the ledger of a world's runs, and records for each run whether its report was right."""
+    """Keeps the sequential test and ledger of a world's runs, and records whether each run's were right."""
 
     def __init__(self, world: World) -> None:
-        self._world = world
-        self._unmatured = deque[Stretch]()
-        self.ledger = world.new_ledger()
-        self.test = self.ledger.test
-        self.checkpoint = self.test.checkpoint  # the next to be served; the test is a window behind
+        self._world, self._planned = world, world.scenario.planned_trials or 0
+        self._ageing = AgeingTrials(world, world.ages)
+        self._planned_trials = AgeingTrials(world, world.ages[-1:]) if self._planned else None
+        self.test = SequentialTest(self._ageing.pairs, Terms(world.ends, bool(self._planned)))
+        self.ledger = Ledger(world.variants, world.run_axes)
+        self.checkpoint = self._next_checkpoint(0)
         self.named = np.zeros((world.runs, world.variants), bool)  # each run's winner at the last checkpoint
         self.verdict_at = np.full(world.runs, np.inf)
         self.wrong = np.zeros(world.runs, bool)
-        self.gain_covered = np.full(world.runs, np.nan)
 
     def add(self, stretch: Stretch) -> None:
-        """Queues a stretch that has just been served, until `mature` takes it."""
-        self._unmatured.append(stretch)
+        """Takes in a stretch that has just been served."""
+        self._ageing.add(stretch.end, stretch.served.by_age)
+        if self._planned_trials and stretch.end <= self._planned:
+            self._planned_trials.add(stretch.end, [stretch.served.final])
+        if self._world.has_gain:
+            for trials in stretch.served.final:
+                self.ledger.add(trials)
         if stretch.is_checkpoint:
-            self.checkpoint = next_checkpoint(stretch.end, self._world.variants, self.test.planned)
+            self.ledger.take_stock()
+            self.checkpoint = self._next_checkpoint(stretch.end)
 
-    def mature(self, through: float, enabled: Bools) -> None:
-        """Adds the trials up to decision `through` to the ledger, and scores each checkpoint among them."""
-        while self._unmatured and self._unmatured[0].end <= through:
-            stretch = self._unmatured.popleft()
-            has_gain = not np.isnan(stretch.true_gain).any()
-            for trials in stretch.trials:
-                (self.ledger if has_gain else self.test).add(trials)
-            if stretch.is_checkpoint:
-                self.test.judge()
-                if enabled.all():
-                    self._score_verdict(stretch.end, enabled)
-                if has_gain:
-                    self._score_gain(stretch.true_gain)
+    def judge(self, now: float) -> None:
+        """Runs the test on the trials as they stand at the time `now`, and scores any winner."""
+        world, test = self._world, self.test
+        self._ageing.advance(now)
+        test.extremes = world.extremes
+        test.judge()
+        if self._planned_trials and test.judged_trials >= self._planned:
+            self._planned_trials.advance(now)
+            test.take_planned_look(self._planned_trials.pairs)
+            self._planned_trials = None
+        if (enabled := world.enabled(now)).all():
+            if (late := world.late_rewards()) is None:
+                self.named[:] = test.winners(enabled) & (world.half_life is None)
+            else:
+                self.named[:] = winners(test, enabled, world.half_life is None, late).named
+            self.wrong |= (self.named & ~world.true_winner).any(-1)
+            is_first = self.named.any(-1) & np.isinf(self.verdict_at)
+            self.verdict_at[is_first] = min(now, world.scenario.decisions)
 
-    def _score_verdict(self, judged: int, enabled: Bools) -> None:
-        world, late = self._world, self._world.late_rewards()
-        if late is None:
-            self.named[:] = self.test.winners(enabled)
-        else:
-            self.named[:] = winners(self.test, enabled, world.half_life is None, late).named
-        self.wrong |= (self.named & ~world.true_winner).any(-1)
-        self.verdict_at[self.named.any(-1) & np.isinf(self.verdict_at)] = judged
+    def gain_covered(self) -> Floats:
+        """Returns 1 for each run whose gain's interval holds the truth, else 0; NaN with no interval."""
+        world, ledger = self._world, self.ledger
+        promised = policies.promised_share(world.config.policy, world.config.min_share)
+        has_interval: Bools = ledger.gain_has_floor(promised) & ledger.has_enough_rewards(world.extremes)
+        covered = np.abs(ledger.gain.estimate - world.true_gain) <= gain.margin(ledger.gain.variance) + 1e-9
+        return np.where(has_interval, covered, np.nan)
 
-    def _score_gain(self, true_gain: Floats) -> None:
-        ledger, config = self.ledger, self._world.config
-        has_floor = ledger.gain_has_floor(policies.promised_share(config.policy, config.min_share))
-        covered = np.abs(ledger.gain.estimate - true_gain) <= gain.margin(ledger.gain.variance) + 1e-9
-        self.gain_covered = np.where(has_floor & ledger.has_enough_rewards(), covered, np.nan)
+    def _next_checkpoint(self, decisions: int) -> int:
+        checkpoint = next_checkpoint(decisions, self._world.variants)
+        return self._planned if decisions < self._planned < checkpoint else checkpoint

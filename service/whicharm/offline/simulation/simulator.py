@@ -22,7 +22,7 @@ Advance = Callable[[float], object] | None
 
 
 class Runs(NamedTuple):
-    """The results of simulated runs. Each array has a row for each run. Regret is in rescaled rewards."""
+    """The results of simulated runs. Each array has a row for each run. Regret is a sum of rewards."""
 
     regret: Floats
     even_split_regret: Floats
@@ -62,7 +62,7 @@ class Simulation:
         return self.results()
 
     def stretches(self) -> Iterator[Stretch]:
-        """Plays the runs, and yields each stretch of decisions after judging the trials matured by its end.
+        """Plays the runs, and yields each stretch of decisions after any judging at its end.
 
         To follow a simulation, loop over this and read `learner`, `allocation`, `scorer` and `world`.
         """
@@ -77,29 +77,31 @@ class Simulation:
             end = min(epoch_end, world.steady_until(start), scorer.checkpoint if self._analyse else epoch_end)
             stretch = self._serve(start, end)
             is_last = end == world.scenario.decisions
-            if is_last:  # The last trials are judged one window later.
-                world.deliver(end + world.window)
+            now = end + is_last * world.ages[-1]  # the last trials are judged one window later
+            if is_last:
+                world.deliver(now)
             if self._analyse:
                 scorer.add(stretch)
-                scorer.mature(end if is_last else end - world.window, world.enabled(end))
+                if stretch.is_checkpoint or is_last:
+                    scorer.judge(now)
             yield stretch
             start = end
 
     def results(self) -> Runs:
         world, scorer = self.world, self.scorer
-        verdicts = scorer.verdict_at, scorer.wrong, scorer.gain_covered
+        verdicts = scorer.verdict_at, scorer.wrong, scorer.gain_covered()
         return Runs(world.regret, world.even_split_regret, self._curve, *verdicts)
 
     def _serve(self, start: int, end: int) -> Stretch:
         """Serves these decisions, and fills in the points of the regret curve that lie among them."""
         world = self.world
         before = world.regret.copy()
-        trials = world.serve(start, end, self.allocation)
+        served = world.serve(start, end, self.allocation)
         for point in range(*self._curve_at.searchsorted([start, end], "right")):
             share = (self._curve_at[point] - start) / (end - start)
             self._curve[:, point] = before + share * (world.regret - before)
         is_checkpoint = self._analyse and end == self.scorer.checkpoint
-        return Stretch(start, end, trials, world.true_gain.copy(), is_checkpoint)
+        return Stretch(start, end, served, is_checkpoint)
 
 
 def simulate(

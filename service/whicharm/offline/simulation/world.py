@@ -1,39 +1,52 @@
 """The interface between the simulator's loop and what it plays: rates, visitors with contexts, or duels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.inference.ledger import Ledger
+from whicharm.inference.ages import ages_ms
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.learner import Allocation, AllocationRequest, Learner
-from whicharm.offline.rehearsal import DECISION_MS
+from whicharm.model.metric import Aggregate
 from whicharm.offline.simulation.scenario import Scenario
 from whicharm.policies import Bools, Floats, epoch_length
 from whicharm.stats.frame import Block, Frame
+from whicharm.stats.sums import Extremes
+
+
+class Served(NamedTuple):
+    """Some trials, with their outcomes. A duel's are made one at a time, to save memory, and read once."""
+
+    final: Iterable[Block | Frame]  # as they will be once the window has closed
+    by_age: Sequence[Iterable[Block | Frame]]  # with what they gain at each of the world's ages
 
 
 class World(ABC):
     """The true rates of a group of runs, and the data that their learner has. Times are in decisions."""
 
     true_winner: Bools  # (..., K): marks the variant that is better than every other, if there is one
+    segments = 1
+    ends = (0.0, 1.0)  # of the range of rewards, as excess
+    extremes = Extremes(*ends)  # of the outcomes so far
+    has_gain = True
 
     def __init__(
         self, scenario: Scenario, config: LearnerConfig, runs: int, variants: int, rng: np.random.Generator
     ) -> None:
         self.scenario, self.runs, self.variants, self.rng = scenario, runs, variants, rng
-        delays = np.broadcast_to(scenario.delay, variants)
-        window = 2 * delays.mean() if scenario.window is None else scenario.window
-        self.window = float(window) * scenario.decisions
-        self.mean_delays = delays * scenario.decisions
-        # The share of each variant's rewards that arrive within the window.
-        self.in_time = -np.expm1(-np.divide(window, delays, out=np.full(variants, np.inf), where=delays > 0))
+        self.run_axes: tuple[int, ...] = (runs,)  # the axes that its trials' sums have before the variants'
+        self.aggregate: Aggregate = scenario.aggregate
+        self.window = scenario.window_decisions
+        self.in_time = scenario.share_in_time(variants)
         self.half_life = scenario.half_life and scenario.half_life * scenario.decisions
         self.config = config._replace(
-            window_ms=self.window * DECISION_MS, half_life_ms=self.half_life and self.half_life * DECISION_MS
+            window_ms=self.window * scenario.decision_ms,
+            half_life_ms=self.half_life and self.half_life * scenario.decision_ms,
         )
-        # Each run's totals so far, in rescaled rewards. The gain counts only rewards within the window.
+        # Each run's totals so far. The gain counts only rewards within the window.
         self.regret, self.even_split_regret, self.true_gain = np.zeros((3, runs))
 
     @abstractmethod
@@ -45,11 +58,14 @@ class World(ABC):
         """Returns the visitors of the epoch from `start` to `end`, and the variants that they may get."""
 
     @abstractmethod
-    def serve(self, start: int, end: int, allocation: Allocation) -> Iterable[Block | Frame]:
-        """Plays these decisions, adding to regret and true gain. Returns the trials with final outcomes."""
+    def serve(self, start: int, end: int, allocation: Allocation) -> Served:
+        """Plays these decisions, adding to regret and true gain."""
 
-    def new_ledger(self) -> Ledger:
-        return Ledger(self.variants, (self.runs,), planned=self.scenario.planned_trials)
+    @cached_property
+    def ages(self) -> list[float]:
+        """The ages at which the sequential test compares trials."""
+        by_age = ages_ms(self.config.window_ms, self.segments * self.variants**2) / self.scenario.decision_ms
+        return [*by_age[:-1], self.window]
 
     def epoch_end(self, start: int) -> int:
         """Returns the decision at which the epoch that begins at `start` ends."""
@@ -59,7 +75,7 @@ class World(ABC):
         """Returns the decision up to which the rates are steady. One call of `serve` may not pass it."""
         return self.scenario.decisions
 
-    def enabled(self, now: int) -> Bools:
+    def enabled(self, now: float) -> Bools:
         return np.ones(self.variants, bool)
 
     def deliver(self, now: float) -> None:  # noqa: B027

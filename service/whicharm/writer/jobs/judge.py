@@ -1,25 +1,24 @@
-"""The job `judge`: marks trials as matured when their window ends, and adds them to each metric's ledger."""
+"""The job `judge`: marks trials as matured once they are final, and adds them to the main metric's ledger."""
 
-from collections.abc import Iterator
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 
-from whicharm.history import jobs, ledgers, progress, rewards, trials
+from whicharm.history import ledgers, progress, rewards, totals, trials
 from whicharm.history.database import Connection
-from whicharm.history.frames import TrialPage
-from whicharm.history.progress import Progress
+from whicharm.history.frames import FrameReader, Span
+from whicharm.history.progress import MetricProgress, Progress
 from whicharm.history.totals import Increments
+from whicharm.history.trials import end_of
+from whicharm.inference.ledger import Ledger, next_checkpoint
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.registry import LEARNERS
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
-from whicharm.reports.gain import estimate_gain
-from whicharm.stats.frame import Block, Frame
+from whicharm.reports.gain import earns_nothing_because, estimate_gain
 from whicharm.writer.jobs import Turn
 from whicharm.writer.notices import request_announcement
 
 # Keeps a transaction short. Whatever is left stays due.
 _TRIALS_AT_ONCE = 5000
-_PAGES_KEPT = 64
 
 
 def judge(turn: Turn) -> None:
@@ -27,22 +26,14 @@ def judge(turn: Turn) -> None:
     state, history = progress.read(connection, experiment), _History(connection, experiment)
     dues_ms = [history.mature(state, metric, turn.complete_at_ms) for metric in experiment.metrics]
     state.due_at_ms = min(filter(None, dues_ms), default=None)
+    if not earns_nothing_because(experiment) and not history.keep_ledger(state.of(experiment.metric), dues_ms[0] is None):
+        state.schedule_judging(turn.complete_at_ms)
     progress.write(connection, state)
-    for metric, due_ms in zip(experiment.metrics, dues_ms, strict=True):
-        if not history.take_checkpoints(state, metric, is_last=due_ms is None):
-            continue
-        if metric.is_guardrail:
-            jobs.request(connection, experiment, "guard")
-        if metric.is_main and experiment.definition.goal == "decide":
-            jobs.request(connection, experiment, "weigh")
-        if metric.is_main or metric.is_guardrail:
-            request_announcement(connection, experiment)
-            if experiment.definition.auto_conclude:
-                jobs.request(connection, experiment, "end")
+    request_announcement(connection, experiment)  # matured trials can make a check fail
 
 
 class _History:
-    """Judges one experiment's trials. Its queries are cached, since metrics often share a window."""
+    """Matures one experiment's trials. Its queries are cached, since metrics often share a window."""
 
     def __init__(self, connection: Connection, experiment: Experiment) -> None:
         self._connection = connection
@@ -50,8 +41,6 @@ class _History:
         self._first_time = cache(partial(trials.first_time, connection, experiment))
         self._last_time = cache(partial(trials.last_time, connection, experiment))
         self._count = cache(partial(trials.count_between, connection, experiment))
-        kept = _PAGES_KEPT if experiment.definition.metrics else 0
-        self._page = lru_cache(kept)(partial(TrialPage, connection, experiment))
 
     def mature(self, state: Progress, metric: Metric, now_ms: int) -> int | None:
         """Marks a batch of trials past their window as matured. Returns when the next matures, or None."""
@@ -71,46 +60,39 @@ class _History:
         next_ms = self._first_time(own.matured_through_ms, 0)
         return None if next_ms is None else next_ms + metric.maturing_ms
 
-    def take_checkpoints(self, state: Progress, metric: Metric, is_last: bool) -> bool:
-        """Runs the sequential test at each checkpoint that matured trials reach. Returns whether it ran.
+    def keep_ledger(self, own: MetricProgress, is_last: bool) -> bool:
+        """Adds matured trials to the ledger, from checkpoint to checkpoint. Returns whether it has caught up.
 
-        It also stores the main metric's gain. If `is_last` (every trial has matured), the gain includes the
-        trials past the last checkpoint.
+        It also stores the gain. If `is_last` (every trial has matured), the gain includes the trials past the
+        last checkpoint.
         """
-        connection, experiment, own = self._connection, self._experiment, state.of(metric)
-        checkpoint, start = ledgers.read_checkpoint(connection, experiment, metric)
-        if state.judgeable(metric) < checkpoint and not (is_last and metric.is_main):
-            return False
-        through_ms = own.matured_through_ms
+        connection, experiment, variants = self._connection, self._experiment, len(self._experiment.roster)
+        ledger, start = ledgers.read(connection, experiment)
+        through_ms, after, enough = own.matured_through_ms, start, ledger.trials + _TRIALS_AT_ONCE
         if experiment.definition.state == "archived":
             # Rewards are ignored once it is archived, so later windows were cut short.
-            through_ms = min(through_ms, experiment.state_since_ms - metric.window_ms)
-        ledger = ledgers.read(connection, experiment, metric)
-        test, after = ledger.test, start
-        while (checkpoint := test.checkpoint) <= state.judgeable(metric):
-            wanted = checkpoint - test.judged_trials
-            if len(page := self._page(after, through_ms, wanted)) < wanted:
+            through_ms = min(through_ms, experiment.state_since_ms - experiment.metric.final_age_ms)
+        while ledger.trials < enough and (checkpoint := next_checkpoint(ledger.trials, variants)) <= own.matured:
+            last = trials.nth_position(connection, experiment, after, through_ms, checkpoint - ledger.trials)
+            if last is None:
                 break
-            for part in self._fed(page, metric):
-                ledger.add(part)
-            if checkpoint == test.planned:
-                test.judge(ledgers.read_look(connection, experiment))
-                ledgers.write_look(connection, experiment, test.pairs.beats)
-            else:
-                test.judge()
-            after = page.last
+            self._add(ledger, Span(after, last))
+            ledger.take_stock()
+            after = last
+        has_caught_up = ledger.trials < enough
         if after != start:
-            ledgers.write(connection, experiment, metric, ledger, after)
-        if metric.is_main and is_last:
-            rest = self._page(after, through_ms, max(own.matured - test.judged_trials, 1))
-            for part in self._fed(rest, metric):
-                ledger.gain.add(part, test.forecast)
-        if metric.is_main and (is_last or after != start):
-            ledgers.write_gain(connection, experiment, estimate_gain(experiment, ledger))
-        return after != start
+            ledgers.write(connection, experiment, ledger, after)
+        if is_last and has_caught_up:
+            self._add(ledger, Span(after, end_of(through_ms)))
+        if is_last or after != start:
+            extremes = totals.read(connection, experiment).extremes
+            ledgers.write_gain(connection, experiment, estimate_gain(experiment, ledger, extremes))
+        return has_caught_up
 
-    def _fed(self, page: TrialPage, metric: Metric) -> Iterator[Block | Frame]:
-        learner = LEARNERS[self._experiment.definition.learner]
-        config = LearnerConfig.of(self._experiment, metric)
-        for frame in page.frames(metric):
-            yield from learner.feed(config, frame)
+    def _add(self, ledger: Ledger, span: Span) -> None:
+        experiment = self._experiment
+        learner, config = LEARNERS[experiment.definition.learner], LearnerConfig.of(experiment, experiment.metric)
+        reader = FrameReader(self._connection, experiment, experiment.metric)
+        reader.read(span)
+        for frame in reader.frames():
+            ledger.add(learner.feed(config, frame))

@@ -11,6 +11,7 @@ from whicharm.history.shards import Lock, try_shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
 from whicharm.writer.jobs import Turn
+from whicharm.writer.jobs.compare import compare
 from whicharm.writer.jobs.end import end
 from whicharm.writer.jobs.guard import guard
 from whicharm.writer.jobs.judge import judge
@@ -35,6 +36,8 @@ class Job(NamedTuple):
 JOBS = (
     Job("recount", recount),
     Job("judge", judge),
+    Job("compare", compare),  # on request
+    Job("compare", compare, is_routine=True),
     Job("weigh", weigh),  # on request
     Job("weigh", weigh, is_routine=True),
     Job("guard", guard, needs_next_round=True),

@@ -1,0 +1,173 @@
+"""Stores each metric's sequential test, its stragglers, and the result of the planned look.
+
+A straggler is a trial or reward that was stored after the test had passed its age, as when a deferred
+decision is exposed, or a node stalls. It waits in a table until the test is next brought up to date.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from sqlalchemy import delete, insert, select, update
+
+from whicharm.history import bulk
+from whicharm.history.database import Connection
+from whicharm.history.tables import looks, sequential_test_slices, sequential_tests, stragglers
+from whicharm.inference.ages import ages_ms
+from whicharm.inference.pairwise import PairwiseSums
+from whicharm.inference.sequential_test import SequentialTest, Terms
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric
+from whicharm.model.trial import Reward, Trial
+from whicharm.policies import Bools, Floats
+from whicharm.stats.sums import Extremes, Packed
+
+# The sums are stored in slices of this many numbers, so that storing them makes no whole copy.
+_SLICE_NUMBERS = 100_000
+_PROOF = np.dtype([("winner", "<u2"), ("loser", "<u2"), ("least", "<f8")])
+
+
+class Standing(NamedTuple):
+    """How far a stored test has come."""
+
+    compared_at_ms: int  # it holds the trials and rewards as they stood at this time; 0 if it is empty
+    trials: Floats  # `PairwiseSums.trials`, in the shape that it was stored with
+    proofs: bytes
+
+
+def ages_of(experiment: Experiment, metric: Metric) -> list[int]:
+    """Returns the ages, in ms, at which the metric's trials are compared."""
+    pairs = (1 + len(experiment.segments)) * len(experiment.roster) ** 2
+    return [int(age) for age in ages_ms(metric.final_age_ms, pairs)]
+
+
+def empty_sums(experiment: Experiment, metric: Metric, ages: int) -> PairwiseSums:
+    # A duel's rate is a mean over the duels that were answered.
+    aggregate = "mean" if experiment.is_duel else metric.aggregate
+    return PairwiseSums(len(experiment.roster), (), 1 + len(experiment.segments), ages, aggregate)
+
+
+def read_standing(connection: Connection, experiment: Experiment, metric: Metric) -> Standing:
+    columns = sequential_tests.c.compared_at_ms, sequential_tests.c.trials, sequential_tests.c.proofs
+    row = connection.execute(select(*columns).filter_by(**_key(experiment, metric))).first()
+    ages = len(ages_of(experiment, metric))
+    # An experiment that grows too wide for several ages starts again with one.
+    if row and row.compared_at_ms and len(trials := Packed.from_bytes(row.trials).unpack()) == ages:
+        return Standing(row.compared_at_ms, trials, row.proofs)
+    return Standing(0, np.zeros((ages, 0, 0)), row.proofs if row else b"")
+
+
+def read(
+    connection: Connection,
+    experiment: Experiment,
+    metric: Metric,
+    extremes: Extremes,
+    standing: Standing | None = None,
+) -> SequentialTest:
+    """Returns the metric's test. Variants and segments may have been added since it was stored."""
+    _, trials, proofs = standing or read_standing(connection, experiment, metric)
+    pairs, (ages, segments, variants) = empty_sums(experiment, metric, len(trials)), trials.shape
+    pairs.trials[:, :segments, :variants] = trials
+    shape = *pairs.sums.shape[:2], ages, segments, variants
+    # One query for each slice, since PostgreSQL's driver would hold them all in memory.
+    for start in range(0, math.prod(shape), _SLICE_NUMBERS // max(variants, 1)):
+        query = select(sequential_test_slices.c.sums).filter_by(**_key(experiment, metric), start=start)
+        if numbers := connection.scalar(query):
+            rows = np.frombuffer(numbers, "<f8").reshape(-1, variants)
+            pairs.sums[..., :variants][np.unravel_index(start + np.arange(len(rows)), shape)] = rows
+    shared_by = 1 if metric.is_main else len(experiment.metrics) - 1
+    test = SequentialTest(pairs, Terms(metric.ends, bool(metric.planned_trials), shared_by), extremes)
+    test.proven = _decode_proofs(proofs, len(experiment.roster))
+    return test
+
+
+def read_beats(connection: Connection, experiment: Experiment) -> Bools:
+    """Returns a (slots, slots) matrix of who has beaten whom in the main metric, without reading the sums."""
+    query = select(sequential_tests.c.proofs).filter_by(**_key(experiment, experiment.metric))
+    return _decode_proofs(connection.scalar(query) or b"", len(experiment.roster)) > 0
+
+
+def write(
+    connection: Connection, experiment: Experiment, metric: Metric, test: SequentialTest, compared_at_ms: int
+) -> None:
+    clear(connection, experiment, metric)
+    key, sums = _key(experiment, metric), test.pairs.sums
+    proofs = np.rec.fromarrays([*np.nonzero(test.beats), test.proven[test.beats]], dtype=_PROOF).tobytes()
+    row = {"compared_at_ms": compared_at_ms, "trials": Packed.of(test.pairs.trials).to_bytes()}
+    connection.execute(insert(sequential_tests), key | row | {"proofs": proofs})
+    rows, height = sums.reshape(-1, sums.shape[-1]), _SLICE_NUMBERS // sums.shape[-1]
+    for start in range(0, len(rows), height):
+        if (piece := rows[start : start + height]).any():
+            values = *key.values(), start, piece.astype("<f8").tobytes()
+            bulk.insert_or_skip(connection, sequential_test_slices, [values])
+
+
+def write_time(connection: Connection, experiment: Experiment, metric: Metric, compared_at_ms: int) -> None:
+    """Moves a stored test on to a time by which it has gained nothing. 0 empties it, but for its proofs."""
+    statement = update(sequential_tests).filter_by(**_key(experiment, metric))
+    connection.execute(statement.values(compared_at_ms=compared_at_ms))
+
+
+def clear(connection: Connection, experiment: Experiment, metric: Metric) -> None:
+    for table in (sequential_tests, sequential_test_slices):
+        connection.execute(delete(table).filter_by(**_key(experiment, metric)))
+
+
+def _key(experiment: Experiment, metric: Metric) -> dict[str, int]:
+    return {"experiment_id": experiment.id, "metric": metric.position}
+
+
+def _decode_proofs(encoded: bytes, variants: int) -> Floats:
+    proofs, proven = np.frombuffer(encoded, _PROOF), np.zeros((variants, variants))
+    proven[proofs["winner"], proofs["loser"]] = proofs["least"]
+    return proven
+
+
+def note_trials(
+    connection: Connection, experiment: Experiment, trials: Iterable[Trial], compared_at_ms: int
+) -> None:
+    """Lists as stragglers those new trials that a test, brought up to that time, may have passed."""
+    passed_ms = [compared_at_ms - ages_of(experiment, metric)[0] for metric in experiment.metrics]
+    latest_ms = max(passed_ms)
+    rows = [
+        (experiment.id, position, *trial.position, True, "")
+        for trial in trials
+        if trial.decided_at_ms <= latest_ms
+        for position, through_ms in enumerate(passed_ms)
+        if trial.decided_at_ms <= through_ms
+    ]
+    bulk.insert_or_skip(connection, stragglers, rows)
+
+
+def note_rewards(connection: Connection, metric: Metric, rewards: Iterable[Reward], compared_at_ms: int) -> None:
+    """Lists as stragglers those new rewards that arrived before a test was brought up to that time."""
+    rows = [
+        (reward.experiment_id, metric.position, *reward.position, False, reward.event_id)
+        for reward in rewards
+        if reward.rewarded_at_ms <= compared_at_ms
+    ]
+    bulk.insert_or_skip(connection, stragglers, rows)
+
+
+def oldest_straggler_ms(connection: Connection, experiment: Experiment, metric: Metric) -> int | None:
+    query = select(stragglers.c.decided_at_ms).filter_by(**_key(experiment, metric))
+    oldest: int | None = connection.scalar(query.order_by(stragglers.c.decided_at_ms).limit(1))
+    return oldest
+
+
+def clear_stragglers(connection: Connection, experiment: Experiment, metric: Metric) -> None:
+    connection.execute(delete(stragglers).filter_by(**_key(experiment, metric)))
+
+
+def read_look(connection: Connection, experiment: Experiment) -> Bools | None:
+    """Returns a (slots, slots) matrix of who beat whom at the planned look, or None before that look."""
+    if (stored := connection.scalar(select(looks.c.beats).filter_by(experiment_id=experiment.id))) is None:
+        return None
+    then = math.isqrt(len(stored))
+    return np.pad(np.frombuffer(stored, bool).reshape(then, then), (0, len(experiment.roster) - then))
+
+
+def write_look(connection: Connection, experiment: Experiment, beats: Bools) -> None:
+    """Stores the result of the planned look, unless one is stored already."""
+    bulk.insert_or_skip(connection, looks, [(experiment.id, beats.tobytes())])

@@ -1,0 +1,185 @@
+"""Turns the sums of two variants' side-by-side trials into their difference, and its margin of error.
+
+As in Kaplan and Meier's estimate, a rate is a sum over ages: what arrives at each age, averaged over all the
+trials that have reached it. Its variance is as in Greenwood's formula. Each time that fewer trials reach the
+next age, that loss of trials is multiplied by the variance of all that is still to arrive.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from whicharm.policies import Bools, Floats
+from whicharm.stats.frame import Moments
+from whicharm.stats.sums import Extremes, Ints
+
+# The boundary is tightest when the variance is a few times this, for rewards of size 1.
+RHO = 25.0
+# A comparison reaches an age once this share of its trials has, so that it stays precise. It reaches the
+# final age sooner, since only then can it prove anything.
+_SHARE_TO_REACH, SHARE_TO_FINISH = 1 / 2, 1 / 32
+# Added to the variance at each later age, in rewards, so that seeing none there is no certainty of none.
+_IMAGINED_REWARDS = 0.25
+
+
+def boundary(variance: Floats, rho: Floats | float, alpha: float) -> Floats:
+    """Returns Robbins's normal-mixture boundary for a running sum. `rho` tunes where it is tightest.
+
+    A sum of mean 0 crosses it with a chance of about alpha, however often it is checked.
+    """
+    return np.sqrt((variance + rho) * np.log((variance + rho) / (rho * alpha**2)))
+
+
+class Contrast(NamedTuple):
+    """One variant against another, as excess. The figures are NaN if the two have not been compared.
+
+    Under a mean for each event, the numbers of trials here are numbers of events.
+    """
+
+    own: Floats  # the first variant's rate
+    other: Floats
+    variance: Floats  # of the difference
+    overlap: Floats  # a quarter of the final, evenly split trials that would be as precise
+    size: Floats  # a typical reward's; 1 for rewards of 0 or 1
+    seen_span: Floats  # from the lowest outcome so far to the highest
+    own_trials: Floats  # the effective number that have reached the horizon
+    other_trials: Floats
+    own_lately: Floats  # what the last doubling of age before the horizon added to the rate
+    other_lately: Floats
+    outcomes_a_trial: Floats  # the evidence in a trial, as a number of the rarer of 0-or-1 outcomes
+    events: Floats  # of a trial, on average; 1 unless the metric is a mean
+    horizon: Ints  # which of the ages the comparison reaches; -1 for none
+    is_whole: Bools  # whether that is the final age
+
+    @property
+    def difference(self) -> Floats:
+        return self.own - self.other
+
+    def margin(self, alpha: float) -> Floats:
+        """Returns half the width of the difference's confidence sequence. It ignores the declared range."""
+        usual = boundary(self.variance * self.overlap**2, RHO * self.size**2, alpha) / self.overlap
+        fewest = np.minimum(self.own_trials, self.other_trials)
+        return np.asarray(np.maximum(usual, np.log(2 / alpha) * self.seen_span / fewest))
+
+    def unseen(self, alpha: float, ends: tuple[float, float]) -> Floats:
+        """Returns the lead that the first variant could owe to outcomes at the `ends` not having come yet.
+
+        No variance can allow for a reward that is larger than any seen, so a proof must exceed this too.
+        """
+        worst, best = ends
+        hidden = np.maximum((best - self.other) / self.other_trials, (self.own - worst) / self.own_trials)
+        return np.asarray(np.log(2 / alpha) * hidden)
+
+    def grown(self, growth: Floats | float) -> Self:
+        """Returns the same difference on `growth` times as many trials."""
+        return self._replace(
+            variance=self.variance / growth,
+            overlap=self.overlap * growth,
+            own_trials=self.own_trials * growth,
+            other_trials=self.other_trials * growth,
+        )
+
+    def reversed(self) -> Self:
+        """Returns the second variant against the first."""
+        return self._replace(
+            own=self.other,
+            other=self.own,
+            own_trials=self.other_trials,
+            other_trials=self.own_trials,
+            own_lately=self.other_lately,
+            other_lately=self.own_lately,
+        )
+
+    def at(self, index: object) -> Self:
+        """Indexes every field alike."""
+        return self._make(field[index] for field in self)  # type: ignore[call-overload]
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes) -> Contrast:
+    """Compares two variants, given their sums with each trial's weight, and with the square of that weight.
+
+    Both arrays are (moments, the two variants, ages, ...). `extremes` must broadcast with the last axes.
+    """
+    is_reached = _reached(weighted[0])
+    weights, squares = (np.where(is_reached, sums[0], np.inf) for sums in (weighted, by_square))
+    inverse_trials = by_square[0] / weights**2
+    means, means_by_square = weighted[1:] / weights, by_square[1:] / squares
+    is_mean = len(weighted) == len(Moments._fields)
+    events = means[3].sum(1, keepdims=True) if is_mean else 1.0  # of a trial
+    rates = means[0].sum(1, keepdims=True) / events
+    trials = events / inverse_trials[:, :1]
+    shares = trials / trials.sum(0)
+    pooled = (shares * rates).sum(0)
+    if is_mean:
+        means, means_by_square = _residuals(means, pooled), _residuals(means_by_square, pooled)
+
+    # A variant with few trials may by chance have had no large reward, so each also tries the other's spread.
+    centres = (shares * _still_to_arrive(means[0])).sum(0)
+    losses = np.maximum(np.diff(inverse_trials, axis=1, prepend=0), 0) / events
+    observed = (losses * _spreads(means_by_square, centres) / events).sum(0)
+    swapped = (losses * (_spreads(means, centres) / events)[::-1]).sum(0)
+    if_final = np.maximum(observed[0], swapped[0])  # the variance if every trial had reached the horizon
+    overlap = (trials[0] * shares[1])[0]
+    size = _typical_size(if_final * overlap, pooled[0], extremes)
+    imagined = _IMAGINED_REWARDS * size**2 * (losses * inverse_trials / events)[:, 1:].sum((0, 1))
+    variance = np.maximum(observed.sum(0), swapped.sum(0)) + imagined
+    one_reward = (size / overlap) ** 2
+    efficiency = (if_final + one_reward) / (variance + one_reward)
+
+    mean_events = (shares * events).sum((0, 1))
+    horizon = is_reached.sum(0) - 1
+    at_horizon = np.maximum(horizon, 0)[None, None]
+    lately = np.take_along_axis(means[0], at_horizon, 1) / events * (len(is_reached) > 1)
+    return Contrast(
+        *np.where(np.isnan(pooled), np.nan, rates)[:, 0],
+        variance,
+        overlap * efficiency,
+        size,
+        np.broadcast_to(np.maximum(extremes.highest - extremes.lowest, 0), size.shape),
+        *(events / np.take_along_axis(inverse_trials, at_horizon, 1))[:, 0],
+        *lately[:, 0],
+        if_final * overlap * efficiency * mean_events / size**2,
+        mean_events,
+        horizon,
+        is_reached[-1] & ~np.isnan(pooled[0]),
+    )
+
+
+def _reached(weights: Floats) -> Bools:
+    """Returns whether a comparison reaches each age, given both variants' summed weights at each."""
+    both = weights.sum(0)
+    is_whole = (weights[:, -1] > 0).all(0) & (both[-1] >= SHARE_TO_FINISH * both[0])
+    return np.asarray(is_whole | ((weights > 0).all(0) & (both >= _SHARE_TO_REACH * both[0])))
+
+
+def _residuals(means: Floats, ratio: Floats) -> Floats:
+    """Returns the total, squares and swings of x − ratio · e: the delta method for a mean for each event."""
+    total, squares, _, events, products, event_squares = means
+    squares = squares - ratio * (2 * products - ratio * event_squares)
+    return np.array([total - ratio * events, squares, np.abs(squares)])
+
+
+def _still_to_arrive(by_age: Floats) -> Floats:
+    """Sums each age with all the later ones."""
+    return by_age if by_age.shape[1] == 1 else by_age[:, ::-1].cumsum(1)[:, ::-1]
+
+
+def _spreads(means: Floats, centres: Floats) -> Floats:
+    """Returns the mean square, about `centres`, of what arrives from each age on."""
+    total, squares = means[:2]
+    tail_squares = squares
+    if squares.shape[1] > 1:
+        # The square of a later change is at most its swing, while the whole outcome's square is known.
+        tail_squares = _still_to_arrive(means[2] if len(means) > 2 else squares)
+        tail_squares[:, 0] = squares.sum(1)
+    return np.asarray(np.maximum(tail_squares - centres * (2 * _still_to_arrive(total) - centres), 0))
+
+
+def _typical_size(variance: Floats, rate: Floats, extremes: Extremes) -> Floats:
+    """Returns the size of all-or-nothing rewards that would vary as much, and at least two deviations."""
+    lowest, highest = extremes
+    most = (rate - lowest) * (highest - rate)  # the variance if all outcomes lay at the extremes
+    span = np.where(highest > lowest, highest - lowest, 1.0)
+    share = np.where((variance > 0) & (variance < most), variance / most, 1)
+    return np.asarray(np.maximum(share * span, np.minimum(2 * np.sqrt(variance), span)))

@@ -1,0 +1,127 @@
+"""Brings a metric's sequential test up to date: adds the trials that have reached each of its ages."""
+
+from collections.abc import Sequence
+
+from whicharm.history import sequential_tests, totals, trials
+from whicharm.history.frames import FrameReader, Span
+from whicharm.history.jobs import LONGEST_PAUSE_MS
+from whicharm.history.progress import Progress
+from whicharm.history.sequential_tests import Standing
+from whicharm.history.trials import end_of
+from whicharm.inference.pairwise import PairwiseSums
+from whicharm.inference.sequential_test import SequentialTest
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.registry import LEARNERS
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import IN_FLIGHT_MS, Metric
+from whicharm.writer.jobs import Turn
+
+# For each age. It keeps a transaction short, and whatever is left stays due.
+_TRIALS_AT_ONCE = 10_000
+_SOONEST_MS = 1000
+# The pause is this share of the experiment's age or window, in which little can change.
+_PAUSE_SHARE = 0.02
+# It also grows with the sums to be stored, so that no experiment takes much of the writer's time.
+_CELLS_A_MS = 50
+
+
+class Comparer:
+    """One turn's work on an experiment's sequential tests. The caller stores `state`."""
+
+    def __init__(self, turn: Turn, experiment: Experiment, state: Progress) -> None:
+        self._connection, self._experiment, self._state = turn.connection, experiment, state
+        self._now_ms = turn.now_ms
+        self._first_ms = trials.first_time(turn.connection, experiment) or turn.now_ms
+        self._last_ms = trials.last_time(turn.connection, experiment)
+        self._until_ms = turn.complete_at_ms - IN_FLIGHT_MS
+        if experiment.definition.state == "archived":
+            # Rewards are ignored once it is archived, so no trial grows older.
+            self._until_ms = min(self._until_ms, experiment.state_since_ms)
+        self.is_behind = False  # whether some test has more to take in at once
+
+    def update(self, metric: Metric) -> SequentialTest | None:
+        """Adds what is new to the metric's test, and judges it. Returns None if nothing was new."""
+        connection, experiment = self._connection, self._experiment
+        standing = sequential_tests.read_standing(connection, experiment, metric)
+        if standing.compared_at_ms > self._now_ms + 2 * LONGEST_PAUSE_MS:
+            # A clock that ran ahead made young trials pass for old ones.
+            sequential_tests.clear(connection, experiment, metric)
+            standing = sequential_tests.read_standing(connection, experiment, metric)
+            self._state.compared_at_ms = self._now_ms
+        reader, before_ms = FrameReader(connection, experiment, metric), standing.compared_at_ms
+        if (oldest_ms := sequential_tests.oldest_straggler_ms(connection, experiment, metric)) is not None:
+            for span in self._spans(metric, 0, before_ms):
+                if oldest_ms <= span.through[0]:
+                    reader.read_stragglers(span)
+            sequential_tests.clear_stragglers(connection, experiment, metric)
+        at_ms = self._next_time_ms(metric, standing)
+        for span in self._spans(metric, before_ms, at_ms):
+            reader.read(span)
+        self._state.compared_at_ms = max(self._state.compared_at_ms, at_ms)
+        if not reader:
+            if before_ms:
+                sequential_tests.write_time(connection, experiment, metric, at_ms)
+            return None
+        extremes = totals.read(connection, experiment, metric).extremes
+        test = sequential_tests.read(connection, experiment, metric, extremes, standing)
+        judged_before = test.judged_trials
+        self._add(reader, metric, test.pairs)
+        test.judge()
+        if metric.planned_trials and judged_before < metric.planned_trials <= test.judged_trials:
+            self._take_planned_look(metric, test, metric.planned_trials)
+        sequential_tests.write(connection, experiment, metric, test, at_ms)
+        return test
+
+    def next_due_ms(self, metrics: Sequence[Metric], longest_pause_ms: int) -> int | None:
+        """Returns when to update these metrics' tests again, or None if that waits for new trials."""
+        open_metrics = [each for each in metrics if self._last_ms + each.final_age_ms > self._until_ms]
+        if not open_metrics or self._experiment.definition.state == "archived":
+            return None
+        shortest_ms = min(self._now_ms - self._first_ms, *(each.final_age_ms for each in open_metrics))
+        pause_ms = min(max(_PAUSE_SHARE * shortest_ms, _SOONEST_MS), longest_pause_ms)
+        last_matures_ms = self._last_ms + min(each.maturing_ms for each in open_metrics)
+        ages = sum(len(sequential_tests.ages_of(self._experiment, each)) for each in open_metrics)
+        cells = ages * (1 + len(self._experiment.segments)) * len(self._experiment.roster) ** 2
+        return int(max(min(self._now_ms + pause_ms, last_matures_ms), self._now_ms + cells // _CELLS_A_MS))
+
+    def _spans(self, metric: Metric, before_ms: int, at_ms: int) -> list[Span]:
+        """Returns the trials that reach each age between the two times, if there can be any."""
+        ages_ms, spans = sequential_tests.ages_of(self._experiment, metric), []
+        for number, age_ms in enumerate(ages_ms):
+            after_ms = max(before_ms - age_ms, metric.since_ms - 1, self._first_ms - 1)
+            if after_ms < (through_ms := min(at_ms - age_ms, self._last_ms)):
+                span = Span(end_of(after_ms), end_of(through_ms), older_ms=age_ms, age=number)
+                spans.append(span._replace(younger_ms=ages_ms[number - 1]) if number else span)
+        return spans
+
+    def _next_time_ms(self, metric: Metric, standing: Standing) -> int:
+        """Returns the time to bring the test up to: the present, unless some age would gain too many trials."""
+        at_ms = self._until_ms
+        for span in self._spans(metric, standing.compared_at_ms, at_ms):
+            if self._state.trials - standing.trials[span.age].sum() > _TRIALS_AT_ONCE:
+                last = trials.nth_position(
+                    self._connection, self._experiment, span.after, span.through[0], _TRIALS_AT_ONCE
+                )
+                at_ms = min(at_ms, last[0] + span.older_ms) if last else at_ms
+        self.is_behind |= at_ms < self._until_ms
+        return max(at_ms, standing.compared_at_ms)
+
+    def _add(self, reader: FrameReader, metric: Metric, sums: PairwiseSums) -> None:
+        learner, config = LEARNERS[self._experiment.definition.learner], LearnerConfig.of(self._experiment, metric)
+        for frame in reader.frames():
+            sums.add_frame(learner.feed(config, frame))
+
+    def _take_planned_look(self, metric: Metric, test: SequentialTest, planned: int) -> None:
+        """Tests exactly the first `planned` trials, which are all final."""
+        connection, experiment = self._connection, self._experiment
+        first_trials, after = sequential_tests.empty_sums(experiment, metric, ages=1), trials.START
+        for start in range(0, planned, _TRIALS_AT_ONCE):
+            count = min(_TRIALS_AT_ONCE, planned - start)
+            through = trials.nth_position(connection, experiment, after, self._last_ms, count)
+            assert through
+            reader = FrameReader(connection, experiment, metric)
+            reader.read(Span(after, through))
+            self._add(reader, metric, first_trials)
+            after = through
+        beats = test.take_planned_look(first_trials, sequential_tests.read_look(connection, experiment))
+        sequential_tests.write_look(connection, experiment, beats)

@@ -1,0 +1,28 @@
+"""The job `compare`: updates the sequential tests of the metrics that are no guardrails."""
+
+from whicharm.history import jobs, progress
+from whicharm.writer.comparing import Comparer
+from whicharm.writer.jobs import Turn
+from whicharm.writer.notices import request_announcement
+
+_LONGEST_PAUSE_MS = 60_000
+
+
+def compare(turn: Turn) -> None:
+    connection, experiment = turn.connection, turn.read_experiment()
+    jobs.clear_request(connection, experiment, "compare")
+    state = progress.read(connection, experiment)
+    comparer = Comparer(turn, experiment, state)
+    metrics = [metric for metric in experiment.metrics if not metric.is_guardrail]
+    has_news = [comparer.update(metric) is not None for metric in metrics]
+    state.compare_at_ms = comparer.next_due_ms(metrics, _LONGEST_PAUSE_MS)
+    progress.write(connection, state)
+    if comparer.is_behind:
+        jobs.request(connection, experiment, "compare")
+    if has_news[0]:
+        request_announcement(connection, experiment)
+        if experiment.definition.goal == "decide":
+            state.schedule_weighing()
+            progress.write(connection, state)
+        if experiment.definition.auto_conclude:
+            jobs.request(connection, experiment, "end")
