@@ -39,6 +39,7 @@ class Arrival(IntEnum):
     COUNTED = 1
     LATE = 2
     REOPENED = 3  # a reward that was late, and counts now that the window is wider
+    REPLACED = 4  # a late reward that was deleted, since a counted one took its place
 
 
 class Update(msgspec.Struct, gc=False):
@@ -179,12 +180,12 @@ class Cohorts:
             if updates["inverse_trials"].any() or updates["inverse_total"].any():
                 for name, sums in zip(("inverse_trials", "inverse_total"), self.inverse_sums(), strict=True):
                     np.add.at(sums, places, updates[name])
-        counted, late, reopened = (
+        counted, late, reopened, replaced = (
             np.bincount(bucket_of(updates["delay_ms"][updates["arrival"] == arrival]), minlength=BUCKETS)
-            for arrival in (Arrival.COUNTED, Arrival.LATE, Arrival.REOPENED)
+            for arrival in (Arrival.COUNTED, Arrival.LATE, Arrival.REOPENED, Arrival.REPLACED)
         )
         self.counted_delays += counted + reopened
-        self.late_delays += late - reopened
+        self.late_delays += late - reopened - replaced
         self.merge(now_ms)
 
     def merge(self, now_ms: float) -> None:
