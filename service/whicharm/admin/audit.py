@@ -63,17 +63,27 @@ def _compare_all(
 
 
 def _compare(connection: Connection, experiment: Experiment, live: LiveCounts) -> Iterator[str]:
-    name, counts = experiment.name, totals.read(connection, experiment).counts
-    rows, stored = count_rows(connection, experiment, tables.trials), visitors.count(connection, experiment)
-    pairs = {
-        "trials": (live.counts.trials, counts.trials),
-        "rewards": (live.counts.rewarded, counts.rewarded),
-        "sums of rewards": (live.counts.total, counts.total),
+    name, stored = experiment.name, totals.read(connection, experiment)
+    counts, extremes = stored.counts, stored.extremes
+    rows, people = count_rows(connection, experiment, tables.trials), visitors.count(connection, experiment)
+    # The stores add in different orders, so their sums differ by rounding: a little for each reward.
+    rewards, size = stored.counted_rewards.sum(), max(-extremes.lowest, extremes.highest, 0)
+    rounding = 1e-11 + np.finfo(float).eps * rewards
+    compared = {  # what Redis has, what SQL has, and the size of one term
+        "trials": (live.counts.trials, counts.trials, 0),
+        "rewards": (live.counts.rewarded, counts.rewarded, 0),
+        "events": (live.counts.events, counts.events, 0),
+        "sums of rewards": (live.counts.total, counts.total, size),
+        "sums of squared rewards": (live.counts.squares, counts.squares, size**2),
+        "sums of rewards times events": (live.counts.products, counts.products, size),
+        "sums of squared events": (live.counts.event_squares, counts.event_squares, 0),
+        "worst rewards": (np.array(live.extremes.lowest), np.array(extremes.lowest), size),
+        "best rewards": (np.array(live.extremes.highest), np.array(extremes.highest), size),
     }
-    for field, *sizes in zip(stored._fields, live.visitors, stored, strict=True):
-        pairs[field.replace("_", " ")] = np.array(sizes[0]), np.array(sizes[1])
-    for what, (in_redis, in_sql) in pairs.items():
-        if not np.allclose(in_redis, in_sql, rtol=1e-11, atol=1e-6):
+    for field, *sizes in zip(people._fields, live.visitors, people, strict=True):
+        compared[field.replace("_", " ")] = np.array(sizes[0]), np.array(sizes[1]), 0
+    for what, (in_redis, in_sql, term) in compared.items():
+        if not np.allclose(in_redis, in_sql, rtol=rounding if term else 0, atol=1e-11 * term * rewards):
             yield f"{name}: {what} differ; Redis has {in_redis.sum():,.10g} and SQL {in_sql.sum():,.10g}."
     if rows != counts.trials.sum():
         yield f"{name}: SQL's totals have {counts.trials.sum():,.0f} trials, but it holds {rows:,} rows."

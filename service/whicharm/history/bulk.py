@@ -42,11 +42,22 @@ def insert_or_skip(connection: Connection, table: Table, rows: Sequence[Values])
         connection.exec_driver_sql(f"{_insert(connection, table)} ON CONFLICT DO NOTHING", list(rows))
 
 
-def insert_or_add(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
-    """Inserts rows. If a row's key is taken, adds its other values to the stored row's (`a = a + new`)."""
+def insert_or_add(
+    connection: Connection, table: Table, rows: Sequence[Values], least: str, most: str
+) -> None:
+    """Inserts rows. If a row's key is taken, adds its other values to the stored row's (`a = a + new`).
+
+    The columns `least` and `most` keep the lower and the higher of the two values instead, ignoring nulls.
+    """
+
+    def merged(name: str) -> str:
+        old, new = f"{table.name}.{name}", f"excluded.{name}"
+        if comparison := {least: "<", most: ">"}.get(name):
+            return f"CASE WHEN {old} IS NULL OR {new} {comparison} {old} THEN {new} ELSE {old} END"
+        return f"{old} + {new}"
+
     key = ", ".join(table.primary_key.columns.keys())
-    others = [column.name for column in table.columns if not column.primary_key]
-    sums = ", ".join(f"{name} = {table.name}.{name} + excluded.{name}" for name in others)
+    sums = ", ".join(f"{each.name} = {merged(each.name)}" for each in table.columns if not each.primary_key)
     if rows:
         statement = f"{_insert(connection, table)} ON CONFLICT ({key}) DO UPDATE SET {sums}"
         connection.exec_driver_sql(statement, list(rows))

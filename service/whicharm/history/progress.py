@@ -1,4 +1,4 @@
-"""Stores the writer's progress with each experiment, and with recounts after a window or range widens."""
+"""Stores the writer's progress with each experiment, and with recounts after a metric is changed."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -45,7 +45,7 @@ class Progress(Struct):
     experiment_id: int
     shard: int
     trials: int = 0
-    duplicates: int = 0  # repeated rewards in the main metric
+    duplicates: int = 0  # repeated rewards in the main metric, by the id of a decision that has no user
     expected: bytes = b""  # see `expected_trials`
     due_at_ms: int | None = None  # when the job `judge` is due: the next trial matures then, for some metric
     weigh_after_ms: int = 0  # when the pause after the last run of the job `weigh` ends
@@ -89,7 +89,7 @@ class Progress(Struct):
 
 
 class Recount(NamedTuple):
-    """A recount under way: the rollups of trials past `after` still use `old`'s window and reward range."""
+    """A recount under way: the rollups of trials past `after` still use `old`'s times and reward range."""
 
     old: Metric
     after: Position
@@ -142,7 +142,9 @@ def read_recounts(connection: Connection, *experiments: Experiment) -> dict[tupl
     under_way = {}
     for row in connection.execute(select(recounts).where(recounts.c.experiment_id.in_(metrics))):
         metric = metrics[row.experiment_id][row.metric]
-        old = replace(metric, low=row.low, high=row.high, window_ms=row.window_ms)
+        old = replace(
+            metric, low=row.low, high=row.high, window_ms=row.window_ms, delivery_ms=row.delivery_ms
+        )
         under_way[row.experiment_id, row.metric] = Recount(old, (row.after_ms, row.after_nonce))
     return under_way
 
@@ -153,5 +155,6 @@ def write_recount(
     """Stores `after`, the last trial recounted; None ends the recount. `old` is the metric as it was."""
     connection.execute(delete(recounts).filter_by(experiment_id=experiment.id, metric=old.position))
     if after:
-        row = experiment.id, old.position, experiment.shard, old.window_ms, old.low, old.high, *after
+        rules = old.window_ms, old.delivery_ms, old.low, old.high
+        row = experiment.id, old.position, experiment.shard, *rules, *after
         connection.execute(insert(recounts).values(row))

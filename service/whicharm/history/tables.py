@@ -24,6 +24,10 @@ def _count(name: str) -> Column[Any]:
     return Column(name, BigInteger, nullable=False, server_default="0")
 
 
+def _sum(name: str) -> Column[Any]:
+    return Column(name, Double, nullable=False, server_default="0")
+
+
 def _per_experiment(name: str, *items: SchemaItem, **options: Any) -> Table:
     """Defines a table whose key starts with an experiment's id."""
     return Table(name, metadata, _key("experiment_id"), *items, **options)
@@ -154,15 +158,16 @@ models = _per_experiment(
 # The ids linked to each user who is being erased, so that a retry finds them after the links are gone.
 erasures = Table("erasures", metadata, _key("requested", Text), _key("user_id", Text))
 
-# Late rewards are kept too: whether a reward counts follows from its time and the window.
+# Late rewards are kept too: whether a reward counts follows from its times and its metric.
 # Users read the views `rewards` (metric 0) and `metric_rewards` (the others).
 rewards = _per_metric(
     "all_rewards",
     _key("decided_at_ms"),
     _key("nonce"),
-    _key("event_id", Text),  # empty unless rewards add up
+    _key("event_id", Text),  # empty under `first`, and for a mean's event that came with none
     _required("rewarded_at_ms"),
     _required("reward", Double),
+    Column("occurred_at_ms", BigInteger),
     ForeignKeyConstraint(
         ["experiment_id", "decided_at_ms", "nonce"], list(trials.primary_key), name="all_rewards_of_trials"
     ),
@@ -183,20 +188,25 @@ set_aside = Table(
 
 # The tables from here to `looks` are rollups, which are derived from the trials and rewards.
 
-# Users read the views `totals` (metric 0) and `metric_totals` (the others).
+# Users read the views `totals` (metric 0) and `metric_totals` (the others). `Counts` explains the sums.
 totals = _per_metric(
     "all_totals",
     _key("segment", SmallInteger),
     _key("variant", SmallInteger),
     _required("trials"),
     _required("rewarded"),
-    _required("successes", Double),
+    _sum("total"),
     _required("squares", Double),
+    _sum("products"),
+    _count("event_squares"),
+    _required("successes", Double),  # only users read it: the sum of the rewards, rescaled to [0, 1]
     _required("late"),  # trials with only late rewards
     _required("expired"),  # matured with no reward
     _count("counted_rewards"),
     _count("late_rewards"),
     _count("capped"),  # trials whose reward lies outside the range
+    Column("lowest", Double),  # this excess and the next are null until a reward counts
+    Column("highest", Double),
 )
 
 # `history.progress.Progress` explains the columns.
@@ -251,11 +261,12 @@ ledger_slices = _per_metric(
 # Which variant beat which at the planned look. This is kept when a widening restarts the sequential test.
 looks = _per_experiment("looks", _required("beats", LargeBinary))
 
-# Recounts under way. Trials past `after_ms` and `after_nonce` still count by this old window and range.
+# Recounts under way. Trials past `after_ms` and `after_nonce` still count by these old times and range.
 recounts = _per_metric(
     "recounts",
     _required("shard", Integer),
     _required("window_ms"),
+    _count("delivery_ms"),
     _required("low", Double),
     _required("high", Double),
     _required("after_ms"),

@@ -4,12 +4,12 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import func, select, update
+from sqlalchemy import Double, cast, func, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
@@ -34,7 +34,7 @@ class Totals(NamedTuple):
     expired: Floats  # trials that matured with no reward
     counted_rewards: Floats
     late_rewards: Floats
-    capped: Floats  # trials whose reward lies outside the range
+    capped: Floats  # trials whose reward, or under a mean any of whose rewards, lies outside the range
 
 
 class Increment(Struct):
@@ -44,31 +44,49 @@ class Increment(Struct):
     rewarded: int = 0
     total: float = 0.0
     squares: float = 0.0
+    products: float = 0.0
+    event_squares: int = 0
+    successes: float = 0.0
     late: int = 0
     expired: int = 0
     counted_rewards: int = 0
     late_rewards: int = 0
     capped: int = 0
+    lowest: float | None = None
+    highest: float | None = None
 
     def count(self, tally: Tally, metric: Metric, counted_by: Metric, sign: int = 1) -> float:
-        """Adds one trial's rewards, or subtracts them if `sign` is -1.
+        """Adds one trial's rewards, or subtracts them if `sign` is -1. Returns the trial's outcome.
 
-        `counted_by` is the metric whose range caps their sum: `metric`, or its old form during a recount.
-        Returns the trial's outcome minus `metric.missing`, for its cohort: 0 if no reward came in time.
+        `counted_by` is the metric whose range caps them: `metric`, or its old form during a recount.
         """
         self.late += sign * tally.only_late
         self.late_rewards += sign * tally.late_rewards
-        self.counted_rewards += sign * (tally.rewards - tally.late_rewards)
         if tally.reward is None:
             return 0.0
-        capped = counted_by.value(tally)
-        excess: float = metric.excess(capped)
+        excess, events = counted_by.outcome(tally), metric.events(tally)
+        self.counted_rewards += sign * tally.counted_rewards
         self.rewarded += sign
         self.total += sign * excess
         self.squares += sign * excess**2
-        # Sums of decimal fractions can pass a bound by a rounding error.
-        self.capped += sign * (abs(capped - tally.reward) > 1e-9 * counted_by.span)
+        self.products += sign * events * excess
+        self.event_squares += sign * events**2
+        self.successes += sign * _successes(metric, excess, events or 1)
+        self.capped += sign * (tally.has_capped if events else counted_by.is_outside(tally.reward))
         return excess
+
+    def reach(self, excess: float) -> None:
+        """Makes the extremes include an excess."""
+        if self.lowest is None or excess < self.lowest:
+            self.lowest = excess
+        if self.highest is None or excess > self.highest:
+            self.highest = excess
+
+
+def _successes(metric: Metric, total: Any, count: Any) -> Any:
+    """Returns the sum of `count` excesses, each rescaled to [0, 1]. Takes numbers, or SQL columns."""
+    worst, _ = metric.ends
+    return (total - worst * count) / metric.span
 
 
 class Increments(defaultdict[tuple[int, int, int, int], Increment]):
@@ -78,7 +96,8 @@ class Increments(defaultdict[tuple[int, int, int, int], Increment]):
         super().__init__(Increment)
 
     def store(self, connection: Connection) -> None:
-        bulk.insert_or_add(connection, totals, [(*key, *astuple(amounts)) for key, amounts in self.items()])
+        rows = [(*key, *astuple(amounts)) for key, amounts in self.items()]
+        bulk.insert_or_add(connection, totals, rows, least="lowest", most="highest")
 
 
 class Curve(NamedTuple):
@@ -88,27 +107,26 @@ class Curve(NamedTuple):
 
 def read(connection: Connection, experiment: Experiment, metric: Metric | None = None) -> Totals:
     """Returns a metric's totals, by default the main metric's."""
-    metric_of = metric or experiment.metric
-    position = metric_of.position
-    query = select(totals).filter_by(experiment_id=experiment.id, metric=position)
-    slot_of = experiment.roster.slot_of
-    arrays = np.zeros((len(Increment.__struct_fields__), *experiment.shape))
-    for _, _, stratum, variant, *values in connection.execute(query):
+    metric = metric or experiment.metric
+    query = select(totals).filter_by(experiment_id=experiment.id, metric=metric.position)
+    slot_of, names = experiment.roster.slot_of, Increment.__struct_fields__[:-2]
+    arrays, seen = np.zeros((len(names), *experiment.shape)), set()
+    for _, _, stratum, variant, *values, lowest, highest in connection.execute(query):
+        seen |= {lowest, highest}
         if variant in slot_of:
             arrays[:, stratum, slot_of[variant]] = values
-    counts = Counts(*arrays[:4], *np.zeros_like(arrays[:3]))
-    return Totals(counts, Extremes(*metric_of.ends), *arrays[4:])
+    by_name = dict(zip(names, arrays, strict=True))
+    by_name["events"] = by_name["counted_rewards"] * metric.is_mean
+    counts = Counts(*(by_name[name] for name in Counts._fields))
+    extremes = Extremes(*metric.extremes(seen - {None}))
+    return Totals(counts, extremes, *(by_name[name] for name in Totals._fields[2:]))
 
 
-def rescale(
-    connection: Connection, experiment: Experiment, metric: Metric, scale: float, offset: float
-) -> None:
-    """Rewrites a metric's totals for a widened range, as if each rescaled reward x were scale·x + offset."""
-    sums = totals.c
-    successes = scale * sums.successes + offset * sums.rewarded
-    squares = scale**2 * sums.squares + 2 * scale * offset * sums.successes + offset**2 * sums.rewarded
+def rescale_successes(connection: Connection, experiment: Experiment, metric: Metric) -> None:
+    """Rewrites the column `successes` for the metric's new range."""
+    count = cast(totals.c.counted_rewards if metric.is_mean else totals.c.rewarded, Double)
     statement = update(totals).filter_by(experiment_id=experiment.id, metric=metric.position)
-    connection.execute(statement.values(successes=successes, squares=squares))
+    connection.execute(statement.values(successes=_successes(metric, totals.c.total, count)))
 
 
 def clear_expired(connection: Connection, experiment_id: int, metric: Metric) -> None:

@@ -10,11 +10,13 @@ import numpy as np
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from whicharm.model.experiment import SHARDS, Experiment, shard_of_id
+from whicharm.model.ids import EVENT_HASH_BYTES, event_hash
+from whicharm.model.metric import Metric
 from whicharm.policies import Floats
 from whicharm.stats.sums import Counts, Extremes
 
 # The version of Redis's layout and events. Each shard records it, and `upgrading.py` converts earlier ones.
-FORMAT = "4"
+FORMAT = "5"
 
 REDIS_ID = b"whicharm:redis-id"
 WAKE = b"whicharm:wake"  # list: pushing an item wakes a resting writer
@@ -55,10 +57,11 @@ class ShardKeys(NamedTuple):
 
 
 class ExperimentKeys(NamedTuple):
-    counts: bytes  # hash: trials, advice (the snapshot), model, revision, and each `_FIELD`
+    counts: bytes  # hash: trials, advice (the snapshot), model, revision, lowest, highest, and each `_FIELD`
     users: bytes  # hash: user hash to assignment
-    marks: bytes  # sorted set: a `mark_owner` and any event id's hash, by when they may be forgotten
-    sums: bytes  # hash: `mark_owner` to the sum of its rewards, and with REWARD_COUNT_SUFFIX to their number
+    marks: bytes  # sorted set: a `mark_owner` and an `event_mark`, by when they may be forgotten
+    # hash: `mark_owner` to its rewards' sum, and with REWARD_COUNT_SUFFIX to their number. A mean caps each.
+    sums: bytes
     devices: bytes  # set: the hashes of the devices that are linked to an account's trial
     exposed: bytes  # set: the nonces of the deferred decisions that are trials
     draws: bytes  # hash: user hash to a deferred decision that waits, followed by a HeldBy
@@ -94,6 +97,11 @@ def mark_owner(nonce: int, metric: int) -> bytes:
     return nonce.to_bytes(8) + (bytes([metric]) if metric else b"")
 
 
+def event_mark(metric: Metric, event_id: str) -> bytes:
+    """Returns the end of a reward's mark. It is empty only if the metric keeps nothing in `sums`."""
+    return (event_hash(event_id) or bytes(EVENT_HASH_BYTES)) if metric.adds_up else b""
+
+
 def decode_counts(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
     """Returns the counts in the hash `counts`, by slot. A variant that has no slot is left out."""
     counts = Counts(*np.zeros((len(Count), *experiment.shape)))
@@ -110,17 +118,17 @@ def decode_counts(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
 
 def decode_extremes(experiment: Experiment, fields: dict[bytes, bytes]) -> Extremes:
     """Returns the main metric's extremes in the hash `counts`."""
-    return Extremes(*experiment.metric.ends)
+    seen = (float(fields[field]) for field in (b"lowest", b"highest") if field in fields)
+    return Extremes(*experiment.metric.extremes(seen))
 
 
-def encode_counts(experiment: Experiment, counts: Counts) -> list[bytes]:
-    """Returns the nonzero counts and the total of trials as [field, value, ...], for the hash `counts`."""
-    words = [b"trials", b"%d" % counts.trials.sum()]
+def encode_counts(experiment: Experiment, counts: Counts) -> dict[bytes, bytes]:
+    """Returns the nonzero counts and the total of trials, as fields of the hash `counts`."""
+    fields = {b"trials": b"%d" % counts.trials.sum()}
     for count, array in zip(Count, counts, strict=True):
         for stratum, slot in np.argwhere(array):
-            field = _FIELD.pack(count, experiment.roster.ids[slot], stratum)
-            words += [field, b"%.17g" % array[stratum, slot]]
-    return words
+            fields[_FIELD.pack(count, experiment.roster.ids[slot], stratum)] = b"%.17g" % array[stratum, slot]
+    return fields
 
 
 def as_fields(reply: list[bytes]) -> dict[bytes, bytes]:

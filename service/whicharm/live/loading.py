@@ -5,7 +5,6 @@ from itertools import chain
 from typing import Literal
 
 import msgspec
-import numpy as np
 from msgspec import Struct
 
 from whicharm.learners.context.fitted_model import FittedModel
@@ -14,7 +13,7 @@ from whicharm.live import keys
 from whicharm.live.calls import Argument, pages
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.experiment import Experiment, new_token
-from whicharm.stats.sums import Counts
+from whicharm.stats.sums import Counts, Extremes
 
 Stage = Literal["rewards", "users", "links", "draws", "counts"]
 
@@ -25,10 +24,10 @@ class Load(Struct, frozen=True, array_like=True):
     generation: int
     stage: Stage
     after: tuple[int, int]  # the position of the last trial loaded in this stage
-    # None in a full reload, during which the experiment does not serve. After a widening it serves, but
-    # trials decided up to this time (whose old window had closed) take no reward until their marks load.
+    # None in a full reload, during which the experiment does not serve. After a metric is changed it serves,
+    # but trials decided up to this time take no reward until their marks and sums load.
     reopened_ms: int | None
-    widened: tuple[int, ...]  # the positions of the metrics whose windows were widened
+    widened: tuple[int, ...]  # the positions of the metrics whose marks and sums are being loaded
 
 
 class Page(Struct):
@@ -85,9 +84,17 @@ def add(store: Store, experiment: Experiment, before: Load | None, after: Load |
 def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:
     # A new revision, so that no worker mistakes its old epoch for current.
     counts_key = keys.of_experiment(experiment.id).counts
-    fields: list[Argument] = ["revision", new_token(), *keys.encode_counts(experiment, counts)]
+    fields: list[Argument] = ["revision", new_token()]
+    fields += chain.from_iterable(keys.encode_counts(experiment, counts).items())
     for words in pages(fields):
         store.command("HSET", counts_key, *words)
+
+
+def set_extremes(store: Store, experiment: Experiment, extremes: Extremes, *, only_outwards: bool) -> None:
+    """Sets the main metric's extremes. With `only_outwards`, Redis keeps any that lies further out."""
+    seen = [float(each) for each in extremes] if extremes.lowest <= extremes.highest else []
+    counts_key = keys.of_experiment(experiment.id).counts
+    store.run("set_extremes", (counts_key,), {"only_outwards": int(only_outwards)}, seen)
 
 
 def set_snapshot(store: Store, experiment: Experiment, snapshot: Snapshot) -> None:
@@ -99,9 +106,11 @@ def set_model(store: Store, experiment: Experiment, model: FittedModel | None) -
 
 
 def correct(store: Store, experiment: Experiment, held: Counts, wanted: Counts) -> None:
-    """Moves Redis's counts from `held` to `wanted` by increments, so that concurrent counting is kept."""
-    difference = Counts(*np.subtract(wanted, held))
-    for words in pages(keys.encode_counts(experiment, difference)):
+    """Moves Redis's counts from `held` to `wanted`, and keeps what has been counted since it held those."""
+    old, new = keys.encode_counts(experiment, held), keys.encode_counts(experiment, wanted)
+    changed = (field for field in old | new if old.get(field) != new.get(field))
+    items = [word for field in changed for word in (field, old.get(field, b"0"), new.get(field, b"0"))]
+    for words in pages(items):
         store.run("correct", (keys.of_experiment(experiment.id).counts,), {}, words)
 
 

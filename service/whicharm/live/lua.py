@@ -22,7 +22,7 @@ from whicharm.live import keys
 from whicharm.model import events
 from whicharm.model.events import Change, RewardStatus, VisitStatus
 from whicharm.model.ids import EVENT_HASH_BYTES, USER_HASH_BYTES
-from whicharm.model.requests import MAX_REWARDS
+from whicharm.model.requests import CLOCK_ERROR_MS, MAX_REWARDS
 from whicharm.model.trial import LAYOUT, WITH_USER, layout_through
 
 
@@ -120,7 +120,11 @@ _CONSTANTS: dict[str, Mapping[str, str]] = {
         "USER_HASH": str(USER_HASH_BYTES),
         "EVENT_HASH": str(EVENT_HASH_BYTES),
     },
-    "Number": {"MAX_REWARDS": str(MAX_REWARDS), "WITH_USER": str(WITH_USER)},
+    "Number": {
+        "CLOCK_ERROR_MS": str(CLOCK_ERROR_MS),
+        "MAX_REWARDS": str(MAX_REWARDS),
+        "WITH_USER": str(WITH_USER),
+    },
     "Text": {
         "FORMAT": _string(keys.FORMAT.encode()),
         "MARKER": _string(events.encode(events.Marker())),

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from operator import attrgetter
 from typing import cast, get_args
 
 from msgspec import UNSET, Struct
 
+from whicharm.live import keys
 from whicharm.live.assignments import AssignmentLookup
 from whicharm.live.calls import MAX_ARGUMENTS, Argument, Steps, Work
 from whicharm.live.definition_cache import Reference
@@ -17,7 +19,6 @@ from whicharm.model import events
 from whicharm.model.clock import to_ms
 from whicharm.model.events import RewardStatus
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import event_hash
 from whicharm.model.metric import TIE, Metric
 from whicharm.model.requests import (
     MAX_REWARDS,
@@ -31,8 +32,8 @@ from whicharm.model.requests import (
 from whicharm.model.trial import Assignment, encode_for_id, is_defined
 from whicharm.problems import Problem, describe, invalid, unavailable, unknown_decision
 
-# A decision id proves that its decision came first, so an earlier `occurred_at` is mostly a slow clock.
-_CLOCK_ERROR_MS = 300_000
+# With its offset, a time in the year 9999 can lie past the last that an export can give.
+_LAST_MS = to_ms(datetime.max.replace(tzinfo=UTC))
 _ARGUMENTS_A_REWARD = 4
 _NOBODY = Person(None)
 
@@ -54,7 +55,14 @@ _ARCHIVED = Outcome("ignored", "The experiment is archived.")
 _DUPLICATE = "The decision has this reward already; the first one stands."
 _NOT_SHOWN = "must be one of the two variants that this duel showed."
 _TOO_MANY = f"is one too many: a decision takes at most {MAX_REWARDS:,} rewards."
-_WIDENING = "The window is being widened to reach this decision. Send the reward again."
+_WIDENING = "This decision's rewards are being recounted after a change to the metric. Send the reward again."
+_NEEDS_EVENT_ID = Outcome(
+    "duplicate",
+    "The decision has an event with no id already. To count several, send each with an `event_id`.",
+)
+_NEEDS_OCCURRED_AT = Outcome(
+    "late", "The trial's window has closed. Within `delivery_seconds`, a reward needs `occurred_at` to count."
+)
 _MESSAGES: dict[int, str] = {
     RewardStatus.SOLO: "That decision showed one variant alone, so there is no preference.",
     **WHY_NOT_EXPOSED,
@@ -152,7 +160,7 @@ class Rewarder:
                 "expose", experiment, {}, ()
             )  # with no items, it only checks the stamp
             return [metric] * len(credits)
-        event = events.Rewards(experiment.id, self.gateway.clock(), [], [], metric.position, 0, {})
+        event = events.Rewards(experiment.id, self.gateway.clock(), [], [], metric.position, 0, {}, {})
         answers: list[_Answer | None] = []  # None where Redis decides
         items: list[Argument] = []
         people = []
@@ -175,13 +183,17 @@ class Rewarder:
                 continue
             if preferred is not None:
                 event.preferred[len(event.rewards)] = preferred
+            occurred_at_ms: Argument = b""
+            if request.occurred_at is not None:
+                occurred_at_ms = min(to_ms(request.occurred_at), _LAST_MS)
+                event.occurred_at_ms[len(event.rewards)] = occurred_at_ms
             event.rewards.append(amount)
             event.event_ids.append(event_id)
             people.append(credit.person)
             links_any = links_any or credit.person.device_id is not None
             target = encode_for_id(credit.assignment) if credit.assignment else credit.hashes
             sent_amount = b"" if amount is None else amount
-            items += (target, sent_amount, _occurred_by_ms(request), event_hash(event_id))
+            items += (target, sent_amount, occurred_at_ms, keys.event_mark(metric, event_id))
         arguments: dict[str, Argument] = {
             "now_ms": event.rewarded_at_ms,
             "event": events.encode(event) if items or event.ignored else b"",
@@ -190,18 +202,32 @@ class Rewarder:
             "metric": metric.position,
             "since_ms": metric.since_ms,
             "window_ms": metric.window_ms,
+            "delivery_ms": metric.delivery_ms,
             "mark_ms": metric.mark_ms,
             "low": metric.low,
             "high": metric.high,
             "missing_reward": metric.missing_reward,
             "sign": metric.sign,
             "adds_up": int(metric.adds_up),
+            "is_mean": int(metric.is_mean),
         }
         if links_any:
             arguments["visitors_event"] = visitors_event(experiment, people)
         reply = yield from self.gateway.run("reward", experiment, arguments, items)
         statuses = iter(events.reward_statuses(reply[0]))
+        if metric.is_mean or metric.delivery_ms:
+            pairs = zip(answers, credits, strict=True)
+            return [answer or _with_advice(next(statuses), metric, each.request) for answer, each in pairs]
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
+
+
+def _with_advice(status: int, metric: Metric, request: RewardRequest) -> _Answer:
+    """Returns the answer for a RewardStatus, naming any field whose absence kept the reward from counting."""
+    if status == RewardStatus.REPEAT and metric.is_mean and request.event_id is None:
+        return _NEEDS_EVENT_ID
+    if status == RewardStatus.LATE and metric.delivery_ms and request.occurred_at is None:
+        return _NEEDS_OCCURRED_AT
+    return _OUTCOMES[status]
 
 
 def _without_redis(experiment: Experiment, credit: _Credit) -> _Answer | None:
@@ -272,20 +298,8 @@ def _preference(experiment: Experiment, request: RewardRequest) -> tuple[float |
 
 
 def _event_id(metric: Metric, request: RewardRequest) -> str:
-    if not metric.adds_up:
+    if not metric.adds_up or (metric.is_mean and request.event_id is None):
         return ""
     if (event_id := as_text(request.event_id, "event_id")) is None:
         raise invalid("event_id", "is required where rewards add up, so that one sent twice counts once.")
     return event_id
-
-
-def _occurred_by_ms(request: RewardRequest) -> Argument:
-    """Returns the latest time at which the reward can have occurred, or b"" if it has no `occurred_at`.
-
-    A time in whole seconds may have been truncated, so it stands for the end of that second. A reward with a
-    decision id gets `_CLOCK_ERROR_MS` more, in case its sender's clock is slow.
-    """
-    if (moment := request.occurred_at) is None:
-        return b""
-    end_ms = to_ms(moment) + (0 if moment.microsecond else 999)
-    return end_ms + _CLOCK_ERROR_MS if request.decision_id else end_ms

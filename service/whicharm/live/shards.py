@@ -13,7 +13,7 @@ from whicharm.model.events import Entry
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.model.ids import Installation
 from whicharm.model.trial import VisitorCounts
-from whicharm.stats.sums import Counts
+from whicharm.stats.sums import Counts, Extremes
 
 # Keeps one script call short.
 _PAGE_ENTRIES = 256
@@ -33,6 +33,7 @@ class Status(NamedTuple):
 class LiveCounts(NamedTuple):
     last_id: bytes  # of the last stream entry that the counts include
     counts: Counts
+    extremes: Extremes
     visitors: VisitorCounts
 
 
@@ -58,12 +59,12 @@ class Shard:
         return max(0, now_ms - int(oldest[0][0].partition(b"-")[0])) if oldest else 0
 
     def counts(self, experiment: Experiment) -> LiveCounts:
-        last_id, fields, *sizes = self.store.run(
+        last_id, words, *sizes = self.store.run(
             "counts", (self.keys.events, *keys.of_experiment(experiment.id))
         )
-        return LiveCounts(
-            last_id, keys.decode_counts(experiment, keys.as_fields(fields)), VisitorCounts(*sizes)
-        )
+        fields = keys.as_fields(words)
+        counts, extremes = keys.decode_counts(experiment, fields), keys.decode_extremes(experiment, fields)
+        return LiveCounts(last_id, counts, extremes, VisitorCounts(*sizes))
 
     def erase(self, experiment_ids: list[int], hashes: dict[str, bytes]) -> None:
         """Removes users from these experiments, and logs an `Erasure` for SQL. `hashes` is by user id."""

@@ -1,18 +1,21 @@
 """Converts what an earlier release left in Redis. No other code knows the earlier formats.
 
-A shard's definitions are rewritten in place, and no script reads them until that is done. Each waiting event
-is converted as the writer takes it from the stream.
+A shard's definitions and counts are rewritten in place, and no worker gets a definition until that is done.
+Each waiting event is converted as the writer takes it from the stream.
 """
 
 import msgspec
 from msgspec import Raw, Struct
 
 from whicharm.live import keys
+from whicharm.live.calls import Argument
+from whicharm.live.loading import Load
 from whicharm.live.shards import Shard
 from whicharm.model import events
+from whicharm.model.experiment import Experiment
 from whicharm.model.metric import TIE
 
-OLD_FORMATS = ("1", "2", "3")
+OLD_FORMATS = ("1", "2", "3", "4")
 
 _NO_PREFERENCE = -1
 
@@ -32,7 +35,7 @@ class _OldErasure(Struct, array_like=True, tag=3):
 
 
 def upgrade(shard: Shard) -> None:
-    """Converts the shard's definitions from any earlier format. Several nodes may run this concurrently."""
+    """Converts the shard from any earlier format. Several nodes may run this concurrently."""
     status = shard.peek()
     if status.format not in ("", *OLD_FORMATS) or shard.is_foreign(status):
         return
@@ -41,8 +44,24 @@ def upgrade(shard: Shard) -> None:
     for experiment_id, record in records.items():
         if converted := _with_public(record):  # the format stays an old one until all are converted
             shard.store.run("upgrade", script_keys, {"format": OLD_FORMATS[-1]}, (experiment_id, converted))
+        _upgrade_counts(shard, msgspec.json.decode(converted or record, type=Experiment))
     if status.format or records:  # a shard that was closed for a rebuild has definitions but no format
         shard.store.run("upgrade", script_keys, {"format": keys.FORMAT})
+
+
+def _upgrade_counts(shard: Shard, experiment: Experiment) -> None:
+    worst, best = experiment.metric.ends
+    correction = Load(experiment.generation, "counts", (-1, 0), reopened_ms=0, widened=())
+    arguments: dict[str, Argument] = {
+        "experiment_id": experiment.id,
+        "load": msgspec.msgpack.encode(correction),
+        "span": experiment.metric.span,
+        "missing": -worst / experiment.metric.span,
+        "worst": worst,
+        "best": best,
+    }
+    script_keys = shard.keys.status, shard.keys.loads, keys.of_experiment(experiment.id).counts
+    shard.store.run("upgrade_counts", script_keys, arguments)
 
 
 def decode_event(encoded: bytes) -> events.Event:

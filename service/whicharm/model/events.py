@@ -36,8 +36,8 @@ class RewardStatus(IntEnum):
     """What became of a reward or exposure. A `Rewards` event's note has each one's status and assignment."""
 
     COUNTED = ord("c")
-    DUPLICATE = ord("d")  # the decision id has been rewarded before, which suggests a cached decision
-    REPEAT = ord("r")  # a duplicate by user or by event id, which does not suggest that
+    DUPLICATE = ord("d")  # the decision id has been rewarded before, as a cached decision's would be
+    REPEAT = ord("r")  # a duplicate by user or by event id
     LATE = ord("l")
     EARLY = ord("e")  # it occurred before its decision
     NOT_COVERED = ord("o")  # the metric was added after the trial
@@ -122,6 +122,7 @@ class Rewards(Struct, array_like=True, tag=2):
     metric: int  # its position
     ignored: int  # how many more rewards the worker ignored without asking Redis
     preferred: dict[int, int]  # the id of each preferred variant, by the answer's place in `rewards`
+    occurred_at_ms: dict[int, int] = {}  # by place likewise, for the rewards that came with it
 
 
 class Erasure(Struct, array_like=True, tag=3):

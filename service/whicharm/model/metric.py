@@ -1,5 +1,7 @@
 """What a metric's rewards mean, and what one trial's rewards add up to."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -15,7 +17,7 @@ IN_FLIGHT_MS = 500
 
 @dataclass(frozen=True)
 class Metric:
-    """What one kind of reward means. The statistics see rewards rescaled, so that 0 is worst and 1 best."""
+    """What one kind of reward means. The statistics see each trial's `outcome`."""
 
     low: float = 0.0
     high: float = 1.0
@@ -96,31 +98,65 @@ class Metric:
 
     @property
     def mark_ms(self) -> int:
-        """How long Redis keeps a trial's reward mark: longer than the window, since nodes' clocks differ."""
-        return self.window_ms + min(self.window_ms, 60_000)
+        """How long Redis keeps a trial's reward mark: past its final age, since nodes' clocks differ."""
+        return self.final_age_ms + min(self.final_age_ms, 60_000)
+
+    @property
+    def closing_ms(self) -> int:
+        """How long after its draw Redis may still see a deferred decision exposed."""
+        return self.window_ms + IN_FLIGHT_MS
 
     @property
     def maturing_ms(self) -> int:
         """How long after its decision a trial's outcome is final."""
-        return self.window_ms + IN_FLIGHT_MS
+        return self.final_age_ms + IN_FLIGHT_MS
 
-    def is_late(self, decided_at_ms: Any, rewarded_at_ms: Any) -> Any:
-        """Returns whether a reward came after its trial's window closed. Takes numbers, or SQL columns."""
-        return rewarded_at_ms > decided_at_ms + self.window_ms
+    def is_in_time(self, decided_at_ms: Any, rewarded_at_ms: Any, occurred_at_ms: Any) -> Any:
+        """Returns whether a reward counts, or else is late. Takes numbers, or SQL columns.
+
+        A reward that does not say when it occurred did so as it arrived. `reward.lua` has the same rule.
+        """
+        closes_ms = decided_at_ms + self.window_ms
+        in_window = rewarded_at_ms <= closes_ms
+        if not self.delivery_ms:
+            return in_window
+        return in_window | ((occurred_at_ms <= closes_ms) & (rewarded_at_ms <= closes_ms + self.delivery_ms))
 
     def cap(self, reward: float) -> float:
         return min(max(reward, self.low), self.high)
 
+    def is_outside(self, amount: float) -> bool:
+        """Returns whether the range caps an amount, by more than a sum of decimals is off from rounding."""
+        if self.low <= amount <= self.high:
+            return False
+        return not math.isclose(self.cap(amount), amount, rel_tol=1e-9, abs_tol=1e-9 * min(self.span, 1))
+
     def rescale(self, reward: float) -> float:
         return abs(self.cap(reward) - self.worst) / self.span
 
+    def events(self, tally: "Tally") -> int:
+        """Returns how many events a trial adds to a mean. It is 0 under any other metric."""
+        return tally.counted_rewards if self.is_mean else 0
+
     def value(self, tally: "Tally") -> float:
-        """Returns what a trial with these rewards is worth, in the user's units."""
-        return self.missing_reward if tally.reward is None else self.cap(tally.reward)
+        """Returns what a trial with these rewards is worth, in the user's units: under a mean, their mean."""
+        if tally.reward is None:
+            return self.missing_reward
+        return tally.capped_sum / tally.counted_rewards if self.is_mean else self.cap(tally.reward)
 
     def outcome(self, tally: "Tally") -> float:
-        """Returns what a trial with these rewards is worth, rescaled."""
-        return self.rescale(self.value(tally))
+        """Returns the excess of a trial with these rewards: under a mean, the sum of its events' excesses."""
+        if tally.reward is None:
+            return 0.0
+        if self.is_mean:
+            return self.sign * (tally.capped_sum - self.missing_reward * tally.counted_rewards)
+        return self.sign * (self.cap(tally.reward) - self.missing_reward)
+
+    def extremes(self, excesses: Iterable[float]) -> tuple[float, float]:
+        """Returns the fields of `Extremes`, given excesses that were seen, perhaps under a wider range."""
+        worst, best = self.ends
+        seen = [min(max(excess, worst), best) for excess in excesses] + ([] if self.is_mean else [0.0])
+        return min(seen, default=math.inf), max(seen, default=-math.inf)
 
     def in_units(self, rescaled: float) -> float:
         return self.worst + float(rescaled) * self.unit
@@ -130,24 +166,44 @@ class Metric:
         return min(ends), max(ends)
 
     def counts_like(self, other: "Metric") -> bool:
-        """Returns whether both metrics have the same range and window, and so give the same rollups."""
-        return (self.low, self.high, self.window_ms) == (other.low, other.high, other.window_ms)
+        """Returns whether both metrics take the same rewards and cap them alike."""
+        same_times = (self.window_ms, self.delivery_ms) == (other.window_ms, other.delivery_ms)
+        return same_times and self.caps_like(other)
+
+    def caps_like(self, other: "Metric") -> bool:
+        return (self.low, self.high) == (other.low, other.high)
+
+    def outwaits(self, other: "Metric") -> bool:
+        """Returns whether a reward can count in this metric that is late in the other."""
+        return self.window_ms > other.window_ms or self.final_age_ms > other.final_age_ms
 
 
 class Tally(NamedTuple):
-    """One trial's rewards, summed and counted, with late ones summed apart. In the user's units, uncapped."""
+    """One trial's rewards, summed and counted, with late ones apart. In the user's units."""
 
-    reward: float | None = None  # of the rewards that came within the window
-    rewarded_at_ms: int | None = None  # of the last reward that counted
+    reward: float | None = None  # the uncapped sum of the rewards that count
+    rewarded_at_ms: int | None = None  # of the last of them
+    counted_rewards: int = 0
     late_reward: float | None = None
-    rewards: int = 0  # their number, including late rewards
     late_rewards: int = 0
+    # Only under a mean, which caps each reward by itself:
+    capped_sum: float = 0.0
+    has_capped: bool = False
 
-    def plus(self, reward: float, at_ms: int, *, is_late: bool) -> "Tally":
-        total, latest_ms, late, rewards, late_rewards = self
+    def plus(self, metric: Metric, reward: float, at_ms: int, *, is_late: bool) -> "Tally":
+        total, latest_ms, counted, late, late_rewards, capped_sum, has_capped = self
         if is_late:
-            return Tally(total, latest_ms, (late or 0) + reward, rewards + 1, late_rewards + 1)
-        return Tally((total or 0) + reward, max(latest_ms or 0, at_ms), late, rewards + 1, late_rewards)
+            late, late_rewards = (late or 0) + reward, late_rewards + 1
+        else:
+            total, latest_ms, counted = (total or 0) + reward, max(latest_ms or 0, at_ms), counted + 1
+            if metric.is_mean:
+                capped = metric.cap(reward)
+                capped_sum, has_capped = capped_sum + capped, has_capped or capped != reward
+        return Tally(total, latest_ms, counted, late, late_rewards, capped_sum, has_capped)
+
+    @property
+    def rewards(self) -> int:
+        return self.counted_rewards + self.late_rewards
 
     @property
     def only_late(self) -> bool:

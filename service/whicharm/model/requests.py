@@ -17,6 +17,8 @@ from whicharm.problems import Problem, ProblemBody, invalid, unknown_experiment
 MAX_BATCH = 1000
 MAX_USER_ID = 256
 MAX_REWARDS = 1000  # per decision and metric
+# A decision id proves that its decision came first, so an `occurred_at` this much earlier is a slow clock.
+CLOCK_ERROR_MS = 300_000
 # What programs send by mistake where they have no user id. Everyone would share such a user's trial.
 PLACEHOLDERS = frozenset(
     ("undefined", "null", "NULL", "None", "NaN", "[object Object]", "00000000-0000-0000-0000-000000000000")
@@ -131,11 +133,15 @@ class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):
         Amount | bool | UnsetType, means("Within `reward_range`. Defaults to 1 if that is [0, 1].")
     ] = UNSET
     event_id: Annotated[
-        Text | int | None, means("Tells a decision's rewards apart; required if `aggregate` is `sum`.")
+        Text | int | None,
+        means("Tells a decision's rewards apart: required for a `sum`, and for several events of a `mean`."),
     ] = None
     preferred: Annotated[Label | None, means("In a duel, the better of its two variants.")] = None
     tie: Annotated[bool, means("In a duel, that neither was better.")] = False
-    occurred_at: Annotated[Moment | None, means("A reward from before its decision is ignored.")] = None
+    occurred_at: Annotated[
+        Moment | None,
+        means("A reward from before its decision is ignored. Needed to count within `delivery_seconds`."),
+    ] = None
 
 
 class ExposeRequest(Struct, forbid_unknown_fields=True, gc=False):

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric, Tally
 from whicharm.policies import Floats
 
 Position = tuple[int, int]  # a trial's time and nonce, which put an experiment's trials in order
@@ -152,6 +153,7 @@ class Reward(NamedTuple):
     event_id: str
     rewarded_at_ms: int
     reward: float
+    occurred_at_ms: int | None = None  # as its sender said
 
     @property
     def position(self) -> Position:
@@ -160,6 +162,18 @@ class Reward(NamedTuple):
     @property
     def delay_ms(self) -> int:
         return self.rewarded_at_ms - self.decided_at_ms
+
+    @property
+    def key(self) -> tuple[int, int, str]:
+        """What identifies it within its metric."""
+        return self.decided_at_ms, self.nonce, self.event_id
+
+    def counts_in(self, metric: Metric) -> bool:
+        occurred_at_ms = self.rewarded_at_ms if self.occurred_at_ms is None else self.occurred_at_ms
+        return bool(metric.is_in_time(self.decided_at_ms, self.rewarded_at_ms, occurred_at_ms))
+
+    def added_to(self, tally: Tally, metric: Metric) -> Tally:
+        return tally.plus(metric, self.reward, self.rewarded_at_ms, is_late=not self.counts_in(metric))
 
 
 class VisitorCounts(NamedTuple):

@@ -7,27 +7,32 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cache, partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from whicharm.history import contexts, progress, trials
 from whicharm.history.database import Connection, Database
-from whicharm.history.rewards import tallies_between
+from whicharm.history.rewards import occurrences_between, tallies_between
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
 from whicharm.model.metric import Metric, Tally
 from whicharm.model.requests import Value
-from whicharm.model.trial import Trial, decode_allocation
+from whicharm.model.trial import Position, Trial, decode_allocation
 from whicharm.model.validation import means
 
 Format = Literal["csv", "jsonl"]
 
 _NUMBERS_A_PAGE = 50_000
 _NO_REWARDS = Tally()
-_VALUE = means("What a matured trial was worth: capped, and the missing reward if it had none. Average this.")
+_VALUE = means(
+    "What a matured trial was worth: capped, and the missing reward if it had none. Average this."
+    " Under a `mean` it is null with no event, and `events` is its weight."
+)
+_OCCURRED = means("The latest `occurred_at` of its counted rewards, or else of its late ones.")
+_EVENTS = means("Under a `mean`, how many events counted.")
 
 
 class MetricRow(Struct, gc=False):
@@ -36,6 +41,8 @@ class MetricRow(Struct, gc=False):
     late_reward: float | None
     matured: bool
     value: Annotated[float | None, _VALUE]
+    occurred_at: Annotated[datetime | None, _OCCURRED]
+    events: Annotated[int | UnsetType, _EVENTS] = UNSET
 
 
 class Row(Struct, gc=False):
@@ -50,6 +57,8 @@ class Row(Struct, gc=False):
     matured: Annotated[bool, means("Whether the outcome is final.")]
     segment: str | None
     value: Annotated[float | None, _VALUE]
+    occurred_at: Annotated[datetime | None, _OCCURRED]
+    events: Annotated[int | UnsetType, _EVENTS] = UNSET
     rival: Annotated[
         str | UnsetType | None, means("In a duel; `reward` is 1 if `variant` was preferred.")
     ] = UNSET
@@ -78,10 +87,13 @@ def export(
 ) -> Iterator[bytes]:
     """Yields the trials up to `through_ms`, a page per transaction, so a slow reader blocks nothing."""
     further = experiment.metrics[1:]
-    is_shown = {"user_id": user_ids, "rival": experiment.is_duel}
+    is_shown = {"user_id": user_ids, "events": experiment.metric.is_mean, "rival": experiment.is_duel}
     features = experiment.definition.features if user_ids else ()
     columns = [name for name in Row.__struct_fields__[:-3] if is_shown.get(name, True)]
-    columns += [f"{field}:{metric.name}" for metric in further for field in MetricRow.__struct_fields__]
+    fields = [name for name in MetricRow.__struct_fields__ if name != "events"]
+    for metric in further:
+        columns += [f"{field}:{metric.name}" for field in fields + ["events"] * metric.is_mean]
+    before_context = len(columns)
     columns += [guard(f"context:{name}") for name in features]
     numbers = len(columns) if format == "csv" else len(columns) + len(experiment.variant_ids)
     limit = min(trials.PAGE_TRIALS, _NUMBERS_A_PAGE // numbers)
@@ -95,7 +107,7 @@ def export(
             rows = list(_rows(connection, signer, experiment, page, user_ids, format == "jsonl"))
         after = page[-1].position
         if format == "csv":
-            yield _lines(_cells(row, len(further), features) for row in rows)
+            yield _lines(_cells(row, before_context, features) for row in rows)
         else:
             yield msgspec.json.Encoder().encode_lines(rows)
 
@@ -110,9 +122,15 @@ def _rows(
 ) -> Iterator[Row]:
     names, state = list(experiment.variant_ids), progress.read(connection, experiment)
     period = page[0].decided_at_ms, page[-1].decided_at_ms
-    tallies = [tallies_between(connection, experiment, metric, *period) for metric in experiment.metrics]
-    matured_through_ms = [state.of(metric).matured_through_ms for metric in experiment.metrics]
-    by_metric = list(zip(experiment.metrics, tallies, matured_through_ms, strict=True))
+    by_metric = [
+        _MetricPage(
+            metric,
+            tallies_between(connection, experiment, metric, *period),
+            occurrences_between(connection, experiment, metric, *period),
+            state.of(metric).matured_through_ms,
+        )
+        for metric in experiment.metrics
+    ]
     with_context = contexts.between(connection, experiment, *period)
     features = experiment.definition.features if user_ids else ()
     wanted = (trial.allocation_id for trial in page if with_allocations)
@@ -120,9 +138,9 @@ def _rows(
     by_name = cache(partial(_by_name, names))
     for trial in page:
         outcomes = {
-            metric.name: _outcome(metric, trial, own.get(trial.position, _NO_REWARDS), matured_ms)
-            for metric, own, matured_ms in by_metric
-            if trial.decided_at_ms >= metric.since_ms
+            each.metric.name: each.row(trial)
+            for each in by_metric
+            if trial.decided_at_ms >= each.metric.since_ms
         }
         main = outcomes.pop(experiment.metric.name)
         row = Row(
@@ -137,6 +155,8 @@ def _rows(
             main.matured,
             experiment.strata[trial.stratum].segment,
             main.value,
+            main.occurred_at,
+            main.events,
             metrics=outcomes if len(by_metric) > 1 else UNSET,
         )
         if experiment.is_duel:
@@ -152,11 +172,30 @@ def _rows(
         yield row
 
 
-def _outcome(metric: Metric, trial: Trial, tally: Tally, matured_ms: int) -> MetricRow:
-    rewarded_at = None if tally.rewarded_at_ms is None else to_datetime(tally.rewarded_at_ms)
-    is_matured = trial.decided_at_ms <= matured_ms
-    value = metric.value(tally) if is_matured else None
-    return MetricRow(tally.reward, rewarded_at, tally.late_reward, is_matured, value)
+class _MetricPage(NamedTuple):
+    """One metric's rewards, for a page of trials."""
+
+    metric: Metric
+    tallies: dict[Position, Tally]
+    occurred_at_ms: dict[Position, int]
+    matured_through_ms: int
+
+    def row(self, trial: Trial) -> MetricRow:
+        metric, tally = self.metric, self.tallies.get(trial.position, _NO_REWARDS)
+        is_matured = trial.decided_at_ms <= self.matured_through_ms
+        value = metric.value(tally) if is_matured else None
+        rewarded_at, occurred_at = _time(tally.rewarded_at_ms), _time(self.occurred_at_ms.get(trial.position))
+        row = MetricRow(tally.reward, rewarded_at, tally.late_reward, is_matured, value, occurred_at)
+        if metric.is_mean:
+            row.events = tally.counted_rewards
+            row.reward = tally.reward and tally.reward / tally.counted_rewards
+            row.late_reward = tally.late_reward and tally.late_reward / tally.late_rewards
+            row.value = value if row.events else None
+        return row
+
+
+def _time(time_ms: int | None) -> datetime | None:
+    return None if time_ms is None else to_datetime(time_ms)
 
 
 def _by_name(names: list[str], allocation: bytes) -> dict[str, float]:
@@ -164,7 +203,7 @@ def _by_name(names: list[str], allocation: bytes) -> dict[str, float]:
     return {name: share for name, share in shares if not math.isnan(share)}
 
 
-def _cells(row: Row, metrics: int, features: tuple[str, ...]) -> list[object]:
+def _cells(row: Row, before_context: int, features: tuple[str, ...]) -> list[object]:
     fields = msgspec.to_builtins(row)
     further, context = fields.pop("metrics", {}).values(), fields.pop("context", {})
     for name in fields.keys() & {"user_id", "variant", "segment", "rival"}:
@@ -173,7 +212,7 @@ def _cells(row: Row, metrics: int, features: tuple[str, ...]) -> list[object]:
     for outcome in (fields, *further):
         cells += (outcome | {"matured": _cell(outcome["matured"])}).values()
     # The metrics that do not cover a trial were added last.
-    cells += [None] * (len(MetricRow.__struct_fields__) * (metrics - len(further)))
+    cells += [None] * (before_context - len(cells))
     return cells + [_cell(context.get(name)) for name in features]
 
 

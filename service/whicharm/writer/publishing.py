@@ -1,7 +1,7 @@
 """Publishes a shard's experiments from SQL to Redis, within one transaction that holds the shard's lock.
 
 A changed definition is published at once. A *load* copies state to Redis page by page, small experiments
-first: everything after Redis has lost data, or just reward marks after a metric's window is widened.
+first: everything after Redis has lost data, or just reward marks and counts after a metric is changed.
 """
 
 import logging
@@ -22,8 +22,8 @@ from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import Signer, event_hash
-from whicharm.model.metric import IN_FLIGHT_MS
+from whicharm.model.ids import Signer
+from whicharm.model.metric import IN_FLIGHT_MS, Metric
 from whicharm.writer.ingest import Intake
 from whicharm.writer.jobs.weigh import snapshot_of
 
@@ -111,19 +111,19 @@ class Publisher:
         if experiment.definition.state == "archived":
             after = None
         elif old.generation != experiment.generation:
-            after = self._widening(old, experiment, before)
+            after = self._catching_up(old, experiment, before)
         self._publish(experiment, after)
 
-    def _widening(self, old: Experiment, experiment: Experiment, unfinished: Load | None) -> Load:
-        """Plans a load of reward marks for the trials that a wider window reopens.
+    def _catching_up(self, old: Experiment, experiment: Experiment, unfinished: Load | None) -> Load:
+        """Plans the load that follows a change of metrics: any marks and sums that differ, then the counts.
 
-        The plan also covers `unfinished`, an earlier widening's load, which it replaces.
+        The plan also covers `unfinished`, an earlier change's load, which it replaces.
         """
         reopened_ms = (unfinished and unfinished.reopened_ms) or 0
         widened = set(unfinished.widened if unfinished else ())
         for before, metric in zip(old.metrics, experiment.metrics, strict=False):
-            if before.window_ms < metric.window_ms:
-                reopened_ms = max(reopened_ms, self.clock() - before.window_ms + IN_FLIGHT_MS)
+            if (age_ms := _stale_from_age_ms(before, metric)) is not None:
+                reopened_ms = max(reopened_ms, self.clock() - age_ms + IN_FLIGHT_MS)
                 widened.add(metric.position)
         return Load(experiment.generation, "rewards", START, reopened_ms, tuple(sorted(widened)))
 
@@ -144,8 +144,9 @@ class Publisher:
             if load.after != START and time.monotonic() > until:
                 return
         if is_reload:
-            counts = totals.read(self.connection, experiment).counts
+            counts, extremes, *_ = totals.read(self.connection, experiment)
             loading.set_counts(self.store, experiment, counts)
+            loading.set_extremes(self.store, experiment, extremes, only_outwards=False)
             self._set_snapshot(experiment)
             is_recounting = progress.read_recounts(self.connection, experiment)
             self._publish(experiment, replace(load, reopened_ms=0, widened=()) if is_recounting else None)
@@ -173,15 +174,15 @@ class Publisher:
                 if last and trial.position > last:
                     break
                 decided_at_ms, owner = trial.position[0], keys.mark_owner(trial.position[1], metric.position)
-                counted = [
-                    each for each in trial.rewards if not metric.is_late(decided_at_ms, each.rewarded_at_ms)
-                ]
+                counted = [reward for reward in trial.rewards if reward.counts_in(metric)]
                 for reward in counted:
-                    page.marks[owner + event_hash(reward.event_id)] = decided_at_ms + metric.mark_ms
-                # Skip the sum of a trial whose window never closed: Redis's may be ahead of SQL's.
+                    mark = owner + keys.event_mark(metric, reward.event_id)
+                    page.marks[mark] = decided_at_ms + metric.mark_ms
+                # Skip the sum of a trial that still takes rewards: Redis's may be ahead of SQL's.
                 is_held = load.reopened_ms is None or decided_at_ms <= load.reopened_ms
                 if metric.adds_up and counted and is_held:
-                    page.sums[owner] = sum(reward.reward for reward in counted)
+                    amounts = [reward.reward for reward in counted]
+                    page.sums[owner] = sum(map(metric.cap, amounts) if metric.is_mean else amounts)
                     page.sums[owner + keys.REWARD_COUNT_SUFFIX] = len(counted)
         if last:
             return page, replace(load, after=last)
@@ -214,7 +215,7 @@ class Publisher:
         return page, replace(load, stage=_NEXT_STAGES[load.stage], after=START)
 
     def _settle(self, experiment: Experiment, load: Load, intake: Intake) -> None:
-        """After a window is widened, sets Redis's counts to SQL's. Ends the load once SQL has recounted."""
+        """After a metric is changed, sets Redis's counts to SQL's. Ends the load once SQL has recounted."""
         is_over = load.stage == "counts" and not progress.read_recounts(self.connection, experiment)
         self._correct(experiment, intake)
         if is_over:
@@ -240,8 +241,23 @@ class Publisher:
         self.unserved[experiment.name] = experiment.id
 
     def _correct(self, experiment: Experiment, intake: Intake) -> None:
-        in_redis = intake.catch_up_to(experiment).counts
-        loading.correct(self.store, experiment, in_redis, totals.read(self.connection, experiment).counts)
+        live, stored = intake.catch_up_to(experiment), totals.read(self.connection, experiment)
+        loading.correct(self.store, experiment, live.counts, stored.counts)
+        if live.extremes != stored.extremes:
+            loading.set_extremes(self.store, experiment, stored.extremes, only_outwards=False)
+            # That may have overwritten the extreme of a reward that came meanwhile.
+            intake.catch_up_to(experiment)
+            extremes = totals.read(self.connection, experiment).extremes
+            loading.set_extremes(self.store, experiment, extremes, only_outwards=True)
 
     def _isolated(self, job: str, experiment_id: int) -> AbstractContextManager[None]:
         return jobs.isolated(self.connection, job, experiment_id, self.clock(), Unavailable)
+
+
+def _stale_from_age_ms(old: Metric, new: Metric) -> int | None:
+    """Returns the least age of a trial whose marks or sum a change may outdate in Redis, if any."""
+    if new.is_main and new.is_mean and not new.caps_like(old):
+        return 0  # its sum is of capped events
+    if not new.outwaits(old):
+        return None
+    return old.window_ms if new.window_ms > old.window_ms else old.final_age_ms

@@ -31,6 +31,14 @@ class _Origin(NamedTuple):
     inverse_probability: float = 0.0  # stays 0 unless the inverse sums are kept
 
 
+class _Change(NamedTuple):
+    """How a trial's outcome changes, and how many events of a mean it gains."""
+
+    before: float = 0.0
+    after: float = 0.0
+    events: int = 0
+
+
 class Rollups:
     """Gathers the changes to some experiments' rollups, until `store` writes them together."""
 
@@ -110,7 +118,7 @@ class Rollups:
         """Schedules the job `sweep` for when the earliest of the holders' deferred decisions expires."""
         if holders:
             state, first_ms = self.progress[experiment.id], min(map(attrgetter("decided_at_ms"), holders))
-            closes_ms = first_ms + experiment.metric.maturing_ms
+            closes_ms = first_ms + experiment.metric.closing_ms
             state.sweep_at_ms = min(closes_ms, state.sweep_at_ms or closes_ms)
 
     def tallies(self, experiment: Experiment, metric: Metric, new: Iterable[Reward]) -> dict[Position, Tally]:
@@ -143,7 +151,7 @@ class Rollups:
             position = reward.position
             stratum, variant = cell = cells[position]
             counted_by = self._counted_by(experiment, metric, position)
-            is_late = counted_by.is_late(reward.decided_at_ms, reward.rewarded_at_ms)
+            is_late = not reward.counts_in(counted_by)
             if not is_late and reward.decided_at_ms <= own.matured_through_ms:
                 self._rewind(experiment, metric)
             if not is_late and not metric.is_main and reward.reward == metric.missing_reward:
@@ -152,28 +160,52 @@ class Rollups:
 
             increment = self._increments[experiment.id, metric.position, stratum, variant]
             tally = tallies.get(position, _NO_REWARDS)
-            tallies[position] = tally.plus(reward.reward, reward.rewarded_at_ms, is_late=is_late)
-            before = increment.count(tally, metric, counted_by, sign=-1)
-            after = increment.count(tallies[position], metric, counted_by)
+            tallies[position] = tally.plus(counted_by, reward.reward, reward.rewarded_at_ms, is_late=is_late)
+            change = _recount(increment, metric, tally, counted_by, tallies[position], counted_by)
+            if not is_late:
+                increment.reach(
+                    metric.excess(counted_by.cap(reward.reward)) if metric.is_mean else change.after
+                )
             arrival = Arrival.LATE if is_late else Arrival.COUNTED
-            updates.append(_reward_update(metric, reward, origins[position], cell, arrival, before, after))
+            updates.append(_reward_update(metric, reward, origins[position], cell, arrival, change))
 
-    def widen(self, experiment: Experiment, trials: Sequence[RewardedTrial], old: Metric) -> None:
-        """Recounts these trials' rewards by the metric's new window and range, undoing the count by `old`."""
+    def remove_rewards(
+        self,
+        experiment: Experiment,
+        metric: Metric,
+        removed: Sequence[Reward],
+        cells: Mapping[Position, Cell],
+        tallies: Mapping[Position, Tally],
+    ) -> None:
+        """Takes out late rewards that counted ones replace. `tallies` has each trial's remaining rewards."""
+        origins = self._origins(experiment, metric, [reward.position for reward in removed])
+        put_back: dict[Position, Tally] = {}
+        for reward in removed:
+            position, cell = reward.position, cells[reward.position]
+            counted_by = self._counted_by(experiment, metric, position)
+            without = put_back.get(position, tallies.get(position, _NO_REWARDS))
+            put_back[position] = reward.added_to(without, counted_by)
+            increment = self._increments[experiment.id, metric.position, *cell]
+            change = _recount(increment, metric, put_back[position], counted_by, without, counted_by)
+            arrival = Arrival.NOTHING if reward.counts_in(counted_by) else Arrival.REPLACED
+            update = _reward_update(metric, reward, origins[position], cell, arrival, change)
+            self._updates[experiment.id].append(update)
+
+    def recount(self, experiment: Experiment, trials: Sequence[RewardedTrial], old: Metric) -> None:
+        """Recounts these trials' rewards by the metric's new times and range, undoing the count by `old`."""
         new, updates = experiment.metrics[old.position], self._updates[experiment.id]
         origins = self._origins(experiment, new, [trial.position for trial in trials])
         for trial in trials:
             origin, cell = origins[trial.position], trial.cell
             increment = self._increments[experiment.id, new.position, *cell]
-            before = increment.count(trial.tally(old), new, old, sign=-1)
-            after = increment.count(trial.tally(new), new, new)
-            if before != after:
-                first = trial.rewards[0]
-                updates.append(_reward_update(new, first, origin, cell, Arrival.NOTHING, before, after))
+            change = _recount(increment, new, trial.tally(old), old, trial.tally(new), new)
+            if change.before != change.after or change.events:
+                updates.append(_reward_update(new, trial.rewards[0], origin, cell, Arrival.NOTHING, change))
             for reward in trial.rewards:
-                times_ms = reward.decided_at_ms, reward.rewarded_at_ms
-                if old.is_late(*times_ms) and not new.is_late(*times_ms):
-                    updates.append(_reward_update(new, reward, origin, cell, Arrival.REOPENED))
+                if reward.counts_in(new):
+                    increment.reach(new.excess(new.cap(reward.reward)) if new.is_mean else change.after)
+                    if not reward.counts_in(old):
+                        updates.append(_reward_update(new, reward, origin, cell, Arrival.REOPENED, _Change()))
 
     def _counted_by(self, experiment: Experiment, metric: Metric, position: Position) -> Metric:
         """Returns the metric to count a trial by: the old version, until a recount reaches the trial."""
@@ -217,7 +249,7 @@ class Rollups:
                 continue
             overdue = [trial for trial in trials if trial.decided_at_ms <= through_ms]
             # Exposure is allowed until the main window closes, which may be after this metric's has.
-            if metric.window_ms < experiment.metric.window_ms and all(trial.deferred for trial in overdue):
+            if metric.final_age_ms < experiment.metric.window_ms and all(each.deferred for each in overdue):
                 self._mature_unrewarded(experiment, metric, overdue)
             else:
                 self._rewind(experiment, metric)
@@ -254,26 +286,31 @@ def _inverse_updates(trials: Sequence[Trial], offers: Mapping[int, int]) -> list
     return [Update(*place, inverse_trials=inverse) for place, inverse in inverses.items()]
 
 
+def _recount(
+    increment: totals.Increment, metric: Metric, old: Tally, old_by: Metric, new: Tally, new_by: Metric
+) -> _Change:
+    """Counts a trial's `new` tally in place of its `old` one, each by the given form of the metric."""
+    before, after = increment.count(old, metric, old_by, sign=-1), increment.count(new, metric, new_by)
+    return _Change(before, after, metric.events(new) - metric.events(old))
+
+
 def _reward_update(
-    metric: Metric,
-    reward: Reward,
-    origin: _Origin,
-    cell: Cell,
-    arrival: Arrival,
-    before: float = 0.0,
-    after: float = 0.0,
+    metric: Metric, reward: Reward, origin: _Origin, cell: Cell, arrival: Arrival, change: _Change
 ) -> Update:
-    """Returns the cohort update for a reward. `before` and `after` are what its trial adds to the sum."""
+    """Returns the cohort update for a reward, which makes this change to its trial."""
+    before, after, events = change
+    # A reward that equals the missing one adds nothing to the sums, so its delay does not matter.
+    is_idle = reward.reward == metric.missing_reward and not metric.is_mean
     return Update(
         reward.decided_at_ms,
         origin.offer,
         *cell,
         first_metric=metric.position,
         last_metric=metric.position,
-        # A reward that equals the missing one adds nothing to the sums, so its delay does not matter.
-        arrival=Arrival.NOTHING if reward.reward == metric.missing_reward else arrival,
+        arrival=Arrival.NOTHING if is_idle else arrival,
         delay_ms=reward.delay_ms,
         total=after - before,
         squares=after**2 - before**2,
         inverse_total=(after - before) * origin.inverse_probability,
+        events=events,
     )

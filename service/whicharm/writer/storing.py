@@ -1,7 +1,8 @@
 """Turns a run of events into rows, inserts them, and adds the new ones to the rollups.
 
 After SQL is restored from a backup, Redis can have counted something that SQL's definition lacks, such as a
-variant. Such a row is a *misfit*: it becomes a dead letter, and its experiment is reloaded into Redis.
+variant. Such a row is a *misfit*: it becomes a dead letter, and its experiment is reloaded into Redis. So
+it is if Redis counted a reward just before a window was narrowed to exclude it. That one is stored, as late.
 """
 
 from collections import Counter, defaultdict
@@ -16,13 +17,13 @@ import numpy as np
 from whicharm.history import contexts, dead_letters, experiments, visitors
 from whicharm.history.contexts import Context
 from whicharm.history.database import Connection
-from whicharm.history.rewards import add_rewards
+from whicharm.history.rewards import add_rewards, take_late
 from whicharm.history.trials import add_allocations, add_trials, stored_allocations, trials_at
 from whicharm.history.visitors import Link
 from whicharm.model import events
 from whicharm.model.events import RewardStatus, VisitStatus
 from whicharm.model.experiment import Experiment
-from whicharm.model.metric import Tally
+from whicharm.model.metric import Metric, Tally
 from whicharm.model.requests import MAX_REWARDS
 from whicharm.model.trial import (
     Assignment,
@@ -50,6 +51,21 @@ class _MetricRewards:
     counted: list[Reward] = field(default_factory=list)  # the rows that Redis counted; the rest are late
     earlier: dict[Position, Tally] = field(default_factory=dict)  # the rewards that SQL already had, by trial
     new: list[Reward] = field(default_factory=list)  # the rows that SQL accepted
+    replaced: list[Reward] = field(default_factory=list)  # late rows, deleted to make way for counted ones
+
+    def make_way(self, connection: Connection, experiment: Experiment, metric: Metric) -> None:
+        """Drops each late reward whose trial and event id a counted one needs.
+
+        That happens within the delivery time, when one comes without `occurred_at` and then one with it.
+        """
+        if not metric.delivery_ms:
+            return
+        delivered = [
+            each for each in self.counted if each.delay_ms > metric.window_ms and each.counts_in(metric)
+        ]
+        self.replaced = take_late(connection, experiment, metric, delivered)
+        keys = {reward.key for reward in delivered}
+        self.rows = [each for each in self.rows if each.key not in keys or each.counts_in(metric)]
 
 
 @dataclass
@@ -65,7 +81,7 @@ class Rows:
     changes: VisitorChanges = field(default_factory=VisitorChanges)
     # For the health checks.
     reward_statuses: Counter[str] = field(default_factory=Counter)
-    duplicates: int = 0
+    duplicates: Counter[Position] = field(default_factory=Counter)  # by decision id, in the main metric
     limited: int = 0
     placeholders: int = 0
     # Set by `store`.
@@ -106,18 +122,19 @@ class Rows:
         self.reward_statuses["ignored"] += event.ignored
         for status in events.STATUSES.keys() & set(statuses):
             self.reward_statuses[events.STATUSES[status]] += statuses.count(status)
-        if event.metric == 0:
-            self.duplicates += statuses.count(RewardStatus.DUPLICATE)
         items = zip(statuses, events.rewarded_trials(note), event.rewards, event.event_ids, strict=True)
         for place, (status, trial, amount, event_id) in enumerate(items):
             if status in _STORED:
                 if amount is None:
                     amount = float(event.preferred[place] == trial.variant)
-                reward = Reward(event.experiment_id, *trial.position, event_id, event.rewarded_at_ms, amount)
+                fields = event_id, event.rewarded_at_ms, amount, event.occurred_at_ms.get(place)
+                reward = Reward(event.experiment_id, *trial.position, *fields)
                 rewards.rows.append(reward)
                 self.cells[reward.position] = trial.stratum, trial.variant
                 if status == RewardStatus.COUNTED:
                     rewards.counted.append(reward)
+            elif status == RewardStatus.DUPLICATE and event.metric == 0:
+                self.duplicates[trial.position] += 1
 
     def add_exposed_trials(self, connection: Connection, experiment: Experiment) -> None:
         """Adds the deferred decisions that were exposed to `trials`, and their allocations to `allocations`.
@@ -181,6 +198,8 @@ class Rows:
         rewards = self.rewards[position]
         metric = experiment.metrics[position] if position < len(experiment.metrics) else None
         if metric:
+            rewards.make_way(connection, experiment, metric)
+            self.has_misfits |= not all(reward.counts_in(metric) for reward in rewards.counted)
             rewards.earlier = rollups.tallies(experiment, metric, rewards.rows)
         rewards_so_far = Counter({trial: tally.rewards for trial, tally in rewards.earlier.items()})
         counted = set(rewards.counted)
@@ -190,7 +209,7 @@ class Rows:
                 metric
                 and is_defined(experiment, *self.cells[reward.position])
                 and reward.decided_at_ms >= metric.since_ms
-                and bool(reward.event_id) == metric.adds_up
+                and (metric.is_mean or bool(reward.event_id) == metric.adds_up)
             ):
                 dead_letters.add_row(connection, reward, _MISFIT, position)
                 self.has_misfits = True
@@ -211,6 +230,9 @@ class Rows:
             rollups.expect_trials(experiment, new, self.allocations, own_contexts, self.changes.disabled)
         lost: Counter[int] = Counter()  # by metric, the rewards that Redis counted and SQL did not
         for position, rewards in self.rewards.items():
+            if rewards.replaced:
+                metric = experiment.metrics[position]
+                rollups.remove_rewards(experiment, metric, rewards.replaced, self.cells, rewards.earlier)
             if rewards.new:
                 metric = experiment.metrics[position]
                 rollups.add_rewards(experiment, metric, rewards.new, self.cells, rewards.earlier)
@@ -220,7 +242,9 @@ class Rows:
 
         progress = rollups.progress[experiment.id]
         progress.reward_statuses = dict(self.reward_statuses + Counter(progress.reward_statuses))
-        progress.duplicates += self.duplicates
+        # A user or device gets the same decision id at each visit, so its repeats are no sign of a cache.
+        repeated = trials_at(connection, experiment, self.duplicates)
+        progress.duplicates += sum(self.duplicates[each.position] for each in repeated if not each.user_id)
         progress.limited += self.limited
         progress.placeholders += self.placeholders
         progress.exposures += len(self.changes.exposed)

@@ -15,7 +15,7 @@ _PAUSE_MS = 5000
 
 def sweep(turn: Turn) -> None:
     connection, experiment, now_ms = turn.connection, turn.read_experiment(), turn.now_ms
-    state, open_ms = progress.read(connection, experiment), experiment.metric.maturing_ms
+    state, open_ms = progress.read(connection, experiment), experiment.metric.closing_ms
     expired = visitors.oldest_deferred(
         connection, experiment, turn.complete_at_ms - open_ms, _DECISIONS_AT_ONCE
     )
