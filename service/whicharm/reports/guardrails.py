@@ -4,11 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
-from whicharm.inference import guardrails, health
+from whicharm.inference import guardrails
 from whicharm.inference.health import Check
-from whicharm.inference.silence import Events
 from whicharm.policies import Bools, Floats
 from whicharm.reports.metric_results import MetricResults
+from whicharm.reports.reward_checks import guardrail_fault
 
 
 class GuardrailResults:
@@ -30,8 +30,7 @@ class GuardrailResults:
     @cached_property
     def fault(self) -> Check | None:
         """The first serious failed check, if any. It makes the guardrail blind: unable to detect harm."""
-        checks = [*self.results.reward_checks, self._silence()]
-        return next((check for check in checks if check and check.is_serious), None)
+        return guardrail_fault(self.results)
 
     @cached_property
     def share_judged(self) -> Floats:
@@ -59,21 +58,3 @@ class GuardrailResults:
         found = guardrails.harm(self.results.test, self.metric, self._control, self._guardrail_count)
         can_see = self.has_rewards and not self.fault
         return np.asarray(found.ruled_out & can_see & ~self.looks_harmed & ~self.harmed)
-
-    def _silence(self) -> Check | None:
-        """Checks whether rewards that are due never came or have stopped, for all variants or for one."""
-        stored, roster, progress = self.results.totals, self.results.roster, self.results.progress
-        names, enabled, counted = roster.names, roster.enabled, stored.counted_rewards.sum(0)
-        if not counted.any():
-            return health.unheard_guardrail(progress.matured, int(stored.late_rewards.sum()), self.metric)
-        events = Events(self.results.cohorts, self.metric, self.results.now_ms)
-        is_unheard = enabled & (counted == 0) & (stored.expired.sum(0) >= guardrails.LEAST_TRIALS)
-        if is_unheard.any() and (is_unheard := is_unheard & events.should_have_come(enabled)).any():
-            return health.unheard_variant(names[is_unheard.argmax()], self.metric)
-        zeros_ms = np.array([progress.zero_reward_trial_ms.get(variant, 0) for variant in roster.ids])
-        for silence in filter(None, [events.stopped(), *events.stopped_alone(enabled)]):
-            last_zero_ms = zeros_ms.max() if silence.variant is None else zeros_ms[silence.variant]
-            # A reward of zero shows that the call still works, unless it predates the silence.
-            if last_zero_ms < silence.evident_ms:
-                return health.silent_guardrail(names, silence, self.metric)
-        return None

@@ -6,6 +6,7 @@ from whicharm.inference.health import Check
 from whicharm.reports.features import feature_mistakes
 from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.metric_results import MetricResults
+from whicharm.reports.reward_checks import reward_checks
 
 
 def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
@@ -17,7 +18,7 @@ def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
             names, stored.counts.trials.sum(0), progress.expected_trials(len(names)), progress.exposures > 0
         ),
         health.no_rewards(rewards, progress.trials, main.progress.matured, main.metric),
-        *main.reward_checks,
+        *reward_checks(main),
     ]
     if rewards:
         checks.append(health.stopped_rewards(main.cohorts, main.metric, main.now_ms))
@@ -38,7 +39,7 @@ def other_checks(
     ]
     if further:
         faults = {each.metric.name: [each.fault] for each in guardrails if each.fault}
-        by_metric = {each.metric.name: each.reward_checks for each in further} | faults
+        by_metric = {each.metric.name: reward_checks(each) for each in further} | faults
         checks.append(health.further_metrics(by_metric, is_blind=bool(faults)))
     if experiment.definition.public or progress.limited:
         checks.append(health.rate_limit(progress.limited, progress.trials))

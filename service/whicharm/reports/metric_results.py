@@ -10,7 +10,7 @@ from whicharm.history import contexts, ledgers, totals
 from whicharm.history.database import Connection
 from whicharm.history.progress import MetricProgress
 from whicharm.history.totals import Totals
-from whicharm.inference import health, verdict
+from whicharm.inference import verdict
 from whicharm.inference.ledger import Ledger
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.learners.config import LearnerConfig
@@ -72,15 +72,6 @@ class MetricResults:
     @cached_property
     def model(self) -> Model | None:
         return self.fitted_model.model_for(self.experiment) if self.fitted_model else None
-
-    @cached_property
-    def reward_checks(self) -> list[health.Check]:
-        """The health checks for rewards that are late or capped."""
-        names, stored = self.roster.names, self.totals
-        checks = [health.late_rewards(names, stored.late_rewards.sum(0), stored.counted_rewards.sum(0))]
-        if self.metric.clips or self.metric.adds_up or stored.capped.any():
-            checks.append(health.capped_rewards(names, stored.capped.sum(0), stored.counts.rewarded.sum(0)))
-        return checks
 
     @cached_property
     def learner(self) -> Learner:
