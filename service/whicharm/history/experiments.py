@@ -205,6 +205,12 @@ def log_of(connection: Connection, experiment: Experiment) -> list[Change]:
     ]
 
 
+def last_change_ms(connection: Connection, experiment: Experiment, field: str) -> int:
+    """Returns when a change last named that field of the definition, or 0."""
+    query = select(func.max(changes.c.at_ms)).filter_by(experiment_id=experiment.id)
+    return connection.scalar(query.where(changes.c.fields.contains(f'"{field}":'))) or 0
+
+
 def _log(
     connection: Connection, experiment: Experiment, at_ms: int, action: str, fields: Any, author: Author
 ) -> None:

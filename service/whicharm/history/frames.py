@@ -12,6 +12,7 @@ import numpy as np
 from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, case, func, literal, null, select, tuple_
 
 from whicharm.history.database import Connection
+from whicharm.history.rewards import capped, is_counted
 from whicharm.history.tables import contexts, rewards, stragglers, trials
 from whicharm.history.trials import in_order, same_decision, stored_allocations
 from whicharm.model.experiment import Experiment
@@ -144,7 +145,7 @@ def _build_rewards_query(
     """Selects the trials with a reward between the two ages, with their rewards' sum and number at each."""
     age_ms = rewards.c.rewarded_at_ms - rewards.c.decided_at_ms
     is_earlier = age_ms <= bindparam("younger_ms", type_=BigInteger)
-    value = rewards.c.reward
+    value = capped(metric) if metric.is_mean else rewards.c.reward
     figures = (
         func.sum(case((is_earlier, value), else_=0.0)).label("earlier_total"),
         func.count(case((is_earlier, 1))).label("earlier_count"),
@@ -152,8 +153,7 @@ def _build_rewards_query(
         func.count().label("number"),
     )
     key = rewards.c.experiment_id, *in_order(rewards)
-    counts = ~metric.is_late(rewards.c.decided_at_ms, rewards.c.rewarded_at_ms)
-    wanted = _in_span(rewards), rewards.c.metric == metric.position, counts, *only
+    wanted = _in_span(rewards), rewards.c.metric == metric.position, is_counted(metric), *only
     by_trial = select(*key, *figures).where(*wanted, age_ms <= bindparam("older_ms", type_=BigInteger))
     gained = by_trial.group_by(*key).having(func.max(age_ms) > bindparam("younger_ms")).subquery()
     query = _origins(has_contexts).add_columns(*list(gained.c)[len(key) :])

@@ -25,6 +25,11 @@ def has_ended(pause_until_ms: ColumnElement[int], now_ms: ColumnElement[int] | i
     return (pause_until_ms <= now_ms) | (pause_until_ms > now_ms + 2 * LONGEST_PAUSE_MS)
 
 
+def _is_complete(pause_until_ms: ColumnElement[int]) -> Condition:
+    """Like `has_ended`, but the history must also be complete up to the end of the pause."""
+    return (pause_until_ms <= _COMPLETE_AT_MS) | (pause_until_ms > _NOW_MS + 2 * LONGEST_PAUSE_MS)
+
+
 def _failed_lately(job: str) -> Select[int]:
     return select(job_failures.c.experiment_id).where(
         job_failures.c.job == job, ~has_ended(job_failures.c.retry_at_ms, _NOW_MS)
@@ -53,8 +58,8 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     to_review = all_experiments.where(experiments.c.review_at_ms <= _COMPLETE_AT_MS)
     to_end = all_experiments.where(experiments.c.id.in_(union(_ids(to_review), _ids(_requested("end")))))
     is_counted = progress.experiment_id.not_in(_ids(to_recount))
-    to_compare = in_progress.where(_COMPLETE_AT_MS > 0, has_ended(progress.compare_at_ms, _COMPLETE_AT_MS))
-    due_guards = union(_ids(in_progress.where(has_ended(progress.guard_at_ms, _COMPLETE_AT_MS))), _ids(_requested("guard")))
+    to_compare = in_progress.where(_COMPLETE_AT_MS > 0, _is_complete(progress.compare_at_ms))
+    due_guards = union(_ids(in_progress.where(_is_complete(progress.guard_at_ms))), _ids(_requested("guard")))
     to_guard = in_progress.where(_COMPLETE_AT_MS > 0, progress.experiment_id.in_(due_guards))
     to_catch_up = _requested("compare").where(_COMPLETE_AT_MS > 0)
     unsettled = union(*map(_ids, (to_recount, to_judge, to_compare, to_catch_up, to_guard)))

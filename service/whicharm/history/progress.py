@@ -26,11 +26,11 @@ class MetricProgress(Struct):
     matured_through_ms: int = 0  # the trials decided up to this time have matured
     # The other fields are stored for further metrics only. The main metric has no use for them, since it
     # cannot be a guardrail, and no trial is exposed after its window.
-    # Matured trials that the sequential test will never see: they were exposed after it had passed them.
-    passed_over: int = 0
     harmed: list[int] = []  # the ids of the variants that this guardrail has caught
     # The caught variants that it has disabled. It disables each only once, so that a person can overrule it.
     stopped: list[int] = []
+    trials_when_caught: dict[int, int] = {}  # by id; the catch is reviewed once so many of them are final
+    retracted: list[int] = []  # the variants whose catch was not borne out
     # By variant id: when the latest trial was decided that had a counted reward equal to the missing reward.
     # Such a reward adds nothing to the cohorts, but shows that rewards are being sent.
     zero_reward_trial_ms: dict[int, int] = {}
@@ -59,16 +59,14 @@ class Progress(Struct):
     sweep_at_ms: int | None = None  # when to look for expired deferred decisions; None while none waits
     reward_statuses: dict[str, int] = {}  # how many rewards were answered with each status
     metrics: list[MetricProgress] = field(default_factory=lambda: [MetricProgress()])  # read them with `of`
+    compared_at_ms: int = 0  # the latest time that any metric's sequential test has been brought up to
+    compare_at_ms: int | None = None  # when the job `compare` is due; None while all its trials are final
+    guard_at_ms: int | None = None  # likewise for the job `guard`
 
     def of(self, metric: Metric) -> MetricProgress:
         while len(self.metrics) <= metric.position:
             self.metrics.append(MetricProgress())
         return self.metrics[metric.position]
-
-    def judgeable(self, metric: Metric) -> int:
-        """Returns how many matured trials are available to the metric's sequential test."""
-        own = self.of(metric)
-        return own.matured - own.passed_over
 
     def schedule_judging(self, at_ms: int) -> None:
         """Makes the job `judge` due at that time, unless it is due earlier."""
@@ -115,24 +113,25 @@ def write(connection: Connection, *changed: Progress) -> None:
 
 
 def _row(progress: Progress) -> bulk.Values:
-    *columns, statuses, (main, *further) = astuple(progress)
+    *columns, statuses, (main, *further), compared_at_ms, compare_at_ms, guard_at_ms = astuple(progress)
     metric_columns = main.matured, main.matured_through_ms, json.encode(further).decode()
-    return *columns, json.encode(statuses).decode(), *metric_columns
+    return *columns, json.encode(statuses).decode(), *metric_columns, compared_at_ms, compare_at_ms, guard_at_ms
 
 
 def _from_row(row: Sequence[Any]) -> Progress:
-    *columns, statuses, matured, matured_through_ms, further = row
+    *columns, statuses, matured, matured_through_ms, further, compared_at_ms, compare_at_ms, guard_at_ms = row
     metrics = [MetricProgress(matured, matured_through_ms), *_decode_metrics(further)]
-    fields: list[Any] = [*columns, json.decode(statuses), metrics]
+    fields: list[Any] = [*columns, json.decode(statuses), metrics, compared_at_ms, compare_at_ms, guard_at_ms]
     return Progress(*fields)
 
 
 def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
     """Makes `judge` go through a metric's trials again from the first. The caller stores `progress`."""
     totals.clear_expired(connection, progress.experiment_id, metric)
-    ledgers.clear(connection, progress.experiment_id, metric)
+    if metric.is_main:
+        ledgers.clear(connection, progress.experiment_id)
     own = progress.of(metric)
-    own.matured = own.matured_through_ms = own.passed_over = 0
+    own.matured = own.matured_through_ms = 0
     progress.schedule_judging(metric.since_ms + metric.maturing_ms)  # the earliest that a trial can mature
 
 

@@ -140,14 +140,15 @@ def note_trials(
     bulk.insert_or_skip(connection, stragglers, rows)
 
 
-def note_rewards(connection: Connection, metric: Metric, rewards: Iterable[Reward], compared_at_ms: int) -> None:
-    """Lists as stragglers those new rewards that arrived before a test was brought up to that time."""
+def note_rewards(connection: Connection, metric: Metric, rewards: Iterable[Reward], compared_at_ms: int) -> bool:
+    """Lists as stragglers the new rewards that arrived by that time, and returns whether there are any."""
     rows = [
         (reward.experiment_id, metric.position, *reward.position, False, reward.event_id)
         for reward in rewards
         if reward.rewarded_at_ms <= compared_at_ms
     ]
     bulk.insert_or_skip(connection, stragglers, rows)
+    return bool(rows)
 
 
 def oldest_straggler_ms(connection: Connection, experiment: Experiment, metric: Metric) -> int | None:

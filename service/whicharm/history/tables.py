@@ -230,6 +230,11 @@ progress = _per_experiment(
     _required("matured"),  # of the main metric, as is the next column
     _required("matured_through_ms"),
     Column("metrics", Text, nullable=False, server_default="[]"),  # each further metric's `MetricProgress`
+    _count("compared_at_ms"),
+    Column("compare_at_ms", BigInteger),
+    Column("guard_at_ms", BigInteger),
+    Index("progress_by_compare", "compare_at_ms"),
+    Index("progress_by_guard", "guard_at_ms"),
     Index("progress_by_due", "due_at_ms"),
     Index("progress_by_sweep", "sweep_at_ms"),
     Index("progress_by_weighing", "weigh_at_ms"),
@@ -242,20 +247,30 @@ recent = _per_experiment("recent", _key("start"), _required("notes", LargeBinary
 
 cohorts = _per_metric("cohorts", _required("sums", LargeBinary))
 
-# Each metric's sequential test.
-ledgers = _per_metric(
+# The main metric's sums of matured trials, for the gain.
+ledgers = _per_experiment(
     "ledgers",
-    _required("checkpoint"),  # how many matured trials the next judgement needs
-    _required("after_ms"),  # the last trial judged
+    _required("after_ms"),  # the last trial in them
     _required("after_nonce"),
     Column("gain", Double),  # in the user's units; null if it cannot be estimated
     Column("gain_variance", Double),
     _required("sums", LargeBinary),
 )
 
-# The arrays of a wide experiment's sequential test, in pieces, so that storing them makes no whole copy.
-ledger_slices = _per_metric(
-    "ledger_slices", _key("part", Integer), _key("start"), _required("sums", LargeBinary)
+# `history.sequential_tests.Standing` explains the columns.
+sequential_tests = _per_metric(
+    "sequential_tests",
+    _required("compared_at_ms"),
+    _required("trials", LargeBinary),
+    _required("proofs", LargeBinary),
+)
+
+# A sequential test's sums, in pieces.
+sequential_test_slices = _per_metric("sequential_test_slices", _key("start"), _required("sums", LargeBinary))
+
+# Trials and rewards that were stored after a sequential test had passed them. A trial's `event_id` is empty.
+stragglers = _per_metric(
+    "stragglers", _key("decided_at_ms"), _key("nonce"), _key("is_trial", Boolean), _key("event_id", Text)
 )
 
 # Which variant beat which at the planned look. This is kept when a widening restarts the sequential test.

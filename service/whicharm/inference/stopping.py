@@ -79,7 +79,7 @@ def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float
     count, gap = int(rule.enabled.sum()), rate * lift
     trials = 10 * 1.05 ** np.arange(600)
     variance, overlaps = spread * rate * (1 - rate), trials / count / 2
-    size_squared = max(spread**2, 4 * variance)
+    size_squared = max(spread**2, min(16 * variance, 1))
     errors = np.sqrt(variance / overlaps)[:, None] * np.ones(count - 1)
     losses = _Gaps(np.full(errors.shape, gap), errors, np.array(rate)).expected_loss()
     is_safe = (losses < rule.tolerated_loss) & (trials * variance / size_squared >= rule.outcomes_needed)

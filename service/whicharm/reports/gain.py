@@ -13,6 +13,7 @@ from whicharm.inference.ledger import Ledger
 from whicharm.learners.registry import LEARNERS
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
+from whicharm.stats.sums import Extremes
 
 
 class Gain(Struct):
@@ -39,21 +40,27 @@ class Summary(Total):
     simulated: Total
 
 
-def describe_gain(connection: Connection, experiment: Experiment, ledger: Ledger) -> Gain:
-    if reason := _no_gain_because(experiment, ledger):
+def describe_gain(connection: Connection, experiment: Experiment, ledger: Ledger, extremes: Extremes) -> Gain:
+    if reason := _no_gain_because(experiment, ledger, extremes):
         return Gain(None, None, reason)
-    # The stored gain can cover trials past the test's last checkpoint.
-    return _with_interval(ledgers.read_gain(connection, experiment) or _in_units(experiment, ledger))
+    # The stored gain can cover trials past the ledger's last checkpoint.
+    return _with_interval(ledgers.read_gain(connection, experiment) or _gain_of(ledger))
 
 
-def estimate_gain(experiment: Experiment, ledger: Ledger) -> GainEstimate | None:
-    """Returns the gain in the user's units, if the trials support an interval for it."""
-    return None if _no_gain_because(experiment, ledger) else _in_units(experiment, ledger)
+def estimate_gain(experiment: Experiment, ledger: Ledger, extremes: Extremes) -> GainEstimate | None:
+    """Returns the gain, if the trials support an interval for it."""
+    return None if _no_gain_because(experiment, ledger, extremes) else _gain_of(ledger)
 
 
-def _in_units(experiment: Experiment, ledger: Ledger) -> GainEstimate:
-    span = experiment.metric.span
-    return GainEstimate(float(ledger.gain.estimate) * span, float(ledger.gain.variance) * span**2)
+def earns_nothing_because(experiment: Experiment) -> str | None:
+    """Returns the reason shown to users, if the main metric's outcomes cannot be added up as earnings."""
+    if experiment.metric.is_mean:
+        return "A mean for each event has no total to gain."
+    return LEARNERS[experiment.definition.learner].earns_nothing_because
+
+
+def _gain_of(ledger: Ledger) -> GainEstimate:
+    return GainEstimate(float(ledger.gain.estimate), float(ledger.gain.variance))
 
 
 def summary(connection: Connection) -> Summary:
@@ -80,9 +87,9 @@ def _total(connection: Connection, simulated: bool) -> Total:
     return Total(*totals.count_all(connection, simulated), gain, by_range)
 
 
-def _no_gain_because(experiment: Experiment, ledger: Ledger) -> str | None:
+def _no_gain_because(experiment: Experiment, ledger: Ledger, extremes: Extremes) -> str | None:
     definition = experiment.definition
-    if reason := LEARNERS[definition.learner].earns_nothing_because:
+    if reason := earns_nothing_because(experiment):
         return reason
     promised = policies.promised_share(definition.policy, definition.min_share)
     if not promised:
@@ -90,10 +97,10 @@ def _no_gain_because(experiment: Experiment, ledger: Ledger) -> str | None:
             f"`{definition.policy.name}` keeps no traffic on the variants that it gives up on, so the log"
             " cannot say what an even split would have earned. Set `min_share`, or use `tuned_thompson`."
         )
-    if not ledger.test.judged_trials:
+    if not ledger.trials:
         return "Too few trials have matured."
     if not ledger.gain_has_floor(promised):
         return "A variant's probability was too low for this many trials. A higher `min_share` prevents that."
-    if not ledger.has_enough_rewards():
+    if not ledger.has_enough_rewards(extremes):
         return "The matured trials hold too few successes, or too few failures."
     return None

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from whicharm.inference import guardrails
+from whicharm.inference.guardrails import Harm
 from whicharm.inference.health import Check
 from whicharm.policies import Bools, Floats
 from whicharm.reports.metric_results import MetricResults
@@ -19,9 +19,8 @@ class GuardrailResults:
         self.metric = results.metric
         self.harmed: Bools = np.isin(results.roster.ids, results.progress.harmed)
         self.stopped: Bools = np.isin(results.roster.ids, results.progress.stopped)
+        self.retracted: Bools = np.isin(results.roster.ids, results.progress.retracted)
         self._main = main
-        self._control = main.roster.control
-        self._guardrail_count = len(main.experiment.guardrails)
 
     @property
     def has_rewards(self) -> bool:
@@ -35,26 +34,20 @@ class GuardrailResults:
     @cached_property
     def share_judged(self) -> Floats:
         """Each variant's judged trials, as a share of those that the guardrail needs. 1 or more is enough."""
-        return guardrails.share_judged(self.results.test, self._main.test, self._control)
-
-    def trials_needed(self, variant: int) -> float:
-        """Forecasts the matured trials, over all variants, at which this variant's `share_judged` is 1."""
-        # Until the guardrail has judged some of the variant's trials, go by the main metric's split.
-        main = self._main.test
-        test = self.results.test if self.share_judged[variant] else main
-        share = guardrails.share_judged(test, main, self._control)[variant]
-        return float(test.judged_trials / share) if share else np.inf
+        return self._harm.share_judged(self._main.test)
 
     @cached_property
     def looks_harmed(self) -> Bools:
-        own = self.results
-        return guardrails.looks_harmed(
-            own.test, own.cohorts, self.metric, self._control, self._guardrail_count
-        )
+        # Young trials have misled about a retracted variant before.
+        return self._harm.suspected & (self._harm.is_whole | ~self.retracted)
 
     @cached_property
     def cleared(self) -> Bools:
         """Marks the variants for which harm is ruled out; none if the guardrail has a fault or no rewards."""
-        found = guardrails.harm(self.results.test, self.metric, self._control, self._guardrail_count)
         can_see = self.has_rewards and not self.fault
-        return np.asarray(found.ruled_out & can_see & ~self.looks_harmed & ~self.harmed)
+        return np.asarray(self._harm.ruled_out & can_see & ~self.harmed)
+
+    @cached_property
+    def _harm(self) -> Harm:
+        experiment = self._main.experiment
+        return Harm(self.results.test, self.metric, experiment.roster.control, len(experiment.guardrails))

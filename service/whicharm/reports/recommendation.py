@@ -1,17 +1,23 @@
-"""Recommends what to do with an experiment. The API, commands, dashboard and webhooks all use this."""
+"""Recommends what to do with an experiment. The API, commands, dashboard and webhooks all use its message."""
 
 import math
+from functools import cached_property, partial
 from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Struct
 
-from whicharm.inference.guardrails import MOST_SHARE
-from whicharm.inference.stopping import Outlook, StoppingRule, segments_differ, time_of_trial
-from whicharm.model.clock import in_words, to_datetime
+from whicharm import policies
+from whicharm.inference.contrast import SHARE_TO_FINISH
+from whicharm.inference.guardrails import LEAST_TRIALS
+from whicharm.inference.stopping import Outlook, StoppingRule, segments_differ
+from whicharm.model.clock import in_words
 from whicharm.model.definition import DAY_SECONDS
 from whicharm.model.validation import means
-from whicharm.reports.features import CLEARLY, PROBABLY, describe_features
+from whicharm.reports.duels import ring
+from whicharm.reports.features import who_would_lose
+from whicharm.reports.findings import Findings, listed, quoted
+from whicharm.reports.health import range_check
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.shipping import Hold, Shipping
 
@@ -23,7 +29,7 @@ _LONGEST_FORECAST_DAYS = 3650
 class Recommendation(Struct):
     action: Annotated[Action, means("Only `ship` is a proof. `safe_to_ship` means that little can be lost.")]
     variant: Annotated[str | None, means("The variant to conclude on, for `ship` and `safe_to_ship`.")]
-    message: str
+    message: Annotated[str, means("Which variant, by how much at least, what is proven, and what to do.")]
     expected_loss: Annotated[
         float | None, means("What concluding on the leader is expected to lose, as a share of its rate.")
     ] = None
@@ -33,14 +39,19 @@ class Recommendation(Struct):
 class Adviser:
     """Makes an experiment's recommendation. It fits a posterior only where the answer depends on one."""
 
-    def __init__(self, shipping: Shipping) -> None:
-        self._shipping = shipping
+    def __init__(self, shipping: Shipping, further: list[MetricResults]) -> None:
+        self._shipping, self._further = shipping, further
         self._main = shipping.main
         self._guardrails = shipping.guardrails
         self._experiment = shipping.main.experiment
         self._definition = self._experiment.definition
         self._roster = self._experiment.roster
+        self._quoted = partial(quoted, self._roster)
         self._default = self._roster.slot_of[self._experiment.default]
+
+    @cached_property
+    def _findings(self) -> Findings:
+        return Findings(self._main, self._further)
 
     def recommend(self) -> Recommendation:
         main, experiment = self._main, self._experiment
@@ -49,143 +60,162 @@ class Adviser:
         if fault := self._shipping.fault:
             return Recommendation("fix_setup", None, f"Fix the set-up before you trust the results. {fault}")
         if not experiment.is_lasting:
-            return self._keep_running("with a half-life, the best variant is taken to change")
-        features = describe_features(main)
-        if telling := [each.name for each in features if each.matters_at(CLEARLY)]:
-            return self._keep_running(f"the best variant depends on “{telling[0]}”")
-        if not main.test.judged_trials or not main.totals.counts.rewarded.any():
-            return self._wait(None, None)
+            ahead = f" {self._quoted(main.leader)} is ahead for now." if main.has_leader else ""
+            return self._keep_running("with a half-life, the best variant is taken to change", ahead)
+        if not self._shipping.progress.trials or not main.has_leader:
+            return self._wait(self._no_leader(), None)
+        losers = who_would_lose(main, main.leader)
+        if losers and losers.certainty == "clearly":
+            return self._keep_running(f"“{losers.better}” is better where “{losers.feature}” is {losers.values}")
         if experiment.segments and segments_differ(main.test, self._roster.enabled, main.leader):
             return self._keep_running("segments have different winners")
+        if experiment.is_duel and (slots := ring(main.test.beats, self._roster.enabled)):
+            beats = ", which beats ".join(map(self._quoted, [*slots[1:], slots[0]]))
+            return self._keep_running(f"the preferences form a ring ({self._quoted(slots[0])} beats {beats})")
+        return self._on_the_leader(losers.feature if losers else None)
+
+    def _on_the_leader(self, doubtful_feature: str | None) -> Recommendation:
+        main, findings, leader = self._main, self._findings, self._main.leader
+        name, who = self._roster.names[leader], self._quoted(leader)
+        is_proven = main.winners.named[leader]
+        if not is_proven and findings.apart:
+            message = (
+                f"{who} has never been on offer together with {findings.apart}, so they cannot be compared."
+                " Let some requests be eligible for both."
+            )
+            return self._wait(message, None)
         outlook = None if main.learner_type.earns_nothing_because else self._outlook()
-        name, loss = self._roster.names[main.leader], _defined(outlook.expected_loss) if outlook else None
-        is_proven = self._main.winners.named[main.leader]
-        is_safe = bool(outlook and loss is not None and outlook.is_safe)
-        hold = self._shipping.hold(main.leader)
+        loss = _defined(outlook.expected_loss) if outlook else None
+        is_safe = bool(outlook and outlook.is_safe)
+        hold = self._shipping.hold(leader)
         # A guardrail that only lacks data is not worth mentioning until the main metric has decided.
         if hold and (is_proven or is_safe or hold.cause not in ("unjudged", "unheard")):
             return self._held(hold, loss)
-        in_doubt = [each.name for each in features if each.matters is None or each.matters_at(PROBABLY)]
-        if in_doubt and (is_proven or is_safe):
-            message = f"Wait: “{name}” leads on average, but the best variant may depend on “{in_doubt[0]}”."
+        if doubtful_feature and (is_proven or is_safe):
+            message = f"Wait: on average {who} is {findings.standing}. But the best variant may depend on “{doubtful_feature}”."
             return Recommendation("wait", None, message, loss)
+        if not is_proven and not is_safe:
+            needed = _defined(outlook.trials_needed()) if outlook else None
+            return self._wait(f"{who} is {findings.standing}.{self._obstacle()}", loss, needed)
+        verb = "keep" if leader == self._roster.control else "ship"
+        notes = findings.caveats + self._guardrail_words(leader) + self._stops()
         if is_proven:
-            message = f"Ship “{name}”: it is the proven winner.{self._guardrail_words(main.leader)}"
+            message = f"{verb.capitalize()} {who}: it is {findings.standing}.{notes}"
             return Recommendation("ship", name, message, loss, 0)
-        if is_safe and loss is not None:
-            message = (
-                f"It is safe to ship “{name}”. It is not proven better, but concluding on it is expected"
-                f" to lose only {_share(loss)} of the rate.{self._guardrail_words(main.leader)}"
-            )
-            return Recommendation("safe_to_ship", name, message, loss, 0)
-        return self._wait(loss, _defined(outlook.trials_needed()) if outlook else None)
+        message = (
+            f"It is safe to {verb} {who}: that is expected to lose only {_share(loss or 0)} of the rate."
+            f" It is {findings.standing}.{notes}"
+        )
+        return Recommendation("safe_to_ship", name, message, loss, 0)
 
     def _held(self, hold: Hold, loss: float | None) -> Recommendation:
-        leader = self._main.leader
-        name, days = self._roster.names[leader], None
-        message = f"Wait: “{name}” leads, but {hold.words}."
+        leader, days = self._main.leader, None
+        who = self._quoted(leader)
         if hold.cause == "caught":
-            message = f"Do not ship “{name}”: {hold.words}. Disable it, so that the others can be decided on."
-        elif hold.cause == "late_rewards":
-            message += " Widen `window_seconds`."
-        elif hold.cause == "unheard":
+            message = f"Do not ship {who}: {hold.words}. Disable it, so that the others can be decided on."
+            return Recommendation("wait", None, message, loss)
+        if hold.cause == "late_rewards":
+            message = f"Wait: {who} has beaten the others within the window, but {hold.words}. Widen `window_seconds`."
+            return Recommendation("wait", None, message, loss)
+        message = f"Wait: on `{self._main.metric.name}`, {who} is {self._findings.standing}. But {hold.words}."
+        if hold.cause == "unheard":
             zero = next(each.metric.missing_reward for each in self._guardrails if not each.has_rewards)
-            message += (
-                f" If its event is truly rare, send one reward of {zero:g} to show that the call works."
-            )
+            message += f" If its event is truly rare, send one reward of {zero:g} to show that the call works."
         elif hold.cause == "unjudged" and (days := self._days_until_judged(leader)) is not None:
             message += f" That is about {in_words(max(days * DAY_SECONDS, 1))} away."
         return Recommendation("wait", None, message, loss, days)
 
-    def _keep_running(self, cause: str) -> Recommendation:
+    def _keep_running(self, cause: str, more: str = "") -> Recommendation:
         keep = "Keep it running" if self._definition.traffic else "Raise its `traffic` from 0"
         keep = "Resume it" if self._definition.state == "paused" else keep
-        message = f"{keep}: {cause}, so no one variant is the answer."
-        if not self._definition.policy.kind.learns:
+        message = f"{keep}: {cause}, so no one variant is the answer.{more}"
+        if not self._definition.policy.kind.learns and not self._experiment.is_duel:
             message += " A fixed split earns nothing from that: set `policy` to `tuned_thompson`."
-        return Recommendation("keep_running", None, message)
+        return Recommendation("keep_running", None, message + self._stops())
 
     def _outlook(self) -> Outlook:
         main, fields = self._main, self._definition
-        rule = StoppingRule(
-            main.metric, self._roster.enabled, fields.policy, fields.goal, fields.tolerated_loss
-        )
-        return Outlook(rule, main.test, main.matured_posterior(), main.leader)
+        settings = fields.policy, fields.goal, fields.tolerated_loss, fields.planned_trials
+        return Outlook(StoppingRule(main.metric, self._roster.enabled, *settings), main.test, main.leader)
 
     def _settled(self) -> str:
-        served, named = self._roster.names[self._default], self._main.winners.named
+        served, named = self._quoted(self._default), self._main.winners.named
         if self._definition.state in ("running", "paused"):
-            stops = (
-                f" The guardrail `{each.metric.name}` stopped “{self._roster.names[variant]}”."
-                for each in self._guardrails
-                for variant in np.flatnonzero(each.stopped & ~self._roster.enabled)
-            )
-            return f"Only “{served}” is enabled, so there is nothing to compare.{next(stops, '')}"
+            return f"Only {served} is enabled, so there is nothing to compare.{self._stops()}"
         harm = self._shipping.caught(self._default)
         caught = f" {harm.sentence}" if harm else ""
         if named[self._default]:
-            return f"Done: everyone gets “{served}”, the proven winner.{caught}"
+            return f"Done: everyone gets {served}, which is {self._findings.standing}.{self._findings.caveats}{caught}"
         if named.any():
-            winner, hold = self._roster.names[named.argmax()], self._shipping.hold(int(named.argmax()))
+            winner, hold = self._quoted(int(named.argmax())), self._shipping.hold(int(named.argmax()))
             if hold:
-                return f"Everyone gets “{served}”.{caught} “{winner}” beat it, but {hold.words}."
-            return f"Everyone gets “{served}”, although the test proved “{winner}” better.{caught}"
-        return f"Done: everyone gets “{served}”, which the test did not prove best.{caught}"
+                return f"Everyone gets {served}.{caught} {winner} beat it, but {hold.words}."
+            return f"Everyone gets {served}, although {winner} is {self._findings.standing}.{caught}"
+        return f"Done: everyone gets {served}, which the test did not prove best.{caught}"
 
-    def _wait(self, loss: float | None, needed_trials: float | None) -> Recommendation:
+    def _no_leader(self) -> str:
+        if not self._shipping.progress.trials:
+            return "no visitor has arrived yet."
+        if not self._main.totals.counts.rewarded.any():
+            return "no reward has been counted yet, so no variant leads."
+        return "no variant leads yet."
+
+    def _obstacle(self) -> str:
+        """Returns a sentence on what keeps a proof away, other than a want of traffic. It may be empty."""
+        main, definition, enabled = self._main, self._definition, self._roster.enabled
+        if not (check := range_check(main)).ok:
+            return f" {check.message}"
+        if main.test.judged_trials and (is_new := enabled & (main.test.final_trials == 0)).any():
+            return f" No trial of {listed(self._roster, is_new)} is final yet."
+        if definition.planned_trials and main.test.judged_trials >= definition.planned_trials:
+            return f" The planned look at {definition.planned_trials:,} trials found no winner."
+        has_floor = policies.promised_share(definition.policy, definition.min_share) or definition.goal == "decide"
+        if definition.policy.kind.learns and not has_floor:
+            return (
+                f" `{definition.policy.name}` may leave a trailing variant too little traffic to compare."
+                " Set `min_share`, or `goal: decide`."
+            )
+        return ""
+
+    def _wait(self, state: str, loss: float | None, needed_trials: float | None = None) -> Recommendation:
         main, planned = self._main, self._definition.planned_trials
         if self._definition.state == "paused":
-            served = self._roster.names[self._default]
             until = "until you resume" + ", or it reaches its end" * bool(self._definition.ends_at)
-            return Recommendation(
-                "wait", None, f"Paused with no decision: everyone gets “{served}” {until}.", loss
-            )
-        if not self._shipping.progress.trials:
-            cause = (
-                "no visitor has arrived yet"
-                if self._definition.traffic
-                else "it enrols nobody while `traffic` is 0"
-            )
-            return Recommendation("wait", None, f"Wait: {cause}.")
-        if not main.progress.matured:
-            first = to_datetime(int(main.cohorts.starts_ms[0]) + main.metric.window_ms)
-            state = f"Wait: the first results are final on {first:%Y-%m-%d at %H:%M} UTC."
-        elif loss is None:
-            state = "Wait: it is too early to tell."
-        else:
-            state = f"Wait: “{self._roster.names[main.leader]}” is ahead, but it is too early to ship it."
-        is_planned = planned is not None and main.test.judged_trials < planned
-        wanted = planned if is_planned else needed_trials
-        waits = [] if wanted is None else [(main, wanted)]
-        if wanted is not None and not is_planned and main.leader != self._roster.control:
-            waits += [(each.results, MOST_SHARE * wanted) for each in self._guardrails]
-        days = self._days_until_matured(waits)
-        if days is not None:
-            event = f"The planned look at {planned:,} trials" if is_planned else "A decision"
-            state += f" {event} is about {in_words(max(days * DAY_SECONDS, 1))} away."
-        elif not self._definition.traffic:
-            state += " It enrols nobody while `traffic` is 0."
-        return Recommendation("wait", None, state, loss, days)
+            paused = f"Paused with no decision: everyone gets {self._quoted(self._default)} {until}."
+            return Recommendation("wait", None, f"{paused} {state[0].upper()}{state[1:]}{self._stops()}", loss)
+        event, times_ms = "A decision", []
+        if planned and main.test.judged_trials < planned and self._shipping.progress.trials:
+            event, times_ms = f"The planned look at {planned:,} trials", [self._final_at_ms(main, planned)]
+        elif needed_trials is not None:
+            guarded = [each.results for each in self._guardrails if main.leader != self._roster.control]
+            times_ms = [main.traffic.time_of_trial(needed_trials, main.cohorts)]
+            times_ms += [self._whole_at_ms(each, needed_trials) for each in (main, *guarded)]
+        days = self._days_until(times_ms)
+        forecast = "" if days is None else f" {event} is about {in_words(max(days * DAY_SECONDS, 1))} away."
+        return Recommendation("wait", None, f"Wait: {state}{forecast}{main.traffic.words}{self._stops()}", loss, days)
 
     def _days_until_judged(self, variant: int) -> float | None:
-        """Forecasts the days until every guardrail has judged enough of the variant's trials.
+        """Forecasts the days until every guardrail has judged enough of the variant's trials."""
+        times_ms = []
+        for each in self._guardrails:
+            share, test = each.share_judged[variant], each.results.test
+            if 0 < share < 1:
+                times_ms.append(self._final_at_ms(each.results, test.judged_trials / share))
+            elif share < 1:
+                times_ms.append(self._whole_at_ms(each.results, test.trials.sum()))
+        return self._days_until(times_ms)
 
-        Returns None if they all have already, or if the wait cannot be forecast.
-        """
-        unjudged = (each for each in self._guardrails if each.share_judged[variant] < 1)
-        return self._days_until_matured([(each.results, each.trials_needed(variant)) for each in unjudged])
+    def _whole_at_ms(self, results: MetricResults, trials: float) -> float:
+        """Forecasts when a metric's comparisons will reach over the whole window, if it has so many trials."""
+        least = LEAST_TRIALS * self._roster.enabled.sum()
+        return self._final_at_ms(results, max(SHARE_TO_FINISH * trials, min(least, trials)))
 
-    def _days_until_matured(self, waits: list[tuple[MetricResults, float]]) -> float | None:
-        """Forecasts the days until, for every (metric, count) in `waits`, that many trials have matured."""
-        is_enrolling = self._definition.traffic and self._definition.state == "running"
-        has_trials = all(trials <= each.totals.counts.trials.sum() for each, trials in waits)
-        if not waits or not (is_enrolling or has_trials):
-            return None
-        now_ms = self._main.now_ms
-        ends_ms = (
-            time_of_trial(each.cohorts, trials, now_ms) + each.metric.maturing_ms for each, trials in waits
-        )
-        days = max(max(ends_ms) - now_ms, 0) / 1000 / DAY_SECONDS
+    def _final_at_ms(self, results: MetricResults, trials: float) -> float:
+        """Forecasts when so many of a metric's trials will be final."""
+        return self._main.traffic.time_of_trial(trials, results.cohorts) + results.metric.maturing_ms
+
+    def _days_until(self, times_ms: list[float]) -> float | None:
+        days = max(max(times_ms, default=math.inf) - self._main.now_ms, 0) / 1000 / DAY_SECONDS
         return float(f"{days:.3g}") if days < _LONGEST_FORECAST_DAYS else None
 
     def _guardrail_words(self, variant: int) -> str:
@@ -193,12 +223,25 @@ class Adviser:
             return ""
         if variant == self._roster.control:
             return " It is the control, so the guardrails have nothing to clear."
-        uncleared = ", ".join(
-            f"`{each.metric.name}`" for each in self._guardrails if not each.cleared[variant]
-        )
+        uncleared = ", ".join(f"`{each.metric.name}`" for each in self._guardrails if not each.cleared[variant])
         if uncleared:
             return f" The guardrails have not been cleared: harm to {uncleared} is not ruled out."
         return " The guardrails have been cleared."
+
+    def _stops(self) -> str:
+        """Returns a sentence for each guardrail that has stopped a variant, which is still disabled."""
+        sentences, is_disabled = "", ~self._roster.enabled
+        for each in self._guardrails:
+            guardrail = f" The guardrail `{each.metric.name}` stopped"
+            if (stopped := each.stopped & is_disabled).any():
+                sentences += f"{guardrail} {listed(self._roster, stopped)}."
+            if (retracted := each.retracted & is_disabled).any():
+                sentences += (
+                    f"{guardrail} {listed(self._roster, retracted)}, but the whole window has not borne that"
+                    " out. You can enable it again."
+                )
+        return sentences
+
 
 
 def _defined(value: np.ndarray) -> float | None:

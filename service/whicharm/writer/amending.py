@@ -1,6 +1,6 @@
 """Stores a changed definition, and updates what depends on it."""
 
-from whicharm.history import experiments, jobs, ledgers
+from whicharm.history import experiments, jobs, ledgers, sequential_tests, totals
 from whicharm.history.database import Connection
 from whicharm.history.experiments import Author
 from whicharm.history.trials import last_time
@@ -25,8 +25,11 @@ def amend(
     if new.generation != old.generation:
         start_recount(connection, old, new, now_ms)
     # Whether a gain can be given depends on the policy and its floor.
-    ledger = ledgers.read(connection, new, new.metric)
-    ledgers.write_gain(connection, new, estimate_gain(new, ledger))
+    ledger, _ = ledgers.read(connection, new)
+    ledgers.write_gain(connection, new, estimate_gain(new, ledger, totals.read(connection, new).extremes))
+    for before, metric in zip(old.metrics, new.metrics, strict=False):
+        _restart_test(connection, new, before, metric)
+    jobs.request(connection, new, "compare")
     if new.guardrails:
         jobs.request(connection, new, "guard")
     if definition.auto_conclude:
@@ -36,6 +39,14 @@ def amend(
     else:
         notify_of_change(connection, old, new, now_ms, author.reason)
     request_announcement(connection, new)
+
+
+def _restart_test(connection: Connection, experiment: Experiment, old: Metric, new: Metric) -> None:
+    """Makes a changed metric's sequential test start over. Narrowing changes no reward, so proofs stand."""
+    if new.outwaits(old) or new.low < old.low or new.high > old.high:
+        sequential_tests.clear(connection, experiment, new)
+    elif not new.counts_like(old):
+        sequential_tests.write_time(connection, experiment, new, 0)
 
 
 def _metrics_since_ms(

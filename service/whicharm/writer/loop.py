@@ -68,7 +68,7 @@ class Writer:
 
     def catch_up(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while not self.round() and time.monotonic() < deadline:
+        while not self.round(routine_can_wait=True) and time.monotonic() < deadline:
             pass
 
     def round(self, *, routine_can_wait: bool = False) -> bool:
@@ -118,7 +118,7 @@ class Writer:
             self._turns.remove(number)
             self._turns.append(number)
             with self._patiently(number):
-                if number in due and self._jobs.run(number, self._complete_at_ms[number]):
+                if number in due and self._jobs.run(number, self._complete_at_ms[number], routine_can_wait=routine_can_wait):
                     is_done = False
             with self._patiently(number):
                 if number in self._unloaded and (step := self._shards.step(number, load=True)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.history import ledgers, progress, rewards, totals
+from whicharm.history import progress, rewards, sequential_tests, totals
 from whicharm.history.cohorts import append_updates
 from whicharm.history.contexts import Context
 from whicharm.history.database import Connection
@@ -67,6 +67,8 @@ class Rollups:
         totals.extend_curve(self._connection, experiment, state.trials, trials)
         state.trials += len(trials)
         self._schedule_maturing(experiment, trials)
+        self._schedule_comparing(experiment, trials[0].decided_at_ms)
+        sequential_tests.note_trials(self._connection, experiment, trials, state.compared_at_ms)
         used = dict.fromkeys(map(attrgetter("allocation_id"), trials))
         offers = self._number_offers(experiment, {key: allocations[key] for key in used})
 
@@ -147,6 +149,9 @@ class Rollups:
         """Counts `new` rewards, and adds them in place to `tallies`, each trial's earlier rewards."""
         own, updates = self.progress[experiment.id].of(metric), self._updates[experiment.id]
         origins = self._origins(experiment, metric, [reward.position for reward in new])
+        compared_at_ms = self.progress[experiment.id].compared_at_ms
+        if sequential_tests.note_rewards(self._connection, metric, new, compared_at_ms):
+            self._schedule_comparing(experiment, compared_at_ms)
         for reward in new:
             position = reward.position
             stratum, variant = cell = cells[position]
@@ -254,14 +259,19 @@ class Rollups:
             else:
                 self._rewind(experiment, metric)
 
+    def _schedule_comparing(self, experiment: Experiment, at_ms: int) -> None:
+        """Wakes the jobs `compare` and `guard`, which keep themselves due while trials are growing older."""
+        state = self.progress[experiment.id]
+        state.compare_at_ms = state.compare_at_ms or at_ms
+        if experiment.guardrails:
+            state.guard_at_ms = state.guard_at_ms or at_ms
+
     def _mature_unrewarded(self, experiment: Experiment, metric: Metric, trials: Sequence[Trial]) -> None:
         """Marks trials as matured with no reward, as they were exposed after the metric's window closed."""
         own = self.progress[experiment.id].of(metric)
-        _, last_judged = ledgers.read_checkpoint(self._connection, experiment, metric)
         for trial in trials:
             if trial.decided_at_ms >= metric.since_ms:
                 own.matured += 1
-                own.passed_over += trial.position < last_judged
                 self._increments[experiment.id, metric.position, trial.stratum, trial.variant].expired += 1
 
     def _rewind(self, experiment: Experiment, metric: Metric) -> None:

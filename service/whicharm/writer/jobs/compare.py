@@ -1,6 +1,6 @@
 """The job `compare`: updates the sequential tests of the metrics that are no guardrails."""
 
-from whicharm.history import jobs, progress
+from whicharm.history import jobs, progress, sequential_tests
 from whicharm.writer.comparing import Comparer
 from whicharm.writer.jobs import Turn
 from whicharm.writer.notices import request_announcement
@@ -14,15 +14,15 @@ def compare(turn: Turn) -> None:
     state = progress.read(connection, experiment)
     comparer = Comparer(turn, experiment, state)
     metrics = [metric for metric in experiment.metrics if not metric.is_guardrail]
-    has_news = [comparer.update(metric) is not None for metric in metrics]
+    beats = sequential_tests.read_beats(connection, experiment)
+    main, *_ = [comparer.update(metric) for metric in metrics]
     state.compare_at_ms = comparer.next_due_ms(metrics, _LONGEST_PAUSE_MS)
     progress.write(connection, state)
     if comparer.is_behind:
         jobs.request(connection, experiment, "compare")
-    if has_news[0]:
+    if main:
         request_announcement(connection, experiment)
-        if experiment.definition.goal == "decide":
-            state.schedule_weighing()
-            progress.write(connection, state)
+        if experiment.definition.goal == "decide" and (main.beats != beats).any():
+            jobs.request(connection, experiment, "weigh")
         if experiment.definition.auto_conclude:
             jobs.request(connection, experiment, "end")

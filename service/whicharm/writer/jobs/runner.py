@@ -54,10 +54,11 @@ class JobRunner:
         self._store = store
         self._clock = clock
 
-    def run(self, number: int, complete_at_ms: int, lock: Lock = try_shard, only: int | None = None) -> bool:
+    def run(self, number: int, complete_at_ms: int, lock: Lock = try_shard, only: int | None = None, routine_can_wait: bool = False) -> bool:
         """Runs each job briefly on the due experiments of shard `number`. Returns whether more work is due.
 
         SQL has all the shard's events before `complete_at_ms`. `only` limits the work to one experiment id.
+        With `routine_can_wait`, routine jobs do not count as more work.
         """
         now_ms, has_more = self._clock(), False
         moment = {"number": number, "now_ms": now_ms, "complete_at_ms": complete_at_ms}
@@ -73,6 +74,6 @@ class JobRunner:
                         job.run(Turn(connection, self._store, experiment_id, complete_at_ms, now_ms))
                     if time.monotonic() > until:
                         break
-                if ids and not job.is_routine:
+                if ids and not (job.is_routine and routine_can_wait):
                     has_more |= job.needs_next_round or bool(due(limit=1))
         return has_more

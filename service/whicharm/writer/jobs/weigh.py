@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from whicharm.history import jobs, ledgers, progress
+from whicharm.history import jobs, progress, sequential_tests
 from whicharm.history.cohorts import read_cohorts, write_cohorts
 from whicharm.history.database import Connection
 from whicharm.history.jobs import LONGEST_PAUSE_MS
@@ -48,8 +48,8 @@ def snapshot_of(
     snapshot = LEARNERS[experiment.definition.learner].fit(config, cohorts, now_ms)
     if config.goal != "decide":
         return snapshot  # no other goal asks which variants are beaten
-    test = ledgers.read(connection, experiment, experiment.metric).test
-    return replace(snapshot, beaten=np.flatnonzero(test.beaten(experiment.roster.enabled)).tolist())
+    beaten = sequential_tests.read_beats(connection, experiment)[experiment.roster.enabled].any(0)
+    return replace(snapshot, beaten=np.flatnonzero(beaten).tolist())
 
 
 def _pause_ms(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> int:

@@ -1,0 +1,58 @@
+"""What a report says of how one variant compares with another."""
+
+import math
+from typing import Annotated, NamedTuple
+
+from msgspec import Struct
+
+from whicharm.inference.lift import Bounded
+from whicharm.model.validation import means
+from whicharm.reports.metric_results import MetricResults
+
+Lift = Annotated[float | None, means("`rate` over the control's `rate`, less 1, if that is positive.")]
+LiftInterval = Annotated[tuple[float, float] | None, means("At 95%, however often it is read.")]
+
+
+class Comparison(Struct):
+    variant: str
+    versus: str
+    difference: Annotated[float | None, means("The `rate` of `variant` less that of `versus`.")]
+    interval: Annotated[tuple[float, float] | None, means("At 95%, however often it is read.")]
+    beats: Annotated[bool, means("Whether `variant` is proven better, in the metric's direction.")]
+    lift: Annotated[float | None, means("The difference over the rate of `versus`, if that is positive.")]
+    lift_interval: LiftInterval
+
+
+class Figure(NamedTuple):
+    estimate: float | None
+    interval: tuple[float, float] | None
+
+
+def figures(bounded: Bounded) -> list[Figure]:
+    """Returns each slot's estimate and interval, with None for what is unknown."""
+    return [
+        Figure(estimate if math.isfinite(estimate) else None, (low, high) if math.isfinite(high - low) else None)
+        for estimate, low, high in zip(*((each + 0.0).tolist() for each in bounded), strict=True)
+    ]
+
+
+def lifts_over_control(results: MetricResults, segment: int | None = None) -> list[Figure]:
+    """Returns each slot's lift. The control has none."""
+    control = results.roster.control
+    lifts = figures(results.lifts_over(control, segment).lift)
+    lifts[control] = Figure(None, None)
+    return lifts
+
+
+def comparisons(results: MetricResults, leader: int) -> list[Comparison]:
+    """Compares each variant with the control and with the leader, on one metric."""
+    names, beats, compared = results.roster.names, results.test.beats, []
+    for versus in dict.fromkeys((results.roster.control, leader)):
+        lifts = results.lifts_over(versus)
+        pairs = enumerate(zip(figures(lifts.difference), figures(lifts.lift), strict=True))
+        compared += [
+            Comparison(names[slot], names[versus], *difference, bool(beats[slot, versus]), *lift)
+            for slot, (difference, lift) in pairs
+            if slot != versus
+        ]
+    return compared
