@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from whicharm.history import experiments, progress, rewards, visitors
+from whicharm.history import experiments, progress, visitors
 from whicharm.history.database import OUTAGES, Connection, Database
 from whicharm.history.experiments import Author
 from whicharm.history.shards import lock_shard
@@ -136,10 +136,6 @@ class Admin:
             return old.definition
         if definition.layer != old.definition.layer:
             _check_layer(connection, definition)
-        new = Experiment(old.id, 0, 0, definition, 0, (0,) * len(definition.metrics))
-        for before, after in zip(old.metrics, new.metrics, strict=False):
-            if clause := rewards.misfit(connection, old, before, after):
-                raise Problem(409, "has_trials", f"The range or window cannot be narrowed: {clause}.")
         objection = amendments.objection(old.definition, definition)
         if key_fingerprint is not None:
             if objection:

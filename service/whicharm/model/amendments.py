@@ -138,6 +138,12 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     for position, (earlier, later) in enumerate(zip(old.all_metrics, new.all_metrics, strict=False)):
         path = f"metrics[{position - 1}]." if position else ""
         remedy = "add a new metric" if position else "create a new experiment"
+        if _narrows_range(earlier, later):
+            instead = f"It can only be widened; for a narrower one, {remedy}."
+            return _has_trials(f"{path}reward_range", instead)
+        if later.window_seconds < earlier.window_seconds:
+            instead = f"It can only be widened; for a shorter one, {remedy}."
+            return _has_trials(f"{path}window_seconds", instead)
         for field in ("missing_reward", "aggregate", "direction"):
             if getattr(earlier, field) != getattr(later, field):
                 return _has_trials(f"{path}{field}", f"{remedy.capitalize()} instead.")
