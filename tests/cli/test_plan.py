@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import binom
+from scipy.stats import binom, norm
 
 from tests.support.logs import answer, refusal, run
 from whicharm.inference import bounds
+from whicharm.offline import planning
 from whicharm.policies import Policy
 
 
@@ -58,6 +59,10 @@ def test_equal_rates_have_no_time_to_a_verdict():
         "--tolerance 2",
         "--delta nan --samples 5",
         "--delta 1",
+        "--power 0.8",
+        "--power 0.8 --rates 0.1,0.1",
+        "--power 80 --rates 0.1,0.2",
+        "--power nan --rates 0.1,0.2",
         "--rates 4,6",
         "--visitors-per-day 0 --samples 5",
         "--visitors-per-day inf --samples 5",
@@ -86,3 +91,23 @@ def test_visitors_a_day_turn_sizes_into_days():
     even = plan["time_to_verdict"][-1]
     assert even["median_days"] == math.ceil(even["median_decisions"] / 70) <= even["p90_days"]
     assert f"{even['median_decisions']:,} (day {even['median_days']})" in run(*words).stdout
+
+
+def test_power_gives_the_classic_sample_size():
+    words = "plan", "--rates", "0.10,0.12", "--power", 0.8, "--decisions", 2, "--visitors-per-day", 1000
+    test = answer(*words)["classic_test"]
+    assert (test["samples"], test["planned_trials"], test["days"]) == (3841, 7682, 8)
+    assert test["look_power"] == pytest.approx(0.772, abs=0.001)
+    assert "3,841" in run(*words).stdout
+    assert planning.classic_test([0.10, 0.12], 0.83).look_power > 0.8
+
+
+@pytest.mark.parametrize("rates", [[0.1, 0.12], [0.5, 0.2, 0.6], [0.9, 0.95, 0.95, 0.1]], ids=str)
+def test_a_test_of_the_planned_size_has_the_stated_powers(rates):
+    test, rng = planning.classic_test(rates, 0.8), np.random.default_rng(1)
+    second, best = (
+        rng.binomial(test.samples, rate, 50_000) / test.samples for rate in sorted(set(rates))[-2:]
+    )
+    z = (best - second) / np.sqrt((best + second) * (1 - (best + second) / 2) / test.samples)
+    for alpha, power in ((test.alpha, test.power), (test.look_alpha, test.look_power)):
+        assert (z > norm.isf(alpha / 2)).mean() == pytest.approx(power, abs=0.015)

@@ -23,6 +23,11 @@ _FINEST = 1e-9
     help="The chance of being further off, on one side.",
 )
 @click.option("--rates", help="The rates you expect, such as 0.04,0.06.")
+@float_option(
+    "--power",
+    type=click.FloatRange(0.5, 1, max_open=True),
+    help="With --rates, sizes a classic test that finds the gap with this chance, such as 0.8.",
+)
 @range_option
 @click.option(
     "--decisions", type=click.IntRange(2, 10**8), default=100_000, help="The run's length, with --rates."
@@ -39,6 +44,7 @@ def command(
     samples: int | None,
     delta: float,
     rates: str | None,
+    power: float | None,
     reward_range: tuple[float, float] | None,
     decisions: int,
     visitors_per_day: float | None,
@@ -51,7 +57,11 @@ def command(
     Examples:
       whicharm plan --tolerance 0.01 --delta 0.05
       whicharm plan --rates 0.04,0.06 --visitors-per-day 2000
+      whicharm plan --rates 0.10,0.12 --power 0.8
     """
+    expected = [] if rates is None else list(parse_rates(rates).values())
+    if power is not None and len(set(expected)) < 2:
+        raise invalid("--power", "needs `--rates` that differ. Try --rates 0.10,0.12.")
     if tolerance is None and samples is None and rates is None:
         raise invalid("--tolerance", "or `--samples` or `--rates` is needed. Try --rates 0.04,0.06.")
     low, high = reward_range or (0.0, 1.0)
@@ -59,12 +69,13 @@ def command(
     if tolerance is not None and not _FINEST <= tolerance / span <= 1:
         complaint = f"must be from {_FINEST * span:g} to {span:g}, the width of --reward-range."
         raise invalid("--tolerance", complaint)
-    expected = [] if rates is None else list(parse_rates(rates).values())
     if (gaps := np.diff(np.unique(expected))).size and gaps[-1] < 2 * _FINEST:
         raise invalid("--rates", "are too close to tell apart. Give equal rates, or a wider gap.")
     if tolerance is None and gaps.size:
         tolerance = span * float(gaps[-1]) / 2
     plan = planning.sizes(tolerance, samples, delta, expected, span)
+    if power is not None:
+        plan.classic_test = planning.classic_test(expected, power)
     if expected:
         plan.decisions = decisions
         plan.regret_bounds = planning.regret_bounds(np.array(expected), decisions, span)
@@ -86,7 +97,19 @@ def _when(decisions: int | None, days: int | None) -> str:
     return figure(decisions, ",") + ("" if days is None else f" (day {days:,})")
 
 
+def _print_classic(test: planning.ClassicTest) -> None:
+    click.echo(
+        f"A classic test at {100 * test.alpha:.3g}% with a power of {100 * test.power:g}% needs"
+        f" {test.samples:,} trials a variant, {_when(test.planned_trials, test.days)} in all.\n"
+        f'Set "policy": "uniform" and "planned_trials": {test.planned_trials}.\n'
+        f"The planned look tests at {100 * test.look_alpha:.3g}%, and leaves the rest to the sequential test,"
+        f" so its own power is {test.look_power:.1%}.\n"
+    )
+
+
 def _print(plan: planning.Plan, variants: int) -> None:
+    if plan.classic_test:
+        _print_classic(plan.classic_test)
     pace = f"days for {variants} variants, at {figure(plan.visitors_per_day, ',.10g')} visitors a day"
     rows = []
     if plan.tolerance is not None:

@@ -4,8 +4,11 @@ import math
 
 import numpy as np
 from msgspec import Struct
+from scipy import special
 
 from whicharm.inference import bounds
+from whicharm.inference.fixed_horizon import ALPHA
+from whicharm.inference.sequential_test import LOOK_RATE
 from whicharm.learners.config import LearnerConfig
 from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.simulator import simulate
@@ -42,6 +45,16 @@ class TimeToVerdict(Struct):
     p90_days: int | None = None
 
 
+class ClassicTest(Struct):
+    power: float
+    alpha: float  # two-sided, for one pair
+    samples: int
+    planned_trials: int
+    look_alpha: float  # the service's planned look is stricter, since its sequential test takes the rest
+    look_power: float
+    days: int | None = None
+
+
 class Plan(Struct):
     """What `plan` prints. Tolerances and regret are in the user's units, and samples are per variant."""
 
@@ -59,6 +72,7 @@ class Plan(Struct):
     hoeffding_days: int | None = None
     kl_days: int | None = None
     samples_days: int | None = None
+    classic_test: ClassicTest | None = None
 
 
 def sizes(
@@ -81,6 +95,20 @@ def sizes(
     return plan
 
 
+def classic_test(rates: list[float], power: float) -> ClassicTest:
+    """Sizes an even split so that the pooled z-test tells the best two distinct rates apart with `power`."""
+    second, best = sorted(set(rates))[-2:]
+    gap, pooled = best - second, (best + second) / 2
+    spread_if_equal = math.sqrt(2 * pooled * (1 - pooled))
+    spread = math.sqrt(best * (1 - best) + second * (1 - second))
+    alpha, look_alpha = ALPHA / (len(rates) - 1), LOOK_RATE / (len(rates) - 1)
+    bar, look_bar = (spread_if_equal * float(special.ndtri(1 - each / 2)) for each in (alpha, look_alpha))
+    samples = math.ceil(((bar + spread * float(special.ndtri(power))) / gap) ** 2)
+    margin = gap * math.sqrt(samples) - look_bar
+    look_power = float(special.ndtr(margin / spread) if spread else margin > 0)
+    return ClassicTest(power, alpha, samples, samples * len(rates), look_alpha, look_power)
+
+
 def add_days(plan: Plan, visitors_per_day: float, variants: int) -> None:
     """Fills in how many days each of the plan's sample sizes takes, if variants share visitors evenly."""
 
@@ -91,6 +119,8 @@ def add_days(plan: Plan, visitors_per_day: float, variants: int) -> None:
     plan.samples_days = days(plan.samples, variants)
     plan.hoeffding_days = days(plan.hoeffding_samples, variants)
     plan.kl_days = days(plan.kl_samples, variants)
+    if plan.classic_test:
+        plan.classic_test.days = days(plan.classic_test.planned_trials)
     for design in plan.time_to_verdict or []:
         design.median_days, design.p90_days = days(design.median_decisions), days(design.p90_decisions)
 
