@@ -42,7 +42,7 @@ def upgrade(shard: Shard) -> None:
     script_keys = shard.keys.status, shard.keys.experiments
     records = shard.store.command("HGETALL", shard.keys.experiments)
     for experiment_id, record in records.items():
-        if converted := _with_public(record):  # the format stays an old one until all are converted
+        if converted := _with_new_fields(record):  # the format stays an old one until all are converted
             shard.store.run("upgrade", script_keys, {"format": OLD_FORMATS[-1]}, (experiment_id, converted))
         _upgrade_counts(shard, msgspec.json.decode(converted or record, type=Experiment))
     if status.format or records:  # a shard that was closed for a rebuild has definitions but no format
@@ -84,10 +84,18 @@ def decode_event(encoded: bytes) -> events.Event:
     return new
 
 
-def _with_public(record: bytes) -> bytes | None:
-    """Returns an experiment's JSON with `public: true` added, or None if `public` is already set."""
+def _with_new_fields(record: bytes) -> bytes | None:
+    """Returns an experiment's JSON with the fields that earlier formats lacked, or None if it has them."""
     experiment = msgspec.json.decode(record, type=dict[str, Raw])
     definition = msgspec.json.decode(experiment["definition"], type=dict[str, Raw])
-    if msgspec.json.decode(definition.get("public", b"null")) is not None:
-        return None
-    return msgspec.json.encode(experiment | {"definition": definition | {"public": True}})
+    added: dict[str, object] = {}
+    if msgspec.json.decode(definition.get("public", b"null")) is None:
+        added["public"] = True
+    if "control" not in definition:
+        added["control"] = msgspec.json.decode(definition["variants"], type=list[dict[str, Raw]])[0]["name"]
+        window = msgspec.json.decode(definition["window_seconds"])
+        added["metrics"] = [
+            metric | {"follows_window": metric["window_seconds"] == window}
+            for metric in msgspec.json.decode(definition.get("metrics", b"[]"))
+        ]
+    return msgspec.json.encode(experiment | {"definition": definition | added}) if added else None
