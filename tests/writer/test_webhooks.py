@@ -322,7 +322,7 @@ def test_a_change_to_what_visitors_get_is_announced_once(service, hook, post):
         return hook.messages(".changed")
 
     service.create(variants=["a", "b", "c"])
-    unchanged = {"experiment": "test", "state": "running", "enabled": [], "disabled": []}
+    unchanged = {"experiment": "test", "state": "running", "enabled": [], "disabled": [], "control": "a"}
     unchanged |= dict.fromkeys(("winner", "previous_winner", "reason"))
     (message,) = changes(variants=[{"name": "c", "enabled": False}, "d"])
     assert message["data"] == unchanged | {"enabled": ["d"], "disabled": ["c"]}
@@ -415,3 +415,13 @@ def test_a_variant_caught_after_the_end_is_announced_again_when_a_rerun_disables
         service.clock.advance(11)
         post.send()
     assert [message["data"]["disabled"] for message in hook.messages("guardrail_tripped")] == [False, True]
+
+
+def test_a_new_control_is_announced_unless_a_winner_is_served_in_its_place(service, post, hook):
+    service.create()
+    service.patch(control="b")
+    service.patch(state="concluded", winner="b")
+    service.patch(control="a")
+    post.send()
+    (message,) = hook.messages(".changed")
+    assert (message["data"]["control"], message["text"]) == ("b", "test: The control is now “b”.")

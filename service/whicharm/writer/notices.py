@@ -55,7 +55,7 @@ def notify_of_state(
 def notify_of_change(
     connection: Connection, old: Experiment, new: Experiment, now_ms: int, reason: str | None
 ) -> None:
-    """Queues the webhook `changed` if the winner has changed, or a variant was enabled or disabled."""
+    """Queues the webhook `changed` if the winner, the control or the set of enabled variants has changed."""
     before, after = (
         {variant.name for variant in each.definition.variants if variant.enabled} for each in (old, new)
     )
@@ -63,10 +63,13 @@ def notify_of_change(
     winner, previous_winner = new.definition.winner, old.definition.winner
     news = [f"The winner is now “{winner}”."] if winner != previous_winner else []
     news += [f"“{name}” is enabled." for name in enabled] + [f"“{name}” is disabled." for name in disabled]
+    control = new.definition.variants[new.control].name
+    if new.control != old.control and winner is None:  # a winner is served in the control's place
+        news.append(f"The control is now “{control}”.")
     if news:
         text = f"{' '.join(news)} {reason or ''}".strip()
         data = {"state": new.definition.state, "winner": winner, "previous_winner": previous_winner}
-        switched = {"enabled": enabled, "disabled": disabled}
+        switched = {"enabled": enabled, "disabled": disabled, "control": control}
         notify(connection, new, "changed", now_ms, text, **data, **switched, reason=reason)
 
 

@@ -64,14 +64,15 @@ def switch_warnings(detail: ExperimentDetail, name: str, enabled: bool) -> list[
         warnings.append(f"{detail.holds[name].sentence.removesuffix('.')}, and will not disable it again.")
     if not enabled and name == detail.report.verdict.winner and name not in detail.holds:
         warnings.append("It is the proven winner.")
-    is_new_control = left[0] != definition.variants[experiment.control].name
+    control = definition.control_among(left)
+    is_new_control = control != definition.variants[experiment.control].name
     if definition.winner is None and (len(left) == 1 or (is_new_control and definition.state == "paused")):
-        warnings.append(f"Everyone will get “{left[0]}”.")
+        warnings.append(f"Everyone will get “{control}”.")
     elif is_new_control:
-        warnings.append(f"“{left[0]}” will be the control, which the others are compared with.")
+        warnings.append(f"“{control}” will be the control, which the others are compared with.")
     else:
         return warnings
-    return [*warnings, *([] if enabled else [_standing(detail, left[0]).words])]
+    return [*warnings, *([] if enabled else [_standing(detail, control).words])]
 
 
 def _is_caught(detail: ExperimentDetail, name: str) -> bool:
