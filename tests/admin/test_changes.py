@@ -46,9 +46,9 @@ def test_another_definition_under_one_name_is_409_and_resets_nothing(service):
     "patch",
     [
         {"variants": [{"name": "a", "payload": "new"}]},
-        {"reward_range": [0, 0.5]},
+        {"metric": "click"},
         {"missing_reward": 1},
-        {"window_seconds": 60},
+        {"aggregate": "mean"},
     ],
     ids=str,
 )

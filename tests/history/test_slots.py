@@ -18,7 +18,7 @@ def test_the_rollups_leave_out_a_variant_that_has_no_slot(service):
     with service.database.writing() as connection:
         stored = experiments.get(connection, "test")
         experiment = Experiment(stored.id, 0, 0, stored.definition, 0)
-        experiment.__dict__["roster"] = Roster(stored.definition.variants, [2, 1])
+        experiment.__dict__["roster"] = Roster(stored.definition.variants, [2, 1], control=1)
         new = [
             Trial(stored.id, now_ms, nonce, variant, 0, shares[variant], 1 + (nonce == 1), None)
             for nonce, variant in enumerate([0, 1, 1, 2, 2, 2])

@@ -53,8 +53,8 @@ def play(service, variants, fields):
 
 @pytest.mark.parametrize("fields", CASES.values(), ids=CASES)
 def test_variants_without_a_slot_change_nothing_for_the_others(single, tmp_path, monkeypatch, fields):
-    def without_gaps(variants, ids):
-        return Roster(variants, [each for each in ids if variants[each].name in RATES])
+    def without_gaps(variants, ids, control):
+        return Roster(variants, [each for each in ids if variants[each].name in RATES], control)
 
     monkeypatch.setattr(experiment, "Roster", without_gaps)
     first, second = ({"name": name, "enabled": False} for name in ("gap 1", "gap 2"))

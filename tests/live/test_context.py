@@ -72,7 +72,7 @@ def test_it_learns_who_wants_what_and_goes_on_after_redis_is_emptied(service):
 
 
 def test_it_learns_from_revenue_where_lower_is_better(service):
-    start(service, reward_range=[0, 200], direction="lower")
+    start(service, reward_range=[0, 200], direction="lower", missing_reward=0)
     teach(service, good=0.1, bad=0.6, reward=150)
     assert min(share_suited(service, each) for each in SUITS) > 0.85
 

@@ -131,7 +131,9 @@ def test_a_metrics_rate_is_free_of_the_base_rate(service, monkeypatch):
 
 @pytest.mark.storage
 def test_a_main_metric_can_be_better_when_lower(service):
-    service.create("lower", direction="lower", reward_range=[0, 10], window_seconds=10, goal="decide")
+    service.create(
+        "lower", direction="lower", reward_range=[0, 10], missing_reward=0, window_seconds=10, goal="decide"
+    )
     play(service, {"a": 0.5, "b": 0.1}, 2000, experiment="lower", reward=8)
     service.patch("lower", reward_range=[0, 20])
     service.clock.advance(11)

@@ -41,7 +41,7 @@ def create(service, changes=()):
 def test_the_form_asks_for_every_field_of_a_definition_in_its_own_words(service):
     names = set(Inputs(open_form(service, "/new")({"more": "metrics"}).text).values)
     for struct, prefix in ((Draft, ""), (Variant, "variants.0."), (MetricDraft, "metrics.0.")):
-        for field in set(struct.__struct_fields__) - set(NOT_ASKED):
+        for field in set(struct.__struct_fields__) - {*NOT_ASKED, "follows_window"}:  # an empty window
             assert field in LABELS and any(f"{name}.".startswith(f"{prefix}{field}.") for name in names)
 
 
@@ -163,7 +163,9 @@ def test_no_text_in_any_input_breaks_the_form(service, text):
 
 def test_a_change_to_what_past_trials_mean_is_refused_beside_its_field(service):
     service.create()
-    service.choose()
+    decision = service.choose()
+    service.clock.advance(2 * 86_400)
+    service.reward(decision)
     said = mistakes(
         open_form(service, "/experiments/test/edit")({"window_seconds": "1 day", "direction": "lower"})
     )

@@ -85,7 +85,7 @@ def test_a_patch_may_hold_any_field_of_a_definition_and_has_no_defaults():
         ("window_seconds", "integer", ["1 to 7,776,000"]),
         ("reward_range", "[number, number]", ["each -1e15 to 1e15"]),
         ("ends_at", "date-time or null", []),
-        ("aggregate", "first sum", []),
+        ("aggregate", "first mean sum", []),
         (
             "variants",
             "list of (string or Variant)",

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from whicharm.admin.narrowing import check_narrowing
 from whicharm.history import experiments, progress, visitors
 from whicharm.history.database import OUTAGES, Connection, Database
 from whicharm.history.experiments import Author
@@ -16,7 +17,14 @@ from whicharm.live.choosing import decision
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments, validation
 from whicharm.model.clock import Clock
-from whicharm.model.definition import LAYER_DECIMALS, Definition, Name, define, same_definition
+from whicharm.model.definition import (
+    LAYER_DECIMALS,
+    Definition,
+    Name,
+    check_missing_rewards,
+    define,
+    same_definition,
+)
 from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_name
 from whicharm.model.ids import Signer
 from whicharm.model.names import check_new_names
@@ -65,9 +73,10 @@ class Admin:
         definition = define(body)
         with self._changing(definition.name) as (connection, old):
             if old is None:
-                return self._add(connection, definition, key_fingerprint), True
+                return self._add(connection, definition, body, key_fingerprint), True
             known = (old.definition, experiments.original(connection, old))
-            if any(same_definition(definition, other) for other in known):
+            names_control = body.get("control") is not None
+            if any(same_definition(definition, other, names_control=names_control) for other in known):
                 return old.definition, False
             detail = f"{definition.name!r} exists with another definition. PATCH it, or pick a new name."
             raise Problem(409, "name_taken", detail, "name")
@@ -82,7 +91,7 @@ class Admin:
         name, author = validation.convert(body, _Named).name, None if dry_run else key_fingerprint
         with self._changing(name, seen) as (connection, old):
             if old is None:
-                return Applied("created", None, self._add(connection, define(body), author))
+                return Applied("created", None, self._add(connection, define(body), body, author))
             definition = self._amend(connection, old, amendments.patch_to_match(old.definition, body), author)
         return Applied("unchanged" if definition == old.definition else "updated", old.definition, definition)
 
@@ -107,12 +116,15 @@ class Admin:
             raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
         return decision(experiment, self._signer, Assignment.decode(held), "sticky")
 
-    def _add(self, connection: Connection, definition: Definition, key_fingerprint: str | None) -> Definition:
-        """Checks a new experiment, and stores it unless `key_fingerprint` is None."""
+    def _add(
+        self, connection: Connection, definition: Definition, body: Any, key_fingerprint: str | None
+    ) -> Definition:
+        """Checks the new experiment that `body` defined, and stores it unless `key_fingerprint` is None."""
         if definition.state == "archived":
             raise invalid("state", "cannot start as archived.")
         amendments.check_end(definition, self._clock())
         check_new_names(definition)
+        check_missing_rewards(definition, body, None)
         _check_layer(connection, definition)
         if key_fingerprint is not None:
             experiment = Experiment(
@@ -137,12 +149,14 @@ class Admin:
         if definition.layer != old.definition.layer:
             _check_layer(connection, definition)
         objection = amendments.objection(old.definition, definition)
+        if objection and progress.read(connection, old).trials:
+            raise objection
+        check_missing_rewards(definition, patch, old.definition)
+        check_narrowing(connection, self._shards.live[old.shard], old, definition)
         if key_fingerprint is not None:
             if objection:
                 self._require_no_trials(connection, old, objection)
             amending.amend(connection, old, definition, now_ms, Author(key_fingerprint))
-        elif objection and progress.read(connection, old).trials:
-            raise objection
         return definition
 
     def _finish_jobs(self, experiment: Experiment) -> None:

@@ -273,7 +273,15 @@ def _print_definition(definition: Json) -> None:
         }
         for variant in variants
     )
-    fields = ["direction", "reward_range", "aggregate", "window_seconds", "public", "guardrail"]
+    fields = [
+        "direction",
+        "reward_range",
+        "aggregate",
+        "window_seconds",
+        "delivery_seconds",
+        "public",
+        "guardrail",
+    ]
     print_rows({"metric": each["name"]} | {field: _text(each[field]) for field in fields} for each in metrics)
 
 

@@ -1,5 +1,7 @@
 """Changing a definition: how a patch applies, and which changes alter what past trials mean."""
 
+import operator
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -7,9 +9,11 @@ from msgspec import UNSET, Meta, Raw, Struct
 
 from whicharm.model import definition, validation
 from whicharm.model.clock import to_ms
-from whicharm.model.definition import Definition, Label, Layer, MetricSource, Name, Prior, Variant
+from whicharm.model.definition import Definition, Label, Layer, Name, Prior, Variant, metric_path
 from whicharm.model.names import check_new_names
 from whicharm.problems import Problem, invalid
+
+Fields = dict[str, Any]
 
 
 def _patch_of(name: str, whole: type[Struct]) -> Any:
@@ -43,11 +47,13 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         fields |= {"winner": None, "auto_conclude": False}
         if _has_ended(current, now_ms):
             fields["ends_at"] = None
-    for metric in fields["metrics"]:
-        if metric["window_seconds"] == current.window_seconds:
-            metric["window_seconds"] = None  # so that it follows the experiment's
-    merged = {field: _merge(field, fields[field], getattr(given, field)) for field in ("variants", "metrics")}
-    amended = definition.with_payloads_of(definition.define(fields | patch | merged), current)
+    fields = _patch_metric(fields, patch) | {
+        "variants": _merge("variants", fields["variants"], given.variants, operator.or_),
+        "metrics": _merge("metrics", fields["metrics"], given.metrics, _patch_further_metric),
+    }
+    if fields["control"] is None:
+        fields["control"] = current.control
+    amended = definition.with_payloads_of(definition.define(fields), current)
     check_new_names(amended, current)
     if patch.get("public") is None:
         amended = msgspec.structs.replace(amended, public=current.public)
@@ -68,8 +74,8 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         item.name for item in given.variants if isinstance(item, VariantPatch) and item.prior is not UNSET
     }
     variants = (
-        variant if variant.name in restated else _in_wider_range(variant, current, amended)
-        for variant in amended.variants
+        variant if variant.name in restated else _in_new_range(variant, place, current, amended)
+        for place, variant in enumerate(amended.variants)
     )
     return msgspec.structs.replace(amended, variants=tuple(variants))
 
@@ -87,16 +93,41 @@ def patch_to_match(current: Definition, wanted: dict[str, Any]) -> dict[str, Any
             listed = {item if isinstance(item, str) else item.name for item in getattr(given, field)}
             unlisted = (item.name for item in getattr(current, field) if item.name not in listed)
             patch[field] = [*wanted[field], *({"name": name, switch: False} for name in unlisted)]
+    if "metrics" in patch and patch.get("window_seconds", current.window_seconds) == current.window_seconds:
+        # A window that is stated as it stands is no difference.
+        following = {each.name: each.window_seconds for each in current.metrics if each.follows_window}
+        patch["metrics"] = [
+            {"follows_window": True} | item
+            if isinstance(item, dict) and following.get(item["name"], 0) == item.get("window_seconds")
+            else item
+            for item in patch["metrics"]
+        ]
     return patch
+
+
+def _patch_metric(stored: Fields, patch: Fields) -> Fields:
+    """Applies a patch to a metric's fields. A mean has no `missing_reward` to inherit or to hand on."""
+    has_mean = "mean" in (stored["aggregate"], patch.get("aggregate"))
+    return stored | ({"missing_reward": None} if has_mean else {}) | patch
+
+
+def _patch_further_metric(stored: Fields, patch: Fields) -> Fields:
+    """Like `_patch_metric`. A metric that is to follow the experiment's window is left without its own."""
+    fields = _patch_metric(stored, patch)
+    if "window_seconds" in patch:
+        fields["follows_window"] = patch.get("follows_window")
+    if fields["follows_window"] and fields["window_seconds"] == stored["window_seconds"]:
+        fields["window_seconds"] = None
+    return fields
 
 
 def _archived() -> Problem:
     return Problem(409, "archived", "An archived experiment is final. Create a new one.", "state")
 
 
-def _in_wider_range(variant: Variant, old: Definition, new: Definition) -> Variant:
-    """Refits the variant's prior to a widened reward range, keeping its mean and variance in user units."""
-    if variant.prior is None or old.reward_range == new.reward_range or _narrows_range(old, new):
+def _in_new_range(variant: Variant, place: int, old: Definition, new: Definition) -> Variant:
+    """Refits the variant's prior to a new reward range, keeping its mean and variance in user units."""
+    if variant.prior is None or old.reward_range == new.reward_range:
         return variant
     (old_low, old_high), (low, high) = old.reward_range, new.reward_range
     shrink, size = (old_high - old_low) / (high - low), variant.prior.alpha + variant.prior.beta
@@ -105,6 +136,11 @@ def _in_wider_range(variant: Variant, old: Definition, new: Definition) -> Varia
     mean = added_below / (high - low) + shrink * old_mean
     size = mean * (1 - mean) * (size + 1) / (shrink**2 * old_mean * (1 - old_mean)) - 1
     least, most = definition.MIN_PSEUDOCOUNT, definition.MAX_PSEUDOCOUNT
+    if (low > old_low or high < old_high) and not (0 < mean < 1 and size * min(mean, 1 - mean) >= least):
+        complaint = (
+            "expects rewards outside the new `reward_range`. Give a new one with this change, or none."
+        )
+        raise invalid(f"variants[{place}].prior", complaint)
     size = min(size, most / max(mean, 1 - mean))
     alpha, beta = (min(max(size * share, least), most) for share in (mean, 1 - mean))
     return msgspec.structs.replace(variant, prior=Prior(alpha, beta))
@@ -121,7 +157,15 @@ def differences(old: Definition, new: Definition) -> dict[str, Any]:
 
 
 def objection(old: Definition, new: Definition) -> Problem | None:
-    """Returns the Problem to raise for this change if the experiment has trials, or None if it is safe."""
+    """Returns the Problem to raise for this change if the experiment has trials, or None.
+
+    Whether a range or a window can be narrowed depends on the rewards, so `admin/changes.py` checks that.
+    """
+    if old.metric != new.metric:
+        instead = f"Rewards that are still sent as {old.metric!r} would be lost, so keep that name."
+        return Problem(
+            409, "has_trials", f"`metric` cannot change after the first trial. {instead}", "metric"
+        )
     for before, after in zip(old.variants, new.variants, strict=False):
         if before.payload != after.payload:
             return _has_trials("payload", f"Add a new variant and disable {before.name!r} instead.")
@@ -136,22 +180,22 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     if old.planned_trials != new.planned_trials:
         return _has_trials("planned_trials", "A look that is planned after seeing results is not valid.")
     for position, (earlier, later) in enumerate(zip(old.all_metrics, new.all_metrics, strict=False)):
-        path = f"metrics[{position - 1}]." if position else ""
+        path = metric_path(position)
         remedy = "add a new metric" if position else "create a new experiment"
-        if _narrows_range(earlier, later):
-            instead = f"It can only be widened; for a narrower one, {remedy}."
-            return _has_trials(f"{path}reward_range", instead)
-        if later.window_seconds < earlier.window_seconds:
+        if later.delivery_seconds < earlier.delivery_seconds:
             instead = f"It can only be widened; for a shorter one, {remedy}."
-            return _has_trials(f"{path}window_seconds", instead)
-        for field in ("missing_reward", "aggregate", "direction"):
+            return _has_trials(f"{path}delivery_seconds", instead)
+        for field in ("aggregate", "missing_reward", "direction"):
             if getattr(earlier, field) != getattr(later, field):
                 return _has_trials(f"{path}{field}", f"{remedy.capitalize()} instead.")
     return None
 
 
 def is_compatible(old: Definition, new: Definition) -> bool:
-    """Returns whether trials under `old` mean the same under `new`. After a restore they may not."""
+    """Returns whether trials under `old` mean the same under `new`. After a restore they may not.
+
+    Ranges and windows may differ either way: such a change has a new generation, which corrects the counts.
+    """
     names = [metric.name for metric in old.metrics]
     keeps_metrics = [metric.name for metric in new.metrics[: len(names)]] == names
     return len(old.variants) <= len(new.variants) and keeps_metrics and objection(old, new) is None
@@ -159,11 +203,6 @@ def is_compatible(old: Definition, new: Definition) -> bool:
 
 def _widens_layer(old: Layer | None, new: Layer | None) -> bool:
     return bool(old and new and old.name == new.name and new.start <= old.start and old.end <= new.end)
-
-
-def _narrows_range(old: MetricSource, new: MetricSource) -> bool:
-    (old_low, old_high), (low, high) = old.reward_range, new.reward_range
-    return low > old_low or high < old_high
 
 
 def check_end(new: Definition, now_ms: int) -> None:
@@ -180,7 +219,9 @@ def _has_trials(field: str, instead: str) -> Problem:
     return Problem(409, "has_trials", detail, field)
 
 
-def _merge(field: str, current: list[dict[str, Any]], given: list[Any]) -> list[dict[str, Any]]:
+def _merge(
+    field: str, current: list[Fields], given: list[Any], apply: Callable[[Fields, Fields], Fields]
+) -> list[Fields]:
     """Applies patches to the variants or metrics of the same name. A patch with a new name is appended."""
     patches = [
         {"name": item} if isinstance(item, str) else msgspec.to_builtins(item, builtin_types=[Raw])
@@ -188,7 +229,6 @@ def _merge(field: str, current: list[dict[str, Any]], given: list[Any]) -> list[
     ]
     if len({patch["name"] for patch in patches}) < len(patches):
         raise invalid(field, f"names a {field.removesuffix('s')} more than once.")
-    merged = {item["name"]: item for item in current}
-    for patch in patches:
-        merged[patch["name"]] = merged.get(patch["name"], {}) | patch
-    return list(merged.values())
+    by_name = {patch["name"]: patch for patch in patches}
+    stored = [apply(item, by_name.pop(item["name"], {})) for item in current]
+    return [*stored, *by_name.values()]

@@ -1,7 +1,7 @@
 """An experiment's definition: its fields, defaults and rules."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -13,7 +13,7 @@ from whicharm.model.metric import Aggregate, Direction
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.policies import Goal, Policy, PolicyName
-from whicharm.problems import invalid
+from whicharm.problems import Problem, invalid
 
 DAY_SECONDS = 86_400
 DEFAULT_WINDOW_SECONDS = 7 * DAY_SECONDS
@@ -81,16 +81,31 @@ class Guardrail(Struct, frozen=True, forbid_unknown_fields=True):
 # Types and descriptions of the fields that several of the structs below have.
 _Range = Annotated[tuple[Amount, Amount], means("The lowest and the highest reward.")]
 _Clips = Annotated[bool, means("Accepts an out-of-range reward, capped for learning.")]
-_Aggregate = Annotated[Aggregate, means("Keeps a decision's first reward, or sums its rewards.")]
+_Aggregate = Annotated[
+    Aggregate,
+    means(
+        "`first` keeps a decision's first reward, and `sum` adds up its rewards. `mean` gives the mean for"
+        " each event, to which a trial with none adds nothing."
+    ),
+]
 _Direction = Annotated[Direction, means("Whether higher or lower rewards are better.")]
 _WINDOW = means("How long after a trial its reward counts; the experiment's unless given.")
+_FOLLOWS = means("Whether its window changes with the experiment's, as it does unless one was stated.")
 _DELIVERY = means("How long after the window a reward may arrive, if its `occurred_at` is inside the window.")
 _GUARDRAIL = means("Disables a variant that is shown to be worse than the control on this metric.")
 _METRICS = means("Further metrics. They are compared, but the policy does not learn from them.")
 _PUBLIC = means("Whether a public key may use it: false unless given.")
-_CONTROL = means("The first enabled one is the control.")
+_VARIANTS = means("What a decision can serve.")
+_CONTROL = means(
+    "The variant that the others are compared with, and that is served when nothing is drawn. Unless given,"
+    " the one named `control`, in any case, or else the first. While it is disabled, the first enabled one"
+    " stands in."
+)
 _POLICY = means("How the allocation follows from the evidence.")
-_MISSING = means("The worth of a trial with no reward: 0 unless given; required if 0 is out of range.")
+_MISSING = means(
+    "The worth of a trial with no reward: 0 unless given. Required if 0 is out of range, and with `lower`,"
+    " `first` and a range other than [0, 1]. Always 0 with `mean`."
+)
 
 
 class _MetricFields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -105,12 +120,14 @@ class _MetricFields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
 
 class MetricDefinition(_MetricFields, frozen=True, kw_only=True):
     window_seconds: Annotated[_Window, _WINDOW]
+    follows_window: Annotated[bool, _FOLLOWS]
     missing_reward: Annotated[Amount, _MISSING]
     guardrail: Annotated[Guardrail | None, _GUARDRAIL]
 
 
 class MetricDraft(_MetricFields, frozen=True, kw_only=True):
     window_seconds: Annotated[_Window | None, _WINDOW] = None
+    follows_window: Annotated[bool | None, _FOLLOWS] = None
     missing_reward: Annotated[Amount | None, _MISSING] = None
     guardrail: Annotated[Guardrail | bool | None, _GUARDRAIL] = None
 
@@ -170,7 +187,8 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 class Definition(_Fields, frozen=True, kw_only=True):
     """The full form, with defaults filled in."""
 
-    variants: Annotated[tuple[Variant, ...], _CONTROL]
+    variants: Annotated[tuple[Variant, ...], _VARIANTS]
+    control: Annotated[Label, _CONTROL]
     policy: Annotated[Policy, _POLICY]
     missing_reward: Annotated[Amount, _MISSING]
     metrics: Annotated[tuple[MetricDefinition, ...], _METRICS] = ()
@@ -184,6 +202,10 @@ class Definition(_Fields, frozen=True, kw_only=True):
         """Each metric's settings, by position: this definition for the main metric, then `metrics`."""
         return self, *self.metrics
 
+    def control_among(self, enabled: Sequence[str]) -> str:
+        """Returns the variant that acts as the control while those of these names are enabled."""
+        return self.control if self.control in enabled else enabled[0]
+
 
 # Both types have the fields that define a metric.
 MetricSource = Definition | MetricDefinition
@@ -192,7 +214,8 @@ MetricSource = Definition | MetricDefinition
 class Draft(_Fields, frozen=True, kw_only=True):
     """The form that callers write, with its short cuts."""
 
-    variants: Annotated[list[Label | Variant], Meta(min_length=2, max_length=MAX_VARIANTS), _CONTROL]
+    variants: Annotated[list[Label | Variant], Meta(min_length=2, max_length=MAX_VARIANTS), _VARIANTS]
+    control: Annotated[Label | None, _CONTROL] = None
     policy: Annotated[PolicyName | Policy, _POLICY] = "tuned_thompson"
     missing_reward: Annotated[Amount | None, _MISSING] = None
     public: Annotated[bool | None, _PUBLIC] = None  # type: ignore[assignment]
@@ -204,8 +227,10 @@ def define(body: Any) -> Definition:
     if isinstance(body, dict):  # an item of the list of experiments can be sent back as it is
         body = {field: value for field, value in body.items() if field != "recommendation"}
     draft = validation.convert(body, Draft)
+    variants = tuple(Variant(item) if isinstance(item, str) else item for item in draft.variants)
     filled = {
-        "variants": tuple(Variant(item) if isinstance(item, str) else item for item in draft.variants),
+        "variants": variants,
+        "control": draft.control or _default_control(variants),
         "policy": _policy(draft.policy),
         "ends_at": draft.ends_at and _in_utc(draft.ends_at),
         "public": bool(draft.public),
@@ -226,10 +251,41 @@ def define(body: Any) -> Definition:
     return definition
 
 
-def same_definition(submitted: Definition, stored: Definition) -> bool:
-    """Returns whether a submitted definition equals a stored one, ignoring state and winner."""
+def same_definition(submitted: Definition, stored: Definition, *, names_control: bool) -> bool:
+    """Returns whether a submitted definition equals a stored one, ignoring state and winner.
+
+    It need not name a control that is the first variant, nor agree on which equal windows follow.
+    """
     alike = with_payloads_of(submitted, stored)
-    return msgspec.structs.replace(alike, state=stored.state, winner=stored.winner) == stored
+    if not names_control and stored.control == stored.variants[0].name:
+        alike = msgspec.structs.replace(alike, control=stored.control)
+    following = {metric.name for metric in stored.metrics if metric.follows_window}
+    metrics = tuple(
+        msgspec.structs.replace(metric, follows_window=metric.name in following) for metric in alike.metrics
+    )
+    return msgspec.structs.replace(alike, metrics=metrics, state=stored.state, winner=stored.winner) == stored
+
+
+def check_missing_rewards(definition: Definition, body: dict[str, Any], before: Definition | None) -> None:
+    """Refuses a new metric of amounts, of which less is better, unless `body` states its `missing_reward`.
+
+    `before` is the definition that `body` patches. A metric is new if its direction or aggregate is.
+    """
+    further = {item["name"]: item for item in body.get("metrics", ()) if isinstance(item, dict)}
+    stated = [body, *(further.get(metric.name, {}) for metric in definition.metrics)]
+    known = {
+        at: (old.direction, old.aggregate) for at, old in enumerate(before.all_metrics if before else ())
+    }
+    for position, (metric, given) in enumerate(zip(definition.all_metrics, stated, strict=True)):
+        is_new = known.get(position) != (metric.direction, metric.aggregate)
+        is_stated = metric.missing_reward != 0 or given.get("missing_reward") is not None
+        if is_new and _is_lower_amount(metric) and not is_stated:
+            raise _unstated_missing_reward(metric, metric_path(position))
+
+
+def metric_path(position: int) -> str:
+    """Returns what precedes the name of a metric's field in an error: nothing for the main metric."""
+    return f"metrics[{position - 1}]." if position else ""
 
 
 def with_payloads_of(definition: Definition, other: Definition) -> Definition:
@@ -242,6 +298,10 @@ def with_payloads_of(definition: Definition, other: Definition) -> Definition:
         for variant in definition.variants
     )
     return msgspec.structs.replace(definition, variants=tuple(variants))
+
+
+def _default_control(variants: Sequence[Variant]) -> str:
+    return next((each.name for each in variants if each.name.casefold() == "control"), variants[0].name)
 
 
 def _policy(policy: PolicyName | Policy) -> Policy:
@@ -261,8 +321,12 @@ def _in_utc(moment: datetime) -> datetime:
 def _metric(experiment: Draft, place: int) -> MetricDefinition:
     item = experiment.metrics[place]
     draft = MetricDraft(name=item) if isinstance(item, str) else item
+    window = draft.window_seconds or experiment.window_seconds
+    follows = draft.window_seconds is None if draft.follows_window is None else draft.follows_window
     filled = {
-        "window_seconds": draft.window_seconds or experiment.window_seconds,
+        "window_seconds": window,
+        # A definition that is sent back with another window in it means that window.
+        "follows_window": follows and window == experiment.window_seconds,
         "missing_reward": _missing_reward(draft, f"metrics[{place}]."),
         "guardrail": Guardrail() if draft.guardrail is True else draft.guardrail or None,
     }
@@ -274,11 +338,29 @@ def _missing_reward(draft: Draft | MetricDraft, path: str = "") -> float:
     if high - low < 1e-9:
         raise invalid(f"{path}reward_range", "must be [low, high], with low below high by 1e-9 at least.")
     missing = draft.missing_reward or 0.0
-    if low <= missing <= high:
+    if draft.aggregate == "mean" and missing:
+        complaint = "does not apply to a `mean`: a trial with no event adds nothing to it. Leave it out."
+        raise invalid(f"{path}missing_reward", complaint)
+    if draft.aggregate == "mean" or low <= missing <= high:
         return missing
+    if draft.missing_reward is None and _is_lower_amount(draft):
+        raise _unstated_missing_reward(draft, path)
     if draft.missing_reward is None:
         raise invalid(f"{path}missing_reward", "is required, since `reward_range` leaves 0 out.")
     raise invalid(f"{path}missing_reward", f"must lie in `reward_range`, from {low:g} to {high:g}.")
+
+
+def _is_lower_amount(metric: MetricSource | Draft | MetricDraft) -> bool:
+    return metric.direction == "lower" and metric.aggregate == "first" and metric.reward_range != (0, 1)
+
+
+def _unstated_missing_reward(metric: MetricSource | Draft | MetricDraft, path: str) -> Problem:
+    score = "the best score" if metric.reward_range[0] >= 0 else "0"
+    return invalid(
+        f"{path}missing_reward",
+        f"is required when lower amounts are better, or a trial with no report would count as {score}. State"
+        ' what such a trial is worth, or set `"aggregate": "mean"` to leave it out.',
+    )
 
 
 def _repeated(names: Iterable[str]) -> str | None:
@@ -290,6 +372,8 @@ def _check_variants(definition: Definition) -> None:
     """Checks the variants, and the fields that depend on which of them are enabled."""
     if name := _repeated(variant.name for variant in definition.variants):
         raise invalid("variants", f"names {name!r} more than once. Give each variant its own name.")
+    if all(variant.name != definition.control for variant in definition.variants):
+        raise invalid("control", f"must be one of the `variants`; {definition.control!r} is not.")
     enabled = [variant.name for variant in definition.variants if variant.enabled]
     if not enabled:
         raise invalid("variants", "needs one enabled variant at least. To stop the experiment, pause it.")

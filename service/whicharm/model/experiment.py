@@ -83,7 +83,7 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def roster(self) -> Roster:
-        return Roster(self.definition.variants, self.variant_ids.values())
+        return Roster(self.definition.variants, self.variant_ids.values(), self.control)
 
     @cached_property
     def strata(self) -> list[Stratum]:
@@ -122,8 +122,9 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def control(self) -> int:
-        """The id of the variant that the others are compared with: the first that is enabled."""
-        return self.roster.ids[self.roster.control]
+        """The id of the variant that the others are compared with: `control`, or its stand-in."""
+        enabled = [variant.name for variant in self.definition.variants if variant.enabled]
+        return self.variant_ids[self.definition.control_among(enabled)]
 
     @cached_property
     def default(self) -> int:

@@ -15,14 +15,15 @@ from whicharm.policies import Floats
 class Roster:
     """The variants that have a slot. Its lists and arrays are in the order of the slots."""
 
-    def __init__(self, variants: Sequence[Variant], ids: Iterable[int]) -> None:
+    def __init__(self, variants: Sequence[Variant], ids: Iterable[int], control: int = 0) -> None:
+        """`control` is the id of the variant that acts as the control."""
         self.ids = list(ids)
         self._id_array = np.array(self.ids)  # indexes several times as fast as the list
         self.slot_of = {variant_id: slot for slot, variant_id in enumerate(self.ids)}
         self.variants = [variants[variant_id] for variant_id in self.ids]
         self.names = [variant.name for variant in self.variants]
         self.enabled = np.array([variant.enabled for variant in self.variants])
-        self.control = int(self.enabled.argmax())  # the first that is enabled
+        self.control = self.slot_of[control]
         self.id_count = len(variants)
 
     def __len__(self) -> int:

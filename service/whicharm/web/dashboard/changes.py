@@ -43,18 +43,24 @@ def _done_to(variant: Variant, before: Variant | None) -> str:
     return "Edited"
 
 
+def _metric_setting(metric: dict[str, Any]) -> str:
+    parts = [f"Set the {'guardrail' if metric['guardrail'] else 'metric'} {metric['name']}"]
+    if metric["aggregate"] == "mean":
+        parts.append("a mean for each event")
+    if delivery := metric.get("delivery_seconds"):
+        parts.append(f"with {in_words(delivery)} for delivery")
+    return ", ".join(parts if metric["guardrail"] else [*parts, "with no guardrail"])
+
+
 def _setting(field: str, value: Any) -> str:
     if field == "metrics":
-        return "; ".join(
-            f"Set the guardrail {each['name']}"
-            if each["guardrail"]
-            else f"Set the metric {each['name']}, with no guardrail"
-            for each in value
-        )
+        return "; ".join(map(_metric_setting, value))
     name = field.removesuffix("_seconds").replace("_", " ").capitalize()
     if field == "policy":
         parameters = (f"{key} {own}" for key, own in value.items() if key != "name")
         return ", ".join([f"Policy set to “{OPTIONS.get(value['name'], value['name'])}”", *parameters])
+    if field == "control":
+        return f"Control set to “{value}”"
     if value is None:
         return f"{name} cleared"
     if isinstance(value, bool):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from whicharm.model import payloads
 from whicharm.model.definition import MAX_METRICS, Definition, Draft, MetricDraft, Variant
@@ -55,17 +56,21 @@ class DefinitionForm:
     def _rows(self, name: str) -> list[FormRow]:
         stored, rows = getattr(self._current, name, ()), []
         for number, item in enumerate(() if self.only_adds or len(stored) > MAX_ROWS else stored):
-            rows.append(
-                FormRow(number, fields_of(_LISTS[name], item, self._sent, f"{name}.{number}."), False)
-            )
+            rows.append(self._row(name, number, item))
             rows[-1].field("name").is_fixed = True
         least = 1 if self.only_adds else 0 if self._current or name == "metrics" else 2
         sent = sum(f"{name}.{len(stored) + more}.name" in self._sent for more in range(MAX_ROWS))
         most = MAX_METRICS if name == "metrics" else MAX_ROWS
         count = min(max(least, sent) + (self._sent.get("more") == name), most)
         for number in range(len(stored), len(stored) + count):
-            rows.append(FormRow(number, fields_of(_LISTS[name], None, self._sent, f"{name}.{number}."), True))
+            rows.append(self._row(name, number, None))
         return rows
+
+    def _row(self, name: str, number: int, item: Any) -> FormRow:
+        if getattr(item, "follows_window", False):
+            item = replace(item, window_seconds=None)  # an empty window says so, in place of that field
+        fields = fields_of(_LISTS[name], item, self._sent, f"{name}.{number}.", without=["follows_window"])
+        return FormRow(number, fields, is_new=item is None)
 
     @property
     def errors(self) -> list[tuple[str, str]]:

@@ -22,14 +22,19 @@ LABELS = {
         "Rewards", "0 to 1 for clicks and conversions. For revenue, 0 to the largest order.", True
     ),
     "window_seconds": Caption(
-        "Wait for a reward", "Such as 10 minutes or 7 days. It can be widened later.", True
+        "Wait for a reward", "Such as 10 minutes or 7 days. It can be changed later.", True
     ),
     "goal": Caption("Goal", "Deciding sooner keeps more traffic on each variant until it is beaten.", True),
     "policy": Caption("How traffic is shared", "", True),
     "features": Caption(
         "Features", "Optional, one on each line, such as device. It learns which variant suits whom.", True
     ),
-    "variants": Caption("Variants", "The first enabled one is the control."),
+    "variants": Caption("Variants", "Name the present version `control`, or list it first."),
+    "control": Caption(
+        "Control",
+        "The variant that the others are compared with, and that is served when nothing is drawn."
+        " Unless you give one, it is the one named `control`, or else the first.",
+    ),
     "metrics": Caption(
         "Further metrics and guardrails", "They are compared, but it does not learn from them."
     ),
@@ -51,9 +56,18 @@ LABELS = {
     "public": Caption(
         "Browsers may call it", "Anyone can copy a public key from your pages, and make up results."
     ),
-    "aggregate": Caption("Several rewards for one visitor"),
+    "aggregate": Caption(
+        "Several rewards for one visitor",
+        "For load time or order value, take the mean: a visitor with no event then adds nothing.",
+    ),
+    "delivery_seconds": Caption(
+        "Wait for its delivery",
+        "How long after that wait a reward may still be sent, as by a nightly job, if it happened in time.",
+    ),
     "clip_rewards": Caption("Cap rewards outside the range", "Otherwise they are refused."),
-    "missing_reward": Caption("Worth of no reward", "0 if left empty."),
+    "missing_reward": Caption(
+        "Worth of no reward", "0 if left empty. Needed if lower amounts are better, unless you take the mean."
+    ),
     "half_life_seconds": Caption(
         "Half-life", "Optional, such as 3 days: fades old results, if the best variant changes."
     ),
@@ -85,6 +99,7 @@ OPTIONS = {
     "duel": "Two variants, and picks the better",
     "first": "Keep the first",
     "sum": "Add them up",
+    "mean": "Take the mean for each event",
     "tuned_thompson": "Towards what works",
     "uniform": "A fixed split",
     "thompson": "Textbook Thompson sampling",

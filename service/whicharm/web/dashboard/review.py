@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from whicharm.inference.stopping import StoppingRule, trials_to_decide
 from whicharm.model import payloads
 from whicharm.model.clock import in_words, to_ms
-from whicharm.model.definition import DAY_SECONDS, Definition
+from whicharm.model.definition import DAY_SECONDS, Definition, MetricSource
 from whicharm.model.metric import Metric
 from whicharm.web.dashboard.labels import Caption
 
@@ -30,17 +30,30 @@ class Guesses(Struct):
 
 
 def review(definition: Definition, guesses: Guesses, now_ms: int) -> list[str]:
-    """Returns the review's sentences: the estimated duration, then notes on guardrails and payloads."""
+    """Returns the review's sentences: the estimated duration, then notes on what its settings mean."""
     notes = [
         f"A variant is disabled if its `{metric.name}` is shown to be"
         f" {'lower' if metric.direction == 'higher' else 'higher'} than the control's."
         for metric in definition.metrics
         if metric.guardrail
     ]
+    if definition.kind != "duel":
+        notes.append(f"“{_control(definition)}” is the control, which the others are compared with.")
+    names = [definition.metric, *(metric.name for metric in definition.metrics)]
+    for name, fields in zip(names, definition.all_metrics, strict=True):
+        if fields.aggregate == "mean":
+            notes.append(f"`{name}` is a mean for each event, so a visitor with none adds nothing to it.")
+        if fields.delivery_seconds:
+            delay = in_words(fields.delivery_seconds)
+            notes.append(f"`{name}` may be sent up to {delay} after its window, with its `occurred_at`.")
     bare = [variant.name for variant in definition.variants if variant.payload == payloads.NULL]
     if 0 < len(bare) < len(definition.variants):
         notes.append(f"“{bare[0]}” has no payload, unlike others. It cannot get one after the first trial.")
     return [_duration(definition, guesses, now_ms), *notes]
+
+
+def _control(definition: Definition) -> str:
+    return definition.control_among([variant.name for variant in definition.variants if variant.enabled])
 
 
 def _duration(definition: Definition, guesses: Guesses, now_ms: int) -> str:
@@ -54,17 +67,17 @@ def _duration(definition: Definition, guesses: Guesses, now_ms: int) -> str:
         return "It cannot end as it is: it needs visitors, and two enabled variants."
     rule = StoppingRule(Metric(), enabled, definition.policy, definition.goal, definition.tolerated_loss)
     spread = 1 if definition.reward_range == (0, 1) else _SPREAD_OF_AMOUNTS
-    weights = np.array([variant.weight for variant in definition.variants])[enabled]
+    weights = {variant.name: variant.weight for variant in definition.variants if variant.enabled}
+    mean_weight, control_weight = sum(weights.values()) / len(weights), weights.pop(_control(definition))
     # The variance of the control against the least weighted other, over that of an even split.
-    unevenness = weights.mean() * (1 / weights[0] + 1 / weights[1:].min()) / 2
+    unevenness = mean_weight * (1 / control_weight + 1 / min(weights.values())) / 2
     trials = definition.planned_trials or unevenness * trials_to_decide(
         rule, guesses.rate, guesses.lift, spread
     )
     if not math.isfinite(trials):
         return "It may never end: an improvement that small cannot be found."
-    window = max(
-        [definition.window_seconds, *(each.window_seconds for each in definition.metrics if each.guardrail)]
-    )
+    awaited: list[MetricSource] = [definition, *(each for each in definition.metrics if each.guardrail)]
+    window = max(each.window_seconds + each.delivery_seconds for each in awaited)
     total = trials / daily * DAY_SECONDS + window
     amount = definition.planned_trials or int(float(f"{trials:.2g}"))
     made_of = f"{amount:,} trials, and then {in_words(window)} for their rewards"

@@ -1,0 +1,46 @@
+"""Allows a narrower range or window only if every counted reward still fits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from whicharm.history import rewards
+from whicharm.history.database import Connection
+from whicharm.history.shards import lock_shard
+from whicharm.live.shards import Shard
+from whicharm.model.definition import Definition, metric_path
+from whicharm.model.experiment import Experiment
+from whicharm.model.metric import Metric
+from whicharm.problems import Problem
+from whicharm.writer.ingest import Intake
+
+
+def check_narrowing(connection: Connection, shard: Shard, old: Experiment, new: Definition) -> None:
+    """Raises a 409 if a reward that has been counted, even if only in Redis, would not fit `new`.
+
+    Serving goes on meanwhile. A reward that arrives before Redis has the change is judged by the new rules.
+    """
+    if not (narrowed := list(_narrowed(old, new))):
+        return
+    cursor = lock_shard(connection, shard.number).cursor
+    with connection.begin_nested() as look:
+        Intake(connection, shard, cursor).catch_up_to(old)
+        for field, before, after in narrowed:
+            if cause := rewards.misfit(connection, old, before, after):
+                path = metric_path(before.position) + field
+                raise Problem(409, "has_trials", f"`{path}` cannot be narrowed so far: {cause}.", path)
+        look.rollback()  # the writer stores those events for good, since it also moves the cursor
+
+
+def _narrowed(old: Experiment, new: Definition) -> Iterator[tuple[str, Metric, Metric]]:
+    """Yields the name of each narrowed field, with its metric before and after.
+
+    A window comes first, and with the old range, so that a refusal names the field that caused it.
+    """
+    for metric, fields in zip(old.metrics, new.all_metrics, strict=False):
+        window_ms, delivery_ms = 1000 * fields.window_seconds, 1000 * fields.delivery_seconds
+        in_new_window = replace(metric, window_ms=window_ms, delivery_ms=delivery_ms)
+        if window_ms < metric.window_ms:
+            yield "window_seconds", metric, in_new_window
+        low, high = fields.reward_range
+        if low > metric.low or high < metric.high:
+            yield "reward_range", metric, replace(in_new_window, low=low, high=high)
