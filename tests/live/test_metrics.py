@@ -244,7 +244,9 @@ def test_a_definition_that_makes_no_sense_is_refused(service, fields, field):
 )
 def test_a_metric_keeps_its_meaning_once_there_are_trials(service, change):
     service.create(metrics=["first", ERROR | {"window_seconds": 5.0}])
-    service.choose()
+    decision = service.choose()
+    service.clock.advance(4.5)
+    service.reward(decision, metric="error")
     patch = {"metrics": [{"name": "error"} | change]}
     assert refusal(service, "PATCH", "/admin/experiments/test", patch) == (
         409,
