@@ -5,7 +5,7 @@ from alembic import op
 from msgspec import Raw, json
 
 revision = "0011"
-down_revision = "0008"
+down_revision = "0010"
 
 
 def upgrade() -> None:
