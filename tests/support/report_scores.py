@@ -26,8 +26,8 @@ def play_and_score(world, analyse=True):
         truth += means * world.in_time * (end - start) / scenario.decisions
     wait = world.window if np.any(scenario.delay) else 0
     learner = world.service.learner(scenario.decisions + wait, for_report=True)
-    overall = learner.estimate(np.ones(world.variants, bool)).posterior
-    low, high = overall.interval
+    estimate = learner.estimate(np.ones(world.variants, bool))
+    low, high = estimate.interval
     is_best = np.isclose(truth, truth.max(-1, keepdims=True), rtol=1e-9, atol=0)
     beliefs = np.moveaxis(np.array(learner.beliefs()), 2, 0)
     regrets = [
@@ -35,7 +35,9 @@ def play_and_score(world, analyse=True):
         for run, trials in zip(beliefs, world.service.cohorts.sums.trials.sum(0), strict=True)
     ]
     return simulation.results(), ReportScores(
-        (probability_best(*overall) * is_best).sum(-1),
+        (probability_best(*estimate.posterior) * is_best).sum(-1),
         (low <= truth) & (truth <= high),
-        *np.array([(each.estimate, each.at_most) for each in regrets]).T / world.in_time.mean(),
+        *np.array([(each.estimate, each.at_most) for each in regrets]).T
+        * learner.scale.span
+        / world.in_time.mean(),
     )

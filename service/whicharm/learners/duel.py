@@ -18,7 +18,11 @@ from whicharm.model.metric import TIE
 from whicharm.policies import Bools, Floats, Proposal
 from whicharm.stats.beta import Beta
 from whicharm.stats.frame import Frame
+from whicharm.stats.scale import Scale
 from whicharm.stats.sums import Counts, Sums
+
+# An answer's excess is measured from a tie, and either side can always win.
+_SCALE = Scale(-TIE, TIE)
 
 
 class Preferences(NamedTuple):
@@ -93,7 +97,7 @@ class DuelLearner(Learner):
         preferences = self.preferences
         has_rate = (preferences.wins + preferences.wins.T).sum(-1) > 0
         posterior = preferences.against_the_field(enabled)
-        return _PairwiseEstimate(posterior, has_rate, enabled, bool(has_rate.any()), preferences)
+        return _PairwiseEstimate(posterior, _SCALE, has_rate, enabled, np.full(1, np.nan), preferences)
 
     @classmethod
     def feed(cls, config: LearnerConfig, frame: Frame) -> Frame:
@@ -112,6 +116,11 @@ class DuelLearner(Learner):
 
     def outcomes(self, strata: slice, unrewarded: Floats) -> Beta:
         return Beta(self.preferences.wins.sum(-1), self.preferences.wins.sum(0))
+
+    def observed_rates(self, strata: slice) -> Floats:
+        wins, losses = self.preferences.wins.sum(-1), self.preferences.wins.sum(0)
+        rates = TIE * (wins - losses) / np.maximum(wins + losses, 1)
+        return np.where(self.knowledge.counts.trials.any(0), rates, np.nan)
 
     def _propose(self, request: AllocationRequest) -> Proposal:
         """Double Thompson sampling: each of the two variants is drawn by its chance of being best.

@@ -20,9 +20,12 @@ from whicharm.policies import Bools, Floats, Proposal, probability_best
 from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.frame import Frame
-from whicharm.stats.sums import Counts
+from whicharm.stats.scale import Scale
+from whicharm.stats.sums import Counts, Extremes
 
 ALL_STRATA = slice(None)
+# Rewards whose variance is under this share of their mean square differ only by the rounding of their sums.
+_ROUNDING = 1e-12
 
 
 class Knowledge(NamedTuple):
@@ -35,6 +38,8 @@ class Knowledge(NamedTuple):
     model: Model | None = None  # the context model, which is too slow to fit with the snapshot
     # Returns each variant's rate on the judged trials, and its variance. Used when there is no model.
     judged_rates: Callable[[], tuple[Floats, Floats]] | None = None
+
+    extremes: Extremes = Extremes(0.0, 0.0)  # as of `counts`
 
 
 class AllocationRequest(NamedTuple):
@@ -55,12 +60,39 @@ class Allocation(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    """A learner's posterior of each variant's rate, in rescaled rewards."""
+    """What a learner believes of each variant's rate."""
 
-    posterior: Beta
+    posterior: Beta  # on `scale`
+    scale: Scale  # lined up with the posterior's arrays
     has_rate: Bools  # false where the posterior is only a prior
     enabled: Bools
-    has_rewards: bool
+    # (..., 1): the excess that every trial has had, or NaN once two differ. Until then nothing tells how much
+    # rewards vary, and so the posterior means little.
+    constant: Floats
+
+    @property
+    def has_leader(self) -> bool:
+        """Whether there is anything to rank the variants by."""
+        return bool(np.isnan(self.constant).all() and self.has_rate.any())
+
+    @property
+    def rates(self) -> Floats:
+        """Each variant's rate, as excess. It is only a prior's where `has_rate` is false."""
+        return np.where(np.isnan(self.constant), self.scale.excess(self.posterior.rates), self.constant)
+
+    @property
+    def variances(self) -> Floats:
+        """The posterior variance of each of `rates`."""
+        shares = self.posterior.rates
+        return np.asarray(self.scale.span**2 * shares * (1 - shares) / (self.posterior.trials + 1))
+
+    @property
+    def interval(self) -> tuple[Floats, Floats]:
+        """The ends of each rate's 95% interval, as excess. They are NaN while all rewards are equal."""
+        low, high = np.where(
+            np.isnan(self.constant), self.scale.excess(np.array(self.posterior.interval)), np.nan
+        )
+        return low, high
 
     @property
     def probability_best(self) -> Floats:
@@ -72,8 +104,8 @@ class Estimate:
         return float(probability_best(*(counts[[one, other]] for counts in self.posterior))[0])
 
     def highest_rate(self, among: Bools) -> int:
-        """Returns the slot in `among` with the highest posterior mean. Slots without `has_rate` rank last."""
-        return int(np.where(among, np.where(self.has_rate, self.posterior.rates, -1), -2).argmax())
+        """Returns the slot in `among` with the highest rate. Slots without `has_rate` rank last."""
+        return int(np.where(among, np.where(self.has_rate, self.scale.rescale(self.rates), -1), -2).argmax())
 
     def leader(self, among: Bools) -> int:
         return self.highest_rate(among)
@@ -92,9 +124,19 @@ class Learner(ABC):
         self.knowledge = knowledge
 
     @classmethod
-    def fit(cls, config: LearnerConfig, cohorts: Cohorts, now_ms: int, for_report: bool = False) -> Snapshot:
+    def fit(
+        cls,
+        config: LearnerConfig,
+        cohorts: Cohorts,
+        counts: Counts,
+        extremes: Extremes,
+        now_ms: int,
+        for_report: bool = False,
+    ) -> Snapshot:
         """Returns the workers' snapshot: empty by default, but with delay-weighted sums if `for_report`."""
-        return Snapshot.of(cohorts, config, now_ms, with_filter=False) if for_report else Snapshot()
+        if not for_report:
+            return Snapshot()
+        return Snapshot.of(config, cohorts, counts, config.scale(extremes), now_ms, with_filter=False)
 
     def allocate(self, request: AllocationRequest) -> Allocation:
         """Returns the probabilities to draw from: the learner's proposal, on top of the floors."""
@@ -119,18 +161,26 @@ class Learner(ABC):
         return [segment]
 
     def outcomes(self, strata: slice, unrewarded: Floats) -> Beta:
-        """Returns each variant's successes and failures, summed over these strata.
+        """Returns each variant's successes and failures on the declared range, summed over these strata.
 
-        Besides the rewarded trials, it counts `unrewarded` (K,) trials, each worth `config.missing`.
+        Besides the rewarded trials, it counts `unrewarded` (K,) trials. Under a mean it counts only events.
         """
         counts = Counts(*(array[strata].sum(0) for array in self.knowledge.counts))
-        rewarded = counts.rewarded
-        successes = counts.total + self.config.missing * (rewarded + unrewarded)
-        return Beta(successes, np.maximum(rewarded + unrewarded - successes, 0))
+        counted = counts.events if self.config.is_mean else counts.rewarded + unrewarded
+        return self.config.declared.outcomes(counted, counts.total).clipped()
+
+    def observed_rates(self, strata: slice) -> Floats:
+        """Returns each variant's mean excess so far in these strata, or NaN if it has nothing to average."""
+        trials, total, _ = (each[strata].sum(0) for each in self.config.sums(self.knowledge.counts))
+        return np.asarray(total / np.where(trials > 0, trials, np.nan))
 
     def indices(self, strata: slice, enabled: Bools) -> Floats | None:
-        """Returns the enabled variants' upper confidence bounds in each stratum, if the policy has any."""
+        """Returns the enabled variants' upper confidence bounds in each stratum, as excess, if there are any."""
         return None
+
+    @cached_property
+    def scale(self) -> Scale:
+        return self.config.scale(self.knowledge.extremes)
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -139,6 +189,15 @@ class Learner(ABC):
     @abstractmethod
     def _propose(self, request: AllocationRequest) -> Proposal:
         """Returns each arm's weight and the learner's own floor. Both are 0 for an arm not on offer."""
+
+    def _constant(self) -> Floats:
+        """Returns `Estimate.constant`."""
+        if self.config.is_mean:
+            lowest, highest = self.knowledge.extremes
+            return np.where(lowest < highest, np.nan, np.where(lowest == highest, lowest, 0.0))[..., None]
+        trials, total, squares = (each.sum((-2, -1)) for each in self.knowledge.readings[-1].sums)
+        mean = total / np.maximum(trials, 1)
+        return np.where(squares - mean * total > _ROUNDING * np.abs(squares), np.nan, mean)[..., None]
 
     def _required_floors(self, offered: Bools) -> Floats:
         return required_floors(self.config, offered, self.knowledge.beaten)

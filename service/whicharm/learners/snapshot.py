@@ -14,14 +14,15 @@ from whicharm.learners.config import LearnerConfig
 from whicharm.learners.rates.advantages import advantage_sums
 from whicharm.learners.rates.base_rate import Filter
 from whicharm.policies import Floats
-from whicharm.stats.beta import PRIOR_OUTCOMES, Beta, outcomes, trial_worth
+from whicharm.stats.beta import PRIOR_OUTCOMES, Beta
 from whicharm.stats.cohorts import Cohorts, WeighedCohorts, period_length
 from whicharm.stats.delay import decay, passed
-from whicharm.stats.sums import Packed, Sums
+from whicharm.stats.scale import Scale
+from whicharm.stats.sums import Counts, Packed, Sums
 
 
 class Reading(NamedTuple):
-    """The running sums, unweighted, at one moment. Each is (..., segments, K)."""
+    """The running sums at one moment, as `LearnerConfig.sums` gives them. Each is (..., segments, K)."""
 
     at_ms: float
     sums: Sums
@@ -40,22 +41,25 @@ class DelayAdjustedSums(Struct, frozen=True):
 class PackedFilter(Struct, frozen=True):
     """The state of the base rate's filter after the last period in the history, packed for Redis."""
 
-    counts: Packed
+    scale: Packed  # that `counts` are on; a worker may have seen a new extreme since
+    counts: Packed  # in trials, since what a trial is worth changes with the scale
     variance: Packed
     log_likelihood: Packed
     strength: Packed  # of the effects' prior, by segment
     lately: Packed  # the trials by offer, with each period counting twice as much as the one before
 
     @classmethod
-    def of(cls, weighed: WeighedCohorts, sums: Sums, missing: float) -> Self:
-        worth, shape = trial_worth(sums, missing), weighed.periods.trials.shape[1:]
-        strength = outcomes(sums, missing).clipped().times(worth).learned_prior().rarer[..., None, :, :]
-        periods = outcomes(weighed.periods, missing).times(worth[..., None, :, :])
+    def of(cls, weighed: WeighedCohorts, sums: Sums, scale: Scale, worth: Floats) -> Self:
+        counts = scale.with_axes(2).outcomes(sums.trials, sums.total).clipped()
+        strength = counts.times(worth).learned_prior().rarer[..., None, :, :]
+        worth, shape = worth[..., None, :, :], weighed.periods.trials.shape[1:]
+        periods = scale.with_axes(3).outcomes(weighed.periods.trials, weighed.periods.total).times(worth)
         state, lately = Filter.empty(shape), np.zeros(shape)
         for successes, failures, share in zip(*periods, weighed.sizes / weighed.sizes.cumsum(), strict=True):
             state = state.after(Beta(successes, failures), share, strength)
             lately = lately / 2 + np.abs(successes + failures)
-        return cls(*(Packed.of(np.array(each)) for each in (*state, strength, lately)))
+        state = state._replace(counts=state.counts.times(1 / worth))
+        return cls(*(Packed.of(np.array(each)) for each in (scale, *state, strength, lately)))
 
 
 class Snapshot(Struct, frozen=True):
@@ -67,15 +71,25 @@ class Snapshot(Struct, frozen=True):
     advantages: Packed | None = None
 
     @classmethod
-    def of(cls, cohorts: Cohorts, config: LearnerConfig, now_ms: int, with_filter: bool) -> Self:
+    def of(
+        cls,
+        config: LearnerConfig,
+        cohorts: Cohorts,
+        counts: Counts,
+        scale: Scale,
+        now_ms: int,
+        with_filter: bool,
+    ) -> Self:
         """Weighs the cohorts by reward delay and age, and optionally runs the base rate's filter on them."""
         if not len(cohorts.starts_ms):
             return cls()
-        weighed = cohorts.weigh(now_ms, config.window_ms, config.half_life_ms)
+        weighed = config.weigh(cohorts, now_ms)
         sums = Sums(*(each.sum((0, -3)) for each in weighed.periods))
-        arrays = cohorts.totals(), sums, weighed.undue, weighed.arrivals
+        arrays = config.sums(cohorts), sums, weighed.undue, weighed.arrivals
         weights = DelayAdjustedSums(now_ms, *(Packed.of(np.array(each)) for each in arrays))
-        fitted = PackedFilter.of(weighed, sums, config.missing) if with_filter else None
+        fitted = (
+            PackedFilter.of(weighed, sums, scale, config.worth(sums, counts, scale)) if with_filter else None
+        )
         if not config.policy.kind.reads_advantages:
             return cls(weights=weights, filter=fitted)
         advantages = advantage_sums(weighed.periods, weighed.inverse).sum(-3)
@@ -106,15 +120,18 @@ class Timeline:
         # Weighted by delay and age.
         self.sums = Sums(*(self._older_left * self._older + self._since[-1]))
 
-    def filtered(self, worth: Floats) -> Filter:
-        """Returns the snapshot's filter with the later periods joined, their trials counted `worth` times.
+    def filtered(self, scale: Scale, worth: Floats) -> Filter:
+        """Returns the snapshot's filter with the later periods joined: on `scale`, each trial `worth` times.
 
         If the snapshot has no filter, its sums are joined to an empty one, as the first of those periods.
         """
         periods, older = np.diff(self._since, axis=0, prepend=0), self._older_left * self._older
         *runs, segments, variants = self._shape
         if packed := self.snapshot.filter:
-            counts = Beta(*self._older_left * packed.counts.unpack(segments, variants))
+            counts = Beta(*packed.counts.unpack(segments, variants))
+            if ((fitted := packed.scale.unpack()) != np.array(scale)).any():
+                counts = scale.with_axes(3).counts_from(Scale(*fitted).with_axes(3), counts).clipped()
+            counts = counts.times(self._older_left * worth[..., None, :, :])
             state = Filter(counts, packed.variance.unpack(), packed.log_likelihood.unpack())
             # What was added since the snapshot unpacks as 0.
             strength = packed.strength.unpack(segments, 1)
@@ -123,12 +140,13 @@ class Timeline:
         else:
             state, periods = Filter.empty((*runs, 1, segments, variants)), np.concatenate([[older], periods])
             strength, lately, total = np.full(1, PRIOR_OUTCOMES, float), np.ones((1, 1, 1)), 0.0
+        scale = scale.with_axes(2)
         for period in filter(np.any, periods):
             size = abs(_count(period))
             total += size
-            added = outcomes(Sums(*period), self.config.missing).times(worth)
+            added = scale.outcomes(period[0], period[1]).times(worth)
             state = state.after(_by_offer(added, state, lately), size / max(total, size, 1e-9), strength)
-        return state
+        return _largest_offer_first(state)
 
     def advantages(self) -> Floats:
         """Returns what each variant would have earned over the pooled rate, and its squared residuals.
@@ -158,7 +176,7 @@ class Timeline:
         """
         newer: Floats = (reading.sums - self._covered) * self._newer_left
         if weights := self.snapshot.weights:
-            lived = passed(np.minimum(self._ages_ms(weights, reading), self.config.window_ms))
+            lived = passed(np.minimum(self._ages_ms(weights, reading), self.config.wait_ms))
             due = np.minimum(weights.arrivals.unpack() @ lived.T, 1)[..., None, None, :]
             newer[0] = due[..., 1] * newer[0] + due[..., 0] * self._older_left * self._undue
         return newer
@@ -184,6 +202,16 @@ def _by_offer(added: Beta, state: Filter, lately: Floats) -> Beta:
     return Beta(
         *(each * share / share.sum(-3, keepdims=True) for each, share in zip(added, shares, strict=True))
     )
+
+
+def _largest_offer_first(state: Filter) -> Filter:
+    """Sorts the offers, which are later joined one by one, so that how they were numbered does not matter."""
+    if state.counts.successes.shape[-3] == 1:
+        return state
+    successes, failures = (each[0].sum((-2, -1), keepdims=True) for each in state.counts)
+    # Rounded, so that equal sizes tie whatever order they were summed in.
+    order = np.lexsort((successes, -(successes + failures).astype(np.float32)), axis=-3)[None]
+    return state._replace(counts=Beta(*(np.take_along_axis(each, order, -3) for each in state.counts)))
 
 
 def _count(sums: Sequence[Floats] | Floats) -> float:

@@ -74,11 +74,12 @@ class Epoch:
         snapshot = _decode_snapshot(fields[b"advice"]) if b"advice" in fields else Snapshot()
         model = _decode_model(fields[b"model"]).model_for(experiment) if fields.get(b"model") else None
         earlier = last._readings if last and last.experiment.stamp == experiment.stamp else []
-        readings = [*earlier, Reading(now_ms, counts.sums)]
+        config = LearnerConfig.of(experiment, experiment.metric)
+        readings = [*earlier, Reading(now_ms, config.sums(counts))]
         beaten = np.zeros(len(experiment.roster), bool)
         beaten[snapshot.beaten] = True
-        config = LearnerConfig.of(experiment, experiment.metric)
-        knowledge = Knowledge(counts, snapshot, readings, beaten, model)
+        extremes = keys.decode_extremes(experiment, fields)
+        knowledge = Knowledge(counts, snapshot, readings, beaten, model, extremes=extremes)
         self._learner = LEARNERS[experiment.definition.learner](config, knowledge)
         self._readings: list[Reading] = self._learner.timeline.readings
 

@@ -11,9 +11,9 @@ from whicharm.policies import Bools, Floats
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.delay import bucket_of
 from whicharm.stats.offers import Offers
-from whicharm.stats.sums import Sums
+from whicharm.stats.sums import Counts, Extremes, Sums
 
-# The simulated time between two decisions.
+# The simulated time between two decisions, unless a run has its own.
 DECISION_MS = 100
 # A snapshot is due when the run's age has grown by this share. The writer takes them more often, but they
 # are most of what a simulation costs.
@@ -23,16 +23,26 @@ _SNAPSHOT_GROWTH = 0.25
 class Rehearsal:
     """Keeps in memory the sums that the service would keep for simulated runs, and builds their learner.
 
-    Arrays are (runs, segments, variants), and times are counted in decisions.
+    Arrays are (runs, segments, variants), times are counted in decisions, and rewards are given as excess.
     """
 
-    def __init__(self, shape: tuple[int, ...], config: LearnerConfig, decision_ms: float = DECISION_MS) -> None:
-        self._decision_ms = decision_ms
-        self._config, self._offers = config, Offers(shape[-2:])
+    def __init__(
+        self, shape: tuple[int, ...], config: LearnerConfig, decision_ms: float = DECISION_MS
+    ) -> None:
+        self._config, self._offers, self._decision_ms = config, Offers(shape[-2:]), decision_ms
         self.cohorts = Cohorts(shape)
-        self.sums = Sums(*np.zeros((len(Sums._fields), *shape)))  # as Redis would have them
+        # As Redis would have them, but for `rewarded`, which no allocation depends on.
+        self._counts = Counts(*np.zeros((len(Counts._fields), *shape)))
+        self.sums = self._counts.sums
+        start = np.inf if config.is_mean else 0.0
+        self._lowest, self._highest = np.full(shape[0], start), np.full(shape[0], 0 - start)
         self._snapshot, self._snapshot_due_ms = Snapshot(), 0.0
         self._readings: list[Reading] = []
+
+    def add_extremes(self, runs: NDArray[np.intp], rewards: Floats) -> None:
+        """Widens the runs' extremes by single rewards, one per element: trials', or under a mean events'."""
+        np.minimum.at(self._lowest, runs, rewards)
+        np.maximum.at(self._highest, runs, rewards)
 
     def add_trials(
         self, at: float, offered: Bools, added: Sums, rewards: Floats, inverses: Floats | None = None
@@ -40,6 +50,8 @@ class Rehearsal:
         """Adds the sums of trials decided at time `at`, and returns the index of the offer `offered`.
 
         `rewards` counts each run's undelayed rewards. `inverses` are 1 / each variant's probability.
+        Sums do not show the extremes, so give any amounts to `add_extremes` too. Under a mean, add the trials
+        with no reward, and their events by `add_rewards`.
         """
         offer = self._offers.number(offered)
         self.cohorts.make_room(offer + 1)
@@ -60,28 +72,44 @@ class Rehearsal:
         places: NDArray[np.intp],
         rewards: Floats,
         inverses: Floats,
+        events: Floats | None = None,
     ) -> None:
-        """Adds delayed rewards, one per element. `places` are flat indices in (runs, segments, variants)."""
+        """Adds rewards, one trial's per element. `places` are flat indices in (runs, segments, variants).
+
+        Under a mean each is one event, or the sum of so many `events`, to be given to `add_extremes`.
+        """
         runs, *cells = np.unravel_index(places, self.sums.trials.shape)
         in_cohorts = self.cohorts.index_of(decided * self._decision_ms), runs, offers, *cells
         for sums, where in ((self.cohorts.sums, in_cohorts), (self.sums, (runs, *cells))):
             np.add.at(sums.total, where, rewards)
             np.add.at(sums.squares, where, rewards**2)
-        if self._config.policy.kind.reads_advantages:
+        if events is None:
+            self.add_extremes(runs, rewards)
+            events = np.ones(len(rewards))
+        if self._config.is_mean:
+            np.add.at(self.cohorts.events(), in_cohorts, events)
+            np.add.at(self._counts.events, (runs, *cells), events)
+            np.add.at(self._counts.products, (runs, *cells), events * rewards)
+            np.add.at(self._counts.event_squares, (runs, *cells), events**2)
+        elif self._config.policy.kind.reads_advantages:
             np.add.at(self.cohorts.inverse_sums()[1], in_cohorts, rewards * inverses)
         np.add.at(self.cohorts.counted_delays, (runs, bucket_of(delays * self._decision_ms)), 1)
 
     def learner(self, now: float, beaten: Bools | bool = False, for_report: bool = False) -> RatesLearner:
         """Returns the learner that a worker would have now. With `for_report`, fits it as a report does."""
         config, now_ms = self._config, round(now * self._decision_ms)
+        counts, extremes = (
+            Counts(*np.array(self._counts)),
+            Extremes(self._lowest.copy(), self._highest.copy()),
+        )
         if for_report or now_ms >= self._snapshot_due_ms:
             self.cohorts.merge(now_ms)
-            self._snapshot = RatesLearner.fit(config, self.cohorts, now_ms, for_report)
+            self._snapshot = RatesLearner.fit(config, self.cohorts, counts, extremes, now_ms, for_report)
             self._snapshot_due_ms = now_ms + min(
                 _SNAPSHOT_GROWTH * now_ms, (config.half_life_ms or np.inf) / 10
             )
-        reading = Reading(now_ms, Sums(*np.array(self.sums)))
-        knowledge = Knowledge(snapshot=self._snapshot, readings=[*self._readings, reading], beaten=beaten)
+        readings = [*self._readings, Reading(now_ms, config.sums(counts))]
+        knowledge = Knowledge(counts, self._snapshot, readings, beaten, extremes=extremes)
         learner = RatesLearner(config, knowledge)
         self._readings = learner.timeline.readings
         return learner

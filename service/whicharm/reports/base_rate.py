@@ -10,7 +10,8 @@ from whicharm.learners.rates.learner import RatesLearner
 from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
-from whicharm.stats.beta import Beta, outcomes
+from whicharm.reports.variants import interval_in_units
+from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts, mean_times
 
 _MOST_POINTS = 20
@@ -28,11 +29,12 @@ def describe_base_rate(
     experiment: Experiment, cohorts: Cohorts, learner: RatesLearner, now_ms: int
 ) -> list[BaseRatePoint]:
     """Returns the base rate over time. Each point covers about as many trials. Empty if data is scarce."""
-    metric = experiment.metric
+    metric, scale = experiment.metric, learner.scale
     if not cohorts.counted_delays.any():
         return []
-    weighed = cohorts.weigh(now_ms, metric.window_ms, None)
-    periods = outcomes(weighed.periods, metric.missing).sum(-3).take(0, -3).times(learner.worth)
+    weighed = learner.config._replace(half_life_ms=None).weigh(cohorts, now_ms)
+    trials, total, _ = weighed.periods
+    periods = scale.outcomes(trials, total).sum(-3).take(0, -3).times(learner.worth)
     totals = periods.sum().sum(-2).take(0, -1).take(0, -1)
     if (count := min(int(totals.sum().rarer[0] / _POINT_OUTCOMES), _MOST_POINTS)) < 2:
         return []
@@ -43,14 +45,12 @@ def describe_base_rate(
     times_ms = mean_times(weighed.times_ms, sizes, firsts.tolist())
     points = Beta(*(np.add.reduceat(each, firsts) for each in periods))
     rates = _base_rates(points, learner)
-    low, high = rates.interval
+    centres, lows, highs = scale.excess(np.array([rates.rates, *rates.interval]))
     return [
         BaseRatePoint(
-            to_datetime(round(at_ms)),
-            metric.in_units(rate),
-            metric.interval_in_units(least, most),
+            to_datetime(round(at_ms)), float(metric.from_excess(centre)), interval_in_units(metric, low, high)
         )
-        for at_ms, rate, least, most in zip(times_ms, rates.rates, low, high, strict=True)
+        for at_ms, centre, low, high in zip(times_ms, centres, lows, highs, strict=True)
     ]
 
 

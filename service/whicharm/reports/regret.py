@@ -8,7 +8,6 @@ from msgspec import Struct
 from whicharm.history import totals
 from whicharm.learners.rates.learner import RatesLearner
 from whicharm.learners.rates.regret import estimate_regret
-from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
 from whicharm.reports.metric_results import MetricResults
 
@@ -35,13 +34,15 @@ class Regret(Struct):
 
 
 def describe_regret(main: MetricResults) -> Regret:
-    names, span, served = main.roster.names, main.metric.span, main.totals.counts.trials
+    names, served = main.roster.names, main.totals.counts.trials
     trials = [int(count) for count in served.sum(0)]
-    if reason := main.learner_type.no_regret_because or _unknown_because(main.experiment, sum(trials)):
+    if reason := main.learner_type.no_regret_because or _unknown_because(main):
         unknown = [VariantRegret(name, None, count, None) for name, count in zip(names, trials, strict=True)]
         return Regret(None, None, None, unknown, [], reason)
     assert isinstance(main.learner, RatesLearner)
-    by_offer = main.cohorts.sums.trials.sum(0).round()
+    # Under a mean, a variant with trials may yet have no rate to compare.
+    by_offer = main.cohorts.sums.trials.sum(0).round() * main.estimate.has_rate
+    span = float(main.learner.scale.span)
     # Seeded, so that the same history gives the same figures.
     rescaled = estimate_regret(main.learner.beliefs(), by_offer, np.random.default_rng(0))
     gaps = rescaled.gaps * span
@@ -60,7 +61,9 @@ def describe_regret(main: MetricResults) -> Regret:
     )
 
 
-def _unknown_because(experiment: Experiment, trials: int) -> str | None:
-    if experiment.half_life_ms is not None:
+def _unknown_because(main: MetricResults) -> str | None:
+    if main.experiment.half_life_ms is not None:
         return "It is measured against a best variant, and `half_life_seconds` says that none lasts."
-    return None if trials else "No trials yet."
+    if not main.totals.counts.trials.any():
+        return "No trials yet."
+    return None if main.estimate.has_leader else "No two trials have differed in their reward yet."

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
 from whicharm.learners.learner import ALL_STRATA, Estimate
+from whicharm.model.metric import Metric
 from whicharm.model.validation import means
 from whicharm.policies import Floats
 from whicharm.reports.metric_results import MetricResults
@@ -22,13 +23,18 @@ class VariantReport(Struct):
     label: str | None
     enabled: bool
     trials: int
-    successes: Annotated[float, means("The sum of rewards, rescaled to [0, 1].")]
+    rewarded: Annotated[int, means("The trials with a counted reward.")]
+    successes: Annotated[float, means("The sum of rewards, with `reward_range` rescaled to [0, 1].")]
     failures: float
     pending: Annotated[int, means("Trials still waiting for a reward.")]
-    effective_trials: Annotated[float, means("The trials that the policy sees, weighted by delay and age.")]
+    effective_trials: Annotated[
+        float, means("The trials that the policy sees, weighted by delay and age. Under a mean, the events.")
+    ]
     observed_rate: Annotated[float | None, means("The mean reward of its own trials so far, in your units.")]
     rate: Annotated[float | None, means("The mean reward had it been given to every trial, in your units.")]
-    interval: Annotated[tuple[float, float] | None, means("At 95%, for `rate`.")]
+    interval: Annotated[
+        tuple[float, float] | None, means("At 95%, for `rate`. Null while all rewards are equal.")
+    ]
     posterior: Posterior
     probability_best: Annotated[
         float | None, means("The posterior chance of the highest rate. No stopping rule: act on the verdict.")
@@ -51,20 +57,23 @@ class VariantRates(NamedTuple):
 
 def rates_in_units(results: MetricResults, estimate: Estimate, strata: slice) -> list[VariantRates]:
     """Returns each variant's rates in the user's units. A figure is None if no trial supports it."""
-    metric, counts = results.metric, results.totals.counts
-    trials = counts.trials[strata].sum(0)
-    earned = results.learner.outcomes(strata, unrewarded=trials - counts.rewarded[strata].sum(0))
-    observed = np.full(len(trials), metric.missing)
-    np.divide(earned.successes, earned.trials, out=observed, where=earned.trials > 0)
-    rates, (low, high) = estimate.posterior.rates, estimate.posterior.interval
+    metric, observed = results.metric, results.learner.observed_rates(strata)
     return [
         VariantRates(
-            metric.in_units(observed[slot]) if trials[slot] else None,
-            metric.in_units(rates[slot]) if has_rate else None,
-            metric.interval_in_units(low[slot], high[slot]) if has_rate else None,
+            _defined(metric.from_excess(own)),
+            float(metric.from_excess(rate)) if has_rate else None,
+            interval_in_units(metric, low, high) if has_rate and math.isfinite(low) else None,
         )
-        for slot, has_rate in enumerate(estimate.has_rate)
+        for own, has_rate, rate, low, high in zip(
+            observed, estimate.has_rate, estimate.rates, *estimate.interval, strict=True
+        )
     ]
+
+
+def interval_in_units(metric: Metric, low: float, high: float) -> tuple[float, float]:
+    """Converts an interval of excess to the user's units, with the lower end first."""
+    ends = float(metric.from_excess(low)), float(metric.from_excess(high))
+    return min(ends), max(ends)
 
 
 def describe_variants(main: MetricResults) -> tuple[list[VariantReport], list[SegmentReport]]:
@@ -89,12 +98,13 @@ def _variants(
     expired = main.totals.expired[strata].sum(0)
     effective = learner.timeline.sums.trials[strata].sum(0)
     successes, failures = learner.outcomes(strata, unrewarded=expired)
-    alpha, beta = estimate.posterior
+    declared = learner.config.declared
+    alpha, beta = declared.belief_from(estimate.scale, estimate.posterior)
     best, indices = np.full((2, len(enabled)), np.nan)
     best[enabled] = estimate.probability_best
     by_stratum = learner.indices(strata, enabled)
     if by_stratum is not None and len(by_stratum) == 1:
-        indices[enabled] = by_stratum[0]
+        indices[enabled] = declared.rescale(by_stratum[0])
     rates = rates_in_units(main, estimate, strata)
     return [
         VariantReport(
@@ -102,6 +112,7 @@ def _variants(
             label=variant.label,
             enabled=variant.enabled,
             trials=int(trials[slot]),
+            rewarded=int(rewarded[slot]),
             successes=float(successes[slot]),
             failures=float(failures[slot]),
             pending=int(trials[slot] - rewarded[slot] - expired[slot]),

@@ -1,4 +1,4 @@
-"""Beta distributions of the variants' rates, their priors, and the conversion of rewards to Beta counts."""
+"""Beta distributions of the variants' rates, their priors, and what a trial is worth to them."""
 
 from typing import NamedTuple
 
@@ -113,24 +113,14 @@ class Beta(NamedTuple):
         return chance
 
 
-def outcomes(sums: Sums, missing: float) -> Beta:
-    """Converts sums to successes and failures. A trial with no reward counts as `missing` of a success.
-
-    `sums.total` must be Σ(reward − missing). A count can be negative if the trials are delay-weighted.
-    """
-    successes = missing * sums.trials + sums.total
-    return Beta(successes, sums.trials - successes)
-
-
-def trial_worth(sums: Sums, missing: float) -> Floats:
+def trial_worth(sums: Sums) -> Floats:
     """Returns how many 0-or-1 trials one trial of each variant is worth: 1 / `dispersion`, so at least 1.
 
-    `sums` is (..., segments, K). Uses the larger of the pooled dispersion and the variant's own. The latter
-    includes one imagined reward of 0 or 1, whichever is further from the mean, in case such rewards are rare.
+    `sums` is (..., segments, K), of rescaled rewards. Uses the larger of the pooled dispersion and the
+    variant's own. The latter includes one imagined reward of 0 or 1, whichever is further from the mean, in
+    case such rewards are rare.
     """
-    counts = outcomes(sums, missing).clipped()
-    squares = missing**2 * counts.trials + 2 * missing * sums.total + sums.squares
-    own = np.array([counts.trials, counts.successes, squares]).sum(-2, keepdims=True)
+    own = np.array(sums).sum(-2, keepdims=True)
     far_end = own[1] < own[0] / 2
     by_variant = dispersion(Sums(own[0] + 1, *(own[1:] + far_end)))
     return 1 / np.maximum(by_variant, dispersion(Sums(*own.sum(-1, keepdims=True))))

@@ -29,7 +29,7 @@ _FIRST_PERIODS = 200
 _LEAST_PERIOD_TRIALS = 100
 # Trials this close in time share one update.
 UPDATE_MS = 10
-_SUMS = len(Sums._fields)
+_SUMS, _INVERSES = len(Sums._fields), 2
 
 
 class Arrival(IntEnum):
@@ -55,7 +55,7 @@ class Update(msgspec.Struct, gc=False):
     arrival: Arrival = Arrival.NOTHING
     delay_ms: int = 0
     trials: float = 0
-    total: float = 0  # Σx, where x is a trial's rescaled reward less the missing reward
+    total: float = 0  # Σx, where x is a trial's excess
     squares: float = 0  # Σx²
     inverse_trials: float = 0  # Σ1/p, where p is a trial's probability
     inverse_total: float = 0  # Σx/p
@@ -96,6 +96,7 @@ class Cohorts:
         """Starts with no cohort. `shape` is (..., strata, K), where any leading axes are simulated runs."""
         self.starts_ms = np.zeros(0)
         self.means_ms = np.zeros(0)
+        # Axis 1 has the `Sums`, then the two inverse sums if they are kept, and last the events if they are.
         self._stacked = np.zeros((0, _SUMS, *shape[:-2], 1, *shape[-2:]))
         # Histograms of the rewards' delays.
         self.counted_delays, self.late_delays = np.zeros((2, *shape[:-2], BUCKETS))
@@ -107,9 +108,22 @@ class Cohorts:
 
     def inverse_sums(self) -> Floats:
         """Returns writable views of Σ1/p and Σx/p (p: a trial's probability), allocated on first use."""
-        if self._stacked.shape[1] == _SUMS:
-            self._stacked = np.concatenate([self._stacked, np.zeros_like(self._stacked[:, :2])], 1)
-        return self._stacked.swapaxes(0, 1)[_SUMS:]
+        if self._stacked.shape[1] < _SUMS + _INVERSES:
+            self._stacked = np.insert(self._stacked, [_SUMS] * _INVERSES, 0, axis=1)
+        return self._stacked.swapaxes(0, 1)[_SUMS : _SUMS + _INVERSES]
+
+    def events(self) -> Floats:
+        """Returns a writable view of the numbers of events under a mean, allocated on first use."""
+        if not self._has_events:
+            self._stacked = np.concatenate([self._stacked, np.zeros_like(self._stacked[:, :1])], 1)
+        return self._stacked[:, -1]
+
+    def by_event(self) -> Self:
+        """Returns a copy in which events take the place of trials. It has no inverse sums."""
+        cohorts = copy(self)
+        cohorts._stacked = self._stacked[:, :_SUMS].copy()
+        cohorts._stacked[:, 0] = self._stacked[:, -1] if self._has_events else 0
+        return cohorts
 
     def totals(self) -> Sums:
         """Returns the unweighted sums over all cohorts and offers."""
@@ -180,6 +194,8 @@ class Cohorts:
             if updates["inverse_trials"].any() or updates["inverse_total"].any():
                 for name, sums in zip(("inverse_trials", "inverse_total"), self.inverse_sums(), strict=True):
                     np.add.at(sums, places, updates[name])
+            if updates["events"].any():
+                np.add.at(self.events(), places, updates["events"])
         counted, late, reopened, replaced = (
             np.bincount(bucket_of(updates["delay_ms"][updates["arrival"] == arrival]), minlength=BUCKETS)
             for arrival in (Arrival.COUNTED, Arrival.LATE, Arrival.REOPENED, Arrival.REPLACED)
@@ -210,9 +226,10 @@ class Cohorts:
         firsts = _period_starts(sizes)
         # A row for each period, with its cohorts' weights.
         weights = np.repeat(np.eye(len(firsts)), np.diff([*firsts, len(sizes)]), axis=1) * decayed
-        periods = np.tensordot(weights, self._stacked, 1).swapaxes(0, 1)
+        stacked = self._stacked[:, :-1] if self._has_events else self._stacked
+        periods = np.tensordot(weights, stacked, 1).swapaxes(0, 1)
         # The step of `_SUMS` picks the two rows that count trials: `trials`, and Σ1/p if it is kept.
-        undue = np.tensordot(weights, undue_share[:, None] * self._stacked[:, ::_SUMS], 1).swapaxes(0, 1)
+        undue = np.tensordot(weights, undue_share[:, None] * stacked[:, ::_SUMS], 1).swapaxes(0, 1)
         periods[::_SUMS] -= undue
         times_ms = mean_times(self.means_ms, sizes, firsts)
         sums = Sums(*periods[:_SUMS])
@@ -239,6 +256,10 @@ class Cohorts:
         cohorts._stacked = stacked.unpack(*shape)
         cohorts.counted_delays, cohorts.late_delays = delays.unpack()
         return cohorts
+
+    @property
+    def _has_events(self) -> bool:
+        return self._stacked.shape[1] in (_SUMS + 1, _SUMS + _INVERSES + 1)
 
     def _trials(self) -> Floats:
         """Returns each cohort's number of trials, (..., cohorts)."""

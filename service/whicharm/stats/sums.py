@@ -12,10 +12,9 @@ Ints = NDArray[np.intp]
 
 
 class Sums(NamedTuple):
-    """The sufficient statistics of rescaled rewards x. The last axis of each array is the variant.
+    """The sufficient statistics of rewards x. The last axis of each array is the variant.
 
-    In cohorts and `Counts.sums`, x is the reward less the metric's missing reward, so that a trial with no
-    reward adds 0. In blocks and ledgers, which hold only matured trials, x is the outcome itself.
+    x is a trial's excess (see `Metric.excess`), so a trial with no reward adds 0. `Scale.sums` rescales it.
     """
 
     trials: Floats
@@ -60,6 +59,18 @@ class Counts(NamedTuple):
     @property
     def sums(self) -> Sums:
         return Sums(self.trials, self.total, self.squares)
+
+    def independent_events(self) -> tuple[Sums, Floats]:
+        """Allows for the events of one trial being alike, by regrouping each variant's into equal batches.
+
+        Returns the sums of the batches' means, and the events in a batch, each (..., 1, K). As independent
+        trials, the batches have the events' mean R, and give it its true variance, Σ(x − Re)² / (Σe)².
+        """
+        own = Counts(*(each.sum(-2, keepdims=True) for each in self))
+        events = np.maximum(own.events, 1e-9)
+        mean, size = own.total / events, np.maximum(own.event_squares / events, 1)
+        residuals = np.maximum(own.squares - mean * (2 * own.products - mean * own.event_squares), 0)
+        return Sums(own.events / size, own.total / size, (residuals / size + mean * own.total) / size), size
 
 
 class Extremes(NamedTuple):

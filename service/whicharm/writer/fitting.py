@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.history import contexts, experiments, jobs, progress, rewards, trials
+from whicharm.history import contexts, experiments, jobs, progress, rewards, totals, trials
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.contexts import Refit
 from whicharm.history.database import Connection, Database, DatabaseError
 from whicharm.history.jobs import LONGEST_PAUSE_MS
 from whicharm.history.shards import lock_shard, note_erasure
+from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.fitted_model import FittedModel
 from whicharm.learners.context.learning import MAX_TRIALS, fit, next_fit
 from whicharm.learners.context.mistakes import Mistake, find_mistakes
@@ -26,6 +27,7 @@ from whicharm.live import loading
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import Experiment, shard_of_id
+from whicharm.model.metric import Metric, Tally
 from whicharm.model.requests import Value
 from whicharm.stats.delay import decay, due_shares
 from whicharm.stats.offers import Offers
@@ -119,16 +121,16 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
     """Returns the latest trials that have a context, weighted by reward delay and age, or None if none do."""
     metric, features = experiment.metric, experiment.definition.features
     parts: list[Contexts] = []
-    rows: list[tuple[int, int, int, float]] = []  # each trial's time, variant, allocation id and outcome
+    rows: list[tuple[int, int, int, float, int]] = []  # time, variant, allocation id, excess and events
     latest: list[dict[str, Value]] = []
     before, bytes_read = contexts.END, 0
     read_back = partial(contexts.read_back, connection, experiment)
     while page := read_back(min(_PAGE_TRIALS, MAX_TRIALS - len(rows)), before):
         period = page[-1].decided_at_ms, page[0].decided_at_ms
         tallies = rewards.tallies_between(connection, experiment, metric, *period)
-        outcomes = {position: metric.outcome(tally) for position, tally in tallies.items()}
+        outcomes = {position: _outcome(metric, tally) for position, tally in tallies.items()}
         rows += [
-            (at_ms, variant, allocation_id, outcomes.get((at_ms, nonce), metric.missing))
+            (at_ms, variant, allocation_id, *outcomes.get((at_ms, nonce), (0.0, 0)))
             for at_ms, nonce, variant, allocation_id, _ in page
         ]
         sent = [trial.values() for trial in reversed(page)]
@@ -141,21 +143,30 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
             break
     if not rows:
         return None
-    times_ms, variants, allocation_ids, earned = zip(*reversed(rows), strict=True)
+    times_ms, variants, allocation_ids, earned, events = zip(*reversed(rows), strict=True)
     state, described = progress.read(connection, experiment), Contexts.joined(parts[::-1])
     used = trials.stored_allocations(connection, experiment, allocation_ids)
     offers = Offers(experiment.shape, state.offers).numbers(used, experiment.roster)
     (cohorts,) = read_cohorts(connection, experiment, state, now_ms, 1)
-    arrivals = cohorts.weigh(now_ms, metric.window_ms, None).arrivals
+    config = LearnerConfig.of(experiment, metric)
+    arrivals = cohorts.weigh(now_ms, config.wait_ms, None).arrivals
     ages_ms = np.maximum(now_ms - np.array(times_ms, float), 0)
-    due = due_shares(arrivals, np.minimum(ages_ms, metric.window_ms))
+    due = due_shares(arrivals, np.minimum(ages_ms, config.wait_ms))
     decayed = decay(ages_ms, experiment.half_life_ms)
     observations = Observations(
         contexts=described,
         variants=np.array([experiment.roster.slot_of[variant] for variant in variants]),
         trials=due * decayed,
-        successes=(np.array(earned) - metric.missing * (1 - due)) * decayed,
+        total=np.array(earned) * decayed,
         offers=np.array([offers[allocation_id] for allocation_id in allocation_ids]),
         earlier=max(state.trials - len(rows), 0),
+        scale=config.scale(totals.read(connection, experiment).extremes),
+        events=np.array(events, float) if metric.is_mean else None,
     )
     return TrainingSet(observations, find_mistakes(features, latest, described))
+
+
+def _outcome(metric: Metric, tally: Tally) -> tuple[float, int]:
+    """Returns a trial's excess, which under a mean is the sum over its events, and how many rewards count."""
+    counted = tally.rewards - tally.late_rewards
+    return metric.excess(metric.value(tally)) * (counted if metric.is_mean else 1), counted

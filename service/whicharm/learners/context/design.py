@@ -8,7 +8,8 @@ from whicharm.learners.context.encoding import Encoder
 from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.policies import Floats
 from whicharm.stats.beta import trial_worth
-from whicharm.stats.sums import Ints, Sums
+from whicharm.stats.scale import Scale
+from whicharm.stats.sums import Counts, Ints, Sums
 
 # The base rate may take a step between any two of this many periods of equal weight.
 PERIODS = 16
@@ -29,9 +30,11 @@ class Design:
     def __init__(self, observations: Observations, contexts: Contexts, encoder: Encoder, count: int) -> None:
         self.encoder, self.contexts = encoder, contexts
         self.variants = np.asarray(observations.variants, np.intp)
-        self.weights = np.asarray(observations.trials, float)
-        successes = np.asarray(observations.successes, float)
-        worth = _worth(self.variants, self.weights, successes, count)[self.variants]
+        self.weights, events = np.asarray(observations.trials, float), observations.events
+        if events is not None:
+            self.weights = self.weights * events
+        successes = observations.scale.outcomes(self.weights, np.asarray(observations.total, float)).successes
+        worth = _worth(self.variants, self.weights, successes, events, count)[self.variants]
         self.trials, self.successes = self.weights * worth, successes * worth
         self.levels = encoder.levels(contexts)
         passed = self.weights.cumsum() - self.weights
@@ -79,16 +82,26 @@ def served_log_odds(encoder: Encoder, levels: Ints, variants: Ints, weights: Flo
     return log_odds
 
 
-def _worth(variants: Ints, trials: Floats, successes: Floats, count: int) -> Floats:
-    """Returns, for each of `count` variants, how many 0-or-1 trials one trial is worth, up to `MAX_WORTH`."""
+def _worth(variants: Ints, trials: Floats, successes: Floats, events: Floats | None, count: int) -> Floats:
+    """Returns, for each of `count` variants, how many 0-or-1 trials one trial is worth, up to `MAX_WORTH`.
+
+    If there are `events`, then `trials` counts those, and the result is the worth of one.
+    """
+
+    def by_variant(*columns: Floats) -> list[Floats]:
+        return [np.bincount(variants, each, count)[None].astype(float) for each in columns]
+
     # A reward is taken as its share of the row's weight, so that a decayed or early 1 is still a 1.
     rewards = np.clip(successes, 0, trials) / np.maximum(trials, 1e-300)
     squares = successes * np.where(trials > 0, rewards, 1)
-    sums = Sums(
-        *(np.bincount(variants, each, count)[None].astype(float) for each in (trials, successes, squares))
-    )
-    worth: Floats = np.minimum(trial_worth(sums, 0.0)[0], MAX_WORTH)
-    return worth
+    if events is None:
+        sums, size = Sums(*by_variant(trials, successes, squares)), np.ones(1)
+    else:
+        rows = trials / np.maximum(events, 1)
+        columns = rows, rows, successes, squares * events, trials, successes * events, trials * events
+        sums, size = Counts(*by_variant(*columns)).independent_events()
+    worth: Floats = np.minimum(trial_worth(Scale().sums(sums)), MAX_WORTH) / size
+    return worth.ravel()
 
 
 def _ranked(offers: Ints) -> Ints:

@@ -4,6 +4,7 @@ import numpy as np
 
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.learner import AllocationRequest, Estimate, Learner
+from whicharm.learners.scarcity import allow_for_scarcity
 from whicharm.policies import Bools, Floats, Proposal
 from whicharm.stats.beta import Beta
 from whicharm.stats.frame import Frame
@@ -22,9 +23,9 @@ class ContextLearner(Learner):
 
     def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
         rates, variances = self._rates(len(enabled))
-        has_rate = self.knowledge.counts.trials.any(0) & ~np.isnan(rates)
-        has_rewards = bool(self.timeline.sums.total.any() and has_rate.any())
-        return Estimate(_matching_beta(rates, variances), has_rate, enabled, has_rewards)
+        has_rate = self.config.sums(self.knowledge.counts).trials.any(0) & ~np.isnan(rates)
+        posterior = _matching_beta(self.scale.rescale(rates), variances / self.scale.span**2)
+        return Estimate(posterior, self.scale, has_rate, enabled, self._constant())
 
     @classmethod
     def feed(cls, config: LearnerConfig, frame: Frame) -> Frame:
@@ -33,12 +34,13 @@ class ContextLearner(Learner):
     def _propose(self, request: AllocationRequest) -> Proposal:
         model = self.knowledge.model
         if model and len(request.contexts) and self.config.policy.kind.learns:
-            return model.propose(request.contexts, request.offered)
+            proposal = model.propose(request.contexts, request.offered)
+            return allow_for_scarcity(proposal, self.config, self.knowledge.counts, request.offered)
         weights = np.where(request.offered, self.config.weights, 0.0)
         return Proposal(weights, weights / weights.sum(-1, keepdims=True))
 
     def _rates(self, variants: int) -> tuple[Floats, Floats]:
-        """Returns each variant's rate over all visitors and its variance, or NaN where they are not known."""
+        """Returns each variant's rate over all visitors, as excess, and its variance. NaN where unknown."""
         rates, variances = np.full((2, variants), np.nan)
         if model := self.knowledge.model:
             rates[: model.variants], variances[: model.variants] = model.rates, model.rate_variances

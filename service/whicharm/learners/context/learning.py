@@ -62,6 +62,7 @@ def fit(
     posterior, priors = _settle(design, start, pooled, variants, priors, COLD_RENEWALS if is_cold else 0)
     weights, weight = posterior.weights, float(design.weights.sum())
     traffic = np.bincount(design.variants, design.weights, variants + 1) / max(weight, 1e-300)
+    (rates, variances), scale = _rates(design, posterior)[:, :-1], observations.scale
     return Model(
         trials,
         encoder,
@@ -69,7 +70,7 @@ def fit(
         priors,
         Packed.of(weights[:, : encoder.width]),
         Packed.of(posterior.contrast_covariances(traffic)[:, *np.triu_indices(encoder.width)]),
-        Packed.of(_rates(design, posterior)[:, :-1]),
+        Packed.of((scale.excess(rates), variances * scale.span**2)),
         (observations.earlier + design.periods.searchsorted(np.arange(1, PERIODS))).tolist(),
         (weights[0, design.time_span] @ design.steps).tolist(),
         weight,

@@ -20,7 +20,10 @@ _BLOCK_CELLS = 200_000
 
 
 class Model(Struct, frozen=True, dict=True):
-    """The fitted regression. Its weights and covariances have an extra row, for a variant added later."""
+    """The fitted regression. Its weights and covariances have an extra row, for a variant added later.
+
+    It allocates on the scale of its fit, and gives rates as excess, so a new extreme upsets neither.
+    """
 
     trials: int  # all that had been made when it was fitted
     encoder: Encoder
@@ -48,7 +51,7 @@ class Model(Struct, frozen=True, dict=True):
 
     @property
     def rates(self) -> Floats:
-        """Each variant's predicted mean reward, had every trial in the fit got that variant: (K,)."""
+        """Each variant's predicted mean excess, had every trial in the fit got that variant: (K,)."""
         rates: Floats = self.packed_rates.unpack()[0]
         return rates
 

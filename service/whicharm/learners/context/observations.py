@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from whicharm.model.requests import Value
 from whicharm.policies import Floats
+from whicharm.stats.scale import Scale
 from whicharm.stats.sums import Ints
 
 # Texts that agree this far are one value, which bounds the model's size.
@@ -100,6 +101,8 @@ class Observations(NamedTuple):
     contexts: Sequence[Sequence[Value]]
     variants: Sequence[int] | NDArray[np.integer]
     trials: Sequence[float] | Floats  # each row's weight, for reward delay and half-life
-    successes: Sequence[float] | Floats  # the rescaled reward so far, weighted for half-life
+    total: Sequence[float] | Floats  # its excess so far, weighted for half-life
     offers: Sequence[int] | NDArray[np.integer]  # which set of variants was on offer
     earlier: int = 0  # how many trials came before these
+    scale: Scale = Scale()  # on which to fit
+    events: Floats | None = None  # under a mean, how many events each row's `total` is the sum of

@@ -26,6 +26,7 @@ def advantage_sums(periods: Sums, inverse: Floats | None = None) -> Floats:
     return np.array([advantages.sum(0), second.sum(0)])
 
 
-def standardised(sums: Floats) -> Floats:
+def standardised(sums: Floats, span: Floats | float) -> Floats:
+    """Returns the advantages in units of the noise, which includes one imagined residual of `span`."""
     advantages, squares = sums
-    return np.asarray(advantages / np.sqrt(1 + squares.sum(-1, keepdims=True)))
+    return np.asarray(advantages / np.sqrt(span**2 + squares.sum(-1, keepdims=True)))

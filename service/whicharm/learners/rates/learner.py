@@ -11,30 +11,42 @@ from whicharm.learners.rates import posterior
 from whicharm.learners.rates.advantages import standardised
 from whicharm.learners.rates.base_rate import base_rate_doubt, widened
 from whicharm.learners.rates.regret import Beliefs
+from whicharm.learners.scarcity import allow_for_scarcity
 from whicharm.learners.snapshot import Snapshot
 from whicharm.policies import Bools, Evidence, Floats, Proposal
-from whicharm.stats.beta import Beta, outcomes, trial_worth
+from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
+from whicharm.stats.sums import Counts, Extremes
 
 
 class RatesLearner(Learner):
-    """Learns a rate for each variant in each segment. Its arrays are (..., segments, K)."""
+    """Learns a rate for each variant in each segment. Its arrays are (..., segments, K), on `scale`."""
 
     @classmethod
-    def fit(cls, config: LearnerConfig, cohorts: Cohorts, now_ms: int, for_report: bool = False) -> Snapshot:
+    def fit(
+        cls,
+        config: LearnerConfig,
+        cohorts: Cohorts,
+        counts: Counts,
+        extremes: Extremes,
+        now_ms: int,
+        for_report: bool = False,
+    ) -> Snapshot:
         with_filter = for_report or config.policy.kind.reads_posterior
-        return Snapshot.of(cohorts, config, now_ms, with_filter)
+        return Snapshot.of(config, cohorts, counts, config.scale(extremes), now_ms, with_filter)
 
     def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
-        trials, has_rewards = self.timeline.trials, bool(self.timeline.sums.total.any())
+        trials, scale, constant = self.timeline.trials, self.scale.with_axes(1), self._constant()
         if segment is not None:
-            return Estimate(self.posterior.take(segment, -2), trials[segment] > 0, enabled, has_rewards)
+            has_rate = trials[..., segment, :] > 0
+            return Estimate(self.posterior.take(segment, -2), scale, has_rate, enabled, constant)
         borrowed, own = self._with_doubt(self._borrowed), self._with_doubt(self._effects)
         overall = posterior.over_segments(borrowed, own, self.prior, trials.sum(-1))
-        return Estimate(overall, trials.sum(-2) > 0, enabled, has_rewards)
+        return Estimate(overall, scale, trials.sum(-2) > 0, enabled, constant)
 
     def indices(self, strata: slice, enabled: Bools) -> Floats | None:
-        return policies.indices(self.config.policy, self.evidence(strata, enabled))
+        indices = policies.indices(self.config.policy, self.evidence(strata, enabled))
+        return None if indices is None else self.scale.with_axes(2).excess(indices)
 
     def _propose(self, request: AllocationRequest) -> Proposal:
         evidence = self.evidence(request.segment, request.offered)
@@ -42,7 +54,9 @@ class RatesLearner(Learner):
         weights, floors = np.zeros((2, *proposal.weights.shape[:-1], len(request.offered)))
         weights[..., request.offered] = proposal.weights
         floors[..., request.offered] = proposal.floors
-        return Proposal(weights, floors)
+        return allow_for_scarcity(
+            Proposal(weights, floors), self.config, self.knowledge.counts, request.offered
+        )
 
     def evidence(self, segment: int | slice, offered: Bools) -> Evidence:
         """Returns what the policy is handed about the variants on offer, in one segment or in several."""
@@ -56,7 +70,7 @@ class RatesLearner(Learner):
     @cached_property
     def worth(self) -> Floats:
         """How many 0-or-1 trials one trial of each variant is worth: above 1 if its rewards vary less."""
-        return trial_worth(self.timeline.sums, self.config.missing)
+        return self.config.worth(self.timeline.sums, self.knowledge.counts, self.scale)
 
     @cached_property
     def observed(self) -> Beta:
@@ -79,11 +93,12 @@ class RatesLearner(Learner):
 
     @cached_property
     def _counts(self) -> Beta:
-        return outcomes(self.timeline.sums, self.config.missing).clipped()
+        trials, total, _ = self.timeline.sums
+        return self.scale.with_axes(2).outcomes(trials, total).clipped()
 
     @cached_property
     def _effects(self) -> Beta:
-        return posterior.effects(self.timeline.filtered(self.worth), self.observed)
+        return posterior.effects(self.timeline.filtered(self.scale, self.worth), self.observed)
 
     @cached_property
     def _borrowed(self) -> Beta:
@@ -107,8 +122,10 @@ class RatesLearner(Learner):
 
     def _own_priors_or(self, default: Beta) -> Beta:
         """Returns the prior that the definition gives each variant, and `default` where it gives none."""
-        priors = self.config.priors
-        own = np.full((2, self.timeline.trials.shape[-1]), np.nan) if priors is None else priors.T
+        if self.config.priors is None:
+            zeros = np.zeros(self.timeline.trials.shape[-1])
+            return default.plus(Beta(zeros, zeros))
+        own = self.scale.with_axes(2).belief_from(self.config.declared, Beta(*self.config.priors.T))
         return Beta(*(np.where(np.isnan(mine), each, mine) for mine, each in zip(own, default, strict=True)))
 
     @cached_property
@@ -122,7 +139,11 @@ class RatesLearner(Learner):
             prior = self._own_priors_or(Beta(np.ones(1), np.ones(1)))
         total = self._counts.trials.sum((-2, -1), keepdims=True)
         stacked = np.empty((7, *self.timeline.trials.shape))
-        advantages = standardised(self.timeline.advantages()) if kind.reads_advantages else 0
+        advantages = (
+            standardised(self.timeline.advantages(), self.scale.with_axes(2).span)
+            if kind.reads_advantages
+            else 0
+        )
         parts = counts.successes, counts.trials, *prior, total, 1 / self.worth, advantages
         for place, part in enumerate(parts):
             stacked[place] = part

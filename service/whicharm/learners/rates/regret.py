@@ -18,7 +18,7 @@ _LEADERS = 4
 
 @dataclass(frozen=True)
 class RegretEstimate:
-    """An experiment's regret, in rescaled rewards."""
+    """An experiment's regret, on the scale of the beliefs that it comes from."""
 
     estimate: float
     at_most: float  # the 97.5% quantile

@@ -122,8 +122,7 @@ def evaluate(log: Log, name: str, target: Target) -> PolicyValue:
 def summarise(log: Log, name: str, sums: WeightedSums) -> PolicyValue:
     if not (weight_squares := float(WEIGHT @ sums.products @ WEIGHT)):
         return PolicyValue(name, sums.rows, reason="The log holds no trial that this policy would have made.")
-    low, high = log.reward_range
-    span = high - low
+    low, span = float(log.scale.worst), float(log.scale.span)
     weight, _ = sums.mean(WEIGHT)
     size = (weight * sums.rows) ** 2 / weight_squares
     ips, ips_error = sums.mean(low * WEIGHT + span * WEIGHTED_REWARD)
@@ -183,7 +182,7 @@ def _interval(sums: WeightedSums, rate: float, size: float) -> Interval:
     pull = Z**2 * (variance / spread if min(variance, spread) > 1e-15 else 1 / size)
     centre = (rate + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
-    # Decisions that the log could not make may have earned anything in the range.
+    # Decisions that the log could not make may have earned anything between the extremes.
     unseen = sums.starved / sums.rows
     lower, upper = max(centre - margin, 0), min(centre + margin + sums.replay_lag, 1)
     return lower * (1 - unseen), upper * (1 - unseen) + unseen

@@ -17,8 +17,10 @@ from whicharm.learners.context.observations import Contexts, Observations
 from whicharm.learners.learner import AllocationRequest, Knowledge
 from whicharm.model.metric import Direction
 from whicharm.offline.evaluation.estimates import Interval, PolicyValue, WeightedSums, Z, summarise, terms_of
-from whicharm.offline.evaluation.log import Log
+from whicharm.offline.evaluation.log import FIRST_SCALES, SIGNS, Log
 from whicharm.policies import Floats, Policy
+from whicharm.stats.scale import Scale
+from whicharm.stats.sums import Extremes
 
 
 class FeaturesValue(Struct):
@@ -39,7 +41,9 @@ class _ModelReplay:
     def __init__(self, log: Log, contexts: Contexts, direction: Direction) -> None:
         self._log, self._contexts, self._direction = log, contexts, direction
         self._products, self._starved = np.zeros((5, 5)), 0.0
-        self.model = fit(Observations([], [], [], [], []), len(log.names), len(contexts.texts), None)
+        self._extremes = Extremes(0.0, 0.0)
+        nothing = Observations([], [], [], [], [], scale=FIRST_SCALES[direction])
+        self.model = fit(nothing, len(log.names), len(contexts.texts), None)
 
     def score(self, rows: slice, rates: Floats) -> Floats:
         """Scores the model on these rows, then refits it. Returns each row's doubly robust estimate.
@@ -63,9 +67,14 @@ class _ModelReplay:
 
     def _learn(self, rows: slice) -> None:
         log, contexts = self._log, self._contexts[rows]
-        rewards = log.rescaled(rows) if self._direction == "higher" else 1 - log.rescaled(rows)
+        excess, (lowest, highest) = (
+            SIGNS[self._direction] * (log.rescaled(rows) - log.missing),
+            self._extremes,
+        )
+        self._extremes = Extremes(min(lowest, excess.min()), max(highest, excess.max()))
+        scale = Scale.seen(self._extremes, FIRST_SCALES[self._direction])
         seen = Observations(
-            contexts, log.variants[rows], np.ones(len(rewards)), rewards, log.offers[rows], rows.start
+            contexts, log.variants[rows], np.ones(len(excess)), excess, log.offers[rows], rows.start, scale
         )
         self.model = fit(seen, len(log.names), len(contexts.texts), self.model)
 
@@ -85,7 +94,7 @@ def evaluate_features(
     while done < len(log):
         rows = slice(done, min(next_fit(done), len(log)))
         # The reward model is from earlier rows alone, which keeps the difference unbiased.
-        rates = blind.model.rates if direction == "higher" else 1 - blind.model.rates
+        rates = log.missing + SIGNS[direction] * blind.model.rates
         differences = aware.score(rows, rates) - blind.score(rows, rates)
         total, squares = total + float(differences.sum()), squares + float(differences @ differences)
         advance(rows.stop - done)
@@ -97,7 +106,7 @@ def evaluate_features(
     )
     result.reason = result.with_features.reason or result.without_features.reason
     if result.reason is None:
-        span = log.reward_range[1] - log.reward_range[0]
+        span = float(log.scale.span)
         result.difference = span * total / done
         margin = Z * span * math.sqrt(max(squares - total**2 / done, 0)) / done
         result.interval = result.difference - margin, result.difference + margin

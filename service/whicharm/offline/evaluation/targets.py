@@ -8,7 +8,7 @@ import numpy as np
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.learner import AllocationRequest
 from whicharm.model.metric import Direction
-from whicharm.offline.evaluation.log import LoggedEpoch
+from whicharm.offline.evaluation.log import FIRST_SCALES, SIGNS, LoggedEpoch
 from whicharm.offline.rehearsal import Rehearsal
 from whicharm.policies import Floats, Policy
 from whicharm.stats.sums import Sums
@@ -50,8 +50,10 @@ class Replay:
     def __init__(
         self, policy: Policy, variants: int, rng: np.random.Generator, direction: Direction = "higher"
     ) -> None:
-        self._direction = direction
-        self._service = Rehearsal((REPLAYS, 1, variants), LearnerConfig(policy))
+        self._sign = SIGNS[direction]
+        self._service = Rehearsal(
+            (REPLAYS, 1, variants), LearnerConfig(policy, declared=FIRST_SCALES[direction])
+        )
         self._rng = rng
         self._done = 0
 
@@ -64,10 +66,11 @@ class Replay:
         replays, seen = np.nonzero(luck * epoch.probabilities < allocations[:, epoch.offers, epoch.variants])
         shape = len(sets), REPLAYS, 1, sets.shape[1]
         cells = set_of_offer.ravel()[epoch.offers[seen]], replays, 0, epoch.variants[seen]
-        rewards = epoch.rewards[seen] if self._direction == "higher" else 1 - epoch.rewards[seen]
+        rewards = self._sign * (epoch.rewards[seen] - epoch.missing)
+        self._service.add_extremes(replays, rewards)
         sums = Sums.by_variant(np.ravel_multi_index(cells, shape), rewards, math.prod(shape))
         for offered, *added in zip(sets, *(each.reshape(shape) for each in sums), strict=True):
-            self._service.add_trials(self._done + count / 2, offered, Sums(*added), added[1].sum((1, 2)))
+            self._service.add_trials(self._done + count / 2, offered, Sums(*added), np.zeros(REPLAYS))
         self._done += count
         return allocations
 

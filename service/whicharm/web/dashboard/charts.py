@@ -11,14 +11,21 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from flask import Response, request
 from msgspec import Struct
-from scipy.special import betaincinv, betaln, xlog1py, xlogy
+from scipy.special import betaincinv, xlog1py, xlogy
 
 from whicharm.model.clock import in_words, to_datetime
+from whicharm.model.metric import Metric
+from whicharm.policies import Floats
 from whicharm.reports.reader import ExperimentDetail
+from whicharm.reports.variants import Posterior
 from whicharm.web.dashboard.shown import Shown
 from whicharm.web.dashboard.words import Units
 
 _CURVE_POINTS = 80
+# A curve leaves out this much of each tail, which for a normal one is beyond so many standard deviations.
+_TAIL, _TAIL_DEVIATIONS = 0.0005, 3.29
+# With both parameters above this a Beta looks normal, and in a generous range its formula loses digits.
+_NORMAL_FROM = 10_000
 _TIME_AXIS = {"title": "Time (UTC)", "type": "date"}
 # The trials per variant in one step of the traffic chart. With fewer, the shares are mostly noise.
 _TRIALS_A_STEP = 40
@@ -58,19 +65,32 @@ def charts(detail: ExperimentDetail, shown: Shown, units: Units) -> list[Chart]:
     return [chart for chart in candidates if chart]
 
 
-def _posteriors(detail: ExperimentDetail, shown: Shown, units: Units) -> Chart:
-    series, in_units = [], detail.experiment.metric.in_units
-    for variant in (variant for variant in shown.charted if variant.trials):
-        alpha, beta = variant.posterior.alpha, variant.posterior.beta
-        low, high = betaincinv(alpha, beta, [0.0005, 0.9995]).clip(1e-9, 1 - 1e-9)
-        x = np.linspace(low, high, _CURVE_POINTS)
-        density = np.exp(xlogy(alpha - 1, x) + xlog1py(beta - 1, -x) - betaln(alpha, beta))
+def _posteriors(detail: ExperimentDetail, shown: Shown, units: Units) -> Chart | None:
+    series = []
+    for variant in (variant for variant in shown.charted if variant.interval):
+        x, logs = _log_density(variant.posterior, detail.experiment.metric)
         # Scaled to equal height, or the busiest variant's spike would flatten the rest.
-        heights = (density / (density.max() or 1)).round(4).tolist()
-        series.append(Series(variant.name, shown.tone(variant.name), list(map(in_units, x)), heights))
+        heights = np.exp(logs - logs.max()).round(4).tolist()
+        series.append(Series(variant.name, shown.tone(variant.name), x.tolist(), heights))
+    if not series:
+        return None
     x_axis = {"title": units.rate_name, "format": units.axis_format}
     note = "The narrower a curve, the better that variant is known."
     return Chart("Where the true values may lie", note, "areas", x_axis, {"visible": False}, series)
+
+
+def _log_density(posterior: Posterior, metric: Metric) -> tuple[Floats, Floats]:
+    """Returns points across a posterior, in the user's units, and its log density there, less a constant."""
+    # Measured from the nearer end of the range, where floats are finest.
+    (near, start), (far, end) = sorted([(posterior.alpha, metric.worst), (posterior.beta, metric.best)])
+    if near > _NORMAL_FROM:
+        mean, z = near / (near + far), np.linspace(-_TAIL_DEVIATIONS, _TAIL_DEVIATIONS, _CURVE_POINTS)
+        shares, logs = mean + z * np.sqrt(mean * (1 - mean) / (near + far + 1)), -(z**2) / 2
+    else:
+        ends = betaincinv(near, far, [_TAIL, 1 - _TAIL]).clip(1e-6 / (near + far), 1 - 1e-9)
+        shares = np.linspace(float(ends[0]), float(ends[1]), _CURVE_POINTS)
+        logs = xlogy(near - 1, shares) + xlog1py(far - 1, -shares)
+    return start + shares * (end - start), logs
 
 
 def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from whicharm.history import jobs, progress, sequential_tests
+from whicharm.history import jobs, progress, sequential_tests, totals
 from whicharm.history.cohorts import read_cohorts, write_cohorts
 from whicharm.history.database import Connection
 from whicharm.history.jobs import LONGEST_PAUSE_MS
@@ -45,7 +45,8 @@ def snapshot_of(
     if cohorts is None:
         (cohorts,) = read_cohorts(connection, experiment, progress.read(connection, experiment), now_ms, 1)
     config = LearnerConfig.of(experiment, experiment.metric)
-    snapshot = LEARNERS[experiment.definition.learner].fit(config, cohorts, now_ms)
+    stored, learner = totals.read(connection, experiment), LEARNERS[experiment.definition.learner]
+    snapshot = learner.fit(config, cohorts, stored.counts, stored.extremes, now_ms)
     if config.goal != "decide":
         return snapshot  # no other goal asks which variants are beaten
     beaten = sequential_tests.read_beats(connection, experiment)[experiment.roster.enabled].any(0)
