@@ -136,6 +136,10 @@ def command(
         definition = reports.experiment(experiment).definition
         if LEARNERS[definition.learner].earns_nothing_because:
             raise invalid("--experiment", "is a duel, whose answers are no rewards. Try `whicharm report`.")
+        if definition.aggregate == "mean":
+            raise invalid(
+                "--experiment", "has a mean for each event, but a policy is valued by what each trial earns."
+            )
         reward_range, missing_reward = definition.reward_range, definition.missing_reward
         direction = definition.direction
         # Contexts come with the user ids, as both are for admins.

@@ -99,9 +99,11 @@ class MetricResults:
     def matured_posterior(self) -> Beta:
         """Returns the posterior of the rates from matured trials alone, ignoring any context model."""
         if self.progress.matured >= self.totals.counts.trials.sum() and self.model is None:
-            return self.estimate.posterior
-        learner = self._fitted(self.cohorts.earliest(self.progress.matured), model=None)
-        return learner.estimate(self.roster.enabled).posterior
+            estimate = self.estimate
+        else:
+            learner = self._fitted(self.cohorts.earliest(self.progress.matured), model=None)
+            estimate = learner.estimate(self.roster.enabled)
+        return self.learner.config.declared.belief_from(estimate.scale, estimate.posterior)
 
     def next_allocation(self, segment: int) -> Floats:
         """Returns each variant's share of the next draws (with features, the mean over recent visitors)."""
@@ -119,10 +121,12 @@ class MetricResults:
 
     def _fitted(self, cohorts: Cohorts, model: Model | None) -> Learner:
         config = LearnerConfig.of(self.experiment, self.metric)
+        counts, extremes = self.totals.counts, self.totals.extremes
         knowledge = Knowledge(
-            counts=self.totals.counts,
-            snapshot=self.learner_type.fit(config, cohorts, self.now_ms, for_report=True),
-            readings=[Reading(self.now_ms, cohorts.totals())],
+            counts=counts,
+            extremes=extremes,
+            snapshot=self.learner_type.fit(config, cohorts, counts, extremes, self.now_ms, for_report=True),
+            readings=[Reading(self.now_ms, config.sums(cohorts))],
             beaten=self.test.beaten(self.roster.enabled),
             model=model,
             judged_rates=self.test.pairs.own_rates,

@@ -80,7 +80,7 @@ class Shipping:
         main, control = self.main, self._control
         if self._is_paused:
             return self._keep("it was paused")
-        if not main.estimate.has_rewards:
+        if not main.estimate.has_leader:
             return self._keep("no variant led")
         name = self._names[main.leader]
         if hold := self.hold(main.leader):

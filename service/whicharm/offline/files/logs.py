@@ -147,7 +147,17 @@ class LogBuilder:
         elif self._probability is not None:
             probabilities = np.full(len(variants), self._probability)
         span = self._range or _range_of(float(rewards.min()), float(rewards.max()))
-        return Log(list(self._positions), variants, rewards, probabilities, offers, offered, starved, span)
+        return Log(
+            list(self._positions),
+            variants,
+            rewards,
+            probabilities,
+            offers,
+            offered,
+            starved,
+            span,
+            self.rewards.missing_reward,
+        )
 
     def _add_decisions(self, chunk: Chunk) -> None:
         ids = [text for text in chunk.columns.get("decision_id", []) if text.lower() not in cells.BLANKS]

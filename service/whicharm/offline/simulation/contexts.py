@@ -51,8 +51,11 @@ class ContextWorld(World):
     def learner(self, now: int, beaten: Bools) -> Learner:
         rows = slice(max(now - MAX_TRIALS, 0), now)
         trials, successes = self._weighted(self.rewards[rows], self.delays[rows])
+        has_come = self.delays[:now] <= np.minimum(np.arange(now, 0, -1), self.window)
+        come = self.rewards[:now][has_come]
+        scale = self.config.scale(Extremes(come.min(initial=0), come.max(initial=0)))
         seen = Observations(
-            self._contexts[rows], self.served[rows], trials, successes, self._offers[rows], rows.start
+            self._contexts[rows], self.served[rows], trials, successes, self._offers[rows], rows.start, scale
         )
         self.model = fit(seen, self.variants, len(self._contexts.texts), self.model)
         return ContextLearner(self.config, Knowledge(beaten=beaten, model=self.model))
