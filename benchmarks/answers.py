@@ -42,7 +42,9 @@ class Ramp(RatesWorld):
 
     def serve(self, start, end, allocation):
         shares = [0.9, 0.1] if start < 0.15 * self.scenario.decisions else [0.1, 0.9]
-        return super().serve(start, end, allocation._replace(shares=np.broadcast_to(shares, self.rates.shape)))
+        return super().serve(
+            start, end, allocation._replace(shares=np.broadcast_to(shares, self.rates.shape))
+        )
 
 
 def world_of(rates, per_day, days, config, kind=RatesWorld, seed=21, **conditions):
@@ -73,8 +75,13 @@ def false_winners():
     ]
     for name, rates, conditions in cases:
         conditions = {"per_day": 4000, "days": 25} | conditions
-        wrong = [Simulation(world_of(rates, config=each, **conditions)).run().wrong for each in (UNIFORM, DECIDE)]
-        print(f"{name}: a false winner in {wrong[0].mean():.1%}, or {wrong[1].mean():.1%} under decide", flush=True)
+        wrong = [
+            Simulation(world_of(rates, config=each, **conditions)).run().wrong for each in (UNIFORM, DECIDE)
+        ]
+        print(
+            f"{name}: a false winner in {wrong[0].mean():.1%}, or {wrong[1].mean():.1%} under decide",
+            flush=True,
+        )
 
 
 def watch_guardrail(error_rates, per_day, days, delays):
@@ -82,7 +89,9 @@ def watch_guardrail(error_rates, per_day, days, delays):
 
     Returns the days to each run's first stop, and the guardrail's `Harm` once all the trials up to then are final.
     """
-    simulation = Simulation(world_of([0.03, 0.036], per_day, days, DEFAULT._replace(guardrail_control=0)), False)
+    simulation = Simulation(
+        world_of([0.03, 0.036], per_day, days, DEFAULT._replace(guardrail_control=0)), False
+    )
     errors = world_of(error_rates, per_day, days, UNIFORM, seed=22, delays=delays)
     metric, ageing = Metric(direction="lower", tolerance=0), AgeingTrials(errors, errors.ages)
     test = SequentialTest(ageing.pairs, Terms(metric.ends), Extremes(*metric.ends))
@@ -91,7 +100,9 @@ def watch_guardrail(error_rates, per_day, days, delays):
         (block,) = stretch.served.final
         trials = block.sums.trials * np.isinf(stop_at)[:, None]
         by_age = errors.outcomes(stretch.start, block.allocation[:, None], trials[:, None]).by_age
-        lower = [[Block(each.allocation, Sums(trials, -each.sums.total, each.sums.squares))] for (each,) in by_age]
+        lower = [
+            [Block(each.allocation, Sums(trials, -each.sums.total, each.sums.squares))] for (each,) in by_age
+        ]
         ageing.add(stretch.end, lower)
         ageing.advance(stretch.end)
         errors.deliver(stretch.end)

@@ -61,8 +61,10 @@ def test_a_replay_short_of_trials_allows_for_the_real_policy_learning_sooner():
 
 def test_a_replay_learns_from_small_rewards_as_fast_as_the_service_does():
     log = logged(np.array([0.3, 0.4, 0.5]), 20_000, np.random.default_rng(0), "uniform")
-    replay = Replay(Policy("tuned_thompson"), 3, np.random.default_rng(0))
-    # With a plain Beta it earns 0.00965.
-    assert evaluate(replace(log, rewards=log.rewards / 50), "", replay).estimate == pytest.approx(
-        0.0099, abs=1e-4
+    clicks, small, generous = (
+        evaluate(each, "", Replay(Policy("tuned_thompson"), 3, np.random.default_rng(0)))
+        for each in (log, replace(log, rewards=log.rewards / 50), replace(log, reward_range=(-1e9, 1e9)))
     )
+    assert small.estimate == pytest.approx(clicks.estimate / 50, abs=1e-4)
+    assert small.estimate > 0.0098  # with a plain Beta it earns 0.00965
+    assert generous == clicks

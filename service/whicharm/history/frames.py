@@ -4,7 +4,7 @@ A reward's age is how long after its trial it arrived, whenever it occurred: onl
 history be known to be complete.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -63,7 +63,9 @@ class FrameReader:
         # A cap makes a reward's worth depend on the trial's others, so take the trial with and without it.
         listed = listed.where(~stragglers.c.is_trial)
         of_trials = tuple_(*in_order(rewards)).in_(listed)
-        is_listed = tuple_(*in_order(rewards), rewards.c.event_id).in_(listed.add_columns(stragglers.c.event_id))
+        is_listed = tuple_(*in_order(rewards), rewards.c.event_id).in_(
+            listed.add_columns(stragglers.c.event_id)
+        )
         for only, sign in ((of_trials, 1), (of_trials & ~is_listed, -1)):
             self._add_rewards(span, _build_rewards_query(self._metric, self._has_contexts, only), sign)
 
@@ -94,7 +96,9 @@ class FrameReader:
     def _add_rewards(self, span: Span, query: Select[*tuple[Any, ...]], sign: int = 1) -> None:
         sums = self._run(span, query, 4)
         if sums.size:
-            before, after = ((_excess(self._metric, total, count), count) for total, count in np.split(sums, 2))
+            before, after = (
+                (_excess(self._metric, total, count), count) for total, count in np.split(sums, 2)
+            )
             self._moments.append(sign * np.array(Moments.between(before, after)))
 
     def _run(self, span: Span, query: Select[*tuple[Any, ...]], figures: int) -> Floats:
@@ -128,7 +132,9 @@ def _origins(has_contexts: bool) -> Select[*tuple[Any, ...]]:
     cell = trials.c.segment, trials.c.variant, trials.c.allocation_id
     if not has_contexts:
         return select(*cell, null())
-    return select(*cell, contexts.c.probabilities).outerjoin_from(trials, contexts, same_decision(trials, contexts))
+    return select(*cell, contexts.c.probabilities).outerjoin_from(
+        trials, contexts, same_decision(trials, contexts)
+    )
 
 
 @lru_cache

@@ -104,7 +104,9 @@ def request(connection: Connection, experiment: Experiment, job: str) -> None:
 
 def clear_request(connection: Connection, experiment: Experiment, job: str) -> bool:
     """Withdraws any request for the job, and returns whether there was one."""
-    return connection.execute(delete(job_requests).filter_by(experiment_id=experiment.id, job=job)).rowcount > 0
+    return (
+        connection.execute(delete(job_requests).filter_by(experiment_id=experiment.id, job=job)).rowcount > 0
+    )
 
 
 def shards_due(connection: Connection, now_ms: int) -> tuple[set[int], set[int]]:

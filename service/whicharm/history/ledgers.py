@@ -19,7 +19,9 @@ def read(connection: Connection, experiment: Experiment) -> tuple[Ledger, Positi
     ledger = Ledger(len(experiment.roster))
     if (row := connection.execute(select(ledgers).filter_by(experiment_id=experiment.id)).first()) is None:
         return ledger, START
-    for array, packed in zip(_arrays(ledger), msgspec.msgpack.decode(row.sums, type=list[Packed]), strict=True):
+    for array, packed in zip(
+        _arrays(ledger), msgspec.msgpack.decode(row.sums, type=list[Packed]), strict=True
+    ):
         array[...] = packed.unpack(*array.shape)
     ledger.take_stock()
     return ledger, (row.after_ms, row.after_nonce)

@@ -115,7 +115,14 @@ def write(connection: Connection, *changed: Progress) -> None:
 def _row(progress: Progress) -> bulk.Values:
     *columns, statuses, (main, *further), compared_at_ms, compare_at_ms, guard_at_ms = astuple(progress)
     metric_columns = main.matured, main.matured_through_ms, json.encode(further).decode()
-    return *columns, json.encode(statuses).decode(), *metric_columns, compared_at_ms, compare_at_ms, guard_at_ms
+    return (
+        *columns,
+        json.encode(statuses).decode(),
+        *metric_columns,
+        compared_at_ms,
+        compare_at_ms,
+        guard_at_ms,
+    )
 
 
 def _from_row(row: Sequence[Any]) -> Progress:

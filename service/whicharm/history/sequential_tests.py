@@ -140,7 +140,9 @@ def note_trials(
     bulk.insert_or_skip(connection, stragglers, rows)
 
 
-def note_rewards(connection: Connection, metric: Metric, rewards: Iterable[Reward], compared_at_ms: int) -> bool:
+def note_rewards(
+    connection: Connection, metric: Metric, rewards: Iterable[Reward], compared_at_ms: int
+) -> bool:
     """Lists as stragglers the new rewards that arrived by that time, and returns whether there are any."""
     rows = [
         (reward.experiment_id, metric.position, *reward.position, False, reward.event_id)

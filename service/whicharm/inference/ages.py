@@ -4,9 +4,9 @@ A reward counts from the first age at or after its arrival, once its trial has r
 gains nothing by being quick to pay, and most rewards count long before their window closes.
 """
 
-from whicharm.policies import Floats
-
 import numpy as np
+
+from whicharm.policies import Floats
 
 _YOUNGEST_MS = 4000
 # Each age has sums of its own for every pair of variants in every segment.

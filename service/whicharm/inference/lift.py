@@ -55,7 +55,9 @@ def lifts_over(
     difference = _holding(shown - base, low, high, proven)
 
     lowest = np.minimum(*(metric.from_excess(np.asarray(end)) for end in test.extremes))[..., None]
-    low, high = np.where(lowest >= 0, _ratio_interval(variant, control, margin), (low / control, high / control))
+    low, high = np.where(
+        lowest >= 0, _ratio_interval(variant, control, margin), (low / control, high / control)
+    )
     # Only a rate above 0 has shares, and a prior alone must not put it there.
     rounding = 1e-9 * contrast.seen_span
     has_lift = (rates is not None) & (base > rounding) & ~(control <= rounding)

@@ -48,7 +48,11 @@ class PersonalisationSums:
         # The upper end is wrong if any variant's is, and the lower end only if the best one's is.
         highs, lows = gains - ndtri(0.025 / len(gains)) * errors, gains + ndtri(0.025) * errors
         low, high = float(lows.min()), float(highs.min())
-        return Personalisation(float(np.clip(_shrunk(gains, errors**2 + 1e-9 * (errors.max() ** 2 or 1)).min(), low, high)), low, high)
+        return Personalisation(
+            float(np.clip(_shrunk(gains, errors**2 + 1e-9 * (errors.max() ** 2 or 1)).min(), low, high)),
+            low,
+            high,
+        )
 
 
 def _shrunk(estimates: Floats, variances: Floats) -> Floats:

@@ -141,7 +141,9 @@ def segments_differ(test: SequentialTest, enabled: Bools, leader: int) -> bool:
     used = np.flatnonzero(test.pairs.trials[0].any(-1)).tolist()
     if len(used) < 2:
         return False
-    contrast = Contrast._make(map(np.array, zip(*(test.against_all(leader, each) for each in used), strict=True)))
+    contrast = Contrast._make(
+        map(np.array, zip(*(test.against_all(leader, each) for each in used), strict=True))
+    )
     margin = -ndtri(_CLEAR_RATE / ((len(used) - 1) * test.rivals)) * np.sqrt(contrast.variance)
     lead = contrast.difference
     return bool(((lead > margin).any(0) & (lead < -margin).any(0) & enabled).any())

@@ -175,7 +175,7 @@ class Learner(ABC):
         return np.asarray(total / np.where(trials > 0, trials, np.nan))
 
     def indices(self, strata: slice, enabled: Bools) -> Floats | None:
-        """Returns the enabled variants' upper confidence bounds in each stratum, as excess, if there are any."""
+        """Returns the enabled variants' upper confidence bounds in each stratum, as excess, if any."""
         return None
 
     @cached_property

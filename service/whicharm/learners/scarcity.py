@@ -33,7 +33,7 @@ def allow_for_scarcity(proposal: Proposal, config: LearnerConfig, counts: Counts
 
 
 def _is_cold(counts: Counts) -> Bools:
-    """Marks the variants whose rewards may be rare and far larger than any seen, which no scale allows for."""
+    """Marks the variants whose rewards may yet prove to be rare and far larger than any seen."""
     trials, total, squares = (each.sum(-2) for each in counts.sums)
     # total² / squares counts the rewards that are not 0, and fewer if one of them outweighs the rest.
     return np.asarray((total**2 <= WARM_REWARDS * squares) & (trials < WARM_TRIALS))

@@ -144,7 +144,9 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     description: Annotated[str, Meta(max_length=10_000, pattern=validation.TEXT), means("Free text.")] = ""
     metric: Annotated[Name, means("The name of the main metric, which the policy learns from.")] = "reward"
     direction: _Direction = "higher"
-    window_seconds: Annotated[_Window, means("How long after a trial its reward counts.")] = DEFAULT_WINDOW_SECONDS
+    window_seconds: Annotated[_Window, means("How long after a trial its reward counts.")] = (
+        DEFAULT_WINDOW_SECONDS
+    )
     reward_range: _Range = (0.0, 1.0)
     simulated: Annotated[bool, means("Marks made-up traffic, which is totalled apart.")] = False
     public: Annotated[bool, _PUBLIC] = False

@@ -39,6 +39,10 @@ class Rehearsal:
         self._snapshot, self._snapshot_due_ms = Snapshot(), 0.0
         self._readings: list[Reading] = []
 
+    @property
+    def extremes(self) -> Extremes:
+        return Extremes(self._lowest.copy(), self._highest.copy())
+
     def add_extremes(self, runs: NDArray[np.intp], rewards: Floats) -> None:
         """Widens the runs' extremes by single rewards, one per element: trials', or under a mean events'."""
         np.minimum.at(self._lowest, runs, rewards)
@@ -98,10 +102,7 @@ class Rehearsal:
     def learner(self, now: float, beaten: Bools | bool = False, for_report: bool = False) -> RatesLearner:
         """Returns the learner that a worker would have now. With `for_report`, fits it as a report does."""
         config, now_ms = self._config, round(now * self._decision_ms)
-        counts, extremes = (
-            Counts(*np.array(self._counts)),
-            Extremes(self._lowest.copy(), self._highest.copy()),
-        )
+        counts, extremes = Counts(*np.array(self._counts)), self.extremes
         if for_report or now_ms >= self._snapshot_due_ms:
             self.cohorts.merge(now_ms)
             self._snapshot = RatesLearner.fit(config, self.cohorts, counts, extremes, now_ms, for_report)

@@ -31,7 +31,9 @@ class Figure(NamedTuple):
 def figures(bounded: Bounded) -> list[Figure]:
     """Returns each slot's estimate and interval, with None for what is unknown."""
     return [
-        Figure(estimate if math.isfinite(estimate) else None, (low, high) if math.isfinite(high - low) else None)
+        Figure(
+            estimate if math.isfinite(estimate) else None, (low, high) if math.isfinite(high - low) else None
+        )
         for estimate, low, high in zip(*((each + 0.0).tolist() for each in bounded), strict=True)
     ]
 

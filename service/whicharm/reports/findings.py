@@ -51,7 +51,10 @@ class Findings:
             return f"proven better than {other}{at_least}, but not yet than {listed(self._roster, unbeaten)}"
         if beats[versus] and self._rivals.sum() > 1:
             others = "variant" if self._roster.enabled.all() else "enabled variant"
-            return f"proven better than every other {others}" + f", and than {other}{at_least[1:]}" * lead.is_clear
+            return (
+                f"proven better than every other {others}"
+                + f", and than {other}{at_least[1:]}" * lead.is_clear
+            )
         if beats[versus]:
             return f"proven better than {other}{at_least}"
         if lead.is_clear and not lead.is_whole:
@@ -69,7 +72,11 @@ class Findings:
     def caveats(self) -> str:
         """Sentences on what speaks against the leader: a disabled variant that beat it, or another metric."""
         better = self._main.test.beats[:, self._leader] & ~self._roster.enabled
-        disabled = f" It is only the best of those enabled: {listed(self._roster, better)} beat it." if better.any() else ""
+        disabled = (
+            f" It is only the best of those enabled: {listed(self._roster, better)} beat it."
+            if better.any()
+            else ""
+        )
         return disabled + "".join(self._worse_on(each) for each in self._further)
 
     @property
@@ -131,5 +138,9 @@ class _Lead:
 
     def _amount(self, value: float) -> str:
         scaled = value * 100 if self._is_share else value
-        digits = f"{scaled:,.0f}" if scaled >= 10 else np.format_float_positional(scaled + 0.0, 2, fractional=False, trim="-")
+        digits = (
+            f"{scaled:,.0f}"
+            if scaled >= 10
+            else np.format_float_positional(scaled + 0.0, 2, fractional=False, trim="-")
+        )
         return digits + ("%" if self._is_lift else " points" if self._is_share else "")

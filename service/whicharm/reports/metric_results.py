@@ -6,12 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from whicharm import policies
-from whicharm.history import contexts, ledgers, totals
+from whicharm.history import contexts, ledgers, sequential_tests, totals
 from whicharm.history.database import Connection
 from whicharm.history.progress import MetricProgress
 from whicharm.history.totals import Totals
 from whicharm.inference import verdict
 from whicharm.inference.ledger import Ledger
+from whicharm.inference.lift import Lifts, lifts_over
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.fitted_model import FittedModel
@@ -22,7 +23,7 @@ from whicharm.learners.snapshot import Reading
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.policies import Bools, Floats
-from whicharm.stats.beta import Beta
+from whicharm.reports.traffic import Traffic
 from whicharm.stats.cohorts import Cohorts
 
 _LATEST_VISITORS = 500
@@ -47,7 +48,9 @@ class MetricResults:
         self.progress = progress
         self.now_ms = now_ms
         self.learner_type = LEARNERS[experiment.definition.learner]
+        self.traffic = Traffic(connection, experiment, now_ms, read_cohorts)
         self._read_cohorts = read_cohorts
+        self._lifts: dict[tuple[int, int | None], Lifts] = {}
 
     @cached_property
     def totals(self) -> Totals:
@@ -55,11 +58,27 @@ class MetricResults:
 
     @cached_property
     def ledger(self) -> Ledger:
-        return ledgers.read(self.connection, self.experiment, self.metric)
+        """The main metric's ledger."""
+        return ledgers.read(self.connection, self.experiment)[0]
+
+    @cached_property
+    def test(self) -> SequentialTest:
+        return sequential_tests.read(self.connection, self.experiment, self.metric, self.totals.extremes)
+
+    @cached_property
+    def ages_ms(self) -> list[int]:
+        return sequential_tests.ages_of(self.experiment, self.metric)
 
     @property
-    def test(self) -> SequentialTest:
-        return self.ledger.test
+    def horizon_ms(self) -> int:
+        """The age up to which every comparison of the control with an enabled variant reaches, or 0."""
+        horizons = self.test.against_all(self.roster.control).horizon
+        is_compared = (horizons >= 0) & (np.arange(len(horizons)) != self.roster.control)
+        # Once the rivals are all disabled, their comparisons are all that there is.
+        among = (
+            is_compared & self.roster.enabled if (is_compared & self.roster.enabled).any() else is_compared
+        )
+        return min(self.ages_ms[horizons[among].min()], self.metric.window_ms) if among.any() else 0
 
     @cached_property
     def cohorts(self) -> Cohorts:
@@ -75,7 +94,20 @@ class MetricResults:
 
     @cached_property
     def learner(self) -> Learner:
-        return self._fitted(self.cohorts, self.model)
+        config = LearnerConfig.of(self.experiment, self.metric)
+        counts, extremes = self.totals.counts, self.totals.extremes
+        knowledge = Knowledge(
+            counts=counts,
+            extremes=extremes,
+            snapshot=self.learner_type.fit(
+                config, self.cohorts, counts, extremes, self.now_ms, for_report=True
+            ),
+            readings=[Reading(self.now_ms, config.sums(self.cohorts))],
+            beaten=self.test.beaten(self.roster.enabled),
+            model=self.model,
+            judged_rates=self.test.own_rates,
+        )
+        return self.learner_type(config, knowledge)
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -89,21 +121,27 @@ class MetricResults:
     def leader(self) -> int:
         return self.estimate.leader(self.contenders)
 
+    @property
+    def has_leader(self) -> bool:
+        """Whether `leader` is more than the first of the variants that nothing tells apart."""
+        return self.estimate.has_leader or bool(self.winners.named.any())
+
     @cached_property
     def winners(self) -> verdict.Winners:
         counts = self.totals.counts
         mean_excess = counts.total.sum() / max(counts.rewarded.sum(), 1)
-        late_rewards = mean_excess * self.totals.late.sum(0)
+        late_rewards = mean_excess * self.totals.late.sum(0) * (not self.metric.is_mean)
         return verdict.winners(self.test, self.roster.enabled, self.experiment.is_lasting, late_rewards)
 
-    def matured_posterior(self) -> Beta:
-        """Returns the posterior of the rates from matured trials alone, ignoring any context model."""
-        if self.progress.matured >= self.totals.counts.trials.sum() and self.model is None:
-            estimate = self.estimate
-        else:
-            learner = self._fitted(self.cohorts.earliest(self.progress.matured), model=None)
-            estimate = learner.estimate(self.roster.enabled)
-        return self.learner.config.declared.belief_from(estimate.scale, estimate.posterior)
+    def lifts_over(self, versus: int, segment: int | None = None) -> Lifts:
+        """Compares each variant with the one in the slot `versus`, in one segment or over all."""
+        if (versus, segment) not in self._lifts:
+            estimate = (
+                self.estimate if segment is None else self.learner.estimate(self.roster.enabled, segment)
+            )
+            rates = None if self.experiment.is_duel else np.where(estimate.has_rate, estimate.rates, np.nan)
+            self._lifts[versus, segment] = lifts_over(versus, self.test, self.metric, rates, segment)
+        return self._lifts[versus, segment]
 
     def next_allocation(self, segment: int) -> Floats:
         """Returns each variant's share of the next draws (with features, the mean over recent visitors)."""
@@ -118,17 +156,3 @@ class MetricResults:
                 enabled, segment, policies.epoch_length(self.totals.counts.trials.sum())
             )
         return np.asarray(np.atleast_2d(np.nan_to_num(self.learner.allocate(request).shares)).mean(0))
-
-    def _fitted(self, cohorts: Cohorts, model: Model | None) -> Learner:
-        config = LearnerConfig.of(self.experiment, self.metric)
-        counts, extremes = self.totals.counts, self.totals.extremes
-        knowledge = Knowledge(
-            counts=counts,
-            extremes=extremes,
-            snapshot=self.learner_type.fit(config, cohorts, counts, extremes, self.now_ms, for_report=True),
-            readings=[Reading(self.now_ms, config.sums(cohorts))],
-            beaten=self.test.beaten(self.roster.enabled),
-            model=model,
-            judged_rates=self.test.pairs.own_rates,
-        )
-        return self.learner_type(config, knowledge)

@@ -8,10 +8,10 @@ from msgspec import UNSET, Struct, UnsetType
 from whicharm.learners.learner import ALL_STRATA
 from whicharm.model.metric import Direction
 from whicharm.model.validation import means
+from whicharm.reports.comparisons import Comparison, Lift, LiftInterval, comparisons
 from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.variants import rates_in_units
-from whicharm.reports.verdict import Comparison, comparisons
 
 
 class MetricVariant(Struct):
@@ -21,6 +21,8 @@ class MetricVariant(Struct):
     observed_rate: Annotated[float | None, means("The mean reward of its own trials so far, in your units.")]
     rate: Annotated[float | None, means("The mean reward had it been given to every trial, in your units.")]
     interval: Annotated[tuple[float, float] | None, means("At 95%, for `rate`.")]
+    lift: Lift
+    lift_interval: LiftInterval
 
 
 class MetricReport(Struct):
@@ -31,6 +33,7 @@ class MetricReport(Struct):
     comparisons: list[Comparison]
     harmed: Annotated[list[str] | UnsetType, means("The variants that a guardrail has caught.")] = UNSET
     cleared: Annotated[list[str] | UnsetType, means("Those for which it rules such harm out.")] = UNSET
+    retracted: Annotated[list[str] | UnsetType, means("Those whose catch was not borne out.")] = UNSET
 
 
 def describe_metric(results: MetricResults, leader: int, guardrail: GuardrailResults | None) -> MetricReport:
@@ -46,4 +49,5 @@ def describe_metric(results: MetricResults, leader: int, guardrail: GuardrailRes
     if guardrail:
         report.harmed = list(compress(names, guardrail.harmed))
         report.cleared = list(compress(names, guardrail.cleared))
+        report.retracted = list(compress(names, guardrail.retracted))
     return report

@@ -107,13 +107,14 @@ def _is_live(state: State) -> bool:
 def _summary(connection: Connection, entry: Entry, now_ms: int) -> ExperimentSummary:
     experiment = experiments.get(connection, entry.id)
     results = Results(connection, experiment, now_ms)
-    verdict, enabled = describe_verdict(results.main), experiment.roster.enabled
+    recommendation, enabled = results.recommendation(), experiment.roster.enabled
+    verdict = describe_verdict(results.main, recommendation.message)
     guardrails = results.shipping.guardrails if _is_live(experiment.definition.state) else []
     return ExperimentSummary(
         experiment.definition,
         results.progress.trials,
         verdict,
-        results.recommendation(),
+        recommendation,
         is_healthy=all(check.ok for check in results.health()),
         has_guardrail_stop=any(each.stopped[~enabled].any() for each in guardrails),
         has_overruled_guardrail=any(each.stopped[enabled].any() for each in guardrails),

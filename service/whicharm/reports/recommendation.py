@@ -17,9 +17,9 @@ from whicharm.model.validation import means
 from whicharm.reports.duels import ring
 from whicharm.reports.features import who_would_lose
 from whicharm.reports.findings import Findings, listed, quoted
-from whicharm.reports.health import range_check
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.shipping import Hold, Shipping
+from whicharm.reports.wide_range import range_check
 
 Action = Literal["none", "fix_setup", "keep_running", "ship", "safe_to_ship", "wait"]
 
@@ -66,7 +66,9 @@ class Adviser:
             return self._wait(self._no_leader(), None)
         losers = who_would_lose(main, main.leader)
         if losers and losers.certainty == "clearly":
-            return self._keep_running(f"“{losers.better}” is better where “{losers.feature}” is {losers.values}")
+            return self._keep_running(
+                f"“{losers.better}” is better where “{losers.feature}” is {losers.values}"
+            )
         if experiment.segments and segments_differ(main.test, self._roster.enabled, main.leader):
             return self._keep_running("segments have different winners")
         if experiment.is_duel and (slots := ring(main.test.beats, self._roster.enabled)):
@@ -117,10 +119,14 @@ class Adviser:
         if hold.cause == "late_rewards":
             message = f"Wait: {who} has beaten the others within the window, but {hold.words}. Widen `window_seconds`."
             return Recommendation("wait", None, message, loss)
-        message = f"Wait: on `{self._main.metric.name}`, {who} is {self._findings.standing}. But {hold.words}."
+        message = (
+            f"Wait: on `{self._main.metric.name}`, {who} is {self._findings.standing}. But {hold.words}."
+        )
         if hold.cause == "unheard":
             zero = next(each.metric.missing_reward for each in self._guardrails if not each.has_rewards)
-            message += f" If its event is truly rare, send one reward of {zero:g} to show that the call works."
+            message += (
+                f" If its event is truly rare, send one reward of {zero:g} to show that the call works."
+            )
         elif hold.cause == "unjudged" and (days := self._days_until_judged(leader)) is not None:
             message += f" That is about {in_words(max(days * DAY_SECONDS, 1))} away."
         return Recommendation("wait", None, message, loss, days)
@@ -169,7 +175,9 @@ class Adviser:
             return f" No trial of {listed(self._roster, is_new)} is final yet."
         if definition.planned_trials and main.test.judged_trials >= definition.planned_trials:
             return f" The planned look at {definition.planned_trials:,} trials found no winner."
-        has_floor = policies.promised_share(definition.policy, definition.min_share) or definition.goal == "decide"
+        has_floor = (
+            policies.promised_share(definition.policy, definition.min_share) or definition.goal == "decide"
+        )
         if definition.policy.kind.learns and not has_floor:
             return (
                 f" `{definition.policy.name}` may leave a trailing variant too little traffic to compare."
@@ -182,7 +190,9 @@ class Adviser:
         if self._definition.state == "paused":
             until = "until you resume" + ", or it reaches its end" * bool(self._definition.ends_at)
             paused = f"Paused with no decision: everyone gets {self._quoted(self._default)} {until}."
-            return Recommendation("wait", None, f"{paused} {state[0].upper()}{state[1:]}{self._stops()}", loss)
+            return Recommendation(
+                "wait", None, f"{paused} {state[0].upper()}{state[1:]}{self._stops()}", loss
+            )
         event, times_ms = "A decision", []
         if planned and main.test.judged_trials < planned and self._shipping.progress.trials:
             event, times_ms = f"The planned look at {planned:,} trials", [self._final_at_ms(main, planned)]
@@ -192,7 +202,9 @@ class Adviser:
             times_ms += [self._whole_at_ms(each, needed_trials) for each in (main, *guarded)]
         days = self._days_until(times_ms)
         forecast = "" if days is None else f" {event} is about {in_words(max(days * DAY_SECONDS, 1))} away."
-        return Recommendation("wait", None, f"Wait: {state}{forecast}{main.traffic.words}{self._stops()}", loss, days)
+        return Recommendation(
+            "wait", None, f"Wait: {state}{forecast}{main.traffic.words}{self._stops()}", loss, days
+        )
 
     def _days_until_judged(self, variant: int) -> float | None:
         """Forecasts the days until every guardrail has judged enough of the variant's trials."""
@@ -223,7 +235,9 @@ class Adviser:
             return ""
         if variant == self._roster.control:
             return " It is the control, so the guardrails have nothing to clear."
-        uncleared = ", ".join(f"`{each.metric.name}`" for each in self._guardrails if not each.cleared[variant])
+        uncleared = ", ".join(
+            f"`{each.metric.name}`" for each in self._guardrails if not each.cleared[variant]
+        )
         if uncleared:
             return f" The guardrails have not been cleared: harm to {uncleared} is not ruled out."
         return " The guardrails have been cleared."
@@ -241,7 +255,6 @@ class Adviser:
                     " out. You can enable it again."
                 )
         return sentences
-
 
 
 def _defined(value: np.ndarray) -> float | None:

@@ -89,12 +89,13 @@ class Results:
     def report(self) -> Report:
         main, experiment, statuses = self.main, self.main.experiment, self.progress.reward_statuses
         variants, segments = describe_variants(main)
+        recommendation = self.recommendation()
         report = Report(
             experiment=experiment.name,
             state=experiment.definition.state,
             simulated=experiment.definition.simulated,
             as_of=to_datetime(main.now_ms),
-            recommendation=self.recommendation(),
+            recommendation=recommendation,
             trials=self.progress.trials,
             late_rewards=int(main.totals.late.sum()),
             reward_statuses={status: statuses.get(status, 0) for status in get_args(Status)},
@@ -105,8 +106,8 @@ class Results:
             ],
             base_rate=[],
             delay=describe_delay(experiment, main.cohorts, main.now_ms),
-            verdict=describe_verdict(main),
-            gain=describe_gain(main.connection, experiment, main.ledger),
+            verdict=describe_verdict(main, recommendation.message),
+            gain=describe_gain(main.connection, experiment, main.ledger, main.totals.extremes),
             health=self.health(),
         )
         match main.learner:  # what only one learner can tell
@@ -120,7 +121,7 @@ class Results:
         return report
 
     def recommendation(self) -> Recommendation:
-        return Adviser(self.shipping).recommend()
+        return Adviser(self.shipping, self._further).recommend()
 
     def health(self) -> list[Check]:
         others = other_checks(self.main, self._further, self.shipping.guardrails, self.progress)

@@ -10,6 +10,7 @@ from whicharm.learners.learner import ALL_STRATA, Estimate
 from whicharm.model.metric import Metric
 from whicharm.model.validation import means
 from whicharm.policies import Floats
+from whicharm.reports.comparisons import Lift, LiftInterval, lifts_over_control
 from whicharm.reports.metric_results import MetricResults
 
 
@@ -35,6 +36,8 @@ class VariantReport(Struct):
     interval: Annotated[
         tuple[float, float] | None, means("At 95%, for `rate`. Null while all rewards are equal.")
     ]
+    lift: Lift
+    lift_interval: LiftInterval
     posterior: Posterior
     probability_best: Annotated[
         float | None, means("The posterior chance of the highest rate. No stopping rule: act on the verdict.")
@@ -53,19 +56,23 @@ class VariantRates(NamedTuple):
     observed_rate: float | None
     rate: float | None
     interval: tuple[float, float] | None
+    lift: float | None
+    lift_interval: tuple[float, float] | None
 
 
 def rates_in_units(results: MetricResults, estimate: Estimate, strata: slice) -> list[VariantRates]:
-    """Returns each variant's rates in the user's units. A figure is None if no trial supports it."""
+    """Returns each variant's rates in the user's units, and its lift. A figure is None if no trial supports it."""
     metric, observed = results.metric, results.learner.observed_rates(strata)
+    lifts = lifts_over_control(results, segment=strata.start)
     return [
         VariantRates(
             _defined(metric.from_excess(own)),
             float(metric.from_excess(rate)) if has_rate else None,
             interval_in_units(metric, low, high) if has_rate and math.isfinite(low) else None,
+            *lift,
         )
-        for own, has_rate, rate, low, high in zip(
-            observed, estimate.has_rate, estimate.rates, *estimate.interval, strict=True
+        for own, has_rate, lift, rate, low, high in zip(
+            observed, estimate.has_rate, lifts, estimate.rates, *estimate.interval, strict=True
         )
     ]
 

@@ -36,7 +36,9 @@ def describe_verdict(main: MetricResults, message: str) -> Verdict:
         matured_trials=main.progress.matured,
         judged_trials=main.test.judged_trials,
         horizon_seconds=main.horizon_ms / 1000,
-        first_matures_at=to_datetime(traffic.first_ms + main.metric.final_age_ms) if traffic.first_ms else None,
+        first_matures_at=to_datetime(traffic.first_ms + main.metric.final_age_ms)
+        if traffic.first_ms
+        else None,
         last_trial_at=to_datetime(traffic.last_ms) if traffic.last_ms else None,
         message=message,
         comparisons=comparisons(main, leader),

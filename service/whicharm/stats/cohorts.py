@@ -191,11 +191,11 @@ class Cohorts:
             places = self.index_of(times_ms), updates["offer"], updates["stratum"], slots[wanted].astype(int)
             for name, sums in self.sums._asdict().items():
                 np.add.at(sums, places, updates[name])
+            if updates["events"].any():
+                np.add.at(self.events(), places, updates["events"])
             if updates["inverse_trials"].any() or updates["inverse_total"].any():
                 for name, sums in zip(("inverse_trials", "inverse_total"), self.inverse_sums(), strict=True):
                     np.add.at(sums, places, updates[name])
-            if updates["events"].any():
-                np.add.at(self.events(), places, updates["events"])
         counted, late, reopened, replaced = (
             np.bincount(bucket_of(updates["delay_ms"][updates["arrival"] == arrival]), minlength=BUCKETS)
             for arrival in (Arrival.COUNTED, Arrival.LATE, Arrival.REOPENED, Arrival.REPLACED)

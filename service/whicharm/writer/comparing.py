@@ -107,7 +107,10 @@ class Comparer:
         return max(at_ms, standing.compared_at_ms)
 
     def _add(self, reader: FrameReader, metric: Metric, sums: PairwiseSums) -> None:
-        learner, config = LEARNERS[self._experiment.definition.learner], LearnerConfig.of(self._experiment, metric)
+        learner, config = (
+            LEARNERS[self._experiment.definition.learner],
+            LearnerConfig.of(self._experiment, metric),
+        )
         for frame in reader.frames():
             sums.add_frame(learner.feed(config, frame))
 

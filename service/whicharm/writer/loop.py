@@ -118,7 +118,9 @@ class Writer:
             self._turns.remove(number)
             self._turns.append(number)
             with self._patiently(number):
-                if number in due and self._jobs.run(number, self._complete_at_ms[number], routine_can_wait=routine_can_wait):
+                if number in due and self._jobs.run(
+                    number, self._complete_at_ms[number], routine_can_wait=routine_can_wait
+                ):
                     is_done = False
             with self._patiently(number):
                 if number in self._unloaded and (step := self._shards.step(number, load=True)):

@@ -14,7 +14,14 @@ from whicharm.reports.recommendation import Action
 from whicharm.reports.report import Results
 from whicharm.writer.jobs import Turn
 
-Topic = Literal["state_changed", "changed", "recommendation_changed", "guardrail_tripped", "guardrail_retracted", "health_failed"]
+Topic = Literal[
+    "state_changed",
+    "changed",
+    "recommendation_changed",
+    "guardrail_tripped",
+    "guardrail_retracted",
+    "health_failed",
+]
 _SETTLING_MS = 86_400_000
 
 _Advice = tuple[Action, str | None]  # an action and its variant

@@ -71,7 +71,6 @@ class ContextWorld(World):
         self.even_split_regret[:] = self._even_split_regrets[:end].sum()
         counted = np.where(self._offered[rows], self.means[rows] * self.in_time, np.nan)
         self.true_gain += (counted[each, self.served[rows]] - np.nanmean(counted, 1)).sum()
-        self.extremes = Extremes(0.0, float(self.rewards[:end].max()))
         ages = np.searchsorted(self.ages, self.delays[rows])
 
         def frame(age: int, counts: Bools) -> Frame:
@@ -82,6 +81,10 @@ class ContextWorld(World):
 
         by_age = [[frame(age, ages == age)] for age in range(len(self.ages))]
         return Served([frame(0, ages < len(self.ages))], by_age)
+
+    @property
+    def extremes(self) -> Extremes:
+        return Extremes(0.0, float(self.rewards.max()))
 
     def epoch_end(self, start: int) -> int:
         return next_fit(start)
@@ -120,6 +123,8 @@ class ContextWorld(World):
         cohorts = np.arange(len(ages)) * min(_COHORTS, len(ages)) // len(ages)
         sizes = np.bincount(cohorts).astype(float)
         lived = delay.passed(np.bincount(cohorts, waited) / sizes * self.scenario.decision_ms)
-        counted = np.bincount(delay.bucket_of(delays[arrived > 0] * self.scenario.decision_ms), minlength=delay.BUCKETS)
+        counted = np.bincount(
+            delay.bucket_of(delays[arrived > 0] * self.scenario.decision_ms), minlength=delay.BUCKETS
+        )
         shares = delay.arrivals(counted.astype(float), sizes, lived, prior=1)
         return decayed * np.minimum(lived @ shares, 1)[cohorts], decayed * arrived

@@ -12,7 +12,7 @@ from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.world import Served, World
 from whicharm.policies import Bools, Floats
 from whicharm.stats.frame import Block
-from whicharm.stats.sums import Counts, Extremes, Sums
+from whicharm.stats.sums import Counts, Sums
 
 
 class DuelWorld(World):
@@ -22,7 +22,6 @@ class DuelWorld(World):
     """
 
     ends = (-TIE, TIE)
-    extremes = Extremes(*ends)
     has_gain = False  # preferences earn nothing
 
     def __init__(

@@ -24,14 +24,16 @@ class RatesWorld(World):
         self.segments = self.rates.shape[1]
         self.service = Rehearsal(self.rates.shape, self.config, scenario.decision_ms)
         self.has_gain = scenario.aggregate != "mean"
-        if scenario.orders is not None:
-            self.extremes = Extremes(np.zeros(self.runs) + (scenario.aggregate == 'mean'), np.zeros(self.runs))
         moments = (np.arange(200) + 0.5) / 200 * scenario.decisions
         chances = np.sum([scenario.chances(self.rates, moment) for moment in moments], axis=0)
         self.true_winner = sole_best(scenario.means(chances).mean(1))
         # A column for each reward. Rows: decision time, delay, offer, flat index, reward, 1 / probability.
         self._on_their_way = np.zeros((6, 0))
         self.late = np.zeros(self.rates.shape)  # how many rewards have arrived after their window
+
+    @property
+    def extremes(self) -> Extremes:
+        return self.service.extremes
 
     def steady_until(self, now: int) -> int:
         return self.scenario.steady_until(now)
@@ -74,26 +76,27 @@ class RatesWorld(World):
         successes = self.rng.binomial(trials.astype(int), scenario.chances(self.rates, at)).astype(float)
         inverses = np.divide(1, shares, out=np.zeros(shape), where=trials > 0)
         by_age = np.zeros((len(self.ages), 3, *shape))  # the rewards' number, sum and squares
-        if scenario.orders is None and not scenario.is_delayed:
+        comes_apart = scenario.is_delayed or self.config.is_mean  # whether rewards follow their trials
+        if scenario.orders is None and not comes_apart:
             by_age[0] = successes
+            places = np.flatnonzero(successes)
+            rewards = np.ones(len(places))
         else:
             places = np.repeat(np.arange(successes.size), successes.astype(int).ravel())
             delays = scenario.draw_delays(places % self.variants, self.variants, self.rng)
             rewards = scenario.worth(places % self.variants, self.rng)
-            if scenario.orders is not None:
-                np.minimum.at(self.extremes.lowest, places // trials[0].size, rewards)
-                np.maximum.at(self.extremes.highest, places // trials[0].size, rewards)
             in_time = delays <= self.window
             cells = np.searchsorted(self.ages, delays[in_time]) * trials.size + places[in_time]
             sums = Sums.by_variant(cells, rewards[in_time], len(self.ages) * trials.size)
             by_age = np.reshape(sums, (3, -1, *shape)).swapaxes(0, 1)
         final = by_age.sum(0)
-        if scenario.is_delayed:
+        if comes_apart:
             unrewarded = Sums(trials, *np.zeros((2, *shape)))
             offer = self.service.add_trials(at, offered, unrewarded, np.zeros(self.runs), inverses)
             sent = np.broadcast_arrays(at, delays, offer, places, rewards, inverses.ravel()[places])
             self._on_their_way = np.hstack([self._on_their_way, sent])
         else:
+            self.service.add_extremes(places // trials[0].size, rewards)
             self.service.add_trials(at, offered, Sums(trials, *final[1:]), successes.sum((-2, -1)), inverses)
         return Served(_blocks(shares, trials, final), [_blocks(shares, trials, each) for each in by_age])
 

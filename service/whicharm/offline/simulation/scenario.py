@@ -71,7 +71,9 @@ class Scenario:
         window = self.window_decisions
         if self.delays:
             shares, medians, sigmas = self.delays.for_variants(variants)
-            return np.asarray(shares * ndtr(np.log(window * self.decision_ms / 1000 / medians) / sigmas)).sum(-1)
+            return np.asarray(shares * ndtr(np.log(window * self.decision_ms / 1000 / medians) / sigmas)).sum(
+                -1
+            )
         means = np.broadcast_to(self.delay, variants) * self.decisions
         return -np.expm1(-np.divide(window, means, out=np.full(variants, np.inf), where=means > 0))
 
@@ -81,7 +83,9 @@ class Scenario:
             return rng.exponential(np.broadcast_to(self.delay, count)[variants] * self.decisions)
         shares, medians, sigmas = self.delays.for_variants(count)
         laws = (rng.random((len(variants), 1)) > shares.cumsum(-1)[variants, :-1]).sum(-1)
-        return rng.lognormal(np.log(medians[variants, laws] * 1000 / self.decision_ms), sigmas[variants, laws])
+        return rng.lognormal(
+            np.log(medians[variants, laws] * 1000 / self.decision_ms), sigmas[variants, laws]
+        )
 
     @property
     def is_textbook(self) -> bool:

@@ -30,7 +30,6 @@ class World(ABC):
     true_winner: Bools  # (..., K): marks the variant that is better than every other, if there is one
     segments = 1
     ends = (0.0, 1.0)  # of the range of rewards, as excess
-    extremes = Extremes(*ends)  # of the outcomes so far
     has_gain = True
 
     def __init__(
@@ -43,6 +42,7 @@ class World(ABC):
         self.in_time = scenario.share_in_time(variants)
         self.half_life = scenario.half_life and scenario.half_life * scenario.decisions
         self.config = config._replace(
+            is_mean=scenario.aggregate == "mean",
             window_ms=self.window * scenario.decision_ms,
             half_life_ms=self.half_life and self.half_life * scenario.decision_ms,
         )
@@ -60,6 +60,11 @@ class World(ABC):
     @abstractmethod
     def serve(self, start: int, end: int, allocation: Allocation) -> Served:
         """Plays these decisions, adding to regret and true gain."""
+
+    @property
+    def extremes(self) -> Extremes:
+        """The lowest and the highest outcome so far."""
+        return Extremes(*self.ends)
 
     @cached_property
     def ages(self) -> list[float]:

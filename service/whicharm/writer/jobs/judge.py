@@ -26,7 +26,9 @@ def judge(turn: Turn) -> None:
     state, history = progress.read(connection, experiment), _History(connection, experiment)
     dues_ms = [history.mature(state, metric, turn.complete_at_ms) for metric in experiment.metrics]
     state.due_at_ms = min(filter(None, dues_ms), default=None)
-    if not earns_nothing_because(experiment) and not history.keep_ledger(state.of(experiment.metric), dues_ms[0] is None):
+    if not earns_nothing_because(experiment) and not history.keep_ledger(
+        state.of(experiment.metric), dues_ms[0] is None
+    ):
         state.schedule_judging(turn.complete_at_ms)
     progress.write(connection, state)
     request_announcement(connection, experiment)  # matured trials can make a check fail
@@ -72,7 +74,9 @@ class _History:
         if experiment.definition.state == "archived":
             # Rewards are ignored once it is archived, so later windows were cut short.
             through_ms = min(through_ms, experiment.state_since_ms - experiment.metric.final_age_ms)
-        while ledger.trials < enough and (checkpoint := next_checkpoint(ledger.trials, variants)) <= own.matured:
+        while (
+            ledger.trials < enough and (checkpoint := next_checkpoint(ledger.trials, variants)) <= own.matured
+        ):
             last = trials.nth_position(connection, experiment, after, through_ms, checkpoint - ledger.trials)
             if last is None:
                 break
@@ -91,7 +95,10 @@ class _History:
 
     def _add(self, ledger: Ledger, span: Span) -> None:
         experiment = self._experiment
-        learner, config = LEARNERS[experiment.definition.learner], LearnerConfig.of(experiment, experiment.metric)
+        learner, config = (
+            LEARNERS[experiment.definition.learner],
+            LearnerConfig.of(experiment, experiment.metric),
+        )
         reader = FrameReader(self._connection, experiment, experiment.metric)
         reader.read(span)
         for frame in reader.frames():

@@ -54,7 +54,14 @@ class JobRunner:
         self._store = store
         self._clock = clock
 
-    def run(self, number: int, complete_at_ms: int, lock: Lock = try_shard, only: int | None = None, routine_can_wait: bool = False) -> bool:
+    def run(
+        self,
+        number: int,
+        complete_at_ms: int,
+        lock: Lock = try_shard,
+        only: int | None = None,
+        routine_can_wait: bool = False,
+    ) -> bool:
         """Runs each job briefly on the due experiments of shard `number`. Returns whether more work is due.
 
         SQL has all the shard's events before `complete_at_ms`. `only` limits the work to one experiment id.
