@@ -59,9 +59,7 @@ def assert_counts_agree(caller, run):
     for at, (played, reported) in enumerate(zip(run["variants"], report["variants"], strict=True)):
         variant = played["name"]
         assert played["trials"] == reported["trials"] == trials[variant] == live.trials[:, at].sum()
-        assert (
-            played["successes"] == reported["successes"] == successes[variant] == live.successes[:, at].sum()
-        )
+        assert played["successes"] == reported["successes"] == successes[variant] == live.total[:, at].sum()
 
 
 def assert_refused(done, message):

@@ -1,9 +1,33 @@
 """What the docs promise of one experiment, in plain dicts, for test_against_a_model.py."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-MAIN, SPEND = "reward", "spend"
-WINDOWS_MS = {MAIN: 10_000, SPEND: 20_000}
+MAIN, SPEND, LOAD = "reward", "spend", "load"  # a first reward, a sum and a mean
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a metric takes."""
+
+    window_ms: int
+    delivery_ms: int = 0
+    high: float = 1
+
+    def counts(self, reward):
+        if reward.age_ms <= self.window_ms:
+            return True
+        has_occurred = reward.occurred_ms is not None and reward.occurred_ms <= self.window_ms
+        return has_occurred and reward.age_ms <= self.window_ms + self.delivery_ms
+
+
+RULES = {MAIN: Rules(10_000), SPEND: Rules(20_000), LOAD: Rules(5000, delivery_ms=10_000)}
+
+
+class Reward(NamedTuple):
+    amount: float
+    age_ms: int  # of its trial, when it came
+    occurred_ms: int | None  # likewise
 
 
 @dataclass(eq=False)
@@ -16,23 +40,18 @@ class Decision:
     is_trial: bool = False
     had_user: bool = False
     user_id: str | None = None
-    # By metric and event id: the first amount sent, and whether it came in time.
-    rewards: dict = field(default_factory=lambda: {MAIN: {}, SPEND: {}})
+    rewards: dict = field(default_factory=lambda: {metric: {} for metric in RULES})  # by event id
 
     @property
     def shown(self):
         return {self.answer["variant"], self.answer.get("rival")} - {None}
-
-    def total(self, metric, in_time):
-        amounts = [amount for amount, counted in self.rewards[metric].values() if counted == in_time]
-        return sum(amounts) if amounts else None
 
 
 class Experiment:
     def __init__(self, name, kind, clock):
         self.name, self.kind, self._clock = name, kind, clock
         self.enabled, self.state, self.winner, self.deleted = {"a": True, "b": True}, "running", None, False
-        self.trials = []
+        self.rules, self.trials = dict(RULES), []
         self.trial_of = {}  # by user or device
         self.links = {}  # each linked device's account's trial
         self.draws = {}  # by user or device: a deferred decision, and whether it is held as a linked device
@@ -45,7 +64,7 @@ class Experiment:
         return all(self.enabled[name] for name in decision.shown)
 
     def has_expired(self, decision):
-        return self._clock() > decision.at_ms + WINDOWS_MS[MAIN]
+        return self._clock() > decision.at_ms + self.rules[MAIN].window_ms
 
     def drop(self, draw):
         """Takes a deferred decision from those who hold it, and returns them."""
@@ -96,19 +115,41 @@ class Experiment:
             (self._link if is_device else self._give)(decision, each)
         return "counted"
 
-    def credit(self, decision, metric, event_id, amount):
+    def amounts(self, trial, metric, in_time):
+        counts = self.rules[metric].counts
+        return [reward.amount for reward in trial.rewards[metric].values() if counts(reward) == in_time]
+
+    def total(self, trial, metric, in_time):
+        """Returns the export's `reward`, or its `late_reward`."""
+        amounts = self.amounts(trial, metric, in_time)
+        return sum(amounts) / (len(amounts) if metric == LOAD else 1) if amounts else None
+
+    def change(self, metric, new):
+        """Changes a first reward's or a mean's rules, unless a counted reward would not fit."""
+        old = self.rules[metric]
+        for reward in (reward for trial in self.trials for reward in trial.rewards[metric].values()):
+            if old.counts(reward) > new.counts(reward):
+                return False
+            if new.counts(reward) and new.high < min(reward.amount, old.high):
+                return False
+        self.rules[metric] = new
+        return True
+
+    def credit(self, decision, metric, event_id, amount, occurred_at_ms=None):
         """Exposes the decision if need be, rewards it, and returns the status."""
         if self.state == "archived" or decision is None or (self.kind == "duel" and len(decision.shown) == 1):
             return "ignored"
         if (exposure := self.expose(decision)) in ("ignored", "late"):
             return exposure
-        age_ms, rewards = self._clock() - decision.at_ms, decision.rewards[metric]
-        in_time, earlier = age_ms <= WINDOWS_MS[metric], rewards.get(event_id)
-        rewards.setdefault(event_id, (amount, in_time))
-        # A counted reward is remembered for a second window.
-        if earlier and earlier[1] and age_ms < 2 * WINDOWS_MS[metric]:
-            return "duplicate"
-        return "counted" if in_time else "late"
+        rules, rewards = self.rules[metric], decision.rewards[metric]
+        occurred_ms = occurred_at_ms and occurred_at_ms - decision.at_ms
+        reward, earlier = Reward(amount, self._clock() - decision.at_ms, occurred_ms), rewards.get(event_id)
+        if earlier and rules.counts(earlier):
+            # A counted reward is remembered for as long again as one could count.
+            return "duplicate" if reward.age_ms < 2 * (rules.window_ms + rules.delivery_ms) else "late"
+        if earlier is None or rules.counts(reward):
+            rewards[event_id] = reward
+        return "counted" if rules.counts(reward) else "late"
 
     def pairs(self):
         """Returns each account with each device that is linked to it."""

@@ -4,19 +4,24 @@ A failure's captured output lists the calls of the sequence that led to it.
 """
 
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 import pytest
 
-from tests.history.plain_model import MAIN, SPEND, WINDOWS_MS, Experiment
+from tests.history.plain_model import LOAD, MAIN, RULES, SPEND, Experiment
 from whicharm.live import confirming
+from whicharm.model.clock import to_datetime
 
 pytestmark = pytest.mark.storage
 
 SEQUENCES, STEPS_EACH = 12, 80
 DAY_SECONDS = 86_400
 USERS, DEVICES = ["u", "v", "w"], ["d", "e", "f"]
-FURTHER = [{"name": SPEND, "aggregate": "sum", "window_seconds": WINDOWS_MS[SPEND] // 1000}]
+FURTHER = [
+    {"name": SPEND, "aggregate": "sum", "window_seconds": RULES[SPEND].window_ms // 1000},
+    {"name": LOAD, "aggregate": "mean", "window_seconds": 5, "delivery_seconds": 10, "clip_rewards": True},
+]
 KINDS = {
     "plain": {"metrics": FURTHER},
     "features": {"metrics": FURTHER, "features": ["device"]},
@@ -78,7 +83,15 @@ class Sequence:
                 return {"tie": True}, (MAIN, "", 0.5)
             preferred = self.random.choice(sorted(decision.shown))
             return {"preferred": preferred}, (MAIN, "", int(preferred == decision.answer["variant"]))
-        if (metric or self.random.choice([MAIN, SPEND])) == MAIN:
+        chosen = metric or self.random.choice(list(RULES))
+        if chosen == LOAD:
+            event_id, amount = self.random.choice([None, 1]), self.random.choice([0.25, 1, 3])
+            fields = {"reward": amount, "metric": LOAD, "event_id": event_id}
+            if decision is None or self.random.random() < 0.3:
+                return fields, (LOAD, event_id, amount)
+            at_ms = decision.at_ms + self.random.choice([1000, 1000, 6000])
+            return fields | {"occurred_at": to_datetime(at_ms).isoformat()}, (LOAD, event_id, amount, at_ms)
+        if chosen == MAIN:
             return {"reward": amount, "metric": metric}, (MAIN, "", amount)
         event_id = self.random.randrange(2)
         return {"reward": amount, "metric": SPEND, "event_id": event_id}, (SPEND, event_id, amount)
@@ -180,7 +193,9 @@ class Sequence:
     def create(self, kind=None):
         kind = kind or self.random.choice(list(KINDS))
         body = {"name": f"{kind}{self.number}", "variants": ["a", "b"]} | KINDS[kind]
-        reply = self.send("POST", "/admin/experiments", body | {"window_seconds": WINDOWS_MS[MAIN] // 1000})
+        reply = self.send(
+            "POST", "/admin/experiments", body | {"window_seconds": RULES[MAIN].window_ms // 1000}
+        )
         assert reply.status_code == (200 if kind in self.models else 201)
         self.models.setdefault(kind, Experiment(body["name"], kind, self.service.clock))
 
@@ -203,6 +218,23 @@ class Sequence:
             reply = self.send("PATCH", f"/admin/experiments/{name}", {"variants": [variant]})
             assert reply.status_code == (200 if valid else 422)
             model.enabled = after if valid else model.enabled
+
+    def change_metric(self):
+        """Widens or narrows the mean's range or window. What its window loses, its delivery time gains."""
+        name, model = self.any_experiment()
+        if model and model.kind != "duel" and model.state != "archived":
+            old = model.rules[LOAD]
+            window_ms = self.random.choice([old.window_ms, max(old.window_ms - 3000, 1000), 12_000])
+            delivery_ms = old.delivery_ms + max(old.window_ms - window_ms, 0)
+            new = replace(
+                old, window_ms=window_ms, delivery_ms=delivery_ms, high=self.random.choice([0.5, 1, 4])
+            )
+            times = {"window_seconds": window_ms // 1000, "delivery_seconds": delivery_ms // 1000}
+            patch = {"metrics": [{"name": LOAD, "reward_range": [0, new.high]} | times]}
+            self.service.drain()
+            reply = self.send("PATCH", f"/admin/experiments/{name}", patch)
+            step = "narrow" if window_ms < old.window_ms or new.high < old.high else "widen"
+            self.hold(step, reply.status_code, 200 if model.change(LOAD, new) else 409)
 
     def delete(self):
         self.note_sweeps()
@@ -277,12 +309,12 @@ class Sequence:
         for model in self.models.values():
             rows = self.service.history(model.name)
             assert {row["decision_id"]: _told(row) for row in rows} == {
-                trial.answer["decision_id"]: _expected(trial) for trial in model.trials
+                trial.answer["decision_id"]: _expected(model, trial) for trial in model.trials
             }
             assert self.stored("links", "anonymous_id", model) == model.links.keys()
             assert self.stored("draws", "user_id", model) >= model.draws.keys()
             assert self.service.report(model.name)["late_rewards"] == sum(
-                trial.total(MAIN, in_time=False) is not None for trial in model.trials
+                model.total(trial, MAIN, in_time=False) is not None for trial in model.trials
             )
             if model.state != "archived" and model.kind != "duel":  # which counts each trial for two variants
                 self.service.assert_stores_agree(model.name)
@@ -295,13 +327,13 @@ class Sequence:
 
 
 def _told(row):
-    spend = (row.get("metrics") or {}).get(SPEND, {})
-    rewards = [part.get(field) for part in (row, spend) for field in ("reward", "late_reward")]
+    further = [(row.get("metrics") or {}).get(metric, {}) for metric in (SPEND, LOAD)]
+    rewards = [part.get(field) for part in (row, *further) for field in ("reward", "late_reward")]
     return row["user_id"], row["variant"], row.get("rival"), row.get("context") or None, *rewards
 
 
-def _expected(trial):
-    rewards = [trial.total(metric, in_time) for metric in (MAIN, SPEND) for in_time in (True, False)]
+def _expected(model, trial):
+    rewards = [model.total(trial, metric, in_time) for metric in RULES for in_time in (True, False)]
     return trial.user_id, trial.answer["variant"], trial.answer.get("rival"), trial.context, *rewards
 
 
@@ -316,6 +348,7 @@ STEPS = {
     Sequence.create: 2,
     Sequence.change_state: 4,
     Sequence.change_variant: 5,
+    Sequence.change_metric: 4,
     Sequence.delete: 2,
     Sequence.erase: 4,
     Sequence.wait: 7,
@@ -329,6 +362,9 @@ MUST_BE_MET = {
     "return": ["sticky", "deferred", "policy"],
     "erase": ["linked", "alone"],
     "delete": [409],
+    "narrow": [200, 409],
+    "widen": [200],
+    "plain load": ["counted", "duplicate", "late"],
     "expose": STATUSES,
     **dict.fromkeys(["by user", "everywhere"], ("counted", "duplicate", "late", "not_enrolled")),
     **dict.fromkeys(["plain reward", "plain spend", "features reward", "duel reward"], ("counted",)),

@@ -41,10 +41,19 @@ def query(url, statement):
 @pytest.mark.parametrize("engine", ["sqlite", "postgres"])
 def test_the_views_have_the_columns_and_rows_of_the_tables_that_they_replace(request, engine):
     url = released(request, engine)
-    before = [query(url, f"SELECT * FROM {name}") for name in VIEWS]
+    names = {view: query(url, f"SELECT * FROM {view}")[0] for view in VIEWS}
+    # `squares`, which the docs never named, is now in the user's units.
+    statements = [
+        f"SELECT {', '.join(name for name in names[view] if name != 'squares')} FROM {view}" for view in VIEWS
+    ]
+    before = [query(url, statement) for statement in statements]
     migrate(url)
-    assert [query(url, f"SELECT * FROM {name}") for name in VIEWS] == before
+    assert [query(url, statement) for statement in statements] == before
     assert all(rows for _, rows in before)
+    for view in VIEWS:
+        assert query(url, f"SELECT * FROM {view}")[0] == names[view] + ["occurred_at_ms"] * (
+            "rewards" in view
+        )
 
 
 def test_a_role_reads_just_what_it_could_before(request):

@@ -262,6 +262,47 @@ def test_public_keys_reach_a_stored_experiment_until_its_owner_says_otherwise(up
     assert service.send("POST", "/admin/experiments", original).status_code == 200
 
 
+# Under so wide a range, rescaled sums have lost their digits.
+WIDE_RANGES = """
+    UPDATE experiments SET generation = 1, version = 1,
+        definition = replace(definition, '"reward_range":[0.0,1.0]', '"reward_range":[-1e15,1e15]')
+    WHERE name = 'default';
+    UPDATE totals SET successes = 0.5 * rewarded, squares = 0.25 * rewarded
+    WHERE experiment_id = (SELECT id FROM experiments WHERE name = 'default')
+"""
+
+
+def assert_totals_are_of_the_exported_rewards(service, name):
+    experiment, rows = service.parts.reports.experiment(name), service.history(name)
+    for metric in experiment.metrics:
+        parts = rows if metric.is_main else [row["metrics"].get(metric.name, {}) for row in rows]
+        rewards = [part["reward"] for part in parts if part.get("reward") is not None]
+        excess = metric.excess(np.clip(rewards, metric.low, metric.high))
+        with service.database.reading() as connection:
+            counts, extremes, *_ = totals.read(connection, experiment, metric)
+        sums = counts.total.sum(), counts.squares.sum()
+        assert sums == pytest.approx((excess.sum(), excess @ excess)), name
+        assert extremes == pytest.approx((excess.min(initial=0), excess.max(initial=0))), name
+
+
+@every_release
+def test_the_sums_are_in_the_users_units(upgraded):
+    service, record = upgraded
+    for name in record["said"]:
+        assert_totals_are_of_the_exported_rewards(service, name)
+        assert_cohorts_match_the_history(service, name)
+    assert service.audit().faults == []
+
+
+@later_releases
+@pytest.mark.parametrize("edits", [WIDE_RANGES], ids=["wide_range"])
+def test_digits_that_a_wide_range_lost_come_back(upgraded):
+    service, _ = upgraded
+    assert service.parts.reports.experiment("default").metric.high == 1e15
+    assert_totals_are_of_the_exported_rewards(service, "default")
+    assert service.audit().faults == []
+
+
 @later_releases
 def test_every_figure_and_export_is_as_the_release_gave_it(upgraded):
     service, record = upgraded

@@ -44,8 +44,8 @@ def test_redis_holds_counts_by_id_and_arrays_hold_them_by_slot():
     fewer.roster = Roster(definition.variants, [0, 2])
 
     def moved(trials, source, target):
-        fields = keys.encode_counts(source, Counts(*np.tile(trials, (4, 1, 1))))
-        return keys.decode_counts(target, keys.as_fields(fields)).trials.tolist()
+        fields = keys.encode_counts(source, Counts(*np.tile(trials, (len(Counts._fields), 1, 1))))
+        return keys.decode_counts(target, fields).trials.tolist()
 
     assert moved([1, 2, 3], whole, fewer) == [[1, 3]]
     assert moved([1, 3], fewer, whole) == [[1, 0, 3]]

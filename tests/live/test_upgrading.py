@@ -108,6 +108,25 @@ def test_two_nodes_may_convert_at_once(old, monkeypatch, calls_before):
     assert_all_arrives(old)
 
 
+def test_format_4s_rescaled_counts_are_converted_once_and_then_corrected_from_sql(service):
+    service.create(reward_range=[-10, 30], missing_reward=20, direction="lower")
+    service.reward_many(service.choose_many(2, eligible=["a"]), reward=10)
+    service.drain()
+    experiment, command = service.parts.reports.experiment("test"), service.store.command
+    shard, counts = service.parts.shards.live[experiment.shard], keys.of_experiment(experiment.id).counts
+    command("HSET", counts, b"S\0\0\0", 1, b"Q\0\0\0", 0.5, "advice", "old", "model", "old")
+    command("HDEL", counts, "lowest", "highest")
+    for _ in range(2):
+        command("HSET", SHARD.status, "format", "4")
+        service.parts.shards.upgrade()
+        live = shard.counts(experiment)
+        assert (live.counts.total.sum(), live.counts.squares.sum(), live.extremes) == (20, 200, (-10, 30))
+    assert service.choose()["reason"] == "policy"
+    service.drain()
+    assert (shard.counts(experiment).extremes, shard.loads()) == ((0, 10), {})
+    assert service.audit().faults == []
+
+
 def test_a_full_redis_is_converted(old):
     old.store.on_each_primary(lambda server: server.config_set("maxmemory", 1))
     try:

@@ -206,7 +206,8 @@ class Service:
             assert variant["trials"] == len(own) == live.trials[:, at].sum()
             assert variant["pending"] == sum(row["reward"] is None and not row["matured"] for row in own)
             assert abs(variant["successes"] - earned - missing) < 1e-6
-            assert abs(live.total[:, at].sum() - earned) < 1e-6
+            values = [experiment.metric.cap(row["reward"]) for row in own if row["reward"] is not None]
+            assert abs(live.total[:, at].sum() - sum(map(experiment.metric.excess, values))) < 1e-6
             assert abs(variant["successes"] + variant["failures"] + variant["pending"] - len(own)) < 1e-6
 
     def sql(self, statement):

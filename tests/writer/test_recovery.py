@@ -89,7 +89,7 @@ def test_a_reward_whose_trial_was_lost_is_set_aside(service):
     assert (service.report()["trials"], sum(service.column("successes"))) == (0, 0)
     assert "Set aside" in service.audit().warnings[-1]
     assert service.audit().faults == []
-    assert service.redis_counts().successes.sum() == 0
+    assert service.redis_counts().total.sum() == 0
 
 
 def test_redis_emptied_during_a_load_is_loaded_again(service, monkeypatch):

@@ -114,7 +114,7 @@ def test_redis_can_be_emptied_amid_a_recount(service, monkeypatch):
     service.parts.writer.round()
     assert service.choose()["counted"] and service.sql("SELECT * FROM recounts")
     service.drain()
-    assert service.redis_counts().successes.sum() == pytest.approx(200 * 50 / 70)
+    assert service.redis_counts().total.sum() == 200 * 30
     assert service.audit().ok
 
 
