@@ -9,12 +9,16 @@ LOAD_TIME = {"aggregate": "mean", "direction": "lower", "reward_range": [0, 1e9]
 
 
 def play(service, name, reward_of, each=400):
-    """Gives `a` and `b` so many trials each. `reward_of(variant, rng)` returns a reward, or None."""
+    """Gives `a` and `b` exactly so many trials each. `reward_of(variant, rng)` returns a reward, or None."""
     rng, requests = Random(0), []
+    drawn = service.choose_many(1000, name, users="u", defer=True, context={"device": "phone"})
     for variant in "ab":
-        for decision in service.choose_many(each, name, eligible=[variant], context={"device": "phone"}):
-            if (reward := reward_of(variant, rng)) is not None:
-                requests.append({"decision_id": decision["decision_id"], "reward": reward, "event_id": "1"})
+        ids = [{"decision_id": one["decision_id"]} for one in drawn if one["variant"] == variant][:each]
+        service.ok("POST", "/expose/batch", {"requests": ids})
+        rewards = ((one, reward_of(variant, rng)) for one in ids)
+        requests += [
+            one | {"reward": reward, "event_id": "1"} for one, reward in rewards if reward is not None
+        ]
     service.ok("POST", "/reward/batch", {"requests": requests})
 
 

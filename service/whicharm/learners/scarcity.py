@@ -15,21 +15,16 @@ def allow_for_scarcity(proposal: Proposal, config: LearnerConfig, counts: Counts
     if not (config.policy.kind.learns and counts.trials.size):
         return proposal
     runs = counts.trials.shape[:-2]
-    shape = (
-        *runs,
-        *[1] * (proposal.weights.ndim - len(runs) - 1),
-        -1,
-    )  # the same for each segment or visitor
+    shape = (*runs, *[1] * (proposal.weights.ndim - len(runs) - 1), -1)  # alike for each segment or visitor
     if config.is_mean:
         return Proposal(proposal.weights / (1 + _events_missed(counts).reshape(shape)), proposal.floors)
     # Only rewards of 0 and ±1 equal their squares. Those are clicks, whose size is known from the start.
-    has_amounts = (counts.squares != np.abs(counts.total)).any((-2, -1))
+    has_amounts = counts.squares != np.abs(counts.total)
     if not has_amounts.any():
         return proposal
-    is_warming = (has_amounts[..., None] & _is_cold(counts)).reshape(shape) & offered
-    return Proposal(
-        proposal.weights, np.maximum(proposal.floors, is_warming / offered.sum(-1, keepdims=True))
-    )
+    is_warming = (has_amounts.any((-2, -1))[..., None] & _is_cold(counts)).reshape(shape) & offered
+    even_share = 1 / offered.sum(-1, keepdims=True)
+    return Proposal(proposal.weights, np.maximum(proposal.floors, is_warming * even_share))
 
 
 def _is_cold(counts: Counts) -> Bools:

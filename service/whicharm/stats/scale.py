@@ -28,8 +28,10 @@ class Scale(NamedTuple):
         Until they differ, it runs from the one value seen to the best possible, or else from the worst to it.
         """
         lowest, highest = extremes
+        if isinstance(lowest, float) and lowest < highest:  # as at nearly every decision, so it skips NumPy
+            return cls(lowest, highest)
         best = np.where(lowest < highest, highest, declared.best)
-        return cls(np.where(lowest < best, lowest, declared.worst), best)
+        return cls(np.where(lowest < best, lowest, declared.worst)[()], best[()])
 
     def holding(self, priors: Beta, declared: "Scale") -> "Scale":
         """Returns the scale, widened to hold the bulk of `priors`, which are on the `declared` scale."""
@@ -41,8 +43,8 @@ class Scale(NamedTuple):
 
     def with_axes(self, count: int) -> "Scale":
         """Returns the scale for arrays that have `count` axes after those of the runs."""
-        if not np.ndim(self.worst):
-            return Scale(float(self.worst), float(self.best))
+        if isinstance(self.worst, float):
+            return self
         return Scale(*(np.reshape(end, np.shape(end) + (1,) * count) for end in self))
 
     @property

@@ -123,8 +123,7 @@ class RatesLearner(Learner):
     def _own_priors_or(self, default: Beta) -> Beta:
         """Returns the prior that the definition gives each variant, and `default` where it gives none."""
         if self.config.priors is None:
-            zeros = np.zeros(self.timeline.trials.shape[-1])
-            return default.plus(Beta(zeros, zeros))
+            return default.times(np.ones(self.timeline.trials.shape[-1]))
         own = self.scale.with_axes(2).belief_from(self.config.declared, Beta(*self.config.priors.T))
         return Beta(*(np.where(np.isnan(mine), each, mine) for mine, each in zip(own, default, strict=True)))
 
