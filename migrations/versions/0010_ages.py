@@ -56,6 +56,7 @@ def upgrade() -> None:
     for job in ("compare", "guard"):
         op.add_column("progress", sa.Column(f"{job}_at_ms", sa.BigInteger))
         op.create_index(f"progress_by_{job}", "progress", [f"{job}_at_ms"])
+    op.add_column("progress", sa.Column("zero_reward_trial_ms", sa.Text, nullable=False, server_default="{}"))
     _run("UPDATE progress SET due_at_ms = 1, compare_at_ms = 1, guard_at_ms = 1 WHERE trials > 0")
 
 

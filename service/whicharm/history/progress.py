@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct, field, json
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 from sqlalchemy import delete, insert, select
 
 from whicharm.history import bulk, ledgers, tables, totals
@@ -24,6 +24,9 @@ class MetricProgress(Struct):
 
     matured: int = 0  # how many trials have matured
     matured_through_ms: int = 0  # the trials decided up to this time have matured
+    # By variant id: when the latest trial was decided that had a counted reward equal to the missing reward.
+    # Such a reward adds nothing to the cohorts, but shows that rewards are being sent.
+    zero_reward_trial_ms: dict[int, int] = {}
     # The other fields are stored for further metrics only. The main metric has no use for them, since it
     # cannot be a guardrail, and no trial is exposed after its window.
     harmed: list[int] = []  # the ids of the variants that this guardrail has caught
@@ -31,11 +34,9 @@ class MetricProgress(Struct):
     stopped: list[int] = []
     trials_when_caught: dict[int, int] = {}  # by id; the catch is reviewed once so many of them are final
     retracted: list[int] = []  # the variants whose catch was not borne out
-    # By variant id: when the latest trial was decided that had a counted reward equal to the missing reward.
-    # Such a reward adds nothing to the cohorts, but shows that rewards are being sent.
-    zero_reward_trial_ms: dict[int, int] = {}
 
 
+_COLUMNS = tables.progress.columns.keys()
 _decode_metrics = json.Decoder(list[MetricProgress]).decode
 
 
@@ -113,23 +114,24 @@ def write(connection: Connection, *changed: Progress) -> None:
 
 
 def _row(progress: Progress) -> bulk.Values:
-    *columns, statuses, (main, *further), compared_at_ms, compare_at_ms, guard_at_ms = astuple(progress)
-    metric_columns = main.matured, main.matured_through_ms, json.encode(further).decode()
-    return (
-        *columns,
-        json.encode(statuses).decode(),
-        *metric_columns,
-        compared_at_ms,
-        compare_at_ms,
-        guard_at_ms,
-    )
+    main, *further = progress.metrics
+    columns = asdict(progress) | {
+        "reward_statuses": json.encode(progress.reward_statuses).decode(),
+        "matured": main.matured,
+        "matured_through_ms": main.matured_through_ms,
+        "zero_reward_trial_ms": json.encode(main.zero_reward_trial_ms).decode(),
+        "metrics": json.encode(further).decode(),
+    }
+    return tuple(columns[name] for name in _COLUMNS)
 
 
 def _from_row(row: Sequence[Any]) -> Progress:
-    *columns, statuses, matured, matured_through_ms, further, compared_at_ms, compare_at_ms, guard_at_ms = row
-    metrics = [MetricProgress(matured, matured_through_ms), *_decode_metrics(further)]
-    fields: list[Any] = [*columns, json.decode(statuses), metrics, compared_at_ms, compare_at_ms, guard_at_ms]
-    return Progress(*fields)
+    columns = dict(zip(_COLUMNS, row, strict=True))
+    zeros = json.decode(columns.pop("zero_reward_trial_ms"), type=dict[int, int])
+    main = MetricProgress(columns.pop("matured"), columns.pop("matured_through_ms"), zeros)
+    columns["metrics"] = [main, *_decode_metrics(columns["metrics"])]
+    columns["reward_statuses"] = json.decode(columns["reward_statuses"])
+    return Progress(**columns)
 
 
 def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:

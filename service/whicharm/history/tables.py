@@ -233,6 +233,7 @@ progress = _per_experiment(
     _count("compared_at_ms"),
     Column("compare_at_ms", BigInteger),
     Column("guard_at_ms", BigInteger),
+    Column("zero_reward_trial_ms", Text, nullable=False, server_default="{}"),  # of the main metric
     Index("progress_by_compare", "compare_at_ms"),
     Index("progress_by_guard", "guard_at_ms"),
     Index("progress_by_due", "due_at_ms"),

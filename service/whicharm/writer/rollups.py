@@ -159,7 +159,7 @@ class Rollups:
             is_late = not reward.counts_in(counted_by)
             if not is_late and reward.decided_at_ms <= own.matured_through_ms:
                 self._rewind(experiment, metric)
-            if not is_late and not metric.is_main and reward.reward == metric.missing_reward:
+            if not is_late and reward.reward == metric.missing_reward:
                 latest_ms = own.zero_reward_trial_ms.get(variant, 0)
                 own.zero_reward_trial_ms[variant] = max(reward.decided_at_ms, latest_ms)
 
