@@ -23,6 +23,8 @@ from whicharm.stats.sums import Counts, Sums
 
 # An answer's excess is measured from a tie, and either side can always win.
 _SCALE = Scale(-TIE, TIE)
+# A variant is clearly behind a rival if it has no more than this chance of being ahead.
+_CLEARLY_BEHIND = 0.05
 
 
 class Preferences(NamedTuple):
@@ -74,6 +76,10 @@ class _PairwiseEstimate(Estimate):
 
     @property
     def probability_best(self) -> Floats:
+        ahead = np.where(_rivals(self.enabled), self.preferences.chances_ahead, 1)[self.enabled]
+        if (ahead.min(-1) <= _CLEARLY_BEHIND).all():
+            # In a ring none is best, so the chances are not scaled to sum to 1.
+            return np.asarray(ahead.prod(-1))
         return self.preferences.probability_best(self.enabled)[self.enabled]
 
     def chance_above(self, one: int, other: int) -> float:
