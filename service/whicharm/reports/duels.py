@@ -5,9 +5,11 @@ from typing import Annotated
 
 import numpy as np
 from msgspec import Struct
+from scipy.sparse.csgraph import shortest_path
 
 from whicharm.learners.duel import Preferences
 from whicharm.model.validation import means
+from whicharm.policies import Bools
 
 
 class Preference(Struct):
@@ -23,6 +25,22 @@ class Preference(Struct):
     def is_ahead(self) -> bool:
         """Whether `variant` has more wins than `rival`. Names break ties, so one row of a pair is ahead."""
         return (self.wins, self.rival) > (self.losses, self.variant)
+
+
+def ring(beats: Bools, enabled: Bools) -> list[int]:
+    """Returns the slots of a shortest ring, in which each beats the next and the last beats the first.
+
+    It is empty unless every enabled variant is beaten by another. `beats[i, j]` means that i has beaten j.
+    """
+    among = beats & enabled & enabled[:, None]
+    if not enabled.any() or not among[:, enabled].any(0).all():
+        return []
+    steps, previous = shortest_path(among, unweighted=True, return_predecessors=True)
+    first, last = divmod(int(np.where(among.T, steps, np.inf).argmin()), len(enabled))
+    slots = [last]
+    while slots[0] != first:
+        slots.insert(0, int(previous[first, slots[0]]))
+    return slots
 
 
 def describe_preferences(names: list[str], preferences: Preferences) -> list[Preference]:

@@ -1,6 +1,6 @@
 """What a report says of an experiment's features, and of what they have earned."""
 
-from typing import Annotated
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -15,6 +15,11 @@ CLEARLY = 0.95
 PROBABLY = 0.5
 _GROUPS_IN_WORDS = 6
 
+Certainty = Literal["clearly", "probably", "unknown"]
+# What it takes to say that visitors lose: (a margin in log odds, the chance of a loss above it). A margin of
+# 0.1 is about 10% of a low rate. Without one, visitors for whom the variants are equal stay in doubt forever.
+_LOSSES: dict[Certainty, tuple[float, float]] = {"clearly": (0.02, 0.99), "probably": (0.1, 0.65)}
+
 
 class FeatureReport(Struct):
     name: str
@@ -28,6 +33,35 @@ class FeatureReport(Struct):
         return (self.matters or 0) >= chance
 
 
+class Losers(NamedTuple):
+    """A kind of visitor that is worse off under some variant. If `unknown`, only `feature` is set."""
+
+    certainty: Certainty
+    feature: str
+    values: str = ""  # in words, such as "phone" or "under 20"
+    better: str = ""  # the variant that suits them better
+
+
+def who_would_lose(main: MetricResults, variant: int) -> Losers | None:
+    """Returns who would be worse off under that slot than under another enabled one, or None if nobody."""
+    features, model = main.experiment.definition.features, main.model
+    rivals = [slot for slot in _tried(main) if slot != variant]
+    if not features or not rivals:
+        return None
+    if model is None or max(variant, *rivals) >= model.variants:
+        return Losers("unknown", features[0])
+    for certainty, (margin, chance) in _LOSSES.items():
+        loss = model.likeliest_loss(features, main.roster.names, variant, rivals, margin)
+        if loss and loss.chance >= chance:
+            return Losers(certainty, loss.feature, loss.group.values, loss.group.variant)
+    return None
+
+
+def _tried(main: MetricResults) -> list[int]:
+    """Returns the enabled slots that have trials. The others suit nobody, whatever their prior allows."""
+    return np.flatnonzero(main.roster.enabled & main.totals.counts.trials.any(0)).tolist()
+
+
 def feature_mistakes(main: MetricResults) -> dict[str, str]:
     """Returns a message, by feature name, for each feature whose values the application sends wrongly."""
     return {
@@ -39,9 +73,7 @@ def feature_mistakes(main: MetricResults) -> dict[str, str]:
 
 def describe_features(main: MetricResults) -> list[FeatureReport]:
     features, model = main.experiment.definition.features, main.model
-    # A variant that is disabled or untried suits nobody, whatever its prior allows.
-    is_tried = main.roster.enabled & main.totals.counts.trials.any(0)
-    if model is None or not (among := np.flatnonzero(is_tried[: model.variants]).tolist()):
+    if model is None or not (among := [slot for slot in _tried(main) if slot < model.variants]):
         return [FeatureReport(name, None, [], "It is too early to tell.") for name in features]
     mistakes = feature_mistakes(main)
     return [

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import numpy as np
 from msgspec import Struct
+from scipy.special import ndtr
 
 from whicharm.learners.context.encoding import Encoder, Feature
 from whicharm.learners.context.observations import MISSING
@@ -33,6 +34,14 @@ class Finding(Struct):
     name: str  # the feature's
     matters: float  # the chance that it changes the winner
     groups: list[FeatureGroup]
+
+
+class Loss(Struct):
+    """The visitors most likely to be worse off under one variant than under another."""
+
+    feature: str
+    chance: float  # that they are
+    group: FeatureGroup  # its `variant` is the one that is better for them
 
 
 def findings(
@@ -66,6 +75,40 @@ def findings(
         suited = [variants[at] if clear else _UNCLEAR for at, clear in zip(best, is_clear, strict=True)]
         results.append(Finding(name, matters, _groups(feature, suited)))
     return results
+
+
+def likeliest_loss(
+    features: Sequence[str],
+    variants: Sequence[str],
+    encoder: Encoder,
+    weights: Floats,
+    covariances: Floats,
+    chances: list[float],
+    margin: float,
+) -> Loss | None:
+    """Finds the values of one feature that most likely do worse under the first variant than under another.
+
+    They hold at least `MIN_CHANGED_SHARE` of the visitors. Only a loss above `margin`, in log odds, counts.
+    The other arguments are those of `findings`.
+    """
+    losses = []
+    for name, feature, span, chance in zip(features, encoder.features, encoder.spans, chances, strict=True):
+        levels = np.zeros((len(feature.shares), encoder.width))
+        levels[:, 0], levels[:, span] = 1, feature.table.T
+        means, variances = weights @ levels.T, ((levels @ covariances) * levels).sum(-1)
+        errors = np.sqrt(np.maximum(variances[1:] + variances[0], 1e-12))
+        by_rival = chance * ndtr((means[1:] - means[0] - margin) / errors)
+        worse = by_rival.max(0)
+        order = np.argsort(-worse)
+        is_enough = np.cumsum(np.take(feature.shares, order)) >= MIN_CHANGED_SHARE
+        least = float(worse[order[is_enough.argmax()]])
+        # The group takes in the values that are about as likely to lose, such as the rest of a range.
+        better = np.where(
+            worse >= min(least, _CLEAR_CHANCE), np.take(variants[1:], by_rival.argmax(0)), _UNCLEAR
+        )
+        if groups := _groups(feature, better.tolist()):
+            losses.append(Loss(name, least, max(groups, key=lambda group: group.share)))
+    return max(losses, key=lambda loss: loss.chance, default=None)
 
 
 def _groups(feature: Feature, best: list[str]) -> list[FeatureGroup]:

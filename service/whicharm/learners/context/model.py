@@ -69,6 +69,25 @@ class Model(Struct, frozen=True, dict=True):
         weights, covariances = self.weights[among], self._covariances[among]
         return describing.findings(features, names, self.encoder, weights, covariances, self.priors.chances)
 
+    def likeliest_loss(
+        self,
+        features: Sequence[str],
+        variants: Sequence[str],
+        variant: int,
+        rivals: Sequence[int],
+        margin: float,
+    ) -> describing.Loss | None:
+        """Returns who is most likely to be worse off under the slot `variant` than under one of `rivals`."""
+        among = [variant, *rivals]
+        names, weights, covariances = (
+            [variants[slot] for slot in among],
+            self.weights[among],
+            self._covariances[among],
+        )
+        return describing.likeliest_loss(
+            features, names, self.encoder, weights, covariances, self.priors.chances, margin
+        )
+
     @cached_property
     def weights(self) -> Floats:
         return self.packed_weights.unpack()
