@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from whicharm.inference.guardrails import Harm
+from whicharm.inference.lift import lifts_over
 from whicharm.inference.sequential_test import SequentialTest, Terms
 from whicharm.inference.stopping import Outlook, StoppingRule
 from whicharm.learners.config import LearnerConfig
@@ -87,7 +88,7 @@ def false_winners():
 def watch_guardrail(error_rates, per_day, days, delays):
     """Plays the default policy beside a guardrail on errors, which stops nothing.
 
-    Returns the days to each run's first stop, and the guardrail's `Harm` once all the trials up to then are final.
+    Returns the days to each run's first stop, and the guardrail's `Harm` once its trials are final.
     """
     simulation = Simulation(
         world_of([0.03, 0.036], per_day, days, DEFAULT._replace(guardrail_control=0)), False
@@ -116,7 +117,7 @@ def guardrails():
         stop_at, harm = watch_guardrail([0.02, 0.04], 12_000, 4, delays)
         print(
             f"{name} of 2% against 4%: stopped in {np.isfinite(stop_at).mean():.1%}, at a median of"
-            f" {24 * np.median(stop_at):.1f} hours; called not borne out in {harm.not_borne_out[:, 1].mean():.1%}"
+            f" {24 * np.median(stop_at):.1f} hours; retracted in {harm.not_borne_out[:, 1].mean():.1%}"
         )
     for name, delays in (("three times as slow", THREE_TIMES_AS_SLOW), ("paying on day 3", paying_on_day(3))):
         for per_day in (12_000, 60_000):
@@ -125,7 +126,7 @@ def guardrails():
             told = (harm.not_borne_out[:, 1] & stopped).sum()
             print(
                 f"equal, the control {name}, {per_day:,} a day: stopped in {stopped.mean():.1%};"
-                f" {told} of those {stopped.sum()} are called not borne out",
+                f" {told} of those {stopped.sum()} are retracted",
                 flush=True,
             )
 
@@ -142,7 +143,7 @@ def first_recommendation(world):
         rates = simulation.learner.estimate(everyone).rates
         leader = np.where(named.any(-1), named.argmax(-1), rates.argmax(-1))
         is_first = np.isnan(found[0]) & (named.any(-1) | Outlook(rule, test, leader).is_safe)
-        lifts = compare(test, metric, rates, 0)
+        lifts = lifts_over(0, test, metric, rates)
         now = np.broadcast_arrays(stretch.end / world.scenario.per_day, *(each[:, 1] for each in lifts.lift))
         found[:, is_first] = np.array(now)[:, is_first]
     return found[:, ~np.isnan(found[0])]
@@ -161,8 +162,9 @@ def coverage():
     ):
         days, _, low, high = first_recommendation(world_of(rates, 2000, 50, config, **conditions))
         print(
-            f"{name}, a lift of {lift:.0%}: advised in {len(days) / RUNS:.0%}, at a median of {np.median(days):.1f}"
-            f" days; `lift_interval` covers in {((low <= lift) & (lift <= high)).mean():.1%}",
+            f"{name}, a lift of {lift:.0%}: advised in {len(days) / RUNS:.0%},"
+            f" at a median of {np.median(days):.1f} days;"
+            f" `lift_interval` covers in {((low <= lift) & (lift <= high)).mean():.1%}",
             flush=True,
         )
 

@@ -12,7 +12,7 @@ from whicharm.reports.metrics import MetricReport
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
 from whicharm.reports.variants import VariantReport
-from whicharm.reports.verdict import Comparison
+from whicharm.reports.comparisons import Comparison
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
 

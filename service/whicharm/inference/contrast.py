@@ -5,7 +5,7 @@ trials that have reached it. Its variance is as in Greenwood's formula. Each tim
 next age, that loss of trials is multiplied by the variance of all that is still to arrive.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -90,9 +90,9 @@ class Contrast(NamedTuple):
             other_lately=self.own_lately,
         )
 
-    def at(self, index: object) -> Self:
+    def at(self, index: Any) -> "Contrast":
         """Indexes every field alike."""
-        return self._make(field[index] for field in self)  # type: ignore[call-overload]
+        return Contrast._make(np.asarray(field)[index] for field in self)
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -130,19 +130,24 @@ def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes) -> Cont
     mean_events = (shares * events).sum((0, 1))
     horizon = is_reached.sum(0) - 1
     at_horizon = np.maximum(horizon, 0)[None, None]
+    own, other = np.where(np.isnan(pooled), np.nan, rates)[:, 0]
+    own_trials, other_trials = (events / np.take_along_axis(inverse_trials, at_horizon, 1))[:, 0]
     lately = np.take_along_axis(means[0], at_horizon, 1) / events * (len(is_reached) > 1)
     return Contrast(
-        *np.where(np.isnan(pooled), np.nan, rates)[:, 0],
-        variance,
-        overlap * efficiency,
-        size,
-        np.broadcast_to(np.maximum(extremes.highest - extremes.lowest, 0), size.shape),
-        *(events / np.take_along_axis(inverse_trials, at_horizon, 1))[:, 0],
-        *lately[:, 0],
-        if_final * overlap * efficiency * mean_events / size**2,
-        mean_events,
-        horizon,
-        is_reached[-1] & ~np.isnan(pooled[0]),
+        own=own,
+        other=other,
+        variance=variance,
+        overlap=overlap * efficiency,
+        size=size,
+        seen_span=np.broadcast_to(np.maximum(extremes.highest - extremes.lowest, 0), size.shape),
+        own_trials=own_trials,
+        other_trials=other_trials,
+        own_lately=lately[0, 0],
+        other_lately=lately[1, 0],
+        outcomes_a_trial=if_final * overlap * efficiency * mean_events / size**2,
+        events=mean_events,
+        horizon=horizon,
+        is_whole=is_reached[-1] & ~np.isnan(own),
     )
 
 

@@ -28,7 +28,7 @@ class Ledger:
 
     @property
     def trials(self) -> int:
-        return round(self.served[0].sum(-1).max())
+        return round(float(self.served[0].sum(-1).max()))
 
     def add(self, trials: Block | Frame) -> None:
         block = trials.as_block() if isinstance(trials, Frame) else trials

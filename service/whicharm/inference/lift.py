@@ -76,7 +76,7 @@ def _ratio_interval(variant: Floats, control: Floats, margin: Floats) -> tuple[F
 
 
 def _holding(estimate: Floats, low: Floats, high: Floats, proven: Floats) -> Bounded:
-    """Returns an interval that holds the estimate. Where a bound is `proven` (not 0), it keeps to that side."""
+    """Returns an interval that holds the estimate, and stays on the side of any `proven` bound."""
     low = np.where((proven > 0) & (low <= 0), proven, low)
     high = np.where((proven < 0) & (high >= 0), proven, high)
     return Bounded(estimate, np.minimum(low, estimate), np.maximum(high, estimate))

@@ -1,7 +1,7 @@
 """Sums each pair of variants' trials so that both variants meet the same times and visitors.
 
-Let p be the variants' probabilities. Beside variant j, a trial of i has the weight pⱼ/(pᵢ + pⱼ). Each decision
-then adds the same expected weight to both, so drift favours neither. These are known as overlap weights.
+Let p be the variants' probabilities. Beside variant j, a trial of i has the weight pⱼ/(pᵢ + pⱼ). So each
+decision adds the same expected weight to both, and drift favours neither. These are called overlap weights.
 """
 
 import numpy as np

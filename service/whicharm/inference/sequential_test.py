@@ -27,7 +27,7 @@ class Terms(NamedTuple):
 
 
 class SequentialTest:
-    def __init__(self, pairs: PairwiseSums, terms: Terms = Terms(), extremes: Extremes = Extremes(0, 1)):  # noqa: B008
+    def __init__(self, pairs: PairwiseSums, terms: Terms, extremes: Extremes) -> None:
         self.pairs = pairs
         self.terms = terms
         self.extremes = extremes
@@ -46,7 +46,7 @@ class SequentialTest:
     @property
     def judged_trials(self) -> int:
         """How many trials have reached the final age."""
-        return round(self.final_trials.sum(-1).max())
+        return round(float(self.final_trials.sum(-1).max()))
 
     @property
     def rivals(self) -> int:

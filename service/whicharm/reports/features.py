@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from whicharm.learners.context.describing import FeatureGroup
 from whicharm.model.validation import means
-from whicharm.reports.gain import Gain
+from whicharm.reports.gain import Gain, earns_nothing_because
 from whicharm.reports.metric_results import MetricResults
 
 # A feature is said to matter from this chance on.
@@ -100,11 +100,13 @@ def _listed(values: list[str]) -> str:
 
 
 def describe_personalisation(main: MetricResults) -> Gain:
-    ledger, span = main.ledger, main.metric.span
-    if not ledger.has_enough_rewards():
+    ledger = main.ledger
+    if reason := earns_nothing_because(main.experiment):
+        return Gain(None, None, reason)
+    if not ledger.has_enough_rewards(main.totals.extremes):
         return Gain(None, None, "Too few trials and rewards have matured.")
-    if (result := ledger.personalisation.result(ledger.test.judged_trials)) is None:
+    if (result := ledger.personalisation.result(ledger.trials)) is None:
         return Gain(
             None, None, "No variant has been on offer in every trial, with `features` from the first."
         )
-    return Gain(result.estimate * span, (result.low * span, result.high * span), None)
+    return Gain(result.estimate, (result.low, result.high), None)

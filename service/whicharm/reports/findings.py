@@ -94,7 +94,7 @@ class Findings:
         )
 
     def _worse_on(self, results: MetricResults) -> str:
-        """Returns a sentence if the leader is clearly worse on a further metric than the variant it would replace."""
+        """Returns a sentence if the leader is clearly the worse of the two on a further metric."""
         contrast = results.test.against_all(self._versus).at(self._leader)
         if results.metric.is_guardrail and self._leader != self._roster.control:
             return ""  # a guardrail has words of its own
@@ -103,11 +103,12 @@ class Findings:
         loss = _Lead(results, results.lifts_over(self._versus), self._leader, sign=-1)
         by = f", by {loss.least} to {loss.most}" if loss.is_clear else ""
         so_far = "" if loss.is_whole else " so far"
-        return f" But on `{results.metric.name}` it is worse than {quoted(self._roster, self._versus)}{so_far}{by}."
+        other = quoted(self._roster, self._versus)
+        return f" But on `{results.metric.name}` it is worse than {other}{so_far}{by}."
 
 
 class _Lead:
-    """By how much one variant is better than another, or with `sign` -1 worse: a lift, or else a difference."""
+    """By how much a variant is better, or with `sign` -1 worse: as a lift, or else as a difference."""
 
     def __init__(self, results: MetricResults, lifts: Lifts, slot: int, sign: int = 1) -> None:
         self._is_lift = bool(np.isfinite(lifts.lift.estimate[slot]))

@@ -32,7 +32,7 @@ def other_checks(
 ) -> list[Check]:
     experiment, counts = main.experiment, main.totals.counts
     names, highest = main.roster.names, main.estimate.highest_rate(main.roster.enabled)
-    rivals = main.test.pairs.beats[:, highest] & experiment.roster.enabled & experiment.is_lasting
+    rivals = main.test.beats[:, highest] & experiment.roster.enabled & experiment.is_lasting
     checks = [
         health.duplicate_rewards(progress.duplicates, int(counts.rewarded.sum())),
         health.comparable_rates(names[highest], names[rivals.argmax()] if rivals.any() else None),

@@ -94,7 +94,10 @@ class Adviser:
         if hold and (is_proven or is_safe or hold.cause not in ("unjudged", "unheard")):
             return self._held(hold, loss)
         if doubtful_feature and (is_proven or is_safe):
-            message = f"Wait: on average {who} is {findings.standing}. But the best variant may depend on “{doubtful_feature}”."
+            message = (
+                f"Wait: on average {who} is {findings.standing}."
+                f" But the best variant may depend on “{doubtful_feature}”."
+            )
             return Recommendation("wait", None, message, loss)
         if not is_proven and not is_safe:
             needed = _defined(outlook.trials_needed()) if outlook else None
@@ -117,7 +120,7 @@ class Adviser:
             message = f"Do not ship {who}: {hold.words}. Disable it, so that the others can be decided on."
             return Recommendation("wait", None, message, loss)
         if hold.cause == "late_rewards":
-            message = f"Wait: {who} has beaten the others within the window, but {hold.words}. Widen `window_seconds`."
+            message = f"Wait: {who} wins within the window, but {hold.words}. Widen `window_seconds`."
             return Recommendation("wait", None, message, loss)
         message = (
             f"Wait: on `{self._main.metric.name}`, {who} is {self._findings.standing}. But {hold.words}."
@@ -151,7 +154,8 @@ class Adviser:
         harm = self._shipping.caught(self._default)
         caught = f" {harm.sentence}" if harm else ""
         if named[self._default]:
-            return f"Done: everyone gets {served}, which is {self._findings.standing}.{self._findings.caveats}{caught}"
+            findings = self._findings
+            return f"Done: everyone gets {served}, which is {findings.standing}.{findings.caveats}{caught}"
         if named.any():
             winner, hold = self._quoted(int(named.argmax())), self._shipping.hold(int(named.argmax()))
             if hold:
@@ -218,7 +222,7 @@ class Adviser:
         return self._days_until(times_ms)
 
     def _whole_at_ms(self, results: MetricResults, trials: float) -> float:
-        """Forecasts when a metric's comparisons will reach over the whole window, if it has so many trials."""
+        """Forecasts when a metric's comparisons will cover the whole window, if it has so many trials."""
         least = LEAST_TRIALS * self._roster.enabled.sum()
         return self._final_at_ms(results, max(SHARE_TO_FINISH * trials, min(least, trials)))
 

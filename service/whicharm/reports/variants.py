@@ -61,7 +61,7 @@ class VariantRates(NamedTuple):
 
 
 def rates_in_units(results: MetricResults, estimate: Estimate, strata: slice) -> list[VariantRates]:
-    """Returns each variant's rates in the user's units, and its lift. A figure is None if no trial supports it."""
+    """Returns each variant's rates in the user's units, and its lift. None where no trial supports one."""
     metric, observed = results.metric, results.learner.observed_rates(strata)
     lifts = lifts_over_control(results, segment=strata.start)
     return [

@@ -16,7 +16,7 @@ def range_check(main: MetricResults) -> Check:
         return Check("reward_range", True, "The range holds up no proof.")
     least, most = np.sort(metric.from_excess(np.array(test.extremes)))
     message = (
-        f"A proof must allow for rewards from {metric.low:,.10g} to {metric.high:,.10g}, though those so far lie"
-        f" from {least:,.6g} to {most:,.6g}. If none can be so extreme, narrow `reward_range`."
+        f"A proof must allow for rewards from {metric.low:,.10g} to {metric.high:,.10g}, though those so"
+        f" far lie from {least:,.6g} to {most:,.6g}. If none can be so extreme, narrow `reward_range`."
     )
     return Check("reward_range", False, message)

@@ -95,7 +95,7 @@ class Comparer:
         return spans
 
     def _next_time_ms(self, metric: Metric, standing: Standing) -> int:
-        """Returns the time to bring the test up to: the present, unless some age would gain too many trials."""
+        """Returns the time to bring the test up to: the present, unless that is too much work at once."""
         at_ms = self._until_ms
         for span in self._spans(metric, standing.compared_at_ms, at_ms):
             if self._state.trials - standing.trials[span.age].sum() > _TRIALS_AT_ONCE:

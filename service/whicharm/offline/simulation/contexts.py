@@ -74,7 +74,8 @@ class ContextWorld(World):
         ages = np.searchsorted(self.ages, self.delays[rows])
 
         def frame(age: int, counts: Bools) -> Frame:
-            moments = Moments.between((0 * each, 0 * each), (self.rewards[rows] * counts, 1.0 * counts))
+            none = np.zeros(len(each))
+            moments = Moments.between((none, none), (self.rewards[rows] * counts, none + counts))
             columns = self.served[rows], 0 * each, np.full(len(each), age)
             trials = np.array(moments._replace(trials=np.ones(len(each))))
             return Frame(*columns, trials, each, self.allocations[rows], is_personal=True)

@@ -119,7 +119,7 @@ class RatesWorld(World):
 
 
 def _blocks(shares: Floats, trials: Floats, rewards: Floats) -> list[Block]:
-    """Returns a block for each segment, given the rewards' number, sum and squares. A trial has at most one."""
+    """Returns a block for each segment, given the rewards' number, sum and squares, one a trial."""
     events, total, squares = rewards
     moments = trials, total, squares, squares, events, total, events
     return [

@@ -71,21 +71,19 @@ class Scenario:
         window = self.window_decisions
         if self.delays:
             shares, medians, sigmas = self.delays.for_variants(variants)
-            return np.asarray(shares * ndtr(np.log(window * self.decision_ms / 1000 / medians) / sigmas)).sum(
-                -1
-            )
+            by_law = shares * ndtr(np.log(window * self.decision_ms / 1000 / medians) / sigmas)
+            return np.asarray(by_law.sum(-1))
         means = np.broadcast_to(self.delay, variants) * self.decisions
-        return -np.expm1(-np.divide(window, means, out=np.full(variants, np.inf), where=means > 0))
+        return np.asarray(-np.expm1(-np.divide(window, means, out=np.full(variants, np.inf), where=means > 0)))
 
     def draw_delays(self, variants: NDArray[np.intp], count: int, rng: np.random.Generator) -> Floats:
         """Draws the delay, in decisions, of one reward for each entry of `variants`, of `count` variants."""
         if not self.delays:
-            return rng.exponential(np.broadcast_to(self.delay, count)[variants] * self.decisions)
+            means = np.broadcast_to(self.delay, count) * self.decisions
+            return rng.exponential(means[variants], len(variants))
         shares, medians, sigmas = self.delays.for_variants(count)
-        laws = (rng.random((len(variants), 1)) > shares.cumsum(-1)[variants, :-1]).sum(-1)
-        return rng.lognormal(
-            np.log(medians[variants, laws] * 1000 / self.decision_ms), sigmas[variants, laws]
-        )
+        laws = variants, (rng.random((len(variants), 1)) > shares.cumsum(-1)[variants, :-1]).sum(-1)
+        return rng.lognormal(np.log(medians[laws] * 1000 / self.decision_ms), sigmas[laws], len(variants))
 
     @property
     def is_textbook(self) -> bool:

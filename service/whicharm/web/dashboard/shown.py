@@ -13,7 +13,7 @@ from whicharm.reports.features import PROBABLY
 from whicharm.reports.metrics import MetricReport
 from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.variants import VariantReport
-from whicharm.reports.verdict import Comparison
+from whicharm.reports.comparisons import Comparison
 from whicharm.web.dashboard.words import Units
 
 _COLOURS = 7
