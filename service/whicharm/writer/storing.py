@@ -127,8 +127,8 @@ class Rows:
             if status in _STORED:
                 if amount is None:
                     amount = float(event.preferred[place] == trial.variant)
-                fields = event_id, event.rewarded_at_ms, amount, event.occurred_at_ms.get(place)
-                reward = Reward(event.experiment_id, *trial.position, *fields)
+                at_ms, occurred_at_ms = event.rewarded_at_ms, event.occurred_at_ms.get(place)
+                reward = Reward(event.experiment_id, *trial.position, event_id, at_ms, amount, occurred_at_ms)
                 rewards.rows.append(reward)
                 self.cells[reward.position] = trial.stratum, trial.variant
                 if status == RewardStatus.COUNTED:
