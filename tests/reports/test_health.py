@@ -16,8 +16,9 @@ def test_health_notices_cached_decisions_and_late_rewards(service):
     decisions = service.choose_many(100, users="u")
     for _ in range(30):
         service.reward(experiment="test", user_id="u0")
-    assert service.failing_checks() == []
     service.reward_many([decisions[1]] * 30)
+    assert service.failing_checks() == []
+    service.reward_many([service.choose()] * 30)
     assert (service.failing_checks(), service.advice()) == (["duplicate_rewards"], ("wait", None))
     service.clock.advance(11)
     service.reward_many(decisions[2:40])
