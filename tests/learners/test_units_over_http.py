@@ -40,7 +40,9 @@ def test_revenue_reads_the_same_in_any_range_under_any_names_and_mirrored(servic
     tight, generous, mirrored = (
         service.report(name)["variants"] for name in ("tight", "generous", "mirrored")
     )
-    assert [each["rate"] for each in tight] == pytest.approx([3.5, 7], rel=0.2)
+    for variant, truth in zip(tight, (3.5, 7), strict=True):
+        assert variant["rate"] == pytest.approx(variant["observed_rate"], rel=0.15)
+        assert truth / 2 < variant["interval"][0] < truth < variant["interval"][1] < 1.5 * truth
     # The context model is fitted to trials in order of time, and those of one millisecond are in none.
     close = 1e-6 if learner == "rates" else 0.05
     for one, other, flipped in zip(tight, generous[::-1], mirrored, strict=True):
