@@ -7,12 +7,12 @@ from whicharm.cli.options import json_option, settings_option
 from whicharm.cli.output import amount, between, figure, print_json, print_line, print_rows
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
+from whicharm.reports.comparisons import Comparison
 from whicharm.reports.gain import Gain
 from whicharm.reports.metrics import MetricReport
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
 from whicharm.reports.variants import VariantReport
-from whicharm.reports.comparisons import Comparison
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
 

@@ -74,7 +74,9 @@ class Scenario:
             by_law = shares * ndtr(np.log(window * self.decision_ms / 1000 / medians) / sigmas)
             return np.asarray(by_law.sum(-1))
         means = np.broadcast_to(self.delay, variants) * self.decisions
-        return np.asarray(-np.expm1(-np.divide(window, means, out=np.full(variants, np.inf), where=means > 0)))
+        return np.asarray(
+            -np.expm1(-np.divide(window, means, out=np.full(variants, np.inf), where=means > 0))
+        )
 
     def draw_delays(self, variants: NDArray[np.intp], count: int, rng: np.random.Generator) -> Floats:
         """Draws the delay, in decisions, of one reward for each entry of `variants`, of `count` variants."""

@@ -9,11 +9,11 @@ import msgspec
 
 from whicharm.model import payloads
 from whicharm.model.metric import Metric
+from whicharm.reports.comparisons import Comparison
 from whicharm.reports.features import PROBABLY
 from whicharm.reports.metrics import MetricReport
 from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.variants import VariantReport
-from whicharm.reports.comparisons import Comparison
 from whicharm.web.dashboard.words import Units
 
 _COLOURS = 7
