@@ -124,7 +124,7 @@ def watch_guardrail(rates, drift="none", broken=(), decisions=100_000, runs=500)
     overdue; the trials at the first other alarm; whether the second variant looks harmed at the end.
     """
     scenario, rng = Scenario(np.array([rates]), decisions, drift=drift), np.random.default_rng(13)
-    metric, shares = Metric(direction="lower", tolerance=0), np.array([0.2, 0.8])
+    metric, shares = Metric(direction="lower", position=1, tolerance=0), np.array([0.2, 0.8])
     cohorts, test, enabled = Cohorts((runs, 1, 2)), SequentialTest(2, (runs,)), np.ones(2, bool)
     is_unheard, alarm_at, end, read_at = np.zeros(runs, bool), np.full(runs, np.inf), 0, 0
     while end < decisions:
@@ -245,11 +245,13 @@ def health_of(simulation, run, expected, metric, decisions):
     sums, cohorts = world.service.sums, of_run(world.service.cohorts, run)
     counted, late = sums.total[run, 0], world.late[run, 0]
     highest = simulation.learner.posterior.rates[run, 0].argmax()
+    events = Events(cohorts, metric, decisions * DECISION_MS)
+    silence = events.stopped() or next(iter(events.stopped_alone(np.ones(3, bool))), None)
     return [
         checks.allocation_match(names, sums.trials[run, 0], checks.ExpectedTrials(*expected[:, run])),
         checks.no_rewards(counted.sum() + late.sum(), decisions, test.judged_trials, metric),
         checks.late_rewards(names, late, counted),
-        checks.stopped_rewards(cohorts, metric, decisions * DECISION_MS),
+        checks.stopped_rewards(names, silence, metric),
         checks.comparable_rates("a", "b" if test.pairs.beats[run, :, highest].any() else None),
     ]
 

@@ -171,7 +171,7 @@ class TestPlannedTrials:
     def test_the_look_is_a_z_test_on_exactly_the_first_trials(self, service, z, winner):
         assert norm.isf(0.02) == pytest.approx(2.05, abs=0.01)
         with_z(service, visitors(service, 3000), z)
-        reward_exactly(service, visitors(service, 100), a=0 if z < 2 else 35, b=35 if z < 2 else 0)
+        reward_exactly(service, visitors(service, 100), a=5 if z < 2 else 35, b=35 if z < 2 else 5)
         assert self.winner(service) == winner
         assert service.advice()[0] == ("ship" if winner else "safe_to_ship")
 

@@ -6,20 +6,25 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.inference.contrast import RHO, boundary
-from whicharm.inference.silence import FALSE_ALARM_RATE, Events, Silence
+from whicharm.inference.silence import FALSE_ALARM_RATE, Silence
 from whicharm.model.metric import Metric
 from whicharm.model.validation import means
-from whicharm.policies import Floats
-from whicharm.stats.cohorts import Cohorts
+from whicharm.policies import Bools, Floats
 
 _MIN_EVENTS = 10
-_LATE_SHARE = 0.1
-_CAPPED_SHARE, _MOSTLY_CAPPED_SHARE = 0.2, 0.5
+LATE_SHARE = 0.1
+CAPPED_SHARE, _MOSTLY_CAPPED_SHARE = 0.2, 0.5
+# Variants report unequally if one's share of trials with an event is surely under this part of another's.
+_EQUAL_REPORTING = 0.8
 _DUPLICATE_SHARE = 0.2
 _LIMITED_SHARE = 0.1
 _UNEXPOSED_SHARE = 0.1
 _PLACEHOLDER_SHARE = 0.01
 _SILENT_MATURED_TRIALS = 500
+_LATE_REMEDY = (
+    "Widen `window_seconds`. If they occur inside it and are only sent later, as by a nightly job, set"
+    " `delivery_seconds` and send their `occurred_at`."
+)
 
 
 class Check(Struct):
@@ -71,19 +76,19 @@ def allocation_match(
 
 def late_rewards(names: list[str], late: Floats, counted: Floats) -> Check:
     share, words = _worst_share(names, late, late + counted)
-    if share <= _LATE_SHARE:
+    if share <= LATE_SHARE:
         return Check(
             "late_rewards",
             True,
             f"{late.sum():,.0f} of {(late + counted).sum():,.0f} rewards came after the window.",
         )
-    hint = "They are not counted, so widen `window_seconds`."
-    return Check("late_rewards", False, f"{words} came after the window. {hint}", is_serious=True)
+    message = f"{words} came after the window, and are not counted. {_LATE_REMEDY}"
+    return Check("late_rewards", False, message, is_serious=True)
 
 
 def capped_rewards(names: list[str], capped: Floats, rewarded: Floats) -> Check:
     share, words = _worst_share(names, capped, rewarded)
-    if share <= _CAPPED_SHARE:
+    if share <= CAPPED_SHARE:
         return Check(
             "capped_rewards", True, f"{capped.sum():,.0f} of {rewarded.sum():,.0f} rewards were capped."
         )
@@ -106,10 +111,56 @@ def _worst_share(names: list[str], some: Floats, rewards: Floats) -> tuple[float
     return float(shares[worst]), f"{some[worst]:,.0f} of {rewards[worst]:,.0f} rewards{whose}"
 
 
+def hit_alike(faulty: Floats, rewards: Floats, trials: Floats) -> bool:
+    """Returns whether a fault hit the variants alike, which thins their comparison but does not tilt it.
+
+    That is so if its `faulty` rewards are split among them as all `rewards` were, up to some time.
+    Both are counts by variant, and `trials` is (cohorts, K).
+    """
+    so_far = np.cumsum(trials, 0) * rewards / np.maximum(trials.sum(0), 1)
+    so_far = so_far[so_far.sum(1) >= faulty.sum() / 2]
+    expected = faulty.sum() * so_far / so_far.sum(1, keepdims=True)
+    # Four standard errors, and a tenth more since the rates may have drifted.
+    return bool((np.abs(faulty - expected) <= 4 * np.sqrt(expected + 1) + 0.1 * expected).all(1).any())
+
+
+def mended(check: Check) -> Check:
+    """Passes a check of late or capped rewards whose fault has ended, and hit the variants alike."""
+    state = "late" if check.check == "late_rewards" else "capped"
+    return Check(check.check, True, f"Rewards are no longer {state}. Those that were hit the variants alike.")
+
+
+def equal_reporting(
+    names: list[str], enabled: Bools, trials: Floats, rewarded: Floats, expected: Floats
+) -> Check:
+    """Checks that a mean's variants have like shares of trials with an event. Valid however often it is run.
+
+    They must differ both for each trial and against `expected`, which is in proportion to the events that
+    each would have if all reported alike. That allows for variants served at unlike times.
+    """
+    shares = rewarded / np.maximum(trials, 1)
+    margin = boundary(rewarded * (1 - shares), RHO, FALSE_ALARM_RATE / len(names))
+    is_known, bases = enabled & (expected > 0), np.maximum([trials, expected], 1e-9)
+    least, most = (rewarded - margin) / bases, (rewarded + margin) / bases
+    high = int(np.where(is_known, least[1], -np.inf).argmax())
+    is_low = is_known & (most < _EQUAL_REPORTING * least[:, [high]]).all(0)
+    if not is_low.any():
+        return Check(
+            "equal_reporting", True, "No variant is known to have events in far fewer of its trials."
+        )
+    low = int(np.where(is_low, shares, np.inf).argmin())
+    message = (
+        f"{100 * shares[high]:.3g}% of the trials of {names[high]!r} have an event, and"
+        f" {100 * shares[low]:.3g}% of those of {names[low]!r}, so their means describe different visitors."
+        " If every visitor should report, find out who does not. For orders, compare their `sum` too."
+    )
+    return Check("equal_reporting", False, message)
+
+
 def further_metrics(checks: dict[str, list[Check]], is_blind: bool) -> Check:
     """Merges the further metrics' checks, keyed by metric. `is_blind`: some guardrail may be missing harm."""
     failed = [check.within(name) for name in checks for check in checks[name] if not check.ok]
-    fine = "Few rewards of the further metrics are late or capped."
+    fine = "The further metrics' rewards show no fault."
     return Check("metric_rewards", not failed, " ".join(failed) or fine, is_serious=is_blind)
 
 
@@ -121,9 +172,9 @@ def unheard_guardrail(matured: int, late: int, metric: Metric) -> Check | None:
     if matured < _SILENT_MATURED_TRIALS:
         return None
     if late:
-        message = "every reward came after the window, so the guardrail is blind. Widen its `window_seconds`."
+        message = f"every reward came after the window, so the guardrail is blind. {_LATE_REMEDY}"
         return Check("metric_rewards", False, message, is_serious=True)
-    return _blind(f"no reward has come, though {matured:,} windows have closed", "", metric)
+    return _blind(f"no reward has come, though {matured:,} trials are final", "", metric)
 
 
 def unheard_variant(name: str, metric: Metric) -> Check:
@@ -138,10 +189,18 @@ def silent_guardrail(names: list[str], silence: Silence, metric: Metric) -> Chec
 
 def _blind(finding: str, whose: str, metric: Metric) -> Check:
     message = (
-        f"{finding}. The guardrail may be blind, so check the call to /reward. If there was truly nothing to"
-        f" report, send one reward of {metric.missing_reward:g} for a new trial{whose} to show that it works."
+        f"{finding}. The guardrail may be blind, so check the call to /reward.{_ask_zero(whose, metric)}"
     )
     return Check("metric_rewards", False, message, is_serious=True)
+
+
+def _ask_zero(whose: str, metric: Metric) -> str:
+    if metric.is_mean:
+        return ""  # it would count in the mean
+    return (
+        f" If there was truly nothing to report, send one reward of {metric.missing_reward:g} for a new"
+        f" trial{whose} to show that it works."
+    )
 
 
 def feature_values(mistakes: list[str]) -> Check:
@@ -189,37 +248,46 @@ def no_rewards(rewards: int, trials: int, matured: int, metric: Metric) -> Check
     ok = matured < _SILENT_MATURED_TRIALS
     hint = "Check that /reward is called, with the same user id or the decision id."
     if ok:
-        hint = f"They are overdue once {_SILENT_MATURED_TRIALS} windows have closed."
+        hint = f"They are overdue once {_SILENT_MATURED_TRIALS} trials are final."
     return Check(
         "no_rewards",
         ok,
         f"No reward yet, after {trials:,} trials. {hint}",
-        is_serious=not ok and _is_silence_bad(metric),
+        is_serious=not ok and not is_silence_best(metric),
     )
 
 
-def stopped_rewards(cohorts: Cohorts, metric: Metric, now_ms: float) -> Check:
-    """Fails if rewards have been absent for longer than even a steep fall in the rate would explain."""
-    if silence := Events(cohorts, metric, now_ms).stopped():
-        message = (
-            f"Rewards have stopped: the last {silence.trials:,.0f} trials that are due have none"
-            f" other than {metric.missing_reward:g}. Check what /reward is sent, and what it answers."
-        )
-        return Check("stopped_rewards", False, message, is_serious=_is_silence_bad(metric))
-    return Check("stopped_rewards", True, "Rewards have not stopped.")
+def stopped_rewards(names: list[str], silence: Silence | None, metric: Metric) -> Check:
+    """Fails if the main metric has a silence.
+
+    Where no reward is the best outcome, a silence of all variants favours none, and only warns. That of one
+    variant would make it the winner.
+    """
+    if silence is None:
+        return Check("stopped_rewards", True, "Rewards have not stopped.")
+    whose = "" if silence.variant is None else f" of {names[silence.variant]!r}"
+    message = (
+        f"Rewards{whose} have stopped: the last {silence.trials:,.0f} trials{whose} that are due have none"
+        f" other than {metric.missing_reward:g}. Check what /reward is sent, and what it answers."
+    )
+    if is_silence_best(metric):
+        message += _ask_zero(whose, metric)
+    elif whose:
+        message += " If the variant has truly stopped earning, disable it."
+    return Check("stopped_rewards", False, message, is_serious=bool(whose) or not is_silence_best(metric))
 
 
-def _is_silence_bad(metric: Metric) -> bool:
-    """Returns false if the missing reward is the best outcome, as with errors: silence is then normal."""
-    return metric.missing < 1
+def is_silence_best(metric: Metric) -> bool:
+    """Returns whether having no reward is a trial's best outcome, as with errors."""
+    return not metric.is_mean and metric.missing_reward == metric.best
 
 
-def comparable_rates(highest: str, beaten_by: str | None) -> Check:
-    """Fails if `highest`, the variant with the highest rate, has been beaten in the sequential test."""
+def comparable_rates(best: str, beaten_by: str | None) -> Check:
+    """Fails if `best`, the variant with the best rate, has been beaten in the sequential test."""
     if beaten_by is None:
         return Check("comparable_rates", True, "The judged trials do not contradict the rates.")
     message = (
-        f"{highest!r} has the highest rate, but {beaten_by!r} has beaten it side by side. Which one is better"
+        f"{best!r} has the best rate, but {beaten_by!r} has beaten it side by side. Which one is better"
         " may have changed over time: if so, set `half_life_seconds`."
     )
     return Check("comparable_rates", False, message)

@@ -1,7 +1,7 @@
 """Finds silences: runs of trials with no event, longer than chance explains.
 
 An event is a reward other than the metric's missing reward. Rewards of unequal size count as fewer events:
-(Σx)²/Σx², where x is a reward less the missing reward.
+(Σx)²/Σx², where x is a trial's excess. That is the same in any units.
 """
 
 from functools import cached_property
@@ -14,10 +14,15 @@ from whicharm.policies import Bools, Floats
 from whicharm.stats.cohorts import Cohorts
 
 FALSE_ALARM_RATE = 0.001
+# For one variant's silence in the main metric. The policy soon starves that variant, so a stricter test would
+# often end after the sequential test had named the other the winner.
+_MAIN_FALSE_ALARM_RATE = 0.05
 # A trial's reward is overdue at the age by which this share of the rewards has come.
 _DUE_SHARE = 0.99
-# A silence of all variants is tested against `_FALL` times the rate over the last `_LAST_EVENTS` events.
-_LAST_EVENTS, _FALL = 50, 0.2
+# A silence is tested against the rate over this many events before it, since rates drift.
+_LAST_EVENTS = 50
+# That of all variants must be too long even had the rate fallen to this share.
+_FALL = 0.2
 
 
 class Silence(NamedTuple):
@@ -35,7 +40,9 @@ class Events:
         self._cohorts, self._metric, self._now_ms = cohorts, metric, now_ms
         # Each (cohorts, offers, segments, K).
         self._trials, total, squares = cohorts.sums
-        self._events: Floats = np.divide(total**2, squares, out=np.zeros(total.shape), where=squares > 1e-12)
+        events = np.divide(total**2, squares, out=np.zeros(total.shape), where=squares > 0)
+        # Rewards that cancel, such as an order and its refund, leave rounding errors in the sums.
+        self._events: Floats = np.where(events > 1e-9, events, 0)
 
     def stopped(self) -> Silence | None:
         """Returns the current silence of all variants, if even a steep fall in rate could not explain it.
@@ -48,7 +55,7 @@ class Events:
         # Each trial counts by its variant's and segment's rate, since the traffic may have moved.
         trials = (served * by_cell.sum(0) / np.maximum(served.sum(0), 1)).sum((1, 2))
         end = np.flatnonzero(events)[-1] + 1
-        last = np.cumsum(events[:end][::-1])[::-1] - events[:end] < _LAST_EVENTS
+        last = _from_each_on(events[:end]) - events[:end] < _LAST_EVENTS
         lengths = _FALL * np.cumsum(trials[end:]) / trials[:end][last].sum()
         is_evident = _chance_of_none(lengths, events[:end][last].sum()) < FALSE_ALARM_RATE
         return self._if_overdue(is_evident, served[end:].sum((1, 2)))
@@ -60,16 +67,17 @@ class Events:
         a fall in the base rate nor a surge in another variant is mistaken for a silence.
         """
         trials, events = self._trials.sum((1, 2)), self._events.sum((1, 2))
-        is_silent = np.cumsum(events[::-1], 0)[::-1] == 0
+        is_silent = _from_each_on(events) == 0
+        is_last = ~is_silent & (_from_each_on(events) - events < _LAST_EVENTS)
         expected, surprise = self._shares_of_events(enabled)
         in_trials, in_events = (
-            np.cumsum(later * is_silent, 0) / np.maximum((earlier * ~is_silent).sum(0), 1e-9)
+            np.cumsum(later * is_silent, 0) / np.maximum((earlier * is_last).sum(0), 1e-9)
             for earlier, later in ((trials, trials), (expected, surprise))
         )
-        seen = events.sum(0)
         # Each event starts a new silence, and so another chance of a false alarm.
-        rate = FALSE_ALARM_RATE / (enabled.sum() * np.maximum(seen, 1))
-        is_evident = _chance_of_none(np.minimum(in_trials, in_events), seen) < rate
+        rate = _MAIN_FALSE_ALARM_RATE if self._metric.is_main else FALSE_ALARM_RATE
+        rates = rate / (enabled.sum() * np.maximum(events.sum(0), 1))
+        is_evident = _chance_of_none(np.minimum(in_trials, in_events), (events * is_last).sum(0)) < rates
         found = (
             self._if_overdue(is_evident[is_silent[:, at], at], trials[is_silent[:, at], at], at)
             for at in np.flatnonzero(enabled & is_evident.any(0)).tolist()
@@ -80,6 +88,10 @@ class Events:
         """Returns a mask of the variants that would almost surely have had an event if all had one rate."""
         _, surprise = self._shares_of_events(enabled)
         return np.asarray(surprise.sum(0) > np.log(enabled.sum() / FALSE_ALARM_RATE))
+
+    def expected(self, enabled: Bools) -> Floats:
+        """Returns how many events each variant would have had if, at each time, all had had one rate."""
+        return np.asarray(self._shares_of_events(enabled)[0].sum(0))
 
     def _shares_of_events(self, enabled: Bools) -> tuple[Floats, Floats]:
         """Returns how many events each variant would expect if all had one rate, and −ln P(it gets none).
@@ -106,8 +118,20 @@ class Events:
 
     @cached_property
     def _due_ms(self) -> float:
-        ages_ms, shares = self._cohorts.curve(self._now_ms)
-        return float(min(ages_ms[(shares >= _DUE_SHARE * shares[-1]).argmax()], self._metric.window_ms))
+        # The delays so far need not show a delivery: the job that makes it may not have run yet.
+        due_ms = longest_usual_delay_ms(self._cohorts, self._now_ms) + self._metric.delivery_ms
+        return min(due_ms, self._metric.final_age_ms)
+
+
+def longest_usual_delay_ms(cohorts: Cohorts, now_ms: float) -> float:
+    """Returns the age of a trial by which nearly all rewards have arrived, late ones included."""
+    ages_ms, shares = cohorts.curve(now_ms)
+    return float(ages_ms[(shares >= _DUE_SHARE * shares[-1]).argmax()])
+
+
+def _from_each_on(by_cohort: Floats) -> Floats:
+    """Returns, for each cohort, the sum over it and all later ones."""
+    return np.cumsum(by_cohort[::-1], 0)[::-1]
 
 
 def _chance_of_none(length: Floats, events: Floats) -> Floats:

@@ -39,7 +39,17 @@ def describe_delay(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> Del
         return Delay(curve, median, None, "Too few rewards to suggest a window.")
     suggested = min(math.ceil(seconds[(shares >= _COVERED_SHARE).argmax()]), MAX_WINDOW_SECONDS)
     message = f"Half of the rewards come within {in_words(median)}, and 99% within {in_words(suggested)}."
-    if suggested > experiment.definition.window_seconds:
+    late = cohorts.late_delays.sum()
+    if experiment.metric.delivery_ms:
+        # The window is about when rewards occur, and the cohorts know only when they arrived.
+        message += " That includes their delivery, so it suggests no window."
+        if late > (1 - _COVERED_SHARE) * rewards:
+            message += (
+                " To count the late ones too, send their `occurred_at`. Widen `window_seconds` if that is"
+                " after the window, and otherwise `delivery_seconds`."
+            )
+        return Delay(curve, median, None, message)
+    if late and suggested > experiment.definition.window_seconds:
         message += " Widen `window_seconds` to count the late ones too."
     elif 2 * suggested > seconds[-1]:
         message += " The experiment is too young to have seen longer delays."

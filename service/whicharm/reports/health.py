@@ -6,22 +6,19 @@ from whicharm.inference.health import Check
 from whicharm.reports.features import feature_mistakes
 from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.metric_results import MetricResults
-from whicharm.reports.reward_checks import reward_checks
+from whicharm.reports.reward_checks import reward_checks, silence_checks
 
 
 def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
     """Runs the main metric's checks whose failure can be serious. They are quick: no learner is fitted."""
     names, stored = main.roster.names, main.totals
-    rewards = int(stored.counted_rewards.sum() + stored.late_rewards.sum())
     checks = [
         health.allocation_match(
             names, stored.counts.trials.sum(0), progress.expected_trials(len(names)), progress.exposures > 0
         ),
-        health.no_rewards(rewards, progress.trials, main.progress.matured, main.metric),
         *reward_checks(main),
+        *silence_checks(main),
     ]
-    if rewards:
-        checks.append(health.stopped_rewards(main.cohorts, main.metric, main.now_ms))
     if main.experiment.definition.features:
         checks.append(health.feature_values(list(feature_mistakes(main).values())))
     return checks
@@ -31,11 +28,11 @@ def other_checks(
     main: MetricResults, further: list[MetricResults], guardrails: list[GuardrailResults], progress: Progress
 ) -> list[Check]:
     experiment, counts = main.experiment, main.totals.counts
-    names, highest = main.roster.names, main.estimate.highest_rate(main.roster.enabled)
-    rivals = main.test.beats[:, highest] & experiment.roster.enabled & experiment.is_lasting
+    names, best = main.roster.names, main.estimate.highest_rate(main.roster.enabled)
+    rivals = main.test.beats[:, best] & experiment.roster.enabled & experiment.is_lasting
     checks = [
         health.duplicate_rewards(progress.duplicates, int(counts.rewarded.sum())),
-        health.comparable_rates(names[highest], names[rivals.argmax()] if rivals.any() else None),
+        health.comparable_rates(names[best], names[rivals.argmax()] if rivals.any() else None),
     ]
     if further:
         faults = {each.metric.name: [each.fault] for each in guardrails if each.fault}

@@ -2,41 +2,119 @@
 
 import numpy as np
 
+from whicharm.history import rewards
 from whicharm.inference import guardrails, health
 from whicharm.inference.health import Check
-from whicharm.inference.silence import Events
+from whicharm.inference.silence import Events, Silence, longest_usual_delay_ms
+from whicharm.model.metric import Tally
 from whicharm.reports.metric_results import MetricResults
+
+# So many of the latest rewards tell whether a fault has ended.
+_LATEST_REWARDS = 200
 
 
 def reward_checks(results: MetricResults) -> list[Check]:
-    """The health checks for rewards that are late or capped."""
-    names, stored = results.roster.names, results.totals
-    checks = [health.late_rewards(names, stored.late_rewards.sum(0), stored.counted_rewards.sum(0))]
-    if results.metric.clips or results.metric.adds_up or stored.capped.any():
-        checks.append(health.capped_rewards(names, stored.capped.sum(0), stored.counts.rewarded.sum(0)))
+    """Checks any metric for rewards that are late or capped, and a mean for unequal reporting."""
+    metric, stored, roster = results.metric, results.totals, results.roster
+    checks = [_late(results)]
+    if metric.clips or metric.adds_up or stored.capped.any():
+        checks.append(_capped(results))
+    if metric.is_mean:
+        trials, rewarded = stored.counts.trials.sum(0), stored.counts.rewarded.sum(0)
+        expected = _events(results).expected(roster.enabled)
+        checks.append(health.equal_reporting(roster.names, roster.enabled, trials, rewarded, expected))
     return checks
+
+
+def silence_checks(main: MetricResults) -> list[Check]:
+    """Checks whether the main metric's rewards never came, or have stopped for all variants or for one."""
+    metric, stored, names = main.metric, main.totals, main.roster.names
+    count, trials = int(stored.counted_rewards.sum() + stored.late_rewards.sum()), stored.counts.trials.sum()
+    heard = health.no_rewards(count, int(trials), main.progress.matured, metric)
+    if not count:
+        return [heard]
+    silences = _silences(main)
+    # Elsewhere zeros prove nothing: the call that reports failures may outlive the one for successes.
+    if metric.is_mean or health.is_silence_best(metric):
+        silences = _unanswered(main, silences)
+    # One variant's silence comes last, and is serious even where that of all variants is not.
+    silence = silences[-1 if health.is_silence_best(metric) else 0] if silences else None
+    return [heard, health.stopped_rewards(names, silence, metric)]
 
 
 def guardrail_fault(results: MetricResults) -> Check | None:
     """Returns a guardrail's first serious failed check, if any. It is then blind: unable to detect harm."""
-    checks = [*reward_checks(results), _silence(results)]
-    return next((check for check in checks if check and check.is_serious), None)
+    metric, stored, names = results.metric, results.totals, results.roster.names
+    if serious := [check for check in reward_checks(results) if check.is_serious]:
+        return serious[0]
+    if not stored.counted_rewards.any():
+        return health.unheard_guardrail(results.progress.matured, int(stored.late_rewards.sum()), metric)
+    if (unheard := _unheard_variant(results)) is not None:
+        return health.unheard_variant(names[unheard], metric)
+    silences = _unanswered(results, _silences(results))
+    return health.silent_guardrail(names, silences[0], metric) if silences else None
 
 
-def _silence(results: MetricResults) -> Check | None:
-    """Checks whether rewards that are due never came or have stopped, for all variants or for one."""
-    stored, roster, progress = results.totals, results.roster, results.progress
-    names, enabled, counted = roster.names, roster.enabled, stored.counted_rewards.sum(0)
-    if not counted.any():
-        return health.unheard_guardrail(progress.matured, int(stored.late_rewards.sum()), results.metric)
-    events = Events(results.cohorts, results.metric, results.now_ms)
-    is_unheard = enabled & (counted == 0) & (stored.expired.sum(0) >= guardrails.LEAST_TRIALS)
-    if is_unheard.any() and (is_unheard := is_unheard & events.should_have_come(enabled)).any():
-        return health.unheard_variant(names[is_unheard.argmax()], results.metric)
-    zeros_ms = np.array([progress.zero_reward_trial_ms.get(variant, 0) for variant in roster.ids])
-    for silence in filter(None, [events.stopped(), *events.stopped_alone(enabled)]):
-        last_zero_ms = zeros_ms.max() if silence.variant is None else zeros_ms[silence.variant]
-        # A reward of zero shows that the call still works, unless it predates the silence.
-        if last_zero_ms < silence.evident_ms:
-            return health.silent_guardrail(names, silence, results.metric)
-    return None
+def _late(results: MetricResults) -> Check:
+    late, counted = results.totals.late_rewards.sum(0), results.totals.counted_rewards.sum(0)
+    check = health.late_rewards(results.roster.names, late, counted)
+    if check.ok or not health.hit_alike(late, late + counted, results.cohorts.sums.trials.sum((1, 2))):
+        return check
+    latest = _latest_tallies(results)
+    still_late, count = sum(each.late_rewards for each in latest), sum(each.rewards for each in latest)
+    return health.mended(check) if still_late < health.LATE_SHARE / 2 * count else check
+
+
+def _capped(results: MetricResults) -> Check:
+    metric, stored = results.metric, results.totals
+    capped, rewarded = stored.capped.sum(0), stored.counts.rewarded.sum(0)
+    check = health.capped_rewards(results.roster.names, capped, rewarded)
+    if check.ok or not health.hit_alike(capped, rewarded, results.cohorts.sums.trials.sum((1, 2))):
+        return check
+    values = [
+        each.reward / (each.rewards - each.late_rewards if metric.is_mean else 1)
+        for each in _latest_tallies(results)
+        if each.reward is not None
+    ]
+    still_capped = sum(metric.cap(value) != value for value in values)
+    return health.mended(check) if still_capped < health.CAPPED_SHARE / 2 * len(values) else check
+
+
+def _latest_tallies(results: MetricResults) -> list[Tally]:
+    """Returns the rewards of the latest trials that are old enough to have had them all, late ones too."""
+    last_ms = int(results.now_ms - longest_usual_delay_ms(results.cohorts, results.now_ms))
+    return rewards.latest_tallies(
+        results.connection, results.experiment, results.metric, last_ms, _LATEST_REWARDS
+    )
+
+
+def _events(results: MetricResults) -> Events:
+    return Events(results.cohorts, results.metric, results.now_ms)
+
+
+def _unheard_variant(results: MetricResults) -> int | None:
+    """Returns an enabled variant with no counted reward, where the others' events show that one is due."""
+    stored, enabled = results.totals, results.roster.enabled
+    is_unheard = (stored.counted_rewards.sum(0) == 0) & (stored.expired.sum(0) >= guardrails.LEAST_TRIALS)
+    if (is_unheard := is_unheard & enabled).any():
+        is_unheard &= _events(results).should_have_come(enabled)
+    return int(is_unheard.argmax()) if is_unheard.any() else None
+
+
+def _silences(results: MetricResults) -> list[Silence]:
+    """Returns the silence of all variants, if any, and then those of single variants."""
+    events = _events(results)
+    # A duel's answers belong to pairs, and a leader that is shown alone gets none.
+    is_duel = results.experiment.definition.learner == "duel"
+    alone = [] if is_duel else events.stopped_alone(results.roster.enabled)
+    return list(filter(None, [events.stopped(), *alone]))
+
+
+def _unanswered(results: MetricResults, silences: list[Silence]) -> list[Silence]:
+    """Leaves out the silences in which a reward of zero has shown that the call still works."""
+    zeros_ms = np.array([results.progress.zero_reward_trial_ms.get(each, 0) for each in results.roster.ids])
+    return [
+        silence
+        for silence in silences
+        if (zeros_ms.max() if silence.variant is None else zeros_ms[silence.variant]) < silence.evident_ms
+    ]
