@@ -201,12 +201,13 @@ class Service:
         experiment = self.parts.reports.experiment(name)
         for at, variant in enumerate(report["variants"]):
             own = [row for row in rows if row["variant"] == variant["name"]]
-            earned = sum(experiment.metric.rescale(row["reward"]) for row in own if row["reward"] is not None)
-            missing = sum(row["reward"] is None and row["matured"] for row in own) * experiment.metric.missing
+            metric = experiment.metric
+            values = [metric.cap(row["reward"]) for row in own if row["reward"] is not None]
+            missing = [metric.missing_reward for row in own if row["reward"] is None and row["matured"]]
+            successes = sum(abs(value - metric.worst) / metric.span for value in values + missing)
             assert variant["trials"] == len(own) == live.trials[:, at].sum()
             assert variant["pending"] == sum(row["reward"] is None and not row["matured"] for row in own)
-            assert abs(variant["successes"] - earned - missing) < 1e-6
-            values = [experiment.metric.cap(row["reward"]) for row in own if row["reward"] is not None]
+            assert abs(variant["successes"] - successes) < 1e-6
             assert abs(live.total[:, at].sum() - sum(map(experiment.metric.excess, values))) < 1e-6
             assert abs(variant["successes"] + variant["failures"] + variant["pending"] - len(own)) < 1e-6
 

@@ -102,7 +102,7 @@ class SequentialTest:
         contrast, variants = self.contrast(), np.arange(len(self.proven))
         overlaps = np.where(variants[:, None] == variants, 0, np.nan_to_num(contrast.overlap))
         best = contrast.at((variants, overlaps.argmax(-1)))
-        own_share = best.other_trials / (best.own_trials + best.other_trials)
+        own_share = 1 / (1 + best.own_trials / np.where(overlaps.any(-1), best.other_trials, np.nan))
         return np.where(overlaps.any(-1), best.own, np.nan), best.variance * own_share
 
     def beaten(self, enabled: Bools) -> Bools:

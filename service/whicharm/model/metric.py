@@ -86,16 +86,6 @@ class Metric:
     def best(self) -> float:
         return self.high if self.direction == "higher" else self.low
 
-    @cached_property
-    def unit(self) -> float:
-        """The factor that turns a rescaled difference into the user's units. Negative if lower is better."""
-        return self.best - self.worst
-
-    @cached_property
-    def missing(self) -> float:
-        """The outcome of a trial with no reward: `missing_reward`, rescaled."""
-        return self.rescale(self.missing_reward)
-
     @property
     def mark_ms(self) -> int:
         """How long Redis keeps a trial's reward mark: past its final age, since nodes' clocks differ."""
@@ -131,9 +121,6 @@ class Metric:
             return False
         return not math.isclose(self.cap(amount), amount, rel_tol=1e-9, abs_tol=1e-9 * min(self.span, 1))
 
-    def rescale(self, reward: float) -> float:
-        return abs(self.cap(reward) - self.worst) / self.span
-
     def events(self, tally: "Tally") -> int:
         """Returns how many events a trial adds to a mean. It is 0 under any other metric."""
         return tally.counted_rewards if self.is_mean else 0
@@ -157,13 +144,6 @@ class Metric:
         worst, best = self.ends
         seen = [min(max(excess, worst), best) for excess in excesses] + ([] if self.is_mean else [0.0])
         return min(seen, default=math.inf), max(seen, default=-math.inf)
-
-    def in_units(self, rescaled: float) -> float:
-        return self.worst + float(rescaled) * self.unit
-
-    def interval_in_units(self, low: float, high: float) -> tuple[float, float]:
-        ends = self.in_units(low), self.in_units(high)
-        return min(ends), max(ends)
 
     def counts_like(self, other: "Metric") -> bool:
         """Returns whether both metrics take the same rewards and cap them alike."""

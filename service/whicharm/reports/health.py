@@ -7,6 +7,7 @@ from whicharm.reports.features import feature_mistakes
 from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.reward_checks import reward_checks, silence_checks
+from whicharm.reports.wide_range import range_check
 
 
 def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
@@ -33,6 +34,7 @@ def other_checks(
     checks = [
         health.duplicate_rewards(progress.duplicates, int(counts.rewarded.sum())),
         health.comparable_rates(names[best], names[rivals.argmax()] if rivals.any() else None),
+        range_check(main),
     ]
     if further:
         faults = {each.metric.name: [each.fault] for each in guardrails if each.fault}

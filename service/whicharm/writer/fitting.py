@@ -168,5 +168,4 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
 
 def _outcome(metric: Metric, tally: Tally) -> tuple[float, int]:
     """Returns a trial's excess, which under a mean is the sum over its events, and how many rewards count."""
-    counted = tally.rewards - tally.late_rewards
-    return metric.excess(metric.value(tally)) * (counted if metric.is_mean else 1), counted
+    return metric.outcome(tally), tally.counted_rewards
