@@ -38,7 +38,7 @@ def test_any_answers_give_symmetric_probabilities_among_those_on_offer(seed):
     count = rng.integers(2, 21)
     wins = rng.integers(10 ** rng.integers(1, 9), size=(count, count)) * (1 - np.eye(count))
     offered = (rng.random(count) < 0.7) | (np.arange(count) == 0)
-    counts = Counts(*[wins.T] * 4)  # the variant shown first always won
+    counts = Counts(wins.T, wins.T, wins.T / 2, wins.T / 4, *[0 * wins] * 3)  # the first always won
     learner = DuelLearner(LearnerConfig(DEFAULT, rival_strata=range(count)), Knowledge(counts))
     pairs = learner.allocate(AllocationRequest(offered)).arms
     assert pairs.sum() == pytest.approx(1) and pairs == pytest.approx(pairs.T)

@@ -190,7 +190,7 @@ def test_the_rates_have_honest_variances_for_conversions_and_for_revenue(worth):
     errors = []
     for seed in range(40):
         observations, means = shoppers(3000, seed)
-        model = fit(observations._replace(successes=observations.successes * worth), 3, 2, None)
+        model = fit(observations._replace(total=observations.total * worth), 3, 2, None)
         errors.append((model.rates - worth * means.mean(0)) / np.sqrt(model.rate_variances))
     assert 0.7 < np.sqrt(np.mean(np.square(errors))) < 1.2
 

@@ -20,6 +20,8 @@ RHO = 25.0
 _SHARE_TO_REACH, SHARE_TO_FINISH = 1 / 2, 1 / 32
 # Added to the variance at each later age, in rewards, so that seeing none there is no certainty of none.
 _IMAGINED_REWARDS = 0.25
+# Delays much shorter than the window say nothing of what it cuts off.
+_LATE_AGES = 4
 
 
 def boundary(variance: Floats, rho: Floats | float, alpha: float) -> Floats:
@@ -46,6 +48,7 @@ class Contrast(NamedTuple):
     other_trials: Floats
     own_lately: Floats  # what the last doubling of age before the horizon added to the rate
     other_lately: Floats
+    slowness: Floats  # by how many doublings of age the other's rewards come later, near the final age
     outcomes_a_trial: Floats  # the evidence in a trial, as a number of the rarer of 0-or-1 outcomes
     events: Floats  # of a trial, on average; 1 unless the metric is a mean
     horizon: Ints  # which of the ages the comparison reaches; -1 for none
@@ -88,6 +91,7 @@ class Contrast(NamedTuple):
             other_trials=self.own_trials,
             own_lately=self.other_lately,
             other_lately=self.own_lately,
+            slowness=-self.slowness,
         )
 
     def at(self, index: Any) -> "Contrast":
@@ -118,10 +122,11 @@ def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes) -> Cont
     centres = (shares * _still_to_arrive(means[0])).sum(0)
     losses = np.maximum(np.diff(inverse_trials, axis=1, prepend=0), 0) / events
     observed = (losses * _spreads(means_by_square, centres) / events).sum(0)
-    swapped = (losses * (_spreads(means, centres) / events)[::-1]).sum(0)
+    spreads = _spreads(means, centres) / events
+    swapped = (losses * spreads[::-1]).sum(0)
     if_final = np.maximum(observed[0], swapped[0])  # the variance if every trial had reached the horizon
     overlap = (trials[0] * shares[1])[0]
-    size = _typical_size(if_final * overlap, pooled[0], extremes)
+    size = _typical_size(spreads[:, 0].max(0), pooled[0], extremes)
     imagined = _IMAGINED_REWARDS * size**2 * (losses * inverse_trials / events)[:, 1:].sum((0, 1))
     variance = np.maximum(observed.sum(0), swapped.sum(0)) + imagined
     one_reward = (size / overlap) ** 2
@@ -144,6 +149,7 @@ def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes) -> Cont
         other_trials=other_trials,
         own_lately=lately[0, 0],
         other_lately=lately[1, 0],
+        slowness=_slowness(means[0]),
         outcomes_a_trial=if_final * overlap * efficiency * mean_events / size**2,
         events=mean_events,
         horizon=horizon,
@@ -156,6 +162,13 @@ def _reached(weights: Floats) -> Bools:
     both = weights.sum(0)
     is_whole = (weights[:, -1] > 0).all(0) & (both[-1] >= SHARE_TO_FINISH * both[0])
     return np.asarray(is_whole | ((weights > 0).all(0) & (both >= _SHARE_TO_REACH * both[0])))
+
+
+def _slowness(by_age: Floats) -> Floats:
+    """Returns how many of the last few doublings of age the second variant's rewards outlast the first's."""
+    arrivals = np.abs(by_age)
+    own, other = _still_to_arrive(arrivals)[:, -_LATE_AGES:].sum(1) / arrivals.sum(1)
+    return np.nan_to_num(other - own)
 
 
 def _residuals(means: Floats, ratio: Floats) -> Floats:

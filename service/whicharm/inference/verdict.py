@@ -11,9 +11,6 @@ from whicharm.inference.contrast import Contrast
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.policies import Bools, Floats
 
-# What a rival gains in the second half of the window, it is taken to gain this many times more after it.
-_TAIL = 3
-
 
 class Winners(NamedTuple):
     """Masks (..., K) of the winner, if any: `named` if it may be announced, and otherwise `withheld`."""
@@ -41,8 +38,11 @@ def is_only_quicker(contrast: Contrast, late_gain: Floats) -> Bools:
 
     `late_gain` is what late rewards have added to the other's rate, beyond what they added to the first's.
     """
-    catching_up = np.where(contrast.is_whole, contrast.other_lately - contrast.own_lately, 0)
-    closed = np.maximum(late_gain, _TAIL * catching_up)
+    # If the other's rewards come some doublings of age later, the window has cut off about twice as many, each
+    # worth its last one. Few trials have reached that age at first, so that is raised by two standard errors.
+    lately, one_reward = np.maximum(contrast.other_lately, 0), contrast.size / contrast.other_trials
+    cut_off = 2 * contrast.slowness * (lately + 2 * np.sqrt(one_reward * (lately + one_reward)))
+    closed = np.maximum(late_gain, cut_off)
     return np.asarray((closed > 0) & (closed > contrast.difference / 2))
 
 

@@ -88,7 +88,7 @@ def _log_density(posterior: Posterior, metric: Metric) -> tuple[Floats, Floats]:
         shares, logs = mean + z * np.sqrt(mean * (1 - mean) / (near + far + 1)), -(z**2) / 2
     else:
         ends = betaincinv(near, far, [_TAIL, 1 - _TAIL]).clip(1e-6 / (near + far), 1 - 1e-9)
-        shares = np.linspace(float(ends[0]), float(ends[1]), _CURVE_POINTS, dtype=np.float64)
+        shares = np.linspace(ends[0], ends[1], _CURVE_POINTS, dtype=np.float64)
         logs = xlogy(near - 1, shares) + xlog1py(far - 1, -shares)
     return start + shares * (end - start), logs
 
