@@ -19,13 +19,9 @@ def measure(case, seed, decisions):
     scenario, config = Scenario(np.empty(0), decisions), LearnerConfig(Policy("tuned_thompson"))
     world = ContextWorld(audiences.shop(case), scenario, config, np.random.default_rng(seed))
     simulation = Simulation(world)
-    for stretch in simulation.stretches():
-        if stretch.is_checkpoint:  # a report has no trials beyond the last checkpoint
-            judged = stretch.end
-            found = simulation.scorer.ledger.personalisation.result(judged)
-    was_named = np.isfinite(simulation.results().verdict_at[0])
-    means, variants = world.means[:judged], world.served[:judged]
-    truth = means[np.arange(judged), variants].sum() - means.sum(0).max()
+    was_named = np.isfinite(simulation.run().verdict_at[0])
+    found = simulation.scorer.ledger.personalisation.result(decisions)
+    truth = world.means[np.arange(decisions), world.served].sum() - world.means.sum(0).max()
     return was_named, found.low <= truth <= found.high, truth, found.estimate, found.high - found.low
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from scipy.special import ndtri
 
 from whicharm.inference import health as checks
-from whicharm.inference.guardrails import LEAST_TRIALS, harm, looks_harmed
-from whicharm.inference.sequential_test import SequentialTest
+from whicharm.inference.guardrails import LEAST_TRIALS, Harm
+from whicharm.inference.pairwise import PairwiseSums
+from whicharm.inference.sequential_test import SequentialTest, Terms
 from whicharm.inference.silence import Events
 from whicharm.inference.stopping import Outlook, StoppingRule
 from whicharm.learners.config import LearnerConfig
@@ -23,7 +24,7 @@ from whicharm.offline.simulation.simulator import Simulation
 from whicharm.policies import Policy
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.frame import Block
-from whicharm.stats.sums import Sums
+from whicharm.stats.sums import Extremes, Sums
 
 RUNS = 1000
 DEFAULT = Policy("tuned_thompson")
@@ -35,6 +36,11 @@ def start(rates, decisions, config=None, runs=RUNS, **conditions):
     return Simulation(RatesWorld(scenario, config or LearnerConfig(DEFAULT), runs, rng))
 
 
+def guardrail_test(variants, runs):
+    ends = Metric(direction="lower").ends
+    return SequentialTest(PairwiseSums(variants, runs), Terms(ends), Extremes(*ends))
+
+
 def follow(rates, decisions, drift="none", forecast_at=()):
     """Returns when each run first says `ship` or `safe_to_ship`, the rate it names, and its forecasts."""
     simulation = start(rates, decisions, drift=drift)
@@ -44,9 +50,9 @@ def follow(rates, decisions, drift="none", forecast_at=()):
         if not stretch.is_checkpoint:
             continue
         test, named = simulation.scorer.test, simulation.scorer.named
-        posterior = simulation.learner.posterior.take(0, -2)
-        leader = np.where(named.any(-1), named.argmax(-1), posterior.rates.argmax(-1))
-        outlook = Outlook(rule, test, posterior, leader)
+        estimate = simulation.learner.estimate(rule.enabled)
+        leader = np.where(named.any(-1), named.argmax(-1), estimate.rates.argmax(-1))
+        outlook = Outlook(rule, test, leader)
         stops = np.isinf(at) & (outlook.is_safe | named.any(-1))
         at[stops], chosen[stops] = test.judged_trials, np.array(rates)[leader[stops]]
         for trials in forecast_at:
@@ -87,17 +93,16 @@ def first_stops(rates, error_rates, decisions, drift="none", tolerance=0):
     """Returns the judged trials at each run's first stop. `error_rates` has a row for each guardrail."""
     simulation = start(rates, decisions, LearnerConfig(DEFAULT, guardrail_control=0), drift=drift)
     metric, rng = Metric(direction="lower", tolerance=tolerance), np.random.default_rng(12)
-    test = SequentialTest(len(rates), (len(error_rates), RUNS))
+    test = guardrail_test(len(rates), (len(error_rates), RUNS))
     at = np.full(RUNS, np.inf)
     for stretch in simulation.stretches():
-        (block,) = stretch.trials
+        (block,) = stretch.served.final
         chances = simulation.world.scenario.chances(np.array(error_rates), stretch.end)[:, None]
-        fine = block.sums.trials - rng.binomial(block.sums.trials.astype(int), chances)
-        sums = Sums(np.broadcast_to(block.sums.trials, fine.shape), fine, fine)
-        test.add(Block(np.broadcast_to(block.allocation, fine.shape), sums))
+        errors = rng.binomial(block.sums.trials.astype(int), chances)
+        sums = Sums(np.broadcast_to(block.sums.trials, errors.shape), -errors, errors)
+        test.pairs.add_block(Block(np.broadcast_to(block.allocation, errors.shape), sums))
         if stretch.is_checkpoint:
-            test.judge()
-            at[np.isinf(at) & harm(test, metric, 0, len(error_rates)).shown.any((0, 2))] = test.judged_trials
+            at[np.isinf(at) & Harm(test, metric, 0, len(error_rates)).shown.any((0, 2))] = stretch.end
     return at
 
 
@@ -125,7 +130,7 @@ def watch_guardrail(rates, drift="none", broken=(), decisions=100_000, runs=500)
     """
     scenario, rng = Scenario(np.array([rates]), decisions, drift=drift), np.random.default_rng(13)
     metric, shares = Metric(direction="lower", position=1, tolerance=0), np.array([0.2, 0.8])
-    cohorts, test, enabled = Cohorts((runs, 1, 2)), SequentialTest(2, (runs,)), np.ones(2, bool)
+    cohorts, test, enabled = Cohorts((runs, 1, 2)), guardrail_test(2, (runs,)), np.ones(2, bool)
     is_unheard, alarm_at, end, read_at = np.zeros(runs, bool), np.full(runs, np.inf), 0, 0
     while end < decisions:
         size, start_ms = max(20, end // 100), end * DECISION_MS
@@ -133,8 +138,7 @@ def watch_guardrail(rates, drift="none", broken=(), decisions=100_000, runs=500)
         trials, now_ms = rng.multinomial(size, shares, runs).astype(float), end * DECISION_MS
         works = ~np.isin([0, 1], broken) | (end <= decisions / 2)
         events = rng.binomial(trials.astype(int), chances * works)
-        test.add(Block(np.broadcast_to(shares, trials.shape), Sums(trials, *[trials - events] * 2)))
-        test.judge()
+        test.pairs.add_block(Block(np.broadcast_to(shares, trials.shape), Sums(trials, -events, events)))
         cohorts.open(np.array([start_ms], float), np.array([size]), now_ms)
         for sums, added in zip(cohorts.sums, (trials, -events, events), strict=True):
             sums[-1, :, 0, 0] += added
@@ -142,30 +146,20 @@ def watch_guardrail(rates, drift="none", broken=(), decisions=100_000, runs=500)
         cohorts.merge(now_ms)
         if end < 1.05 * read_at:
             continue
-        read_at, seen = end, test.trials - test.successes
+        read_at, seen = end, cohorts.totals().squares[:, 0]
         is_unheard |= (seen.sum(-1) == 0) & bool(checks.unheard_guardrail(end, 0, metric))
         for run in np.flatnonzero(np.isinf(alarm_at)):
             own = Events(of_run(cohorts, run), metric, now_ms)
             lacks = (seen[run] == 0) & (test.trials[run] >= LEAST_TRIALS) & own.should_have_come(enabled)
             if lacks.any() or own.stopped() or own.stopped_alone(enabled):
                 alarm_at[run] = end
-    suspected = [
-        looks_harmed(test_of_run(test, run), of_run(cohorts, run), metric, 0, 1)[1] for run in range(runs)
-    ]
-    return is_unheard, alarm_at, np.array(suspected)
+    return is_unheard, alarm_at, Harm(test, metric, 0, 1).suspected[:, 1]
 
 
 def of_run(cohorts, run):
     own = copy(cohorts)
     own._stacked = cohorts._stacked[:, :, run]
     own.counted_delays, own.late_delays = cohorts.counted_delays[run], cohorts.late_delays[run]
-    return own
-
-
-def test_of_run(test, run):
-    own = SequentialTest(test.variants)
-    for name in ("score", "observed_variance", "expected_variance", "overlap", "centre"):
-        getattr(own.pairs, name)[...] = getattr(test.pairs, name)[:, run]
     return own
 
 
@@ -204,7 +198,8 @@ def planned():
         test = simulation.scorer.test
         for stretch in simulation.stretches():
             if stretch.end == trials:
-                means, pooled = test.successes / test.trials, test.successes.sum(-1) / trials
+                successes = simulation.world.service.sums.total[:, 0]
+                means, pooled = successes / test.trials, successes.sum(-1) / trials
                 error = np.sqrt(pooled * (1 - pooled) * (1 / test.trials[:, :2]).sum(-1))
                 z_power = ((means[:, 1] - means[:, 0]) / error > ndtri(0.975)).mean()
                 our_power = simulation.scorer.named[:, 1].mean()
@@ -229,7 +224,7 @@ def health_alarms(drift, delay, runs=500, decisions=50_000):
     alarms = [set() for _ in range(runs)]
     expected, checked_at = np.zeros((2, runs, 3)), 100
     for stretch in simulation.stretches():
-        (block,) = stretch.trials
+        (block,) = stretch.served.final
         shares, count = block.allocation, block.sums.trials.sum(-1, keepdims=True)
         expected += count * shares, count * shares * (1 - shares)
         if 1.05 * checked_at < stretch.end < decisions:  # at the end the clock has run on by a window
@@ -252,7 +247,7 @@ def health_of(simulation, run, expected, metric, decisions):
         checks.no_rewards(counted.sum() + late.sum(), decisions, test.judged_trials, metric),
         checks.late_rewards(names, late, counted),
         checks.stopped_rewards(names, silence, metric),
-        checks.comparable_rates("a", "b" if test.pairs.beats[run, :, highest].any() else None),
+        checks.comparable_rates("a", "b" if test.beats[run, :, highest].any() else None),
     ]
 
 

@@ -38,10 +38,10 @@ def is_only_quicker(contrast: Contrast, late_gain: Floats) -> Bools:
 
     `late_gain` is what late rewards have added to the other's rate, beyond what they added to the first's.
     """
-    # If the other's rewards come some doublings of age later, the window has cut off about twice as many, each
-    # worth its last one. Few trials have reached that age at first, so that is raised by two standard errors.
+    # If the other's rewards come some doublings of age later, the window has cut off about twice as many,
+    # each worth its last one. That is raised by four standard errors, as it is read often on few trials.
     lately, one_reward = np.maximum(contrast.other_lately, 0), contrast.size / contrast.other_trials
-    cut_off = 2 * contrast.slowness * (lately + 2 * np.sqrt(one_reward * (lately + one_reward)))
+    cut_off = 2 * contrast.slowness * (lately + 4 * np.sqrt(one_reward * (lately + one_reward)))
     closed = np.maximum(late_gain, cut_off)
     return np.asarray((closed > 0) & (closed > contrast.difference / 2))
 
