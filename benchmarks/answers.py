@@ -140,9 +140,11 @@ def first_recommendation(world):
         test, named = simulation.scorer.test, simulation.scorer.named
         if not stretch.is_checkpoint or not test.judged_trials:
             continue
-        rates = simulation.learner.estimate(everyone).rates
+        estimate = simulation.learner.estimate(everyone)
+        rates = estimate.rates
         leader = np.where(named.any(-1), named.argmax(-1), rates.argmax(-1))
-        is_first = np.isnan(found[0]) & (named.any(-1) | Outlook(rule, test, leader).is_safe)
+        is_safe = Outlook(rule, test, rates, estimate.variances, leader).is_safe
+        is_first = np.isnan(found[0]) & (named.any(-1) | is_safe)
         lifts = lifts_over(0, test, metric, rates)
         now = np.broadcast_arrays(stretch.end / world.scenario.per_day, *(each[:, 1] for each in lifts.lift))
         found[:, is_first] = np.array(now)[:, is_first]

@@ -52,7 +52,7 @@ def follow(rates, decisions, drift="none", forecast_at=()):
         test, named = simulation.scorer.test, simulation.scorer.named
         estimate = simulation.learner.estimate(rule.enabled)
         leader = np.where(named.any(-1), named.argmax(-1), estimate.rates.argmax(-1))
-        outlook = Outlook(rule, test, leader)
+        outlook = Outlook(rule, test, estimate.rates, estimate.variances, leader)
         stops = np.isinf(at) & (outlook.is_safe | named.any(-1))
         at[stops], chosen[stops] = test.judged_trials, np.array(rates)[leader[stops]]
         for trials in forecast_at:

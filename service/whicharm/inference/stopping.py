@@ -1,6 +1,6 @@
 """The stopping rule: the expected loss from shipping an unproven leader, and the trials still needed.
 
-It reads only the side-by-side comparisons, which no drift biases. Leading axes, if any, are simulated runs.
+The loss is that of the rates which a report shows. Leading axes, if any, are simulated runs.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from whicharm.policies import Bools, Floats, Goal, Policy
 
 # The rarer outcomes needed in all, for each enabled variant. A bandit needs more, since it starves a variant
 # that starts unluckily.
-_OUTCOMES, _BANDIT_OUTCOMES = 50, 200
+_OUTCOMES, _BANDIT_OUTCOMES = 50, 280
 _FORECAST_OUTCOMES = 20
 # The multiples of the present evidence at which a forecast tries the rule.
 _GROWTHS = 1.02 * 1.1 ** np.arange(75)
@@ -43,31 +43,35 @@ class StoppingRule(NamedTuple):
         return int(self.enabled.sum()) * (_BANDIT_OUTCOMES if self.policy.kind.learns else _OUTCOMES)
 
 
-class _Gaps(NamedTuple):
-    """The leader's lead over each variant, as a normal distribution. Arrays are (..., K)."""
+class _Beliefs(NamedTuple):
+    """The variants' rates, as independent normal distributions. Arrays are (..., K); the leader's (..., 1)."""
 
-    mean: Floats  # infinite for the leader and disabled variants; NaN if never served beside the leader
-    error: Floats  # standard error
-    rate: Floats  # the leader's, in the user's units; NaN unless positive
+    gaps: Floats  # by how much each trails the leader; infinite for the leader and disabled variants
+    errors: Floats  # standard errors
+    leader_error: Floats
+    leader_rate: Floats  # in the user's units; NaN unless positive
 
     def expected_loss(self) -> Floats:
-        """Returns the expected loss from shipping the leader, as a share of the leader's rate.
+        """Returns the mean of (best rate − leader's rate), as a share of the leader's rate.
 
-        It takes the gaps to be independent, which can only raise the result.
+        That mean is the integral over x of P(leader's rate < x < best rate).
         """
-        mean, error = np.where(np.isinf(self.mean), np.inf, self.mean / self.rate), self.error / self.rate
-        error = np.where(np.isinf(mean), 1, error + 1e-12)
-        reach = np.clip((5 * error - mean).max(-1, keepdims=True), 0, 1)  # no more than all can be lost
-        none_ahead = ndtr(((reach * _NODES)[..., None] + mean[..., None, :]) / error[..., None, :]).prod(-1)
-        return np.asarray(reach[..., 0] * ((1 - none_ahead) @ _WEIGHTS))
+        low = -5 * self.leader_error
+        width = np.maximum((5 * self.errors - self.gaps).max(-1, keepdims=True) - low, 0)
+        x = low + width * _NODES
+        none_above = ndtr((x[..., None] + self.gaps[..., None, :]) / self.errors[..., None, :]).prod(-1)
+        between = ndtr(x / self.leader_error) * (1 - none_above)
+        return np.asarray((width / self.leader_rate)[..., 0] * (between @ _WEIGHTS))
 
-    def projected(self, growth: float) -> "_Gaps":
-        """Returns the gaps to expect once there is `growth` times as much evidence.
+    def projected(self, growth: float) -> "_Beliefs":
+        """Returns the beliefs to expect once there is `growth` times as much evidence."""
+        gaps = _projected(self.gaps, self.errors**2 + self.leader_error**2, growth)
+        return _Beliefs(gaps, self.errors / growth**0.5, self.leader_error / growth**0.5, self.leader_rate)
 
-        Each variance is divided by `growth`, and the variance removed is added to the squared mean.
-        """
-        error = np.where(np.isinf(self.mean), 0, self.error)
-        return _Gaps(np.sqrt(self.mean**2 + error**2 * (1 - 1 / growth)), error / growth**0.5, self.rate)
+
+def _projected(gaps: Floats, variances: Floats, growth: float) -> Floats:
+    """Returns the typical size of gaps on `growth` times the evidence: the variance removed adds to them."""
+    return np.sqrt(gaps**2 + variances * (1 - 1 / growth))
 
 
 def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float = 1) -> float:
@@ -80,8 +84,10 @@ def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float
     trials = 10 * 1.05 ** np.arange(600)
     variance, overlaps = spread * rate * (1 - rate), trials / count / 2
     size_squared = max(spread**2, min(16 * variance, 1))
-    errors = np.sqrt(variance / overlaps)[:, None] * np.ones(count - 1)
-    losses = _Gaps(np.full(errors.shape, gap), errors, np.array(rate)).expected_loss()
+    error = np.sqrt(variance * count / trials)[:, None]
+    losses = _Beliefs(
+        np.full(count - 1, gap), error * np.ones(count - 1), error, np.array(rate)
+    ).expected_loss()
     is_safe = (losses < rule.tolerated_loss) & (trials * variance / size_squared >= rule.outcomes_needed)
     margins = boundary(variance * overlaps, RHO * size_squared, FALSE_WINNER_RATE / (count - 1))
     return float(trials[is_safe | (gap * overlaps > margins)].min(initial=np.inf))
@@ -90,20 +96,31 @@ def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float
 class Outlook:
     """Whether the variant in slot `leader` is safe to ship now, and how many trials a decision needs."""
 
-    def __init__(self, rule: StoppingRule, test: SequentialTest, leader: int | NDArray[np.intp]) -> None:
+    def __init__(
+        self,
+        rule: StoppingRule,
+        test: SequentialTest,
+        rates: Floats,
+        variances: Floats,
+        leader: int | NDArray[np.intp],
+    ) -> None:
+        """`rates` and `variances` are the posterior's, as excess."""
         self._rule, self._test = rule, test
-        self._is_rival = rule.enabled & (np.arange(len(rule.enabled)) != np.asarray(leader)[..., None])
-        row = np.asarray(leader - np.min(leader))[..., None, None]
-        of_rows = test.contrast(slice(np.min(leader), np.max(leader) + 1))
-        self.contrast = contrast = Contrast._make(
-            np.take_along_axis(field, row, -2)[..., 0, :] for field in of_rows
+        leaders = np.asarray(leader)[..., None]
+        self._is_rival = rule.enabled & (np.arange(len(rule.enabled)) != leaders)
+        of_rows = test.contrast(slice(leaders.min(), leaders.max() + 1))
+        row = (leaders - leaders.min())[..., None]
+        contrast = Contrast._make(np.take_along_axis(field, row, -2)[..., 0, :] for field in of_rows)
+        self._contrast = contrast
+        own, own_variance = (np.take_along_axis(each, leaders, -1) for each in (rates, variances))
+        rate = rule.metric.from_excess(own)
+        self._beliefs = _Beliefs(
+            np.where(self._is_rival, own - rates, np.inf),
+            np.sqrt(variances),
+            np.sqrt(own_variance),
+            np.where(rate > 1e-9 * contrast.seen_span[..., :1], rate, np.nan),
         )
-        # A leader with no error at all has a rate of 0, so a loss is a share of the higher rate.
-        rate = np.maximum(*map(rule.metric.from_excess, (contrast.own, contrast.other)))
-        rate = np.where(rate > 1e-9 * contrast.seen_span, rate, np.nan)
-        gap = np.where(self._is_rival, contrast.difference, np.inf)
-        self._gaps = _Gaps(gap, np.sqrt(contrast.variance), rate)
-        self.expected_loss = self._gaps.expected_loss()
+        self.expected_loss = self._beliefs.expected_loss()
         self.is_whole: Bools = (contrast.is_whole | ~self._is_rival).all(-1)
         self._trials = test.trials.sum(-1)
         self._outcomes = self._trials * np.where(self._is_rival, contrast.outcomes_a_trial, 0).max(-1)
@@ -117,16 +134,18 @@ class Outlook:
 
     def trials_needed(self) -> Floats:
         """Forecasts the total trials at which the leader is proven or safe. NaN if unknown."""
-        rule, alpha, contrast = self._rule, self._test.alpha, self.contrast
+        rule, alpha, contrast = self._rule, self._test.alpha, self._contrast
         # A bandit's trailing variants get about the square root of the trials.
         power = 2 if rule.policy.kind.learns and rule.goal == "earn" else 1
         unseen = contrast.unseen(alpha, self._test.terms.ends)
         safe_at, proven_at = np.full((2, *self.expected_loss.shape), np.inf)
         for growth in _GROWTHS[_GROWTHS**power <= _GROWTHS[-1]]:
-            gaps, trials = self._gaps.projected(growth), self._trials * growth**power
-            is_safe = gaps.expected_loss() < rule.tolerated_loss
+            trials = self._trials * growth**power
+            is_safe = self._beliefs.projected(growth).expected_loss() < rule.tolerated_loss
             margin = np.maximum(contrast.grown(growth).margin(alpha), unseen / growth)
-            is_proven = (gaps.mean > margin) | ~self._is_rival
+            is_proven = (
+                _projected(contrast.difference, contrast.variance, growth) > margin
+            ) | ~self._is_rival
             safe_at = np.where(is_safe, np.minimum(safe_at, trials), safe_at)
             proven_at = np.where(is_proven.all(-1), np.minimum(proven_at, trials), proven_at)
             if np.isfinite(np.minimum(safe_at, proven_at)).all():

@@ -145,7 +145,8 @@ class Adviser:
     def _outlook(self) -> Outlook:
         main, fields = self._main, self._definition
         settings = fields.policy, fields.goal, fields.tolerated_loss, fields.planned_trials
-        return Outlook(StoppingRule(main.metric, self._roster.enabled, *settings), main.test, main.leader)
+        rule = StoppingRule(main.metric, self._roster.enabled, *settings)
+        return Outlook(rule, main.test, main.estimate.rates, main.estimate.variances, main.leader)
 
     def _settled(self) -> str:
         served, named = self._quoted(self._default), self._main.winners.named
