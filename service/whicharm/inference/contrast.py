@@ -49,6 +49,7 @@ class Contrast(NamedTuple):
     own_lately: Floats  # what the last doubling of age before the horizon added to the rate
     other_lately: Floats
     slowness: Floats  # by how many doublings of age the other's rewards come later, near the final age
+    has_head_start: Bools  # whether counting all the rewards so far would clearly favour the quicker variant
     outcomes_a_trial: Floats  # the evidence in a trial, as a number of the rarer of 0-or-1 outcomes
     events: Floats  # of a trial, on average; 1 unless the metric is a mean
     horizon: Ints  # which of the ages the comparison reaches; -1 for none
@@ -150,6 +151,7 @@ def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes) -> Cont
         own_lately=lately[0, 0],
         other_lately=lately[1, 0],
         slowness=_slowness(means[0]),
+        has_head_start=_has_head_start(weighted, by_square[0], is_reached, variance),
         outcomes_a_trial=if_final * overlap * efficiency * mean_events / size**2,
         events=mean_events,
         horizon=horizon,
@@ -171,11 +173,27 @@ def _slowness(by_age: Floats) -> Floats:
     return np.nan_to_num(other - own)
 
 
+def _has_head_start(weighted: Floats, squares: Floats, is_reached: Bools, variance: Floats) -> Bools:
+    """Returns whether the variants differ in the share of their rewards that young trials still await.
+
+    The difference must be clear, and must matter beside the standard error of the comparison.
+    """
+    if len(is_reached) == 1:
+        return np.zeros(variance.shape, bool)
+    weights = np.where(is_reached, weighted[0], np.inf)
+    arrivals, noise = np.abs(weighted[1] / weights), np.abs(weighted[2]) * squares / weights**3
+    too_young, rates = 1 - weighted[0].sum(0) / weighted[0, :, 0].sum(0), arrivals.sum(1)
+    awaited = (too_young * arrivals).sum(1) / rates
+    error = np.sqrt(((too_young**2 * noise).sum(1) / rates**2).sum(0))
+    gap = np.abs(awaited[0] - awaited[1])
+    return np.asarray((gap > 3 * error) & (gap * rates.mean(0) > np.sqrt(variance) / 2))
+
+
 def _residuals(means: Floats, ratio: Floats) -> Floats:
-    """Returns the total, squares and swings of x − ratio · e: the delta method for a mean for each event."""
+    """Returns the first moments of x − ratio · e: the delta method for a mean for each event."""
     total, squares, _, events, products, event_squares = means
     squares = squares - ratio * (2 * products - ratio * event_squares)
-    return np.array([total - ratio * events, squares, np.abs(squares)])
+    return np.array([total - ratio * events, squares, np.abs(squares)])  # the last bounds the steps' squares
 
 
 def _still_to_arrive(by_age: Floats) -> Floats:
@@ -188,8 +206,10 @@ def _spreads(means: Floats, centres: Floats) -> Floats:
     total, squares = means[:2]
     tail_squares = squares
     if squares.shape[1] > 1:
-        # The square of a later change is at most its swing, while the whole outcome's square is known.
-        tail_squares = _still_to_arrive(means[2] if len(means) > 2 else squares)
+        # The rest of the squares is each step times the trial's sum before it, so it is in earlier tails only.
+        steps = means[2] if len(means) > 2 else squares
+        products = np.maximum(squares - steps, 0)
+        tail_squares = _still_to_arrive(steps + products) - products
         tail_squares[:, 0] = squares.sum(1)
     return np.asarray(np.maximum(tail_squares - centres * (2 * _still_to_arrive(total) - centres), 0))
 

@@ -94,16 +94,24 @@ class SequentialTest:
         self._record(least)
         return least > 0
 
-    def own_rates(self) -> tuple[Floats, Floats]:
-        """Returns each variant's rate and that estimate's variance, over its trials beside one other variant.
+    def own_rates(self, segment: int | None = None) -> tuple[Floats, Floats]:
+        """Returns each variant's rate and that estimate's variance, from its trials beside one other variant.
 
-        The other variant is the one that it overlaps most. Both figures are NaN if it overlaps none.
+        That is the variant with the most trials, whose own rate sets the level for all. One that never met it
+        takes the variant that it overlaps most. Both figures are NaN if it overlaps none.
         """
-        contrast, variants = self.contrast(), np.arange(len(self.proven))
+        contrast, variants = self.contrast(ALL, segment), np.arange(len(self.proven))
         overlaps = np.where(variants[:, None] == variants, 0, np.nan_to_num(contrast.overlap))
-        best = contrast.at((variants, overlaps.argmax(-1)))
+        main = int(self.trials.argmax())
+        has_met_main = overlaps[:, main] > 0
+        best = contrast.at((variants, np.where(has_met_main, main, overlaps.argmax(-1))))
+        rates = np.where(has_met_main, best.own[main] + best.difference, best.own)
         own_share = 1 / (1 + best.own_trials / np.where(overlaps.any(-1), best.other_trials, np.nan))
-        return np.where(overlaps.any(-1), best.own, np.nan), best.variance * own_share
+        return np.where(overlaps.any(-1), rates, np.nan), best.variance * own_share
+
+    def has_head_start(self) -> bool:
+        """Returns whether the rewards so far would mislead, since some variants' come sooner than others'."""
+        return bool(self.against_all(int(self.trials.argmax())).has_head_start.any())
 
     def beaten(self, enabled: Bools) -> Bools:
         """Returns a mask of the variants that some enabled variant has beaten."""

@@ -17,7 +17,7 @@ class Moments(NamedTuple):
     trials: Floats
     total: Floats  # Σ Δx
     squares: Floats  # Σ Δ(x²)
-    swings: Floats  # Σ |Δ(x²)|, which a refund raises too
+    step_squares: Floats  # Σ (Δx)²
     events: Floats  # Σ Δe
     products: Floats  # Σ Δ(ex)
     event_squares: Floats  # Σ Δ(e²)
@@ -26,8 +26,7 @@ class Moments(NamedTuple):
     def between(cls, before: tuple[Floats, Floats], after: tuple[Floats, Floats]) -> Self:
         """Returns what each trial's rewards add, given its (x, e) at two ages. It counts no trials."""
         (x0, e0), (x, e) = before, after
-        squares = x**2 - x0**2
-        return cls(0 * x, x - x0, squares, np.abs(squares), e - e0, e * x - e0 * x0, e**2 - e0**2)
+        return cls(0 * x, x - x0, x**2 - x0**2, (x - x0) ** 2, e - e0, e * x - e0 * x0, e**2 - e0**2)
 
 
 class Block(NamedTuple):
