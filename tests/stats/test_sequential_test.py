@@ -25,7 +25,7 @@ def binary(allocation, trials, successes):
 
 
 def add_paths(test, variants, totals, events, reached):
-    """Adds single trials, given their sum and number of rewards at each age, and how many ages each has reached."""
+    """Adds single trials, given their sum and number of rewards at each age, and the ages reached."""
     totals, events = (np.vstack([0 * each[0], each]) for each in (totals, events))
     for age in range(len(totals) - 1):
         moments = Moments.between((totals[age], events[age]), (totals[age + 1], events[age + 1]))

@@ -206,7 +206,7 @@ def _spreads(means: Floats, centres: Floats) -> Floats:
     total, squares = means[:2]
     tail_squares = squares
     if squares.shape[1] > 1:
-        # The rest of the squares is each step times the trial's sum before it, so it is in earlier tails only.
+        # The rest of the squares is each step times the sum before it, so it is in earlier tails only.
         steps = means[2] if len(means) > 2 else squares
         products = np.maximum(squares - steps, 0)
         tail_squares = _still_to_arrive(steps + products) - products

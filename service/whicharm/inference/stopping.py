@@ -44,7 +44,7 @@ class StoppingRule(NamedTuple):
 
 
 class _Beliefs(NamedTuple):
-    """The variants' rates, as independent normal distributions. Arrays are (..., K); the leader's (..., 1)."""
+    """The rates, as independent normal distributions. Arrays are (..., K); the leader's (..., 1)."""
 
     gaps: Floats  # by how much each trails the leader; infinite for the leader and disabled variants
     errors: Floats  # standard errors
