@@ -48,6 +48,11 @@ def test_the_checkout_guide(server):
     )
 
 
+def test_the_pricing_guide(server):
+    assert follow(server, "docs/guides/pricing.md") == ["counted"] * 5
+    assert server.get("/admin/experiments/pricing")["winner"] == "raised"
+
+
 def test_the_context_guide(server):
     assert follow(server, "docs/guides/context.md") == ["counted"]
     report = server.get("/admin/experiments/offer/report")
