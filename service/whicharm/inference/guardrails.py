@@ -75,11 +75,13 @@ class Harm:
 
         Evidence is `Contrast.overlap` with the control, in trials. A variant needs as much as would prove its
         lead in `main`, the main metric's test, capped at `MOST_SHARE` of what it has there.
-        The variant and the control also need `LEAST_TRIALS` final trials each.
+        The variant and the control also need that share of their final trials in `main`, since only final
+        trials can show a harm that comes late, and at least `LEAST_TRIALS` each.
         """
         lead, trials = main.against_all(self._control), self._test.final_trials
         margins = lead.grown(_SHARES).margin(main.alpha)
-        needed = lead.overlap / lead.events * np.where(-lead.difference > margins, _SHARES, MOST_SHARE).min(0)
+        share = np.where(-lead.difference > margins, _SHARES, MOST_SHARE).min(0)
+        needed = share * lead.overlap / lead.events
         side_by_side = np.where(self.is_whole, self._contrast.overlap / self._contrast.events / needed, 0)
-        fewest = np.minimum(trials, trials[self._control])
-        return np.asarray(np.fmin(side_by_side, fewest / LEAST_TRIALS))
+        fewest, of_main = (np.minimum(each, each[self._control]) for each in (trials, main.final_trials))
+        return np.asarray(np.fmin(side_by_side, fewest / np.maximum(share * of_main, LEAST_TRIALS)))
