@@ -20,7 +20,7 @@ from whicharm.policies import Bools, Floats, Goal, Policy
 _OUTCOMES, _BANDIT_OUTCOMES = 50, 280
 _FORECAST_OUTCOMES = 20
 # The multiples of the present evidence at which a forecast tries the rule.
-_GROWTHS = 1.02 * 1.1 ** np.arange(75)
+_GROWTHS = np.append(1, 1.02 * 1.1 ** np.arange(75))
 _CLEAR_RATE = 0.025
 
 # A quadrature on [0, 1] with most of its nodes near 0, where a narrow posterior needs them.
