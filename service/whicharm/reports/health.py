@@ -34,7 +34,7 @@ def other_checks(
     checks = [
         health.duplicate_rewards(progress.duplicates, int(counts.rewarded.sum())),
         health.comparable_rates(names[best], names[rivals.argmax()] if rivals.any() else None),
-        range_check(main),
+        range_check(main, guardrails),
     ]
     if further:
         faults = {each.metric.name: [each.fault] for each in guardrails if each.fault}

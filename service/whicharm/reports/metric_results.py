@@ -23,6 +23,7 @@ from whicharm.learners.snapshot import Reading
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.policies import Bools, Floats
+from whicharm.reports.frozen_test import FrozenTest
 from whicharm.reports.traffic import Traffic
 from whicharm.stats.cohorts import Cohorts
 
@@ -63,7 +64,8 @@ class MetricResults:
 
     @cached_property
     def test(self) -> SequentialTest:
-        return sequential_tests.read(self.connection, self.experiment, self.metric, self.totals.extremes)
+        stored = sequential_tests.read(self.connection, self.experiment, self.metric, self.totals.extremes)
+        return FrozenTest(stored)
 
     @cached_property
     def ages_ms(self) -> list[int]:
@@ -142,6 +144,11 @@ class MetricResults:
             rates = None if self.experiment.is_duel else np.where(estimate.has_rate, estimate.rates, np.nan)
             self._lifts[versus, segment] = lifts_over(versus, self.test, self.metric, rates, segment)
         return self._lifts[versus, segment]
+
+    def apart_from(self, slot: int) -> Bools:
+        """Marks the variants that have had trials, like the one in `slot`, but never on offer beside it."""
+        weights, has_trials = self.test.pairs.sums[0, 0, 0], self.test.trials > 0
+        return np.asarray(has_trials & has_trials[slot] & ~(weights[:, slot] + weights[:, :, slot]).any(0))
 
     def next_allocation(self, segment: int) -> Floats:
         """Returns each variant's share of the next draws (with features, the mean over recent visitors)."""

@@ -27,6 +27,9 @@ class Hold(NamedTuple):
         return f"{self.words[0].upper()}{self.words[1:]}."
 
 
+ONLY_QUICKER = Hold("late_rewards", "it may lead only because others' rewards come late")
+
+
 class Conclusion(NamedTuple):
     variant: str
     reason: str  # a clause
@@ -61,7 +64,7 @@ class Shipping:
         if self.fault:
             return Hold("set_up", "a failed health check puts its results in doubt")
         if self.main.winners.withheld[variant]:
-            return Hold("late_rewards", "it may lead only because others' rewards come late")
+            return ONLY_QUICKER
         if harmed := _listed([each for each in self.guardrails if each.looks_harmed[variant]]):
             return Hold("looks_harmed", f"so far it looks worse than the control on the guardrail {harmed}")
         if unjudged := _listed([each for each in self.guardrails if each.share_judged[variant] < 1]):
@@ -80,13 +83,15 @@ class Shipping:
         main, control = self.main, self._control
         if self._is_paused:
             return self._keep("it was paused")
-        if not main.estimate.has_leader:
+        if not main.has_leader:
             return self._keep("no variant led")
         name = self._names[main.leader]
         if hold := self.hold(main.leader):
             return self._keep(f"“{name}” led, but {hold.words}")
         if self.main.winners.named[main.leader]:
             return Conclusion(name, "the verdict named this winner")
+        if main.leader != control and main.apart_from(control)[main.leader]:
+            return self._keep(f"“{name}” led, but was never on offer together with the control")
         if main.leader != control and main.estimate.chance_above(main.leader, control) < _LEAST_CHANCE:
             return self._keep("no variant was likely enough to beat the control")
         return Conclusion(name, "this variant led, with no verdict")

@@ -51,7 +51,7 @@ class Traffic:
     def time_of_trial(self, number: float, cohorts: Cohorts) -> float:
         """Estimates when (in ms) a metric's trial of that number came, or will come. inf if never."""
         times_ms, counts = cohorts.growth(self._now_ms)
-        if number <= counts[-1]:
+        if number <= counts[-1] + 0.5:
             return min(float(np.interp(number, counts, times_ms)), self.last_ms)
         return self._now_ms + (number - counts[-1]) / self._trials_a_ms if self._trials_a_ms else np.inf
 
@@ -67,7 +67,12 @@ class Traffic:
             return 0.0
         changed_ms = experiments.last_change_ms(self._connection, self._experiment, "traffic")
         from_ms = max(self._now_ms - _RECENT_MS, self.first_ms, self._experiment.state_since_ms, changed_ms)
-        times_ms, counts = self._cohorts().growth(self._now_ms)
-        # A cohort's trials came when it began, if traffic then fell, so count only the cohorts begun since.
-        recent = counts[-1] - counts[np.searchsorted(times_ms, from_ms - UPDATE_MS)]
-        return float(recent / max(self._now_ms - from_ms, 1))
+        cohorts = self._cohorts()
+        times_ms, counts = cohorts.growth(self._now_ms)
+        # A cohort that began earlier cannot be split, so count from its end: as far past its mean time as
+        # its start is before.
+        first = int(np.searchsorted(times_ms, from_ms - UPDATE_MS))
+        if first:
+            end_ms = 2 * cohorts.means_ms[first - 1] - times_ms[first - 1]
+            from_ms = max(from_ms, min(end_ms, times_ms[first]))
+        return float((counts[-1] - counts[first]) / max(self._now_ms - from_ms, 1))

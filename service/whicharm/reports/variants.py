@@ -40,7 +40,7 @@ class VariantReport(Struct):
     lift_interval: LiftInterval
     posterior: Posterior
     probability_best: Annotated[
-        float | None, means("The posterior chance of the highest rate. No stopping rule: act on the verdict.")
+        float | None, means("The posterior chance of the best rate. No stopping rule: act on the verdict.")
     ]
     allocation: Annotated[float, means("Its share of the next draws.")]
     index: Annotated[float | UnsetType | None, means("A UCB policy's upper confidence bound.")] = UNSET
