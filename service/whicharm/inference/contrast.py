@@ -59,12 +59,14 @@ class Contrast(NamedTuple):
     def difference(self) -> Floats:
         return self.own - self.other
 
+    @np.errstate(divide="ignore", invalid="ignore")
     def margin(self, alpha: float) -> Floats:
         """Returns half the width of the difference's confidence sequence. It ignores the declared range."""
         usual = boundary(self.variance * self.overlap**2, RHO * self.size**2, alpha) / self.overlap
         fewest = np.minimum(self.own_trials, self.other_trials)
         return np.asarray(np.maximum(usual, np.log(2 / alpha) * self.seen_span / fewest))
 
+    @np.errstate(divide="ignore", invalid="ignore")
     def unseen(self, alpha: float, ends: tuple[float, float]) -> Floats:
         """Returns the lead that the first variant could owe to outcomes at the `ends` not having come yet.
 
