@@ -23,7 +23,8 @@ def test_reports_are_strict_json_with_null_where_undefined(service, policy):
     decisions = service.choose_many(20)
     assert service.column("observed_rate") == [0, 0]
     service.reward_many(decisions)
-    assert service.column("observed_rate") == [1, 1]
+    assert (service.column("observed_rate"), service.column("interval")) == ([1, 1], [None, None])
+    service.reward_many(service.choose_many(5), reward=0)
     assert all(0 < low < high <= 1 for low, high in service.column("interval"))
 
 

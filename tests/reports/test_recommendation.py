@@ -51,19 +51,22 @@ def test_a_default_test_of_a_small_shop_ends_in_a_decision_near_the_day_foretold
             service.drain()
         if (said := service.report()["recommendation"])["action"] != "wait":
             break
-        assert (said["days_left"] is None) == (day < 7)
+        assert said["days_left"] > 6 - day
         forecasts[day] = said["days_left"]
     assert (said["action"], said["variant"], said["days_left"]) == ("safe_to_ship", "b", 0)
-    assert 0 < said["expected_loss"] < 0.0025
+    assert 0 < said["expected_loss"] < 0.0025 and day >= 6
     assert "not proven" in said["message"] and "win" not in said["message"]
     assert 1 / 3 < np.median([left / (day - then) for then, left in forecasts.items() if left]) < 3
     assert service.ok("GET", "/admin/experiments")["experiments"][0]["recommendation"] == said
 
 
-def test_the_expected_loss_is_the_posteriors_and_uses_matured_trials_alone(service):
+def test_the_expected_loss_is_the_posteriors_and_nothing_is_safe_before_the_window_is_seen(service):
     service.create(variants=["a", "b", "c"], policy="uniform", window_seconds=10)
     play(service, {"a": 0.2, "b": 0.21, "c": 0.2}, 3000)
-    assert service.report()["recommendation"]["expected_loss"] is None
+    service.patch(tolerated_loss=1)
+    service.clock.advance(6)
+    assert service.advice() == ("wait", None)
+    service.patch(tolerated_loss=0.0025)
     loss, report = settled(service)["expected_loss"], service.report()
     draws = np.array(
         [
@@ -75,9 +78,6 @@ def test_the_expected_loss_is_the_posteriors_and_uses_matured_trials_alone(servi
     assert loss == pytest.approx((draws.max(0) - leader).mean() / leader.mean(), rel=0.02)
     assert service.advice() == ("wait", None)
 
-    play(service, {name: 0.9 if name == report["verdict"]["leader"] else 0.2 for name in "abc"}, 1000)
-    assert service.report()["recommendation"]["expected_loss"] == pytest.approx(loss, rel=0.01)
-    assert service.advice() == ("wait", None)
     service.patch(tolerated_loss=1.2 * loss)
     assert service.advice() == ("safe_to_ship", report["verdict"]["leader"])
 
@@ -100,16 +100,16 @@ def test_rates_that_are_not_positive_have_no_share_to_lose_and_no_lift(service):
     )
 
 
-def test_lift_is_a_share_of_the_other_variants_rate_at_the_same_times(service):
+def test_a_variant_gains_no_lift_from_the_times_at_which_it_was_served_alone(service):
     service.create(policy="uniform", window_seconds=10)
     play(service, {"a": 0.2, "b": 0.3}, 6000)
     play(service, {"a": 0.6}, 6000, eligible=["a"])
     settled(service)
-    pair = service.report()["verdict"]["comparisons"][0]
-    assert pair["lift"] == pytest.approx(0.5, abs=0.12)
-    assert np.divide(pair["lift_interval"], pair["interval"]) == pytest.approx(
-        pair["lift"] / pair["difference"]
-    )
+    a, b = service.report()["variants"]
+    assert a["observed_rate"] > b["observed_rate"]
+    # Over all trials, b would have added between as many points and as large a share as it did beside a.
+    assert 0.1 / 0.4 - 0.05 < b["lift"] == pytest.approx(b["rate"] / a["rate"] - 1)
+    assert 0 < b["lift_interval"][0] <= b["lift"] < 0.5 < b["lift_interval"][1]
 
 
 def test_a_rate_is_never_said_to_fall_by_more_than_itself(service):
@@ -117,7 +117,7 @@ def test_a_rate_is_never_said_to_fall_by_more_than_itself(service):
     play(service, {"a": 0.1, "b": 0.02}, 300)
     settled(service)
     pair = service.report()["verdict"]["comparisons"][0]
-    assert pair["interval"][0] < -0.15 and pair["lift_interval"][0] == -1
+    assert pair["interval"][0] < -0.15 and -1 <= pair["lift_interval"][0] < -0.9
 
 
 def test_the_first_row_that_fits_wins(service):

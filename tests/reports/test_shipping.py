@@ -243,12 +243,14 @@ class TestBlind:
         assert after(service, 10) == SHIP
 
     def test_amounts_in_the_wrong_unit(self, service):
-        service.create(window_seconds=4, metrics=refunds(reward_range=[0, 100], clip_rewards=True))
+        service.create(
+            window_seconds=4, metrics=refunds(reward_range=[0, 100], missing_reward=0, clip_rewards=True)
+        )
         service.reward_many(service.choose_many(100)[:20], metric="refund", reward=4000)
         assert service.advice() == FIX
 
     def test_a_surge_in_one_variant_is_no_silence_of_the_other(self, service):
-        service.create(policy="uniform", metrics=refunds())
+        service.create(policy="uniform", metrics=refunds(guardrail={"tolerance": 10}))
         visit(service, 2000, {"a": 0.01, "b": 0.01})
         visit(service, 200, {"a": 0, "b": 0.9}, 1)
         assert (after(service, 60), service.failing_checks()) == (WAIT, [])
@@ -333,7 +335,8 @@ class TestEndsAt:
     @pytest.mark.parametrize(("tolerance", "concluded_on"), [(0.1, "a"), (2, "b")])
     def test_harm_in_open_windows_counts_in_amounts_too(self, service, tolerance, concluded_on):
         service.create(
-            policy="uniform", metrics=refunds(reward_range=[0, 1e6], guardrail={"tolerance": tolerance})
+            policy="uniform",
+            metrics=refunds(reward_range=[0, 1e6], missing_reward=0, guardrail={"tolerance": tolerance}),
         )
         for amounts, days in (({"a": 20, "b": 20}, 7.1), ({"a": 20, "b": 50}, 0.1)):
             decisions = service.choose_many(1000)

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from tests.support.traffic import play
-from whicharm.inference.ledger import Ledger
+from whicharm.inference.ledger import Ledger, next_checkpoint
+from whicharm.inference.pairwise import PairwiseSums
+from whicharm.inference.sequential_test import SequentialTest, Terms
 from whicharm.stats.frame import Block
-from whicharm.stats.sums import Sums
+from whicharm.stats.sums import Extremes, Sums
 
 
 def settle(service):
@@ -17,11 +19,11 @@ def settle(service):
 @pytest.mark.storage
 def test_a_verdict_waits_for_windows_to_close_and_then_names_the_winner(service):
     service.create(goal="decide", window_seconds=10)
-    assert service.report()["verdict"]["message"] == "No trials yet."
+    assert service.report()["verdict"]["message"] == "Wait: no visitor has arrived yet."
     play(service, {"a": 0.1, "b": 0.3}, 3000)
     early = service.report()["verdict"]
     assert (early["winner"], early["matured_trials"], early["contenders"]) == (None, 0, ["a", "b"])
-    assert "window" in early["message"]
+    assert early["horizon_seconds"] == 0 and "too early" in early["message"]
     assert early["first_matures_at"] == "2027-01-15T08:00:10Z"
     assert service.column("allocation")[0] >= 0.2
 
@@ -46,11 +48,12 @@ def test_a_new_variant_reopens_the_question_and_what_was_shown_stands(service):
     service.patch(variants=["c"])
     verdict = service.report()["verdict"]
     assert (verdict["winner"], verdict["contenders"]) == (None, ["b", "c"])
-    assert "“c” is new" in verdict["message"]
+    assert "No trial of “c” is final yet" in verdict["message"]
     play(service, {"a": 0.1, "b": 0.4, "c": 0.7}, 2000)
     assert settle(service)["verdict"]["winner"] == "c"
     service.patch(variants=[{"name": "c", "enabled": False}])
-    assert service.report()["verdict"]["message"] == "“b” wins: it has beaten every other enabled variant."
+    verdict = service.report()["verdict"]
+    assert verdict["winner"] == "b" and "only the best of those enabled: “c” beat it" in verdict["message"]
 
 
 def test_the_service_and_the_simulator_give_one_verdict_for_one_log(service):
@@ -60,28 +63,28 @@ def test_the_service_and_the_simulator_give_one_verdict_for_one_log(service):
         play(service, rates, 300 + 200 * seed, seed, reward=10 + seed)
         service.clock.advance(3.7)
         service.drain()
-    report, ledger, done = settle(service), Ledger(3, (1,)), 0
-    rows, test = service.history(), ledger.test
-    while done < len(rows):
-        for allocation, group in groupby(
-            rows[done : test.checkpoint], lambda row: list(row["allocation"].values())
-        ):
-            sums = np.zeros((3, 1, 3))
+    report, rows = settle(service), service.history()
+    ledger, test = Ledger(3), SequentialTest(PairwiseSums(3), Terms((0, 40)), Extremes(0, 15))
+    while (done := ledger.trials) < len(rows):
+        piece = rows[done : next_checkpoint(done, 3)]
+        for allocation, group in groupby(piece, lambda row: list(row["allocation"].values())):
+            sums = np.zeros((3, 3))
             for row in group:
-                sums[:, 0, "abc".index(row["variant"])] += ((row["reward"] or 0) / 40) ** np.arange(3)
-            block = Block(np.array([allocation]), Sums(*sums))
-            ledger.add(block) if test.checkpoint <= len(rows) else ledger.gain.add(block, test.forecast)
-        if (done := test.checkpoint) <= len(rows):
-            test.judge()
+                sums[:, "abc".index(row["variant"])] += (row["reward"] or 0) ** np.arange(3)
+            block = Block(np.array(allocation), Sums(*sums))
+            ledger.add(block)
+            test.pairs.add_block(block)
+        ledger.take_stock()
+    test.judge()
     assert report["verdict"]["winner"] == "c"
-    assert test.winners(np.ones(3, bool)).tolist() == [[False, False, True]]
+    assert test.winners(np.ones(3, bool)).tolist() == [False, False, True]
     for each in report["verdict"]["comparisons"]:
-        pair = 0, "abc".index(each["variant"]), "abc".index(each["versus"])
-        assert [each["difference"], *each["interval"]] == pytest.approx(
-            [40 * part[pair] for part in test.differences()[:3]]
-        )
-        assert each["beats"] == test.pairs.beats[pair] == (each["interval"][0] > 0)
-    assert report["gain"]["estimate"] == pytest.approx(40 * ledger.gain.estimate[0])
+        pair = "abc".index(each["variant"]), "abc".index(each["versus"])
+        contrast = test.contrast().at(pair)
+        ends = contrast.difference + np.array([-1, 1]) * contrast.margin(test.alpha)
+        assert each["interval"] == pytest.approx(ends, rel=1e-3)
+        assert each["beats"] == test.beats[pair] == (each["interval"][0] > 0)
+    assert report["gain"]["estimate"] == pytest.approx(ledger.gain.estimate)
 
 
 def test_identical_variants_get_no_winner_however_often_the_report_is_read(service):
@@ -89,7 +92,7 @@ def test_identical_variants_get_no_winner_however_often_the_report_is_read(servi
     for look in range(20):
         play(service, {"a": 0.2, "b": 0.2}, 500, look)
         assert settle(service)["verdict"]["winner"] is None
-    assert "more traffic" in service.report()["verdict"]["message"]
+    assert "not proven" in service.report()["verdict"]["message"]
     assert service.failing_checks() == []
 
 

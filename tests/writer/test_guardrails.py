@@ -94,4 +94,4 @@ def test_the_recommendation_says_when_a_guardrail_is_not_cleared(service):
     guarded(service, window_seconds=10)
     play(service, CLICKS, 3000, metrics={"error": {"a": 0.1, "b": 0.1}})
     assert (outcome(service), service.advice()) == ((True, [], []), ("ship", "b"))
-    assert "not been cleared: harm to `error`" in service.report()["recommendation"]["message"]
+    assert "harm to `error` is not ruled out" in service.report()["recommendation"]["message"]

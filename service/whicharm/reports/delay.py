@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from whicharm.model.clock import in_words
 from whicharm.model.definition import MAX_WINDOW_SECONDS
-from whicharm.model.experiment import Experiment
-from whicharm.stats.cohorts import Cohorts
+from whicharm.reports.metric_results import MetricResults
 
 _MIN_REWARDS = 20
 _COVERED_SHARE = 0.99
@@ -26,10 +25,11 @@ class Delay(Struct):
     message: str
 
 
-def describe_delay(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> Delay:
+def describe_delay(main: MetricResults) -> Delay:
+    experiment, cohorts = main.experiment, main.cohorts
     if not (rewards := cohorts.counted_delays.sum() + cohorts.late_delays.sum()):
         return Delay([], None, None, "No rewards yet.")
-    ages_ms, shares = cohorts.curve(now_ms)
+    ages_ms, shares = cohorts.curve(main.now_ms)
     seconds = ages_ms / 1000
     # Show the curve from the last age with no rewards to the first with all of them.
     shown = slice(max(int((shares > 0).argmax()) - 1, 0), int((shares >= shares[-1]).argmax()) + 1)
@@ -50,9 +50,9 @@ def describe_delay(experiment: Experiment, cohorts: Cohorts, now_ms: int) -> Del
             )
         return Delay(curve, median, None, message)
     if late and suggested > experiment.definition.window_seconds:
-        message += " Widen `window_seconds` to count the late ones too."
+        message += " A wider `window_seconds` would count the late ones too."
     elif 2 * suggested > seconds[-1]:
         message += " The experiment is too young to have seen longer delays."
-    elif 4 * suggested < experiment.definition.window_seconds:
+    elif 4 * suggested < experiment.definition.window_seconds and not (late or main.winners.withheld.any()):
         message += " A shorter window would give the next experiment its verdict sooner."
     return Delay(curve, median, suggested, message)

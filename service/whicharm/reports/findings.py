@@ -96,7 +96,7 @@ class Findings:
             return f"in the lead, but not measurably ahead of {other}"
         ahead = f"ahead of {other}{', which is worse' * lead.is_of_worse} by"
         so_far = "" if lead.is_whole else " so far"
-        if not lead.has_interval:
+        if lead.is_vague:
             return f"{ahead} {lead.estimate}, but it is too early to say how sure that is"
         if not lead.is_clear:
             who = other if lead.is_of_worse else "it"

@@ -6,6 +6,8 @@ import numpy as np
 
 from whicharm.reports.metric_results import MetricResults
 
+_WIDEST_LIFT = 10
+
 
 class Lead:
     """By how much the variant in the slot `better` leads the one in `worse`. It is negative if it trails.
@@ -26,11 +28,14 @@ class Lead:
         self._low, self._high = sorted(ends)
         self.is_whole = bool(lifts.is_whole[slot])
         self.horizon_ms = results.ages_ms[lifts.horizon[slot]]
-        self.is_known, self.has_interval = (
-            math.isfinite(self._estimate),
-            math.isfinite(self._high - self._low),
-        )
-        self.is_ahead, self.is_clear = self._estimate > 0, self.has_interval and self._low > 0
+        self.is_known, self.is_ahead = math.isfinite(self._estimate), self._estimate > 0
+        self.is_clear = 0 < self._low <= self._high < math.inf
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether the interval is missing, or includes 0 and is too wide to tell a reader anything."""
+        widest = _WIDEST_LIFT if self._is_lift else 1 if self._is_share else math.inf
+        return not self.is_clear and not self._high - self._low < widest
 
     @property
     def estimate(self) -> str:

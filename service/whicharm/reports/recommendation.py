@@ -182,6 +182,8 @@ class Adviser:
         message = f"Everyone gets {served}, the only enabled variant."
         if harm:
             return f"{message} {harm.sentence} Enable another variant.{stopped}"
+        if not stopped and (better := self._main.test.beats[:, self._default]).any():
+            return f"{message} But {listed(self._roster, better)} beat it."
         if any(each.retracted[~self._roster.enabled].any() for each in self._guardrails):
             return message + stopped
         return f"{message}{stopped} Conclude on {served}, or add a variant to compare it with."

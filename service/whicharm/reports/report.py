@@ -105,7 +105,7 @@ class Results:
                 describe_metric(each, main.leader, self._guardrails.get(each)) for each in self._further
             ],
             base_rate=[],
-            delay=describe_delay(experiment, main.cohorts, main.now_ms),
+            delay=describe_delay(main),
             verdict=describe_verdict(main, recommendation.message),
             gain=describe_gain(main.connection, experiment, main.ledger, main.totals.extremes),
             health=self.health(),

@@ -98,8 +98,8 @@ def _retract(
             own.retracted = sorted({*own.retracted, variant})
             name = roster.names[slot]
             text = (
-                f"The guardrail `{metric.name}` caught “{name}”, but the whole window has not borne that out."
-                + " You can enable it again." * (not roster.enabled[slot])
+                f"The guardrail `{metric.name}` caught “{name}” on early results, which the whole window has"
+                " not borne out." + " You can enable it again." * (not roster.enabled[slot])
             )
             data = {"metric": metric.name, "variant": name}
             notify(turn.connection, experiment, "guardrail_retracted", turn.now_ms, text, **data)
