@@ -3,6 +3,7 @@
 The loss is that of the rates which a report shows. Leading axes, if any, are simulated runs.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -63,15 +64,25 @@ class _Beliefs(NamedTuple):
         between = ndtr(x / self.leader_error) * (1 - none_above)
         return np.asarray((width / self.leader_rate)[..., 0] * (between @ _WEIGHTS))
 
-    def projected(self, growth: float) -> "_Beliefs":
+    def projected(self, growth: Floats) -> "_Beliefs":
         """Returns the beliefs to expect once there is `growth` times as much evidence."""
         gaps = _projected(self.gaps, self.errors**2 + self.leader_error**2, growth)
         return _Beliefs(gaps, self.errors / growth**0.5, self.leader_error / growth**0.5, self.leader_rate)
 
 
-def _projected(gaps: Floats, variances: Floats, growth: float) -> Floats:
+def _projected(gaps: Floats, variances: Floats, growth: Floats) -> Floats:
     """Returns the typical size of gaps on `growth` times the evidence: the variance removed adds to them."""
     return np.sqrt(gaps**2 + variances * (1 - 1 / growth))
+
+
+def _least(growths: Floats, holds: Callable[[Floats], Bools], runs: tuple[int, ...]) -> Floats:
+    """Finds by bisection, for each run, the least of `growths` at which something holds. NaN if at none."""
+    low, high = np.zeros(runs, int), np.full(runs, len(growths))
+    while (low < high).any():
+        middle = np.minimum((low + high) // 2, len(growths) - 1)
+        is_enough = holds(growths[middle][..., None])
+        low, high = np.where(is_enough, low, middle + 1), np.where(is_enough, middle, high)
+    return np.asarray(np.append(growths, np.nan)[high])
 
 
 def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float = 1) -> float:
@@ -138,21 +149,23 @@ class Outlook:
         # A bandit's trailing variants get about the square root of the trials.
         power = 2 if rule.policy.kind.learns and rule.goal == "earn" else 1
         unseen = contrast.unseen(alpha, self._test.terms.ends)
-        safe_at, proven_at = np.full((2, *self.expected_loss.shape), np.inf)
-        for growth in _GROWTHS[_GROWTHS**power <= _GROWTHS[-1]]:
-            trials = self._trials * growth**power
-            is_safe = self._beliefs.projected(growth).expected_loss() < rule.tolerated_loss
+        growths = _GROWTHS[_GROWTHS**power <= _GROWTHS[-1]]
+
+        def is_safe(growth: Floats) -> Bools:
+            return self._beliefs.projected(growth).expected_loss() < rule.tolerated_loss
+
+        def is_proven(growth: Floats) -> Bools:
             margin = np.maximum(contrast.grown(growth).margin(alpha), unseen / growth)
-            is_proven = (
-                _projected(contrast.difference, contrast.variance, growth) > margin
-            ) | ~self._is_rival
-            safe_at = np.where(is_safe, np.minimum(safe_at, trials), safe_at)
-            proven_at = np.where(is_proven.all(-1), np.minimum(proven_at, trials), proven_at)
-            if np.isfinite(np.minimum(safe_at, proven_at)).all():
-                break
+            is_beaten = _projected(contrast.difference, contrast.variance, growth) > margin
+            return np.asarray((is_beaten | ~self._is_rival).all(-1))
+
+        safe_at, proven_at = (
+            self._trials * _least(growths, holds, self.expected_loss.shape) ** power
+            for holds in (is_safe, is_proven)
+        )
         enough_at = self._trials * rule.outcomes_needed / np.maximum(self._outcomes, 1)
-        needed = np.minimum(np.maximum(safe_at, enough_at), proven_at)
-        return np.where(np.isfinite(needed) & (self._outcomes >= _FORECAST_OUTCOMES), needed, np.nan)
+        needed = np.fmin(np.maximum(safe_at, enough_at), proven_at)
+        return np.where(self._outcomes >= _FORECAST_OUTCOMES, needed, np.nan)
 
 
 def segments_differ(test: SequentialTest, enabled: Bools, leader: int) -> bool:
