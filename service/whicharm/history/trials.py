@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
-from sqlalchemy import ColumnElement, FromClause, Table, and_, func, select, tuple_
+from sqlalchemy import ColumnElement, FromClause, Table, and_, bindparam, func, select, tuple_
 
 from whicharm.history import bulk, dead_letters
 from whicharm.history.database import Condition, Connection
@@ -16,6 +16,12 @@ START: Position = (-1, 0)  # before every trial
 
 _LAST = 2**63 - 1
 _TRIALS_A_QUERY = 5000
+
+# Every recommendation needs these, and building a query takes longer than running it.
+_TIME, _IS_OWN = trials.c.decided_at_ms, trials.c.experiment_id == bindparam("id")
+_FIRST_TIME = select(_TIME).where(_IS_OWN, bindparam("ms", type_=_TIME.type) < _TIME).order_by(_TIME)
+_FIRST_TIME = _FIRST_TIME.offset(bindparam("skip")).limit(1)
+_LAST_TIME = select(func.max(_TIME)).where(_IS_OWN, bindparam("ms", type_=_TIME.type) >= _TIME)
 
 
 def in_order(table: Table) -> tuple[ColumnElement[int], ColumnElement[int]]:
@@ -98,9 +104,7 @@ def first_time(
     connection: Connection, experiment: Experiment, after_ms: int = -1, skip: int = 0
 ) -> int | None:
     """Returns the time of the first trial after `after_ms`, once `skip` trials are skipped, or None."""
-    decided_at = trials.c.decided_at_ms
-    times = select(decided_at).filter_by(experiment_id=experiment.id).where(decided_at > after_ms)
-    first: int | None = connection.scalar(times.order_by(decided_at).offset(skip).limit(1))
+    first: int | None = connection.scalar(_FIRST_TIME, {"id": experiment.id, "ms": after_ms, "skip": skip})
     return first
 
 
@@ -126,8 +130,7 @@ def count_between(
 
 def last_time(connection: Connection, experiment: Experiment, through_ms: int = _LAST) -> int:
     """Returns when the last trial up to that time was decided, or 0 if there is none."""
-    query = select(func.max(trials.c.decided_at_ms)).where(trials.c.experiment_id == experiment.id)
-    return connection.scalar(query.where(trials.c.decided_at_ms <= through_ms)) or 0
+    return connection.scalar(_LAST_TIME, {"id": experiment.id, "ms": through_ms}) or 0
 
 
 def count_rows(connection: Connection, experiment: Experiment, table: Table, *only: Condition) -> int:
