@@ -183,7 +183,7 @@ def unheard_variant(name: str, metric: Metric) -> Check:
 
 def silent_guardrail(names: list[str], silence: Silence, metric: Metric) -> Check:
     whose = "" if silence.variant is None else f" of {names[silence.variant]!r}"
-    finding = f"events have stopped: the last {silence.trials:,.0f} trials{whose} that are due have none"
+    finding = f"events have stopped: the last {silence.trials:,.0f} trials{whose} should have had some by now"
     return _blind(finding, whose, metric)
 
 
@@ -267,8 +267,9 @@ def stopped_rewards(names: list[str], silence: Silence | None, metric: Metric) -
         return Check("stopped_rewards", True, "Rewards have not stopped.")
     whose = "" if silence.variant is None else f" of {names[silence.variant]!r}"
     message = (
-        f"Rewards{whose} have stopped: the last {silence.trials:,.0f} trials{whose} that are due have none"
-        f" other than {metric.missing_reward:g}. Check what /reward is sent, and what it answers."
+        f"Rewards{whose} have stopped: the last {silence.trials:,.0f} trials{whose} should have had some by"
+        f" now, but have none other than {metric.missing_reward:g}."
+        " Check what /reward is sent, and what it answers."
     )
     if is_silence_best(metric):
         message += _ask_zero(whose, metric)

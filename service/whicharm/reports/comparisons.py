@@ -1,7 +1,7 @@
 """What a report says of how one variant compares with another."""
 
 import math
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from msgspec import Struct
 
@@ -23,17 +23,14 @@ class Comparison(Struct):
     lift_interval: LiftInterval
 
 
-class Figure(NamedTuple):
-    estimate: float | None
-    interval: tuple[float, float] | None
+# An estimate and its interval. A plain tuple, since a report may hold several thousand.
+Figure = tuple[float | None, tuple[float, float] | None]
 
 
 def figures(bounded: Bounded) -> list[Figure]:
     """Returns each slot's estimate and interval, with None for what is unknown."""
     return [
-        Figure(
-            estimate if math.isfinite(estimate) else None, (low, high) if math.isfinite(high - low) else None
-        )
+        (estimate if math.isfinite(estimate) else None, (low, high) if math.isfinite(high - low) else None)
         for estimate, low, high in zip(*((each + 0.0).tolist() for each in bounded), strict=True)
     ]
 
@@ -42,7 +39,7 @@ def lifts_over_control(results: MetricResults, segment: int | None = None) -> li
     """Returns each slot's lift. The control has none."""
     control = results.roster.control
     lifts = figures(results.lifts_over(control, segment).lift)
-    lifts[control] = Figure(None, None)
+    lifts[control] = None, None
     return lifts
 
 

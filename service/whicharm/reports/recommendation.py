@@ -193,7 +193,7 @@ class Adviser:
 
     def _no_leader(self) -> str:
         if not self._shipping.progress.trials:
-            return "no visitor has arrived yet."
+            return "no visitor has been enrolled yet."
         if not self._main.totals.counts.rewarded.any():
             return "no reward has been counted yet, so no variant leads."
         return "the rewards do not tell the variants apart yet, so none leads."

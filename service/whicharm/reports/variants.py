@@ -6,11 +6,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
+from whicharm.inference.lift import Bounded
 from whicharm.learners.learner import ALL_STRATA, Estimate
 from whicharm.model.metric import Metric
 from whicharm.model.validation import means
 from whicharm.policies import Floats
-from whicharm.reports.comparisons import Lift, LiftInterval, lifts_over_control
+from whicharm.reports.comparisons import Lift, LiftInterval, figures, lifts_over_control
 from whicharm.reports.metric_results import MetricResults
 
 
@@ -62,19 +63,13 @@ class VariantRates(NamedTuple):
 
 def rates_in_units(results: MetricResults, estimate: Estimate, strata: slice) -> list[VariantRates]:
     """Returns each variant's rates in the user's units, and its lift. None where no trial supports one."""
-    metric, observed = results.metric, results.learner.observed_rates(strata)
-    lifts = lifts_over_control(results, segment=strata.start)
-    return [
-        VariantRates(
-            _defined(metric.from_excess(own)),
-            float(metric.from_excess(rate)) if has_rate else None,
-            interval_in_units(metric, low, high) if has_rate and math.isfinite(low) else None,
-            *lift,
-        )
-        for own, has_rate, lift, rate, low, high in zip(
-            observed, estimate.has_rate, lifts, estimate.rates, *estimate.interval, strict=True
-        )
-    ]
+    to_units = results.metric.from_excess
+    observed = to_units(results.learner.observed_rates(strata)).tolist()
+    rates, *ends = np.where(
+        estimate.has_rate, to_units(np.array([estimate.rates, *estimate.interval])), np.nan
+    )
+    rows = observed, figures(Bounded(rates, *np.sort(ends, 0))), lifts_over_control(results, strata.start)
+    return [VariantRates(_defined(own), *rate, *lift) for own, rate, lift in zip(*rows, strict=True)]
 
 
 def interval_in_units(metric: Metric, low: float, high: float) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from whicharm.reports.metric_results import MetricResults
 
 
 def range_check(main: MetricResults, guardrails: Sequence[GuardrailResults] = ()) -> Check:
-    """Fails if, but for the ends of `reward_range`, the leader would beat a rival or a guardrail would act."""
+    """Fails if only the ends of `reward_range` keep the leader from a proof, or a guardrail from a stop."""
     if (_held_up(main, main.leader) & ~main.test.beats[main.leader]).any():
         return _failed("A proof", main)
     for each in guardrails:
