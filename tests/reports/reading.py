@@ -58,7 +58,6 @@ def read(service, after=0, name="test"):
     """Returns the report so many seconds later, once it is found to agree with itself."""
     service.clock.advance(after)
     report, definition = service.report(name), service.ok("GET", f"/admin/experiments/{name}")
-    print("MSG", report["recommendation"]["message"], report["recommendation"]["days_left"])
     enabled = [each["name"] for each in report["variants"] if each["enabled"]]
     control = definition["control"] if definition["control"] in enabled else enabled[0]
     _check_words(report, control)

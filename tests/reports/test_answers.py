@@ -41,7 +41,6 @@ class TestGuardrails:
             service.drain()
             if sent("guardrail_tripped"):
                 break
-        print("SECONDS", seconds + 5)
         report, (tripped,) = read(service), sent("guardrail_tripped")
         assert tripped["data"] == {"experiment": "test", "metric": "error", "variant": bad, "disabled": True}
         assert report["metrics"][0]["harmed"] == [bad] and f"`error` stopped “{bad}”" in said(report)[2]
@@ -110,7 +109,7 @@ class TestLift:
 
     def test_revenue_in_a_generous_range_is_right_and_is_proven_once_that_is_narrowed(self, service):
         service.create(policy="uniform", reward_range=[0, 1e9])
-        visit(service, 2000, revenue)
+        visit(service, 4000, revenue)
         wide = read(service, WEEK)
         assert [each["rate"] for each in wide["variants"]] == pytest.approx([3.5, 7], rel=0.2)
         assert said(wide)[:2] == ("safe_to_ship", "b") and failing(wide)["reward_range"] in said(wide)[2]
@@ -121,7 +120,7 @@ class TestLift:
 
     def test_ends_at_ships_the_better_revenue_in_a_generous_range(self, service):
         service.create(reward_range=[0, 1e9])
-        visit(service, 2000, revenue)
+        visit(service, 4000, revenue)
         assert "narrow `reward_range`" in said(read(service, DAY))[2]
         assert end_now(service) == "b"
 

@@ -19,7 +19,7 @@ def settle(service):
 @pytest.mark.storage
 def test_a_verdict_waits_for_windows_to_close_and_then_names_the_winner(service):
     service.create(goal="decide", window_seconds=10)
-    assert service.report()["verdict"]["message"] == "Wait: no visitor has arrived yet."
+    assert service.report()["verdict"]["message"] == "Wait: no visitor has been enrolled yet."
     play(service, {"a": 0.1, "b": 0.3}, 3000)
     early = service.report()["verdict"]
     assert (early["winner"], early["matured_trials"], early["contenders"]) == (None, 0, ["a", "b"])
