@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from cachetools import LRUCache
 from msgspec import Raw, Struct
-from sqlalchemy import delete, func, insert, select, tuple_, update
+from sqlalchemy import bindparam, delete, func, insert, select, tuple_, update
 
 from whicharm.history import contexts, progress, tables
 from whicharm.history.database import Condition, Connection
@@ -205,10 +205,14 @@ def log_of(connection: Connection, experiment: Experiment) -> list[Change]:
     ]
 
 
+_LAST_CHANGE = select(func.max(changes.c.at_ms)).where(
+    changes.c.experiment_id == bindparam("id"), changes.c.fields.contains(bindparam("key"))
+)
+
+
 def last_change_ms(connection: Connection, experiment: Experiment, field: str) -> int:
     """Returns when a change last named that field of the definition, or 0."""
-    query = select(func.max(changes.c.at_ms)).filter_by(experiment_id=experiment.id)
-    return connection.scalar(query.where(changes.c.fields.contains(f'"{field}":'))) or 0
+    return connection.scalar(_LAST_CHANGE, {"id": experiment.id, "key": f'"{field}":'}) or 0
 
 
 def _log(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct, field, json
 from msgspec.structs import asdict
-from sqlalchemy import delete, insert, select
+from sqlalchemy import bindparam, delete, insert, select
 
 from whicharm.history import bulk, ledgers, tables, totals
 from whicharm.history.database import Connection
@@ -37,6 +37,7 @@ class MetricProgress(Struct):
 
 
 _COLUMNS = tables.progress.columns.keys()
+_OF_EXPERIMENTS = select(tables.progress).where(tables.progress.c.experiment_id.in_(bindparam("ids")))
 _decode_metrics = json.Decoder(list[MetricProgress]).decode
 
 
@@ -105,7 +106,7 @@ def read(connection: Connection, experiment: Experiment) -> Progress:
 
 
 def read_all(connection: Connection, ids: Collection[int]) -> dict[int, Progress]:
-    rows = connection.execute(select(tables.progress).where(tables.progress.c.experiment_id.in_(ids)))
+    rows = connection.execute(_OF_EXPERIMENTS, {"ids": list(ids)})
     return {row.experiment_id: _from_row(row) for row in rows.all()}
 
 

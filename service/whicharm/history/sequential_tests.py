@@ -6,10 +6,10 @@ decision is exposed, or a node stalls. It waits in a table until the test is nex
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import bindparam, delete, insert, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
@@ -26,6 +26,11 @@ from whicharm.stats.sums import Extremes, Packed
 # The sums are stored in slices of this many numbers, so that storing them makes no whole copy.
 _SLICE_NUMBERS = 100_000
 _PROOF = np.dtype([("winner", "<u2"), ("loser", "<u2"), ("least", "<f8")])
+
+# Every report reads these for each metric, and building a query takes longer than running it.
+_KEY: dict[str, Any] = {name: bindparam(name) for name in ("experiment_id", "metric")}
+_STANDING = select(*sequential_tests.c["compared_at_ms", "trials", "proofs"]).filter_by(**_KEY)
+_SLICE = select(sequential_test_slices.c.sums).filter_by(**_KEY, start=bindparam("start"))
 
 
 class Standing(NamedTuple):
@@ -49,8 +54,7 @@ def empty_sums(experiment: Experiment, metric: Metric, ages: int) -> PairwiseSum
 
 
 def read_standing(connection: Connection, experiment: Experiment, metric: Metric) -> Standing:
-    columns = sequential_tests.c.compared_at_ms, sequential_tests.c.trials, sequential_tests.c.proofs
-    row = connection.execute(select(*columns).filter_by(**_key(experiment, metric))).first()
+    row = connection.execute(_STANDING, _key(experiment, metric)).first()
     ages = len(ages_of(experiment, metric))
     # An experiment that grows too wide for several ages starts again with one.
     if row and row.compared_at_ms and len(trials := Packed.from_bytes(row.trials).unpack()) == ages:
@@ -72,8 +76,7 @@ def read(
     shape = *pairs.sums.shape[:2], ages, segments, variants
     # One query for each slice, since PostgreSQL's driver would hold them all in memory.
     for start in range(0, math.prod(shape), _SLICE_NUMBERS // max(variants, 1)):
-        query = select(sequential_test_slices.c.sums).filter_by(**_key(experiment, metric), start=start)
-        if numbers := connection.scalar(query):
+        if numbers := connection.scalar(_SLICE, _key(experiment, metric) | {"start": start}):
             rows = np.frombuffer(numbers, "<f8").reshape(-1, variants)
             pairs.sums[..., :variants][np.unravel_index(start + np.arange(len(rows)), shape)] = rows
     shared_by = 1 if metric.is_main else len(experiment.metrics) - 1

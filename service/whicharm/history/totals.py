@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import Double, cast, func, select, update
+from sqlalchemy import Double, bindparam, cast, func, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
@@ -105,13 +105,16 @@ class Curve(NamedTuple):
     served: Floats  # (points, strata, slots): the trials up to each point
 
 
+_OF_METRIC = select(totals).filter_by(experiment_id=bindparam("id"), metric=bindparam("metric"))
+
+
 def read(connection: Connection, experiment: Experiment, metric: Metric | None = None) -> Totals:
     """Returns a metric's totals, by default the main metric's."""
     metric = metric or experiment.metric
-    query = select(totals).filter_by(experiment_id=experiment.id, metric=metric.position)
+    rows = connection.execute(_OF_METRIC, {"id": experiment.id, "metric": metric.position})
     slot_of, names = experiment.roster.slot_of, Increment.__struct_fields__[:-2]
     arrays, seen = np.zeros((len(names), *experiment.shape)), set()
-    for _, _, stratum, variant, *values, lowest, highest in connection.execute(query):
+    for _, _, stratum, variant, *values, lowest, highest in rows:
         seen |= {lowest, highest}
         if variant in slot_of:
             arrays[:, stratum, slot_of[variant]] = values
