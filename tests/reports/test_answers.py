@@ -327,3 +327,17 @@ class TestTraffic:
         assert report["recommendation"]["days_left"] == pytest.approx(4, abs=0.01)
         assert "No trial has come for 3 days" in said(report)[2]
         assert said(read(service, 4 * DAY + 60))[0] == "ship"
+
+    @pytest.mark.storage
+    def test_days_left_is_near_the_truth_where_a_decision_waits_for_traffic(self, service):
+        service.create(policy="uniform", tolerated_loss=0)
+        days_left = []
+        while 0 not in days_left and len(days_left) < 40:
+            drawn = service.choose_many(200)
+            for variant, rate in (("a", 0.2), ("b", 0.25)):
+                own = [each for each in drawn if each["variant"] == variant]
+                service.reward_many(own[: round(rate * len(own))])
+            days_left.append(read(service, DAY - 60)["recommendation"]["days_left"])
+        assert 12 < len(days_left) < 40
+        for day in (7, 10):
+            assert days_left[day] == pytest.approx(len(days_left) - 1 - day, rel=0.35), days_left
