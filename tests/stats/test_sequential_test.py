@@ -81,7 +81,7 @@ def test_variants_never_served_side_by_side_are_not_compared():
         test.pairs.add_block(block)
         test.judge()
     lifts = lifts_over(0, test, Metric(), np.array([0.1, 0.9]))
-    assert lifts.is_apart[1] and np.isnan(np.array([*lifts.lift, *lifts.difference])[:, 1]).all()
+    assert np.isnan(np.array([*lifts.lift, *lifts.difference])[:, 1]).all()
     assert not test.winners(BOTH).any()
 
 

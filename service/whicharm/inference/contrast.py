@@ -172,7 +172,7 @@ def _slowness(by_age: Floats) -> Floats:
     """Returns how many of the last few doublings of age the second variant's rewards outlast the first's."""
     arrivals = np.abs(by_age)
     own, other = _still_to_arrive(arrivals)[:, -_LATE_AGES:].sum(1) / arrivals.sum(1)
-    return np.nan_to_num(other - own)
+    return np.asarray(np.nan_to_num(other - own))
 
 
 def _has_head_start(weighted: Floats, squares: Floats, is_reached: Bools, variance: Floats) -> Bools:

@@ -29,20 +29,26 @@ class Lifts(NamedTuple):
     lift: Bounded
     horizon: Ints  # as in `Contrast`
     is_whole: Bools
-    is_apart: Bools  # both have had trials, but never while the other was on offer
 
 
 @np.errstate(divide="ignore", invalid="ignore")
 def lifts_over(
-    versus: int, test: SequentialTest, metric: Metric, rates: Floats | None, segment: int | None = None
+    versus: int,
+    test: SequentialTest,
+    metric: Metric,
+    rates: Floats | None,
+    segment: int | None = None,
+    observed: Floats | None = None,
 ) -> Lifts:
     """Compares every variant with the one in the slot `versus`.
 
     `rates` are the variants' rates as excess, NaN where they have none. Without them, as in a duel, the
-    difference is the test's own, and there is no lift.
+    difference is the test's own, and there is no lift. `observed` are the plain means, if `rates` have a prior.
     """
     contrast = test.against_all(versus, segment)
-    margin = np.where(contrast.seen_span > 0, contrast.margin(test.alpha), np.nan)
+    # Where rewards come only after the horizon, it says nothing of them.
+    has_outcomes = (contrast.seen_span > 0) & (contrast.is_whole | (contrast.outcomes_a_trial > 0))
+    margin = np.where(has_outcomes, contrast.margin(test.alpha), np.nan)
     control, variant = metric.from_excess(contrast.own), metric.from_excess(contrast.other)
     trials = test.trials if segment is None else test.pairs.trials[0, segment]
     is_apart = (contrast.horizon < 0) & (trials > 0) & (trials[..., versus, None] > 0)
@@ -59,11 +65,11 @@ def lifts_over(
         lowest >= 0, _ratio_interval(variant, control, margin), (low / control, high / control)
     )
     # Only a rate above 0 has shares, and a prior alone must not put it there.
-    rounding = 1e-9 * contrast.seen_span
-    has_lift = (rates is not None) & (base > rounding) & ~(control <= rounding)
+    seen_base = base if observed is None else metric.from_excess(observed[..., versus, None])
+    has_lift = (rates is not None) & (np.minimum(base, seen_base) > 1e-9 * contrast.seen_span)
     least_lift = np.maximum(proven / control, np.where(lowest >= 0, -1, -np.inf))
     lift = _holding(np.where(has_lift, shown / base - 1, np.nan), low, high, least_lift)
-    return Lifts(difference, lift, contrast.horizon, contrast.is_whole, is_apart)
+    return Lifts(difference, lift, contrast.horizon, contrast.is_whole)
 
 
 def _ratio_interval(variant: Floats, control: Floats, margin: Floats) -> tuple[Floats, Floats]:

@@ -17,7 +17,7 @@ from whicharm.inference.sequential_test import SequentialTest
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.fitted_model import FittedModel
 from whicharm.learners.context.model import Model
-from whicharm.learners.learner import AllocationRequest, Estimate, Knowledge, Learner
+from whicharm.learners.learner import ALL_STRATA, AllocationRequest, Estimate, Knowledge, Learner
 from whicharm.learners.registry import LEARNERS
 from whicharm.learners.snapshot import Reading
 from whicharm.model.experiment import Experiment
@@ -142,7 +142,12 @@ class MetricResults:
                 self.estimate if segment is None else self.learner.estimate(self.roster.enabled, segment)
             )
             rates = None if self.experiment.is_duel else np.where(estimate.has_rate, estimate.rates, np.nan)
-            self._lifts[versus, segment] = lifts_over(versus, self.test, self.metric, rates, segment)
+            observed = self.learner.observed_rates(
+                ALL_STRATA if segment is None else slice(segment, segment + 1)
+            )
+            self._lifts[versus, segment] = lifts_over(
+                versus, self.test, self.metric, rates, segment, observed
+            )
         return self._lifts[versus, segment]
 
     def apart_from(self, slot: int) -> Bools:

@@ -195,7 +195,7 @@ class Adviser:
         if not self._shipping.progress.trials:
             return "no visitor has been enrolled yet."
         if not self._main.totals.counts.rewarded.any():
-            return "no reward has been counted yet, so no variant leads."
+            return f"no reward has been counted for `{self._main.metric.name}` yet, so no variant leads."
         return "the rewards do not tell the variants apart yet, so none leads."
 
     def _wide_range(self) -> str:
