@@ -18,6 +18,7 @@ from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports import export, gain
 from whicharm.reports.overview import Overview, OverviewPage
+from whicharm.reports.proof import Proof
 from whicharm.reports.recommendation import Recommendation
 from whicharm.reports.regret import Regret, describe_regret
 from whicharm.reports.report import Report, Results
@@ -52,6 +53,7 @@ class ExperimentDetail(NamedTuple):
     changes: list[experiments.Change]
     holds: dict[str, Hold]  # by name, for each variant that may not be shipped
     choice: str  # the variant to conclude on, if it must end now
+    proofs: list[Proof]  # for each metric, the main one first
 
 
 class Reports:
@@ -94,6 +96,7 @@ class Reports:
                 experiments.log_of(connection, experiment),
                 {name: hold for name, hold in holds.items() if hold},
                 results.shipping.conclusion().variant,
+                results.proofs(),
             )
 
     def summary(self) -> gain.Summary:

@@ -27,6 +27,7 @@ from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.health import other_checks, set_up_checks
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.metrics import MetricReport, describe_metric
+from whicharm.reports.proof import Proof
 from whicharm.reports.recommendation import Adviser, Recommendation
 from whicharm.reports.shipping import Shipping
 from whicharm.reports.variants import SegmentReport, VariantReport, describe_variants
@@ -122,6 +123,9 @@ class Results:
 
     def recommendation(self) -> Recommendation:
         return Adviser(self.shipping, self._further).recommend()
+
+    def proofs(self) -> list[Proof]:
+        return [Proof(each) for each in (self.main, *self._further)]
 
     def health(self) -> list[Check]:
         others = other_checks(self.main, self._further, self.shipping.guardrails, self.progress)

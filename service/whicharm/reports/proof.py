@@ -1,0 +1,27 @@
+"""What one metric's comparisons have proven, which a report's intervals alone do not tell."""
+
+from typing import Literal
+
+from whicharm.model.clock import in_words
+from whicharm.reports.metric_results import MetricResults
+
+
+class Proof:
+    def __init__(self, results: MetricResults) -> None:
+        self._slots = {name: slot for slot, name in enumerate(results.roster.names)}
+        self._beats = results.test.beats
+        self._horizon_ms, self._window_ms = results.horizon_ms, results.metric.window_ms
+
+    def result(self, variant: str, versus: str) -> Literal["better", "worse", "unproven"]:
+        own, other = self._slots[variant], self._slots[versus]
+        return "better" if self._beats[own, other] else "worse" if self._beats[other, own] else "unproven"
+
+    @property
+    def reach(self) -> str:
+        """A sentence on how far the comparisons reach, if that is short of the window. Else it is empty."""
+        if not 0 < self._horizon_ms < self._window_ms:
+            return ""
+        return (
+            f"So far, lifts compare the first {in_words(self._horizon_ms / 1000)} after each trial,"
+            f" of a window of {in_words(self._window_ms / 1000)}."
+        )
