@@ -13,11 +13,12 @@ import numpy as np
 
 from whicharm.cli.features import features_option, print_findings
 from whicharm.cli.options import float_option, is_given, json_option, refuse_others
-from whicharm.cli.output import figure, print_json, print_table, progress
+from whicharm.cli.output import figure, print_json, print_rows, print_table, progress
 from whicharm.cli.policy_option import ComparesPolicies, parse_policy
 from whicharm.cli.results_options import results_options
 from whicharm.learners.config import LearnerConfig
-from whicharm.model.definition import MAX_DUEL_VARIANTS
+from whicharm.model.clock import in_words
+from whicharm.model.definition import DAY_SECONDS, MAX_DUEL_VARIANTS
 from whicharm.offline.files.features import read_classified
 from whicharm.offline.files.rates import parse_rates, read_experiment, read_experiments
 from whicharm.offline.files.results.reader import ResultsFile
@@ -38,6 +39,8 @@ _WITH_CLASSES = _WITH_AUDIENCE | {"class_column", "file", "features", "encoding"
 
 _REGRET_HEADERS = ["policy", "mean regret", "std error", "95th", "99th"]
 _DEFAULT_POLICY = "tuned_thompson"
+_MAX_DECISIONS = 10**8
+_DEFAULT_DAYS = 28
 # Few, since runs with features are simulated one at a time, and each keeps all its trials in memory.
 _AUDIENCE_RUNS = 10
 _MAX_LOGGED = 10_000_000
@@ -60,6 +63,7 @@ class _Options:
     half_life: float | None
     orders: str | None
     eligible: float
+    per_day: int | None
     as_json: bool
 
     def config(self, policy: str) -> LearnerConfig:
@@ -79,6 +83,7 @@ class _Options:
             self.delay,
             self.eligible,
             half_life=self.half_life,
+            per_day=self.per_day,
         )
 
     def check_variants(self, counts: set[int], described: str) -> None:
@@ -105,7 +110,12 @@ class _Options:
     default=[_DEFAULT_POLICY, "thompson"],
     help="A name or JSON. Give several to compare.",
 )
-@click.option("--decisions", type=click.IntRange(1, 10**8), default=20_000, help="In each run.")
+@click.option("--decisions", type=click.IntRange(1, _MAX_DECISIONS), default=20_000, help="In each run.")
+@click.option(
+    "--per-day",
+    type=click.IntRange(1, _MAX_DECISIONS),
+    help="Decisions a day. Gives runs the default 7-day window, and 28 days unless --decisions is given.",
+)
 @click.option("--runs", type=click.IntRange(1, 100_000), default=200, help="Of each experiment.")
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--goal", type=click.Choice(get_args(Goal)), default="earn")
@@ -172,10 +182,13 @@ def command(
     \b
     Example:
       whicharm simulate --rates 0.04,0.06 --policy thompson --policy ucb1 --plot regret.png
+      whicharm simulate --rates 0.03,0.036 --policy uniform --per-day 4000
       whicharm simulate --context category --decisions 50000
       whicharm simulate --preferences 0.5,0.6 --preferences 0.4,0.5
     """
     options = _Options(**shared)
+    if options.per_day and not is_given("decisions"):
+        options = replace(options, decisions=min(_DEFAULT_DAYS * options.per_day, _MAX_DECISIONS))
     if preferences:
         refuse_others("--preferences", _WITH_PREFERENCES)
         _play_duels(preferences, first_bias, options)
@@ -216,25 +229,26 @@ def _play_rates(
             played.append((name, Runs.joined(parts), study.proved_bound(scenarios, config)))
     if plot:
         plots.plot_regret(plot, scenarios, played)
-    summaries = [study.PolicySummary.of(*result) for result in played]
+    summaries = [study.PolicySummary.of(*result, scenarios[0]) for result in played]
     if options.as_json:
         print_json({"policies": summaries})
         return
     click.echo(f"{runs:,} runs of {options.decisions:,} decisions. Regret is in successes lost.")
     print_table([*_REGRET_HEADERS, "bound"], ([*_regret_row(each), figure(each.bound)] for each in summaries))
-    print_table(
-        ["policy", "right winner", "wrong winner", "median decisions", "gain coverage"],
-        (
-            [
-                summary.policy,
-                figure(summary.verdicts.correct, ".1%"),
-                figure(summary.verdicts.wrong, ".1%"),
-                figure(summary.verdicts.median_decisions, ","),
-                figure(summary.gain_coverage, ".1%"),
-            ]
-            for summary in summaries
-        ),
+    print_rows(
+        {
+            "policy": summary.policy,
+            "right winner": figure(summary.verdicts.correct, ".1%"),
+            "wrong winner": figure(summary.verdicts.wrong, ".1%"),
+            "median decisions": figure(summary.verdicts.median_decisions, ","),
+            **({"median days": figure(summary.verdicts.median_days)} if options.per_day else {}),
+            "gain coverage": figure(summary.gain_coverage, ".1%"),
+        }
+        for summary in summaries
     )
+    if options.per_day and any(summary.verdicts.median_days is None for summary in summaries):
+        length = in_words(options.decisions / options.per_day * DAY_SECONDS)
+        click.echo(f"No days are given where most runs had no verdict in their {length} of traffic.")
     click.echo(f"An even split's regret: {figure(summaries[0].even_split_regret)}.")
 
 

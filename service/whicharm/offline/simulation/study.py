@@ -38,13 +38,18 @@ class Verdicts(Struct):
     correct: float
     wrong: float
     median_decisions: int | None  # null unless over half of the runs had a verdict
+    median_days: float | None = None  # in calendar time; null unless those came before the traffic ended
 
     @classmethod
-    def of(cls, runs: Runs) -> Self:
-        median = np.quantile(runs.verdict_at, 0.5, method="higher")
-        return cls(
+    def of(cls, runs: Runs, scenario: Scenario | None = None) -> Self:
+        median = float(np.quantile(runs.verdict_at, 0.5, method="higher"))
+        verdicts = cls(
             float(runs.correct.mean()), float(runs.wrong.mean()), int(median) if median < np.inf else None
         )
+        # After its last decision a run is judged only once, a whole window later, so that dates no verdict.
+        if scenario and scenario.per_day and median < scenario.decisions:
+            verdicts.median_days = median / scenario.per_day
+        return verdicts
 
 
 class PolicyRegret(Struct):
@@ -61,14 +66,14 @@ class PolicySummary(PolicyRegret):
     gain_coverage: float | None
 
     @classmethod
-    def of(cls, policy: str, runs: Runs, bound: Floats | None) -> Self:
+    def of(cls, policy: str, runs: Runs, bound: Floats | None, scenario: Scenario) -> Self:
         covered = runs.gain_covered[~np.isnan(runs.gain_covered)]
         return cls(
             policy=policy,
             regret=RegretSummary.of(runs.regret),
             even_split_regret=float(runs.even_split_regret.mean()),
             bound=None if bound is None else float(bound[-1]),
-            verdicts=Verdicts.of(runs),
+            verdicts=Verdicts.of(runs, scenario),
             gain_coverage=float(covered.mean()) if covered.size else None,
         )
 
