@@ -58,6 +58,8 @@ def _check_comparable(path: str, outcomes: PastTest) -> None:
     if empty := [name for name, sample in outcomes.variants.items() if not sample.trials]:
         cause = ", once the users in more than one variant are left out" if outcomes.crossed_users else ""
         raise bad_file(path, f"variant {empty[0]!r} has no trials{cause}.")
+    if silent := [name for name, mean in outcomes.event_means.items() if not mean.events]:
+        raise bad_file(path, f"variant {silent[0]!r} has no event, so it has no mean.")
     if outcomes.scale == SHARES and "successes" in outcomes.columns:
         raise bad_file(
             path,
@@ -102,6 +104,8 @@ def _print_reading(outcomes: PastTest, success: str | None) -> None:
     if success is not None:
         failures = f" Failures: {names.listed(outcomes.failures)}." if outcomes.failures else ""
         print_line(f"Success: {names.plainly(success)!r}.{failures}")
+    if outcomes.event_means:
+        click.echo("The means are for each event. A trial with no event adds nothing to them.")
     if outcomes.summed_rows:
         click.echo(f"Added up by variant: {outcomes.summed_rows:,} rows.")
     if outcomes.unmatured_rows:
@@ -118,6 +122,7 @@ def _print(result: Analysis) -> None:
         {
             "variant": each.name,
             "trials": f"{each.trials:,}",
+            **({"events": f"{each.events:,}"} if each.events else {}),
             "successes" if is_binary else "total": f"{each.total:,.{0 if is_binary else 2}f}",
             "rate" if is_binary else "mean": f"{each.rate:{style}}",
         }

@@ -3,10 +3,10 @@
 from typing import Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from whicharm.inference import fixed_horizon
-from whicharm.inference.fixed_horizon import ALPHA, Difference, Interval
+from whicharm.inference.fixed_horizon import ALPHA, Difference, Interval, Sample
 from whicharm.inference.health import Check
 from whicharm.offline.files.results.outcomes import BINARY, SIGNED, PastTest
 from whicharm.offline.files.results.source import Shape
@@ -24,6 +24,7 @@ class VariantTotals(Struct):
     trials: int
     total: float  # the successes, or the sum of the amounts
     rate: float
+    events: int | UnsetType = UNSET  # under a mean for each event, what `total` is divided by
 
 
 class ClassicComparison(Struct):
@@ -51,7 +52,7 @@ class Analysis(Struct):
 
 def analyze(outcomes: PastTest, control: str, weights: list[float] | None) -> Analysis:
     """Compares each variant with the control. `weights` are the planned split, in the variants' order."""
-    samples, is_binary = outcomes.variants, outcomes.scale == BINARY
+    samples, is_binary = _samples(outcomes), outcomes.scale == BINARY
     test = fixed_horizon.two_proportions if is_binary else fixed_horizon.welch
     differences = {
         name: test(sample, samples[control]) for name, sample in samples.items() if name != control
@@ -65,13 +66,26 @@ def analyze(outcomes: PastTest, control: str, weights: list[float] | None) -> An
         "two_proportions" if is_binary else "welch",
         control,
         outcomes.unmatured_rows,
-        [VariantTotals(name, int(each.trials), each.total, each.mean) for name, each in samples.items()],
+        [_totals(name, outcomes) for name in samples],
         [
             _comparison(name, control, each, p_value, outcomes.scale)
             for (name, each), p_value in zip(differences.items(), adjusted, strict=True)
         ],
         [_split(outcomes, weights), _enough_data(outcomes), *_row_checks(outcomes)],
     )
+
+
+def _samples(outcomes: PastTest) -> dict[str, Sample]:
+    """Returns what is compared of each variant: under a mean for each event, its trials with an event."""
+    return {name: each.sample for name, each in outcomes.event_means.items()} or outcomes.variants
+
+
+def _totals(name: str, outcomes: PastTest) -> VariantTotals:
+    own = outcomes.variants[name]
+    if mean := outcomes.event_means.get(name):
+        rate = mean.sample.mean
+        return VariantTotals(name, int(own.trials), rate * mean.events, rate, mean.events)
+    return VariantTotals(name, int(own.trials), own.total, own.mean)
 
 
 def p_text(p_value: float, digits: int) -> str:
@@ -120,11 +134,11 @@ def _split(outcomes: PastTest, weights: list[float] | None) -> Check:
 
 
 def _enough_data(outcomes: PastTest) -> Check:
-    for name, sample in outcomes.variants.items():
+    for name, sample in _samples(outcomes).items():
         if outcomes.scale == BINARY and min(sample.total, sample.trials - sample.total) < _FEWEST_EVENTS:
             lack = f"{_FEWEST_EVENTS} {'successes' if sample.total < _FEWEST_EVENTS else 'failures'}"
         elif outcomes.scale != BINARY and sample.trials < _FEWEST_AMOUNTS:
-            lack = f"{_FEWEST_AMOUNTS} trials"
+            lack = f"{_FEWEST_AMOUNTS} trials" + " with an event" * bool(outcomes.event_means)
         else:
             continue
         return Check("enough_data", False, f"{name!r} has under {lack}, so intervals and p-values are rough.")

@@ -88,11 +88,13 @@ def key(header: str) -> str:
 def with_options(headers: AcceptedHeaders, named: Mapping[str, str]) -> AcceptedHeaders:
     """Returns `headers`, overridden by `named`: the header that the user's options give for each column.
 
-    Naming an export's `reward:revenue` also selects that metric's `matured:revenue` and `value:revenue`.
+    Naming an export's `reward:revenue` also selects that metric's `matured`, `value` and `events`.
     """
     chosen = {name: [[header]] for name, header in named.items()}
     if metric := re.fullmatch(r"(reward|value)(:.+)", named.get("reward", "")):
-        chosen |= {name: [[name + metric[2]]] for name in ("matured", "value")}
+        chosen |= {name: [[name + metric[2]]] for name in ("matured", "value", "events")}
     elif "reward" in named:
         chosen["value"] = []
+        if key(named["reward"]) not in ("reward", "value"):
+            chosen["events"] = []
     return {**headers, **chosen}

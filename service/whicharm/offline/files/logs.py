@@ -26,7 +26,7 @@ _HEADERS: AcceptedHeaders = {
     "probability": (["probability"], ["propensity_score", "propensity"]),
     "experiment": columns.EXPERIMENT,
 }
-_OPTIONAL = ("probability", "matured", "value", "experiment", "decision_id", "rival")
+_OPTIONAL = ("probability", "matured", "value", "events", "experiment", "decision_id", "rival")
 _ALLOCATION = msgspec.json.Decoder(dict[str, Annotated[float, msgspec.Meta(ge=0)]])
 
 # JSON Lines are chunked by size and not by rows, since a line can list a thousand variants.
@@ -106,6 +106,9 @@ class LogBuilder:
                 raise bad_file(
                     chunk.path, "it is a duel's, whose answers are no rewards. Try `whicharm report`."
                 )
+            if "events" in chunk.columns:
+                complaint = "it holds a mean for each event, but a policy is valued by what each trial earns."
+                raise bad_file(chunk.path, f"{complaint} Try `whicharm analyze`, or `whicharm report`.")
             rows, chunk = len(chunk.rows), trial_rows.matured(chunk)
             self.unmatured_rows += rows - len(chunk.rows)
         if self._probability is None:

@@ -69,7 +69,11 @@ def _rates(path: str, name: str, outcomes: PastTest) -> Rates:
         raise bad_file(path, f"experiment {name!r} has {count}, and needs 2 to {MAX_VARIANTS:,}.")
     if empty := [variant for variant, sample in variants.items() if not sample.trials]:
         raise bad_file(path, f"variant {empty[0]!r} has no trials.")
-    if outcomes.scale >= AMOUNTS or any(sample.mean > 1 for sample in variants.values()):
+    if (
+        outcomes.event_means
+        or outcomes.scale >= AMOUNTS
+        or any(sample.mean > 1 for sample in variants.values())
+    ):
         remedy = "Name a column of 0 and 1 with --reward-column, or compare amounts with `whicharm analyze`."
         raise bad_file(path, f"its outcomes are amounts, and simulated visitors succeed or fail. {remedy}")
     # One row for each variant is a steady experiment, whatever dates its rows carry.

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names, trial_rows
-from whicharm.offline.files.results.outcomes import BINARY, OneMetric, PastTest, UserOutcomes, scales
+from whicharm.offline.files.results.event_means import EventTotals
+from whicharm.offline.files.results.outcomes import AMOUNTS, BINARY, OneMetric, PastTest, UserOutcomes, scales
 from whicharm.offline.files.results.roles import is_among
 from whicharm.offline.files.results.source import ResultsFile, Source
 from whicharm.offline.files.table import Chunk
@@ -29,6 +30,11 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
     headers, rewards, metric = sources[0].headers, UserOutcomes(file), OneMetric()
     if "matured" in headers and file.success is not None:
         raise bad_file(file.name, "it is an export, whose outcomes are numbers. Leave out --success.")
+    if len({"events" in source.places for source in sources}) > 1:
+        raise bad_file(file.name, "only some are exports of a mean for each event. Give one kind at a time.")
+    if "events" in headers and file.missing_reward is not None:
+        complaint = "it holds a mean for each event, to which a trial with no event adds nothing."
+        raise bad_file(file.name, f"{complaint} Leave out --missing-reward.")
     tally = _UserTotals(headers, rewards, file.experiment, _have_local_ids(sources))
     chunks = (chunk for source in sources for chunk in source.chunks({"label": 0}))
     for chunk in map(trial_rows.without_totals, trial_rows.of_one_export(chunks, "user")):
@@ -100,6 +106,7 @@ class _UserTotals:
         self._groups: dict[tuple[str, str], int] = {}
         self._experiments, self._variants = names.Spellings(), names.Spellings()
         self._samples, self._users = [Sample()] * MAX_VARIANTS, _Users()
+        self._event_totals = EventTotals() if "events" in headers else None
         self._scales, self._greatest = np.zeros((2, MAX_VARIANTS))
         self._least = np.ones(MAX_VARIANTS)  # each group's least logged probability; `_greatest` likewise
         self.unmatured: Counter[str] = Counter()
@@ -114,7 +121,10 @@ class _UserTotals:
             chunk = chunk.only([text not in names.TOTAL_LABELS for text in ids])
             ids = [text for text in ids if text not in names.TOTAL_LABELS]
         experiments = chunk.experiments(self._name, self._experiments)
-        groups, rewards = self._numbered(chunk, experiments), self._rewards.read(chunk)
+        groups = self._numbered(chunk, experiments)
+        if self._event_totals:
+            self._add_events(self._event_totals, chunk, groups)
+        rewards = np.zeros(len(groups)) if self._event_totals else self._rewards.read(chunk)
         np.maximum.at(self._scales, groups, scales(rewards))
         if "probability" in chunk.columns:
             probabilities = chunk.numbers("probability", cells.probability)
@@ -158,6 +168,8 @@ class _UserTotals:
             for variant in names.control_first(numbers):
                 number = numbers[variant]
                 outcomes.variants[variant], outcomes.scale = self._samples[number], int(self._scales[number])
+                if self._event_totals:
+                    outcomes.event_means[variant] = self._event_totals.mean(number)
                 if "probability" in self._headers:
                     outcomes.probabilities[variant] = self._least.item(number), self._greatest.item(number)
             if "user" in self._headers:
@@ -165,6 +177,17 @@ class _UserTotals:
                 outcomes.crossed_users = int(crossed[list(numbers.values())].sum())
             outcomes.unmatured_rows = self.unmatured[experiment]
         return experiments
+
+    def _add_events(self, totals: EventTotals, chunk: Chunk, groups: _Groups) -> None:
+        events = chunk.numbers("events", cells.count)
+        has_event = events > 0
+        has_reward = np.array([text.lower() not in cells.BLANKS for text in chunk.columns["reward"]], bool)
+        if (is_odd := has_event != has_reward).any():
+            complaint = "does not fit the row: in a mean, a trial has a value just if it has an event"
+            raise chunk.bad_cell(int(is_odd.argmax()), "events", complaint)
+        values = self._rewards.read(chunk.only(has_event.tolist()))
+        totals.add(groups[has_event], values, events[has_event])
+        np.maximum.at(self._scales, groups[has_event], np.maximum(scales(values), AMOUNTS))
 
     def _numbered(self, chunk: Chunk, experiments: list[str]) -> _Groups:
         # An export has no typos, and may hold both `A` and `a`.

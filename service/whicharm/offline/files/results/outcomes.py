@@ -7,6 +7,7 @@ import numpy as np
 
 from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names
+from whicharm.offline.files.results.event_means import EventMean
 from whicharm.offline.files.results.source import ResultsFile, Shape
 from whicharm.offline.files.table import Chunk
 from whicharm.offline.files.trial_rows import RewardReader
@@ -40,6 +41,8 @@ class PastTest:
     crossed_users: int = 0  # seen in more than one variant, and left out
     unmatured_rows: int = 0
     probabilities: dict[str, tuple[float, float]] = field(default_factory=dict)  # the least and the greatest
+    # Only from the export of a mean for each event. `variants` then only counts the trials.
+    event_means: dict[str, EventMean] = field(default_factory=dict)
     # Only from a column per variant: the empty cells that have a value somewhere below them.
     gaps: int = 0
 

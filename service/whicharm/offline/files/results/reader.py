@@ -201,7 +201,8 @@ def _places_of_users(roles: ColumnRoles, required: list[str]) -> dict[str, int]:
         # An export's rows are keyed by decision id: a user has only one, and some have no user.
         roles.named.pop("user", None)
         roles.headers["user"] = [["decision_id"]]
-        return roles.places([*required, "reward"], ["matured", "value", "probability", "user", "experiment"])
+        optional = ["matured", "value", "events", "probability", "user", "experiment"]
+        return roles.places([*required, "reward"], optional)
     has_users = roles.has("user")
     roles.accept("user", ["id"])
     places = roles.places([*required, "reward"], ["user", "experiment", "metric"])
