@@ -152,5 +152,5 @@ def _print(plan: planning.Plan, variants: int) -> None:
     )
     click.echo(
         f"From {plan.time_to_verdict[0].runs} simulated runs each; a dash means not within --decisions. "
-        "A verdict comes one reward window after its trials."
+        "A verdict also needs a little over one reward window to have passed since the start."
     )

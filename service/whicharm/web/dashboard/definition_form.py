@@ -47,7 +47,8 @@ class DefinitionForm:
 
     def __init__(self, current: Definition | None, sent: Mapping[str, str], only_adds: bool = False) -> None:
         self._current, self._sent, self.only_adds = current, sent, only_adds
-        self.fields = [] if only_adds else fields_of(Draft, current, sent, without=(*NOT_ASKED, *_LISTS))
+        shown = _as_shown(current)
+        self.fields = [] if only_adds else fields_of(Draft, shown, sent, without=(*NOT_ASKED, *_LISTS))
         self.rows = {name: self._rows(name) for name in (["variants"] if only_adds else _LISTS)}
         self._other_errors: dict[str, str] = {}  # keyed by "variants", "metrics" or "fields"
         for field in self.fields:
@@ -67,9 +68,8 @@ class DefinitionForm:
         return rows
 
     def _row(self, name: str, number: int, item: Any) -> FormRow:
-        if getattr(item, "follows_window", False):
-            item = replace(item, window_seconds=None)  # an empty window says so, in place of that field
-        fields = fields_of(_LISTS[name], item, self._sent, f"{name}.{number}.", without=["follows_window"])
+        shown = _as_shown(item)
+        fields = fields_of(_LISTS[name], shown, self._sent, f"{name}.{number}.", without=["follows_window"])
         return FormRow(number, fields, is_new=item is None)
 
     @property
@@ -153,6 +153,19 @@ class DefinitionForm:
                 field.inputs[0].error = re.sub(f"^“{re.escape(field.label.text)}”", "It", words)
                 return
         self._other_errors[path if path in self.rows else "fields"] = words
+
+
+def _as_shown(stored: Any) -> Any:
+    """Returns a stored definition, metric or variant, with None for each field that the form leaves empty."""
+    if getattr(stored, "follows_window", False):
+        stored = replace(stored, window_seconds=None)  # an empty window says so, in place of that field
+    # A change to a lower first reward may have to state a worth of 0, and only a changed field is sent.
+    if getattr(stored, "missing_reward", None) == 0 and (stored.direction, stored.aggregate) != (
+        "lower",
+        "first",
+    ):
+        stored = replace(stored, missing_reward=None)
+    return stored
 
 
 def _set_row_aside(body: Body, path: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
+from whicharm.inference.contrast import SHARE_TO_FINISH
 from whicharm.inference.stopping import StoppingRule, trials_to_decide
 from whicharm.model import payloads
 from whicharm.model.clock import in_words, to_ms
@@ -78,9 +79,16 @@ def _duration(definition: Definition, guesses: Guesses, now_ms: int) -> str:
         return "It may never end: an improvement that small cannot be found."
     awaited: list[MetricSource] = [definition, *(each for each in definition.metrics if each.guardrail)]
     window = max(each.window_seconds + each.delivery_seconds for each in awaited)
-    total = trials / daily * DAY_SECONDS + window
-    amount = definition.planned_trials or int(float(f"{trials:.2g}"))
-    made_of = f"{amount:,} trials, and then {in_words(window)} for their rewards"
+    enrolling = trials / daily * DAY_SECONDS
+    if definition.planned_trials:
+        total = enrolling + window
+        made_of = f"{definition.planned_trials:,} trials, and then {in_words(window)} for their rewards"
+    else:
+        # Trials are compared as they age, but the first few must have seen the whole window.
+        total = max(enrolling, window / (1 - SHARE_TO_FINISH))
+        made_of = f"{int(float(f'{trials:.2g}')):,} trials"
+        if total > enrolling:
+            made_of += f" come sooner, but the first must have had {in_words(window)} for their rewards"
     ends_first = definition.ends_at and to_ms(definition.ends_at) < now_ms + 1000 * total
     end = " The end that you have set comes before that." if ends_first else ""
     if definition.planned_trials:
