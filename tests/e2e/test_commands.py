@@ -134,9 +134,8 @@ def test_drive_says_when_nothing_answers(caller):
 def test_report_shows_counts_and_regret(caller, driven):
     shown = caller.output("report", driven["experiment"])
     best = driven["variants"][1]
-    assert ["v2", f"{best['trials']:,}", f"{best['successes']:,}"] in [
-        line.split()[:3] for line in shown.splitlines()
-    ]
+    starts = [line.split()[:2] for line in shown.splitlines()]
+    assert ["v2", f"{best['trials']:,}"] in starts and ["v2", f"{best['successes']:,}"] in starts
     assert "simulated" in shown
     regret = caller.ok("GET", f"/admin/experiments/{driven['experiment']}/regret")
     assert f"at most {regret['at_most']:,.1f}" in shown

@@ -89,7 +89,8 @@ def test_an_admin_creates_watches_concludes_and_archives(page, server):
     wait_for_regret_curve_to_reach(page, 200)
     drive(server, "banner", {"old": 20, "new": 3}, 18)
     wait_for_regret_curve_to_reach(page, 2000)
-    expect(page.locator(".lead")).to_contain_text("Ship “new”: it is the proven winner")
+    expect(page.locator(".lead")).to_contain_text("Ship “new”")
+    expect(page.locator("tr:has-text('new') .badge.good").first).to_have_text("winner")
     expect(page.locator(".chart:has(svg)")).to_have_count(5)
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV").click()

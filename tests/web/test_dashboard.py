@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.pages import page_of, plain, sign_in, token
+from tests.support.pages import page_of, plain, sign_in, token, words
 from tests.support.service import KEYS
 from tests.support.traffic import play, play_members, play_rise
 from whicharm.web import app
@@ -15,6 +15,10 @@ ACTIONS = [
         for each in ("edit", "variants", "switch", "run", "conclude", "archive", "delete")
     ),
 ]
+
+
+def assert_says_the_message_once(service):
+    assert words(page_of(service)).count(service.report()["recommendation"]["message"].replace("`", "")) == 1
 
 
 def test_only_admin_and_viewer_keys_sign_in_and_the_cookie_opens_no_api(service):
@@ -86,17 +90,9 @@ def test_a_variant_that_only_looks_best_is_not_called_a_winner(service):
     assert service.column("probability_best")[1] > 0.99
     sign_in(service.client, KEYS.admin[0])
     text = service.client.get("/experiments/test").text
-    assert (
-        "Wait: the first results" in text,
-        "proven winner" in text,
-        ">winner<" in text,
-        "100%" in text,
-    ) == (
-        True,
-        False,
-        False,
-        False,
-    )
+    assert service.advice() == ("wait", None)
+    assert [each for each in ("proven winner", ">winner<", ">better<", "100%") if each in text] == []
+    assert_says_the_message_once(service)
     assert "your judgement" in service.client.get("/experiments/test/conclude").text
 
 
@@ -123,7 +119,7 @@ def test_no_regret_or_proof_is_claimed_where_the_best_variant_changes(service):
     service.create(policy="uniform", window_seconds=60)
     play(service, {"a": 0.1, "b": 0.6}, 500)
     service.clock.advance(120)
-    claims = ("Estimated at", "The cost of learning", "a proven difference")
+    claims = ("Estimated at", "The cost of learning", ">better<")
     assert all(each in page_of(service) for each in claims)
     service.patch(half_life_seconds=3600)
     assert not any(each in page_of(service) for each in claims)
@@ -150,7 +146,8 @@ def test_a_conclusion_against_the_verdict_says_so(service):
     play(service, {"a": 0.1, "b": 0.7}, 1000)
     service.clock.advance(120)
     service.patch(state="concluded", winner="a")
-    assert "Everyone gets “a”, although the test proved “b” better." in page_of(service)
+    assert re.search("Everyone gets “a”.*“b”", service.report()["recommendation"]["message"])
+    assert_says_the_message_once(service)
     overview = page_of(service, "/")
     assert ("Concluded on a" in overview, "Simulated gain" in overview) == (True, True)
 
@@ -158,7 +155,7 @@ def test_a_conclusion_against_the_verdict_says_so(service):
 def test_misleading_rates_are_pointed_out_without_doubting_the_leader(service):
     service.create(variants=["a", "b", "c"], window_seconds=1)
     play_members(service, 30)
-    assert "“c” has earned" in page_of(service)
+    assert "“c” is not the plain average" in page_of(service)
     assert service.advice() in (("wait", None), ("safe_to_ship", "a"), ("safe_to_ship", "b"))
 
 
@@ -167,19 +164,21 @@ def test_the_page_draws_the_base_rate_and_explains_only_rates_that_part(service)
     service.create("steady", policy="uniform")
     play_rise(service)
     play(service, {"a": 0.1, "b": 0.12}, 4000, experiment="steady")
-    assert re.search(r"“\w+” has earned [\d.]+% on its own trials, but .* [\d.]+% on all", page_of(service))
+    assert re.search(r"“(old|new)” is not the plain average of its own trials", page_of(service))
     assert "The base rate over time" in page_of(service)
-    assert "has earned" not in page_of(service, "/experiments/steady")
+    assert "plain average" not in page_of(service, "/experiments/steady")
 
 
 def test_concluding_is_not_advised_where_a_segment_favours_another_variant(service):
     service.create(segments=["many", "few"], window_seconds=1, goal="decide")
     play(service, {"a": 0.6, "b": 0.1}, 2000, segment="many")
     service.clock.advance(2)
-    assert "Ship “a”: it is the proven winner." in page_of(service)
+    assert service.advice() == ("ship", "a")
+    assert_says_the_message_once(service)
     play(service, {"a": 0.1, "b": 0.7}, 400, segment="few", batch=20)
     service.clock.advance(2)
-    assert "segments have different winners" in page_of(service)
+    assert service.advice() == ("keep_running", None)
+    assert_says_the_message_once(service)
 
 
 def test_the_page_shows_each_metric_and_the_overview_what_to_do(service):
@@ -195,7 +194,8 @@ def test_the_page_shows_each_metric_and_the_overview_what_to_do(service):
     sections = dict(re.findall(r"<h2>\w+: (\w+)</h2>(.*?)</section>", text, re.DOTALL))
     badges = {name: re.findall(r'class="badge[ \w]*">(\w+)', part) for name, part in sections.items()}
     assert badges == {"error": ["control", "cleared", "harmed"], "slow": ["control", "better", "worse"]}
-    assert "Ship “b”: it is the proven winner. The guardrails have been cleared." in text
+    assert service.advice() == ("ship", "b")
+    assert_says_the_message_once(service)
     assert "showed “&lt;i&gt;c” to be worse than “a” by over 10%" in text
     assert ">Ship</span> b" in page_of(service, "/")
 

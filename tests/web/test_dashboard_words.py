@@ -49,6 +49,7 @@ def test_the_words_fit_every_state(service, verdict, health, segments):
         )
         case = state, both, traffic, top
         assert top.startswith(report["recommendation"]["message"].replace("`", "")), case
+        assert top.count(report["recommendation"]["message"].replace("`", "")) == 1, case
         assert all(each["message"].replace("`", "") in top for each in failed), case
         assert bool(failed) == (health != "fine"), case
         is_open = state in ("running", "paused") and both
@@ -172,9 +173,9 @@ def test_the_estimate_of_a_tests_length_is_near_the_simulators_median(rates, pol
     estimate = trials_to_decide(rule, rates[0], rates[-1] / rates[0] - 1)
     scenario, ended = Scenario(np.array([rates]), round(2 * estimate)), np.full(40, np.inf)
     game = Simulation(RatesWorld(scenario, LearnerConfig(rule.policy), len(ended), np.random.default_rng(0)))
-    for _ in filter(lambda stretch: stretch.is_checkpoint, game.stretches()):
+    for stretch in filter(lambda stretch: stretch.is_checkpoint, game.stretches()):
         named, posterior = game.scorer.named, game.learner.posterior.take(0, -2)
         leader = np.where(named.any(-1), named.argmax(-1), posterior.rates.argmax(-1))
-        ends = Outlook(rule, game.scorer.test, posterior, leader).is_safe | named.any(-1)
-        ended[ends & np.isinf(ended)] = game.scorer.test.judged_trials
+        ends = Outlook(rule, game.scorer.test, leader).is_safe | named.any(-1)
+        ended[ends & np.isinf(ended)] = stretch.end
     assert 0.5 < np.median(ended) / estimate < 2

@@ -65,6 +65,23 @@ def test_the_example_works_with_the_stated_roles_and_no_other(service, method, p
         assert str(status) in operation["responses"]
 
 
+@pytest.mark.parametrize(
+    ("schemas", "fields"),
+    [
+        ("Draft Definition Patch", "control delivery_seconds"),
+        ("MetricDraft MetricDefinition MetricPatch", "delivery_seconds"),
+        ("VariantReport MetricVariant", "rewarded lift lift_interval"),
+        ("Verdict", "horizon_seconds last_trial_at"),
+        ("MetricReport", "retracted"),
+        ("Row MetricRow", "occurred_at events"),
+    ],
+)
+def test_it_says_what_the_fields_of_results_and_metrics_mean(schemas, fields):
+    for schema in schemas.split():
+        for field in fields.split():
+            assert "description" in SCHEMAS[schema]["properties"][field], (schema, field)
+
+
 def test_it_has_nothing_that_client_generators_misread():
     assert '"items": false' not in json.dumps(document())
     fields = [field for schema in SCHEMAS.values() for field in schema["properties"].values()]

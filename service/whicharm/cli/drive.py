@@ -104,5 +104,5 @@ def _print(run: drive.DriveResult, verdict: str) -> None:
     even_split = run.even_split_regret
     share = f" ({run.regret / even_split:.0%} of it)" if even_split else ""
     click.echo(f"True regret: {run.regret:,.1f}, against an even split's {even_split:,.1f}{share}.")
-    print_line(f"Verdict: {verdict}")
+    print_line(verdict)
     click.echo(f"Next: whicharm report {run.experiment}")

@@ -5,16 +5,20 @@ import msgspec
 
 from whicharm.cli.options import json_option, settings_option
 from whicharm.cli.output import amount, between, figure, print_json, print_line, print_rows
-from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.reports.comparisons import Comparison
 from whicharm.reports.gain import Gain
-from whicharm.reports.metrics import MetricReport
+from whicharm.reports.metrics import MetricReport, MetricVariant
+from whicharm.reports.proof import Proof
+from whicharm.reports.rate_format import rate_format
+from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
 from whicharm.reports.variants import VariantReport
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
+
+_LIFT = "+,.1%"
 
 
 @click.command("report")
@@ -22,20 +26,21 @@ from whicharm.runtime.wiring import open_reports
 @json_option
 @settings_option
 def command(settings: Settings, name: str, as_json: bool) -> None:
-    """Show an experiment's recommendation, rates, metrics, regret and verdict.
+    """Show an experiment's rates, lifts, metrics, regret and recommendation.
 
     \b
     Example:
       whicharm report checkout
     """
-    experiment, report, regret, *_ = open_reports(settings).detail(name)
+    detail = open_reports(settings).detail(name)
     if as_json:
-        print_json(msgspec.to_builtins(report) | {"regret": regret})
+        print_json(msgspec.to_builtins(detail.report) | {"regret": detail.regret})
     else:
-        _print(experiment, report, regret)
+        _print(detail)
 
 
-def _print(experiment: Experiment, report: Report, regret: Regret) -> None:
+def _print(detail: ExperimentDetail) -> None:
+    experiment, report = detail.experiment, detail.report
     label = ", simulated" if report.simulated else ""
     click.echo(
         f"{report.experiment} ({report.state}{label}) at {report.as_of:%Y-%m-%d %H:%M:%S} UTC\n"
@@ -43,47 +48,33 @@ def _print(experiment: Experiment, report: Report, regret: Regret) -> None:
     )
     if statuses := [f"{count:,} {status}" for status, count in report.reward_statuses.items() if count]:
         click.echo(f"Rewards: {', '.join(statuses)}.")
-    print_rows(
-        {
-            "variant": _name(variant),
-            "trials": amount(variant.trials),
-            "successes": amount(variant.successes),
-            "failures": amount(variant.failures),
-            "pending": amount(variant.pending),
-        }
-        for variant in report.variants
+    control = experiment.roster.names[experiment.roster.control]
+    print_line(f"Control: {control}. Lifts are over it, and their intervals hold however often you look.")
+    _print_main_metric(detail, control)
+    for metric, results, proof in zip(experiment.metrics[1:], report.metrics, detail.proofs[1:], strict=True):
+        _print_metric(metric, results, proof, control, experiment.is_lasting)
+    if not experiment.metric.is_mean:
+        _print_earnings(report, detail.regret)
+    print_line(f"Delay: {report.delay.message}")
+    for check in report.health:
+        if not check.ok and check.message not in report.recommendation.message:
+            print_line(f"Warning: {check.message}")
+    print_line(f"Recommendation ({report.recommendation.action}): {report.recommendation.message}")
+
+
+def _print_main_metric(detail: ExperimentDetail, control: str) -> None:
+    metric, report, proof = detail.experiment.metric, detail.report, detail.proofs[0]
+    style = rate_format(metric, report.variants)
+
+    _print_heading(metric, proof)
+    named = [(_name(variant), variant) for variant in report.variants]
+    _print_variants("variant", named, metric, style)
+    # With a half-life, a proof over the whole run does not say which variant is better now.
+    _print_comparisons(
+        report.verdict.comparisons, proof if detail.experiment.is_lasting else None, control, style
     )
-    style = _style(experiment.metric)
-    print_rows(
-        {
-            "variant": _name(variant),
-            "observed": figure(variant.observed_rate, style),
-            "rate": figure(variant.rate, style),
-            "95% interval": between(variant.interval, style),
-            "P(best)": figure(variant.probability_best, ".1%"),
-            "allocation": figure(variant.allocation, ".1%"),
-            "regret": figure(lost.regret),
-        }
-        for variant, lost in zip(report.variants, regret.variants, strict=False)
-    )
-    if regret.at_most is None:
-        print_line(f"Regret: unknown. {regret.reason}")
-    else:
-        click.echo(
-            f"Regret: at most {figure(regret.at_most)}, estimated at {figure(regret.estimate)}. "
-            f"An even split's: {figure(regret.even_split)}."
-        )
-    print_rows(
-        {
-            "segment: variant": f"{segment.name}: {_name(variant)}",
-            "trials": amount(variant.trials),
-            "rate": figure(variant.rate, style),
-            "P(best)": figure(variant.probability_best, ".1%"),
-            "allocation": figure(variant.allocation, ".1%"),
-        }
-        for segment in report.segments
-        for variant in segment.variants
-    )
+    named = [(f"{each.name}: {_name(arm)}", arm) for each in report.segments for arm in each.variants]
+    _print_variants("segment: variant", named, metric, style)
     print_rows(
         {
             "preference": f"{pair.variant} over {pair.rival}",
@@ -98,65 +89,95 @@ def _print(experiment: Experiment, report: Report, regret: Regret) -> None:
     )
     for feature in report.features:
         print_line(f"Feature {feature.name}: {feature.message}")
-    _print_comparisons(report.verdict.comparisons, style)
-    for metric, results in zip(experiment.metrics[1:], report.metrics, strict=True):
-        _print_metric(metric, results)
-    _print_analysis(report)
 
 
-def _print_comparisons(comparisons: list[Comparison], style: str) -> None:
+def _print_variants(header: str, named: list[tuple[str, VariantReport]], metric: Metric, style: str) -> None:
+    """Prints traffic and results in a table each, so that both fit in a terminal."""
     print_rows(
         {
-            "comparison": f"{pair.variant} against {pair.versus}",
-            "difference": figure(pair.difference, f"+{style}"),
-            "interval": between(pair.interval, f"+{style}"),
-            "lift": figure(pair.lift, "+.1%"),
-            "beats": "yes" if pair.beats else "no",
-        }
-        for pair in comparisons
-        if pair.interval
-    )
-
-
-def _print_metric(metric: Metric, results: MetricReport) -> None:
-    style, tolerance = _style(metric), metric.tolerance
-    findings = dict.fromkeys(results.cleared or [], "cleared") | dict.fromkeys(results.harmed or [], "harmed")
-    role = "" if tolerance is None else f"; a guardrail, with a tolerance of {100 * tolerance:g}%"
-    click.echo(f"Metric {metric.name} ({metric.direction} is better{role}):")
-    print_rows(
-        {
-            "variant": variant.name,
+            header: name,
             "trials": amount(variant.trials),
-            "observed": figure(variant.observed_rate, style),
-            "rate": figure(variant.rate, style),
-            "95% interval": between(variant.interval, style),
-            **({} if tolerance is None else {"guardrail": findings.get(variant.name, "-")}),
+            "pending": amount(variant.pending),
+            "P(best)": figure(variant.probability_best, ".1%").replace("100.0%", ">99.9%"),
+            "allocation": figure(variant.allocation, ".1%"),
         }
-        for variant in results.variants
+        for name, variant in named
     )
-    _print_comparisons(results.comparisons, style)
+    print_rows({header: name} | _figures(variant, metric, style) for name, variant in named)
 
 
-def _print_analysis(report: Report) -> None:
+def _print_metric(
+    metric: Metric, results: MetricReport, proof: Proof, control: str, is_lasting: bool
+) -> None:
+    style = rate_format(metric, results.variants)
+    _print_heading(metric, proof)
+    print_rows({"variant": each.name} | _figures(each, metric, style) for each in results.variants)
+    has_results = is_lasting and not metric.is_guardrail  # a guardrail has findings of its own
+    _print_comparisons(results.comparisons, proof if has_results else None, control, style)
+    found = {"Harmed": results.harmed, "Cleared": results.cleared, "Catch retracted": results.retracted}
+    for finding, names in found.items():
+        if names:
+            print_line(f"{finding}: {', '.join(names)}.")
+
+
+def _print_heading(metric: Metric, proof: Proof) -> None:
+    notes = [f"{metric.direction} is better"] + ["a mean for each event"] * metric.is_mean
+    if metric.tolerance is not None:
+        notes.append(f"a guardrail, with a tolerance of {100 * metric.tolerance:g}%")
+    print_line(f"Metric {metric.name} ({'; '.join(notes)}). {proof.reach}".rstrip())
+
+
+def _figures(variant: VariantReport | MetricVariant, metric: Metric, style: str) -> dict[str, str]:
+    return {
+        "with an event" if metric.is_mean else "rewarded": amount(variant.rewarded),
+        "mean" if metric.is_mean else "rate": figure(variant.rate, style),
+        "95% interval": between(variant.interval, style),
+        "lift": figure(variant.lift, _LIFT),
+        "lift's interval": between(variant.lift_interval, _LIFT),
+    }
+
+
+def _print_comparisons(comparisons: list[Comparison], proof: Proof | None, control: str, style: str) -> None:
+    """Prints the difference of each pair that has no lift and, given a `proof`, what is proven of each."""
+    # The control against the leader only mirrors the leader against the control.
+    pairs = {
+        f"{pair.variant} against {pair.versus}": pair
+        for pair in comparisons
+        if pair.interval and pair.variant != control
+    }
+    print_rows(
+        {
+            "comparison": name,
+            "difference": figure(pair.difference, f"+{style}").replace("%", " pp"),
+            "interval": between(pair.interval, f"+{style}").replace("%", " pp"),
+        }
+        for name, pair in pairs.items()
+        if pair.lift is None
+    )
+    if proof:
+        print_rows(
+            {"comparison": name, "result": proof.result(pair.variant, pair.versus)}
+            for name, pair in pairs.items()
+        )
+
+
+def _print_earnings(report: Report, regret: Regret) -> None:
+    if regret.at_most is None:
+        print_line(f"Regret: unknown. {regret.reason}")
+    else:
+        click.echo(
+            f"Regret: at most {figure(regret.at_most)}, estimated at {figure(regret.estimate)}. "
+            f"An even split's: {figure(regret.even_split)}."
+        )
     print_line(f"Gain over an even split: {_gain(report.gain)}")
     if report.personalisation:
         print_line(f"Gain over the best single variant: {_gain(report.personalisation)}")
-    print_line(f"Delay: {report.delay.message}")
-    print_line(f"Verdict: {report.verdict.message}")
-    for check in report.health:
-        if not check.ok:
-            print_line(f"Warning: {check.message}")
-    print_line(f"Recommendation ({report.recommendation.action}): {report.recommendation.message}")
 
 
 def _gain(gain: Gain) -> str:
     if gain.interval is None:
         return f"unknown. {gain.reason}"
     return f"{figure(gain.estimate)} ({between(gain.interval)})."
-
-
-def _style(metric: Metric) -> str:
-    return ".2%" if (metric.low, metric.high) == (0, 1) else ",.3f"
 
 
 def _name(variant: VariantReport) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from flask import Response, request
 from msgspec import Struct
-from scipy.special import betaincinv, xlog1py, xlogy
+from scipy.special import betaincinv, ndtri, xlog1py, xlogy
 
 from whicharm.model.clock import in_words, to_datetime
 from whicharm.model.metric import Metric
@@ -24,8 +24,6 @@ from whicharm.web.dashboard.words import Units
 _CURVE_POINTS = 80
 # A curve leaves out this much of each tail, which for a normal one is beyond so many standard deviations.
 _TAIL, _TAIL_DEVIATIONS = 0.0005, 3.29
-# With both parameters above this a Beta looks normal, and in a generous range its formula loses digits.
-_NORMAL_FROM = 10_000
 _TIME_AXIS = {"title": "Time (UTC)", "type": "date"}
 # The trials per variant in one step of the traffic chart. With fewer, the shares are mostly noise.
 _TRIALS_A_STEP = 40
@@ -67,8 +65,13 @@ def charts(detail: ExperimentDetail, shown: Shown, units: Units) -> list[Chart]:
 
 def _posteriors(detail: ExperimentDetail, shown: Shown, units: Units) -> Chart | None:
     series = []
-    for variant in (variant for variant in shown.charted if variant.interval):
-        x, logs = _log_density(variant.posterior, detail.experiment.metric)
+    for variant in shown.charted:
+        if variant.rate is None or variant.interval is None:
+            continue
+        if units.is_share:
+            x, logs = _log_density_of_share(variant.posterior, detail.experiment.metric)
+        else:
+            x, logs = _log_density_of_amount(variant.rate, variant.interval)
         # Scaled to equal height, or the busiest variant's spike would flatten the rest.
         heights = np.exp(logs - logs.max()).round(4).tolist()
         series.append(Series(variant.name, shown.tone(variant.name), x.tolist(), heights))
@@ -79,18 +82,20 @@ def _posteriors(detail: ExperimentDetail, shown: Shown, units: Units) -> Chart |
     return Chart("Where the true values may lie", note, "areas", x_axis, {"visible": False}, series)
 
 
-def _log_density(posterior: Posterior, metric: Metric) -> tuple[Floats, Floats]:
-    """Returns points across a posterior, in the user's units, and its log density there, less a constant."""
-    # Measured from the nearer end of the range, where floats are finest.
-    (near, start), (far, end) = sorted([(posterior.alpha, metric.worst), (posterior.beta, metric.best)])
-    if near > _NORMAL_FROM:
-        mean, z = near / (near + far), np.linspace(-_TAIL_DEVIATIONS, _TAIL_DEVIATIONS, _CURVE_POINTS)
-        shares, logs = mean + z * np.sqrt(mean * (1 - mean) / (near + far + 1)), -(z**2) / 2
-    else:
-        ends = betaincinv(near, far, [_TAIL, 1 - _TAIL]).clip(1e-6 / (near + far), 1 - 1e-9)
-        shares = np.linspace(ends[0], ends[1], _CURVE_POINTS, dtype=np.float64)
-        logs = xlogy(near - 1, shares) + xlog1py(far - 1, -shares)
-    return start + shares * (end - start), logs
+def _log_density_of_share(posterior: Posterior, metric: Metric) -> tuple[Floats, Floats]:
+    """Returns points across a Beta posterior, as rates, and its log density there, less a constant."""
+    alpha, beta = posterior.alpha, posterior.beta
+    ends = betaincinv(alpha, beta, [_TAIL, 1 - _TAIL]).clip(1e-9, 1 - 1e-9)
+    shares = np.linspace(float(ends[0]), float(ends[1]), _CURVE_POINTS, dtype=np.float64)
+    logs = xlogy(alpha - 1, shares) + xlog1py(beta - 1, -shares)
+    return metric.worst + metric.sign * shares, logs
+
+
+def _log_density_of_amount(rate: float, interval: tuple[float, float]) -> tuple[Floats, Floats]:
+    """Likewise, for a bell that spans a 95% interval. A Beta's shape would depend on the range."""
+    z = np.linspace(-_TAIL_DEVIATIONS, _TAIL_DEVIATIONS, _CURVE_POINTS)
+    deviations = np.where(z < 0, rate - interval[0], interval[1] - rate) / ndtri(0.975)
+    return rate + z * deviations, -(z**2) / 2
 
 
 def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
@@ -128,7 +133,7 @@ def _base_rate(detail: ExperimentDetail, units: Units) -> Chart | None:
 
 def _regret(detail: ExperimentDetail) -> Chart | None:
     regret = detail.regret
-    if regret.reason:
+    if regret.reason or detail.experiment.metric.is_mean:
         return None
     x = [0, *(point.trials for point in regret.curve)]
     even_split = [(regret.even_split or 0) * trials / x[-1] for trials in x]

@@ -1,7 +1,7 @@
 """Which of an experiment's variants and segments a page shows, in what colour, and on what scale."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import NamedTuple, Self
 
@@ -11,10 +11,11 @@ from whicharm.model import payloads
 from whicharm.model.metric import Metric
 from whicharm.reports.comparisons import Comparison
 from whicharm.reports.features import PROBABLY
-from whicharm.reports.metrics import MetricReport
+from whicharm.reports.metrics import MetricVariant
+from whicharm.reports.proof import Proof
 from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.variants import VariantReport
-from whicharm.web.dashboard.words import Units
+from whicharm.web.dashboard.words import Units, lift
 
 _COLOURS = 7
 _ROWS = 20
@@ -39,40 +40,49 @@ class Scale(NamedTuple):
         return f"{min(max((value - self.low) / (self.high - self.low or 1), 0), 1):.1%}"
 
 
-class Compared:
-    """One metric's comparisons of the `listed` variants. `against[name]` holds those versus that variant."""
+class Lead(NamedTuple):
+    """A variant against another: its lift or, where there is none, its difference."""
 
-    def __init__(self, metric: Metric, comparisons: list[Comparison], listed: set[str], control: str) -> None:
-        self._is_higher = metric.direction == "higher"
-        pairs = [
-            pair
-            for pair in comparisons
-            # An interval as wide as the whole range says nothing.
-            if pair.variant in listed and pair.interval and pair.interval[1] - pair.interval[0] < metric.span
-        ]
-        self.scale = Scale.around(
-            (pair.interval for pair in pairs if pair.interval), [0, *(pair.difference or 0 for pair in pairs)]
-        )
-        self.against: defaultdict[str, list[Comparison]] = defaultdict(list)
-        for pair in pairs:
-            # The control against the leader only mirrors the leader against the control.
-            if pair.variant != control:
-                self.against[pair.versus].append(pair)
-        for group in self.against.values():
-            group.sort(key=lambda pair: pair.difference or 0, reverse=self._is_higher)
+    variant: str
+    estimate: str
+    interval: str  # empty while there is none
+    result: str  # "better" or "worse" once that is proven, else "unproven"
 
-    def is_worse(self, pair: Comparison) -> bool:
-        low, high = pair.interval or (0, 0)
-        return high < 0 if self._is_higher else low > 0
+    @classmethod
+    def of_lift(cls, name: str, source: Comparison | VariantReport, result: str = "unproven") -> Self:
+        return cls(name, lift(source.lift), " to ".join(map(lift, source.lift_interval or ())), result)
 
 
 class ShownMetric:
-    def __init__(self, metric: Metric, results: MetricReport, listed: list[str], control: str) -> None:
-        self.metric, self.results, self.units = metric, results, Units(metric)
-        by_name = {variant.name: variant for variant in results.variants}
+    """One metric's figures. `leads[versus][name]` sets a `listed` variant against the control or leader."""
+
+    def __init__(
+        self,
+        metric: Metric,
+        variants: Sequence[VariantReport | MetricVariant],
+        comparisons: list[Comparison],
+        proof: Proof,
+        listed: list[str],
+    ) -> None:
+        by_name = {variant.name: variant for variant in variants}
+        self.metric, self.proof, self.units = metric, proof, Units(metric, variants)
         self.variants = [by_name[name] for name in listed]
-        self.compared = Compared(metric, results.comparisons, set(listed), control)
-        self.against_control = {pair.variant: pair for pair in self.compared.against[control]}
+        self.leads: defaultdict[str, dict[str, Lead]] = defaultdict(dict)
+        places = {name: place for place, name in enumerate(listed)}
+        pairs = (pair for pair in comparisons if pair.variant in places)
+        for pair in sorted(pairs, key=lambda pair: places[pair.variant]):
+            if lead := self._lead(pair):
+                self.leads[pair.versus][pair.variant] = lead
+
+    def _lead(self, pair: Comparison) -> Lead | None:
+        result, write = self.proof.result(pair.variant, pair.versus), self.units.difference
+        if pair.lift is not None:
+            return Lead.of_lift(pair.variant, pair, result)
+        if pair.difference is None:
+            return None
+        return Lead(
+            pair.variant, write(pair.difference), " to ".join(map(write, pair.interval or ())), result
+        )
 
 
 class Shown:
@@ -117,11 +127,25 @@ class Shown:
             [arm.rate for arm in self.variants if arm.rate is not None],
         )
         self.parted = _most_parted(self.variants)
-        self.compared = Compared(detail.experiment.metric, report.verdict.comparisons, listed, self.control)
+        names, metrics = [arm.name for arm in self.variants], detail.experiment.metrics
+        self.main = ShownMetric(
+            metrics[0], report.variants, report.verdict.comparisons, detail.proofs[0], names
+        )
         self.metrics = [
-            ShownMetric(metric, results, [arm.name for arm in self.variants], self.control)
-            for metric, results in zip(detail.experiment.metrics[1:], report.metrics, strict=True)
+            (ShownMetric(metric, results.variants, results.comparisons, proof, names), results)
+            for metric, results, proof in zip(metrics[1:], report.metrics, detail.proofs[1:], strict=True)
         ]
+        # A lift over the control stands beside its rate, but a duel has none. The control against the leader
+        # would only mirror the leader against the control.
+        self.other_leads = {
+            versus: rows
+            for versus, leads in self.main.leads.items()
+            if (versus != self.control or detail.experiment.is_duel)
+            and (rows := [each for each in leads.values() if each.interval and each.variant != self.control])
+        }
+
+    def lift_in_segment(self, variant: VariantReport) -> Lead | None:
+        return None if variant.lift is None else Lead.of_lift(variant.name, variant)
 
     def tone(self, name: str) -> str:
         return self._tones.get(name, "other")

@@ -12,7 +12,6 @@ from whicharm.web.api.admin import download
 from whicharm.web.dashboard import changes, sessions
 from whicharm.web.dashboard.charts import charts, plotly_bundle
 from whicharm.web.dashboard.shown import Shown
-from whicharm.web.dashboard.words import Units
 from whicharm.web.first_calls import FIRST_CALLS, first_calls_of
 from whicharm.web.services import Services
 
@@ -39,7 +38,7 @@ def blueprint(services: Services) -> Blueprint:
     @pages.get("/experiments/<name>")
     def experiment(name: str) -> str:
         detail = reports.detail(name)
-        shown, units = Shown(detail, everything="all" in request.args), Units(detail.experiment.metric)
+        shown = Shown(detail, everything="all" in request.args)
         return render_template(
             "experiment.html",
             experiment=detail.experiment,
@@ -50,9 +49,9 @@ def blueprint(services: Services) -> Blueprint:
             holds=detail.holds,
             changes=changes.latest_first(detail.changes),
             recommendation=detail.report.recommendation,
-            charts=charts(detail, shown, units),
+            charts=charts(detail, shown, shown.main.units),
             shown=shown,
-            units=units,
+            units=shown.main.units,
             plotly=plotly_bundle(),
         )
 

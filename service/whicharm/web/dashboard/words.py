@@ -1,7 +1,7 @@
 """Formats numbers, times and messages for the dashboard."""
 
-import math
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import msgspec
@@ -9,33 +9,31 @@ from markupsafe import Markup, escape
 
 from whicharm.model.clock import in_words, to_datetime
 from whicharm.model.metric import Metric
+from whicharm.reports.metrics import MetricVariant
+from whicharm.reports.rate_format import is_share, rate_format
+from whicharm.reports.variants import VariantReport
 
 NOTHING = "–"
 
 
 class Units:
-    """Formats rewards: as percentages if their range is 0 to 1, and otherwise as plain numbers."""
+    """Formats a metric's rates: as percentages if they are shares, and otherwise as plain numbers."""
 
-    def __init__(self, metric: Metric) -> None:
-        self.is_share = (metric.low, metric.high) == (0, 1)
-        self.rate_name = "Rate" if self.is_share else "Mean reward"
+    def __init__(self, metric: Metric, variants: Sequence[VariantReport | MetricVariant]) -> None:
+        self.is_share = is_share(metric)
+        self.rate_name = "Rate" if self.is_share else "Mean per event" if metric.is_mean else "Mean reward"
+        self.rewarded_name = "With an event" if metric.is_mean else "Rewarded"
         self.axis_format = ".2~%" if self.is_share else ",.4~r"  # in d3's notation, for charts
-        self._decimals = max(2, 3 - int(math.log10(metric.span)))
+        self._format = rate_format(metric, variants)
 
     def rate(self, value: float | None) -> str:
-        if value is None:
-            return NOTHING
-        return f"{value:.2%}" if self.is_share else f"{value:,.{self._decimals}f}".replace("-", "−")
+        return NOTHING if value is None else format(value, self._format).replace("-", "−")
 
     def between(self, interval: tuple[float, float] | None) -> str:
         return NOTHING if interval is None else " to ".join(map(self.rate, interval))
 
-    def difference_between(self, interval: tuple[float, float]) -> str:
-        return " to ".join(map(self.difference, interval))
-
     def difference(self, value: float) -> str:
-        text = f"{100 * value:+.2f}\N{NO-BREAK SPACE}pt" if self.is_share else f"{value:+,.{self._decimals}f}"
-        return text.replace("-", "−")
+        return format(value, f"+{self._format}").replace("%", "\N{NO-BREAK SPACE}pt").replace("-", "−")
 
 
 def amount(value: float, signed: bool = False) -> str:

@@ -1,0 +1,134 @@
+"""The dashboard and `whicharm report` give the API's rate, lift and message, and each just once."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.support.logs import run
+from tests.support.pages import Inputs, mistakes, open_form, page_of, words
+from tests.support.traffic import play
+from whicharm.cli import report as report_command
+from whicharm.model.definition import define
+from whicharm.web.dashboard.review import Guesses, review
+
+
+@pytest.fixture
+def printed(service, monkeypatch):
+    monkeypatch.setattr(report_command, "open_reports", lambda _: service.parts.reports)
+    return lambda name="test": " ".join(run("report", name).stdout.split())
+
+
+def table(page, label):
+    found = re.search(rf'aria-label="{label}">(.*?)</table>', page, re.DOTALL)[1]
+    found = re.sub(r'<(small|span) class="narrow-only.*?</\1>', "", found)
+    return words(found.replace("<", " <")).replace("−", "-")
+
+
+def play_amounts(service, name, means, share):
+    """Each variant's first 400 trials get the same rewards, in whichever experiment."""
+    for seed, (variant, mean) in enumerate(means.items()):
+        amounts = iter(np.random.default_rng(seed).gamma(9, mean / 9, 400).round(2).tolist())
+        decisions = service.choose_many(400, name, eligible=[variant])[: round(400 * share)]
+        requests = [
+            {"decision_id": each["decision_id"], "reward": next(amounts), "event_id": "1"}
+            for each in decisions
+        ]
+        service.ok("POST", "/reward/batch", {"requests": requests})
+
+
+def test_every_metric_and_segment_has_its_lift_beside_its_rate_and_none_is_proven_early(service, printed):
+    service.create(variants=["new", "Control"], policy="uniform", segments=["s", "t"], metrics=["click"])
+    for seed, segment in enumerate("st"):
+        rates = {"click": {"new": 0.1, "Control": 0.5}}
+        play(service, {"new": 0.5, "Control": 0.2}, 600, seed, segment=segment, metrics=rates)
+    service.clock.advance(3600)
+    report, page, text = service.report(), page_of(service), printed()
+    parts = [("Variants", report), ("click", report["metrics"][0])]
+    for label, part in parts + [("Segments", each) for each in report["segments"]]:
+        new = part["variants"][0]
+        rate, lift = f"{new['rewarded']} {new['rate']:.2%}", f"{new['lift']:+.1%}"
+        interval = "{:+.1%} to {:+.1%}".format(*new["lift_interval"])
+        row = rf"{re.escape(rate)} [^a-z]*to[^a-z]*{re.escape(lift)} (unproven )?{re.escape(interval)}"
+        assert re.search(row, table(page, label)) and re.search(row, text), label
+        assert text.count(interval) == words(page).replace("−", "-").count(interval) == 1
+    assert (
+        report["variants"][0]["lift_interval"][0]
+        > 0
+        > report["metrics"][0]["variants"][0]["lift_interval"][1]
+    )
+    assert not re.search(">(better|worse|winner)<", page) and text.count(" unproven ") == 2
+    reach = f"the first {report['verdict']['horizon_seconds'] / 60:.0f} minutes after each trial"
+    assert reach in words(page) and reach in text
+    assert "over the control, “Control”" in page and "Control: Control." in text
+    assert text.count(" ".join(report["recommendation"]["message"].split())) == 1
+
+    service.clock.advance(8 * 86_400)
+    page, text = page_of(service), printed()
+    assert re.findall(">(better|worse|unproven)<", page) == ["better", "worse"]
+    assert re.findall(r"new against Control (\w+)", text) == ["better", "worse"]
+    assert "So far, lifts" not in page + text
+
+
+def test_amounts_are_written_alike_under_any_range(service, printed):
+    shown = []
+    for name, high in (("tight", 500), ("generous", 1e9)):
+        service.create(name, policy="uniform", reward_range=[0, high], aggregate="sum")
+        play_amounts(service, name, {"a": 0.35, "b": 0.7}, 0.1)
+    for name in ("tight", "generous"):
+        page = page_of(service, f"/experiments/{name}")
+        figures = table(page, "Variants") + printed(name).partition("rewarded")[2].partition("Regret")[0]
+        shown.append(re.findall(r"\b0\.0\d{3,}\b", figures))
+    assert shown[0] == shown[1] and f"{service.column('rate', 'tight')[1]:.4f}" in shown[0]
+
+
+def test_a_mean_has_no_gain_regret_or_successes(service, printed):
+    service.create(policy="uniform", reward_range=[0, 60_000], aggregate="mean", direction="lower")
+    play_amounts(service, "test", {"a": 1100, "b": 1600}, 0.5)
+    page, mean = words(page_of(service)), f"{service.column('rate')[1]:,.0f}"
+    for text in (page, printed()):
+        assert mean in text and "a mean for each event" in text
+        assert not re.search(r"\b(gain|regret|success|(to|of) learning)", text, re.I)
+
+
+def test_a_retracted_catch_is_named(service, printed):
+    service.create(policy="uniform", window_seconds=600, metrics=[{"name": "paid", "guardrail": True}])
+    decisions = service.choose_many(1000)
+    quick, slow = ([each for each in decisions if each["variant"] == name] for name in "ab")
+    service.reward_many(quick[::2], metric="paid")
+    service.clock.advance(300)
+    assert service.report()["metrics"][0]["harmed"] == ["b"]
+    assert "harmed" in table(page_of(service), "paid") and "Harmed: b." in printed()
+    service.reward_many(slow[: len(slow) * 3 // 4], metric="paid")
+    service.clock.advance(600)
+    assert service.report()["metrics"][0]["retracted"] == ["b"]
+    assert "catch retracted" in table(page_of(service), "paid") and "Catch retracted: b." in printed()
+    assert "harmed" not in table(page_of(service), "paid")
+
+
+@pytest.mark.parametrize(
+    ("fields", "visitors", "days"),
+    [({}, 1e6, "7.2"), ({"policy": "uniform", "planned_trials": 3000}, 1000, "10")],
+)
+def test_the_review_adds_the_window_only_to_a_planned_look(fields, visitors, days):
+    definition = define({"name": "test", "variants": ["a", "b"]} | fields)
+    assert f"about {days} days" in review(definition, Guesses(visitors), 0)[0]
+
+
+def test_a_window_that_is_shorter_than_the_traffic_takes_adds_nothing_to_the_review():
+    short, long = (
+        review(define({"name": "test", "variants": ["a", "b"], "window_seconds": each}), Guesses(200), 0)[0]
+        for each in (60, 7 * 86_400)
+    )
+    assert short == long
+
+
+@pytest.mark.parametrize("prefix", ["", "metrics.0."])
+def test_a_worth_that_the_form_asks_for_is_not_shown_as_given(service, prefix):
+    service.create(reward_range=[0, 500], metrics=[{"name": "wait", "reward_range": [0, 500]}])
+    path, worth, lower = "/experiments/test/edit", f"{prefix}missing_reward", {f"{prefix}direction": "lower"}
+    assert Inputs(page_of(service, path)).values[worth] == ""
+    send = open_form(service, path)
+    assert "Worth of no reward" in mistakes(send(lower))[0]
+    assert send(lower | {worth: "0"}).status_code == 303
+    assert Inputs(page_of(service, path)).values[worth] == "0"
