@@ -174,8 +174,9 @@ def test_the_estimate_of_a_tests_length_is_near_the_simulators_median(rates, pol
     scenario, ended = Scenario(np.array([rates]), round(2 * estimate)), np.full(40, np.inf)
     game = Simulation(RatesWorld(scenario, LearnerConfig(rule.policy), len(ended), np.random.default_rng(0)))
     for stretch in filter(lambda stretch: stretch.is_checkpoint, game.stretches()):
-        named, posterior = game.scorer.named, game.learner.posterior.take(0, -2)
-        leader = np.where(named.any(-1), named.argmax(-1), posterior.rates.argmax(-1))
-        ends = Outlook(rule, game.scorer.test, leader).is_safe | named.any(-1)
+        named, believed = game.scorer.named, game.learner.estimate(rule.enabled)
+        leader = np.where(named.any(-1), named.argmax(-1), believed.rates.argmax(-1))
+        outlook = Outlook(rule, game.scorer.test, believed.rates, believed.variances, leader)
+        ends = outlook.is_safe | named.any(-1)
         ended[ends & np.isinf(ended)] = stretch.end
     assert 0.5 < np.median(ended) / estimate < 2

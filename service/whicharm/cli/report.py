@@ -1,5 +1,7 @@
 """`whicharm report`."""
 
+from collections.abc import Sequence
+
 import click
 import msgspec
 
@@ -49,7 +51,10 @@ def _print(detail: ExperimentDetail) -> None:
     if statuses := [f"{count:,} {status}" for status, count in report.reward_statuses.items() if count]:
         click.echo(f"Rewards: {', '.join(statuses)}.")
     control = experiment.roster.names[experiment.roster.control]
-    print_line(f"Control: {control}. Lifts are over it, and their intervals hold however often you look.")
+    lifts = (
+        "" if experiment.is_duel else " Lifts are over it, and their intervals hold however often you look."
+    )
+    print_line(f"Control: {control}.{lifts}")
     _print_main_metric(detail, control)
     for metric, results, proof in zip(experiment.metrics[1:], report.metrics, detail.proofs[1:], strict=True):
         _print_metric(metric, results, proof, control, experiment.is_lasting)
@@ -103,7 +108,7 @@ def _print_variants(header: str, named: list[tuple[str, VariantReport]], metric:
         }
         for name, variant in named
     )
-    print_rows({header: name} | _figures(variant, metric, style) for name, variant in named)
+    _print_rates(header, named, metric, style)
 
 
 def _print_metric(
@@ -111,7 +116,7 @@ def _print_metric(
 ) -> None:
     style = rate_format(metric, results.variants)
     _print_heading(metric, proof)
-    print_rows({"variant": each.name} | _figures(each, metric, style) for each in results.variants)
+    _print_rates("variant", [(each.name, each) for each in results.variants], metric, style)
     has_results = is_lasting and not metric.is_guardrail  # a guardrail has findings of its own
     _print_comparisons(results.comparisons, proof if has_results else None, control, style)
     found = {"Harmed": results.harmed, "Cleared": results.cleared, "Catch retracted": results.retracted}
@@ -127,14 +132,21 @@ def _print_heading(metric: Metric, proof: Proof) -> None:
     print_line(f"Metric {metric.name} ({'; '.join(notes)}). {proof.reach}".rstrip())
 
 
-def _figures(variant: VariantReport | MetricVariant, metric: Metric, style: str) -> dict[str, str]:
-    return {
-        "with an event" if metric.is_mean else "rewarded": amount(variant.rewarded),
-        "mean" if metric.is_mean else "rate": figure(variant.rate, style),
-        "95% interval": between(variant.interval, style),
-        "lift": figure(variant.lift, _LIFT),
-        "lift's interval": between(variant.lift_interval, _LIFT),
-    }
+def _print_rates(
+    header: str, named: Sequence[tuple[str, VariantReport | MetricVariant]], metric: Metric, style: str
+) -> None:
+    has_lifts = any(variant.lift is not None for _, variant in named)
+    print_rows(
+        {
+            header: name,
+            "with an event" if metric.is_mean else "rewarded": amount(variant.rewarded),
+            "mean" if metric.is_mean else "rate": figure(variant.rate, style),
+            "95% interval": between(variant.interval, style),
+            **({"lift": figure(variant.lift, _LIFT)} if has_lifts else {}),
+            **({"lift's interval": between(variant.lift_interval, _LIFT)} if has_lifts else {}),
+        }
+        for name, variant in named
+    )
 
 
 def _print_comparisons(comparisons: list[Comparison], proof: Proof | None, control: str, style: str) -> None:

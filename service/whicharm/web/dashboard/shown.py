@@ -139,7 +139,7 @@ class Shown:
         # would only mirror the leader against the control.
         self.other_leads = {
             versus: rows
-            for versus, leads in self.main.leads.items()
+            for versus, leads in sorted(self.main.leads.items(), key=lambda item: item[0] != self.control)
             if (versus != self.control or detail.experiment.is_duel)
             and (rows := [each for each in leads.values() if each.interval and each.variant != self.control])
         }
