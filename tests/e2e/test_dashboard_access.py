@@ -77,9 +77,9 @@ def test_on_a_phone_intervals_stay_and_long_names_can_be_told_apart(service):
     with shown(service) as url, chromium() as browser:
         page = browser.new_page(base_url=url, viewport={"width": 320, "height": 800})
         sign_in(page, KEYS.viewer[0], "/experiments/checkout")
-        expect(page.get_by_role("region", name="Comparisons").get_by_text(" pt to ").first).to_be_visible(
-            timeout=30_000
-        )
+        for cell in ("td.rate", "td.lift"):
+            intervals = page.get_by_role("region", name="Variants").locator(cell).get_by_text("% to ")
+            expect(intervals.first).to_be_visible(timeout=30_000)
         legend = page.locator("section:has-text('Traffic over time') .legend li")
         expect(legend).to_contain_text(["for members", "for all", *NAMES[2:]])
         chart = page.locator("section:has-text('Traffic over time') .chart")

@@ -95,7 +95,7 @@ def _log_density_of_amount(rate: float, interval: tuple[float, float]) -> tuple[
     """Likewise, for a bell that spans a 95% interval. A Beta's shape would depend on the range."""
     z = np.linspace(-_TAIL_DEVIATIONS, _TAIL_DEVIATIONS, _CURVE_POINTS)
     deviations = np.where(z < 0, rate - interval[0], interval[1] - rate) / ndtri(0.975)
-    return rate + z * deviations, -(z**2) / 2
+    return rate + z * deviations, -0.5 * z * z
 
 
 def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
