@@ -88,14 +88,14 @@ def _log_density_of_share(posterior: Posterior, metric: Metric) -> tuple[Floats,
     ends = betaincinv(alpha, beta, [_TAIL, 1 - _TAIL]).clip(1e-9, 1 - 1e-9)
     shares = np.linspace(float(ends[0]), float(ends[1]), _CURVE_POINTS, dtype=np.float64)
     logs = xlogy(alpha - 1, shares) + xlog1py(beta - 1, -shares)
-    return metric.worst + metric.sign * shares, logs
+    return metric.worst + metric.sign * shares, np.asarray(logs, np.float64)
 
 
 def _log_density_of_amount(rate: float, interval: tuple[float, float]) -> tuple[Floats, Floats]:
     """Likewise, for a bell that spans a 95% interval. A Beta's shape would depend on the range."""
     z = np.linspace(-_TAIL_DEVIATIONS, _TAIL_DEVIATIONS, _CURVE_POINTS)
     deviations = np.where(z < 0, rate - interval[0], interval[1] - rate) / ndtri(0.975)
-    return rate + z * deviations, -0.5 * z * z
+    return rate + z * deviations, -(z**2) / 2
 
 
 def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
