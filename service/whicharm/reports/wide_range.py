@@ -17,7 +17,7 @@ def range_check(main: MetricResults, guardrails: Sequence[GuardrailResults] = ()
     for each in guardrails:
         if (_held_up(each.results, main.roster.control) & each.looks_harmed & ~each.harmed).any():
             return _failed(f"To stop a variant, the guardrail `{each.metric.name}`", each.results)
-    return Check("reward_range", True, "The range holds up no proof.")
+    return Check("reward_range", True, "The width of `reward_range` delays nothing.")
 
 
 def _held_up(results: MetricResults, slot: int) -> Bools:
