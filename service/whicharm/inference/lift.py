@@ -43,7 +43,7 @@ def lifts_over(
     """Compares every variant with the one in the slot `versus`.
 
     `rates` are the variants' rates as excess, NaN where they have none. Without them, as in a duel, the
-    difference is the test's own, and there is no lift. `observed` are the plain means, if `rates` have a prior.
+    difference is the test's own, and there is no lift. `observed` are the plain means, with no prior.
     """
     contrast = test.against_all(versus, segment)
     # Where rewards come only after the horizon, it says nothing of them.
