@@ -1,11 +1,14 @@
 """What a metric's settings may be, and how they may change."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 
+from whicharm.admin import changes
 from whicharm.model.amendments import amend
 from whicharm.model.definition import define
+from whicharm.problems import Problem
 
 PATH = "/admin/experiments"
 TEST = {"name": "test", "variants": ["a", "b"]}
@@ -125,6 +128,35 @@ def test_a_range_and_a_window_narrow_only_while_every_counted_reward_fits(servic
     service.clock.advance(20)
     assert service.reward(second, reward=1, metric=metric) == "late"
     assert service.report()["reward_statuses"]["counted"] == 1
+
+
+@pytest.mark.storage
+@pytest.mark.parametrize("aggregate", ["first", "sum", "mean"])
+@pytest.mark.parametrize("ending", ["published", "refused", "killed"])
+def test_a_reward_that_would_not_fit_waits_for_a_narrowing(service, monkeypatch, aggregate, ending):
+    def status(decision, amount, event_id=1):
+        body = {"decision_id": decision["decision_id"], "reward": amount, "event_id": event_id}
+        return worker.send("POST", "/reward", body).json["status"]
+
+    def check_and_race(*arguments):
+        check(*arguments)
+        assert [status(old, 5), status(large, 50), status(below, -5)] == [503, 503, "counted"]
+        assert [status(small, 6), status(small, 50)] == ["counted", "duplicate"]
+        assert status(small, 6, 2) == {"first": "duplicate", "sum": 503, "mean": "counted"}[aggregate]
+        if ending != "published":
+            raise Problem(409, "has_trials", "No.") if ending == "refused" else SystemExit
+
+    service.create(reward_range=[0, 100], window_seconds=1000, aggregate=aggregate, clip_rewards=True)
+    old, worker, check = service.choose(), service.another_worker(), changes.check_narrowing
+    service.clock.advance(300)
+    small, large, below = service.choose_many(3)
+    monkeypatch.setattr(changes, "check_narrowing", check_and_race)
+    with nullcontext() if ending == "published" else pytest.raises((Problem, SystemExit)):
+        service.parts.admin.update("test", {"reward_range": [0, 10], "window_seconds": 200}, "key")
+    service.clock.advance(61 * (ending == "killed"))
+    assert [status(old, 5), status(large, 50)] == ["late" if ending == "published" else "counted", "counted"]
+    service.drain()
+    assert service.audit().faults == []
 
 
 def test_a_prior_keeps_its_meaning_through_a_wider_range_and_back():

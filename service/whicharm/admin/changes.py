@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from whicharm.admin.narrowing import check_narrowing
+from whicharm.admin.narrowing import check_narrowing, keeping_misfits_out
 from whicharm.history import experiments, progress, visitors
 from whicharm.history.database import OUTAGES, Connection, Database
 from whicharm.history.experiments import Author
@@ -152,8 +152,12 @@ class Admin:
         if objection and progress.read(connection, old).trials:
             raise objection
         check_missing_rewards(definition, patch, old.definition)
-        check_narrowing(connection, self._shards.live[old.shard], old, definition)
-        if key_fingerprint is not None:
+        shard = self._shards.live[old.shard]
+        if key_fingerprint is None:
+            check_narrowing(connection, shard, old, definition)
+            return definition
+        with keeping_misfits_out(self._store, old, definition, now_ms):
+            check_narrowing(connection, shard, old, definition)
             if objection:
                 self._require_no_trials(connection, old, objection)
             amending.amend(connection, old, definition, now_ms, Author(key_fingerprint))

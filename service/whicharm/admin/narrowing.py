@@ -1,24 +1,54 @@
 """Allows a narrower range or window only if every counted reward still fits."""
 
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from whicharm.history import rewards
 from whicharm.history.database import Connection
 from whicharm.history.shards import lock_shard
+from whicharm.live.loading import Limits, set_limits
 from whicharm.live.shards import Shard
+from whicharm.live.store import Store
 from whicharm.model.definition import Definition, metric_path
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.problems import Problem
 from whicharm.writer.ingest import Intake
 
+# How long rewards that would not fit are put off, if this process dies in the middle of a change.
+_LAPSE_MS = 60_000
+
+
+@contextmanager
+def keeping_misfits_out(store: Store, old: Experiment, new: Definition, now_ms: int) -> Iterator[None]:
+    """Puts off the rewards that would not fit `new`, until it is published or the block fails.
+
+    Otherwise one could be answered `counted` after the check, and then be late or capped.
+    """
+    limits = {
+        before.position: Limits(
+            low=after.low if after.low > before.low else -math.inf,
+            high=after.high if after.high < before.high else math.inf,
+            window_ms=after.window_ms,
+            delivery_ms=after.delivery_ms,
+            until_ms=now_ms + _LAPSE_MS,
+        )
+        for _, before, after in _narrowed(old, new)
+    }
+    if limits:
+        set_limits(store, old, limits)
+    try:
+        yield
+    except Exception:
+        if limits:
+            set_limits(store, old, {})
+        raise
+
 
 def check_narrowing(connection: Connection, shard: Shard, old: Experiment, new: Definition) -> None:
-    """Raises a 409 if a reward that has been counted, even if only in Redis, would not fit `new`.
-
-    Serving goes on meanwhile. A reward that arrives before Redis has the change is judged by the new rules.
-    """
+    """Raises a 409 if a reward that has been counted, even if only in Redis, would not fit `new`."""
     if not (narrowed := list(_narrowed(old, new))):
         return
     cursor = lock_shard(connection, shard.number).cursor

@@ -41,6 +41,25 @@ class Page(Struct):
     draws: dict[bytes, bytes] = {}
 
 
+class Limits(Struct):
+    """What a narrowed metric will allow. An end of its range that does not move in is infinite."""
+
+    low: float
+    high: float
+    window_ms: int
+    delivery_ms: int
+    until_ms: int  # when these lapse, in case the change is neither published nor withdrawn
+
+
+def set_limits(store: Store, experiment: Experiment, by_position: dict[int, Limits]) -> None:
+    """Has Redis answer 503 to rewards beyond their metric's limits, until a definition is next published."""
+    counts_key = keys.of_experiment(experiment.id).counts
+    if by_position:
+        store.command("HSET", counts_key, "narrowing", msgspec.msgpack.encode(by_position))
+    else:
+        store.command("HDEL", counts_key, "narrowing")
+
+
 def suspend(store: Store, experiment: Experiment, *, only_if_no_trials: bool = False) -> bool:
     """Stops an experiment's decisions and rewards until it is loaded again. Returns whether it did so.
 

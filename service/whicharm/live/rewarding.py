@@ -55,7 +55,7 @@ _ARCHIVED = Outcome("ignored", "The experiment is archived.")
 _DUPLICATE = "The decision has this reward already; the first one stands."
 _NOT_SHOWN = "must be one of the two variants that this duel showed."
 _TOO_MANY = f"is one too many: a decision takes at most {MAX_REWARDS:,} rewards."
-_WIDENING = "This decision's rewards are being recounted after a change to the metric. Send the reward again."
+_CHANGING = "The metric is being changed, and this reward cannot be judged until then. Send it again."
 _NEEDS_EVENT_ID = Outcome(
     "duplicate",
     "The decision has an event with no id already. To count several, send each with an `event_id`.",
@@ -77,7 +77,7 @@ _OUTCOMES: dict[int, _Answer] = {
     **{code: Outcome(status, _MESSAGES.get(code)) for code, status in events.STATUSES.items()},
     RewardStatus.TOO_MANY: invalid("event_id", _TOO_MANY),
     RewardStatus.NOT_SHOWN: invalid("preferred", _NOT_SHOWN),
-    RewardStatus.WIDENING: unavailable(_WIDENING),
+    RewardStatus.CHANGING: unavailable(_CHANGING),
 }
 
 

@@ -43,7 +43,7 @@ class RewardStatus(IntEnum):
     NOT_COVERED = ord("o")  # the metric was added after the trial
     NOT_ENROLLED = ord("u")
     TOO_MANY = ord("m")
-    WIDENING = ord("w")  # Redis cannot tell yet whether the trial has been rewarded
+    CHANGING = ord("w")  # its metric is being changed, and Redis cannot tell yet whether it counts
     SOLO = ord("s")  # a preference, for a variant that was shown alone
     NOT_SHOWN = ord("b")  # a preference, for a variant that was not shown
     # A deferred decision cannot be exposed.

@@ -2,7 +2,7 @@
 
 After SQL is restored from a backup, Redis can have counted something that SQL's definition lacks, such as a
 variant. Such a row is a *misfit*: it becomes a dead letter, and its experiment is reloaded into Redis. So
-it is if Redis counted a reward just before a window was narrowed to exclude it. That one is stored, as late.
+it is if Redis counted a reward by a longer window than SQL's. That one is stored, as late.
 """
 
 from collections import Counter, defaultdict

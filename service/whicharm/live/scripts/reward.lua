@@ -10,11 +10,26 @@ local owner_suffix = metric == 0 and '' or string.char(metric) -- as in `keys.ma
 
 -- While marks load after metrics were changed, `unmarked` has two times and then those metrics' positions.
 -- Trials decided between those times may have rewards whose marks or sums Redis does not have yet.
-local unmarked, lowest, highest = unpack(redis.call('HMGET', counts, 'unmarked', 'lowest', 'highest'))
+local unmarked, narrowing, lowest, highest = unpack(redis.call('HMGET', counts, 'unmarked', 'narrowing', 'lowest', 'highest'))
 local function awaits_marks(decided_at_ms)
   local first_ms, last_ms, widened = string.match(unmarked, '(%S+) (%S+)(.*)')
   if not is_listed(metric, widened .. ' ') then return false end
   return tonumber(first_ms) <= decided_at_ms and decided_at_ms <= tonumber(last_ms)
+end
+
+-- The rule is that of `Metric.is_in_time`.
+local function is_late_by(window, delivery, decided_at_ms, occurred_at_ms)
+  local closes_ms = decided_at_ms + window
+  return now_ms > closes_ms and ((occurred_at_ms or now_ms) > closes_ms or now_ms > closes_ms + delivery)
+end
+
+-- While a change that narrows this metric is being checked, `limits` is what it would allow: a `loading.Limits`.
+local limits = narrowing and cmsgpack.unpack(narrowing)[metric]
+local function would_not_fit(owner, decided_at_ms, occurred_at_ms, amount)
+  if now_ms > limits.until_ms then return false end
+  if adds_up and not is_mean then amount = amount + (redis.call('HGET', sums, owner) or 0) end
+  return amount < limits.low or amount > limits.high
+    or is_late_by(limits.window_ms, limits.delivery_ms, decided_at_ms, occurred_at_ms)
 end
 
 local added_by_cell, least, most = {}, math.huge, -math.huge -- what this call adds to the counts and the extremes
@@ -58,11 +73,13 @@ end
 local function count_once(trial, decided_at_ms, occurred_at_ms, amount, event_mark, is_by_user)
   local owner = nonce_of(trial) .. owner_suffix
   local mark = owner .. event_mark
-  local closes_ms = decided_at_ms + window_ms -- the rule is that of `Metric.is_in_time`
-  local is_late = now_ms > closes_ms and ((occurred_at_ms or now_ms) > closes_ms or now_ms > closes_ms + delivery_ms)
+  local is_late = is_late_by(window_ms, delivery_ms, decided_at_ms, occurred_at_ms)
   if is_late and tonumber(redis.call('ZSCORE', marks, mark) or 0) <= now_ms then return RewardStatus.LATE end
   if adds_up and tonumber(redis.call('HGET', sums, owner .. Text.REWARD_COUNT_SUFFIX) or 0) >= Number.MAX_REWARDS then
     return redis.call('ZSCORE', marks, mark) and RewardStatus.REPEAT or RewardStatus.TOO_MANY
+  end
+  if limits and would_not_fit(owner, decided_at_ms, occurred_at_ms, amount) and not redis.call('ZSCORE', marks, mark) then
+    return RewardStatus.CHANGING
   end
   if is_late or redis.call('ZADD', marks, 'NX', decided_at_ms + mark_ms, mark) == 0 then
     return (is_by_user or adds_up) and RewardStatus.REPEAT or RewardStatus.DUPLICATE
@@ -95,7 +112,7 @@ local function credit(trial, is_by_user, amount, preferred, occurred_at_ms, even
     if exposure ~= RewardStatus.COUNTED and exposure ~= RewardStatus.DUPLICATE then return exposure end
   end
   if decided_at_ms < since_ms then return RewardStatus.NOT_COVERED end
-  if unmarked and awaits_marks(decided_at_ms) then return RewardStatus.WIDENING end
+  if unmarked and awaits_marks(decided_at_ms) then return RewardStatus.CHANGING end
   return count_once(trial, decided_at_ms, occurred_at_ms, amount, event_mark, is_by_user)
 end
 
