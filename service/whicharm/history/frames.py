@@ -9,12 +9,27 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, case, func, literal, null, select, tuple_
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    FromClause,
+    Select,
+    Table,
+    bindparam,
+    case,
+    false,
+    func,
+    literal,
+    null,
+    select,
+)
 
-from whicharm.history.database import Connection
+from whicharm.history.database import Condition, Connection
 from whicharm.history.rewards import capped, is_counted
+from whicharm.history.sequential_tests import Stragglers
 from whicharm.history.tables import contexts, rewards, stragglers, trials
-from whicharm.history.trials import in_order, same_decision, stored_allocations
+from whicharm.history.trials import at_positions, in_order, same_decision, stored_allocations
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.model.trial import Position, decode_allocations
@@ -24,6 +39,8 @@ from whicharm.stats.frame import Frame, Moments
 # Each trial can have an allocation of its own, with a thousand variants. This bounds a frame's memory.
 _NUMBERS_A_FRAME = 1_000_000
 _FOREVER_MS = 2**62
+
+Query = Select[*tuple[Any, ...]]
 
 
 class Span(NamedTuple):
@@ -53,21 +70,18 @@ class FrameReader:
         self._add_trials(span, _trials_query(self._has_contexts))
         self._add_rewards(span, _rewards_query(self._metric, self._has_contexts))
 
-    def read_stragglers(self, span: Span) -> None:
+    def read_stragglers(self, span: Span, waiting: Stragglers) -> None:
         """Reads what the metric's stragglers add to a span that was read before they were stored."""
-        listed = select(*in_order(stragglers)).filter_by(
-            experiment_id=self._experiment.id, metric=self._metric.position
+        of_trials, of_rewards = (
+            [position for position in positions if span.after < position <= span.through]
+            for positions in waiting
         )
-        is_straggler = tuple_(*in_order(trials)).in_(listed.where(stragglers.c.is_trial))
-        self._add_trials(span, _trials_query(self._has_contexts).where(is_straggler))
+        for wanted in at_positions(trials, of_trials):
+            self._add_trials(span, _select_trials(self._has_contexts, wanted))
         # A cap makes a reward's worth depend on the trial's others, so take the trial with and without it.
-        listed = listed.where(~stragglers.c.is_trial)
-        of_trials = tuple_(*in_order(rewards)).in_(listed)
-        is_listed = tuple_(*in_order(rewards), rewards.c.event_id).in_(
-            listed.add_columns(stragglers.c.event_id)
-        )
-        for only, sign in ((of_trials, 1), (of_trials & ~is_listed, -1)):
-            self._add_rewards(span, _build_rewards_query(self._metric, self._has_contexts, only), sign)
+        for wanted in at_positions(rewards, of_rewards):
+            for only, sign in ((wanted, 1), (wanted & _IS_NO_STRAGGLER, -1)):
+                self._add_rewards(span, _select_rewards(self._metric, self._has_contexts, only), sign)
 
     def frames(self) -> Iterator[Frame]:
         """Yields all that has been read, split into frames to bound memory."""
@@ -89,11 +103,11 @@ class FrameReader:
             slots, of_strata, of_ages = columns[:, is_in]
             yield Frame(slots, of_strata, of_ages, moments[:, is_in], places[is_in] - first, allocations)
 
-    def _add_trials(self, span: Span, query: Select[*tuple[Any, ...]]) -> None:
+    def _add_trials(self, span: Span, query: Query) -> None:
         counts = self._run(span, query, 1)
         self._moments.append(np.pad(counts, ((0, len(Moments._fields) - 1), (0, 0))))
 
-    def _add_rewards(self, span: Span, query: Select[*tuple[Any, ...]], sign: int = 1) -> None:
+    def _add_rewards(self, span: Span, query: Query, sign: int = 1) -> None:
         sums = self._run(span, query, 4)
         if sums.size:
             before, after = (
@@ -101,7 +115,7 @@ class FrameReader:
             )
             self._moments.append(sign * np.array(Moments.between(before, after)))
 
-    def _run(self, span: Span, query: Select[*tuple[Any, ...]], figures: int) -> Floats:
+    def _run(self, span: Span, query: Query, figures: int) -> Floats:
         """Notes where each of the query's rows belongs, and returns its last columns as (figures, rows)."""
         parameters = {"experiment_id": self._experiment.id, "younger_ms": span.younger_ms}
         parameters |= {"older_ms": span.older_ms, "after_ms": span.after[0], "after_nonce": span.after[1]}
@@ -117,54 +131,69 @@ def _excess(metric: Metric, total: Floats, count: Floats) -> Floats:
     return np.where(count > 0, metric.excess(value), 0)
 
 
-def _in_span(table: Any) -> ColumnElement[bool]:
-    position = tuple_(*in_order(table))
-    after, through = (
-        tuple_(bindparam(f"{end}_ms", type_=BigInteger), bindparam(f"{end}_nonce", type_=BigInteger))
+def _in_span(table: Table) -> Condition:
+    (after_ms, after_nonce), (through_ms, through_nonce) = (
+        [bindparam(f"{end}_{part}", type_=BigInteger) for part in ("ms", "nonce")]
         for end in ("after", "through")
     )
-    is_own: ColumnElement[bool] = table.c.experiment_id == bindparam("experiment_id")
-    return is_own & (position > after) & (position <= through)
-
-
-def _origins(has_contexts: bool) -> Select[*tuple[Any, ...]]:
-    """Selects each trial's stratum, variant and allocation, and any probabilities of its own."""
-    cell = trials.c.segment, trials.c.variant, trials.c.allocation_id
-    if not has_contexts:
-        return select(*cell, null())
-    return select(*cell, contexts.c.probabilities).outerjoin_from(
-        trials, contexts, same_decision(trials, contexts)
+    time_ms, nonce = in_order(table)
+    # PostgreSQL does not see two comparisons of rows as one range, and would expect too many rows.
+    is_past = (time_ms > after_ms) | (nonce > after_nonce)
+    return (
+        time_ms.between(after_ms, through_ms) & is_past & ((time_ms < through_ms) | (nonce <= through_nonce))
     )
 
 
-@lru_cache
-def _trials_query(has_contexts: bool) -> Select[*tuple[Any, ...]]:
-    origins = _origins(has_contexts).where(_in_span(trials))
+def _looked_up(column: Column[Any], decision: FromClause, *only: Condition) -> ColumnElement[Any]:
+    """Selects a column from another table's row for the same decision.
+
+    It is no join, since PostgreSQL takes a new experiment to be tiny, and may then compare all pairs of rows.
+    """
+    return select(column).where(same_decision(column.table, decision), *only).scalar_subquery()
+
+
+_CELL = trials.c.segment, trials.c.variant, trials.c.allocation_id
+_IS_NO_STRAGGLER = _looked_up(
+    stragglers.c.nonce,
+    rewards,
+    *(stragglers.c[name] == rewards.c[name] for name in ("metric", "event_id")),
+    stragglers.c.is_trial == false(),
+).is_(None)
+
+
+def _select_trials(has_contexts: bool, wanted: Condition) -> Query:
+    """Selects each stratum, variant, allocation and any personal probabilities, with its number of trials."""
+    query = select(*_CELL).where(trials.c.experiment_id == bindparam("experiment_id"), wanted)
     if has_contexts:
-        return origins.add_columns(literal(1))
-    return origins.add_columns(func.count()).group_by(*list(origins.selected_columns)[:3])
+        return query.add_columns(_looked_up(contexts.c.probabilities, trials), literal(1))
+    return query.add_columns(null(), func.count()).group_by(*_CELL)
 
 
-def _build_rewards_query(
-    metric: Metric, has_contexts: bool, *only: ColumnElement[bool]
-) -> Select[*tuple[Any, ...]]:
+def _select_rewards(metric: Metric, has_contexts: bool, wanted: Condition) -> Query:
     """Selects the trials with a reward between the two ages, with their rewards' sum and number at each."""
     age_ms = rewards.c.rewarded_at_ms - rewards.c.decided_at_ms
-    is_earlier = age_ms <= bindparam("younger_ms", type_=BigInteger)
+    younger_ms, older_ms = (bindparam(name, type_=BigInteger) for name in ("younger_ms", "older_ms"))
     value = capped(metric) if metric.is_mean else rewards.c.reward
     figures = (
-        func.sum(case((is_earlier, value), else_=0.0)).label("earlier_total"),
-        func.count(case((is_earlier, 1))).label("earlier_count"),
+        func.sum(case((age_ms <= younger_ms, value), else_=0.0)).label("earlier_total"),
+        func.count(case((age_ms <= younger_ms, 1))).label("earlier_count"),
         func.sum(value).label("total"),
         func.count().label("number"),
     )
     key = rewards.c.experiment_id, *in_order(rewards)
-    wanted = _in_span(rewards), rewards.c.metric == metric.position, is_counted(metric), *only
-    by_trial = select(*key, *figures).where(*wanted, age_ms <= bindparam("older_ms", type_=BigInteger))
-    gained = by_trial.group_by(*key).having(func.max(age_ms) > bindparam("younger_ms")).subquery()
-    query = _origins(has_contexts).add_columns(*list(gained.c)[len(key) :])
-    return query.join_from(trials, gained, same_decision(gained, trials))
+    is_own = (rewards.c.experiment_id == bindparam("experiment_id")) & (rewards.c.metric == metric.position)
+    by_trial = select(*key, *figures).where(is_own, wanted, is_counted(metric), age_ms <= older_ms)
+    gained = by_trial.group_by(*key).having(func.max(age_ms) > younger_ms).subquery()
+    personal = _looked_up(contexts.c.probabilities, gained) if has_contexts else null()
+    return select(*(_looked_up(column, gained) for column in _CELL), personal, *list(gained.c)[len(key) :])
 
 
-# Building a query takes longer than running it on a quiet experiment.
-_rewards_query = lru_cache(2000)(_build_rewards_query)
+# These are cached, since building a query takes longer than running it on a quiet experiment.
+@lru_cache
+def _trials_query(has_contexts: bool) -> Query:
+    return _select_trials(has_contexts, _in_span(trials))
+
+
+@lru_cache(2000)
+def _rewards_query(metric: Metric, has_contexts: bool) -> Query:
+    return _select_rewards(metric, has_contexts, _in_span(rewards))

@@ -14,12 +14,13 @@ from sqlalchemy import bindparam, delete, insert, select, update
 from whicharm.history import bulk
 from whicharm.history.database import Connection
 from whicharm.history.tables import looks, sequential_test_slices, sequential_tests, stragglers
+from whicharm.history.trials import in_order
 from whicharm.inference.ages import ages_ms
 from whicharm.inference.pairwise import PairwiseSums
 from whicharm.inference.sequential_test import SequentialTest, Terms
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
-from whicharm.model.trial import Reward, Trial
+from whicharm.model.trial import Position, Reward, Trial
 from whicharm.policies import Bools, Floats
 from whicharm.stats.sums import Extremes, Packed
 
@@ -39,6 +40,11 @@ class Standing(NamedTuple):
     compared_at_ms: int  # it holds the trials and rewards as they stood at this time; 0 if it is empty
     trials: Floats  # `PairwiseSums.trials`, in the shape that it was stored with
     proofs: bytes
+
+
+class Stragglers(NamedTuple):
+    trials: set[Position]
+    rewarded: set[Position]  # the trials that have a straggling reward
 
 
 def ages_of(experiment: Experiment, metric: Metric) -> list[int]:
@@ -156,10 +162,12 @@ def note_rewards(
     return bool(rows)
 
 
-def oldest_straggler_ms(connection: Connection, experiment: Experiment, metric: Metric) -> int | None:
-    query = select(stragglers.c.decided_at_ms).filter_by(**_key(experiment, metric))
-    oldest: int | None = connection.scalar(query.order_by(stragglers.c.decided_at_ms).limit(1))
-    return oldest
+def read_stragglers(connection: Connection, experiment: Experiment, metric: Metric) -> Stragglers:
+    query = select(stragglers.c.is_trial, *in_order(stragglers)).filter_by(**_key(experiment, metric))
+    waiting = Stragglers(set(), set())
+    for is_trial, decided_at_ms, nonce in connection.execute(query):
+        (waiting.trials if is_trial else waiting.rewarded).add((decided_at_ms, nonce))
+    return waiting
 
 
 def clear_stragglers(connection: Connection, experiment: Experiment, metric: Metric) -> None:

@@ -1,8 +1,9 @@
 """Brings a metric's sequential test up to date: adds the trials that have reached each of its ages."""
 
+import math
 from collections.abc import Sequence
 
-from whicharm.history import sequential_tests, totals, trials
+from whicharm.history import jobs, sequential_tests, totals, trials
 from whicharm.history.frames import FrameReader, Span
 from whicharm.history.jobs import LONGEST_PAUSE_MS
 from whicharm.history.progress import Progress
@@ -18,6 +19,8 @@ from whicharm.writer.jobs import Turn
 
 # For each age. It keeps a transaction short, and whatever is left stays due.
 _TRIALS_AT_ONCE = 10_000
+# With features SQL cannot sum the trials, since each has its own probabilities.
+_SINGLE_TRIALS_AT_ONCE = 1000
 _SOONEST_MS = 1000
 # The pause is this share of the experiment's age or window, in which little can change.
 _PAUSE_SHARE = 0.02
@@ -33,26 +36,22 @@ class Comparer:
         self._now_ms = turn.now_ms
         self._first_ms = trials.first_time(turn.connection, experiment) or turn.now_ms
         self._last_ms = trials.last_time(turn.connection, experiment)
-        self._until_ms = turn.complete_at_ms - IN_FLIGHT_MS
-        if experiment.definition.state == "archived":
-            # Rewards are ignored once it is archived, so no trial grows older.
-            self._until_ms = min(self._until_ms, experiment.state_since_ms)
+        # Rewards are ignored once it is archived, so no trial grows older.
+        self._stops_ms = experiment.state_since_ms if experiment.definition.state == "archived" else math.inf
+        self._until_ms = int(min(min(turn.complete_at_ms, turn.now_ms) - IN_FLIGHT_MS, self._stops_ms))
+        self._at_once = _SINGLE_TRIALS_AT_ONCE if experiment.definition.features else _TRIALS_AT_ONCE
         self.is_behind = False  # whether some test has more to take in at once
+        if state.compared_at_ms > turn.now_ms + 2 * LONGEST_PAUSE_MS:
+            self._forget_the_future()
 
     def update(self, metric: Metric) -> SequentialTest | None:
         """Adds what is new to the metric's test, and judges it. Returns None if nothing was new."""
         connection, experiment = self._connection, self._experiment
         standing = sequential_tests.read_standing(connection, experiment, metric)
-        if standing.compared_at_ms > self._now_ms + 2 * LONGEST_PAUSE_MS:
-            # A clock that ran ahead made young trials pass for old ones.
-            sequential_tests.clear(connection, experiment, metric)
-            standing = sequential_tests.read_standing(connection, experiment, metric)
-            self._state.compared_at_ms = self._now_ms
         reader, before_ms = FrameReader(connection, experiment, metric), standing.compared_at_ms
-        if (oldest_ms := sequential_tests.oldest_straggler_ms(connection, experiment, metric)) is not None:
+        if any(waiting := sequential_tests.read_stragglers(connection, experiment, metric)):
             for span in self._spans(metric, 0, before_ms):
-                if oldest_ms <= span.through[0]:
-                    reader.read_stragglers(span)
+                reader.read_stragglers(span, waiting)
             sequential_tests.clear_stragglers(connection, experiment, metric)
         at_ms = self._next_time_ms(metric, standing)
         for span in self._spans(metric, before_ms, at_ms):
@@ -75,14 +74,24 @@ class Comparer:
     def next_due_ms(self, metrics: Sequence[Metric], longest_pause_ms: int) -> int | None:
         """Returns when to update these metrics' tests again, or None if that waits for new trials."""
         open_metrics = [each for each in metrics if self._last_ms + each.final_age_ms > self._until_ms]
-        if not open_metrics or self._experiment.definition.state == "archived":
+        if not open_metrics or self._until_ms == self._stops_ms:
             return None
         shortest_ms = min(self._now_ms - self._first_ms, *(each.final_age_ms for each in open_metrics))
         pause_ms = min(max(_PAUSE_SHARE * shortest_ms, _SOONEST_MS), longest_pause_ms)
         last_matures_ms = self._last_ms + min(each.maturing_ms for each in open_metrics)
         ages = sum(len(sequential_tests.ages_of(self._experiment, each)) for each in open_metrics)
         cells = ages * (1 + len(self._experiment.segments)) * len(self._experiment.roster) ** 2
-        return int(max(min(self._now_ms + pause_ms, last_matures_ms), self._now_ms + cells // _CELLS_A_MS))
+        rested_ms = self._now_ms + min(cells // _CELLS_A_MS, LONGEST_PAUSE_MS)
+        return int(max(min(self._now_ms + pause_ms, last_matures_ms), rested_ms))
+
+    def _forget_the_future(self) -> None:
+        """Restarts each test that a clock which ran ahead took past now: young trials passed for old ones."""
+        connection, experiment = self._connection, self._experiment
+        for metric in experiment.metrics:
+            if sequential_tests.read_standing(connection, experiment, metric).compared_at_ms > self._now_ms:
+                sequential_tests.clear(connection, experiment, metric)
+                jobs.request(connection, experiment, "guard" if metric.is_guardrail else "compare")
+        self._state.compared_at_ms = self._now_ms
 
     def _spans(self, metric: Metric, before_ms: int, at_ms: int) -> list[Span]:
         """Returns the trials that reach each age between the two times, if there can be any."""
@@ -98,9 +107,9 @@ class Comparer:
         """Returns the time to bring the test up to: the present, unless that is too much work at once."""
         at_ms = self._until_ms
         for span in self._spans(metric, standing.compared_at_ms, at_ms):
-            if self._state.trials - standing.trials[span.age].sum() > _TRIALS_AT_ONCE:
+            if self._state.trials - standing.trials[span.age].sum() > self._at_once:
                 last = trials.nth_position(
-                    self._connection, self._experiment, span.after, span.through[0], _TRIALS_AT_ONCE
+                    self._connection, self._experiment, span.after, span.through[0], self._at_once
                 )
                 at_ms = min(at_ms, last[0] + span.older_ms) if last else at_ms
         self.is_behind |= at_ms < self._until_ms
@@ -118,8 +127,8 @@ class Comparer:
         """Tests exactly the first `planned` trials, which are all final."""
         connection, experiment = self._connection, self._experiment
         first_trials, after = sequential_tests.empty_sums(experiment, metric, ages=1), trials.START
-        for start in range(0, planned, _TRIALS_AT_ONCE):
-            count = min(_TRIALS_AT_ONCE, planned - start)
+        for start in range(0, planned, self._at_once):
+            count = min(self._at_once, planned - start)
             through = trials.nth_position(connection, experiment, after, self._last_ms, count)
             assert through
             reader = FrameReader(connection, experiment, metric)

@@ -151,7 +151,7 @@ class Rollups:
         origins = self._origins(experiment, metric, [reward.position for reward in new])
         compared_at_ms = self.progress[experiment.id].compared_at_ms
         if sequential_tests.note_rewards(self._connection, metric, new, compared_at_ms):
-            self._schedule_comparing(experiment, compared_at_ms)
+            self._schedule_comparing(experiment, min(map(attrgetter("rewarded_at_ms"), new)))
         for reward in new:
             position = reward.position
             stratum, variant = cell = cells[position]

@@ -1,0 +1,216 @@
+"""The sequential tests' stored sums equal a plain pass over the rows, in whatever order those were stored."""
+
+from collections import Counter, defaultdict
+from random import Random
+
+import numpy as np
+import pytest
+from sqlalchemy import select
+
+from tests.support.service import Service
+from whicharm.history import progress, sequential_tests, tables, totals
+from whicharm.history.trials import START, read_trials, stored_allocations
+from whicharm.live import confirming
+from whicharm.model.clock import to_datetime
+from whicharm.model.metric import IN_FLIGHT_MS
+from whicharm.model.trial import Reward, decode_allocations
+from whicharm.writer import comparing
+
+pytestmark = pytest.mark.storage
+
+STEPS_EACH = 70
+AMOUNTS = {"reward_range": [-2, 6], "missing_reward": 0, "clip_rewards": True}
+SPEND = {"name": "spend", "aggregate": "sum", "guardrail": {"tolerance": 0.9}} | AMOUNTS
+LOAD = {"name": "load", "aggregate": "mean", "direction": "lower", "window_seconds": 8} | AMOUNTS
+KINDS = {
+    "segments": {"segments": ["x", "y"], "metrics": [SPEND], "direction": "lower"} | AMOUNTS,
+    "delivery": {"aggregate": "sum", "delivery_seconds": 12, "metrics": [LOAD]} | AMOUNTS,
+    "features": {"features": ["device"], "metrics": [LOAD | {"delivery_seconds": 20}]} | AMOUNTS,
+    "duel": {"kind": "duel"},
+}
+
+
+def plain_sums(connection, experiment, metric, at_ms):
+    """Returns the trials and sums that the metric's test should hold at that time, trial by trial."""
+    ages_ms, variants = sequential_tests.ages_of(experiment, metric), len(experiment.roster)
+    expected = sequential_tests.empty_sums(experiment, metric, len(ages_ms))
+    own, counted = {"experiment_id": experiment.id}, defaultdict(list)
+    columns = (tables.rewards.c[name] for name in Reward._fields)
+    for row in connection.execute(select(*columns).filter_by(**own, metric=metric.position)):
+        if (reward := Reward(*row)).counts_in(metric):
+            counted[reward.position].append(reward)
+    contexts = connection.execute(select(tables.contexts).filter_by(**own))
+    personal = {(row.decided_at_ms, row.nonce): row.probabilities for row in contexts}
+    trials = read_trials(connection, experiment, START, limit=10**6)
+    shared = stored_allocations(connection, experiment, (trial.allocation_id for trial in trials))
+    for trial in (trial for trial in trials if trial.decided_at_ms >= metric.since_ms):
+        encoded = personal.get(trial.position) or shared[trial.allocation_id]
+        shares, segment = np.nan_to_num(decode_allocations([encoded], variants)[0]), trial.stratum
+        if experiment.is_duel:
+            weights, segment = 0.5 * np.isin(range(variants), [trial.variant, trial.stratum - 1]), 0
+        elif experiment.definition.features:
+            weights = (shares > 0) / (2 * shares[trial.variant] * (shares > 0).sum())
+        else:
+            weights = shares / (shares + shares[trial.variant])
+        x0 = e0 = 0
+        for age, age_ms in enumerate(ages_ms):
+            if trial.decided_at_ms + age_ms > at_ms:
+                break
+            came = [
+                each
+                for each in counted[trial.position]
+                if each.rewarded_at_ms <= trial.decided_at_ms + age_ms
+            ]
+            amounts = [each.reward for each in came]
+            values = amounts if metric.is_mean or not amounts else [sum(amounts)]
+            x, e = sum(metric.excess(metric.cap(value)) for value in values), len(amounts)
+            moments = [1, x - x0, x * x - x0 * x0, abs(x * x - x0 * x0), e - e0, e * x - e0 * x0]
+            moments = [*moments, e * e - e0 * e0][: expected.sums.shape[1]]
+            expected.trials[age, segment, trial.variant] += 1
+            for power in (0, 1):
+                added = np.outer(moments, weights ** (1 + power))
+                expected.sums[power, :, age, segment, trial.variant] += added
+            x0, e0 = x, e
+    return expected
+
+
+def assert_sums_are_of_the_rows(service, name):
+    """Also asserts that each test is up to date, or will be: it waits for no pause but its own."""
+    experiment, now_ms = service.parts.reports.experiment(name), service.clock()
+    ends_ms = experiment.state_since_ms if experiment.definition.state == "archived" else 2**62
+    with service.database.reading() as connection:
+        state = progress.read(connection, experiment)
+        for metric in experiment.metrics:
+            at_ms = sequential_tests.read_standing(connection, experiment, metric).compared_at_ms
+            extremes = totals.read(connection, experiment, metric).extremes
+            stored = sequential_tests.read(connection, experiment, metric, extremes).pairs
+            due_ms = state.guard_at_ms if metric.is_guardrail else state.compare_at_ms
+            # With nothing due, there must be nothing left to add, however long one waits.
+            for time_ms in {at_ms, max(at_ms, min(now_ms - IN_FLIGHT_MS, ends_ms) if due_ms else ends_ms)}:
+                expected = plain_sums(connection, experiment, metric, time_ms)
+                np.testing.assert_array_equal(stored.trials, expected.trials, metric.name)
+                np.testing.assert_allclose(stored.sums, expected.sums, atol=1e-9, err_msg=metric.name)
+    assert service.sql("SELECT * FROM stragglers") == service.sql("SELECT * FROM job_failures") == []
+
+
+class Sequence:
+    def __init__(self, service, kind, seed):
+        self.service, self.kind, self.random = service, kind, Random(seed)
+        self.name, self.given, self.lag_ms, self.met = f"{kind}{seed}", [], 0, Counter()
+        self.node = Service(service.database_url, service.store, self.nodes_clock, seed + 1)
+        service.others.append(self.node)
+        self.definition = service.create(self.name, window_seconds=16, **KINDS[kind])
+        self.choose()
+
+    def nodes_clock(self):
+        return self.service.clock() - self.lag_ms
+
+    def call(self, path, requests):
+        """Calls a node that may be behind, as one is that stalled after it read its clock."""
+        self.lag_ms = self.random.choice([0, 0, 0, 700, 5000, 13_000, 40_000])
+        self.node.parts.refresh_definitions()
+        results = self.node.ok("POST", f"{path}/batch", {"requests": requests})["results"]
+        self.met.update(each.get("status") for each in results)
+        return results
+
+    def change(self, **fields):
+        reply = self.service.send("PATCH", f"/admin/experiments/{self.name}", fields)
+        assert reply.status_code in (200, 409), reply.text
+        self.definition = reply.json if reply.status_code == 200 else self.definition
+
+    def choose(self):
+        requests = [
+            {
+                "experiment": self.name,
+                "user_id": str(self.random.random()),
+                "defer": self.random.random() < 0.3,
+                "segment": self.random.choice(["x", "y"]) if self.kind == "segments" else None,
+                "context": {"device": self.random.choice(["phone", "desk"])},
+            }
+            for _ in range(self.random.randint(1, 5))
+        ]
+        self.given += [(each, self.nodes_clock()) for each in self.call("/choose", requests)]
+
+    def reward(self):
+        """Rewards expose deferred decisions too."""
+        requests, metrics = [], [None, *(each["name"] for each in self.definition["metrics"])]
+        for decision, at_ms in self.random.choices(self.given[-12:], k=8):
+            fields = {"metric": self.random.choice(metrics), "event_id": self.random.randrange(3)}
+            fields["reward"] = self.random.choice([-3, -1, 0, 0.3, 2, 2, 5, 9])
+            if self.kind == "duel":
+                fields = {"preferred": decision[self.random.choice(["variant", "rival"])]}
+            if self.random.random() < 0.5:
+                fields["occurred_at"] = to_datetime(at_ms).isoformat()
+            requests.append({"decision_id": decision["decision_id"]} | fields)
+        self.call("/reward", requests)
+
+    def wait(self):
+        self.service.clock.advance(self.random.choice([0.5, 1, 2, 4, 4, 9, 20]))
+
+    def work_a_little(self):
+        self.service.parts.writer.round()
+
+    def add_variant_or_metric(self):
+        if self.kind == "duel" or self.random.random() < 0.5:
+            self.change(variants=[{"name": self.random.choice("cd")}])
+        else:
+            self.change(metrics=[{"name": "later"} | AMOUNTS])
+
+    def widen_or_narrow(self):
+        fields = {"window_seconds": self.random.choice([12, 16, 33])}
+        if self.kind != "duel" and self.random.random() < 0.5:
+            fields = {"reward_range": [-2, self.random.choice([6, 9, 30])]}
+        further = [each["name"] for each in self.definition["metrics"]]
+        name = self.random.choice([None, *further])
+        self.change(**{"metrics": [{"name": name} | fields]} if name else fields)
+
+    def jump_ahead_and_back(self):
+        seconds = self.random.choice([20, 86_400])
+        self.service.clock.advance(seconds)
+        self.service.drain()
+        self.service.clock.advance(-seconds)
+
+    def lose_redis(self):
+        self.service.restore_redis({})
+        self.service.drain()
+
+    def check(self):
+        self.service.drain()
+        # Wait out the jobs' pauses, and the later one that a clock which was a little ahead has set.
+        for _ in range(2):
+            query = "SELECT compare_at_ms FROM progress UNION SELECT guard_at_ms FROM progress"
+            dues_ms = [due_ms for (due_ms,) in self.service.sql(query) if due_ms]
+            self.service.clock.now_ms = max([self.service.clock() + 1000, *dues_ms])
+            self.service.drain()
+        assert_sums_are_of_the_rows(self.service, self.name)
+
+
+STEPS = {
+    Sequence.choose: 10,
+    Sequence.reward: 16,
+    Sequence.wait: 10,
+    Sequence.work_a_little: 12,
+    Sequence.add_variant_or_metric: 1.5,
+    Sequence.widen_or_narrow: 2,
+    Sequence.jump_ahead_and_back: 1,
+    Sequence.lose_redis: 0.5,
+    Sequence.check: 3,
+}
+
+
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS)))
+def test_the_sums_are_those_of_the_rows(service, monkeypatch, seed, kind):
+    monkeypatch.setattr(confirming, "_PATIENCE_SECONDS", 10)
+    for name in ("_TRIALS_AT_ONCE", "_SINGLE_TRIALS_AT_ONCE"):
+        monkeypatch.setattr(comparing, name, 12)
+    monkeypatch.setattr(sequential_tests, "_SLICE_NUMBERS", 100)
+    sequence = Sequence(service, kind, seed)
+    for step in sequence.random.choices(*zip(*STEPS.items(), strict=True), k=STEPS_EACH):
+        step(sequence)
+    sequence.check()
+    sequence.choose()
+    service.clock.advance(4.2)  # so the new trials have only just reached the youngest age
+    sequence.change(state="archived")
+    sequence.check()
+    assert sequence.met["counted"] > 5
+    assert sequence.met["late"]
