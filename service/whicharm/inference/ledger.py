@@ -30,6 +30,11 @@ class Ledger:
     def trials(self) -> int:
         return round(float(self.served[0].sum(-1).max()))
 
+    @property
+    def variants(self) -> int:
+        """How many variants have been served, and at least 2."""
+        return max(2, int(self.served[0].reshape(-1, self.served.shape[-1]).any(0).sum()))
+
     def add(self, trials: Block | Frame) -> None:
         block = trials.as_block() if isinstance(trials, Frame) else trials
         sums = Sums._make(block.sums[:3])
@@ -45,8 +50,7 @@ class Ledger:
 
     def gain_has_floor(self, promised: float) -> Bools:
         """Returns whether the logged probabilities and the `promised` floor allow the gain an interval."""
-        variants = self.served[0].reshape(-1, self.served.shape[-1]).any(0).sum()
-        return self.gain.has_floor(promised, max(2, int(variants)), self.trials)
+        return self.gain.has_floor(promised, self.variants, self.trials)
 
     def has_enough_rewards(self, extremes: Extremes) -> Bools:
         """Returns whether the sums are close enough to normal for a fixed-horizon interval."""
