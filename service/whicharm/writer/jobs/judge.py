@@ -68,14 +68,15 @@ class _History:
         It also stores the gain. If `is_last` (every trial has matured), the gain includes the trials past the
         last checkpoint.
         """
-        connection, experiment, variants = self._connection, self._experiment, len(self._experiment.roster)
+        connection, experiment = self._connection, self._experiment
         ledger, start = ledgers.read(connection, experiment)
         through_ms, after, enough = own.matured_through_ms, start, ledger.trials + _TRIALS_AT_ONCE
         if experiment.definition.state == "archived":
             # Rewards are ignored once it is archived, so later windows were cut short.
             through_ms = min(through_ms, experiment.state_since_ms - experiment.metric.final_age_ms)
         while (
-            ledger.trials < enough and (checkpoint := next_checkpoint(ledger.trials, variants)) <= own.matured
+            ledger.trials < enough
+            and (checkpoint := next_checkpoint(ledger.trials, ledger.variants)) <= own.matured
         ):
             last = trials.nth_position(connection, experiment, after, through_ms, checkpoint - ledger.trials)
             if last is None:
