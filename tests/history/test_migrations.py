@@ -10,9 +10,10 @@ from alembic import command
 from sqlalchemy import text
 
 from tests.history.released import RECORDS, read_record, run_script
-from whicharm.history import schema
+from whicharm.history import experiments, schema, sequential_tests
 from whicharm.history.database import Database
 from whicharm.problems import Problem
+from whicharm.stats.sums import Extremes
 
 pytestmark = pytest.mark.storage
 
@@ -30,6 +31,12 @@ def released(request, engine):
 def migrate(url):
     with closing(Database(url)) as database:
         schema.migrate(database)
+
+
+def upgrade(connection, revision):
+    config = schema._config()
+    config.attributes["connection"] = connection
+    command.upgrade(config, revision)
 
 
 def query(url, statement):
@@ -132,17 +139,42 @@ def test_a_short_ledger_gets_the_arrays_that_it_lacks_and_their_slices(request, 
     arrays = [[served.shape, served.tobytes()], *[[(1, 2, 2), b""]] * (count - 1)]
     url, overlap = request.getfixturevalue(engine), np.array([4.0, 8.0])
     with closing(Database(url)) as database, database.writing() as connection:
-        config = schema._config()
-        config.attributes["connection"] = connection
-        command.upgrade(config, "0007")
+        upgrade(connection, "0007")
         ledger = "ledgers (experiment_id, metric, checkpoint, after_ms, after_nonce, sums)"
         for statement, blob in (
             (f"INSERT INTO {ledger} VALUES (1, 0, 60, 0, 0, :blob)", msgspec.msgpack.encode(arrays)),
             ("INSERT INTO ledger_slices VALUES (1, 0, 6, 1, :blob)", overlap.tobytes()),
         ):
             connection.execute(text(statement), {"blob": blob})
-    migrate(url)
+        upgrade(connection, "0008")
     ((stored,),) = query(url, "SELECT sums FROM ledgers")[1]
     assert msgspec.msgpack.decode(stored)[12:] == [[[1, 2, 2], b""], [[4, 2], bytes(64)]]
     centre = query(url, "SELECT start, sums FROM ledger_slices WHERE part = 12")[1]
     assert centre == ([(1, (overlap / 4).tobytes())] if count == 12 else [])
+    migrate(url)
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+def test_the_proofs_in_a_sliced_ledger_are_kept_in_the_users_units(request, engine):
+    url, own = released(request, engine), "(SELECT id FROM experiments WHERE name = 'revenue')"
+    with closing(Database(url)) as database:
+        with database.writing() as connection:
+            upgrade(connection, "0009")
+            is_row = f"experiment_id = {own} AND metric = 0"
+            arrays = msgspec.msgpack.decode(
+                connection.scalar(text(f"SELECT sums FROM ledgers WHERE {is_row}"))
+            )
+            arrays[7][1], last_row = b"", np.eye(variants := arrays[7][0][0])[0] / 4
+            for statement, blob in (
+                (f"UPDATE ledgers SET sums = :blob WHERE {is_row}", msgspec.msgpack.encode(arrays)),
+                (
+                    f"INSERT INTO ledger_slices VALUES ({own}, 0, 7, {variants - 1}, :blob)",
+                    last_row.tobytes(),
+                ),
+            ):
+                connection.execute(text(statement), {"blob": blob})
+        schema.migrate(database)
+        with database.reading() as connection:
+            experiment = experiments.get(connection, "revenue")
+            proven = sequential_tests.read(connection, experiment, experiment.metric, Extremes(0, 0)).proven
+    assert proven[-1, 0] == proven.sum() == experiment.metric.span / 4 > 1

@@ -1,17 +1,21 @@
-"""Allocations and ledgers come back from their compact forms as they were."""
+"""Allocations and sequential tests come back from their compact forms as they were."""
 
 import tracemalloc
+from itertools import product
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whicharm.history import ledgers
+from whicharm.history import experiments, sequential_tests
 from whicharm.inference import pairwise
-from whicharm.inference.ledger import Ledger
 from whicharm.model import trial
 from whicharm.stats.frame import Block
-from whicharm.stats.sums import Sums
+from whicharm.stats.sums import Extremes, Sums
+
+SETTINGS = {"segments": ["x", "y"], "window_seconds": 8}
+EXTREMES = Extremes(0.0, 1.0)
 
 
 @settings(derandomize=True)
@@ -26,35 +30,50 @@ def test_an_allocation_survives_encoding_and_a_small_one_is_stored_in_full(share
         assert len(encoded) <= 16 * np.isfinite(probabilities).sum() + 8
 
 
-def judged(variants, segments, trials):
-    ledger, random = Ledger(variants, (), segments), np.random.default_rng(0)
-    for segment in range(1, segments):
+def judged(service, variants, trials):
+    """Returns a new experiment with two segments, and a test of made-up trials for it."""
+    service.create(name := f"of{len(service.sql('SELECT id FROM experiments'))}", names(variants), **SETTINGS)
+    experiment, random = service.parts.reports.experiment(name), np.random.default_rng(0)
+    with service.database.reading() as connection:
+        test = sequential_tests.read(connection, experiment, experiment.metric, EXTREMES)
+    for segment, age in product((1, 2), range(len(test.pairs.trials))):
         served = random.multinomial(trials, np.full(variants, 1 / variants)).astype(float)
-        successes = random.binomial(served.astype(int), np.linspace(0.1, 0.9, variants)).astype(float)
-        ledger.add(Block(np.full(variants, 1 / variants), Sums(served, successes, successes), segment))
-    ledger.test.judge()
-    return ledger
+        successes = random.binomial(served.astype(int), np.linspace(0.1, 0.4, variants)).astype(float)
+        block = Block(np.full(variants, 1 / variants), Sums(served, successes, successes), segment)
+        test.pairs.add_block(block, age)
+    test.judge()
+    return experiment, test
 
 
-def test_a_sequential_test_in_bands_and_slices_equals_a_whole_one_and_has_room_to_grow(monkeypatch):
-    whole = judged(9, 3, 5000).test
-    monkeypatch.setattr(pairwise, "_PAIRS_AT_ONCE", 60)
-    monkeypatch.setattr(ledgers, "_SLICE_NUMBERS", 50)
-    banded = judged(9, 3, 5000)
-    grown = Ledger(11, (), 4)
-    ledgers.restore(grown, ledgers.encode(banded), ledgers.slices(banded))
-    assert whole.pairs.beats.any() and len(ledgers.encode(banded)) < 500
-    for ours, theirs in zip(grown.test.differences(), whole.differences(), strict=True):
+def names(variants):
+    return [f"v{n}" for n in range(variants)]
+
+
+@pytest.mark.storage
+def test_a_sequential_test_in_bands_and_slices_equals_a_whole_one_and_has_room_to_grow(service, monkeypatch):
+    _, whole = judged(service, 9, 5000)
+    monkeypatch.setattr(pairwise, "_NUMBERS_AT_ONCE", 120)
+    monkeypatch.setattr(sequential_tests, "_SLICE_NUMBERS", 50)
+    experiment, banded = judged(service, 9, 5000)
+    service.patch(experiment.name, variants=[{"name": name} for name in names(11)], segments=["x", "y", "z"])
+    with service.database.writing() as connection:
+        sequential_tests.write(connection, experiment, experiment.metric, banded, 1)
+        experiment = experiments.get(connection, experiment.name)
+        grown = sequential_tests.read(connection, experiment, experiment.metric, EXTREMES)
+    assert whole.beats.any() and len(banded.pairs.bands()) > 1
+    np.testing.assert_array_equal(grown.proven, np.pad(whole.proven, (0, 2)))
+    for field in ("difference", "variance"):
+        ours, theirs = (getattr(test.contrast(), field) for test in (grown, whole))
         np.testing.assert_array_equal(ours[:9, :9], theirs)
         assert np.isnan(ours[9:]).all()
 
 
-def test_storing_a_wide_sequential_test_makes_no_copy_of_it():
-    ledger = judged(1000, 3, 1000)
-    tracemalloc.start()
-    ledger.test.judge()
-    stored_bytes = len(ledgers.encode(ledger))
-    stored_bytes += sum(len(piece[2]) for piece in ledgers.slices(ledger))
-    peak_bytes = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak_bytes < stored_bytes / 3
+def test_storing_a_wide_sequential_test_makes_no_copy_of_it(service):
+    experiment, test = judged(service, 800, 1000)
+    with service.database.writing() as connection:
+        tracemalloc.start()
+        test.judge()
+        sequential_tests.write(connection, experiment, experiment.metric, test, 1)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak_bytes < test.pairs.sums.nbytes / 3

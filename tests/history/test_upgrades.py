@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from standardwebhooks import Webhook
 
+from tests.history.plain_sums import assert_sums_are_of_the_rows
 from tests.history.released import RECORDS, read_record, run_script
 from tests.support.receivers import SECRET, Hook
 from tests.support.service import KEYS, Clock, Service, client_of
@@ -25,6 +26,11 @@ pytestmark = pytest.mark.storage
 
 
 COUNTS = ("name", "enabled", "trials", "successes", "failures", "pending", "effective_trials")
+COMPARED = ["difference", "interval", "lift", "lift_interval"]
+ESTIMATES = ["rate", "interval", "posterior", "probability_best", "allocation"]
+REGRETS = ["estimate", "at_most", "even_split", "gap", "regret"]
+# Estimates now go by the rewards seen and not by the range, and are pooled differently among many variants.
+ESTIMATED_ANEW = {"revenue", "sum", "recounting", "widened", "eligible"}
 
 
 def on(records):
@@ -88,14 +94,44 @@ def without(said, *fields):
     return [without(each, *fields) for each in said] if isinstance(said, list) else said
 
 
+def assert_rates_are_near(variants, released, name):
+    for now, then in zip(variants, released, strict=True):
+        if then["interval"]:
+            (low, high), slack = then["interval"], 1e-3 * np.ptp(then["interval"])
+            assert low - slack <= now["rate"] <= high + slack, name
+
+
+def assert_gain_is_near(gain, released, name):
+    """Its variance no longer comes from the declared range, and it may cover a few more trials."""
+    assert gain["reason"] == released["reason"], name
+    if not gain["reason"]:
+        margin = released["interval"][1] - released["estimate"]
+        assert gain["estimate"] == pytest.approx(released["estimate"], abs=0.1 * margin), name
+        assert gain["interval"] == pytest.approx(released["interval"], abs=0.4 * margin), name
+
+
+def assert_verdict_stands(verdict, released, name):
+    """Comparisons are now by age. Another test checks their sums."""
+    assert differences(verdict, without(released, "message", "judged_trials", *COMPARED), name) == []
+    assert released["judged_trials"] <= verdict["judged_trials"] <= verdict["matured_trials"], name
+
+
 def assert_reads_as(service, readings):
     """Holds every figure and export to the release's. Advice and its wording are free to improve."""
     for name, said in readings.items():
-        free = ["recommendation", "health", "message", *["allocation"] * bool(said["definition"]["features"])]
-        then = said | {"report": without(said["report"], *free), "regret": without(said["regret"], "reason")}
         now = {part: service.read(part, name) for part in ("report", "regret", "changes")}
         now["definition"] = service.ok("GET", f"/admin/experiments/{name}")
         now |= {"history": service.history(name), "csv": service.history(name, "csv")[-len(said["csv"]) :]}
+        report, released = now["report"], said["report"]
+        assert_verdict_stands(report["verdict"], released["verdict"], name)
+        assert_gain_is_near(report["gain"], released["gain"], name)
+        for part, then in zip([report, *report["metrics"]], [released, *released["metrics"]], strict=True):
+            assert_rates_are_near(part["variants"], then["variants"], name)
+        free = ["recommendation", "health", "message", "verdict", "gain", "metrics"]
+        free += ["allocation"] * bool(said["definition"]["features"]) + ESTIMATES * (name in ESTIMATED_ANEW)
+        metrics = without(released["metrics"], "message", "rate", *COMPARED)
+        regret = without(said["regret"], "reason", *REGRETS * (name in ESTIMATED_ANEW))
+        then = said | {"report": without(released, *free) | {"metrics": metrics}, "regret": regret}
         assert differences(now, then, name) == []
     assert service.audit().faults == []
     assert service.sql("SELECT * FROM set_aside") == []
@@ -118,14 +154,10 @@ def test_definitions_histories_counts_and_verdicts_are_as_the_release_gave_them(
         assert differences(service.history(name), said["history"], name) == []
         assert differences(service.read("changes", name), said["changes"], name) == []
         assert differences(service.ok("GET", f"/admin/experiments/{name}"), said["definition"], name) == []
-        for part in ("state", "trials", "late_rewards", "verdict", "delay"):
+        for part in ("state", "trials", "late_rewards", "delay"):
             assert differences(report[part], said["report"][part], f"{name}.{part}") == []
-        # The gain may now cover the few trials past the last checkpoint too.
-        gain, released = report["gain"], said["report"]["gain"]
-        assert gain["reason"] == released["reason"], name
-        if not gain["reason"]:
-            margin = released["interval"][1] - released["estimate"]
-            assert gain["interval"] == pytest.approx(released["interval"], abs=0.25 * margin), name
+        assert_verdict_stands(report["verdict"], said["report"]["verdict"], name)
+        assert_gain_is_near(report["gain"], said["report"]["gain"], name)
         counts = [{field: each[field] for field in COUNTS} for each in said["report"]["variants"]]
         assert differences(report["variants"], counts, name) == []
         assert service.send("POST", "/admin/experiments", record["bodies"][name]).status_code == 200, name
@@ -294,6 +326,15 @@ def test_the_sums_are_in_the_users_units(upgraded):
     assert service.audit().faults == []
 
 
+@every_release
+def test_the_comparisons_come_from_the_history_and_a_winner_is_kept_meanwhile(upgraded):
+    service, record = upgraded
+    assert service.ok("GET", "/admin/experiments/automatic/report")["verdict"]["winner"] == "b"
+    service.drain()
+    for name in record["said"]:
+        assert_sums_are_of_the_rows(service, name)
+
+
 @later_releases
 @pytest.mark.parametrize("edits", [WIDE_RANGES], ids=["wide_range"])
 def test_digits_that_a_wide_range_lost_come_back(upgraded):
@@ -310,7 +351,9 @@ def test_every_figure_and_export_is_as_the_release_gave_it(upgraded):
         len(said["history"]) for said in record["said"].values()
     )
     assert_reads_as(service, record["said"])
-    assert differences(service.ok("GET", "/admin/summary"), record["summary"]) == []
+    summary = service.ok("GET", "/admin/summary")
+    assert differences(summary, without(record["summary"], "interval")) == []
+    assert_gain_is_near(summary["gain"], record["summary"]["gain"], "summary")
     for name, body in record["bodies"].items():
         assert service.send("POST", "/admin/experiments", body).status_code == 200, name
     strays = "SELECT * FROM trials WHERE experiment_id NOT IN (SELECT id FROM experiments)"

@@ -152,7 +152,7 @@ def test_a_short_eligible_list_takes_little_room_among_many_variants(service):
     service.clock.advance(2)
     assert sorted(list(row["allocation"]) for row in service.history()) == sorted(lists)
     assert service.sql("SELECT max(length(probabilities)) FROM allocations") == [(40,)]
-    assert service.report()["verdict"]["judged_trials"] == 20
+    assert service.report()["verdict"]["judged_trials"] == 100
 
 
 def test_a_large_definition_is_never_parsed_whole_and_its_old_versions_are_not_kept(service):

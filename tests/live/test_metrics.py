@@ -109,7 +109,11 @@ def test_the_policy_learns_from_the_main_metric_alone_and_all_are_compared_alike
     service.clock.advance(11)
     report, twin, flip = service.report(), metric(service, "twin"), metric(service, "flip")
     assert service.column("allocation")[1] > 0.85
-    assert twin["comparisons"] == report["verdict"]["comparisons"]
+    for same, main in zip(twin["comparisons"], report["verdict"]["comparisons"], strict=True):
+        for field in ("interval", "lift_interval"):  # the three further metrics share one error rate
+            (low, high), (main_low, main_high) = same[field], main[field]
+            assert low < main_low < main_high < high < low + 1.2 * (main_high - main_low)
+        assert same | {"interval": 0, "lift_interval": 0} == main | {"interval": 0, "lift_interval": 0}
     for main, same, flipped in zip(report["variants"], twin["variants"], flip["variants"], strict=True):
         assert [main["rate"], *main["interval"]] == pytest.approx([same["rate"], *same["interval"]])
         assert [main["rate"], *main["interval"]] == pytest.approx([flipped["rate"], *flipped["interval"]])

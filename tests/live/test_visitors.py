@@ -5,10 +5,11 @@ from random import Random
 
 import pytest
 
+from tests.history.plain_sums import assert_sums_are_of_the_rows
 from tests.support.service import name_in_shard
 from tests.support.traffic import play
 from whicharm.admin import erasure
-from whicharm.history import visitors
+from whicharm.history import progress, visitors
 from whicharm.live import keys
 from whicharm.live.store import Unavailable
 from whicharm.writer.jobs import sweep
@@ -230,17 +231,19 @@ def test_disabling_a_variant_with_draws_outstanding_raises_no_alarm(service):
     assert service.failing_checks() == []
 
 
-def test_late_exposures_give_the_same_verdict_and_never_restart_a_shorter_metrics_test(service):
+def test_late_exposures_give_the_same_verdict_and_never_restart_a_shorter_metrics_test(service, monkeypatch):
     service.create(policy="uniform", window_seconds=100, metrics=[{"name": "error", "window_seconds": 1}])
     drawn = service.choose_many(600, defer=True)
     play(service, {"a": 0.1, "b": 0.5}, 600)
     service.clock.advance(50)
     service.drain()
-    judged = service.sql("SELECT sums FROM ledgers WHERE metric = 1")
+    monkeypatch.delattr(progress, "rewind")
     expose(service, *drawn)
     service.reward_many([each for each in drawn if each["variant"] == "b"][::2])
     assert service.report()["metrics"][0]["matured_trials"] == 1200
-    assert service.sql("SELECT sums FROM ledgers WHERE metric = 1") == judged != []
+    service.clock.advance(2)
+    service.drain()
+    assert_sums_are_of_the_rows(service, "test")
     assert service.sql("SELECT SUM(expired) FROM metric_totals") == [(1200,)]
     service.clock.advance(51)
     verdict = service.report()["verdict"]

@@ -4,12 +4,11 @@ import pytest
 
 from tests.support.service import name_in_shard
 from whicharm.admin import changes
-from whicharm.history import experiments, totals, trials
+from whicharm.history import experiments, ledgers, sequential_tests, totals, trials
 from whicharm.live import keys
 from whicharm.model import events
 from whicharm.model.experiment import SHARDS, shard_of_name
 from whicharm.writer import ingest, loop, shards
-from whicharm.writer.jobs import judge
 
 pytestmark = pytest.mark.storage
 
@@ -99,31 +98,40 @@ def test_an_event_that_makes_the_writer_raise_is_set_aside_alone(service):
     assert service.sql("SELECT source FROM set_aside") == [("stream",)]
 
 
-def test_only_the_verdict_of_an_experiment_whose_judging_fails_waits(service, monkeypatch, caplog):
-    def estimate_gain(experiment, test):
+@pytest.mark.parametrize(
+    ("job", "module", "function", "field"),
+    [
+        ("judge", ledgers, "write_gain", "matured_trials"),
+        ("compare", sequential_tests, "write", "judged_trials"),
+    ],
+)
+def test_only_the_verdict_of_an_experiment_whose_job_fails_waits(
+    service, monkeypatch, caplog, job, module, function, field
+):
+    def failing(connection, experiment, *rest):
         if experiment.name == "test":
             raise FloatingPointError
-        return working(experiment, test)
+        return working(connection, experiment, *rest)
 
     def judged(name):
-        return service.report(name)["verdict"]["judged_trials"]
+        return service.report(name)["verdict"][field]
 
-    working, names = judge.estimate_gain, ("test", NEIGHBOUR, LATER)
-    monkeypatch.setattr(judge, "estimate_gain", estimate_gain)
+    working, names = getattr(module, function), ("test", NEIGHBOUR, LATER)
+    monkeypatch.setattr(module, function, failing)
     for name in names:
         service.create(name, window_seconds=1)
         service.choose_many(20, name)
     service.clock.advance(2)
     assert [judged(name) for name in names] == [0, 20, 20]
     assert service.choose()["counted"] and service.report()["trials"] == 21
-    assert 'whicharm_failing_jobs{job_name="judge"} 1.0' in service.send("GET", "/metrics").text
-    assert service.audit().faults[0].startswith("test: the job `judge` fails with FloatingPointError")
-    assert caplog.text.count("The job judge failed for test") == 1
+    assert f'whicharm_failing_jobs{{job_name="{job}"}} 1.0' in service.send("GET", "/metrics").text
+    assert service.audit().faults[0].startswith(f"test: the job `{job}` fails with FloatingPointError")
+    assert caplog.text.count(f"The job {job} failed for test") == 1
 
     monkeypatch.undo()
     service.clock.advance(31)
-    assert judged("test") == 20
-    assert 'whicharm_failing_jobs{job_name="judge"} 0.0' in service.send("GET", "/metrics").text
+    assert judged("test") == 21
+    assert f'whicharm_failing_jobs{{job_name="{job}"}} 0.0' in service.send("GET", "/metrics").text
     assert service.audit().ok
 
 
