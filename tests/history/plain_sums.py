@@ -45,7 +45,7 @@ def plain_sums(connection, experiment, metric, at_ms):
             amounts = [each.reward for each in came]
             values = amounts if metric.is_mean or not amounts else [sum(amounts)]
             x, e = sum(metric.excess(metric.cap(value)) for value in values), len(amounts)
-            moments = [1, x - x0, x * x - x0 * x0, abs(x * x - x0 * x0), e - e0, e * x - e0 * x0]
+            moments = [1, x - x0, x * x - x0 * x0, (x - x0) ** 2, e - e0, e * x - e0 * x0]
             moments = [*moments, e * e - e0 * e0][: expected.sums.shape[1]]
             expected.trials[age, segment, trial.variant] += 1
             for power in (0, 1):
