@@ -16,6 +16,7 @@ from whicharm.history.database import Connection
 from whicharm.history.tables import looks, sequential_test_slices, sequential_tests, stragglers
 from whicharm.history.trials import in_order
 from whicharm.inference.ages import ages_ms
+from whicharm.inference.contrast import DUEL_RHO, RHO
 from whicharm.inference.pairwise import PairwiseSums
 from whicharm.inference.sequential_test import SequentialTest, Terms
 from whicharm.model.experiment import Experiment
@@ -86,7 +87,10 @@ def read(
             rows = np.frombuffer(numbers, "<f8").reshape(-1, variants)
             pairs.sums[..., :variants][np.unravel_index(start + np.arange(len(rows)), shape)] = rows
     shared_by = 1 if metric.is_main else len(experiment.metrics) - 1
-    test = SequentialTest(pairs, Terms(metric.ends, bool(metric.planned_trials), shared_by), extremes)
+    terms = Terms(
+        metric.ends, bool(metric.planned_trials), shared_by, DUEL_RHO if experiment.is_duel else RHO
+    )
+    test = SequentialTest(pairs, terms, extremes)
     test.proven = _decode_proofs(proofs, len(experiment.roster))
     return test
 

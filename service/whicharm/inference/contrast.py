@@ -15,6 +15,8 @@ from whicharm.stats.sums import Extremes, Ints
 
 # The boundary is tightest when the variance is a few times this, for rewards of size 1.
 RHO = 25.0
+# Preferences differ by more than rates do, and a pair gets few duels, so its boundary is tightest sooner.
+DUEL_RHO = 2.5
 # A comparison reaches an age once this share of its trials has, so that it stays precise. It reaches the
 # final age sooner, since only then can it prove anything.
 _SHARE_TO_REACH, SHARE_TO_FINISH = 1 / 2, 1 / 32
@@ -43,6 +45,7 @@ class Contrast(NamedTuple):
     variance: Floats  # of the difference
     overlap: Floats  # a quarter of the final, evenly split trials that would be as precise
     size: Floats  # a typical reward's; 1 for rewards of 0 or 1
+    rho: Floats  # for `boundary`
     seen_span: Floats  # from the lowest outcome so far to the highest
     own_trials: Floats  # the effective number that have reached the horizon
     other_trials: Floats
@@ -62,7 +65,7 @@ class Contrast(NamedTuple):
     @np.errstate(divide="ignore", invalid="ignore")
     def margin(self, alpha: float) -> Floats:
         """Returns half the width of the difference's confidence sequence. It ignores the declared range."""
-        usual = boundary(self.variance * self.overlap**2, RHO * self.size**2, alpha) / self.overlap
+        usual = boundary(self.variance * self.overlap**2, self.rho, alpha) / self.overlap
         fewest = np.minimum(self.own_trials, self.other_trials)
         return np.asarray(np.maximum(usual, np.log(2 / alpha) * self.seen_span / fewest))
 
@@ -103,7 +106,7 @@ class Contrast(NamedTuple):
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes) -> Contrast:
+def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes, rho: float = RHO) -> Contrast:
     """Compares two variants, given their sums with each trial's weight, and with the square of that weight.
 
     Both arrays are (moments, the two variants, ages, ...). `extremes` must broadcast with the last axes.
@@ -147,6 +150,7 @@ def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes) -> Cont
         variance=variance,
         overlap=overlap * efficiency,
         size=size,
+        rho=rho * size**2,
         seen_span=np.broadcast_to(np.maximum(extremes.highest - extremes.lowest, 0), size.shape),
         own_trials=own_trials,
         other_trials=other_trials,

@@ -6,7 +6,7 @@ decision adds the same expected weight to both, and drift favours neither. These
 
 import numpy as np
 
-from whicharm.inference.contrast import Contrast, contrast_of
+from whicharm.inference.contrast import RHO, Contrast, contrast_of
 from whicharm.model.metric import Aggregate
 from whicharm.policies import Floats
 from whicharm.stats.frame import Block, Frame
@@ -62,7 +62,9 @@ class PairwiseSums:
         height = max(1, _NUMBERS_AT_ONCE // (len(self.trials) * self.trials.shape[1] * variants))
         return [slice(start, start + height) for start in range(0, variants, height)]
 
-    def contrast(self, extremes: Extremes, rows: slice = ALL, segment: int | None = None) -> Contrast:
+    def contrast(
+        self, extremes: Extremes, rows: slice = ALL, segment: int | None = None, rho: float = RHO
+    ) -> Contrast:
         """Compares the variants in `rows` with every variant, as (..., rows, K), in one segment or in all.
 
         Over all, each segment counts by its size. A plain sum would favour the leader of the closest race.
@@ -70,11 +72,11 @@ class PairwiseSums:
         extremes = Extremes(*(np.asarray(end)[..., None, None] for end in extremes))
         if segment is not None or self.trials.shape[1] == 1:
             weighted, by_square = _both_ways(self.sums[:, :, :, segment or 0], rows)
-            return contrast_of(weighted, by_square, extremes)
+            return contrast_of(weighted, by_square, extremes, rho)
         weighted, by_square = _both_ways(self.sums, rows)
         sizes = (weighted[0] > 0).all(0) * self.trials.sum(-1)[..., None, None]
         scale = np.divide(sizes, weighted[0], out=np.zeros(weighted.shape[1:]), where=sizes > 0)
-        return contrast_of((scale * weighted).sum(3), (scale**2 * by_square).sum(3), extremes)
+        return contrast_of((scale * weighted).sum(3), (scale**2 * by_square).sum(3), extremes, rho)
 
 
 def _both_ways(sums: Floats, rows: slice) -> Floats:

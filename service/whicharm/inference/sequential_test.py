@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from whicharm.inference.contrast import Contrast
+from whicharm.inference.contrast import RHO, Contrast
 from whicharm.inference.pairwise import ALL, PairwiseSums
 from whicharm.policies import Bools, Floats
 from whicharm.stats.sums import Extremes
@@ -24,6 +24,7 @@ class Terms(NamedTuple):
     ends: tuple[float, float] = (0.0, 1.0)  # of the declared range, as excess
     has_planned_look: bool = False
     metrics: int = 1  # how many metrics share the error rate
+    rho: float = RHO
 
 
 class SequentialTest:
@@ -64,7 +65,7 @@ class SequentialTest:
         return self.proven > 0
 
     def contrast(self, rows: slice = ALL, segment: int | None = None) -> Contrast:
-        return self.pairs.contrast(self.extremes, rows, segment)
+        return self.pairs.contrast(self.extremes, rows, segment, self.terms.rho)
 
     def against_all(self, variant: int, segment: int | None = None) -> Contrast:
         """Compares the variant in one slot with each variant, as (..., K)."""

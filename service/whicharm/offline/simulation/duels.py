@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from whicharm.inference.contrast import DUEL_RHO
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.duel import DuelLearner
 from whicharm.learners.learner import Allocation, AllocationRequest, Knowledge, Learner
@@ -22,6 +23,7 @@ class DuelWorld(World):
     """
 
     ends = (-TIE, TIE)
+    rho = DUEL_RHO
     has_gain = False  # preferences earn nothing
 
     def __init__(

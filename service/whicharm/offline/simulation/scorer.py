@@ -56,7 +56,8 @@ class Scorer:
         self._world, self._planned = world, world.scenario.planned_trials or 0
         self._ageing = AgeingTrials(world, world.ages)
         self._planned_trials = AgeingTrials(world, world.ages[-1:]) if self._planned else None
-        self.test = SequentialTest(self._ageing.pairs, Terms(world.ends, bool(self._planned)), world.extremes)
+        terms = Terms(world.ends, bool(self._planned), rho=world.rho)
+        self.test = SequentialTest(self._ageing.pairs, terms, world.extremes)
         self.ledger = Ledger(world.variants, world.run_axes)
         self.checkpoint = self._next_checkpoint(0)
         self.named = np.zeros((world.runs, world.variants), bool)  # each run's winner at the last checkpoint

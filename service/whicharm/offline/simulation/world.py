@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whicharm.inference.ages import ages_ms
+from whicharm.inference.contrast import RHO
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.learner import Allocation, AllocationRequest, Learner
 from whicharm.model.metric import Aggregate
@@ -30,6 +31,7 @@ class World(ABC):
     true_winner: Bools  # (..., K): marks the variant that is better than every other, if there is one
     segments = 1
     ends = (0.0, 1.0)  # of the range of rewards, as excess
+    rho = RHO
     has_gain = True
 
     def __init__(
