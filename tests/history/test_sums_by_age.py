@@ -8,11 +8,10 @@ import pytest
 from tests.history.plain_sums import assert_sums_are_of_the_rows
 from tests.support.service import Service
 from whicharm.history import sequential_tests
+from whicharm.history.jobs import LONGEST_PAUSE_MS
 from whicharm.live import confirming
 from whicharm.model.clock import to_datetime
 from whicharm.writer import comparing
-
-pytestmark = pytest.mark.storage
 
 STEPS_EACH = 70
 AMOUNTS = {"reward_range": [-2, 6], "missing_reward": 0, "clip_rewards": True}
@@ -131,6 +130,7 @@ STEPS = {
 }
 
 
+@pytest.mark.storage
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS)))
 def test_the_sums_are_those_of_the_rows(service, monkeypatch, seed, kind):
     monkeypatch.setattr(confirming, "_PATIENCE_SECONDS", 10)
@@ -147,3 +147,18 @@ def test_the_sums_are_those_of_the_rows(service, monkeypatch, seed, kind):
     sequence.check()
     assert sequence.met["counted"] > 5
     assert sequence.met["late"]
+
+
+def test_the_pause_after_a_very_wide_test_is_not_taken_for_one_that_a_wrong_clock_set(service, monkeypatch):
+    monkeypatch.setattr(comparing, "_CELLS_A_MS", 1e-6)
+    service.create()
+    service.choose()
+    assert any(service.parts.writer.round() for _ in range(20))
+    assert service.sql("SELECT compare_at_ms FROM progress") == [(service.clock() + LONGEST_PAUSE_MS,)]
+
+
+def test_disabled_variants_do_not_put_off_the_gain(service):
+    service.create(variants=[{"name": f"v{n}", "enabled": n < 2} for n in range(100)], window_seconds=1)
+    service.reward_many(service.choose_many(200)[::2])
+    service.clock.advance(2)
+    assert service.report()["gain"]["reason"] is None
