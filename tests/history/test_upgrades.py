@@ -76,16 +76,16 @@ def upgraded(request, single, hook, edits):
             yield service, record
 
 
-def differences(now, then, place=""):
+def differences(now, then, place="", rel=1e-9):
     """Returns where they differ. A later version may add fields, and sum in another order."""
     if isinstance(then, dict) and isinstance(now, dict):
         pairs = [(now.get(field, "absent"), value, f"{place}.{field}") for field, value in then.items()]
     elif isinstance(then, list) and isinstance(now, list) and len(now) == len(then):
         pairs = [(*pair, f"{place}[{at}]") for at, pair in enumerate(zip(now, then, strict=True))]
     else:
-        is_same = now == (pytest.approx(then, rel=1e-9) if isinstance(then, float) else then)
+        is_same = now == (pytest.approx(then, rel=rel) if isinstance(then, float) else then)
         return [] if is_same else [f"{place}: {now!r}, and the release gave {then!r}"]
-    return [each for pair in pairs for each in differences(*pair)]
+    return [each for pair in pairs for each in differences(*pair, rel)]
 
 
 def without(said, *fields):
@@ -112,7 +112,15 @@ def assert_gain_is_near(gain, released, name):
 
 def assert_verdict_stands(verdict, released, name):
     """Comparisons are now by age. Another test checks their sums."""
-    assert differences(verdict, without(released, "message", "judged_trials", *COMPARED), name) == []
+    free = ["message", "judged_trials", *COMPARED]
+    if name in ESTIMATED_ANEW and verdict["leader"] != released["leader"]:
+        free += ["leader", "comparisons"]  # an unproven leader goes by the estimates
+    if name == "duel":  # its boundary is now tighter on few answers, so it may have proven more
+        free += ["contenders", "beats"]
+        assert set(verdict["contenders"]) <= set(released["contenders"])
+        pairs = zip(verdict["comparisons"], released["comparisons"], strict=True)
+        assert all(now["beats"] >= then["beats"] for now, then in pairs)
+    assert differences(verdict, without(released, *free), name) == []
     assert released["judged_trials"] <= verdict["judged_trials"] <= verdict["matured_trials"], name
 
 
@@ -127,7 +135,14 @@ def assert_reads_as(service, readings):
         assert_gain_is_near(report["gain"], released["gain"], name)
         for part, then in zip([report, *report["metrics"]], [released, *released["metrics"]], strict=True):
             assert_rates_are_near(part["variants"], then["variants"], name)
-        free = ["recommendation", "health", "message", "verdict", "gain", "metrics"]
+        # The forecast that it subtracts no longer comes from the declared range.
+        assert (
+            differences(
+                report["personalisation"], without(released["personalisation"], "message"), name, rel=1e-6
+            )
+            == []
+        )
+        free = ["recommendation", "health", "message", "verdict", "gain", "metrics", "personalisation"]
         free += ["allocation"] * bool(said["definition"]["features"]) + ESTIMATES * (name in ESTIMATED_ANEW)
         metrics = without(released["metrics"], "message", "rate", *COMPARED)
         regret = without(said["regret"], "reason", *REGRETS * (name in ESTIMATED_ANEW))

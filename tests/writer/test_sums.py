@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from whicharm.admin import changes
+from whicharm.admin import changes, narrowing
 from whicharm.history import progress, rewards, totals
 from whicharm.history.cohorts import read_cohorts
 from whicharm.live import keys, loading
@@ -253,7 +253,7 @@ def test_a_change_that_every_counted_reward_fits_needs_no_recount(
 @pytest.mark.parametrize(
     "change", [{"reward_range": [0, 10]}, {"window_seconds": 10}], ids=["range", "window"]
 )
-def test_a_reward_that_slips_in_during_a_narrowing_goes_by_the_new_rules(
+def test_a_reward_that_slips_in_once_a_narrowings_limits_have_lapsed_goes_by_the_new_rules(
     service, monkeypatch, aggregate, change
 ):
     service.create(aggregate=aggregate, reward_range=[0, 100], window_seconds=60, delivery_seconds=60)
@@ -265,6 +265,7 @@ def test_a_reward_that_slips_in_during_a_narrowing_goes_by_the_new_rules(
         amend(*arguments)
 
     monkeypatch.setattr(amending, "amend", amend_after_a_reward)
+    monkeypatch.setattr(narrowing, "_LAPSE_MS", -1)
     service.patch(**change)
     found, _ = stored(service)
     assert (found.counts.total.sum(), found.late.sum()) == ((10, 0) if "reward_range" in change else (0, 1))
