@@ -9,6 +9,7 @@ from sqlalchemy import delete, select
 
 from whicharm.history import bulk, jobs, tables
 from whicharm.history.database import Connection
+from whicharm.history.experiments import split_changes_ms
 from whicharm.history.progress import Progress
 from whicharm.history.tables import recent
 from whicharm.model.experiment import Experiment
@@ -33,6 +34,9 @@ def read_cohorts(
     by_metric = [Cohorts(shape) for _ in range(count)]
     for metric, stored in connection.execute(query.where(tables.cohorts.c.metric < count)):
         by_metric[metric] = Cohorts.from_bytes(stored, shape)
+    changes_ms = split_changes_ms(connection, experiment)
+    for cohorts in by_metric:
+        cohorts.changes_ms = changes_ms
     pieces = select(recent.c.notes).filter_by(experiment_id=experiment.id).order_by(recent.c.start)
     for start in range(0, progress.recent_bytes, _BYTES_AT_ONCE):
         batch = pieces.where(recent.c.start.between(start, start + _BYTES_AT_ONCE - 1))

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from cachetools import LRUCache
 from msgspec import Raw, Struct
-from sqlalchemy import bindparam, delete, func, insert, select, tuple_, update
+from sqlalchemy import bindparam, delete, func, insert, or_, select, tuple_, update
 
 from whicharm.history import contexts, progress, tables
 from whicharm.history.database import Condition, Connection
@@ -31,6 +31,9 @@ _cache_lock = threading.Lock()
 _BYTES_A_VARIANT = 500
 _ROWS_AT_ONCE = 5000
 _PAGE_BYTES = 16 * 1024 * 1024
+# The fields of a definition that bear on the variants' shares. A guardrail puts a floor under the control.
+_SPLIT_FIELDS = ("variants", "policy", "min_share", "goal", "metrics", "control", "features")
+_MOST_SPLIT_CHANGES = 100
 
 
 class Author(NamedTuple):
@@ -213,6 +216,14 @@ _LAST_CHANGE = select(func.max(changes.c.at_ms)).where(
 def last_change_ms(connection: Connection, experiment: Experiment, field: str) -> int:
     """Returns when a change last named that field of the definition, or 0."""
     return connection.scalar(_LAST_CHANGE, {"id": experiment.id, "key": f'"{field}":'}) or 0
+
+
+def split_changes_ms(connection: Connection, experiment: Experiment) -> list[int]:
+    """Returns, in order, the times of the latest changes that may have moved traffic between variants."""
+    moves_traffic = or_(*(changes.c.fields.contains(f'"{field}":') for field in _SPLIT_FIELDS))
+    query = select(changes.c.at_ms).filter_by(experiment_id=experiment.id, action="updated")
+    latest = query.where(moves_traffic).order_by(changes.c.id.desc()).limit(_MOST_SPLIT_CHANGES)
+    return sorted(connection.scalars(latest))
 
 
 def _log(

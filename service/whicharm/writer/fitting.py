@@ -162,6 +162,7 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
         earlier=max(state.trials - len(rows), 0),
         scale=config.scale(totals.read(connection, experiment).extremes),
         events=np.array(events, float) if metric.is_mean else None,
+        phase_starts=np.searchsorted(times_ms, cohorts.changes_ms).tolist(),
     )
     return TrainingSet(observations, find_mistakes(features, latest, described))
 
