@@ -69,6 +69,7 @@ class Estimate:
     # (..., 1): the excess that every trial has had, or NaN once two differ. Until then nothing tells how much
     # rewards vary, and so the posterior means little.
     constant: Floats
+    cautious: Beta | None = None  # a posterior that assumes less, whose interval `interval` takes in too
 
     @property
     def has_leader(self) -> bool:
@@ -89,9 +90,11 @@ class Estimate:
     @property
     def interval(self) -> tuple[Floats, Floats]:
         """The ends of each rate's 95% interval, as excess. They are NaN while all rewards are equal."""
-        low, high = np.where(
-            np.isnan(self.constant), self.scale.excess(np.array(self.posterior.interval)), np.nan
-        )
+        low, high = self.posterior.interval
+        if self.cautious:
+            lowest, highest = self.cautious.interval
+            low, high = np.minimum(low, lowest), np.maximum(high, highest)
+        low, high = np.where(np.isnan(self.constant), self.scale.excess(np.array([low, high])), np.nan)
         return low, high
 
     @property

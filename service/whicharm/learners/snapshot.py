@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.learners.config import LearnerConfig
+from whicharm.learners.rates import posterior
 from whicharm.learners.rates.advantages import advantage_sums
 from whicharm.learners.rates.base_rate import Filter
 from whicharm.policies import Floats
@@ -39,7 +40,10 @@ class DelayAdjustedSums(Struct, frozen=True):
 
 
 class PackedFilter(Struct, frozen=True):
-    """The state of the base rate's filter after the last period in the history, packed for Redis."""
+    """The state of the base rate's filter after the last period in the history, packed for Redis.
+
+    Each phase has a filter of its own. This is the present phase's, with the result of those before it.
+    """
 
     scale: Packed  # that `counts` are on; a worker may have seen a new extreme since
     counts: Packed  # in trials, since what a trial is worth changes with the scale
@@ -47,19 +51,26 @@ class PackedFilter(Struct, frozen=True):
     log_likelihood: Packed
     strength: Packed  # of the effects' prior, by segment
     lately: Packed  # the trials by offer, with each period counting twice as much as the one before
+    earlier: Packed | None = None  # the joined counts of any earlier phases, in trials like `counts`
 
     @classmethod
-    def of(cls, weighed: WeighedCohorts, sums: Sums, scale: Scale, worth: Floats) -> Self:
+    def of(cls, weighed: WeighedCohorts, sums: Sums, scale: Scale, worth: Floats, phase_now: int) -> Self:
         counts = scale.with_axes(2).outcomes(sums.trials, sums.total).clipped()
         strength = counts.times(worth).learned_prior().rarer[..., None, :, :]
         worth, shape = worth[..., None, :, :], weighed.periods.trials.shape[1:]
         periods = scale.with_axes(3).outcomes(weighed.periods.trials, weighed.periods.total).times(worth)
-        state, lately = Filter.empty(shape), np.zeros(shape)
-        for successes, failures, share in zip(*periods, weighed.sizes / weighed.sizes.cumsum(), strict=True):
+        state, lately, earlier = Filter.empty(shape), np.zeros(shape), None
+        shares, ends_phase = weighed.sizes / weighed.sizes.cumsum(), np.diff([*weighed.phases, phase_now]) > 0
+        for successes, failures, share, is_last in zip(*periods, shares, ends_phase, strict=True):
             state = state.after(Beta(successes, failures), share, strength)
             lately = lately / 2 + np.abs(successes + failures)
+            if is_last:
+                earlier = posterior.effects(_largest_offer_first(state), earlier=earlier)
+                state = Filter.empty(shape)
         state = state._replace(counts=state.counts.times(1 / worth))
-        return cls(*(Packed.of(np.array(each)) for each in (scale, *state, strength, lately)))
+        arrays = scale, state.counts, state.variance, state.log_likelihood, strength, lately
+        packed_earlier = Packed.of(earlier.times(1 / worth[..., 0, :, :])) if earlier else None
+        return cls(*(Packed.of(np.array(each)) for each in arrays), earlier=packed_earlier)
 
 
 class Snapshot(Struct, frozen=True):
@@ -87,9 +98,10 @@ class Snapshot(Struct, frozen=True):
         sums = Sums(*(each.sum((0, -3)) for each in weighed.periods))
         arrays = config.sums(cohorts), sums, weighed.undue, weighed.arrivals
         weights = DelayAdjustedSums(now_ms, *(Packed.of(np.array(each)) for each in arrays))
-        fitted = (
-            PackedFilter.of(weighed, sums, scale, config.worth(sums, counts, scale)) if with_filter else None
-        )
+        fitted = None
+        if with_filter:
+            worth = config.worth(sums, counts, scale)
+            fitted = PackedFilter.of(weighed, sums, scale, worth, len(cohorts.changes_ms))
         if not config.policy.kind.reads_advantages:
             return cls(weights=weights, filter=fitted)
         advantages = advantage_sums(weighed.periods, weighed.inverse).sum(-3)
@@ -128,10 +140,7 @@ class Timeline:
         periods, older = np.diff(self._since, axis=0, prepend=0), self._older_left * self._older
         *runs, segments, variants = self._shape
         if packed := self.snapshot.filter:
-            counts = Beta(*packed.counts.unpack(segments, variants))
-            if ((fitted := packed.scale.unpack()) != np.array(scale)).any():
-                counts = scale.with_axes(3).counts_from(Scale(*fitted).with_axes(3), counts).clipped()
-            counts = counts.times(self._older_left * worth[..., None, :, :])
+            counts = self._restated(packed.counts, packed.scale, scale, 3).times(worth[..., None, :, :])
             state = Filter(counts, packed.variance.unpack(), packed.log_likelihood.unpack())
             # What was added since the snapshot unpacks as 0.
             strength = packed.strength.unpack(segments, 1)
@@ -148,6 +157,12 @@ class Timeline:
             state = state.after(_by_offer(added, state, lately), size / max(total, size, 1e-9), strength)
         return _largest_offer_first(state)
 
+    def earlier_phases(self, scale: Scale, worth: Floats) -> Beta | None:
+        """Returns the counts of the phases before the one that `filtered` covers, if there were any."""
+        if (packed := self.snapshot.filter) and packed.earlier:
+            return self._restated(packed.earlier, packed.scale, scale, 2).times(worth)
+        return None
+
     def advantages(self) -> Floats:
         """Returns what each variant would have earned over the pooled rate, and its squared residuals.
 
@@ -156,6 +171,13 @@ class Timeline:
         periods, packed = np.diff(self._since, axis=0, prepend=0), self.snapshot.advantages
         later = advantage_sums(Sums(*periods.swapaxes(0, 1)))
         return later + self._older_left * packed.unpack(*self._shape[-2:]) if packed else later
+
+    def _restated(self, packed: Packed, fitted_on: Packed, scale: Scale, axes: int) -> Beta:
+        """Returns a fit's counts on `scale`, decayed to now. They have `axes` axes after the runs'."""
+        counts = Beta(*packed.unpack(*self._shape[-2:]))
+        if ((fitted := fitted_on.unpack()) != np.array(scale)).any():
+            counts = scale.with_axes(axes).counts_from(Scale(*fitted).with_axes(axes), counts).clipped()
+        return counts.times(self._older_left)
 
     def _period_ends(self, readings: Sequence[Reading]) -> list[Reading]:
         covered, now = _count(self._covered), _count(readings[-1].sums)

@@ -43,6 +43,11 @@ class Rehearsal:
     def extremes(self) -> Extremes:
         return Extremes(self._lowest.copy(), self._highest.copy())
 
+    def add_change(self, at: float) -> None:
+        """Notes that a change to the definition moves traffic from time `at` on. It renews the snapshot."""
+        self.cohorts.changes_ms.append(round(at * self._decision_ms))
+        self._snapshot_due_ms = 0.0
+
     def add_extremes(self, runs: NDArray[np.intp], rewards: Floats) -> None:
         """Widens the runs' extremes by single rewards, one per element: trials', or under a mean events'."""
         np.minimum.at(self._lowest, runs, rewards)

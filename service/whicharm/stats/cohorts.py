@@ -2,6 +2,7 @@
 
 Cohorts merge as they grow old, so there are about 150 however long the experiment has run. Young cohorts are
 short enough to be weighed by reward delay. Neighbouring cohorts form the periods of the base rate.
+No cohort or period spans two *phases*: the stretches between changes to the definition that move traffic.
 In the shapes below, K is the number of variants' slots.
 """
 
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from whicharm.model.roster import Roster
 from whicharm.policies import Floats
 from whicharm.stats.delay import BUCKETS, EDGES_MS, arrivals, bucket_of, decay, passed
-from whicharm.stats.sums import Packed, Sums
+from whicharm.stats.sums import Ints, Packed, Sums
 
 # A cohort may span this share of its age.
 _SPAN = 0.25
@@ -87,6 +88,7 @@ class WeighedCohorts(NamedTuple):
     inverse: Floats  # the periods' inverse sums, weighted likewise; empty if none are kept
     sizes: Floats  # each period's decayed number of trials
     times_ms: Floats  # each period's mean time
+    phases: Ints  # each period's phase
     undue: Floats  # (..., strata, K): the part of the decayed trials that does not count yet
     arrivals: Floats  # (..., buckets): each delay bucket's share of the rewards
 
@@ -96,6 +98,8 @@ class Cohorts:
         """Starts with no cohort. `shape` is (..., strata, K), where any leading axes are simulated runs."""
         self.starts_ms = np.zeros(0)
         self.means_ms = np.zeros(0)
+        # When each phase after the first began, in order. They come from the log of changes.
+        self.changes_ms: list[int] = []
         # Axis 1 has the `Sums`, then the two inverse sums if they are kept, and last the events if they are.
         self._stacked = np.zeros((0, _SUMS, *shape[:-2], 1, *shape[-2:]))
         # Histograms of the rewards' delays.
@@ -140,6 +144,10 @@ class Cohorts:
         """Returns the cumulative number of trials over time, up to now, as (times_ms, trials)."""
         return np.append(np.minimum(self.starts_ms, now_ms), now_ms), np.append(0, np.cumsum(self._sizes()))
 
+    def phases(self, times_ms: Floats) -> Ints:
+        """Returns the phase, from 0, that each time falls in."""
+        return np.searchsorted(self.changes_ms, times_ms.round(), "right")
+
     def open(self, times_ms: Floats, trials: Floats, now_ms: float) -> None:
         """Adds empty cohorts for the new times in `times_ms`: those after every cohort's mean time.
 
@@ -157,7 +165,8 @@ class Cohorts:
         if later.size:
             # The new times are grouped before they are inserted, since a backlog can bring hours of them.
             sizes = np.bincount(places, trials[is_later] + 1e-9).astype(float)
-            firsts = self._groups(later, sizes, now_ms, float(self._sizes().sum()) if later.size > 1 else 0)
+            earlier = float(self._sizes().sum()) if later.size > 1 else 0
+            firsts = _groups(later, sizes, self.phases(later), now_ms, earlier)
             before = np.searchsorted(self.starts_ms, later[firsts])
             self.starts_ms = np.insert(self.starts_ms, before, later[firsts])
             self.means_ms = np.insert(self.means_ms, before, mean_times(later, sizes, firsts))
@@ -207,7 +216,7 @@ class Cohorts:
     def merge(self, now_ms: float) -> None:
         """Joins neighbouring cohorts that together span little time for their age, and fit in one period."""
         sizes = self._sizes()
-        if len(firsts := self._groups(self.starts_ms, sizes, now_ms)) < len(sizes):
+        if len(firsts := _groups(self.starts_ms, sizes, self.phases(self.means_ms), now_ms)) < len(sizes):
             self.starts_ms, self.means_ms = self.starts_ms[firsts], mean_times(self.means_ms, sizes, firsts)
             self._stacked = np.array([group.sum(0) for group in np.split(self._stacked, firsts[1:])])
 
@@ -223,7 +232,8 @@ class Cohorts:
         shares = arrivals(self.counted_delays, self._trials(), lived, prior=1)
         undue_share = np.moveaxis(1 - shares @ lived.T, -1, 0)[..., None, None, None]
         sizes = self._sizes() * decayed + 1e-100
-        firsts = _period_starts(sizes)
+        phases = self.phases(self.means_ms)
+        firsts = _period_starts(sizes, phases)
         # A row for each period, with its cohorts' weights.
         weights = np.repeat(np.eye(len(firsts)), np.diff([*firsts, len(sizes)]), axis=1) * decayed
         stacked = self._stacked[:, :-1] if self._has_events else self._stacked
@@ -235,7 +245,9 @@ class Cohorts:
         sums = Sums(*periods[:_SUMS])
         inverse = periods[_SUMS:]
         period_sizes = np.add.reduceat(sizes, firsts)
-        return WeighedCohorts(sums, inverse, period_sizes, times_ms, undue[0].sum((0, -3)), shares)
+        return WeighedCohorts(
+            sums, inverse, period_sizes, times_ms, phases[firsts], undue[0].sum((0, -3)), shares
+        )
 
     def curve(self, now_ms: float) -> tuple[Floats, Floats]:
         """Returns the cumulative distribution of reward delays, late ones included, as (delays, shares)."""
@@ -272,27 +284,31 @@ class Cohorts:
         sizes: Floats = np.abs(trials.mean(tuple(range(trials.ndim - 1)))) + 1e-9
         return sizes
 
-    def _groups(self, starts_ms: Floats, sizes: Floats, now_ms: float, earlier: float = 0) -> list[int]:
-        """Splits cohorts into groups that may be merged, and returns the index at which each starts.
 
-        A group spans at most `_SPAN` of its age, and fits in one period. `earlier` counts preceding trials.
-        """
-        starts, counts = starts_ms.tolist(), (earlier + np.cumsum(sizes)).tolist()
-        firsts, before = [0], earlier
-        for index, end_ms in enumerate([*starts[1:], now_ms][1:], 1):
-            is_narrow = end_ms - starts[firsts[-1]] <= _SPAN * (now_ms - end_ms)
-            is_small = counts[index] - before <= period_length(before, counts[-1])
-            if not (is_narrow and is_small):
-                firsts.append(index)
-                before = counts[index - 1]
-        return firsts
+def _groups(starts_ms: Floats, sizes: Floats, phases: Ints, now_ms: float, earlier: float = 0) -> list[int]:
+    """Splits cohorts into groups that may be merged, and returns the index at which each starts.
+
+    A group spans at most `_SPAN` of its age, and fits in one period. `earlier` counts preceding trials.
+    """
+    starts, counts, phase_of = starts_ms.tolist(), (earlier + np.cumsum(sizes)).tolist(), phases.tolist()
+    firsts, before = [0], earlier
+    for index, end_ms in enumerate([*starts[1:], now_ms][1:], 1):
+        is_narrow = end_ms - starts[firsts[-1]] <= _SPAN * (now_ms - end_ms)
+        is_small = counts[index] - before <= period_length(before, counts[-1])
+        if not (is_narrow and is_small and phase_of[index] == phase_of[index - 1]):
+            firsts.append(index)
+            before = counts[index - 1]
+    return firsts
 
 
-def _period_starts(sizes: Floats) -> list[int]:
-    """Returns the index of each period's first cohort. A cohort joins a period if half its trials fit."""
-    firsts, before, held, total = [], 0.0, np.inf, float(sizes.sum())
+def _period_starts(sizes: Floats, phases: Ints) -> list[int]:
+    """Returns the index of each period's first cohort.
+
+    A cohort joins the last period if that is of its phase, and half of its trials fit.
+    """
+    firsts, before, held, total, phase_of = [], 0.0, np.inf, float(sizes.sum()), phases.tolist()
     for index, size in enumerate(sizes.tolist()):
-        if held + size / 2 > period_length(before, total):
+        if held + size / 2 > period_length(before, total) or phase_of[index] != phase_of[index - 1]:
             firsts.append(index)
             held = 0.0
         before, held = before + size, held + size

@@ -13,6 +13,8 @@ from whicharm.stats.sums import Counts, Ints, Sums
 
 # The base rate may take a step between any two of this many periods of equal weight.
 PERIODS = 16
+# It takes a free step at each of the latest this many changes to the definition that moved traffic.
+CHANGES = 16
 # The commonest offers each have a base rate, and the rest share one.
 OFFERS = 16
 # Rewards that hardly vary would otherwise make the equations ill-conditioned.
@@ -38,15 +40,18 @@ class Design:
         self.trials, self.successes = self.weights * worth, successes * worth
         self.levels = encoder.levels(contexts)
         passed = self.weights.cumsum() - self.weights
-        self.periods = np.minimum(passed / max(self.weights.sum(), 1e-300) * PERIODS, PERIODS - 1).astype(
-            np.intp
-        )
+        walk = (passed / max(self.weights.sum(), 1e-300) * PERIODS).searchsorted(np.arange(1, PERIODS))
+        changes = sorted({row for row in observations.phase_starts if 0 < row < len(passed)})[-CHANGES:]
+        step_rows = np.array([*walk, *changes], np.intp)
+        self.period_starts = np.sort(step_rows)  # the first row of each period but the first
+        self.periods = self.period_starts.searchsorted(np.arange(len(passed)), "right")
         self.offers = _ranked(np.asarray(observations.offers))
         # Independent steps make a random walk. All are 0 in the last period, which is the present.
-        self.steps = np.tri(PERIODS - 1, PERIODS)
+        self.steps = np.tri(len(step_rows), len(step_rows) + 1)[step_rows.argsort(kind="stable").argsort()]
         offers = np.bincount(self.offers) / max(len(self.offers), 1)
         self._offer_table = (np.eye(len(offers)) - offers[:, None])[: len(offers) if len(offers) > 1 else 0]
         self.time_span = slice(encoder.width, encoder.width + len(self.steps))
+        self.walk_span = slice(encoder.width, encoder.width + len(walk))  # the rest are the changes' steps
         self.offer_span = slice(self.time_span.stop, self.time_span.stop + len(self._offer_table))
         self.width = self.offer_span.stop
         self._rows = [np.flatnonzero(self.variants == variant) for variant in range(count)]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import expit, logit
 
-from whicharm.learners.context.design import PERIODS, Design, served_log_odds
+from whicharm.learners.context.design import Design, served_log_odds
 from whicharm.learners.context.encoding import Encoder
 from whicharm.learners.context.fitting import Likelihood, WeightsPosterior
 from whicharm.learners.context.model import Model
@@ -71,7 +71,7 @@ def fit(
         Packed.of(weights[:, : encoder.width]),
         Packed.of(posterior.contrast_covariances(traffic)[:, *np.triu_indices(encoder.width)]),
         Packed.of((scale.excess(rates), variances * scale.span**2)),
-        (observations.earlier + design.periods.searchsorted(np.arange(1, PERIODS))).tolist(),
+        (observations.earlier + design.period_starts).tolist(),
         (weights[0, design.time_span] @ design.steps).tolist(),
         weight,
         min(successes, counted - successes),

@@ -106,3 +106,4 @@ class Observations(NamedTuple):
     earlier: int = 0  # how many trials came before these
     scale: Scale = Scale()  # on which to fit
     events: Floats | None = None  # under a mean, how many events each row's `total` is the sum of
+    phase_starts: Sequence[int] = ()  # the first row after each change to the definition that moved traffic

@@ -42,8 +42,9 @@ class Priors(Struct, array_like=True, frozen=True):
     def by_column(self, design: Design) -> tuple[Floats, Floats]:
         """Returns the prior variances, by column, of the shared weights and of each variant's own weights."""
         widths = [1, *(feature.width for feature in design.encoder.features)]
-        base_widths = [span.stop - span.start for span in (design.time_span, design.offer_span)]
-        shared = np.repeat([BASE_VARIANCE, *self.shared, self.step, self.offer], widths + base_widths)
+        ends = design.encoder.width, design.walk_span.stop, design.time_span.stop, design.offer_span.stop
+        variances = [BASE_VARIANCE, *self.shared, self.step, BASE_VARIANCE, self.offer]
+        shared = np.repeat(variances, [*widths, *np.diff(ends)])
         return shared, np.repeat([self.variant, *self.own], widths)
 
     def renewed(self, design: Design, posterior: WeightsPosterior) -> "Priors":
@@ -66,7 +67,7 @@ class Priors(Struct, array_like=True, frozen=True):
             [variance for variance, _ in effects],
             [chance for _, chance in effects],
             max(own(slice(1), self.variant, 1 - 1e-9)[0], MIN_VARIANT_VARIANCE),
-            shared(design.time_span, self.step, _STEP_SCALE),
+            shared(design.walk_span, self.step, _STEP_SCALE),
             shared(design.offer_span, self.offer),
         )
 

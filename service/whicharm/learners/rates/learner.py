@@ -18,6 +18,11 @@ from whicharm.stats.beta import Beta
 from whicharm.stats.cohorts import Cohorts
 from whicharm.stats.sums import Counts, Extremes
 
+# The learned prior is fitted mostly to the variants that were served most, and says less than it claims of
+# the rest. So it pulls a reported rate in full, but adds only this share of its weight to the certainty.
+_PRIOR_TRUST = 0.4
+_FLAT = Beta(np.ones(1), np.ones(1))
+
 
 class RatesLearner(Learner):
     """Learns a rate for each variant in each segment. Its arrays are (..., segments, K), on `scale`."""
@@ -37,12 +42,10 @@ class RatesLearner(Learner):
 
     def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
         trials, scale, constant = self.timeline.trials, self.scale.with_axes(1), self._constant()
-        if segment is not None:
-            has_rate = trials[..., segment, :] > 0
-            return Estimate(self.posterior.take(segment, -2), scale, has_rate, enabled, constant)
-        borrowed, own = self._with_doubt(self._borrowed), self._with_doubt(self._effects)
-        overall = posterior.over_segments(borrowed, own, self.prior, trials.sum(-1))
-        return Estimate(overall, scale, trials.sum(-2) > 0, enabled, constant)
+        if segment is None or trials.shape[-2] == 1:
+            return Estimate(self._overall, scale, trials.sum(-2) > 0, enabled, constant)
+        own, cautious = (each.take(segment, -2) for each in self._by_segment)
+        return Estimate(own, scale, trials[..., segment, :] > 0, enabled, constant, cautious)
 
     def indices(self, strata: slice, enabled: Bools) -> Floats | None:
         indices = policies.indices(self.config.policy, self.evidence(strata, enabled))
@@ -83,7 +86,7 @@ class RatesLearner(Learner):
 
     @property
     def posterior(self) -> Beta:
-        """The posterior of each variant's rate, had it been given to all of a segment's trials."""
+        """The posterior of each variant's rate on all of a segment's trials, with what the segment borrows."""
         return self._with_doubt(self._borrowed).plus(self.prior)
 
     def beliefs(self) -> Beliefs:
@@ -92,13 +95,33 @@ class RatesLearner(Learner):
         return Beliefs(self.posterior, self._with_doubt(self._borrowed).plus(weak), self._as_observed)
 
     @cached_property
+    def _overall(self) -> Beta:
+        """The posterior of each variant's rate over all segments, (..., K)."""
+        borrowed, own = self._with_doubt(self._borrowed), self._with_doubt(self._effects)
+        overall = posterior.over_segments(borrowed, own, self.prior, self.timeline.trials.sum(-1))
+        trusted = self._own_priors_or(self._learned_prior.times(_PRIOR_TRUST))
+        return overall.times(np.minimum((own.trials.sum(-2) + trusted.trials.mean(-2)) / overall.trials, 1))
+
+    @cached_property
+    def _by_segment(self) -> tuple[Beta, Beta]:
+        """Each segment's posterior from its own trials, and a cautious one that borrows nothing at all.
+
+        A small segment cannot show that it differs, so it borrows only one rarer outcome from `posterior`.
+        """
+        own, pooled = self._with_doubt(self._effects), self.posterior
+        beliefs = own.plus(self._own_priors_or(pooled.times(1 / pooled.rarer)))
+        cautious = own.plus(self._own_priors_or(_FLAT))
+        return posterior.by_segment(beliefs, self._overall, self.timeline.trials.sum(-1)), cautious
+
+    @cached_property
     def _counts(self) -> Beta:
         trials, total, _ = self.timeline.sums
         return self.scale.with_axes(2).outcomes(trials, total).clipped()
 
     @cached_property
     def _effects(self) -> Beta:
-        return posterior.effects(self.timeline.filtered(self.scale, self.worth), self.observed)
+        earlier = self.timeline.earlier_phases(self.scale, self.worth)
+        return posterior.effects(self.timeline.filtered(self.scale, self.worth), self.observed, earlier)
 
     @cached_property
     def _borrowed(self) -> Beta:
@@ -135,7 +158,7 @@ class RatesLearner(Learner):
             counts, prior = self._borrowed, self.prior
         else:
             counts = posterior.borrow(self.observed if kind.matches_variance else self._counts)
-            prior = self._own_priors_or(Beta(np.ones(1), np.ones(1)))
+            prior = self._own_priors_or(_FLAT)
         total = self._counts.trials.sum((-2, -1), keepdims=True)
         stacked = np.empty((7, *self.timeline.trials.shape))
         advantages = (

@@ -5,6 +5,7 @@ is learned from how well it predicts the counts (empirical Bayes). Arrays are (.
 """
 
 import numpy as np
+from scipy.special import expit
 
 from whicharm.learners.rates.base_rate import Filter, at_base_rate_of, averaged, join
 from whicharm.policies import Floats
@@ -12,17 +13,38 @@ from whicharm.stats.beta import Beta
 
 # Candidate variances of the gap in log odds between the visitors of two offers.
 _OFFER_VARIANCES = np.array([0, 0.05, 1])
+# The variance of a step that is left to the data.
+_FREE_VARIANCE = np.array([10.0])
+_NEWTON_STEPS = 12
 # Candidates for what a segment borrows, in counts of the rarer outcome, and the variance of its base rate.
 _BORROWINGS, _SEGMENT_VARIANCES = np.array(
     [*((most, 0) for most in (0, 3, 10, 30, 100, 300, 1e18)), *((most, 1) for most in (10, 30, 100, 1e18))]
 ).T
 
 
-def effects(state: Filter, observed: Beta) -> Beta:
-    """Returns each segment's counts, corrected for differences in base rate between periods and offers.
+def effects(state: Filter, observed: Beta | None = None, earlier: Beta | None = None) -> Beta:
+    """Returns each segment's counts, corrected for the base rates of their periods, offers and phases.
 
-    They are restated at the segment's mean base rate, which is found from the raw counts, `observed`.
+    `state` has the latest phase, and `earlier` is this function's result for any before it. The counts are
+    restated at the segment's mean base rate if the raw counts of all phases, `observed`, are given.
     """
+    if observed and not earlier:
+        return _over_offers(state, observed)
+    steady = Beta(state.counts.successes[0], state.counts.failures[0])
+    counts = _over_offers(state, steady.sum(-3).take(0, -3))
+    if earlier:
+        counts = _over_phases(earlier, counts)
+    return at_base_rate_of(counts, observed) if observed else counts
+
+
+def _over_phases(earlier: Beta, latest: Beta) -> Beta:
+    """Joins two phases by a free step: people move traffic on launch days, when the base rate moves too."""
+    # Under a stronger prior on the effects, a move of traffic to the better variant would pass for a step.
+    joined = join(earlier, latest, latest.candidates(_FREE_VARIANCE), strength=1)
+    return joined.discounted(joined.counts.trials)
+
+
+def _over_offers(state: Filter, observed: Beta) -> Beta:
     if state.counts.successes.shape[-3] == 1:
         return averaged(state.counts.take(0, -3), state.log_likelihood[..., 0], observed)
     steady = Beta(state.counts.successes[0], state.counts.failures[0])
@@ -67,3 +89,20 @@ def over_segments(borrowed: Beta, own: Beta, prior: Beta, sizes: Floats) -> Beta
     variance = (shares**2 * rates * (1 - rates) / (borrowed.trials + prior_trials)).sum(-2)
     trials = np.minimum(mean * (1 - mean) / variance, (own.trials + prior_trials).sum(-2))
     return Beta(mean, 1 - mean).times(trials)
+
+
+def by_segment(own: Beta, overall: Beta, sizes: Floats) -> Beta:
+    """Moves the segments' `own` posteriors until their mean by `sizes` is the `overall` rate.
+
+    A policy drops a variant where it was unlucky, so the segments' own rates are a little low on average.
+    Each moves as far as it is in doubt, in log odds, and keeps its number of trials.
+    """
+    shares = ((sizes + 1e-9) / (sizes + 1e-9).sum(-1, keepdims=True))[..., None]
+    log_odds, give = np.log(np.divide(*own)), shares / own.trials
+    give /= give.max(-2, keepdims=True)
+    for _ in range(_NEWTON_STEPS):
+        rates = expit(log_odds)
+        gap = overall.rates - (shares * rates).sum(-2)
+        slope = (shares * give * rates * (1 - rates)).sum(-2) + 1e-300
+        log_odds += give * np.clip(gap / slope, -1, 1)[..., None, :]
+    return Beta(expit(log_odds), expit(-log_odds)).times(own.trials)
