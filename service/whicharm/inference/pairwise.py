@@ -52,6 +52,8 @@ class PairwiseSums:
             allocations = frame.allocations[frame.allocation_rows[rows]]
             own = np.take_along_axis(allocations, frame.variants[rows, None], 1)
             weights = (_inverse_weights if frame.is_personal else _overlap_weights)(own, allocations)
+            if frame.is_personal:  # so cell (i, i) counts all visitors alike, however many variants they had
+                np.put_along_axis(weights, frame.variants[rows, None], 0.5 / own, 1)
             weighted = frame.moments[: self.sums.shape[1], rows, None] * weights
             targets, firsts = np.unique(cells[rows], return_index=True)
             by_cell[:, :, targets] += np.add.reduceat([weighted, weighted * weights], firsts, axis=2)

@@ -95,24 +95,26 @@ class SequentialTest:
         self._record(least)
         return least > 0
 
+    @np.errstate(divide="ignore", invalid="ignore")
     def own_rates(self, segment: int | None = None) -> tuple[Floats, Floats]:
-        """Returns each variant's rate and that estimate's variance, from its trials beside one other variant.
+        """Returns each variant's rate and that estimate's variance. Both are NaN if it overlaps no other.
 
-        That is the variant with the most trials, whose own rate sets the level for all. One that never met it
-        takes the variant that it overlaps most. Both figures are NaN if it overlaps none.
+        A variant that joined late met other times. So each rate is carried over to all the trials of the
+        *anchor*, the variant most often on offer, by how the two compared side by side.
         """
         contrast, variants = self.contrast(ALL, segment), np.arange(len(self.proven))
         overlaps = np.where(variants[:, None] == variants, 0, np.nan_to_num(contrast.overlap))
-        main = int(self.trials.argmax())
-        has_met_main = overlaps[:, main] > 0
-        best = contrast.at((variants, np.where(has_met_main, main, overlaps.argmax(-1))))
-        rates = np.where(has_met_main, best.own[main] + best.difference, best.own)
-        own_share = 1 / (1 + best.own_trials / np.where(overlaps.any(-1), best.other_trials, np.nan))
-        return np.where(overlaps.any(-1), rates, np.nan), best.variance * own_share
-
-    def has_head_start(self) -> bool:
-        """Returns whether the rewards so far would mislead, since some variants' come sooner than others'."""
-        return bool(self.against_all(int(self.trials.argmax())).has_head_start.any())
+        anchor = self.pairs.sums[0, 0, 0].sum(0).diagonal().argmax()
+        meets_anchor = overlaps[:, anchor] > 0
+        pair = contrast.at((variants, np.where(meets_anchor, anchor, overlaps.argmax(-1))))
+        whole = contrast.own[anchor, anchor]
+        # Outcomes that all lie on one side of 0 move in proportion, and others by a difference.
+        is_one_sided = self.extremes.lowest * self.extremes.highest >= 0
+        factor = np.where(meets_anchor & is_one_sided & (pair.other != 0), whole / pair.other, 1)
+        rates = np.where(meets_anchor, whole + factor * pair.difference, pair.own)
+        rates[anchor] = whole
+        variances = factor**2 * pair.variance / (1 + pair.own_trials / pair.other_trials)
+        return np.where(overlaps.any(-1), rates, np.nan), np.where(overlaps.any(-1), variances, np.nan)
 
     def beaten(self, enabled: Bools) -> Bools:
         """Returns a mask of the variants that some enabled variant has beaten."""
