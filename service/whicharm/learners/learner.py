@@ -5,7 +5,7 @@ Arrays have the variant's slot as their last axis, of length K. Any leading axes
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -69,7 +69,8 @@ class Estimate:
     # (..., 1): the excess that every trial has had, or NaN once two differ. Until then nothing tells how much
     # rewards vary, and so the posterior means little.
     constant: Floats
-    cautious: Beta | None = None  # a posterior that assumes less, whose interval `interval` takes in too
+    # A posterior that assumes less. `interval` takes in its interval too.
+    cautious: Beta | None = field(default=None, kw_only=True)
 
     @property
     def has_leader(self) -> bool:

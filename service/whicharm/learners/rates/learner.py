@@ -45,7 +45,7 @@ class RatesLearner(Learner):
         if segment is None or trials.shape[-2] == 1:
             return Estimate(self._overall, scale, trials.sum(-2) > 0, enabled, constant)
         own, cautious = (each.take(segment, -2) for each in self._by_segment)
-        return Estimate(own, scale, trials[..., segment, :] > 0, enabled, constant, cautious)
+        return Estimate(own, scale, trials[..., segment, :] > 0, enabled, constant, cautious=cautious)
 
     def indices(self, strata: slice, enabled: Bools) -> Floats | None:
         indices = policies.indices(self.config.policy, self.evidence(strata, enabled))

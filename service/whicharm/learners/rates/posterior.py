@@ -41,7 +41,8 @@ def _over_phases(earlier: Beta, latest: Beta) -> Beta:
     """Joins two phases by a free step: people move traffic on launch days, when the base rate moves too."""
     # Under a stronger prior on the effects, a move of traffic to the better variant would pass for a step.
     joined = join(earlier, latest, latest.candidates(_FREE_VARIANCE), strength=1)
-    return joined.discounted(joined.counts.trials)
+    # The doubt falls on the variants that are not being served, since only their trials can settle it.
+    return joined.discounted(latest.trials)
 
 
 def _over_offers(state: Filter, observed: Beta) -> Beta:
