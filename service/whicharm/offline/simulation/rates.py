@@ -44,6 +44,8 @@ class RatesWorld(World):
         return enabled
 
     def learner(self, now: int, beaten: Bools) -> Learner:
+        if self.scenario.last_joins and self.enabled(now)[-1] and not self.service.cohorts.changes_ms:
+            self.service.add_change(now)
         return self.service.learner(now, beaten[:, None])
 
     def request(self, start: int, end: int) -> AllocationRequest:
