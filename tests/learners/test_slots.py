@@ -16,7 +16,7 @@ GUARDRAIL = [{"name": "error", "direction": "lower", "guardrail": True}]
 CASES = {
     "rates": {"goal": "decide", "segments": ["x", "y"], "metrics": GUARDRAIL},
     "tsallis": {"policy": "tsallis_inf", "reward_range": [0, 10]},
-    "context": {"features": ["kind"], "metrics": GUARDRAIL},
+    "context": {"features": ["kind"], "min_share": 0.1, "metrics": GUARDRAIL},
     "duel": {"kind": "duel"},
 }
 

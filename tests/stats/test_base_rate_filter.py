@@ -1,7 +1,8 @@
 """Holds the base-rate filter, as a report shows it, to a logistic regression that shares no code with it.
 
 Both fit log odds = a period's base rate + a variant's effect, to the same trials. The regression is by
-maximum likelihood, with a free base rate for each period.
+maximum likelihood, with a free base rate for each period. Each change of weights starts a phase, which a
+bandit's moves do not. So most cases hide the changes, and leave the filter to find the base rate's moves.
 """
 
 from typing import NamedTuple
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 from scipy.special import digamma, expit, logit, polygamma
+
+from whicharm.history import cohorts
 
 VARIANTS = ["control", "better", "worse"]
 EFFECTS = np.array([0, 0.3, -0.2])
@@ -31,6 +34,7 @@ class Case(NamedTuple):
     # The range of a standard error, over the regression's. Pooling takes 2% from it. A report's posteriors
     # also hold the doubt about the mean base rate, which a ratio is free of. That added up to 5% in 24 runs.
     error_range: tuple[float, float] = (0.95, 1.06)
+    has_phases: bool = False
 
 
 CASES = {
@@ -39,6 +43,7 @@ CASES = {
     # The filter's prior takes part of each small step for noise, which leaves about a seventh of the pooled
     # counts' bias: 0.5 to 0.7 standard errors over eight seeds.
     "rising": Case(0.15 + 0.3 * PROGRESS, GRADUAL, ratio_tolerance=1),
+    "rising, in phases": Case(0.15 + 0.3 * PROGRESS, GRADUAL, has_phases=True),
     # Few trials tell the size of this step, so the doubt about the mean base rate adds up to 30%. A filter
     # that took the step as known would have errors 16% too small.
     "stepping with the traffic": Case(STEP, ABRUPT, error_range=(0.95, 1.35)),
@@ -108,8 +113,12 @@ def agrees(estimate, reference, case):
 
 
 @pytest.mark.parametrize("drift", CASES)
-def test_the_report_agrees_with_a_regression_and_pooled_counts_do_so_only_on_a_steady_rate(service, drift):
+def test_the_report_agrees_with_a_regression_and_pooled_counts_do_so_only_on_a_steady_rate(
+    service, monkeypatch, drift
+):
     case = CASES[drift]
+    if not case.has_phases:
+        monkeypatch.setattr(cohorts, "split_changes_ms", lambda *_: [])
     counts = play(service, case)
     reference = regression(*counts)
     ratios, errors = reference

@@ -80,7 +80,7 @@ def test_health_says_when_the_highest_rate_has_been_beaten_side_by_side(service)
     assert [check["check"] for check in service.report()["health"] if not check["ok"]] == ["comparable_rates"]
 
 
-def test_once_traffic_stops_the_gain_covers_the_trials_past_the_last_checkpoint(service):
+def test_once_traffic_stops_the_gain_covers_every_matured_trial(service):
     service.create(window_seconds=1)
     play(service, {"a": 1, "b": 0}, 3000)
     service.clock.advance(2)
@@ -88,7 +88,7 @@ def test_once_traffic_stops_the_gain_covers_the_trials_past_the_last_checkpoint(
     play(service, {"a": 1, "b": 0}, 10, batch=10)
     service.clock.advance(2)
     after = service.report()
-    assert after["verdict"]["judged_trials"] == before["verdict"]["judged_trials"] < 3000
+    assert [report["verdict"]["judged_trials"] for report in (before, after)] == [3000, 3010]
     for report in (before, after):
         assert report["gain"]["estimate"] == pytest.approx(
             report["variants"][0]["trials"] - report["trials"] / 2, abs=40

@@ -144,8 +144,8 @@ def test_a_variant_whose_rare_large_reward_has_yet_to_come_is_not_written_off(se
     service.clock.advance(2)
     report = service.report()
     assert (report["state"], report["verdict"]["contenders"]) == ("running", ["cheap", "premium"])
-    assert report["variants"][1]["interval"][1] > 1.5 * report["variants"][0]["observed_rate"]
-    assert report["variants"][1]["allocation"] > 0.1
+    assert report["recommendation"]["action"] != "ship"
+    assert report["variants"][1]["allocation"] == pytest.approx(0.5)
 
 
 def test_a_widening_keeps_what_priors_mean_and_what_has_matured(service, monkeypatch):
@@ -187,7 +187,7 @@ def test_with_a_half_life_traffic_follows_a_change_and_counts_stay_whole(service
     lose_redis(service)
     report = service.report()
     assert (report["trials"], report["verdict"]["winner"], report["verdict"]["leader"]) == (6000, None, "b")
-    assert "no lasting winner" in report["verdict"]["message"]
+    assert "no one variant is the answer" in report["verdict"]["message"]
     regret = service.read("regret")
     assert (regret["at_most"], regret["curve"], "half_life_seconds" in regret["reason"]) == (None, [], True)
     assert sum(service.column("effective_trials")) == pytest.approx(600, rel=0.1)

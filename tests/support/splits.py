@@ -24,7 +24,8 @@ class Played:
 
     def __init__(self, rates, phases, runs, sizes=(1.0,), amounts=False):
         rates, self._rng = np.atleast_2d(rates), np.random.default_rng(0)
-        self._service = Rehearsal((runs, *rates.shape), LearnerConfig(DEFAULT))
+        policy = Policy("uniform") if all(phase.weights for phase in phases) else DEFAULT
+        self._service = Rehearsal((runs, *rates.shape), LearnerConfig(policy))
         now = level_sum = 0
         for phase in phases:
             start, stop = now, now + phase.trials

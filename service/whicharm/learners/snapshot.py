@@ -15,6 +15,7 @@ from whicharm.learners.rates import posterior
 from whicharm.learners.rates.advantages import advantage_sums
 from whicharm.learners.rates.base_rate import Filter
 from whicharm.policies import Floats
+from whicharm.policies.kind import Kind
 from whicharm.stats.beta import PRIOR_OUTCOMES, Beta
 from whicharm.stats.cohorts import Cohorts, WeighedCohorts, period_length
 from whicharm.stats.delay import decay, passed
@@ -54,7 +55,9 @@ class PackedFilter(Struct, frozen=True):
     earlier: Packed | None = None  # the joined counts of any earlier phases, in trials like `counts`
 
     @classmethod
-    def of(cls, weighed: WeighedCohorts, sums: Sums, scale: Scale, worth: Floats, phase_now: int) -> Self:
+    def of(
+        cls, weighed: WeighedCohorts, sums: Sums, scale: Scale, worth: Floats, phase_now: int, policy: Kind
+    ) -> Self:
         counts = scale.with_axes(2).outcomes(sums.trials, sums.total).clipped()
         strength = counts.times(worth).learned_prior().rarer[..., None, :, :]
         worth, shape = worth[..., None, :, :], weighed.periods.trials.shape[1:]
@@ -65,12 +68,13 @@ class PackedFilter(Struct, frozen=True):
             state = state.after(Beta(successes, failures), share, strength)
             lately = lately / 2 + np.abs(successes + failures)
             if is_last:
-                earlier = posterior.effects(_largest_offer_first(state), earlier=earlier)
-                state = Filter.empty(shape)
+                ended, state = posterior.effects(_largest_offer_first(state)), Filter.empty(shape)
+                earlier = posterior.over_phases(earlier, ended, policy) if earlier else ended
         state = state._replace(counts=state.counts.times(1 / worth))
-        arrays = scale, state.counts, state.variance, state.log_likelihood, strength, lately
-        packed_earlier = Packed.of(earlier.times(1 / worth[..., 0, :, :])) if earlier else None
-        return cls(*(Packed.of(np.array(each)) for each in arrays), earlier=packed_earlier)
+        arrays = [scale, *state, strength, lately]
+        if earlier:
+            arrays.append(earlier.times(1 / worth[..., 0, :, :]))
+        return cls(*(Packed.of(np.array(each)) for each in arrays))
 
 
 class Snapshot(Struct, frozen=True):
@@ -101,7 +105,7 @@ class Snapshot(Struct, frozen=True):
         fitted = None
         if with_filter:
             worth = config.worth(sums, counts, scale)
-            fitted = PackedFilter.of(weighed, sums, scale, worth, len(cohorts.changes_ms))
+            fitted = PackedFilter.of(weighed, sums, scale, worth, len(cohorts.changes_ms), config.policy.kind)
         if not config.policy.kind.reads_advantages:
             return cls(weights=weights, filter=fitted)
         advantages = advantage_sums(weighed.periods, weighed.inverse).sum(-3)

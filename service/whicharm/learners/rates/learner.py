@@ -9,7 +9,7 @@ from whicharm.learners.config import LearnerConfig
 from whicharm.learners.learner import AllocationRequest, Estimate, Learner
 from whicharm.learners.rates import posterior
 from whicharm.learners.rates.advantages import standardised
-from whicharm.learners.rates.base_rate import base_rate_doubt, widened
+from whicharm.learners.rates.base_rate import at_base_rate_of, base_rate_doubt, widened
 from whicharm.learners.rates.regret import Beliefs
 from whicharm.learners.scarcity import allow_for_scarcity
 from whicharm.learners.snapshot import Snapshot
@@ -86,7 +86,7 @@ class RatesLearner(Learner):
 
     @property
     def posterior(self) -> Beta:
-        """The posterior of each variant's rate on all of a segment's trials, with what the segment borrows."""
+        """The posterior of each variant's rate on all of a segment's trials, with what it borrows."""
         return self._with_doubt(self._borrowed).plus(self.prior)
 
     def beliefs(self) -> Beliefs:
@@ -120,8 +120,11 @@ class RatesLearner(Learner):
 
     @cached_property
     def _effects(self) -> Beta:
-        earlier = self.timeline.earlier_phases(self.scale, self.worth)
-        return posterior.effects(self.timeline.filtered(self.scale, self.worth), self.observed, earlier)
+        state = self.timeline.filtered(self.scale, self.worth)
+        if not (earlier := self.timeline.earlier_phases(self.scale, self.worth)):
+            return posterior.effects(state, self.observed)
+        counts = posterior.over_phases(earlier, posterior.effects(state), self.config.policy.kind)
+        return at_base_rate_of(counts, self.observed)
 
     @cached_property
     def _borrowed(self) -> Beta:

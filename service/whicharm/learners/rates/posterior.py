@@ -9,7 +9,8 @@ from scipy.special import expit
 
 from whicharm.learners.rates.base_rate import Filter, at_base_rate_of, averaged, join
 from whicharm.policies import Floats
-from whicharm.stats.beta import Beta
+from whicharm.policies.kind import Kind
+from whicharm.stats.beta import PRIOR_OUTCOMES, Beta
 
 # Candidate variances of the gap in log odds between the visitors of two offers.
 _OFFER_VARIANCES = np.array([0, 0.05, 1])
@@ -22,33 +23,16 @@ _BORROWINGS, _SEGMENT_VARIANCES = np.array(
 ).T
 
 
-def effects(state: Filter, observed: Beta | None = None, earlier: Beta | None = None) -> Beta:
-    """Returns each segment's counts, corrected for the base rates of their periods, offers and phases.
+def effects(state: Filter, observed: Beta | None = None) -> Beta:
+    """Returns each segment's counts in one phase, corrected for the base rates of their periods and offers.
 
-    `state` has the latest phase, and `earlier` is this function's result for any before it. The counts are
-    restated at the segment's mean base rate if the raw counts of all phases, `observed`, are given.
+    They are restated at the segment's mean base rate, which is found from the raw counts, `observed`. Those
+    are by default the counts of the steady model, which only adds up.
     """
-    if observed and not earlier:
-        return _over_offers(state, observed)
     steady = Beta(state.counts.successes[0], state.counts.failures[0])
-    counts = _over_offers(state, steady.sum(-3).take(0, -3))
-    if earlier:
-        counts = _over_phases(earlier, counts)
-    return at_base_rate_of(counts, observed) if observed else counts
-
-
-def _over_phases(earlier: Beta, latest: Beta) -> Beta:
-    """Joins two phases by a free step: people move traffic on launch days, when the base rate moves too."""
-    # Under a stronger prior on the effects, a move of traffic to the better variant would pass for a step.
-    joined = join(earlier, latest, latest.candidates(_FREE_VARIANCE), strength=1)
-    # The doubt falls on the variants that are not being served, since only their trials can settle it.
-    return joined.discounted(latest.trials)
-
-
-def _over_offers(state: Filter, observed: Beta) -> Beta:
+    observed = observed or steady.sum(-3).take(0, -3)
     if state.counts.successes.shape[-3] == 1:
         return averaged(state.counts.take(0, -3), state.log_likelihood[..., 0], observed)
-    steady = Beta(state.counts.successes[0], state.counts.failures[0])
     by_offer = averaged(state.counts, state.log_likelihood, steady)
     counts, fit = by_offer.take(0, -3), np.zeros(1)
     variances = observed.candidates(_OFFER_VARIANCES)[None]
@@ -56,6 +40,16 @@ def _over_offers(state: Filter, observed: Beta) -> Beta:
         joined = join(counts, by_offer.take(offer, -3), variances)
         counts, fit = joined.discounted(joined.counts.trials), fit + joined.log_likelihood
     return averaged(counts, fit.sum(-2, keepdims=True), observed)
+
+
+def over_phases(earlier: Beta, latest: Beta, policy: Kind) -> Beta:
+    """Joins two phases by a free step: people move traffic on launch days, when the base rate moves too."""
+    # The usual prior on the effects takes a little of them for the step. It is kept only for a policy that
+    # reads the result, which would otherwise explore a new variant for too long.
+    strength = PRIOR_OUTCOMES if policy.reads_posterior else 1
+    joined = join(earlier, latest, latest.candidates(_FREE_VARIANCE), strength=strength)
+    # The doubt falls on the variants that are not being served, since only their trials can settle it.
+    return joined.discounted(latest.trials)
 
 
 def borrow(counts: Beta) -> Beta:
