@@ -31,7 +31,10 @@ def weigh(turn: Turn) -> None:
     state.weigh_at_ms = None
     state.weigh_after_ms = now_ms + _pause_ms(experiment, cohorts, now_ms)
     progress.write(connection, state)
-    loading.set_snapshot(turn.store, experiment, snapshot_of(connection, experiment, now_ms, cohorts))
+    # Workers date what they count beyond a snapshot from its time. Were that later than the history's end,
+    # the trials in the backlog would seem too young to count, while their rewards counted in full.
+    as_of_ms = min(int(cohorts.means_ms.max(initial=turn.complete_at_ms)), now_ms)
+    loading.set_snapshot(turn.store, experiment, snapshot_of(connection, experiment, as_of_ms, cohorts))
     request_announcement(connection, experiment)
 
 
