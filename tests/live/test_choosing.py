@@ -3,7 +3,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from whicharm.live import choosing
 
 pytestmark = pytest.mark.storage
 
@@ -194,10 +193,7 @@ def test_an_allocation_serves_until_trials_grow_by_three_percent_or_it_is_old(se
     assert shares_of_a(1)[0] > 0.999
 
 
-@pytest.mark.parametrize("is_one_of_many", [False, True])
-def test_among_many_experiments_a_trial_alone_does_not_end_an_old_epoch(service, monkeypatch, is_one_of_many):
-    if is_one_of_many:
-        monkeypatch.setattr(choosing, "_MANY_EPOCHS", 0)
+def test_a_reward_ends_an_old_epoch_and_a_trial_alone_does_not(service):
     service.create(policy="thompson")
     first = service.choose_many(1000)
     for _ in range(2):
@@ -207,5 +203,4 @@ def test_among_many_experiments_a_trial_alone_does_not_end_an_old_epoch(service,
     service.clock.advance(5)
     service.choose()
     young, old, rewarded = (row["allocation"] for row in service.history()[1000:])
-    assert (young == old) == is_one_of_many
-    assert rewarded != old
+    assert young == old != rewarded

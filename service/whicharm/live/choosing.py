@@ -32,8 +32,6 @@ _REASONS: dict[int, Reason] = {
 # Python 3.11 is slow to look up an enum's member.
 _NEW_TRIAL = VisitStatus.NEW_TRIAL
 _DEFERRED = VisitStatus.DEFERRED
-# Renewing an epoch takes about a millisecond, so more than this many would be a noticeable load.
-_MANY_EPOCHS = 100
 # Arguments of `choose.lua` that propose nothing and skip the check of the epoch.
 _NO_PROPOSAL: dict[str, Argument] = {"ends_at_trials": "", "revision": "", "event": "", "statuses": ""}
 
@@ -142,8 +140,7 @@ class Chooser:
         epoch = self._epochs.get(experiment.name)
         if epoch and epoch.experiment.stamp == experiment.stamp and len(visitors) <= epoch.decisions:
             arguments["event"], arguments["statuses"], items = yield from self._propose(epoch, visitors)
-            is_one_of_many = len(self._epochs) > _MANY_EPOCHS
-            arguments["ends_at_trials"], arguments["revision"] = epoch.limits(now_ms, is_one_of_many)
+            arguments["ends_at_trials"], arguments["revision"] = epoch.limits(now_ms)
         else:
             arguments["ends_at_trials"] = 0  # so that Redis answers with the counts for a new epoch
         status, claim, *rest = yield from send("choose", experiment, arguments, items)

@@ -62,7 +62,6 @@ class Epoch:
         """`fields` is the Redis hash `counts`, `batch` the number of visits, `last` the prior epoch."""
         trials = int(fields.get(b"trials", 0))
         self.experiment = experiment
-        self._trials = trials
         self._ends_at_trials = trials + epoch_length(trials)
         # Index policies share out this many decisions, so a larger batch needs another epoch.
         self.decisions = max(batch, epoch_length(trials))
@@ -83,15 +82,13 @@ class Epoch:
         self._learner = LEARNERS[experiment.definition.learner](config, knowledge)
         self._readings: list[Reading] = self._learner.timeline.readings
 
-    def limits(self, now_ms: int, is_one_of_many: bool) -> tuple[int, bytes]:
+    def limits(self, now_ms: int) -> tuple[int, bytes]:
         """Returns the trial count at which the epoch ends, and the revision that Redis's counts must have.
 
-        Until the epoch is `MAX_AGE_MS` old, any revision will do (b""). After that a new revision ends it,
-        and so does any new trial, unless `is_one_of_many`: the worker has many epochs to renew.
+        Until the epoch is `MAX_AGE_MS` old, any revision will do (b""). After that a new revision ends it.
         """
-        if abs(now_ms - self._born_ms) < MAX_AGE_MS:
-            return self._ends_at_trials, b""
-        return self._ends_at_trials if is_one_of_many else self._trials + 1, self._revision
+        is_young = abs(now_ms - self._born_ms) < MAX_AGE_MS
+        return self._ends_at_trials, b"" if is_young else self._revision
 
     def sampler(self, offer: Offer, random: Random) -> Sampler:
         if sampler := self._samplers.get(offer):
