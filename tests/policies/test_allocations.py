@@ -110,19 +110,28 @@ def test_thompson_uses_a_variants_own_prior_and_else_a_flat_one():
     assert shares == pytest.approx([0.75, 0.25], abs=0.002)
 
 
-def test_tuned_thompson_squares_hopeful_narrow_posteriors_and_adds_its_floor():
+def test_tuned_thompson_samples_hopeful_narrow_posteriors_and_adds_its_floor():
     counts = evidence([19, 30, 0], [499, 499, 0], [[10, 190], [10, 190], [5, 95]])
     alpha, beta = np.array([29.0, 40, 5]), np.array([670.0, 659, 95])
     hopeful = alpha * (1 + 1.7 / (1 + 50 / 150) ** 0.25 * np.sqrt(1 / alpha + 1 / beta))
-    squares = probability_best(2.4 * hopeful, 2.4 * beta) ** 2
-    floor = 2 / math.sqrt(3 * 998)
-    assert allocate(TUNED, counts, 1) == pytest.approx(floor + (1 - 3 * floor) * squares / squares.sum())
+    narrowing = 6 / (1 + 1 / (1 + 50 / 150))
+    best = probability_best(narrowing * hopeful, narrowing * beta)
+    floors = np.array([0.5, 0.5, 2]) / math.sqrt(3 * 998)
+    assert allocate(TUNED, counts, 1) == pytest.approx(floors + (1 - floors.sum()) * best)
 
 
-def test_the_floor_falls_with_a_variants_gap_unless_a_verdict_is_wanted():
-    counts = evidence([9e5, 8.8e5, 8e5, 1e5], [1e6] * 4)
-    assert allocate(TUNED, counts, 1)[1:] * 4000 == pytest.approx([2, 0.4 * 0.3 / 0.1, 0.5], rel=1e-3)
-    assert allocate(TUNED, replace(counts, wants_verdict=True), 1)[1:] * 4000 == pytest.approx([2] * 3)
+@pytest.mark.parametrize(
+    ("rates", "trials", "expected"),
+    [
+        ([0.88, 0.8, 0.1], [1000] * 3, [2, 0.4 * 0.3 / 0.1, 0.5]),
+        ([0.88] * 3, [4000, 8000, 100_000], [2, 1, 0.5]),
+    ],
+)
+def test_the_floor_falls_with_a_variants_gap_and_trials_unless_a_verdict_is_wanted(rates, trials, expected):
+    trials = np.array([4e6 - sum(trials), *trials])
+    counts = evidence(trials * [0.9, *rates], trials)
+    assert propose(TUNED, counts, 1).floors[1:] * 4000 == pytest.approx(expected, rel=1e-3)
+    assert propose(TUNED, replace(counts, wants_verdict=True), 1).floors[1:] * 4000 == pytest.approx([2] * 3)
 
 
 @pytest.mark.parametrize("trials", [10_000, 1_000_000])

@@ -7,7 +7,7 @@ from whicharm.policies import Bools, Floats, thompson
 
 # Many variants need more optimism than the default policy's: this much for each doubling of their number.
 OPTIMISM_PER_DOUBLING = 0.6
-# Divides the variances. It is above the default policy's, since a product of pairs is softer than P(best).
+# Divides the variances. A product of pairs is softer than P(best), so it is squared as well.
 NARROWING = 5
 # Stands for the log odds of a variant that is not on offer.
 _NEVER = -1e30
