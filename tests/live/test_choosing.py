@@ -3,7 +3,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-
 pytestmark = pytest.mark.storage
 
 
