@@ -19,7 +19,7 @@ def play(service, rates, decisions, seed=0, experiment="test", reward=1, batch=1
 def play_members(service, rounds):
     """`c` is the worst, but is offered only to visitors who are ten times as keen."""
     for seed in range(rounds):
-        play(service, {"a": 0.05, "b": 0.05}, 100, seed, eligible=["a", "b"])
+        play(service, {"a": 0.05, "b": 0.05}, 200, seed, eligible=["a", "b"])
         play(service, {"a": 0.6, "b": 0.6, "c": 0.4}, 100, seed)
         service.clock.advance(2)
         service.drain()
