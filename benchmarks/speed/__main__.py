@@ -28,7 +28,7 @@ from benchmarks.speed.rig import (
     released_program,
 )
 from benchmarks.speed.stalls import stalls
-from benchmarks.speed.step import step
+from benchmarks.speed.step import step, upworthy
 from tests.support.engines import Postgres, RedisNode, Sentinels
 from tests.support.servers import WHICHARM, serve
 from tests.support.shoppers import shop_at
@@ -317,7 +317,8 @@ CASES = {
     each.__name__: each
     for each in (
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
-        *(long_history, refits, learning, overview, memory, bounds, stalls, long_work, step, uvicorn),
+        *(long_history, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
+        uvicorn,
     )
 }
 
