@@ -341,3 +341,20 @@ class TestTraffic:
         assert 12 < len(days_left) < 40
         for day in (7, 10):
             assert days_left[day] == pytest.approx(len(days_left) - 1 - day, rel=0.35), days_left
+
+
+def test_a_better_variant_that_pays_on_day_3_has_its_true_lift_while_trials_are_young(service):
+    service.create(policy="uniform")
+    waiting = []
+    for day in range(9):
+        decisions = service.choose_many(1000)
+        a, b = ([(each["decision_id"], 1) for each in decisions if each["variant"] == name] for name in "ab")
+        send(service, a[: len(a) // 4])
+        waiting.append(b[: len(b) * 3 // 8])
+        if day >= 3:
+            send(service, waiting.pop(0))
+        service.clock.advance(DAY - 60)
+        service.drain()
+    report = read(service)
+    assert [each["rate"] for each in report["variants"]] == pytest.approx([0.25, 0.375], abs=0.005)
+    assert said(report)[:2] == ("ship", "b") and not failing(report)

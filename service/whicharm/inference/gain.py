@@ -26,7 +26,7 @@ class Forecast(NamedTuple):
 
     pooled_rate: Floats  # (..., 1): over all variants
     rates: Floats  # (..., K): each variant's, pulled towards the pooled rate
-    variance: Floats  # (..., 1): of one outcome
+    variances: Floats  # (..., K): of one outcome, likewise
 
     @classmethod
     def of(cls, served: Sums) -> Self:
@@ -36,7 +36,9 @@ class Forecast(NamedTuple):
         variance = pooled.residuals(rate)[1] / trials
         # A variant's own trials count once they would tell its rate to within about a third.
         prior_trials = np.minimum(10 * variance / np.maximum(rate**2, 1e-300), trials) + 1
-        return cls(rate, (served.total + prior_trials * rate) / (served.trials + prior_trials), variance)
+        weights = served.trials + prior_trials
+        rates = (served.total + prior_trials * rate) / weights
+        return cls(rate, rates, (served.residuals(rates)[1] + prior_trials * variance) / weights)
 
 
 class GainSums:
@@ -61,7 +63,7 @@ class GainSums:
         count, expected = sums.trials.sum(-1), (allocation * rates).sum(-1, keepdims=True)
         estimate = (weight * first).sum(-1) + count * (expected[..., 0] - (even * rates).sum(-1))
         draw_variance = count * (allocation * (rates - expected) ** 2).sum(-1)
-        noise = count * (allocation * weight**2 * forecast.variance).sum(-1)
+        noise = count * (allocation * weight**2 * forecast.variances).sum(-1)
         lowest = np.where(count > 0, np.where(offered, allocation, 1).min(-1), 1)
 
         rows = tuple(range(count.ndim - self.estimate.ndim))  # a frame's axis of allocations, if any

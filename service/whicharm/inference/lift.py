@@ -57,7 +57,8 @@ def lifts_over(
 
     # A proof stands even if later trials are less clear.
     proven = metric.sign * (test.proven[..., versus] - test.proven[..., versus, :]) * (segment is None)
-    low, high = variant - control - margin, variant - control + margin
+    span = contrast.seen_span
+    low, high = (np.clip(variant - control + side * margin, -span, span) for side in (-1, 1))
     difference = _holding(shown - base, low, high, proven)
 
     lowest = np.minimum(*(metric.from_excess(np.asarray(end)) for end in test.extremes))[..., None]

@@ -116,6 +116,10 @@ class SequentialTest:
         variances = factor**2 * pair.variance / (1 + pair.own_trials / pair.other_trials)
         return np.where(overlaps.any(-1), rates, np.nan), np.where(overlaps.any(-1), variances, np.nan)
 
+    def has_head_start(self) -> bool:
+        """Returns whether the rewards so far would mislead, since some variants' come sooner than others'."""
+        return bool(self.against_all(int(self.trials.argmax())).has_head_start.any())
+
     def beaten(self, enabled: Bools) -> Bools:
         """Returns a mask of the variants that some enabled variant has beaten."""
         return np.asarray((self.beats & enabled[..., None]).any(-2))

@@ -115,6 +115,14 @@ class Estimate:
         return self.highest_rate(among)
 
 
+def belief_of(scale: Scale, rates: Floats, variances: Floats) -> Beta:
+    """Returns the Beta on `scale` with these means and variances of excess. It is flat where they are NaN."""
+    means = np.clip(np.nan_to_num(scale.rescale(rates), nan=0.5), 1e-6, 1 - 1e-6)
+    variances = variances / scale.span**2
+    trials = np.where(variances > 0, means * (1 - means) / np.where(variances > 0, variances, 1), 0)
+    return Beta(means, 1 - means).times(np.clip(trials, 2, 1e12))
+
+
 class Learner(ABC):
     """Allocates and estimates from fixed `Knowledge`. List each subclass in `registry.py`."""
 

@@ -1,6 +1,7 @@
 """One metric's rollups, and what the experiment's learner and the sequential test make of them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +18,7 @@ from whicharm.inference.sequential_test import SequentialTest
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.fitted_model import FittedModel
 from whicharm.learners.context.model import Model
-from whicharm.learners.learner import ALL_STRATA, AllocationRequest, Estimate, Knowledge, Learner
+from whicharm.learners.learner import ALL_STRATA, AllocationRequest, Estimate, Knowledge, Learner, belief_of
 from whicharm.learners.registry import LEARNERS
 from whicharm.learners.snapshot import Reading
 from whicharm.model.experiment import Experiment
@@ -113,7 +114,20 @@ class MetricResults:
 
     @cached_property
     def estimate(self) -> Estimate:
-        return self.learner.estimate(self.roster.enabled)
+        return self.estimate_in(None)
+
+    def estimate_in(self, segment: int | None) -> Estimate:
+        """Returns the rates in one segment, or over all.
+
+        Learners take all variants' rewards to be equally quick. While that would mislead, the rates are the
+        sequential test's, which assumes nothing of delays.
+        """
+        estimate = self.learner.estimate(self.roster.enabled, segment)
+        if self.experiment.is_duel or not self.experiment.is_lasting or not self.test.has_head_start():
+            return estimate
+        rates, variances = self.test.own_rates(segment)
+        posterior = belief_of(estimate.scale, rates, variances)
+        return replace(estimate, posterior=posterior, has_rate=~np.isnan(rates), cautious=None)
 
     @cached_property
     def contenders(self) -> Bools:
@@ -138,9 +152,7 @@ class MetricResults:
     def lifts_over(self, versus: int, segment: int | None = None) -> Lifts:
         """Compares each variant with the one in the slot `versus`, in one segment or over all."""
         if (versus, segment) not in self._lifts:
-            estimate = (
-                self.estimate if segment is None else self.learner.estimate(self.roster.enabled, segment)
-            )
+            estimate = self.estimate if segment is None else self.estimate_in(segment)
             rates = None if self.experiment.is_duel else np.where(estimate.has_rate, estimate.rates, np.nan)
             observed = self.learner.observed_rates(
                 ALL_STRATA if segment is None else slice(segment, segment + 1)

@@ -84,7 +84,7 @@ def describe_variants(main: MetricResults) -> tuple[list[VariantReport], list[Se
     strata = list(main.experiment.segments.values()) or [0]
     allocations = [main.next_allocation(stratum) for stratum in strata]
     for (name, stratum), allocation in zip(main.experiment.segments.items(), allocations, strict=False):
-        estimate = main.learner.estimate(main.roster.enabled, stratum)
+        estimate = main.estimate_in(stratum)
         variants = _variants(main, estimate, slice(stratum, stratum + 1), allocation)
         segments.append(SegmentReport(name, int(trials[stratum]), variants))
     sizes = trials[strata] + 1e-9

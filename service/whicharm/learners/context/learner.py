@@ -3,10 +3,9 @@
 import numpy as np
 
 from whicharm.learners.config import LearnerConfig
-from whicharm.learners.learner import AllocationRequest, Estimate, Learner
+from whicharm.learners.learner import AllocationRequest, Estimate, Learner, belief_of
 from whicharm.learners.scarcity import allow_for_scarcity
 from whicharm.policies import Bools, Floats, Proposal
-from whicharm.stats.beta import Beta
 from whicharm.stats.frame import Frame
 
 
@@ -24,7 +23,7 @@ class ContextLearner(Learner):
     def estimate(self, enabled: Bools, segment: int | None = None) -> Estimate:
         rates, variances = self._rates(len(enabled))
         has_rate = self.config.sums(self.knowledge.counts).trials.any(0) & ~np.isnan(rates)
-        posterior = _matching_beta(self.scale.rescale(rates), variances / self.scale.span**2)
+        posterior = belief_of(self.scale, rates, variances)
         return Estimate(posterior, self.scale, has_rate, enabled, self._constant())
 
     @classmethod
@@ -47,10 +46,3 @@ class ContextLearner(Learner):
         elif self.knowledge.judged_rates:
             rates, variances = self.knowledge.judged_rates()
         return rates, variances
-
-
-def _matching_beta(rates: Floats, variances: Floats) -> Beta:
-    """Returns the Beta with these means and variances, or a flat one where they are NaN."""
-    means = np.clip(np.nan_to_num(rates, nan=0.5), 1e-6, 1 - 1e-6)
-    trials = np.where(variances > 0, means * (1 - means) / np.where(variances > 0, variances, 1), 0)
-    return Beta(means, 1 - means).times(np.clip(trials, 2, 1e12))
