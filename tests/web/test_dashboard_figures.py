@@ -132,3 +132,15 @@ def test_a_worth_that_the_form_asks_for_is_not_shown_as_given(service, prefix):
     assert "Worth of no reward" in mistakes(send(lower))[0]
     assert send(lower | {worth: "0"}).status_code == 303
     assert Inputs(page_of(service, path)).values[worth] == "0"
+
+
+def test_lifts_hold_only_so_far_until_the_time_for_delivery_has_been_seen_too(service, printed):
+    service.create(policy="uniform", window_seconds=3600, delivery_seconds=3 * 3600)
+    play(service, {"a": 0.2, "b": 0.5}, 400, 0)
+    service.clock.advance(2.5 * 3600)
+    assert service.report()["verdict"]["horizon_seconds"] == 3600
+    for shown in (page_of(service), printed()):
+        assert "So far, lifts compare the first 2 hours" in shown and "3 hours for delivery" in shown
+    service.clock.advance(2 * 3600)
+    service.drain()
+    assert "So far, lifts" not in printed()

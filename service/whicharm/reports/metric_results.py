@@ -81,7 +81,7 @@ class MetricResults:
         among = (
             is_compared & self.roster.enabled if (is_compared & self.roster.enabled).any() else is_compared
         )
-        return min(self.ages_ms[horizons[among].min()], self.metric.window_ms) if among.any() else 0
+        return self.ages_ms[horizons[among].min()] if among.any() else 0
 
     @cached_property
     def cohorts(self) -> Cohorts:

@@ -10,7 +10,7 @@ class Proof:
     def __init__(self, results: MetricResults) -> None:
         self._slots = {name: slot for slot, name in enumerate(results.roster.names)}
         self._beats = results.test.beats
-        self._horizon_ms, self._window_ms = results.horizon_ms, results.metric.window_ms
+        self._horizon_ms, self._metric = results.horizon_ms, results.metric
 
     def result(self, variant: str, versus: str) -> Literal["better", "worse", "unproven"]:
         own, other = self._slots[variant], self._slots[versus]
@@ -18,10 +18,12 @@ class Proof:
 
     @property
     def reach(self) -> str:
-        """A sentence on how far the comparisons reach, if that is short of the window. Else it is empty."""
-        if not 0 < self._horizon_ms < self._window_ms:
+        """A sentence on how far the comparisons reach, if that is short of the final age, or else ""."""
+        metric = self._metric
+        if not 0 < self._horizon_ms < metric.final_age_ms:
             return ""
+        delivery = f" and {in_words(metric.delivery_ms / 1000)} for delivery" if metric.delivery_ms else ""
         return (
             f"So far, lifts compare the first {in_words(self._horizon_ms / 1000)} after each trial,"
-            f" of a window of {in_words(self._window_ms / 1000)}."
+            f" of a window of {in_words(metric.window_ms / 1000)}{delivery}."
         )

@@ -35,7 +35,7 @@ def describe_verdict(main: MetricResults, message: str) -> Verdict:
         contenders=list(compress(names, main.contenders)),
         matured_trials=main.progress.matured,
         judged_trials=main.test.judged_trials,
-        horizon_seconds=main.horizon_ms / 1000,
+        horizon_seconds=min(main.horizon_ms, main.metric.window_ms) / 1000,
         first_matures_at=to_datetime(traffic.first_ms + main.metric.final_age_ms)
         if traffic.first_ms
         else None,
