@@ -19,9 +19,10 @@ from whicharm.offline.simulation.rates import RatesWorld
 from whicharm.offline.simulation.scenario import Delays, Scenario
 from whicharm.offline.simulation.scorer import AgeingTrials
 from whicharm.offline.simulation.simulator import Simulation
+from whicharm.offline.simulation.world import Served
 from whicharm.policies import Policy
 from whicharm.stats.frame import Block
-from whicharm.stats.sums import Extremes, Sums
+from whicharm.stats.sums import Extremes
 
 RUNS = int(os.environ.get("RUNS", 1000))
 HOUR = 3600
@@ -68,6 +69,14 @@ def false_winners():
         ("one three times as slow", equal, {"delays": THREE_TIMES_AS_SLOW}),
         ("one paying on day 3", equal, {"delays": paying_on_day(3)}),
         ("one paying on day 6", equal, {"delays": paying_on_day(6)}),
+        *(
+            (
+                f"one paying on day 5, {drift}",
+                equal,
+                {"delays": paying_on_day(5), "drift": drift, "per_day": 12_000, "days": 12},
+            )
+            for drift in ("falling", "sine")
+        ),
         *((drift, equal, {"drift": drift}) for drift in DRIFTS),
         ("a ramp", equal, {"drift": "step", "kind": Ramp}),
         ("50% pay 0.4 against 1% pay 20, of 20", [0.5, 0.01], {"per_day": 1000, "window": 0, **tight}),
@@ -85,10 +94,14 @@ def false_winners():
         )
 
 
+def negated(blocks):
+    return [Block(each.allocation, each.sums._replace(total=-each.sums.total)) for each in blocks]
+
+
 def watch_guardrail(error_rates, per_day, days, delays):
     """Plays the default policy beside a guardrail on errors, which stops nothing.
 
-    Returns the days to each run's first stop, and the guardrail's `Harm` once its trials are final.
+    Returns the days to each run's first stop, and whether that stop is retracted once its trials are final.
     """
     simulation = Simulation(
         world_of([0.03, 0.036], per_day, days, DEFAULT._replace(guardrail_control=0)), False
@@ -96,37 +109,35 @@ def watch_guardrail(error_rates, per_day, days, delays):
     errors = world_of(error_rates, per_day, days, UNIFORM, seed=22, delays=delays)
     metric, ageing = Metric(direction="lower", tolerance=0), AgeingTrials(errors, errors.ages)
     test = SequentialTest(ageing.pairs, Terms(metric.ends), Extremes(*metric.ends))
-    stop_at = np.full(RUNS, np.inf)
+    stop_at, harm_then = np.full(RUNS, np.inf), np.zeros((RUNS, 1))
     for stretch in simulation.stretches():
         (block,) = stretch.served.final
         trials = block.sums.trials * np.isinf(stop_at)[:, None]
-        by_age = errors.outcomes(stretch.start, block.allocation[:, None], trials[:, None]).by_age
-        lower = [
-            [Block(each.allocation, Sums(trials, -each.sums.total, each.sums.squares))] for (each,) in by_age
-        ]
-        ageing.add(stretch.end, lower)
+        final, by_age = errors.outcomes(stretch.start, block.allocation[:, None], trials[:, None])
+        ageing.add(stretch.end, Served(negated(final), list(map(negated, by_age))))
         ageing.advance(stretch.end)
         errors.deliver(stretch.end)
-        stop_at[np.isinf(stop_at) & Harm(test, metric, 0, 1).shown[:, 1]] = stretch.end / per_day
+        harm = Harm(test, metric, 0, 1)
+        stops = np.isinf(stop_at) & harm.shown[:, 1]
+        stop_at[stops], harm_then[stops] = stretch.end / per_day, harm.past_tolerance[stops, 1:]
     ageing.advance(np.inf)
-    return stop_at, Harm(test, metric, 0, 1)
+    return stop_at, Harm(test, metric, 0, 1).refutes(harm_then)[:, 1] & np.isfinite(stop_at)
 
 
 def guardrails():
     for name, delays in (("errors", QUICK), ("refunds, half of them slow,", HALF_SLOW)):
-        stop_at, harm = watch_guardrail([0.02, 0.04], 12_000, 4, delays)
+        stop_at, retracted = watch_guardrail([0.02, 0.04], 12_000, 4, delays)
         print(
             f"{name} of 2% against 4%: stopped in {np.isfinite(stop_at).mean():.1%}, at a median of"
-            f" {24 * np.median(stop_at):.1f} hours; retracted in {harm.not_borne_out[:, 1].mean():.1%}"
+            f" {24 * np.median(stop_at):.1f} hours; retracted in {retracted.mean():.1%}"
         )
     for name, delays in (("three times as slow", THREE_TIMES_AS_SLOW), ("paying on day 3", paying_on_day(3))):
         for per_day in (12_000, 60_000):
-            stop_at, harm = watch_guardrail([0.03, 0.03], per_day, 10, delays)
+            stop_at, retracted = watch_guardrail([0.03, 0.03], per_day, 10, delays)
             stopped = np.isfinite(stop_at)
-            told = (harm.not_borne_out[:, 1] & stopped).sum()
             print(
                 f"equal, the control {name}, {per_day:,} a day: stopped in {stopped.mean():.1%};"
-                f" {told} of those {stopped.sum()} are retracted",
+                f" {retracted.sum()} of those {stopped.sum()} are retracted",
                 flush=True,
             )
 

@@ -31,10 +31,12 @@ def plain_sums(connection, experiment, metric, at_ms):
             weights, segment = 0.5 * np.isin(range(variants), [trial.variant, trial.stratum - 1]), 0
         elif experiment.definition.features:
             weights = (shares > 0) / (2 * shares[trial.variant] * (shares > 0).sum())
+            weights[trial.variant] = 0.5 / shares[trial.variant]
         else:
             weights = shares / (shares + shares[trial.variant])
-        x0 = e0 = 0
-        for age, age_ms in enumerate(ages_ms):
+        for age, age_ms in enumerate([*ages_ms, ages_ms[-1]][: len(expected.trials)]):
+            if age in (0, len(ages_ms)):  # the last place has whole outcomes
+                x0 = e0 = 0
             if trial.decided_at_ms + age_ms > at_ms:
                 break
             came = [

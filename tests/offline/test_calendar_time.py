@@ -20,16 +20,17 @@ def test_a_winner_comes_soon_after_the_first_window_and_never_before():
     assert days.min() > 7 and np.median(days) < 7.5
 
 
-def test_a_variant_that_pays_on_day_3_does_not_lose_for_that():
-    simulation = Simulation(world_of([0.03, 0.03], 8000, 10, UNIFORM, delays=answers.paying_on_day(3)))
-    assert simulation.run().wrong.mean() <= 0.05
+@pytest.mark.parametrize("drift", ["none", "falling"])
+def test_a_variant_neither_wins_nor_loses_by_paying_on_day_5(drift):
+    world = world_of([0.03, 0.03], 12_000, 9, UNIFORM, delays=answers.paying_on_day(5), drift=drift)
+    assert Simulation(world).run().wrong.mean() <= 0.05
 
 
 def test_a_guardrail_stops_doubled_errors_within_hours_and_retracts_a_false_stop():
-    stop_at, harm = answers.watch_guardrail([0.02, 0.04], 12_000, 1, QUICK)
-    assert np.median(stop_at) < 0.6 and not harm.not_borne_out[np.isfinite(stop_at), 1].any()
-    stop_at, harm = answers.watch_guardrail([0.03, 0.03], 12_000, 1, answers.paying_on_day(3))
-    assert harm.not_borne_out[np.isfinite(stop_at), 1].mean() > 0.9
+    stop_at, retracted = answers.watch_guardrail([0.02, 0.04], 12_000, 1, QUICK)
+    assert np.median(stop_at) < 0.6 and not retracted.any()
+    stop_at, retracted = answers.watch_guardrail([0.03, 0.03], 12_000, 1, answers.paying_on_day(3))
+    assert retracted[np.isfinite(stop_at)].mean() > 0.7
 
 
 def test_rare_large_rewards_in_a_tight_range_make_few_false_winners(monkeypatch):

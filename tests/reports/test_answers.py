@@ -358,3 +358,42 @@ def test_a_better_variant_that_pays_on_day_3_has_its_true_lift_while_trials_are_
     report = read(service)
     assert [each["rate"] for each in report["variants"]] == pytest.approx([0.25, 0.375], abs=0.005)
     assert said(report)[:2] == ("ship", "b") and not failing(report)
+
+
+def test_a_variant_added_to_an_old_experiment_with_segments_is_stopped_at_once(service):
+    service.create(metrics=ERRORS, policy="uniform", segments=["web"])
+    visit(service, 3000, EVEN, metrics={"error": clicks(a=0.01, b=0.01)}, segment="web")
+    read(service, WEEK)
+    service.patch(variants=["c"])
+    for count, wait in ((9, 2 * DAY), (1500, 60)):
+        visit(service, count, EVEN, 1, metrics={"error": clicks(a=0.01, b=0.01, c=0.6)}, segment="web")
+        report = read(service, wait)
+    assert report["metrics"][0]["harmed"] == ["c"]
+
+
+def test_a_harm_that_later_events_only_drown_is_not_retracted(service):
+    service.create(policy="uniform", metrics=[ERRORS[0] | {"aggregate": "sum", "reward_range": [0, 20]}])
+    decisions = service.choose_many(400)
+    a, b = ([each["decision_id"] for each in decisions if each["variant"] == name] for name in "ab")
+    send(service, [(each, 1) for each in b[::2]], "error")
+    send(service, [(each, 1) for each in a[::9] + b[::9]])
+    assert read(service, 60)["metrics"][0]["harmed"] == ["b"]
+    for decision in a[::3] + b[::3]:
+        service.reward(decision_id=decision, metric="error", reward=15, event_id="2")
+    report = read(service, WEEK)
+    assert (report["metrics"][0]["harmed"], report["metrics"][0]["retracted"]) == (["b"], [])
+    assert "has too few trials to rule it out" in said(report)[2]
+
+
+def test_nothing_is_safe_to_ship_for_paying_sooner_than_a_control_that_the_window_cuts_off(service):
+    service.create(policy="uniform")
+    rng, due, actions = np.random.default_rng(1), {}, set()
+    for turn in range(34):
+        for each in service.choose_many(250):
+            if rng.random() < 0.2:
+                delay = 0 if each["variant"] == "b" else int(rng.exponential(20))
+                due.setdefault(turn + delay, []).append((each["decision_id"], 1))
+        send(service, due.pop(turn))
+        service.clock.advance(6 * HOUR + 1)
+        actions.add(said(read(service))[0] if turn > 26 else "wait")
+    assert not actions & {"ship", "safe_to_ship"} and end_now(service) == "a"

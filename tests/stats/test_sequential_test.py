@@ -32,6 +32,9 @@ def add_paths(test, variants, totals, events, reached):
         moments = np.array(moments._replace(trials=np.ones(len(variants))))[:, reached > age]
         rows = np.zeros(moments.shape[1], int)
         test.pairs.add_frame(Frame(variants[reached > age], rows, rows + age, moments, rows, EVEN[None]))
+    whole = Moments.between((totals[0], events[0]), (totals[-1], events[-1]))
+    moments = np.array(whole._replace(trials=np.ones(len(variants))))[:, reached > age]
+    test.pairs.add_frame(Frame(variants[reached > age], rows, rows + age + 1, moments, rows, EVEN[None]))
 
 
 def test_a_comparison_worked_by_hand():
@@ -49,13 +52,22 @@ def test_a_comparison_worked_by_hand():
 
 def test_each_age_is_averaged_over_the_trials_that_have_reached_it():
     test = new_test(ages=2)
-    test.pairs.add_block(binary(EVEN, [9000, 9000], [900, 90]), age=0)
+    test.pairs.add_block(binary(EVEN, [9000, 9000], [900, 1800]), age=0)
+    test.pairs.add_block(binary(EVEN, [1000, 1000], [50, 100]), age=1)
+    contrast = test.contrast().at((0, 1))
+    assert (contrast.own, contrast.other, contrast.has_head_start) == pytest.approx((0.15, 0.3, False))
+
+
+def test_only_final_trials_are_compared_where_one_variant_pays_sooner():
+    test = new_test(ages=2)
+    test.pairs.add_block(binary(EVEN, [9000, 9000], [500, 50]), age=0)  # the base rate has fallen
     test.pairs.add_block(binary(EVEN, [1000, 1000], [0, 90]), age=1)
+    test.pairs.add_block(binary(EVEN, [1000, 1000], [100, 100]), age=2)
     test.judge()
     contrast = test.contrast().at((0, 1))
     assert (contrast.own, contrast.other) == pytest.approx((0.1, 0.1))
     assert contrast.is_whole and contrast.has_head_start and not test.beats.any()
-    assert test.own_rates()[0] == pytest.approx([0.1, 0.1])
+    assert np.ptp(test.own_rates()[0]) == pytest.approx(0)
 
 
 @pytest.mark.parametrize(("final_trials", "is_whole"), [(0, False), (200, False), (400, True)])
@@ -63,6 +75,7 @@ def test_a_winner_needs_the_whole_window_to_have_been_seen(final_trials, is_whol
     test = new_test(ages=2)
     test.pairs.add_block(binary(EVEN, [10_000, 10_000], [3000, 1000]), age=0)
     test.pairs.add_block(binary(EVEN, [final_trials] * 2, [0, 0]), age=1)
+    test.pairs.add_block(binary(EVEN, [final_trials] * 2, np.multiply([0.3, 0.1], final_trials)), age=2)
     test.judge()
     lifts = lifts_over(1, test, Metric(), np.array([0.3, 0.1]))
     assert lifts.lift.low[0] > 1
@@ -137,7 +150,7 @@ def test_a_guardrail_waits_while_the_control_may_only_be_slower():
             test.pairs.add_block(Block(EVEN, Sums(np.full(2, 1e6), -counts, counts)), age)
         harm = Harm(test, metric, 0, 1)
         assert harm.shown.tolist() == [False, is_shown]
-        assert harm.suspected[1] and not harm.ruled_out.any() and not harm.not_borne_out.any()
+        assert harm.suspected[1] and not harm.ruled_out.any() and not harm.refutes(1).any()
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)

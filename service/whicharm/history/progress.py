@@ -19,6 +19,13 @@ from whicharm.model.trial import Position
 from whicharm.problems import unknown_experiment
 
 
+class Catch(Struct):
+    """How a variant stood when a guardrail caught it."""
+
+    trials: int  # the catch is reviewed once so many of its trials are final
+    harm: float  # past the tolerance
+
+
 class MetricProgress(Struct):
     """How far the writer has come with one metric of an experiment."""
 
@@ -32,7 +39,7 @@ class MetricProgress(Struct):
     harmed: list[int] = []  # the ids of the variants that this guardrail has caught
     # The caught variants that it has disabled. It disables each only once, so that a person can overrule it.
     stopped: list[int] = []
-    trials_when_caught: dict[int, int] = {}  # by id; the catch is reviewed once so many of them are final
+    catches: dict[int, Catch] = {}  # by id, those that may yet be retracted
     retracted: list[int] = []  # the variants whose catch was not borne out
 
 

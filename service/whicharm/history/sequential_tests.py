@@ -17,7 +17,7 @@ from whicharm.history.tables import looks, sequential_test_slices, sequential_te
 from whicharm.history.trials import in_order
 from whicharm.inference.ages import ages_ms
 from whicharm.inference.contrast import DUEL_RHO, RHO
-from whicharm.inference.pairwise import PairwiseSums
+from whicharm.inference.pairwise import PairwiseSums, places_for
 from whicharm.inference.sequential_test import SequentialTest, Terms
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
@@ -62,11 +62,11 @@ def empty_sums(experiment: Experiment, metric: Metric, ages: int) -> PairwiseSum
 
 def read_standing(connection: Connection, experiment: Experiment, metric: Metric) -> Standing:
     row = connection.execute(_STANDING, _key(experiment, metric)).first()
-    ages = len(ages_of(experiment, metric))
+    places = places_for(len(ages_of(experiment, metric)))
     # An experiment that grows too wide for several ages starts again with one.
-    if row and row.compared_at_ms and len(trials := Packed.from_bytes(row.trials).unpack()) == ages:
+    if row and row.compared_at_ms and len(trials := Packed.from_bytes(row.trials).unpack()) == places:
         return Standing(row.compared_at_ms, trials, row.proofs)
-    return Standing(0, np.zeros((ages, 0, 0)), row.proofs if row else b"")
+    return Standing(0, np.zeros((places, 0, 0)), row.proofs if row else b"")
 
 
 def read(
@@ -78,9 +78,10 @@ def read(
 ) -> SequentialTest:
     """Returns the metric's test. Variants and segments may have been added since it was stored."""
     _, trials, proofs = standing or read_standing(connection, experiment, metric)
-    pairs, (ages, segments, variants) = empty_sums(experiment, metric, len(trials)), trials.shape
+    pairs = empty_sums(experiment, metric, len(ages_of(experiment, metric)))
+    places, segments, variants = trials.shape
     pairs.trials[:, :segments, :variants] = trials
-    shape = *pairs.sums.shape[:2], ages, segments, variants
+    shape = *pairs.sums.shape[:2], places, segments, variants
     # One query for each slice, since PostgreSQL's driver would hold them all in memory.
     for start in range(0, math.prod(shape), _SLICE_NUMBERS // max(variants, 1)):
         if numbers := connection.scalar(_SLICE, _key(experiment, metric) | {"start": start}):

@@ -88,6 +88,18 @@ class Contrast(NamedTuple):
             other_trials=self.other_trials * growth,
         )
 
+    def or_final(self, final: Self, final_share: Floats) -> Self:
+        """Takes the rates of `final`, on the final trials alone, where one variant's rewards come sooner.
+
+        Each age is averaged over other days, so a moving base rate would count as a difference there.
+        """
+        final = final._replace(outcomes_a_trial=final.outcomes_a_trial * final_share)
+        is_unlike = self.has_head_start & self.is_whole
+        names = set(self._fields) - {"own_lately", "other_lately", "slowness", "has_head_start", "horizon"}
+        return self._replace(
+            **{name: np.where(is_unlike, getattr(final, name), getattr(self, name)) for name in names}
+        )
+
     def reversed(self) -> Self:
         """Returns the second variant against the first."""
         return self._replace(
@@ -106,12 +118,13 @@ class Contrast(NamedTuple):
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes, rho: float = RHO) -> Contrast:
+def contrast_of(weighted: Floats, by_square: Floats, met: Floats, extremes: Extremes, rho: float) -> Contrast:
     """Compares two variants, given their sums with each trial's weight, and with the square of that weight.
 
-    Both arrays are (moments, the two variants, ages, ...). `extremes` must broadcast with the last axes.
+    Both arrays are (moments, the two variants, ages, ...). `met` has the unscaled weights, which tell
+    how old the trials are. `extremes` must broadcast with the last axes.
     """
-    is_reached = _reached(weighted[0])
+    is_reached = _reached(met)
     weights, squares = (np.where(is_reached, sums[0], np.inf) for sums in (weighted, by_square))
     inverse_trials = by_square[0] / weights**2
     means, means_by_square = weighted[1:] / weights, by_square[1:] / squares
@@ -157,7 +170,7 @@ def contrast_of(weighted: Floats, by_square: Floats, extremes: Extremes, rho: fl
         own_lately=lately[0, 0],
         other_lately=lately[1, 0],
         slowness=_slowness(means[0]),
-        has_head_start=_has_head_start(weighted, by_square[0], is_reached, variance),
+        has_head_start=_has_head_start(weighted, by_square[0], met, variance),
         outcomes_a_trial=if_final * overlap * efficiency * mean_events / size**2,
         events=mean_events,
         horizon=horizon,
@@ -179,18 +192,18 @@ def _slowness(by_age: Floats) -> Floats:
     return np.asarray(np.nan_to_num(other - own))
 
 
-def _has_head_start(weighted: Floats, squares: Floats, is_reached: Bools, variance: Floats) -> Bools:
+def _has_head_start(weighted: Floats, squares: Floats, met: Floats, variance: Floats) -> Bools:
     """Returns whether the variants differ in the share of their rewards that young trials still await.
 
     The difference must be clear, and must matter beside the standard error of the comparison.
     """
-    if len(is_reached) == 1:
+    if met.shape[1] == 1:
         return np.zeros(variance.shape, bool)
-    weights = np.where(is_reached, weighted[0], np.inf)
+    weights = np.where(_reached(met), weighted[0], np.inf)
     arrivals, noise = np.abs(weighted[1] / weights), np.abs(weighted[2]) * squares / weights**3
-    too_young, rates = 1 - weighted[0].sum(0) / weighted[0, :, 0].sum(0), arrivals.sum(1)
+    too_young, rates = 1 - met.sum(0) / met[:, 0].sum(0), arrivals.sum(1)
     awaited = (too_young * arrivals).sum(1) / rates
-    error = np.sqrt(((too_young**2 * noise).sum(1) / rates**2).sum(0))
+    error = np.sqrt((((too_young - awaited.mean(0)) ** 2 * noise).sum(1) / rates**2).sum(0))
     gap = np.abs(awaited[0] - awaited[1])
     return np.asarray((gap > 3 * error) & (gap * rates.mean(0) > np.sqrt(variance) / 2))
 

@@ -33,7 +33,8 @@ class Harm:
         self._contrast = contrast._replace(variance=contrast.variance * factor**2)
         self._alpha = FALSE_STOP_RATE / (guardrails * test.rivals)
         is_control = np.arange(rate.shape[-1]) == control
-        self._past_tolerance = np.where(is_control, np.nan, contrast.difference - tolerance * np.abs(rate))
+        # By how much each variant is worse than the tolerance allows.
+        self.past_tolerance = np.where(is_control, np.nan, contrast.difference - tolerance * np.abs(rate))
         self.horizon, self.is_whole = contrast.horizon, contrast.is_whole
 
     @property
@@ -46,14 +47,14 @@ class Harm:
         contrast = self._contrast
         to_come = np.where(self.is_whole, 0, np.abs(contrast.own_lately) + np.abs(contrast.other_lately))
         least = np.maximum(contrast.margin(self._alpha), contrast.unseen(self._alpha, self._test.terms.ends))
-        return np.asarray(self._past_tolerance - to_come > least)
+        return np.asarray(self.past_tolerance - to_come > least)
 
     @property
     def ruled_out(self) -> Bools:
         """Marks the variants that are proven to do no harm, over the whole window."""
         unseen = self._contrast.reversed().unseen(self._alpha, self._test.terms.ends)
         least = np.maximum(self._contrast.margin(self._alpha), unseen)
-        return np.asarray(self.is_whole & (-self._past_tolerance > least))
+        return np.asarray(self.is_whole & (-self.past_tolerance > least))
 
     @property
     def suspected(self) -> Bools:
@@ -63,12 +64,15 @@ class Harm:
         """
         contrast, z = self._contrast, -ndtri(_FALSE_SUSPICION_RATE / (2 * self._guardrails))
         # Where all outcomes are alike, the difference is a rounding error.
-        return np.asarray(self._past_tolerance > z * np.sqrt(contrast.variance) + 1e-9 * contrast.seen_span)
+        return np.asarray(self.past_tolerance > z * np.sqrt(contrast.variance) + 1e-9 * contrast.seen_span)
 
-    @property
-    def not_borne_out(self) -> Bools:
-        """Marks the variants that do not look harmed over the whole window."""
-        return np.asarray(self.is_whole & ~self.suspected & ~np.isnan(self._past_tolerance))
+    def refutes(self, earlier: Floats | float) -> Bools:
+        """Marks the variants for which the whole window does not bear out an `earlier` `past_tolerance`.
+
+        A harm that later events only drown in noise still stands, so it must also have clearly shrunk.
+        """
+        shrunk_to = earlier - np.maximum(earlier / 2, np.sqrt(self._contrast.variance))
+        return np.asarray(self.is_whole & ~self.suspected & (self.past_tolerance < shrunk_to))
 
     def share_judged(self, main: SequentialTest) -> Floats:
         """Returns each variant's evidence over the whole window, as a share of what it needs (1 is enough).

@@ -19,8 +19,16 @@ _NUMBERS_AT_ONCE = 50_000
 _MOMENTS: dict[Aggregate, int] = {"first": 3, "sum": 4, "mean": 7}
 
 
+def places_for(ages: int) -> int:
+    """Returns the length of the axis of ages in `PairwiseSums`."""
+    return ages + (ages > 1)
+
+
 class PairwiseSums:
-    """Cell (i, j) sums i's trials in which j was also on offer, for each age that they have reached."""
+    """Cell (i, j) sums i's trials in which j was also on offer, for each age that they have reached.
+
+    With several ages there is one more place after theirs, for the whole outcomes of the final trials.
+    """
 
     def __init__(
         self,
@@ -30,7 +38,8 @@ class PairwiseSums:
         ages: int = 1,
         aggregate: Aggregate = "first",
     ) -> None:
-        self.trials = np.zeros((ages, segments, *runs, variants))
+        self.ages = ages
+        self.trials = np.zeros((places_for(ages), segments, *runs, variants))
         # The first axis has the sums with each trial's weight, and with its square.
         self.sums = np.zeros((2, _MOMENTS[aggregate], *self.trials.shape, variants))
 
@@ -74,11 +83,24 @@ class PairwiseSums:
         extremes = Extremes(*(np.asarray(end)[..., None, None] for end in extremes))
         if segment is not None or self.trials.shape[1] == 1:
             weighted, by_square = _both_ways(self.sums[:, :, :, segment or 0], rows)
-            return contrast_of(weighted, by_square, extremes, rho)
-        weighted, by_square = _both_ways(self.sums, rows)
-        sizes = (weighted[0] > 0).all(0) * self.trials.sum(-1)[..., None, None]
-        scale = np.divide(sizes, weighted[0], out=np.zeros(weighted.shape[1:]), where=sizes > 0)
-        return contrast_of((scale * weighted).sum(3), (scale**2 * by_square).sum(3), extremes, rho)
+            weights = weighted[0]
+        else:
+            weighted, by_square = _both_ways(self.sums, rows)
+            has_both = (weighted[0] > 0).all(0)
+            weights, sizes = (has_both * weighted[0]).sum(2), has_both * self.trials.sum(-1)[..., None, None]
+            scale = np.divide(sizes, weighted[0], out=np.zeros(weighted.shape[1:]), where=has_both)
+            weighted, by_square = (scale * weighted).sum(3), (scale**2 * by_square).sum(3)
+
+        def over(places: slice) -> Contrast:
+            return contrast_of(
+                weighted[:, :, places], by_square[:, :, places], weights[:, places], extremes, rho
+            )
+
+        by_age = over(slice(self.ages))
+        if not (by_age.has_head_start & by_age.is_whole).any():
+            return by_age
+        final_share = weights[:, -1].sum(0) / np.maximum(weights[:, 0].sum(0), 1e-300)
+        return by_age.or_final(over(slice(-1, None)), final_share)
 
 
 def _both_ways(sums: Floats, rows: slice) -> Floats:

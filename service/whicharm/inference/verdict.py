@@ -33,6 +33,13 @@ def winners(test: SequentialTest, enabled: Bools, is_lasting: bool, late_rewards
     return Winners(proven & ~withheld, withheld)
 
 
+def leads_by_being_quicker(test: SequentialTest, enabled: Bools, leader: int) -> bool:
+    """Returns whether a leader, proven or not, may owe its lead to a rival's clearly slower rewards."""
+    contrast = test.against_all(leader)
+    is_clearly_slower = contrast.is_whole & contrast.has_head_start & enabled
+    return bool((is_clearly_slower & is_only_quicker(contrast, np.zeros(1))).any())
+
+
 def is_only_quicker(contrast: Contrast, late_gain: Floats) -> Bools:
     """Returns whether a longer window might close over half of the first variant's lead.
 

@@ -24,6 +24,8 @@ def stops(guardrail: GuardrailResults) -> str:
         if stopped.sum() == 1 and lead.is_clear:
             sentences += f", which was worse than {quoted(roster, roster.control)} by at least {lead.least}"
         sentences += "."
+        if guardrail.is_in_doubt[stopped].all():
+            sentences += " The whole window has not borne that out, but has too few trials to rule it out."
     if (retracted := guardrail.retracted & ~roster.enabled).any():
         sentences += (
             f"{opening} {listed(roster, retracted)} on early results, which the whole window has not borne"

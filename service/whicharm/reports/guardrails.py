@@ -42,6 +42,12 @@ class GuardrailResults:
         return self._harm.suspected & (self._harm.is_whole | ~self.retracted)
 
     @cached_property
+    def is_in_doubt(self) -> Bools:
+        """Marks the caught variants whose harm the whole window does not show, though it is not refuted."""
+        test = self.results.test
+        return self.harmed & (test.final_trials >= test.trials) & self._harm.is_whole & ~self._harm.suspected
+
+    @cached_property
     def cleared(self) -> Bools:
         """Marks the variants for which harm is ruled out; none if the guardrail has a fault or no rewards."""
         can_see = self.has_rewards and not self.fault

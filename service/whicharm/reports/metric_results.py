@@ -149,6 +149,12 @@ class MetricResults:
         late_rewards = mean_excess * self.totals.late.sum(0) * (not self.metric.is_mean)
         return verdict.winners(self.test, self.roster.enabled, self.experiment.is_lasting, late_rewards)
 
+    def is_only_quicker(self, slot: int) -> bool:
+        """Returns whether the variant leads, but perhaps only since the window cuts off others' rewards."""
+        if self.winners.withheld[slot]:
+            return True
+        return verdict.leads_by_being_quicker(self.test, self.roster.enabled, slot) and slot == self.leader
+
     def lifts_over(self, versus: int, segment: int | None = None) -> Lifts:
         """Compares each variant with the one in the slot `versus`, in one segment or over all."""
         if (versus, segment) not in self._lifts:

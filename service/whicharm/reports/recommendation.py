@@ -94,7 +94,7 @@ class Adviser:
         outlook = None if main.learner_type.earns_nothing_because else self._outlook()
         loss = _defined(outlook.expected_loss) if outlook else None
         is_decided = is_proven or bool(outlook and outlook.is_safe)
-        hold = self._shipping.hold(leader) or (ONLY_QUICKER if main.winners.withheld[leader] else None)
+        hold = self._shipping.hold(leader) or (ONLY_QUICKER if main.is_only_quicker(leader) else None)
         # A guardrail that only lacks data is not worth mentioning until the main metric has decided.
         if hold and (is_decided or hold.cause not in ("unjudged", "unheard")):
             return self._held(hold, loss)

@@ -63,7 +63,7 @@ class Shipping:
             return None
         if self.fault:
             return Hold("set_up", "a failed health check puts its results in doubt")
-        if self.main.winners.withheld[variant]:
+        if self.main.is_only_quicker(variant):
             return ONLY_QUICKER
         if harmed := _listed([each for each in self.guardrails if each.looks_harmed[variant]]):
             return Hold("looks_harmed", f"so far it looks worse than the control on the guardrail {harmed}")

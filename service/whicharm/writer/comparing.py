@@ -101,6 +101,8 @@ class Comparer:
             if after_ms < (through_ms := min(at_ms - age_ms, self._last_ms)):
                 span = Span(end_of(after_ms), end_of(through_ms), older_ms=age_ms, age=number)
                 spans.append(span._replace(younger_ms=ages_ms[number - 1]) if number else span)
+                if 0 < number == len(ages_ms) - 1:
+                    spans.append(span._replace(age=len(ages_ms)))  # the final trials' whole outcomes
         return spans
 
     def _next_time_ms(self, metric: Metric, standing: Standing) -> int:

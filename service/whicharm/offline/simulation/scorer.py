@@ -9,7 +9,7 @@ import numpy as np
 from whicharm import policies
 from whicharm.inference import gain
 from whicharm.inference.ledger import Ledger, next_checkpoint
-from whicharm.inference.pairwise import PairwiseSums
+from whicharm.inference.pairwise import PairwiseSums, places_for
 from whicharm.inference.sequential_test import SequentialTest, Terms
 from whicharm.inference.verdict import winners
 from whicharm.offline.simulation.world import Served, World
@@ -31,12 +31,12 @@ class AgeingTrials:
 
     def __init__(self, world: World, ages: Sequence[float]) -> None:
         self.pairs = PairwiseSums(world.variants, world.run_axes, world.segments, len(ages), world.aggregate)
-        self._ages = ages
-        self._waiting = [deque[tuple[int, Iterable[Block | Frame]]]() for _ in ages]
+        self._ages = [*ages, ages[-1]][: places_for(len(ages))]
+        self._waiting = [deque[tuple[int, Iterable[Block | Frame]]]() for _ in self._ages]
 
-    def add(self, end: int, by_age: Sequence[Iterable[Block | Frame]]) -> None:
+    def add(self, end: int, served: Served) -> None:
         """Queues trials that were decided up to the time `end`."""
-        for waiting, trials in zip(self._waiting, by_age, strict=True):
+        for waiting, trials in zip(self._waiting, [*served.by_age, served.final], strict=False):
             waiting.append((end, trials))
 
     def advance(self, now: float) -> None:
@@ -66,9 +66,9 @@ class Scorer:
 
     def add(self, stretch: Stretch) -> None:
         """Takes in a stretch that has just been served."""
-        self._ageing.add(stretch.end, stretch.served.by_age)
+        self._ageing.add(stretch.end, stretch.served)
         if self._planned_trials and stretch.end <= self._planned:
-            self._planned_trials.add(stretch.end, [stretch.served.final])
+            self._planned_trials.add(stretch.end, stretch.served._replace(by_age=[]))
         if self._world.has_gain:
             for trials in stretch.served.final:
                 self.ledger.add(trials)

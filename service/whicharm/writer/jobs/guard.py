@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from whicharm.history import jobs, progress, sequential_tests, totals
 from whicharm.history.experiments import Author
-from whicharm.history.progress import MetricProgress
+from whicharm.history.progress import Catch, MetricProgress
 from whicharm.inference.guardrails import Harm
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.model.clock import in_words
@@ -74,7 +74,7 @@ def _catch(
         finding = f"The guardrail `{metric.name}` showed “{name}” to be worse than “{control}”{by}{when}."
         own.harmed = sorted({*own.harmed, variant})
         own.retracted = [each for each in own.retracted if each != variant]
-        own.trials_when_caught[variant] = int(test.trials[slot])
+        own.catches[variant] = Catch(int(test.trials[slot]), float(harm.past_tolerance[slot]))
         if may_disable:
             own.stopped.append(variant)
             findings[variant] = finding
@@ -87,12 +87,12 @@ def _catch(
 def _retract(
     turn: Turn, experiment: Experiment, metric: Metric, test: SequentialTest, own: MetricProgress
 ) -> None:
-    """Retracts and announces each catch whose trials are final by now, and show no harm."""
+    """Retracts and announces each catch whose trials are final by now, and refute it."""
     roster = experiment.roster
-    for variant, trials in list(own.trials_when_caught.items()):
+    for variant, catch in list(own.catches.items()):
         slot, harm = roster.slot_of[variant], Harm(test, metric, roster.control, len(experiment.guardrails))
-        if test.final_trials[slot] >= trials and harm.not_borne_out[slot]:
-            del own.trials_when_caught[variant]
+        if test.final_trials[slot] >= catch.trials and harm.refutes(catch.harm)[slot]:
+            del own.catches[variant]
             own.harmed = [each for each in own.harmed if each != variant]
             own.stopped = [each for each in own.stopped if each != variant]
             own.retracted = sorted({*own.retracted, variant})
