@@ -124,7 +124,7 @@ def test_tuned_thompson_samples_hopeful_narrow_posteriors_and_adds_its_floor():
     ("rates", "trials", "expected"),
     [
         ([0.88, 0.8, 0.1], [1000] * 3, [2, 0.4 * 0.3 / 0.1, 0.5]),
-        ([0.88] * 3, [4000, 8000, 100_000], [2, 1, 0.5]),
+        ([0.88] * 3, [4500, 9000, 100_000], [2, 1, 0.5]),
     ],
 )
 def test_the_floor_falls_with_a_variants_gap_and_trials_unless_a_verdict_is_wanted(rates, trials, expected):

@@ -14,7 +14,7 @@ _FIRST_NARROWING, _LAST_NARROWING = 3, 6
 # A variant that trails by this many standard deviations of one reward has a floor of 1/√(Kt).
 _CLOSE_DEVIATIONS = 0.4
 # So does one whose share of the trials so far is this many times that floor.
-_AMPLE_SHARE = 8
+_AMPLE_SHARE = 9
 
 
 def posterior(evidence: Evidence) -> tuple[Floats, Floats]:
