@@ -142,6 +142,19 @@ def guardrails():
             )
 
 
+def ranges():
+    """Revenue's regret under a well-chosen range, and under one that is 1,000 times too wide."""
+    for sigma, decisions, high in ((0.5, 200_000, 500), (1, 400_000, 2000)):
+        regrets = []
+        for top in (high, 1000 * high):
+            orders = {"orders": np.array([60, 72]) / top, "order_sigma": sigma}
+            world = world_of([0.03, 0.03], 10_000, decisions / 10_000, DEFAULT, **orders)
+            regrets.append(top * Simulation(world, analyse=False).run().regret.mean())
+        print(
+            f"revenue, σ of {sigma}: regret {regrets[0]:,.0f} up to {high:,}; {regrets[1]:,.0f} at 1,000 times"
+        )
+
+
 def first_recommendation(world):
     """Returns each run's days to `ship` or `safe_to_ship`, and the second variant's lift and its interval."""
     simulation, metric, everyone = Simulation(world), Metric(), np.ones(2, bool)
@@ -183,7 +196,7 @@ def coverage():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, false_winners, guardrails, coverage)}
+    parts = {part.__name__: part for part in (speed, false_winners, guardrails, ranges, coverage)}
     for name in sys.argv[1:] or parts:
         print(f"== {name}", flush=True)
         parts[name]()

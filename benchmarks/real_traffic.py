@@ -3,9 +3,10 @@
 Name some of the parts to run only those; all take about half an hour. Unless a case has a reward delay, its
 window outlasts the run, so that no trial matures while it is allocated.
 
-Usage: python -m benchmarks.real_traffic [PART...]
+Usage: python -m benchmarks.real_traffic [PART...]. RUNS sets the runs a case.
 """
 
+import os
 import sys
 from dataclasses import replace
 
@@ -20,7 +21,7 @@ from whicharm.offline.simulation.simulator import Simulation
 from whicharm.policies import Policy
 
 DEFAULT, TEXTBOOK = Policy("tuned_thompson"), Policy("thompson")
-RUNS = 1000
+RUNS = int(os.environ.get("RUNS", 1000))
 DRIFTS = ("none", "rising", "falling", "sine", "step", "burst")
 
 

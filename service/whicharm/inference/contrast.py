@@ -234,9 +234,9 @@ def _spreads(means: Floats, centres: Floats) -> Floats:
 
 
 def _typical_size(variance: Floats, rate: Floats, extremes: Extremes) -> Floats:
-    """Returns the size of all-or-nothing rewards that would vary as much, and at least four deviations."""
+    """Returns the size of all-or-nothing rewards that would vary as much, and at least two deviations."""
     lowest, highest = extremes
     most = (rate - lowest) * (highest - rate)  # the variance if all outcomes lay at the extremes
     span = np.where(highest > lowest, highest - lowest, 1.0)
     share = np.where((variance > 0) & (variance < most), variance / most, 1)
-    return np.asarray(np.maximum(share * span, np.minimum(4 * np.sqrt(variance), span)))
+    return np.asarray(np.maximum(share * span, np.minimum(2 * np.sqrt(variance), span)))

@@ -94,7 +94,7 @@ def trials_to_decide(rule: StoppingRule, rate: float, lift: float, spread: float
     count, gap = int(rule.enabled.sum()), rate * lift
     trials = 10 * 1.05 ** np.arange(600)
     variance, overlaps = spread * rate * (1 - rate), trials / count / 2
-    size_squared = max(spread**2, min(16 * variance, 1))
+    size_squared = max(spread**2, 4 * variance)
     error = np.sqrt(variance * count / trials)[:, None]
     losses = _Beliefs(
         np.full(count - 1, gap), error * np.ones(count - 1), error, np.array(rate)
