@@ -121,7 +121,7 @@ class TestLift:
     def test_ends_at_ships_the_better_revenue_in_a_generous_range(self, service):
         service.create(reward_range=[0, 1e9])
         visit(service, 4000, revenue)
-        assert "narrow `reward_range`" in said(read(service, DAY))[2]
+        assert [each["rate"] for each in read(service, DAY)["variants"]] == pytest.approx([3.5, 7], rel=0.2)
         assert end_now(service) == "b"
 
     def test_a_constant_reward_gives_no_difference_and_no_leader(self, service):
