@@ -146,10 +146,9 @@ class Outlook:
     def trials_needed(self) -> Floats:
         """Forecasts the total trials at which the leader is proven or safe. NaN if unknown."""
         rule, alpha, contrast = self._rule, self._test.alpha, self._contrast
-        # A bandit's trailing variants get about the square root of the trials.
+        # A proof must beat trailing variants too, which a bandit gives about the square root of the trials.
         power = 2 if rule.policy.kind.learns and rule.goal == "earn" else 1
         unseen = contrast.unseen(alpha, self._test.terms.ends)
-        growths = _GROWTHS[_GROWTHS**power <= _GROWTHS[-1]]
 
         def is_safe(growth: Floats) -> Bools:
             return self._beliefs.projected(growth).expected_loss() < rule.tolerated_loss
@@ -159,10 +158,9 @@ class Outlook:
             is_beaten = _projected(contrast.difference, contrast.variance, growth) > margin
             return np.asarray((is_beaten | ~self._is_rival).all(-1))
 
-        safe_at, proven_at = (
-            self._trials * _least(growths, holds, self.expected_loss.shape) ** power
-            for holds in (is_safe, is_proven)
-        )
+        runs, growths = self.expected_loss.shape, _GROWTHS[_GROWTHS**power <= _GROWTHS[-1]]
+        safe_at = self._trials * _least(_GROWTHS, is_safe, runs)
+        proven_at = self._trials * _least(growths, is_proven, runs) ** power
         enough_at = self._trials * rule.outcomes_needed / np.maximum(self._outcomes, 1)
         needed = np.fmin(np.maximum(safe_at, enough_at), proven_at)
         return np.where(self._outcomes >= _FORECAST_OUTCOMES, needed, np.nan)
