@@ -27,10 +27,13 @@ pytestmark = pytest.mark.storage
 
 COUNTS = ("name", "enabled", "trials", "successes", "failures", "pending", "effective_trials")
 COMPARED = ["difference", "interval", "lift", "lift_interval"]
-ESTIMATES = ["rate", "interval", "posterior", "probability_best", "allocation"]
+# Less of the prior now counts towards these, and the default policy has been tuned again.
+CERTAINTIES = ["interval", "posterior", "probability_best", "allocation"]
 REGRETS = ["estimate", "at_most", "even_split", "gap", "regret"]
 # Estimates now go by the rewards seen and not by the range, and are pooled differently among many variants.
 ESTIMATED_ANEW = {"revenue", "sum", "recounting", "widened", "eligible"}
+# In these a variant was disabled or added, which now starts a phase. That moves their estimates a little.
+IN_PHASES = {"tripped", "grown"}
 
 
 def on(records):
@@ -101,6 +104,19 @@ def assert_rates_are_near(variants, released, name):
             assert low - slack <= now["rate"] <= high + slack, name
 
 
+def assert_estimates_stand(report, regret, said, name):
+    """Each rate and regret is the release's, and each rate's interval holds the release's."""
+    rel = 0.03 if name in IN_PHASES else 1e-9
+    for now, then in zip(report["variants"], said["report"]["variants"], strict=True):
+        assert differences(now["rate"], then["rate"], name, rel) == []
+        if then["interval"]:
+            (low, high), slack = then["interval"], rel * np.ptp(then["interval"])
+            assert now["interval"][0] - slack <= low and high <= now["interval"][1] + slack, name
+            assert np.ptp(now["interval"]) < 1.5 * (high - low), name
+    released = without(said["regret"], "reason", *["curve", "variants"] * (name in IN_PHASES))
+    assert differences(regret, released, name, rel) == []
+
+
 def assert_gain_is_near(gain, released, name):
     """Its variance no longer comes from the declared range, and it may cover a few more trials."""
     assert gain["reason"] == released["reason"], name
@@ -135,6 +151,10 @@ def assert_reads_as(service, readings):
         assert_gain_is_near(report["gain"], released["gain"], name)
         for part, then in zip([report, *report["metrics"]], [released, *released["metrics"]], strict=True):
             assert_rates_are_near(part["variants"], then["variants"], name)
+        for part, then in zip(report["segments"], released["segments"], strict=True):
+            assert_rates_are_near(part["variants"], then["variants"], name)
+        if name not in ESTIMATED_ANEW:
+            assert_estimates_stand(report, now["regret"], said, name)
         # The forecast that it subtracts no longer comes from the declared range.
         assert (
             differences(
@@ -143,9 +163,9 @@ def assert_reads_as(service, readings):
             == []
         )
         free = ["recommendation", "health", "message", "verdict", "gain", "metrics", "personalisation"]
-        free += ["allocation"] * bool(said["definition"]["features"]) + ESTIMATES * (name in ESTIMATED_ANEW)
+        free += ["rate", *CERTAINTIES]
         metrics = without(released["metrics"], "message", "rate", *COMPARED)
-        regret = without(said["regret"], "reason", *REGRETS * (name in ESTIMATED_ANEW))
+        regret = without(said["regret"], "reason", *REGRETS)
         then = said | {"report": without(released, *free) | {"metrics": metrics}, "regret": regret}
         assert differences(now, then, name) == []
     assert service.audit().faults == []
@@ -170,7 +190,7 @@ def test_definitions_histories_counts_and_verdicts_are_as_the_release_gave_them(
         assert differences(service.read("changes", name), said["changes"], name) == []
         assert differences(service.ok("GET", f"/admin/experiments/{name}"), said["definition"], name) == []
         for part in ("state", "trials", "late_rewards", "delay"):
-            assert differences(report[part], said["report"][part], f"{name}.{part}") == []
+            assert differences(report[part], without(said["report"][part], "message"), f"{name}.{part}") == []
         assert_verdict_stands(report["verdict"], said["report"]["verdict"], name)
         assert_gain_is_near(report["gain"], said["report"]["gain"], name)
         counts = [{field: each[field] for field in COUNTS} for each in said["report"]["variants"]]
@@ -248,7 +268,8 @@ def test_a_refining_that_was_under_way_ends_with_every_trial_and_delay_counted_o
     assert len(service.sql("SELECT * FROM job_requests WHERE job = 'weigh'")) > 20
     for name, said in record["said"].items():
         assert_cohorts_match_the_history(service, name)
-        assert differences(service.report(name)["delay"], said["report"]["delay"], name) == []
+        delay = without(said["report"]["delay"], "message")
+        assert differences(service.report(name)["delay"], delay, name) == []
     assert service.audit().faults == []
 
 

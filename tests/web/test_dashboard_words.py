@@ -78,8 +78,9 @@ def test_a_fixed_split_does_not_claim_to_give_each_visitor_their_variant(service
     fixed = page_of(service)
     service.patch(policy="tuned_thompson")
     learning = page_of(service)
-    assert "A fixed split earns nothing from that" in fixed and "Each visitor gets" not in fixed
-    assert "Each visitor gets" in learning and "fixed split earns" not in learning
+    ignored = "Features do not decide who gets what while the experiment is a fixed split"
+    assert ignored in fixed and "Each visitor gets" not in fixed
+    assert "Each visitor gets" in learning and ignored not in learning
 
 
 def listed(service, query=""):
