@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 from tests.support.report_scores import play_and_score
 from whicharm.learners.config import LearnerConfig
-from whicharm.learners.learner import AllocationRequest
+from whicharm.learners.learner import AllocationRequest, Estimate
 from whicharm.learners.rates.posterior import borrow, over_segments
 from whicharm.offline.rehearsal import Rehearsal
 from whicharm.offline.simulation.rates import RatesWorld
 from whicharm.offline.simulation.scenario import Scenario
 from whicharm.policies import Policy
 from whicharm.stats.beta import Beta
+from whicharm.stats.scale import Scale
 from whicharm.stats.sums import Sums
 
 DEFAULT = Policy("tuned_thompson")
@@ -145,3 +146,12 @@ def test_a_hopeless_variant_keeps_a_lower_floor():
 def test_the_regret_estimate_holds_with_hundreds_of_barely_tried_variants():
     report, regret = played(Scenario(np.linspace(0.01, 0.3, 300)[None], 6000), 3)
     assert 1 / 1.5 < report.regret.mean() / regret.mean() < 1.5
+
+
+def test_a_rate_that_rounds_to_one_keeps_its_variance():
+    """Amounts that hardly vary are worth very many trials each."""
+    own, nothing = Beta(np.array([[1e17, 2.0]]), np.array([[2.0, 1e17]])), Beta(*np.zeros((2, 1, 2)))
+    overall, both = over_segments(own, own, nothing, np.ones(1)), np.ones(2, bool)
+    assert overall.rarer == pytest.approx([2, 2])
+    variances = Estimate(overall, Scale(), both, both, np.array([np.nan])).variances
+    assert variances * 1e34 == pytest.approx([2, 2])

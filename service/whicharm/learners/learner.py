@@ -85,8 +85,8 @@ class Estimate:
     @property
     def variances(self) -> Floats:
         """The posterior variance of each of `rates`."""
-        shares = self.posterior.rates
-        return np.asarray(self.scale.span**2 * shares * (1 - shares) / (self.posterior.trials + 1))
+        trials = self.posterior.trials
+        return np.asarray(self.scale.span**2 * self.posterior.precision / trials / (trials + 1))
 
     @property
     def interval(self) -> tuple[Floats, Floats]:

@@ -79,11 +79,13 @@ def over_segments(borrowed: Beta, own: Beta, prior: Beta, sizes: Floats) -> Beta
     result's trials are capped at those in `own`, the counts before borrowing, plus one average `prior`'s.
     """
     shares = ((sizes + 1e-9) / (sizes + 1e-9).sum(-1, keepdims=True))[..., None]
-    rates, prior_trials = borrowed.plus(prior).rates, shares * prior.trials
-    mean = (shares * rates).sum(-2)
-    variance = (shares**2 * rates * (1 - rates) / (borrowed.trials + prior_trials)).sum(-2)
-    trials = np.minimum(mean * (1 - mean) / variance, (own.trials + prior_trials).sum(-2))
-    return Beta(mean, 1 - mean).times(trials)
+    counts, prior_trials = borrowed.plus(prior), shares * prior.trials
+    # Each outcome's rate comes from its own count, since one less a rate near 1 can round to 0.
+    rates = np.array(counts) / counts.trials
+    means = (shares * rates).sum(-2)
+    variance = (shares**2 * rates.prod(0) / (borrowed.trials + prior_trials)).sum(-2)
+    trials = np.minimum(means.prod(0) / variance, (own.trials + prior_trials).sum(-2))
+    return Beta(*means).times(trials)
 
 
 def by_segment(own: Beta, overall: Beta, sizes: Floats) -> Beta:
