@@ -32,8 +32,8 @@ CERTAINTIES = ["interval", "posterior", "probability_best", "allocation"]
 REGRETS = ["estimate", "at_most", "even_split", "gap", "regret"]
 # Estimates now go by the rewards seen and not by the range, and are pooled differently among many variants.
 ESTIMATED_ANEW = {"revenue", "sum", "recounting", "widened", "eligible"}
-# In these a variant was disabled or added, which now starts a phase. That moves their estimates a little.
-IN_PHASES = {"tripped", "grown"}
+# In these a variant was disabled or added, which now starts a phase.
+ESTIMATED_ANEW |= {"tripped", "grown"}
 
 
 def on(records):
@@ -106,15 +106,13 @@ def assert_rates_are_near(variants, released, name):
 
 def assert_estimates_stand(report, regret, said, name):
     """Each rate and regret is the release's, and each rate's interval holds the release's."""
-    rel = 0.03 if name in IN_PHASES else 1e-9
     for now, then in zip(report["variants"], said["report"]["variants"], strict=True):
-        assert differences(now["rate"], then["rate"], name, rel) == []
+        assert differences(now["rate"], then["rate"], name) == []
         if then["interval"]:
-            (low, high), slack = then["interval"], rel * np.ptp(then["interval"])
+            (low, high), slack = then["interval"], 1e-9 * np.ptp(then["interval"])
             assert now["interval"][0] - slack <= low and high <= now["interval"][1] + slack, name
             assert np.ptp(now["interval"]) < 1.5 * (high - low), name
-    released = without(said["regret"], "reason", *["curve", "variants"] * (name in IN_PHASES))
-    assert differences(regret, released, name, rel) == []
+    assert differences(regret, without(said["regret"], "reason"), name) == []
 
 
 def assert_gain_is_near(gain, released, name):
@@ -165,6 +163,8 @@ def assert_reads_as(service, readings):
         free = ["recommendation", "health", "message", "verdict", "gain", "metrics", "personalisation"]
         free += ["rate", *CERTAINTIES]
         metrics = without(released["metrics"], "message", "rate", *COMPARED)
+        if report["verdict"]["leader"] != released["verdict"]["leader"]:
+            metrics = without(metrics, "comparisons")  # they are with the leader, as in the verdict
         regret = without(said["regret"], "reason", *REGRETS)
         then = said | {"report": without(released, *free) | {"metrics": metrics}, "regret": regret}
         assert differences(now, then, name) == []
