@@ -47,6 +47,15 @@ class TestOneVariantStops:
         assert (service.advice(), service.failing_checks()) == (FIX, ["stopped_rewards"])
         assert "Rewards of 'b' have stopped" in message(service)
 
+    def test_it_stays_named_while_the_default_policy_starves_it(self, service):
+        service.create(window_seconds=1, auto_conclude=True)
+        play(service, {"a": 0.1, "b": 0.1}, 4000)
+        for seed in range(1, 5):
+            play(service, {"a": 0.1, "b": 0}, 2000, seed)
+            service.clock.advance(31)
+            assert (service.advice(), service.report()["verdict"]["winner"]) == (FIX, None)
+        assert "Rewards of 'b' have stopped" in message(service)
+
     def test_a_variant_that_never_earns_is_only_bad(self, service):
         service.create(policy="uniform", window_seconds=1)
         play(service, {"a": 0.2, "b": 0}, 1000)

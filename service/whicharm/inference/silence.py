@@ -15,8 +15,8 @@ from whicharm.stats.cohorts import Cohorts
 
 FALSE_ALARM_RATE = 0.001
 # For one variant's silence in the main metric. The policy soon starves that variant, so a stricter test would
-# often end after the sequential test had named the other the winner.
-_MAIN_FALSE_ALARM_RATE = 0.05
+# often never end. The bound is loose: benchmarks/silences.py measures the true rate.
+_MAIN_FALSE_ALARM_RATE = 0.2
 # A trial's reward is overdue at the age by which this share of the rewards has come.
 _DUE_SHARE = 0.99
 # A silence is tested against the rate over this many events before it, since rates drift.
