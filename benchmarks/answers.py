@@ -151,7 +151,8 @@ def ranges():
             world = world_of([0.03, 0.03], 10_000, decisions / 10_000, DEFAULT, **orders)
             regrets.append(top * Simulation(world, analyse=False).run().regret.mean())
         print(
-            f"revenue, σ of {sigma}: regret {regrets[0]:,.0f} up to {high:,}; {regrets[1]:,.0f} at 1,000 times"
+            f"revenue, σ of {sigma}: regret {regrets[0]:,.0f} up to {high:,};"
+            f" {regrets[1]:,.0f} at 1,000 times"
         )
 
 
