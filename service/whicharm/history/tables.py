@@ -136,7 +136,8 @@ draws = _per_decision(
     Index("draws_by_user", "user_id"),
 )
 
-# With features: each decision's context and probabilities. Its row in `allocations` gives only the offer.
+# Each decision's attributes. Only with features does it have probabilities of its own, and then its row in
+# `allocations` gives only the offer.
 contexts = _per_decision(
     "contexts",
     Column("context", Text),  # JSON; null once its user is erased

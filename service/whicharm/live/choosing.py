@@ -183,6 +183,8 @@ class Chooser:
                 (msgspec.json.encode(each.stored_context).decode(), encode_allocation(allocation))
                 for each, allocation in zip(enrolled, own_allocations, strict=True)
             ]
+        elif epoch.experiment.attributes:
+            event.contexts = [(msgspec.json.encode(each.stored_context).decode(), b"") for each in enrolled]
         logged: list[bytes] = []
         statuses = bytearray()
         items: list[Argument] = []

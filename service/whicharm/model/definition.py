@@ -20,6 +20,7 @@ DEFAULT_WINDOW_SECONDS = 7 * DAY_SECONDS
 MAX_WINDOW_SECONDS = 90 * DAY_SECONDS
 MAX_VARIANTS = 1000
 MAX_FEATURES, MAX_CONTEXT_VARIANTS, MAX_DUEL_VARIANTS = 32, 50, 20
+MAX_ATTRIBUTES = 32
 MAX_METRICS = 20  # beside the main one
 TOLERATED_LOSS = 0.0025
 LAYER_DECIMALS = 12
@@ -167,6 +168,11 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         Meta(max_length=MAX_FEATURES),
         means("What to read of a `context`, and learn from."),
     ] = ()
+    attributes: Annotated[
+        tuple[Label, ...],
+        Meta(max_length=MAX_ATTRIBUTES),
+        means("What to store of a `context`, to break results down and take noise out of them."),
+    ] = ()
     traffic: Annotated[_Share, means("The share of visitors enrolled.")] = 1.0
     layer: Annotated[Layer | None, means("Enrols only the users whose hash falls in this range.")] = None
     planned_trials: Annotated[
@@ -198,6 +204,11 @@ class Definition(_Fields, frozen=True, kw_only=True):
     @property
     def learner(self) -> LearnerName:
         return "duel" if self.kind == "duel" else "context" if self.features else "rates"
+
+    @property
+    def all_attributes(self) -> tuple[str, ...]:
+        """The names of `context` that are stored with each trial: `features`, then the other `attributes`."""
+        return tuple(dict.fromkeys(self.features + self.attributes))
 
     @property
     def all_metrics(self) -> "tuple[MetricSource, ...]":
@@ -244,6 +255,8 @@ def define(body: Any) -> Definition:
     _check_half_life(definition)
     _check_segments_and_metrics(definition)
     _check_fixed_split(definition)
+    if _repeated(definition.attributes):
+        raise invalid("attributes", "names an attribute more than once.")
     if definition.features:
         _check_features(definition)
     if definition.kind == "duel":

@@ -98,6 +98,10 @@ class Experiment(Struct, dict=True):
         return {stratum.segment: number for number, stratum in enumerate(self.strata) if stratum.segment}
 
     @cached_property
+    def attributes(self) -> tuple[str, ...]:
+        return self.definition.all_attributes
+
+    @cached_property
     def shape(self) -> tuple[int, int]:
         """The shape of an array of counts: (strata, slots)."""
         return len(self.strata), len(self.roster)

@@ -37,6 +37,7 @@ def _names(definition: Definition) -> dict[str, list[str]]:
         "variants": [variant.name for variant in definition.variants],
         "segments": list(definition.segments),
         "features": list(definition.features),
+        "attributes": list(definition.attributes),
     }
 
 

@@ -231,20 +231,20 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
         eligible = [name for name in eligible or () if name in experiment.variant_ids] or None
         if eligible and address is not None:
             raise not_for_public_keys("eligible")
-    features = experiment.definition.features
-    if segment is None and eligible is None and not (experiment.segments or features):
+    features, attributes = experiment.definition.features, experiment.attributes
+    if segment is None and eligible is None and not (experiment.segments or attributes):
         return Visit(person, _PLAIN, None, address, request.defer)
     if features and request.defer and person.user_id is None:
         raise invalid("user_id", "is required to `defer` with `features`, since an id never holds context.")
     offer = Offer(_segment(experiment, segment), _eligible(experiment, eligible))
-    if not features:
+    if not attributes:
         return Visit(person, offer, None, address, request.defer)
     given = request.context or {}
-    context = tuple(_value(given, name) for name in features)
-    stored = {name: value for name, value in zip(features, context, strict=True) if value is not None}
+    values = tuple(_value(given, name) for name in attributes)
+    stored = {name: value for name, value in zip(attributes, values, strict=True) if value is not None}
     # A misspelled name is stored without its value, for a health check to report.
-    misnamed = dict.fromkeys(_misnamed(given, features) if None in context else ())
-    return Visit(person, offer, None, address, request.defer, context, stored | misnamed)
+    misnamed = dict.fromkeys(_misnamed(given, attributes) if None in values else ())
+    return Visit(person, offer, None, address, request.defer, values[: len(features)], stored | misnamed)
 
 
 def _misnamed(context: dict[str, Any], features: tuple[str, ...]) -> tuple[str, ...]:

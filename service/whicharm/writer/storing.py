@@ -259,7 +259,7 @@ class Rows:
 
         Returns the events' contexts by position, plus those that SQL already had for `new` trials.
         """
-        if not (self.contexts or (self.changes.of_deferred and experiment.definition.features)):
+        if not (self.contexts or (self.changes.of_deferred and experiment.attributes)):
             return {}
         positions = {trial.position for trial in new}
         # An erasure could not find the context of a trial that SQL refused.

@@ -47,6 +47,9 @@ LABELS = {
     "enabled": Caption("Enabled"),
     "prior": Caption("Prior", "Optional: starts it as if it had these results."),
     "kind": Caption("Each visitor sees"),
+    "attributes": Caption(
+        "Attributes", "One on each line, such as country. Results are broken down by them, and come sooner."
+    ),
     "segments": Caption("Segments", "One on each line. Every call must then name one."),
     "traffic": Caption("Visitors enrolled", "The rest get the control."),
     "min_share": Caption("Least share of each variant"),
