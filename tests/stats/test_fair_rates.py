@@ -92,7 +92,7 @@ def test_only_a_change_that_may_move_traffic_starts_a_phase(service):
 
 @pytest.mark.parametrize("weights", [(1, 1), None], ids=["uniform", "default"])
 def test_a_small_segment_whose_winner_differs_is_shown_its_own_figures(weights):
-    played = Played([[0.1, 0.05], [0.05, 0.1]], [Phase(5000, weights)], 200, SMALL)
+    played = Played([[0.1, 0.05], [0.05, 0.1]], [Phase(5000, weights)], 800, SMALL)
     assert played.estimate(1).rates.mean(0) == pytest.approx([0.05, 0.1], rel=0.15)
     assert played.covers(1).min() >= 0.9
     sizes = played.learner.timeline.trials.sum(-1, keepdims=True)

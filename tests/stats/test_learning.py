@@ -321,7 +321,7 @@ def test_a_window_too_short_for_the_slower_of_two_equals_makes_no_winner(service
         ["a"],
         "running",
     )
-    assert "A wider `window_seconds`" in report["verdict"]["message"]
+    assert "Widen `window_seconds`" in report["verdict"]["message"]
     service.patch(window_seconds=30)
     service.clock.advance(20)
     assert service.report()["verdict"]["contenders"] == ["a", "b"]
