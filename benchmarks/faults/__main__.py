@@ -23,12 +23,14 @@ from benchmarks.faults.databases import PostgresPair, Sqlite
 from benchmarks.faults.redis_set_ups import Managed, UnderSentinel
 from benchmarks.faults.rig import RECOVERY_SECONDS, Rig
 from tests.support.load import settle
+from tests.support.servers import wait_for
 
 FAULTS_A_COMPARISON = 25
 DATABASES = {"sqlite": Sqlite, "postgres": PostgresPair}
 WRONG = (*comparison.WRONG, "unequal stores", "no recovery")
 # A run that acknowledged none of one of these has shown nothing about it.
-NEEDED = ("trials", "exposures", "links", "rewards", "erasures")
+NEEDED = ("trials", "exposures", "rewards", "erasures", "linked in a layer")
+NEEDED += ("links before", "links during", "links after")
 
 
 def plan(faults, count, random):
@@ -72,7 +74,9 @@ class Loop:
             for fault in faults:
                 self._do(rig, fault)
         callers.come_back()
+        callers.sign_in_after_the_end()
         settle(rig.server)
+        wait_for(lambda: len(rig.database.query("SELECT DISTINCT linked_through FROM shards")) == 1)
         compared, checked = Comparison(rig, callers.record), rig.server.run("check")
         compared.counts["unequal stores"] = checked.returncode
         if any(compared.counts[kind] for kind in WRONG):

@@ -10,7 +10,7 @@ from random import Random
 
 from urllib3.exceptions import HTTPError, NewConnectionError
 
-from benchmarks.faults.record import DRAWN, MAIN, SPEND, Call, Person, Record
+from benchmarks.faults.record import DRAWN, LAYER, MAIN, OUTAGE, SPEND, Call, Person, Record
 
 _EVENTS = 4
 _SUM = {"reward_range": [0, 8], "aggregate": "sum", "clip_rewards": True}
@@ -20,6 +20,8 @@ EXPERIMENTS = {
     "sum": _SUM | _FURTHER,
     "features": {"features": ["visitor"]} | _FURTHER,
     "duel": {"kind": "duel", "variants": ["a", "b", "c"]},
+    "left": {"reward_range": [0, 8], "layer": {"name": "page", "from": 0, "to": 0.5}} | _FURTHER,
+    "right": {"reward_range": [0, 8], "layer": {"name": "page", "from": 0.5, "to": 1}} | _FURTHER,
     # Its deferred decisions expire, and its rewards come late until a widening reopens their decisions.
     "brief": {"reward_range": [0, 8], "aggregate": "sum", "window_seconds": 2},
 }
@@ -27,7 +29,7 @@ _THREADS = 4
 _REST_SECONDS = 0.015
 _AFTER_NO_ANSWER_SECONDS = 0.2
 _ERASURE_REST_SECONDS = 0.7
-_OUTAGE = {"fallback", "503", "500", "cut off", "refused"}
+_LINKED_BEFORE, _LINKED_AFTER = 60, 10
 _CALM_CALLS = 20
 _PATHS = {"defer": "/choose", "erase": "/admin/erasures"}
 
@@ -41,6 +43,11 @@ class Callers:
         self.words = Counter()
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._calm_calls = 0  # since the last that met an outage
+        self._layer = [name for name, kind in self.record.kinds.items() if kind in LAYER]
+        # They sign in before the experiments exist, and arrive later.
+        self._signed_in = [self._new_person([], "device") for _ in range(_LINKED_BEFORE)]
+        for person in self._signed_in:
+            self._send([_identification(person)])
         for name, kind in self.record.kinds.items():
             body = {"name": name, "variants": ["a", "b"]} | EXPERIMENTS[kind]
             rig.insist("POST", "/admin/experiments", body)
@@ -67,8 +74,8 @@ class Callers:
         return self._calm_calls >= _CALM_CALLS
 
     def probe(self):
-        """Returns the ids of a new user for each experiment, if all of them became trials."""
-        people = [self._new_person([name], "user") for name in self.record.kinds]
+        """Returns the ids of a new user for each experiment outside the layer, if all became trials."""
+        people = [self._new_person([name], "user") for name in self.record.kinds if name not in self._layer]
         calls = self._send([self._visit(each, each.experiments[0], each.ids, False) for each in people])
         for person in people:
             person.callers = 1  # for good: they are about to be looked for, and must not be erased
@@ -88,12 +95,25 @@ class Callers:
             for name in person.experiments:
                 if person.erased_id or not (drawn := person.decisions(name)):
                     continue
-                visits += [self._visit(person, name, (each,), True) for each in self._sure_ids(person, name)]
+                visits += [self._visit(person, name, (each,), True) for each in self._sure_ids(person)]
                 if not person.ids and drawn[0].word == "deferred":
                     exposures.append(self._exposure(person, drawn[0]))
         for items in (visits, exposures):
             for start in range(0, len(items), 500):
                 self._send(items[start : start + 500])
+
+    def sign_in_after_the_end(self):
+        """Concludes the experiments. Some people then first send both ids, and half of them are erased."""
+        for name in self.record.kinds:
+            self._rig.insist("PATCH", f"/admin/experiments/{name}", {"state": "concluded", "winner": "b"})
+        people = [
+            each for each in self.record.people if each.device and not (each.linked_at() or each.erased_id)
+        ]
+        for place, person in enumerate(people[:_LINKED_AFTER]):
+            self._send([self._visit(person, person.experiments[0], person.ids, False)])
+            if place % 2 and person.linked_at():
+                (person.erased_id,) = {*person.ids} - {*person.first_ids}
+                self._erase(person)
 
     def _act(self, random):
         if random.random() < 0.15 or not self.record.people:
@@ -114,31 +134,39 @@ class Callers:
         number = next(self._numbers)
         user, device = (f"{role}-{self._generation}-{number}" for role in ("user", "device"))
         ids = {"anonymous": (None, None), "user": (user, None), "device": (user, device)}[form]
-        return Person(number, *ids, experiments)
+        first_id = device if form == "device" and number % 3 else ids[0]
+        return Person(number, *ids, experiments, (first_id,) if first_id else ())
 
     def _arrive(self, random):
-        (*lasting, brief), people, visits = self.record.kinds, [], []
+        *lasting, brief = (name for name in self.record.kinds if name not in self._layer)
+        people, visits = [], []
         for _ in range(random.choice([1, 1, 4])):
             if random.random() < 0.2:
                 person = self._new_person([brief], random.choice(["anonymous", "user", "user"]))
             else:
                 form = random.choice(["anonymous", "user", "device", "device"])
                 person = self._new_person(random.sample(lasting, random.randint(1, 2)), form)
+                if person.ids and random.random() < 0.3:
+                    person.experiments = self._layer
+                with self._lock:
+                    if person.device and self._signed_in and random.random() < 0.2:
+                        experiments, person = person.experiments, self._signed_in.pop()
+                        person.experiments = experiments
             people.append(person)
             for name in person.experiments:
                 defers = random.random() < 0.4 and bool(person.ids or self.record.kinds[name] != "features")
-                visits.append(self._visit(person, name, person.ids[-1:], defers))
+                visits.append(self._visit(person, name, self._any_sure_id(person, random), defers))
         self._send(visits)
         self.record.people += people
 
     def _next_step(self, person, random):
         name, roll = random.choice(person.experiments), random.random()
         kind, drawn = self.record.kinds[name], person.decisions(name)
-        ids = random.choice([person.ids, *((each,) for each in self._sure_ids(person, name))])
+        ids = random.choice([person.ids, *((each,) for each in self._sure_ids(person))])
         if person.ids and (roll < 0.2 or not drawn):
             return [self._visit(person, name, ids, random.random() < 0.4)]
         if person.device and roll < 0.35:
-            return [(person, Call("identify", None, person.ids), _id_fields(person, person.ids))]
+            return [_identification(person)]
         if not drawn:
             return []
         if drawn[0].word == "deferred" and random.random() < 0.4:
@@ -158,9 +186,12 @@ class Callers:
         return [(person, call._replace(experiment=name, ids=ids), body)]
 
     @staticmethod
-    def _sure_ids(person, name):
+    def _sure_ids(person):
         """Returns the ids that can be sent alone without starting a second trial."""
-        return person.ids if person.linked_at(name) else person.ids[-1:]
+        return person.ids if person.linked_at() else person.first_ids
+
+    def _any_sure_id(self, person, random):
+        return (random.choice(self._sure_ids(person)),) if person.ids else ()
 
     @staticmethod
     def _visit(person, name, ids, defers):
@@ -178,8 +209,7 @@ class Callers:
             if not (idle := [each for each in idle if not each.erased_id]):
                 return
             person = random.choice(idle)
-            is_linked = any(map(person.linked_at, person.experiments))
-            person.erased_id = random.choice(person.ids) if is_linked else person.ids[-1]
+            person.erased_id = random.choice(self._sure_ids(person))
         self._erase(person)
 
     def _erase(self, person):
@@ -210,7 +240,7 @@ class Callers:
             person.calls += own
         with self._lock:
             self.words.update(f"{action} {call.word}" for call in calls)
-            self._calm_calls = 0 if any(call.word in _OUTAGE for call in calls) else self._calm_calls + 1
+            self._calm_calls = 0 if any(call.word in OUTAGE for call in calls) else self._calm_calls + 1
         return calls
 
     def _answered(self, person, call, result):
@@ -228,6 +258,10 @@ class Callers:
 
 def _id_fields(person, ids):
     return {"user_id" if each == person.user else "anonymous_id": each for each in ids}
+
+
+def _identification(person):
+    return person, Call("identify", None, person.ids), _id_fields(person, person.ids)
 
 
 def _answer(person, drawn):

@@ -1,13 +1,14 @@
 """Compares the history with what the callers were told."""
 
 import json
+import math
 import re
 from collections import Counter, defaultdict
 
-from benchmarks.faults.record import DRAWN, MAIN, SPEND
+from benchmarks.faults.record import DRAWN, LAYER, MAIN, SPEND
 
 WRONG = ("lost", "doubled", "invented", "misattributed", "not erased", "failed")
-_NO_DECISION = ("paused", "unavailable", "refused")
+_NO_DECISION = ("paused", "winner", "excluded", "unavailable", "refused")
 _MOST_EXAMPLES = 10
 
 
@@ -16,12 +17,14 @@ class Comparison:
 
     def __init__(self, rig, record):
         self._record, self.counts, self.examples = record, Counter(), []
+        self._in_layer = defaultdict(list)  # each person's rows
         for name in record.kinds:
             text = rig.insist("GET", f"/admin/experiments/{name}/history?format=jsonl").text
             self._compare(name, [json.loads(line) for line in text.splitlines()])
         self._look_for_the_erased(rig)
         for person in record.people:
             self._note("failed", any(call.word == "500" for call in person.calls), "a call got 500", person)
+            self._check_links(person)
 
     def _note(self, kind, is_so, what, person=None, rows=()):
         self.counts[kind] += bool(is_so)
@@ -49,6 +52,25 @@ class Comparison:
         self._note("invented", len(by_person[None]) > untraceable, "nobody's trials", rows=by_person[None])
         for person in people:
             _Visits(self._record, person, name, by_person[person], self.counts, self._note).check()
+            self._in_layer[person] += by_person[person] * (self._record.kinds[name] in LAYER)
+
+    def _check_links(self, person):
+        """Counts when a person was linked, and checks that they have one trial in the layer."""
+        pairs, rows = [call for call in person.calls if len(call.ids) == 2], self._in_layer[person]
+        if linked_at := person.linked_at():
+            is_after = any(call.word == "winner" for call in pairs)
+            when = "after" if is_after else "before" if person.calls[0] is pairs[0] else "during"
+            self.counts[f"links {when}"] += 1
+            self.counts["linked in a layer"] += bool(rows)
+        # If their first decision raced their link, it may rightly have gone by the id that was sent.
+        linking_at = min((call.sent_at for call in pairs), default=math.inf)
+        is_settled = any(call.word in DRAWN and call.received_at < linking_at for call in person.calls)
+        has_raced = not is_settled and any(
+            len(call.ids) == 1 and call.received_at > linking_at and call.sent_at < (linked_at or math.inf)
+            for call in person.calls
+        )
+        is_twice = len(rows) > 1 and not (has_raced or self._record.is_shaken(person))
+        self._note("doubled", is_twice, "a person has two trials in a layer", person, rows)
 
     def _look_for_the_erased(self, rig):
         database, record = rig.database, self._record
@@ -60,7 +82,7 @@ class Comparison:
         described = {json.loads(context).get("visitor") for (context,) in contexts}
         for person in (person for person in record.people if person.erased_id):
             self.counts["erasures"] += 1
-            is_shaken, is_linked = record.is_shaken(person), any(map(person.linked_at, person.experiments))
+            is_shaken, is_linked = record.is_shaken(person), person.linked_at()
             ids = person.ids if is_linked and not is_shaken else [person.erased_id]
             self._note("not erased", stored.intersection(ids), "SQL has an id", person)
             sent = {each for call in person.calls for each in call.ids}
@@ -143,13 +165,12 @@ class _Visits:
             self._note("lost", not self._rows, "a deferred decision could not be exposed in the end")
 
     def _is_known(self, call):
-        """An account's id alone leads to its device's trial only once they are linked in this experiment."""
-        person, linked_at = self._person, self._person.linked_at(self._name)
-        return not (person.device and call.ids == (person.user,)) or (linked_at and linked_at < call.sent_at)
+        """A person's other id alone leads to their trial only once the two are linked."""
+        person, linked_at = self._person, self._person.linked_at()
+        return len(call.ids) != 1 or call.ids == person.first_ids or (linked_at and linked_at < call.sent_at)
 
     def _check_whose_it_is(self):
-        person, is_linked = self._person, bool(self._person.linked_at(self._name))
-        self._counts["links"] += is_linked
+        person, is_linked = self._person, bool(self._person.linked_at())
         for row in self._rows.values() if not person.erased_id else ():
             owners = [person.user] if is_linked or not person.device else person.ids
             self._note("misattributed", row["user_id"] not in owners, "a trial lacks its user")

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 MAIN, SPEND = "reward", "spend"
 DRAWN = ("policy", "sticky", "deferred")
+OUTAGE = {"fallback", "503", "500", "cut off", "refused"}
+LAYER = ("left", "right")  # the kinds of experiment that share one
 
 
 class Call(NamedTuple):
@@ -24,12 +26,13 @@ class Call(NamedTuple):
 
 @dataclass(eq=False)
 class Person:
-    """One with a device first comes by that alone, and signs in later. One with no id comes once."""
+    """One with a device comes by their `first_ids` until the two are linked. One with no id comes once."""
 
     number: int
     user: str | None
     device: str | None
     experiments: list
+    first_ids: tuple  # one, unless they have none
     calls: list = field(default_factory=list)
     callers: int = 0  # how many threads are acting for them
     erased_id: str | None = None  # from when it is set, they call no more
@@ -46,15 +49,10 @@ class Person:
     def decisions(self, experiment):
         return [call for call in self.calls if call.experiment == experiment and call.word in DRAWN]
 
-    def linked_at(self, experiment):
-        """Returns when they were first told that their user and device share a decision there, if ever."""
-        if not (self.device and (drawn := self.decisions(experiment))):
-            return None
-        links = [call for call in drawn if len(call.ids) == 2]
-        links += [
-            call for call in self.calls if call.word == "linked" and call.sent_at > drawn[0].received_at
-        ]
-        return min((call.received_at for call in links), default=None)
+    def linked_at(self):
+        """Returns when they were first answered after sending both their ids, if ever."""
+        answered = (call for call in self.calls if len(call.ids) == 2 and call.word not in OUTAGE)
+        return min((call.received_at for call in answered), default=None)
 
 
 @dataclass

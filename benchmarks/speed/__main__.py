@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.speed import rig
 from benchmarks.speed.isolation import bounds, long_work
+from benchmarks.speed.links import links
 from benchmarks.speed.long_history import long_history
 from benchmarks.speed.overview import overview
 from benchmarks.speed.refits import refits
@@ -318,7 +319,7 @@ CASES = {
     for each in (
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
         *(long_history, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
-        uvicorn,
+        *(links, uvicorn),
     )
 }
 

@@ -2,6 +2,7 @@
 -- With `browser`, `flag` or `mixed` in place of `choose`: from a new address each time, as a page sends it;
 -- through OFREP; or with a probe as every 200th request. With `device`, `linked` or `deferred`: with an
 -- `anonymous_id` in place of the user or beside it, or with `defer`. With `context`: with eight features.
+-- With `known`, the user is an account or a device that links.py has linked.
 -- wrk ... -- PATH KEY SEED reward FILE FIELDS: each decision id in FILE, once, with any more FIELDS of JSON.
 local path, headers, seed, form, next_body
 local made = 0
@@ -28,6 +29,9 @@ function init(args)
     made = made + 1
     -- Random first, so that SQL's index of users is written all over, as real ids would have it.
     local user = string.format('%08x-%s-%d', math.random(0, 2 ^ 31), seed, made)
+    if form == 'known' then
+      user = string.format('%08x-%s', made * 2654435761 % 2 ^ 32, made % 2 == 0 and 'account' or 'device')
+    end
     if form == 'flag' then return '{"context":{"targetingKey":"' .. user .. '"}}' end
     local more = form == 'deferred' and ',"defer":true'
       or form == 'linked' and string.format(',"anonymous_id":"%08x-d%s-%d"', math.random(0, 2 ^ 31), seed, made) or ''

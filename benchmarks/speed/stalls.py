@@ -28,7 +28,7 @@ def _rows(server, query):
 
 
 def erasure(server):
-    """An account with 5,000 devices in each of 30 experiments."""
+    """An account with 5,000 devices, most of which have a trial of their own in each of 30 experiments."""
     for name in _create(server, 30):
         for start in range(0, 5000, 1000):
             devices = (f"device-{number}" for number in range(start, start + 1000))
@@ -38,7 +38,7 @@ def erasure(server):
                 [{"experiment": name, "user_id": "account", "anonymous_id": each} for each in devices],
             )
     yield
-    assert _rows(server, "SELECT count(*) FROM links") == 150_000
+    assert _rows(server, "SELECT count(*) FROM links") == 5000
     started = time.monotonic()
     server.post("/admin/erasures", {"user_id": "account"})
     ratio("    the erasure, in seconds", time.monotonic() - started, at_most=2)

@@ -1,4 +1,4 @@
-"""What the docs promise of one experiment, in plain dicts, for test_against_a_model.py."""
+"""What the docs promise of links and of one experiment, in plain dicts, for test_against_a_model.py."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -39,7 +39,6 @@ class Decision:
     context: dict | None
     is_trial: bool = False
     had_user: bool = False
-    user_id: str | None = None
     rewards: dict = field(default_factory=lambda: {metric: {} for metric in RULES})  # by event id
 
     @property
@@ -47,14 +46,37 @@ class Decision:
         return {self.answer["variant"], self.answer.get("rival")} - {None}
 
 
+class Links:
+    def __init__(self):
+        self.account_of = {}  # by device, in the order of their linking
+
+    def add(self, user, device):
+        if device:
+            self.account_of.setdefault(device, user)
+
+    def person(self, each):
+        """Returns the account and its devices, or just an id that has no link."""
+        account = self.account_of.get(each, each)
+        return [account, *(device for device, own in self.account_of.items() if own == account)]
+
+    def ids(self, sent):
+        """Returns a person's ids, in the order in which their decisions take precedence."""
+        return list(dict.fromkeys([sent, *self.person(sent)])) if sent else []
+
+    def erase(self, each):
+        person = self.person(each)
+        self.account_of = {device: own for device, own in self.account_of.items() if device not in person}
+        return person
+
+
 class Experiment:
-    def __init__(self, name, kind, clock):
-        self.name, self.kind, self._clock = name, kind, clock
+    def __init__(self, name, kind, clock, links):
+        self.name, self.kind, self._clock, self._links = name, kind, clock, links
         self.enabled, self.state, self.winner, self.deleted = {"a": True, "b": True}, "running", None, False
         self.rules, self.trials = dict(RULES), []
-        self.trial_of = {}  # by user or device
-        self.links = {}  # each linked device's account's trial
-        self.draws = {}  # by user or device: a deferred decision, and whether it is held as a linked device
+        self.trial_of, self.draws = {}, {}  # by the id that started each
+        self.layer = []  # all its experiments, if this is in one
+        self.ever_crossed = set()  # a trial of each person who has had two variants
 
     @property
     def control(self):
@@ -66,36 +88,47 @@ class Experiment:
     def has_expired(self, decision):
         return self._clock() > decision.at_ms + self.rules[MAIN].window_ms
 
-    def drop(self, draw):
-        """Takes a deferred decision from those who hold it, and returns them."""
-        holders = {each: is_device for each, (held, is_device) in self.draws.items() if held is draw}
-        for each in holders:
-            del self.draws[each]
-        return holders
+    def find(self, user):
+        """Returns a person's trial, or else their deferred decision, if any."""
+        if trials := self.trials_of(user):
+            return trials[0]
+        for each in self._links.ids(user):
+            if each in self.draws and not self.has_expired(self.draws[each]):
+                return self.draws[each]
+            self.draws.pop(each, None)
+        return None
 
-    def find(self, user, device):
-        """Links the two, and returns their decision, if any, and the device unless it is another's."""
-        decision = self._decision_of(user)
-        its_own = self._decision_of(device)
-        if device is None or device in self.links or self.draws.get(device, (None, False))[1]:
-            return decision, None
-        if its_own and (not decision or its_own.is_trial > decision.is_trial):
-            self.drop(decision)
-            decision = its_own
-            self._give(decision, user)
-        elif its_own is not decision:
-            self.drop(its_own)
-        if decision:
-            self._link(decision, device)
-        return decision, device
+    def trials_of(self, user):
+        return [self.trial_of[each] for each in self._links.ids(user) if each in self.trial_of]
 
-    def add(self, answer, user, device, context, defers):
+    def is_elsewhere(self, user):
+        """Whether a person has a trial, or else their earliest deferred decision, elsewhere in the layer."""
+        held = []
+        for other in (each for each in self.layer if each.state != "archived" and not each.deleted):
+            draws = [other.draws[each] for each in self._links.ids(user) if each in other.draws]
+            held += [(0, other.name)] * len(other.trials_of(user))
+            held += [(draw.at_ms, other.name) for draw in draws if not other.has_expired(draw)]
+        return bool(held) and min(held)[1] != self.name
+
+    def user_id(self, trial):
+        """Returns a trial's `user_id` in the history."""
+        if (holder := next((each for each, own in self.trial_of.items() if own is trial), None)) is None:
+            return None
+        account = self._links.person(holder)[0]
+        return account if self.trials_of(account)[0] is trial else holder
+
+    def crossed(self):
+        """Returns how many people have two variants now."""
+        people = map(self.trials_of, set(self._links.account_of.values()))
+        crossed = [trials for trials in people if len({each.answer["variant"] for each in trials}) > 1]
+        self.ever_crossed |= {trials[0] for trials in crossed if self.ever_crossed.isdisjoint(trials)}
+        return len(crossed)
+
+    def add(self, answer, user, context, defers):
         decision = Decision(answer, self._clock(), context, is_trial=not defers, had_user=bool(user))
         self.trials += [] if defers else [decision]
         if user:
-            self._give(decision, user)
-        if device:
-            self._link(decision, device)
+            (self.draws if defers else self.trial_of)[user] = decision
         return decision
 
     def expose(self, decision):
@@ -107,12 +140,16 @@ class Experiment:
             return "ignored"
         if self.has_expired(decision):
             return "late"
-        if not (holders := self.drop(decision)) and decision.had_user:
-            return "ignored"
+        if decision.had_user:
+            holder = next((each for each, own in self.draws.items() if own is decision), None)
+            if holder is None or self.is_elsewhere(holder):
+                return "ignored"
+            del self.draws[holder]
+            if self.trials_of(holder):
+                return "ignored"
+            self.trial_of[holder] = decision
         decision.is_trial = True
         self.trials.append(decision)
-        for each, is_device in holders.items():
-            (self._link if is_device else self._give)(decision, each)
         return "counted"
 
     def amounts(self, trial, metric, in_time):
@@ -151,39 +188,7 @@ class Experiment:
             rewards[event_id] = reward
         return "counted" if rules.counts(reward) else "late"
 
-    def pairs(self):
-        """Returns each account with each device that is linked to it."""
-        of_trials = {(trial.user_id, device) for device, trial in self.links.items()}
-        return of_trials | {
-            (user, device)
-            for user, (draw, is_device) in self.draws.items()
-            for device, held in self.draws.items()
-            if not is_device and held == (draw, True)
-        }
-
     def erase(self, user):
-        self.trial_of.pop(user, None)
-        self.links.pop(user, None)
-        if user in self.draws:
-            self.drop(self.draws[user][0])
-        for trial in self.trials:
-            if trial.user_id == user:
-                trial.user_id = trial.context = None
-
-    def _decision_of(self, user):
-        if user in self.draws and self.has_expired(draw := self.draws[user][0]):
-            self.drop(draw)
-        return self.trial_of.get(user) or self.draws.get(user, (None,))[0]
-
-    def _give(self, decision, user):
-        if decision.is_trial:
-            self.trial_of[user], decision.user_id = decision, user
-        else:
-            self.draws[user] = decision, False
-
-    def _link(self, decision, device):
-        if decision.is_trial:
-            self.trial_of.setdefault(device, decision)
-            self.links[device] = decision
-        else:
-            self.draws[device] = decision, True
+        self.draws.pop(user, None)
+        if user in self.trial_of:
+            self.trial_of.pop(user).context = None

@@ -3,21 +3,26 @@
 A failure's captured output lists the calls of the sequence that led to it.
 """
 
+import itertools
 from collections import Counter
 from dataclasses import replace
 from random import Random
 
 import pytest
 
-from tests.history.plain_model import LOAD, MAIN, RULES, SPEND, Experiment
+from tests.history.plain_model import LOAD, MAIN, RULES, SPEND, Experiment, Links
 from whicharm.live import confirming
 from whicharm.model.clock import to_datetime
+from whicharm.model.enrolment import enrolment_hash
 
 pytestmark = pytest.mark.storage
 
 SEQUENCES, STEPS_EACH = 12, 80
 DAY_SECONDS = 86_400
-USERS, DEVICES = ["u", "v", "w"], ["d", "e", "f"]
+# Every other sequence has these kinds in one layer. For each id, the kind in whose half its hash falls.
+HALVES = {"plain": {"from": 0, "to": 0.5}, "features": {"from": 0.5, "to": 1}}
+USERS = {"u": "plain", "v": "features", "w": "plain"}
+DEVICES = {"d": "features", "e": "plain", "f": "features", "g": "plain"}
 FURTHER = [
     {"name": SPEND, "aggregate": "sum", "window_seconds": RULES[SPEND].window_ms // 1000},
     {"name": LOAD, "aggregate": "mean", "window_seconds": 5, "delivery_seconds": 10, "clip_rewards": True},
@@ -36,8 +41,30 @@ class Sequence:
     def __init__(self, workers, number, met):
         self.workers, self.service, self.number, self.met = workers, workers[0], number, met
         self.random, self.models, self.given = Random(number), {}, []
+        self.links, self.layer = Links(), []
+        self.half_of = {self.id_in(half, name): half for name, half in (USERS | DEVICES).items()}
+        self.users, self.devices = [*self.half_of][: len(USERS)], [*self.half_of][len(USERS) :]
+        if number % 3 == 2:
+            self.identify()
         for kind in KINDS:
             self.create(kind)
+
+    def id_in(self, kind, name):
+        """Returns an id whose hash falls in that kind's half of the layer."""
+        user_hash = self.service.parts.gateway.signer.user_hash
+        ids = (f"<{name}{self.number}.{attempt}>" for attempt in itertools.count())
+        start, end = HALVES[kind].values()
+        return next(each for each in ids if start <= enrolment_hash(b"layer page", user_hash(each)) < end)
+
+    def is_layered(self, kind):
+        return self.number % 2 and kind in HALVES
+
+    def link(self, user, device):
+        if device and device not in self.links.account_of:
+            for model in self.models.values():
+                self.met["link", "during" if model.state == "running" else "after"] += 1
+            self.met["link", "before"] += len(self.models) < len(KINDS)
+        self.links.add(user, device)
 
     def send(self, method, path, body=None):
         reply = self.random.choice(self.workers).send(method, path, body)
@@ -61,7 +88,7 @@ class Sequence:
 
     def any_person(self, *forms):
         """Returns the ids to send, and the user and device that they stand for."""
-        user, device = self.random.choice(USERS), self.random.choice(DEVICES)
+        user, device = self.random.choice(self.users), self.random.choice(self.devices)
         return {
             "nobody": ({}, None, None),
             "user": ({"user_id": user}, user, None),
@@ -100,8 +127,9 @@ class Sequence:
 
     def choose(self):
         (name, model), visits = self.any_experiment(), []
+        anonymous = [] if model and model.layer else ["nobody"] * 2
         for _ in range(self.random.randint(1, 3)):
-            ids, user, device = self.any_person("nobody", "user", "device", "both")
+            ids, user, device = self.any_person(*["user", "device"] * 2, "both", *anonymous)
             # With features, only someone with an id can be deferred.
             defers = self.random.random() < 0.5 and bool(user or not name.startswith("features"))
             context = {"device": self.random.choice(["phone", "desk"])}
@@ -109,22 +137,31 @@ class Sequence:
         results = self.send("POST", "/choose/batch", {"requests": [each[0] for each in visits]}).json[
             "results"
         ]
-        for (request, user, device), answer in zip(visits, results, strict=True):
+        for _, user, device in visits if model else ():  # a batch's links come first
+            self.link(user, device)
+        for (request, user, _), answer in zip(visits, results, strict=True):
             if model:
-                self.given.append((model, answer, self.expect(model, request, user, device, answer)))
+                self.given.append((model, answer, self.expect(model, request, user, answer)))
             else:
                 assert answer["error"]["status"] == 404
 
-    def expect(self, model, request, user, device, answer):
+    def expect(self, model, request, user, answer):
         """Checks the answer to a /choose, and returns the decision that it gave, if it was drawn."""
         assert answer["counted"] == (answer["reason"] == "policy")
         if model.state != "running":
             assert answer["variant"] == (model.winner or model.control)
             return self.hold("choose", answer["reason"], "winner" if model.winner else "paused")
-        decision, device = model.find(user, device)
+        decision = model.find(user)
+        if model.layer and not (decision and decision.is_trial):
+            anchor = self.links.person(user)[:2][-1]
+            is_inside = self.half_of[anchor] == model.kind
+            if model.is_elsewhere(user) and not (request["defer"] and not is_inside):
+                return self.hold("elsewhere", answer["reason"], "excluded")
+            if not (decision or is_inside):
+                return self.hold("choose", answer["reason"], "excluded")
         if decision is None:
             context = request["context"] if model.kind == "features" else None
-            decision = model.add(answer, user, device, context, request["defer"])
+            decision = model.add(answer, user, context, request["defer"])
             assert model.serves(decision)
             self.hold("choose", answer["reason"], "deferred" if request["defer"] else "policy")
         elif not model.serves(decision):
@@ -147,8 +184,7 @@ class Sequence:
     def identify(self):
         ids, user, device = self.any_person("both")
         assert self.send("POST", "/identify", ids).json["status"] == "linked"
-        for model in self.live_models():
-            model.find(user, device)
+        self.link(user, device)
 
     def reward_by_id(self):
         if self.given:
@@ -162,27 +198,29 @@ class Sequence:
         (name, model), (ids, user, device) = self.any_experiment(), self.any_person()
         fields, reward = self.any_reward(model and model.kind)
         reply = self.send("POST", "/reward", {"experiment": name} | ids | fields)
-        expected = self.credit_person(model, user, device, reward) if model else 404
+        self.link(user, model and device)
+        expected = self.credit_person(model, user, reward) if model else 404
         self.hold("by user", reply.json["status"], expected)
 
     def reward_everywhere(self):
         ids, user, device = self.any_person()
         fields, reward = self.any_reward(None, metric=SPEND)
         reply = self.send("POST", "/reward", ids | fields).json
+        self.link(user, device)
         statuses = {
-            model.name: self.credit_person(model, user, device, reward)
+            model.name: self.credit_person(model, user, reward)
             for model in self.live_models()
-            if model.kind != "duel" and {user, device} & model.trial_of.keys()
+            if model.kind != "duel"
         }
         expected = {name: status for name, status in statuses.items() if status != "not_enrolled"}
         assert {each["experiment"]: each["status"] for each in reply["results"]} == expected
         first = min(expected.values(), key=STATUSES.index, default="not_enrolled")
         self.hold("everywhere", reply["status"], first)
 
-    def credit_person(self, model, user, device, reward):
+    def credit_person(self, model, user, reward):
         if model.state == "archived":
             return "ignored"
-        decision, _ = model.find(user, device)
+        decision = model.find(user)
         return model.credit(decision, *reward) if decision and decision.is_trial else "not_enrolled"
 
     def live_models(self):
@@ -193,11 +231,16 @@ class Sequence:
     def create(self, kind=None):
         kind = kind or self.random.choice(list(KINDS))
         body = {"name": f"{kind}{self.number}", "variants": ["a", "b"]} | KINDS[kind]
+        body |= {"layer": {"name": "page"} | HALVES[kind]} if self.is_layered(kind) else {}
         reply = self.send(
             "POST", "/admin/experiments", body | {"window_seconds": RULES[MAIN].window_ms // 1000}
         )
         assert reply.status_code == (200 if kind in self.models else 201)
-        self.models.setdefault(kind, Experiment(body["name"], kind, self.service.clock))
+        if kind not in self.models:
+            model = self.models[kind] = Experiment(body["name"], kind, self.service.clock, self.links)
+            if self.is_layered(kind):
+                self.layer.append(model)
+                model.layer = self.layer
 
     def change_state(self):
         name, model = self.any_experiment()
@@ -247,15 +290,34 @@ class Sequence:
 
     def erase(self):
         self.note_sweeps()
-        erased = self.random.choice(USERS + DEVICES)
+        erased = self.random.choice(self.users + self.devices)
         assert self.send("POST", "/admin/erasures", {"user_id": erased}).status_code == 200
-        pairs = {pair for model in self.models.values() for pair in model.pairs()}
-        accounts = {erased} | {user for user, device in pairs if device == erased}
-        person = accounts | {device for user, device in pairs if user in accounts}
+        person = self.links.erase(erased)
         self.met["erase", "linked" if len(person) > 1 else "alone"] += 1
         for model in self.models.values():
             for each in person:
                 model.erase(each)
+        self.assert_gone(person)
+
+    def assert_gone(self, ids):
+        """Neither SQL nor Redis holds the ids, or their hashes."""
+        held = repr(self.service.sql_contents()).encode() + self.service.redis_bytes()
+        user_hash = self.service.parts.gateway.signer.user_hash
+        assert [each for each in ids if each.encode() in held or user_hash(each) in held] == []
+
+    def layer_trials(self):
+        """Returns the trials in the layer, by the id that started them."""
+        live = [model for model in self.layer if model.state != "archived" and not model.deleted]
+        return {(each, trial) for model in live for each, trial in model.trial_of.items()}
+
+    def take(self, step):
+        """Takes a step. The model has followed the service, so neither may have given a second trial."""
+        before = self.layer_trials()
+        step(self)
+        for holder, trial in (after := self.layer_trials()) - before:
+            assert [own for each, own in after if each in self.links.person(holder)] == [trial]
+        for model in self.models.values():
+            model.crossed()
 
     # What happens to the service.
 
@@ -288,7 +350,7 @@ class Sequence:
     def note_sweeps(self):
         """Asks which deferred decisions are gone: one that cannot be exposed may be swept at any time."""
         for model in self.models.values():
-            if over := [each for each, (draw, _) in model.draws.items() if self.is_over(model, draw)]:
+            if over := [each for each, draw in model.draws.items() if self.is_over(model, draw)]:
                 self.service.drain()
                 for each in set(over) - self.stored("draws", "user_id", model):
                     del model.draws[each]
@@ -306,12 +368,16 @@ class Sequence:
         self.note_sweeps()
         assert self.service.audit().faults == []
         assert self.service.sql("SELECT * FROM set_aside") == []
+        links = self.service.sql("SELECT anonymous_id, user_id FROM links ORDER BY number")
+        assert [each for each in links if each[0] in self.devices] == list(self.links.account_of.items())
         for model in self.models.values():
             rows = self.service.history(model.name)
             assert {row["decision_id"]: _told(row) for row in rows} == {
                 trial.answer["decision_id"]: _expected(model, trial) for trial in model.trials
             }
-            assert self.stored("links", "anonymous_id", model) == model.links.keys()
+            crossed = self.service.report(model.name)["crossed_users"]
+            assert model.crossed() <= crossed <= len(model.ever_crossed)
+            self.met["crossed", "some"] += crossed
             assert self.stored("draws", "user_id", model) >= model.draws.keys()
             assert self.service.report(model.name)["late_rewards"] == sum(
                 model.total(trial, MAIN, in_time=False) is not None for trial in model.trials
@@ -334,14 +400,14 @@ def _told(row):
 
 def _expected(model, trial):
     rewards = [model.total(trial, metric, in_time) for metric in RULES for in_time in (True, False)]
-    return trial.user_id, trial.answer["variant"], trial.answer.get("rival"), trial.context, *rewards
+    return model.user_id(trial), trial.answer["variant"], trial.answer.get("rival"), trial.context, *rewards
 
 
 # How often each step comes, beside the others.
 STEPS = {
     Sequence.choose: 24,
     Sequence.expose: 10,
-    Sequence.identify: 5,
+    Sequence.identify: 3,
     Sequence.reward_by_id: 22,
     Sequence.reward_by_user: 8,
     Sequence.reward_everywhere: 6,
@@ -358,7 +424,10 @@ STEPS = {
 }
 # So that the sequences cannot dwindle to ones that test little.
 MUST_BE_MET = {
-    "choose": ["policy", "deferred", "paused"],
+    "choose": ["policy", "deferred", "paused", "excluded"],
+    "elsewhere": ["excluded"],
+    "link": ["before", "during", "after"],
+    "crossed": ["some"],
     "return": ["sticky", "deferred", "policy"],
     "erase": ["linked", "alone"],
     "delete": [409],
@@ -379,7 +448,7 @@ def test_the_service_behaves_as_a_plain_model_does(service, monkeypatch):
         print(f"Sequence {number}")
         sequence = Sequence(workers, number, met)
         for step in sequence.random.choices(*zip(*STEPS.items(), strict=True), k=STEPS_EACH):
-            step(sequence)
+            sequence.take(step)
         sequence.end()
     assert [
         (step, each) for step, words in MUST_BE_MET.items() for each in words if not met[step, each]

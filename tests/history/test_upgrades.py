@@ -416,6 +416,47 @@ def test_links_and_waiting_decisions_go_on_as_they_did_in_the_release(upgraded, 
     assert "'open-linked" not in repr(service.sql_contents())
 
 
+# In one experiment a device has another account than elsewhere, and in another an account has 3,000 devices.
+ODD_LINKS = """
+    UPDATE trials SET user_id = 'second account' WHERE user_id = 'matured-linked'
+        AND experiment_id = (SELECT id FROM experiments WHERE name = 'duel');
+    INSERT INTO links
+    WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 3000)
+    SELECT experiment_id, decided_at_ms, nonce, 'one of many ' || n FROM trials, numbers
+    WHERE user_id = 'matured-signed-in'
+        AND experiment_id = (SELECT id FROM experiments WHERE name = 'visitors')
+"""
+
+
+@later_releases
+@pytest.mark.parametrize("edits", [ODD_LINKS], ids=["odd_links"])
+def test_stored_links_hold_in_a_new_experiment_and_all_can_be_erased(upgraded):
+    def erase(user_id):
+        service.ok("POST", "/admin/erasures", {"user_id": user_id})
+        assert service.audit().faults == []
+        return repr(service.sql_contents())
+
+    service, _ = upgraded
+    service.drain()
+    service.create("new")
+    for wave in ("open", "undrained"):  # the links of the latter were still in the stream
+        for person in ("signed-in", "identified", "twice", "waiting-linked", "superseded", "exposed"):
+            ids = f"{wave}-{person}-device", f"{wave}-{person}"
+            assert [service.choose("new", user_id=each)["reason"] for each in ids] == ["policy", "sticky"]
+    for user_id in ("matured-linked", "second account"):
+        assert service.choose("new", user_id=user_id, anonymous_id="matured-linked-device")["counted"]
+    assert service.sql("SELECT * FROM placeholders") == [("matured-signed-in",)]
+    assert service.choose("new", anonymous_id="one of many 7")["counted"]
+    left = erase("second account")
+    assert ("second account" in left, "'matured-linked-device" in left, "'matured-linked'" in left) == (
+        False,
+        False,
+        True,
+    )
+    left = erase("matured-signed-in")
+    assert ("one of many" in left, "matured-signed-in" in left) == (False, False)
+
+
 @later_releases
 @pytest.mark.parametrize("redis", ["kept", "emptied"])
 def test_a_stored_context_model_decides_as_it_did(upgraded, redis):

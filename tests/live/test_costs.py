@@ -13,7 +13,7 @@ from whicharm.live import assignments, keys, store
 pytestmark = pytest.mark.storage
 
 
-def test_a_decision_or_reward_is_one_round_trip_and_no_sql(service, monkeypatch):
+def test_without_links_a_decision_or_reward_is_one_round_trip_and_no_sql(service, monkeypatch):
     service.create()
     for _ in range(4):
         service.choose_many(1000)
@@ -27,6 +27,23 @@ def test_a_decision_or_reward_is_one_round_trip_and_no_sql(service, monkeypatch)
         service.reward(experiment="test", user_id=n)
     service.reward_many(service.choose_many(50))
     assert ([len(scripts) for scripts in trips], statements) == ([1] * 102, [])
+
+
+def test_once_there_are_links_a_batch_with_ids_takes_one_more_round_trip_and_no_sql(service, monkeypatch):
+    service.create()
+    for _ in range(4):
+        service.choose_many(1000)
+    service.reward(service.choose(user_id="u", anonymous_id="d"))
+    trips, statements = service.watch_round_trips(monkeypatch), []
+    event.listen(service.database.engine, "before_cursor_execute", lambda *call: statements.append(call))
+    service.reward(service.choose())
+    assert trips == [["choose"], ["reward"]]
+    trips.clear()
+    service.choose_many(20, users="new")
+    service.choose(user_id="v", anonymous_id="e")
+    service.reward(experiment="test", anonymous_id="d")
+    assert trips == [["resolve"], ["choose"]] * 2 + [["resolve"], ["reward"]]
+    assert statements == []
 
 
 def bytes_by_key(service):

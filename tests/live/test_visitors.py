@@ -250,21 +250,6 @@ def test_late_exposures_give_the_same_verdict_and_never_restart_a_shorter_metric
     assert (verdict["winner"], verdict["matured_trials"]) == ("b", 1200)
 
 
-@pytest.mark.storage
-def test_a_link_to_a_trial_that_a_restore_lost_is_dropped_so_that_erasure_misses_nothing(service):
-    service.create()
-    backup = service.sql_contents()
-    service.choose(anonymous_id="phone")
-    service.drain()
-    identify(service, "account", "phone")
-    service.restore_sql(backup)
-    service.drain()
-    assert (service.sql("SELECT * FROM links"), service.audit().faults) == ([], [])
-    assert served(service, user_id="account", anonymous_id="phone")[0] == "policy"
-    assert erase(service, "account") == 200
-    assert not {"account", "phone"} & stored_texts(service)
-
-
 def test_a_draw_whose_user_got_a_trial_while_redis_had_lost_it_is_not_counted(service):
     service.create()
     before = service.redis_contents()
@@ -367,15 +352,12 @@ def test_an_account_with_many_devices_is_erased_in_steps(service, monkeypatch):
     assert service.audit().faults == []
 
 
-@pytest.mark.parametrize(
-    "fields", [{"anonymous_id": "d"}, {"defer": True}, {"anonymous_id": "d", "defer": True}]
-)
-def test_linking_and_deferring_take_one_round_trip(service, fields, monkeypatch):
+def test_deferring_takes_one_round_trip(service, monkeypatch):
     service.create()
     service.choose_many(1000)
     service.choose()
     trips = service.watch_round_trips(monkeypatch)
-    service.choose(user_id="u", **fields)
+    service.choose(user_id="u", defer=True)
     assert trips == [["choose"]]
 
 

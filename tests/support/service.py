@@ -189,6 +189,27 @@ class Service:
     def redis_contents(self):
         return self.on_each_key(lambda server, key: server.dump(key))
 
+    def redis_bytes(self):
+        """Returns every field, member and value that Redis holds, joined. A dump would be compressed."""
+        commands = {
+            b"hash": ["HGETALL"],
+            b"zset": ["ZRANGE", 0, -1],
+            b"set": ["SMEMBERS"],
+            b"string": ["GET"],
+        }
+        commands |= {b"stream": ["XRANGE", "-", "+"], b"list": ["LRANGE", 0, -1], b"none": ["GET"]}
+
+        def flat(reply):
+            if isinstance(reply, bytes | None):
+                return reply or b""
+            return b"".join(map(flat, reply.items() if isinstance(reply, dict) else reply))
+
+        def read(server, key):
+            command, *rest = commands[server.type(key)]
+            return server.execute_command(command, key, *rest)
+
+        return flat(self.on_each_key(read))
+
     def on_each_key(self, ask):
         parts = self.store.on_each_primary(
             lambda server: {key: ask(server, key) for key in server.scan_iter()}

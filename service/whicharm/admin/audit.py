@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from whicharm.history import dead_letters, experiments, jobs, tables, totals, visitors
+from whicharm.history import dead_letters, experiments, jobs, links, tables, totals, visitors
 from whicharm.history.database import Connection, Database
-from whicharm.history.shards import lock_shard
+from whicharm.history.shards import last_link, lock_shard
 from whicharm.history.trials import count_rows
-from whicharm.live import servers
+from whicharm.live import link_shard, servers
 from whicharm.live.shards import LiveCounts, Shard
 from whicharm.live.store import Store
-from whicharm.model.experiment import Experiment
+from whicharm.model.experiment import LINK_SHARD, Experiment
 from whicharm.writer.ingest import Intake
 from whicharm.writer.shards import Shards
 
@@ -33,11 +33,16 @@ def audit(database: Database, store: Store, shards: Shards) -> Audit:
             in_sql = experiments.in_shard(connection, number)
             checked += len(in_sql)
             shard.advance(row.cursor, or_close=False)
-            if shard.peek().cursor == row.cursor:
-                faults += _compare_all(connection, shard, row.cursor, in_sql)
+            status, has_links = shard.peek(), last_link(connection) > 0
+            if status.cursor != row.cursor:
+                names = ["Links"] if number == LINK_SHARD and has_links else [each.name for each in in_sql]
+                faults += [f"{name}: Redis is empty, or from another time than SQL." for name in names]
+            elif number == LINK_SHARD:
+                faults += _compare_links(connection, shard, row.cursor)
             else:
-                fault = "Redis is empty, or from another time than SQL."
-                faults += [f"{experiment.name}: {fault}" for experiment in in_sql]
+                faults += _compare_all(connection, shard, row.cursor, in_sql)
+                if has_links and not status.expects_links:
+                    faults += [f"{each.name}: Redis does not follow links in it." for each in in_sql]
             # The events were ingested only for the comparison: storing them is the writer's job.
             connection.rollback()
     with database.reading() as connection:
@@ -47,6 +52,13 @@ def audit(database: Database, store: Store, shards: Shards) -> Audit:
         for reason, events in dead_letters.by_reason(connection, limit=10).items():
             warnings.append(f"Set aside, in the table `set_aside`: {events:,} refused with “{reason}”.")
     return Audit(not faults, checked, faults, warnings)
+
+
+def _compare_links(connection: Connection, shard: Shard, cursor: str) -> Iterator[str]:
+    last_id, in_redis = link_shard.count_ids(shard.store)
+    Intake(connection, shard, cursor).take_through(last_id)
+    if in_redis != (in_sql := links.count_ids(connection)):
+        yield f"Links: linked ids differ; Redis has {in_redis:,} and SQL {in_sql:,}."
 
 
 def _compare_all(

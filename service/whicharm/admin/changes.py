@@ -8,11 +8,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from whicharm.admin.narrowing import check_narrowing, keeping_misfits_out
-from whicharm.history import experiments, progress, visitors
+from whicharm.history import experiments, people, progress
 from whicharm.history.database import OUTAGES, Connection, Database
 from whicharm.history.experiments import Author
 from whicharm.history.shards import lock_shard
-from whicharm.live import keys, loading
+from whicharm.live import keys, links, loading
 from whicharm.live.choosing import decision
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments, validation
@@ -106,12 +106,13 @@ class Admin:
     def decision_of(self, name: str, user_id: str) -> Decision:
         with self._database.reading() as connection:
             experiment = experiments.get(connection, name)
-            trial = None if "\0" in user_id else visitors.trial_of_user(connection, experiment, user_id)
+            trial = None if "\0" in user_id else people.trial_of(connection, experiment, user_id)
         if trial:
             return decision(experiment, self._signer, trial.assignment, "sticky")
         # Redis knows of a user before the history does.
         users = keys.of_experiment(experiment.id).users
-        held = self._store.command("HGET", users, self._signer.user_hash(user_id))
+        ids = links.hashes_of(self._store, self._signer.user_hash(user_id))
+        held = next(filter(None, self._store.command("HMGET", users, *ids)), None)
         if held is None:
             raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
         return decision(experiment, self._signer, Assignment.decode(held), "sticky")

@@ -1,15 +1,16 @@
-"""Erases a person's ids from every experiment, in Redis and in SQL. Their trials stay, without the ids."""
+"""Erases a person's ids and links everywhere, in Redis and in SQL. Their trials stay, without the ids."""
 
 import logging
 import time
 
-from whicharm.history import erasures, experiments
+from whicharm.history import erasures, experiments, links
 from whicharm.history.database import TURN_SECONDS, Database, DatabaseError, cause
-from whicharm.history.shards import ShardRow, clear_erasure, lock_shard, read_shards
+from whicharm.history.shards import ShardRow, clear_erasure, last_link, lock_shard, read_shards
+from whicharm.live import link_shard
 from whicharm.live.calls import pages
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
-from whicharm.model.experiment import SHARDS
+from whicharm.model.experiment import ALL_SHARDS, LINK_SHARD, SHARDS
 from whicharm.model.ids import Signer
 from whicharm.writer.shards import Shards
 
@@ -34,20 +35,23 @@ class Eraser:
     def erase(self, user_id: str) -> None:
         """Removes a user id, and all ids linked to it, from Redis and SQL. Safe to repeat if it fails."""
         started_ms = self._clock()
-        for number in range(SHARDS):  # so that the history has every link
+        for number in ALL_SHARDS:  # so that the history has every link
             self._shards.drain(number, _DRAIN_SECONDS)
         with self._database.reading() as connection:
-            person = sorted(erasures.ids_of(connection, user_id))
+            # An account comes after its devices, so that no step has to delete all of a placeholder's links.
+            person = [*sorted(erasures.ids_of(connection, user_id) - {user_id}), user_id]
+            last = last_link(connection)
         with self._database.writing() as connection:
             erasures.start(connection, user_id, person)
         hashes = {each: self._signer.user_hash(each) for each in person}
-        for number in range(SHARDS):
+        for number in (LINK_SHARD, *range(SHARDS)):  # links first, or they could give a trial an erased id
             left = person
             while left := left[self._erase_some(number, left, hashes) :]:
                 time.sleep(TURN_SECONDS)
         with self._database.reading() as connection:
-            if any(erasures.knows_any(connection, ids, started_ms) for ids in pages(person, _IDS_AT_ONCE)):
-                raise Unavailable("it lost the erasure before the history had it")
+            for ids in pages(person, _IDS_AT_ONCE):
+                if erasures.knows_any(connection, ids, started_ms) or links.knows_any(connection, ids, last):
+                    raise Unavailable("it lost the erasure before the history had it")
         with self._database.writing() as connection:
             erasures.end(connection, user_id)
 
@@ -57,10 +61,14 @@ class Eraser:
         with self._database.writing() as connection:
             lock_shard(connection, number)
             ids = [experiment_id for experiment_id, _ in experiments.stamps(connection, number).values()]
-            if not ids and not experiments.is_purging(connection, number):
-                return len(user_ids)
             count = max(1, min(_IDS_AT_ONCE, _ROWS_AT_ONCE // max(len(ids), 1)))
-            self._shards.live[number].erase(ids, {each: hashes[each] for each in user_ids[:count]})
+            some = {each: hashes[each] for each in user_ids[:count]}
+            if number == LINK_SHARD and last_link(connection):
+                link_shard.erase(self._shards.live[number].store, some)
+            elif ids or experiments.is_purging(connection, number):
+                self._shards.live[number].erase(ids, some)
+            else:
+                return len(user_ids)
         self._shards.drain(number, _DRAIN_SECONDS)
         return count
 

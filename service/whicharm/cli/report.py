@@ -47,6 +47,8 @@ def _print(detail: ExperimentDetail) -> None:
     click.echo(
         f"{report.experiment} ({report.state}{label}) at {report.as_of:%Y-%m-%d %H:%M:%S} UTC\n"
         f"Trials: {report.trials:,}. Late rewards: {report.late_rewards:,}."
+        + f" People with two variants: {report.crossed_users:,}."
+        * (report.crossed_users > 0)
     )
     if statuses := [f"{count:,} {status}" for status, count in report.reward_statuses.items() if count]:
         click.echo(f"Rewards: {', '.join(statuses)}.")

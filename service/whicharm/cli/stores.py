@@ -10,7 +10,7 @@ from whicharm.cli.options import json_option, settings_option
 from whicharm.cli.output import print_json, print_line, progress
 from whicharm.history import schema
 from whicharm.history.database import Database
-from whicharm.model.experiment import SHARDS
+from whicharm.model.experiment import ALL_SHARDS
 from whicharm.runtime import folder
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_stores
@@ -66,7 +66,7 @@ def check(settings: Settings, as_json: bool) -> None:
 @json_option
 @settings_option
 def rebuild(settings: Settings, as_json: bool) -> None:
-    """Restore Redis from SQL: counts, sticky users and reward marks.
+    """Restore Redis from SQL: counts, sticky users, links and reward marks.
 
     Events still in Redis reach SQL first. While an experiment loads, its decisions fall back and its
     rewards get 503.
@@ -76,7 +76,7 @@ def rebuild(settings: Settings, as_json: bool) -> None:
       whicharm rebuild
     """
     with open_stores(settings) as parts, progress() as bar:
-        rebuilt = sum(map(parts.shards.rebuild, bar.track(range(SHARDS), description="Loading")))
+        rebuilt = sum(map(parts.shards.rebuild, bar.track(ALL_SHARDS, description="Loading")))
     if as_json:
         print_json({"experiments": rebuilt})
     else:

@@ -143,7 +143,7 @@ class Client:
         return self._post("/expose", {"decision_id": _id_of(decision)})
 
     def identify(self, user_id: str | int, anonymous_id: str | int) -> Outcome:
-        """Links an account to the device that it signed in on, so the two share trials. Safe to repeat.
+        """Links an account to the device that it signed in on, in every experiment. Safe to repeat.
 
         Waits up to `choose_seconds`. If the call fails, logs why and returns the status `failed`.
         """

@@ -1,9 +1,9 @@
-"""Writes many rows at once, as plain tuples in a table's column order."""
+"""Reads and writes many rows at once. Those written are plain tuples in a table's column order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Table
+from sqlalchemy import ColumnElement, Select, Table, bindparam
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, OperationalError
 
@@ -15,6 +15,17 @@ Refuse = Callable[[Row, str], None]
 
 _RAISED_BY_A_TRIGGER = "P0001"
 _ROW_TOO_LARGE = "54000"
+_VALUES_A_QUERY = 10_000
+
+
+def with_any(
+    connection: Connection, query: Select[*Values], column: ColumnElement[Any], values: Collection[Any]
+) -> list[Any]:
+    """Returns the query's rows that have one of the values in the column, however many values there are."""
+    # One parameter, which SQLAlchemy handles far faster than a plain list.
+    query, listed = query.where(column.in_(bindparam("values", expanding=True))), list(values)
+    pages = (listed[start : start + _VALUES_A_QUERY] for start in range(0, len(listed), _VALUES_A_QUERY))
+    return [row for page in pages for row in connection.execute(query, {"values": page}).all()]
 
 
 def insert_new(

@@ -4,29 +4,15 @@ from collections.abc import Collection, Sequence
 
 from sqlalchemy import BindParameter, FromClause, Table, bindparam, delete, select, tuple_, union, update
 
-from whicharm.history import bulk, shards, tables
+from whicharm.history import bulk, links, shards, tables
 from whicharm.history.database import Condition, Connection
-from whicharm.history.tables import contexts, deletions, draws, experiments, links, models, set_aside, trials
-from whicharm.history.trials import same_decision
+from whicharm.history.tables import contexts, deletions, draws, experiments, models, set_aside, trials
 
 
 def ids_of(connection: Connection, user_id: str) -> set[str]:
-    """Returns `user_id`, the accounts linked to it, their devices, and any ids saved for it by `start`."""
-    device, account = draws.alias(), draws.alias()
-    pairs = (
-        select(trials.c.user_id, links.c.anonymous_id).where(same_decision(links, trials)),
-        select(account.c.user_id, device.c.user_id).where(
-            same_decision(device, account), device.c.is_device, ~account.c.is_device
-        ),
-    )
-
-    def partners(of: str, side: int) -> set[str]:
-        queries = (query.where(query.selected_columns[side] == of).distinct() for query in pairs)
-        return {row[1 - side] for query in queries for row in connection.execute(query)} - {None}
-
-    accounts = {user_id} | partners(user_id, 1)
+    """Returns `user_id`, the ids linked to it, and any ids saved for it by `start`."""
     noted = connection.scalars(select(tables.erasures.c.user_id).filter_by(requested=user_id))
-    return accounts.union(noted, *(partners(each, 0) for each in accounts))
+    return links.ids_to_erase(connection, user_id).union(noted)
 
 
 def start(connection: Connection, user_id: str, linked: Collection[str]) -> None:
@@ -40,16 +26,16 @@ def end(connection: Connection, user_id: str) -> None:
 
 
 def knows_any(connection: Connection, user_ids: Sequence[str], before_ms: int) -> bool:
-    """Returns whether one of the ids has a trial, a link or a deferred decision from before that time."""
+    """Returns whether one of the ids has a trial or a deferred decision from before that time."""
     earlier = (
         select(column).where(column.in_(user_ids), column.table.c.decided_at_ms < before_ms)
-        for column in (trials.c.user_id, draws.c.user_id, links.c.anonymous_id)
+        for column in (trials.c.user_id, trials.c.anonymous_id, draws.c.user_id)
     )
     return any(connection.execute(query.limit(1)).first() for query in earlier)
 
 
 def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
-    """Deletes the ids' links, contexts and deferred decisions in one shard, and anonymises their trials."""
+    """Deletes the ids' contexts and deferred decisions in one shard, and anonymises their trials."""
     in_shard = union(
         select(experiments.c.id).where(experiments.c.shard == shard),
         select(deletions.c.experiment_id).where(deletions.c.shard == shard),
@@ -66,13 +52,19 @@ def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
         decisions = select(*(own.c[name] for name in key)).where(theirs(own))
         return tuple_(*(table.c[name] for name in key)).in_(decisions)
 
+    # A trial goes with the id that started it, as it does in Redis.
+    handing_back = update(trials).values(user_id=trials.c.anonymous_id, anonymous_id=None)
+    # Adding 0 stops SQLite from reading whole experiments.
+    connection.execute(
+        handing_back.where(trials.c.anonymous_id.in_(ids), (trials.c.experiment_id + 0).in_(in_shard))
+    )
+    connection.execute(handing_back.where(theirs(trials), trials.c.anonymous_id.is_not(None)))
     cleared = update(contexts).where(of_their_decisions(contexts, trials)).values(context=None)
     # A model may hold the contexts' values, so it is fitted again.
     fitted = models.c.experiment_id.in_(set(connection.scalars(cleared.returning(contexts.c.experiment_id))))
     connection.execute(update(models).where(fitted).values(erasures=models.c.erasures + 1, due_trials=0))
     for table in (trials, set_aside):
         connection.execute(update(table).where(theirs(table)).values(user_id=None))
-    connection.execute(delete(links).where(theirs(links, "anonymous_id")))
     for table in (contexts, draws):
         connection.execute(delete(table).where(of_their_decisions(table, draws)))
     shards.note_erasure(connection, shard)

@@ -59,6 +59,10 @@ def in_shard(connection: Connection, shard: int) -> list[Experiment]:
     return _where(connection, experiments.c.shard == shard)
 
 
+def ids_in(connection: Connection, shards: Collection[int]) -> list[int]:
+    return list(connection.scalars(select(experiments.c.id).where(experiments.c.shard.in_(shards))))
+
+
 def lock_layer(connection: Connection, name: str) -> list[Experiment]:
     """Locks a layer (of mutually exclusive experiments) for the transaction, and returns its experiments."""
     if connection.dialect.name == "postgresql":

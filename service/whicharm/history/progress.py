@@ -65,6 +65,8 @@ class Progress(Struct):
     placeholders: int = 0  # visitors whose user id was a placeholder
     exposures: int = 0
     exposures_by_reward: int = 0
+    exposures_after_reward: int = 0  # those that came just after a reward by user, which was lost
+    crossed_users: int = 0  # people who are known to have had two variants
     sweep_at_ms: int | None = None  # when to look for expired deferred decisions; None while none waits
     reward_statuses: dict[str, int] = {}  # how many rewards were answered with each status
     metrics: list[MetricProgress] = field(default_factory=lambda: [MetricProgress()])  # read them with `of`
@@ -84,6 +86,10 @@ class Progress(Struct):
     def schedule_weighing(self) -> None:
         """Makes the job `weigh` due once the pause that follows its last run has ended."""
         self.weigh_at_ms = self.weigh_after_ms
+
+    def add_crossed_users(self, count: int) -> None:
+        self.crossed_users += count
+        self.schedule_weighing()  # so that a failed check is announced
 
     def expected_trials(self, slots: int) -> ExpectedTrials:
         """Returns the mean and variance of each slot's number of trials, given the logged probabilities."""

@@ -12,7 +12,7 @@ from sqlalchemy import func, insert, inspect, select, text, update
 
 from whicharm.history import tables
 from whicharm.history.database import Connection, Database
-from whicharm.model.experiment import SHARDS
+from whicharm.model.experiment import ALL_SHARDS
 from whicharm.model.ids import Installation
 from whicharm.problems import Problem
 
@@ -62,7 +62,7 @@ def migrate(database: Database) -> Installation:
         if connection.scalar(select(tables.installation.c.id)) is None:
             identity = {"one": 1, "id": secrets.token_hex(8), "secret": secrets.token_bytes(32)}
             connection.execute(insert(tables.installation), identity)
-            rows = [{"shard": shard, "cursor": "start", "revision": "start"} for shard in range(SHARDS)]
+            rows = [{"shard": shard, "cursor": "start", "revision": "start"} for shard in ALL_SHARDS]
             connection.execute(insert(tables.shards), rows)
         return installation(connection)
 

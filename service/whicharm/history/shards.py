@@ -1,13 +1,13 @@
-"""Reads, locks and updates a shard's row: its stream cursor, its revision and its last erasure."""
+"""Reads, locks and updates a shard's row: its cursors, its revision and its last erasure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from sqlalchemy import select, update
 
 from whicharm.history.database import Connection
 from whicharm.history.tables import shards
-from whicharm.model.experiment import new_token
+from whicharm.model.experiment import LINK_SHARD, new_token
 
 
 class ShardRow(NamedTuple):
@@ -15,9 +15,12 @@ class ShardRow(NamedTuple):
     cursor: str  # of the last event stored
     revision: str  # changes whenever one of the shard's experiments does
     erasure: int | None  # a token of the last erasure, until its values are gone from the files
+    linked_through: int  # the last link that its trials follow; in the links' shard, the last one made
 
 
 Lock = Callable[[Connection, int], ShardRow | None]
+
+_LAST_LINK = select(shards.c.linked_through).filter_by(shard=LINK_SHARD)
 
 
 def read_shards(connection: Connection) -> list[ShardRow]:
@@ -37,6 +40,16 @@ def try_shard(connection: Connection, shard: int) -> ShardRow | None:
 
 def move_cursor(connection: Connection, shard: int, cursor: str) -> None:
     connection.execute(update(shards).filter_by(shard=shard).values(cursor=cursor))
+
+
+def last_link(connection: Connection) -> int:
+    """Returns the number of the last link, even if it has been erased. 0 if there never was one."""
+    number: int = connection.execute(_LAST_LINK).scalar_one()
+    return number
+
+
+def move_link_cursor(connection: Connection, numbers: Collection[int], through: int) -> None:
+    connection.execute(update(shards).where(shards.c.shard.in_(numbers)).values(linked_through=through))
 
 
 def revise_shard(connection: Connection, shard: int) -> None:

@@ -61,6 +61,7 @@ shards = Table(
     _required("cursor", Text),  # the last event stored
     _required("revision", Text),  # changes with any of its experiments
     Column("erasure", BigInteger),  # a new token at each erasure; null once the files are scrubbed
+    _count("linked_through"),  # the last link that its trials follow; in the links' shard, the last one made
 )
 
 experiments = Table(
@@ -110,6 +111,13 @@ trials = _per_decision(
     Column("user_id", Text),  # the account's, once a device's trial is linked to one
     Column("deferred", SmallInteger),  # null, or for an exposed decision: 1 without a user, and 2 with one
     Column("draw", LargeBinary),  # what its decision id holds, if a restore changed the row's probability
+    Column("anonymous_id", Text),  # the device that started it, once `user_id` is that device's account
+    Index(
+        "trials_by_device",
+        "anonymous_id",
+        sqlite_where=text("anonymous_id IS NOT NULL"),
+        postgresql_where=text("anonymous_id IS NOT NULL"),
+    ),
     Index(
         "trials_by_user",
         "user_id",
@@ -120,20 +128,26 @@ trials = _per_decision(
     ),
 )
 
-# The devices that are linked to a trial's user. A device that has its own trial keeps that trial.
-links = _per_decision(
+links = Table(
     "links",
-    _key("anonymous_id", Text),
-    Index("links_by_device", "anonymous_id", "experiment_id", unique=True),
+    metadata,
+    Column("number", _Serial, primary_key=True, autoincrement=False),  # in the order of their making
+    _required("user_id", Text),
+    _required("anonymous_id", Text),
+    _required("holds", Boolean),  # false for one from an earlier release that only erasures follow
+    Index("links_by_account", "user_id"),
+    Index("links_by_device", "anonymous_id"),
 )
 
-# The deferred decisions that wait to be exposed, with a row for each user or device that holds one.
+# The accounts that have had too many devices to be a person.
+placeholders = Table("placeholders", metadata, _key("user_id", Text))
+
+# One trial of each person who is known to have had two variants of its experiment.
+crossings = _per_decision("crossings")
+
+# The deferred decisions that wait to be exposed, and have a user.
 draws = _per_decision(
-    "draws",
-    _key("user_id", Text),
-    _required("is_device", Boolean),
-    _required("draw", LargeBinary),
-    Index("draws_by_user", "user_id"),
+    "draws", _key("user_id", Text), _required("draw", LargeBinary), Index("draws_by_user", "user_id")
 )
 
 # Each decision's attributes. Only with features does it have probabilities of its own, and then its row in
@@ -235,6 +249,8 @@ progress = _per_experiment(
     Column("compare_at_ms", BigInteger),
     Column("guard_at_ms", BigInteger),
     Column("zero_reward_trial_ms", Text, nullable=False, server_default="{}"),  # of the main metric
+    _count("crossed_users"),
+    _count("exposures_after_reward"),
     Index("progress_by_compare", "compare_at_ms"),
     Index("progress_by_guard", "guard_at_ms"),
     Index("progress_by_due", "due_at_ms"),
@@ -322,7 +338,7 @@ announcements = _per_experiment("announcements", _required("said", Text))
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
 DELETED_AT_ONCE = (progress, models, recounts, job_requests, job_failures)
 # Its other rows are purged afterwards. Those that a foreign key or an erasure finds by their trial go first.
-_PURGED_FIRST = (rewards, contexts, links, draws, trials)
+_PURGED_FIRST = (rewards, contexts, draws, trials)
 PURGED = _PURGED_FIRST + tuple(
     table
     for table in metadata.tables.values()

@@ -8,6 +8,7 @@ from msgspec import Struct
 from whicharm.inference.contrast import RHO, boundary
 from whicharm.inference.silence import FALSE_ALARM_RATE, Silence
 from whicharm.model.metric import Metric
+from whicharm.model.requests import MAX_DEVICES
 from whicharm.model.validation import means
 from whicharm.policies import Bools, Floats
 
@@ -20,6 +21,7 @@ _DUPLICATE_SHARE = 0.2
 _LIMITED_SHARE = 0.1
 _UNEXPOSED_SHARE = 0.1
 _PLACEHOLDER_SHARE = 0.01
+_CROSSED_SHARE = 0.05
 _SILENT_MATURED_TRIALS = 500
 _LATE_REMEDY = (
     "Widen `window_seconds`. If they occur inside it and are only sent later, as by a nightly job, set"
@@ -234,10 +236,28 @@ def exposed_by_reward(by_reward: int, rewarded: int) -> Check:
     )
 
 
+def rewards_before_exposure(lost: int, rewarded: int) -> Check:
+    ok = lost < _MIN_EVENTS or lost <= _UNEXPOSED_SHARE * (lost + rewarded)
+    hint = "" if ok else " Wait for /expose to answer before you call /reward, or reward by `decision_id`."
+    message = f"{lost:,} trials lost a reward that came by user just before they were exposed.{hint}"
+    return Check("rewards_before_exposure", ok, message)
+
+
+def crossed_users(crossed: int, trials: int) -> Check:
+    ok = crossed < _MIN_EVENTS or crossed <= _CROSSED_SHARE * trials
+    message = f"{crossed:,} people had two variants before their ids were linked, among {trials:,} trials."
+    if not ok:
+        message += (
+            " That blurs the difference between the variants. Link a device at sign-in, before its account"
+            " gets a variant, or enrol only people who have signed in."
+        )
+    return Check("crossed_users", ok, message)
+
+
 def placeholder_ids(placeholders: int, trials: int) -> Check:
     message = (
-        f"{placeholders:,} choices had a placeholder such as 'undefined' or 'null' for a user id, and were"
-        " excluded. Send a real id, or none."
+        f"{placeholders:,} choices had a placeholder for a user id, such as 'undefined', 'null' or one with"
+        f" over {MAX_DEVICES} devices. Those with no other id were excluded. Send a real id, or none."
     )
     return Check("placeholder_ids", placeholders <= _PLACEHOLDER_SHARE * (placeholders + trials), message)
 

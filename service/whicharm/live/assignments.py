@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from whicharm.live import keys
@@ -10,22 +11,30 @@ from whicharm.live.calls import Argument, Call, Claim, Steps, Work, pages
 from whicharm.live.choosing import decision
 from whicharm.live.gateway import Gateway
 from whicharm.live.keys import as_fields
+from whicharm.live.links import Identity, Resolved
 from whicharm.live.lua import Reply
 from whicharm.live.store import Unavailable
 from whicharm.model.enrolment import Ruling, enrol
 from whicharm.model.experiment import SHARDS, Experiment
-from whicharm.model.ids import USER_HASH_BYTES
 from whicharm.model.requests import Decision, Offer, Person, Reason, Visit
 from whicharm.model.trial import Assignment
 from whicharm.problems import Problem, unavailable
 
 _Decisions = dict[str, Decision]  # by experiment
 _Sticky = list[tuple[int, Decision]]  # each with its user's index
-_Found = tuple[int, Experiment, bytes]  # a user's index, an experiment, and what Redis holds for them in it
 T = TypeVar("T")
 
 _ENROLMENTS_AT_ONCE = 20_000
 _ANYONE = Visit(Person(None), Offer(), forced=None, address=None)
+
+
+class Found(NamedTuple):
+    """A decision that Redis holds under one of a person's ids."""
+
+    person: int  # an index into the people who were looked up
+    experiment: Experiment
+    assignment: bytes
+    is_trial: bool  # or else it is deferred, and may have expired
 
 
 class _Shard(NamedTuple):
@@ -46,18 +55,21 @@ class AssignmentLookup:
         self._definitions = gateway.definitions
         self._confirmer = gateway.confirmer
         self._signer = gateway.signer
+        self._links = gateway.links
         self._shards: dict[int, _Shard] = {}
 
-    def decisions(self, user_ids: Sequence[str | None]) -> Work[Iterator[list[Decision]]]:
-        """Returns each user's decisions, in the order of the experiments' names."""
-        users = [self._signer.hashes(Person(user_id)) for user_id in user_ids]
+    def decisions(self, people: Sequence[Person]) -> Work[Iterator[list[Decision]]]:
+        """Returns each person's decisions, in the order of the experiments' names."""
         common: _Decisions = {}
-        by_user: list[_Decisions] = [{} for _ in users]
-        lookups = [self._look_up(shard, users) for shard in range(SHARDS)]
-        for shared, sticky in (yield from self._run_all(lookups)):
+        by_user: list[_Decisions] = [{} for _ in people]
+        try:
+            _, by_shard = yield from self._in_every_shard(people, self._look_up)
+        except Problem:  # the links cannot be read
+            by_shard = [(self._fallbacks(shard), []) for shard in range(SHARDS)]
+        for shared, sticky in by_shard:
             common |= shared
             for user, own in sticky:
-                by_user[user][own.experiment] = own
+                by_user[user].setdefault(own.experiment, own)
         names = sorted(common)
         return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
 
@@ -67,26 +79,34 @@ class AssignmentLookup:
         return pages(items, max(1, _ENROLMENTS_AT_ONCE // max(experiments, 1)))
 
     def enrolments(
-        self, people: list[bytes], is_wanted: Callable[[Experiment], bool], with_deferred: bool = False
-    ) -> Work[list[tuple[int, Experiment]]]:
-        """Returns (index in `people`, experiment) for each wanted experiment in which a person has a trial.
+        self, people: Sequence[Person], is_wanted: Callable[[Experiment], bool]
+    ) -> Work[tuple[Resolved, list[tuple[int, Experiment]]]]:
+        """Resolves people, and lists (index, experiment) for their decisions in the wanted experiments.
 
-        Each of `people` is a user's hash followed by any device's; a trial under either counts. So does a
-        deferred decision, if `with_deferred`. Sorted by index. Raises a Problem if Redis cannot answer.
+        The list is sorted by index. Raises a Problem if Redis cannot answer.
         """
-        ids = [
-            (index, hashes[start : start + USER_HASH_BYTES])
-            for index, hashes in enumerate(people)
-            for start in range(0, len(hashes), USER_HASH_BYTES)
-        ]
-        lookups = [
-            self._enrolments_in(shard, [each for _, each in ids], is_wanted, with_deferred)
-            for shard in range(SHARDS)
-        ]
-        found: dict[tuple[int, str], Experiment] = {}
-        for result in (yield from self._run_all(lookups)):
-            found |= {(ids[place][0], experiment.name): experiment for place, experiment, _ in result}
-        return [(index, found[index, name]) for index, name in sorted(found)]
+        look_up = partial(self._held_in, is_wanted=is_wanted)
+        resolved, by_shard = yield from self._in_every_shard(people, look_up)
+        found = {(each.person, each.experiment.name): each.experiment for own in by_shard for each in own}
+        return resolved, [(index, found[index, name]) for index, name in sorted(found)]
+
+    def in_layer(self, name: str, people: list[Identity]) -> Work[list[Found] | None]:
+        """Returns the people's decisions in a layer's experiments, or None if Redis cannot tell."""
+
+        def is_member(experiment: Experiment) -> bool:
+            layer = experiment.definition.layer
+            return layer is not None and layer.name == name and experiment.definition.state != "archived"
+
+        users = [each.hashes for each in people]
+        # Every shard is asked, since SQL's copy may lack a new member. Only those of known ones must answer.
+        lookups = [self._held_in(shard, users, is_member) for shard in range(SHARDS)]
+        found = []
+        for shard, result in enumerate((yield from run_pipelined(self._confirmer, lookups))):
+            if not isinstance(result, Problem):
+                found += result
+            elif any(each.shard == shard and is_member(each) for each in self._definitions.in_sql()):
+                return None
+        return found
 
     def public_experiments(self) -> Work[list[str]]:
         """Returns the names of the experiments that are marked `public`, in order."""
@@ -108,6 +128,17 @@ class AssignmentLookup:
             results.append(result)
         return results
 
+    def _in_every_shard(
+        self, people: Sequence[Person], look_up: Callable[[int, list[bytes]], Steps[T]]
+    ) -> Work[tuple[Resolved, list[T]]]:
+        """Resolves the people, and then gives `look_up` each shard's number and their hashes."""
+        while True:
+            (resolved,) = yield from self._run_all([self._links.resolve_or_refuse(people)])
+            users = [each.hashes for each in resolved.identities]
+            results = yield from self._run_all([look_up(shard, users) for shard in range(SHARDS)])
+            if resolved.at or not self._links.are_in_use:  # or else a shard has just told of links
+                return resolved, results
+
     def _look_up(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, _Sticky]]:
         """Returns shard `number`'s decisions for users with no trial, and those of the users with a trial."""
         try:
@@ -115,17 +146,19 @@ class AssignmentLookup:
         except Unavailable:
             return self._fallbacks(number), []
         return shard.decisions, [
-            (user, self._sticky(experiment, assignment)) for user, experiment, assignment in found
+            (each.person, self._sticky(each.experiment, each.assignment)) for each in found
         ]
 
-    def _enrolments_in(
-        self, number: int, users: list[bytes], is_wanted: Callable[[Experiment], bool], with_deferred: bool
-    ) -> Steps[list[_Found]]:
+    def _held_in(
+        self, number: int, users: list[bytes], is_wanted: Callable[[Experiment], bool]
+    ) -> Steps[list[Found]]:
         def wanted(experiments: list[Experiment]) -> list[Experiment]:
             return [each for each in experiments if each.definition.state != "archived" and is_wanted(each)]
 
         try:
-            shard, found = yield from self._recall(number, users, lambda it: wanted(it.served), with_deferred)
+            shard, found = yield from self._recall(
+                number, users, lambda it: wanted(it.served), with_deferred=True
+            )
             if not shard.revision:
                 known = wanted(self._definitions.all_without_redis(number))
                 if {each.id for each in known} - {each.id for each in shard.served}:
@@ -145,7 +178,7 @@ class AssignmentLookup:
 
     def _recall(
         self, number: int, users: list[bytes], among: _Picker | None, with_deferred: bool = False
-    ) -> Steps[tuple[_Shard, list[_Found]]]:
+    ) -> Steps[tuple[_Shard, list[Found]]]:
         """Returns shard `number`, refreshed, and the users' trials in the experiments `among(shard)`."""
         token = self._confirmer.token(number) if among else ""
         shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
@@ -154,7 +187,13 @@ class AssignmentLookup:
             experiments = among(shard) if among else []
             own_keys = [keys.of_experiment(experiment.id) for experiment in experiments]
             looked_in = [own.users for own in own_keys] + [own.draws for own in own_keys if with_deferred]
-            script_keys = shard_keys.status, shard_keys.stamps, shard_keys.events, *looked_in
+            script_keys = (
+                shard_keys.status,
+                shard_keys.stamps,
+                shard_keys.events,
+                shard_keys.has_links,
+                *looked_in,
+            )
             arguments: dict[str, Argument] = {"known_revision": revision, "token": token}
             status, *reply = yield Call("recall", script_keys, arguments, users, number if token else None)
             if status != Reply.STALE:
@@ -162,10 +201,12 @@ class AssignmentLookup:
             new_revision, stamps = reply
             shard = yield from self._read(number, new_revision, as_fields(stamps))
             revision = b""  # any will do now, or a shard that keeps changing would never be read
-        claim, found = reply
+        claim, expects_links, found = reply
+        self._links.are_in_use |= bool(expects_links)
         if claim:
             yield Claim(number, claim)
-        return shard, [(user, experiments[key % len(experiments)], held) for user, key, held in found]
+        count = len(experiments)
+        return shard, [Found(user, experiments[key % count], held, key < count) for user, key, held in found]
 
     def _read(self, number: int, revision: bytes, stamps: dict[bytes, bytes]) -> Steps[_Shard]:
         """Builds a `_Shard` from its stamps. An empty `revision` means that the shard is still being loaded.

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from itertools import repeat
+from types import GeneratorType
 from typing import Any, TypeVar
 
 from whicharm.live.calls import Call, Claim, Steps, Work
@@ -43,6 +44,9 @@ def run_pipelined(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work
                         pause_at = time.monotonic() + SLICE_SECONDS
                     wanted = steps.throw(reply) if isinstance(reply, Unavailable) else steps.send(reply)
                     reply = None
+                    if isinstance(wanted, GeneratorType):
+                        nested, wanted = wanted, None
+                        reply = yield from nested
             except StopIteration as finished:
                 results[place] = finished.value
             except Problem as problem:
@@ -53,7 +57,7 @@ def run_pipelined(confirmer: Confirmer, pieces: Sequence[Steps[Answer]]) -> Work
             if isinstance(wanted, Call):
                 calls[place] = wanted
                 arguments += len(wanted.keys) + len(wanted.arguments) + len(wanted.items)
-            elif wanted:
+            elif isinstance(wanted, Claim):
                 claims[place] = wanted._replace(waited_seconds=trip_seconds)
         if calls:
             sent_at = time.monotonic()

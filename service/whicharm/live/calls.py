@@ -41,7 +41,8 @@ class Claim(NamedTuple):
 
 # One piece of work. It yields a call or a claim, and is sent the reply or thrown Unavailable.
 # During a long computation it yields None wherever it may be paused.
-Steps = Generator[Call | Claim | None, Any, T]
+# To make several calls in one round trip, it yields a `Work`, and is sent its result.
+Steps = Generator[Call | Claim | Generator[Any, Any, Any] | None, Any, T]
 # A batch of `Steps` run together. It yields claims, and is sent those that were confirmed.
 # It yields an empty collection just to give other requests a turn.
 Work = Generator[Collection[Claim], Collection[Claim], T]

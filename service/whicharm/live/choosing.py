@@ -1,18 +1,21 @@
 """Answers /choose: enrols each visit, draws its variant, and has Redis count the trial."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from random import Random
 from typing import cast
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from whicharm.live.calls import Argument, Claim, Steps, Work
 from whicharm.live.definition_cache import Reference
 from whicharm.live.epochs import Epoch, Sampler
 from whicharm.live.gateway import Gateway, listed, send, visitors_event
 from whicharm.live.keys import as_fields
+from whicharm.live.links import Identity
 from whicharm.live.lua import Had, Reply
 from whicharm.live.rate_limit import RateLimit
 from whicharm.model import events, payloads
@@ -20,7 +23,7 @@ from whicharm.model.enrolment import Ruling, default, enrol
 from whicharm.model.events import VisitStatus
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
-from whicharm.model.requests import Choice, Decision, Offer, Reason, Visit, visit
+from whicharm.model.requests import Choice, Decision, Offer, Person, Reason, Visit, visit
 from whicharm.model.trial import WITH_USER, WITHOUT_USER, Assignment, encode_allocation
 from whicharm.problems import Problem
 
@@ -40,10 +43,11 @@ class _Visitor(Struct, gc=False):
     """The state of one visit while it is being answered."""
 
     visit: Visit
-    hashes: bytes
+    identity: Identity
     ruling: Ruling | None  # None if the visit may start a trial
     assignment: Assignment | None = None  # the one that its user had, or else the one drawn for it
     earlier_reason: Reason | None = None  # the reason to give, if its user had an assignment
+    is_elsewhere: bool = False  # whether its person belongs to another experiment of the layer
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Chooser:
     gateway: Gateway
     rate_limit: RateLimit
     random: Random
+    find_elsewhere: Callable[[Experiment, list[Identity]], Steps[list[bool]]]  # `Layers.find_elsewhere`
     _epochs: dict[str, Epoch] = field(default_factory=dict)
 
     def choose(self, choices: Sequence[Choice | Problem]) -> Work[list[Decision | Problem]]:
@@ -89,25 +94,38 @@ class Chooser:
 
     def _choose_in(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
         signer = self.gateway.signer
-        visitors: list[_Visitor | Problem] = []
-        to_look_up = []
+        visits: list[Visit | Problem] = []
         for choice in choices:
             try:
-                checked = visit(experiment, choice)
+                visits.append(visit(experiment, choice))
             except Problem as problem:
-                visitors.append(problem)
+                visits.append(problem)
+        people = [each.person for each in visits if isinstance(each, Visit)]
+        resolved_at, found = yield from self.gateway.links.resolve(people)
+        identities = iter(found)
+        visitors: list[_Visitor | Problem] = []
+        to_look_up = []
+        for checked in visits:
+            if isinstance(checked, Problem):
+                visitors.append(checked)
                 continue
-            hashes = signer.hashes(checked.person)
-            visitor = _Visitor(checked, hashes, enrol(experiment, checked, hashes, self.random.random))
+            identity = next(identities)
+            if identity.stand_in:
+                checked = replace(checked, person=Person(identity.stand_in))
+            visitor = _Visitor(
+                checked, identity, enrol(experiment, checked, identity.anchor, self.random.random)
+            )
             visitors.append(visitor)
             if visitor.ruling is None or visitor.ruling.keeps_trial:
                 to_look_up.append(visitor)
         if to_look_up:
+            if experiment.definition.layer:
+                yield from self._keep_to_one_experiment(experiment, to_look_up)
             token = self.gateway.confirmer.token(experiment.shard)
             charged = self._limit(experiment, to_look_up)
             claim = None
             try:
-                claim = yield from self._count(experiment, token, to_look_up)
+                claim = yield from self._count(experiment, token, resolved_at, to_look_up)
             finally:
                 for address, visitor in charged:
                     if claim is None or visitor.earlier_reason:
@@ -115,8 +133,19 @@ class Chooser:
             if claim:
                 yield Claim(experiment.shard, claim)
         else:  # Redis still checks the stamp
-            yield from send("choose", experiment, dict(_NO_PROPOSAL, token="", now_ms=0), ())
+            yield from send(
+                "choose", experiment, dict(_NO_PROPOSAL, token="", now_ms=0, resolved_at=resolved_at), ()
+            )
         return [each if isinstance(each, Problem) else _answer(experiment, signer, each) for each in visitors]
+
+    def _keep_to_one_experiment(self, experiment: Experiment, visitors: list[_Visitor]) -> Steps[None]:
+        """Rules out the visitors who belong to another experiment of the layer."""
+        # The others can neither get a decision nor expose one.
+        asked = [each for each in visitors if each.ruling is None or not each.visit.defers]
+        found = yield from self.find_elsewhere(experiment, [each.identity for each in asked])
+        for visitor in compress(asked, found):
+            visitor.is_elsewhere = True
+            visitor.ruling = visitor.ruling or default(experiment, visitor.visit, "excluded")
 
     def _limit(self, experiment: Experiment, visitors: list[_Visitor]) -> list[tuple[bytes, _Visitor]]:
         """Rules out visitors over the rate limit. Returns (address, visitor) for each one that it charged."""
@@ -130,11 +159,13 @@ class Chooser:
                     visitor.ruling = default(experiment, visitor.visit, "limited")
         return charged
 
-    def _count(self, experiment: Experiment, token: str, visitors: list[_Visitor]) -> Steps[bytes]:
+    def _count(
+        self, experiment: Experiment, token: str, resolved_at: bytes, visitors: list[_Visitor]
+    ) -> Steps[bytes]:
         """Has Redis look the visitors up and count the new trials. Returns the claim's cursor, if any."""
         now_ms = self.gateway.clock()
-        arguments = dict(_NO_PROPOSAL, token=token, now_ms=now_ms)
-        if any(each.visit.defers or each.visit.person.device_id for each in visitors):
+        arguments = dict(_NO_PROPOSAL, token=token, now_ms=now_ms, resolved_at=resolved_at)
+        if any(each.visit.defers for each in visitors):
             arguments["visitors_event"] = visitors_event(experiment, [each.visit.person for each in visitors])
         items: list[Argument] = []
         epoch = self._epochs.get(experiment.name)
@@ -156,8 +187,9 @@ class Chooser:
             assignments = map(Assignment.decode, earlier)
             for visitor, what in zip(visitors, had, strict=True):
                 if what in _REASONS:
-                    visitor.assignment = next(assignments)
-                    visitor.earlier_reason = _REASONS[what]
+                    assignment = next(assignments)
+                    if not visitor.is_elsewhere or what == Had.TRIAL:
+                        visitor.assignment, visitor.earlier_reason = assignment, _REASONS[what]
         return cast(bytes, claim)
 
     def _propose(self, epoch: Epoch, visitors: list[_Visitor]) -> Steps[tuple[bytes, bytes, list[Argument]]]:
@@ -189,7 +221,7 @@ class Chooser:
         statuses = bytearray()
         items: list[Argument] = []
         for visitor in visitors:
-            visit = visitor.visit
+            visit, hashes = visitor.visit, visitor.identity.hashes
             proposal = b""
             if visitor.ruling:
                 statuses.append(_status(visitor.ruling))
@@ -198,20 +230,22 @@ class Chooser:
                 variant, stratum, probability = next(picks) if picks else sampler.draw(random)
                 assignment = Assignment(variant, stratum, now_ms, random.getrandbits(63), probability)
                 proposal = assignment.encode()
+                if visitor.identity.stand_in:
+                    event.beside_placeholder.append(len(logged))
                 logged.append(proposal)
                 event.allocation_ids.append(sampler.id)
                 event.user_ids.append(None if visit.defers else visit.person.user_id)
                 if visit.defers:
                     assignment.allocation_id = sampler.id
-                    assignment.deferred = WITH_USER if visitor.hashes else WITHOUT_USER
+                    assignment.deferred = WITH_USER if hashes else WITHOUT_USER
                     proposal = assignment.encode()
                 statuses.append(_DEFERRED if visit.defers else _NEW_TRIAL)
                 visitor.assignment = assignment
             # The visit exposes its user's deferred decision only if its variant is among these (None: any).
             exposable = None
-            if visitor.hashes:
-                exposable = () if visit.defers else visit.offer.eligible
-            items += (visitor.hashes, proposal, b"" if exposable is None else listed(exposable))
+            if hashes:
+                exposable = () if visit.defers or visitor.is_elsewhere else visit.offer.eligible
+            items += (hashes, proposal, b"" if exposable is None else listed(exposable))
         event.assignments = b"".join(logged)
         return events.encode(event), bytes(statuses), items
 

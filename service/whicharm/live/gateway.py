@@ -1,7 +1,7 @@
-"""The code that /choose, /reward, /expose and /identify share to call their Lua scripts.
+"""The code that /choose, /reward and /expose share to call their Lua scripts.
 
-It splits a batch by experiment, retries a group whose definition has changed, and supplies the keys and
-arguments of `_visitors.lua`, with which each of those scripts begins.
+It splits a batch by experiment, retries a group whose definition or links have changed, and supplies the
+keys and arguments of `_visitors.lua`, with which each of those scripts begins.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -13,6 +13,7 @@ from whicharm.live.batches import run_pipelined
 from whicharm.live.calls import Argument, Call, Claim, Steps, Work, pages
 from whicharm.live.confirming import Confirmer
 from whicharm.live.definition_cache import LOADING, DefinitionCache, Reference
+from whicharm.live.links import NEEDLESS, Resolver
 from whicharm.live.lua import Reply
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import events
@@ -33,12 +34,17 @@ class _Changed(Exception):
     """The cached definition is stale: Redis holds another stamp for the experiment."""
 
 
+class _Unresolved(Exception):
+    """There may be links that the call did not follow."""
+
+
 @dataclass
 class Gateway:
     definitions: DefinitionCache
     confirmer: Confirmer
     signer: Signer
     clock: Clock
+    links: Resolver
 
     def by_experiment(
         self,
@@ -75,6 +81,8 @@ class Gateway:
                         return (yield from answer(experiment, group))
                     except _Changed:
                         experiment = yield from self.definitions.fetch(reference)
+                    except _Unresolved:
+                        self.links.are_in_use = True
                 raise Unavailable(LOADING)
             except Unavailable as error:
                 return if_unavailable(reference, group, error)
@@ -108,6 +116,8 @@ def send(
     reply: list[Any] = yield Call(script, script_keys, header | arguments, items, experiment.shard)
     if reply[0] == Reply.CHANGED:
         raise _Changed
+    if reply[0] == Reply.UNRESOLVED:
+        raise _Unresolved
     return reply
 
 
@@ -137,8 +147,8 @@ def listed(variants: Iterable[int]) -> str:
 
 
 def visitors_event(experiment: Experiment, people: Sequence[Person]) -> bytes:
-    """Encodes a `Visitors` event with the people's raw ids, which SQL needs to store links and deferrals."""
-    ids = [(person.user_id, person.device_id) for person in people]
+    """Encodes a `Visitors` event with the people's raw ids, which SQL needs to store deferrals."""
+    ids = [person.user_id for person in people]
     return events.encode(events.Visitors(experiment.id, ids, experiment.disabled))
 
 
@@ -150,12 +160,13 @@ def _header(experiment: Experiment) -> _Header:
         arguments: dict[str, Argument] = {
             "name": experiment.name,
             "stamp": experiment.stamp,
+            "resolved_at": NEEDLESS,
             "disabled": listed(experiment.disabled),
             "rivals": bytes(stratum.rival for stratum in experiment.strata if stratum.rival is not None),
             "visitors_event": visitors_event(experiment, ()),
             "exposure_window_ms": experiment.metric.window_ms,
             "is_running": int(experiment.definition.state == "running"),
         }
-        script_keys = shard.stamps, shard.events, *keys.of_experiment(experiment.id)
+        script_keys = shard.stamps, shard.events, shard.has_links, *keys.of_experiment(experiment.id)
         cache["header"] = script_keys, arguments
     return cache["header"]

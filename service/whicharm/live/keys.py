@@ -16,7 +16,7 @@ from whicharm.policies import Floats
 from whicharm.stats.sums import Counts, Extremes
 
 # The version of Redis's layout and events. Each shard records it, and `upgrading.py` converts earlier ones.
-FORMAT = "5"
+FORMAT = "6"
 
 REDIS_ID = b"whicharm:redis-id"
 WAKE = b"whicharm:wake"  # list: pushing an item wakes a resting writer
@@ -40,11 +40,12 @@ class Count(bytes, Enum):
 
 
 @unique
-class HeldBy(bytes, Enum):
-    """Whether the id under which a deferred decision is stored is its user's, or a linked device's."""
+class Role(bytes, Enum):
+    """The first byte of an id's entry in the hash `links`."""
 
-    USER = b"u"
-    DEVICE = b"v"
+    ACCOUNT = b"a"
+    DEVICE = b"d"
+    PLACEHOLDER = b"p"  # an account that has had too many devices
 
 
 class ShardKeys(NamedTuple):
@@ -54,6 +55,8 @@ class ShardKeys(NamedTuple):
     events: bytes  # stream
     loads: bytes  # hash: id to how far the experiment's load has come
     receipts: bytes  # sorted set: the cursors of claims that SQL has just committed
+    has_links: bytes  # exists from before the installation's first link
+    links: bytes  # hash, only in the links' shard: `_links.lua` describes it
 
 
 class ExperimentKeys(NamedTuple):
@@ -62,17 +65,18 @@ class ExperimentKeys(NamedTuple):
     marks: bytes  # sorted set: a `mark_owner` and an `event_mark`, by when they may be forgotten
     # hash: `mark_owner` to its rewards' sum, and with REWARD_COUNT_SUFFIX to their number. A mean caps each.
     sums: bytes
-    devices: bytes  # set: the hashes of the devices that are linked to an account's trial
     exposed: bytes  # set: the nonces of the deferred decisions that are trials
-    draws: bytes  # hash: user hash to a deferred decision that waits, followed by a HeldBy
+    draws: bytes  # hash: user hash to a deferred decision that waits
     draw_order: bytes  # sorted set, by bytes: the time, nonce and user hash of each item in `draws`
+    aliases: bytes  # sorted set: the other ids of the latest people to get a decision; see `choose.lua`
 
 
 @cache
 def _prefix(shard: int) -> str:
     """Returns a shard's key prefix, with a hash tag that spreads the shards evenly over a Cluster's slots."""
     tags = (f"{shard}.{attempt}" for attempt in itertools.count())
-    tag = next(tag for tag in tags if key_slot(tag.encode()) * SHARDS // REDIS_CLUSTER_HASH_SLOTS == shard)
+    part = shard % SHARDS
+    tag = next(tag for tag in tags if key_slot(tag.encode()) * SHARDS // REDIS_CLUSTER_HASH_SLOTS == part)
     return f"whicharm:{{{tag}}}:"
 
 

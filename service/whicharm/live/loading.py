@@ -15,7 +15,7 @@ from whicharm.live.store import Store, Unavailable
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.stats.sums import Counts, Extremes
 
-Stage = Literal["rewards", "users", "links", "draws", "counts"]
+Stage = Literal["rewards", "users", "draws", "counts"]
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -36,7 +36,6 @@ class Page(Struct):
     users: dict[bytes, bytes] = {}
     marks: dict[bytes, int] = {}
     sums: dict[bytes, float] = {}
-    devices: dict[bytes, str] = {}
     exposed: dict[bytes, str] = {}
     draws: dict[bytes, bytes] = {}
 

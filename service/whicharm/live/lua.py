@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 from whicharm.live import keys
 from whicharm.model import events
-from whicharm.model.events import Change, RewardStatus, VisitStatus
+from whicharm.model.events import Change, LinkStatus, RewardStatus, VisitStatus
 from whicharm.model.ids import EVENT_HASH_BYTES, USER_HASH_BYTES
-from whicharm.model.requests import CLOCK_ERROR_MS, MAX_REWARDS
+from whicharm.model.requests import CLOCK_ERROR_MS, JUST_BEFORE_MS, MAX_DEVICES, MAX_REWARDS
 from whicharm.model.trial import LAYOUT, WITH_USER, layout_through
 
 
@@ -33,6 +33,8 @@ class Reply(bytes, Enum):
     OK = b"ok"
     CHANGED = b"changed"  # the caller's copy of the definition is out of date
     STALE = b"stale"  # something else that the caller has cached is out of date, and the new value follows
+    UNRESOLVED = b"unresolved"  # there may be links that the caller has not followed
+    UNANNOUNCED = b"unannounced"  # some shards may not expect links yet
     LOADING = b"loading"
     ABSENT = b"absent"
     DELETED = b"deleted"
@@ -105,7 +107,7 @@ def _span(first: str, last: str) -> str:
 
 
 _CONVERSIONS = {"TEXT": "ARGV[{}]", "NUMBER": "tonumber(ARGV[{}])", "FLAG": "ARGV[{}] == '1'"}
-_ENUMS = Reply, Had, ClaimState, VisitStatus, RewardStatus, Change, keys.Count, keys.HeldBy
+_ENUMS = Reply, Had, ClaimState, VisitStatus, RewardStatus, Change, LinkStatus, keys.Count, keys.Role
 _CONSTANTS: dict[str, Mapping[str, str]] = {
     **{enum.__name__: _members(enum) for enum in _ENUMS},
     "Span": {
@@ -122,6 +124,8 @@ _CONSTANTS: dict[str, Mapping[str, str]] = {
     },
     "Number": {
         "CLOCK_ERROR_MS": str(CLOCK_ERROR_MS),
+        "JUST_BEFORE_MS": str(JUST_BEFORE_MS),
+        "MAX_DEVICES": str(MAX_DEVICES),
         "MAX_REWARDS": str(MAX_REWARDS),
         "WITH_USER": str(WITH_USER),
     },

@@ -8,13 +8,14 @@ from operator import attrgetter
 from typing import cast, get_args
 
 from msgspec import UNSET, Struct
+from msgspec.structs import replace
 
 from whicharm.live import keys
 from whicharm.live.assignments import AssignmentLookup
 from whicharm.live.calls import MAX_ARGUMENTS, Argument, Steps, Work
 from whicharm.live.definition_cache import Reference
-from whicharm.live.gateway import Gateway, refuse, visitors_event
-from whicharm.live.visitors import WHY_NOT_EXPOSED
+from whicharm.live.gateway import Gateway, refuse
+from whicharm.live.visitors import WHY_NOT_EXPOSED, VisitorUpdater
 from whicharm.model import events
 from whicharm.model.clock import to_ms
 from whicharm.model.events import RewardStatus
@@ -29,7 +30,7 @@ from whicharm.model.requests import (
     Status,
     as_text,
 )
-from whicharm.model.trial import Assignment, encode_for_id, is_defined
+from whicharm.model.trial import Assignment, is_defined
 from whicharm.problems import Problem, describe, invalid, unavailable, unknown_decision
 
 # With its offset, a time in the year 9999 can lie past the last that an export can give.
@@ -44,7 +45,7 @@ class _Credit(Struct, frozen=True, gc=False):
     request: RewardRequest
     assignment: Assignment | None = None  # None also if its decision drew no variant
     person: Person = _NOBODY
-    hashes: bytes = b""
+    hashes: bytes | None = None  # all of the person's, if their links have been followed already
 
 
 _Item = tuple[Reference, _Credit] | Problem
@@ -72,6 +73,7 @@ _MESSAGES: dict[int, str] = {
     RewardStatus.NOT_COVERED: "The metric was added after this trial, and covers only later ones.",
     RewardStatus.LATE: "The trial's window has closed. Any reward that counted earlier stands.",
     RewardStatus.NOT_ENROLLED: "This user has no trial in this experiment.",
+    RewardStatus.UNEXPOSED: "This user's decision is deferred. Expose it first, or reward it by its id.",
 }
 _OUTCOMES: dict[int, _Answer] = {
     **{code: Outcome(status, _MESSAGES.get(code)) for code, status in events.STATUSES.items()},
@@ -85,6 +87,7 @@ _OUTCOMES: dict[int, _Answer] = {
 class Rewarder:
     gateway: Gateway
     assignments: AssignmentLookup
+    visitors: VisitorUpdater
 
     def reward(self, requests: Sequence[RewardRequest | Problem], is_public: bool) -> Work[list[_Answer]]:
         items = [item if isinstance(item, Problem) else self._addressed(item) for item in requests]
@@ -118,23 +121,28 @@ class Rewarder:
         except Problem as problem:
             return problem
         if request.decision_id is None and has_ids and (request.experiment or request.metric):
-            credit = _Credit(request, None, person, self.gateway.signer.hashes(person))
+            credit = _Credit(request, None, person)
             return (request.experiment, credit) if request.experiment else credit
         return invalid("decision_id", "must be given alone, or else `user_id` with `experiment` or `metric`.")
 
     def _spread(
         self, items: Sequence[_Item | _Credit], has_metric: Callable[[Experiment], bool]
     ) -> Work[list[dict[str, _Item]]]:
-        """Copies each bare credit to every experiment that has its metric and a trial of its user.
+        """Copies each bare credit to every experiment that has its metric and a decision of its person.
 
         Returns each item's copies by experiment name. The key "" holds any other item, or a Problem.
         """
         copies: list[dict[str, _Item]] = [{} if isinstance(item, _Credit) else {"": item} for item in items]
         credits = [(item, own) for item, own in zip(items, copies, strict=True) if isinstance(item, _Credit)]
         try:
-            found = yield from self.assignments.enrolments([each.hashes for each, _ in credits], has_metric)
+            resolved, found = yield from self.assignments.enrolments(
+                [each.person for each, _ in credits], has_metric
+            )
         except Problem as problem:
             return [own or {"": problem} for own in copies]
+        if resolved.at:
+            pairs = zip(credits, resolved.identities, strict=True)
+            credits = [(replace(credit, hashes=each.hashes), own) for (credit, own), each in pairs]
         for index, experiment in found:
             credit, own = credits[index]
             if credit.request.metric in experiment.metrics_by_name:
@@ -162,9 +170,7 @@ class Rewarder:
             return [metric] * len(credits)
         event = events.Rewards(experiment.id, self.gateway.clock(), [], [], metric.position, 0, {}, {})
         answers: list[_Answer | None] = []  # None where Redis decides
-        items: list[Argument] = []
-        people = []
-        links_any = False
+        valid: list[tuple[int, _Credit, float | None, int | None, str]] = []
         for credit in credits:
             request = credit.request
             try:
@@ -176,9 +182,19 @@ class Rewarder:
             except Problem as problem:
                 answers.append(problem)
                 continue
-            answer = _without_redis(experiment, credit)
-            answers.append(answer)
-            if answer:
+            valid.append((len(answers), credit, amount, preferred, event_id))
+            answers.append(None)
+        resolved_at, targets = yield from self._targets(experiment, [each[1] for each in valid])
+        items: list[Argument] = []
+        for (place, credit, amount, preferred, event_id), target in zip(valid, targets, strict=True):
+            request = credit.request
+            answer = (
+                _without_redis(experiment, credit)
+                if target is not None
+                else _OUTCOMES[RewardStatus.WITHDRAWN]
+            )
+            if answer or target is None:
+                answers[place] = answer
                 event.ignored += isinstance(answer, Outcome)
                 continue
             if preferred is not None:
@@ -189,13 +205,11 @@ class Rewarder:
                 event.occurred_at_ms[len(event.rewards)] = occurred_at_ms
             event.rewards.append(amount)
             event.event_ids.append(event_id)
-            people.append(credit.person)
-            links_any = links_any or credit.person.device_id is not None
-            target = encode_for_id(credit.assignment) if credit.assignment else credit.hashes
             sent_amount = b"" if amount is None else amount
             items += (target, sent_amount, occurred_at_ms, keys.event_mark(metric, event_id))
         arguments: dict[str, Argument] = {
             "now_ms": event.rewarded_at_ms,
+            "resolved_at": resolved_at,
             "event": events.encode(event) if items or event.ignored else b"",
             "preferences": bytes(event.preferred.values()),
             "longest_mark_ms": experiment.longest_mark_ms,
@@ -211,14 +225,26 @@ class Rewarder:
             "adds_up": int(metric.adds_up),
             "is_mean": int(metric.is_mean),
         }
-        if links_any:
-            arguments["visitors_event"] = visitors_event(experiment, people)
         reply = yield from self.gateway.run("reward", experiment, arguments, items)
         statuses = iter(events.reward_statuses(reply[0]))
         if metric.is_mean or metric.delivery_ms:
             pairs = zip(answers, credits, strict=True)
             return [answer or _with_advice(next(statuses), metric, each.request) for answer, each in pairs]
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
+
+    def _targets(
+        self, experiment: Experiment, credits: list[_Credit]
+    ) -> Steps[tuple[bytes, list[bytes | None]]]:
+        """Returns `resolved_at` and the targets for `reward.lua`. `VisitorUpdater.targets` explains None."""
+        people = [each.person for each in credits if not each.assignment and each.hashes is None]
+        resolved_at, identities = yield from self.gateway.links.resolve(people)
+        decisions = [each.assignment for each in credits if each.assignment]
+        by_id = iter((yield from self.visitors.targets(experiment, decisions, is_linking=bool(resolved_at))))
+        by_user = (each.hashes for each in identities)
+        return resolved_at, [
+            next(by_id) if each.assignment else next(by_user) if each.hashes is None else each.hashes
+            for each in credits
+        ]
 
 
 def _with_advice(status: int, metric: Metric, request: RewardRequest) -> _Answer:
@@ -257,7 +283,7 @@ def _combined(answers: dict[str, _Answer]) -> _Answer:
     results = []
     for name, answer in answers.items():
         if isinstance(answer, Outcome):
-            if answer.status != "not_enrolled":  # the device's trial is another account's
+            if answer.status != "not_enrolled":  # their decision there is deferred
                 results.append(ExperimentOutcome(name, answer.status, answer.message))
         elif answer.status >= 500:
             return answer

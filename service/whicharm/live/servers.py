@@ -8,7 +8,7 @@ from redis.exceptions import ReadOnlyError, ResponseError
 
 from whicharm.live import keys, topologies
 from whicharm.live.store import Store, Unavailable
-from whicharm.model.experiment import SHARDS
+from whicharm.model.experiment import ALL_SHARDS
 
 # Without Sentinel or Cluster, a lost replica is still expected for this long: the default `repl-backlog-ttl`.
 _REMEMBERED_SECONDS = 3600
@@ -82,12 +82,12 @@ class Replicas:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.of_shard = [_UNKNOWN] * SHARDS
+        self.of_shard = [_UNKNOWN] * len(ALL_SHARDS)
         self._most_connected: dict[int, float] = {}  # when each count of connected replicas was last seen
 
     def refresh(self) -> None:
         by_server: dict[str, Replication] = {}
-        for shard in range(SHARDS):
+        for shard in ALL_SHARDS:
             key = keys.of_shard(shard).status
             with suppress(Unavailable):
                 if (server := self._store.server_of(key)) not in by_server:

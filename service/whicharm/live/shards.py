@@ -28,6 +28,7 @@ class Status(NamedTuple):
     cursor: str
     revision: str
     backlog: int  # how many entries wait in the stream
+    expects_links: bool
 
 
 class LiveCounts(NamedTuple):
@@ -45,9 +46,11 @@ class Shard:
         self.keys = keys.of_shard(number)
 
     def peek(self) -> Status:
-        *texts, backlog = self.store.run("peek", (self.keys.status, self.keys.events))
+        *texts, backlog, has_links = self.store.run(
+            "peek", (self.keys.status, self.keys.events, self.keys.has_links)
+        )
         installation, format, cursor, revision = (text.decode() for text in texts)
-        return Status(installation, format, cursor, revision, backlog)
+        return Status(installation, format, cursor, revision, backlog, bool(has_links))
 
     def is_foreign(self, status: Status) -> bool:
         """Returns whether the status shows that the shard belongs to another SQL database."""
@@ -69,10 +72,16 @@ class Shard:
     def erase(self, experiment_ids: list[int], hashes: dict[str, bytes]) -> None:
         """Removes users from these experiments, and logs an `Erasure` for SQL. `hashes` is by user id."""
         own_keys = map(keys.of_experiment, experiment_ids)
-        users = [key for own in own_keys for key in (own.users, own.devices, own.draws, own.draw_order)]
+        users = [key for own in own_keys for key in (own.users, own.draws, own.draw_order, own.aliases)]
         event = events.encode(events.Erasure(list(hashes)))
         arguments: dict[str, Argument] = {"token": new_token(), "event": event}
         self.store.run("erase", (self.keys.events, *users), arguments, list(hashes.values()))
+
+    def expect_links(self) -> None:
+        """Has the shard refuse calls whose ids were not resolved."""
+        self.store.run(
+            "expect_links", (self.keys.stamps, self.keys.events, self.keys.has_links), {"token": ""}
+        )
 
     def close(self) -> None:
         """Stops the shard's decisions until all its experiments are loaded again."""

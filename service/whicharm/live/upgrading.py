@@ -1,8 +1,11 @@
 """Converts what an earlier release left in Redis. No other code knows the earlier formats.
 
 A shard's definitions and counts are rewritten in place, and no worker gets a definition until that is done.
-Each waiting event is converted as the writer takes it from the stream.
+An experiment that held links of its own is loaded again from SQL. Each waiting event is converted as the
+writer takes it from the stream.
 """
+
+import struct
 
 import msgspec
 from msgspec import Raw, Struct
@@ -15,9 +18,12 @@ from whicharm.model import events
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import TIE
 
-OLD_FORMATS = ("1", "2", "3", "4")
+OLD_FORMATS = ("1", "2", "3", "4", "5")
 
 _NO_PREFERENCE = -1
+_OLD_CHANGE = struct.Struct(">cH37s")  # its code, its item's place, and the assignment
+# The codes by which a device, or an account, came to share the other's decision.
+_DEVICE_JOINS, _USER_JOINS = (b"v", b"V"), (b"u", b"U")
 
 
 class _OldRewards(Struct, array_like=True, tag=2):
@@ -34,6 +40,12 @@ class _OldErasure(Struct, array_like=True, tag=3):
     user_id: str
 
 
+class _OldVisitors(Struct, array_like=True, tag=5):
+    experiment_id: int
+    ids: list[tuple[str | None, str | None]]  # each item's user and device
+    disabled: list[int]
+
+
 def upgrade(shard: Shard) -> None:
     """Converts the shard from any earlier format. Several nodes may run this concurrently."""
     status = shard.peek()
@@ -43,8 +55,12 @@ def upgrade(shard: Shard) -> None:
     records = shard.store.command("HGETALL", shard.keys.experiments)
     for experiment_id, record in records.items():
         if converted := _with_new_fields(record):  # the format stays an old one until all are converted
-            shard.store.run("upgrade", script_keys, {"format": OLD_FORMATS[-1]}, (experiment_id, converted))
-        _upgrade_counts(shard, msgspec.json.decode(converted or record, type=Experiment))
+            shard.store.run(
+                "upgrade", script_keys, {"format": status.format or "4"}, (experiment_id, converted)
+            )
+        experiment = msgspec.json.decode(converted or record, type=Experiment)
+        _upgrade_counts(shard, experiment)
+        _upgrade_visitors(shard, experiment)
     if status.format or records:  # a shard that was closed for a rebuild has definitions but no format
         shard.store.run("upgrade", script_keys, {"format": keys.FORMAT})
 
@@ -64,14 +80,39 @@ def _upgrade_counts(shard: Shard, experiment: Experiment) -> None:
     shard.store.run("upgrade_counts", script_keys, arguments)
 
 
-def decode_event(encoded: bytes) -> events.Event:
-    """Decodes an event, and converts it if it is in an earlier form."""
+def _upgrade_visitors(shard: Shard, experiment: Experiment) -> None:
+    own = keys.of_experiment(experiment.id)
+    devices = own.users.removesuffix(b"users") + b"devices"
+    script_keys = shard.keys.status, shard.keys.stamps, shard.keys.loads, devices, own.draws, own.draw_order
+    shard.store.run(
+        "upgrade_visitors", script_keys, {"name": experiment.name, "experiment_id": experiment.id}
+    )
+
+
+def decode(entry: events.Entry) -> list[tuple[events.Event, bytes]]:
+    """Returns an entry's event with its note. One in an earlier form is converted, and may become two."""
     try:
-        return events.decoder.decode(encoded)
+        return [(events.decoder.decode(entry.event), entry.note)]
     except msgspec.ValidationError:
-        old = msgspec.msgpack.decode(encoded, type=_OldRewards | _OldErasure)
-    if isinstance(old, _OldErasure):
-        return events.Erasure([old.user_id])
+        old = msgspec.msgpack.decode(entry.event, type=_OldRewards | _OldErasure | _OldVisitors)
+    if isinstance(old, _OldVisitors):
+        return _without_joins(old, entry.note)
+    return [(events.Erasure([old.user_id]) if isinstance(old, _OldErasure) else _rewards(old), entry.note)]
+
+
+def _without_joins(old: _OldVisitors, note: bytes) -> list[tuple[events.Event, bytes]]:
+    """Splits off the changes that linked two ids, as a `Links` event."""
+    changes = list(_OLD_CHANGE.iter_unpack(note))
+    kept = b"".join(_OLD_CHANGE.pack(*each) for each in changes if each[0] not in _DEVICE_JOINS + _USER_JOINS)
+    joined = (old.ids[place] for code, place, _ in changes if code in _DEVICE_JOINS)
+    pairs = [(user, device) for user, device in joined if user and device]
+    return [
+        (events.Visitors(old.experiment_id, [user for user, _ in old.ids], old.disabled), kept),
+        (events.Links(pairs), bytes([events.LinkStatus.NEW] * len(pairs))),
+    ]
+
+
+def _rewards(old: _OldRewards) -> events.Rewards:
     new = events.Rewards(
         old.experiment_id, old.rewarded_at_ms, [*old.rewards], old.event_ids, old.metric, old.ignored, {}
     )

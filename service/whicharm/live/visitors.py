@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from whicharm.live.assignments import AssignmentLookup
-from whicharm.live.calls import Steps, Work
-from whicharm.live.gateway import Gateway, refuse, visitors_event
+from whicharm.live import keys
+from whicharm.live.batches import run_pipelined
+from whicharm.live.calls import Call, Steps, Work
+from whicharm.live.gateway import Gateway, refuse
+from whicharm.live.layers import Layers
 from whicharm.model import events
 from whicharm.model.events import RewardStatus
 from whicharm.model.experiment import Experiment
 from whicharm.model.requests import ExposeRequest, Identified, IdentifyRequest, Outcome, Person
-from whicharm.model.trial import Assignment, is_defined
+from whicharm.model.trial import WITH_USER, Assignment, encode_for_id, is_defined
 from whicharm.problems import Problem, unknown_decision
 
 WHY_NOT_EXPOSED: dict[int, str] = {
@@ -32,7 +34,7 @@ _NOT_TWO = Identified("ignored", "The two ids are the same, or one is a placehol
 @dataclass
 class VisitorUpdater:
     gateway: Gateway
-    assignments: AssignmentLookup
+    layers: Layers
 
     def expose(
         self, requests: Sequence[ExposeRequest | Problem], is_public: bool
@@ -51,40 +53,64 @@ class VisitorUpdater:
         self, is_public: bool, experiment: Experiment, assignments: list[Assignment | None]
     ) -> Steps[list[Outcome | Problem]]:
         answers = [_without_redis(experiment, assignment, is_public) for assignment in assignments]
-        items = [
-            each.encode() for each, answer in zip(assignments, answers, strict=True) if each and not answer
-        ]
-        reply = yield from self.gateway.run("expose", experiment, {}, items)
+        places = [place for place, answer in enumerate(answers) if not answer]
+        deferred = [each for each, answer in zip(assignments, answers, strict=True) if each and not answer]
+        resolved_at, _ = yield from self.gateway.links.resolve(())
+        targets = yield from self.targets(experiment, deferred, is_linking=bool(resolved_at))
+        for place, target in zip(places, targets, strict=True):
+            answers[place] = None if target else _OUTCOMES[RewardStatus.WITHDRAWN]
+        items = list(filter(None, targets))
+        reply = yield from self.gateway.run("expose", experiment, {"resolved_at": resolved_at}, items)
         statuses = iter(reply[0])
         return [answer or _OUTCOMES[next(statuses)] for answer in answers]
 
+    def targets(
+        self, experiment: Experiment, assignments: list[Assignment], *, is_linking: bool
+    ) -> Steps[list[bytes | None]]:
+        """Encodes decisions for a script that may expose them, each with the hashes of whoever holds it.
+
+        Gives None for one that may not be exposed, since its person is in another experiment of the layer.
+        Unless the installation `is_linking`, the script needs no hashes.
+        """
+        targets: list[bytes | None] = list(map(encode_for_id, assignments))
+        if not is_linking or experiment.definition.state != "running":
+            return targets
+        opened_ms = self.gateway.clock() - experiment.metric.window_ms
+        held = {
+            place: each.encode()
+            for place, each in enumerate(assignments)
+            if each.deferred == WITH_USER and each.decided_at_ms >= opened_ms
+        }
+        if not held:
+            return targets
+        draw_order = keys.of_experiment(experiment.id).draw_order
+        holders = yield Call("holders", (draw_order,), items=list(held.values()))
+        _, identities = yield from self.gateway.links.resolve_hashes(holders)
+        elsewhere = yield from self.layers.find_elsewhere(experiment, identities)
+        for place, identity, is_elsewhere in zip(held, identities, elsewhere, strict=True):
+            targets[place] = None if is_elsewhere else held[place] + identity.hashes
+        return targets
+
     def identify(self, requests: Sequence[IdentifyRequest]) -> Work[list[Identified | Problem]]:
-        """Links each device to its account in all experiments where either has a decision, even deferred."""
+        """Links each device to its account."""
         answers: list[Identified | Problem] = []
-        people: list[tuple[int, Person]] = []  # each with its request's place
+        people: dict[int, Person] = {}  # by their requests' places
         for place, request in enumerate(requests):
             try:
                 person = Person.of(request)
             except Problem as problem:
                 answers.append(problem)
                 continue
-            answers.append(_LINKED if person.device_id else _NOT_TWO)
-            people += [(place, person)] if person.device_id else []
-        hashes = [self.gateway.signer.hashes(person) for _, person in people]
-        found = yield from self.assignments.enrolments(hashes, lambda experiment: True, with_deferred=True)
-        items = [(experiment.name, people[index][1]) for index, experiment in found]
-        results = yield from self.gateway.by_experiment(items, self._link_in, refuse("link"))
-        for (index, _), result in zip(found, results, strict=True):
-            # A 404 is from an experiment that has just been deleted.
-            if isinstance(result, Problem) and result.status >= 500:
-                answers[people[index][0]] = result
+            answers.append(_NOT_TWO)
+            people |= {place: person} if person.device_id else {}
+        linking = self.gateway.links.resolve_or_refuse(list(people.values()))
+        (result,) = yield from run_pipelined(self.gateway.confirmer, [linking])
+        for index, place in enumerate(people):
+            if isinstance(result, Problem):
+                answers[place] = result
+            elif result.identities[index].hashes and not result.identities[index].stand_in:
+                answers[place] = _LINKED
         return answers
-
-    def _link_in(self, experiment: Experiment, people: list[Person]) -> Steps[list[Identified]]:
-        hashes = [self.gateway.signer.hashes(person) for person in people]
-        event = visitors_event(experiment, people)
-        yield from self.gateway.run("link", experiment, {"visitors_event": event}, hashes)
-        return [_LINKED] * len(people)
 
 
 def _without_redis(

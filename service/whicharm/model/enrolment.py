@@ -11,8 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from whicharm.model.experiment import Experiment
-from whicharm.model.ids import USER_HASH_BYTES
-from whicharm.model.requests import PLACEHOLDERS, Reason, Visit
+from whicharm.model.requests import Reason, Visit
 
 Chance = Callable[[], float]  # returns a random number in [0, 1)
 
@@ -29,7 +28,7 @@ class Ruling(Struct, frozen=True, gc=False):
 def enrol(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
     """Returns the ruling of the first rule that applies, or None if the visit may start a trial.
 
-    `hashes` is `Signer.hashes(visit.person)`. `chance` gives a random number, for a visit with no user.
+    `hashes` is the person's `Identity.anchor`. `chance` gives a random number, for a visit with no user.
     """
     for rule in RULES:
         ruling = rule(experiment, visit, hashes, chance)
@@ -44,11 +43,11 @@ def default(experiment: Experiment, visit: Visit, reason: Reason, keeps_trial: b
 
 
 def enrolment_hash(salt: bytes, hashes: bytes) -> float:
-    """Maps a person's `Signer.hashes` to a fixed number in [0, 1), using the device's hash if there is one.
+    """Maps a person's `Identity.anchor` to a fixed number in [0, 1).
 
     The salt is an experiment's id or a layer's name. Different salts give independent numbers.
     """
-    digest = hashlib.blake2s(salt + hashes[-USER_HASH_BYTES:], digest_size=6).digest()
+    digest = hashlib.blake2s(salt + hashes, digest_size=6).digest()
     return int.from_bytes(digest) / 2**48
 
 
@@ -64,7 +63,7 @@ def _not_running(experiment: Experiment, visit: Visit, hashes: bytes, chance: Ch
 
 
 def _placeholder_id(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
-    if visit.person.user_id not in PLACEHOLDERS:
+    if hashes or visit.person.user_id is None:
         return None
     return replace(default(experiment, visit, "excluded"), has_placeholder_id=True)
 

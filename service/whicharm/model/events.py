@@ -42,6 +42,7 @@ class RewardStatus(IntEnum):
     EARLY = ord("e")  # it occurred before its decision
     NOT_COVERED = ord("o")  # the metric was added after the trial
     NOT_ENROLLED = ord("u")
+    UNEXPOSED = ord("v")  # it came by user, and their deferred decision is no trial yet
     TOO_MANY = ord("m")
     CHANGING = ord("w")  # its metric is being changed, and Redis cannot tell yet whether it counts
     SOLO = ord("s")  # a preference, for a variant that was shown alone
@@ -54,16 +55,21 @@ class RewardStatus(IntEnum):
 
 @unique
 class Change(IntEnum):
-    """A change to who has which decision. The note of a `Visitors` event lists them."""
+    """A change to a deferred decision. The note of a `Visitors` event lists them."""
 
     NEW_DEFERRED = ord("n")
-    USER_JOINS_DEFERRED = ord("u")
-    DEVICE_JOINS_DEFERRED = ord("v")
-    USER_JOINS_TRIAL = ord("U")
-    DEVICE_JOINS_TRIAL = ord("V")
     EXPOSED = ord("x")
     EXPOSED_BY_REWARD = ord("y")
+    EXPOSED_AFTER_REWARD = ord("z")  # just after a reward by user was refused as UNEXPOSED
     DROPPED = ord("r")
+
+
+@unique
+class LinkStatus(IntEnum):
+    """What became of a pair of ids. A `Links` event's note has one for each."""
+
+    NEW = ord("n")
+    UNCHANGED = ord("s")
 
 
 # The status that the caller gets for a reward. The ones left out are answered with an error.
@@ -75,6 +81,7 @@ STATUSES: dict[int, Status] = {
     RewardStatus.EARLY: "ignored",
     RewardStatus.NOT_COVERED: "ignored",
     RewardStatus.NOT_ENROLLED: "not_enrolled",
+    RewardStatus.UNEXPOSED: "not_enrolled",
     RewardStatus.SOLO: "ignored",
     RewardStatus.EXPIRED: "late",
     RewardStatus.NOT_SERVED: "ignored",
@@ -95,7 +102,7 @@ def rewarded_trials(note: bytes) -> Iterator[Assignment]:
 
 
 def changes(note: bytes) -> Iterator[tuple[int, int, Assignment]]:
-    """Yields (Change, index into the event's `ids`, assignment) from the note of a `Visitors` event."""
+    """Yields (Change, index into the event's `user_ids`, assignment) from the note of a `Visitors` event."""
     for change, place, assignment in _CHANGE_NOTE.iter_unpack(note):
         yield change, place, Assignment.decode(assignment)
 
@@ -110,6 +117,7 @@ class Trials(Struct, array_like=True, tag=1):
     user_ids: list[str | None]
     # The context as JSON, and the visit's own encoded allocation. Empty if the experiment stores no context.
     contexts: list[tuple[str, bytes]] = []
+    beside_placeholder: list[int] = []  # the places of the devices that came with a placeholder account
 
 
 class Rewards(Struct, array_like=True, tag=2):
@@ -134,14 +142,18 @@ class Marker(Struct, array_like=True, tag=4):
 
 
 class Visitors(Struct, array_like=True, tag=5):
-    """Changes to who has which deferred decision or trial."""
+    """Changes to deferred decisions."""
 
     experiment_id: int
-    ids: list[tuple[str | None, str | None]]  # each item's user and device; empty if no change can need them
+    user_ids: list[str | None]  # each item's; empty if no change can need them
     disabled: list[int]  # the variants that could not be exposed
 
 
-Event = Trials | Rewards | Erasure | Marker | Visitors
+class Links(Struct, array_like=True, tag=6):
+    pairs: list[tuple[str, str]]  # an account and a device
+
+
+Event = Trials | Rewards | Erasure | Marker | Visitors | Links
 
 
 class Entry(Struct):

@@ -17,6 +17,9 @@ from whicharm.model.roster import Roster
 # Experiments share this many event streams, so an idle one costs the writer nothing.
 # Stored ids depend on the number.
 SHARDS = 16
+# Links belong to no experiment, so they have one more shard to themselves.
+LINK_SHARD = SHARDS
+ALL_SHARDS = range(SHARDS + 1)
 
 
 def shard_of_name(name: str) -> int:

@@ -23,6 +23,10 @@ CLOCK_ERROR_MS = 300_000
 PLACEHOLDERS = frozenset(
     ("undefined", "null", "NULL", "None", "NaN", "[object Object]", "00000000-0000-0000-0000-000000000000")
 )
+# An account with more devices than this is a placeholder too, whatever it is called.
+MAX_DEVICES = 100
+# A reward that comes at most this long before its decision's exposure has probably overtaken that call.
+JUST_BEFORE_MS = 60_000
 
 Value = str | float | int | bool | None
 Request = TypeVar("Request")
@@ -53,7 +57,7 @@ def as_text(identifier: str | int | None, field: str) -> str | None:
 
 _AnonymousId = Annotated[
     Text | int | None,
-    means("The device's id, from before signing in. It shares a trial with `user_id`, or stands in for it."),
+    means("The device's id, from before signing in. It is linked to `user_id`, or stands in for it."),
 ]
 
 

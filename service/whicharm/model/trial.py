@@ -112,6 +112,7 @@ class Trial(NamedTuple):
     user_id: str | None
     deferred: int | None = None  # WITH_USER or WITHOUT_USER, if it was deferred and then exposed
     draw: bytes | None = None  # the assignment in its id, if the probability or allocation above was changed
+    anonymous_id: str | None = None  # the device that started it, once `user_id` is that device's account
 
     @classmethod
     def of(cls, experiment_id: int, drawn: Assignment, allocation_id: int, user_id: str | None) -> "Trial":
@@ -135,6 +136,11 @@ class Trial(NamedTuple):
     @property
     def position(self) -> Position:
         return self.decided_at_ms, self.nonce
+
+    @property
+    def holder(self) -> str | None:
+        """The id that started it, under which Redis holds it."""
+        return self.anonymous_id or self.user_id
 
     @property
     def assignment(self) -> Assignment:
@@ -179,8 +185,7 @@ class Reward(NamedTuple):
 class VisitorCounts(NamedTuple):
     """Numbers of an experiment's visitors that both Redis and SQL can count, for the audit to compare."""
 
-    sticky_users: int  # linked devices included
-    linked_devices: int
+    sticky_users: int
     exposures: int
     deferred_users: int
 

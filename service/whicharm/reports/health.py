@@ -45,6 +45,10 @@ def other_checks(
     if progress.exposures:
         rewarded = max(int(each.totals.counts.rewarded.sum()) for each in (main, *further))
         checks.append(health.exposed_by_reward(progress.exposures_by_reward, rewarded))
+        if progress.exposures_after_reward:
+            checks.append(health.rewards_before_exposure(progress.exposures_after_reward, rewarded))
+    if progress.crossed_users:
+        checks.append(health.crossed_users(progress.crossed_users, progress.trials))
     if progress.placeholders:
         checks.append(health.placeholder_ids(progress.placeholders, progress.trials))
     return checks

@@ -42,6 +42,7 @@ class Report(Struct):
     as_of: datetime
     recommendation: Recommendation
     trials: int
+    crossed_users: Annotated[int, means("People who are known, through links, to have had two variants.")]
     late_rewards: Annotated[int, means("Trials whose only reward came after the window.")]
     reward_statuses: Annotated[dict[Status, int], means("How many rewards got each, over all metrics.")]
     variants: list[VariantReport]
@@ -98,6 +99,7 @@ class Results:
             as_of=to_datetime(main.now_ms),
             recommendation=recommendation,
             trials=self.progress.trials,
+            crossed_users=self.progress.crossed_users,
             late_rewards=int(main.totals.late.sum()),
             reward_statuses={status: statuses.get(status, 0) for status in get_args(Status)},
             variants=variants,

@@ -22,6 +22,8 @@ from whicharm.live.choosing import Chooser
 from whicharm.live.confirming import Confirmer
 from whicharm.live.definition_cache import DefinitionCache
 from whicharm.live.gateway import Gateway
+from whicharm.live.layers import Layers
+from whicharm.live.links import Resolver
 from whicharm.live.rate_limit import RateLimit
 from whicharm.live.rewarding import Rewarder
 from whicharm.live.servers import Replicas
@@ -81,11 +83,16 @@ class Parts:
         self.binding = StoreBinding(database, store, self.shards, clock)
         self.jobs = JobRunner(database, store, clock)
         self.writer = Writer(database, self.shards, self.jobs, self.binding, clock)
-        self.gateway = Gateway(self.definitions, self.confirmer, signer, clock)
-        self.chooser = Chooser(self.gateway, RateLimit(public_rate_limit, clock), random)
+        self.gateway = Gateway(
+            self.definitions, self.confirmer, signer, clock, Resolver(self.confirmer, signer)
+        )
         self.assignments = AssignmentLookup(self.gateway)
-        self.rewarder = Rewarder(self.gateway, self.assignments)
-        self.visitors = VisitorUpdater(self.gateway, self.assignments)
+        layers = Layers(self.assignments, clock)
+        self.chooser = Chooser(
+            self.gateway, RateLimit(public_rate_limit, clock), random, layers.find_elsewhere
+        )
+        self.visitors = VisitorUpdater(self.gateway, layers)
+        self.rewarder = Rewarder(self.gateway, self.assignments, self.visitors)
         self.admin = Admin(database, store, self.shards, self.jobs, signer, clock)
         self.eraser = Eraser(database, self.shards, signer, clock)
         self.reports = Reports(database, signer, clock)

@@ -5,13 +5,15 @@ import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
-from whicharm.history import dead_letters, erasures
+from whicharm.history import dead_letters, erasures, links
 from whicharm.history.database import Connection, DatabaseError
+from whicharm.history.shards import lock_shard
+from whicharm.live import link_shard, upgrading
 from whicharm.live.shards import LiveCounts, Shard
-from whicharm.live.upgrading import decode_event
 from whicharm.model import events
-from whicharm.model.experiment import Experiment
+from whicharm.model.experiment import LINK_SHARD, Experiment
 from whicharm.writer.storing import Rows, store
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class Intake:
     # The ids of the experiments for which Redis holds something that the history left out.
     overcounted: set[int] = field(default_factory=set)  # correcting their counts is enough
     misfitting: set[int] = field(default_factory=set)  # these need a reload
+    has_stray_links: bool = False  # whether Redis holds a link that the history left out
 
     def take(self, through: bytes = b"+") -> bool:
         """Stores the next batch of entries up to the stream id `through`. Returns True if none is left."""
@@ -43,9 +46,13 @@ class Intake:
     def catch_up_to(self, experiment: Experiment) -> LiveCounts:
         """Returns the experiment's counts in Redis, after storing exactly the events that they include."""
         live = self.shard.counts(experiment)
-        while live.last_id and not self.take(live.last_id):
-            pass
+        self.take_through(live.last_id)
         return live
+
+    def take_through(self, last_id: bytes) -> None:
+        """Stores all entries up to that stream id, which is empty if the stream was."""
+        while last_id and not self.take(last_id):
+            pass
 
     def _ingest(self, entries: Sequence[events.Entry]) -> None:
         """Stores the entries. One that cannot be stored is found by bisection and becomes a dead letter."""
@@ -65,16 +72,32 @@ class Intake:
 
     def _store_in_order(self, entries: Sequence[events.Entry]) -> None:
         by_experiment = defaultdict[int, Rows](Rows)
-        for entry in entries:
-            event = decode_event(entry.event)
+        pairs: list[tuple[str, str]] = []
+        for event, note in chain.from_iterable(map(upgrading.decode, entries)):
             if isinstance(event, events.Trials | events.Rewards | events.Visitors):
-                by_experiment[event.experiment_id].add(event, entry.note)
+                by_experiment[event.experiment_id].add(event, note)
+            elif isinstance(event, events.Links):
+                statuses = zip(event.pairs, note, strict=True)
+                pairs += [pair for pair, status in statuses if status == events.LinkStatus.NEW]
+            elif isinstance(event, events.Erasure) and self.shard.number == LINK_SHARD:
+                self._link(pairs)
+                pairs.clear()
+                self.has_stray_links |= links.remove(self.connection, event.user_ids)
             elif isinstance(event, events.Erasure):
                 # In order: earlier trials lose the user, and a later one keeps it.
                 self._store(by_experiment)
                 by_experiment.clear()
                 erasures.unlink(self.connection, self.shard.number, event.user_ids)
         self._store(by_experiment)
+        self._link(pairs)
+
+    def _link(self, pairs: list[tuple[str, str]]) -> None:
+        if pairs and self.shard.number == LINK_SHARD:
+            self.has_stray_links |= not links.add(self.connection, pairs)
+        elif pairs:  # an earlier release made them in an experiment, so the links' shard lacks them
+            lock_shard(self.connection, LINK_SHARD)
+            links.add(self.connection, pairs, keep_refused=True)
+            link_shard.suspend(self.shard.store)
 
     def _store(self, by_experiment: dict[int, Rows]) -> None:
         store(self.connection, by_experiment)
@@ -87,16 +110,20 @@ class Intake:
     def _dead_letter(self, entry: events.Entry, reason: str) -> None:
         """Stores an entry as dead letters: one for each trial or reward, so that an erasure finds its users.
 
-        A `Visitors` event is stored without its ids, and an entry that does not decode is stored whole.
+        A `Visitors` or `Links` event loses its ids, and an entry that does not decode is stored whole.
         """
         rows = Rows()
         try:
-            if isinstance(event := decode_event(entry.event), events.Trials | events.Rewards):
-                rows.add(event, entry.note)
-            elif isinstance(event, events.Visitors):
+            event, note = upgrading.decode(entry)[0]
+            if isinstance(event, events.Trials | events.Rewards):
+                rows.add(event, note)
+            elif isinstance(event, events.Visitors | events.Links):
                 without_ids = events.Entry(entry.cursor, b"", entry.note)  # an erasure could not find them
                 dead_letters.add_unreadable(self.connection, without_ids, reason)
-                self.misfitting.add(event.experiment_id)
+                if isinstance(event, events.Links):
+                    self.has_stray_links = True
+                else:
+                    self.misfitting.add(event.experiment_id)
         except (ValueError, struct.error):
             dead_letters.add_unreadable(self.connection, entry, reason)
             return

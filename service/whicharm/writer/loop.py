@@ -13,7 +13,8 @@ from whicharm.history.shards import read_shards
 from whicharm.live import threads
 from whicharm.live.store import Unavailable
 from whicharm.model.clock import Clock
-from whicharm.model.experiment import SHARDS
+from whicharm.model.experiment import ALL_SHARDS, LINK_SHARD
+from whicharm.writer import links
 from whicharm.writer.binding import StoreBinding
 from whicharm.writer.jobs.runner import JobRunner
 from whicharm.writer.shards import Shards
@@ -39,8 +40,8 @@ class Writer:
         self._binding = binding
         self._clock = clock
         self._complained_ms = 0
-        self._turns = deque(range(SHARDS))  # the shard that has waited longest comes first
-        self._complete_at_ms = [0] * SHARDS
+        self._turns = deque(ALL_SHARDS)  # the shard that has waited longest comes first
+        self._complete_at_ms = [0] * len(ALL_SHARDS)
         self._unloaded: set[int] = set()
 
     def run(self, stop: threading.Event) -> None:
@@ -93,17 +94,21 @@ class Writer:
         with self._database.reading() as connection:
             rows = read_shards(connection)
         is_drained, self._unloaded = True, set()
-        for row in rows:
+        has_links = rows[LINK_SHARD].linked_through > 0
+        for row in (rows[LINK_SHARD], *rows[:LINK_SHARD]):
             # On a Cluster, the other shards' servers may still be up.
             with self._patiently(row.shard):
                 now_ms, status = self._clock(), self._shards.live[row.shard].peek()
-                if (status.cursor, status.revision, status.backlog) == (row.cursor, row.revision, 0):
+                is_idle = (status.cursor, status.revision, status.backlog) == (row.cursor, row.revision, 0)
+                if is_idle and (status.expects_links or not has_links):
                     self._complete_at_ms[row.shard] = now_ms
                 elif step := self._shards.step(row.shard):
                     is_drained &= step.complete_at_ms is not None
                     self._complete_at_ms[row.shard] = step.complete_at_ms or self._complete_at_ms[row.shard]
                     if not step.is_loaded:
                         self._unloaded.add(row.shard)
+        with self._patiently(LINK_SHARD):
+            is_drained &= links.follow(self._database)
         return is_drained
 
     def _do_other_work(self, routine_can_wait: bool) -> bool:

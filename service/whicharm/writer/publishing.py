@@ -15,7 +15,6 @@ from whicharm.history import contexts, experiments, jobs, progress, rewards, tot
 from whicharm.history.database import Connection
 from whicharm.history.trials import START, read_trials
 from whicharm.live import keys, loading
-from whicharm.live.keys import HeldBy
 from whicharm.live.loading import Load, Page, Stage
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
@@ -29,7 +28,7 @@ from whicharm.writer.jobs.weigh import snapshot_of
 
 log = logging.getLogger(__name__)
 
-_NEXT_STAGES: dict[Stage, Stage] = {"users": "links", "links": "draws", "draws": "counts"}
+_NEXT_STAGES: dict[Stage, Stage] = {"users": "draws", "draws": "counts"}
 
 
 @dataclass
@@ -189,26 +188,18 @@ class Publisher:
         return page, replace(load, stage="users" if load.reopened_ms is None else "counts", after=START)
 
     def _visitors(self, experiment: Experiment, load: Load) -> tuple[Page, Load]:
-        """Returns the next page of users, links or deferred decisions, and the load's progress after it."""
+        """Returns the next page of users or deferred decisions, and the load's progress after it."""
         page, user_hash = Page(), self.signer.user_hash
         if load.stage == "users":
             trials = read_trials(self.connection, experiment, load.after)
             page.users = {
-                user_hash(trial.user_id): trial.assignment.encode() for trial in trials if trial.user_id
+                user_hash(trial.holder): trial.assignment.encode() for trial in trials if trial.holder
             }
             page.exposed = {trial.nonce.to_bytes(8): "" for trial in trials if trial.deferred}
             positions = [trial.position for trial in trials]
-        elif load.stage == "links":
-            links = visitors.read_links(self.connection, experiment, load.after)
-            page.users = {user_hash(device_id): trial.assignment.encode() for device_id, trial in links}
-            page.devices = dict.fromkeys(page.users, "")
-            positions = [trial.position for _, trial in links]
         else:
             holders = visitors.read_holders(self.connection, experiment, load.after)
-            page.draws = {
-                user_hash(each.user_id): each.draw + (HeldBy.DEVICE if each.is_device else HeldBy.USER)
-                for each in holders
-            }
+            page.draws = {user_hash(each.user_id): each.draw for each in holders}
             positions = [(each.decided_at_ms, each.nonce) for each in holders]
         if positions:
             return page, replace(load, after=max(positions))

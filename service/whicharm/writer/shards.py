@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from whicharm.history import experiments
 from whicharm.history.database import TURN_SECONDS, Database
-from whicharm.history.shards import Lock, lock_shard, move_cursor, try_shard
+from whicharm.history.shards import Lock, last_link, lock_shard, move_cursor, try_shard
 from whicharm.live import keys, upgrading
 from whicharm.live.calls import Call
 from whicharm.live.shards import Shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
-from whicharm.model.experiment import SHARDS, shard_of_name
+from whicharm.model.experiment import ALL_SHARDS, LINK_SHARD, shard_of_name
 from whicharm.model.ids import Installation, Signer
 from whicharm.writer.ingest import Intake
+from whicharm.writer.links import LinkPublisher
 from whicharm.writer.publishing import Publisher
 
 # Work that can take long holds a shard's lock for about this long at a time.
@@ -41,7 +42,7 @@ class Shards:
         self._store = store
         self._signer = Signer(installation.secret)
         self._clock = clock
-        self.live = [Shard(store, installation, number) for number in range(SHARDS)]
+        self.live = [Shard(store, installation, number) for number in ALL_SHARDS]
 
     def upgrade(self) -> None:
         """Converts data in Redis from an earlier release's format to the current one."""
@@ -52,7 +53,7 @@ class Shards:
         return all(shard.can_count() for shard in self.live)
 
     def backlog_bytes(self) -> int:
-        calls = [Call("backlog", (keys.of_shard(number).events,)) for number in range(SHARDS)]
+        calls = [Call("backlog", (keys.of_shard(number).events,)) for number in ALL_SHARDS]
         return sum(size for size in self._store.run_all(calls) if isinstance(size, int))
 
     def wait_for_claim(self) -> bool:
@@ -98,13 +99,19 @@ class Shards:
         with self._database.writing() as connection:
             if (stored := lock(connection, number)) is None:
                 return None
-            publisher = Publisher(connection, self._store, shard, self._signer, self._clock)
+            publisher = (
+                LinkPublisher(connection, shard, self._signer)
+                if number == LINK_SHARD
+                else Publisher(connection, self._store, shard, self._signer, self._clock)
+            )
             if is_revised := shard.advance(stored.cursor, or_close=True) != stored.revision:
                 publisher.update()
             # A Redis that was rolled back may have answered wrongly, so its claims get no receipt.
             is_trusted = not is_revised or shard.serves_any()
             read_at_ms, intake = self._clock(), Intake(connection, shard, stored.cursor)
             is_drained = intake.take()
+            if last_link(connection):
+                shard.expect_links()
             if publisher.reconcile(intake):
                 is_drained = False  # events may have come in just before the suspension
             try:

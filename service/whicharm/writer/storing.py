@@ -14,14 +14,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from whicharm.history import contexts, dead_letters, experiments, visitors
+from whicharm.history import contexts, dead_letters, experiments, people, visitors
 from whicharm.history.contexts import Context
 from whicharm.history.database import Connection
 from whicharm.history.rewards import add_rewards, take_late
+from whicharm.history.shards import last_link
 from whicharm.history.trials import add_allocations, add_trials, stored_allocations, trials_at
-from whicharm.history.visitors import Link
 from whicharm.model import events
-from whicharm.model.events import RewardStatus, VisitStatus
+from whicharm.model.events import Change, RewardStatus, VisitStatus
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric, Tally
 from whicharm.model.requests import MAX_REWARDS
@@ -101,6 +101,9 @@ class Rows:
         self.placeholders += note.count(VisitStatus.PLACEHOLDER)
         self.allocations |= event.allocations
         statuses = note.translate(None, delete=_BARRED)  # the event has no assignment for a barred visit
+        self.placeholders += sum(
+            statuses[place] != VisitStatus.RETURNING for place in event.beside_placeholder
+        )
         assignments = list(Assignment.decode_all(event.assignments))
         self.trials += [
             Trial.of(event.experiment_id, assignment, allocation_id, user_id)
@@ -179,18 +182,6 @@ class Rows:
                 dead_letters.add_row(connection, trial, _MISFIT)
         return fitting
 
-    def fitting_links(self, connection: Connection, experiment: Experiment, new: list[Trial]) -> list[Link]:
-        """Returns the links whose trial is in `new` or in SQL.
-
-        Any other link is dropped, with no dead letter, and sets `has_misfits` so that Redis is reloaded.
-        """
-        if not self.changes.links:
-            return []
-        earlier = {link.position for link in self.changes.links} - {each.position for each in new}
-        lost = earlier - {trial.position for trial in trials_at(connection, experiment, earlier)}
-        self.has_misfits |= bool(lost)
-        return [link for link in self.changes.links if link.position not in lost]
-
     def fitting_rewards(
         self, connection: Connection, experiment: Experiment, position: int, rollups: Rollups
     ) -> list[Reward]:
@@ -248,7 +239,8 @@ class Rows:
         progress.limited += self.limited
         progress.placeholders += self.placeholders
         progress.exposures += len(self.changes.exposed)
-        progress.exposures_by_reward += self.changes.exposed_by_reward
+        progress.exposures_by_reward += self.changes.exposures[Change.EXPOSED_BY_REWARD]
+        progress.exposures_after_reward += self.changes.exposures[Change.EXPOSED_AFTER_REWARD]
         if self.duplicates or self.limited or self.placeholders:
             progress.schedule_weighing()  # so that a failed check is announced
 
@@ -286,15 +278,13 @@ def store(connection: Connection, by_experiment: dict[int, Rows]) -> None:
             rewards[position] += rows.fitting_rewards(connection, experiment, position, rollups)
     allocations = [(experiment.id, *pair) for experiment, rows in known for pair in rows.allocations.items()]
     add_allocations(connection, allocations)
+    has_links = any(trial.user_id for trial in trials) and last_link(connection) > 0
+    accounts = people.make_way(connection, trials) if has_links else set()
     new_trials = _by_experiment(add_trials(connection, trials))
-
-    links: list[Link] = []
-    for experiment, rows in known:
-        links += rows.fitting_links(connection, experiment, new_trials[experiment.id])
-        if rows.changes.owners:
-            visitors.give_trials(connection, experiment, rows.changes.owners)
+    if accounts:
+        for experiment_id, count in people.settle(connection, rollups.progress, accounts).items():
+            rollups.progress[experiment_id].add_crossed_users(count)
     visitors.add_holders(connection, [holder for _, rows in known for holder in rows.changes.holders])
-    visitors.add_links(connection, links)
 
     for position in sorted(rewards):
         for experiment_id, new in _by_experiment(

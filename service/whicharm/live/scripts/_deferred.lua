@@ -1,25 +1,25 @@
--- Who holds which deferred decision. The hash `draws` has each holder's decision, followed by a HeldBy.
--- The sorted set `draw_order` has the decision's position followed by the holder, to find a decision's holders.
+-- Who holds which deferred decision. The hash `draws` has each holder's decision.
+-- The sorted set `draw_order` has the decision's position followed by the holder, to find a decision's holder.
 -- It needs _assignment.lua.
 
-local function add_holder(draws, draw_order, id, deferred, held_by)
-  redis.call('HSET', draws, id, deferred .. held_by)
+local function add_holder(draws, draw_order, id, deferred)
+  redis.call('HSET', draws, id, deferred)
   redis.call('ZADD', draw_order, 0, position_of(deferred) .. id)
 end
 
--- Splits a value of `draws` into the deferred decision and its HeldBy.
-local function split_held(held) return string.sub(held, 1, Size.DEFERRED), string.sub(held, Size.DEFERRED + 1) end
-
--- Takes a deferred decision from all who hold it. Returns a table from each holder's hash to its HeldBy.
-local function release(draws, draw_order, deferred)
-  local position, holders = position_of(deferred), {}
+local function holder_of(draw_order, deferred)
+  local position = position_of(deferred)
   local highest = position .. string.rep('\255', Size.USER_HASH)
-  for _, member in ipairs(redis.call('ZRANGEBYLEX', draw_order, '[' .. position, '[' .. highest)) do
-    local id = string.sub(member, #position + 1)
-    local _, held_by = split_held(redis.call('HGET', draws, id))
-    holders[id] = held_by
+  local member = redis.call('ZRANGEBYLEX', draw_order, '[' .. position, '[' .. highest)[1]
+  return member and string.sub(member, #position + 1)
+end
+
+-- Takes a deferred decision from its holder. Returns the holder, if it had one.
+local function release(draws, draw_order, deferred)
+  local id = holder_of(draw_order, deferred)
+  if id then
     redis.call('HDEL', draws, id)
-    redis.call('ZREM', draw_order, member)
+    redis.call('ZREM', draw_order, position_of(deferred) .. id)
   end
-  return holders
+  return id
 end

@@ -1,9 +1,11 @@
 -- The start of each script that acts on one experiment's visitors. It checks the worker's stamp.
--- Reply of such a script: {Reply.CHANGED}; or {Reply.OK, a claim or '', ...}
-local stamps, events, counts, users, marks, sums, devices, exposed, draws, draw_order = unpack(KEYS)
+-- Reply of such a script: {Reply.CHANGED}; {Reply.UNRESOLVED} if the ids must be resolved anew; or {Reply.OK, a claim or '', ...}
+local stamps, events, has_links, counts, users, marks, sums, exposed, draws, draw_order, aliases = unpack(KEYS)
 -- `disabled` lists variant ids, as ' 1 4 '. `rivals` is described at `variants_of` in _assignment.lua.
 local name, stamp, token, disabled, rivals, visitors_event = TEXT_ARGUMENTS
 if redis.call('HGET', stamps, name) ~= stamp then return {Reply.CHANGED} end
+local resolved_at = TEXT_ARGUMENTS -- as resolve.lua gave it; '' from a worker that knows of no links
+if resolved_at == '' and redis.call('EXISTS', has_links) == 1 then return {Reply.UNRESOLVED} end
 local now_ms, exposure_window_ms = NUMBER_ARGUMENTS
 local is_running = FLAG_ARGUMENTS
 --include _log
@@ -31,7 +33,7 @@ local function decisions()
   if created then return created end
   --include _decisions
   created = {
-    split_ids = split_ids, find_and_link = find_and_link, link = link, hold = hold, drop = drop, expose = expose,
+    split_ids = split_ids, find = find, hold = hold, drop = drop, expose = expose, refusal_mark = refusal_mark,
   }
   return created
 end

@@ -1,4 +1,4 @@
--- Counts the trials of one experiment's batch, and logs them. A user who has a decision keeps it.
+-- Counts the trials of one experiment's batch, and logs them. A person who has a decision keeps it.
 -- Reply: as in _visitors.lua, or {Reply.STALE, '', the hash `counts`} if the worker's epoch has ended;
 --        after Reply.OK and the claim, a Had for each visit, and the earlier assignment of each that had one
 --include _visitors
@@ -15,24 +15,39 @@ if ends_at_trials then
   end
 end
 
--- Returns a Had and the user's earlier assignment. A user who had none is given the proposal, if there is one.
--- The user's deferred decision is exposed only if its variant is listed in `exposable`, as ' 0 2 ' ('' for any).
+-- A link made since `resolved_at` may have given a visitor a decision, under an id that this call lacks.
+-- So a new decision lists its person's other ids in `aliases`, for as long as such a call can be on its way.
+local kept_aliases, kept_aliases_ms, has_new_aliases = 1000, 10000, false
+local later = resolved_at ~= '' and redis.call('ZRANGEBYSCORE', aliases, '(' .. resolved_at, '+inf') or {}
+if #later > 0 then
+  local is_later = {}
+  for _, id in ipairs(later) do is_later[id] = true end
+  for ids, _, _ in ITEMS do
+    if is_later[string.sub(ids, 1, Size.USER_HASH)] then return {Reply.UNRESOLVED} end
+  end
+end
+
+-- Returns a Had and the person's earlier assignment. If they had none, their first id is given any proposal.
+-- Their deferred decision is exposed only if its variant is listed in `exposable`, as ' 0 2 ' ('' for any).
 local function visit(place, ids, status, proposal, exposable)
-  local trial, deferred, device = decisions().find_and_link(place, ids)
+  local trial, deferred = decisions().find(ids)
   if trial then return Had.TRIAL, trial end
   if deferred then
     local variant, rival = variants_of(deferred, rivals)
     local may_expose = exposable == '' or (is_listed(variant, exposable) and is_listed(rival or variant, exposable))
-    local exposure = may_expose and decisions().expose(deferred, Change.EXPOSED)
+    local exposure = may_expose and decisions().expose(deferred, Change.EXPOSED, '')
     return exposure == RewardStatus.COUNTED and Had.DEFERRED_NOW_EXPOSED or Had.DEFERRED, deferred
   end
-  local user = decisions().split_ids(ids)
+  if proposal == '' then return Had.NOTHING end
+  local each_id = decisions().split_ids(ids)
   if status == VisitStatus.NEW_TRIAL then
-    redis.call('HSET', users, user, proposal)
-    if device then decisions().link(place, device, proposal) end
-  elseif status == VisitStatus.DEFERRED then
-    decisions().hold(place, user, proposal, Change.NEW_DEFERRED)
-    if device then decisions().hold(place, device, proposal, Change.DEVICE_JOINS_DEFERRED) end
+    redis.call('HSET', users, each_id[1], proposal)
+  else
+    decisions().hold(place, each_id[1], proposal)
+  end
+  for other = 2, #each_id do
+    redis.call('ZADD', aliases, resolved_at, each_id[other])
+    has_new_aliases = true
   end
   return Had.NOTHING
 end
@@ -43,7 +58,7 @@ for ids, proposal, exposable in ITEMS do
   local status = string.sub(statuses, place + 1, place + 1)
   local what, assignment = Had.NOTHING, nil
   if status == VisitStatus.NEW_TRIAL and #ids == Size.USER_HASH and not any_deferred_is_held() then
-    -- The usual case, a user with no device and no deferred decision, takes one command.
+    -- The usual case, a user with no link and no deferred decision, takes one command.
     if redis.call('HSETNX', users, ids, proposal) == 0 then
       what, assignment = Had.TRIAL, redis.call('HGET', users, ids)
     end
@@ -71,5 +86,9 @@ claim = log_changes() or claim or #earlier > 0 and claim_earlier_events(events, 
 if new_trials > 0 then
   for cell, trials in pairs(trials_by_cell) do redis.call('HINCRBY', counts, Count.TRIALS .. cell, trials) end
   redis.call('HINCRBY', counts, 'trials', new_trials)
+end
+if has_new_aliases then
+  redis.call('ZREMRANGEBYRANK', aliases, 0, -kept_aliases - 1)
+  redis.call('PEXPIRE', aliases, kept_aliases_ms)
 end
 return {Reply.OK, claim, table.concat(had), earlier}

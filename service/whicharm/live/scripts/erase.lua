@@ -1,5 +1,5 @@
 -- Forgets some ids in a shard's experiments. The event makes the writer do the same in SQL, in stream order.
--- KEYS: events, then each experiment's users, devices, draws and draw_order
+-- KEYS: events, then each experiment's users, draws, draw_order and aliases
 --include _log
 --include _assignment
 --include _deferred
@@ -10,13 +10,13 @@ for id in ITEMS do
   ids[#ids + 1] = id
 end
 
-local function erase_in(users, devices, draws, draw_order)
+local function erase_in(users, draws, draw_order, aliases)
   redis.call('HDEL', users, unpack(ids))
-  redis.call('SREM', devices, unpack(ids))
+  redis.call('ZREM', aliases, unpack(ids))
   if redis.call('EXISTS', draws) == 0 then return end
   for _, id in ipairs(ids) do
-    local held = redis.call('HGET', draws, id)
-    if held then release(draws, draw_order, (split_held(held))) end
+    local deferred = redis.call('HGET', draws, id)
+    if deferred then release(draws, draw_order, deferred) end
   end
 end
 

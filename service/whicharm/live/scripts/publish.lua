@@ -6,5 +6,5 @@ move_on() -- it deletes first, which lets this run on a full Redis
 redis.call('HSET', experiments, experiment_id, experiment)
 redis.call('HSET', stamps, name, stamp)
 redis.call('HDEL', counts, 'narrowing')
-if is_archived then redis.call('UNLINK', counts, users, marks, sums, devices, exposed, draws, draw_order) end
+if is_archived then redis.call('UNLINK', counts, users, marks, sums, exposed, draws, draw_order, aliases) end
 return 1

@@ -1,26 +1,30 @@
--- Looks up users in some experiments of a shard, and enrols them in none.
--- KEYS: status, stamps, events, then the hashes to look in: each experiment's `users`, and maybe its `draws`
--- Reply: {Reply.STALE, the revision or '', stamps}; or {Reply.OK, a claim or '', {{user, hash, assignment}}},
---        where `user` is an index into the items and `hash` into the hashes, both from 0
+-- Looks up people in some experiments of a shard, and enrols them in none. An item is a person's joined hashes.
+-- KEYS: status, stamps, events, has_links, then the hashes to look in: each experiment's `users`, and maybe its `draws`
+-- Reply: {Reply.STALE, the revision or '', stamps};
+--        or {Reply.OK, a claim or '', 1 if the shard expects links, {{person, hash, assignment}}},
+--        where `person` is an index into the items and `hash` into the hashes, both from 0
 --include _log
-local status, stamps, events = unpack(KEYS, 1, 3)
-local first_hash = 4
+--include _ids
+local status, stamps, events, has_links = unpack(KEYS, 1, 4)
+local first_hash = 5
 local known_revision, token = TEXT_ARGUMENTS -- with a revision of '', any will do
 local revision = redis.call('HGET', status, 'revision') or ''
 if known_revision ~= '' and known_revision ~= revision then
   return {Reply.STALE, revision, redis.call('HGETALL', stamps)}
 end
 
-local found, place = {}, 0
-for user in ITEMS do
-  if user ~= '' then
-    for key = first_hash, #KEYS do
-      local assignment = redis.call('HGET', KEYS[key], user)
-      if assignment then found[#found + 1] = {place, key - first_hash, assignment} end
+local people, found = {}, {}
+for ids in ITEMS do
+  people[#people + 1] = split_ids(ids)
+end
+for key = first_hash, #KEYS do
+  for place, ids in ipairs(redis.call('EXISTS', KEYS[key]) == 1 and people or {}) do
+    for _, id in ipairs(ids) do
+      local assignment = redis.call('HGET', KEYS[key], id)
+      if assignment then found[#found + 1] = {place - 1, key - first_hash, assignment} end
     end
   end
-  place = place + 1
 end
 -- Finding nothing is a claim too, since a new primary may lack a trial that SQL has.
-local has_looked = place > 0 and #KEYS >= first_hash
-return {Reply.OK, has_looked and claim_earlier_events(events, token) or '', found}
+local has_looked = #people > 0 and #KEYS >= first_hash
+return {Reply.OK, has_looked and claim_earlier_events(events, token) or '', redis.call('EXISTS', has_links), found}

@@ -98,7 +98,8 @@ local function judge_pair(trial, amount, preferred)
 end
 
 -- Credits a reward to its trial, first exposing a deferred decision that it names. Returns its RewardStatus.
-local function credit(trial, is_by_user, amount, preferred, occurred_at_ms, event_mark)
+-- `ids` is described at `expose`.
+local function credit(trial, is_by_user, ids, amount, preferred, occurred_at_ms, event_mark)
   local decided_at_ms, refusal = time_of(trial), nil
   if occurred_at_ms then
     -- A time in whole seconds may have been truncated, so it stands for the end of that second.
@@ -108,7 +109,7 @@ local function credit(trial, is_by_user, amount, preferred, occurred_at_ms, even
   if rivals ~= '' then amount, refusal = judge_pair(trial, amount, preferred) end
   if refusal then return refusal end
   if not is_by_user and is_deferred(trial) then
-    local exposure = decisions().expose(trial, Change.EXPOSED_BY_REWARD)
+    local exposure = decisions().expose(trial, Change.EXPOSED_BY_REWARD, ids)
     if exposure ~= RewardStatus.COUNTED and exposure ~= RewardStatus.DUPLICATE then return exposure end
   end
   if decided_at_ms < since_ms then return RewardStatus.NOT_COVERED end
@@ -128,20 +129,30 @@ local function forget_old_marks(limit)
   end
 end
 
-local notes, preferences_read, any_counted = {}, 0, false
--- A target is the assignment in a decision id, or else the hashes of a user and any device.
+local notes, preferences_read, any_marked = {}, 0, false
+-- A target is a person's joined hashes, or else the assignment in a decision id, which may be as in expose.lua.
 for target, amount, occurred_at_ms, event_mark in ITEMS do
-  local place, trial, preferred = #notes, target, nil
-  local is_by_user = #target ~= Size.TRIAL and not is_deferred(target)
-  if is_by_user then trial = target ~= '' and decisions().find_and_link(place, target) end
+  local trial, ids, waiting, preferred = target, '', nil, nil
+  local is_by_user = #target % Size.USER_HASH == 0
+  if target == '' then
+    trial = nil
+  elseif is_by_user then
+    trial, waiting = decisions().find(target)
+  elseif #target > Size.DEFERRED then
+    trial, ids = string.sub(target, 1, Size.DEFERRED), string.sub(target, Size.DEFERRED + 1)
+  end
   if amount == '' then
     preferences_read = preferences_read + 1
     preferred = string.byte(preferences, preferences_read)
   end
   if trial then
-    local status = credit(trial, is_by_user, tonumber(amount), preferred, tonumber(occurred_at_ms), event_mark)
-    any_counted = any_counted or status == RewardStatus.COUNTED
+    local status = credit(trial, is_by_user, ids, tonumber(amount), preferred, tonumber(occurred_at_ms), event_mark)
+    any_marked = any_marked or status == RewardStatus.COUNTED
     notes[#notes + 1] = status .. trial_of(trial)
+  elseif waiting then
+    redis.call('ZADD', marks, now_ms + Number.JUST_BEFORE_MS, decisions().refusal_mark(waiting))
+    any_marked = true
+    notes[#notes + 1] = RewardStatus.UNEXPOSED .. trial_of(waiting)
   else
     notes[#notes + 1] = RewardStatus.NOT_ENROLLED .. string.rep('\0', Size.TRIAL)
   end
@@ -169,7 +180,7 @@ if next(added_by_cell) then
   if not highest or most > tonumber(highest) then redis.call('HSET', counts, 'highest', in_full(most)) end
   redis.call('HINCRBY', counts, 'revision', '1')
 end
-if any_counted then
+if any_marked then
   -- Keep all marks while a wider window loads, since it may prolong them. PEXPIRE clears them once rewards stop.
   if not unmarked then forget_old_marks(2 * #notes + 100) end
   redis.call('PEXPIRE', marks, longest_mark_ms)

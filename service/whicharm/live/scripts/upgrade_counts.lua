@@ -4,7 +4,7 @@
 local status, loads, counts = unpack(KEYS)
 local experiment_id, load = TEXT_ARGUMENTS
 local span, missing, worst, best = NUMBER_ARGUMENTS -- the missing reward rescaled, and the excess of each end
-if redis.call('HGET', status, 'format') == Text.FORMAT or redis.call('EXISTS', counts) == 0 then return end
+if tonumber(redis.call('HGET', status, 'format') or 0) > 4 or redis.call('EXISTS', counts) == 0 then return end
 redis.call('HDEL', status, 'revision') -- deleting first lets this run on a full Redis
 redis.call('HSETNX', loads, experiment_id, load) -- a load that is under way also ends with SQL's counts
 redis.call('HINCRBY', counts, 'revision', 1)

@@ -180,9 +180,10 @@ class DecisionHandler:
         body = body.removeprefix(BOM_UTF8)
         try:
             if route is _ALL_FLAGS and not is_public:
-                return [ofrep.user_id(body)]
+                return [ofrep.person(body)]
             if route in (_ONE_FLAG, _ALL_FLAGS):
-                return [Choice(ofrep.request(_flag_key(head.path), body), self._address(call), True)]
+                request = ofrep.request(_flag_key(head.path), body, may_link=not is_public)
+                return [Choice(request, self._address(call), True)]
             requests = _requests(body, route.request_type, route.is_batch)
         except Problem as problem:
             return problem

@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, ValidationError, convert, field
 
 from whicharm.model import payloads, validation
 from whicharm.model.experiment import Experiment
-from whicharm.model.requests import MAX_USER_ID, ChooseRequest, Decision, Reason, as_text
+from whicharm.model.requests import MAX_USER_ID, ChooseRequest, Decision, Person, Reason, Text, as_text
 from whicharm.model.validation import means
 from whicharm.problems import Problem, unknown_experiment
 from whicharm.web.messages import JSON_HEADERS, Reply, encode, headers_of
@@ -47,6 +47,9 @@ class Context(Struct, frozen=True, rename="camel"):
     ] = None
     segment: Annotated[Any, means("The segment, if the experiment has segments.")] = None
     eligible: Annotated[Any, means("The variants allowed, if it is a list that names any.")] = None
+    anonymous_id: Annotated[
+        Any, means("The device, as in /choose. With a public key it is ignored beside a `targetingKey`.")
+    ] = field(default=None, name="anonymous_id")
 
 
 class EvaluationRequest(Struct):
@@ -83,11 +86,12 @@ class BulkEvaluation(Struct):
     flags: list[Annotated[Any, Meta(extra_json_schema={"anyOf": _FLAG_SCHEMAS})]]
 
 
-def user_id(body: bytes) -> str | None:
-    return _user_in(_context(validation.parse(body)))
+def person(body: bytes) -> Person:
+    context = _context(validation.parse(body))
+    return Person.of(ChooseRequest("", _user_in(context), anonymous_id=_device_in(context)))
 
 
-def request(key: str, body: bytes) -> ChooseRequest:
+def request(key: str, body: bytes, *, may_link: bool) -> ChooseRequest:
     """Converts an OFREP body into the /choose request for the experiment named `key`.
 
     An empty `key` means all flags, and gives a deferred request whose `experiment` is yet to be filled in.
@@ -96,13 +100,17 @@ def request(key: str, body: bytes) -> ChooseRequest:
     context = _context(parsed)
     if key and not _NAME.match(key):
         raise unknown_experiment(key)
-    if (user := _user_in(context)) is None:
+    user = _user_in(context)
+    device = _device_in(context) if may_link or user is None else None
+    if user is None and device is None:
         detail = "`context.targetingKey` is required: without a user, each evaluation would be a new trial."
         raise Problem(400, "targeting_key_missing", detail)
     segment = context.segment if isinstance(context.segment, str) else None
     listed = context.eligible if isinstance(context.eligible, list) else ()
     eligible = [item for item in listed if isinstance(item, str)] if key else None
-    return ChooseRequest(key, user, None, segment, eligible, defer=not key, context=parsed.get("context"))
+    return ChooseRequest(
+        key, user, None, segment, eligible, device, defer=not key, context=parsed.get("context")
+    )
 
 
 def _context(parsed: Any) -> Context:
@@ -111,6 +119,14 @@ def _context(parsed: Any) -> Context:
 
 def _user_in(context: Context) -> str | None:
     return as_text(context.targeting_key, "context.targetingKey") or None
+
+
+def _device_in(context: Context) -> str | None:
+    """Returns None for a value that is no id, which is then an ordinary attribute."""
+    try:
+        return as_text(convert(context.anonymous_id, Text | int | None), "context.anonymous_id")
+    except (ValidationError, Problem):
+        return None
 
 
 def failure(problem: Problem, key: str) -> EvaluationFailure:

@@ -98,7 +98,7 @@ _DECISIONS = (
         "identify",
         "POST /identify",
         "Link a device to an account",
-        "In every experiment in which either has a trial or a deferred decision. It is safe to repeat.",
+        "The two are then one person in every experiment, later ones too. It is safe to repeat.",
         roles=("client", "admin"),
         replies={200: json("Linked.", Identified)},
         body=IdentifyRequest,

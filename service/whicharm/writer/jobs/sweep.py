@@ -19,7 +19,7 @@ def sweep(turn: Turn) -> None:
     expired = visitors.oldest_deferred(
         connection, experiment, turn.complete_at_ms - open_ms, _DECISIONS_AT_ONCE
     )
-    is_dropped = drop_deferred(turn.store, experiment, now_ms, list(dict.fromkeys(expired)))
+    is_dropped = drop_deferred(turn.store, experiment, now_ms, expired)
     if (first_ms := visitors.first_deferred_time(connection, experiment)) is None:
         state.sweep_at_ms = None
     elif is_dropped and len(expired) == _DECISIONS_AT_ONCE:

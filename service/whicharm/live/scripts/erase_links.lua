@@ -1,0 +1,24 @@
+-- Forgets the links of some ids. The event makes the writer do the same in SQL, in stream order.
+--include _log
+--include _links
+local events, links = unpack(KEYS)
+local token, event = TEXT_ARGUMENTS
+
+local function remove_device(account, device)
+  local role, devices = entry_of(links, account)
+  if role ~= Role.ACCOUNT then return end
+  local kept = {}
+  for _, each in ipairs(split_ids(devices)) do
+    if each ~= device then kept[#kept + 1] = each end
+  end
+  redis.call('HDEL', links, account)
+  if #kept > 0 then redis.call('HSET', links, account, role .. table.concat(kept)) end
+end
+
+for id in ITEMS do
+  local role, others = entry_of(links, id)
+  redis.call('HDEL', links, id) -- deleting first lets this run on a full Redis
+  if role == Role.DEVICE then remove_device(others, id) end
+  if role == Role.ACCOUNT then redis.call('HDEL', links, unpack(split_ids(others))) end
+end
+log(events, token, event, '')
