@@ -193,6 +193,9 @@ class Sequence:
             reply = self.send("POST", "/reward", {"decision_id": answer["decision_id"]} | fields)
             expected = 404 if model.deleted else model.credit(decision, *reward)
             self.hold(f"{model.kind} {reward[0]}", reply.json["status"], expected)
+            if expected == "counted" and reward[0] == LOAD:  # which chance alone seldom repeats
+                again = self.service.reward(answer, **fields)
+                self.hold(f"{model.kind} {LOAD}", again, model.credit(decision, *reward))
 
     def reward_by_user(self):
         (name, model), (ids, user, device) = self.any_experiment(), self.any_person()
@@ -303,7 +306,7 @@ class Sequence:
         """Neither SQL nor Redis holds the ids, or their hashes."""
         held = repr(self.service.sql_contents()).encode() + self.service.redis_bytes()
         user_hash = self.service.parts.gateway.signer.user_hash
-        assert [each for each in ids if each.encode() in held or user_hash(each) in held] == []
+        assert [each for each in ids if each.encode() in held or user_hash(each)[:8] in held] == []
 
     def layer_trials(self):
         """Returns the trials in the layer, by the id that started them."""

@@ -269,7 +269,7 @@ def test_the_audit_finds_a_lost_link_and_a_shard_that_follows_none(service):
     service.choose(user_id="account", anonymous_id="device")
     service.drain()
     service.store.command(
-        "HDEL", keys.of_shard(LINK_SHARD).links, service.parts.gateway.signer.user_hash("device")
+        "HDEL", keys.of_shard(LINK_SHARD).links, service.parts.gateway.signer.user_hash("device")[:14]
     )
     service.store.command("DEL", keys.of_shard(service.parts.reports.experiment("test").shard).has_links)
     lost = "Links: linked ids differ; Redis has 1 and SQL 2."

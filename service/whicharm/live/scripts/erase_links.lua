@@ -11,14 +11,16 @@ local function remove_device(account, device)
   for _, each in ipairs(split_ids(devices)) do
     if each ~= device then kept[#kept + 1] = each end
   end
-  redis.call('HDEL', links, account)
-  if #kept > 0 then redis.call('HSET', links, account, role .. table.concat(kept)) end
+  redis.call('HDEL', links, field_of(account))
+  if #kept > 0 then redis.call('HSET', links, field_of(account), role .. table.concat(kept)) end
 end
 
 for id in ITEMS do
   local role, others = entry_of(links, id)
-  redis.call('HDEL', links, id) -- deleting first lets this run on a full Redis
+  redis.call('HDEL', links, field_of(id)) -- deleting first lets this run on a full Redis
   if role == Role.DEVICE then remove_device(others, id) end
-  if role == Role.ACCOUNT then redis.call('HDEL', links, unpack(split_ids(others))) end
+  for _, device in ipairs(role == Role.ACCOUNT and split_ids(others) or {}) do
+    redis.call('HDEL', links, field_of(device))
+  end
 end
 log(events, token, event, '')

@@ -7,8 +7,8 @@ if redis.call('HEXISTS', status, 'cursor') == 0 or (redis.call('HGET', loads, 'l
 if before == '' then redis.call('UNLINK', links) end
 for account, device in ITEMS do
   if device == '' then
-    redis.call('HSET', links, account, Role.PLACEHOLDER)
-  elseif redis.call('HEXISTS', links, device) == 0 then
+    redis.call('HSET', links, field_of(account), Role.PLACEHOLDER)
+  elseif redis.call('HEXISTS', links, field_of(device)) == 0 then
     local role, devices = entry_of(links, account)
     add_link(links, account, role, devices, device)
   end
