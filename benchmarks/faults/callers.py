@@ -31,6 +31,7 @@ _AFTER_NO_ANSWER_SECONDS = 0.2
 _ERASURE_REST_SECONDS = 0.7
 _LINKED_BEFORE, _LINKED_AFTER = 60, 10
 _CALM_CALLS = 20
+_PROBES_IN_A_LAYER = 3  # more, since each half excludes half of them
 _PATHS = {"defer": "/choose", "erase": "/admin/erasures"}
 
 
@@ -74,13 +75,16 @@ class Callers:
         return self._calm_calls >= _CALM_CALLS
 
     def probe(self):
-        """Returns the ids of a new user for each experiment outside the layer, if all became trials."""
-        people = [self._new_person([name], "user") for name in self.record.kinds if name not in self._layer]
+        """Returns the ids of new, linked users who got a trial, if every experiment gave one."""
+        names = [*self.record.kinds, *self._layer * _PROBES_IN_A_LAYER]
+        people = [self._new_person([name], "device") for name in names]
         calls = self._send([self._visit(each, each.experiments[0], each.ids, False) for each in people])
         for person in people:
             person.callers = 1  # for good: they are about to be looked for, and must not be erased
         self.record.people += people
-        return all(call.word == "policy" for call in calls) and [each.user for each in people]
+        counted = [call for call in calls if call.word == "policy"]
+        is_everywhere = {call.experiment for call in counted} == self.record.kinds.keys()
+        return is_everywhere and [call.ids[0] for call in counted]
 
     def erase_again(self, since):
         """As the operator must, after a restore."""

@@ -73,7 +73,7 @@ class Rig(ExitStack):
     def recover(self):
         """Returns the seconds until the service counted again, or None if it did not do so in time.
 
-        It counts once every experiment has taken a new trial, SQL has those, and callers meet no outage.
+        It counts once SQL has a new trial of every experiment and a new link, and callers meet no outage.
         """
         seconds = self._time_to_count()
         if seconds is None or self.redis.is_in_step():
@@ -96,7 +96,8 @@ class Rig(ExitStack):
         started = time.monotonic()
         if not (users := self.callers.probe()):
             return False
-        stored = f"SELECT count(*) FROM trials WHERE user_id IN ({', '.join(map(repr, users))})"
+        listed = ", ".join(map(repr, users))
+        stored = f"SELECT count(*) FROM trials JOIN links USING (user_id) WHERE user_id IN ({listed})"
         while self.database.query(stored) != [(len(users),)]:
             if time.monotonic() > deadline:
                 return False

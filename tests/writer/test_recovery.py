@@ -8,7 +8,7 @@ from tests.support.service import name_in_shard
 from whicharm.history import experiments, tables
 from whicharm.live import keys
 from whicharm.live.store import Unavailable
-from whicharm.model.experiment import shard_of_name
+from whicharm.model.experiment import LINK_SHARD, shard_of_name
 
 pytestmark = pytest.mark.storage
 
@@ -191,9 +191,8 @@ def test_archiving_and_deleting_free_redis_and_sql(service, monkeypatch):
     assert service.send("DELETE", "/admin/experiments/test").status_code == 204
     of_experiments = [table for table in tables.metadata.sorted_tables if "experiment_id" in table.c]
     assert [table.name for table in of_experiments if service.sql(f"SELECT * FROM {table.name}")] == []
-    assert all(
-        key.endswith((b":status", b":events", b":deleted", b":receipts")) for key in service.redis_contents()
-    )
+    left = service.redis_contents().keys() - {keys.of_shard(LINK_SHARD).stamps}
+    assert all(key.endswith((b":status", b":events", b":deleted", b":receipts")) for key in left)
 
 
 def test_an_erasure_reaches_undrained_events_and_survives_a_rebuild_and_an_old_backup(service):
