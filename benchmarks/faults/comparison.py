@@ -59,7 +59,7 @@ class Comparison:
         pairs, rows = [call for call in person.calls if len(call.ids) == 2], self._in_layer[person]
         if linked_at := person.linked_at():
             is_after = any(call.word == "winner" for call in pairs)
-            when = "after" if is_after else "before" if person.calls[0] is pairs[0] else "during"
+            when = "after" if is_after else "before" if person.calls[0].word == "linked" else "during"
             self.counts[f"links {when}"] += 1
             self.counts["linked in a layer"] += bool(rows)
         # If their first decision raced their link, it may rightly have gone by the id that was sent.
