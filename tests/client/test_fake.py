@@ -118,8 +118,13 @@ def test_no_value_of_a_context_fails_a_call_or_makes_it_large():
 
     fake = FakeClient({"x": "new"})
     unreadable = {"object": object(), "half": "\ud83d", "nan": Decimal("NaN"), "huge": 10**5000, ("a", 1): 1}
-    context = {"page": "é" * 2_000_000, "device": Device.PHONE, "basket": Decimal("1.5"), **unreadable}
+    context = {
+        "page": "é" * 2_000_000 + ".pdf",
+        "device": Device.PHONE,
+        "basket": Decimal("1.5"),
+        **unreadable,
+    }
     assert fake.choose("x", context=context).counted
     assert fake.choose_batch([{"experiment": "x", "context": context}])[0].counted
-    sent = {"page": "é" * 256, "device": "phone", "basket": 1.5}
+    sent = {"page": "é" * 508 + ".pdf", "device": "phone", "basket": 1.5}
     assert [call["context"] for call in fake.sent("choose")] == [sent, sent]

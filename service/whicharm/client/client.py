@@ -262,9 +262,9 @@ def _choose_body(request: ChooseRequest) -> Json:
 
 
 def _readable(context: Mapping[str, object]) -> Json:
-    """Returns a copy of the context with only its JSON-encodable scalars, and long strings truncated."""
+    """Returns a copy of the context with only its JSON-encodable scalars, and long strings shortened."""
     scalars = {
-        name: value[:MAX_VALUE_CHARACTERS] if isinstance(value, str) else value
+        name: _ends(value) if isinstance(value, str) else value
         for name, value in context.items()
         if isinstance(value, str) or not isinstance(value, Collection)
     }
@@ -272,6 +272,12 @@ def _readable(context: Mapping[str, object]) -> Json:
         return scalars
     # A value such as NaN is left out, so the service takes it as missing, as pandas would.
     return {name: value for name, value in scalars.items() if unsendable({name: value}) is None}
+
+
+def _ends(text: str) -> str:
+    """Returns a text without its middle, if it is long. The service reads only its start and its end."""
+    most = MAX_VALUE_CHARACTERS
+    return text if len(text) <= 2 * most else text[:most] + text[-most:]
 
 
 def _default(request: ChooseRequest) -> Decision | None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 # The id of every default decision, so that it can be stored and rewarded like any other.
 DEFAULT_ID = "default"
-# The service reads only this many characters of a string in a context.
+# The service stores only this many characters of a string in a context, and no condition's text is longer.
 MAX_VALUE_CHARACTERS = 256
 
 
