@@ -28,6 +28,7 @@ from whicharm.model.definition import (
 from whicharm.model.experiment import Experiment, new_id, new_token, shard_of_name
 from whicharm.model.ids import Signer
 from whicharm.model.names import check_new_names
+from whicharm.model.overrides import as_after_erasures, check_overrides
 from whicharm.model.requests import Decision
 from whicharm.model.trial import Assignment
 from whicharm.problems import Problem, changed, invalid, unavailable
@@ -76,8 +77,11 @@ class Admin:
                 return self._add(connection, definition, body, key_fingerprint), True
             known = (old.definition, experiments.original(connection, old))
             names_control = body.get("control") is not None
-            if any(same_definition(definition, other, names_control=names_control) for other in known):
-                return old.definition, False
+            erased = experiments.erased_overrides(connection, old)
+            for other in known:
+                submitted = as_after_erasures(definition, other, erased)
+                if same_definition(submitted, other, names_control=names_control):
+                    return old.definition, False
             detail = f"{definition.name!r} exists with another definition. PATCH it, or pick a new name."
             raise Problem(409, "name_taken", detail, "name")
 
@@ -124,6 +128,7 @@ class Admin:
             raise invalid("state", "cannot start as archived.")
         amendments.check_end(definition, self._clock())
         check_new_names(definition)
+        check_overrides(definition)
         check_missing_rewards(definition, body, None)
         _check_layer(connection, definition)
         if key_fingerprint is not None:

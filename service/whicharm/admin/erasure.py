@@ -3,6 +3,7 @@
 import logging
 import time
 
+from whicharm.admin.overrides import erase_overrides
 from whicharm.history import erasures, experiments
 from whicharm.history.database import TURN_SECONDS, Database, DatabaseError, cause
 from whicharm.history.shards import ShardRow, clear_erasure, lock_shard, read_shards
@@ -40,6 +41,7 @@ class Eraser:
             person = sorted(erasures.ids_of(connection, user_id))
         with self._database.writing() as connection:
             erasures.start(connection, user_id, person)
+        erase_overrides(self._database, self._shards, person, started_ms)
         hashes = {each: self._signer.user_hash(each) for each in person}
         for number in range(SHARDS):
             left = person

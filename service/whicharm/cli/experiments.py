@@ -252,7 +252,7 @@ def _print(definition: Json, as_json: bool) -> None:
 
 
 def _print_definition(definition: Json) -> None:
-    shown = {field: value for field, value in definition.items() if value not in (None, "", [])}
+    shown = {field: value for field, value in definition.items() if value not in (None, "", [], {})}
     shown["policy"] = ", ".join(
         value if name == "name" else f"{name} {value}"
         for name, value in definition["policy"].items()

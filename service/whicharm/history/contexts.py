@@ -1,15 +1,15 @@
-"""For experiments with features: stores each decision's context and allocation, and the context model."""
+"""Stores each decision's attributes and, with features, its allocation and the context model."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Select, delete, null, select, tuple_, update
+from sqlalchemy import Select, delete, exists, func, null, select, tuple_, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
 from whicharm.history.jobs import has_ended
-from whicharm.history.tables import contexts, experiments, models, progress, trials
+from whicharm.history.tables import contexts, experiments, models, progress, trials, unheld_contexts
 from whicharm.history.trials import at_positions, in_order, same_decision
 from whicharm.learners.context.fitted_model import FittedModel
 from whicharm.model.experiment import Experiment, new_token
@@ -61,6 +61,34 @@ def remove(connection: Connection, experiment: Experiment, positions: Collection
         connection.execute(delete(contexts).where(contexts.c.experiment_id == experiment.id, wanted))
 
 
+def add_unheld(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> None:
+    """Notes deferred decisions that no user holds, so that their contexts are found when they expire."""
+    bulk.insert_or_skip(connection, unheld_contexts, [(experiment.id, *position) for position in positions])
+
+
+def sweep_unheld(connection: Connection, experiment: Experiment, through_ms: int, limit: int) -> int | None:
+    """Deletes the contexts of the oldest unheld decisions up to `through_ms`, unless they were exposed.
+
+    Returns the time of the first one that is left, if any.
+    """
+    own, order = unheld_contexts.c.experiment_id == experiment.id, in_order(unheld_contexts)
+    query = select(*order, exists().where(same_decision(trials, unheld_contexts))).order_by(*order)
+    if rows := connection.execute(query.where(own, order[0] <= through_ms).limit(limit)).all():
+        remove(connection, experiment, [(at_ms, nonce) for at_ms, nonce, is_trial in rows if not is_trial])
+        connection.execute(delete(unheld_contexts).where(own, tuple_(*order) <= tuple(rows[-1][:2])))
+    first_ms: int | None = connection.scalar(select(func.min(order[0])).where(own))
+    return first_ms
+
+
+def latest(
+    connection: Connection, experiment: Experiment, after_ms: int, limit: int
+) -> list[dict[str, Value]]:
+    """Returns the contexts of the last `limit` decisions since that time, exposed or not."""
+    query = select(contexts.c.context).filter_by(experiment_id=experiment.id)
+    query = query.where(contexts.c.decided_at_ms >= after_ms).order_by(contexts.c.decided_at_ms.desc())
+    return [_decode_context(text) for text in connection.scalars(query.limit(limit)) if text]
+
+
 def _rows(experiment: Experiment, with_values: bool) -> Select[*tuple[Any, ...]]:
     """Selects an experiment's rows. `with_values` includes the column `context`, which can be kilobytes."""
     columns = (null() if column.name == "context" and not with_values else column for column in contexts.c)
@@ -87,12 +115,14 @@ def between(
 def read_back(
     connection: Connection, experiment: Experiment, limit: int, before: Position = END
 ) -> list[Described]:
-    """Returns the last `limit` trials that precede `before` and have a stored context, the latest first."""
+    """Returns the last `limit` trials before `before` that were decided by features, the latest first."""
     order = in_order(trials)
     query = select(*order, trials.c.variant, trials.c.allocation_id, contexts.c.context)
     query = query.join_from(trials, contexts, same_decision(contexts, trials)).where(
         trials.c.experiment_id == experiment.id, tuple_(*order) < before, contexts.c.context.is_not(None)
     )
+    # Trials from when there were only attributes would make a new feature seem to be left out.
+    query = query.where(contexts.c.probabilities != b"")
     rows = connection.execute(query.order_by(*(column.desc() for column in order)).limit(limit))
     return list(map(Described._make, rows.all()))
 

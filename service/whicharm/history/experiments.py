@@ -20,6 +20,7 @@ from whicharm.model import amendments
 from whicharm.model.clock import to_datetime
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, stamp
+from whicharm.model.overrides import without_ids
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.problems import unknown_experiment
@@ -31,8 +32,9 @@ _cache_lock = threading.Lock()
 _BYTES_A_VARIANT = 500
 _ROWS_AT_ONCE = 5000
 _PAGE_BYTES = 16 * 1024 * 1024
-# The fields of a definition that bear on the variants' shares. A guardrail puts a floor under the control.
-_SPLIT_FIELDS = ("variants", "policy", "min_share", "goal", "metrics", "control", "features")
+# The fields of a definition that bear on the variants' shares, or on who shares in them. A guardrail puts a
+# floor under the control.
+_SPLIT_FIELDS = ("variants", "policy", "min_share", "goal", "metrics", "control", "features", "audience")
 _MOST_SPLIT_CHANGES = 100
 
 
@@ -46,7 +48,7 @@ class Author(NamedTuple):
 class Change(Struct):
     at: datetime
     action: Literal["created", "updated"]
-    fields: Annotated[dict[str, Raw], means("What was set.")]
+    fields: Annotated[dict[str, Raw], means("What was set. Of `overrides`, only their number.")]
     key_fingerprint: Annotated[str | None, means("The key that made the change.")]
     reason: Annotated[str | None, means("Why the service made the change itself.")]
 
@@ -146,6 +148,34 @@ def original(connection: Connection, experiment: Experiment) -> Definition:
     return msgspec.json.decode(connection.execute(query).scalar_one(), type=Definition)
 
 
+def overriding(connection: Connection, user_ids: frozenset[str]) -> list[int]:
+    """Returns the ids of the experiments whose current or original overrides list any of these users."""
+    texts = experiments.c.definition, experiments.c.original
+    has_some = or_(*(text.contains('"overrides":{"') for text in texts))
+    return [
+        experiment.id
+        for experiment in _where(connection, has_some)
+        if not user_ids.isdisjoint(
+            experiment.definition.overrides | original(connection, experiment).overrides
+        )
+    ]
+
+
+def erase_from_original(connection: Connection, experiment: Experiment, user_ids: frozenset[str]) -> None:
+    """Removes the users' overrides from the original definition. Counts them, with the current one's."""
+    first = original(connection, experiment)
+    erased = len(user_ids.intersection(first.overrides | experiment.definition.overrides))
+    values = {
+        "original": _json(without_ids(first, user_ids)),
+        "erased_overrides": experiments.c.erased_overrides + erased,
+    }
+    connection.execute(update(experiments).filter_by(id=experiment.id).values(values))
+
+
+def erased_overrides(connection: Connection, experiment: Experiment) -> int:
+    return connection.scalar(select(experiments.c.erased_overrides).filter_by(id=experiment.id)) or 0
+
+
 def stamps(connection: Connection, shard: int) -> dict[str, tuple[int, str]]:
     """Returns the id and stamp of each experiment in the shard, by name."""
     columns = (experiments.c.name, experiments.c.id, experiments.c.generation, experiments.c.version)
@@ -158,7 +188,8 @@ def add(connection: Connection, experiment: Experiment, author: Author) -> None:
     connection.execute(insert(experiments), row | {"original": row["definition"]})
     progress.start(connection, experiment)
     contexts.start_model(connection, experiment)
-    _log(connection, experiment, experiment.state_since_ms, "created", experiment.definition, author)
+    fields = msgspec.structs.asdict(experiment.definition)
+    _log(connection, experiment, experiment.state_since_ms, "created", fields, author)
 
 
 def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int, author: Author) -> None:
@@ -229,6 +260,8 @@ def split_changes_ms(connection: Connection, experiment: Experiment) -> list[int
 def _log(
     connection: Connection, experiment: Experiment, at_ms: int, action: str, fields: Any, author: Author
 ) -> None:
+    if "overrides" in fields:  # viewers read the log, and it is kept for good, so it holds no user id
+        fields = fields | {"overrides": len(fields["overrides"])}
     change = {"at_ms": at_ms, "action": action, "fields": _json(fields)} | author._asdict()
     connection.execute(insert(changes), change | {"experiment_id": experiment.id})
     revise_shard(connection, experiment.shard)

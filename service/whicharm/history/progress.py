@@ -13,6 +13,7 @@ from whicharm.history import bulk, ledgers, tables, totals
 from whicharm.history.database import Connection
 from whicharm.history.tables import recounts
 from whicharm.inference.health import ExpectedTrials
+from whicharm.inference.turnout import Turnout
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.model.trial import Position
@@ -71,6 +72,7 @@ class Progress(Struct):
     compared_at_ms: int = 0  # the latest time that any metric's sequential test has been brought up to
     compare_at_ms: int | None = None  # when the job `compare` is due; None while all its trials are final
     guard_at_ms: int | None = None  # likewise for the job `guard`
+    turnout: Turnout = field(default_factory=Turnout)
 
     def of(self, metric: Metric) -> MetricProgress:
         while len(self.metrics) <= metric.position:
@@ -84,6 +86,10 @@ class Progress(Struct):
     def schedule_weighing(self) -> None:
         """Makes the job `weigh` due once the pause that follows its last run has ended."""
         self.weigh_at_ms = self.weigh_after_ms
+
+    def schedule_sweep(self, at_ms: int) -> None:
+        """Makes the job `sweep` due at that time, unless it is due earlier."""
+        self.sweep_at_ms = min(at_ms, self.sweep_at_ms or at_ms)
 
     def expected_trials(self, slots: int) -> ExpectedTrials:
         """Returns the mean and variance of each slot's number of trials, given the logged probabilities."""
@@ -129,6 +135,7 @@ def _row(progress: Progress) -> bulk.Values:
         "matured_through_ms": main.matured_through_ms,
         "zero_reward_trial_ms": json.encode(main.zero_reward_trial_ms).decode(),
         "metrics": json.encode(further).decode(),
+        "turnout": json.encode(progress.turnout).decode(),
     }
     return tuple(columns[name] for name in _COLUMNS)
 
@@ -139,6 +146,7 @@ def _from_row(row: Sequence[Any]) -> Progress:
     main = MetricProgress(columns.pop("matured"), columns.pop("matured_through_ms"), zeros)
     columns["metrics"] = [main, *_decode_metrics(columns["metrics"])]
     columns["reward_statuses"] = json.decode(columns["reward_statuses"])
+    columns["turnout"] = json.decode(columns["turnout"], type=Turnout)
     return Progress(**columns)
 
 

@@ -80,6 +80,7 @@ experiments = Table(
     _required("original", Text),
     Column("metrics_since_ms", Text, nullable=False, server_default="[]"),
     Column("layer", Text),  # its name, while the experiment holds a range in it
+    _count("erased_overrides"),  # how many ids erasures have taken out of `definition` or `original`
     Index("experiments_by_name", "name", unique=True),
     Index("experiments_by_layer", "layer"),
     Index("experiments_by_shard", "shard"),
@@ -143,6 +144,9 @@ contexts = _per_decision(
     Column("context", Text),  # JSON; null once its user is erased
     _required("probabilities", LargeBinary),
 )
+
+# The deferred decisions that have a context and no user. The job `sweep` finds the rest in `draws`.
+unheld_contexts = _per_decision("unheld_contexts")
 
 # The context model of each experiment with features.
 models = _per_experiment(
@@ -235,6 +239,7 @@ progress = _per_experiment(
     Column("compare_at_ms", BigInteger),
     Column("guard_at_ms", BigInteger),
     Column("zero_reward_trial_ms", Text, nullable=False, server_default="{}"),  # of the main metric
+    Column("turnout", Text, nullable=False, server_default="{}"),
     Index("progress_by_compare", "compare_at_ms"),
     Index("progress_by_guard", "guard_at_ms"),
     Index("progress_by_due", "due_at_ms"),

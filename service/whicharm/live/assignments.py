@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from whicharm.live import keys
 from whicharm.live.batches import run_pipelined
@@ -12,7 +12,7 @@ from whicharm.live.gateway import Gateway
 from whicharm.live.keys import as_fields
 from whicharm.live.lua import Reply
 from whicharm.live.store import Unavailable
-from whicharm.model.enrolment import Ruling, enrol
+from whicharm.model.enrolment import Ruling, enrol, is_personal
 from whicharm.model.experiment import SHARDS, Experiment
 from whicharm.model.ids import USER_HASH_BYTES
 from whicharm.model.requests import Decision, Offer, Person, Reason, Visit
@@ -20,7 +20,8 @@ from whicharm.model.trial import Assignment
 from whicharm.problems import Problem, unavailable
 
 _Decisions = dict[str, Decision]  # by experiment
-_Sticky = list[tuple[int, Decision]]  # each with its user's index
+_Own = dict[tuple[int, str], Decision]  # by a user's index and the experiment
+Asker = tuple[str | None, dict[str, Any] | None]  # a user's id and context
 _Found = tuple[int, Experiment, bytes]  # a user's index, an experiment, and what Redis holds for them in it
 T = TypeVar("T")
 
@@ -33,11 +34,12 @@ class _Shard(NamedTuple):
 
     revision: bytes
     served: list[Experiment]
-    sticky: list[Experiment]  # those in which a user who has a trial is served its variant
+    sticky: list[Experiment]  # those in which it matters whether a user has a trial
     decisions: _Decisions  # for a user who has no trial
+    personal: list[Experiment]  # those whose rules must be asked for each user
 
 
-_UNREAD = _Shard(b"unread", [], [], {})
+_UNREAD = _Shard(b"unread", [], [], {}, [])
 _Picker = Callable[[_Shard], list[Experiment]]
 
 
@@ -48,16 +50,17 @@ class AssignmentLookup:
         self._signer = gateway.signer
         self._shards: dict[int, _Shard] = {}
 
-    def decisions(self, user_ids: Sequence[str | None]) -> Work[Iterator[list[Decision]]]:
+    def decisions(self, askers: Sequence[Asker]) -> Work[Iterator[list[Decision]]]:
         """Returns each user's decisions, in the order of the experiments' names."""
-        users = [self._signer.hashes(Person(user_id)) for user_id in user_ids]
+        visits = [Visit(Person(user), Offer(), None, None, sent_context=context) for user, context in askers]
+        users = [self._signer.hashes(each.person) for each in visits]
         common: _Decisions = {}
         by_user: list[_Decisions] = [{} for _ in users]
-        lookups = [self._look_up(shard, users) for shard in range(SHARDS)]
-        for shared, sticky in (yield from self._run_all(lookups)):
+        lookups = [self._look_up(shard, visits, users) for shard in range(SHARDS)]
+        for shared, own in (yield from self._run_all(lookups)):
             common |= shared
-            for user, own in sticky:
-                by_user[user][own.experiment] = own
+            for (user, name), answer in own.items():
+                by_user[user][name] = answer
         names = sorted(common)
         return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
 
@@ -108,15 +111,23 @@ class AssignmentLookup:
             results.append(result)
         return results
 
-    def _look_up(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, _Sticky]]:
-        """Returns shard `number`'s decisions for users with no trial, and those of the users with a trial."""
+    def _look_up(
+        self, number: int, visits: list[Visit], users: list[bytes]
+    ) -> Steps[tuple[_Decisions, _Own]]:
+        """Returns shard `number`'s decisions for users at large, and those that are a user's own."""
         try:
             shard, found = yield from self._recall(number, users, lambda shard: shard.sticky)
         except Unavailable:
-            return self._fallbacks(number), []
-        return shard.decisions, [
-            (user, self._sticky(experiment, assignment)) for user, experiment, assignment in found
-        ]
+            shard, found = self._shard(number, b"", []), []
+        own = {(user, experiment.name): self._sticky(experiment, held) for user, experiment, held in found}
+        for experiment in shard.personal:
+            for user, (visit, hashes) in enumerate(zip(visits, users, strict=True)):
+                ruling = enrol(experiment, visit, hashes, lambda: 0.0)
+                if ruling and (ruling.with_trial or not ruling.keeps_trial):
+                    key = user, experiment.name
+                    ruling = ruling.with_trial if ruling.with_trial and key in own else ruling
+                    own[key] = decision(experiment, self._signer, ruling.variant, ruling.reason)
+        return shard.decisions, own
 
     def _enrolments_in(
         self, number: int, users: list[bytes], is_wanted: Callable[[Experiment], bool], with_deferred: bool
@@ -178,17 +189,22 @@ class AssignmentLookup:
             with suppress(Problem):  # it has just been deleted
                 current = cached if cached and cached.stamp == stamp else None
                 served.append(current or (yield from self._definitions.fetch(name)))
-        sticky = [experiment for experiment in served if _ruling_for_all(experiment) is None]
-        decisions = {} if revision else self._fallbacks(number)
-        decisions |= {experiment.name: self._default(experiment, "excluded") for experiment in served}
-        shard = _Shard(revision, served, sticky, decisions)
+        shard = self._shard(number, revision, served)
         if revision:
             self._shards[number] = shard
         return shard
 
-    def _fallbacks(self, number: int) -> _Decisions:
-        experiments = self._definitions.all_without_redis(number)
-        return {experiment.name: self._default(experiment, "fallback") for experiment in experiments}
+    def _shard(self, number: int, revision: bytes, served: list[Experiment]) -> _Shard:
+        known = [] if revision else self._definitions.all_without_redis(number)
+        decisions = {experiment.name: self._default(experiment, "fallback") for experiment in known}
+        decisions |= {experiment.name: self._default(experiment, "excluded") for experiment in served}
+        sticky = [
+            each
+            for each in served
+            if _ruling_for_all(each) is None or (each.audience and each.definition.state == "concluded")
+        ]
+        latest = {experiment.name: experiment for experiment in (*known, *served)}
+        return _Shard(revision, served, sticky, decisions, list(filter(is_personal, latest.values())))
 
     def _sticky(self, experiment: Experiment, encoded: bytes) -> Decision:
         assignment = Assignment.decode(encoded)

@@ -52,6 +52,8 @@ class Chooser:
     rate_limit: RateLimit
     random: Random
     _epochs: dict[str, Epoch] = field(default_factory=dict)
+    # By the name of an experiment with an audience: the `returning` of its next event.
+    _returning: dict[str, int] = field(default_factory=dict)
 
     def choose(self, choices: Sequence[Choice | Problem]) -> Work[list[Decision | Problem]]:
         items = [item if isinstance(item, Problem) else (item.request.experiment, item) for item in choices]
@@ -70,6 +72,7 @@ class Chooser:
             latest = self.gateway.definitions.latest(name)
             if latest is None or latest.stamp != epoch.experiment.stamp:
                 self._epochs.pop(name, None)
+                self._returning.pop(name, None)
 
     def _fall_back_in(
         self, name: Reference, choices: list[Choice], error: Exception | None = None
@@ -82,10 +85,11 @@ class Chooser:
             checked = visit(experiment, choice)
         except Problem as problem:
             return problem
-        if checked.forced is not None:
-            return decision(experiment, self.gateway.signer, checked.forced, "forced")
-        variant = checked.offer.or_first(experiment.default)
-        return decision(experiment, self.gateway.signer, variant, "fallback")
+        signer = self.gateway.signer
+        ruling = enrol(experiment, checked, signer.hashes(checked.person), lambda: 0.0)
+        ruling = ruling or default(experiment, checked, "fallback")
+        reason: Reason = "forced" if ruling.reason == "forced" else "fallback"
+        return decision(experiment, signer, ruling.variant, reason)
 
     def _choose_in(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
         signer = self.gateway.signer
@@ -158,7 +162,19 @@ class Chooser:
                 if what in _REASONS:
                     visitor.assignment = next(assignments)
                     visitor.earlier_reason = _REASONS[what]
+        if experiment.audience:
+            self._count_returning(experiment, visitors)
         return cast(bytes, claim)
+
+    def _count_returning(self, experiment: Experiment, visitors: list[_Visitor]) -> None:
+        """Keeps count of the calls of users who have a decision, which make no event of their own.
+
+        An excluded user is counted at each call, so without these the excluded would seem too many.
+        """
+        new = [each.ruling for each in visitors if each.earlier_reason is None]
+        was_logged = any(ruling is None or _status(ruling) != VisitStatus.EXCLUDED for ruling in new)
+        unlogged = 0 if was_logged else self._returning.get(experiment.name, 0)
+        self._returning[experiment.name] = unlogged + len(visitors) - len(new)
 
     def _propose(self, epoch: Epoch, visitors: list[_Visitor]) -> Steps[tuple[bytes, bytes, list[Argument]]]:
         """Draws each enrolled visitor's variant. Returns the event, statuses and items for `choose.lua`."""
@@ -172,6 +188,7 @@ class Chooser:
                 samplers[each.offer] = epoch.sampler(each.offer, random)
         allocations = {sampler.id: sampler.probabilities for sampler in samplers.values()}
         event = events.Trials(epoch.experiment.id, allocations, [], b"", [])
+        event.returning = self._returning.get(epoch.experiment.name, 0)
         now_ms = self.gateway.clock()
         picks = None
         if enrolled and enrolled[0].context:
@@ -193,6 +210,8 @@ class Chooser:
             proposal = b""
             if visitor.ruling:
                 statuses.append(_status(visitor.ruling))
+                for name in visitor.ruling.lacked or ():
+                    event.lacked[name] = event.lacked.get(name, 0) + 1
             else:
                 sampler = samplers[visit.offer]
                 variant, stratum, probability = next(picks) if picks else sampler.draw(random)
@@ -219,11 +238,16 @@ class Chooser:
 def _status(ruling: Ruling) -> VisitStatus:
     if ruling.reason == "limited":
         return VisitStatus.LIMITED
+    if ruling.lacked is not None:
+        return VisitStatus.OUTSIDE_AUDIENCE
     return VisitStatus.PLACEHOLDER if ruling.has_placeholder_id else VisitStatus.EXCLUDED
 
 
 def _answer(experiment: Experiment, signer: Signer, visitor: _Visitor) -> Decision:
     assignment = visitor.assignment
+    if visitor.ruling and visitor.ruling.with_trial:
+        ruling = visitor.ruling.with_trial if visitor.earlier_reason == "sticky" else visitor.ruling
+        return decision(experiment, signer, ruling.variant, ruling.reason)
     if assignment is None:
         assert visitor.ruling
         return decision(experiment, signer, visitor.ruling.variant, visitor.ruling.reason)

@@ -11,6 +11,7 @@ from whicharm.model import definition, validation
 from whicharm.model.clock import to_ms
 from whicharm.model.definition import Definition, Label, Layer, Name, Prior, Variant, metric_path
 from whicharm.model.names import check_new_names
+from whicharm.model.overrides import check_overrides
 from whicharm.problems import Problem, invalid
 
 Fields = dict[str, Any]
@@ -55,6 +56,7 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         fields["control"] = current.control
     amended = definition.with_payloads_of(definition.define(fields), current)
     check_new_names(amended, current)
+    check_overrides(amended)
     if patch.get("public") is None:
         amended = msgspec.structs.replace(amended, public=current.public)
     if set(current.segments) <= set(amended.segments):

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from whicharm.model import payloads, validation
+from whicharm.model.audience import MAX_CONDITIONS, Condition, check_audience
 from whicharm.model.metric import Aggregate, Direction
 from whicharm.model.states import State
 from whicharm.model.validation import means
@@ -21,6 +22,7 @@ MAX_WINDOW_SECONDS = 90 * DAY_SECONDS
 MAX_VARIANTS = 1000
 MAX_FEATURES, MAX_CONTEXT_VARIANTS, MAX_DUEL_VARIANTS = 32, 50, 20
 MAX_ATTRIBUTES = 32
+MAX_OVERRIDES = 1000
 MAX_METRICS = 20  # beside the main one
 TOLERATED_LOSS = 0.0025
 LAYER_DECIMALS = 12
@@ -33,7 +35,7 @@ _NOT_IN_A_DUEL = (
 )
 
 LearnerName = Literal["rates", "context", "duel"]
-Label = Annotated[str, Meta(min_length=1, max_length=300, pattern=validation.LABEL)]
+Label = validation.Label
 # The bound keeps sums and squares of rewards finite.
 Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
 Pseudocount = Annotated[float, Meta(ge=MIN_PSEUDOCOUNT, le=MAX_PSEUDOCOUNT)]
@@ -173,6 +175,16 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         Meta(max_length=MAX_ATTRIBUTES),
         means("What to store of a `context`, to break results down and take noise out of them."),
     ] = ()
+    audience: Annotated[
+        tuple[Condition, ...],
+        Meta(max_length=MAX_CONDITIONS),
+        means("Conditions on `context`, which must all hold. The rest get the control, even once concluded."),
+    ] = ()
+    overrides: Annotated[
+        dict[validation.UserId, Label],
+        Meta(max_length=MAX_OVERRIDES),
+        means("The variant that each of these user ids gets, uncounted. Shown to admin keys only."),
+    ] = {}
     traffic: Annotated[_Share, means("The share of visitors enrolled.")] = 1.0
     layer: Annotated[Layer | None, means("Enrols only the users whose hash falls in this range.")] = None
     planned_trials: Annotated[
@@ -215,6 +227,11 @@ class Definition(_Fields, frozen=True, kw_only=True):
         """Each metric's settings, by position: this definition for the main metric, then `metrics`."""
         return self, *self.metrics
 
+    @property
+    def everyone(self) -> str:
+        """Who gets the variant that is served when nothing is drawn, in words."""
+        return "everyone in the audience" if self.audience and self.winner else "everyone"
+
     def control_among(self, enabled: Sequence[str]) -> str:
         """Returns the variant that acts as the control while those of these names are enabled."""
         return self.control if self.control in enabled else enabled[0]
@@ -255,6 +272,7 @@ def define(body: Any) -> Definition:
     _check_half_life(definition)
     _check_segments_and_metrics(definition)
     _check_fixed_split(definition)
+    check_audience(definition.audience)
     if _repeated(definition.attributes):
         raise invalid("attributes", "names an attribute more than once.")
     if definition.features:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import USER_HASH_BYTES
+from whicharm.model.overrides import override_of
 from whicharm.model.requests import PLACEHOLDERS, Reason, Visit
 
 Chance = Callable[[], float]  # returns a random number in [0, 1)
@@ -24,6 +25,8 @@ class Ruling(Struct, frozen=True, gc=False):
     variant: int
     keeps_trial: bool  # whether a user who already has a trial is served that trial's variant instead
     has_placeholder_id: bool = False
+    lacked: tuple[str, ...] | None = None  # if a running experiment's audience ruled: see `Audience.excludes`
+    with_trial: "Ruling | None" = None  # what such a user gets, if it is not their trial's variant
 
 
 def enrol(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
@@ -43,6 +46,12 @@ def default(experiment: Experiment, visit: Visit, reason: Reason, keeps_trial: b
     return Ruling(reason, visit.offer.or_first(experiment.default), keeps_trial)
 
 
+def is_personal(experiment: Experiment) -> bool:
+    """Returns whether users who have no trial can get different variants without a draw."""
+    definition = experiment.definition
+    return bool(definition.overrides or (definition.audience and definition.winner))
+
+
 def enrolment_hash(salt: bytes, hashes: bytes) -> float:
     """Maps a person's `Signer.hashes` to a fixed number in [0, 1), using the device's hash if there is one.
 
@@ -56,11 +65,29 @@ def _forced(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance)
     return None if visit.forced is None else Ruling("forced", visit.forced, keeps_trial=False)
 
 
+def _overridden(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+    # Overrides end with archiving, since they could never be taken back afterwards.
+    if not experiment.definition.overrides or experiment.definition.state == "archived":
+        return None
+    if (variant := override_of(experiment, visit.person)) is None:
+        return None
+    if visit.offer.or_first(variant) != variant:
+        return Ruling("unavailable", visit.offer.or_first(experiment.control), keeps_trial=False)
+    return Ruling("forced", variant, keeps_trial=False)
+
+
 def _not_running(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
     if experiment.definition.state == "running":
         return None
-    reason: Reason = "paused" if experiment.definition.winner is None else "winner"
-    return default(experiment, visit, reason, keeps_trial=False)
+    if experiment.definition.winner is None:
+        return default(experiment, visit, "paused", keeps_trial=False)
+    winner = default(experiment, visit, "winner", keeps_trial=False)
+    if experiment.audience is None or experiment.audience.excludes(visit.sent_context or {}) is None:
+        return winner
+    # A user with a trial stays in the audience, for as long as Redis knows of them.
+    outside = Ruling("excluded", visit.offer.or_first(experiment.control), keeps_trial=False)
+    may_have_trial = hashes and experiment.definition.state == "concluded"
+    return replace(outside, keeps_trial=True, with_trial=winner) if may_have_trial else outside
 
 
 def _placeholder_id(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
@@ -84,4 +111,15 @@ def _outside_traffic(experiment: Experiment, visit: Visit, hashes: bytes, chance
     return None if place < traffic else default(experiment, visit, "excluded")
 
 
-RULES = (_forced, _not_running, _placeholder_id, _outside_layer, _outside_traffic)
+def _outside_audience(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+    audience = experiment.audience
+    if audience is None or (lacked := audience.excludes(visit.sent_context or {})) is None:
+        return None
+    return Ruling("excluded", visit.offer.or_first(experiment.control), keeps_trial=True, lacked=lacked)
+
+
+# The audience comes last, so that its health check sees all who pass it, and not only a share of them.
+RULES = (
+    *(_forced, _overridden, _not_running),
+    *(_placeholder_id, _outside_layer, _outside_traffic, _outside_audience),
+)

@@ -28,6 +28,7 @@ class VisitStatus(IntEnum):
     RETURNING = ord("s")  # the user had a decision already, so the new assignment was discarded
     LIMITED = ord("l")  # the caller is past the rate limit
     PLACEHOLDER = ord("p")  # the user id is a placeholder
+    OUTSIDE_AUDIENCE = ord("a")
     EXCLUDED = ord("x")  # never written to a note
 
 
@@ -110,6 +111,10 @@ class Trials(Struct, array_like=True, tag=1):
     user_ids: list[str | None]
     # The context as JSON, and the visit's own encoded allocation. Empty if the experiment stores no context.
     contexts: list[tuple[str, bytes]] = []
+    # For the audience's health check: how many of the visits lacked each attribute, and how many calls since
+    # the worker's last event were of users who had a decision.
+    lacked: dict[str, int] = {}
+    returning: int = 0
 
 
 class Rewards(Struct, array_like=True, tag=2):

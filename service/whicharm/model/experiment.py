@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from whicharm.model import payloads
+from whicharm.model.audience import Audience
 from whicharm.model.clock import to_ms
 from whicharm.model.definition import Definition, MetricSource
 from whicharm.model.metric import TIE, Metric
@@ -100,6 +101,10 @@ class Experiment(Struct, dict=True):
     @cached_property
     def attributes(self) -> tuple[str, ...]:
         return self.definition.all_attributes
+
+    @cached_property
+    def audience(self) -> Audience | None:
+        return Audience(self.definition.audience) if self.definition.audience else None
 
     @cached_property
     def shape(self) -> tuple[int, int]:

@@ -11,11 +11,10 @@ from whicharm.model.definition import MAX_VARIANTS, Amount, Label, Moment
 from whicharm.model.experiment import Experiment
 from whicharm.model.names import plain_spelling
 from whicharm.model.trial import Assignment, is_defined
-from whicharm.model.validation import means
+from whicharm.model.validation import MAX_USER_ID, means
 from whicharm.problems import Problem, ProblemBody, invalid, unknown_experiment
 
 MAX_BATCH = 1000
-MAX_USER_ID = 256
 MAX_REWARDS = 1000  # per decision and metric
 # A decision id proves that its decision came first, so an `occurred_at` this much earlier is a slow clock.
 CLOCK_ERROR_MS = 300_000
@@ -26,7 +25,7 @@ PLACEHOLDERS = frozenset(
 
 Value = str | float | int | bool | None
 Request = TypeVar("Request")
-Text = Annotated[str, Meta(min_length=1, max_length=MAX_USER_ID, pattern=validation.TEXT)]
+Text = validation.UserId
 Eligible = Annotated[list[Label], Meta(min_length=1, max_length=MAX_VARIANTS)]
 Reason = Literal[
     "policy",
@@ -86,7 +85,8 @@ class ChooseRequest(Struct, forbid_unknown_fields=True, gc=False):
     anonymous_id: _AnonymousId = None
     defer: Annotated[bool, means("Draws a variant, but makes no trial until /expose.")] = False
     context: Annotated[
-        dict[str, Any] | None, means("Text, numbers and booleans. Only the experiment's `features` are read.")
+        dict[str, Any] | None,
+        means("Text, numbers and booleans, for the experiment's `audience`, `attributes` and `features`."),
     ] = None
 
 
@@ -211,6 +211,7 @@ class Visit(Struct, frozen=True, gc=False):
     defers: bool = False
     context: tuple[Value, ...] = ()  # in the order of the experiment's features
     stored_context: dict[str, Value] | None = None  # None unless the experiment declares names to store
+    sent_context: dict[str, Any] | None = None  # all of it, for the audience; never stored
 
 
 _PLAIN = Offer()
@@ -233,18 +234,21 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
             raise not_for_public_keys("eligible")
     features, attributes = experiment.definition.features, experiment.attributes
     if segment is None and eligible is None and not (experiment.segments or attributes):
-        return Visit(person, _PLAIN, None, address, request.defer)
+        return Visit(person, _PLAIN, None, address, request.defer, sent_context=request.context)
     if features and request.defer and person.user_id is None:
         raise invalid("user_id", "is required to `defer` with `features`, since an id never holds context.")
     offer = Offer(_segment(experiment, segment), _eligible(experiment, eligible))
     if not attributes:
-        return Visit(person, offer, None, address, request.defer)
+        return Visit(person, offer, None, address, request.defer, sent_context=request.context)
     given = request.context or {}
-    values = tuple(_value(given, name) for name in attributes)
-    stored = {name: value for name, value in zip(attributes, values, strict=True) if value is not None}
-    # A misspelled name is stored without its value, for a health check to report.
-    misnamed = dict.fromkeys(_misnamed(given, attributes) if None in values else ())
-    return Visit(person, offer, None, address, request.defer, values[: len(features)], stored | misnamed)
+    stored: dict[str, Value] = {
+        name: value for name in attributes if (value := _value(given, name)) is not None
+    }
+    context = tuple(map(stored.get, features))
+    if len(stored) < min(len(attributes), len(given)):
+        # A misspelled name is stored without its value, for a health check to report.
+        stored |= dict.fromkeys(_misnamed(given, attributes))
+    return Visit(person, offer, None, address, request.defer, context, stored, given)
 
 
 def _misnamed(context: dict[str, Any], features: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Turns a request body into a typed value, or into a Problem that names the field."""
 
 import re
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -10,11 +10,15 @@ from whicharm.problems import Problem, invalid
 T = TypeVar("T")
 
 MAX_DEPTH = 32
+MAX_USER_ID = 256
 
 # `$` alone would let a final newline through.
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$(?!\n)"
 LABEL = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
 TEXT = r"^[^\x00]*$"
+
+Label = Annotated[str, msgspec.Meta(min_length=1, max_length=300, pattern=LABEL)]
+UserId = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_USER_ID, pattern=TEXT)]
 
 _FLOAT_FOR_INT = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float` - at `\$\.([\w.\[\]]+)`")
 
@@ -85,16 +89,16 @@ def _too_deep() -> Problem:
 
 
 def _explain(error: msgspec.ValidationError) -> Problem:
-    message, at, path = str(error).rpartition(" - at `$")
+    message, at, path = str(error).replace(" - at `key` in `$", " for a key - at `$").rpartition(" - at `$")
     if not at:
         message, path = path, ""
-    field = path.removesuffix("`").removeprefix(".")
+    field = path.removesuffix("`").removeprefix(".").removesuffix("[...]")
     if match := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", message, re.DOTALL):
         field = f"{field}.{match[2][:100]}".removeprefix(".")
         if match[1] == "missing required":
             return invalid(field, "is required.")
         return Problem(422, "unknown_field", f"`{field}` is not a known field. Check or remove it.", field)
-    if match := re.fullmatch(r"Expected `array` of length <= (\d+)", message):
+    if match := re.fullmatch(r"Expected `(?:array|object)` of length <= (\d+)", message):
         return invalid(field or "body", f"can have at most {int(match[1]):,} items.")
     for pattern, words in PATTERN_IN_WORDS.items():
         if repr(pattern) in message:

@@ -73,7 +73,7 @@ class Row(Struct, gc=False):
     ] = UNSET
     context: Annotated[
         dict[str, Value] | UnsetType,
-        means("The features that were sent; shown to admin keys only. In `csv`, columns `context:NAME`."),
+        means("The attributes that were sent; shown to admin keys only. In `csv`, columns `context:NAME`."),
     ] = UNSET
 
 
@@ -88,13 +88,13 @@ def export(
     """Yields the trials up to `through_ms`, a page per transaction, so a slow reader blocks nothing."""
     further = experiment.metrics[1:]
     is_shown = {"user_id": user_ids, "events": experiment.metric.is_mean, "rival": experiment.is_duel}
-    features = experiment.definition.features if user_ids else ()
+    attributes = experiment.attributes if user_ids else ()
     columns = [name for name in Row.__struct_fields__[:-3] if is_shown.get(name, True)]
     fields = [name for name in MetricRow.__struct_fields__ if name != "events"]
     for metric in further:
         columns += [f"{field}:{metric.name}" for field in fields + ["events"] * metric.is_mean]
     before_context = len(columns)
-    columns += [guard(f"context:{name}") for name in features]
+    columns += [guard(f"context:{name}") for name in attributes]
     numbers = len(columns) if format == "csv" else len(columns) + len(experiment.variant_ids)
     limit = min(trials.PAGE_TRIALS, _NUMBERS_A_PAGE // numbers)
     if format == "csv":
@@ -107,7 +107,7 @@ def export(
             rows = list(_rows(connection, signer, experiment, page, user_ids, format == "jsonl"))
         after = page[-1].position
         if format == "csv":
-            yield _lines(_cells(row, before_context, features) for row in rows)
+            yield _lines(_cells(row, before_context, attributes) for row in rows)
         else:
             yield msgspec.json.Encoder().encode_lines(rows)
 
@@ -132,7 +132,7 @@ def _rows(
         for metric in experiment.metrics
     ]
     with_context = contexts.between(connection, experiment, *period)
-    features = experiment.definition.features if user_ids else ()
+    attributes = experiment.attributes if user_ids else ()
     wanted = (trial.allocation_id for trial in page if with_allocations)
     shared = trials.stored_allocations(connection, experiment, wanted)
     by_name = cache(partial(_by_name, names))
@@ -165,10 +165,10 @@ def _rows(
             row.value = None if row.reward is None else row.value  # an unanswered duel is no evidence
         own = with_context.get(trial.position)
         if with_allocations:
-            row.allocation = by_name(own.probabilities if own else shared[trial.allocation_id])
-        if features:
+            row.allocation = by_name((own and own.probabilities) or shared[trial.allocation_id])
+        if attributes:
             stored = msgspec.json.decode((own and own.context) or "{}")
-            row.context = {name: stored[name] for name in features if name in stored}
+            row.context = {name: stored[name] for name in attributes if name in stored}
         yield row
 
 
@@ -203,7 +203,7 @@ def _by_name(names: list[str], allocation: bytes) -> dict[str, float]:
     return {name: share for name, share in shares if not math.isnan(share)}
 
 
-def _cells(row: Row, before_context: int, features: tuple[str, ...]) -> list[object]:
+def _cells(row: Row, before_context: int, attributes: tuple[str, ...]) -> list[object]:
     fields = msgspec.to_builtins(row)
     further, context = fields.pop("metrics", {}).values(), fields.pop("context", {})
     for name in fields.keys() & {"user_id", "variant", "segment", "rival"}:
@@ -213,7 +213,7 @@ def _cells(row: Row, before_context: int, features: tuple[str, ...]) -> list[obj
         cells += (outcome | {"matured": _cell(outcome["matured"])}).values()
     # The metrics that do not cover a trial were added last.
     cells += [None] * (before_context - len(cells))
-    return cells + [_cell(context.get(name)) for name in features]
+    return cells + [_cell(context.get(name)) for name in attributes]
 
 
 def _cell(value: Value) -> Value:

@@ -1,7 +1,8 @@
 """Runs the health checks on an experiment's rollups."""
 
+from whicharm.history import contexts, experiments
 from whicharm.history.progress import Progress
-from whicharm.inference import health
+from whicharm.inference import health, turnout
 from whicharm.inference.health import Check
 from whicharm.reports.features import feature_mistakes
 from whicharm.reports.guardrails import GuardrailResults
@@ -22,6 +23,9 @@ def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
     ]
     if main.experiment.definition.features:
         checks.append(health.feature_values(list(feature_mistakes(main).values())))
+    if (definition := main.experiment.definition).audience and definition.state == "running":
+        attributes = {condition.attribute for condition in definition.audience}
+        checks.append(turnout.audience_check(progress.turnout, attributes, progress.trials))
     return checks
 
 
@@ -42,6 +46,11 @@ def other_checks(
         checks.append(health.further_metrics(by_metric, is_blind=bool(faults)))
     if experiment.definition.public or progress.limited:
         checks.append(health.rate_limit(progress.limited, progress.trials))
+    definition = experiment.definition
+    if attributes := [name for name in definition.attributes if name not in definition.features]:
+        since_ms = experiments.last_change_ms(main.connection, experiment, "attributes")
+        latest = contexts.latest(main.connection, experiment, since_ms, turnout.LATEST_CALLS)
+        checks.append(turnout.attributes_check(attributes, latest))
     if progress.exposures:
         rewarded = max(int(each.totals.counts.rewarded.sum()) for each in (main, *further))
         checks.append(health.exposed_by_reward(progress.exposures_by_reward, rewarded))

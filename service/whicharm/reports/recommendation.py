@@ -167,15 +167,16 @@ class Adviser:
         served, named = self._quoted(self._default), self._main.winners.named
         harm = self._shipping.caught(self._default)
         caught = f" {harm.sentence}" if harm else ""
+        gets = f"{self._definition.everyone} gets {served}"
         if named[self._default]:
             findings = self._findings
-            return f"Done: everyone gets {served}. It is {findings.standing}.{findings.caveats}{caught}"
+            return f"Done: {gets}. It is {findings.standing}.{findings.caveats}{caught}"
         if named.any():
             winner, hold = self._quoted(int(named.argmax())), self._shipping.hold(int(named.argmax()))
             if hold:
-                return f"Everyone gets {served}.{caught} {winner} beat it, but {hold.words}."
-            return f"Everyone gets {served}.{caught} But {winner} is {self._findings.standing}."
-        return f"Done: everyone gets {served}, which the test did not prove best.{caught}"
+                return f"{gets[0].upper()}{gets[1:]}.{caught} {winner} beat it, but {hold.words}."
+            return f"{gets[0].upper()}{gets[1:]}.{caught} But {winner} is {self._findings.standing}."
+        return f"Done: {gets}, which the test did not prove best.{caught}"
 
     def _alone(self, stopped: str) -> str:
         served, harm = self._quoted(self._default), self._shipping.caught(self._default)

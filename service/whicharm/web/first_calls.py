@@ -4,6 +4,7 @@ import json
 import shlex
 from typing import Any, NamedTuple
 
+from whicharm.model.audience import example_context
 from whicharm.model.definition import Definition
 
 
@@ -39,7 +40,7 @@ def first_calls_of(definition: Definition) -> tuple[FirstCall, FirstCall]:
     visitor = _VISITOR | {"experiment": definition.name}
     about = {
         "segment": next(iter(definition.segments), None),
-        "context": dict.fromkeys(definition.features, "example"),
+        "context": dict.fromkeys(definition.all_attributes, "example") | example_context(definition.audience),
     }
     choose = visitor | {field: value for field, value in about.items() if value}
     purpose, answer = _ANSWERS[definition.kind]

@@ -54,7 +54,8 @@ def notify_of_state(
     connection: Connection, old: Experiment, new: Experiment, now_ms: int, reason: str | None
 ) -> None:
     state, served = new.definition.state, new.definition.variants[new.default].name
-    text = "It is running again." if state == "running" else f"It is {state}, and everyone gets “{served}”."
+    stopped = f"It is {state}, and {new.definition.everyone} gets “{served}”."
+    text = "It is running again." if state == "running" else stopped
     data = {"state": state, "previous_state": old.definition.state, "winner": new.definition.winner}
     notify(connection, new, "state_changed", now_ms, f"{text} {reason or ''}".strip(), **data, reason=reason)
 

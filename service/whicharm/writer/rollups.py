@@ -120,8 +120,7 @@ class Rollups:
         """Schedules the job `sweep` for when the earliest of the holders' deferred decisions expires."""
         if holders:
             state, first_ms = self.progress[experiment.id], min(map(attrgetter("decided_at_ms"), holders))
-            closes_ms = first_ms + experiment.metric.closing_ms
-            state.sweep_at_ms = min(closes_ms, state.sweep_at_ms or closes_ms)
+            state.schedule_sweep(first_ms + experiment.metric.closing_ms)
 
     def tallies(self, experiment: Experiment, metric: Metric, new: Iterable[Reward]) -> dict[Position, Tally]:
         """Returns, for each trial that has a reward in `new`, the tally of its rewards already in SQL.

@@ -40,7 +40,7 @@ from whicharm.writer.visitors import VisitorChanges
 
 Row = TypeVar("Row", Trial, Reward)
 
-_BARRED = bytes([VisitStatus.LIMITED, VisitStatus.PLACEHOLDER])
+_BARRED = bytes([VisitStatus.LIMITED, VisitStatus.PLACEHOLDER, VisitStatus.OUTSIDE_AUDIENCE])
 _STORED = RewardStatus.COUNTED, RewardStatus.LATE
 _MISFIT = "it does not fit the stored definition"
 
@@ -75,6 +75,7 @@ class Rows:
     allocations: dict[int, bytes] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
     contexts: dict[Position, Context] = field(default_factory=dict)  # of new trials and deferred decisions
+    deferred: set[Position] = field(default_factory=set)  # the new deferred decisions that have a context
     # By the metric's position.
     rewards: defaultdict[int, _MetricRewards] = field(default_factory=lambda: defaultdict(_MetricRewards))
     cells: dict[Position, Cell] = field(default_factory=dict)  # of the rewarded trials
@@ -84,6 +85,7 @@ class Rows:
     duplicates: Counter[Position] = field(default_factory=Counter)  # by decision id, in the main metric
     limited: int = 0
     placeholders: int = 0
+    turnouts: list[tuple[int, dict[str, int]]] = field(default_factory=list)  # for `Turnout.plus`, in order
     # Set by `store`.
     has_misfits: bool = False
     is_overcounted: bool = False  # whether Redis's counts include a row that SQL refused
@@ -102,6 +104,10 @@ class Rows:
         self.allocations |= event.allocations
         statuses = note.translate(None, delete=_BARRED)  # the event has no assignment for a barred visit
         assignments = list(Assignment.decode_all(event.assignments))
+        outside = note.count(VisitStatus.OUTSIDE_AUDIENCE)
+        calls = outside + len(statuses) - statuses.count(VisitStatus.RETURNING) + event.returning
+        # Some of those who lacked an attribute may have had a trial, and were not excluded.
+        self.turnouts.append((calls, {name: min(count, outside) for name, count in event.lacked.items()}))
         self.trials += [
             Trial.of(event.experiment_id, assignment, allocation_id, user_id)
             for assignment, allocation_id, user_id, status in zip(
@@ -115,6 +121,9 @@ class Rows:
                 for assignment, context, status in zip(assignments, event.contexts, statuses, strict=True)
                 if status != VisitStatus.RETURNING
             }
+            if VisitStatus.DEFERRED in statuses:
+                pairs = zip(assignments, statuses, strict=True)
+                self.deferred |= {each.position for each, status in pairs if status == VisitStatus.DEFERRED}
 
     def _add_rewards(self, event: events.Rewards, note: bytes) -> None:
         rewards = self.rewards[event.metric]
@@ -249,7 +258,12 @@ class Rows:
         progress.placeholders += self.placeholders
         progress.exposures += len(self.changes.exposed)
         progress.exposures_by_reward += self.changes.exposed_by_reward
-        if self.duplicates or self.limited or self.placeholders:
+        for calls, lacked in self.turnouts if experiment.audience else ():
+            progress.turnout = progress.turnout.plus(calls, lacked)
+        if unheld := self.deferred - {(each.decided_at_ms, each.nonce) for each in self.changes.holders}:
+            contexts.add_unheld(connection, experiment, unheld)
+            progress.schedule_sweep(min(unheld)[0] + experiment.metric.closing_ms)
+        if self.duplicates or self.limited or self.placeholders or progress.turnout.lacked:
             progress.schedule_weighing()  # so that a failed check is announced
 
     def _store_contexts(
@@ -257,15 +271,18 @@ class Rows:
     ) -> dict[Position, Context]:
         """Stores the events' contexts, except refused trials', and deletes those of dropped decisions.
 
-        Returns the events' contexts by position, plus those that SQL already had for `new` trials.
+        With features, returns the events' contexts by position, plus those that SQL had for `new` trials.
         """
-        if not (self.contexts or (self.changes.of_deferred and experiment.attributes)):
+        # A dropped decision can have a context even if the experiment has no attributes any more.
+        if not (self.contexts or self.changes.of_deferred):
             return {}
         positions = {trial.position for trial in new}
         # An erasure could not find the context of a trial that SQL refused.
         refused = {trial.position for trial in self.trials} - positions
         contexts.add(connection, [row for position, row in self.contexts.items() if position not in refused])
         contexts.remove(connection, experiment, self.changes.dropped)
+        if not experiment.definition.features:
+            return {}
         return self.contexts | contexts.at(connection, experiment, positions - self.contexts.keys())
 
 

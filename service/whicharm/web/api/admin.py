@@ -9,6 +9,7 @@ from whicharm.admin.changes import Seen
 from whicharm.history.experiments import Change
 from whicharm.model import validation
 from whicharm.model.experiment import Experiment
+from whicharm.model.overrides import AnyDefinition, concealed
 from whicharm.model.requests import Text, as_text
 from whicharm.model.validation import means
 from whicharm.reports.export import Format
@@ -79,7 +80,9 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.get("/experiments")
     def search() -> Response:
-        return reply(reports.search(flask_io.read_query(Search)))
+        listing = reports.search(flask_io.read_query(Search))
+        listing.experiments = list(map(_for_the_caller, listing.experiments))
+        return reply(listing)
 
     @routes.get("/experiments/<name>")
     def show(name: str) -> Response:
@@ -117,8 +120,12 @@ def blueprint(services: Services) -> Blueprint:
     return routes
 
 
+def _for_the_caller(definition: AnyDefinition) -> AnyDefinition:
+    return definition if g.caller.role == "admin" else concealed(definition)
+
+
 def _tagged(experiment: Experiment) -> Response:
-    response = reply(experiment.definition)
+    response = reply(_for_the_caller(experiment.definition))
     response.set_etag(experiment.etag)
     return response
 

@@ -180,7 +180,7 @@ class DecisionHandler:
         body = body.removeprefix(BOM_UTF8)
         try:
             if route is _ALL_FLAGS and not is_public:
-                return [ofrep.user_id(body)]
+                return [ofrep.asker(body)]
             if route in (_ONE_FLAG, _ALL_FLAGS):
                 return [Choice(ofrep.request(_flag_key(head.path), body), self._address(call), True)]
             requests = _requests(body, route.request_type, route.is_batch)

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
+from whicharm.live.assignments import Asker
 from whicharm.model import payloads, validation
 from whicharm.model.experiment import Experiment
-from whicharm.model.requests import MAX_USER_ID, ChooseRequest, Decision, Reason, as_text
-from whicharm.model.validation import means
+from whicharm.model.requests import ChooseRequest, Decision, Reason, as_text
+from whicharm.model.validation import MAX_USER_ID, means
 from whicharm.problems import Problem, unknown_experiment
 from whicharm.web.messages import JSON_HEADERS, Reply, encode, headers_of
 
@@ -83,8 +84,9 @@ class BulkEvaluation(Struct):
     flags: list[Annotated[Any, Meta(extra_json_schema={"anyOf": _FLAG_SCHEMAS})]]
 
 
-def user_id(body: bytes) -> str | None:
-    return _user_in(_context(validation.parse(body)))
+def asker(body: bytes) -> Asker:
+    parsed = validation.parse(body)
+    return _user_in(_context(parsed)), parsed.get("context")
 
 
 def request(key: str, body: bytes) -> ChooseRequest:
@@ -148,5 +150,7 @@ def bulk_evaluation(
     for flag in flags:
         # A look-up that draws nothing cannot tell excluded users from those not yet enrolled.
         if not were_drawn and isinstance(flag, Evaluation) and flag.metadata.reason == "excluded":
-            flag.metadata.reason = "not_enrolled"
+            experiment = experiments(flag.key)
+            if not (experiment and experiment.definition.winner):  # once concluded, it enrols nobody
+                flag.metadata.reason = "not_enrolled"
     return flags

@@ -6,9 +6,11 @@ from typing import Any
 import msgspec
 
 from whicharm.history.experiments import Change
+from whicharm.model.audience import Condition
 from whicharm.model.clock import in_words
 from whicharm.model.definition import Variant
 from whicharm.web.dashboard.labels import OPTIONS
+from whicharm.web.dashboard.rule_lines import show_audience
 from whicharm.web.dashboard.words import as_json, moment
 
 _STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded", "archived": "Archived"}
@@ -61,6 +63,11 @@ def _setting(field: str, value: Any) -> str:
         return ", ".join([f"Policy set to “{OPTIONS.get(value['name'], value['name'])}”", *parameters])
     if field == "control":
         return f"Control set to “{value}”"
+    if field == "overrides":
+        return f"Overrides changed, to {value:,} in all"
+    if field == "audience":
+        conditions = show_audience(msgspec.convert(value, list[Condition])).replace("\n", " and ")
+        return f"Audience set to {conditions or 'everyone'}"
     if value is None:
         return f"{name} cleared"
     if isinstance(value, bool):

@@ -149,7 +149,7 @@ class DefinitionForm:
             numbers = [*range(stored), *added]
             path = f"{match[1]}.{numbers[int(match[2])]}{match[3] or '.name'}"
         for _, field in self._all_fields():
-            if f"{path}.".startswith(f"{field.id}."):
+            if f"{path}.".startswith((f"{field.id}.", f"{field.id}[")):
                 field.inputs[0].error = re.sub(f"^“{re.escape(field.label.text)}”", "It", words)
                 return
         self._other_errors[path if path in self.rows else "fields"] = words

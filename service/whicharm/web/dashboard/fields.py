@@ -15,6 +15,7 @@ from msgspec import Raw, Struct, inspect
 from whicharm.model import payloads, validation
 from whicharm.policies import KINDS, Policy
 from whicharm.problems import Problem
+from whicharm.web.dashboard import rule_lines
 from whicharm.web.dashboard.labels import LABELS, OPTIONS, PARTS, Caption
 
 _SHARES = ("traffic", "min_share", "tolerated_loss", "tolerance", "from", "to", "rate", "lift")
@@ -176,6 +177,10 @@ def _widget_for(name: str, kind: inspect.Type, stored: Any = None) -> Widget:
             return Widget(partial(_text, kind), kind="lines" if is_long else "text")
         case inspect.VarTupleType(item_type=inspect.StrType() as item):
             return Widget(partial(_lines, kind, item, stored or ()), "\n".join, "lines")
+        case inspect.VarTupleType() if name == "audience":
+            return Widget(rule_lines.read_audience, rule_lines.show_audience, "lines")
+        case inspect.DictType() if name == "overrides":
+            return Widget(rule_lines.read_overrides, rule_lines.show_overrides, "lines")
         case inspect.DateTimeType():
             return Widget(_moment, lambda moment: f"{moment:%Y-%m-%dT%H:%M}", "datetime-local")
         case inspect.RawType():

@@ -50,6 +50,15 @@ LABELS = {
     "attributes": Caption(
         "Attributes", "One on each line, such as country. Results are broken down by them, and come sooner."
     ),
+    "audience": Caption(
+        "Audience",
+        "Conditions on the context, one on each line, such as “plan in pro, team” or “seats < 10”. Visitors"
+        " who do not meet them all get the control.",
+    ),
+    "overrides": Caption(
+        "Overrides",
+        "For testers: a user id and its variant on each line, as “qa-1 = new”. They are not counted.",
+    ),
     "segments": Caption("Segments", "One on each line. Every call must then name one."),
     "traffic": Caption("Visitors enrolled", "The rest get the control."),
     "min_share": Caption("Least share of each variant"),

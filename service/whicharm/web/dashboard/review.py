@@ -47,6 +47,8 @@ def review(definition: Definition, guesses: Guesses, now_ms: int) -> list[str]:
         if fields.delivery_seconds:
             delay = in_words(fields.delivery_seconds)
             notes.append(f"`{name}` may be sent up to {delay} after its window, with its `occurred_at`.")
+    if definition.audience:
+        notes.append("The estimate takes all of those visitors to be in the audience.")
     bare = [variant.name for variant in definition.variants if variant.payload == payloads.NULL]
     if 0 < len(bare) < len(definition.variants):
         notes.append(f"“{bare[0]}” has no payload, unlike others. It cannot get one after the first trial.")

@@ -11,6 +11,7 @@ from whicharm.reports.reader import Search
 from whicharm.web.api.admin import download
 from whicharm.web.dashboard import changes, sessions
 from whicharm.web.dashboard.charts import charts, plotly_bundle
+from whicharm.web.dashboard.rule_lines import show_audience
 from whicharm.web.dashboard.shown import Shown
 from whicharm.web.first_calls import FIRST_CALLS, first_calls_of
 from whicharm.web.services import Services
@@ -44,6 +45,7 @@ def blueprint(services: Services) -> Blueprint:
             experiment=detail.experiment,
             first_calls=first_calls_of(detail.experiment.definition),
             definition=detail.experiment.definition,
+            conditions=show_audience(detail.experiment.definition.audience).split("\n"),
             report=detail.report,
             regret=detail.regret,
             holds=detail.holds,

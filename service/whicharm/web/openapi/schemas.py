@@ -54,9 +54,9 @@ def components(kinds: Iterable[type]) -> dict[str, Schema]:
         # `maxItems` says the same of a tuple, and some generators take no boolean for a schema.
         if part.get("items") is False:
             del part["items"]
-    # A reply has every field, also those that a request may leave out.
+    # A reply has every field, also those that a request may leave out. Only admins get `overrides`.
     for kind in (Definition, ListedExperiment, MetricDefinition):
-        schemas[kind.__name__]["required"] = list(kind.__struct_fields__)
+        schemas[kind.__name__]["required"] = [name for name in kind.__struct_fields__ if name != "overrides"]
     return schemas
 
 
