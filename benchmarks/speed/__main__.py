@@ -199,6 +199,33 @@ def features(folder):
     ratio("seconds until the history was complete", ours.catch_up_seconds, at_most=5)
 
 
+def audience(folder):
+    """Every visitor meets the five conditions, so each is tried on all of them and makes a trial."""
+    conditions = [
+        {"attribute": "device", "op": "in", "value": ["phone", "desktop", "tablet"]},
+        {"attribute": "browser", "op": "not_in", "value": ["lynx"]},
+        {"attribute": "country", "op": "starts_with", "value": "country-"},
+        {"attribute": "basket", "op": "<=", "value": 100},
+        {"attribute": "visits", "op": "version_at_least", "value": "1.0"},
+    ]
+    with_context(folder, "five conditions", 0.85, audience=conditions)
+
+
+def attributes(folder):
+    with_context(folder, "eight attributes", 0.7, attributes=audiences.shop("category").features)
+
+
+def with_context(folder, label, target, **fields):
+    """Sets an experiment with these fields, sent eight values of context, against a plain one sent none."""
+    with service(folder / "plain") as plain, service(folder / "context") as ours:
+        ours.create("shop", **fields)
+        found = alternate(
+            {"plain": partial(plain.choose, "four"), label: partial(ours.choose, "shop", form="context")}
+        )
+    ratio(f"{label} to plain", found[label].rate / found["plain"].rate, at_least=target)
+    ratio("seconds until the history was complete", ours.catch_up_seconds, at_most=5)
+
+
 def learning(folder):
     """The case `category` over HTTP. The runs take turns, so each has under 1,000 decisions a second."""
     audience, rng, regrets = audiences.shop("category"), np.random.default_rng(0), np.zeros(8)
@@ -318,7 +345,7 @@ CASES = {
     for each in (
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
         *(long_history, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
-        uvicorn,
+        *(audience, attributes, uvicorn),
     )
 }
 
