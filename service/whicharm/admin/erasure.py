@@ -3,6 +3,7 @@
 import logging
 import time
 
+from whicharm.admin.overrides import erase_overrides
 from whicharm.history import erasures, experiments, links
 from whicharm.history.database import TURN_SECONDS, Database, DatabaseError, cause
 from whicharm.history.shards import ShardRow, clear_erasure, last_link, lock_shard, read_shards
@@ -43,6 +44,7 @@ class Eraser:
             last = last_link(connection)
         with self._database.writing() as connection:
             erasures.start(connection, user_id, person)
+        erase_overrides(self._database, self._shards, person, started_ms)
         hashes = {each: self._signer.user_hash(each) for each in person}
         for number in (LINK_SHARD, *range(SHARDS)):  # links first, or they could give a trial an erased id
             left = person

@@ -14,14 +14,13 @@ from whicharm.live.keys import as_fields
 from whicharm.live.links import Identity, Resolved
 from whicharm.live.lua import Reply
 from whicharm.live.store import Unavailable
-from whicharm.model.enrolment import Ruling, enrol
+from whicharm.model.enrolment import Ruling, enrol, is_personal
 from whicharm.model.experiment import SHARDS, Experiment
 from whicharm.model.requests import Decision, Offer, Person, Reason, Visit
 from whicharm.model.trial import Assignment
 from whicharm.problems import Problem, unavailable
 
 _Decisions = dict[str, Decision]  # by experiment
-_Sticky = list[tuple[int, Decision]]  # each with its user's index
 T = TypeVar("T")
 
 _ENROLMENTS_AT_ONCE = 20_000
@@ -42,34 +41,45 @@ class _Shard(NamedTuple):
 
     revision: bytes
     served: list[Experiment]
-    sticky: list[Experiment]  # those in which a user who has a trial is served its variant
+    sticky: list[Experiment]  # those in which it matters whether a user has a trial
     decisions: _Decisions  # for a user who has no trial
+    personal: list[Experiment]  # those whose rules must be asked for each user
 
 
-_UNREAD = _Shard(b"unread", [], [], {})
+_UNREAD = _Shard(b"unread", [], [], {}, [])
 _Picker = Callable[[_Shard], list[Experiment]]
 
 
 class AssignmentLookup:
     def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
         self._definitions = gateway.definitions
         self._confirmer = gateway.confirmer
         self._signer = gateway.signer
         self._links = gateway.links
         self._shards: dict[int, _Shard] = {}
 
-    def decisions(self, people: Sequence[Person]) -> Work[Iterator[list[Decision]]]:
-        """Returns each person's decisions, in the order of the experiments' names."""
+    def decisions(self, visits: Sequence[Visit]) -> Work[Iterator[list[Decision]]]:
+        """Returns the decisions for each visit's person, in the order of the experiments' names."""
+        people = [each.person for each in visits]
+        try:
+            resolved, by_shard = yield from self._in_every_shard(people, self._look_up)
+            identities = resolved.identities
+        except Problem:  # the links cannot be read
+            by_shard = [(self._shard(number, b"", []), []) for number in range(SHARDS)]
+            identities = list(map(self._links.as_sent, people))
         common: _Decisions = {}
         by_user: list[_Decisions] = [{} for _ in people]
-        try:
-            _, by_shard = yield from self._in_every_shard(people, self._look_up)
-        except Problem:  # the links cannot be read
-            by_shard = [(self._fallbacks(shard), []) for shard in range(SHARDS)]
-        for shared, sticky in by_shard:
-            common |= shared
-            for user, own in sticky:
-                by_user[user].setdefault(own.experiment, own)
+        for shard, found in by_shard:
+            common |= shard.decisions
+            for each in reversed(found):  # so that the id that takes precedence has the last word
+                by_user[each.person][each.experiment.name] = self._sticky(each.experiment, each.assignment)
+            for experiment in shard.personal:
+                for visit, identity, own in zip(visits, identities, by_user, strict=True):
+                    ruling = self._gateway.enrol(experiment, visit, identity, lambda: 0.0)
+                    if ruling and (ruling.with_trial or not ruling.keeps_trial):
+                        ruling = (experiment.name in own and ruling.with_trial) or ruling
+                        own[experiment.name] = decision(experiment, self._signer, ruling.variant, ruling.reason)
         names = sorted(common)
         return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
 
@@ -139,15 +149,12 @@ class AssignmentLookup:
             if resolved.at or not self._links.are_in_use:  # or else a shard has just told of links
                 return resolved, results
 
-    def _look_up(self, number: int, users: list[bytes]) -> Steps[tuple[_Decisions, _Sticky]]:
-        """Returns shard `number`'s decisions for users with no trial, and those of the users with a trial."""
+    def _look_up(self, number: int, users: list[bytes]) -> Steps[tuple[_Shard, list[Found]]]:
+        """Returns shard `number` and the users' trials in it, or its fallbacks if Redis cannot answer."""
         try:
-            shard, found = yield from self._recall(number, users, lambda shard: shard.sticky)
+            return (yield from self._recall(number, users, lambda shard: shard.sticky))
         except Unavailable:
-            return self._fallbacks(number), []
-        return shard.decisions, [
-            (each.person, self._sticky(each.experiment, each.assignment)) for each in found
-        ]
+            return self._shard(number, b"", []), []
 
     def _held_in(
         self, number: int, users: list[bytes], is_wanted: Callable[[Experiment], bool]
@@ -219,17 +226,22 @@ class AssignmentLookup:
             with suppress(Problem):  # it has just been deleted
                 current = cached if cached and cached.stamp == stamp else None
                 served.append(current or (yield from self._definitions.fetch(name)))
-        sticky = [experiment for experiment in served if _ruling_for_all(experiment) is None]
-        decisions = {} if revision else self._fallbacks(number)
-        decisions |= {experiment.name: self._default(experiment, "excluded") for experiment in served}
-        shard = _Shard(revision, served, sticky, decisions)
+        shard = self._shard(number, revision, served)
         if revision:
             self._shards[number] = shard
         return shard
 
-    def _fallbacks(self, number: int) -> _Decisions:
-        experiments = self._definitions.all_without_redis(number)
-        return {experiment.name: self._default(experiment, "fallback") for experiment in experiments}
+    def _shard(self, number: int, revision: bytes, served: list[Experiment]) -> _Shard:
+        known = [] if revision else self._definitions.all_without_redis(number)
+        decisions = {experiment.name: self._default(experiment, "fallback") for experiment in known}
+        decisions |= {experiment.name: self._default(experiment, "excluded") for experiment in served}
+        sticky = [
+            each
+            for each in served
+            if _ruling_for_all(each) is None or (each.audience and each.definition.state == "concluded")
+        ]
+        latest = {experiment.name: experiment for experiment in (*known, *served)}
+        return _Shard(revision, served, sticky, decisions, list(filter(is_personal, latest.values())))
 
     def _sticky(self, experiment: Experiment, encoded: bytes) -> Decision:
         assignment = Assignment.decode(encoded)

@@ -19,7 +19,7 @@ from whicharm.live.links import Identity
 from whicharm.live.lua import Had, Reply
 from whicharm.live.rate_limit import RateLimit
 from whicharm.model import events, payloads
-from whicharm.model.enrolment import Ruling, default, enrol
+from whicharm.model.enrolment import Ruling, default
 from whicharm.model.events import VisitStatus
 from whicharm.model.experiment import Experiment
 from whicharm.model.ids import Signer
@@ -57,6 +57,8 @@ class Chooser:
     random: Random
     find_elsewhere: Callable[[Experiment, list[Identity]], Steps[list[bool]]]  # `Layers.find_elsewhere`
     _epochs: dict[str, Epoch] = field(default_factory=dict)
+    # By the name of an experiment with an audience: the `returning` of its next event.
+    _returning: dict[str, int] = field(default_factory=dict)
 
     def choose(self, choices: Sequence[Choice | Problem]) -> Work[list[Decision | Problem]]:
         items = [item if isinstance(item, Problem) else (item.request.experiment, item) for item in choices]
@@ -75,6 +77,7 @@ class Chooser:
             latest = self.gateway.definitions.latest(name)
             if latest is None or latest.stamp != epoch.experiment.stamp:
                 self._epochs.pop(name, None)
+                self._returning.pop(name, None)
 
     def _fall_back_in(
         self, name: Reference, choices: list[Choice], error: Exception | None = None
@@ -87,10 +90,11 @@ class Chooser:
             checked = visit(experiment, choice)
         except Problem as problem:
             return problem
-        if checked.forced is not None:
-            return decision(experiment, self.gateway.signer, checked.forced, "forced")
-        variant = checked.offer.or_first(experiment.default)
-        return decision(experiment, self.gateway.signer, variant, "fallback")
+        signer = self.gateway.signer
+        ruling = self.gateway.enrol(experiment, checked, self.gateway.links.as_sent(checked.person), lambda: 0.0)
+        ruling = ruling or default(experiment, checked, "fallback")
+        reason: Reason = "forced" if ruling.reason == "forced" else "fallback"
+        return decision(experiment, signer, ruling.variant, reason)
 
     def _choose_in(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
         signer = self.gateway.signer
@@ -110,11 +114,10 @@ class Chooser:
                 visitors.append(checked)
                 continue
             identity = next(identities)
+            ruling = self.gateway.enrol(experiment, checked, identity, self.random.random)
             if identity.stand_in:
                 checked = replace(checked, person=Person(identity.stand_in))
-            visitor = _Visitor(
-                checked, identity, enrol(experiment, checked, identity.anchor, self.random.random)
-            )
+            visitor = _Visitor(checked, identity, ruling)
             visitors.append(visitor)
             if visitor.ruling is None or visitor.ruling.keeps_trial:
                 to_look_up.append(visitor)
@@ -190,7 +193,19 @@ class Chooser:
                     assignment = next(assignments)
                     if not visitor.is_elsewhere or what == Had.TRIAL:
                         visitor.assignment, visitor.earlier_reason = assignment, _REASONS[what]
+        if experiment.audience:
+            self._count_returning(experiment, visitors)
         return cast(bytes, claim)
+
+    def _count_returning(self, experiment: Experiment, visitors: list[_Visitor]) -> None:
+        """Keeps count of the calls of users who have a decision, which make no event of their own.
+
+        An excluded user is counted at each call, so without these the excluded would seem too many.
+        """
+        new = [each.ruling for each in visitors if each.earlier_reason is None]
+        was_logged = any(ruling is None or _status(ruling) != VisitStatus.EXCLUDED for ruling in new)
+        unlogged = 0 if was_logged else self._returning.get(experiment.name, 0)
+        self._returning[experiment.name] = unlogged + len(visitors) - len(new)
 
     def _propose(self, epoch: Epoch, visitors: list[_Visitor]) -> Steps[tuple[bytes, bytes, list[Argument]]]:
         """Draws each enrolled visitor's variant. Returns the event, statuses and items for `choose.lua`."""
@@ -204,6 +219,7 @@ class Chooser:
                 samplers[each.offer] = epoch.sampler(each.offer, random)
         allocations = {sampler.id: sampler.probabilities for sampler in samplers.values()}
         event = events.Trials(epoch.experiment.id, allocations, [], b"", [])
+        event.returning = self._returning.get(epoch.experiment.name, 0)
         now_ms = self.gateway.clock()
         picks = None
         if enrolled and enrolled[0].context:
@@ -225,6 +241,8 @@ class Chooser:
             proposal = b""
             if visitor.ruling:
                 statuses.append(_status(visitor.ruling))
+                for name in visitor.ruling.lacked or ():
+                    event.lacked[name] = event.lacked.get(name, 0) + 1
             else:
                 sampler = samplers[visit.offer]
                 variant, stratum, probability = next(picks) if picks else sampler.draw(random)
@@ -253,11 +271,16 @@ class Chooser:
 def _status(ruling: Ruling) -> VisitStatus:
     if ruling.reason == "limited":
         return VisitStatus.LIMITED
+    if ruling.lacked is not None:
+        return VisitStatus.OUTSIDE_AUDIENCE
     return VisitStatus.PLACEHOLDER if ruling.has_placeholder_id else VisitStatus.EXCLUDED
 
 
 def _answer(experiment: Experiment, signer: Signer, visitor: _Visitor) -> Decision:
     assignment = visitor.assignment
+    if visitor.ruling and visitor.ruling.with_trial:
+        ruling = visitor.ruling.with_trial if visitor.earlier_reason == "sticky" else visitor.ruling
+        return decision(experiment, signer, ruling.variant, ruling.reason)
     if assignment is None:
         assert visitor.ruling
         return decision(experiment, signer, visitor.ruling.variant, visitor.ruling.reason)

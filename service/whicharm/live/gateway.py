@@ -8,19 +8,22 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
+from msgspec.structs import replace
+
 from whicharm.live import keys
 from whicharm.live.batches import run_pipelined
 from whicharm.live.calls import Argument, Call, Claim, Steps, Work, pages
 from whicharm.live.confirming import Confirmer
 from whicharm.live.definition_cache import LOADING, DefinitionCache, Reference
-from whicharm.live.links import NEEDLESS, Resolver
+from whicharm.live.links import NEEDLESS, Identity, Resolver, split_hashes
 from whicharm.live.lua import Reply
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import events
 from whicharm.model.clock import Clock
+from whicharm.model.enrolment import Chance, Ruling, enrol
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.model.ids import Signer
-from whicharm.model.requests import MAX_BATCH, Person
+from whicharm.model.requests import MAX_BATCH, Person, Visit
 from whicharm.problems import Problem, unavailable
 
 Item = TypeVar("Item")
@@ -94,6 +97,20 @@ class Gateway:
             for place, item_answer in zip(group, group_answers, strict=True):
                 answers[place] = item_answer
         return answers
+
+    def enrol(self, experiment: Experiment, visit: Visit, person: Identity, chance: Chance) -> Ruling | None:
+        """Applies the enrolment rules to a visit whose links have been followed."""
+        if person.has_met_links and experiment.definition.overrides:
+            cache: dict[str, dict[bytes, int]] = vars(experiment)  # as `cached_property` does
+            if "overrides_by_hash" not in cache:
+                cache["overrides_by_hash"] = {
+                    self.signer.user_hash(user_id): experiment.variant_ids[name]
+                    for user_id, name in experiment.definition.overrides.items()
+                }
+            by_hash = cache["overrides_by_hash"]
+            found = (by_hash[each] for each in split_hashes(person.hashes) if each in by_hash)
+            visit = replace(visit, linked_override=next(found, None))
+        return enrol(experiment, visit, person.anchor, chance)
 
     def run(
         self, script: str, experiment: Experiment, arguments: dict[str, Argument], items: Sequence[Argument]

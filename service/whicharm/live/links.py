@@ -59,6 +59,11 @@ class Resolver:
         at, found = yield from self._ask(sent, events.encode(events.Links(pairs)) if pairs else b"")
         return Resolved(at, list(map(_identity, sent, found, (each.device_id for each in people))))
 
+    def as_sent(self, person: Person) -> Identity:
+        """Returns the identity to go by while links cannot be read."""
+        hashes = self._signer.hashes(person)
+        return Identity(hashes, hashes[-USER_HASH_BYTES:])
+
     def resolve_or_refuse(self, people: Sequence[Person]) -> Steps[Resolved]:
         """Like `resolve`, but raises a Problem if Redis cannot answer."""
         try:
@@ -109,7 +114,7 @@ class Resolver:
 def hashes_of(store: Store, user: bytes) -> list[bytes]:
     """Returns a person's `Identity.hashes` one by one, for a caller that does not wait for replicas."""
     status, *reply = store.run("resolve", _KEYS, {"token": "", "event": "", "is_announced": 0}, (user,))
-    return _split(_identity(user, reply[2][0] if status == Reply.OK else b"").hashes or user)
+    return split_hashes(_identity(user, reply[2][0] if status == Reply.OK else b"").hashes or user)
 
 
 def _identity(sent: bytes, found: bytes, device_id: str | None = None) -> Identity:
@@ -124,9 +129,9 @@ def _identity(sent: bytes, found: bytes, device_id: str | None = None) -> Identi
         return Identity(own.hashes, own.anchor, True, device_id)
     anchor = found[USER_HASH_BYTES : 2 * USER_HASH_BYTES] or user
     if not found.startswith(user):
-        found = user + b"".join(each for each in _split(found) if each != user)
+        found = user + b"".join(each for each in split_hashes(found) if each != user)
     return Identity(found, anchor, True)
 
 
-def _split(hashes: bytes) -> list[bytes]:
+def split_hashes(hashes: bytes) -> list[bytes]:
     return [hashes[start : start + USER_HASH_BYTES] for start in range(0, len(hashes), USER_HASH_BYTES)]

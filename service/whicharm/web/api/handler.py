@@ -180,7 +180,7 @@ class DecisionHandler:
         body = body.removeprefix(BOM_UTF8)
         try:
             if route is _ALL_FLAGS and not is_public:
-                return [ofrep.person(body)]
+                return [ofrep.lookup(body)]
             if route in (_ONE_FLAG, _ALL_FLAGS):
                 request = ofrep.request(_flag_key(head.path), body, may_link=not is_public)
                 return [Choice(request, self._address(call), True)]

@@ -11,8 +11,8 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType, ValidationError, conver
 
 from whicharm.model import payloads, validation
 from whicharm.model.experiment import Experiment
-from whicharm.model.requests import MAX_USER_ID, ChooseRequest, Decision, Person, Reason, Text, as_text
-from whicharm.model.validation import means
+from whicharm.model.requests import ChooseRequest, Decision, Offer, Person, Reason, Text, Visit, as_text
+from whicharm.model.validation import MAX_USER_ID, means
 from whicharm.problems import Problem, unknown_experiment
 from whicharm.web.messages import JSON_HEADERS, Reply, encode, headers_of
 
@@ -86,9 +86,12 @@ class BulkEvaluation(Struct):
     flags: list[Annotated[Any, Meta(extra_json_schema={"anyOf": _FLAG_SCHEMAS})]]
 
 
-def person(body: bytes) -> Person:
-    context = _context(validation.parse(body))
-    return Person.of(ChooseRequest("", _user_in(context), anonymous_id=_device_in(context)))
+def lookup(body: bytes) -> Visit:
+    """Converts an OFREP body into a visit that only asks what its person already has."""
+    parsed = validation.parse(body)
+    context = _context(parsed)
+    person = Person.of(ChooseRequest("", _user_in(context), anonymous_id=_device_in(context)))
+    return Visit(person, Offer(), forced=None, address=None, sent_context=parsed.get("context"))
 
 
 def request(key: str, body: bytes, *, may_link: bool) -> ChooseRequest:
@@ -164,5 +167,7 @@ def bulk_evaluation(
     for flag in flags:
         # A look-up that draws nothing cannot tell excluded users from those not yet enrolled.
         if not were_drawn and isinstance(flag, Evaluation) and flag.metadata.reason == "excluded":
-            flag.metadata.reason = "not_enrolled"
+            experiment = experiments(flag.key)
+            if not (experiment and experiment.definition.winner):  # once concluded, it enrols nobody
+                flag.metadata.reason = "not_enrolled"
     return flags
