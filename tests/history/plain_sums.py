@@ -14,7 +14,8 @@ from whicharm.model.trial import Reward, decode_allocations
 def plain_sums(connection, experiment, metric, at_ms):
     """Returns the trials and sums that the metric's test should hold at that time, trial by trial."""
     ages_ms, variants = sequential_tests.ages_of(experiment, metric), len(experiment.roster)
-    expected = sequential_tests.empty_sums(experiment, metric, len(ages_ms))
+    is_adjusted = sequential_tests.is_adjusted(experiment)
+    expected = sequential_tests.empty_sums(experiment, metric, len(ages_ms), is_adjusted)
     own, counted = {"experiment_id": experiment.id}, defaultdict(list)
     columns = (tables.rewards.c[name] for name in Reward._fields)
     for row in connection.execute(select(*columns).filter_by(**own, metric=metric.position)):
@@ -22,6 +23,8 @@ def plain_sums(connection, experiment, metric, at_ms):
             counted[reward.position].append(reward)
     contexts = connection.execute(select(tables.contexts).filter_by(**own))
     personal = {(row.decided_at_ms, row.nonce): row.probabilities for row in contexts}
+    predicted = connection.execute(select(tables.predictions).filter_by(**own, metric=metric.position))
+    predictions = {(row.decided_at_ms, row.nonce): row for row in predicted}
     trials = read_trials(connection, experiment, START, limit=10**6)
     shared = stored_allocations(connection, experiment, (trial.allocation_id for trial in trials))
     for trial in (trial for trial in trials if trial.decided_at_ms >= metric.since_ms):
@@ -48,7 +51,10 @@ def plain_sums(connection, experiment, metric, at_ms):
             values = amounts if metric.is_mean or not amounts else [sum(amounts)]
             x, e = sum(metric.excess(metric.cap(value)) for value in values), len(amounts)
             moments = [1, x - x0, x * x - x0 * x0, (x - x0) ** 2, e - e0, e * x - e0 * x0]
-            moments = [*moments, e * e - e0 * e0][: expected.sums.shape[1]]
+            moments = [*moments, e * e - e0 * e0][: expected.sums.shape[1] - 4 * is_adjusted]
+            made = predictions.get(trial.position)
+            z = made.prediction if made and made.after_age_ms < age_ms else 0
+            moments += [z, z * z, z * (x - x0), z * (e - e0)] * is_adjusted
             expected.trials[age, segment, trial.variant] += 1
             for power in (0, 1):
                 added = np.outer(moments, weights ** (1 + power))

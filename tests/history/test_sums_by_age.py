@@ -9,6 +9,7 @@ from tests.history.plain_sums import assert_sums_are_of_the_rows
 from tests.support.service import Service
 from whicharm.history import sequential_tests
 from whicharm.history.jobs import LONGEST_PAUSE_MS
+from whicharm.learners import prediction
 from whicharm.live import confirming
 from whicharm.model.clock import to_datetime
 from whicharm.writer import comparing
@@ -22,6 +23,7 @@ KINDS = {
     "delivery": {"aggregate": "sum", "delivery_seconds": 12, "metrics": [LOAD]} | AMOUNTS,
     "features": {"features": ["device"], "metrics": [LOAD | {"delivery_seconds": 20}]} | AMOUNTS,
     "duel": {"kind": "duel"},
+    "attributes": {"attributes": ["device"], "aggregate": "sum", "metrics": [LOAD]} | AMOUNTS,
 }
 
 
@@ -137,6 +139,8 @@ def test_the_sums_are_those_of_the_rows(service, monkeypatch, seed, kind):
     for name in ("_TRIALS_AT_ONCE", "_SINGLE_TRIALS_AT_ONCE"):
         monkeypatch.setattr(comparing, name, 12)
     monkeypatch.setattr(sequential_tests, "_SLICE_NUMBERS", 100)
+    for name, least in (("_LEAST_REWARDED", 2), ("_STRAYS", 0), ("_LEAST_STEP", 4), ("_LEAST_EXPLAINED", 0)):
+        monkeypatch.setattr(prediction, name, least)
     sequence = Sequence(service, kind, seed)
     for step in sequence.random.choices(*zip(*STEPS.items(), strict=True), k=STEPS_EACH):
         step(sequence)
@@ -147,6 +151,8 @@ def test_the_sums_are_those_of_the_rows(service, monkeypatch, seed, kind):
     sequence.check()
     assert sequence.met["counted"] > 5
     assert sequence.met["late"]
+    has_predictions = bool(service.sql("SELECT * FROM predictions WHERE prediction != 0"))
+    assert has_predictions == (kind in ("features", "attributes"))
 
 
 def test_the_pause_after_a_very_wide_test_is_not_taken_for_one_that_a_wrong_clock_set(service, monkeypatch):

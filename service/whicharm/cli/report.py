@@ -130,6 +130,8 @@ def _print_heading(metric: Metric, proof: Proof) -> None:
     if metric.tolerance is not None:
         notes.append(f"a guardrail, with a tolerance of {100 * metric.tolerance:g}%")
     print_line(f"Metric {metric.name} ({'; '.join(notes)}). {proof.reach}".rstrip())
+    if proof.adjustment:
+        print_line(proof.adjustment)
 
 
 def _print_rates(

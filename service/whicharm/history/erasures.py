@@ -68,7 +68,9 @@ def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
 
     cleared = update(contexts).where(of_their_decisions(contexts, trials)).values(context=None)
     # A model may hold the contexts' values, so it is fitted again.
-    fitted = models.c.experiment_id.in_(set(connection.scalars(cleared.returning(contexts.c.experiment_id))))
+    affected = set(connection.scalars(cleared.returning(contexts.c.experiment_id)))
+    fitted, predictors = models.c.experiment_id.in_(affected), tables.predictors
+    connection.execute(update(predictors).where(predictors.c.experiment_id.in_(affected)).values(model=None))
     connection.execute(update(models).where(fitted).values(erasures=models.c.erasures + 1, due_trials=0))
     for table in (trials, set_aside):
         connection.execute(update(table).where(theirs(table)).values(user_id=None))

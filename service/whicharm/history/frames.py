@@ -28,13 +28,13 @@ from sqlalchemy import (
 from whicharm.history.database import Condition, Connection
 from whicharm.history.rewards import capped, is_counted
 from whicharm.history.sequential_tests import Stragglers
-from whicharm.history.tables import contexts, rewards, stragglers, trials
+from whicharm.history.tables import contexts, predictions, rewards, stragglers, trials
 from whicharm.history.trials import at_positions, in_order, same_decision, stored_allocations
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
 from whicharm.model.trial import Position, decode_allocations
 from whicharm.policies import Floats
-from whicharm.stats.frame import Frame, Moments
+from whicharm.stats.frame import Frame, Moments, Predicted
 
 # Each trial can have an allocation of its own, with a thousand variants. This bounds a frame's memory.
 _NUMBERS_A_FRAME = 1_000_000
@@ -53,22 +53,34 @@ class Span(NamedTuple):
     age: int = 0  # which of the sequential test's ages that is
 
 
+class _Extras(NamedTuple):
+    """What else to read of each trial."""
+
+    has_contexts: bool  # its own probabilities
+    predicted_metric: int | None  # its prediction of the metric at this position
+
+
 class FrameReader:
     """Gathers the rows of several spans, so that their allocations are read together."""
 
-    def __init__(self, connection: Connection, experiment: Experiment, metric: Metric) -> None:
+    def __init__(
+        self, connection: Connection, experiment: Experiment, metric: Metric, has_predictions: bool = False
+    ) -> None:
         self._connection, self._experiment, self._metric = connection, experiment, metric
-        self._has_contexts = bool(experiment.definition.features)
+        self._extras = _Extras(
+            bool(experiment.definition.features), metric.position if has_predictions else None
+        )
         # Each row's age, stratum, variant id, allocation id and any probabilities of its own.
         self._origins: list[tuple[Any, ...]] = []
         self._moments: list[Floats] = []
+        self._predicted: list[Floats] = []
 
     def __bool__(self) -> bool:
         return bool(self._origins)
 
     def read(self, span: Span) -> None:
-        self._add_trials(span, _trials_query(self._has_contexts))
-        self._add_rewards(span, _rewards_query(self._metric, self._has_contexts))
+        self._add_trials(span, _trials_query(self._extras))
+        self._add_rewards(span, _rewards_query(self._metric, self._extras))
 
     def read_stragglers(self, span: Span, waiting: Stragglers) -> None:
         """Reads what the metric's stragglers add to a span that was read before they were stored."""
@@ -77,17 +89,18 @@ class FrameReader:
             for positions in waiting
         )
         for wanted in at_positions(trials, of_trials):
-            self._add_trials(span, _select_trials(self._has_contexts, wanted))
+            self._add_trials(span, _select_trials(self._extras, wanted))
         # A cap makes a reward's worth depend on the trial's others, so take the trial with and without it.
         for wanted in at_positions(rewards, of_rewards):
             for only, sign in ((wanted, 1), (wanted & _IS_NO_STRAGGLER, -1)):
-                self._add_rewards(span, _select_rewards(self._metric, self._has_contexts, only), sign)
+                self._add_rewards(span, _select_rewards(self._metric, self._extras, only), sign)
 
     def frames(self) -> Iterator[Frame]:
         """Yields all that has been read, split into frames to bound memory."""
         if not self:
             return
         roster, moments = self._experiment.roster, np.hstack(self._moments)
+        predicted = np.hstack(self._predicted) if self._predicted else None
         ages, strata, variants, allocation_ids, own = zip(*self._origins, strict=True)
         numbers: dict[int | bytes, int] = {}  # of each distinct allocation
         keys = (mine or shared for shared, mine in zip(allocation_ids, own, strict=True))
@@ -101,28 +114,49 @@ class FrameReader:
             encoded = [stored[key] if isinstance(key, int) else key for key in page]
             allocations = roster.by_slot(decode_allocations(encoded, roster.id_count))
             slots, of_strata, of_ages = columns[:, is_in]
-            yield Frame(slots, of_strata, of_ages, moments[:, is_in], places[is_in] - first, allocations)
+            frame = Frame(slots, of_strata, of_ages, moments[:, is_in], places[is_in] - first, allocations)
+            yield frame if predicted is None else frame._replace(predicted=predicted[:, is_in])
 
     def _add_trials(self, span: Span, query: Query) -> None:
-        counts = self._run(span, query, 1)
-        self._moments.append(np.pad(counts, ((0, len(Moments._fields) - 1), (0, 0))))
+        has_predictions = self._extras.predicted_metric is not None
+        sums = self._run(span, query, 1 + 2 * has_predictions)
+        self._moments.append(np.pad(sums[:1], ((0, len(Moments._fields) - 1), (0, 0))))
+        if has_predictions:
+            self._predicted.append(np.pad(sums[1:], ((0, len(Predicted._fields) - 2), (0, 0))))
 
     def _add_rewards(self, span: Span, query: Query, sign: int = 1) -> None:
-        sums = self._run(span, query, 4)
+        has_predictions = self._extras.predicted_metric is not None
+        sums = self._run(span, query, 4 + has_predictions)
         if sums.size:
             before, after = (
-                (_excess(self._metric, total, count), count) for total, count in np.split(sums, 2)
+                (_excess(self._metric, total, count), count) for total, count in np.split(sums[:4], 2)
             )
-            self._moments.append(sign * np.array(Moments.between(before, after)))
+            moments = Moments.between(before, after)
+            self._moments.append(sign * np.array(moments))
+            if has_predictions:
+                self._predicted.append(sign * np.array(Predicted.of(sums[4], moments)))
 
     def _run(self, span: Span, query: Query, figures: int) -> Floats:
         """Notes where each of the query's rows belongs, and returns its last columns as (figures, rows)."""
-        parameters = {"experiment_id": self._experiment.id, "younger_ms": span.younger_ms}
-        parameters |= {"older_ms": span.older_ms, "after_ms": span.after[0], "after_nonce": span.after[1]}
-        parameters |= {"through_ms": span.through[0], "through_nonce": span.through[1]}
-        rows = self._connection.execute(query, parameters).all()
+        rows = self._connection.execute(query, _parameters(self._experiment, span)).all()
         self._origins += [(span.age, *row[:-figures]) for row in rows]
         return np.array([row[-figures:] for row in rows], float).reshape(-1, figures).T
+
+
+def read_outcomes(
+    connection: Connection, experiment: Experiment, metric: Metric, span: Span
+) -> dict[Position, tuple[float, float]]:
+    """Returns the excess so far, and the number of rewards, of each of the span's trials that has any."""
+    rows = connection.execute(_select_gains(metric, _in_span(rewards)), _parameters(experiment, span)).all()
+    totals, counts = np.array([row[-2:] for row in rows], float).reshape(-1, 2).T
+    outcomes = zip(_excess(metric, totals, counts).tolist(), counts.tolist(), strict=True)
+    return dict(zip((row[1:3] for row in rows), outcomes, strict=True))
+
+
+def _parameters(experiment: Experiment, span: Span) -> dict[str, int]:
+    parameters = {"experiment_id": experiment.id, "younger_ms": span.younger_ms}
+    parameters |= {"older_ms": span.older_ms, "after_ms": span.after[0], "after_nonce": span.after[1]}
+    return parameters | {"through_ms": span.through[0], "through_nonce": span.through[1]}
 
 
 def _excess(metric: Metric, total: Floats, count: Floats) -> Floats:
@@ -161,15 +195,35 @@ _IS_NO_STRAGGLER = _looked_up(
 ).is_(None)
 
 
-def _select_trials(has_contexts: bool, wanted: Condition) -> Query:
-    """Selects each stratum, variant, allocation and any personal probabilities, with its number of trials."""
+def _prediction(extras: _Extras, decision: FromClause) -> list[ColumnElement[Any]]:
+    """Returns the column of a decision's prediction, if that is to be read."""
+    if extras.predicted_metric is None:
+        return []
+    is_made = predictions.c.after_age_ms < bindparam("older_ms", type_=BigInteger)
+    is_own = predictions.c.metric == extras.predicted_metric
+    stored = _looked_up(predictions.c.prediction, decision, is_own, is_made)
+    return [func.coalesce(stored, 0.0).label("prediction")]
+
+
+def _select_trials(extras: _Extras, wanted: Condition) -> Query:
+    """Selects each stratum, variant, allocation and any personal probabilities, with its number of trials.
+
+    The sum of their predictions, and of its squares, follow if they are to be read.
+    """
     query = select(*_CELL).where(trials.c.experiment_id == bindparam("experiment_id"), wanted)
-    if has_contexts:
-        return query.add_columns(_looked_up(contexts.c.probabilities, trials), literal(1))
-    return query.add_columns(null(), func.count()).group_by(*_CELL)
+    personal = _looked_up(contexts.c.probabilities, trials) if extras.has_contexts else null()
+    if not (prediction := _prediction(extras, trials)):
+        if extras.has_contexts:
+            return query.add_columns(personal, literal(1))
+        return query.add_columns(personal, func.count()).group_by(*_CELL)
+    # The offset keeps the database from merging the two queries, and looking each prediction up three times.
+    *cell, own, value = query.add_columns(personal.label("own"), *prediction).offset(0).subquery().c
+    if extras.has_contexts:
+        return select(*cell, own, literal(1), value, value * value)
+    return select(*cell, null(), func.count(), func.sum(value), func.sum(value * value)).group_by(*cell)
 
 
-def _select_rewards(metric: Metric, has_contexts: bool, wanted: Condition) -> Query:
+def _select_gains(metric: Metric, wanted: Condition) -> Query:
     """Selects the trials with a reward between the two ages, with their rewards' sum and number at each."""
     age_ms = rewards.c.rewarded_at_ms - rewards.c.decided_at_ms
     younger_ms, older_ms = (bindparam(name, type_=BigInteger) for name in ("younger_ms", "older_ms"))
@@ -183,17 +237,23 @@ def _select_rewards(metric: Metric, has_contexts: bool, wanted: Condition) -> Qu
     key = rewards.c.experiment_id, *in_order(rewards)
     is_own = (rewards.c.experiment_id == bindparam("experiment_id")) & (rewards.c.metric == metric.position)
     by_trial = select(*key, *figures).where(is_own, wanted, is_counted(metric), age_ms <= older_ms)
-    gained = by_trial.group_by(*key).having(func.max(age_ms) > younger_ms).subquery()
-    personal = _looked_up(contexts.c.probabilities, gained) if has_contexts else null()
-    return select(*(_looked_up(column, gained) for column in _CELL), personal, *list(gained.c)[len(key) :])
+    return by_trial.group_by(*key).having(func.max(age_ms) > younger_ms)
+
+
+def _select_rewards(metric: Metric, extras: _Extras, wanted: Condition) -> Query:
+    """Selects the figures of `_select_gains`, after each trial's cell, and before any prediction."""
+    gained = _select_gains(metric, wanted).subquery()
+    personal = _looked_up(contexts.c.probabilities, gained) if extras.has_contexts else null()
+    cell = (_looked_up(column, gained) for column in _CELL)
+    return select(*cell, personal, *list(gained.c)[-4:], *_prediction(extras, gained))
 
 
 # These are cached, since building a query takes longer than running it on a quiet experiment.
 @lru_cache
-def _trials_query(has_contexts: bool) -> Query:
-    return _select_trials(has_contexts, _in_span(trials))
+def _trials_query(extras: _Extras) -> Query:
+    return _select_trials(extras, _in_span(trials))
 
 
 @lru_cache(2000)
-def _rewards_query(metric: Metric, has_contexts: bool) -> Query:
-    return _select_rewards(metric, has_contexts, _in_span(rewards))
+def _rewards_query(metric: Metric, extras: _Extras) -> Query:
+    return _select_rewards(metric, extras, _in_span(rewards))

@@ -31,7 +31,9 @@ _PROOF = np.dtype([("winner", "<u2"), ("loser", "<u2"), ("least", "<f8")])
 
 # Every report reads these for each metric, and building a query takes longer than running it.
 _KEY: dict[str, Any] = {name: bindparam(name) for name in ("experiment_id", "metric")}
-_STANDING = select(*sequential_tests.c["compared_at_ms", "trials", "proofs"]).filter_by(**_KEY)
+_STANDING = select(*sequential_tests.c["compared_at_ms", "trials", "proofs", "has_predictions"]).filter_by(
+    **_KEY
+)
 _SLICE = select(sequential_test_slices.c.sums).filter_by(**_KEY, start=bindparam("start"))
 
 
@@ -41,6 +43,7 @@ class Standing(NamedTuple):
     compared_at_ms: int  # it holds the trials and rewards as they stood at this time; 0 if it is empty
     trials: Floats  # `PairwiseSums.trials`, in the shape that it was stored with
     proofs: bytes
+    has_predictions: bool = False  # whether the sums were stored with those of predictions
 
 
 class Stragglers(NamedTuple):
@@ -54,10 +57,19 @@ def ages_of(experiment: Experiment, metric: Metric) -> list[int]:
     return [int(age) for age in ages_ms(metric.final_age_ms, pairs)]
 
 
-def empty_sums(experiment: Experiment, metric: Metric, ages: int) -> PairwiseSums:
+def is_adjusted(experiment: Experiment) -> bool:
+    """Returns whether comparisons are adjusted by attributes. A duel's visitor sees both variants already."""
+    return bool(experiment.attributes) and not experiment.is_duel
+
+
+def empty_sums(
+    experiment: Experiment, metric: Metric, ages: int, has_predictions: bool = False
+) -> PairwiseSums:
     # A duel's rate is a mean over the duels that were answered.
     aggregate = "mean" if experiment.is_duel else metric.aggregate
-    return PairwiseSums(len(experiment.roster), (), 1 + len(experiment.segments), ages, aggregate)
+    return PairwiseSums(
+        len(experiment.roster), (), 1 + len(experiment.segments), ages, aggregate, has_predictions
+    )
 
 
 def read_standing(connection: Connection, experiment: Experiment, metric: Metric) -> Standing:
@@ -65,7 +77,7 @@ def read_standing(connection: Connection, experiment: Experiment, metric: Metric
     places = places_for(len(ages_of(experiment, metric)))
     # An experiment that grows too wide for several ages starts again with one.
     if row and row.compared_at_ms and len(trials := Packed.from_bytes(row.trials).unpack()) == places:
-        return Standing(row.compared_at_ms, trials, row.proofs)
+        return Standing(row.compared_at_ms, trials, row.proofs, row.has_predictions)
     return Standing(0, np.zeros((places, 0, 0)), row.proofs if row else b"")
 
 
@@ -76,9 +88,9 @@ def read(
     extremes: Extremes,
     standing: Standing | None = None,
 ) -> SequentialTest:
-    """Returns the metric's test. Variants and segments may have been added since it was stored."""
-    _, trials, proofs = standing or read_standing(connection, experiment, metric)
-    pairs = empty_sums(experiment, metric, len(ages_of(experiment, metric)))
+    """Returns the metric's test. It may have gained variants, segments or attributes since it was stored."""
+    _, trials, proofs, has_predictions = standing or read_standing(connection, experiment, metric)
+    pairs = empty_sums(experiment, metric, len(ages_of(experiment, metric)), has_predictions)
     places, segments, variants = trials.shape
     pairs.trials[:, :segments, :variants] = trials
     shape = *pairs.sums.shape[:2], places, segments, variants
@@ -87,6 +99,7 @@ def read(
         if numbers := connection.scalar(_SLICE, _key(experiment, metric) | {"start": start}):
             rows = np.frombuffer(numbers, "<f8").reshape(-1, variants)
             pairs.sums[..., :variants][np.unravel_index(start + np.arange(len(rows)), shape)] = rows
+    pairs.keep_predictions(is_adjusted(experiment))
     shared_by = 1 if metric.is_main else len(experiment.metrics) - 1
     terms = Terms(
         metric.ends, bool(metric.planned_trials), shared_by, DUEL_RHO if experiment.is_duel else RHO
@@ -109,7 +122,8 @@ def write(
     key, sums = _key(experiment, metric), test.pairs.sums
     proofs = np.rec.fromarrays([*np.nonzero(test.beats), test.proven[test.beats]], dtype=_PROOF).tobytes()
     row = {"compared_at_ms": compared_at_ms, "trials": Packed.of(test.pairs.trials).to_bytes()}
-    connection.execute(insert(sequential_tests), key | row | {"proofs": proofs})
+    row |= {"proofs": proofs, "has_predictions": test.pairs.has_predictions}
+    connection.execute(insert(sequential_tests), key | row)
     rows, height = sums.reshape(-1, sums.shape[-1]), _SLICE_NUMBERS // sums.shape[-1]
     for start in range(0, len(rows), height):
         if (piece := rows[start : start + height]).any():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Column, ForeignKeyConstraint, Index, MetaData, Table, text
+from sqlalchemy import Column, ForeignKeyConstraint, Index, MetaData, Table, false, text
 from sqlalchemy.schema import SchemaItem
 from sqlalchemy.types import BigInteger, Boolean, Double, Integer, LargeBinary, SmallInteger, Text, TypeEngine
 
@@ -156,6 +156,25 @@ models = _per_experiment(
     Column("model", LargeBinary),
 )
 
+# What each trial's attributes foretold of its outcome in each metric. A trial with no row has 0.
+predictions = _per_metric(
+    "predictions",
+    _key("decided_at_ms"),
+    _key("nonce"),
+    _required("prediction", Double),
+    _required("after_age_ms"),  # the sequential test had passed this age of the trial without it
+    sqlite_with_rowid=False,
+)
+
+# What makes each metric's predictions.
+predictors = _per_metric(
+    "predictors",
+    _required("after_ms"),  # the trials up to here have had their turn
+    _required("after_nonce"),
+    _required("trials"),
+    Column("model", LargeBinary),  # null after an erasure, since it may hold attributes' values
+)
+
 # The ids linked to each user who is being erased, so that a retry finds them after the links are gone.
 erasures = Table("erasures", metadata, _key("requested", Text), _key("user_id", Text))
 
@@ -265,6 +284,7 @@ sequential_tests = _per_metric(
     _required("compared_at_ms"),
     _required("trials", LargeBinary),
     _required("proofs", LargeBinary),
+    Column("has_predictions", Boolean, nullable=False, server_default=false()),
 )
 
 # A sequential test's sums, in pieces.
@@ -320,7 +340,7 @@ outbox = Table(
 announcements = _per_experiment("announcements", _required("said", Text))
 
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
-DELETED_AT_ONCE = (progress, models, recounts, job_requests, job_failures)
+DELETED_AT_ONCE = (progress, models, predictors, recounts, job_requests, job_failures)
 # Its other rows are purged afterwards. Those that a foreign key or an erasure finds by their trial go first.
 _PURGED_FIRST = (rewards, contexts, links, draws, trials)
 PURGED = _PURGED_FIRST + tuple(

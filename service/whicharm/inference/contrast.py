@@ -5,12 +5,14 @@ trials that have reached it. Its variance is as in Greenwood's formula. Each tim
 next age, that loss of trials is multiplied by the variance of all that is still to arrive.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from whicharm.inference.adjustment import Adjustment, still_to_arrive
 from whicharm.policies import Bools, Floats
-from whicharm.stats.frame import Moments
+from whicharm.stats.frame import Moments, Predicted
 from whicharm.stats.sums import Extremes, Ints
 
 # The boundary is tightest when the variance is a few times this, for rewards of size 1.
@@ -43,6 +45,7 @@ class Contrast(NamedTuple):
     own: Floats  # the first variant's rate
     other: Floats
     variance: Floats  # of the difference
+    variance_removed: Floats  # the share of the unadjusted variance that the trials' predictions took out
     overlap: Floats  # a quarter of the final, evenly split trials that would be as precise
     size: Floats  # a typical reward's; 1 for rewards of 0 or 1
     rho: Floats  # for `boundary`
@@ -118,11 +121,19 @@ class Contrast(NamedTuple):
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def contrast_of(weighted: Floats, by_square: Floats, met: Floats, extremes: Extremes, rho: float) -> Contrast:
+def contrast_of(
+    weighted: Floats,
+    by_square: Floats,
+    met: Floats,
+    extremes: Extremes,
+    rho: float,
+    predicted: Sequence[Floats] | None = None,
+) -> Contrast:
     """Compares two variants, given their sums with each trial's weight, and with the square of that weight.
 
     Both arrays are (moments, the two variants, ages, ...). `met` has the unscaled weights, which tell
-    how old the trials are. `extremes` must broadcast with the last axes.
+    how old the trials are. `extremes` must broadcast with the last axes. `predicted` has the sums of
+    `Predicted` in the same two ways, to adjust the rates and their variance by.
     """
     is_reached = _reached(met)
     weights, squares = (np.where(is_reached, sums[0], np.inf) for sums in (weighted, by_square))
@@ -138,18 +149,33 @@ def contrast_of(weighted: Floats, by_square: Floats, met: Floats, extremes: Extr
         means, means_by_square = _residuals(means, pooled), _residuals(means_by_square, pooled)
 
     # A variant with few trials may by chance have had no large reward, so each also tries the other's spread.
-    centres = (shares * _still_to_arrive(means[0])).sum(0)
+    centres = (shares * still_to_arrive(means[0])).sum(0)
     losses = np.maximum(np.diff(inverse_trials, axis=1, prepend=0), 0) / events
-    observed = (losses * _spreads(means_by_square, centres) / events).sum(0)
-    spreads = _spreads(means, centres) / events
-    swapped = (losses * spreads[::-1]).sum(0)
+
+    def by_age(spreads_by_square: Floats, spreads: Floats) -> tuple[Floats, Floats]:
+        return (losses * spreads_by_square / events).sum(0), (losses * (spreads / events)[::-1]).sum(0)
+
+    spreads_by_square, spreads = _spreads(means_by_square, centres), _spreads(means, centres)
+    observed, swapped = by_age(spreads_by_square, spreads)
     if_final = np.maximum(observed[0], swapped[0])  # the variance if every trial had reached the horizon
     overlap = (trials[0] * shares[1])[0]
-    size = _typical_size(spreads[:, 0].max(0), pooled[0], extremes)
+    size = _typical_size((spreads / events)[:, 0].max(0), pooled[0], extremes)
     imagined = _IMAGINED_REWARDS * size**2 * (losses * inverse_trials / events)[:, 1:].sum((0, 1))
     variance = np.maximum(observed.sum(0), swapped.sum(0)) + imagined
     one_reward = (size / overlap) ** 2
     efficiency = (if_final + one_reward) / (variance + one_reward)
+
+    left = np.ones(variance.shape)  # of the variance
+    if predicted:
+        own_means, square_means = Predicted(*predicted[0] / weights), Predicted(*predicted[1] / squares)
+        adjustment = Adjustment(means[0], own_means, shares, pooled if is_mean else 0.0)
+        observed, swapped = by_age(
+            adjustment.left_of(spreads_by_square, means_by_square[0], square_means),
+            adjustment.left_of(spreads, means[0], own_means),
+        )
+        adjusted = np.maximum(observed.sum(0), swapped.sum(0)) + imagined
+        left, variance = np.where(variance > 0, adjusted / variance, 1), adjusted
+        rates = np.clip(rates - adjustment.luck / events, *extremes)
 
     mean_events = (shares * events).sum((0, 1))
     horizon = is_reached.sum(0) - 1
@@ -161,9 +187,10 @@ def contrast_of(weighted: Floats, by_square: Floats, met: Floats, extremes: Extr
         own=own,
         other=other,
         variance=variance,
+        variance_removed=1 - left,
         overlap=overlap * efficiency,
         size=size,
-        rho=rho * size**2,
+        rho=rho * size**2 * left,
         seen_span=np.broadcast_to(np.maximum(extremes.highest - extremes.lowest, 0), size.shape),
         own_trials=own_trials,
         other_trials=other_trials,
@@ -188,7 +215,7 @@ def _reached(weights: Floats) -> Bools:
 def _slowness(by_age: Floats) -> Floats:
     """Returns how many of the last few doublings of age the second variant's rewards outlast the first's."""
     arrivals = np.abs(by_age)
-    own, other = _still_to_arrive(arrivals)[:, -_LATE_AGES:].sum(1) / arrivals.sum(1)
+    own, other = still_to_arrive(arrivals)[:, -_LATE_AGES:].sum(1) / arrivals.sum(1)
     return np.asarray(np.nan_to_num(other - own))
 
 
@@ -215,11 +242,6 @@ def _residuals(means: Floats, ratio: Floats) -> Floats:
     return np.array([total - ratio * events, squares, np.abs(squares)])  # the last bounds the steps' squares
 
 
-def _still_to_arrive(by_age: Floats) -> Floats:
-    """Sums each age with all the later ones."""
-    return by_age if by_age.shape[1] == 1 else by_age[:, ::-1].cumsum(1)[:, ::-1]
-
-
 def _spreads(means: Floats, centres: Floats) -> Floats:
     """Returns the mean square, about `centres`, of what arrives from each age on."""
     total, squares = means[:2]
@@ -228,9 +250,9 @@ def _spreads(means: Floats, centres: Floats) -> Floats:
         # The rest of the squares is each step times the sum before it, so it is in earlier tails only.
         steps = means[2] if len(means) > 2 else squares
         products = np.maximum(squares - steps, 0)
-        tail_squares = _still_to_arrive(steps + products) - products
+        tail_squares = still_to_arrive(steps + products) - products
         tail_squares[:, 0] = squares.sum(1)
-    return np.asarray(np.maximum(tail_squares - centres * (2 * _still_to_arrive(total) - centres), 0))
+    return np.asarray(np.maximum(tail_squares - centres * (2 * still_to_arrive(total) - centres), 0))
 
 
 def _typical_size(variance: Floats, rate: Floats, extremes: Extremes) -> Floats:

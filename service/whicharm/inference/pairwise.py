@@ -4,12 +4,14 @@ Let p be the variants' probabilities. Beside variant j, a trial of i has the wei
 decision adds the same expected weight to both, and drift favours neither. These are called overlap weights.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from whicharm.inference.contrast import RHO, Contrast, contrast_of
 from whicharm.model.metric import Aggregate
 from whicharm.policies import Floats
-from whicharm.stats.frame import Block, Frame
+from whicharm.stats.frame import Block, Frame, Predicted
 from whicharm.stats.sums import Extremes
 
 ALL = slice(None)
@@ -28,6 +30,7 @@ class PairwiseSums:
     """Cell (i, j) sums i's trials in which j was also on offer, for each age that they have reached.
 
     With several ages there is one more place after theirs, for the whole outcomes of the final trials.
+    With `has_predictions`, the fields of `Predicted` follow the moments, and adjust the comparisons.
     """
 
     def __init__(
@@ -37,15 +40,27 @@ class PairwiseSums:
         segments: int = 1,
         ages: int = 1,
         aggregate: Aggregate = "first",
+        has_predictions: bool = False,
     ) -> None:
-        self.ages = ages
+        self.ages, self._moments = ages, _MOMENTS[aggregate]
         self.trials = np.zeros((places_for(ages), segments, *runs, variants))
         # The first axis has the sums with each trial's weight, and with its square.
-        self.sums = np.zeros((2, _MOMENTS[aggregate], *self.trials.shape, variants))
+        self.sums = np.zeros((2, self._fields(has_predictions), *self.trials.shape, variants))
+
+    @property
+    def has_predictions(self) -> bool:
+        return bool(self.sums.shape[1] > self._moments)
+
+    def keep_predictions(self, is_kept: bool) -> None:
+        """Drops the sums of predictions, or makes room for them: the trials so far then had none."""
+        if is_kept != self.has_predictions:
+            sums = np.zeros((2, self._fields(is_kept), *self.sums.shape[2:]))
+            sums[:, : self._moments] = self.sums[:, : self._moments]
+            self.sums = sums
 
     def add_block(self, block: Block, age: int = 0) -> None:
         weights = _overlap_weights(block.allocation[..., None], block.allocation[..., None, :])
-        weighted = np.array(block.sums[: self.sums.shape[1]])[..., None] * weights
+        weighted = self._kept(block.sums, block.predicted)[..., None] * weights
         self.trials[age, block.segment] += block.sums.trials
         self.sums[0, :, age, block.segment] += weighted
         self.sums[1, :, age, block.segment] += weighted * weights
@@ -55,7 +70,7 @@ class PairwiseSums:
         cells = np.ravel_multi_index((frame.ages, frame.strata, frame.variants), self.trials.shape)
         np.add.at(self.trials.ravel(), cells, frame.moments[0])
         by_cell, order = self.sums.reshape(2, self.sums.shape[1], -1, variants), cells.argsort(kind="stable")
-        height = _NUMBERS_AT_ONCE // variants
+        height, kept = _NUMBERS_AT_ONCE // variants, self._kept(frame.moments, frame.predicted)
         for start in range(0, len(order), height):
             rows = order[start : start + height]
             allocations = frame.allocations[frame.allocation_rows[rows]]
@@ -63,7 +78,7 @@ class PairwiseSums:
             weights = (_inverse_weights if frame.is_personal else _overlap_weights)(own, allocations)
             if frame.is_personal:  # so cell (i, i) counts all visitors alike, however many variants they had
                 np.put_along_axis(weights, frame.variants[rows, None], 0.5 / own, 1)
-            weighted = frame.moments[: self.sums.shape[1], rows, None] * weights
+            weighted = kept[:, rows, None] * weights
             targets, firsts = np.unique(cells[rows], return_index=True)
             by_cell[:, :, targets] += np.add.reduceat([weighted, weighted * weights], firsts, axis=2)
 
@@ -92,8 +107,10 @@ class PairwiseSums:
             weighted, by_square = (scale * weighted).sum(3), (scale**2 * by_square).sum(3)
 
         def over(places: slice) -> Contrast:
+            sums, squared = (each[: self._moments, :, places] for each in (weighted, by_square))
+            predicted = [each[self._moments :, :, places] for each in (weighted, by_square)]
             return contrast_of(
-                weighted[:, :, places], by_square[:, :, places], weights[:, places], extremes, rho
+                sums, squared, weights[:, places], extremes, rho, predicted if self.has_predictions else None
             )
 
         by_age = over(slice(self.ages))
@@ -101,6 +118,17 @@ class PairwiseSums:
             return by_age
         final_share = weights[:, -1].sum(0) / np.maximum(weights[:, 0].sum(0), 1e-300)
         return by_age.or_final(over(slice(-1, None)), final_share)
+
+    def _fields(self, has_predictions: bool) -> int:
+        return self._moments + has_predictions * len(Predicted._fields)
+
+    def _kept(self, moments: Sequence[Floats] | Floats, predicted: Predicted | Floats | None) -> Floats:
+        """Returns the figures that `sums` has room for, along the first axis."""
+        kept = np.asarray(moments[: self._moments])
+        if not self.has_predictions:
+            return kept
+        assert predicted is not None
+        return np.concatenate([kept, np.asarray(predicted)])
 
 
 def _both_ways(sums: Floats, rows: slice) -> Floats:

@@ -116,6 +116,21 @@ class SequentialTest:
         variances = factor**2 * pair.variance / (1 + pair.own_trials / pair.other_trials)
         return np.where(overlaps.any(-1), rates, np.nan), np.where(overlaps.any(-1), variances, np.nan)
 
+    def variance_removed(self, segment: int | None = None) -> float | None:
+        """Returns the share of the noise that predictions took out of the most served variant's comparisons.
+
+        Each comparison counts by its evidence. It is None without predictions, or before any comparison.
+        """
+        if not self.pairs.has_predictions:
+            return None
+        slot = int(self.trials.argmax())
+        contrast = self.against_all(slot, segment)
+        is_compared = (contrast.overlap > 0) & (np.arange(len(self.proven)) != slot)
+        if not is_compared.any():
+            return None
+        shares, overlaps = contrast.variance_removed[is_compared], contrast.overlap[is_compared]
+        return max(float(np.average(shares, weights=overlaps)), 0.0)
+
     def has_head_start(self) -> bool:
         """Returns whether the rewards so far would mislead, since some variants' come sooner than others'."""
         return bool(self.against_all(int(self.trials.argmax())).has_head_start.any())

@@ -5,7 +5,7 @@ Arrays have the variant's slot as their last axis, of length K. Any leading axes
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -102,6 +102,25 @@ class Estimate:
     def probability_best(self) -> Floats:
         """Each enabled variant's chance of being the best. The array leaves out the disabled variants."""
         return probability_best(*(counts[self.enabled] for counts in self.posterior))
+
+    def sharpened(self, rates: Floats, variances: Floats) -> "Estimate":
+        """Returns the estimate from other `rates` with smaller `variances`, or else itself.
+
+        They are pulled towards the typical rate, as a learner's are. Their errors may have a part in common,
+        which `variances` leave out. So each rate's own interval stays as wide as it was.
+        """
+        is_known = ~np.isnan(rates)
+        if not variances[is_known].sum() < self.variances[is_known].sum():
+            return self
+        prior = replace(self, posterior=self.posterior.learned_prior())
+        pull = variances / (variances + prior.variances)
+        rates = np.where(is_known, rates + pull * (prior.rates - rates), self.rates)
+        variances = np.where(is_known, variances * (1 - pull), self.variances)
+        widest = np.maximum(
+            self.variances, replace(self, posterior=self.cautious or self.posterior).variances
+        )
+        posterior, cautious = (belief_of(self.scale, rates, each) for each in (variances, widest))
+        return replace(self, posterior=posterior, cautious=cautious)
 
     def chance_above(self, one: int, other: int) -> float:
         """Returns the chance that the variant in slot `one` is better than the variant in slot `other`."""

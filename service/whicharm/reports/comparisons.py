@@ -11,6 +11,9 @@ from whicharm.reports.metric_results import MetricResults
 
 Lift = Annotated[float | None, means("`rate` over the control's `rate`, less 1, if that is positive.")]
 LiftInterval = Annotated[tuple[float, float] | None, means("At 95%, however often it is read.")]
+VarianceRemoved = Annotated[
+    float | None, means("The share of the noise that the attributes took out of the comparisons, if any.")
+]
 
 
 class Comparison(Struct):

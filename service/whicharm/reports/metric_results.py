@@ -29,6 +29,8 @@ from whicharm.reports.traffic import Traffic
 from whicharm.stats.cohorts import Cohorts
 
 _LATEST_VISITORS = 500
+# With less of the variance removed, adjusting moves a rate by too little to matter beside its interval.
+_NOTABLY_REMOVED = 0.1
 
 
 class MetricResults:
@@ -120,11 +122,15 @@ class MetricResults:
         """Returns the rates in one segment, or over all.
 
         Learners take all variants' rewards to be equally quick. While that would mislead, the rates are the
-        sequential test's, which assumes nothing of delays.
+        sequential test's, which assumes nothing of delays. They are also the test's where attributes have
+        made those the more precise, so that a lift stays in the middle of its narrower interval.
         """
         estimate = self.learner.estimate(self.roster.enabled, segment)
-        if self.experiment.is_duel or not self.experiment.is_lasting or not self.test.has_head_start():
+        if self.experiment.is_duel or not self.experiment.is_lasting:
             return estimate
+        if not self.test.has_head_start():
+            is_adjusted = (self.test.variance_removed(segment) or 0) >= _NOTABLY_REMOVED
+            return estimate.sharpened(*self.test.own_rates(segment)) if is_adjusted else estimate
         rates, variances = self.test.own_rates(segment)
         posterior = belief_of(estimate.scale, rates, variances)
         return replace(estimate, posterior=posterior, has_rate=~np.isnan(rates), cautious=None)

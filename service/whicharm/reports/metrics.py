@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from whicharm.learners.learner import ALL_STRATA
 from whicharm.model.metric import Direction
 from whicharm.model.validation import means
-from whicharm.reports.comparisons import Comparison, Lift, LiftInterval, comparisons
+from whicharm.reports.comparisons import Comparison, Lift, LiftInterval, VarianceRemoved, comparisons
 from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.variants import rates_in_units
@@ -31,6 +31,7 @@ class MetricReport(Struct):
     matured_trials: int
     variants: list[MetricVariant]
     comparisons: list[Comparison]
+    variance_removed: VarianceRemoved
     harmed: Annotated[list[str] | UnsetType, means("The variants that a guardrail has caught.")] = UNSET
     cleared: Annotated[list[str] | UnsetType, means("Those for which it rules such harm out.")] = UNSET
     retracted: Annotated[list[str] | UnsetType, means("Those whose catch was not borne out.")] = UNSET
@@ -45,7 +46,14 @@ def describe_metric(results: MetricResults, leader: int, guardrail: GuardrailRes
         for slot, rates in enumerate(rates_in_units(results, results.estimate, ALL_STRATA))
     ]
     compared = comparisons(results, leader)
-    report = MetricReport(metric.name, metric.direction, results.progress.matured, variants, compared)
+    report = MetricReport(
+        metric.name,
+        metric.direction,
+        results.progress.matured,
+        variants,
+        compared,
+        results.test.variance_removed(),
+    )
     if guardrail:
         report.harmed = list(compress(names, guardrail.harmed))
         report.cleared = list(compress(names, guardrail.cleared))

@@ -11,10 +11,18 @@ class Proof:
         self._slots = {name: slot for slot, name in enumerate(results.roster.names)}
         self._beats = results.test.beats
         self._horizon_ms, self._metric = results.horizon_ms, results.metric
+        self._variance_removed = results.test.variance_removed()
 
     def result(self, variant: str, versus: str) -> Literal["better", "worse", "unproven"]:
         own, other = self._slots[variant], self._slots[versus]
         return "better" if self._beats[own, other] else "worse" if self._beats[other, own] else "unproven"
+
+    @property
+    def adjustment(self) -> str:
+        """A sentence on the noise that attributes took out, or "" if there are none, or no comparison."""
+        if self._variance_removed is None:
+            return ""
+        return f"Attributes took {self._variance_removed:.0%} of the noise out of the comparisons."
 
     @property
     def reach(self) -> str:

@@ -19,6 +19,7 @@ from whicharm.model.requests import Status
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports.base_rate import BaseRatePoint, describe_base_rate
+from whicharm.reports.comparisons import VarianceRemoved
 from whicharm.reports.delay import Delay, describe_delay
 from whicharm.reports.duels import Preference, describe_preferences
 from whicharm.reports.features import FeatureReport, describe_features, describe_personalisation
@@ -50,6 +51,7 @@ class Report(Struct):
     base_rate: Annotated[list[BaseRatePoint], means("How the rate has moved, whatever was served.")]
     delay: Delay
     verdict: Verdict
+    variance_removed: VarianceRemoved
     gain: Gain
     health: list[Check]
     features: list[FeatureReport] = []
@@ -108,6 +110,7 @@ class Results:
             base_rate=[],
             delay=describe_delay(main),
             verdict=describe_verdict(main, recommendation.message),
+            variance_removed=main.test.variance_removed(),
             gain=describe_gain(main.connection, experiment, main.ledger, main.totals.extremes),
             health=self.health(),
         )

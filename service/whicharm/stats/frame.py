@@ -29,12 +29,28 @@ class Moments(NamedTuple):
         return cls(0 * x, x - x0, x**2 - x0**2, (x - x0) ** 2, e - e0, e * x - e0 * x0, e**2 - e0**2)
 
 
+class Predicted(NamedTuple):
+    """What some trials add between two ages, of z, each trial's prediction. A trial with none has z = 0."""
+
+    total: Floats  # Σz
+    squares: Floats  # Σz²
+    products: Floats  # Σ zΔx
+    event_products: Floats  # Σ zΔe
+
+    @classmethod
+    def of(cls, predictions: Floats, moments: Moments) -> Self:
+        """Returns what single trials add, given their `moments`."""
+        counted = predictions * moments.trials
+        return cls(counted, counted * predictions, predictions * moments.total, predictions * moments.events)
+
+
 class Block(NamedTuple):
     """The sums of trials that share a segment and an allocation. Each array is (..., K)."""
 
     allocation: Floats  # NaN where a variant was not on offer
     sums: Sums | Moments
     segment: int = 0
+    predicted: Predicted | None = None
 
 
 class Frame(NamedTuple):
@@ -47,6 +63,7 @@ class Frame(NamedTuple):
     allocation_rows: Ints  # the row of `allocations` that the trials were drawn from
     allocations: Floats  # (allocations, K); NaN where a variant was not on offer
     is_personal: bool = False  # whether the allocations depend on who the visitor is
+    predicted: Floats | None = None  # (fields of `Predicted`, rows)
 
     def as_block(self) -> Block:
         """Returns the sums as one Block with no strata, whose arrays have a row for each allocation."""

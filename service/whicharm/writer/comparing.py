@@ -16,6 +16,7 @@ from whicharm.learners.registry import LEARNERS
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import IN_FLIGHT_MS, Metric
 from whicharm.writer.jobs import Turn
+from whicharm.writer.predicting import Predicting
 
 # For each age. It keeps a transaction short, and whatever is left stays due.
 _TRIALS_AT_ONCE = 10_000
@@ -40,6 +41,7 @@ class Comparer:
         self._stops_ms = experiment.state_since_ms if experiment.definition.state == "archived" else math.inf
         self._until_ms = int(min(min(turn.complete_at_ms, turn.now_ms) - IN_FLIGHT_MS, self._stops_ms))
         self._at_once = _SINGLE_TRIALS_AT_ONCE if experiment.definition.features else _TRIALS_AT_ONCE
+        self._is_adjusted = sequential_tests.is_adjusted(experiment)
         self.is_behind = False  # whether some test has more to take in at once
         if state.compared_at_ms > turn.now_ms + 2 * LONGEST_PAUSE_MS:
             self._forget_the_future()
@@ -48,13 +50,19 @@ class Comparer:
         """Adds what is new to the metric's test, and judges it. Returns None if nothing was new."""
         connection, experiment = self._connection, self._experiment
         standing = sequential_tests.read_standing(connection, experiment, metric)
-        reader, before_ms = FrameReader(connection, experiment, metric), standing.compared_at_ms
-        if any(waiting := sequential_tests.read_stragglers(connection, experiment, metric)):
+        reader = FrameReader(connection, experiment, metric, self._is_adjusted)
+        before_ms, at_ms = standing.compared_at_ms, self._next_time_ms(metric, standing)
+        spans = self._spans(metric, before_ms, at_ms)
+        waiting = sequential_tests.read_stragglers(connection, experiment, metric)
+        if self._is_adjusted and (spans or waiting.trials):
+            predicting = Predicting(connection, experiment, metric, self._now_ms)
+            predicting.add_stragglers(waiting.trials)
+            predicting.advance(before_ms, at_ms)
+        if any(waiting):
             for span in self._spans(metric, 0, before_ms):
                 reader.read_stragglers(span, waiting)
             sequential_tests.clear_stragglers(connection, experiment, metric)
-        at_ms = self._next_time_ms(metric, standing)
-        for span in self._spans(metric, before_ms, at_ms):
+        for span in spans:
             reader.read(span)
         self._state.compared_at_ms = max(self._state.compared_at_ms, at_ms)
         if not reader:
@@ -128,12 +136,13 @@ class Comparer:
     def _take_planned_look(self, metric: Metric, test: SequentialTest, planned: int) -> None:
         """Tests exactly the first `planned` trials, which are all final."""
         connection, experiment = self._connection, self._experiment
-        first_trials, after = sequential_tests.empty_sums(experiment, metric, ages=1), trials.START
+        first_trials = sequential_tests.empty_sums(experiment, metric, 1, self._is_adjusted)
+        after = trials.START
         for start in range(0, planned, self._at_once):
             count = min(self._at_once, planned - start)
             through = trials.nth_position(connection, experiment, after, self._last_ms, count)
             assert through
-            reader = FrameReader(connection, experiment, metric)
+            reader = FrameReader(connection, experiment, metric, self._is_adjusted)
             reader.read(Span(after, through))
             self._add(reader, metric, first_trials)
             after = through

@@ -9,11 +9,12 @@ from whicharm.learners.context.model import Model
 from whicharm.learners.context.observations import Observations
 from whicharm.learners.learner import Allocation, AllocationRequest, Knowledge, Learner
 from whicharm.offline.simulation.audiences import Audience
+from whicharm.offline.simulation.predictions import RunPredictions
 from whicharm.offline.simulation.scenario import Scenario
 from whicharm.offline.simulation.world import Served, World, sole_best
 from whicharm.policies import Bools, Floats
 from whicharm.stats import delay
-from whicharm.stats.frame import Frame, Moments
+from whicharm.stats.frame import Frame, Moments, Predicted
 from whicharm.stats.sums import Extremes
 
 # To learn how long rewards take, the trials are grouped by age into this many cohorts.
@@ -25,6 +26,8 @@ class ContextWorld(World):
 
     Regret is measured against the best variant on offer for each visitor.
     """
+
+    has_predictions = True
 
     def __init__(
         self, audience: Audience, scenario: Scenario, config: LearnerConfig, rng: np.random.Generator
@@ -47,6 +50,9 @@ class ContextWorld(World):
         self.served = np.zeros(scenario.decisions, np.intp)
         self.rewards, self.delays, self._regrets, self._even_split_regrets = np.zeros((4, scenario.decisions))
         self._drawn = 0  # how many rows have their variant and reward
+        self._predictions = RunPredictions(
+            self._contexts, self.rewards, self.delays, self.ages, self.config.is_mean
+        )
 
     def learner(self, now: int, beaten: Bools) -> Learner:
         rows = slice(max(now - MAX_TRIALS, 0), now)
@@ -72,16 +78,25 @@ class ContextWorld(World):
         counted = np.where(self._offered[rows], self.means[rows] * self.in_time, np.nan)
         self.true_gain += (counted[each, self.served[rows]] - np.nanmean(counted, 1)).sum()
         ages = np.searchsorted(self.ages, self.delays[rows])
+        predictions = self._predictions.of(start, end)
 
-        def frame(age: int, counts: Bools) -> Frame:
+        def frame(age: int, counts: Bools, at: int) -> Frame:
             none = np.zeros(len(each))
             moments = Moments.between((none, none), (self.rewards[rows] * counts, none + counts))
             columns = self.served[rows], 0 * each, np.full(len(each), age)
-            trials = np.array(moments._replace(trials=np.ones(len(each))))
-            return Frame(*columns, trials, each, self.allocations[rows], is_personal=True)
+            moments = moments._replace(trials=np.ones(len(each)))
+            predicted = np.array(Predicted.of(predictions[at], moments))
+            return Frame(
+                *columns,
+                np.array(moments),
+                each,
+                self.allocations[rows],
+                is_personal=True,
+                predicted=predicted,
+            )
 
-        by_age = [[frame(age, ages == age)] for age in range(len(self.ages))]
-        return Served([frame(0, ages < len(self.ages))], by_age)
+        by_age = [[frame(age, ages == age, age)] for age in range(len(self.ages))]
+        return Served([frame(0, ages < len(self.ages), -1)], by_age)
 
     @property
     def extremes(self) -> Extremes:

@@ -30,7 +30,9 @@ class AgeingTrials:
     """Holds trials back until they reach each of a world's ages, and then adds them to `pairs`."""
 
     def __init__(self, world: World, ages: Sequence[float]) -> None:
-        self.pairs = PairwiseSums(world.variants, world.run_axes, world.segments, len(ages), world.aggregate)
+        self.pairs = PairwiseSums(
+            world.variants, world.run_axes, world.segments, len(ages), world.aggregate, world.has_predictions
+        )
         self._ages = [*ages, ages[-1]][: places_for(len(ages))]
         self._waiting = [deque[tuple[int, Iterable[Block | Frame]]]() for _ in self._ages]
 

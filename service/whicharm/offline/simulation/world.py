@@ -33,6 +33,7 @@ class World(ABC):
     ends = (0.0, 1.0)  # of the range of rewards, as excess
     rho = RHO
     has_gain = True
+    has_predictions = False  # whether its trials come with `predicted`
 
     def __init__(
         self, scenario: Scenario, config: LearnerConfig, runs: int, variants: int, rng: np.random.Generator
