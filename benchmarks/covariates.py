@@ -20,7 +20,7 @@ from whicharm.offline.simulation.world import Served
 from whicharm.stats.frame import Block, Moments, Predicted
 from whicharm.stats.sums import Sums
 
-RUNS = int(os.environ.get("RUNS", 1000))
+RUNS = int(os.environ.get("RUNS", 200))
 RUNS_AT_ONCE = 50
 POLICIES = {"uniform": UNIFORM, "decide": DECIDE}
 

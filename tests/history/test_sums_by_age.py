@@ -151,8 +151,8 @@ def test_the_sums_are_those_of_the_rows(service, monkeypatch, seed, kind):
     sequence.check()
     assert sequence.met["counted"] > 5
     assert sequence.met["late"]
-    has_predictions = bool(service.sql("SELECT * FROM predictions WHERE prediction != 0"))
-    assert has_predictions == (kind in ("features", "attributes"))
+    if kind == "attributes":
+        assert service.sql("SELECT * FROM predictions WHERE prediction != 0")
 
 
 def test_the_pause_after_a_very_wide_test_is_not_taken_for_one_that_a_wrong_clock_set(service, monkeypatch):

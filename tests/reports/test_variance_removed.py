@@ -131,6 +131,7 @@ def test_rewards_that_all_come_days_later_are_adjusted_from_the_first_trials_on(
     assert_sums_are_of_the_rows(service, "test")
 
 
+@pytest.mark.storage
 def test_features_are_attributes_too(service):
     create(service, attributes=[], features=["spend", "plan"])
     play(service, 600)

@@ -144,3 +144,19 @@ def test_lifts_hold_only_so_far_until_the_time_for_delivery_has_been_seen_too(se
     service.clock.advance(2 * 3600)
     service.drain()
     assert "So far, lifts" not in printed()
+
+
+def test_the_page_and_the_command_say_how_much_noise_attributes_took_out(service, printed):
+    service.create(policy="uniform", window_seconds=10, attributes=["plan"], metrics=[{"name": "visit"}])
+    assert "Attributes took" not in page_of(service) + printed()
+    for _ in range(3):
+        pro = service.choose_many(60, context={"plan": "pro"})
+        free = service.choose_many(60, context={"plan": "free"})
+        service.reward_many(pro[:50] + free[:5])
+        service.reward_many(pro[:40] + free[:10], metric="visit")
+    service.clock.advance(20)
+    report = service.report()
+    for shown in (page_of(service), printed()):
+        for each in (report, *report["metrics"]):
+            assert each["variance_removed"] > 0.1
+            assert f"Attributes took {each['variance_removed']:.0%} of the noise" in shown
