@@ -8,6 +8,7 @@ import msgspec
 from whicharm.cli.options import json_option, settings_option
 from whicharm.cli.output import amount, between, figure, print_json, print_line, print_rows
 from whicharm.model.metric import Metric
+from whicharm.reports.breakdowns import Breakdown
 from whicharm.reports.comparisons import Comparison
 from whicharm.reports.gain import Gain
 from whicharm.reports.metrics import MetricReport, MetricVariant
@@ -94,6 +95,24 @@ def _print_main_metric(detail: ExperimentDetail, control: str) -> None:
     )
     for feature in report.features:
         print_line(f"Feature {feature.name}: {feature.message}")
+    for breakdown in report.breakdowns:
+        _print_breakdown(breakdown, style)
+
+
+def _print_breakdown(breakdown: Breakdown, style: str) -> None:
+    finding = "the groups differ" if breakdown.differs else "no clear difference among the groups"
+    print_line(f"By {breakdown.name}: {finding if breakdown.groups else 'too few trials so far'}.")
+    print_rows(
+        {
+            "group: variant": f"{group.name}: {variant.name}",
+            "group's trials": "" if place else amount(group.trials),
+            "rate": figure(variant.rate, style),
+            "lift": figure(variant.lift, _LIFT),
+            "lift's interval": between(variant.lift_interval, _LIFT),
+        }
+        for group in breakdown.groups
+        for place, variant in enumerate(group.variants)
+    )
 
 
 def _print_variants(header: str, named: list[tuple[str, VariantReport]], metric: Metric, style: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from sqlalchemy import BindParameter, FromClause, Table, bindparam, delete, select, tuple_, union, update
 
-from whicharm.history import bulk, shards, tables
+from whicharm.history import breakdowns, bulk, shards, tables
 from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import contexts, deletions, draws, experiments, links, models, set_aside, trials
 from whicharm.history.trials import same_decision
@@ -67,8 +67,10 @@ def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
         return tuple_(*(table.c[name] for name in key)).in_(decisions)
 
     cleared = update(contexts).where(of_their_decisions(contexts, trials)).values(context=None)
+    erased_in = connection.scalars(cleared.returning(contexts.c.experiment_id)).all()
+    breakdowns.note_erased(connection, erased_in)
     # A model may hold the contexts' values, so it is fitted again.
-    fitted = models.c.experiment_id.in_(set(connection.scalars(cleared.returning(contexts.c.experiment_id))))
+    fitted = models.c.experiment_id.in_(set(erased_in))
     connection.execute(update(models).where(fitted).values(erasures=models.c.erasures + 1, due_trials=0))
     for table in (trials, set_aside):
         connection.execute(update(table).where(theirs(table)).values(user_id=None))

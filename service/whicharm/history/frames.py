@@ -117,12 +117,15 @@ class FrameReader:
 
     def _run(self, span: Span, query: Query, figures: int) -> Floats:
         """Notes where each of the query's rows belongs, and returns its last columns as (figures, rows)."""
-        parameters = {"experiment_id": self._experiment.id, "younger_ms": span.younger_ms}
-        parameters |= {"older_ms": span.older_ms, "after_ms": span.after[0], "after_nonce": span.after[1]}
-        parameters |= {"through_ms": span.through[0], "through_nonce": span.through[1]}
-        rows = self._connection.execute(query, parameters).all()
+        rows = self._connection.execute(query, _parameters(self._experiment, span)).all()
         self._origins += [(span.age, *row[:-figures]) for row in rows]
         return np.array([row[-figures:] for row in rows], float).reshape(-1, figures).T
+
+
+def _parameters(experiment: Experiment, span: Span) -> dict[str, int]:
+    parameters = {"experiment_id": experiment.id, "younger_ms": span.younger_ms}
+    parameters |= {"older_ms": span.older_ms, "after_ms": span.after[0], "after_nonce": span.after[1]}
+    return parameters | {"through_ms": span.through[0], "through_nonce": span.through[1]}
 
 
 def _excess(metric: Metric, total: Floats, count: Floats) -> Floats:
@@ -152,6 +155,36 @@ def _looked_up(column: Column[Any], decision: FromClause, *only: Condition) -> C
     return select(column).where(same_decision(column.table, decision), *only).scalar_subquery()
 
 
+def read_gains(
+    connection: Connection,
+    experiment: Experiment,
+    metric: Metric,
+    span: Span,
+    columns: tuple[Column[Any], ...],
+    only: Condition | None = None,
+) -> tuple[list[tuple[Any, ...]], Moments]:
+    """Returns these columns of each trial that has a reward in the span, and what its rewards there add.
+
+    `only` picks the rewards, in place of the span's positions.
+    """
+    query = _gains_query(metric, columns) if only is None else _select_gains_with(metric, columns, only)
+    rows = connection.execute(query, _parameters(experiment, span)).all()
+    sums = np.array([row[-4:] for row in rows], float).reshape(-1, 4).T
+    before, after = ((_excess(metric, total, count), count) for total, count in np.split(sums, 2))
+    return [tuple(row[:-4]) for row in rows], Moments.between(before, after)
+
+
+def _select_gains_with(metric: Metric, columns: tuple[Column[Any], ...], wanted: Condition) -> Query:
+    gained = _select_gains(metric, wanted).subquery()
+    own = (gained.c[each.name] if each.primary_key else _looked_up(each, gained) for each in columns)
+    return select(*own, *list(gained.c)[-4:])
+
+
+@lru_cache(2000)
+def _gains_query(metric: Metric, columns: tuple[Column[Any], ...]) -> Query:
+    return _select_gains_with(metric, columns, _in_span(rewards))
+
+
 _CELL = trials.c.segment, trials.c.variant, trials.c.allocation_id
 _IS_NO_STRAGGLER = _looked_up(
     stragglers.c.nonce,
@@ -169,7 +202,7 @@ def _select_trials(has_contexts: bool, wanted: Condition) -> Query:
     return query.add_columns(null(), func.count()).group_by(*_CELL)
 
 
-def _select_rewards(metric: Metric, has_contexts: bool, wanted: Condition) -> Query:
+def _select_gains(metric: Metric, wanted: Condition) -> Query:
     """Selects the trials with a reward between the two ages, with their rewards' sum and number at each."""
     age_ms = rewards.c.rewarded_at_ms - rewards.c.decided_at_ms
     younger_ms, older_ms = (bindparam(name, type_=BigInteger) for name in ("younger_ms", "older_ms"))
@@ -183,9 +216,13 @@ def _select_rewards(metric: Metric, has_contexts: bool, wanted: Condition) -> Qu
     key = rewards.c.experiment_id, *in_order(rewards)
     is_own = (rewards.c.experiment_id == bindparam("experiment_id")) & (rewards.c.metric == metric.position)
     by_trial = select(*key, *figures).where(is_own, wanted, is_counted(metric), age_ms <= older_ms)
-    gained = by_trial.group_by(*key).having(func.max(age_ms) > younger_ms).subquery()
+    return by_trial.group_by(*key).having(func.max(age_ms) > younger_ms)
+
+
+def _select_rewards(metric: Metric, has_contexts: bool, wanted: Condition) -> Query:
+    gained = _select_gains(metric, wanted).subquery()
     personal = _looked_up(contexts.c.probabilities, gained) if has_contexts else null()
-    return select(*(_looked_up(column, gained) for column in _CELL), personal, *list(gained.c)[len(key) :])
+    return select(*(_looked_up(column, gained) for column in _CELL), personal, *list(gained.c)[-4:])
 
 
 # These are cached, since building a query takes longer than running it on a quiet experiment.

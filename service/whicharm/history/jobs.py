@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, delete, fun
 from whicharm.history import bulk, tables
 from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import experiments, job_failures, job_requests
-from whicharm.model.experiment import Experiment
+from whicharm.model.experiment import Experiment, shard_of_id
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +78,7 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
         ("guard", False): to_guard,
         ("announce", False): once_settled(_requested("announce")),
         ("end", False): once_settled(to_end),
+        ("break_down", False): _requested("break_down"),
         ("sweep", False): in_progress.where(progress.sweep_at_ms <= _COMPLETE_AT_MS),
         ("purge", False): select(deletions.experiment_id, deletions.shard),
     }
@@ -98,8 +99,12 @@ _SHARDS_DUE = union(
 
 
 def request(connection: Connection, experiment: Experiment, job: str) -> None:
-    """Makes `compare`, `weigh`, `guard`, `announce` or `end` due, until the job calls `clear_request`."""
-    bulk.insert_or_skip(connection, job_requests, [(experiment.id, job, experiment.shard)])
+    """Makes a job that runs on request due, until it calls `clear_request`."""
+    request_by_id(connection, experiment.id, job)
+
+
+def request_by_id(connection: Connection, experiment_id: int, job: str) -> None:
+    bulk.insert_or_skip(connection, job_requests, [(experiment_id, job, shard_of_id(experiment_id))])
 
 
 def clear_request(connection: Connection, experiment: Experiment, job: str) -> bool:

@@ -275,6 +275,26 @@ stragglers = _per_metric(
     "stragglers", _key("decided_at_ms"), _key("nonce"), _key("is_trial", Boolean), _key("event_id", Text)
 )
 
+# Each attribute's groups and their sums. `history.breakdowns` explains the blobs.
+breakdowns = _per_experiment(
+    "breakdowns",
+    _required("erasures"),  # how many contexts have been erased since the sums were started
+    _required(
+        "most_erasures"
+    ),  # with more, the row is deleted, and made again from the contexts that are left
+    _required("figures", LargeBinary),
+    _required("work", LargeBinary),
+)
+
+# As `stragglers`, for breakdowns.
+breakdown_stragglers = _per_experiment(
+    "breakdown_stragglers",
+    _key("is_trial", Boolean),
+    _key("decided_at_ms"),
+    _key("nonce"),
+    _key("event_id", Text),
+)
+
 # Which variant beat which at the planned look. This is kept when a widening restarts the sequential test.
 looks = _per_experiment("looks", _required("beats", LargeBinary))
 
@@ -320,7 +340,7 @@ outbox = Table(
 announcements = _per_experiment("announcements", _required("said", Text))
 
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
-DELETED_AT_ONCE = (progress, models, recounts, job_requests, job_failures)
+DELETED_AT_ONCE = (progress, models, breakdowns, recounts, job_requests, job_failures)
 # Its other rows are purged afterwards. Those that a foreign key or an erasure finds by their trial go first.
 _PURGED_FIRST = (rewards, contexts, links, draws, trials)
 PURGED = _PURGED_FIRST + tuple(

@@ -10,13 +10,17 @@ from whicharm.inference.contrast import RHO, Contrast, contrast_of
 from whicharm.model.metric import Aggregate
 from whicharm.policies import Floats
 from whicharm.stats.frame import Block, Frame
-from whicharm.stats.sums import Extremes
+from whicharm.stats.sums import Extremes, Ints
 
 ALL = slice(None)
 # Wide experiments are added and compared in pieces of this many numbers, which bounds the temporary arrays.
 _NUMBERS_AT_ONCE = 50_000
 # How many of the fields of `Moments` each kind of metric needs.
 _MOMENTS: dict[Aggregate, int] = {"first": 3, "sum": 4, "mean": 7}
+
+
+def moments_for(aggregate: Aggregate) -> int:
+    return _MOMENTS[aggregate]
 
 
 def places_for(ages: int) -> int:
@@ -106,6 +110,16 @@ class PairwiseSums:
 def _both_ways(sums: Floats, rows: slice) -> Floats:
     """Puts cells (i, j) and (j, i) side by side, on a new axis after the moments'."""
     return np.stack([sums[..., rows, :], sums.mT[..., rows, :]], 2)
+
+
+def pair_weights(frame: Frame, rows: Ints, others: Ints) -> Floats:
+    """Returns these rows' weights in `PairwiseSums` beside just the slots `others`, as (rows, others)."""
+    drawn_from, variants = frame.allocation_rows[rows, None], frame.variants[rows, None]
+    own, theirs = frame.allocations[drawn_from, variants], frame.allocations[drawn_from, others]
+    if not frame.is_personal:
+        return _overlap_weights(own, theirs)
+    unscaled = _inverse_weights(np.ones(1), frame.allocations)[drawn_from, others]
+    return np.where(others == variants, 0.5, unscaled) / own
 
 
 def _overlap_weights(own: Floats, others: Floats) -> Floats:

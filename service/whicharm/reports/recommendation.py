@@ -12,6 +12,7 @@ from whicharm.inference.stopping import Outlook, StoppingRule, segments_differ
 from whicharm.model.clock import in_words
 from whicharm.model.definition import DAY_SECONDS
 from whicharm.model.validation import means
+from whicharm.reports.breakdowns import BreakdownResults
 from whicharm.reports.duels import ring
 from whicharm.reports.features import who_would_lose
 from whicharm.reports.findings import Findings, listed, quoted
@@ -37,8 +38,10 @@ class Recommendation(Struct):
 class Adviser:
     """Makes an experiment's recommendation. It fits a posterior only where the answer depends on one."""
 
-    def __init__(self, shipping: Shipping, further: list[MetricResults]) -> None:
-        self._shipping, self._further = shipping, further
+    def __init__(
+        self, shipping: Shipping, further: list[MetricResults], breakdowns: BreakdownResults
+    ) -> None:
+        self._shipping, self._further, self._breakdowns = shipping, further, breakdowns
         self._main = shipping.main
         self._guardrails = shipping.guardrails
         self._experiment = shipping.main.experiment
@@ -106,6 +109,7 @@ class Adviser:
             return self._wait(state, loss)
         name, verb = self._roster.names[leader], "keep" if leader == self._roster.control else "ship"
         found = f"{findings.standing}.{findings.caveats}{clearance(self._guardrails, leader)}"
+        found += self._breakdowns.loss_by(leader)
         if is_proven:
             return Recommendation("ship", name, f"{verb.capitalize()} {who}: it is {found}", loss, 0)
         message = f"It is safe to {verb} {who}: the expected loss is {_share(loss or 0)}. It is {found}"

@@ -19,6 +19,7 @@ from whicharm.model.requests import Status
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports.base_rate import BaseRatePoint, describe_base_rate
+from whicharm.reports.breakdowns import Breakdown, BreakdownResults
 from whicharm.reports.delay import Delay, describe_delay
 from whicharm.reports.duels import Preference, describe_preferences
 from whicharm.reports.features import FeatureReport, describe_features, describe_personalisation
@@ -46,6 +47,7 @@ class Report(Struct):
     reward_statuses: Annotated[dict[Status, int], means("How many rewards got each, over all metrics.")]
     variants: list[VariantReport]
     segments: list[SegmentReport]
+    breakdowns: Annotated[list[Breakdown], means("The main metric by each attribute, features too.")]
     metrics: Annotated[list[MetricReport], means("The further metrics.")]
     base_rate: Annotated[list[BaseRatePoint], means("How the rate has moved, whatever was served.")]
     delay: Delay
@@ -85,6 +87,7 @@ class Results:
         self._guardrails = {
             each: GuardrailResults(each, self.main) for each in self._further if each.metric.is_guardrail
         }
+        self._breakdowns = BreakdownResults(self.main)
         self.shipping = Shipping(self.main, list(self._guardrails.values()), self.progress)
 
     def report(self) -> Report:
@@ -102,6 +105,7 @@ class Results:
             reward_statuses={status: statuses.get(status, 0) for status in get_args(Status)},
             variants=variants,
             segments=segments,
+            breakdowns=self._breakdowns.describe(),
             metrics=[
                 describe_metric(each, main.leader, self._guardrails.get(each)) for each in self._further
             ],
@@ -122,7 +126,7 @@ class Results:
         return report
 
     def recommendation(self) -> Recommendation:
-        return Adviser(self.shipping, self._further).recommend()
+        return Adviser(self.shipping, self._further, self._breakdowns).recommend()
 
     def proofs(self) -> list[Proof]:
         return [Proof(each) for each in (self.main, *self._further)]

@@ -1,6 +1,6 @@
 """Stores a changed definition, and updates what depends on it."""
 
-from whicharm.history import experiments, jobs, ledgers, sequential_tests, totals
+from whicharm.history import breakdowns, experiments, jobs, ledgers, sequential_tests, totals
 from whicharm.history.database import Connection
 from whicharm.history.experiments import Author
 from whicharm.history.trials import last_time
@@ -29,6 +29,7 @@ def amend(
     ledgers.write_gain(connection, new, estimate_gain(new, ledger, totals.read(connection, new).extremes))
     for before, metric in zip(old.metrics, new.metrics, strict=False):
         _restart_test(connection, new, before, metric)
+    breakdowns.clear_if_changed(connection, old, new)
     jobs.request(connection, new, "compare")
     if new.guardrails:
         jobs.request(connection, new, "guard")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.history import progress, rewards, sequential_tests, totals
+from whicharm.history import breakdowns, progress, rewards, sequential_tests, totals
 from whicharm.history.cohorts import append_updates
 from whicharm.history.contexts import Context
 from whicharm.history.database import Connection
@@ -69,6 +69,7 @@ class Rollups:
         self._schedule_maturing(experiment, trials)
         self._schedule_comparing(experiment, trials[0].decided_at_ms)
         sequential_tests.note_trials(self._connection, experiment, trials, state.compared_at_ms)
+        breakdowns.note_trials(self._connection, experiment, trials, state.compared_at_ms)
         used = dict.fromkeys(map(attrgetter("allocation_id"), trials))
         offers = self._number_offers(experiment, {key: allocations[key] for key in used})
 
@@ -152,6 +153,8 @@ class Rollups:
         compared_at_ms = self.progress[experiment.id].compared_at_ms
         if sequential_tests.note_rewards(self._connection, metric, new, compared_at_ms):
             self._schedule_comparing(experiment, min(map(attrgetter("rewarded_at_ms"), new)))
+        if metric.is_main:
+            breakdowns.note_rewards(self._connection, experiment, new, compared_at_ms)
         for reward in new:
             position = reward.position
             stratum, variant = cell = cells[position]

@@ -9,6 +9,7 @@ import msgspec
 
 from whicharm.model import payloads
 from whicharm.model.metric import Metric
+from whicharm.reports.breakdowns import BreakdownGroup, GroupVariant
 from whicharm.reports.comparisons import Comparison
 from whicharm.reports.features import PROBABLY
 from whicharm.reports.metrics import MetricVariant
@@ -20,6 +21,7 @@ from whicharm.web.dashboard.words import Units, lift
 _COLOURS = 7
 _ROWS = 20
 _SEGMENTS = 6
+_BREAKDOWNS = 4
 
 
 class Scale(NamedTuple):
@@ -49,7 +51,9 @@ class Lead(NamedTuple):
     result: str  # "better" or "worse" once that is proven, else "unproven"
 
     @classmethod
-    def of_lift(cls, name: str, source: Comparison | VariantReport, result: str = "unproven") -> Self:
+    def of_lift(
+        cls, name: str, source: Comparison | VariantReport | GroupVariant, result: str = "unproven"
+    ) -> Self:
         return cls(name, lift(source.lift), " to ".join(map(lift, source.lift_interval or ())), result)
 
 
@@ -111,6 +115,10 @@ class Shown:
         by_size = sorted(report.segments, key=lambda segment: -segment.trials)
         largest = by_size[: None if everything else _SEGMENTS]
         self.segments = [segment for segment in report.segments if segment in largest]
+        differing_first = sorted(report.breakdowns, key=lambda breakdown: not breakdown.differs)
+        self.breakdowns = differing_first[: None if everything else _BREAKDOWNS]
+        self._in_groups = listed if everything else coloured
+        self.has_more_breakdowns = len(self.breakdowns) < len(differing_first) or listed > self._in_groups
         telling = (feature for feature in report.features if feature.matters_at(PROBABLY))
         self.telling_features = sorted(telling, key=lambda feature: -(feature.matters or 0))
         pairs = [pair for pair in report.preferences if pair.is_ahead]
@@ -144,7 +152,10 @@ class Shown:
             and (rows := [each for each in leads.values() if each.interval and each.variant != self.control])
         }
 
-    def lift_in_segment(self, variant: VariantReport) -> Lead | None:
+    def in_group(self, group: BreakdownGroup) -> list[GroupVariant]:
+        return [variant for variant in group.variants if variant.name in self._in_groups]
+
+    def lift_in_segment(self, variant: VariantReport | GroupVariant) -> Lead | None:
         return None if variant.lift is None else Lead.of_lift(variant.name, variant)
 
     def tone(self, name: str) -> str:

@@ -20,6 +20,8 @@ def compare(turn: Turn) -> None:
     progress.write(connection, state)
     if comparer.is_behind:
         jobs.request(connection, experiment, "compare")
+    if experiment.attributes:
+        jobs.request(connection, experiment, "break_down")
     if main:
         request_announcement(connection, experiment)
         if experiment.definition.goal == "decide" and (main.beats != beats).any():

@@ -11,6 +11,7 @@ from whicharm.history.shards import Lock, try_shard
 from whicharm.live.store import Store, Unavailable
 from whicharm.model.clock import Clock
 from whicharm.writer.jobs import Turn
+from whicharm.writer.jobs.break_down import break_down
 from whicharm.writer.jobs.compare import compare
 from whicharm.writer.jobs.end import end
 from whicharm.writer.jobs.guard import guard
@@ -41,6 +42,7 @@ JOBS = (
     Job("weigh", weigh),  # on request
     Job("weigh", weigh, is_routine=True),
     Job("guard", guard, needs_next_round=True),
+    Job("break_down", break_down),
     Job("announce", announce),
     Job("end", end, needs_next_round=True),
     Job("sweep", sweep, needs_next_round=True),

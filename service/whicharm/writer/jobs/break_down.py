@@ -1,0 +1,179 @@
+"""The job `break_down`: adds trials, and their rewards of each age, to the groups of the attributes.
+
+It follows `compare`, and goes up to the same time. Where the groups or the variants to show have clearly
+changed, it starts again from the first trial.
+"""
+
+import numpy as np
+
+from whicharm.history import breakdowns, jobs, progress, tables, totals, trials
+from whicharm.history.attributes import AttributeReader, read_sample
+from whicharm.history.breakdowns import IS_NO_STRAGGLER, Breakdowns, Layout
+from whicharm.history.database import Connection
+from whicharm.history.frames import Span
+from whicharm.history.trials import START, at_positions, end_of, page_after
+from whicharm.learners.config import LearnerConfig
+from whicharm.learners.context.grouping import MIN_GROUP_TRIALS, Grouping
+from whicharm.learners.registry import LEARNERS
+from whicharm.model.experiment import Experiment
+from whicharm.model.trial import Position
+from whicharm.stats.frame import Frame
+from whicharm.writer.jobs import Turn
+
+# A step reads at most so many trials, values of attributes, and probabilities. Whatever is left stays due.
+_TRIALS_AT_ONCE, _VALUES_AT_ONCE, _PROBABILITIES_AT_ONCE = 5000, 100_000, 2_000_000
+_SAMPLE_TRIALS = 4000
+# The groups are reviewed whenever one has grown by this factor.
+_REVIEW_GROWTH = 1.25
+# Groups times variants, which sets the size of the sums.
+_MAX_CELLS = 2000
+_MIN_VARIANTS = 4
+# A variant takes the place of one with sums only if it has this many times the trials.
+_ADVANTAGE = 2
+# An erased trial stays in its groups, but its later rewards go to `missing`. So few may be erased.
+_ERASED_SHARE = 0.001
+
+
+def break_down(turn: Turn) -> None:
+    connection, experiment = turn.connection, turn.read_experiment()
+    jobs.clear_request(connection, experiment, "break_down")
+    own = progress.read(connection, experiment)
+    if not experiment.attributes or not own.trials:
+        return
+    state = breakdowns.read(connection, experiment)
+    if state is None or state.cursors.at_ms > own.compared_at_ms:  # a clock had run ahead
+        state = _started(connection, experiment, _revised(connection, experiment, own.trials, None))
+    has_caught_up = _Step(connection, experiment, state).take(own.compared_at_ms)
+    counts = np.where(state.sums.trials >= MIN_GROUP_TRIALS, state.sums.trials, 0)
+    if has_caught_up and (counts > _REVIEW_GROWTH * np.array(state.cursors.reviewed)).any():
+        state.cursors.reviewed = counts.tolist()
+        layout = _revised(connection, experiment, own.trials, state.layout)
+        if layout.groupings != state.layout.groupings or set(layout.variants) != set(state.layout.variants):
+            state = _started(connection, experiment, layout)
+            has_caught_up = _Step(connection, experiment, state).take(own.compared_at_ms)
+    breakdowns.write(connection, experiment, state, _most_erasures(state))
+    if not has_caught_up:
+        jobs.request(connection, experiment, "break_down")
+
+
+def _started(connection: Connection, experiment: Experiment, layout: Layout) -> Breakdowns:
+    breakdowns.clear(connection, experiment)
+    return Breakdowns.empty(experiment, layout)
+
+
+def _revised(connection: Connection, experiment: Experiment, count: int, old: Layout | None) -> Layout:
+    """Chooses the groups, and the variants that fit: the control, then the most tried enabled ones."""
+    sample, roster = read_sample(connection, experiment, count, _SAMPLE_TRIALS), experiment.roster
+    earlier = old.groupings if old else [Grouping()] * len(experiment.attributes)
+    layout = Layout([grouping.revised(sample, at) for at, grouping in enumerate(earlier)], [])
+    tried = totals.read(connection, experiment).counts.trials.sum(0) + 1
+    tried *= np.where(np.isin(roster.ids, old.variants if old else []), _ADVANTAGE, 1)
+    order = np.lexsort((-tried, ~roster.enabled, np.arange(len(roster)) != roster.control))
+    layout.variants = [roster.ids[slot] for slot in order[: _room(layout)]]
+    return layout
+
+
+def _room(layout: Layout) -> int:
+    return max(_MAX_CELLS // layout.starts[-1], _MIN_VARIANTS)
+
+
+def _most_erasures(state: Breakdowns) -> int:
+    """Returns how many contexts may be erased while the sums stay right, and no named value becomes rare."""
+    counts, layout = state.sums.trials, state.layout
+    named = [
+        counts[start : start + each.named]
+        for start, each in zip(layout.starts, layout.groupings, strict=False)
+    ]
+    spare = np.concatenate(named).min(initial=np.inf) - MIN_GROUP_TRIALS
+    return int(max(min(spare, _ERASED_SHARE * counts.sum() / len(named)), 0))
+
+
+class _Step:
+    """One step's work on an experiment's breakdowns, which it changes in place."""
+
+    def __init__(self, connection: Connection, experiment: Experiment, state: Breakdowns) -> None:
+        self._connection, self._experiment = connection, experiment
+        self._layout, self._sums, self._cursors = state.layout, state.sums, state.cursors
+        self._trials, self._rewards = (AttributeReader(connection, experiment) for _ in range(2))
+        self._at_once = min(
+            _TRIALS_AT_ONCE,
+            _VALUES_AT_ONCE // len(experiment.attributes),
+            _PROBABILITIES_AT_ONCE // experiment.roster.id_count,
+        )
+
+    def take(self, at_ms: int) -> bool:
+        """Brings the sums nearer to that time, and returns whether they are there."""
+        self._follow_roster()
+        # Stragglers come first, or a cursor could pass one, and it would count twice.
+        is_done = self._read_straggling_trials() & self._read_straggling_rewards() and self._read_rewards()
+        if is_done:
+            self._cursors.at_ms = at_ms
+            self._sums.advance(at_ms, trials.last_time(self._connection, self._experiment))
+            is_done = self._read_trials() & self._read_rewards()
+        slots = [self._experiment.roster.slot_of[variant] for variant in self._layout.variants]
+        if self._trials:
+            read = self._trials.decoded()
+            levels = self._layout.levels(read.contexts)
+            self._sums.count(levels)
+            rows = read.has_slot
+            self._sums.add_trials(self._fed(read.frame), levels[:, rows], slots, read.decided_ms[rows])
+        if self._rewards:
+            read = self._rewards.decoded()
+            levels = self._layout.levels(read.contexts)
+            self._sums.add_rewards(self._fed(read.frame), levels[:, read.has_slot], slots)
+        return is_done
+
+    def _follow_roster(self) -> None:
+        """Drops the variants that have lost their slots, and gives any room to new ones."""
+        roster, old = self._experiment.roster, self._layout.variants
+        new = [variant for variant in roster.ids if variant >= self._cursors.known_variants]
+        kept = ([variant for variant in old if variant in roster.slot_of] + new)[: _room(self._layout)]
+        if kept != old:
+            self._sums.rearrange([old.index(variant) if variant in old else -1 for variant in kept])
+        self._layout.variants, self._cursors.known_variants = kept, roster.id_count
+
+    def _read_straggling_trials(self) -> bool:
+        positions = breakdowns.first_stragglers(self._connection, self._experiment, True, self._at_once)
+        if positions:
+            self._trials.read_trials_at([each for each in positions if each <= self._cursors.trials])
+            breakdowns.clear_stragglers(self._connection, self._experiment, True, positions[-1])
+        return len(positions) < self._at_once
+
+    def _read_straggling_rewards(self) -> bool:
+        positions = breakdowns.first_stragglers(self._connection, self._experiment, False, self._at_once)
+        if positions:
+            for place, through in enumerate(self._cursors.rewards):
+                # A cap makes a reward's worth depend on the trial's others, so take it with and without.
+                for wanted in at_positions(tables.rewards, [each for each in positions if each <= through]):
+                    for only, sign in ((wanted, 1), (wanted & IS_NO_STRAGGLER, -1)):
+                        self._rewards.read_rewards(self._span(place, START, through), only, sign)
+            breakdowns.clear_stragglers(self._connection, self._experiment, False, positions[-1])
+        return len(positions) < self._at_once
+
+    def _read_trials(self) -> bool:
+        before, after = len(self._trials), self._cursors.trials
+        self._cursors.trials = self._trials.read_trials(after, self._sums.through_ms[0], self._at_once)
+        return len(self._trials) - before < self._at_once
+
+    def _read_rewards(self) -> bool:
+        """Reads a page of the rewards that each age lacks. Returns whether that was all of them."""
+        is_done, through_ms = True, self._sums.through_ms
+        own = (tables.rewards.c.experiment_id == self._experiment.id) & (tables.rewards.c.metric == 0)
+        for place, after in enumerate(self._cursors.rewards):
+            through = min(end_of(through_ms[min(place, len(through_ms) - 1)]), self._cursors.trials)
+            if after < through and through[0] >= 0:
+                _, end = page_after(self._connection, tables.rewards, own, after, self._at_once)
+                self._cursors.rewards[place] = min(end or through, through)
+                self._rewards.read_rewards(self._span(place, after, self._cursors.rewards[place]))
+                is_done &= self._cursors.rewards[place] == through
+        return is_done
+
+    def _span(self, place: int, after: Position, through: Position) -> Span:
+        ages_ms = self._sums.ages_ms
+        span = Span(after, through, older_ms=ages_ms[min(place, len(ages_ms) - 1)], age=place)
+        return span._replace(younger_ms=ages_ms[place - 1]) if 0 < place < len(ages_ms) else span
+
+    def _fed(self, frame: Frame) -> Frame:
+        experiment = self._experiment
+        config = LearnerConfig.of(experiment, experiment.metric)
+        return LEARNERS[experiment.definition.learner].feed(config, frame)
