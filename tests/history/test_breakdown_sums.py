@@ -55,7 +55,8 @@ def test_the_sums_are_those_of_the_rows(service, monkeypatch, seed, kind):
     monkeypatch.setattr(test_sums_by_age, "assert_sums_are_of_the_rows", assert_groups_add_up)
     sequence = Sequence(service, kind, seed)
     sequence.change(attributes=["device", "absent"])
-    sequence.choose()
+    for _ in range(5):
+        sequence.choose()
     steps = STEPS | {change_control: 0.5, Sequence.check: 6, Sequence.widen_or_narrow: 0.5}
     for step in sequence.random.choices(*zip(*steps.items(), strict=True), k=60):
         step(sequence)

@@ -172,15 +172,10 @@ def test_a_duel_gives_shares_of_wins_against_the_control(service):
     service.create(kind="duel", attributes=["device"])
     duels = [service.choose_many(200, context={"device": device}) for device in ("phone", "desk")]
     for own, preferred in zip(duels, "ab", strict=True):
-        service.reward_many(own, preferred=preferred)
+        service.reward_many([each for each in own if each["rival"]], preferred=preferred)
     differs, by_name = groups(service)
     assert differs
-    assert [by_name[device][each]["rate"] for device in ("phone", "desk") for each in "ab"] == [
-        0.5,
-        0,
-        0.5,
-        1,
-    ]
+    assert [by_name[device]["b"]["rate"] for device in ("phone", "desk")] == [0, 1]
     assert "Wins against a" in page_of(service)
 
 

@@ -45,7 +45,7 @@ class Layout(Struct):
     def levels(self, contexts: Contexts) -> Ints:
         """Returns each context's level under each attribute, as (attributes, rows)."""
         own = [grouping.levels(contexts, at) for at, grouping in enumerate(self.groupings)]
-        return np.array(own) + np.array(self.starts[:-1])[:, None]
+        return np.array([levels + start for levels, start in zip(own, self.starts, strict=False)])
 
 
 class Cursors(Struct):

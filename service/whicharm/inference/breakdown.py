@@ -65,7 +65,8 @@ def log_evidence(contrast: Contrast, metric: Metric, attributes: Ints, count: in
     pair = contrast.at(is_compared)
 
     def total(values: Floats) -> Floats:
-        return np.bincount(peers, np.where(np.isfinite(values), values, 0), count * variants * ages)
+        finite = np.where(np.isfinite(values), values, 0)
+        return np.bincount(peers, finite, count * variants * ages).astype(float)
 
     control, variant = metric.from_excess(pair.own), metric.from_excess(pair.other)
     share = pair.other_trials / (pair.own_trials + pair.other_trials)
@@ -85,7 +86,7 @@ def log_evidence(contrast: Contrast, metric: Metric, attributes: Ints, count: in
         weights = 1 / (variances + spread**2)
         squares = total(weights * departures**2) - total(weights * departures) ** 2 / total(weights)
         by_peers = (total(np.log(weights)) - np.log(total(weights)) - squares) / 2
-        return np.where(total(weights) > 0, by_peers, 0).reshape(count, variants, ages).sum(-1)
+        return np.asarray(np.where(total(weights) > 0, by_peers, 0).reshape(count, variants, ages).sum(-1))
 
     by_spread = np.stack([log_likelihood(spread) for spread in _SPREADS], -1) - log_likelihood(0)[..., None]
     # A mean over the variants allows for their number.

@@ -113,7 +113,7 @@ class Grouping(Struct, frozen=True):
         return f"{name}, not {' or '.join(inside)}" if inside else name
 
 
-def _common_numbers(numbers: Floats) -> dict[float, float]:
+def _common_numbers(numbers: Floats) -> dict[str | float, float]:
     """Counts the numbers that may get a group of their own: all of them, if there are only a few."""
     values, counts = np.unique(numbers, return_counts=True)
     are_few = np.sort(counts)[:-_MAX_VALUES].sum() <= _MIN_SHARE * len(numbers)
