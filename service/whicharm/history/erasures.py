@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from sqlalchemy import BindParameter, FromClause, Table, bindparam, delete, select, tuple_, union, update
 
-from whicharm.history import bulk, links, shards, tables
+from whicharm.history import breakdowns, bulk, links, shards, tables
 from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import contexts, deletions, draws, experiments, models, set_aside, trials
 
@@ -60,8 +60,10 @@ def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
     )
     connection.execute(handing_back.where(theirs(trials), trials.c.anonymous_id.is_not(None)))
     cleared = update(contexts).where(of_their_decisions(contexts, trials)).values(context=None)
+    erased_in = connection.scalars(cleared.returning(contexts.c.experiment_id)).all()
+    breakdowns.note_erased(connection, erased_in)
     # A model may hold the contexts' values, so it is fitted again.
-    affected = set(connection.scalars(cleared.returning(contexts.c.experiment_id)))
+    affected = set(erased_in)
     fitted, predictors = models.c.experiment_id.in_(affected), tables.predictors
     connection.execute(update(predictors).where(predictors.c.experiment_id.in_(affected)).values(model=None))
     connection.execute(update(models).where(fitted).values(erasures=models.c.erasures + 1, due_trials=0))

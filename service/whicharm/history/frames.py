@@ -186,6 +186,36 @@ def _looked_up(column: Column[Any], decision: FromClause, *only: Condition) -> C
     return select(column).where(same_decision(column.table, decision), *only).scalar_subquery()
 
 
+def read_gains(
+    connection: Connection,
+    experiment: Experiment,
+    metric: Metric,
+    span: Span,
+    columns: tuple[Column[Any], ...],
+    only: Condition | None = None,
+) -> tuple[list[tuple[Any, ...]], Moments]:
+    """Returns these columns of each trial that has a reward in the span, and what its rewards there add.
+
+    `only` picks the rewards, in place of the span's positions.
+    """
+    query = _gains_query(metric, columns) if only is None else _select_gains_with(metric, columns, only)
+    rows = connection.execute(query, _parameters(experiment, span)).all()
+    sums = np.array([row[-4:] for row in rows], float).reshape(-1, 4).T
+    before, after = ((_excess(metric, total, count), count) for total, count in np.split(sums, 2))
+    return [tuple(row[:-4]) for row in rows], Moments.between(before, after)
+
+
+def _select_gains_with(metric: Metric, columns: tuple[Column[Any], ...], wanted: Condition) -> Query:
+    gained = _select_gains(metric, wanted).subquery()
+    own = (gained.c[each.name] if each.primary_key else _looked_up(each, gained) for each in columns)
+    return select(*own, *list(gained.c)[-4:])
+
+
+@lru_cache(2000)
+def _gains_query(metric: Metric, columns: tuple[Column[Any], ...]) -> Query:
+    return _select_gains_with(metric, columns, _in_span(rewards))
+
+
 _CELL = trials.c.segment, trials.c.variant, trials.c.allocation_id
 _IS_NO_STRAGGLER = _looked_up(
     stragglers.c.nonce,
