@@ -26,7 +26,7 @@ def plain_sums(connection, experiment, metric, at_ms):
     shared = stored_allocations(connection, experiment, (trial.allocation_id for trial in trials))
     for trial in (trial for trial in trials if trial.decided_at_ms >= metric.since_ms):
         encoded = personal.get(trial.position) or shared[trial.allocation_id]
-        shares, segment = np.nan_to_num(decode_allocations([encoded], variants)[0]), trial.stratum
+        shares, segment = np.nan_to_num(decode_allocations([encoded], experiment.roster)[0][0]), trial.stratum
         if experiment.is_duel:
             weights, segment = 0.5 * np.isin(range(variants), [trial.variant, trial.stratum - 1]), 0
         elif experiment.definition.features:

@@ -5,26 +5,23 @@ import pytest
 
 from whicharm.history import experiments, progress, totals, trials
 from whicharm.history.cohorts import read_cohorts
-from whicharm.model.experiment import Experiment
-from whicharm.model.roster import Roster
 from whicharm.model.trial import Reward, Trial, encode_allocation
 from whicharm.writer.rollups import Rollups
 
 
-def test_the_rollups_leave_out_a_variant_that_has_no_slot(service):
+def test_the_arrays_leave_out_trials_that_are_stored_after_their_variant_has_retired(service):
     service.create(variants=["a", "b", "c"], policy="tsallis_inf")
+    service.retire("a")
     shares, now_ms = [0.2, 0.3, 0.5], service.clock()
     allocations = {1: encode_allocation(np.array(shares)), 2: encode_allocation(np.array([np.nan, 0.3, 0.7]))}
     with service.database.writing() as connection:
-        stored = experiments.get(connection, "test")
-        experiment = Experiment(stored.id, 0, 0, stored.definition, 0)
-        experiment.__dict__["roster"] = Roster(stored.definition.variants, [2, 1], control=1)
+        experiment = experiments.get(connection, "test")
         new = [
-            Trial(stored.id, now_ms, nonce, variant, 0, shares[variant], 1 + (nonce == 1), None)
+            Trial(experiment.id, now_ms, nonce, variant, 0, shares[variant], 1 + (nonce == 1), None)
             for nonce, variant in enumerate([0, 1, 1, 2, 2, 2])
         ]
-        rewards = [Reward(stored.id, now_ms, nonce, "", now_ms, 1.0) for nonce in (0, 5)]
-        trials.add_allocations(connection, [(stored.id, *pair) for pair in allocations.items()])
+        rewards = [Reward(experiment.id, now_ms, nonce, "", now_ms, 1.0) for nonce in (0, 5)]
+        trials.add_allocations(connection, [(experiment.id, *pair) for pair in allocations.items()])
         trials.add_trials(connection, new)
         rollups = Rollups(connection, experiment)
         rollups.add_trials(experiment, new, allocations)
@@ -36,10 +33,11 @@ def test_the_rollups_leave_out_a_variant_that_has_no_slot(service):
         state, counts = progress.read(connection, experiment), totals.read(connection, experiment).counts
         (cohorts,) = read_cohorts(connection, experiment, state, now_ms)
         curve = totals.read_curve(connection, experiment)
-    assert counts.trials.tolist() == cohorts.totals().trials.tolist() == [[3, 2]]
-    assert counts.total.tolist() == cohorts.totals().total.tolist() == [[1, 0]]
-    assert cohorts.inverse_sums().sum((1, 2, 3)) == pytest.approx(np.array([[6, 2 / 0.3], [2, 0]]))
-    assert curve.served[:, 0].tolist() == [[0, 0], [0, 1], [0, 2], [1, 2], [2, 2], [3, 2]]
-    assert state.expected_trials(2).mean == pytest.approx([3.2, 1.8])
+    assert counts.trials.tolist() == cohorts.totals().trials.tolist() == [[2, 3]]
+    assert counts.total.tolist() == cohorts.totals().total.tolist() == [[0, 1]]
+    assert cohorts.inverse_sums().sum((1, 2, 3)) == pytest.approx(np.array([[2 / 0.3, 6], [0, 2]]))
+    assert curve.served[:, 0].tolist() == [[0, 0], [1, 0], [2, 0], [2, 1], [2, 2], [2, 3]]
+    assert curve.trials == [1, 2, 3, 4, 5, 6]
+    assert state.expected_trials(2).mean == pytest.approx([1.8, 3.2])
     assert state.offers == "3"  # the two allocations differ only in the variant that is left out
     assert service.sql("SELECT variant, trials FROM totals ORDER BY 1") == [(0, 1), (1, 2), (2, 3)]

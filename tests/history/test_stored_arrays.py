@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from whicharm.history import experiments, sequential_tests
 from whicharm.inference import pairwise
 from whicharm.model import trial
+from whicharm.model.definition import Variant
+from whicharm.model.roster import Roster
 from whicharm.stats.frame import Block
 from whicharm.stats.sums import Extremes, Sums
 
@@ -28,6 +30,30 @@ def test_an_allocation_survives_encoding_and_a_small_one_is_stored_in_full(share
         assert encoded == probabilities.tobytes()
     else:
         assert len(encoded) <= 16 * np.isfinite(probabilities).sum() + 8
+
+
+@settings(derandomize=True)
+@given(st.data(), st.integers(2, 60))
+def test_allocations_keep_their_ids_whichever_variants_retire_before_and_after(data, count):
+    def roster_among(ids):
+        kept = sorted(data.draw(st.sets(st.sampled_from(ids), min_size=1)))
+        return Roster({each: Variant(str(each)) for each in kept}, kept[0], count)
+
+    then = roster_among(range(count))
+    now, share = roster_among(then.ids), st.just(np.nan) | st.floats(0, 1)
+    rows = data.draw(
+        st.lists(st.lists(share, min_size=len(then), max_size=len(then)), min_size=1, max_size=4)
+    )
+    decoded, ids = trial.decode_allocations(
+        [trial.encode_allocation(np.array(row), then) for row in rows], now
+    )
+    assert ids[: len(now)] == now.ids
+    for row, back in zip(rows, decoded, strict=True):
+        offered, found = (
+            {key: value for key, value in pairs if not np.isnan(value)}
+            for pairs in (zip(then.ids, row, strict=True), zip(ids, back, strict=True))
+        )
+        assert found == offered
 
 
 def judged(service, variants, trials):

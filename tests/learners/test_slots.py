@@ -7,8 +7,6 @@ import pytest
 
 from tests.support.service import Service
 from whicharm.live.store import connect
-from whicharm.model import experiment
-from whicharm.model.roster import Roster
 
 RATES = {"a": 0.2, "b": 0.3, "c": 0.6}
 ERRORS = {"a": 0.05, "b": 0.6, "c": 0.05}
@@ -23,7 +21,8 @@ CASES = {
 
 def play(service, variants, fields):
     """Returns all that is said of a seeded experiment, with a loss of Redis midway."""
-    definition, rng = service.create(variants=variants, window_seconds=30, **fields), Random(0)
+    service.create(variants=variants, control="a", window_seconds=30, **fields)
+    definition, rng = service.retire("gap 1", "gap 2"), Random(0)
     for turn in range(12):
         kind = "xy"[turn % 2]
         visitor = {"segment": kind if definition["segments"] else None, "context": {"kind": kind}}
@@ -52,17 +51,12 @@ def play(service, variants, fields):
 
 
 @pytest.mark.parametrize("fields", CASES.values(), ids=CASES)
-def test_variants_without_a_slot_change_nothing_for_the_others(single, tmp_path, monkeypatch, fields):
-    def without_gaps(variants, ids, control):
-        return Roster(variants, [each for each in ids if variants[each].name in RATES], control)
-
-    monkeypatch.setattr(experiment, "Roster", without_gaps)
-    first, second = ({"name": name, "enabled": False} for name in ("gap 1", "gap 2"))
+def test_it_does_not_matter_which_ids_the_retired_variants_had(single, tmp_path, fields):
     said = []
-    for variants in (list(RATES), [first, "a", second, "b", "c"]):
+    for variants in ([*RATES, "gap 1", "gap 2"], ["gap 1", "a", "gap 2", "b", "c"]):
         with closing(connect(single)) as store:
             store.command("FLUSHALL")
-            with closing(Service(f"sqlite:///{tmp_path}/{len(variants)}.db", store)) as service:
+            with closing(Service(f"sqlite:///{tmp_path}/{len(said)}.db", store)) as service:
                 said.append(play(service, variants, fields))
     for plain, with_gaps in zip(*said, strict=True):
         assert with_gaps == plain

@@ -9,7 +9,6 @@ import pytest
 from whicharm.live import keys, lua
 from whicharm.model.definition import define
 from whicharm.model.experiment import Experiment
-from whicharm.model.roster import Roster
 from whicharm.model.trial import WITH_USER, Assignment, decode_from_id, encode_for_id
 from whicharm.stats.sums import Counts
 
@@ -40,8 +39,8 @@ def test_an_assignment_comes_back_from_its_bytes(deferred):
 
 def test_redis_holds_counts_by_id_and_arrays_hold_them_by_slot():
     definition = define({"name": "test", "variants": ["a", "b", "c"]})
-    whole, fewer = Experiment(16, 0, 0, definition, 0), Experiment(16, 0, 0, definition, 0)
-    fewer.roster = Roster(definition.variants, [0, 2])
+    whole, without_b = Experiment(16, 0, 0, definition, 0), define({"name": "test", "variants": ["a", "c"]})
+    fewer = Experiment(16, 0, 0, without_b, 0, retired=whole.retired_after(without_b))
 
     def moved(trials, source, target):
         fields = keys.encode_counts(source, Counts(*np.tile(trials, (len(Counts._fields), 1, 1))))

@@ -28,7 +28,7 @@ def test_cohorts_lose_no_trial_and_stay_few_and_in_order(batches):
         times = now_ms + np.cumsum(gaps)
         now_ms = max(now_ms, times.max())
         updates = (Update(int(at), offer=0, stratum=0, variant=1, trials=3) for at in times)
-        cohorts.fold(encode_updates(updates), Roster([Variant("a"), Variant("b")], [0, 1]), now_ms)
+        cohorts.fold(encode_updates(updates), Roster({0: Variant("a"), 1: Variant("b")}, 0, 2), now_ms)
         cohorts = Cohorts.from_bytes(cohorts.to_bytes(), (1, 2))
     assert cohorts.totals().trials[0].tolist() == [0, 3 * sum(map(len, batches))]
     assert (np.diff(cohorts.starts_ms) > 0).all()

@@ -99,6 +99,7 @@ class Service:
 
     def drain(self):
         """Does all that the writer and a worker's threads would."""
+        self.parts.chooser.unavailable.log(self.store)
         while not self.parts.writer.round():
             pass
         Fitter(self.database, self.store, self.clock, rest_factor=0).round()
@@ -120,6 +121,9 @@ class Service:
 
     def patch(self, name="test", **fields):
         return self.ok("PATCH", f"/admin/experiments/{name}", fields)
+
+    def retire(self, *variants, name="test", **fields):
+        return self.patch(name, variants=[{"name": each, "retired": True} for each in variants], **fields)
 
     def choose(self, experiment="test", **fields):
         return self.ok("POST", "/choose", {"experiment": experiment, **fields})

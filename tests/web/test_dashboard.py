@@ -12,7 +12,7 @@ ACTIONS = [
     "/new",
     *(
         f"/experiments/test/{each}"
-        for each in ("edit", "variants", "switch", "run", "conclude", "archive", "delete")
+        for each in ("edit", "variants", "switch", "retire", "run", "conclude", "archive", "delete")
     ),
 ]
 

@@ -323,6 +323,7 @@ def test_a_change_to_what_visitors_get_is_announced_once(service, hook, post):
 
     service.create(variants=["a", "b", "c"])
     unchanged = {"experiment": "test", "state": "running", "enabled": [], "disabled": [], "control": "a"}
+    unchanged |= {"retired": []}
     unchanged |= dict.fromkeys(("winner", "previous_winner", "reason"))
     (message,) = changes(variants=[{"name": "c", "enabled": False}, "d"])
     assert message["data"] == unchanged | {"enabled": ["d"], "disabled": ["c"]}

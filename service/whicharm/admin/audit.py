@@ -85,5 +85,5 @@ def _compare(connection: Connection, experiment: Experiment, live: LiveCounts) -
     for what, (in_redis, in_sql, term) in compared.items():
         if not np.allclose(in_redis, in_sql, rtol=rounding if term else 0, atol=1e-11 * term * rewards):
             yield f"{name}: {what} differ; Redis has {in_redis.sum():,.10g} and SQL {in_sql.sum():,.10g}."
-    if rows != counts.trials.sum():
-        yield f"{name}: SQL's totals have {counts.trials.sum():,.0f} trials, but it holds {rows:,} rows."
+    if rows != (trials := counts.trials.sum() + stored.retired.trials):
+        yield f"{name}: SQL's totals have {trials:,.0f} trials, but it holds {rows:,} rows."

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from whicharm.admin.narrowing import check_narrowing, keeping_misfits_out
-from whicharm.history import experiments, progress, visitors
+from whicharm.history import experiments, progress, retired, visitors
 from whicharm.history.database import OUTAGES, Connection, Database
 from whicharm.history.experiments import Author
 from whicharm.history.shards import lock_shard
@@ -92,7 +93,8 @@ class Admin:
         with self._changing(name, seen) as (connection, old):
             if old is None:
                 return Applied("created", None, self._add(connection, define(body), body, author))
-            definition = self._amend(connection, old, amendments.patch_to_match(old.definition, body), author)
+            patch = amendments.patch_to_match(old, body, partial(retired.named, connection, old))
+            definition = self._amend(connection, old, patch, author)
         return Applied("unchanged" if definition == old.definition else "updated", old.definition, definition)
 
     def delete(self, name: str, seen: Seen = None) -> None:
@@ -107,14 +109,20 @@ class Admin:
         with self._database.reading() as connection:
             experiment = experiments.get(connection, name)
             trial = None if "\0" in user_id else visitors.trial_of_user(connection, experiment, user_id)
-        if trial:
-            return decision(experiment, self._signer, trial.assignment, "sticky")
-        # Redis knows of a user before the history does.
+        assignment = trial.assignment if trial else self._held_in_redis(experiment, user_id)
+        rival = experiment.rival(assignment.variant, assignment.stratum)
+        shown = [assignment.variant] if rival is None else [assignment.variant, rival]
+        with self._database.reading() as connection:
+            gone = retired.with_ids(connection, experiment, shown)
+        return decision(experiment, self._signer, assignment, "sticky", gone)
+
+    def _held_in_redis(self, experiment: Experiment, user_id: str) -> Assignment:
+        """Returns a user's assignment from Redis, which knows of it before the history does."""
         users = keys.of_experiment(experiment.id).users
         held = self._store.command("HGET", users, self._signer.user_hash(user_id))
         if held is None:
             raise Problem(404, "not_enrolled", "This user has no trial in this experiment.", "user_id")
-        return decision(experiment, self._signer, Assignment.decode(held), "sticky")
+        return Assignment.decode(held)
 
     def _add(
         self, connection: Connection, definition: Definition, body: Any, key_fingerprint: str | None
@@ -143,7 +151,7 @@ class Admin:
     ) -> Definition:
         """Checks a patch, and stores the patched definition unless `key_fingerprint` is None."""
         now_ms = self._clock()
-        definition = amendments.amend(old.definition, patch, now_ms)
+        definition = amendments.amend(old, patch, now_ms)
         if not amendments.differences(old.definition, definition):
             return old.definition
         if definition.layer != old.definition.layer:

@@ -100,6 +100,7 @@ def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
 @click.option("--winner", metavar="VARIANT", help="Conclude, and serve this variant to everyone.")
 @click.option("--enable", metavar="VARIANT", multiple=True, help="Serve this variant again.")
 @click.option("--disable", metavar="VARIANT", multiple=True, help="Stop serving this variant.")
+@click.option("--retire", metavar="VARIANT", multiple=True, help="Take this variant out for good.")
 @float_option("--traffic", type=click.FloatRange(0, 1), help="The share of visitors to enrol.")
 @click.option("--description", help="Free text.")
 @_service_options
@@ -108,6 +109,7 @@ def update(
     file: str | None,
     enable: tuple[str, ...],
     disable: tuple[str, ...],
+    retire: tuple[str, ...],
     url: str | None,
     as_json: bool,
     settings: Settings,
@@ -120,7 +122,7 @@ def update(
       whicharm experiments update checkout --winner new
     """
     patch: Json = {field: value for field, value in fields.items() if value is not None}
-    if file is None and not (patch or enable or disable):
+    if file is None and not (patch or enable or disable or retire):
         raise invalid("FILE", "or an option such as `--state` is needed, to say what to change.")
     if "winner" in patch:
         patch.setdefault("state", "concluded")
@@ -130,6 +132,10 @@ def update(
             if "variants" in patch:
                 raise invalid("variants", "is in FILE, so set `enabled` there, not by --enable or --disable.")
             patch["variants"] = _switches(client.admin.experiment(name), enable, disable)
+        if retire:
+            if not isinstance(listed := patch.get("variants", []), list):
+                raise invalid("variants", "must be a list.")
+            patch["variants"] = [*listed, *({"name": each, "retired": True} for each in retire)]
         _print(client.admin.update(name, patch), as_json)
 
 
@@ -290,6 +296,8 @@ def _changes(applied: Json) -> list[Json]:
     if applied["before"] is None:
         return []
     before, after = _flattened(applied["before"]), _flattened(applied["after"])
+    # A variant that has retired is no longer listed.
+    after |= {field: True for field in before if field not in after and field.endswith("].retired")}
     return [
         {"field": field, "before": before.get(field), "after": value}
         for field, value in after.items()

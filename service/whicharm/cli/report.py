@@ -56,6 +56,7 @@ def _print(detail: ExperimentDetail) -> None:
     )
     print_line(f"Control: {control}.{lifts}")
     _print_main_metric(detail, control)
+    _print_retired(detail)
     for metric, results, proof in zip(experiment.metrics[1:], report.metrics, detail.proofs[1:], strict=True):
         _print_metric(metric, results, proof, control, experiment.is_lasting)
     if not experiment.metric.is_mean:
@@ -94,6 +95,24 @@ def _print_main_metric(detail: ExperimentDetail, control: str) -> None:
     )
     for feature in report.features:
         print_line(f"Feature {feature.name}: {feature.message}")
+
+
+def _print_retired(detail: ExperimentDetail) -> None:
+    if not detail.retired:
+        return
+    summary, style = detail.report.retired, rate_format(detail.experiment.metric, detail.report.variants)
+    latest = f" The latest {len(detail.retired)}:" * (len(detail.retired) < summary.variants)
+    print_line(f"Retired variants: {summary.variants:,}, with {summary.trials:,} trials.{latest}")
+    print_rows(
+        {
+            "retired": each.name,
+            "trials": f"{each.trials:,}",
+            "rewarded": f"{each.rewarded:,}",
+            "observed": figure(each.observed_rate, style),
+            "on": f"{each.retired_at:%Y-%m-%d}",
+        }
+        for each in detail.retired
+    )
 
 
 def _print_variants(header: str, named: list[tuple[str, VariantReport]], metric: Metric, style: str) -> None:

@@ -61,6 +61,14 @@ class Admin:
     def regret(self, name: str) -> Json:
         return self._call("GET", f"{_path(name)}/regret")
 
+    def retired(self, name: str) -> Iterator[Json]:
+        """Yields the retired variants with their counts, the latest first, fetching pages as needed."""
+        page = self._call("GET", f"{_path(name)}/retired")
+        yield from page["variants"]
+        while page["next"] is not None:
+            page = self._call("GET", f"{_path(name)}/retired?cursor={page['next']}")
+            yield from page["variants"]
+
     def changes(self, name: str) -> list[Json]:
         return list(self._call("GET", f"{_path(name)}/changes")["changes"])
 

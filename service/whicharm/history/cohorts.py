@@ -10,10 +10,11 @@ from sqlalchemy import delete, select
 from whicharm.history import bulk, jobs, tables
 from whicharm.history.database import Connection
 from whicharm.history.experiments import split_changes_ms
-from whicharm.history.progress import Progress
+from whicharm.history.progress import Progress, read, write
 from whicharm.history.tables import recent
 from whicharm.model.experiment import Experiment
 from whicharm.stats.cohorts import Cohorts
+from whicharm.stats.offers import Offers
 
 # Every report folds the waiting updates in, so past this size the writer does so without its usual pause.
 _LONG_BYTES = 500_000
@@ -36,7 +37,7 @@ def read_cohorts(
         by_metric[metric] = Cohorts.from_bytes(stored, shape)
     changes_ms = split_changes_ms(connection, experiment)
     for cohorts in by_metric:
-        cohorts.changes_ms = changes_ms
+        cohorts.set_phases(changes_ms)
     pieces = select(recent.c.notes).filter_by(experiment_id=experiment.id).order_by(recent.c.start)
     for start in range(0, progress.recent_bytes, _BYTES_AT_ONCE):
         batch = pieces.where(recent.c.start.between(start, start + _BYTES_AT_ONCE - 1))
@@ -53,6 +54,19 @@ def write_cohorts(connection: Connection, progress: Progress, by_metric: list[Co
     rows = [(progress.experiment_id, metric, cohorts.to_bytes()) for metric, cohorts in enumerate(by_metric)]
     bulk.insert_or_skip(connection, tables.cohorts, rows)
     progress.recent_bytes = 0
+
+
+def keep_slots(connection: Connection, experiment: Experiment, kept: list[int], now_ms: int) -> None:
+    """Renumbers the cohorts and their offers. It folds the waiting updates in first, as they name offers."""
+    progress = read(connection, experiment)
+    by_metric = read_cohorts(connection, experiment, progress, now_ms)
+    offers = Offers(experiment.shape, progress.offers)
+    numbers = offers.keep(kept)
+    for cohorts in by_metric:
+        cohorts.keep(kept, numbers)
+    write_cohorts(connection, progress, by_metric)
+    progress.offers = offers.to_text()
+    write(connection, progress)
 
 
 def append_updates(connection: Connection, added: Iterable[tuple[Experiment, Progress, bytes]]) -> None:

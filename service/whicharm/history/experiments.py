@@ -83,9 +83,10 @@ def _with_sizes(
             definition = msgspec.json.decode(row.definition.encode(), type=Definition)
             since_ms = msgspec.json.decode(row.metrics_since_ms, type=tuple[int, ...])
             experiment = Experiment(
-                row.id, row.generation, row.version, definition, row.state_since_ms, since_ms
+                row.id, row.generation, row.version, definition, row.state_since_ms, since_ms, row.retired
             )
-            entry = experiment, len(row.definition) + _BYTES_A_VARIANT * len(definition.variants)
+            size = len(row.definition) + 2 * len(row.retired or b"")
+            entry = experiment, size + _BYTES_A_VARIANT * len(definition.variants)
             with _cache_lock, suppress(ValueError):  # larger than the whole cache
                 _cache[experiment.id, experiment.version] = entry
         yield entry
@@ -199,23 +200,29 @@ def purge(connection: Connection, experiment_id: int) -> None:
     connection.execute(delete(tables.deletions).filter_by(experiment_id=experiment_id))
 
 
-def log_of(connection: Connection, experiment: Experiment) -> list[Change]:
-    query = select(changes).filter_by(experiment_id=experiment.id).order_by(changes.c.id)
+def log_of(connection: Connection, experiment: Experiment, latest: int | None = None) -> list[Change]:
+    """Returns the experiment's changes in order: all, or the `latest` so many."""
+    query = select(changes).filter_by(experiment_id=experiment.id).order_by(changes.c.id.desc()).limit(latest)
     decode = msgspec.json.Decoder(dict[str, Raw]).decode
     return [
         Change(to_datetime(row.at_ms), row.action, decode(row.fields), row.key_fingerprint, row.reason)
-        for row in connection.execute(query)
+        for row in reversed(connection.execute(query).all())
     ]
 
 
 _LAST_CHANGE = select(func.max(changes.c.at_ms)).where(
-    changes.c.experiment_id == bindparam("id"), changes.c.fields.contains(bindparam("key"))
+    changes.c.experiment_id == bindparam("id"),
+    changes.c.at_ms > bindparam("ms"),
+    changes.c.fields.contains(bindparam("key")),
 )
 
 
-def last_change_ms(connection: Connection, experiment: Experiment, field: str) -> int:
-    """Returns when a change last named that field of the definition, or 0."""
-    return connection.scalar(_LAST_CHANGE, {"id": experiment.id, "key": f'"{field}":'}) or 0
+def last_change_ms(connection: Connection, experiment: Experiment, field: str, since_ms: int) -> int:
+    """Returns when a change last named that field of the definition, or `since_ms` if that is later."""
+    return (
+        connection.scalar(_LAST_CHANGE, {"id": experiment.id, "key": f'"{field}":', "ms": since_ms})
+        or since_ms
+    )
 
 
 def split_changes_ms(connection: Connection, experiment: Experiment) -> list[int]:

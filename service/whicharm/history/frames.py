@@ -30,8 +30,10 @@ from whicharm.history.rewards import capped, is_counted
 from whicharm.history.sequential_tests import Stragglers
 from whicharm.history.tables import contexts, rewards, stragglers, trials
 from whicharm.history.trials import at_positions, in_order, same_decision, stored_allocations
+from whicharm.model.definition import MAX_LISTED
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
+from whicharm.model.roster import NO_SLOT
 from whicharm.model.trial import Position, decode_allocations
 from whicharm.policies import Floats
 from whicharm.stats.frame import Frame, Moments
@@ -83,8 +85,11 @@ class FrameReader:
             for only, sign in ((wanted, 1), (wanted & _IS_NO_STRAGGLER, -1)):
                 self._add_rewards(span, _select_rewards(self._metric, self._has_contexts, only), sign)
 
-    def frames(self) -> Iterator[Frame]:
-        """Yields all that has been read, split into frames to bound memory."""
+    def frames(self, with_retired: bool = False) -> Iterator[Frame]:
+        """Yields all that has been read, split into frames to bound memory.
+
+        Retired variants' trials are left out, unless `with_retired` gives them columns after the slots'.
+        """
         if not self:
             return
         roster, moments = self._experiment.roster, np.hstack(self._moments)
@@ -92,15 +97,24 @@ class FrameReader:
         numbers: dict[int | bytes, int] = {}  # of each distinct allocation
         keys = (mine or shared for shared, mine in zip(allocation_ids, own, strict=True))
         places = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-        columns = np.array([[roster.slot_of[variant] for variant in variants], strata, ages])
-        distinct, size = list(numbers), max(_NUMBERS_A_FRAME // roster.id_count, 1)
+        columns = np.array([variants, strata, ages])
+        is_wanted = (roster.slots(columns[0]) != NO_SLOT) | with_retired
+        distinct, size = list(numbers), _NUMBERS_A_FRAME // min(roster.id_count, MAX_LISTED)
         for first in range(0, len(distinct), size):
-            page, is_in = distinct[first : first + size], (first <= places) & (places < first + size)
+            page, is_in = (
+                distinct[first : first + size],
+                is_wanted & (first <= places) & (places < first + size),
+            )
+            if not is_in.any():
+                continue
             shared_ids = (key for key in page if isinstance(key, int))
             stored = stored_allocations(self._connection, self._experiment, shared_ids)
             encoded = [stored[key] if isinstance(key, int) else key for key in page]
-            allocations = roster.by_slot(decode_allocations(encoded, roster.id_count))
-            slots, of_strata, of_ages = columns[:, is_in]
+            allocations, ids = decode_allocations(encoded, roster)
+            allocations = allocations if with_retired else allocations[:, : len(roster)]
+            of_variants, of_strata, of_ages = columns[:, is_in]
+            order = np.argsort(ids)
+            slots = order[np.searchsorted(ids, of_variants, sorter=order)]
             yield Frame(slots, of_strata, of_ages, moments[:, is_in], places[is_in] - first, allocations)
 
     def _add_trials(self, span: Span, query: Query) -> None:

@@ -19,9 +19,8 @@ def read(connection: Connection, experiment: Experiment) -> tuple[Ledger, Positi
     ledger = Ledger(len(experiment.roster))
     if (row := connection.execute(select(ledgers).filter_by(experiment_id=experiment.id)).first()) is None:
         return ledger, START
-    for array, packed in zip(
-        _arrays(ledger), msgspec.msgpack.decode(row.sums, type=list[Packed]), strict=True
-    ):
+    stored = msgspec.msgpack.decode(row.sums, type=list[Packed])
+    for array, packed in zip(_arrays(ledger)[: len(stored)], stored, strict=True):
         array[...] = packed.unpack(*array.shape)
     ledger.take_stock()
     return ledger, (row.after_ms, row.after_nonce)
@@ -34,15 +33,23 @@ def write(connection: Connection, experiment: Experiment, ledger: Ledger, after:
     connection.execute(insert(ledgers), row)
 
 
+def keep_slots(connection: Connection, experiment: Experiment, kept: list[int]) -> None:
+    """Renumbers the ledger. The caller then stores its gain again."""
+    ledger, after = read(connection, experiment)
+    if after != START:
+        ledger.keep(kept)
+        write(connection, experiment, ledger, after)
+
+
 def clear(connection: Connection, experiment_id: int) -> None:
     connection.execute(delete(ledgers).filter_by(experiment_id=experiment_id))
 
 
 def _arrays(ledger: Ledger) -> list[Floats]:
-    """Returns the arrays to store. Their order is part of the schema."""
+    """Returns the arrays to store. Their order is part of the schema, and the last two may be missing."""
     gain = ledger.gain
     of_gain = gain.estimate, gain.observed_variance, gain.expected_variance, gain.lowest_probability
-    return [ledger.served, *of_gain, ledger.personalisation.stacked]
+    return [ledger.served, *of_gain, ledger.personalisation.stacked, ledger.retired, ledger.most_variants]
 
 
 def write_gain(connection: Connection, experiment: Experiment, gain: GainEstimate | None) -> None:

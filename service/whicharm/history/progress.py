@@ -42,7 +42,15 @@ class MetricProgress(Struct):
     catches: dict[int, Catch] = {}  # by id, those that may yet be retracted
     retracted: list[int] = []  # the variants whose catch was not borne out
 
+    def keep(self, ids: Collection[int]) -> None:
+        """Forgets every variant but those."""
+        self.zero_reward_trial_ms = {key: ms for key, ms in self.zero_reward_trial_ms.items() if key in ids}
+        self.catches = {key: catch for key, catch in self.catches.items() if key in ids}
+        for listed in (self.harmed, self.stopped, self.retracted):
+            listed[:] = [key for key in listed if key in ids]
 
+
+_CHOICES_REMEMBERED = 1000
 _COLUMNS = tables.progress.columns.keys()
 _OF_EXPERIMENTS = select(tables.progress).where(tables.progress.c.experiment_id.in_(bindparam("ids")))
 _decode_metrics = json.Decoder(list[MetricProgress]).decode
@@ -71,6 +79,14 @@ class Progress(Struct):
     compared_at_ms: int = 0  # the latest time that any metric's sequential test has been brought up to
     compare_at_ms: int | None = None  # when the job `compare` is due; None while all its trials are final
     guard_at_ms: int | None = None  # likewise for the job `guard`
+    choices_lately: float = 0.0  # see `add_choices`
+    unavailable_lately: float = 0.0
+
+    def add_choices(self, choices: int, unavailable: int) -> None:
+        """Counts choices, and those of them that were `unavailable`. Earlier ones fade as more come."""
+        left = (1 - 1 / _CHOICES_REMEMBERED) ** choices
+        self.choices_lately = left * self.choices_lately + choices
+        self.unavailable_lately = left * self.unavailable_lately + unavailable
 
     def of(self, metric: Metric) -> MetricProgress:
         while len(self.metrics) <= metric.position:
@@ -119,6 +135,15 @@ def read_all(connection: Connection, ids: Collection[int]) -> dict[int, Progress
 
 def write(connection: Connection, *changed: Progress) -> None:
     bulk.update_all(connection, tables.progress, list(map(_row, changed)))
+
+
+def keep_slots(connection: Connection, experiment: Experiment, kept: list[int]) -> None:
+    progress = read(connection, experiment)
+    mean, variance = progress.expected_trials(len(experiment.roster))
+    progress.set_expected_trials(ExpectedTrials(mean[kept], variance[kept]))
+    for own in progress.metrics:
+        own.keep({experiment.roster.ids[slot] for slot in kept})
+    write(connection, progress)
 
 
 def _row(progress: Progress) -> bulk.Values:

@@ -88,9 +88,8 @@ def read(
             rows = np.frombuffer(numbers, "<f8").reshape(-1, variants)
             pairs.sums[..., :variants][np.unravel_index(start + np.arange(len(rows)), shape)] = rows
     shared_by = 1 if metric.is_main else len(experiment.metrics) - 1
-    terms = Terms(
-        metric.ends, bool(metric.planned_trials), shared_by, DUEL_RHO if experiment.is_duel else RHO
-    )
+    rho = DUEL_RHO if experiment.is_duel else RHO
+    terms = Terms(metric.ends, bool(metric.planned_trials), shared_by, rho, len(experiment.retired_names))
     test = SequentialTest(pairs, terms, extremes)
     test.proven = _decode_proofs(proofs, len(experiment.roster))
     return test
@@ -115,6 +114,17 @@ def write(
         if (piece := rows[start : start + height]).any():
             values = *key.values(), start, piece.astype("<f8").tobytes()
             bulk.insert_or_skip(connection, sequential_test_slices, [values])
+
+
+def keep_slots(connection: Connection, experiment: Experiment, kept: list[int]) -> None:
+    for metric in experiment.metrics:
+        standing = read_standing(connection, experiment, metric)
+        if standing.compared_at_ms or standing.proofs:
+            test = read(connection, experiment, metric, Extremes(0, 0), standing)
+            test.keep(kept)
+            write(connection, experiment, metric, test, standing.compared_at_ms)
+        else:  # sums of other ages may be stored, which would fit again once the variants are fewer
+            clear(connection, experiment, metric)
 
 
 def write_time(connection: Connection, experiment: Experiment, metric: Metric, compared_at_ms: int) -> None:

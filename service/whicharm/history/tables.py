@@ -80,6 +80,7 @@ experiments = Table(
     _required("original", Text),
     Column("metrics_since_ms", Text, nullable=False, server_default="[]"),
     Column("layer", Text),  # its name, while the experiment holds a range in it
+    Column("retired", LargeBinary),  # `RetiredNames`; null until a variant retires
     Index("experiments_by_name", "name", unique=True),
     Index("experiments_by_layer", "layer"),
     Index("experiments_by_shard", "shard"),
@@ -97,6 +98,17 @@ changes = Table(
     Column("key_fingerprint", Text),
     Column("reason", Text),
     Index("changes_by_experiment", "experiment_id"),
+)
+
+# The variants that have left their experiment's definition, numbered in the order in which they did.
+retired_variants = _per_experiment(
+    "retired_variants",
+    _key("number", Integer),
+    _required("variant", SmallInteger),
+    _required("name", Text),
+    _required("retired_at_ms"),
+    _required("definition", Text),
+    Index("retired_by_variant", "experiment_id", "variant", unique=True),
 )
 
 allocations = _per_experiment("allocations", _key("id"), _required("probabilities", LargeBinary))
@@ -210,6 +222,14 @@ totals = _per_metric(
     Column("highest", Double),
 )
 
+# Some of those totals again, over all the retired variants, so that no report need read their rows.
+retired_totals = _per_metric(
+    "retired_totals",
+    *map(_required, ("trials", "rewarded", "late", "counted_rewards", "late_rewards")),
+    Column("lowest", Double),
+    Column("highest", Double),
+)
+
 # `history.progress.Progress` explains the columns.
 progress = _per_experiment(
     "progress",
@@ -235,6 +255,8 @@ progress = _per_experiment(
     Column("compare_at_ms", BigInteger),
     Column("guard_at_ms", BigInteger),
     Column("zero_reward_trial_ms", Text, nullable=False, server_default="{}"),  # of the main metric
+    _sum("choices_lately"),
+    _sum("unavailable_lately"),
     Index("progress_by_compare", "compare_at_ms"),
     Index("progress_by_guard", "guard_at_ms"),
     Index("progress_by_due", "due_at_ms"),

@@ -1,22 +1,22 @@
 """Stores each variant's running totals, and the curve: its cumulative number of trials over time."""
 
-import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import Double, bindparam, cast, func, select, update
+from sqlalchemy import Double, bindparam, cast, delete, func, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
-from whicharm.history.tables import curve, experiments, progress, totals
+from whicharm.history.tables import curve, experiments, progress, retired_totals, totals
 from whicharm.history.trials import last_time
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric, Tally
+from whicharm.model.roster import NO_SLOT
 from whicharm.model.trial import Trial
 from whicharm.policies import Floats
 from whicharm.stats.sums import Counts, Extremes, Packed
@@ -25,11 +25,24 @@ from whicharm.stats.sums import Counts, Extremes, Packed
 _POINTS = [int(point) for point in np.unique(np.ceil(1.08 ** np.arange(400)))]
 
 
+class RetiredTotals(NamedTuple):
+    """A metric's totals over all the retired variants: a row of `retired_totals`, without its key."""
+
+    trials: int = 0
+    rewarded: int = 0
+    late: int = 0
+    counted_rewards: int = 0
+    late_rewards: int = 0
+    lowest: float | None = None
+    highest: float | None = None
+
+
 class Totals(NamedTuple):
     """A metric's running totals. Each array has the shape (strata, slots)."""
 
     counts: Counts
-    extremes: Extremes
+    extremes: Extremes  # of the retired variants too
+    retired: RetiredTotals
     late: Floats  # trials whose only reward came late
     expired: Floats  # trials that matured with no reward
     counted_rewards: Floats
@@ -95,34 +108,86 @@ class Increments(defaultdict[tuple[int, int, int, int], Increment]):
     def __init__(self) -> None:
         super().__init__(Increment)
 
-    def store(self, connection: Connection) -> None:
+    def store(self, connection: Connection, *of: Experiment) -> None:
+        """Stores the increments, which are all `of` those experiments."""
         rows = [(*key, *astuple(amounts)) for key, amounts in self.items()]
         bulk.insert_or_add(connection, totals, rows, least="lowest", most="highest")
+        live = {experiment.id: experiment.variants for experiment in of}
+        _pool(connection, [row for row in rows if row[3] not in live[row[0]]])
+
+
+def _pool(connection: Connection, rows: Sequence[Sequence[Any]]) -> None:
+    """Adds rows of the totals to `retired_totals`."""
+    places = [totals.c.keys().index(name) for name in retired_totals.c.keys()]  # noqa: SIM118
+    pooled = [tuple(row[place] for place in places) for row in rows]
+    bulk.insert_or_add(connection, retired_totals, pooled, least="lowest", most="highest")
 
 
 class Curve(NamedTuple):
     at_ms: list[int]
     served: Floats  # (points, strata, slots): the trials up to each point
+    trials: list[int]  # likewise, of all variants together, retired ones too
 
 
 _OF_METRIC = select(totals).filter_by(experiment_id=bindparam("id"), metric=bindparam("metric"))
+# The strata are listed too, so that the index can skip the other variants.
+_OF_VARIANTS = _OF_METRIC.where(
+    totals.c.segment.in_(bindparam("strata")), totals.c.variant.in_(bindparam("variants"))
+)
+_RETIRED = select(*retired_totals.c[RetiredTotals._fields])
+_RETIRED = _RETIRED.filter_by(experiment_id=bindparam("id"), metric=bindparam("metric"))
 
 
 def read(connection: Connection, experiment: Experiment, metric: Metric | None = None) -> Totals:
     """Returns a metric's totals, by default the main metric's."""
     metric = metric or experiment.metric
-    rows = connection.execute(_OF_METRIC, {"id": experiment.id, "metric": metric.position})
+    key, retired = {"id": experiment.id, "metric": metric.position}, RetiredTotals()
+    if experiment.retired:
+        rows = _rows_of(connection, experiment, metric, experiment.roster.ids)
+        retired = RetiredTotals(*connection.execute(_RETIRED, key).first() or ())
+    else:
+        rows = connection.execute(_OF_METRIC, key).all()
     slot_of, names = experiment.roster.slot_of, Increment.__struct_fields__[:-2]
-    arrays, seen = np.zeros((len(names), *experiment.shape)), set()
+    arrays, seen = np.zeros((len(names), *experiment.shape)), {retired.lowest, retired.highest}
     for _, _, stratum, variant, *values, lowest, highest in rows:
         seen |= {lowest, highest}
-        if variant in slot_of:
-            arrays[:, stratum, slot_of[variant]] = values
+        arrays[:, stratum, slot_of[variant]] = values
     by_name = dict(zip(names, arrays, strict=True))
     by_name["events"] = by_name["counted_rewards"] * metric.is_mean
     counts = Counts(*(by_name[name] for name in Counts._fields))
-    extremes = Extremes(*metric.extremes(seen - {None}))
-    return Totals(counts, extremes, *(by_name[name] for name in Totals._fields[2:]))
+    extremes = Extremes(*metric.extremes(each for each in seen if each is not None))
+    return Totals(counts, extremes, retired, *(by_name[name] for name in Totals._fields[3:]))
+
+
+def of_variants(
+    connection: Connection, experiment: Experiment, metric: Metric, ids: Collection[int]
+) -> dict[int, Increment]:
+    """Returns each variant's totals over all strata, by id, even if it is retired. They lack the extremes."""
+    sums = {variant: np.zeros(len(Increment.__struct_fields__) - 2) for variant in ids}
+    for _, _, _, variant, *values, _, _ in _rows_of(connection, experiment, metric, ids):
+        sums[variant] += values
+    return {variant: Increment(*values.tolist()) for variant, values in sums.items()}
+
+
+def _rows_of(
+    connection: Connection, experiment: Experiment, metric: Metric, ids: Collection[int]
+) -> Sequence[Sequence[Any]]:
+    cells = {"strata": list(range(len(experiment.strata))), "variants": list(ids)}
+    return connection.execute(_OF_VARIANTS, {"id": experiment.id, "metric": metric.position, **cells}).all()
+
+
+def keep_slots(connection: Connection, experiment: Experiment, kept: list[int]) -> None:
+    """Adds the other variants to the retired ones' totals, and renumbers the curve."""
+    leaving = np.delete(experiment.roster.id_array, kept).tolist()
+    for metric in experiment.metrics:
+        _pool(connection, _rows_of(connection, experiment, metric, leaving))
+    is_own = curve.c.experiment_id == experiment.id
+    points = [
+        (*columns, Packed.of(Packed.from_bytes(served).unpack(*experiment.shape)[:, kept]).to_bytes())
+        for *columns, served in connection.execute(select(curve).where(is_own))
+    ]
+    connection.execute(delete(curve).where(is_own))
+    bulk.insert_or_skip(connection, curve, points)
 
 
 def rescale_successes(connection: Connection, experiment: Experiment, metric: Metric) -> None:
@@ -154,11 +219,11 @@ def extend_curve(connection: Connection, experiment: Experiment, before: int, ad
     if not (passed := _POINTS[bisect_right(_POINTS, before) : bisect_right(_POINTS, before + len(added))]):
         return
     start, rows = read(connection, experiment).counts.trials, []
-    shape_by_id = len(experiment.strata), len(experiment.definition.variants)
-    cells = np.array([trial.stratum * shape_by_id[1] + trial.variant for trial in added])
+    slots = experiment.roster.slots([trial.variant for trial in added])
+    cells = np.array([trial.stratum for trial in added]) * start.shape[1] + slots
     for point in passed:
-        by_id = np.bincount(cells[: point - before], minlength=math.prod(shape_by_id)).reshape(shape_by_id)
-        served = start + experiment.roster.by_slot(by_id.astype(float))
+        live = cells[: point - before][slots[: point - before] != NO_SLOT]
+        served = start + np.bincount(live, minlength=start.size).reshape(start.shape)
         at_ms = added[point - before - 1].decided_at_ms
         rows.append((experiment.id, point, at_ms, Packed.of(served).to_bytes()))
     bulk.insert_or_skip(connection, curve, rows)
@@ -166,9 +231,12 @@ def extend_curve(connection: Connection, experiment: Experiment, before: int, ad
 
 def read_curve(connection: Connection, experiment: Experiment) -> Curve:
     """Returns the curve's stored points, plus a last one for the current totals."""
-    now = read(connection, experiment).counts.trials
+    current = read(connection, experiment)
+    now = current.counts.trials
     all_trials = select(progress.c.trials).filter_by(experiment_id=experiment.id).scalar_subquery()
     earlier = select(curve).where(curve.c.experiment_id == experiment.id, curve.c.trials < all_trials)
     rows = connection.execute(earlier.order_by(curve.c.trials)).all()
     stored = [Packed.from_bytes(row.served).unpack(*now.shape) for row in rows]
-    return Curve([*(row.at_ms for row in rows), last_time(connection, experiment)], np.array([*stored, now]))
+    times_ms = [*(row.at_ms for row in rows), last_time(connection, experiment)]
+    trials = [*(row.trials for row in rows), int(now.sum()) + current.retired.trials]
+    return Curve(times_ms, np.array([*stored, now]), trials)

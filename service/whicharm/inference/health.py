@@ -20,6 +20,8 @@ _DUPLICATE_SHARE = 0.2
 _LIMITED_SHARE = 0.1
 _UNEXPOSED_SHARE = 0.1
 _PLACEHOLDER_SHARE = 0.01
+# A disabled variant of an even split in two leaves half of the returning users without theirs.
+_UNAVAILABLE_SHARE = 0.6
 _SILENT_MATURED_TRIALS = 500
 _LATE_REMEDY = (
     "Widen `window_seconds`. If they occur inside it and are only sent later, as by a nightly job, set"
@@ -240,6 +242,21 @@ def placeholder_ids(placeholders: int, trials: int) -> Check:
         " excluded. Send a real id, or none."
     )
     return Check("placeholder_ids", placeholders <= _PLACEHOLDER_SHARE * (placeholders + trials), message)
+
+
+def unavailable(unavailable: float, choices: float) -> Check:
+    """Fails if most of the latest choices were for users whose own variant could not be served."""
+    ok = unavailable < _MIN_EVENTS or unavailable <= _UNAVAILABLE_SHARE * choices
+    message = (
+        f"{100 * unavailable / choices:.0f}% of the latest choices were for users whose variant is disabled,"
+        " retired or not eligible. They got the default, and were not counted."
+    )
+    if not ok:
+        message += (
+            " A `user_id` keeps its first variant for good. Where variants come and go, send none, or an id"
+            " that lasts for one visit."
+        )
+    return Check("unavailable", ok, message)
 
 
 def no_rewards(rewards: int, trials: int, matured: int, metric: Metric) -> Check:

@@ -67,6 +67,10 @@ class PairwiseSums:
             targets, firsts = np.unique(cells[rows], return_index=True)
             by_cell[:, :, targets] += np.add.reduceat([weighted, weighted * weights], firsts, axis=2)
 
+    def keep(self, slots: list[int]) -> None:
+        """Drops every variant but those in `slots`."""
+        self.trials, self.sums = self.trials.take(slots, -1), self.sums.take(slots, -1).take(slots, -2)
+
     def bands(self) -> list[slice]:
         """Splits the variants into slices that are small enough to pass to `contrast`."""
         variants = self.trials.shape[-1]

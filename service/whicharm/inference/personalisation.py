@@ -23,28 +23,31 @@ class PersonalisationSums:
     """For each variant, running sums of the policy's gain over serving only it, in the user's units."""
 
     def __init__(self, variants: int) -> None:
+        # The trials in which it could be drawn, the gain, and the gain's observed and expected variance.
         self.stacked = np.zeros((4, variants))
-        self._possible, self._gain, self._observed_variance, self._expected_variance = self.stacked
 
     def add(self, allocations: Floats, sums: Sums, forecast: Forecast) -> None:
-        """Adds trials, given as arrays with a row for each allocation."""
+        """Adds trials, given as arrays with a row for each allocation. Any retired variants come last."""
         possible, (first, second) = allocations > 0, sums.residuals(forecast.pooled_rate)
         inverse = np.divide(1, allocations, out=np.ones(possible.shape), where=possible)
         all_first, all_second = first.sum(-1, keepdims=True), second.sum(-1, keepdims=True)
-        self._possible += sums.trials.sum(-1) @ possible
-        self._gain += (possible * (all_first - first * inverse)).sum(0)
-        self._observed_variance += (possible * (all_second + second * inverse * (inverse - 2))).sum(0)
-        self._expected_variance += (all_second * (inverse - 1)).sum(0)
+        added = (
+            sums.trials.sum(-1) @ possible,
+            (possible * (all_first - first * inverse)).sum(0),
+            (possible * (all_second + second * inverse * (inverse - 2))).sum(0),
+            (all_second * (inverse - 1)).sum(0),
+        )
+        self.stacked += np.array(added)[:, : self.stacked.shape[1]]
 
     def result(self, trials: int) -> Personalisation | None:
         """Returns the total gain over the best single variant, with its 95% interval.
 
         Only variants that could be drawn in all `trials` trials are candidates. None if there are none.
         """
-        if not trials or not (always := self._possible == trials).any():
+        possible, gains, observed_variance, expected_variance = self.stacked
+        if not trials or not (always := possible == trials).any():
             return None
-        gains = self._gain[always]
-        errors = np.sqrt(np.maximum(self._observed_variance, self._expected_variance)[always])
+        gains, errors = gains[always], np.sqrt(np.maximum(observed_variance, expected_variance)[always])
         # The upper end is wrong if any variant's is, and the lower end only if the best one's is.
         highs, lows = gains - ndtri(0.025 / len(gains)) * errors, gains + ndtri(0.025) * errors
         low, high = float(lows.min()), float(highs.min())

@@ -25,6 +25,9 @@ class Terms(NamedTuple):
     has_planned_look: bool = False
     metrics: int = 1  # how many metrics share the error rate
     rho: float = RHO
+    # Retired variants keep their share of the error rate. Otherwise retiring all but the luckiest and the
+    # unluckiest of many equals would make a winner.
+    retired: int = 0
 
 
 class SequentialTest:
@@ -52,7 +55,9 @@ class SequentialTest:
     @property
     def rivals(self) -> int:
         """How many other variants each is tested against."""
-        return max(1, int(self.trials.reshape(-1, self.proven.shape[-1]).any(0).sum()) - 1)
+        return max(
+            1, int(self.trials.reshape(-1, self.proven.shape[-1]).any(0).sum()) - 1 + self.terms.retired
+        )
 
     @property
     def alpha(self) -> float:
@@ -70,6 +75,11 @@ class SequentialTest:
     def against_all(self, variant: int, segment: int | None = None) -> Contrast:
         """Compares the variant in one slot with each variant, as (..., K)."""
         return self.contrast(slice(variant, variant + 1), segment).at((..., 0, ALL))
+
+    def keep(self, slots: list[int]) -> None:
+        """Drops every variant but those in `slots`. What is known of a pair depends on no third variant."""
+        self.pairs.keep(slots)
+        self.proven = self.proven[np.ix_(slots, slots)]
 
     def judge(self) -> None:
         """Records in `proven` the pairs whose difference over the whole window has crossed the boundary."""

@@ -111,9 +111,8 @@ class DuelLearner(Learner):
 
         The order is random, so any bias to the first position cancels.
         """
-        rivals = (frame.strata[:, None] == config.rival_strata).argmax(-1)
-        slots, rows = np.arange(len(config.rival_strata)), np.arange(len(rivals))
-        is_shown = (slots == frame.variants[:, None]) | (slots == rivals[:, None])
+        slots, rows = np.arange(len(config.rival_strata)), np.arange(len(frame.strata))
+        is_shown = (slots == frame.variants[:, None]) | (frame.strata[:, None] == config.rival_strata)
         allocations = np.where(is_shown, 0.5, np.nan)
         return frame._replace(strata=0 * rows, allocation_rows=rows, allocations=allocations)
 

@@ -84,6 +84,7 @@ class Snapshot(Struct, frozen=True):
     weights: DelayAdjustedSums | None = None
     filter: PackedFilter | None = None
     advantages: Packed | None = None
+    retired: int = 0  # how many variants had retired, which tells whose slots the arrays have
 
     @classmethod
     def of(

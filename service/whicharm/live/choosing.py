@@ -1,6 +1,6 @@
 """Answers /choose: enrols each visit, draws its variant, and has Redis count the trial."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import cast
@@ -15,7 +15,9 @@ from whicharm.live.gateway import Gateway, listed, send, visitors_event
 from whicharm.live.keys import as_fields
 from whicharm.live.lua import Had, Reply
 from whicharm.live.rate_limit import RateLimit
+from whicharm.live.unavailable import UnavailableTally
 from whicharm.model import events, payloads
+from whicharm.model.definition import Variant
 from whicharm.model.enrolment import Ruling, default, enrol
 from whicharm.model.events import VisitStatus
 from whicharm.model.experiment import Experiment
@@ -51,6 +53,7 @@ class Chooser:
     gateway: Gateway
     rate_limit: RateLimit
     random: Random
+    unavailable: UnavailableTally = field(default_factory=UnavailableTally)
     _epochs: dict[str, Epoch] = field(default_factory=dict)
 
     def choose(self, choices: Sequence[Choice | Problem]) -> Work[list[Decision | Problem]]:
@@ -116,7 +119,11 @@ class Chooser:
                 yield Claim(experiment.shard, claim)
         else:  # Redis still checks the stamp
             yield from send("choose", experiment, dict(_NO_PROPOSAL, token="", now_ms=0), ())
-        return [each if isinstance(each, Problem) else _answer(experiment, signer, each) for each in visitors]
+        answers = [
+            each if isinstance(each, Problem) else _answer(experiment, signer, each) for each in visitors
+        ]
+        self.unavailable.add(experiment, answers)
+        return answers
 
     def _limit(self, experiment: Experiment, visitors: list[_Visitor]) -> list[tuple[bytes, _Visitor]]:
         """Rules out visitors over the rate limit. Returns (address, visitor) for each one that it charged."""
@@ -180,7 +187,10 @@ class Chooser:
             )
             picks = iter(picked)
             event.contexts = [
-                (msgspec.json.encode(each.stored_context).decode(), encode_allocation(allocation))
+                (
+                    msgspec.json.encode(each.stored_context).decode(),
+                    encode_allocation(allocation, epoch.experiment.roster),
+                )
                 for each, allocation in zip(enrolled, own_allocations, strict=True)
             ]
         elif epoch.experiment.attributes:
@@ -234,9 +244,18 @@ def _answer(experiment: Experiment, signer: Signer, visitor: _Visitor) -> Decisi
     return decision(experiment, signer, visitor.visit.offer.or_first(experiment.default), "unavailable")
 
 
-def decision(experiment: Experiment, signer: Signer, served: Assignment | int, reason: Reason) -> Decision:
-    """Builds the answer to a visit. `served` is the assignment, or just a variant's id if none was drawn."""
-    variants = experiment.definition.variants
+def decision(
+    experiment: Experiment,
+    signer: Signer,
+    served: Assignment | int,
+    reason: Reason,
+    retired: Mapping[int, Variant] | None = None,
+) -> Decision:
+    """Builds the answer to a visit. `served` is the assignment, or just a variant's id if none was drawn.
+
+    `retired` has, by id, any retired variants that the assignment holds.
+    """
+    variants = {**experiment.variants, **retired} if retired else experiment.variants
     if isinstance(served, Assignment):
         drawn = served
         variant = variants[served.variant]

@@ -36,10 +36,10 @@ class Sampler:
     def __init__(self, allocation: Allocation, strata: Sequence[int], roster: Roster, random: Random) -> None:
         self.id = random.getrandbits(63)
         self.offered = ~np.isnan(allocation.shares)
-        self.probabilities = encode_allocation(roster.by_id(allocation.shares))
+        self.probabilities = encode_allocation(allocation.shares, roster)
         slots, arms = np.nonzero(allocation.arms > 0)
         # Arrays take a sixth of the memory of lists.
-        self._variants = array("H", np.take(roster.ids, slots).tolist())
+        self._variants = array("H", roster.id_array[slots].tolist())
         self._strata = array("B", np.take(strata, arms).tolist())
         self._shares = array("d", allocation.arms[slots, arms].tolist())
         self._cumulative = array("d", accumulate(self._shares))
@@ -71,6 +71,8 @@ class Epoch:
 
         counts = keys.decode_counts(experiment, fields)
         snapshot = _decode_snapshot(fields[b"advice"]) if b"advice" in fields else Snapshot()
+        if snapshot.retired != len(experiment.retired_names):
+            snapshot = Snapshot()  # it is published just before the definition whose slots it has
         model = _decode_model(fields[b"model"]).model_for(experiment) if fields.get(b"model") else None
         earlier = last._readings if last and last.experiment.stamp == experiment.stamp else []
         config = LearnerConfig.of(experiment, experiment.metric)
@@ -109,15 +111,15 @@ class Epoch:
     ) -> tuple[list[Pick], Floats]:
         """Draws a variant for each context, among those that its sampler offers.
 
-        Returns the picks, and each context's own allocation, by variant id.
+        Returns the picks, and each context's own allocation, by slot.
         """
         offered = np.array([sampler.offered for sampler in samplers])
-        shares = self._learner.allocate(AllocationRequest(offered, contexts=contexts)).shares
-        allocations = self.experiment.roster.by_id(shares)
+        allocations = self._learner.allocate(AllocationRequest(offered, contexts=contexts)).shares
         bounds = np.fmax(allocations, 0).cumsum(-1)  # NaN counts as 0
         # Below the last bound, so that it falls on a variant with a probability above 0.
         luck = np.array([random.random() for _ in contexts])[:, None] * np.nextafter(bounds[:, -1:], 0)
-        variants = (bounds > luck).argmax(-1)
-        probabilities = allocations[np.arange(len(variants)), variants].tolist()
+        slots = (bounds > luck).argmax(-1)
+        variants = self.experiment.roster.id_array[slots]
+        probabilities = allocations[np.arange(len(slots)), slots].tolist()
         picks = [(variant, 0, share) for variant, share in zip(variants.tolist(), probabilities, strict=True)]
         return picks, allocations

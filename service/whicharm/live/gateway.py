@@ -139,7 +139,7 @@ def listed(variants: Iterable[int]) -> str:
 def visitors_event(experiment: Experiment, people: Sequence[Person]) -> bytes:
     """Encodes a `Visitors` event with the people's raw ids, which SQL needs to store links and deferrals."""
     ids = [(person.user_id, person.device_id) for person in people]
-    return events.encode(events.Visitors(experiment.id, ids, experiment.disabled))
+    return events.encode(events.Visitors(experiment.id, ids, *experiment.disabled))
 
 
 def _header(experiment: Experiment) -> _Header:
@@ -150,7 +150,7 @@ def _header(experiment: Experiment) -> _Header:
         arguments: dict[str, Argument] = {
             "name": experiment.name,
             "stamp": experiment.stamp,
-            "disabled": listed(experiment.disabled),
+            "disabled": "all but" * experiment.disabled.is_all_but + listed(experiment.disabled.ids),
             "rivals": bytes(stratum.rival for stratum in experiment.strata if stratum.rival is not None),
             "visitors_event": visitors_event(experiment, ()),
             "exposure_window_ms": experiment.metric.window_ms,

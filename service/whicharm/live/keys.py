@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+from collections.abc import Iterable
 from enum import Enum, unique
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -114,6 +115,12 @@ def decode_counts(experiment: Experiment, fields: dict[bytes, bytes]) -> Counts:
             if stratum < len(experiment.strata) and variant in slot_of:
                 arrays[count][stratum, slot_of[variant]] = float(value)
     return counts
+
+
+def retired_fields(experiment: Experiment, fields: Iterable[bytes]) -> list[bytes]:
+    """Returns those fields of the hash `counts` that are of retired variants."""
+    counts = (field for field in fields if field[:1] in tuple(Count))
+    return [field for field in counts if _FIELD.unpack(field)[1] not in experiment.variants]
 
 
 def decode_extremes(experiment: Experiment, fields: dict[bytes, bytes]) -> Extremes:

@@ -109,6 +109,16 @@ def set_counts(store: Store, experiment: Experiment, counts: Counts) -> None:
         store.command("HSET", counts_key, *words)
 
 
+def drop_retired_counts(store: Store, experiment: Experiment) -> None:
+    """Deletes the retired variants' counts, which workers would read at every epoch.
+
+    A reward for one of their trials writes its variant's fields again, until the next change.
+    """
+    counts_key = keys.of_experiment(experiment.id).counts
+    for fields in pages(keys.retired_fields(experiment, store.command("HKEYS", counts_key))):
+        store.command("HDEL", counts_key, *fields)
+
+
 def set_extremes(store: Store, experiment: Experiment, extremes: Extremes, *, only_outwards: bool) -> None:
     """Sets the main metric's extremes. With `only_outwards`, Redis keeps any that lies further out."""
     seen = [float(each) for each in extremes] if extremes.lowest <= extremes.highest else []

@@ -292,9 +292,9 @@ def _preference(experiment: Experiment, request: RewardRequest) -> tuple[float |
         raise invalid("preferred", 'or `"tie": true` is required in a duel, and not both.')
     if request.preferred is None:
         return TIE, None
-    if request.preferred not in experiment.variant_ids:
+    if (preferred := experiment.id_of(request.preferred)) is None:
         raise invalid("preferred", _NOT_SHOWN)
-    return None, experiment.variant_ids[request.preferred]
+    return None, preferred
 
 
 def _event_id(metric: Metric, request: RewardRequest) -> str:

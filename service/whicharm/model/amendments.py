@@ -1,15 +1,16 @@
 """Changing a definition: how a patch applies, and which changes alter what past trials mean."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct
 
-from whicharm.model import definition, validation
+from whicharm.model import definition, retirement, validation
 from whicharm.model.clock import to_ms
 from whicharm.model.definition import Definition, Label, Layer, Name, Prior, Variant, metric_path
+from whicharm.model.experiment import Experiment
 from whicharm.model.names import check_new_names
 from whicharm.problems import Problem, invalid
 
@@ -26,7 +27,7 @@ def _patch_of(name: str, whole: type[Struct]) -> Any:
 
 
 VariantPatch: Any = _patch_of("VariantPatch", Variant)
-VariantPatches = Annotated[list[Label | VariantPatch], Meta(max_length=definition.MAX_VARIANTS)]
+VariantPatches = Annotated[list[Label | VariantPatch], Meta(max_length=definition.MAX_LISTED)]
 MetricPatch: Any = _patch_of("MetricPatch", definition.MetricDraft)
 MetricPatches = Annotated[list[Name | MetricPatch], Meta(max_length=definition.MAX_METRICS)]
 
@@ -36,9 +37,11 @@ class _PatchedLists(Struct):
     metrics: MetricPatches = []
 
 
-def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
-    """Applies a PATCH body to a definition, and returns the validated result."""
-    given = validation.convert(patch, _PatchedLists)
+def amend(experiment: Experiment, patch: Any, now_ms: int) -> Definition:
+    """Applies a PATCH body to an experiment's definition, and returns the validated result."""
+    current, given = experiment.definition, validation.convert(patch, _PatchedLists)
+    variant_patches = _as_fields(given.variants)
+    retirement.check_names(experiment, variant_patches)
     fields = msgspec.to_builtins(current, builtin_types=[Raw])
     if current.state == "archived" and patch.get("state", "archived") != "archived":
         raise _archived()
@@ -48,13 +51,16 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         if _has_ended(current, now_ms):
             fields["ends_at"] = None
     fields = _patch_metric(fields, patch) | {
-        "variants": _merge("variants", fields["variants"], given.variants, operator.or_),
-        "metrics": _merge("metrics", fields["metrics"], given.metrics, _patch_further_metric),
+        "variants": _merge("variants", fields["variants"], variant_patches, operator.or_),
+        "metrics": _merge("metrics", fields["metrics"], _as_fields(given.metrics), _patch_further_metric),
     }
     if fields["control"] is None:
         fields["control"] = current.control
     amended = definition.with_payloads_of(definition.define(fields), current)
     check_new_names(amended, current)
+    retirement.check_change(experiment, amended)
+    if patch.get("control") not in (None, current.control, amended.control):
+        raise invalid("control", f"must not be a retired variant, as {patch['control']!r} is.")
     if patch.get("public") is None:
         amended = msgspec.structs.replace(amended, public=current.public)
     if set(current.segments) <= set(amended.segments):
@@ -70,9 +76,7 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
         raise invalid("kind", "cannot change. Create a new experiment instead.")
     if current.state == "archived" and differences(current, amended):
         raise _archived()
-    restated = {
-        item.name for item in given.variants if isinstance(item, VariantPatch) and item.prior is not UNSET
-    }
+    restated = {item["name"] for item in variant_patches if "prior" in item}
     variants = (
         variant if variant.name in restated else _in_new_range(variant, place, current, amended)
         for place, variant in enumerate(amended.variants)
@@ -80,14 +84,24 @@ def amend(current: Definition, patch: Any, now_ms: int) -> Definition:
     return msgspec.structs.replace(amended, variants=tuple(variants))
 
 
-def patch_to_match(current: Definition, wanted: dict[str, Any]) -> dict[str, Any]:
+def patch_to_match(
+    experiment: Experiment, wanted: Fields, read_retired: Callable[[Collection[str]], Mapping[str, Variant]]
+) -> Fields:
     """Returns a patch that sets the fields given in `wanted`, apart from state and winner.
 
     Variants and metrics cannot be removed. So if `wanted` lists them, the patch disables each variant that
-    the list omits, and turns off the guardrail of each metric that it omits.
+    the list omits, and turns off the guardrail of each metric that it omits. `read_retired` returns the
+    retired variants among some names.
     """
-    given = validation.convert(wanted, _PatchedLists)
+    current, given = experiment.definition, validation.convert(wanted, _PatchedLists)
+    if "variants" in wanted:
+        variants = _as_fields(given.variants)
+        retired = read_retired([each["name"] for each in variants])
+        open_ones = [each for each in variants if not retirement.is_settled(experiment, each, retired)]
+        wanted = wanted | {"variants": open_ones}
     patch = {field: value for field, value in wanted.items() if field not in ("state", "winner")}
+    if isinstance(patch.get("control"), str) and patch["control"] in experiment.retired_names:
+        del patch["control"]
     for field, switch in (("variants", "enabled"), ("metrics", "guardrail")):
         if field in wanted:
             listed = {item if isinstance(item, str) else item.name for item in getattr(given, field)}
@@ -152,7 +166,9 @@ def differences(old: Definition, new: Definition) -> dict[str, Any]:
     changed = {field: value for field, value in fields.items() if value != getattr(old, field)}
     for field in changed.keys() & {"variants", "metrics"}:
         known = {item.name: item for item in getattr(old, field)}
+        gone = known.keys() - {item.name for item in changed[field]}
         changed[field] = [item for item in changed[field] if item != known.get(item.name)]
+        changed[field] += [{"name": name, "retired": True} for name in known if name in gone]
     return changed
 
 
@@ -166,8 +182,9 @@ def objection(old: Definition, new: Definition) -> Problem | None:
         return Problem(
             409, "has_trials", f"`metric` cannot change after the first trial. {instead}", "metric"
         )
-    for before, after in zip(old.variants, new.variants, strict=False):
-        if before.payload != after.payload:
+    payloads = {variant.name: variant.payload for variant in new.variants}
+    for before in old.variants:
+        if before.payload != payloads.get(before.name, before.payload):
             return _has_trials("payload", f"Add a new variant and disable {before.name!r} instead.")
     if new.segments[: len(old.segments)] != old.segments:
         instead = "Keep each segment in the list, and stop sending those you are done with."
@@ -191,14 +208,19 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     return None
 
 
-def is_compatible(old: Definition, new: Definition) -> bool:
+def is_compatible(old: Experiment, new: Experiment) -> bool:
     """Returns whether trials under `old` mean the same under `new`. After a restore they may not.
 
     Ranges and windows may differ either way: such a change has a new generation, which corrects the counts.
     """
     names = [metric.name for metric in old.metrics]
     keeps_metrics = [metric.name for metric in new.metrics[: len(names)]] == names
-    return len(old.variants) <= len(new.variants) and keeps_metrics and objection(old, new) is None
+    keeps_variants = old.id_count <= new.id_count and all(
+        variant_id in old.variants and old.variants[variant_id].payload == variant.payload
+        for variant_id, variant in new.variants.items()
+        if variant_id < old.id_count
+    )
+    return keeps_variants and keeps_metrics and objection(old.definition, new.definition) is None
 
 
 def _widens_layer(old: Layer | None, new: Layer | None) -> bool:
@@ -219,14 +241,17 @@ def _has_trials(field: str, instead: str) -> Problem:
     return Problem(409, "has_trials", detail, field)
 
 
-def _merge(
-    field: str, current: list[Fields], given: list[Any], apply: Callable[[Fields, Fields], Fields]
-) -> list[Fields]:
-    """Applies patches to the variants or metrics of the same name. A patch with a new name is appended."""
-    patches = [
+def _as_fields(given: list[Any]) -> list[Fields]:
+    return [
         {"name": item} if isinstance(item, str) else msgspec.to_builtins(item, builtin_types=[Raw])
         for item in given
     ]
+
+
+def _merge(
+    field: str, current: list[Fields], patches: list[Fields], apply: Callable[[Fields, Fields], Fields]
+) -> list[Fields]:
+    """Applies patches to the variants or metrics of the same name. A patch with a new name is appended."""
     if len({patch["name"] for patch in patches}) < len(patches):
         raise invalid(field, f"names a {field.removesuffix('s')} more than once.")
     by_name = {patch["name"]: patch for patch in patches}

@@ -19,6 +19,7 @@ DAY_SECONDS = 86_400
 DEFAULT_WINDOW_SECONDS = 7 * DAY_SECONDS
 MAX_WINDOW_SECONDS = 90 * DAY_SECONDS
 MAX_VARIANTS = 1000
+MAX_LISTED = 2 * MAX_VARIANTS  # with the retired ones, so that one change can replace them all
 MAX_FEATURES, MAX_CONTEXT_VARIANTS, MAX_DUEL_VARIANTS = 32, 50, 20
 MAX_ATTRIBUTES = 32
 MAX_METRICS = 20  # beside the main one
@@ -58,6 +59,7 @@ class Variant(Struct, frozen=True, forbid_unknown_fields=True):
     enabled: Annotated[bool, means("Whether it can be drawn.")] = True
     weight: _Weight = 1.0
     label: Annotated[Label | None, means("A name for people, which can be changed at any time.")] = None
+    retired: Annotated[bool, means("Takes it out of the definition for good. Its trials are kept.")] = False
 
 
 class Layer(Struct, frozen=True, forbid_unknown_fields=True):
@@ -227,7 +229,7 @@ MetricSource = Definition | MetricDefinition
 class Draft(_Fields, frozen=True, kw_only=True):
     """The form that callers write, with its short cuts."""
 
-    variants: Annotated[list[Label | Variant], Meta(min_length=2, max_length=MAX_VARIANTS), _VARIANTS]
+    variants: Annotated[list[Label | Variant], Meta(min_length=2, max_length=MAX_LISTED), _VARIANTS]
     control: Annotated[Label | None, _CONTROL] = None
     policy: Annotated[PolicyName | Policy, _POLICY] = "tuned_thompson"
     missing_reward: Annotated[Amount | None, _MISSING] = None
@@ -240,10 +242,11 @@ def define(body: Any) -> Definition:
     if isinstance(body, dict):  # an item of the list of experiments can be sent back as it is
         body = {field: value for field, value in body.items() if field != "recommendation"}
     draft = validation.convert(body, Draft)
-    variants = tuple(Variant(item) if isinstance(item, str) else item for item in draft.variants)
+    listed = [Variant(item) if isinstance(item, str) else item for item in draft.variants]
+    variants = _without_retired(listed)
     filled = {
         "variants": variants,
-        "control": draft.control or _default_control(variants),
+        "control": _control(draft.control, listed, variants),
         "policy": _policy(draft.policy),
         "ends_at": draft.ends_at and _in_utc(draft.ends_at),
         "public": bool(draft.public),
@@ -313,6 +316,24 @@ def with_payloads_of(definition: Definition, other: Definition) -> Definition:
         for variant in definition.variants
     )
     return msgspec.structs.replace(definition, variants=tuple(variants))
+
+
+def _without_retired(listed: Sequence[Variant]) -> tuple[Variant, ...]:
+    if name := _repeated(variant.name for variant in listed):
+        raise invalid("variants", f"names {name!r} more than once. Give each variant its own name.")
+    variants = tuple(variant for variant in listed if not variant.retired)
+    if len(variants) < 2:
+        raise invalid("variants", "needs two that are not retired. Add another, or disable one instead.")
+    if len(variants) > MAX_VARIANTS:
+        raise invalid("variants", f"can be at most {MAX_VARIANTS:,}. Retire those that you are done with.")
+    return variants
+
+
+def _control(named: str | None, listed: Sequence[Variant], variants: Sequence[Variant]) -> str:
+    """Returns the control's name. If the one `named` is retired, its stand-in takes over."""
+    if any(each.retired and each.name == named for each in listed):
+        return next((each for each in variants if each.enabled), variants[0]).name
+    return named or _default_control(variants)
 
 
 def _default_control(variants: Sequence[Variant]) -> str:
@@ -385,8 +406,6 @@ def _repeated(names: Iterable[str]) -> str | None:
 
 def _check_variants(definition: Definition) -> None:
     """Checks the variants, and the fields that depend on which of them are enabled."""
-    if name := _repeated(variant.name for variant in definition.variants):
-        raise invalid("variants", f"names {name!r} more than once. Give each variant its own name.")
     if all(variant.name != definition.control for variant in definition.variants):
         raise invalid("control", f"must be one of the `variants`; {definition.control!r} is not.")
     enabled = [variant.name for variant in definition.variants if variant.enabled]

@@ -138,10 +138,20 @@ class Visitors(Struct, array_like=True, tag=5):
 
     experiment_id: int
     ids: list[tuple[str | None, str | None]]  # each item's user and device; empty if no change can need them
-    disabled: list[int]  # the variants that could not be exposed
+    # The variants that could not be exposed, as in `Disabled`.
+    disabled: tuple[int, ...]
+    is_all_but: bool = False
 
 
-Event = Trials | Rewards | Erasure | Marker | Visitors
+class Choices(Struct, array_like=True, tag=16):
+    """A worker's latest choices for the experiment's visitors, and how many of them were `unavailable`."""
+
+    experiment_id: int
+    choices: int
+    unavailable: int
+
+
+Event = Trials | Rewards | Erasure | Marker | Visitors | Choices
 
 
 class Entry(Struct):

@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from whicharm.model import payloads
 from whicharm.model.clock import to_ms
-from whicharm.model.definition import Definition, MetricSource
+from whicharm.model.definition import Definition, MetricSource, Variant
 from whicharm.model.metric import TIE, Metric
-from whicharm.model.roster import Roster
+from whicharm.model.roster import RetiredNames, Roster
 
 # Experiments share this many event streams, so an idle one costs the writer nothing.
 # Stored ids depend on the number.
@@ -50,8 +50,18 @@ class Stratum(NamedTuple):
     rival: int | None = None  # a variant's id; the trial's own if that variant was shown alone
 
 
+class Disabled(NamedTuple):
+    """The variants that may not be served: those in `ids`, or, since retired ones add up, all but those."""
+
+    ids: tuple[int, ...]
+    is_all_but: bool = False
+
+    def has(self, variant: int) -> bool:
+        return (variant in self.ids) != self.is_all_but
+
+
 class Experiment(Struct, dict=True):
-    """An immutable stored experiment. Changes only append variants and metrics, so their indices last."""
+    """An immutable stored experiment. No change alters a variant's id or a metric's position."""
 
     id: int
     generation: int  # changes when Redis must load the counts again
@@ -59,6 +69,7 @@ class Experiment(Struct, dict=True):
     definition: Definition
     state_since_ms: int
     metrics_since_ms: tuple[int, ...] = ()  # each further metric covers the trials from its time on
+    retired: bytes | None = None  # read it as `retired_names`
 
     @cached_property
     def name(self) -> str:
@@ -78,18 +89,47 @@ class Experiment(Struct, dict=True):
         return f"{self.id:x}-{self.version:x}"
 
     @cached_property
+    def retired_names(self) -> RetiredNames:
+        return RetiredNames(self.retired or b"")
+
+    @cached_property
+    def id_count(self) -> int:
+        """How many variants it has had, the retired ones included."""
+        return len(self.definition.variants) + len(self.retired_names)
+
+    @cached_property
+    def variants(self) -> dict[int, Variant]:
+        """The definition's variants, by id."""
+        listed = self.definition.variants
+        return dict(zip(self.retired_names.other_ids(len(listed)), listed, strict=True))
+
+    @cached_property
     def variant_ids(self) -> dict[str, int]:
-        return {variant.name: place for place, variant in enumerate(self.definition.variants)}
+        return {variant.name: variant_id for variant_id, variant in self.variants.items()}
+
+    def id_of(self, name: str) -> int | None:
+        """Returns the id of the variant of that name, even if it is retired."""
+        return self.variant_ids[name] if name in self.variant_ids else self.retired_names.id_of(name)
+
+    def leaving(self, amended: Definition) -> dict[int, Variant]:
+        """Returns, by id, the variants that a change to that definition retires."""
+        staying = {variant.name for variant in amended.variants}
+        return {key: variant for key, variant in self.variants.items() if variant.name not in staying}
+
+    def retired_after(self, amended: Definition) -> bytes | None:
+        """Returns the field `retired` as it is after a change to that definition."""
+        names = {variant_id: variant.name for variant_id, variant in self.leaving(amended).items()}
+        return self.retired_names.encoded_with(names) or None
 
     @cached_property
     def roster(self) -> Roster:
-        return Roster(self.definition.variants, self.variant_ids.values(), self.control)
+        return Roster(self.variants, self.control, self.id_count)
 
     @cached_property
     def strata(self) -> list[Stratum]:
         """The strata, by the number that trials store. Number 0 has neither a segment nor a rival."""
         if self.is_duel:
-            return [Stratum(), *(Stratum(rival=rival) for rival in self.variant_ids.values())]
+            return [Stratum(), *(Stratum(rival=rival) for rival in range(self.id_count))]
         return [Stratum(), *(Stratum(segment=name) for name in self.definition.segments)]
 
     @cached_property
@@ -116,9 +156,15 @@ class Experiment(Struct, dict=True):
         return None if rival == variant else rival
 
     @cached_property
-    def disabled(self) -> list[int]:
-        """The ids of the variants that may not be served."""
-        return [place for place, variant in enumerate(self.definition.variants) if not variant.enabled]
+    def enabled(self) -> frozenset[int]:
+        """The ids of the variants that may be served."""
+        return frozenset(variant_id for variant_id, variant in self.variants.items() if variant.enabled)
+
+    @cached_property
+    def disabled(self) -> Disabled:
+        if self.retired:
+            return Disabled(tuple(sorted(self.enabled)), is_all_but=True)
+        return Disabled(tuple(sorted(self.variants.keys() - self.enabled)))
 
     @cached_property
     def has_fractional_payloads(self) -> bool:

@@ -191,10 +191,8 @@ class Offer(NamedTuple):
             return False
         rival = experiment.rival(earlier.variant, earlier.stratum)
         second = earlier.variant if rival is None else rival
-        if self.eligible is not None:
-            return earlier.variant in self.eligible and second in self.eligible
-        variants = experiment.definition.variants
-        return variants[earlier.variant].enabled and variants[second].enabled
+        offered = experiment.enabled if self.eligible is None else self.eligible
+        return earlier.variant in offered and second in offered
 
     def or_first(self, variant: int) -> int:
         """Returns the variant if it is eligible, and otherwise the first one that is."""
@@ -223,12 +221,12 @@ def visit(experiment: Experiment, choice: Choice) -> Visit:
         raise unknown_experiment(experiment.name)
     person, segment, eligible = Person.of(request), request.segment, request.eligible
     if request.force is not None:
-        return Visit(person, _PLAIN, _variant(experiment, request.force, "force"), address)
+        return Visit(person, _PLAIN, _forced(experiment, request.force), address)
     if person.user_id is None and experiment.definition.layer and experiment.definition.state == "running":
         raise invalid("user_id", "or `anonymous_id` is required, since this experiment is in a `layer`.")
     if choice.shares_context:
         segment = segment if experiment.segments and experiment.definition.state == "running" else None
-        eligible = [name for name in eligible or () if name in experiment.variant_ids] or None
+        eligible = [name for name in eligible or () if experiment.id_of(name) is not None] or None
         if eligible and address is not None:
             raise not_for_public_keys("eligible")
     features, attributes = experiment.definition.features, experiment.attributes
@@ -270,9 +268,15 @@ def _value(context: dict[str, Any], feature: str) -> Value:
 
 
 def _variant(experiment: Experiment, name: str, field: str) -> int:
-    if name not in experiment.variant_ids:
+    if (variant := experiment.id_of(name)) is None:
         raise invalid(field, f"must name a variant of this experiment; {name!r} is none.")
-    return experiment.variant_ids[name]
+    return variant
+
+
+def _forced(experiment: Experiment, name: str) -> int:
+    if (variant := _variant(experiment, name, "force")) not in experiment.variants:
+        raise invalid("force", f"names {name!r}, which is retired, and is never served.")
+    return variant
 
 
 def _segment(experiment: Experiment, name: str | None) -> int:
@@ -287,8 +291,6 @@ def _eligible(experiment: Experiment, names: list[str] | None) -> tuple[int, ...
     if names is None:
         return None
     named = {_variant(experiment, name, "eligible") for name in names}
-    if eligible := tuple(
-        sorted(variant for variant in named if experiment.definition.variants[variant].enabled)
-    ):
+    if eligible := tuple(sorted(named & experiment.enabled)):
         return eligible
-    raise invalid("eligible", "names only disabled variants, so none can be served.")
+    raise invalid("eligible", "names only disabled or retired variants, so none can be served.")

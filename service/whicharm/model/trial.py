@@ -1,5 +1,6 @@
 """A trial and its rewards, and the compact forms in which ids, Redis and SQL hold them."""
 
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import starmap
@@ -11,6 +12,7 @@ from msgspec.structs import astuple
 
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric, Tally
+from whicharm.model.roster import NO_SLOT, Roster
 from whicharm.policies import Floats
 
 Position = tuple[int, int]  # a trial's time and nonce, which put an experiment's trials in order
@@ -96,7 +98,7 @@ def decode_from_id(data: bytes) -> Assignment | None:
 
 def is_defined(experiment: Experiment, stratum: int, variant: int) -> bool:
     """Returns whether the experiment has this stratum and variant id. A restored backup may lack them."""
-    return stratum < len(experiment.strata) and variant < len(experiment.definition.variants)
+    return stratum < len(experiment.strata) and variant < experiment.id_count
 
 
 class Trial(NamedTuple):
@@ -185,22 +187,26 @@ class VisitorCounts(NamedTuple):
     deferred_users: int
 
 
-def encode_allocation(probabilities: Floats) -> bytes:
+def encode_allocation(probabilities: Floats, roster: Roster | None = None) -> bytes:
     """Encodes an allocation as a little-endian double for each variant id, NaN where it is not on offer.
 
-    With many variants, −n stands for a run of n NaNs, so that a short `eligible` list takes little room.
+    With many variants, −n stands for a run of n NaNs, so that retired variants and a short `eligible` list
+    take little room. `probabilities` is by the slots of `roster`, or without one by id.
     """
-    stored = probabilities.astype("<f8")
-    if len(stored) <= _MOST_VARIANTS_IN_FULL:
-        return stored.tobytes()
-    kept = ~np.isnan(stored)
-    starts, ends = np.flatnonzero(np.diff(kept, prepend=True, append=True)).reshape(-1, 2).T
-    stored[starts], kept[starts] = starts - ends, True
-    return stored.compress(kept).tobytes()
+    count = roster.id_count if roster else len(probabilities)
+    if len(probabilities) == count <= _MOST_VARIANTS_IN_FULL:
+        return probabilities.astype("<f8").tobytes()
+    numbers, next_id = [], 0
+    for variant, share in zip(roster.ids if roster else range(count), probabilities.tolist(), strict=True):
+        if not math.isnan(share):
+            numbers += [next_id - variant, share] if next_id < variant else [share]
+            next_id = variant + 1
+    numbers += [next_id - count] if next_id < count else []
+    return struct.pack(f"<{len(numbers)}d", *numbers)
 
 
 def decode_allocation(data: bytes) -> Floats:
-    """Undoes `encode_allocation`. The result covers the variants that the experiment had at the time."""
+    """Undoes `encode_allocation`. The result is by id, for the variants that there were at the time."""
     stored = np.frombuffer(data, "<f8")
     is_run = stored < 0
     if not is_run.any():
@@ -208,12 +214,26 @@ def decode_allocation(data: bytes) -> Floats:
     return np.repeat(np.where(is_run, np.nan, stored), np.where(is_run, -stored, 1).astype(int))
 
 
-def decode_allocations(encoded: Sequence[bytes], variants: int) -> Floats:
-    """Decodes allocations into an array of `variants` columns, by id. Variants added since are NaN."""
-    if variants <= _MOST_VARIANTS_IN_FULL and all(len(each) == 8 * variants for each in encoded):
-        return np.frombuffer(b"".join(encoded), "<f8").reshape(-1, variants)
-    allocations = np.full((len(encoded), variants), np.nan)
-    for row, each in zip(allocations, encoded, strict=True):
-        shares = decode_allocation(each)[:variants]
-        row[: len(shares)] = shares
-    return allocations
+def decode_allocations(encoded: Sequence[bytes], roster: Roster) -> tuple[Floats, list[int]]:
+    """Decodes allocations into an array with a row for each, and returns it with each column's variant id.
+
+    It has a column for each slot, and then one for each retired variant that some of them offer.
+    """
+    stored, sizes = (
+        np.frombuffer(b"".join(encoded), "<f8"),
+        np.array([len(each) // 8 for each in encoded], int),
+    )
+    is_run = stored < 0
+    if len(roster) == roster.id_count and (sizes == len(roster)).all() and not is_run.any():
+        return stored.reshape(-1, len(roster)), roster.ids
+    rows, steps = np.repeat(np.arange(len(sizes)), sizes), np.where(is_run, -stored, 1).astype(int)
+    starts = np.cumsum(steps) - steps
+    ids = starts - starts[(np.cumsum(sizes) - sizes)[rows]]
+    is_offered = (stored >= 0) & (ids < roster.id_count)
+    rows, ids = rows[is_offered], ids[is_offered]
+    columns = roster.slots(ids)
+    retired, places = np.unique(ids[columns == NO_SLOT], return_inverse=True)
+    columns[columns == NO_SLOT] = len(roster) + places
+    allocations = np.full((len(sizes), len(roster) + len(retired)), np.nan)
+    allocations[rows, columns] = stored[is_offered]
+    return allocations, roster.ids + retired.tolist()

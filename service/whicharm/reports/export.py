@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -10,9 +9,10 @@ from functools import cache, partial
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
-from whicharm.history import contexts, progress, trials
+from whicharm.history import contexts, progress, retired, trials
 from whicharm.history.database import Connection, Database
 from whicharm.history.rewards import occurrences_between, tallies_between
 from whicharm.model.clock import to_datetime
@@ -99,12 +99,14 @@ def export(
     limit = min(trials.PAGE_TRIALS, _NUMBERS_A_PAGE // numbers)
     if format == "csv":
         yield _lines([columns])
+    with database.reading() as connection:
+        names = retired.all_names(connection, experiment)
     after = trials.START
     while True:
         with database.reading() as connection:
             if not (page := trials.read_trials(connection, experiment, after, through_ms, limit)):
                 return
-            rows = list(_rows(connection, signer, experiment, page, user_ids, format == "jsonl"))
+            rows = list(_rows(connection, signer, experiment, names, page, user_ids, format == "jsonl"))
         after = page[-1].position
         if format == "csv":
             yield _lines(_cells(row, before_context, features) for row in rows)
@@ -116,11 +118,12 @@ def _rows(
     connection: Connection,
     signer: Signer,
     experiment: Experiment,
+    names: dict[int, str],
     page: list[Trial],
     user_ids: bool,
     with_allocations: bool,
 ) -> Iterator[Row]:
-    names, state = list(experiment.variant_ids), progress.read(connection, experiment)
+    state = progress.read(connection, experiment)
     period = page[0].decided_at_ms, page[-1].decided_at_ms
     by_metric = [
         _MetricPage(
@@ -198,9 +201,10 @@ def _time(time_ms: int | None) -> datetime | None:
     return None if time_ms is None else to_datetime(time_ms)
 
 
-def _by_name(names: list[str], allocation: bytes) -> dict[str, float]:
-    shares = zip(names, decode_allocation(allocation).tolist(), strict=False)
-    return {name: share for name, share in shares if not math.isnan(share)}
+def _by_name(names: dict[int, str], allocation: bytes) -> dict[str, float]:
+    shares = decode_allocation(allocation)[: len(names)]
+    offered = np.flatnonzero(~np.isnan(shares))
+    return dict(zip(map(names.__getitem__, offered.tolist()), shares[offered].tolist(), strict=True))
 
 
 def _cells(row: Row, before_context: int, features: tuple[str, ...]) -> list[object]:

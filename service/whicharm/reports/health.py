@@ -28,11 +28,11 @@ def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
 def other_checks(
     main: MetricResults, further: list[MetricResults], guardrails: list[GuardrailResults], progress: Progress
 ) -> list[Check]:
-    experiment, counts = main.experiment, main.totals.counts
+    experiment = main.experiment
     names, best = main.roster.names, main.estimate.highest_rate(main.roster.enabled)
     rivals = main.test.beats[:, best] & experiment.roster.enabled & experiment.is_lasting
     checks = [
-        health.duplicate_rewards(progress.duplicates, int(counts.rewarded.sum())),
+        health.duplicate_rewards(progress.duplicates, _rewarded(main)),
         health.comparable_rates(names[best], names[rivals.argmax()] if rivals.any() else None),
         range_check(main, guardrails),
     ]
@@ -43,8 +43,14 @@ def other_checks(
     if experiment.definition.public or progress.limited:
         checks.append(health.rate_limit(progress.limited, progress.trials))
     if progress.exposures:
-        rewarded = max(int(each.totals.counts.rewarded.sum()) for each in (main, *further))
+        rewarded = max(map(_rewarded, (main, *further)))
         checks.append(health.exposed_by_reward(progress.exposures_by_reward, rewarded))
     if progress.placeholders:
         checks.append(health.placeholder_ids(progress.placeholders, progress.trials))
+    if progress.unavailable_lately >= 1:
+        checks.append(health.unavailable(progress.unavailable_lately, progress.choices_lately))
     return checks
+
+
+def _rewarded(results: MetricResults) -> int:
+    return int(results.totals.counts.rewarded.sum()) + results.totals.retired.rewarded

@@ -22,7 +22,11 @@ from whicharm.reports.proof import Proof
 from whicharm.reports.recommendation import Recommendation
 from whicharm.reports.regret import Regret, describe_regret
 from whicharm.reports.report import Report, Results
+from whicharm.reports.retired import RetiredPage, RetiredQuery, RetiredVariant, describe_retired
 from whicharm.reports.shipping import Hold
+
+# What a detail lists of the two things that grow without end.
+_LATEST_CHANGES, _LATEST_RETIRED = 50, 10
 
 _Words = Annotated[str, Meta(max_length=128, pattern=validation.TEXT)]
 
@@ -50,10 +54,11 @@ class ExperimentDetail(NamedTuple):
     report: Report
     regret: Regret
     curve: Curve
-    changes: list[experiments.Change]
+    changes: list[experiments.Change]  # the latest, in order
     holds: dict[str, Hold]  # by name, for each variant that may not be shipped
     choice: str  # the variant to conclude on, if it must end now
     proofs: list[Proof]  # for each metric, the main one first
+    retired: list[RetiredVariant]  # the latest
 
 
 class Reports:
@@ -93,10 +98,11 @@ class Reports:
                 results.report(),
                 describe_regret(results.main),
                 totals.read_curve(connection, experiment),
-                experiments.log_of(connection, experiment),
+                experiments.log_of(connection, experiment, _LATEST_CHANGES),
                 {name: hold for name, hold in holds.items() if hold},
                 results.shipping.conclusion().variant,
                 results.proofs(),
+                describe_retired(connection, experiment, RetiredQuery(_LATEST_RETIRED)).variants,
             )
 
     def summary(self) -> gain.Summary:
@@ -122,6 +128,10 @@ class Reports:
     def report(self, name: str) -> Report:
         with self._database.reading() as connection:
             return Results(connection, experiments.get(connection, name), self.clock()).report()
+
+    def retired(self, name: str, query: RetiredQuery) -> RetiredPage:
+        with self._database.reading() as connection:
+            return describe_retired(connection, experiments.get(connection, name), query)
 
     def regret(self, name: str) -> Regret:
         with self._database.reading() as connection:

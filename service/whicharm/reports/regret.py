@@ -64,6 +64,8 @@ def describe_regret(main: MetricResults) -> Regret:
 def _unknown_because(main: MetricResults) -> str | None:
     if main.experiment.half_life_ms is not None:
         return "It is measured against a best variant, and `half_life_seconds` says that none lasts."
+    if main.totals.retired.trials:
+        return "It is measured against a best variant among all, and some have retired."
     if not main.totals.counts.trials.any():
         return "No trials yet."
     return None if main.estimate.has_leader else "No two trials have differed in their reward yet."

@@ -29,6 +29,7 @@ from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.metrics import MetricReport, describe_metric
 from whicharm.reports.proof import Proof
 from whicharm.reports.recommendation import Adviser, Recommendation
+from whicharm.reports.retired import RetiredSummary
 from whicharm.reports.shipping import Shipping
 from whicharm.reports.variants import SegmentReport, VariantReport, describe_variants
 from whicharm.reports.verdict import Verdict, describe_verdict
@@ -45,6 +46,7 @@ class Report(Struct):
     late_rewards: Annotated[int, means("Trials whose only reward came after the window.")]
     reward_statuses: Annotated[dict[Status, int], means("How many rewards got each, over all metrics.")]
     variants: list[VariantReport]
+    retired: Annotated[RetiredSummary, means("The retired variants together. /retired lists each.")]
     segments: list[SegmentReport]
     metrics: Annotated[list[MetricReport], means("The further metrics.")]
     base_rate: Annotated[list[BaseRatePoint], means("How the rate has moved, whatever was served.")]
@@ -90,7 +92,7 @@ class Results:
     def report(self) -> Report:
         main, experiment, statuses = self.main, self.main.experiment, self.progress.reward_statuses
         variants, segments = describe_variants(main)
-        recommendation = self.recommendation()
+        recommendation, retired = self.recommendation(), main.totals.retired
         report = Report(
             experiment=experiment.name,
             state=experiment.definition.state,
@@ -98,9 +100,10 @@ class Results:
             as_of=to_datetime(main.now_ms),
             recommendation=recommendation,
             trials=self.progress.trials,
-            late_rewards=int(main.totals.late.sum()),
+            late_rewards=int(main.totals.late.sum()) + retired.late,
             reward_statuses={status: statuses.get(status, 0) for status in get_args(Status)},
             variants=variants,
+            retired=RetiredSummary(len(experiment.retired_names), retired.trials, retired.rewarded),
             segments=segments,
             metrics=[
                 describe_metric(each, main.leader, self._guardrails.get(each)) for each in self._further

@@ -30,7 +30,8 @@ def silence_checks(main: MetricResults) -> list[Check]:
     """Checks whether the main metric's rewards never came, or have stopped for all variants or for one."""
     metric, stored, names = main.metric, main.totals, main.roster.names
     count, trials = int(stored.counted_rewards.sum() + stored.late_rewards.sum()), stored.counts.trials.sum()
-    heard = health.no_rewards(count, int(trials), main.progress.matured, metric)
+    count += stored.retired.counted_rewards + stored.retired.late_rewards
+    heard = health.no_rewards(count, int(trials) + stored.retired.trials, main.progress.matured, metric)
     if not count:
         return [heard]
     silences = _silences(main)
@@ -47,8 +48,9 @@ def guardrail_fault(results: MetricResults) -> Check | None:
     metric, stored, names = results.metric, results.totals, results.roster.names
     if serious := [check for check in reward_checks(results) if check.is_serious]:
         return serious[0]
-    if not stored.counted_rewards.any():
-        return health.unheard_guardrail(results.progress.matured, int(stored.late_rewards.sum()), metric)
+    if not (stored.counted_rewards.any() or stored.retired.counted_rewards):
+        late = int(stored.late_rewards.sum()) + stored.retired.late_rewards
+        return health.unheard_guardrail(results.progress.matured, late, metric)
     if (unheard := _unheard_variant(results)) is not None:
         return health.unheard_variant(names[unheard], metric)
     silences = _unanswered(results, _silences(results))

@@ -65,10 +65,10 @@ class Traffic:
         """The pace of the last week, or since the experiment was last resumed or its `traffic` changed."""
         if not self.is_coming:
             return 0.0
-        changed_ms = experiments.last_change_ms(self._connection, self._experiment, "traffic")
-        from_ms = max(self._now_ms - _RECENT_MS, self.first_ms, self._experiment.state_since_ms, changed_ms)
+        since_ms = max(self._now_ms - _RECENT_MS, self.first_ms, self._experiment.state_since_ms)
+        from_ms = experiments.last_change_ms(self._connection, self._experiment, "traffic", since_ms)
         cohorts = self._cohorts()
-        times_ms, counts = cohorts.growth(self._now_ms)
+        times_ms, counts = cohorts.growth(self._now_ms, with_retired=True)
         # A cohort that began earlier cannot be split, so count from its end: as far past its mean time as
         # its start is before.
         first = int(np.searchsorted(times_ms, from_ms - UPDATE_MS))

@@ -168,6 +168,7 @@ def create_server(
         key_command = f"whicharm keys --role admin --data-dir {shlex.quote(str(settings.data_dir))}"
     services = parts.services(keys, settings.cors_origins, settings.trusted_proxies, counters, key_command)
     threads.start("refreshes definitions", _repeat, parts.refresh_definitions)
+    threads.start("logs unavailable choices", _repeat, lambda: parts.chooser.unavailable.log(store))
     threads.start("lists Redis's replicas", _repeat, parts.replicas.refresh)
     threads.start("watches the clock for jumps", _repeat, parts.clock)  # an idle worker would not read it
     return Connections(Router(services, app.create(services)), settings.idle_seconds)

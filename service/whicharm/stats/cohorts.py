@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from whicharm.model.roster import Roster
+from whicharm.model.roster import NO_SLOT, Roster
 from whicharm.policies import Floats
 from whicharm.stats.delay import BUCKETS, EDGES_MS, arrivals, bucket_of, decay, passed
 from whicharm.stats.sums import Ints, Packed, Sums
@@ -102,6 +102,8 @@ class Cohorts:
         self.changes_ms: list[int] = []
         # Axis 1 has the `Sums`, then the two inverse sums if they are kept, and last the events if they are.
         self._stacked = np.zeros((0, _SUMS, *shape[:-2], 1, *shape[-2:]))
+        # Each cohort's trials of retired variants. Those still tell of the traffic, and of rewards' delays.
+        self._retired = np.zeros(0)
         # Histograms of the rewards' delays.
         self.counted_delays, self.late_delays = np.zeros((2, *shape[:-2], BUCKETS))
 
@@ -137,12 +139,28 @@ class Cohorts:
         """Returns the oldest cohorts that together hold at most that number of trials."""
         count, cohorts = int((np.cumsum(self._sizes()) <= trials + 0.5).sum()), copy(self)
         cohorts.starts_ms, cohorts.means_ms = self.starts_ms[:count], self.means_ms[:count]
-        cohorts._stacked = self._stacked[:count]
+        cohorts._stacked, cohorts._retired = self._stacked[:count], self._retired[:count]
         return cohorts
 
-    def growth(self, now_ms: float) -> tuple[Floats, Floats]:
+    def growth(self, now_ms: float, with_retired: bool = False) -> tuple[Floats, Floats]:
         """Returns the cumulative number of trials over time, up to now, as (times_ms, trials)."""
-        return np.append(np.minimum(self.starts_ms, now_ms), now_ms), np.append(0, np.cumsum(self._sizes()))
+        sizes = self._sizes() + with_retired * self._retired
+        return np.append(np.minimum(self.starts_ms, now_ms), now_ms), np.append(0, np.cumsum(sizes))
+
+    def set_phases(self, changes_ms: list[int]) -> None:
+        """Sets `changes_ms`. Early phases in which retirements have left no pair to compare become one."""
+        if self._retired.any() and (compares := self.sums.trials.any((1, 2)).sum(-1) > 1).any():
+            first = self.means_ms[compares][0].round()
+            changes_ms = changes_ms[max(int(np.searchsorted(changes_ms, first, "right")) - 1, 0) :]
+        self.changes_ms = changes_ms
+
+    def keep(self, slots: list[int], offers: list[int]) -> None:
+        """Retires every variant but those in `slots`. `offers` has each offer's new number."""
+        self._retired = self._retired + np.delete(self.sums.trials, slots, -1).sum((1, 2, 3))
+        kept, numbers = self._stacked[..., slots], (offers or [0])[: self._stacked.shape[2]]
+        self._stacked = np.zeros((*kept.shape[:2], max(numbers) + 1, *kept.shape[3:]))
+        for old, new in enumerate(numbers):
+            self._stacked[:, :, new] += kept[:, :, old]
 
     def phases(self, times_ms: Floats) -> Ints:
         """Returns the phase, from 0, that each time falls in."""
@@ -165,12 +183,13 @@ class Cohorts:
         if later.size:
             # The new times are grouped before they are inserted, since a backlog can bring hours of them.
             sizes = np.bincount(places, trials[is_later] + 1e-9).astype(float)
-            earlier = float(self._sizes().sum()) if later.size > 1 else 0
+            earlier = float(self._sizes().sum() + self._retired.sum()) if later.size > 1 else 0
             firsts = _groups(later, sizes, self.phases(later), now_ms, earlier)
             before = np.searchsorted(self.starts_ms, later[firsts])
             self.starts_ms = np.insert(self.starts_ms, before, later[firsts])
             self.means_ms = np.insert(self.means_ms, before, mean_times(later, sizes, firsts))
             self._stacked = np.insert(self._stacked, before, 0, axis=0)
+            self._retired = np.insert(self._retired, before, 0)
 
     def make_room(self, offers: int) -> None:
         """Pads the sums' axis of offers with zeros, to a length of at least `offers`."""
@@ -185,11 +204,10 @@ class Cohorts:
     def fold(self, encoded_updates: bytes, roster: Roster, now_ms: int, metric: int = 0) -> None:
         """Adds the updates for the metric at position `metric` to the sums and the delays.
 
-        Leaves out variants with no slot in `roster`. Opens cohorts for new trials, and merges old ones.
+        Opens cohorts for new trials, and merges old ones. Of a retired variant it keeps trials and delays.
         """
         updates = np.frombuffer(encoded_updates, _RECORD)
-        slots = roster.by_id(np.arange(len(roster), dtype=float))[updates["variant"]]
-        wanted = (updates["first_metric"] <= metric) & (metric <= updates["last_metric"]) & ~np.isnan(slots)
+        wanted = (updates["first_metric"] <= metric) & (metric <= updates["last_metric"])
         if not wanted.any():
             return
         updates = updates[wanted]
@@ -197,14 +215,18 @@ class Cohorts:
         self.make_room(int(updates["offer"].max()) + 1)
         self.open(times_ms[has_trials], updates["trials"][has_trials], now_ms)
         if len(self.starts_ms):
-            places = self.index_of(times_ms), updates["offer"], updates["stratum"], slots[wanted].astype(int)
+            indices, slots = self.index_of(times_ms), roster.slots(updates["variant"])
+            is_live = slots != NO_SLOT
+            np.add.at(self._retired, indices[~is_live], updates["trials"][~is_live])
+            live = updates if is_live.all() else updates[is_live]
+            places = indices[is_live], live["offer"], live["stratum"], slots[is_live]
             for name, sums in self.sums._asdict().items():
-                np.add.at(sums, places, updates[name])
-            if updates["events"].any():
-                np.add.at(self.events(), places, updates["events"])
-            if updates["inverse_trials"].any() or updates["inverse_total"].any():
+                np.add.at(sums, places, live[name])
+            if live["events"].any():
+                np.add.at(self.events(), places, live["events"])
+            if live["inverse_trials"].any() or live["inverse_total"].any():
                 for name, sums in zip(("inverse_trials", "inverse_total"), self.inverse_sums(), strict=True):
-                    np.add.at(sums, places, updates[name])
+                    np.add.at(sums, places, live[name])
         counted, late, reopened, replaced = (
             np.bincount(bucket_of(updates["delay_ms"][updates["arrival"] == arrival]), minlength=BUCKETS)
             for arrival in (Arrival.COUNTED, Arrival.LATE, Arrival.REOPENED, Arrival.REPLACED)
@@ -215,10 +237,11 @@ class Cohorts:
 
     def merge(self, now_ms: float) -> None:
         """Joins neighbouring cohorts that together span little time for their age, and fit in one period."""
-        sizes = self._sizes()
+        sizes = self._sizes() + self._retired
         if len(firsts := _groups(self.starts_ms, sizes, self.phases(self.means_ms), now_ms)) < len(sizes):
             self.starts_ms, self.means_ms = self.starts_ms[firsts], mean_times(self.means_ms, sizes, firsts)
             self._stacked = np.array([group.sum(0) for group in np.split(self._stacked, firsts[1:])])
+            self._retired = np.add.reduceat(self._retired, firsts)
 
     def weigh(self, now_ms: float, window_ms: float, half_life_ms: float | None) -> WeighedCohorts:
         """Sums the cohorts into periods, each cohort decayed by its age if there is a half-life.
@@ -229,7 +252,7 @@ class Cohorts:
         ages_ms = np.maximum(now_ms - self.means_ms, 0)
         lived = passed(np.minimum(ages_ms, window_ms))
         decayed = decay(ages_ms, half_life_ms)
-        shares = arrivals(self.counted_delays, self._trials(), lived, prior=1)
+        shares = arrivals(self.counted_delays, self._trials() + self._retired, lived, prior=1)
         undue_share = np.moveaxis(1 - shares @ lived.T, -1, 0)[..., None, None, None]
         sizes = self._sizes() * decayed + 1e-100
         phases = self.phases(self.means_ms)
@@ -252,21 +275,24 @@ class Cohorts:
     def curve(self, now_ms: float) -> tuple[Floats, Floats]:
         """Returns the cumulative distribution of reward delays, late ones included, as (delays, shares)."""
         ages_ms = np.maximum(now_ms - self.means_ms, 0)
-        shares = arrivals(self.counted_delays + self.late_delays, self._trials(), passed(ages_ms), prior=0)
+        delays, trials = self.counted_delays + self.late_delays, self._trials() + self._retired
+        shares = arrivals(delays, trials, passed(ages_ms), prior=0)
         points_ms = np.unique(np.minimum(EDGES_MS[1:], max(ages_ms.max(), EDGES_MS[1])))
         return points_ms, np.minimum(passed(points_ms) @ shares, 1)
 
     def to_bytes(self) -> bytes:
         arrays = self.starts_ms, self.means_ms, self._stacked, (self.counted_delays, self.late_delays)
-        return msgspec.msgpack.encode([Packed.of(array) for array in arrays])
+        retired = [self._retired] if self._retired.any() else []
+        return msgspec.msgpack.encode([Packed.of(array) for array in (*arrays, *retired)])
 
     @classmethod
     def from_bytes(cls, data: bytes, shape: tuple[int, int]) -> Self:
-        starts, means, stacked, delays = msgspec.msgpack.decode(data, type=list[Packed])
+        starts, means, stacked, delays, *retired = msgspec.msgpack.decode(data, type=list[Packed])
         cohorts = cls(shape)
         cohorts.starts_ms, cohorts.means_ms = starts.unpack(), means.unpack()
         cohorts._stacked = stacked.unpack(*shape)
         cohorts.counted_delays, cohorts.late_delays = delays.unpack()
+        cohorts._retired = retired[0].unpack() if retired else np.zeros(len(cohorts.starts_ms))
         return cohorts
 
     @property

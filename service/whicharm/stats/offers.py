@@ -39,8 +39,17 @@ class Offers:
 
     def numbers(self, allocations: Mapping[int, bytes], roster: Roster) -> dict[int, int]:
         """Returns each stored allocation's offer number, by allocation id. Registers any new offers."""
-        by_slot = roster.by_slot(decode_allocations(list(allocations.values()), roster.id_count))
+        by_slot = decode_allocations(list(allocations.values()), roster)[0][:, : len(roster)]
         return {key: self.number(~np.isnan(row)) for key, row in zip(allocations, by_slot, strict=True)}
+
+    def keep(self, slots: list[int]) -> list[int]:
+        """Drops every variant but those in `slots`, and returns each known offer's new number.
+
+        Offers that differed only in the dropped variants become one, which makes room for new offers.
+        """
+        left = [sum((bits >> old & 1) << new for new, old in enumerate(slots)) for bits in self._known]
+        self._known = list(dict.fromkeys(filter(None, left)))
+        return [self._known.index(bits) if bits else 0 for bits in left]
 
     def to_text(self) -> str:
         return " ".join(f"{bits:x}" for bits in self._known)

@@ -10,6 +10,7 @@ from whicharm.model.metric import Metric
 from whicharm.reports.gain import estimate_gain
 from whicharm.writer.jobs.recount import start_recount
 from whicharm.writer.notices import notify_of_change, notify_of_state, request_announcement
+from whicharm.writer.retiring import retire
 
 
 def amend(
@@ -18,9 +19,11 @@ def amend(
     """Stores the new definition, and starts any recount it needs. The caller holds the shard's lock."""
     since_ms = old.state_since_ms if definition.state == old.definition.state else now_ms
     metrics_since_ms = _metrics_since_ms(connection, old, definition, now_ms)
-    new = Experiment(old.id, old.generation, new_token(), definition, since_ms, metrics_since_ms)
+    rest = definition, since_ms, metrics_since_ms, old.retired_after(definition)
+    new = Experiment(old.id, old.generation, new_token(), *rest)
     if not all(map(Metric.counts_like, old.metrics, new.metrics)):
-        new = Experiment(old.id, new_token(), new_token(), definition, since_ms, metrics_since_ms)
+        new = Experiment(old.id, new_token(), new_token(), *rest)
+    retire(connection, old, definition, now_ms)
     experiments.replace(connection, old, new, now_ms, author)
     if new.generation != old.generation:
         start_recount(connection, old, new, now_ms)

@@ -114,18 +114,24 @@ def _fit(
     start = previous.model_for(experiment) if previous else None
     forget = previous is not None and previous.erasures != erasures
     model = fit(sample.observations, len(experiment.roster), len(features), start, forget)
-    return FittedModel(features, model.to_bytes(), erasures, sample.mistakes)
+    return FittedModel(features, model.to_bytes(), erasures, sample.mistakes, experiment.roster.ids)
 
 
 def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> TrainingSet | None:
-    """Returns the latest trials that have a context, weighted by reward delay and age, or None if none do."""
+    """Returns the latest trials that have a context, weighted by reward delay and age, or None if none do.
+
+    It leaves out those of retired variants.
+    """
     metric, features = experiment.metric, experiment.definition.features
     parts: list[Contexts] = []
     rows: list[tuple[int, int, int, float, int]] = []  # time, variant, allocation id, excess and events
     latest: list[dict[str, Value]] = []
-    before, bytes_read = contexts.END, 0
+    before, trials_read, bytes_read = contexts.END, 0, 0
     read_back = partial(contexts.read_back, connection, experiment)
-    while page := read_back(min(_PAGE_TRIALS, MAX_TRIALS - len(rows)), before):
+    while page := read_back(min(_PAGE_TRIALS, MAX_TRIALS - trials_read), before):
+        before, trials_read = (page[-1].decided_at_ms, page[-1].nonce), trials_read + len(page)
+        if not (page := [trial for trial in page if trial.variant in experiment.variants]):
+            continue
         period = page[-1].decided_at_ms, page[0].decided_at_ms
         tallies = rewards.tallies_between(connection, experiment, metric, *period)
         outcomes = {position: _outcome(metric, tally) for position, tally in tallies.items()}
@@ -137,7 +143,6 @@ def read_sample(connection: Connection, experiment: Experiment, now_ms: int) -> 
         values = [tuple(map(context.get, features)) for context in sent]
         parts.append(Contexts.of(values, len(features), like=parts[0] if parts else None))
         latest = latest or sent
-        before = page[-1].decided_at_ms, page[-1].nonce
         bytes_read += sum(len(trial.context.encode()) for trial in page)
         if bytes_read + _BYTES_A_TEXT * sum(map(len, parts[0].texts)) > MAX_BYTES:
             break

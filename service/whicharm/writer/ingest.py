@@ -67,7 +67,7 @@ class Intake:
         by_experiment = defaultdict[int, Rows](Rows)
         for entry in entries:
             event = decode_event(entry.event)
-            if isinstance(event, events.Trials | events.Rewards | events.Visitors):
+            if isinstance(event, events.Trials | events.Rewards | events.Visitors | events.Choices):
                 by_experiment[event.experiment_id].add(event, entry.note)
             elif isinstance(event, events.Erasure):
                 # In order: earlier trials lose the user, and a later one keeps it.

@@ -53,7 +53,7 @@ def notify(
 def notify_of_state(
     connection: Connection, old: Experiment, new: Experiment, now_ms: int, reason: str | None
 ) -> None:
-    state, served = new.definition.state, new.definition.variants[new.default].name
+    state, served = new.definition.state, new.variants[new.default].name
     text = "It is running again." if state == "running" else f"It is {state}, and everyone gets “{served}”."
     data = {"state": state, "previous_state": old.definition.state, "winner": new.definition.winner}
     notify(connection, new, "state_changed", now_ms, f"{text} {reason or ''}".strip(), **data, reason=reason)
@@ -62,21 +62,23 @@ def notify_of_state(
 def notify_of_change(
     connection: Connection, old: Experiment, new: Experiment, now_ms: int, reason: str | None
 ) -> None:
-    """Queues the webhook `changed` if the winner, the control or the set of enabled variants has changed."""
+    """Queues the webhook `changed` for a new winner or control, or a variant that is switched or retired."""
     before, after = (
         {variant.name for variant in each.definition.variants if variant.enabled} for each in (old, new)
     )
-    enabled, disabled = sorted(after - before), sorted(before - after)
+    retired = sorted(variant.name for variant in old.leaving(new.definition).values())
+    enabled, disabled = sorted(after - before), sorted(before - after - set(retired))
     winner, previous_winner = new.definition.winner, old.definition.winner
     news = [f"The winner is now “{winner}”."] if winner != previous_winner else []
     news += [f"“{name}” is enabled." for name in enabled] + [f"“{name}” is disabled." for name in disabled]
-    control = new.definition.variants[new.control].name
+    news += [f"“{name}” is retired." for name in retired]
+    control = new.variants[new.control].name
     if new.control != old.control and winner is None:  # a winner is served in the control's place
         news.append(f"The control is now “{control}”.")
     if news:
         text = f"{' '.join(news)} {reason or ''}".strip()
         data = {"state": new.definition.state, "winner": winner, "previous_winner": previous_winner}
-        switched = {"enabled": enabled, "disabled": disabled, "control": control}
+        switched = {"enabled": enabled, "disabled": disabled, "retired": retired, "control": control}
         notify(connection, new, "changed", now_ms, text, **data, **switched, reason=reason)
 
 

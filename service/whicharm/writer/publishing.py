@@ -103,7 +103,7 @@ class Publisher:
 
     def _change(self, experiment: Experiment) -> None:
         old, before = self.shard.experiment(experiment.id), self._loads.get(experiment.id)
-        if not old or not amendments.is_compatible(old.definition, experiment.definition):
+        if not old or not amendments.is_compatible(old, experiment):
             self._suspend(experiment)
             return
         self._set_snapshot(experiment)
@@ -113,6 +113,8 @@ class Publisher:
         elif old.generation != experiment.generation:
             after = self._catching_up(old, experiment, before)
         self._publish(experiment, after)
+        if experiment.retired:
+            loading.drop_retired_counts(self.store, experiment)
 
     def _catching_up(self, old: Experiment, experiment: Experiment, unfinished: Load | None) -> Load:
         """Plans the load that follows a change of metrics: any marks and sums that differ, then the counts.

@@ -15,7 +15,7 @@ from whicharm.history.database import Connection
 from whicharm.history.rewards import RewardedTrial
 from whicharm.history.trials import stored_allocations, trials_at
 from whicharm.history.visitors import Holder
-from whicharm.model.experiment import Experiment
+from whicharm.model.experiment import Disabled, Experiment
 from whicharm.model.metric import Metric, Tally
 from whicharm.model.trial import Cell, Position, Reward, Trial, decode_allocations
 from whicharm.stats.cohorts import UPDATE_MS, Arrival, Update, encode_updates
@@ -57,7 +57,7 @@ class Rollups:
             if self._updates[experiment.id]
         )
         append_updates(self._connection, updated)
-        self._increments.store(self._connection)
+        self._increments.store(self._connection, *self._experiments)
         progress.write(self._connection, *self.progress.values())
 
     def add_trials(
@@ -94,27 +94,29 @@ class Rollups:
         trials: Sequence[Trial],
         allocations: Mapping[int, bytes],
         contexts: Mapping[Position, Context],
-        disabled: Mapping[Position, tuple[int, ...]],
+        disabled: Mapping[Position, Disabled],
     ) -> None:
         """Adds the trials' probabilities to each variant's expected trials, for the sample ratio check.
 
-        `disabled` maps a deferred trial to the ids of the variants that were disabled when it was exposed.
+        `disabled` maps a deferred trial to the variants that were disabled when it was exposed.
         Those variants could not have got the trial, so their probabilities count as 0.
         """
-        state, variants = self.progress[experiment.id], len(experiment.definition.variants)
+        state, roster = self.progress[experiment.id], experiment.roster
         if contexts or disabled:
             own = {position: context.probabilities for position, context in contexts.items()}
             encoded = [own.get(trial.position) or allocations[trial.allocation_id] for trial in trials]
-            shares, uses = np.nan_to_num(decode_allocations(encoded, variants)), np.ones(len(trials))
+            decoded, ids = decode_allocations(encoded, roster)
+            shares, uses = np.nan_to_num(decoded), np.ones(len(trials))
+            columns = {each: list(map(each.has, ids)) for each in set(disabled.values())}
             for place, trial in enumerate(trials if disabled else ()):
-                shares[place, [each for each in disabled.get(trial.position, ()) if each < variants]] = 0
+                if trial.position in disabled:
+                    shares[place, columns[disabled[trial.position]]] = 0
             shares /= shares.sum(-1, keepdims=True)
         else:
             counts = Counter(map(attrgetter("allocation_id"), trials))
-            shares = np.nan_to_num(decode_allocations([allocations[key] for key in counts], variants))
+            shares = np.nan_to_num(decode_allocations([allocations[key] for key in counts], roster)[0])
             uses = np.array(list(counts.values()), float)
-        expected = state.expected_trials(len(experiment.roster))
-        state.set_expected_trials(expected.plus(experiment.roster.by_slot(shares), uses))
+        state.set_expected_trials(state.expected_trials(len(roster)).plus(shares[:, : len(roster)], uses))
 
     def schedule_sweep(self, experiment: Experiment, holders: Sequence[Holder]) -> None:
         """Schedules the job `sweep` for when the earliest of the holders' deferred decisions expires."""

@@ -84,15 +84,20 @@ class Rows:
     duplicates: Counter[Position] = field(default_factory=Counter)  # by decision id, in the main metric
     limited: int = 0
     placeholders: int = 0
+    choices: list[events.Choices] = field(default_factory=list)
     # Set by `store`.
     has_misfits: bool = False
     is_overcounted: bool = False  # whether Redis's counts include a row that SQL refused
 
-    def add(self, event: events.Trials | events.Rewards | events.Visitors, note: bytes) -> None:
+    def add(
+        self, event: events.Trials | events.Rewards | events.Visitors | events.Choices, note: bytes
+    ) -> None:
         if isinstance(event, events.Trials):
             self._add_trials(event, note)
         elif isinstance(event, events.Rewards):
             self._add_rewards(event, note)
+        elif isinstance(event, events.Choices):
+            self.choices.append(event)
         else:
             self.changes.add(event, note)
 
@@ -160,7 +165,7 @@ class Rows:
 
         Allocations that include an unknown variant, and their trials, are renormalised over the known ones.
         """
-        variants = len(experiment.definition.variants)
+        variants = experiment.id_count
         known_shares = {}
         for allocation_id, stored in self.allocations.items():
             if len(shares := decode_allocation(stored)) > variants:
@@ -249,7 +254,10 @@ class Rows:
         progress.placeholders += self.placeholders
         progress.exposures += len(self.changes.exposed)
         progress.exposures_by_reward += self.changes.exposed_by_reward
-        if self.duplicates or self.limited or self.placeholders:
+        for each in self.choices:
+            progress.add_choices(each.choices, each.unavailable)
+        has_unavailable = any(each.unavailable for each in self.choices)
+        if self.duplicates or self.limited or self.placeholders or has_unavailable:
             progress.schedule_weighing()  # so that a failed check is announced
 
     def _store_contexts(

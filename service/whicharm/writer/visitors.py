@@ -9,7 +9,7 @@ from whicharm.history.database import Connection
 from whicharm.history.visitors import Holder, Link
 from whicharm.model import events
 from whicharm.model.events import Change
-from whicharm.model.experiment import Experiment
+from whicharm.model.experiment import Disabled, Experiment
 from whicharm.model.trial import Assignment, Position, Trial
 
 
@@ -17,7 +17,7 @@ class _DeferredChange(NamedTuple):
     change: int
     deferred: Assignment
     joiner: str | None  # the id that now holds the decision, if the change gives it to one
-    disabled: list[int]
+    disabled: Disabled
 
 
 @dataclass
@@ -30,7 +30,7 @@ class VisitorChanges:
     owners: list[tuple[Position, str]] = field(default_factory=list)
     exposed: list[Trial] = field(default_factory=list)
     # For an exposed trial, the variants that were disabled at its exposure, if any.
-    disabled: dict[Position, tuple[int, ...]] = field(default_factory=dict)
+    disabled: dict[Position, Disabled] = field(default_factory=dict)
     exposed_by_reward: int = 0
     dropped: list[Position] = field(default_factory=list)
 
@@ -46,7 +46,8 @@ class VisitorChanges:
                 self.owners.append((position, user_id))
             else:
                 joiner = device_id if change == Change.DEVICE_JOINS_DEFERRED else user_id
-                self.of_deferred.append(_DeferredChange(change, assignment, joiner, event.disabled))
+                disabled = Disabled(event.disabled, event.is_all_but)
+                self.of_deferred.append(_DeferredChange(change, assignment, joiner, disabled))
 
     def replay(self, connection: Connection, experiment: Experiment) -> None:
         """Works out what the changes in `of_deferred` lead to, and fills `holders`, `exposed` and so on.
@@ -68,7 +69,7 @@ class VisitorChanges:
                 self.links += [
                     Link(experiment.id, *position, each.user_id) for each in holders if each.is_device
                 ]
-                self.disabled |= {position: tuple(disabled)} if disabled else {}
+                self.disabled |= {position: disabled} if disabled.ids else {}
                 self.exposed_by_reward += change == Change.EXPOSED_BY_REWARD
             elif change == Change.DROPPED:
                 held.pop(position, None)

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from whicharm.learners.context import deciding, describing
 from whicharm.learners.context.encoding import Encoder
@@ -59,6 +60,16 @@ class Model(Struct, frozen=True, dict=True):
     def rate_variances(self) -> Floats:
         variances: Floats = self.packed_rates.unpack()[1]
         return variances
+
+    def keeping(self, slots: list[int]) -> "Model":
+        """Returns the model of only the variants in those slots."""
+        rows = [*slots, self.variants]
+        return replace(
+            self,
+            packed_weights=Packed.of(self.weights[rows]),
+            packed_covariances=Packed.of(self.packed_covariances.unpack()[rows]),
+            packed_rates=Packed.of(self.packed_rates.unpack()[:, slots]),
+        )
 
     def findings(
         self, features: Sequence[str], variants: Sequence[str], among: Sequence[int] | None = None

@@ -76,11 +76,13 @@ local function find_and_link(place, ids)
   return trial, deferred, device
 end
 
+local function is_disabled(variant) return (is_listed(variant, disabled) ~= nil) == (string.sub(disabled, 1, 1) == ' ') end
+
 -- Turns a deferred decision into a trial, at most once, and records `change` for SQL. Returns a RewardStatus.
 local function expose(deferred, change)
   if redis.call('SISMEMBER', exposed, nonce_of(deferred)) == 1 then return RewardStatus.DUPLICATE end
   local variant, rival = variants_of(deferred, rivals)
-  if not is_running or is_listed(variant, disabled) or (rival and is_listed(rival, disabled)) then
+  if not is_running or is_disabled(variant) or (rival and is_disabled(rival)) then
     return RewardStatus.NOT_SERVED
   end
   if has_expired(deferred) then return RewardStatus.EXPIRED end

@@ -1,7 +1,7 @@
 -- The start of each script that acts on one experiment's visitors. It checks the worker's stamp.
 -- Reply of such a script: {Reply.CHANGED}; or {Reply.OK, a claim or '', ...}
 local stamps, events, counts, users, marks, sums, devices, exposed, draws, draw_order = unpack(KEYS)
--- `disabled` lists variant ids, as ' 1 4 '. `rivals` is described at `variants_of` in _assignment.lua.
+-- `disabled` lists variant ids, as ' 1 4 ' or 'all but 7 8 '. `rivals` is described at `variants_of` in _assignment.lua.
 local name, stamp, token, disabled, rivals, visitors_event = TEXT_ARGUMENTS
 if redis.call('HGET', stamps, name) ~= stamp then return {Reply.CHANGED} end
 local now_ms, exposure_window_ms = NUMBER_ARGUMENTS

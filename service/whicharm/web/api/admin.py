@@ -13,6 +13,7 @@ from whicharm.model.requests import Text, as_text
 from whicharm.model.validation import means
 from whicharm.reports.export import Format
 from whicharm.reports.reader import Search
+from whicharm.reports.retired import RetiredQuery
 from whicharm.web.api import flask_io
 from whicharm.web.api.flask_io import reply
 from whicharm.web.auth import Caller, Keys
@@ -109,6 +110,10 @@ def blueprint(services: Services) -> Blueprint:
     @routes.get("/experiments/<name>/report")
     def report(name: str) -> Response:
         return reply(reports.report(name))
+
+    @routes.get("/experiments/<name>/retired")
+    def retired(name: str) -> Response:
+        return reply(reports.retired(name, flask_io.read_query(RetiredQuery)))
 
     @routes.get("/experiments/<name>/regret")
     def regret(name: str) -> Response:

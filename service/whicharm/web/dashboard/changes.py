@@ -17,27 +17,32 @@ _STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded
 def latest_first(changes: list[Change]) -> list[tuple[Change, str]]:
     """Returns each change with a sentence that describes it, the newest first."""
     before: dict[str, Variant] = {}
-    described = []
+    described, is_whole = [], changes[0].action == "created"
     for change in changes:
         variants = msgspec.json.decode(change.fields.get("variants", b"[]"), type=list[Variant])
-        described.append((change, _sentence(change, variants, before)))
+        described.append((change, _sentence(change, variants, before, is_whole)))
         before |= {variant.name: variant for variant in variants}
     return described[::-1]
 
 
-def _sentence(change: Change, variants: list[Variant], before: dict[str, Variant]) -> str:
+def _sentence(change: Change, variants: list[Variant], before: dict[str, Variant], is_whole: bool) -> str:
+    """`before` has the variants that earlier changes named: all of them, if the log `is_whole`."""
     if change.action == "created":
         return f"Created with {len(variants):,} variants"
     fields = {name: msgspec.json.decode(text) for name, text in change.fields.items() if name != "variants"}
     state, winner = _STATES.get(fields.pop("state", "")), fields.pop("winner", None)
     parts = [f"{state or 'Concluded'} on “{winner}”"] if winner else [state] if state else []
-    parts += [f"{_done_to(variant, before.get(variant.name))} “{variant.name}”" for variant in variants]
+    parts += [
+        f"{_done_to(variant, before.get(variant.name), is_whole)} “{variant.name}”" for variant in variants
+    ]
     return "; ".join(parts + [_setting(field, value) for field, value in fields.items()])
 
 
-def _done_to(variant: Variant, before: Variant | None) -> str:
+def _done_to(variant: Variant, before: Variant | None, is_whole: bool) -> str:
+    if variant.retired:
+        return "Retired"
     if before is None:
-        return "Added"
+        return "Added" if is_whole else "Added or changed" if variant.enabled else "Disabled or changed"
     if variant.enabled != before.enabled:
         return "Enabled" if variant.enabled else "Disabled"
     return "Edited"

@@ -100,19 +100,20 @@ def _log_density_of_amount(rate: float, interval: tuple[float, float]) -> tuple[
 
 def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
     times_ms, totals = detail.curve.at_ms, detail.curve.served.sum(1)
+    all_trials = np.array(detail.curve.trials)
     kept: list[int] = []
     step = _TRIALS_A_STEP * len(shown.charted)
-    for index, trials in enumerate(totals.sum(1)):
-        if trials >= (totals[kept[-1]].sum() if kept else 0) + step:
+    for index, trials in enumerate(all_trials):
+        if trials >= (all_trials[kept[-1]] if kept else 0) + step:
             kept.append(index)
     if not kept:
         return None
     added = np.diff(totals[kept], axis=0, prepend=0)
-    shares = (added / added.sum(1, keepdims=True))[[0, *range(len(kept))]]
+    shares = (added / np.diff(all_trials[kept], prepend=0)[:, None])[[0, *range(len(kept))]]
     times = [to_datetime(times_ms[index]).replace(tzinfo=None) for index in (0, *kept)]
-    columns = {arm.name: shares[:, detail.experiment.variant_ids[arm.name]] for arm in shown.charted}
+    columns = {arm.name: shares[:, detail.experiment.roster.names.index(arm.name)] for arm in shown.charted}
     series = [Series(name, shown.tone(name), times, y.round(4).tolist()) for name, y in columns.items()]
-    if others := shares.shape[1] - len(columns):
+    if others := detail.experiment.id_count - len(columns):
         rest = (1 - np.sum(list(columns.values()), axis=0)).round(4).tolist()
         series.append(Series(f"{others:,} other{'s' * (others > 1)}", "other", times, rest))
     note = "Each variant's share of the trials."

@@ -69,7 +69,8 @@ class DefinitionForm:
 
     def _row(self, name: str, number: int, item: Any) -> FormRow:
         shown = _as_shown(item)
-        fields = fields_of(_LISTS[name], shown, self._sent, f"{name}.{number}.", without=["follows_window"])
+        without = "follows_window", "retired"  # the experiment's page has a button for the second
+        fields = fields_of(_LISTS[name], shown, self._sent, f"{name}.{number}.", without=without)
         return FormRow(number, fields, is_new=item is None)
 
     @property

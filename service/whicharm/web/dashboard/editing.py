@@ -100,6 +100,14 @@ def blueprint(services: Services) -> Blueprint:
             )
         return change(name, variants=[{"name": variant, "enabled": enabled}])
 
+    @pages.post("/experiments/<name>/retire")
+    def retire_variant(name: str) -> ResponseReturnValue:
+        variant, experiment = request.form["variant"], _as_seen(services, name)
+        if "confirmed" in request.form:
+            return change(name, variants=[{"name": variant, "retired": True}])
+        warnings = switch_warnings(reports.detail(name), variant, enabled=False)
+        return render_template("retire.html", experiment=experiment, variant=variant, warnings=warnings)
+
     @pages.post("/experiments/<name>/run")
     def run(name: str) -> ResponseReturnValue:
         return change(name, state="running" if request.form["state"] == "running" else "paused")

@@ -90,7 +90,7 @@ class Shown:
 
     def __init__(self, detail: ExperimentDetail, everything: bool) -> None:
         report, definition = detail.report, detail.experiment.definition
-        self.control = definition.variants[detail.experiment.control].name
+        self.control = detail.experiment.variants[detail.experiment.control].name
         key_names = (report.verdict.leader, definition.winner, self.control)
         ranked = sorted(
             report.variants,

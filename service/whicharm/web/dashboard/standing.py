@@ -65,7 +65,7 @@ def switch_warnings(detail: ExperimentDetail, name: str, enabled: bool) -> list[
     if not enabled and name == detail.report.verdict.winner and name not in detail.holds:
         warnings.append("It is the proven winner.")
     control = definition.control_among(left)
-    is_new_control = control != definition.variants[experiment.control].name
+    is_new_control = control != experiment.variants[experiment.control].name
     if definition.winner is None and (len(left) == 1 or (is_new_control and definition.state == "paused")):
         warnings.append(f"Everyone will get “{control}”.")
     elif is_new_control:

@@ -47,6 +47,7 @@ def blueprint(services: Services) -> Blueprint:
             report=detail.report,
             regret=detail.regret,
             holds=detail.holds,
+            retired=detail.retired,
             changes=changes.latest_first(detail.changes),
             recommendation=detail.report.recommendation,
             charts=charts(detail, shown, shown.main.units),

@@ -19,6 +19,7 @@ from whicharm.reports.gain import Summary
 from whicharm.reports.reader import Listing, Search
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
+from whicharm.reports.retired import RetiredPage, RetiredQuery
 from whicharm.web.api.admin import MEDIA_TYPES, ApplyQuery, Changes, Erased, Erasure, ExportQuery
 from whicharm.web.api.ofrep import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
 from whicharm.web.messages import Healthy
@@ -185,6 +186,14 @@ _RESULTS = (
         "Read the report",
         "Holds all that was acknowledged over 2 seconds ago. An undefined figure is null.",
         replies={200: json("The recommendation, rates, metrics, the verdict and health checks.", Report)},
+    ),
+    _read(
+        "listRetired",
+        "GET /admin/experiments/{name}/retired",
+        "List its retired variants",
+        "They have left the definition and the report's `variants`, but their trials still take rewards.",
+        replies={200: json("A page of them, with their counts.", RetiredPage)},
+        query=RetiredQuery,
     ),
     _read(
         "showRegret",

@@ -48,8 +48,8 @@ def guard(turn: Turn) -> None:
     progress.write(connection, state)
     if reasons:
         variants = tuple(
-            replace(variant, enabled=False) if position in reasons else variant
-            for position, variant in enumerate(experiment.definition.variants)
+            replace(variant, enabled=False) if variant_id in reasons else variant
+            for variant_id, variant in experiment.variants.items()
         )
         author = Author(reason=" ".join(finding for findings in reasons.values() for finding in findings))
         amend(connection, experiment, replace(experiment.definition, variants=variants), turn.now_ms, author)

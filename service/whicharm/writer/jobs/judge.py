@@ -58,7 +58,7 @@ class _History:
                 own.matured += count
                 expired = count - rewarded.get(cell, 0)
                 increments[self._experiment.id, metric.position, *cell].expired = expired
-            increments.store(self._connection)
+            increments.store(self._connection, self._experiment)
         next_ms = self._first_time(own.matured_through_ms, 0)
         return None if next_ms is None else next_ms + metric.maturing_ms
 
@@ -102,5 +102,5 @@ class _History:
         )
         reader = FrameReader(self._connection, experiment, experiment.metric)
         reader.read(span)
-        for frame in reader.frames():
+        for frame in reader.frames(with_retired=True):
             ledger.add(learner.feed(config, frame))

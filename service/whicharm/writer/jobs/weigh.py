@@ -50,6 +50,7 @@ def snapshot_of(
     config = LearnerConfig.of(experiment, experiment.metric)
     stored, learner = totals.read(connection, experiment), LEARNERS[experiment.definition.learner]
     snapshot = learner.fit(config, cohorts, stored.counts, stored.extremes, now_ms)
+    snapshot = replace(snapshot, retired=len(experiment.retired_names))
     if config.goal != "decide":
         return snapshot  # no other goal asks which variants are beaten
     beaten = sequential_tests.read_beats(connection, experiment)[experiment.roster.enabled].any(0)
