@@ -61,6 +61,13 @@ def test_a_decision_is_sticky_and_its_reward_counts_once(client, name):
     assert client.admin.summary()["trials"] >= 1
 
 
+def test_the_retired_variants_are_read_page_by_page(client, name):
+    added = [f"v{n}" for n in range(101)]
+    client.admin.update(name, {"variants": added})
+    client.admin.update(name, {"variants": [{"name": each, "retired": True} for each in added]})
+    assert [each["name"] for each in client.admin.retired(name)] == added[::-1]
+
+
 def test_numpys_values_are_sent_as_the_plain_ones(client, name):
     decision = client.choose(name, np.int64(42), eligible=np.array(["new"]))
     assert decision.variant == "new"

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 from tests.support.callers import calling
 from tests.support.logs import refusal
-from tests.support.servers import WHICHARM, environment
+from tests.support.servers import WHICHARM, environment, wait_for
 from whicharm.cli import connection
 from whicharm.cli import drive as drive_command
 from whicharm.cli.main import main
@@ -183,3 +183,28 @@ def test_a_wrong_data_folder_is_named_and_not_created(caller, tmp_path):
 def test_a_group_alone_gives_its_help_and_a_stray_option_one_line():
     assert CliRunner().invoke(main, ["experiments"]).stderr.startswith("Usage:")
     assert "--data-dir" in refusal("--data-dir", "data", "keys")
+
+
+def test_a_variant_is_retired_and_the_workers_tell_of_the_users_who_held_it(caller):
+    caller.ok("POST", "/admin/experiments", {"name": "slot", "variants": ["gone", "b", "c"]})
+    visits = [{"experiment": "slot", "user_id": f"u{n}"} for n in range(20)]
+    caller.ok("POST", "/choose/batch", {"requests": [each | {"eligible": ["gone"]} for each in visits]})
+    words = (
+        "experiments",
+        "update",
+        "slot",
+        "--retire",
+        "gone",
+        "--disable",
+        "c",
+        "--url",
+        caller.url,
+        "--json",
+    )
+    variants = json.loads(caller.output(*words))["variants"]
+    assert [(each["name"], each["enabled"]) for each in variants] == [("b", True), ("c", False)]
+    caller.ok("POST", "/choose/batch", {"requests": visits})
+    wait_for(lambda: not caller.ok("GET", "/admin/experiments/slot/report")["health"][-1]["ok"])
+    shown = " ".join(caller.output("report", "slot").split())
+    assert "Retired variants: 1, with 20 trials." in shown
+    assert "100% of the latest choices" in shown

@@ -332,6 +332,8 @@ def test_a_change_to_what_visitors_get_is_announced_once(service, hook, post):
         changes(description="x", variants=[{"name": "a", "label": "A"}, {"name": "e", "enabled": False}])
         == []
     )
+    (message,) = changes(variants=[{"name": "e", "retired": True}])
+    assert (message["data"], message["text"]) == (unchanged | {"retired": ["e"]}, "test: “e” is retired.")
     assert changes(state="concluded", winner="a") == []
     (message,) = changes(winner="b")
     assert message["data"] == unchanged | {"state": "concluded", "winner": "b", "previous_winner": "a"}

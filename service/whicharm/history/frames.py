@@ -111,11 +111,12 @@ class FrameReader:
             stored = stored_allocations(self._connection, self._experiment, shared_ids)
             encoded = [stored[key] if isinstance(key, int) else key for key in page]
             allocations, ids = decode_allocations(encoded, roster)
-            allocations = allocations if with_retired else allocations[:, : len(roster)]
             of_variants, of_strata, of_ages = columns[:, is_in]
             order = np.argsort(ids)
             slots = order[np.searchsorted(ids, of_variants, sorter=order)]
-            yield Frame(slots, of_strata, of_ages, moments[:, is_in], places[is_in] - first, allocations)
+            kept, dropped = np.hsplit(allocations, [len(ids if with_retired else roster)])
+            rows = slots, of_strata, of_ages, moments[:, is_in], places[is_in] - first
+            yield Frame(*rows, kept, left_out=(dropped > 0).sum(1))
 
     def _add_trials(self, span: Span, query: Query) -> None:
         counts = self._run(span, query, 1)

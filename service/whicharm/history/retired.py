@@ -51,6 +51,7 @@ def named(connection: Connection, experiment: Experiment, names: Collection[str]
 def all_names(connection: Connection, experiment: Experiment) -> dict[int, str]:
     """Returns the name of every variant that the experiment has had, by id."""
     query = select(*retired_variants.c["variant", "name"]).filter_by(experiment_id=experiment.id)
+    query = query.where(retired_variants.c.variant < experiment.id_count)  # it may have changed since
     names = {variant_id: variant.name for variant_id, variant in experiment.variants.items()}
     return names | {row.variant: row.name for row in connection.execute(query)}
 

@@ -10,7 +10,7 @@ from whicharm.inference.contrast import RHO, Contrast, contrast_of
 from whicharm.model.metric import Aggregate
 from whicharm.policies import Floats
 from whicharm.stats.frame import Block, Frame
-from whicharm.stats.sums import Extremes
+from whicharm.stats.sums import Extremes, Ints
 
 ALL = slice(None)
 # Wide experiments are added and compared in pieces of this many numbers, which bounds the temporary arrays.
@@ -60,9 +60,13 @@ class PairwiseSums:
             rows = order[start : start + height]
             allocations = frame.allocations[frame.allocation_rows[rows]]
             own = np.take_along_axis(allocations, frame.variants[rows, None], 1)
-            weights = (_inverse_weights if frame.is_personal else _overlap_weights)(own, allocations)
-            if frame.is_personal:  # so cell (i, i) counts all visitors alike, however many variants they had
+            if frame.is_personal:
+                left_out = 0 if frame.left_out is None else frame.left_out[frame.allocation_rows[rows], None]
+                weights = _inverse_weights(own, allocations, left_out)
+                # So cell (i, i) counts all visitors alike, however many variants they had.
                 np.put_along_axis(weights, frame.variants[rows, None], 0.5 / own, 1)
+            else:
+                weights = _overlap_weights(own, allocations)
             weighted = frame.moments[: self.sums.shape[1], rows, None] * weights
             targets, firsts = np.unique(cells[rows], return_index=True)
             by_cell[:, :, targets] += np.add.reduceat([weighted, weighted * weights], firsts, axis=2)
@@ -117,10 +121,10 @@ def _overlap_weights(own: Floats, others: Floats) -> Floats:
     return np.divide(others, both, out=np.zeros(both.shape), where=both > 0)
 
 
-def _inverse_weights(own: Floats, others: Floats) -> Floats:
+def _inverse_weights(own: Floats, others: Floats, left_out: Ints | int) -> Floats:
     """Returns inverse-probability weights, scaled to be ½ under an even split.
 
     Overlap weights would count visitors by how evenly they were split, which depends on their context.
     """
     possible = others > 0
-    return np.asarray(possible * 0.5 / (own * possible.sum(-1, keepdims=True)))
+    return np.asarray(possible * 0.5 / (own * (possible.sum(-1, keepdims=True) + left_out)))

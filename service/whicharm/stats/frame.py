@@ -47,6 +47,7 @@ class Frame(NamedTuple):
     allocation_rows: Ints  # the row of `allocations` that the trials were drawn from
     allocations: Floats  # (allocations, K); NaN where a variant was not on offer
     is_personal: bool = False  # whether the allocations depend on who the visitor is
+    left_out: Ints | None = None  # by allocation: how many retired variants it offered, which have no column
 
     def as_block(self) -> Block:
         """Returns the sums as one Block with no strata, whose arrays have a row for each allocation."""
