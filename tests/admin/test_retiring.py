@@ -220,20 +220,6 @@ def test_a_backup_from_before_the_retirement_is_restored(service, lost):
     assert (service.report()["trials"], service.audit().faults) == (60, [])
 
 
-@pytest.mark.parametrize("switch", [{"retired": True}, {"enabled": False}])
-def test_a_check_fails_while_most_users_hold_a_variant_that_is_gone(service, switch):
-    service.create(policy="uniform")
-    service.choose_many(300, users="u")
-    service.patch(variants=[{"name": "a"} | switch, "c", "d"])
-    service.choose_many(300, users="u")
-    assert service.failing_checks() == []
-    service.patch(variants=[{"name": "b"} | switch])
-    service.choose_many(300, users="u")
-    assert service.failing_checks() == ["unavailable"]
-    service.choose_many(300)
-    assert service.failing_checks() == []
-
-
 def test_the_commands_read_its_trials_in_an_export(service, tmp_path):
     service.create(variants=["a", "b", "c"], policy="uniform", window_seconds=5)
     play(service, {"a": 0.8, "b": 0.2, "c": 0.2}, 300)

@@ -36,6 +36,13 @@ def test_the_newsroom_guide(server):
     assert [each["name"] for each in variants if each["enabled"]] == ["plain", "teaser-2"]
 
 
+def test_the_slot_guide(server):
+    assert follow(server, "docs/guides/slot.md") == ["counted"]
+    report = server.get("/admin/experiments/home-hero/report")
+    assert [each["name"] for each in report["variants"]] == ["bestsellers", "item-102", "item-103"]
+    assert (report["trials"], report["retired"]["variants"]) == (1, 1)
+
+
 def test_the_checkout_guide(server):
     # Each reply has a status of its own, and one for the experiment.
     assert follow(server, "docs/guides/checkout.md") == ["counted"] * 4 + ["duplicate"] * 2

@@ -20,8 +20,7 @@ _DUPLICATE_SHARE = 0.2
 _LIMITED_SHARE = 0.1
 _UNEXPOSED_SHARE = 0.1
 _PLACEHOLDER_SHARE = 0.01
-# A disabled variant of an even split in two leaves half of the returning users without theirs.
-_UNAVAILABLE_SHARE = 0.6
+_UNAVAILABLE_SHARE = 0.2
 _SILENT_MATURED_TRIALS = 500
 _LATE_REMEDY = (
     "Widen `window_seconds`. If they occur inside it and are only sent later, as by a nightly job, set"
@@ -244,17 +243,20 @@ def placeholder_ids(placeholders: int, trials: int) -> Check:
     return Check("placeholder_ids", placeholders <= _PLACEHOLDER_SHARE * (placeholders + trials), message)
 
 
-def unavailable(unavailable: float, choices: float) -> Check:
-    """Fails if most of the latest choices were for users whose own variant could not be served."""
-    ok = unavailable < _MIN_EVENTS or unavailable <= _UNAVAILABLE_SHARE * choices
+def unavailable(unavailable: float, choices: float, has_only_narrowed: bool) -> Check:
+    """Fails if many of the latest choices were for users whose own variant could not be served.
+
+    That is as it should be in a test that `has_only_narrowed`: it has dropped variants, and gained none.
+    """
+    ok = has_only_narrowed or unavailable < _MIN_EVENTS or unavailable <= _UNAVAILABLE_SHARE * choices
     message = (
         f"{100 * unavailable / choices:.0f}% of the latest choices were for users whose variant is disabled,"
         " retired or not eligible. They got the default, and were not counted."
     )
     if not ok:
         message += (
-            " A `user_id` keeps its first variant for good. Where variants come and go, send none, or an id"
-            " that lasts for one visit."
+            " A user keeps their first variant for good. If items come and go, send no `user_id` or"
+            " `anonymous_id`, and reward by `decision_id`. In a test, only a new experiment draws them again."
         )
     return Check("unavailable", ok, message)
 

@@ -7,6 +7,7 @@ from whicharm.reports.features import feature_mistakes
 from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.reward_checks import reward_checks, silence_checks
+from whicharm.reports.turnover import has_newcomers
 from whicharm.reports.wide_range import range_check
 
 
@@ -48,7 +49,9 @@ def other_checks(
     if progress.placeholders:
         checks.append(health.placeholder_ids(progress.placeholders, progress.trials))
     if progress.unavailable_lately >= 1:
-        checks.append(health.unavailable(progress.unavailable_lately, progress.choices_lately))
+        has_only_narrowed = len(experiment.enabled) < experiment.id_count and not has_newcomers(main)
+        lately = progress.unavailable_lately, progress.choices_lately
+        checks.append(health.unavailable(*lately, has_only_narrowed))
     return checks
 
 

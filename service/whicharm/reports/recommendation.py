@@ -19,6 +19,7 @@ from whicharm.reports.forecast import Forecast
 from whicharm.reports.guardrail_findings import clearance, stops
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.shipping import ONLY_QUICKER, Hold, Shipping
+from whicharm.reports.turnover import is_turning_over
 from whicharm.reports.wide_range import range_check
 
 Action = Literal["none", "fix_setup", "keep_running", "ship", "safe_to_ship", "wait"]
@@ -69,8 +70,10 @@ class Adviser:
         main, experiment = self._main, self._experiment
         if fault := self._shipping.fault:
             return Recommendation("fix_setup", None, f"Fix the set-up before you trust the results. {fault}")
-        if not experiment.is_lasting:
+        if not experiment.is_lasting or is_turning_over(main):
             ahead = f" {self._quoted(main.leader)} is ahead for now." if main.has_leader else ""
+            if experiment.is_lasting:
+                return self._keep_running("its variants come and go", ahead)
             return self._keep_running("with a half-life the best variant can change", ahead)
         if not self._shipping.progress.trials or not main.has_leader:
             return self._undecided(self._no_leader(), None)
