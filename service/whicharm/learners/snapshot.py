@@ -14,6 +14,7 @@ from whicharm.learners.config import LearnerConfig
 from whicharm.learners.rates import posterior
 from whicharm.learners.rates.advantages import advantage_sums
 from whicharm.learners.rates.base_rate import Filter
+from whicharm.learners.rates.turnover import Turnover
 from whicharm.policies import Floats
 from whicharm.policies.kind import Kind
 from whicharm.stats.beta import PRIOR_OUTCOMES, Beta
@@ -85,6 +86,7 @@ class Snapshot(Struct, frozen=True):
     filter: PackedFilter | None = None
     advantages: Packed | None = None
     retired: int = 0  # how many variants had retired, which tells whose slots the arrays have
+    turnover: Turnover | None = None
 
     @classmethod
     def of(
@@ -108,7 +110,7 @@ class Snapshot(Struct, frozen=True):
             worth = config.worth(sums, counts, scale)
             fitted = PackedFilter.of(weighed, sums, scale, worth, len(cohorts.changes_ms), config.policy.kind)
         if not config.policy.kind.reads_advantages:
-            return cls(weights=weights, filter=fitted)
+            return cls(weights=weights, filter=fitted, turnover=Turnover.of(cohorts, weighed))
         advantages = advantage_sums(weighed.periods, weighed.inverse).sum(-3)
         return cls(weights=weights, filter=fitted, advantages=Packed.of(advantages))
 

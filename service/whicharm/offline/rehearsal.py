@@ -45,8 +45,27 @@ class Rehearsal:
 
     def add_change(self, at: float) -> None:
         """Notes that a change to the definition moves traffic from time `at` on. It renews the snapshot."""
-        self.cohorts.changes_ms.append(round(at * self._decision_ms))
+        self.cohorts.set_phases([*self.cohorts.changes_ms, round(at * self._decision_ms)])
+        self.renew_snapshot()
+
+    def renew_snapshot(self) -> None:
         self._snapshot_due_ms = 0.0
+
+    def replace_variants(self, at: float, kept: list[int]) -> list[int]:
+        """Retires every variant but those in the slots `kept`, and adds as many new ones after them.
+
+        Returns each offer's new index.
+        """
+        offers, shape = self._offers.keep(kept), self.sums.trials.shape
+        self.cohorts.keep(kept, offers)
+        changes_ms = self.cohorts.changes_ms
+        self.cohorts = Cohorts.from_bytes(self.cohorts.to_bytes(), (shape[-2], shape[-1]))
+        self.cohorts.changes_ms = changes_ms
+        for counts in self._counts:
+            counts[..., : len(kept)], counts[..., len(kept) :] = counts[..., kept], 0
+        self._readings = []
+        self.add_change(at)
+        return offers
 
     def add_extremes(self, runs: NDArray[np.intp], rewards: Floats) -> None:
         """Widens the runs' extremes by single rewards, one per element: trials', or under a mean events'."""

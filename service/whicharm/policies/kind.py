@@ -25,6 +25,9 @@ class Evidence:
     wants_verdict: bool = False  # whether the goal is `decide`
     # What each variant would have earned over the pooled rate on all the trials, in units of the noise.
     advantages: Floats = field(default_factory=lambda: np.zeros(1))
+    # These two say nothing until a variant has retired. `learners/rates/turnover.py` explains them.
+    live_share: float = 1.0
+    seniority: Floats | float = 0.0
 
     @property
     def failures(self) -> Floats:

@@ -31,16 +31,23 @@ def _tuned_weights(evidence: Evidence, decisions: int) -> Floats:
     """Returns P(best) under optimistic, narrowed posteriors, which waste fewer trials on clear losers."""
     alpha, beta = posterior(evidence)
     rarer = np.minimum(evidence.successes.sum(-1, keepdims=True), evidence.failures.sum(-1, keepdims=True))
-    youth = _youth(rarer, alpha.shape[-1])
+    # Retiring variants does not make an experiment young again.
+    youth = np.minimum(_youth(rarer, alpha.shape[-1]), evidence.live_share)
     narrowing = 1 / (youth / _FIRST_NARROWING + (1 - youth) / _LAST_NARROWING)
+    # Exploring a variant pays only for as long as it stays, and the older ones tend to retire first.
+    deviations = _optimism(youth) * (1 - evidence.seniority)
     # The root is the standard deviation of the log odds.
-    optimistic_alpha = alpha * (1 + optimism(rarer, alpha.shape[-1]) * np.sqrt(1 / alpha + 1 / beta))
+    optimistic_alpha = alpha * (1 + deviations * np.sqrt(1 / alpha + 1 / beta))
     return probability_best(narrowing * optimistic_alpha, narrowing * beta)
 
 
 def optimism(rarer: Floats | float, variants: Floats | int, at_first: Floats | float = OPTIMISM) -> Floats:
     """Returns how many standard deviations to add to estimates: about `at_first` with no data, then fewer."""
-    return np.asarray(at_first * _youth(rarer, variants) ** 0.25)
+    return _optimism(_youth(rarer, variants), at_first)
+
+
+def _optimism(youth: Floats, at_first: Floats | float = OPTIMISM) -> Floats:
+    return np.asarray(at_first * youth**0.25)
 
 
 def _youth(rarer: Floats | float, variants: Floats | int) -> Floats:
@@ -59,7 +66,8 @@ def shrinking_floor(evidence: Evidence) -> Floats:
     own_total = evidence.trials.sum(-1, keepdims=True)
     total = own_total if evidence.experiment_trials is None else evidence.experiment_trials
     shares = evidence.trials / np.maximum(own_total, 1e-9)
-    return floor_by_gap(gaps, deviation, alpha.shape[-1], total, shares, evidence.wants_verdict)
+    with_retired = total / evidence.live_share
+    return floor_by_gap(gaps, deviation, alpha.shape[-1], with_retired, shares, evidence.wants_verdict)
 
 
 def floor_by_gap(

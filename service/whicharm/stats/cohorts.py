@@ -112,6 +112,11 @@ class Cohorts:
         """The sums as writable views, each (cohorts, ..., offers, strata, K)."""
         return Sums(*self._stacked.swapaxes(0, 1)[:_SUMS])
 
+    @property
+    def live_share(self) -> float:
+        """The share of all trials whose variant has not retired."""
+        return float(1 - self._retired.sum() / (self._retired.sum() + self._sizes().sum()))
+
     def inverse_sums(self) -> Floats:
         """Returns writable views of Σ1/p and Σx/p (p: a trial's probability), allocated on first use."""
         if self._stacked.shape[1] < _SUMS + _INVERSES:
@@ -149,18 +154,18 @@ class Cohorts:
 
     def set_phases(self, changes_ms: list[int]) -> None:
         """Sets `changes_ms`. Early phases in which retirements have left no pair to compare become one."""
-        if self._retired.any() and (compares := self.sums.trials.any((1, 2)).sum(-1) > 1).any():
+        if self._retired.any() and (compares := (self._by_variant() > 0).sum(-1) > 1).any():
             first = self.means_ms[compares][0].round()
             changes_ms = changes_ms[max(int(np.searchsorted(changes_ms, first, "right")) - 1, 0) :]
         self.changes_ms = changes_ms
 
     def keep(self, slots: list[int], offers: list[int]) -> None:
         """Retires every variant but those in `slots`. `offers` has each offer's new number."""
-        self._retired = self._retired + np.delete(self.sums.trials, slots, -1).sum((1, 2, 3))
-        kept, numbers = self._stacked[..., slots], (offers or [0])[: self._stacked.shape[2]]
-        self._stacked = np.zeros((*kept.shape[:2], max(numbers) + 1, *kept.shape[3:]))
+        self._retired = self._retired + np.delete(self._by_variant(), slots, -1).sum(-1)
+        kept, numbers = self._stacked[..., slots], (offers or [0])[: self._stacked.shape[-3]]
+        self._stacked = np.zeros((*kept.shape[:-3], max(numbers) + 1, *kept.shape[-2:]))
         for old, new in enumerate(numbers):
-            self._stacked[:, :, new] += kept[:, :, old]
+            self._stacked[..., new, :, :] += kept[..., old, :, :]
 
     def phases(self, times_ms: Floats) -> Ints:
         """Returns the phase, from 0, that each time falls in."""
@@ -303,6 +308,12 @@ class Cohorts:
         """Returns each cohort's number of trials, (..., cohorts)."""
         trials: Floats = np.einsum("c...ogk->...c", self.sums.trials)
         return trials
+
+    def _by_variant(self) -> Floats:
+        """Returns each cohort's trials of each variant, averaged over any simulated runs."""
+        trials = self.sums.trials.sum((-3, -2))
+        means: Floats = trials.mean(tuple(range(1, trials.ndim - 1)))
+        return means
 
     def _sizes(self) -> Floats:
         """Returns each cohort's number of trials, averaged over any simulated runs. Always above 0."""

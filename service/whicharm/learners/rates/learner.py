@@ -1,5 +1,6 @@
 """The rates learner: turns running sums into the posterior or the plain counts that a policy allocates by."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -68,7 +69,13 @@ class RatesLearner(Learner):
         priors = np.stack([alpha, beta], -1)
         weights = np.broadcast_to(self.config.weights, offered.shape)[offered]
         wants_verdict = self.config.goal == "decide"
-        return Evidence(successes, trials, priors, total, dispersion, weights, wants_verdict, advantages)
+        evidence = Evidence(successes, trials, priors, total, dispersion, weights, wants_verdict, advantages)
+        if not (turnover := self.knowledge.snapshot.turnover):
+            return evidence
+        seniority = np.broadcast_to(turnover.seniority.unpack(len(offered)), self.timeline.trials.shape)
+        return replace(
+            evidence, live_share=turnover.live_share, seniority=seniority[..., segment, :][..., offered]
+        )
 
     @cached_property
     def worth(self) -> Floats:
