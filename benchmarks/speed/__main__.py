@@ -27,6 +27,7 @@ from benchmarks.speed.rig import (
     ratio,
     released_program,
 )
+from benchmarks.speed.slot import slot
 from benchmarks.speed.stalls import stalls
 from benchmarks.speed.step import step, upworthy
 from tests.support.engines import Postgres, RedisNode, Sentinels
@@ -317,7 +318,7 @@ CASES = {
     each.__name__: each
     for each in (
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
-        *(long_history, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
+        *(long_history, slot, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
         uvicorn,
     )
 }
