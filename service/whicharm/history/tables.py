@@ -82,6 +82,7 @@ experiments = Table(
     Column("metrics_since_ms", Text, nullable=False, server_default="[]"),
     Column("layer", Text),  # its name, while the experiment holds a range in it
     _count("erased_overrides"),  # how many ids erasures have taken out of `definition` or `original`
+    Column("retired", LargeBinary),  # `RetiredNames`; null until a variant retires
     Index("experiments_by_name", "name", unique=True),
     Index("experiments_by_layer", "layer"),
     Index("experiments_by_shard", "shard"),
@@ -99,6 +100,17 @@ changes = Table(
     Column("key_fingerprint", Text),
     Column("reason", Text),
     Index("changes_by_experiment", "experiment_id"),
+)
+
+# The variants that have left their experiment's definition, numbered in the order in which they did.
+retired_variants = _per_experiment(
+    "retired_variants",
+    _key("number", Integer),
+    _required("variant", SmallInteger),
+    _required("name", Text),
+    _required("retired_at_ms"),
+    _required("definition", Text),
+    Index("retired_by_variant", "experiment_id", "variant", unique=True),
 )
 
 allocations = _per_experiment("allocations", _key("id"), _required("probabilities", LargeBinary))
@@ -247,6 +259,14 @@ totals = _per_metric(
     Column("highest", Double),
 )
 
+# Some of those totals again, over all the retired variants, so that no report need read their rows.
+retired_totals = _per_metric(
+    "retired_totals",
+    *map(_required, ("trials", "rewarded", "late", "counted_rewards", "late_rewards")),
+    Column("lowest", Double),
+    Column("highest", Double),
+)
+
 # `history.progress.Progress` explains the columns.
 progress = _per_experiment(
     "progress",
@@ -275,6 +295,8 @@ progress = _per_experiment(
     _count("crossed_users"),
     _count("exposures_after_reward"),
     Column("turnout", Text, nullable=False, server_default="{}"),
+    _sum("choices_lately"),
+    _sum("unavailable_lately"),
     Index("progress_by_compare", "compare_at_ms"),
     Index("progress_by_guard", "guard_at_ms"),
     Index("progress_by_due", "due_at_ms"),

@@ -22,6 +22,7 @@ _LIMITED_SHARE = 0.1
 _UNEXPOSED_SHARE = 0.1
 _PLACEHOLDER_SHARE = 0.01
 _CROSSED_SHARE = 0.05
+_UNAVAILABLE_SHARE = 0.2
 _SILENT_MATURED_TRIALS = 500
 _LATE_REMEDY = (
     "Widen `window_seconds`. If they occur inside it and are only sent later, as by a nightly job, set"
@@ -260,6 +261,24 @@ def placeholder_ids(placeholders: int, trials: int) -> Check:
         f" over {MAX_DEVICES} devices. Those with no other id were excluded. Send a real id, or none."
     )
     return Check("placeholder_ids", placeholders <= _PLACEHOLDER_SHARE * (placeholders + trials), message)
+
+
+def unavailable(unavailable: float, choices: float, has_only_narrowed: bool) -> Check:
+    """Fails if many of the latest choices were for users whose own variant could not be served.
+
+    That is as it should be in a test that `has_only_narrowed`: it has dropped variants, and gained none.
+    """
+    ok = has_only_narrowed or unavailable < _MIN_EVENTS or unavailable <= _UNAVAILABLE_SHARE * choices
+    message = (
+        f"{100 * unavailable / choices:.0f}% of the latest choices were for users whose variant is disabled,"
+        " retired or not eligible. They got the default, and were not counted."
+    )
+    if not ok:
+        message += (
+            " A user keeps their first variant for good. If items come and go, send no `user_id` or"
+            " `anonymous_id`, and reward by `decision_id`. In a test, only a new experiment draws them again."
+        )
+    return Check("unavailable", ok, message)
 
 
 def no_rewards(rewards: int, trials: int, matured: int, metric: Metric) -> Check:

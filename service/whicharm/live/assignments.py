@@ -79,7 +79,9 @@ class AssignmentLookup:
                     ruling = self._gateway.enrol(experiment, visit, identity, lambda: 0.0)
                     if ruling and (ruling.with_trial or not ruling.keeps_trial):
                         ruling = (experiment.name in own and ruling.with_trial) or ruling
-                        own[experiment.name] = decision(experiment, self._signer, ruling.variant, ruling.reason)
+                        own[experiment.name] = decision(
+                            experiment, self._signer, ruling.variant, ruling.reason
+                        )
         names = sorted(common)
         return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
 

@@ -1,6 +1,6 @@
 """Answers /choose: enrols each visit, draws its variant, and has Redis count the trial."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from random import Random
@@ -18,7 +18,9 @@ from whicharm.live.keys import as_fields
 from whicharm.live.links import Identity
 from whicharm.live.lua import Had, Reply
 from whicharm.live.rate_limit import RateLimit
+from whicharm.live.unavailable import UnavailableTally
 from whicharm.model import events, payloads
+from whicharm.model.definition import Variant
 from whicharm.model.enrolment import Ruling, default
 from whicharm.model.events import VisitStatus
 from whicharm.model.experiment import Experiment
@@ -56,6 +58,7 @@ class Chooser:
     rate_limit: RateLimit
     random: Random
     find_elsewhere: Callable[[Experiment, list[Identity]], Steps[list[bool]]]  # `Layers.find_elsewhere`
+    unavailable: UnavailableTally = field(default_factory=UnavailableTally)
     _epochs: dict[str, Epoch] = field(default_factory=dict)
     # By the name of an experiment with an audience: the `returning` of its next event.
     _returning: dict[str, int] = field(default_factory=dict)
@@ -91,7 +94,9 @@ class Chooser:
         except Problem as problem:
             return problem
         signer = self.gateway.signer
-        ruling = self.gateway.enrol(experiment, checked, self.gateway.links.as_sent(checked.person), lambda: 0.0)
+        ruling = self.gateway.enrol(
+            experiment, checked, self.gateway.links.as_sent(checked.person), lambda: 0.0
+        )
         ruling = ruling or default(experiment, checked, "fallback")
         reason: Reason = "forced" if ruling.reason == "forced" else "fallback"
         return decision(experiment, signer, ruling.variant, reason)
@@ -139,7 +144,11 @@ class Chooser:
             yield from send(
                 "choose", experiment, dict(_NO_PROPOSAL, token="", now_ms=0, resolved_at=resolved_at), ()
             )
-        return [each if isinstance(each, Problem) else _answer(experiment, signer, each) for each in visitors]
+        answers = [
+            each if isinstance(each, Problem) else _answer(experiment, signer, each) for each in visitors
+        ]
+        self.unavailable.add(experiment, answers)
+        return answers
 
     def _keep_to_one_experiment(self, experiment: Experiment, visitors: list[_Visitor]) -> Steps[None]:
         """Rules out the visitors who belong to another experiment of the layer."""
@@ -228,7 +237,10 @@ class Chooser:
             )
             picks = iter(picked)
             event.contexts = [
-                (msgspec.json.encode(each.stored_context).decode(), encode_allocation(allocation))
+                (
+                    msgspec.json.encode(each.stored_context).decode(),
+                    encode_allocation(allocation, epoch.experiment.roster),
+                )
                 for each, allocation in zip(enrolled, own_allocations, strict=True)
             ]
         elif epoch.experiment.attributes:
@@ -291,9 +303,18 @@ def _answer(experiment: Experiment, signer: Signer, visitor: _Visitor) -> Decisi
     return decision(experiment, signer, visitor.visit.offer.or_first(experiment.default), "unavailable")
 
 
-def decision(experiment: Experiment, signer: Signer, served: Assignment | int, reason: Reason) -> Decision:
-    """Builds the answer to a visit. `served` is the assignment, or just a variant's id if none was drawn."""
-    variants = experiment.definition.variants
+def decision(
+    experiment: Experiment,
+    signer: Signer,
+    served: Assignment | int,
+    reason: Reason,
+    retired: Mapping[int, Variant] | None = None,
+) -> Decision:
+    """Builds the answer to a visit. `served` is the assignment, or just a variant's id if none was drawn.
+
+    `retired` has, by id, any retired variants that the assignment holds.
+    """
+    variants = {**experiment.variants, **retired} if retired else experiment.variants
     if isinstance(served, Assignment):
         drawn = served
         variant = variants[served.variant]

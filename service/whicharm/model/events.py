@@ -151,14 +151,24 @@ class Visitors(Struct, array_like=True, tag=5):
 
     experiment_id: int
     user_ids: list[str | None]  # each item's; empty if no change can need them
-    disabled: list[int]  # the variants that could not be exposed
+    # The variants that could not be exposed, as in `Disabled`.
+    disabled: tuple[int, ...]
+    is_all_but: bool = False
 
 
 class Links(Struct, array_like=True, tag=6):
     pairs: list[tuple[str, str]]  # an account and a device
 
 
-Event = Trials | Rewards | Erasure | Marker | Visitors | Links
+class Choices(Struct, array_like=True, tag=7):
+    """A worker's latest choices for the experiment's visitors, and how many of them were `unavailable`."""
+
+    experiment_id: int
+    choices: int
+    unavailable: int
+
+
+Event = Trials | Rewards | Erasure | Marker | Visitors | Links | Choices
 
 
 class Entry(Struct):

@@ -8,6 +8,7 @@ from whicharm.reports.features import feature_mistakes
 from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.reward_checks import reward_checks, silence_checks
+from whicharm.reports.turnover import has_newcomers
 from whicharm.reports.wide_range import range_check
 
 
@@ -32,11 +33,11 @@ def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
 def other_checks(
     main: MetricResults, further: list[MetricResults], guardrails: list[GuardrailResults], progress: Progress
 ) -> list[Check]:
-    experiment, counts = main.experiment, main.totals.counts
+    experiment = main.experiment
     names, best = main.roster.names, main.estimate.highest_rate(main.roster.enabled)
     rivals = main.test.beats[:, best] & experiment.roster.enabled & experiment.is_lasting
     checks = [
-        health.duplicate_rewards(progress.duplicates, int(counts.rewarded.sum())),
+        health.duplicate_rewards(progress.duplicates, _rewarded(main)),
         health.comparable_rates(names[best], names[rivals.argmax()] if rivals.any() else None),
         range_check(main, guardrails),
     ]
@@ -52,7 +53,7 @@ def other_checks(
         latest = contexts.latest(main.connection, experiment, since_ms, turnout.LATEST_CALLS)
         checks.append(turnout.attributes_check(attributes, latest))
     if progress.exposures:
-        rewarded = max(int(each.totals.counts.rewarded.sum()) for each in (main, *further))
+        rewarded = max(map(_rewarded, (main, *further)))
         checks.append(health.exposed_by_reward(progress.exposures_by_reward, rewarded))
         if progress.exposures_after_reward:
             checks.append(health.rewards_before_exposure(progress.exposures_after_reward, rewarded))
@@ -60,4 +61,12 @@ def other_checks(
         checks.append(health.crossed_users(progress.crossed_users, progress.trials))
     if progress.placeholders:
         checks.append(health.placeholder_ids(progress.placeholders, progress.trials))
+    if progress.unavailable_lately >= 1:
+        has_only_narrowed = len(experiment.enabled) < experiment.id_count and not has_newcomers(main)
+        lately = progress.unavailable_lately, progress.choices_lately
+        checks.append(health.unavailable(*lately, has_only_narrowed))
     return checks
+
+
+def _rewarded(results: MetricResults) -> int:
+    return int(results.totals.counts.rewarded.sum()) + results.totals.retired.rewarded

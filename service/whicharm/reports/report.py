@@ -31,6 +31,7 @@ from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.metrics import MetricReport, describe_metric
 from whicharm.reports.proof import Proof
 from whicharm.reports.recommendation import Adviser, Recommendation
+from whicharm.reports.retired import RetiredSummary
 from whicharm.reports.shipping import Shipping
 from whicharm.reports.variants import SegmentReport, VariantReport, describe_variants
 from whicharm.reports.verdict import Verdict, describe_verdict
@@ -48,6 +49,7 @@ class Report(Struct):
     late_rewards: Annotated[int, means("Trials whose only reward came after the window.")]
     reward_statuses: Annotated[dict[Status, int], means("How many rewards got each, over all metrics.")]
     variants: list[VariantReport]
+    retired: Annotated[RetiredSummary, means("The retired variants together. /retired lists each.")]
     segments: list[SegmentReport]
     breakdowns: Annotated[list[Breakdown], means("The main metric by each attribute, features too.")]
     metrics: Annotated[list[MetricReport], means("The further metrics.")]
@@ -96,7 +98,7 @@ class Results:
     def report(self) -> Report:
         main, experiment, statuses = self.main, self.main.experiment, self.progress.reward_statuses
         variants, segments = describe_variants(main)
-        recommendation = self.recommendation()
+        recommendation, retired = self.recommendation(), main.totals.retired
         report = Report(
             experiment=experiment.name,
             state=experiment.definition.state,
@@ -105,9 +107,10 @@ class Results:
             recommendation=recommendation,
             trials=self.progress.trials,
             crossed_users=self.progress.crossed_users,
-            late_rewards=int(main.totals.late.sum()),
+            late_rewards=int(main.totals.late.sum()) + retired.late,
             reward_statuses={status: statuses.get(status, 0) for status in get_args(Status)},
             variants=variants,
+            retired=RetiredSummary(len(experiment.retired_names), retired.trials, retired.rewarded),
             segments=segments,
             breakdowns=self._breakdowns.describe(),
             metrics=[

@@ -64,6 +64,7 @@ class Frame(NamedTuple):
     allocations: Floats  # (allocations, K); NaN where a variant was not on offer
     is_personal: bool = False  # whether the allocations depend on who the visitor is
     predicted: Floats | None = None  # (fields of `Predicted`, rows)
+    left_out: Ints | None = None  # by allocation: how many retired variants it offered, which have no column
 
     def as_block(self) -> Block:
         """Returns the sums as one Block with no strata, whose arrays have a row for each allocation."""

@@ -74,7 +74,7 @@ class Intake:
         by_experiment = defaultdict[int, Rows](Rows)
         pairs: list[tuple[str, str]] = []
         for event, note in chain.from_iterable(map(upgrading.decode, entries)):
-            if isinstance(event, events.Trials | events.Rewards | events.Visitors):
+            if isinstance(event, events.Trials | events.Rewards | events.Visitors | events.Choices):
                 by_experiment[event.experiment_id].add(event, note)
             elif isinstance(event, events.Links):
                 statuses = zip(event.pairs, note, strict=True)

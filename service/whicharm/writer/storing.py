@@ -86,15 +86,20 @@ class Rows:
     limited: int = 0
     placeholders: int = 0
     turnouts: list[tuple[int, dict[str, int]]] = field(default_factory=list)  # for `Turnout.plus`, in order
+    choices: list[events.Choices] = field(default_factory=list)
     # Set by `store`.
     has_misfits: bool = False
     is_overcounted: bool = False  # whether Redis's counts include a row that SQL refused
 
-    def add(self, event: events.Trials | events.Rewards | events.Visitors, note: bytes) -> None:
+    def add(
+        self, event: events.Trials | events.Rewards | events.Visitors | events.Choices, note: bytes
+    ) -> None:
         if isinstance(event, events.Trials):
             self._add_trials(event, note)
         elif isinstance(event, events.Rewards):
             self._add_rewards(event, note)
+        elif isinstance(event, events.Choices):
+            self.choices.append(event)
         else:
             self.changes.add(event, note)
 
@@ -172,7 +177,7 @@ class Rows:
 
         Allocations that include an unknown variant, and their trials, are renormalised over the known ones.
         """
-        variants = len(experiment.definition.variants)
+        variants = experiment.id_count
         known_shares = {}
         for allocation_id, stored in self.allocations.items():
             if len(shares := decode_allocation(stored)) > variants:
@@ -255,7 +260,10 @@ class Rows:
         if unheld := self.deferred - {(each.decided_at_ms, each.nonce) for each in self.changes.holders}:
             contexts.add_unheld(connection, experiment, unheld)
             progress.schedule_sweep(min(unheld)[0] + experiment.metric.closing_ms)
-        if self.duplicates or self.limited or self.placeholders or progress.turnout.lacked:
+        for each in self.choices:
+            progress.add_choices(each.choices, each.unavailable)
+        has_unavailable = any(each.unavailable for each in self.choices)
+        if self.duplicates or self.limited or self.placeholders or has_unavailable or progress.turnout.lacked:
             progress.schedule_weighing()  # so that a failed check is announced
 
     def _store_contexts(

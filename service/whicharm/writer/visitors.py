@@ -9,7 +9,7 @@ from whicharm.history.database import Connection
 from whicharm.history.visitors import Holder
 from whicharm.model import events
 from whicharm.model.events import Change
-from whicharm.model.experiment import Experiment
+from whicharm.model.experiment import Disabled, Experiment
 from whicharm.model.trial import Assignment, Position, Trial
 
 
@@ -17,7 +17,7 @@ class _DeferredChange(NamedTuple):
     change: int
     deferred: Assignment
     user_id: str | None  # of a new decision
-    disabled: list[int]
+    disabled: Disabled
 
 
 @dataclass
@@ -28,14 +28,15 @@ class VisitorChanges:
     holders: list[Holder] = field(default_factory=list)
     exposed: list[Trial] = field(default_factory=list)
     # For an exposed trial, the variants that were disabled at its exposure, if any.
-    disabled: dict[Position, tuple[int, ...]] = field(default_factory=dict)
+    disabled: dict[Position, Disabled] = field(default_factory=dict)
     exposures: Counter[int] = field(default_factory=Counter)  # by Change
     dropped: list[Position] = field(default_factory=list)
 
     def add(self, event: events.Visitors, note: bytes) -> None:
         for change, place, assignment in events.changes(note):
             user_id = event.user_ids[place] if change == Change.NEW_DEFERRED else None
-            self.of_deferred.append(_DeferredChange(change, assignment, user_id, event.disabled))
+            disabled = Disabled(event.disabled, event.is_all_but)
+            self.of_deferred.append(_DeferredChange(change, assignment, user_id, disabled))
 
     def replay(self, connection: Connection, experiment: Experiment) -> None:
         """Works out what the changes in `of_deferred` lead to, and fills `holders`, `exposed` and so on.
@@ -57,6 +58,6 @@ class VisitorChanges:
             else:
                 owner = held.pop(position).user_id if position in held else None
                 self.exposed.append(Trial.of(experiment.id, deferred, deferred.allocation_id, owner))
-                self.disabled |= {position: tuple(disabled)} if disabled else {}
+                self.disabled |= {position: disabled} if disabled.ids else {}
                 self.exposures[change] += 1
         self.holders = list(held.values())
