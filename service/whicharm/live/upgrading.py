@@ -43,7 +43,7 @@ class _OldErasure(Struct, array_like=True, tag=3):
 class _OldVisitors(Struct, array_like=True, tag=5):
     experiment_id: int
     ids: list[tuple[str | None, str | None]]  # each item's user and device
-    disabled: list[int]
+    disabled: tuple[int, ...]
 
 
 def upgrade(shard: Shard) -> None:
