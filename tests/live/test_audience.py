@@ -102,6 +102,28 @@ def test_an_override_comes_before_a_trial_and_gives_way_to_it_again(service):
     assert by_every_way(service, "u", {}) == ("a", "sticky")
 
 
+def test_overrides_go_when_their_variant_retires(service):
+    file = {"name": "test", "variants": ["a", "b", "c"], "overrides": {TESTER: "b", "kept": "c"}}
+    service.ok("POST", "/admin/experiments", file)
+    form = Inputs(page_of(service)).values
+    for variant in "ab":
+        question = service.client.post("/experiments/test/retire", data=form | {"variant": variant}).text
+        assert ("overrides that name it" in question) == (variant == "b")
+    assert service.retire("b")["overrides"] == {"kept": "c"}
+    assert service.choose(user_id=TESTER)["reason"] == "policy"
+    assert by_every_way(service, "kept", {}) == ("c", "forced")
+    refused = service.send("PATCH", "/admin/experiments/test", {"overrides": {TESTER: "b"}})
+    assert (refused.status_code, refused.json["field"]) == (422, "overrides")
+    assert service.send("POST", "/admin/experiments", file).status_code == 200
+    assert service.ok("POST", "/admin/apply", file)["action"] == "unchanged"
+    marked = file | {"name": "fresh", "variants": ["a", {"name": "b", "retired": True}, "c"]}
+    for action in ("created", "unchanged"):
+        applied = service.ok("POST", "/admin/apply", marked)
+        assert (applied["action"], applied["after"]["overrides"]) == (action, {"kept": "c"})
+    for wrong in ({TESTER: ["b"]}, {TESTER: "typo"}, ["b"]):
+        assert service.send("POST", "/admin/apply", file | {"overrides": wrong}).status_code == 422
+
+
 def test_the_rules_hold_while_redis_is_down(service, monkeypatch):
     service.create(
         audience=AUDIENCE, overrides={TESTER: "c"}, variants=list("abc"), state="concluded", winner="b"

@@ -104,6 +104,14 @@ def patch_to_match(
     patch = {field: value for field, value in wanted.items() if field not in ("state", "winner")}
     if isinstance(patch.get("control"), str) and patch["control"] in experiment.retired_names:
         del patch["control"]
+    if isinstance(overrides := patch.get("overrides"), dict):
+        # They went with their variant, and a file may go on listing both.
+        marked = {each["name"] for each in _as_fields(given.variants) if each.get("retired")}
+        patch["overrides"] = {
+            user_id: name
+            for user_id, name in overrides.items()
+            if not (isinstance(name, str) and (name in marked or name in experiment.retired_names))
+        }
     for field, switch in (("variants", "enabled"), ("metrics", "guardrail")):
         if field in wanted:
             listed = {item if isinstance(item, str) else item.name for item in getattr(given, field)}

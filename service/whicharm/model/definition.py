@@ -260,9 +260,10 @@ def define(body: Any) -> Definition:
         body = {field: value for field, value in body.items() if field != "recommendation"}
     draft = validation.convert(body, Draft)
     listed = [Variant(item) if isinstance(item, str) else item for item in draft.variants]
-    variants = _without_retired(listed)
+    variants, retired = _without_retired(listed), {each.name for each in listed if each.retired}
     filled = {
         "variants": variants,
+        "overrides": {user_id: name for user_id, name in draft.overrides.items() if name not in retired},
         "control": _control(draft.control, listed, variants),
         "policy": _policy(draft.policy),
         "ends_at": draft.ends_at and _in_utc(draft.ends_at),
