@@ -102,6 +102,22 @@ def test_an_override_comes_before_a_trial_and_gives_way_to_it_again(service):
     assert by_every_way(service, "u", {}) == ("a", "sticky")
 
 
+@pytest.mark.parametrize("listed", ["account", "phone"])
+def test_an_override_holds_under_every_linked_id(service, listed):
+    service.create(variants=list("abc"), overrides={listed: "b", "tablet": "c"})
+    unaware = service.another_worker()
+    for device in ("phone", "laptop", "tablet"):
+        service.ok("POST", "/identify", {"user_id": "account", "anonymous_id": device})
+    assert served(unaware.choose(anonymous_id="laptop")) == ("b", "forced")
+    for user, variant in (("account", "b"), ("phone", "b"), ("laptop", "b"), ("tablet", "c")):
+        assert by_every_way(service, user, {}) == (variant, "forced")
+    assert service.choose(user_id="sibling", anonymous_id="laptop")["reason"] == "policy"
+    service.patch(overrides={listed: "c"})
+    assert by_every_way(service, "laptop", {}) == ("c", "forced")
+    service.ok("POST", "/admin/erasures", {"user_id": "laptop"})
+    assert service.ok("GET", "/admin/experiments/test")["overrides"] == {}
+
+
 def test_overrides_go_when_their_variant_retires(service):
     file = {"name": "test", "variants": ["a", "b", "c"], "overrides": {TESTER: "b", "kept": "c"}}
     service.ok("POST", "/admin/experiments", file)

@@ -28,13 +28,13 @@ class Ruling(Struct, frozen=True, gc=False):
     with_trial: "Ruling | None" = None  # what such a user gets, if it is not their trial's variant
 
 
-def enrol(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+def enrol(experiment: Experiment, visit: Visit, anchor: bytes, chance: Chance) -> Ruling | None:
     """Returns the ruling of the first rule that applies, or None if the visit may start a trial.
 
-    `hashes` is the person's `Identity.anchor`. `chance` gives a random number, for a visit with no user.
+    `anchor` is the person's `Identity.anchor`, which is empty for nobody. `chance` then stands in for it.
     """
     for rule in RULES:
-        ruling = rule(experiment, visit, hashes, chance)
+        ruling = rule(experiment, visit, anchor, chance)
         if ruling:
             return ruling
     return None
@@ -51,20 +51,20 @@ def is_personal(experiment: Experiment) -> bool:
     return bool(definition.overrides or (definition.audience and definition.winner))
 
 
-def enrolment_hash(salt: bytes, hashes: bytes) -> float:
+def enrolment_hash(salt: bytes, anchor: bytes) -> float:
     """Maps a person's `Identity.anchor` to a fixed number in [0, 1).
 
     The salt is an experiment's id or a layer's name. Different salts give independent numbers.
     """
-    digest = hashlib.blake2s(salt + hashes, digest_size=6).digest()
+    digest = hashlib.blake2s(salt + anchor, digest_size=6).digest()
     return int.from_bytes(digest) / 2**48
 
 
-def _forced(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+def _forced(experiment: Experiment, visit: Visit, anchor: bytes, chance: Chance) -> Ruling | None:
     return None if visit.forced is None else Ruling("forced", visit.forced, keeps_trial=False)
 
 
-def _overridden(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+def _overridden(experiment: Experiment, visit: Visit, anchor: bytes, chance: Chance) -> Ruling | None:
     # Overrides end with archiving, since they could never be taken back afterwards.
     if not experiment.definition.overrides or experiment.definition.state == "archived":
         return None
@@ -75,7 +75,7 @@ def _overridden(experiment: Experiment, visit: Visit, hashes: bytes, chance: Cha
     return Ruling("forced", variant, keeps_trial=False)
 
 
-def _not_running(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+def _not_running(experiment: Experiment, visit: Visit, anchor: bytes, chance: Chance) -> Ruling | None:
     if experiment.definition.state == "running":
         return None
     if experiment.definition.winner is None:
@@ -85,32 +85,32 @@ def _not_running(experiment: Experiment, visit: Visit, hashes: bytes, chance: Ch
         return winner
     # A user with a trial stays in the audience, for as long as Redis knows of them.
     outside = Ruling("excluded", visit.offer.or_first(experiment.control), keeps_trial=False)
-    may_have_trial = hashes and experiment.definition.state == "concluded"
+    may_have_trial = anchor and experiment.definition.state == "concluded"
     return replace(outside, keeps_trial=True, with_trial=winner) if may_have_trial else outside
 
 
-def _placeholder_id(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
-    if hashes or visit.person.user_id is None:
+def _placeholder_id(experiment: Experiment, visit: Visit, anchor: bytes, chance: Chance) -> Ruling | None:
+    if anchor or visit.person.user_id is None:
         return None
     return replace(default(experiment, visit, "excluded"), has_placeholder_id=True)
 
 
-def _outside_layer(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+def _outside_layer(experiment: Experiment, visit: Visit, anchor: bytes, chance: Chance) -> Ruling | None:
     layer = experiment.definition.layer
-    if layer is None or layer.start <= enrolment_hash(f"layer {layer.name}".encode(), hashes) < layer.end:
+    if layer is None or layer.start <= enrolment_hash(f"layer {layer.name}".encode(), anchor) < layer.end:
         return None
     return default(experiment, visit, "excluded")
 
 
-def _outside_traffic(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+def _outside_traffic(experiment: Experiment, visit: Visit, anchor: bytes, chance: Chance) -> Ruling | None:
     traffic = experiment.definition.traffic
     if traffic == 1:
         return None
-    place = enrolment_hash(experiment.id.to_bytes(8), hashes) if hashes else chance()
+    place = enrolment_hash(experiment.id.to_bytes(8), anchor) if anchor else chance()
     return None if place < traffic else default(experiment, visit, "excluded")
 
 
-def _outside_audience(experiment: Experiment, visit: Visit, hashes: bytes, chance: Chance) -> Ruling | None:
+def _outside_audience(experiment: Experiment, visit: Visit, anchor: bytes, chance: Chance) -> Ruling | None:
     audience = experiment.audience
     if audience is None or (lacked := audience.excludes(visit.sent_context or {})) is None:
         return None
