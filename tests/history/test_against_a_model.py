@@ -183,8 +183,9 @@ class Sequence:
 
     def identify(self):
         ids, user, device = self.any_person("both")
-        assert self.send("POST", "/identify", ids).json["status"] == "linked"
+        status = self.send("POST", "/identify", ids).json["status"]
         self.link(user, device)
+        assert status == ("linked" if device in self.links.person(user) else "ignored")
 
     def reward_by_id(self):
         if self.given:

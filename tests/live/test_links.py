@@ -102,6 +102,20 @@ def test_of_deferred_decisions_from_before_the_link_only_one_becomes_a_trial_in_
     assert sorted(users) == sorted(each["user_id"] for each in people(40))
 
 
+def test_identify_says_linked_only_if_the_two_ids_are_one_person(service):
+    for pair, status in (
+        (("account", "device"), "linked"),
+        (("device", "account"), "linked"),
+        (("sibling", "device"), "ignored"),
+        (("sibling", "account"), "ignored"),
+        (("device", "other"), "ignored"),
+        (("account", "device"), "linked"),
+    ):
+        assert identify(service, *pair) == status, pair
+    service.drain()
+    assert service.sql("SELECT user_id, anonymous_id FROM links") == [("account", "device")]
+
+
 def test_traffic_takes_a_person_or_leaves_them_by_whichever_id_they_come(service):
     service.create(traffic=0.5)
     service.create("other")

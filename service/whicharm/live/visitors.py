@@ -9,6 +9,7 @@ from whicharm.live.batches import run_pipelined
 from whicharm.live.calls import Call, Steps, Work
 from whicharm.live.gateway import Gateway, refuse
 from whicharm.live.layers import Layers
+from whicharm.live.links import split_hashes
 from whicharm.model import events
 from whicharm.model.events import RewardStatus
 from whicharm.model.experiment import Experiment
@@ -29,6 +30,7 @@ _OUTCOMES: dict[int, Outcome] = {
 _NOT_DRAWN = Outcome("ignored", "No variant was drawn for that decision, so it cannot become a trial.")
 _LINKED = Identified("linked")
 _NOT_TWO = Identified("ignored", "The two ids are the same, or one is a placeholder.")
+_TAKEN = Identified("ignored", "The device has another account, or an id was first linked in the other role.")
 
 
 @dataclass
@@ -108,8 +110,9 @@ class VisitorUpdater:
         for index, place in enumerate(people):
             if isinstance(result, Problem):
                 answers[place] = result
-            elif result.identities[index].hashes and not result.identities[index].stand_in:
-                answers[place] = _LINKED
+            elif (identity := result.identities[index]).hashes and not identity.stand_in:
+                sent = split_hashes(self.gateway.signer.hashes(people[place]))
+                answers[place] = _LINKED if {*sent} <= {*split_hashes(identity.hashes)} else _TAKEN
         return answers
 
 
