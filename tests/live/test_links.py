@@ -102,6 +102,30 @@ def test_of_deferred_decisions_from_before_the_link_only_one_becomes_a_trial_in_
     assert sorted(users) == sorted(each["user_id"] for each in people(40))
 
 
+def test_a_retired_variants_decisions_follow_links_and_erasures(service):
+    service.create(variants=["a", "b", "c"], reward_range=[0, 100], attributes=["plan"])
+    fields = {"eligible": ["b"], "context": {"plan": "secret"}}
+    service.choose(anonymous_id="phone", **fields)
+    service.choose(anonymous_id="laptop", **fields)
+    waiting = service.choose(anonymous_id="tablet", defer=True, **fields)
+    service.choose(user_id="crossed", eligible=["c"])
+    service.retire("b")
+    for pair in (("account", "phone"), ("crossed", "laptop"), ("later", "tablet")):
+        identify(service, *pair)
+    for status in ("counted", "duplicate"):
+        assert [served(service, user_id=each)[0] for each in ("account", "later")] == ["unavailable"] * 2
+        assert expose(service, waiting) == ["ignored"]
+        assert service.reward(experiment="test", user_id="later", reward=5) == "not_enrolled"
+        assert service.reward(experiment="test", user_id="account", reward=40) == status
+        assert service.ok("GET", "/admin/experiments/test/users/account")["variant"] == "b"
+        rebuild(service)
+    assert [erase(service, each) for each in ("account", "crossed", "later")] == [200] * 3
+    assert not {"account", "phone", "laptop", "tablet", '{"plan":"secret"}'} & stored_texts(service)
+    report = service.report()
+    assert (report["retired"], report["crossed_users"]) == ({"variants": 1, "trials": 2, "rewarded": 1}, 1)
+    assert (served(service, user_id="phone")[0], service.audit().faults) == ("policy", [])
+
+
 def test_identify_says_linked_only_if_the_two_ids_are_one_person(service):
     for pair, status in (
         (("account", "device"), "linked"),
