@@ -81,7 +81,7 @@ class GroupsWorld(RatesWorld):
         extremes = Extremes(*(each.repeat(SIZES.sum())[:, None] for each in self.extremes))
         results = compare_groups(self.sums, Metric(), extremes, Terms(metrics=self.variants - 1))
         attributes = np.repeat(np.arange(self.runs * len(SIZES)), np.tile(SIZES, self.runs))
-        evidence = log_evidence(results.contrast, Metric(), attributes, attributes[-1] + 1)
+        evidence = log_evidence(results.contrast, Metric(), attributes, attributes[-1] + 1, self.variants - 1)
         return differ(evidence.reshape(self.runs, -1)), results.lift
 
 

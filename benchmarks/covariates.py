@@ -1,6 +1,6 @@
 """How many trials attributes save, and that they make no false winners. Each run is judged with and without.
 
-Usage: python -m benchmarks.covariates [PART ...]. RUNS sets the runs a case.
+Usage: python -m benchmarks.covariates [PART ...]. RUNS sets the runs a case, in fifties.
 """
 
 import os
@@ -128,18 +128,15 @@ def print_saving(name, *case, **conditions):
 
 
 def saving():
-    cases = {
-        "correlation 0.7": People(),
-        "30% missing": People(missing=0.3),
-        "among nine useless": People(attributes=10),
-        "ten useless": People(correlation=0, attributes=10),
-    }
+    cases = {"correlation 0.7": People(), "ten useless": People(correlation=0, attributes=10)}
     for name, people in cases.items():
         for policy, config in POLICIES.items():
             print_saving(f"{name}, {policy}", people, config, 0.07, 50_000)
 
 
 def limits():
+    print_saving("30% missing", People(missing=0.3), UNIFORM, 0.07, 50_000)
+    print_saving("among nine useless", People(attributes=10), UNIFORM, 0.07, 50_000)
     print_saving("clicks", People(clicks=True), UNIFORM, 0.15, 50_000)
     print_saving("a range of 200 medians, uniform", People(most=200), UNIFORM, 0.07, 60_000)
     print_saving("a range of 200 medians, decide", People(most=200), DECIDE, 0.07, 80_000)
@@ -147,22 +144,28 @@ def limits():
         print_saving(name, People(), UNIFORM, 0.07, 40_000, per_day=700, delays=delays)
 
 
+def print_false_winners(name, people, config, **conditions):
+    plain, adjusted = np.isfinite(play(people, config, 0, 30_000, **conditions)[:2]).mean(1)
+    print(f"false winners, {name}: {plain:.1%}, and {adjusted:.1%} with attributes", flush=True)
+
+
 def false_winners():
-    slowly = {"per_day": 1200, "drift": "falling"}
-    cases = {
-        "uniform": (People(), UNIFORM, {}),
-        "decide": (People(), DECIDE, {}),
-        "decide, ten useless": (People(correlation=0, attributes=10), DECIDE, {}),
-        "decide, clicks that double": (People(clicks=True), DECIDE, {"drift": "step"}),
-        "falling, one three times as slow": (People(), UNIFORM, slowly | {"delays": THREE_TIMES_AS_SLOW}),
-        "falling, one pays on day 3": (People(), UNIFORM, slowly | {"delays": paying_on_day(3)}),
-    }
-    for name, (people, config, conditions) in cases.items():
-        plain, adjusted = np.isfinite(play(people, config, 0, 30_000, **conditions)[:2]).mean(1)
-        print(f"false winners, {name}: {plain:.1%}, and {adjusted:.1%} with attributes", flush=True)
+    for policy, config in POLICIES.items():
+        print_false_winners(policy, People(), config)
+    print_false_winners("decide, ten useless", People(correlation=0, attributes=10), DECIDE)
+
+
+def false_winners_under_drift():
+    print_false_winners("decide, clicks that double", People(clicks=True), DECIDE, drift="step")
+    for name, delays in (
+        ("is three times as slow", THREE_TIMES_AS_SLOW),
+        ("pays on day 3", paying_on_day(3)),
+    ):
+        slowly = {"per_day": 1200, "drift": "falling", "delays": delays}
+        print_false_winners(f"falling, one {name}", People(), UNIFORM, **slowly)
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (saving, limits, false_winners)}
+    parts = {each.__name__: each for each in (saving, false_winners, limits, false_winners_under_drift)}
     for part in sys.argv[1:] or parts:
         parts[part]()

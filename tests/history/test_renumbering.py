@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.service import Service
 from tests.support.traffic import play
-from whicharm.history import totals
+from whicharm.history import breakdowns, totals
 from whicharm.live.store import connect
 from whicharm.reports.report import Results
 
@@ -17,10 +17,10 @@ RATES = dict(zip("abcdefg", (0.5, 0.1, 0.6, 0.2, 0.3, 0.5, 0.2), strict=True))
 CHANGES = {2: "ae", 3: "df", 6: "eg"}
 CASES = {
     "clicks": {"segments": ["x", "y"], "metrics": [{"name": "saved", "guardrail": {"tolerance": 5}}]},
-    "amounts": {"reward_range": [0, 50], "aggregate": "sum"},
+    "amounts": {"reward_range": [0, 50], "aggregate": "sum", "attributes": ["kind"], "control": "b"},
     "means": {"reward_range": [0, 50], "aggregate": "mean"},
-    "features": {"features": ["kind"]},
-    "duel": {"kind": "duel"},
+    "features": {"features": ["kind"], "control": "b"},
+    "duel": {"kind": "duel", "attributes": ["kind"], "control": "b"},
 }
 
 
@@ -38,7 +38,7 @@ def run(service, switch, fields):
             if "rival" in decision:
                 rewards = [reward | {"preferred": decision["variant" if is_success else "rival"]}]
             else:
-                amount = luck.uniform(1, 50) if "reward_range" in fields else 1
+                amount = luck.uniform(1, 50 if kind == "x" else 5) if "reward_range" in fields else 1
                 rewards = [reward | {"reward": amount, "event_id": 1}] * is_success
                 rewards += [reward | {"metric": "saved"}] * (is_success and "metrics" in fields)
             waiting += [(turn + luck.randrange(3), each) for each in rewards]
@@ -74,6 +74,11 @@ def arrays(service):
         found["expected"] = np.array(results.progress.expected_trials(len(experiment.roster)))[:, kept]
         found["curve"] = totals.read_curve(connection, experiment).served[..., kept]
         found["beats"] = results.main.test.beats[np.ix_(kept, kept)]
+        if stored := breakdowns.read_figures(connection, experiment):
+            layout, sums = stored
+            columns = [layout.variants.index(experiment.roster.ids[slot]) for slot in kept]
+            found["groups"], found["groups' trials"] = sums.sums[..., columns, :], sums.trials
+    assert bool(stored) == bool(experiment.attributes)
     return found
 
 
@@ -89,6 +94,14 @@ def test_the_others_keep_all_that_they_have_shown(single, tmp_path, fields):
     assert new_rows == old_rows
     for name, array in old_arrays.items():
         np.testing.assert_allclose(new_arrays[name], array, atol=1e-9, err_msg=name)
+    if fields.get("aggregate") == "sum":
+        assert new_arrays["reward pairs"][0, -1].any()  # the predictions' sums
+    for before, after in zip(disabled["breakdowns"], retired["breakdowns"], strict=True):
+        for groups in zip(before["groups"], after["groups"], strict=True):
+            old, new = (next(each for each in group["variants"] if each["name"] == "c") for group in groups)
+            assert new["rate"] == pytest.approx(old["rate"], rel=0.2)
+            if "kind" not in fields:  # a duel has no lift
+                assert new["lift_interval"] == pytest.approx(old["lift_interval"], rel=0.05)
     assert retired["gain"]["estimate"] == pytest.approx(disabled["gain"]["estimate"], abs=1e-6)
     assert [each["ok"] for each in retired["health"]] == [each["ok"] for each in disabled["health"]]
     for before, after in zip(

@@ -8,6 +8,7 @@ from tests.support.logs import run
 from tests.support.pages import page_of, words
 from whicharm.cli import report as report_command
 from whicharm.history import attributes
+from whicharm.reports import breakdowns as report_breakdowns
 from whicharm.writer.jobs import break_down
 
 AMOUNTS = {"reward_range": [0, 1000], "missing_reward": 0}
@@ -206,6 +207,37 @@ def test_of_very_many_variants_the_control_and_the_most_tried_are_shown(service,
     assert set(groups(service, control="h")[1]["phone"]) == {"name", "trials", *"abch"}
     play(service, 800, lambda *_: 1, eligible=list("efgh"))
     assert set(groups(service, control="h")[1]["phone"]) == {"name", "trials", *"efgh"}
+
+
+def test_a_slot_whose_control_retires_reads_again_only_the_next_controls_trials(service, monkeypatch):
+    monkeypatch.setattr(break_down, "_SAMPLE_TRIALS", 200)
+    monkeypatch.setattr(attributes, "_SAMPLE_PLACES", 20)
+    create(service, variants=["v0", "v1"], window_seconds=HOUR, **AMOUNTS)
+    for day in range(6):
+        devices = ["old"] if day < 3 else ["phone", "desk"]
+        play(service, 200, lambda variant, *_: 10 + int(variant[1]), devices)
+        read(service, DAY)
+        service.patch(variants=[{"name": f"v{day}", "retired": True}, f"v{day + 2}"])
+    play(service, 200, lambda variant, *_: 10 + int(variant[1]))
+    (breakdown,) = read(service, DAY)["breakdowns"]
+    assert {group["name"]: group["trials"] for group in breakdown["groups"]} == {"phone": 200, "desk": 200}
+    for group in breakdown["groups"]:
+        assert {each["name"]: each["rate"] for each in group["variants"]} == pytest.approx(
+            {"v6": 16, "v7": 17}
+        )
+    assert service.sql("SELECT * FROM job_failures") == []
+
+
+def test_retiring_the_other_variants_does_not_make_a_difference_clearer(service, monkeypatch):
+    seen, differ = [], report_breakdowns.differ
+    monkeypatch.setattr(report_breakdowns, "differ", lambda each: seen.append(each[0]) or differ(each))
+    create(service, variants=list("abc"))
+    play(service, 900, clicks(phone=[0.4, 0.7, 0.4], desk=[0.4, 0.4, 0.4]))
+    groups(service)
+    before = seen[-1]
+    service.retire("c")
+    assert set(groups(service)[1]["phone"]) == {"name", "trials", "a", "b"}
+    assert seen[-1] <= before + 1e-9
 
 
 def test_a_widened_window_counts_late_rewards(service):

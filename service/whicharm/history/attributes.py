@@ -3,33 +3,23 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from sqlalchemy import BigInteger, bindparam, select, tuple_
 
+from whicharm.history.contexts import attributes_in
 from whicharm.history.database import Condition, Connection
-from whicharm.history.frames import Span, read_gains
+from whicharm.history.frames import Span, as_frames, read_gains
 from whicharm.history.tables import contexts, curve, trials
-from whicharm.history.trials import (
-    START,
-    at_positions,
-    first_time,
-    in_order,
-    last_time,
-    same_decision,
-    stored_allocations,
-)
+from whicharm.history.trials import at_positions, end_of, first_time, in_order, last_time, same_decision
 from whicharm.learners.context.observations import Contexts
 from whicharm.model.experiment import Experiment
-from whicharm.model.requests import Value
-from whicharm.model.trial import Position, decode_allocations
+from whicharm.model.trial import Position
 from whicharm.policies import Floats
 from whicharm.stats.frame import Frame
 from whicharm.stats.sums import Ints
 
 # A sample is taken at this many places in the history, which are the same number of trials apart.
 _SAMPLE_PLACES = 200
-_decode_contexts = msgspec.json.Decoder(list[dict[str, Value]]).decode
 
 _COLUMNS = (
     *trials.c["decided_at_ms", "nonce", "segment", "variant", "allocation_id"],
@@ -51,13 +41,12 @@ _PAGE = _PAGE.limit(bindparam("limit"))
 Row = Sequence[Any]  # of `_COLUMNS`
 
 
-class Attributed(NamedTuple):
-    """Rows of single trials."""
+class DecodedRows(NamedTuple):
+    """Rows of single trials. Those of retired variants are in no frame."""
 
     decided_ms: Ints
     contexts: Contexts
-    has_slot: Ints  # the rows that are in `frame`
-    frame: Frame
+    frames: Iterator[tuple[Ints, Frame]]  # each after the numbers of its rows
 
 
 class AttributeReader:
@@ -89,28 +78,11 @@ class AttributeReader:
         rows, moments = read_gains(self._connection, experiment, experiment.metric, span, _COLUMNS, only)
         self._add(rows, sign * np.array(moments), span.age)
 
-    def decoded(self) -> Attributed:
-        experiment, roster = self._experiment, self._experiment.roster
+    def decoded(self) -> DecodedRows:
         decided_ms, _, strata, variants, allocation_ids, texts, own = zip(*self._rows, strict=True)
-        slots = np.array([roster.slot_of.get(variant, -1) for variant in variants])
-        numbers: dict[int | bytes, int] = {}  # of each distinct allocation
-        keys = (mine or shared for shared, mine in zip(allocation_ids, own, strict=True))
-        places = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-        stored = stored_allocations(
-            self._connection, experiment, (key for key in numbers if isinstance(key, int))
-        )
-        encoded = [stored[key] if isinstance(key, int) else key for key in numbers]
-        allocations = roster.by_slot(decode_allocations(encoded, roster.id_count))
-        rows = np.flatnonzero(slots >= 0)
-        frame = Frame(
-            slots[rows],
-            np.array(strata)[rows],
-            np.array(self._ages)[rows],
-            np.hstack(self._moments)[:, rows],
-            places[rows],
-            allocations,
-        )
-        return Attributed(np.array(decided_ms), _values(experiment, texts), rows, frame)
+        origins = list(zip(self._ages, strata, variants, allocation_ids, own, strict=True))
+        frames = as_frames(self._connection, self._experiment, origins, np.hstack(self._moments))
+        return DecodedRows(np.array(decided_ms), attributes_in(self._experiment, texts), frames)
 
     def _add(self, rows: Sequence[Row], moments: Floats, age: int = 0) -> None:
         self._rows += rows
@@ -118,24 +90,32 @@ class AttributeReader:
         self._moments.append(moments)
 
 
-def read_sample(connection: Connection, experiment: Experiment, count: int, size: int) -> Contexts:
-    """Returns the attributes of about `size` of the experiment's `count` trials, from all of its run."""
-    last_ms = last_time(connection, experiment)
-    starts = [START] if count <= size else list(_spread(connection, experiment, count, last_ms))
+def read_sample(
+    connection: Connection, experiment: Experiment, count: int, since_ms: int, size: int
+) -> Contexts:
+    """Returns the attributes of about `size` trials from `since_ms` on. The experiment has `count` in all."""
+    last_ms, starts = last_time(connection, experiment), [end_of(since_ms - 1)]
+    if first_time(connection, experiment, since_ms - 1, skip=size) is not None:
+        starts = list(_spread(connection, experiment, count, since_ms, last_ms))
     pages = (_page(connection, experiment, after, last_ms, size // len(starts)) for after in starts)
-    return _values(experiment, list({tuple(row[:2]): row[-2] for page in pages for row in page}.values()))
+    texts = {tuple(row[:2]): row[-2] for page in pages for row in page}  # pages may overlap
+    return attributes_in(experiment, list(texts.values()))
 
 
-def _spread(connection: Connection, experiment: Experiment, count: int, last_ms: int) -> Iterator[Position]:
+def _spread(
+    connection: Connection, experiment: Experiment, count: int, since_ms: int, last_ms: int
+) -> Iterator[Position]:
     """Yields positions that are about the same number of trials apart, going by the curve of trials."""
     query = (
         select(*curve.c["trials", "at_ms"]).filter_by(experiment_id=experiment.id).order_by(curve.c.trials)
     )
     counts, times_ms = zip(*connection.execute(query).all(), (count, last_ms), strict=True)
+    earlier = np.interp(since_ms, times_ms, counts, left=0)
     ranks = (np.arange(_SAMPLE_PLACES) + 0.5) / _SAMPLE_PLACES
+    places_ms = np.maximum(np.interp(earlier + ranks * (count - earlier), counts, times_ms), since_ms)
     # Nonces are random, so these also spread the places among the trials of one millisecond.
     nonces = np.random.default_rng(0).permutation(ranks) * 2**63
-    for time_ms, nonce in zip(np.interp(ranks * count, counts, times_ms), nonces, strict=True):
+    for time_ms, nonce in zip(places_ms, nonces, strict=True):
         yield first_time(connection, experiment, int(time_ms) - 1) or last_ms, int(nonce)
 
 
@@ -144,12 +124,3 @@ def _page(
 ) -> Sequence[Row]:
     parameters = {"id": experiment.id, "after_ms": after[0], "after_nonce": after[1]}
     return connection.execute(_PAGE, parameters | {"through_ms": through_ms, "limit": limit}).all()
-
-
-def _values(experiment: Experiment, texts: Sequence[str | None]) -> Contexts:
-    """Decodes contexts. One that was erased, or never stored, has every value missing."""
-    decoded, names = (
-        _decode_contexts(f"[{','.join([text or '{}' for text in texts])}]"),
-        experiment.attributes,
-    )
-    return Contexts.of([list(map(each.get, names)) for each in decoded], len(names))

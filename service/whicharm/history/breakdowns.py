@@ -14,7 +14,7 @@ from whicharm.history import bulk, jobs
 from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import breakdown_stragglers as stragglers
 from whicharm.history.tables import breakdowns, rewards
-from whicharm.history.trials import START, in_order, same_decision
+from whicharm.history.trials import end_of, in_order, same_decision
 from whicharm.inference.ages import ages_ms
 from whicharm.inference.group_sums import GroupSums
 from whicharm.learners.context.grouping import Grouping
@@ -32,10 +32,11 @@ IS_NO_STRAGGLER: Condition = ~(
 
 
 class Layout(Struct):
-    """What the axes of the sums stand for."""
+    """What the axes of the sums stand for, and which trials they cover."""
 
     groupings: list[Grouping]  # one for each attribute. Their levels are numbered on from one to the next
     variants: list[int]  # ids, the control's first
+    since_ms: int  # earlier trials are left out
 
     @property
     def starts(self) -> list[int]:
@@ -84,10 +85,8 @@ class Breakdowns:
     def empty(cls, experiment: Experiment, layout: Layout) -> Self:
         levels, aggregate = layout.starts[-1], "mean" if experiment.is_duel else experiment.metric.aggregate
         sums = GroupSums.empty(_ages_of(experiment), aggregate, levels, len(layout.variants))
-        places = sums.sums.shape[2]
-        return cls(
-            layout, sums, Cursors(0, START, [START] * places, experiment.roster.id_count, [0] * levels)
-        )
+        places, start = sums.sums.shape[2], end_of(layout.since_ms - 1)
+        return cls(layout, sums, Cursors(0, start, [start] * places, experiment.id_count, [0] * levels))
 
 
 def read_figures(connection: Connection, experiment: Experiment) -> tuple[Layout, GroupSums] | None:

@@ -12,12 +12,14 @@ from whicharm.history.jobs import has_ended
 from whicharm.history.tables import contexts, experiments, models, progress, trials, unheld_contexts
 from whicharm.history.trials import at_positions, in_order, same_decision
 from whicharm.learners.context.fitted_model import FittedModel
+from whicharm.learners.context.observations import Contexts
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.model.requests import Value
 from whicharm.model.trial import Position
 
 END: Position = (2**63 - 1, 0)  # after every trial
 _decode_context = msgspec.json.Decoder(dict[str, Value]).decode
+_decode_contexts = msgspec.json.Decoder(list[dict[str, Value]]).decode
 
 
 class Context(NamedTuple):
@@ -59,6 +61,15 @@ def add(connection: Connection, rows: Sequence[Context]) -> None:
 def remove(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> None:
     for wanted in at_positions(contexts, positions):
         connection.execute(delete(contexts).where(contexts.c.experiment_id == experiment.id, wanted))
+
+
+def attributes_in(experiment: Experiment, texts: Sequence[str | None]) -> Contexts:
+    """Decodes stored contexts. One that was erased, or never stored, has every attribute missing."""
+    names, decoded = (
+        experiment.attributes,
+        _decode_contexts(f"[{','.join([text or '{}' for text in texts])}]"),
+    )
+    return Contexts.of([tuple(map(each.get, names)) for each in decoded], len(names))
 
 
 def add_unheld(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> None:

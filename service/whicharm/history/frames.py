@@ -4,7 +4,7 @@ A reward's age is how long after its trial it arrived, whenever it occurred: onl
 history be known to be complete.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -37,12 +37,15 @@ from whicharm.model.roster import NO_SLOT
 from whicharm.model.trial import Position, decode_allocations
 from whicharm.policies import Floats
 from whicharm.stats.frame import Frame, Moments, Predicted
+from whicharm.stats.sums import Ints
 
 # Each trial can have an allocation of its own, with a thousand variants. This bounds a frame's memory.
 _NUMBERS_A_FRAME = 1_000_000
 _FOREVER_MS = 2**62
 
 Query = Select[*tuple[Any, ...]]
+# A row's age, stratum, variant id, allocation id and any probabilities of its own.
+Origin = tuple[Any, ...]
 
 
 class Span(NamedTuple):
@@ -72,8 +75,7 @@ class FrameReader:
         self._extras = _Extras(
             bool(experiment.definition.features), metric.position if has_predictions else None
         )
-        # Each row's age, stratum, variant id, allocation id and any probabilities of its own.
-        self._origins: list[tuple[Any, ...]] = []
+        self._origins: list[Origin] = []
         self._moments: list[Floats] = []
         self._predicted: list[Floats] = []
 
@@ -104,33 +106,11 @@ class FrameReader:
         """
         if not self:
             return
-        roster, moments = self._experiment.roster, np.hstack(self._moments)
-        predicted = np.hstack(self._predicted) if self._predicted else None
-        ages, strata, variants, allocation_ids, own = zip(*self._origins, strict=True)
-        numbers: dict[int | bytes, int] = {}  # of each distinct allocation
-        keys = (mine or shared for shared, mine in zip(allocation_ids, own, strict=True))
-        places = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-        columns = np.array([variants, strata, ages])
-        is_wanted = (roster.slots(columns[0]) != NO_SLOT) | with_retired
-        distinct, size = list(numbers), _NUMBERS_A_FRAME // min(roster.id_count, MAX_LISTED)
-        for first in range(0, len(distinct), size):
-            page, is_in = (
-                distinct[first : first + size],
-                is_wanted & (first <= places) & (places < first + size),
-            )
-            if not is_in.any():
-                continue
-            shared_ids = (key for key in page if isinstance(key, int))
-            stored = stored_allocations(self._connection, self._experiment, shared_ids)
-            encoded = [stored[key] if isinstance(key, int) else key for key in page]
-            allocations, ids = decode_allocations(encoded, roster)
-            of_variants, of_strata, of_ages = columns[:, is_in]
-            order = np.argsort(ids)
-            slots = order[np.searchsorted(ids, of_variants, sorter=order)]
-            kept, dropped = np.hsplit(allocations, [len(ids if with_retired else roster)])
-            rows = slots, of_strata, of_ages, moments[:, is_in], places[is_in] - first
-            frame = Frame(*rows, kept, left_out=(dropped > 0).sum(1))
-            yield frame if predicted is None else frame._replace(predicted=predicted[:, is_in])
+        moments, predicted = np.hstack(self._moments), np.hstack(self._predicted) if self._predicted else None
+        for rows, frame in as_frames(
+            self._connection, self._experiment, self._origins, moments, with_retired
+        ):
+            yield frame if predicted is None else frame._replace(predicted=predicted[:, rows])
 
     def _add_trials(self, span: Span, query: Query) -> None:
         has_predictions = self._extras.predicted_metric is not None
@@ -143,10 +123,7 @@ class FrameReader:
         has_predictions = self._extras.predicted_metric is not None
         sums = self._run(span, query, 4 + has_predictions)
         if sums.size:
-            before, after = (
-                (_excess(self._metric, total, count), count) for total, count in np.split(sums[:4], 2)
-            )
-            moments = Moments.between(before, after)
+            moments = _gained(self._metric, sums[:4])
             self._moments.append(sign * np.array(moments))
             if has_predictions:
                 self._predicted.append(sign * np.array(Predicted.of(sums[4], moments)))
@@ -158,14 +135,35 @@ class FrameReader:
         return np.array([row[-figures:] for row in rows], float).reshape(-1, figures).T
 
 
-def read_outcomes(
-    connection: Connection, experiment: Experiment, metric: Metric, span: Span
-) -> dict[Position, tuple[float, float]]:
-    """Returns the excess so far, and the number of rewards, of each of the span's trials that has any."""
-    rows = connection.execute(_select_gains(metric, _in_span(rewards)), _parameters(experiment, span)).all()
-    totals, counts = np.array([row[-2:] for row in rows], float).reshape(-1, 2).T
-    outcomes = zip(_excess(metric, totals, counts).tolist(), counts.tolist(), strict=True)
-    return dict(zip((row[1:3] for row in rows), outcomes, strict=True))
+def as_frames(
+    connection: Connection,
+    experiment: Experiment,
+    origins: Sequence[Origin],
+    moments: Floats,
+    with_retired: bool = False,
+) -> Iterator[tuple[Ints, Frame]]:
+    """Yields rows as frames, like `FrameReader.frames`, each after the numbers of the rows that it holds."""
+    roster = experiment.roster
+    ages, strata, variants, allocation_ids, own = zip(*origins, strict=True)
+    numbers: dict[int | bytes, int] = {}  # of each distinct allocation
+    keys = (mine or shared for shared, mine in zip(allocation_ids, own, strict=True))
+    places = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    columns = np.array([variants, strata, ages])
+    is_wanted = (roster.slots(columns[0]) != NO_SLOT) | with_retired
+    distinct, size = list(numbers), _NUMBERS_A_FRAME // min(roster.id_count, MAX_LISTED)
+    for first in range(0, len(distinct), size):
+        if not (rows := np.flatnonzero(is_wanted & (first <= places) & (places < first + size))).size:
+            continue
+        page = distinct[first : first + size]
+        stored = stored_allocations(connection, experiment, (key for key in page if isinstance(key, int)))
+        encoded = [stored[key] if isinstance(key, int) else key for key in page]
+        allocations, ids = decode_allocations(encoded, roster)
+        of_variants, of_strata, of_ages = columns[:, rows]
+        order = np.argsort(ids)
+        slots = order[np.searchsorted(ids, of_variants, sorter=order)]
+        kept, dropped = np.hsplit(allocations, [len(ids if with_retired else roster)])
+        by_row = slots, of_strata, of_ages, moments[:, rows], places[rows] - first
+        yield rows, Frame(*by_row, kept, left_out=(dropped > 0).sum(1))
 
 
 def _parameters(experiment: Experiment, span: Span) -> dict[str, int]:
@@ -178,6 +176,12 @@ def _excess(metric: Metric, total: Floats, count: Floats) -> Floats:
     """Returns each trial's excess, given the sum and the number of its rewards."""
     value = total if metric.is_mean else np.clip(total, metric.low, metric.high)
     return np.where(count > 0, metric.excess(value), 0)
+
+
+def _gained(metric: Metric, figures: Floats) -> Moments:
+    """Returns what each trial's rewards add between two ages, given the four figures of `_select_gains`."""
+    before, after = ((_excess(metric, total, count), count) for total, count in np.split(figures, 2))
+    return Moments.between(before, after)
 
 
 def _in_span(table: Table) -> Condition:
@@ -216,8 +220,7 @@ def read_gains(
     query = _gains_query(metric, columns) if only is None else _select_gains_with(metric, columns, only)
     rows = connection.execute(query, _parameters(experiment, span)).all()
     sums = np.array([row[-4:] for row in rows], float).reshape(-1, 4).T
-    before, after = ((_excess(metric, total, count), count) for total, count in np.split(sums, 2))
-    return [tuple(row[:-4]) for row in rows], Moments.between(before, after)
+    return [tuple(row[:-4]) for row in rows], _gained(metric, sums)
 
 
 def _select_gains_with(metric: Metric, columns: tuple[Column[Any], ...], wanted: Condition) -> Query:

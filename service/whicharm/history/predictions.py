@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from msgspec import Struct, json, msgpack
+from msgspec import Struct, msgpack
 from sqlalchemy import delete, insert, select, tuple_
 
 from whicharm.history import bulk
+from whicharm.history.contexts import attributes_in
 from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import contexts, predictions, predictors, rewards, trials
 from whicharm.history.trials import START, at_positions, count_rows, in_order, page_after, same_decision
@@ -14,10 +15,8 @@ from whicharm.learners.context.observations import Contexts
 from whicharm.learners.prediction import RECENT_REWARDS, Predictor
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
-from whicharm.model.requests import Value
 from whicharm.model.trial import Position
 
-_decode_contexts = json.Decoder(list[dict[str, Value]]).decode
 # A deferred decision has a context before it is a trial.
 _IS_TRIAL = select(trials.c.nonce).where(same_decision(trials, contexts)).scalar_subquery().is_not(None)
 
@@ -37,7 +36,7 @@ class Attributed(NamedTuple):
 def read_predictor(
     connection: Connection, experiment: Experiment, metric: Metric
 ) -> tuple[Predictor, Position]:
-    """Returns the metric's predictor, and how far it has come. It has no model of other attributes."""
+    """Returns the metric's predictor, and the last trial that it passed. New attributes drop its model."""
     query = select(predictors).filter_by(experiment_id=experiment.id, metric=metric.position)
     if (row := connection.execute(query).first()) is None:
         return Predictor(), START
@@ -116,10 +115,8 @@ def _between(after: Position, through: Position) -> Condition:
 
 
 def _read(connection: Connection, experiment: Experiment, *pages: Condition) -> Attributed:
-    order, names = in_order(contexts), experiment.attributes
+    order = in_order(contexts)
     query = select(*order, contexts.c.context).filter_by(experiment_id=experiment.id).order_by(*order)
     query = query.where(contexts.c.context.is_not(None), _IS_TRIAL)
     rows = [row for wanted in pages for row in connection.execute(query.where(wanted)).all()]
-    given = _decode_contexts(f"[{','.join([row[2] for row in rows])}]")
-    values = [tuple(map(each.get, names)) for each in given]
-    return Attributed([row[:2] for row in rows], Contexts.of(values, len(names)))
+    return Attributed([row[:2] for row in rows], attributes_in(experiment, [row[2] for row in rows]))

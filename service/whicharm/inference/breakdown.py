@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 from whicharm.inference.contrast import Contrast
 from whicharm.inference.group_sums import ALONE, BESIDE, CONTROL
 from whicharm.inference.lift import Bounded, lifts_over
-from whicharm.inference.pairwise import PairwiseSums
+from whicharm.inference.pairwise import PairwiseSums, aggregate_with
 from whicharm.inference.sequential_test import SequentialTest, Terms
 from whicharm.model.metric import Metric
 from whicharm.policies import Bools, Floats
@@ -37,7 +37,7 @@ class GroupResults(NamedTuple):
 
 @np.errstate(divide="ignore", invalid="ignore")
 def compare_groups(sums: Floats, metric: Metric, extremes: Extremes, terms: Terms) -> GroupResults:
-    """`sums` are those of `sum_by_group`. `terms.metrics` comparisons share the intervals' error rate."""
+    """`sums` are those of `sum_by_group`. Each interval's error rate is that of a test with these `terms`."""
     test = SequentialTest(_as_pairs(sums), terms, extremes)
     both = test.against_all(0)
     alone, pair = both.at((..., 0)), both.at((..., 1))
@@ -52,11 +52,12 @@ def compare_groups(sums: Floats, metric: Metric, extremes: Extremes, terms: Term
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def log_evidence(contrast: Contrast, metric: Metric, attributes: Ints, count: int) -> Floats:
+def log_evidence(contrast: Contrast, metric: Metric, attributes: Ints, count: int, rivals: int) -> Floats:
     """Returns, for each of `count` attributes, the log of the evidence that a lift varies among its groups.
 
     `attributes` has each group's. The evidence is the Bayes factor of lifts that scatter at random against
     one shared lift, as in a meta-analysis. If that is true, it ever reaches 1/α with a chance of about α.
+    The control's `rivals` share that chance, so dropping all but the luckiest of them finds nothing.
     """
     is_compared = ~np.isnan(contrast.difference)
     variants, ages = is_compared.shape[1], contrast.horizon.max(initial=0) + 1
@@ -93,7 +94,7 @@ def log_evidence(contrast: Contrast, metric: Metric, attributes: Ints, count: in
     is_rival = is_compared.any(0)
     if not is_rival.any():
         return np.zeros(count)
-    return np.asarray(logsumexp(by_spread[:, is_rival], (1, 2), _CHANCES / is_rival.sum()))
+    return np.asarray(logsumexp(by_spread[:, is_rival], (1, 2), _CHANCES / max(rivals, is_rival.sum())))
 
 
 def differ(log_evidences: Floats) -> Bools:
@@ -107,7 +108,7 @@ def _as_pairs(sums: Floats) -> PairwiseSums:
     The cell in which the control would meet itself gets the variant's trials alone, so one row compares both.
     """
     places, runs = sums.shape[2], sums.shape[3:5]
-    pairs = PairwiseSums(2, runs, ages=max(places - 1, 1))
+    pairs = PairwiseSums(2, runs, ages=max(places - 1, 1), aggregate=aggregate_with(sums.shape[1]))
     pairs.sums = np.zeros((*sums.shape[:3], 1, *runs, 2, 2))
     for side, cell in ((ALONE, (0, 0)), (CONTROL, (0, 1)), (BESIDE, (1, 0))):
         pairs.sums[:, :, :, 0, ..., *cell] = sums[..., side]

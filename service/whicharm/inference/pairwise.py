@@ -25,6 +25,11 @@ def moments_for(aggregate: Aggregate) -> int:
     return _MOMENTS[aggregate]
 
 
+def aggregate_with(moments: int) -> Aggregate:
+    """Undoes `moments_for`."""
+    return next(aggregate for aggregate, count in _MOMENTS.items() if count == moments)
+
+
 def places_for(ages: int) -> int:
     """Returns the length of the axis of ages in `PairwiseSums`."""
     return ages + (ages > 1)
@@ -46,21 +51,17 @@ class PairwiseSums:
         aggregate: Aggregate = "first",
         has_predictions: bool = False,
     ) -> None:
-        self.ages, self._moments = ages, _MOMENTS[aggregate]
+        self.ages, self._moments, self.has_predictions = ages, _MOMENTS[aggregate], has_predictions
         self.trials = np.zeros((places_for(ages), segments, *runs, variants))
         # The first axis has the sums with each trial's weight, and with its square.
         self.sums = np.zeros((2, self._fields(has_predictions), *self.trials.shape, variants))
-
-    @property
-    def has_predictions(self) -> bool:
-        return bool(self.sums.shape[1] > self._moments)
 
     def keep_predictions(self, is_kept: bool) -> None:
         """Drops the sums of predictions, or makes room for them: the trials so far then had none."""
         if is_kept != self.has_predictions:
             sums = np.zeros((2, self._fields(is_kept), *self.sums.shape[2:]))
             sums[:, : self._moments] = self.sums[:, : self._moments]
-            self.sums = sums
+            self.sums, self.has_predictions = sums, is_kept
 
     def add_block(self, block: Block, age: int = 0) -> None:
         weights = _overlap_weights(block.allocation[..., None], block.allocation[..., None, :])
@@ -80,8 +81,8 @@ class PairwiseSums:
             allocations = frame.allocations[frame.allocation_rows[rows]]
             own = np.take_along_axis(allocations, frame.variants[rows, None], 1)
             if frame.is_personal:
-                left_out = 0 if frame.left_out is None else frame.left_out[frame.allocation_rows[rows], None]
-                weights = _inverse_weights(own, allocations, left_out)
+                offered = _count_offered(frame, frame.allocation_rows[rows])
+                weights = _inverse_weights(own, allocations, offered)
                 # So cell (i, i) counts all visitors alike, however many variants they had.
                 np.put_along_axis(weights, frame.variants[rows, None], 0.5 / own, 1)
             else:
@@ -154,8 +155,14 @@ def pair_weights(frame: Frame, rows: Ints, others: Ints) -> Floats:
     own, theirs = frame.allocations[drawn_from, variants], frame.allocations[drawn_from, others]
     if not frame.is_personal:
         return _overlap_weights(own, theirs)
-    unscaled = _inverse_weights(np.ones(1), frame.allocations)[drawn_from, others]
-    return np.where(others == variants, 0.5, unscaled) / own
+    offered = _count_offered(frame, ALL)[frame.allocation_rows[rows]]
+    return np.where(others == variants, 0.5 / own, _inverse_weights(own, theirs, offered))
+
+
+def _count_offered(frame: Frame, allocation_rows: Ints | slice) -> Ints:
+    """Returns, as a column, how many variants these allocations could draw, the retired ones included."""
+    retired = 0 if frame.left_out is None else frame.left_out[allocation_rows]
+    return np.asarray((frame.allocations[allocation_rows] > 0).sum(-1) + retired)[:, None]
 
 
 def _overlap_weights(own: Floats, others: Floats) -> Floats:
@@ -163,10 +170,9 @@ def _overlap_weights(own: Floats, others: Floats) -> Floats:
     return np.divide(others, both, out=np.zeros(both.shape), where=both > 0)
 
 
-def _inverse_weights(own: Floats, others: Floats, left_out: Ints | int) -> Floats:
+def _inverse_weights(own: Floats, others: Floats, offered: Ints) -> Floats:
     """Returns inverse-probability weights, scaled to be ½ under an even split.
 
     Overlap weights would count visitors by how evenly they were split, which depends on their context.
     """
-    possible = others > 0
-    return np.asarray(possible * 0.5 / (own * (possible.sum(-1, keepdims=True) + left_out)))
+    return np.asarray((others > 0) * 0.5 / (own * offered))

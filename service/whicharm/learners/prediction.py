@@ -13,11 +13,12 @@ from msgspec import Struct
 from whicharm.learners.context.encoding import Encoder
 from whicharm.learners.context.observations import Contexts
 from whicharm.policies import Bools, Floats
+from whicharm.stats.sums import Ints
 
 # A fit reads at most this many trials, and this many values.
 _SAMPLE_TRIALS, _SAMPLE_VALUES = 20_000, 200_000
 _LEAST_REWARDED = 30
-# Rewards are taken to begin after the quickest few of so many recent ones, which may be strays.
+# The age at which rewards begin is read from this many recent ones, less the quickest few as strays.
 RECENT_REWARDS, _STRAYS = 300, 4
 # The sample is looked at whenever the trials have grown by this share, or this number if that is more.
 _REVIEW_GROWTH, _LEAST_STEP = 0.25, 100
@@ -26,13 +27,13 @@ _REFIT_GROWTH, _LONGEST_STEP = 1.5, 200_000
 # A model that explains less of the variance is not worth the cost of storing its predictions.
 _LEAST_EXPLAINED = 0.01
 _FIRST_PENALTY, _PENALTY_ROUNDS = 50.0, 8
-_PERIODS = 8
-_REACH = 20
+_PERIODS = 8  # the sample is centred within each of so many stretches of time
+_REACH = 20  # a number is wild if it lies this many times the usual range outside that range
 _HUGE = 1e100  # whose square is still finite
 
 
 class OutcomeModel(Struct, array_like=True, frozen=True):
-    """Its columns are the encoder's, which go by ranks, and then each number itself, for long tails."""
+    """A linear model. It reads the encoder's columns, and each number itself, since ranks lose long tails."""
 
     encoder: Encoder
     bounds: list[tuple[float, float, float]]  # each attribute's least, usual and greatest number
@@ -91,11 +92,11 @@ def _is_tame(numbers: Floats, low: Floats, high: Floats) -> Bools:
     return (low - reach <= numbers) & (numbers <= high + reach)
 
 
-def _ridge(covariances: Floats, trials: int, owners: Floats) -> Floats | None:
+def _ridge(covariances: Floats, trials: int, owners: Ints) -> Floats | None:
     """Returns the slopes of the last column on the others, or None if they explain too little.
 
-    The columns of each of the `owners` share a penalty, which MacKay's evidence updates learn. So useless
-    attributes drop out, and do not blur a useful one.
+    `owners` has each column's attribute. An attribute's columns share a penalty, which MacKay's evidence
+    updates learn. So useless attributes drop out, and do not blur a useful one.
     """
     deviations = np.sqrt(covariances.diagonal())
     if deviations[-1] < 1e-9:

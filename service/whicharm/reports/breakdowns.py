@@ -109,10 +109,14 @@ class BreakdownResults:
         slots = [main.roster.slot_of[layout.variants[column]] for column in columns]
         ats, names, levels = zip(*groups, strict=True)
         merged = np.stack([sums.sums[:, :, :, each].sum(3) for each in levels], 3)[..., columns, :]
-        terms = main.test.terms._replace(metrics=main.test.rivals)
+        # Each variant is in a test of two, which takes the share of the error rate that it has overall.
+        rivals = main.test.rivals
+        terms = main.test.terms._replace(metrics=rivals, retired=0)
         results = compare_groups(merged, main.metric, main.totals.extremes, terms)
         attributes = np.array(ats)
-        differs = differ(log_evidence(results.contrast, main.metric, attributes, len(layout.groupings)))
+        differs = differ(
+            log_evidence(results.contrast, main.metric, attributes, len(layout.groupings), rivals)
+        )
         trials = [round(sums.trials[each].sum()) for each in levels]
         return _Table(
             attributes,

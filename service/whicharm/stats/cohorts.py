@@ -152,6 +152,15 @@ class Cohorts:
         sizes = self._sizes() + with_retired * self._retired
         return np.append(np.minimum(self.starts_ms, now_ms), now_ms), np.append(0, np.cumsum(sizes))
 
+    def first_served_ms(self, slot: int) -> int:
+        """Returns when the first cohort with a trial of that variant starts, or else the last cohort.
+
+        It is 0 for the oldest cohort, which also holds any trials from before its start.
+        """
+        served = np.flatnonzero(self._by_variant()[:, slot])
+        index = served[0] if served.size else len(self.starts_ms) - 1
+        return int(self.starts_ms[index]) if index > 0 else 0
+
     def set_phases(self, changes_ms: list[int]) -> None:
         """Sets `changes_ms`. Early phases in which retirements have left no pair to compare become one."""
         if self._retired.any() and (compares := (self._by_variant() > 0).sum(-1) > 1).any():

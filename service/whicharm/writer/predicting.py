@@ -1,16 +1,16 @@
 """Gives each trial a prediction of one metric, by the age at which the metric's rewards begin to come.
 
-A prediction is made once, and outlasts recounts and erasure. If it went with its user's attributes, a variant
-whose users leave would seem to have had other users.
+A prediction is made once, and outlasts recounts and erasure. Were it erased with its user's attributes, a
+variant that drives users away would seem to have had different users, and the adjustment would be biased.
 """
 
 from collections.abc import Collection
 
 import numpy as np
 
-from whicharm.history import predictions
+from whicharm.history import predictions, tables
 from whicharm.history.database import Connection
-from whicharm.history.frames import Span, read_outcomes
+from whicharm.history.frames import Span, read_gains
 from whicharm.history.predictions import Attributed
 from whicharm.history.sequential_tests import ages_of
 from whicharm.history.trials import START, end_of
@@ -21,6 +21,7 @@ from whicharm.model.trial import Position
 
 # More than a test takes in at once, so that predictions that have fallen behind catch up.
 _TRIALS_AT_ONCE = 15_000
+_POSITION = tables.trials.c.decided_at_ms, tables.trials.c.nonce
 
 
 class Predicting:
@@ -72,11 +73,12 @@ class Predicting:
         oldest_end = predictions.nth_context(connection, experiment, first, latest, size) or latest
         through = min(latest, max(oldest_end, end_of(self._now_ms - metric.final_age_ms)))
         after = max(first, predictions.start_of_latest(connection, experiment, through, size))
-        outcomes = read_outcomes(connection, experiment, metric, Span(after, through))
+        rewarded, gains = read_gains(connection, experiment, metric, Span(after, through), _POSITION)
 
         def fit() -> OutcomeModel | None:
+            outcomes = dict(zip(rewarded, zip(gains.total, gains.events, strict=True), strict=True))
             sample = predictions.read_between(connection, experiment, after, through)
             totals, events = np.reshape([outcomes.get(each, (0, 0)) for each in sample.positions], (-1, 2)).T
             return OutcomeModel.fit(sample.contexts, totals, events if metric.is_mean else None)
 
-        self._predictor.review(len(outcomes), fit)
+        self._predictor.review(len(rewarded), fit)

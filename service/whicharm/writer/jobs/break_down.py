@@ -1,7 +1,7 @@
 """The job `break_down`: adds trials, and their rewards of each age, to the groups of the attributes.
 
 It follows `compare`, and goes up to the same time. Where the groups or the variants to show have clearly
-changed, it starts again from the first trial.
+changed, it starts again from the first trial that breakdowns cover.
 """
 
 import numpy as np
@@ -9,8 +9,10 @@ import numpy as np
 from whicharm.history import breakdowns, jobs, progress, tables, totals, trials
 from whicharm.history.attributes import AttributeReader, read_sample
 from whicharm.history.breakdowns import IS_NO_STRAGGLER, Breakdowns, Layout
+from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
 from whicharm.history.frames import Span
+from whicharm.history.progress import Progress
 from whicharm.history.trials import START, at_positions, end_of, page_after
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.grouping import MIN_GROUP_TRIALS, Grouping
@@ -20,8 +22,8 @@ from whicharm.model.trial import Position
 from whicharm.stats.frame import Frame
 from whicharm.writer.jobs import Turn
 
-# A step reads at most so many trials, values of attributes, and probabilities. Whatever is left stays due.
-_TRIALS_AT_ONCE, _VALUES_AT_ONCE, _PROBABILITIES_AT_ONCE = 5000, 100_000, 2_000_000
+# A step reads at most so many trials, and values of attributes. Whatever is left stays due.
+_TRIALS_AT_ONCE, _VALUES_AT_ONCE = 5000, 100_000
 _SAMPLE_TRIALS = 4000
 # The groups are reviewed whenever one has grown by this factor.
 _REVIEW_GROWTH = 1.25
@@ -42,12 +44,12 @@ def break_down(turn: Turn) -> None:
         return
     state = breakdowns.read(connection, experiment)
     if state is None or state.cursors.at_ms > own.compared_at_ms:  # a clock had run ahead
-        state = _started(connection, experiment, _revised(connection, experiment, own.trials, None))
+        state = _started(connection, experiment, _revised(turn, experiment, own, None))
     has_caught_up = _Step(connection, experiment, state).take(own.compared_at_ms)
     counts = np.where(state.sums.trials >= MIN_GROUP_TRIALS, state.sums.trials, 0)
     if has_caught_up and (counts > _REVIEW_GROWTH * np.array(state.cursors.reviewed)).any():
         state.cursors.reviewed = counts.tolist()
-        layout = _revised(connection, experiment, own.trials, state.layout)
+        layout = _revised(turn, experiment, own, state.layout)
         if layout.groupings != state.layout.groupings or set(layout.variants) != set(state.layout.variants):
             state = _started(connection, experiment, layout)
             has_caught_up = _Step(connection, experiment, state).take(own.compared_at_ms)
@@ -61,16 +63,29 @@ def _started(connection: Connection, experiment: Experiment, layout: Layout) -> 
     return Breakdowns.empty(experiment, layout)
 
 
-def _revised(connection: Connection, experiment: Experiment, count: int, old: Layout | None) -> Layout:
+def _revised(turn: Turn, experiment: Experiment, own: Progress, old: Layout | None) -> Layout:
     """Chooses the groups, and the variants that fit: the control, then the most tried enabled ones."""
-    sample, roster = read_sample(connection, experiment, count, _SAMPLE_TRIALS), experiment.roster
+    connection, roster, since_ms = turn.connection, experiment.roster, _since_ms(turn, experiment, own)
+    sample = read_sample(connection, experiment, own.trials, since_ms, _SAMPLE_TRIALS)
     earlier = old.groupings if old else [Grouping()] * len(experiment.attributes)
-    layout = Layout([grouping.revised(sample, at) for at, grouping in enumerate(earlier)], [])
+    layout = Layout([grouping.revised(sample, at) for at, grouping in enumerate(earlier)], [], since_ms)
     tried = totals.read(connection, experiment).counts.trials.sum(0) + 1
     tried *= np.where(np.isin(roster.ids, old.variants if old else []), _ADVANTAGE, 1)
     order = np.lexsort((-tried, ~roster.enabled, np.arange(len(roster)) != roster.control))
     layout.variants = [roster.ids[slot] for slot in order[: _room(layout)]]
     return layout
+
+
+def _since_ms(turn: Turn, experiment: Experiment, own: Progress) -> int:
+    """Returns when breakdowns begin: at the start, or once variants have retired, when the control came.
+
+    Nothing before can be compared with the control. And a slot's control retires every few days, which must
+    not mean reading years of trials again.
+    """
+    if not experiment.retired_names:
+        return 0
+    (cohorts,) = read_cohorts(turn.connection, experiment, own, turn.now_ms, metrics=1)
+    return cohorts.first_served_ms(experiment.roster.control)
 
 
 def _room(layout: Layout) -> int:
@@ -95,11 +110,7 @@ class _Step:
         self._connection, self._experiment = connection, experiment
         self._layout, self._sums, self._cursors = state.layout, state.sums, state.cursors
         self._trials, self._rewards = (AttributeReader(connection, experiment) for _ in range(2))
-        self._at_once = min(
-            _TRIALS_AT_ONCE,
-            _VALUES_AT_ONCE // len(experiment.attributes),
-            _PROBABILITIES_AT_ONCE // experiment.roster.id_count,
-        )
+        self._at_once = min(_TRIALS_AT_ONCE, _VALUES_AT_ONCE // len(experiment.attributes))
 
     def take(self, at_ms: int) -> bool:
         """Brings the sums nearer to that time, and returns whether they are there."""
@@ -115,12 +126,13 @@ class _Step:
             read = self._trials.decoded()
             levels = self._layout.levels(read.contexts)
             self._sums.count(levels)
-            rows = read.has_slot
-            self._sums.add_trials(self._fed(read.frame), levels[:, rows], slots, read.decided_ms[rows])
+            for rows, frame in read.frames:
+                self._sums.add_trials(self._fed(frame), levels[:, rows], slots, read.decided_ms[rows])
         if self._rewards:
             read = self._rewards.decoded()
             levels = self._layout.levels(read.contexts)
-            self._sums.add_rewards(self._fed(read.frame), levels[:, read.has_slot], slots)
+            for rows, frame in read.frames:
+                self._sums.add_rewards(self._fed(frame), levels[:, rows], slots)
         return is_done
 
     def _follow_roster(self) -> None:
@@ -135,7 +147,7 @@ class _Step:
     def _read_straggling_trials(self) -> bool:
         positions = breakdowns.first_stragglers(self._connection, self._experiment, True, self._at_once)
         if positions:
-            self._trials.read_trials_at([each for each in positions if each <= self._cursors.trials])
+            self._trials.read_trials_at(self._passed(positions, self._cursors.trials))
             breakdowns.clear_stragglers(self._connection, self._experiment, True, positions[-1])
         return len(positions) < self._at_once
 
@@ -144,11 +156,15 @@ class _Step:
         if positions:
             for place, through in enumerate(self._cursors.rewards):
                 # A cap makes a reward's worth depend on the trial's others, so take it with and without.
-                for wanted in at_positions(tables.rewards, [each for each in positions if each <= through]):
+                for wanted in at_positions(tables.rewards, self._passed(positions, through)):
                     for only, sign in ((wanted, 1), (wanted & IS_NO_STRAGGLER, -1)):
                         self._rewards.read_rewards(self._span(place, START, through), only, sign)
             breakdowns.clear_stragglers(self._connection, self._experiment, False, positions[-1])
         return len(positions) < self._at_once
+
+    def _passed(self, positions: list[Position], cursor: Position) -> list[Position]:
+        """Returns those of the positions that the breakdowns cover, and that the cursor has passed."""
+        return [each for each in positions if self._layout.since_ms <= each[0] and each <= cursor]
 
     def _read_trials(self) -> bool:
         before, after = len(self._trials), self._cursors.trials
