@@ -24,6 +24,7 @@ def assert_groups_add_up(service, name):
         plain = [plain_sums(connection, experiment, experiment.metric, each) for each in times_ms]
     places = range(state.sums.sums.shape[2])
     pairs = np.stack([plain[min(at, len(plain) - 1)].sums[:, :, at].sum(2) for at in places], 2)
+    pairs = pairs[:, : state.sums.sums.shape[1]]  # without the predictions
     slots = [experiment.roster.slot_of[variant] for variant in state.layout.variants]
     assert slots[0] == experiment.roster.control and len(slots) == len(experiment.roster)
     for start, end in zip(state.layout.starts, state.layout.starts[1:], strict=False):
