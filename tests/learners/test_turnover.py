@@ -37,6 +37,12 @@ def test_newer_variants_are_explored_more_and_those_of_one_age_alike(segments):
     assert (older, newer) == pytest.approx((peer, newer_peer)) and newer > 2 * older
 
 
+def test_variants_that_are_not_on_offer_make_no_other_one_older():
+    learner = turned_over(1000)
+    assert learner.evidence(0, np.array([1, 1, 0, 0], bool)).seniority.tolist() == [[0, 0]]
+    assert learner.evidence(0, np.array([1, 0, 1, 0], bool)).seniority.tolist() == [[0.5, 0]]
+
+
 def test_retired_trials_age_an_experiment_only_so_far():
     evidence = [turned_over(trials).evidence(0, np.ones(4, bool)) for trials in (0, 1000, 10**5, 10**7)]
     assert [each.live_share for each in evidence] == pytest.approx([1, 0.5, 0.1, 0.1])

@@ -72,10 +72,10 @@ class RatesLearner(Learner):
         evidence = Evidence(successes, trials, priors, total, dispersion, weights, wants_verdict, advantages)
         if not (turnover := self.knowledge.snapshot.turnover):
             return evidence
-        seniority = np.broadcast_to(turnover.seniority.unpack(len(offered)), self.timeline.trials.shape)
-        return replace(
-            evidence, live_share=turnover.live_share, seniority=seniority[..., segment, :][..., offered]
-        )
+        seniority = turnover.seniority(offered)
+        if isinstance(segment, slice):
+            seniority = seniority[..., None, :]
+        return replace(evidence, live_share=turnover.live_share, seniority=seniority)
 
     @cached_property
     def worth(self) -> Floats:
