@@ -11,8 +11,10 @@ from tests.support.traffic import play
 from whicharm.live import keys
 from whicharm.live.epochs import Epoch
 from whicharm.model import retirement
+from whicharm.model.experiment import Disabled
 from whicharm.model.requests import Offer
 from whicharm.model.trial import decode_allocation
+from whicharm.policies import epoch_length
 
 PATH = "/admin/experiments/test"
 
@@ -98,10 +100,35 @@ def test_requests_that_name_it_and_users_who_hold_it(service):
         assert refusal(service, "POST", "/choose", {"experiment": "test", field: value}) == (422, field)
 
 
-def test_exposures_after_a_retirement_match_the_logged_probabilities(service):
-    service.create(variants=["a", "b", "c"], policy="uniform")
+@pytest.mark.storage
+def test_a_wider_range_uncaps_its_rewards_too(service):
+    service.create(variants=["a", "b", "c"], reward_range=[0, 10], clip_rewards=True)
+    service.reward(service.choose(eligible=["a"]), reward=70)
+    service.drain()
+    service.retire("a")
+    service.patch(reward_range=[0, 100])
+    service.drain()
+    assert service.read("retired")["variants"][0]["observed_rate"] == 70
+    assert service.audit().faults == []
+
+
+def test_its_trials_do_not_lengthen_epochs(service):
+    service.create(variants=["a", "b", "c"])
+    service.choose_many(1000, eligible=["a"])
+    service.retire("a")
+    experiment = service.parts.reports.experiment("test")
+    fields = service.store.command("HGETALL", keys.of_experiment(experiment.id).counts)
+    epoch = Epoch(experiment, fields, 1, service.clock(), None)
+    assert epoch.limits(service.clock())[0] == 1000 + epoch_length(0) < 1000 + epoch_length(1000)
+
+
+@pytest.mark.parametrize(("earlier", "disabled"), [("", Disabled((0,))), ("xyz", Disabled((1, 2), True))])
+def test_exposures_after_a_retirement_match_the_logged_probabilities(service, earlier, disabled):
+    service.create(variants=["a", "b", "c", *earlier], policy="uniform")
+    service.retire(*earlier)
     drawn = service.choose_many(900, defer=True)
     service.retire("a")
+    assert service.parts.reports.experiment("test").disabled == disabled
     service.reward_many(drawn)
     assert sum(service.column("trials")) == 900 - len(of(drawn, "a"))
     assert "allocation_match" not in service.failing_checks()

@@ -109,7 +109,7 @@ class Increments(defaultdict[tuple[int, int, int, int], Increment]):
         super().__init__(Increment)
 
     def store(self, connection: Connection, *of: Experiment) -> None:
-        """Stores the increments, which are all `of` those experiments."""
+        """Stores the increments. `of` lists their experiments, which say which variants are retired."""
         rows = [(*key, *astuple(amounts)) for key, amounts in self.items()]
         bulk.insert_or_add(connection, totals, rows, least="lowest", most="highest")
         live = {experiment.id: experiment.variants for experiment in of}
@@ -163,10 +163,16 @@ def of_variants(
     connection: Connection, experiment: Experiment, metric: Metric, ids: Collection[int]
 ) -> dict[int, Increment]:
     """Returns each variant's totals over all strata, by id, even if it is retired. They lack the extremes."""
-    sums = {variant: np.zeros(len(Increment.__struct_fields__) - 2) for variant in ids}
+    rows: dict[int, list[list[Any]]] = {variant: [] for variant in ids}
     for _, _, _, variant, *values, _, _ in _rows_of(connection, experiment, metric, ids):
-        sums[variant] += values
-    return {variant: Increment(*values.tolist()) for variant, values in sums.items()}
+        rows[variant].append(values)
+    return {variant: Increment(*map(sum, zip(*own, strict=True))) for variant, own in rows.items()}
+
+
+def has_capped(connection: Connection, experiment: Experiment, metric: Metric) -> bool:
+    """Returns whether the metric's range has capped a reward of any variant, retired ones included."""
+    query = _OF_METRIC.where(totals.c.capped > 0).limit(1)
+    return connection.execute(query, {"id": experiment.id, "metric": metric.position}).first() is not None
 
 
 def _rows_of(
@@ -177,7 +183,7 @@ def _rows_of(
 
 
 def keep_slots(connection: Connection, experiment: Experiment, kept: list[int]) -> None:
-    """Adds the other variants to the retired ones' totals, and renumbers the curve."""
+    """Adds the variants outside `kept` to `retired_totals`, and takes them out of the curve."""
     leaving = np.delete(experiment.roster.id_array, kept).tolist()
     for metric in experiment.metrics:
         _pool(connection, _rows_of(connection, experiment, metric, leaving))

@@ -60,19 +60,20 @@ class Epoch:
         last: "Epoch | None",
     ) -> None:
         """`fields` is the Redis hash `counts`, `batch` the number of visits, `last` the prior epoch."""
-        trials = int(fields.get(b"trials", 0))
+        counts = keys.decode_counts(experiment, fields)
+        # The field `trials` includes those of retired variants, which must not make epochs ever longer.
+        length = epoch_length(counts.trials.sum())
         self.experiment = experiment
-        self._ends_at_trials = trials + epoch_length(trials)
+        self._ends_at_trials = int(fields.get(b"trials", 0)) + length
         # Index policies share out this many decisions, so a larger batch needs another epoch.
-        self.decisions = max(batch, epoch_length(trials))
+        self.decisions = max(batch, length)
         self._revision = fields.get(b"revision", b"0")
         self._born_ms = now_ms
         self._samplers: dict[Offer, Sampler] = {}
 
-        counts = keys.decode_counts(experiment, fields)
         snapshot = _decode_snapshot(fields[b"advice"]) if b"advice" in fields else Snapshot()
         if snapshot.retired != len(experiment.retired_names):
-            snapshot = Snapshot()  # it is published just before the definition whose slots it has
+            snapshot = Snapshot()  # its slots are those of a definition that is not yet published
         model = _decode_model(fields[b"model"]).model_for(experiment) if fields.get(b"model") else None
         earlier = last._readings if last and last.experiment.stamp == experiment.stamp else []
         config = LearnerConfig.of(experiment, experiment.metric)

@@ -55,7 +55,7 @@ class Stratum(NamedTuple):
 
 
 class Disabled(NamedTuple):
-    """The variants that may not be served: those in `ids`, or, since retired ones add up, all but those."""
+    """The variants that may not be served, retired ones included: those in `ids`, or all but those."""
 
     ids: tuple[int, ...]
     is_all_but: bool = False
@@ -170,9 +170,10 @@ class Experiment(Struct, dict=True):
 
     @cached_property
     def disabled(self) -> Disabled:
-        if self.retired:
+        """Every call to Redis carries this, so once variants retire it takes the shorter of its forms."""
+        if self.retired and 2 * len(self.enabled) < self.id_count:
             return Disabled(tuple(sorted(self.enabled)), is_all_but=True)
-        return Disabled(tuple(sorted(self.variants.keys() - self.enabled)))
+        return Disabled(tuple(each for each in range(self.id_count) if each not in self.enabled))
 
     @cached_property
     def has_fractional_payloads(self) -> bool:

@@ -40,9 +40,9 @@ def check_change(experiment: Experiment, amended: Definition) -> None:
 
 
 def is_settled(experiment: Experiment, wanted: Fields, retired: Mapping[str, Variant]) -> bool:
-    """Returns whether a variant in an applied definition asks for nothing, since it is gone already.
+    """Returns whether `/admin/apply` should skip this entry of `variants`, since its variant is gone.
 
-    So a file may go on listing a variant that was retired by other means. `retired` has those, by name.
+    That lets a file go on listing a variant that was retired by other means. `retired` has those, by name.
     """
     if wanted.get("retired"):
         return wanted["name"] not in experiment.variant_ids

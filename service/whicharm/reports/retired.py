@@ -1,4 +1,4 @@
-"""What is said of retired variants: their own counts, which go on taking rewards."""
+"""Lists retired variants with their counts, which still grow as rewards arrive."""
 
 from datetime import datetime
 from typing import Annotated
@@ -75,4 +75,4 @@ def describe_retired(connection: Connection, experiment: Experiment, query: Reti
 def _describe(experiment: Experiment, metric: Metric, sums: Increment) -> RetiredMetric:
     count = sums.counted_rewards if metric.is_mean else sums.trials
     rate = float(metric.from_excess(sums.total / count)) if count and not experiment.is_duel else None
-    return RetiredMetric(metric.name, int(sums.trials), int(sums.rewarded), rate)
+    return RetiredMetric(metric.name, sums.trials, sums.rewarded, rate)

@@ -5,7 +5,7 @@ import numpy as np
 from whicharm.history import experiments, retired
 from whicharm.reports.metric_results import MetricResults
 
-# The retirements looked at: those of this many times the present variants, and at least so many.
+# Only the latest retirements are read: this many for each live variant, and at least the second number.
 _GENERATIONS, _LEAST_LOOKED_AT = 4, 50
 # A slot has come to rest once no variant has retired for this many of its usual pauses. A weekend is three.
 _PAUSES = 4

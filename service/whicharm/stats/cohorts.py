@@ -153,7 +153,10 @@ class Cohorts:
         return np.append(np.minimum(self.starts_ms, now_ms), now_ms), np.append(0, np.cumsum(sizes))
 
     def set_phases(self, changes_ms: list[int]) -> None:
-        """Sets `changes_ms`. Early phases in which retirements have left no pair to compare become one."""
+        """Sets `changes_ms`, without the early changes that no longer matter.
+
+        Old phases that hold trials of at most one live variant compare nothing, so their cohorts may merge.
+        """
         if self._retired.any() and (compares := (self._by_variant() > 0).sum(-1) > 1).any():
             first = self.means_ms[compares][0].round()
             changes_ms = changes_ms[max(int(np.searchsorted(changes_ms, first, "right")) - 1, 0) :]
@@ -287,8 +290,8 @@ class Cohorts:
 
     def to_bytes(self) -> bytes:
         arrays = self.starts_ms, self.means_ms, self._stacked, (self.counted_delays, self.late_delays)
-        retired = [self._retired] if self._retired.any() else []
-        return msgspec.msgpack.encode([Packed.of(array) for array in (*arrays, *retired)])
+        retired = [Packed.of(self._retired)] if self._retired.any() else []
+        return msgspec.msgpack.encode([*map(Packed.of, arrays), *retired])
 
     @classmethod
     def from_bytes(cls, data: bytes, shape: tuple[int, int]) -> Self:

@@ -41,7 +41,10 @@ end
 -- Among the reward marks, this one says that a reward by user has just found the decision unexposed.
 local function refusal_mark(deferred) return nonce_of(deferred) .. '\255' end
 
-local function is_disabled(variant) return (is_listed(variant, disabled) ~= nil) == (string.sub(disabled, 1, 1) == ' ') end
+local function is_disabled(variant)
+  if string.sub(disabled, 1, 7) == 'all but' then return not is_listed(variant, disabled) end
+  return is_listed(variant, disabled)
+end
 
 -- Turns a deferred decision into a trial, at most once, and records `change` for SQL. Returns a RewardStatus.
 -- `ids` has the hashes of its holder's person, or is '' if the holder has no link.

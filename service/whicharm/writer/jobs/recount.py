@@ -35,7 +35,7 @@ def start_recount(connection: Connection, old: Experiment, experiment: Experimen
 
 def _uncaps(connection: Connection, experiment: Experiment, old: Metric, new: Metric) -> bool:
     """Returns whether the new range changes the worth of a reward that the old one capped."""
-    if new.caps_like(old) or not totals.read(connection, experiment, old).capped.any():
+    if new.caps_like(old) or not totals.has_capped(connection, experiment, old):
         return False
     return any(old.cap(each) != new.cap(each) for each in rewards.amount_bounds(connection, experiment, old))
 
