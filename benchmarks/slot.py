@@ -15,7 +15,7 @@ YEAR = 365
 
 
 def years():
-    gains, best = Slot().play(3 * YEAR, runs=8)
+    gains, best = Slot().play(3 * YEAR, runs=4)
     for label, days in {"three years": slice(None), "the first 30 days": slice(30)}.items():
         show(label, gains[days], best[days])
     for year in range(3):
@@ -32,7 +32,7 @@ def others():
         "one never retires": Slot(lasting=1),
     }
     for label, slot in cases.items():
-        show(label, *slot.play(20, runs=40)[:, 8:])
+        show(label, *slot.play(20, runs=20)[:, 8:])
 
 
 def show(label, gains, best):

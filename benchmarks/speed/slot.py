@@ -50,31 +50,26 @@ class Slot:
         (info,) = self.service.store.on_each_primary(lambda server: server.info("cpu"))
         return info["used_cpu_sys"] + info["used_cpu_user"]
 
-    def play_day(self, turns, batch):
+    def play_day(self, batch):
         service, parts = self.service, self.service.parts
         leaving = [{"name": self.live.pop(0), "retired": True} for _ in range(NEW_A_DAY)]
         with self.timed("PATCH"):
             service.patch(variants=leaving + self._new(NEW_A_DAY))
-        for _ in range(turns):
-            with self.timed("decision"):
-                chosen = [
-                    decision
-                    for _ in range(VISITS_A_DAY // turns // batch)
-                    for decision in parts.confirmer.finish(
-                        parts.chooser.choose([Choice(ChooseRequest("test"))] * batch)
-                    )
-                ]
-            service.clock.advance(30)
-            won = [each for each in chosen if self.luck.random() < self.rates[each.variant]]
-            rewards = [RewardRequest(each.decision_id) for each in won]
-            parts.confirmer.finish(parts.rewarder.reward(rewards, is_public=False))
-            service.clock.advance(86_400 / turns - 30)
-            with self.timed("writer"):
-                service.drain()
+        choices, chosen = [Choice(ChooseRequest("test"))] * batch, []
+        with self.timed("decision"):
+            while len(chosen) < VISITS_A_DAY:
+                chosen += parts.confirmer.finish(parts.chooser.choose(choices))
+        service.clock.advance(30)
+        won = [each for each in chosen if self.luck.random() < self.rates[each.variant]]
+        rewards = [RewardRequest(each.decision_id) for each in won]
+        parts.confirmer.finish(parts.rewarder.reward(rewards, is_public=False))
+        service.clock.advance(86_400 - 30)
+        with self.timed("writer"):
+            service.drain()
 
     def measure_day(self):
         service = self.service
-        self.play_day(turns=1, batch=1)
+        self.play_day(batch=1)
         with self.timed("report"):
             service.ok("GET", "/admin/experiments/test/report")
         with self.timed("list of experiments"):
@@ -108,7 +103,7 @@ def slot(folder):
             store = connect(stack.enter_context(redis_server()))
             slots.append(Slot(stack.enter_context(closing(Service(f"sqlite:///{folder}/{days}.db", store)))))
             for _ in range(days):
-                slots[-1].play_day(turns=1, batch=VISITS_A_DAY)
+                slots[-1].play_day(batch=VISITS_A_DAY)
             slots[-1].seconds.clear()
         before = [each.stored() for each in slots]
         for _ in range(MEASURED_DAYS):
@@ -119,10 +114,8 @@ def slot(folder):
             each.measure_reload()
             report = each.service.report()
             assert each.service.audit().ok and not each.service.failing_checks()
-            each_trial, retired = (
-                (size - bytes_before) / (trials - trials_before),
-                report["retired"]["variants"],
-            )
+            each_trial = (size - bytes_before) / (trials - trials_before)
+            retired = report["retired"]["variants"]
             print(f"  {retired:,} retired, {trials:,} trials, {each_trial:.0f} bytes for each new one")
             print(f"  {report['gain']}")
         for what in slots[0].seconds:
