@@ -289,7 +289,12 @@ class Cohorts:
         return points_ms, np.minimum(passed(points_ms) @ shares, 1)
 
     def to_bytes(self) -> bytes:
-        arrays = self.starts_ms, self.means_ms, self._stacked, (self.counted_delays, self.late_delays)
+        arrays = [
+            self.starts_ms,
+            self.means_ms,
+            self._stacked,
+            np.array([self.counted_delays, self.late_delays]),
+        ]
         retired = [Packed.of(self._retired)] if self._retired.any() else []
         return msgspec.msgpack.encode([*map(Packed.of, arrays), *retired])
 
