@@ -1,5 +1,6 @@
 """A climbing base rate against a real service with every default, the 7-day window included."""
 
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -12,7 +13,7 @@ NAMES = [f"climb{number}" for number in range(6)]
 
 
 def test_while_the_base_rate_climbs_no_variant_is_credited_with_it(tmp_path):
-    rng, lowest = np.random.default_rng(0), []
+    rng, lowest, ends, rewards = np.random.default_rng(0), [], [], Counter()
     with serve(tmp_path) as server:
         for name in NAMES:
             server.post("/admin/experiments", {"name": name, "variants": list(LIFTS)})
@@ -21,19 +22,23 @@ def test_while_the_base_rate_climbs_no_variant_is_credited_with_it(tmp_path):
             decisions = server.post("/choose/batch", {"requests": requests})["results"]
             won = [each for each in decisions if rng.random() < base_rate * LIFTS[each["variant"]]]
             server.post("/reward/batch", {"requests": [{"decision_id": each["decision_id"]} for each in won]})
+            rewards.update(each["experiment"] for each in won)
+        paths = {name: f"/admin/experiments/{name}/report" for name in NAMES}
+        wait_for(lambda: all(server.get(paths[n])["reward_statuses"]["counted"] == rewards[n] for n in NAMES))
         for name in NAMES:
             path = f"/admin/experiments/{name}"
-            wait_for(lambda path=path: server.get(f"{path}/report")["trials"] == TRIALS)
-            report = server.get(f"{path}/report")
-            assert report["verdict"]["matured_trials"] == 0
+            report = server.get(paths[name])
+            assert (report["trials"], report["verdict"]["matured_trials"]) == (TRIALS, 0)
             for variant in report["variants"]:
                 # The service's draws are not seeded, so this allows five standard errors.
                 low, high = variant["interval"]
                 assert abs(variant["rate"] - 0.185 * LIFTS[variant["name"]]) < 1.3 * (high - low)
             lowest.append(min(variant["rate"] for variant in report["variants"]))
-            assert report["base_rate"][0]["rate"] < 0.12 < 0.24 < report["base_rate"][-1]["rate"]
+            ends.append([report["base_rate"][at]["rate"] for at in (0, -1)])
             server.request("PATCH", path, {"ends_at": (datetime.now(UTC) + timedelta(seconds=1)).isoformat()})
         assert np.mean(lowest) > 0.145
+        first, last = np.mean(ends, 0)
+        assert first < 0.1 < 0.26 < last
         for name in NAMES:
             path = f"/admin/experiments/{name}"
             winner = wait_for(lambda path=path: server.get(path)["winner"])

@@ -160,8 +160,11 @@ def assert_reads_as(service, readings):
             )
             == []
         )
+        # It rests on 100 random draws, which in the release depended on the processor.
+        matters = [[each["matters"] for each in part["features"]] for part in (report, released)]
+        assert matters[0] == pytest.approx(matters[1], abs=0.02), name
         free = ["recommendation", "health", "message", "verdict", "gain", "metrics", "personalisation"]
-        free += ["rate", *CERTAINTIES]
+        free += ["rate", "matters", *CERTAINTIES]
         metrics = without(released["metrics"], "message", "rate", *COMPARED)
         if report["verdict"]["leader"] != released["verdict"]["leader"]:
             metrics = without(metrics, "comparisons")  # they are with the leader, as in the verdict

@@ -62,6 +62,14 @@ def test_only_a_feature_that_changes_the_winner_matters(model):
     assert sum(group.share for group in device.groups) == pytest.approx(1)
 
 
+def test_findings_do_not_depend_on_which_eigenvectors_the_processor_gives(monkeypatch):
+    model, eigh = fit(shoppers(600, 0)[0], 3, 2, None), np.linalg.eigh
+    usual = findings(model)
+    assert any(0.01 < each.matters < 0.99 for each in usual)
+    monkeypatch.setattr(np.linalg, "eigh", lambda matrices: (eigh(matrices)[0], -eigh(matrices)[1]))
+    assert findings(model) == usual
+
+
 def test_a_feature_that_only_widens_the_winners_lead_does_not_matter():
     rng = np.random.default_rng(0)
     members, variants = rng.integers(2, size=(2, 8000))

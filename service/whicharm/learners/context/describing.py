@@ -57,11 +57,12 @@ def findings(
     Only a change for at least `MIN_CHANGED_SHARE` of the visitors counts.
     `chances` has each feature's chance of having any effect that differs between the variants.
     """
-    # A fixed seed makes the findings a function of the model.
+    # A fixed seed makes the findings a function of the model. So does the symmetric square root: the
+    # eigenvectors alone differ between processors.
     rng = np.random.default_rng(0)
     spreads, axes = np.linalg.eigh(covariances)
-    noise = np.sqrt(np.maximum(spreads, 0))[..., None] * rng.standard_normal((*weights.shape, _DRAWS))
-    draws = (weights[..., None] + axes @ noise).transpose(2, 1, 0)
+    root = (axes * np.sqrt(np.maximum(spreads, 0))[:, None]) @ axes.swapaxes(1, 2)
+    draws = (weights[..., None] + root @ rng.standard_normal((*weights.shape, _DRAWS))).transpose(2, 1, 0)
     levels = [np.cumsum(each.shares).searchsorted(rng.random(_VISITORS)) for each in encoder.features]
     visitors = encoder.columns(np.array(levels, np.intp).reshape(-1, _VISITORS)).T
     log_odds = visitors @ draws
