@@ -26,7 +26,10 @@ def upgrade() -> None:
         "predictors",
         _key("experiment_id"),
         _key("metric", sa.SmallInteger),
-        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("after_ms", "after_nonce", "trials")),
+        *(
+            sa.Column(name, sa.BigInteger, nullable=False)
+            for name in ("after_ms", "after_nonce", "widened_at_ms", "trials")
+        ),
         sa.Column("model", sa.LargeBinary),
     )
     op.add_column(

@@ -122,6 +122,19 @@ def test_erasure_and_recounts_leave_the_predictions_and_no_values(service):
     assert_sums_are_of_the_rows(service, "test")
 
 
+@pytest.mark.storage
+def test_an_attribute_that_is_added_helps_at_once(service):
+    create(service, attributes=["never_sent"], window_seconds=7 * 86_400)
+    play(service, 1000)
+    service.patch(attributes=["never_sent", "spend", "plan"])
+    play(service, 800, seed=1)
+    assert len(service.sql(PREDICTIONS)) == 700
+    assert service.report()["variance_removed"] > 0.25
+    service.patch(attributes=["plan", "spend"])
+    play(service, 50, seed=2)
+    assert len(service.sql(PREDICTIONS)) == 750
+
+
 def test_rewards_that_all_come_days_later_are_adjusted_from_the_first_trials_on(service):
     create(service, window_seconds=7 * 86_400)
     play(service, 800, days=3)

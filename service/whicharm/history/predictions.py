@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from msgspec import Struct, msgpack
-from sqlalchemy import delete, insert, select, tuple_
+from msgspec import msgpack
+from sqlalchemy import delete, insert, select, tuple_, update
 
 from whicharm.history import bulk
 from whicharm.history.contexts import attributes_in
@@ -21,11 +21,6 @@ from whicharm.model.trial import Position
 _IS_TRIAL = select(trials.c.nonce).where(same_decision(trials, contexts)).scalar_subquery().is_not(None)
 
 
-class _Fitted(Struct, array_like=True):
-    attributes: tuple[str, ...]
-    predictor: Predictor
-
-
 class Attributed(NamedTuple):
     """Some trials in order, with their attributes."""
 
@@ -33,25 +28,34 @@ class Attributed(NamedTuple):
     contexts: Contexts
 
 
-def read_predictor(
-    connection: Connection, experiment: Experiment, metric: Metric
-) -> tuple[Predictor, Position]:
-    """Returns the metric's predictor, and the last trial that it passed. New attributes drop its model."""
+class Stored(NamedTuple):
+    """A metric's predictor, and where it stands."""
+
+    predictor: Predictor
+    after: Position = START  # the last trial that it passed
+    widened_at_ms: int = 0  # when the experiment last gained an attribute
+
+
+def read_predictor(connection: Connection, experiment: Experiment, metric: Metric) -> Stored:
     query = select(predictors).filter_by(experiment_id=experiment.id, metric=metric.position)
     if (row := connection.execute(query).first()) is None:
-        return Predictor(), START
-    fitted = row.model and msgpack.decode(row.model, type=_Fitted)
-    is_current = fitted and fitted.attributes == experiment.attributes
-    return fitted.predictor if is_current else Predictor(trials=row.trials), (row.after_ms, row.after_nonce)
+        return Stored(Predictor())
+    predictor = msgpack.decode(row.model, type=Predictor) if row.model else Predictor(trials=row.trials)
+    return Stored(predictor, (row.after_ms, row.after_nonce), row.widened_at_ms)
 
 
-def write_predictor(
-    connection: Connection, experiment: Experiment, metric: Metric, predictor: Predictor, after: Position
-) -> None:
+def write_predictor(connection: Connection, experiment: Experiment, metric: Metric, stored: Stored) -> None:
     connection.execute(delete(predictors).filter_by(experiment_id=experiment.id, metric=metric.position))
-    model = msgpack.encode(_Fitted(experiment.attributes, predictor))
-    row = experiment.id, metric.position, *after, predictor.trials, model
+    predictor, after, widened_at_ms = stored
+    row = experiment.id, metric.position, *after, widened_at_ms, predictor.trials, msgpack.encode(predictor)
     connection.execute(insert(predictors).values(row))
+
+
+def drop_models_if_changed(connection: Connection, old: Experiment, new: Experiment, now_ms: int) -> None:
+    """Drops the models if the attributes differ. After a new one, they are fitted as often as at first."""
+    if old.attributes != new.attributes:
+        anew = {"trials": 0, "widened_at_ms": now_ms} if set(new.attributes) - set(old.attributes) else {}
+        connection.execute(update(predictors).filter_by(experiment_id=new.id).values(model=None, **anew))
 
 
 def add(

@@ -201,6 +201,7 @@ predictors = _per_metric(
     "predictors",
     _required("after_ms"),  # the trials up to here have had their turn
     _required("after_nonce"),
+    _required("widened_at_ms"),  # when the experiment last gained an attribute; 0 if it never has
     _required("trials"),
     Column("model", LargeBinary),  # null after an erasure, since it may hold attributes' values
 )

@@ -1,6 +1,6 @@
 """Stores a changed definition, and updates what depends on it."""
 
-from whicharm.history import breakdowns, experiments, jobs, ledgers, sequential_tests, totals
+from whicharm.history import breakdowns, experiments, jobs, ledgers, predictions, sequential_tests, totals
 from whicharm.history.database import Connection
 from whicharm.history.experiments import Author
 from whicharm.history.trials import last_time
@@ -32,6 +32,7 @@ def amend(
     ledgers.write_gain(connection, new, estimate_gain(new, ledger, totals.read(connection, new).extremes))
     for before, metric in zip(old.metrics, new.metrics, strict=False):
         _restart_test(connection, new, before, metric)
+    predictions.drop_models_if_changed(connection, old, new, now_ms)
     breakdowns.clear_if_changed(connection, old, new)
     jobs.request(connection, new, "compare")
     if new.guardrails:

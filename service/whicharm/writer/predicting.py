@@ -11,9 +11,9 @@ import numpy as np
 from whicharm.history import predictions, tables
 from whicharm.history.database import Connection
 from whicharm.history.frames import Span, read_gains
-from whicharm.history.predictions import Attributed
+from whicharm.history.predictions import Attributed, Stored
 from whicharm.history.sequential_tests import ages_of
-from whicharm.history.trials import START, end_of
+from whicharm.history.trials import end_of
 from whicharm.learners.prediction import OutcomeModel, Predictor, age_to_predict, sample_size
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric
@@ -30,9 +30,10 @@ class Predicting:
     def __init__(self, connection: Connection, experiment: Experiment, metric: Metric, now_ms: int) -> None:
         self._connection, self._experiment, self._metric = connection, experiment, metric
         self._now_ms = now_ms
-        self._predictor, self._after = predictions.read_predictor(connection, experiment, metric)
-        if self._after[0] > now_ms:  # a clock ran ahead
-            self._predictor, self._after = Predictor(), START
+        stored = predictions.read_predictor(connection, experiment, metric)
+        if stored.after[0] > now_ms:  # a clock ran ahead
+            stored = Stored(Predictor())
+        self._predictor, self._after, self._widened_at_ms = stored
 
     def add_stragglers(self, positions: Collection[Position]) -> None:
         """Predicts trials that were stored late. No model has been fitted to them yet."""
@@ -60,7 +61,9 @@ class Predicting:
                 count if last else predictions.count_between(connection, experiment, after, end)
             )
             after = last or end
-        predictions.write_predictor(connection, experiment, metric, predictor, after)
+        predictions.write_predictor(
+            connection, experiment, metric, Stored(predictor, after, self._widened_at_ms)
+        )
 
     def _store(self, model: OutcomeModel, trials: Attributed, compared_at_ms: int) -> None:
         predicted = zip(trials.positions, model.predict(trials.contexts).tolist(), strict=True)
@@ -70,6 +73,8 @@ class Predicting:
         """Offers the predictor a sample of the trials up to `latest`."""
         connection, experiment, metric = self._connection, self._experiment, self._metric
         size, first = sample_size(len(experiment.attributes)), end_of(metric.since_ms - 1)
+        if (widened := end_of(self._widened_at_ms - 1)) < latest:  # earlier trials lack an attribute
+            first = max(first, widened)
         oldest_end = predictions.nth_context(connection, experiment, first, latest, size) or latest
         through = min(latest, max(oldest_end, end_of(self._now_ms - metric.final_age_ms)))
         after = max(first, predictions.start_of_latest(connection, experiment, through, size))
