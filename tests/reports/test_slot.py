@@ -79,6 +79,16 @@ def test_returning_users_of_a_slot_fail_a_check_until_no_id_is_sent(service, how
     assert service.failing_checks() == []
 
 
+def test_the_check_ends_with_the_experiment(service):
+    create_slot(service)
+    service.choose_many(300, users="u")
+    replace_item(service, 0)
+    service.choose_many(300, users="u")
+    assert not unavailable(service)["ok"]
+    service.patch(state="concluded", winner="item-1")
+    assert unavailable(service) is None
+
+
 def test_items_that_come_and_go_by_eligible_fail_the_check_too(service):
     create_slot(service)
     service.choose_many(100, users="u", eligible=["item-0", "item-1"])
@@ -98,3 +108,32 @@ def test_a_test_that_has_lost_its_busiest_variant_passes_and_gets_its_verdict(se
         service.drain()
     assert unavailable(service)["message"].startswith("6")
     assert (service.failing_checks(), service.advice()) == ([], ("ship", "b"))
+
+
+@pytest.mark.parametrize("count", [20, 50])
+def test_late_rewards_fail_their_check_though_the_items_have_retired_by_then(service, count):
+    create_slot(service, window_seconds=4 * DAY)
+    slow = []
+    for day in range(8):
+        decisions = service.choose_many(100)
+        service.reward_many(decisions[:count])
+        slow.append(decisions[-count:])
+        service.clock.advance(DAY + 1)
+        replace_item(service, day)
+        if day >= 3:
+            service.reward_many(slow.pop(0))
+    assert service.failing_checks() == ["late_rewards"]
+    assert service.advice() == ("keep_running", None)
+    service.patch(window_seconds=5 * DAY)
+    assert service.failing_checks() == []
+
+
+def test_the_base_rate_has_no_point_for_days_whose_items_have_all_retired(service):
+    create_slot(service)
+    for day in range(5):
+        service.reward_many(service.choose_many(1000 if day > 1 else 100)[::2])
+        service.clock.advance(DAY)
+        service.drain()
+        for number in range(3 * (day == 1)):
+            replace_item(service, number)
+    assert [point["rate"] for point in service.report()["base_rate"]] == pytest.approx([0.5] * 3, abs=0.01)

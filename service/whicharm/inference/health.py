@@ -89,6 +89,17 @@ def late_rewards(names: list[str], late: Floats, counted: Floats) -> Check:
     return Check("late_rewards", False, message, is_serious=True)
 
 
+def late_among_latest(late: int, rewards: int) -> Check:
+    """Stands in for `late_rewards` where variants retire before their late rewards come.
+
+    It is never serious, since those rewards tilt no comparison that is left.
+    """
+    words = f"{late:,} of the latest {rewards:,} rewards came after the window"
+    if late < _MIN_EVENTS or late <= LATE_SHARE * rewards:
+        return Check("late_rewards", True, f"{words}.")
+    return Check("late_rewards", False, f"{words}, and are not counted. {_LATE_REMEDY}")
+
+
 def capped_rewards(names: list[str], capped: Floats, rewarded: Floats) -> Check:
     share, words = _worst_share(names, capped, rewarded)
     if share <= CAPPED_SHARE:

@@ -42,6 +42,10 @@ def describe_base_rate(
     _, firsts = np.unique(
         ((np.cumsum(sizes) - sizes / 2) * count / sizes.sum()).astype(int), return_index=True
     )
+    # The oldest periods may have had only variants that are now retired.
+    firsts = firsts[np.add.reduceat(totals.trials, firsts) > 0]
+    if len(firsts) < 2:
+        return []
     times_ms = mean_times(weighed.times_ms, sizes, firsts.tolist())
     points = Beta(*(np.add.reduceat(each, firsts) for each in periods))
     rates = _base_rates(points, learner)

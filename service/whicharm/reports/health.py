@@ -61,7 +61,7 @@ def other_checks(
         checks.append(health.crossed_users(progress.crossed_users, progress.trials))
     if progress.placeholders:
         checks.append(health.placeholder_ids(progress.placeholders, progress.trials))
-    if progress.unavailable_lately >= 1:
+    if progress.unavailable_lately >= 1 and definition.state == "running":
         has_only_narrowed = len(experiment.enabled) < experiment.id_count and not has_newcomers(main)
         lately = progress.unavailable_lately, progress.choices_lately
         checks.append(health.unavailable(*lately, has_only_narrowed))

@@ -60,11 +60,22 @@ def guardrail_fault(results: MetricResults) -> Check | None:
 def _late(results: MetricResults) -> Check:
     late, counted = results.totals.late_rewards.sum(0), results.totals.counted_rewards.sum(0)
     check = health.late_rewards(results.roster.names, late, counted)
+    if check.ok and (retired := results.totals.retired).late_rewards:
+        still_late, count = _latest_late(results)
+        if not count:  # so few have come that all are among the latest
+            still_late = int(late.sum()) + retired.late_rewards
+            count = still_late + int(counted.sum()) + retired.counted_rewards
+        return health.late_among_latest(still_late, count)
     if check.ok or not health.hit_alike(late, late + counted, results.cohorts.sums.trials.sum((1, 2))):
         return check
-    latest = _latest_tallies(results)
-    still_late, count = sum(each.late_rewards for each in latest), sum(each.rewards for each in latest)
+    still_late, count = _latest_late(results)
     return health.mended(check) if still_late < health.LATE_SHARE / 2 * count else check
+
+
+def _latest_late(results: MetricResults) -> tuple[int, int]:
+    """Returns how many of the latest trials' rewards were late, and how many they had in all."""
+    latest = _latest_tallies(results)
+    return sum(each.late_rewards for each in latest), sum(each.rewards for each in latest)
 
 
 def _capped(results: MetricResults) -> Check:
