@@ -87,7 +87,7 @@ def test_a_group_that_would_lose_is_named_everywhere_and_holds_nothing_up(servic
     assert message.endswith(" But “a” does better where “device” is “desk”.")
     lift = f"{groups(service)[1]['desk']['b']['lift']:+.1%}"
     page = words(page_of(service)).replace("−", "-")
-    assert "device Differs" in page and "desk 1,000 trials" in page and lift in page
+    assert "device Differs" in page and "desk (1,000 trials)" in page and lift in page
     monkeypatch.setattr(report_command, "open_reports", lambda _: service.parts.reports)
     printed = run("report", "test").stdout
     assert "By device: the groups differ." in printed and lift in printed
@@ -111,6 +111,14 @@ def test_one_relative_lift_on_unlike_base_rates_does_not_differ(service):
     assert [each["b"]["lift"] for each in by_name.values()] == pytest.approx([1, 1], abs=0.15)
 
 
+@pytest.mark.parametrize(("on_desk", "differs"), [(2, True), (8, False)])
+def test_among_gains_and_losses_it_is_the_differences_that_differ(service, on_desk, differs):
+    create(service, reward_range=[-50, 50], missing_reward=0)
+    means = {"phone": {"a": -5, "b": -2}, "desk": {"a": 5, "b": on_desk}}
+    play(service, 1000, lambda variant, device, rng: rng.normal(means[device][variant]))
+    assert groups(service)[0] == differs
+
+
 def test_a_ramp_under_a_rising_rate_biases_no_group(service):
     create(service, variants=[{"name": "a", "weight": 9}, {"name": "b", "weight": 1}], **AMOUNTS)
     play(service, 1000, lambda variant, *_: {"a": 10, "b": 12}[variant])
@@ -121,6 +129,17 @@ def test_a_ramp_under_a_rising_rate_biases_no_group(service):
     assert not differs
     for group in by_name.values():  # the plain means are 12 and 33.6
         assert (group["a"]["rate"], group["b"]["rate"]) == pytest.approx((20, 24), rel=0.1)
+
+
+def test_a_control_that_is_seldom_served_any_more_makes_no_rate_wild(service):
+    create(service, variants=list("abc"))
+    devices = ["phone", "desk", "watch", "tv"]
+    outcome = clicks(**{device: [0.1] * 3 for device in devices})
+    play(service, 2000, outcome, devices, eligible=["a", "b"])
+    service.patch(variants=[{"name": "c", "weight": 100}])
+    play(service, 2000, outcome, devices, seed=1, eligible=["a", "c"])
+    rates = [group[name]["rate"] for group in groups(service)[1].values() for name in "abc"]
+    assert np.sqrt(np.mean((np.array(rates) - 0.1) ** 2)) < 0.03  # 250 trials leave an error of 0.02
 
 
 def test_slower_rewards_count_in_full_once_the_window_has_been_seen(service):
@@ -271,6 +290,15 @@ def test_a_few_erasures_among_many_trials_start_nothing_over(service):
     assert list(groups(service)[1]) == ["phone"]
     service.ok("POST", "/admin/erasures", {"user_id": "u4"})
     assert list(groups(service)[1]) == ["phone or other"]
+
+
+def test_a_value_that_only_an_early_visitor_sent_is_not_named_for_good(service):
+    create(service)
+    service.choose_many(20, context={"device": "early-device"})
+    assert list(groups(service)[1]) == ["early-device"]
+    for _ in range(5):
+        service.choose_many(1000, context={"device": "phone"})
+    assert list(groups(service)[1]) == ["phone", "other"]
 
 
 def test_values_stay_text_on_the_page(service):

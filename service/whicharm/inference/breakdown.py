@@ -23,6 +23,10 @@ from whicharm.stats.sums import Extremes, Ints
 FALSE_DIFFERENCE_RATE = 0.05
 # A variant's rate in a group rests on at least this many trials, so that it is nobody's own outcome.
 MIN_RATE_TRIALS = 10
+# A comparison side by side counts in full towards the rates once it rests on this many of the rarer outcome.
+_TRUSTED_OUTCOMES = 16
+# A rate is clearly above or below 0 at this many standard errors of its comparison.
+_CLEAR_ERRORS = 3
 # By how much the log of the variant's rate over the control's may vary among groups, and how likely each is.
 _SPREADS, _CHANCES = np.array([0.05, 0.15, 0.5]), np.array([0.1, 0.75, 0.15])
 
@@ -43,9 +47,9 @@ def compare_groups(sums: Floats, metric: Metric, extremes: Extremes, terms: Term
     alone, pair = both.at((..., 0)), both.at((..., 1))
     is_known = _trials(sums[..., ALONE]) >= MIN_RATE_TRIALS
     is_compared = is_known & is_known[:, :1] & ~np.isnan(pair.difference)
-    base, rates = _rates(alone, pair, np.asarray(extremes.lowest * extremes.highest >= 0))
-    rates = np.where(is_known, rates, np.nan)
-    shown = np.where(is_compared[..., None], np.stack(np.broadcast_arrays(base, rates), -1), np.nan)
+    rates = _rates(alone, pair, np.asarray(extremes.lowest * extremes.highest >= 0))
+    rates = np.where(is_known, np.clip(rates, *extremes), np.nan)
+    shown = np.where(is_compared[..., None], np.stack(np.broadcast_arrays(rates[:, :1], rates), -1), np.nan)
     lift = Bounded._make(each[..., 1] for each in lifts_over(0, test, metric, shown).lift)
     pair = pair._replace(other=np.where(is_compared, pair.other, np.nan))
     return GroupResults(metric.from_excess(rates), lift, pair)
@@ -65,7 +69,7 @@ def log_evidence(contrast: Contrast, metric: Metric, attributes: Ints, count: in
     peers = ((attributes[:, None] * variants + np.arange(variants)) * ages + contrast.horizon)[is_compared]
     pair = contrast.at(is_compared)
 
-    def total(values: Floats) -> Floats:
+    def total(values: Floats | Bools) -> Floats:
         finite = np.where(np.isfinite(values), values, 0)
         return np.bincount(peers, finite, count * variants * ages).astype(float)
 
@@ -82,6 +86,12 @@ def log_evidence(contrast: Contrast, metric: Metric, attributes: Ints, count: in
     departures = (variant - ratio * control) / expected
     variances = variance * (1 - share + share * ratio**2) / expected**2
     variances[~(np.isfinite(departures) & (ratio > 0))] = np.nan
+    # One ratio on both gains and losses helps some groups and hurts others. So test the differences there.
+    both, clear = np.array([control, variant]), _CLEAR_ERRORS * np.sqrt(variance)
+    is_mixed = ((total(both.min(0) < -clear) > 0) & (total(both.max(0) > clear) > 0))[peers]
+    scale = (total(np.abs(both).mean(0) / variance) / total(1 / variance))[peers]
+    departures = np.where(is_mixed, (variant - control) / scale, departures)
+    variances = np.where(is_mixed, variance / scale**2, variances)
 
     def log_likelihood(spread: float) -> Floats:
         weights = 1 / (variances + spread**2)
@@ -124,20 +134,24 @@ def _trials(sums: Floats) -> Floats:
     return np.asarray(Moments(*by_age[0]).events ** 2 / Moments(*by_age[1]).event_squares)
 
 
-def _rates(alone: Contrast, pair: Contrast, is_one_sided: Bools) -> tuple[Floats, Floats]:
-    """Returns the rate that the control would have had on all of a group's trials, and each variant's.
+def _rates(alone: Contrast, pair: Contrast, is_one_sided: Bools) -> Floats:
+    """Returns the rate that each variant would have had on all of a group's trials.
 
     Each variant's trials are restated as the control's, by how the two compared side by side. Outcomes that
-    all lie on one side of 0 move in proportion, and others by a difference.
+    all lie on one side of 0 move in proportion, and others by a difference. Where the two met too seldom for
+    that to be more than noise, their plain means take over.
     """
+    is_compared, plain = ~np.isnan(pair.difference), alone.own
+    trust = np.nan_to_num(pair.outcomes_a_trial * pair.overlap / _TRUSTED_OUTCOMES).clip(0, 1)
 
-    def moved(rate: Floats, start: Floats, end: Floats) -> Floats:
+    def moved(rate: Floats, start: Floats, end: Floats, plain_end: Floats) -> Floats:
+        start, end = rate + trust * (start - rate), plain_end + trust * (end - plain_end)
         return np.where(is_one_sided & (start != 0), rate * end / start, rate + end - start)
 
-    restated = moved(alone.own, pair.other, pair.own)
-    restated[:, 0] = alone.own[:, 0]
+    restated = moved(plain, pair.other, pair.own, plain[:, :1])
+    restated[:, 0] = plain[:, 0]
     trials = np.where(np.isnan(restated), 0, alone.overlap)
     base = np.nansum(trials * restated, 1, keepdims=True) / np.nansum(trials, 1, keepdims=True)
-    rates = np.where(np.isnan(pair.difference), alone.own, moved(base, pair.own, pair.other))
+    rates = np.where(is_compared, moved(base, pair.own, pair.other, plain), plain)
     rates[:, :1] = base
-    return base, rates
+    return np.asarray(rates)

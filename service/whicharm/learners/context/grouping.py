@@ -92,8 +92,11 @@ class Grouping(Struct, frozen=True):
         if self.edges:  # so that "0" comes before "under 20"
             starts[len(self.numbers)] = np.nextafter(self.edges[0], -np.inf)
         order = [*texts, *(len(texts) + np.argsort(starts, kind="stable")).tolist(), other + 1]
-        groups = [Group(names[level], [level]) for level in order if trials[level] >= MIN_GROUP_TRIALS]
-        rest = [other, *(level for level in order if trials[level] < MIN_GROUP_TRIALS)]
+        is_shown = trials >= MIN_GROUP_TRIALS
+        # A value keeps its level once it is rare, and may have been that of one early visitor with no id.
+        is_shown[: self.named] &= trials[: self.named] >= _MIN_SHARE / _ADVANTAGE * trials[: other + 1].sum()
+        groups = [Group(names[level], [level]) for level in order if is_shown[level]]
+        rest = [other, *(level for level in order if not is_shown[level])]
         if trials[rest].sum() >= MIN_GROUP_TRIALS:
             return [*groups, Group(_OTHER, rest)]
         if groups and trials[rest].any():
