@@ -142,6 +142,15 @@ def test_a_control_that_is_seldom_served_any_more_makes_no_rate_wild(service):
     assert np.sqrt(np.mean((np.array(rates) - 0.1) ** 2)) < 0.03  # 250 trials leave an error of 0.02
 
 
+def test_there_is_no_lift_until_the_control_has_had_a_reward_beside_the_variant(service):
+    create(service, variants=list("abc"))
+    play(service, 200, clicks(phone=[0.2, 0.2], desk=[0.2, 0.2]), eligible=["a", "b"])
+    play(service, 80, clicks(phone=[0, 0, 0.5], desk=[0, 0, 0.5]), eligible=["a", "c"])
+    phone = groups(service)[1]["phone"]
+    assert phone["c"]["rate"] > 0 and phone["b"]["lift_interval"]
+    assert phone["c"]["lift"] is phone["c"]["lift_interval"] is None
+
+
 def test_slower_rewards_count_in_full_once_the_window_has_been_seen(service):
     """Only one group's rewards for `b` are slow, and half of the trials are too young to have had them."""
     create(service)
@@ -197,6 +206,15 @@ def test_a_duel_gives_shares_of_wins_against_the_control(service):
     assert differs
     assert [by_name[device]["b"]["rate"] for device in ("phone", "desk")] == [0, 1]
     assert "Wins against a" in page_of(service)
+
+
+def test_a_few_duels_against_the_control_give_no_share(service):
+    create(service, kind="duel", variants=list("abc"))
+    for pair, count in (("ab", 60), ("bc", 60), ("ac", 8)):
+        for each in service.choose_many(count, context={"device": "phone"}, eligible=list(pair)):
+            service.reward(each, preferred=pair[1])
+    phone = groups(service)[1]["phone"]
+    assert (phone["b"]["rate"], phone["c"]["rate"]) == (1, None)
 
 
 def test_groups_follow_later_values_attributes_and_controls(service, monkeypatch):

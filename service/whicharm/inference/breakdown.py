@@ -51,6 +51,8 @@ def compare_groups(sums: Floats, metric: Metric, extremes: Extremes, terms: Term
     rates = np.where(is_known, np.clip(rates, *extremes), np.nan)
     shown = np.where(is_compared[..., None], np.stack(np.broadcast_arrays(rates[:, :1], rates), -1), np.nan)
     lift = Bounded._make(each[..., 1] for each in lifts_over(0, test, metric, shown).lift)
+    # With no reward of the control's beside it, a lift has no upper end, and would be read without a doubt.
+    lift = lift._replace(estimate=np.where(np.isinf(lift.high), np.nan, lift.estimate))
     pair = pair._replace(other=np.where(is_compared, pair.other, np.nan))
     return GroupResults(metric.from_excess(rates), lift, pair)
 
@@ -146,7 +148,7 @@ def _rates(alone: Contrast, pair: Contrast, is_one_sided: Bools) -> Floats:
 
     def moved(rate: Floats, start: Floats, end: Floats, plain_end: Floats) -> Floats:
         start, end = rate + trust * (start - rate), plain_end + trust * (end - plain_end)
-        return np.where(is_one_sided & (start != 0), rate * end / start, rate + end - start)
+        return np.asarray(np.where(is_one_sided & (start != 0), rate * end / start, rate + end - start))
 
     restated = moved(plain, pair.other, pair.own, plain[:, :1])
     restated[:, 0] = plain[:, 0]
@@ -154,4 +156,4 @@ def _rates(alone: Contrast, pair: Contrast, is_one_sided: Bools) -> Floats:
     base = np.nansum(trials * restated, 1, keepdims=True) / np.nansum(trials, 1, keepdims=True)
     rates = np.where(is_compared, moved(base, pair.own, pair.other, plain), plain)
     rates[:, :1] = base
-    return np.asarray(rates)
+    return rates

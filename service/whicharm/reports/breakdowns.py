@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.history import breakdowns
-from whicharm.inference.breakdown import GroupResults, compare_groups, differ, log_evidence
+from whicharm.inference.breakdown import MIN_RATE_TRIALS, GroupResults, compare_groups, differ, log_evidence
 from whicharm.inference.lift import Bounded
 from whicharm.model.metric import TIE
 from whicharm.model.validation import means
@@ -130,5 +130,8 @@ class BreakdownResults:
 
 def _of_duel(results: GroupResults) -> GroupResults:
     """Gives each variant's share of the wins against the control, in either position. A duel has no lift."""
-    rates = TIE - results.contrast.difference / 2
+    pair = results.contrast
+    rates = np.where(
+        pair.own_trials + pair.other_trials >= MIN_RATE_TRIALS, TIE - pair.difference / 2, np.nan
+    )
     return results._replace(rates=rates, lift=Bounded(*np.full((3, *rates.shape), np.nan)))
