@@ -93,7 +93,7 @@ def test_true_and_one_are_different_definitions():
 
 
 @pytest.mark.parametrize(
-    "text", ["plan", "logged in", 'a "b", c', " <= ", "a = b", "[x]", "2.10", "é\u2028x"]
+    "text", ["plan", "logged in", 'a "b", c', " <= ", "a = b", "[x]", "2.10", "é\u2028x", "(x"]
 )
 def test_any_text_comes_back_from_a_forms_lines(text):
     own = conditions(("in", [text, 1.5, True]), attribute=text) + conditions(

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _BARE_NAME = r'[^\s"<>=]+'
+_OTHER_OPENINGS = tuple("'`\u2018“„«({")
 _CONDITION = re.compile(rf"({_QUOTED}|{_BARE_NAME})\s*([<>]=?|(?<=\s)\w+(?=\s))\s*(.+)")
 _OVERRIDE = re.compile(rf'({_QUOTED}|[^"].*?)\s=\s(.+)')
 
@@ -86,12 +87,15 @@ def _word(word: str) -> object:
     with suppress(msgspec.DecodeError):
         if word in (spelled(value := msgspec.json.decode(word, type=int | float | bool)), as_json(value)):
             return value
-    return word
+    return _text(word)
 
 
 def _text(text: str) -> str:
+    # As part of a value, these would quietly match nobody.
+    if text.startswith(_OTHER_OPENINGS):
+        raise ValueError(f'leave out the {text[0]}, or put straight double quotes (") around the value.')
     return msgspec.json.decode(text, type=str) if text.startswith('"') else text
 
 
 def _name(text: str) -> str:
-    return text if re.fullmatch(_BARE_NAME, text) else as_json(text)
+    return text if re.fullmatch(_BARE_NAME, text) and not text.startswith(_OTHER_OPENINGS) else as_json(text)
