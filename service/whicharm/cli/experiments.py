@@ -97,7 +97,7 @@ def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
 @click.argument("name")
 @click.argument("file", required=False)
 @click.option("--state", type=_STATES, help="`archived` is final.")
-@click.option("--winner", metavar="VARIANT", help="Conclude, and serve this variant to everyone.")
+@click.option("--winner", metavar="VARIANT", help="Conclude, and serve this variant to the whole audience.")
 @click.option("--enable", metavar="VARIANT", multiple=True, help="Serve this variant again.")
 @click.option("--disable", metavar="VARIANT", multiple=True, help="Stop serving this variant.")
 @click.option("--retire", metavar="VARIANT", multiple=True, help="Take this variant out for good.")
