@@ -85,6 +85,32 @@ def test_nobody_who_is_linked_is_in_both_halves_of_a_layer(service, first, defer
     assert sum(service.report(name)["trials"] for name in HALVES) == 40
 
 
+@pytest.mark.storage
+@pytest.mark.parametrize(("alone", "defer"), [("user_id", False), ("anonymous_id", True)])
+def test_a_sign_in_that_overtakes_a_call_in_the_other_half_still_gives_one_half(service, alone, defer):
+    """A batch's experiments run side by side, so the links are made while the first half's call is out."""
+    create_layer(service)
+    if alone == "anonymous_id":  # an earlier device is the one that is hashed
+        for n in range(40):
+            identify(service, f"account{n}", f"earlier{n}")
+    identify(service, "someone", "else")
+    requests = [each | {"experiment": "left"} for each in people(40, alone)]
+    requests += [each | {"experiment": "right"} for each in people(40)]
+    reasons = [each["reason"] for each in choose_all(service, requests, defer=defer)]
+    assert set(reasons) == {"excluded", "deferred" if defer else "policy"}
+    assert sum("excluded" not in pair for pair in zip(reasons[:40], reasons[40:], strict=True)) == 0
+    assert erase(service, "account7") == 200
+    held = service.redis_bytes()
+    assert not any(service.parts.gateway.signer.user_hash(each) in held for each in ("account7", "device7"))
+
+
+def test_a_deferred_decision_from_before_the_link_is_not_served_beside_a_trial_in_the_layer(service):
+    create_layer(service)
+    by_device = in_which(service, people(40, "anonymous_id"))
+    assert in_which(service, people(40, "user_id"), defer=True) != by_device
+    assert in_which(service, people(40), defer=True) == by_device
+
+
 def test_of_deferred_decisions_from_before_the_link_only_one_becomes_a_trial_in_the_layer(service):
     create_layer(service)
     drawn = [

@@ -11,7 +11,7 @@ from whicharm.live.calls import Argument, Call, Claim, Steps, Work, pages
 from whicharm.live.choosing import decision
 from whicharm.live.gateway import Gateway
 from whicharm.live.keys import as_fields
-from whicharm.live.links import Identity, Resolved
+from whicharm.live.links import Identity, Resolved, starting_with
 from whicharm.live.lua import Reply
 from whicharm.live.store import Unavailable
 from whicharm.model.enrolment import Ruling, enrol, is_personal
@@ -102,16 +102,19 @@ class AssignmentLookup:
         found = {(each.person, each.experiment.name): each.experiment for own in by_shard for each in own}
         return resolved, [(index, found[index, name]) for index, name in sorted(found)]
 
-    def in_layer(self, name: str, people: list[Identity]) -> Work[list[Found] | None]:
-        """Returns the people's decisions in a layer's experiments, or None if Redis cannot tell."""
+    def in_layer(self, name: str, people: list[Identity], resolved_at: bytes) -> Work[list[Found] | None]:
+        """Returns the people's decisions in a layer's experiments, or None if Redis cannot tell.
+
+        With `resolved_at`, those experiments then refuse a call that was resolved without the same anchor.
+        """
 
         def is_member(experiment: Experiment) -> bool:
             layer = experiment.definition.layer
             return layer is not None and layer.name == name and experiment.definition.state != "archived"
 
-        users = [each.hashes for each in people]
+        users = [starting_with(each.anchor, each.hashes) for each in people]
         # Every shard is asked, since SQL's copy may lack a new member. Only those of known ones must answer.
-        lookups = [self._held_in(shard, users, is_member) for shard in range(SHARDS)]
+        lookups = [self._held_in(shard, users, is_member, resolved_at) for shard in range(SHARDS)]
         found = []
         for shard, result in enumerate((yield from run_pipelined(self._confirmer, lookups))):
             if not isinstance(result, Problem):
@@ -159,14 +162,18 @@ class AssignmentLookup:
             return self._shard(number, b"", []), []
 
     def _held_in(
-        self, number: int, users: list[bytes], is_wanted: Callable[[Experiment], bool]
+        self,
+        number: int,
+        users: list[bytes],
+        is_wanted: Callable[[Experiment], bool],
+        resolved_at: bytes = b"",
     ) -> Steps[list[Found]]:
         def wanted(experiments: list[Experiment]) -> list[Experiment]:
             return [each for each in experiments if each.definition.state != "archived" and is_wanted(each)]
 
         try:
             shard, found = yield from self._recall(
-                number, users, lambda it: wanted(it.served), with_deferred=True
+                number, users, lambda it: wanted(it.served), with_deferred=True, resolved_at=resolved_at
             )
             if not shard.revision:
                 known = wanted(self._definitions.all_without_redis(number))
@@ -186,9 +193,17 @@ class AssignmentLookup:
         return [name for name, experiment in latest.items() if experiment.definition.public]
 
     def _recall(
-        self, number: int, users: list[bytes], among: _Picker | None, with_deferred: bool = False
+        self,
+        number: int,
+        users: list[bytes],
+        among: _Picker | None,
+        with_deferred: bool = False,
+        resolved_at: bytes = b"",
     ) -> Steps[tuple[_Shard, list[Found]]]:
-        """Returns shard `number`, refreshed, and the users' trials in the experiments `among(shard)`."""
+        """Returns shard `number`, refreshed, and the users' trials in the experiments `among(shard)`.
+
+        With `resolved_at`, it also adds the users to those experiments' `aliases`.
+        """
         token = self._confirmer.token(number) if among else ""
         shard, shard_keys = self._shards.get(number, _UNREAD), keys.of_shard(number)
         revision = shard.revision
@@ -196,14 +211,21 @@ class AssignmentLookup:
             experiments = among(shard) if among else []
             own_keys = [keys.of_experiment(experiment.id) for experiment in experiments]
             looked_in = [own.users for own in own_keys] + [own.draws for own in own_keys if with_deferred]
+            alias_sets = [own.aliases for own in own_keys if resolved_at]
             script_keys = (
                 shard_keys.status,
                 shard_keys.stamps,
                 shard_keys.events,
                 shard_keys.has_links,
                 *looked_in,
+                *alias_sets,
             )
-            arguments: dict[str, Argument] = {"known_revision": revision, "token": token}
+            arguments: dict[str, Argument] = {
+                "known_revision": revision,
+                "token": token,
+                "resolved_at": resolved_at,
+                "alias_sets": len(alias_sets),
+            }
             status, *reply = yield Call("recall", script_keys, arguments, users, number if token else None)
             if status != Reply.STALE:
                 break

@@ -57,7 +57,9 @@ class Chooser:
     gateway: Gateway
     rate_limit: RateLimit
     random: Random
-    find_elsewhere: Callable[[Experiment, list[Identity]], Steps[list[bool]]]  # `Layers.find_elsewhere`
+    find_elsewhere: Callable[
+        [Experiment, list[Identity], bytes], Steps[list[bool]]
+    ]  # `Layers.find_elsewhere`
     unavailable: UnavailableTally = field(default_factory=UnavailableTally)
     _epochs: dict[str, Epoch] = field(default_factory=dict)
     # By the name of an experiment with an audience: the `returning` of its next event.
@@ -127,8 +129,8 @@ class Chooser:
             if visitor.ruling is None or visitor.ruling.keeps_trial:
                 to_look_up.append(visitor)
         if to_look_up:
-            if experiment.definition.layer:
-                yield from self._keep_to_one_experiment(experiment, to_look_up)
+            if experiment.definition.layer and experiment.definition.state == "running":
+                yield from self._keep_to_one_experiment(experiment, resolved_at, to_look_up)
             token = self.gateway.confirmer.token(experiment.shard)
             charged = self._limit(experiment, to_look_up)
             claim = None
@@ -150,12 +152,12 @@ class Chooser:
         self.unavailable.add(experiment, answers)
         return answers
 
-    def _keep_to_one_experiment(self, experiment: Experiment, visitors: list[_Visitor]) -> Steps[None]:
+    def _keep_to_one_experiment(
+        self, experiment: Experiment, resolved_at: bytes, visitors: list[_Visitor]
+    ) -> Steps[None]:
         """Rules out the visitors who belong to another experiment of the layer."""
-        # The others can neither get a decision nor expose one.
-        asked = [each for each in visitors if each.ruling is None or not each.visit.defers]
-        found = yield from self.find_elsewhere(experiment, [each.identity for each in asked])
-        for visitor in compress(asked, found):
+        found = yield from self.find_elsewhere(experiment, [each.identity for each in visitors], resolved_at)
+        for visitor in compress(visitors, found):
             visitor.is_elsewhere = True
             visitor.ruling = visitor.ruling or default(experiment, visitor.visit, "excluded")
 

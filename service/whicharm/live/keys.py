@@ -69,7 +69,7 @@ class ExperimentKeys(NamedTuple):
     exposed: bytes  # set: the nonces of the deferred decisions that are trials
     draws: bytes  # hash: user hash to a deferred decision that waits
     draw_order: bytes  # sorted set, by bytes: the time, nonce and user hash of each item in `draws`
-    aliases: bytes  # sorted set: the other ids of the latest people to get a decision; see `choose.lua`
+    aliases: bytes  # sorted set: pairs of ids of the latest linked people; `_aliases.lua` describes it
 
 
 @cache

@@ -20,17 +20,22 @@ class Layers:
     assignments: AssignmentLookup
     clock: Clock
 
-    def find_elsewhere(self, experiment: Experiment, people: list[Identity]) -> Steps[list[bool]]:
+    def find_elsewhere(
+        self, experiment: Experiment, people: list[Identity], resolved_at: bytes = b""
+    ) -> Steps[list[bool]]:
         """Returns whether each person belongs to another experiment of this one's layer.
 
         That is where they have a trial, or else their earliest deferred decision. Going by the earliest
         means that two exposures at the same time cannot both count.
+
+        A caller that may go on to draw gives `resolved_at`, so that no call which a link has overtaken can
+        still draw elsewhere.
         """
         places = [place for place, each in enumerate(people) if each.has_met_links]
         is_elsewhere = [False] * len(people)
         if not (places and (layer := experiment.definition.layer)):
             return is_elsewhere
-        found = yield self.assignments.in_layer(layer.name, [people[place] for place in places])
+        found = yield self.assignments.in_layer(layer.name, [people[place] for place in places], resolved_at)
         if found is None:
             raise Unavailable("another experiment of the layer cannot be read")
         now_ms, ranked = self.clock(), []

@@ -128,9 +128,14 @@ def _identity(sent: bytes, found: bytes, device_id: str | None = None) -> Identi
         own = _identity(device, found[1:])
         return Identity(own.hashes, own.anchor, True, device_id)
     anchor = found[USER_HASH_BYTES : 2 * USER_HASH_BYTES] or user
-    if not found.startswith(user):
-        found = user + b"".join(each for each in split_hashes(found) if each != user)
-    return Identity(found, anchor, True)
+    return Identity(starting_with(user, found), anchor, True)
+
+
+def starting_with(first: bytes, hashes: bytes) -> bytes:
+    """Moves one of the joined hashes to the front."""
+    if hashes.startswith(first):
+        return hashes
+    return first + b"".join(each for each in split_hashes(hashes) if each != first)
 
 
 def split_hashes(hashes: bytes) -> list[bytes]:

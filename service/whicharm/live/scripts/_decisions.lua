@@ -1,5 +1,6 @@
 -- Part of _visitors.lua: finds a person's decision, and exposes deferred decisions.
 --include _ids
+--include _aliases
 --include _deferred
 
 -- Records a Change for SQL to mirror. `place` is the index, from 0, of the item whose user it concerns.

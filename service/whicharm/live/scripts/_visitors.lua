@@ -34,6 +34,7 @@ local function decisions()
   --include _decisions
   created = {
     split_ids = split_ids, find = find, hold = hold, drop = drop, expose = expose, refusal_mark = refusal_mark,
+    add_aliases = add_aliases, trim_aliases = trim_aliases,
   }
   return created
 end

@@ -15,15 +15,17 @@ if ends_at_trials then
   end
 end
 
--- A link made since `resolved_at` may have given a visitor a decision, under an id that this call lacks.
--- So a new decision lists its person's other ids in `aliases`, for as long as such a call can be on its way.
-local kept_aliases, kept_aliases_ms, has_new_aliases = 1000, 10000, false
+-- A link made since `resolved_at` may have given a visitor a decision, here or in the layer, by an id that this call lacks.
+local has_new_aliases = false
 local later = resolved_at ~= '' and redis.call('ZRANGEBYSCORE', aliases, '(' .. resolved_at, '+inf') or {}
 if #later > 0 then
-  local is_later = {}
-  for _, id in ipairs(later) do is_later[id] = true end
+  local ids_of = {}
   for ids, _, _ in ITEMS do
-    if is_later[string.sub(ids, 1, Size.USER_HASH)] then return {Reply.UNRESOLVED} end
+    ids_of[string.sub(ids, 1, Size.USER_HASH)] = ids
+  end
+  for _, alias in ipairs(later) do
+    local ids = ids_of[string.sub(alias, 1, Size.USER_HASH)]
+    if ids and not string.find(ids, string.sub(alias, Size.USER_HASH + 1), 1, true) then return {Reply.UNRESOLVED} end
   end
 end
 
@@ -45,10 +47,8 @@ local function visit(place, ids, status, proposal, exposable)
   else
     decisions().hold(place, each_id[1], proposal)
   end
-  for other = 2, #each_id do
-    redis.call('ZADD', aliases, resolved_at, each_id[other])
-    has_new_aliases = true
-  end
+  decisions().add_aliases(aliases, resolved_at, each_id)
+  has_new_aliases = has_new_aliases or #each_id > 1
   return Had.NOTHING
 end
 
@@ -87,8 +87,5 @@ if new_trials > 0 then
   for cell, trials in pairs(trials_by_cell) do redis.call('HINCRBY', counts, Count.TRIALS .. cell, trials) end
   redis.call('HINCRBY', counts, 'trials', new_trials)
 end
-if has_new_aliases then
-  redis.call('ZREMRANGEBYRANK', aliases, 0, -kept_aliases - 1)
-  redis.call('PEXPIRE', aliases, kept_aliases_ms)
-end
+if has_new_aliases then decisions().trim_aliases(aliases) end
 return {Reply.OK, claim, table.concat(had), earlier}
