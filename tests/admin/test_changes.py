@@ -21,6 +21,7 @@ def test_creating_fills_in_defaults_and_is_safe_to_repeat(service):
         "enabled": True,
         "weight": 1,
         "label": None,
+        "retired": False,
     }
     assert [first.json[each] for each in ("policy", "window_seconds", "reward_range", "state")] == [
         {"name": "tuned_thompson"},

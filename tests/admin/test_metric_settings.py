@@ -8,6 +8,7 @@ import pytest
 from whicharm.admin import changes
 from whicharm.model.amendments import amend
 from whicharm.model.definition import define
+from whicharm.model.experiment import Experiment
 from whicharm.problems import Problem
 
 PATH = "/admin/experiments"
@@ -165,8 +166,10 @@ def test_a_prior_keeps_its_meaning_through_a_wider_range_and_back():
         prior = {"alpha": rng.uniform(0.5, 50), "beta": rng.uniform(0.5, 50)}
         fields = {"reward_range": [0, 10], "direction": rng.choice(["higher", "lower"])}
         start = define(TEST | fields | {"variants": [{"name": "a", "prior": prior}, "b"]})
-        wide = amend(start, {"reward_range": [-rng.uniform(0, 100), rng.uniform(10, 1000)]}, 0)
-        back = amend(wide, {"reward_range": [0, 10]}, 0).variants[0].prior
+        wide = amend(
+            Experiment(1, 1, 1, start, 0), {"reward_range": [-rng.uniform(0, 100), rng.uniform(10, 1000)]}, 0
+        )
+        back = amend(Experiment(1, 1, 2, wide, 0), {"reward_range": [0, 10]}, 0).variants[0].prior
         assert {"alpha": back.alpha, "beta": back.beta} == pytest.approx(prior)
 
 

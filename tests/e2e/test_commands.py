@@ -189,20 +189,10 @@ def test_a_variant_is_retired_and_the_workers_tell_of_the_users_who_held_it(call
     caller.ok("POST", "/admin/experiments", {"name": "slot", "variants": ["gone", "b", "c"]})
     visits = [{"experiment": "slot", "user_id": f"u{n}"} for n in range(20)]
     caller.ok("POST", "/choose/batch", {"requests": [each | {"eligible": ["gone"]} for each in visits]})
-    words = (
-        "experiments",
-        "update",
-        "slot",
-        "--retire",
-        "gone",
-        "--disable",
-        "c",
-        "--url",
-        caller.url,
-        "--json",
-    )
-    variants = json.loads(caller.output(*words))["variants"]
-    assert [(each["name"], each["enabled"]) for each in variants] == [("b", True), ("c", False)]
+    caller.ok("PATCH", "/admin/experiments/slot", {"variants": ["fresh"]})
+    options = "--retire", "gone", "--disable", "c", "--url", caller.url, "--json"
+    variants = json.loads(caller.output("experiments", "update", "slot", *options))["variants"]
+    assert {each["name"]: each["enabled"] for each in variants} == {"b": True, "c": False, "fresh": True}
     caller.ok("POST", "/choose/batch", {"requests": visits})
     wait_for(lambda: not caller.ok("GET", "/admin/experiments/slot/report")["health"][-1]["ok"])
     shown = " ".join(caller.output("report", "slot").split())

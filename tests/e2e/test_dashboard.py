@@ -122,6 +122,7 @@ def test_an_admin_creates_watches_concludes_and_archives(page, server):
         "prior": None,
         "weight": 1,
         "enabled": False,
+        "retired": False,
     }
 
 

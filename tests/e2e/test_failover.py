@@ -116,13 +116,13 @@ def test_events_that_a_lagging_replica_still_holds_do_not_undo_an_erasure(tmp_pa
     with behind_a_name(tmp_path) as (service, lagging):
         service.choose(anonymous_id="phone")
         service.choose(user_id="account", anonymous_id="phone")
-        service.choose(user_id="waiting", defer=True, context={"plan": "secret"})
+        service.choose(user_id="lurker", defer=True, context={"plan": "secret"})
         service.store.command("WAIT", 1, 1000)
         with lagging():
-            for user_id in ("phone", "waiting"):
+            for user_id in ("phone", "lurker"):
                 service.ok("POST", "/admin/erasures", {"user_id": user_id})
         assert (service.report()["trials"], service.audit().faults) == (1, [])
-        assert not re.findall('phone|account|waiting|secret"', str(list(service.sql_contents().values())))
+        assert not re.findall('phone|account|lurker|secret"', str(list(service.sql_contents().values())))
 
 
 def test_a_new_primary_that_lacks_a_trial_does_not_vouch_that_there_is_none(tmp_path):

@@ -16,7 +16,7 @@ from whicharm.web.openapi.document import document
 
 # How a Struct refuses a value, as against a rule of the experiment.
 REFUSED_BY_TYPE = re.compile(
-    r"is wrong: (expected|invalid)|is required\.|not a known field|must be (text|1 to)"
+    r"is wrong: (expected|invalid)|is required\.|not a known field|must be (text|1 to)(?!.*, for `)"
 )
 
 

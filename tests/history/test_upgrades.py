@@ -282,6 +282,7 @@ def test_users_keep_their_decisions_and_old_ids_are_rewarded_once(upgraded, redi
     service, record = upgraded
     if redis == "emptied":
         lose_redis(service)
+    service.drain()  # as `serve` does before its workers start; it reloads the experiments that held links
     for name, said in record["said"].items():
         if said["definition"]["state"] != "running":
             continue

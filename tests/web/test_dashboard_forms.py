@@ -40,8 +40,9 @@ def create(service, changes=()):
 
 def test_the_form_asks_for_every_field_of_a_definition_in_its_own_words(service):
     names = set(Inputs(open_form(service, "/new")({"more": "metrics"}).text).values)
+    said_otherwise = "follows_window", "retired"  # by an empty window, and by a button on the page
     for struct, prefix in ((Draft, ""), (Variant, "variants.0."), (MetricDraft, "metrics.0.")):
-        for field in set(struct.__struct_fields__) - {*NOT_ASKED, "follows_window"}:  # an empty window
+        for field in set(struct.__struct_fields__) - {*NOT_ASKED, *said_otherwise}:
             assert field in LABELS and any(f"{name}.".startswith(f"{prefix}{field}.") for name in names)
 
 

@@ -106,7 +106,7 @@ def test_a_patch_may_hold_any_field_of_a_definition_and_has_no_defaults():
         (
             "variants",
             "list of (string or Variant)",
-            ["2 to 1,000 items", "each 1 to 300 characters, text without control characters"],
+            ["2 to 2,000 items", "each 1 to 300 characters, text without control characters"],
         ),
     ],
 )

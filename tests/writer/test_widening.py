@@ -6,7 +6,7 @@ import pytest
 
 from whicharm.admin import changes
 from whicharm.history import rewards
-from whicharm.writer import shards
+from whicharm.writer import loop, shards
 
 pytestmark = pytest.mark.storage
 
@@ -110,6 +110,7 @@ def test_redis_can_be_emptied_amid_a_recount(service, monkeypatch):
     service.drain()
     widen_only(service, monkeypatch)
     monkeypatch.setattr(shards, "SLICE_SECONDS", 60)
+    monkeypatch.setattr(loop, "_OTHER_WORK_SECONDS", 60)  # so that one round reaches every shard
     service.restore_redis({})
     service.parts.writer.round()
     assert service.choose()["counted"] and service.sql("SELECT * FROM recounts")
