@@ -198,6 +198,14 @@ class TestMessage:
         assert (report["variants"][1]["lift"], report["recommendation"]["days_left"]) == (None, None)
         assert end_now(service) == "a"
 
+    def test_a_node_whose_clock_is_behind_every_trial_still_reports(self, service):
+        service.create(policy="uniform", planned_trials=10_000)
+        visit(service, 2000, EVEN)
+        assert read(service, HOUR)["recommendation"]["days_left"] > 0
+        service.clock.advance(-2 * HOUR)
+        report = service.report()
+        assert (report["trials"], report["recommendation"]["days_left"]) == (2000, None)
+
     def test_a_new_variant_is_not_said_to_be_apart_and_has_its_own_window_to_wait_for(self, service):
         service.create(policy="uniform")
         visit(service, 1000, clicks(a=0.1, b=0.3))

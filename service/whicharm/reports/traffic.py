@@ -67,6 +67,8 @@ class Traffic:
             return 0.0
         since_ms = max(self._now_ms - _RECENT_MS, self.first_ms, self._experiment.state_since_ms)
         from_ms = experiments.last_change_ms(self._connection, self._experiment, "traffic", since_ms)
+        if from_ms > self._now_ms:  # this node's clock is behind another's
+            return 0.0
         cohorts = self._cohorts()
         times_ms, counts = cohorts.growth(self._now_ms, with_retired=True)
         # A cohort that began earlier cannot be split, so count from its end: as far past its mean time as
