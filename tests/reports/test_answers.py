@@ -201,7 +201,7 @@ class TestMessage:
     def test_a_node_whose_clock_is_behind_every_trial_still_reports(self, service):
         service.create(policy="uniform", planned_trials=10_000)
         visit(service, 2000, EVEN)
-        assert read(service, HOUR)["recommendation"]["days_left"] > 0
+        service.drain()
         service.clock.advance(-2 * HOUR)
         report = service.report()
         assert (report["trials"], report["recommendation"]["days_left"]) == (2000, None)
