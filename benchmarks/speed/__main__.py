@@ -100,6 +100,31 @@ def callers(folder):
         ratio(f"{label}, to plain", found[form].rate / found["choose"].rate, at_least=target)
 
 
+def keys(folder):
+    """Among 200 other keys, so that looking one up has a realistic cost."""
+    with service(folder) as ours:
+
+        def make(name, **fields):
+            return ours.server.post("/admin/keys", {"name": name, "role": "client"} | fields)["key"]
+
+        for number in range(200):
+            make(f"team{number}", experiments=[f"team{number}-*"])
+        named = {
+            "a named key": make("plain"),
+            "with a scope and an expiry": make(
+                "scoped", experiments=["growth-*", "checkout", "f*r*"], expires_at="2999-01-01T00:00:00Z"
+            ),
+        }
+        every_key = {"from the environment": ours.key} | named
+        found = alternate({label: partial(ours.choose, "four", key=key) for label, key in every_key.items()})
+    for label in named:
+        ratio(
+            f"{label}, to one from the environment",
+            found[label].rate / found["from the environment"].rate,
+            at_least=0.95,
+        )
+
+
 def sentinel(folder):
     with (
         RedisNode(*DURABLE) as single,
@@ -347,7 +372,7 @@ CASES = {
     for each in (
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
         *(long_history, slot, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
-        *(audience, attributes, links, uvicorn),
+        *(audience, attributes, links, uvicorn, keys),
     )
 }
 

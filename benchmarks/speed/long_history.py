@@ -9,6 +9,7 @@ from benchmarks.speed.rig import ratio
 from tests.support.servers import redis_server
 from tests.support.service import Service
 from whicharm.live.store import connect
+from whicharm.model.access import EVERYTHING
 from whicharm.model.requests import Choice, ChooseRequest, RewardRequest
 
 STEPS = 1000
@@ -25,13 +26,17 @@ def long_history(folder):
         for _ in range(STEPS):
             for name, trials in SIZES.items():
                 for _ in range(trials // STEPS // 1000):
-                    chosen = finish(service.parts.chooser.choose([Choice(ChooseRequest(name))] * 1000))
+                    chosen = finish(
+                        service.parts.chooser.choose(
+                            [Choice(ChooseRequest(name))] * 1000, [EVERYTHING] * 1000
+                        )
+                    )
                     won = [
                         RewardRequest(each.decision_id)
                         for each in chosen
                         if luck.random() < RATES[each.variant]
                     ]
-                    finish(service.parts.rewarder.reward(won, is_public=False))
+                    finish(service.parts.rewarder.reward(won, [EVERYTHING] * len(won), is_public=False))
             service.drain()
             service.clock.advance(90 * 86_400 / STEPS)
         assert {name: service.report(name)["trials"] for name in SIZES} == SIZES

@@ -9,6 +9,7 @@ from benchmarks.speed.rig import ratio
 from tests.support.servers import redis_server
 from tests.support.service import KEYS, Service
 from whicharm.history import experiments
+from whicharm.history.changes import Author
 from whicharm.live.store import connect
 from whicharm.model.definition import define
 from whicharm.model.experiment import Experiment, new_id
@@ -28,9 +29,7 @@ def seconds_after_adding(service, numbers):
     with service.database.writing() as connection:
         for name in names:
             definition = define({"name": name, "variants": list("abcd")})
-            experiments.add(
-                connection, Experiment(new_id(name), 1, 1, definition, service.clock()), experiments.Author()
-            )
+            experiments.add(connection, Experiment(new_id(name), 1, 1, definition, service.clock()), Author())
     service.drain()
     for name in names:
         service.choose_many(10, name)

@@ -160,12 +160,12 @@ class Measured:
             )
         return [each["decision_id"] for each in decisions]
 
-    def choose(self, name, experiments=1, batch=0, form="choose", **options):
+    def choose(self, name, experiments=1, batch=0, form="choose", key=None, **options):
         """`form` is one of those in requests.lua."""
         path = (
             f"/ofrep/v1/evaluate/flags/{name}0" if form == "flag" else "/choose/batch" if batch else "/choose"
         )
-        key = PUBLIC_KEY if form == "browser" else self.key
+        key = PUBLIC_KEY if form == "browser" else key or self.key
         each = 199 / 200 if form == "mixed" else batch or 1
         stored = self._draws if form == "deferred" else self._trials
         return self._checked(stored, each, path, key, form, name, experiments, batch, **options)

@@ -17,6 +17,7 @@ from tests.support.pages import sign_in
 from tests.support.servers import redis_server
 from tests.support.service import KEYS, Service
 from whicharm.live.store import connect
+from whicharm.model.access import EVERYTHING
 from whicharm.model.experiment import Experiment
 from whicharm.model.requests import Choice, ChooseRequest, RewardRequest
 
@@ -58,11 +59,11 @@ class Slot:
         choices, chosen = [Choice(ChooseRequest("test"))] * batch, []
         with self.timed("decision"):
             while len(chosen) < VISITS_A_DAY:
-                chosen += parts.confirmer.finish(parts.chooser.choose(choices))
+                chosen += parts.confirmer.finish(parts.chooser.choose(choices, [EVERYTHING] * len(choices)))
         service.clock.advance(30)
         won = [each for each in chosen if self.luck.random() < self.rates[each.variant]]
         rewards = [RewardRequest(each.decision_id) for each in won]
-        parts.confirmer.finish(parts.rewarder.reward(rewards, is_public=False))
+        parts.confirmer.finish(parts.rewarder.reward(rewards, [EVERYTHING] * len(rewards), is_public=False))
         service.clock.advance(86_400 - 30)
         with self.timed("writer"):
             service.drain()

@@ -30,7 +30,9 @@ def bad_file(path: object, complaint: str) -> Problem:
 
 
 def unknown_decision() -> Problem:
-    cause = "`decision_id` was not issued by this service, or its experiment has been deleted."
+    cause = (
+        "`decision_id` was not issued by this service, or its experiment is deleted or closed to this key."
+    )
     return Problem(404, "unknown_decision", f"{cause} Send it exactly as /choose gave it.", "decision_id")
 
 

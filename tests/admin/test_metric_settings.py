@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 
+from tests.support.service import KEYS
 from whicharm.admin import changes
 from whicharm.model.amendments import amend
 from whicharm.model.definition import define
@@ -152,7 +153,11 @@ def test_a_reward_that_would_not_fit_waits_for_a_narrowing(service, monkeypatch,
     small, large, below = service.choose_many(3)
     monkeypatch.setattr(changes, "check_narrowing", check_and_race)
     with nullcontext() if ending == "published" else pytest.raises((Problem, SystemExit)):
-        service.parts.admin.update("test", {"reward_range": [0, 10], "window_seconds": 200}, "key")
+        service.parts.admin.update(
+            "test",
+            {"reward_range": [0, 10], "window_seconds": 200},
+            service.services.callers.with_key(KEYS.admin[0]),
+        )
     service.clock.advance(61 * (ending == "killed"))
     assert [status(old, 5), status(large, 50)] == ["late" if ending == "published" else "counted", "counted"]
     service.drain()

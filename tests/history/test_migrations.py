@@ -10,10 +10,13 @@ from alembic import command
 from sqlalchemy import text
 
 from tests.history.released import RECORDS, read_record, run_script
-from whicharm.history import experiments, schema, sequential_tests
+from whicharm.history import changes, experiments, schema, sequential_tests
 from whicharm.history.database import Database
+from whicharm.model.access import EVERYTHING
+from whicharm.model.clock import to_datetime
 from whicharm.problems import Problem
 from whicharm.stats.sums import Extremes
+from whicharm.web.dashboard.changes import described
 
 pytestmark = pytest.mark.storage
 
@@ -122,6 +125,54 @@ def test_a_users_views_go_on_working(request, engine):
     assert query(url, "SELECT * FROM on_top") == before
     run_script(url, "DELETE FROM all_rewards")
     assert query(url, "SELECT main FROM on_top")[1] == [(0,)]
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+def test_the_log_keeps_its_rows_and_a_users_objects_and_gains_the_earlier_values(request, engine):
+    url, old_columns = (
+        released(request, engine),
+        "id, experiment_id, at_ms, action, fields, key_fingerprint, reason",
+    )
+    run_script(
+        url,
+        f"CREATE VIEW mine AS SELECT {old_columns} FROM changes; CREATE INDEX my_index ON changes (at_ms)",
+    )
+    rows = query(url, "SELECT * FROM mine WHERE experiment_id IN (SELECT id FROM experiments)")[1]
+    migrate(url)
+    assert query(url, "SELECT * FROM mine")[1] == rows
+    run_script(url, "DROP INDEX my_index")
+    undone = 0
+    with closing(Database(url)) as database, database.reading() as connection:
+        for experiment in experiments.page(connection, EVERYTHING, None, "", "", 1000)[0]:
+            *updates, created = changes.latest(connection, EVERYTHING, experiment.name, "", 1000).changes
+            assert (created.action, created.before) == ("created", {})
+            assert created.actor == f"admin key {created.key_fingerprint}"
+            # Undoing each update must lead from today's definition back to the first.
+            fields = plain(experiment.definition)
+            for update in updates:
+                before, after = plain(update.before), plain(update.after)
+                assert before.keys() == after.keys() and described(update)
+                assert (update.actor is None) == (update.reason is not None)
+                for field in before.keys() & {"variants", "metrics"}:
+                    items = {item["name"]: item for item in fields[field]} | dict.fromkeys(
+                        item["name"] for item in after[field]
+                    )
+                    items |= {item["name"]: item for item in before[field]}
+                    before[field] = list(filter(None, items.values()))
+                fields |= before
+                undone += 1
+            first = plain(experiments.original(connection, experiment))
+            for each in (fields, first):
+                each["metrics"] = [metric | {"follows_window": None} for metric in each["metrics"]]
+            assert fields == first | {"public": fields["public"]}, experiment.name
+            for field in {field for update in updates for field in update.after}:
+                last = next(update.at for update in updates if field in update.after)
+                assert to_datetime(changes.last_change_ms(connection, experiment, field, 0)) == last
+    assert undone > 5
+
+
+def plain(value):
+    return msgspec.json.decode(msgspec.json.encode(value))
 
 
 def test_a_users_view_keeps_its_options_on_postgresql(request):

@@ -283,4 +283,5 @@ def test_the_forms_take_the_rules_as_lines_and_the_page_shows_a_call_that_gets_i
         (mistake,) = mistakes(edit({field: text}))
         assert complaint in mistake
     assert edit({"audience": "", "overrides": ""}).status_code == 303
-    assert "Audience set to everyone; Overrides changed, to 0 in all" in words(page_of(service))
+    said = words(page_of(service))
+    assert "Audience set to everyone (was plan in" in said and "Overrides changed, to 0 in all (was" in said

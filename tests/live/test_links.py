@@ -9,6 +9,7 @@ import pytest
 from tests.live.test_visitors import erase, expose, identify, rebuild, served, stored_texts
 from tests.support.service import KEYS, client_of, name_in_shard
 from whicharm.live import keys, links
+from whicharm.model.access import EVERYTHING
 from whicharm.model.experiment import LINK_SHARD
 from whicharm.model.requests import MAX_DEVICES, Choice, ChooseRequest
 from whicharm.writer import links as writer_links
@@ -163,7 +164,7 @@ def test_a_sign_in_that_overtakes_a_call_with_one_id_still_gives_one_decision(
         if calls[0].script == "choose":
             monkeypatch.undo()
             both = {"user_id": "account", "anonymous_id": "device"}
-            work = other.parts.chooser.choose([choice_of(defer=defer, **both)])
+            work = other.parts.chooser.choose([choice_of(defer=defer, **both)], [EVERYTHING])
             overtaking.extend(other.parts.confirmer.finish(work))
         return run_and_wait(calls, *wait)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.splits import DEFAULT, Phase, Played
-from whicharm.history.experiments import split_changes_ms
+from whicharm.history.changes import split_changes_ms
 from whicharm.learners.config import LearnerConfig
 from whicharm.offline.rehearsal import Rehearsal
 from whicharm.stats.sums import Sums

@@ -104,6 +104,8 @@ class Service:
             pass
         Fitter(self.database, self.store, self.clock, rest_factor=0).round()
         self.parts.refresh_definitions()
+        self.services.callers.refresh()
+        self.services.callers.note_uses()
 
     def send(self, method, path, body=None, key=KEYS.admin[0], **options):
         if body is not None:
@@ -121,6 +123,11 @@ class Service:
 
     def patch(self, name="test", **fields):
         return self.ok("PATCH", f"/admin/experiments/{name}", fields)
+
+    def key(self, name, role="admin", *experiments, **fields):
+        """Makes a named key, with the scope `experiments` if any are given, and returns its secret."""
+        body = {"name": name, "role": role, "experiments": experiments or None} | fields
+        return self.ok("POST", "/admin/keys", body)["key"]
 
     def retire(self, *variants, name="test", **fields):
         return self.patch(name, variants=[{"name": each, "retired": True} for each in variants], **fields)

@@ -108,7 +108,7 @@ def test_the_log_of_changes_says_what_was_done(service):
         service.patch(**patch)
     text = page_of(service)
     said = (
-        *("Added “c”", "Disabled “c”", "Edited “b”", "Enabled “c”"),
+        *("Added “c”", "Disabled “c”", "Payload of “b” set to 1 (was null)", "Enabled “c”"),
         *("Window set to 30 days", "Traffic set to 50%", "End set to 2999-01-01 00:00 UTC"),
         *("Auto conclude turned on", "concludes by itself", "archived for good 2 hours after"),
     )

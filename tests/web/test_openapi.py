@@ -50,6 +50,7 @@ def test_the_example_works_with_the_stated_roles_and_no_other(service, method, p
     body = operation.get("requestBody") and operation["requestBody"]["content"]["application/json"]["example"]
     service.create("checkout", ["old", {"name": "new", "payload": {"colour": "green"}}], public=True)
     service.create("old-banner")
+    service.key("leaver")
     body = json.loads(
         json.dumps(body).replace("DECISION_ID", service.choose("checkout", user_id="u42")["decision_id"])
     )
@@ -59,7 +60,7 @@ def test_the_example_works_with_the_stated_roles_and_no_other(service, method, p
         if (role, path) == ("public", "/reward"):
             assert status == 403, "The example names a user, which a public key may not"
         elif role in operation["x-roles"] or not operation["security"]:
-            assert status in (200, 204), role
+            assert status in (200, 201, 204), role
         else:
             assert status == (403 if role else 401), role
         assert str(status) in operation["responses"]

@@ -1,1 +1,1 @@
-"""Carries out an operator's requests: changes to experiments, erasures and audits."""
+"""Carries out an operator's requests: changes to experiments and keys, erasures and audits."""

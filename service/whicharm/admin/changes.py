@@ -10,13 +10,14 @@ from msgspec import Struct
 
 from whicharm.admin.narrowing import check_narrowing, keeping_misfits_out
 from whicharm.history import experiments, people, progress, retired
+from whicharm.history.changes import Author
 from whicharm.history.database import OUTAGES, Connection, Database
-from whicharm.history.experiments import Author
 from whicharm.history.shards import lock_shard
 from whicharm.live import keys, links, loading
 from whicharm.live.choosing import decision
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments, validation
+from whicharm.model.access import Caller, Scope
 from whicharm.model.clock import Clock
 from whicharm.model.definition import (
     LAYER_DECIMALS,
@@ -55,7 +56,7 @@ class _Named(Struct):
 
 
 class Admin:
-    """Changes experiments. `key_fingerprint` identifies the API key to log as author; None is a dry run."""
+    """Changes experiments, within the caller's scope. A `dry_run` makes every check, and stores nothing."""
 
     def __init__(
         self, database: Database, store: Store, shards: Shards, jobs: JobRunner, signer: Signer, clock: Clock
@@ -67,15 +68,15 @@ class Admin:
         self._signer = signer
         self._clock = clock
 
-    def create(self, body: Any, key_fingerprint: str | None) -> tuple[Definition, bool]:
+    def create(self, body: Any, caller: Caller, dry_run: bool = False) -> tuple[Definition, bool]:
         """Creates an experiment unless it exists. Returns the definition in force, and whether it is new.
 
         If it exists, raises a 409 unless the body matches its current or its original definition.
         """
         definition = define(body)
-        with self._changing(definition.name) as (connection, old):
+        with self._changing(definition.name, caller) as (connection, old):
             if old is None:
-                return self._add(connection, definition, body, key_fingerprint), True
+                return self._add(connection, definition, body, caller, dry_run), True
             known = (old.definition, experiments.original(connection, old))
             names_control = body.get("control") is not None
             erased = experiments.erased_overrides(connection, old)
@@ -86,28 +87,30 @@ class Admin:
             detail = f"{definition.name!r} exists with another definition. PATCH it, or pick a new name."
             raise Problem(409, "name_taken", detail, "name")
 
-    def update(self, name: str, patch: Any, key_fingerprint: str | None, seen: Seen = None) -> Experiment:
-        with self._changing(name, seen) as (connection, _):
-            self._amend(connection, experiments.get(connection, name), patch, key_fingerprint)
+    def update(
+        self, name: str, patch: Any, caller: Caller, seen: Seen = None, dry_run: bool = False
+    ) -> Experiment:
+        with self._changing(name, caller, seen) as (connection, _):
+            self._amend(connection, experiments.get(connection, name), patch, caller, dry_run)
             return experiments.get(connection, name)
 
-    def apply(self, body: Any, key_fingerprint: str, dry_run: bool, seen: Seen = None) -> Applied:
+    def apply(self, body: Any, caller: Caller, dry_run: bool, seen: Seen = None) -> Applied:
         """Creates the experiment, or makes it match the fields that the body names."""
-        name, author = validation.convert(body, _Named).name, None if dry_run else key_fingerprint
-        with self._changing(name, seen) as (connection, old):
+        name = validation.convert(body, _Named).name
+        with self._changing(name, caller, seen) as (connection, old):
             if old is None:
-                return Applied("created", None, self._add(connection, define(body), body, author))
+                return Applied("created", None, self._add(connection, define(body), body, caller, dry_run))
             patch = amendments.patch_to_match(old, body, partial(retired.named, connection, old))
-            definition = self._amend(connection, old, patch, author)
+            definition = self._amend(connection, old, patch, caller, dry_run)
         return Applied("unchanged" if definition == old.definition else "updated", old.definition, definition)
 
-    def delete(self, name: str, seen: Seen = None) -> None:
-        with self._changing(name, seen) as (connection, _):
+    def delete(self, name: str, caller: Caller, seen: Seen = None) -> None:
+        with self._changing(name, caller, seen) as (connection, _):
             experiment = experiments.get(connection, name)
             if experiment.definition.state != "archived":
                 detail = 'The experiment has trials. Archive it first: PATCH {"state": "archived"}.'
                 self._require_no_trials(connection, experiment, Problem(409, "has_trials", detail))
-            experiments.remove(connection, experiment)
+            experiments.remove(connection, experiment, self._clock(), Author(caller))
 
     def decision_of(self, name: str, user_id: str) -> Decision:
         with self._database.reading() as connection:
@@ -130,17 +133,17 @@ class Admin:
         return Assignment.decode(held)
 
     def _add(
-        self, connection: Connection, definition: Definition, body: Any, key_fingerprint: str | None
+        self, connection: Connection, definition: Definition, body: Any, caller: Caller, dry_run: bool
     ) -> Definition:
-        """Checks the new experiment that `body` defined, and stores it unless `key_fingerprint` is None."""
+        """Checks the new experiment that `body` defined, and stores it unless this is a dry run."""
         if definition.state == "archived":
             raise invalid("state", "cannot start as archived.")
         amendments.check_end(definition, self._clock())
         check_new_names(definition)
         check_overrides(definition)
         check_missing_rewards(definition, body, None)
-        _check_layer(connection, definition)
-        if key_fingerprint is not None:
+        _check_layer(connection, definition, caller.scope)
+        if not dry_run:
             experiment = Experiment(
                 id=new_id(definition.name),
                 generation=new_token(),
@@ -149,32 +152,32 @@ class Admin:
                 state_since_ms=self._clock(),
                 metrics_since_ms=(0,) * len(definition.metrics),
             )
-            experiments.add(connection, experiment, Author(key_fingerprint))
+            experiments.add(connection, experiment, Author(caller))
         return definition
 
     def _amend(
-        self, connection: Connection, old: Experiment, patch: Any, key_fingerprint: str | None
+        self, connection: Connection, old: Experiment, patch: Any, caller: Caller, dry_run: bool
     ) -> Definition:
-        """Checks a patch, and stores the patched definition unless `key_fingerprint` is None."""
+        """Checks a patch, and stores the patched definition unless this is a dry run."""
         now_ms = self._clock()
         definition = amendments.amend(old, patch, now_ms)
         if not amendments.differences(old.definition, definition):
             return old.definition
         if definition.layer != old.definition.layer:
-            _check_layer(connection, definition)
+            _check_layer(connection, definition, caller.scope)
         objection = amendments.objection(old.definition, definition)
         if objection and progress.read(connection, old).trials:
             raise objection
         check_missing_rewards(definition, patch, old.definition)
         shard = self._shards.live[old.shard]
-        if key_fingerprint is None:
+        if dry_run:
             check_narrowing(connection, shard, old, definition)
             return definition
         with keeping_misfits_out(self._store, old, definition, now_ms):
             check_narrowing(connection, shard, old, definition)
             if objection:
                 self._require_no_trials(connection, old, objection)
-            amending.amend(connection, old, definition, now_ms, Author(key_fingerprint))
+            amending.amend(connection, old, definition, now_ms, Author(caller))
         return definition
 
     def _finish_jobs(self, experiment: Experiment) -> None:
@@ -192,11 +195,14 @@ class Admin:
                 time.sleep(SLICE_SECONDS)  # gives this process's decisions a turn
 
     @contextmanager
-    def _changing(self, name: str, seen: Seen = None) -> Iterator[tuple[Connection, Experiment | None]]:
+    def _changing(
+        self, name: str, caller: Caller, seen: Seen = None
+    ) -> Iterator[tuple[Connection, Experiment | None]]:
         """Yields a transaction that holds the shard's lock, and the experiment if it exists.
 
         Afterwards, publishes the experiment to Redis, and runs any recount or purge that the change needs.
         """
+        caller.scope.require(name, "name")
         # Publish beforehand too, so that no change is made while Redis is down or its counts are stale.
         self._shards.publish(name, _PATIENCE_SECONDS)
         with self._database.writing() as connection:
@@ -220,12 +226,15 @@ class Admin:
             raise refusal
 
 
-def _check_layer(connection: Connection, definition: Definition) -> None:
+def _check_layer(connection: Connection, definition: Definition, scope: Scope) -> None:
     if (layer := definition.layer) is None:
         return
     for other in experiments.lock_layer(connection, layer.name):
         held = other.definition.layer
         if held and other.name != definition.name and held.start < layer.end and layer.start < held.end:
+            if not scope.has(other.name):
+                fact = f"An experiment outside this key's scope holds some of that range of {layer.name!r}."
+                raise Problem(409, "layer_overlap", f"{fact} Ask an admin which range is free.", "layer")
             start, end = (f"{each:.{LAYER_DECIMALS}g}" for each in (held.start, held.end))
             fact = f"{other.name!r} holds {start} to {end} of the layer {layer.name!r}."
             raise Problem(409, "layer_overlap", f"{fact} Pick a range outside that, or archive it.", "layer")

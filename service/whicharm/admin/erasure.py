@@ -4,12 +4,14 @@ import logging
 import time
 
 from whicharm.admin.overrides import erase_overrides
-from whicharm.history import erasures, experiments, links
+from whicharm.history import changes, erasures, experiments, links
+from whicharm.history.changes import Author
 from whicharm.history.database import TURN_SECONDS, Database, DatabaseError, cause
 from whicharm.history.shards import ShardRow, clear_erasure, last_link, lock_shard, read_shards
 from whicharm.live import link_shard
 from whicharm.live.calls import pages
 from whicharm.live.store import Store, Unavailable
+from whicharm.model.access import Caller
 from whicharm.model.clock import Clock
 from whicharm.model.experiment import ALL_SHARDS, LINK_SHARD, SHARDS
 from whicharm.model.ids import Signer
@@ -33,7 +35,7 @@ class Eraser:
         self._signer = signer
         self._clock = clock
 
-    def erase(self, user_id: str) -> None:
+    def erase(self, user_id: str, caller: Caller) -> None:
         """Removes a user id, and all ids linked to it, from Redis and SQL. Safe to repeat if it fails."""
         started_ms = self._clock()
         for number in ALL_SHARDS:  # so that the history has every link
@@ -44,7 +46,9 @@ class Eraser:
             last = last_link(connection)
         with self._database.writing() as connection:
             erasures.start(connection, user_id, person)
-        erase_overrides(self._database, self._shards, person, started_ms)
+            # Logged first, since an erasure that fails midway has changed things too.
+            changes.log(connection, "user_erased", started_ms, Author(caller))
+        erase_overrides(self._database, self._shards, person, started_ms, caller)
         hashes = {each: self._signer.user_hash(each) for each in person}
         for number in (LINK_SHARD, *range(SHARDS)):  # links first, or they could give a trial an erased id
             left = person

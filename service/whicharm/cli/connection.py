@@ -1,12 +1,13 @@
 """Finds the running service, and the admin key to send it."""
 
 import ipaddress
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import click
 from urllib3.util import Url
 
+from whicharm.cli.options import json_option, settings_option
 from whicharm.client import Client
 from whicharm.client.transport import parse_url
 from whicharm.problems import Problem
@@ -21,6 +22,11 @@ _TIMEOUT_SECONDS = 60
 url_option = click.option(
     "--url", help=f"The service.  [default: the one on the data folder, or {_DEFAULT_URL}]"
 )
+
+
+def service_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Passes `url`, `as_json` and `settings`."""
+    return url_option(json_option(settings_option(command)))
 
 
 @contextmanager
@@ -63,4 +69,5 @@ def _hint(problem: Problem) -> str:
         return " Start `whicharm serve`, or give --url."
     if problem.code == "not_whicharm":
         return " Check --url."
-    return " Set WHICHARM_KEY to an admin key of that service." if problem.status in (401, 403) else ""
+    is_wrong_key = problem.status in (401, 403) and problem.code != "out_of_scope"
+    return " Set WHICHARM_KEY to an admin key of that service." if is_wrong_key else ""

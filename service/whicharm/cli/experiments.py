@@ -3,14 +3,13 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable
 from itertools import combinations
 from typing import get_args
 
 import click
 
-from whicharm.cli.connection import connected, url_option
-from whicharm.cli.options import float_option, json_option, settings_option
+from whicharm.cli.connection import connected, service_options
+from whicharm.cli.options import float_option
 from whicharm.cli.output import print_json, print_line, print_rows
 from whicharm.client import Client
 from whicharm.client.transport import Json
@@ -23,10 +22,6 @@ _STATES = click.Choice(get_args(State), case_sensitive=False)
 
 _PAYLOAD_CHARACTERS = 40
 _CHANGE_CHARACTERS = 200
-
-
-def _service_options(command: Callable[..., None]) -> Callable[..., None]:
-    return url_option(json_option(settings_option(command)))
 
 
 @click.group("experiments")
@@ -42,7 +37,7 @@ def command() -> None:
 @command.command("list")
 @click.option("--state", type=_STATES, help="Only those in this state.")
 @click.option("--search", help="Only those whose name holds this text.")
-@_service_options
+@service_options
 def list_(
     state: State | None, search: str | None, url: str | None, as_json: bool, settings: Settings
 ) -> None:
@@ -66,7 +61,7 @@ def list_(
 
 @command.command()
 @click.argument("file")
-@_service_options
+@service_options
 def create(file: str, url: str | None, as_json: bool, settings: Settings) -> None:
     """Create an experiment from its JSON in FILE, or on standard input for `-`. Repeating it is safe.
 
@@ -81,7 +76,7 @@ def create(file: str, url: str | None, as_json: bool, settings: Settings) -> Non
 
 @command.command()
 @click.argument("name")
-@_service_options
+@service_options
 def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
     """Show an experiment's definition. `whicharm report` has its results.
 
@@ -103,7 +98,7 @@ def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
 @click.option("--retire", metavar="VARIANT", multiple=True, help="Take this variant out for good.")
 @float_option("--traffic", type=click.FloatRange(0, 1), help="The share of visitors to enrol.")
 @click.option("--description", help="Free text.")
-@_service_options
+@service_options
 def update(
     name: str,
     file: str | None,
@@ -142,7 +137,7 @@ def update(
 @command.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--dry-run", is_flag=True, help="Only print what would change.")
-@_service_options
+@service_options
 def apply(files: tuple[str, ...], dry_run: bool, url: str | None, as_json: bool, settings: Settings) -> None:
     """Make the service match the definition in each FILE, and print the difference.
 

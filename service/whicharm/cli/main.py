@@ -14,8 +14,9 @@ from whicharm.runtime import logs
 # Each command's `module:attribute` in this package, and its summary in the help.
 COMMANDS = {
     "serve": ("serve:command", "Run the service."),
-    "keys": ("keys:command", "Show the keys in the data folder."),
+    "keys": ("keys:command", "Show the data folder's keys, and manage named ones."),
     "experiments": ("experiments:command", "List, create, show and change experiments."),
+    "changes": ("changes:command", "Show who changed what, and when."),
     "drive": ("drive:command", "Play simulated visitors against a running service."),
     "report": ("report:command", "Show an experiment's counts, rates, regret and verdict."),
     "export": ("export:command", "Write an experiment's history, a row per trial."),

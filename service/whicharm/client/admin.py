@@ -1,6 +1,7 @@
 """The calls under /admin. They return the service's JSON as plain dicts and lists."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -30,14 +31,7 @@ class Admin:
 
     def experiments(self, *, state: str | None = None, q: str | None = None) -> Iterator[Json]:
         """Yields the experiments in `state` whose name contains `q`, fetching further pages as needed."""
-        query = {"limit": _PAGE, "state": state, "q": q}
-        while True:
-            given = {name: value for name, value in query.items() if value is not None}
-            page = self._call("GET", f"/admin/experiments?{urlencode(given, errors='surrogatepass')}")
-            yield from page["experiments"]
-            if page["next"] is None:
-                return
-            query["cursor"] = page["next"]
+        return self._pages("/admin/experiments", "experiments", limit=_PAGE, state=state, q=q)
 
     def experiment(self, name: str) -> Json:
         return self._call("GET", _path(name))
@@ -63,14 +57,33 @@ class Admin:
 
     def retired(self, name: str) -> Iterator[Json]:
         """Yields the retired variants with their counts, the latest first, fetching pages as needed."""
-        page = self._call("GET", f"{_path(name)}/retired")
-        yield from page["variants"]
-        while page["next"] is not None:
-            page = self._call("GET", f"{_path(name)}/retired?cursor={page['next']}")
-            yield from page["variants"]
+        return self._pages(f"{_path(name)}/retired", "variants")
 
     def changes(self, name: str) -> list[Json]:
-        return list(self._call("GET", f"{_path(name)}/changes")["changes"])
+        """Returns all of an experiment's changes, the first one first."""
+        return list(self._pages(f"{_path(name)}/changes", "changes"))
+
+    def log(self, experiment: str | None = None) -> Iterator[Json]:
+        """Yields the changes to all experiments and keys, or those under one name, the latest first."""
+        return self._pages("/admin/changes", "changes", experiment=experiment)
+
+    def create_key(
+        self,
+        name: str,
+        role: str,
+        *,
+        experiments: Sequence[str] | None = None,
+        expires_at: datetime | str | None = None,
+    ) -> Json:
+        """Makes a named key, for the experiments that match the patterns. Only this reply has its `key`."""
+        body = {"name": name, "role": role, "experiments": experiments, "expires_at": expires_at}
+        return self._call("POST", "/admin/keys", body)
+
+    def keys(self) -> list[Json]:
+        return list(self._call("GET", "/admin/keys")["keys"])
+
+    def revoke_key(self, name: str) -> None:
+        self._call("DELETE", f"/admin/keys/{_escape(name)}")
 
     def history(self, name: str) -> Iterator[Json]:
         """Yields a row for each trial, streamed from the service."""
@@ -79,6 +92,16 @@ class Admin:
 
     def summary(self) -> Json:
         return self._call("GET", "/admin/summary")
+
+    def _pages(self, path: str, listed: str, **query: str | int | None) -> Iterator[Json]:
+        """Yields the items under `listed` in each page, fetching the next page when it is needed."""
+        while True:
+            given = {name: value for name, value in query.items() if value is not None}
+            page = self._call("GET", f"{path}?{urlencode(given, errors='surrogatepass')}".removesuffix("?"))
+            yield from page[listed]
+            if page["next"] is None:
+                return
+            query["cursor"] = page["next"]
 
     def _call(self, method: str, path: str, body: Json | None = None) -> Json:
         return self._transport.call(method, path, body, Json, self._timeout_seconds)

@@ -17,6 +17,7 @@ T = TypeVar("T")
 _STATUSES = {"reward": "counted", "expose": "counted", "identify": "linked"}
 _ADMIN_ACTIONS = {"erasures": "admin.erase", "apply": "admin.apply"}
 _ADMIN_CHANGES = {"POST": "admin.create", "PATCH": "admin.update", "DELETE": "admin.delete"}
+_KEY_CHANGES = {"POST": "admin.create_key", "DELETE": "admin.revoke_key"}
 # Too short for a retry, so that a test of an outage does not wait.
 _NO_TIME_SECONDS = 0.001
 
@@ -118,7 +119,10 @@ class _FakeService(Transport):
             raise _nothing_to_read()
         if len(path) > 1:
             fields = {"name": unquote(path[1])} | fields
-        self._record([Call(_ADMIN_ACTIONS.get(path[0].partition("?")[0], _ADMIN_CHANGES[method]), fields)])
+        changes = _KEY_CHANGES if path[0] == "keys" else _ADMIN_CHANGES
+        self._record([Call(_ADMIN_ACTIONS.get(path[0].partition("?")[0], changes[method]), fields)])
+        if (method, path[0]) == ("POST", "keys"):
+            return fields | {"key": f"fake-key-{next(self._numbers)}"}
         return dict(fields)
 
 

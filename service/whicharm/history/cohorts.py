@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from sqlalchemy import delete, select
 
 from whicharm.history import bulk, jobs, tables
+from whicharm.history.changes import split_changes_ms
 from whicharm.history.database import Connection
-from whicharm.history.experiments import split_changes_ms
 from whicharm.history.progress import Progress, read, write
 from whicharm.history.tables import recent
 from whicharm.model.experiment import Experiment

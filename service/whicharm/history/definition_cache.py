@@ -1,13 +1,14 @@
-"""Keeps a copy of SQL's experiments in each worker. A thread refreshes it, so reading it never waits."""
+"""Keeps a copy of SQL's experiments and keys in each worker. A thread refreshes it, so no read waits."""
 
 import threading
 import time
 from concurrent.futures import Future
 
-from whicharm.history import experiments
+from whicharm.history import experiments, named_keys
 from whicharm.history.database import Database, DatabaseError
 from whicharm.history.shards import read_shards
 from whicharm.model.experiment import Experiment
+from whicharm.model.named_keys import Keyring
 from whicharm.problems import Problem
 
 # A copy that SQL has not confirmed for this long may lack an experiment.
@@ -19,6 +20,7 @@ class SqlDefinitionCache:
         self._database = database
         self._experiments: dict[str | int, Experiment] = {}
         self.revisions: dict[int, str] = {}
+        self.keyring = Keyring()
         self.read_at = 0.0  # on the monotonic clock: the copy holds every change from before this time
         self._lock = threading.Lock()
         self._attempt: Future[bool] = Future()
@@ -64,6 +66,8 @@ class SqlDefinitionCache:
 
     def _read(self) -> None:
         with self._database.reading() as connection:
+            if named_keys.version(connection) != self.keyring.version:
+                self.keyring = named_keys.keyring(connection)
             revisions = {row.shard: row.revision for row in read_shards(connection)}
             revised = {shard for shard in revisions if self.revisions.get(shard) != revisions[shard]}
             if not revised:

@@ -1,28 +1,26 @@
-"""Stores experiments and the log of their changes."""
+"""Stores experiments, and logs each change to one."""
 
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from datetime import datetime
 from operator import itemgetter
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from cachetools import LRUCache
-from msgspec import Raw, Struct
-from sqlalchemy import bindparam, delete, func, insert, or_, select, tuple_, update
+from sqlalchemy import delete, func, insert, or_, select, tuple_, update
 
-from whicharm.history import contexts, progress, tables
+from whicharm.history import changes, contexts, progress, tables
+from whicharm.history.changes import Author
 from whicharm.history.database import Condition, Connection
+from whicharm.history.scopes import within
 from whicharm.history.shards import revise_shard
-from whicharm.history.tables import changes, experiments
-from whicharm.model import amendments
-from whicharm.model.clock import to_datetime
+from whicharm.history.tables import experiments
+from whicharm.model.access import Scope
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, stamp
 from whicharm.model.overrides import without_ids
 from whicharm.model.states import State
-from whicharm.model.validation import means
 from whicharm.problems import unknown_experiment
 
 _COLUMNS = [experiments.c[name] for name in Experiment.__struct_fields__]
@@ -32,25 +30,6 @@ _cache_lock = threading.Lock()
 _BYTES_A_VARIANT = 500
 _ROWS_AT_ONCE = 5000
 _PAGE_BYTES = 16 * 1024 * 1024
-# The fields of a definition that bear on the variants' shares, or on who shares in them. A guardrail puts a
-# floor under the control.
-_SPLIT_FIELDS = ("variants", "policy", "min_share", "goal", "metrics", "control", "features", "audience")
-_MOST_SPLIT_CHANGES = 100
-
-
-class Author(NamedTuple):
-    """Who made a change: an API key, or the service itself with a reason."""
-
-    key_fingerprint: str | None = None
-    reason: str | None = None
-
-
-class Change(Struct):
-    at: datetime
-    action: Literal["created", "updated"]
-    fields: Annotated[dict[str, Raw], means("What was set. Of `overrides`, only their number.")]
-    key_fingerprint: Annotated[str | None, means("The key that made the change.")]
-    reason: Annotated[str | None, means("Why the service made the change itself.")]
 
 
 def with_ids(connection: Connection, ids: Collection[int]) -> list[Experiment]:
@@ -114,10 +93,10 @@ def get(connection: Connection, reference: str | int) -> Experiment:
 
 
 def page(
-    connection: Connection, state: str | None, text: str, after: str, limit: int
+    connection: Connection, scope: Scope, state: str | None, text: str, after: str, limit: int
 ) -> tuple[list[Experiment], str | None]:
     """Returns up to `limit` matching experiments with names past `after`, and the next `after` or None."""
-    wanted = (experiments.c.name > after) & _matching(state, text)
+    wanted = (experiments.c.name > after) & _matching(state, text) & in_scope(connection, scope)
     listed: list[Experiment] = []
     total_bytes = 0
     for experiment, size in _with_sizes(connection, wanted, limit + 1):
@@ -126,6 +105,10 @@ def page(
             return listed, listed[-1].name
         listed.append(experiment)
     return listed, None
+
+
+def in_scope(connection: Connection, scope: Scope) -> Condition:
+    return within(connection, experiments.c.name, scope)
 
 
 def _matching(state: str | None, text: str) -> Condition:
@@ -141,11 +124,12 @@ class Entry(NamedTuple):
     trials: int
 
 
-def entries(connection: Connection, state: str | None, text: str) -> list[Entry]:
+def entries(connection: Connection, scope: Scope, state: str | None, text: str) -> list[Entry]:
     """Lists the experiments in that state whose names contain `text`, without reading their definitions."""
     columns = *(experiments.c[name] for name in Entry._fields[:-1]), tables.progress.c.trials
     query = select(*columns).where(tables.progress.c.experiment_id == experiments.c.id)
-    return list(map(Entry._make, connection.execute(query.where(_matching(state, text))).all()))
+    query = query.where(_matching(state, text), in_scope(connection, scope))
+    return list(map(Entry._make, connection.execute(query).all()))
 
 
 def original(connection: Connection, experiment: Experiment) -> Definition:
@@ -193,15 +177,15 @@ def add(connection: Connection, experiment: Experiment, author: Author) -> None:
     connection.execute(insert(experiments), row | {"original": row["definition"]})
     progress.start(connection, experiment)
     contexts.start_model(connection, experiment)
-    fields = msgspec.structs.asdict(experiment.definition)
-    _log(connection, experiment, experiment.state_since_ms, "created", fields, author)
+    changes.log_creation(connection, experiment, author)
+    revise_shard(connection, experiment.shard)
 
 
 def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int, author: Author) -> None:
     connection.execute(update(experiments).where(experiments.c.id == new.id), _row(new))
     contexts.start_model(connection, new)
-    fields = amendments.differences(old.definition, new.definition)
-    _log(connection, new, at_ms, "updated", fields, author)
+    changes.log_update(connection, old, new, at_ms, author)
+    revise_shard(connection, new.shard)
 
 
 def schedule_review(connection: Connection, experiment: Experiment, at_ms: int | None) -> None:
@@ -209,8 +193,9 @@ def schedule_review(connection: Connection, experiment: Experiment, at_ms: int |
     connection.execute(update(experiments).filter_by(id=experiment.id).values(review_at_ms=at_ms))
 
 
-def remove(connection: Connection, experiment: Experiment) -> None:
-    """Deletes the experiment at once. The job `purge` removes its history afterwards."""
+def remove(connection: Connection, experiment: Experiment, at_ms: int, author: Author) -> None:
+    """Deletes the experiment at once. The job `purge` removes its history afterwards, apart from the log."""
+    changes.log_deletion(connection, experiment, at_ms, author)
     for table in tables.DELETED_AT_ONCE:
         connection.execute(delete(table).where(table.c.experiment_id == experiment.id))
     connection.execute(insert(tables.deletions).values((experiment.id, experiment.shard)))
@@ -233,49 +218,6 @@ def purge(connection: Connection, experiment_id: int) -> None:
             return
         connection.execute(delete(table).where(of_experiment))
     connection.execute(delete(tables.deletions).filter_by(experiment_id=experiment_id))
-
-
-def log_of(connection: Connection, experiment: Experiment, latest: int | None = None) -> list[Change]:
-    """Returns the experiment's changes in order: all, or the `latest` so many."""
-    query = select(changes).filter_by(experiment_id=experiment.id).order_by(changes.c.id.desc()).limit(latest)
-    decode = msgspec.json.Decoder(dict[str, Raw]).decode
-    return [
-        Change(to_datetime(row.at_ms), row.action, decode(row.fields), row.key_fingerprint, row.reason)
-        for row in reversed(connection.execute(query).all())
-    ]
-
-
-_LAST_CHANGE = select(func.max(changes.c.at_ms)).where(
-    changes.c.experiment_id == bindparam("id"),
-    changes.c.at_ms > bindparam("ms"),
-    changes.c.fields.contains(bindparam("key")),
-)
-
-
-def last_change_ms(connection: Connection, experiment: Experiment, field: str, since_ms: int) -> int:
-    """Returns when a change last named that field of the definition, or `since_ms` if that is later."""
-    return (
-        connection.scalar(_LAST_CHANGE, {"id": experiment.id, "key": f'"{field}":', "ms": since_ms})
-        or since_ms
-    )
-
-
-def split_changes_ms(connection: Connection, experiment: Experiment) -> list[int]:
-    """Returns, in order, the times of the latest changes that may have moved traffic between variants."""
-    moves_traffic = or_(*(changes.c.fields.contains(f'"{field}":') for field in _SPLIT_FIELDS))
-    query = select(changes.c.at_ms).filter_by(experiment_id=experiment.id, action="updated")
-    latest = query.where(moves_traffic).order_by(changes.c.id.desc()).limit(_MOST_SPLIT_CHANGES)
-    return sorted(connection.scalars(latest))
-
-
-def _log(
-    connection: Connection, experiment: Experiment, at_ms: int, action: str, fields: Any, author: Author
-) -> None:
-    if "overrides" in fields:  # viewers read the log, and it is kept for good, so it holds no user id
-        fields = fields | {"overrides": len(fields["overrides"])}
-    change = {"at_ms": at_ms, "action": action, "fields": _json(fields)} | author._asdict()
-    connection.execute(insert(changes), change | {"experiment_id": experiment.id})
-    revise_shard(connection, experiment.shard)
 
 
 def _json(value: Any) -> str:

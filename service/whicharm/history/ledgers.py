@@ -4,10 +4,12 @@ import msgspec
 from sqlalchemy import delete, func, insert, select, update
 
 from whicharm.history.database import Connection
+from whicharm.history.scopes import within
 from whicharm.history.tables import experiments, ledgers
 from whicharm.history.trials import START
 from whicharm.inference.gain import GainEstimate
 from whicharm.inference.ledger import Ledger
+from whicharm.model.access import Scope
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Position
 from whicharm.policies import Floats
@@ -66,7 +68,7 @@ def read_gain(connection: Connection, experiment: Experiment) -> GainEstimate | 
 
 
 def gains_by_range(
-    connection: Connection, simulated: bool
+    connection: Connection, scope: Scope, simulated: bool
 ) -> list[tuple[tuple[float, float], int, GainEstimate]]:
     """Returns each reward range, how many of its experiments have a gain, and the sum of those gains."""
     ranges = experiments.c.reward_range
@@ -74,6 +76,7 @@ def gains_by_range(
         ledgers.c.experiment_id == experiments.c.id,
         ledgers.c.gain.is_not(None),
         experiments.c.simulated == simulated,
+        within(connection, experiments.c.name, scope),
     )
     return [
         (msgspec.json.decode(text, type=tuple[float, float]), count, GainEstimate(*sums))

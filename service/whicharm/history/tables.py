@@ -51,6 +51,20 @@ installation = Table(
     _required("secret", LargeBinary),
     Column("redis_id", Text),  # the Redis that running nodes use
     Column("beat_at_ms", BigInteger),  # the latest heartbeat of any of those nodes
+    _count("keyring_version"),  # rises with each change to `named_keys`. Its row's lock guards those
+)
+
+named_keys = Table(
+    "named_keys",
+    metadata,
+    _key("name", Text),
+    _required("role", Text),
+    _required("experiments", Text),  # JSON: the scope's patterns, or null
+    Column("expires_at_ms", BigInteger),
+    _required("digest", Text),
+    _required("cookie_digest", Text),
+    _required("created_at_ms"),
+    Column("last_used_at_ms", BigInteger),
 )
 
 # Only the holder of a row's lock may change that shard's experiments, in SQL and in Redis.
@@ -89,18 +103,28 @@ experiments = Table(
     Index("experiments_by_review", "review_at_ms"),
 )
 
+# The log. It outlives its experiments.
 changes = Table(
     "changes",
     metadata,
     Column("id", _Serial, primary_key=True),
-    _required("experiment_id"),
+    Column("experiment_id", BigInteger),  # null for a key or an erasure, as is `experiment`
     _required("at_ms"),
     _required("action", Text),
-    _required("fields", Text),
+    _required("fields", Text),  # JSON of those that changed, as they became
     Column("key_fingerprint", Text),
     Column("reason", Text),
-    Index("changes_by_experiment", "experiment_id"),
+    Column("experiment", Text),
+    Column("actor", Text),
+    Column("fields_before", Text, nullable=False, server_default="{}"),
+    _count("token"),  # random, for cursors
+    Index("changes_by_experiment", "experiment_id", "id"),
+    Index("changes_by_name", "experiment", "id"),
+    Index("changes_by_token", "token"),
 )
+
+# When each field of a definition was last updated.
+last_changes = _per_experiment("last_changes", _key("field", Text), _required("at_ms"))
 
 # The variants that have left their experiment's definition, numbered in the order in which they did.
 retired_variants = _per_experiment(
@@ -409,5 +433,5 @@ _PURGED_FIRST = (rewards, contexts, draws, trials)
 PURGED = _PURGED_FIRST + tuple(
     table
     for table in metadata.tables.values()
-    if "experiment_id" in table.c and table not in (*_PURGED_FIRST, *DELETED_AT_ONCE, deletions)
+    if "experiment_id" in table.c and table not in (*_PURGED_FIRST, *DELETED_AT_ONCE, deletions, changes)
 )

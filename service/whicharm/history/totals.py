@@ -12,8 +12,10 @@ from sqlalchemy import Double, bindparam, cast, delete, func, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
+from whicharm.history.scopes import within
 from whicharm.history.tables import curve, experiments, progress, retired_totals, totals
 from whicharm.history.trials import last_time
+from whicharm.model.access import Scope
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric, Tally
 from whicharm.model.roster import NO_SLOT
@@ -208,9 +210,9 @@ def clear_expired(connection: Connection, experiment_id: int, metric: Metric) ->
     connection.execute(statement.values(expired=0))
 
 
-def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:
+def count_all(connection: Connection, scope: Scope, simulated: bool) -> tuple[int, int, int]:
     """Returns the numbers of experiments, trials and rewarded trials, for simulated or for real traffic."""
-    chosen = experiments.c.simulated == simulated
+    chosen = (experiments.c.simulated == simulated) & within(connection, experiments.c.name, scope)
     sums = select(func.sum(totals.c.trials), func.sum(totals.c.rewarded)).where(totals.c.metric == 0)
     trials, rewards = connection.execute(sums.where(totals.c.experiment_id == experiments.c.id, chosen)).one()
     count = connection.execute(select(func.count()).where(chosen)).scalar_one()

@@ -14,6 +14,7 @@ from whicharm.live.keys import as_fields
 from whicharm.live.links import Identity, Resolved
 from whicharm.live.lua import Reply
 from whicharm.live.store import Unavailable
+from whicharm.model.access import Scope
 from whicharm.model.enrolment import Ruling, enrol, is_personal
 from whicharm.model.experiment import SHARDS, Experiment
 from whicharm.model.requests import Decision, Offer, Person, Reason, Visit
@@ -59,8 +60,8 @@ class AssignmentLookup:
         self._links = gateway.links
         self._shards: dict[int, _Shard] = {}
 
-    def decisions(self, visits: Sequence[Visit]) -> Work[Iterator[list[Decision]]]:
-        """Returns the decisions for each visit's person, in the order of the experiments' names."""
+    def decisions(self, visits: Sequence[Visit], scopes: Sequence[Scope]) -> Work[Iterator[list[Decision]]]:
+        """Returns the decisions for each visit's person within its scope, by the experiments' names."""
         people = [each.person for each in visits]
         try:
             resolved, by_shard = yield from self._in_every_shard(people, self._look_up)
@@ -82,8 +83,12 @@ class AssignmentLookup:
                         own[experiment.name] = decision(
                             experiment, self._signer, ruling.variant, ruling.reason
                         )
-        names = sorted(common)
-        return ([decisions.get(name) or common[name] for name in names] for decisions in by_user)
+        every_name = sorted(common)
+        names = {scope: list(filter(scope.has, every_name)) for scope in set(scopes)}
+        return (
+            [decisions.get(name) or common[name] for name in names[scope]]
+            for decisions, scope in zip(by_user, scopes, strict=True)
+        )
 
     def slices(self, items: Sequence[T], is_wanted: Callable[[Experiment], bool]) -> list[Sequence[T]]:
         """Splits a batch so that a slice's items times the wanted experiments fit `_ENROLMENTS_AT_ONCE`."""

@@ -20,6 +20,7 @@ from whicharm.live.lua import Had, Reply
 from whicharm.live.rate_limit import RateLimit
 from whicharm.live.unavailable import UnavailableTally
 from whicharm.model import events, payloads
+from whicharm.model.access import Scope
 from whicharm.model.definition import Variant
 from whicharm.model.enrolment import Ruling, default
 from whicharm.model.events import VisitStatus
@@ -63,13 +64,19 @@ class Chooser:
     # By the name of an experiment with an audience: the `returning` of its next event.
     _returning: dict[str, int] = field(default_factory=dict)
 
-    def choose(self, choices: Sequence[Choice | Problem]) -> Work[list[Decision | Problem]]:
-        items = [item if isinstance(item, Problem) else (item.request.experiment, item) for item in choices]
+    def choose(
+        self, choices: Sequence[Choice | Problem], scopes: Sequence[Scope]
+    ) -> Work[list[Decision | Problem]]:
+        items = [
+            item if isinstance(item, Problem) else (item.request.experiment, scope, item)
+            for item, scope in zip(choices, scopes, strict=True)
+        ]
         return self.gateway.by_experiment(items, self._choose_in, self._fall_back_in)
 
-    def fall_back(self, choice: Choice) -> Decision | Problem:
+    def fall_back(self, choice: Choice, scope: Scope) -> Decision | Problem:
         """Answers a request without asking Redis."""
         try:
+            scope.require(choice.request.experiment)
             return self._fall_back_in(choice.request.experiment, [choice])[0]
         except Problem as problem:
             return problem

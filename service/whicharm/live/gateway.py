@@ -19,12 +19,13 @@ from whicharm.live.links import NEEDLESS, Identity, Resolver, split_hashes
 from whicharm.live.lua import Reply
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import events
+from whicharm.model.access import Scope
 from whicharm.model.clock import Clock
 from whicharm.model.enrolment import Chance, Ruling, enrol
 from whicharm.model.experiment import Experiment, new_token
 from whicharm.model.ids import Signer
 from whicharm.model.requests import MAX_BATCH, Person, Visit
-from whicharm.problems import Problem, unavailable
+from whicharm.problems import Problem, unavailable, unknown_decision
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -51,7 +52,7 @@ class Gateway:
 
     def by_experiment(
         self,
-        items: Sequence[tuple[Reference, Item] | Problem],
+        items: Sequence[tuple[Reference, Scope, Item] | Problem],
         answer: Callable[[Experiment, list[Item]], Steps[Sequence[Answer | Problem]]],
         if_unavailable: Callable[[Reference, list[Item], Unavailable], Sequence[Answer | Problem]],
         *,
@@ -60,25 +61,32 @@ class Gateway:
     ) -> Work[list[Answer | Problem]]:
         """Calls `answer` on each experiment's items, or `if_unavailable` if Redis fails. Keeps their order.
 
+        An item comes with its caller's scope, and is refused if its experiment is outside that.
         One call gets at most `most` items, which all give the same value of `split_by`.
         """
         answers: list[Any] = list(items)
-        groups: list[tuple[Reference, dict[int, Item]]] = []
+        groups: list[tuple[Reference, Scope, dict[int, Item]]] = []
         latest: dict[Hashable, dict[int, Item]] = {}
         for place, addressed in enumerate(items):
             if not isinstance(addressed, Problem):
-                reference, item = addressed
-                key = (reference, split_by(item)) if split_by else reference
+                reference, scope, item = addressed
+                key = reference, scope, split_by and split_by(item)
                 if (group := latest.get(key)) is None or len(group) == most:
                     group = latest[key] = {}
-                    groups.append((reference, group))
+                    groups.append((reference, scope, group))
                 group[place] = item
 
-        def answer_group(reference: Reference, group: list[Item]) -> Steps[Sequence[Answer | Problem]]:
+        def answer_group(
+            reference: Reference, scope: Scope, group: list[Item]
+        ) -> Steps[Sequence[Answer | Problem]]:
+            if isinstance(reference, str):
+                scope.require(reference)
             try:
                 experiment = self.definitions.latest(reference)
                 if experiment is None:
                     experiment = yield from self.definitions.fetch(reference)
+                if not scope.has(experiment.name):  # refused as if deleted, so as not to tell that it exists
+                    raise unknown_decision()
                 for _ in range(_ATTEMPTS):
                     try:
                         return (yield from answer(experiment, group))
@@ -90,9 +98,9 @@ class Gateway:
             except Unavailable as error:
                 return if_unavailable(reference, group, error)
 
-        pieces = [answer_group(reference, list(group.values())) for reference, group in groups]
+        pieces = [answer_group(reference, scope, list(group.values())) for reference, scope, group in groups]
         results = yield from run_pipelined(self.confirmer, pieces)
-        for (_, group), result in zip(groups, results, strict=True):
+        for (_, _, group), result in zip(groups, results, strict=True):
             group_answers = [result] * len(group) if isinstance(result, Problem) else result
             for place, item_answer in zip(group, group_answers, strict=True):
                 answers[place] = item_answer

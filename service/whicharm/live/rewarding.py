@@ -17,6 +17,7 @@ from whicharm.live.definition_cache import Reference
 from whicharm.live.gateway import Gateway, refuse
 from whicharm.live.visitors import WHY_NOT_EXPOSED, VisitorUpdater
 from whicharm.model import events
+from whicharm.model.access import Scope
 from whicharm.model.clock import to_ms
 from whicharm.model.events import RewardStatus
 from whicharm.model.experiment import Experiment
@@ -43,12 +44,13 @@ class _Credit(Struct, frozen=True, gc=False):
     """A reward request and its target: the assignment in its decision id, or else a person to look up."""
 
     request: RewardRequest
+    scope: Scope
     assignment: Assignment | None = None  # None also if its decision drew no variant
     person: Person = _NOBODY
     hashes: bytes | None = None  # all of the person's, if their links have been followed already
 
 
-_Item = tuple[Reference, _Credit] | Problem
+_Item = tuple[Reference, Scope, _Credit] | Problem
 _Answer = Outcome | Problem
 
 _NOT_A_TRIAL = Outcome("ignored", "That decision was not a trial, so there is nothing to credit.")
@@ -89,8 +91,13 @@ class Rewarder:
     assignments: AssignmentLookup
     visitors: VisitorUpdater
 
-    def reward(self, requests: Sequence[RewardRequest | Problem], is_public: bool) -> Work[list[_Answer]]:
-        items = [item if isinstance(item, Problem) else self._addressed(item) for item in requests]
+    def reward(
+        self, requests: Sequence[RewardRequest | Problem], scopes: Sequence[Scope], is_public: bool
+    ) -> Work[list[_Answer]]:
+        items = [
+            item if isinstance(item, Problem) else self._addressed(item, scope)
+            for item, scope in zip(requests, scopes, strict=True)
+        ]
         metrics = {item.request.metric for item in items if isinstance(item, _Credit)}
         if not metrics:
             return (yield from self._reward_each(cast(list[_Item], items), is_public))
@@ -110,25 +117,25 @@ class Rewarder:
             yield ()
         return answers
 
-    def _addressed(self, request: RewardRequest) -> _Item | _Credit:
-        """Returns (experiment's name or id, credit), or a bare credit if the request names no experiment."""
+    def _addressed(self, request: RewardRequest, scope: Scope) -> _Item | _Credit:
+        """Returns (experiment's name or id, scope, credit), or a bare credit if no experiment is named."""
         try:
             has_ids = request.user_id is not None or request.anonymous_id is not None
             if request.decision_id is not None and request.experiment is None and not has_ids:
                 experiment_id, assignment = self.gateway.signer.read(request.decision_id)
-                return experiment_id, _Credit(request, assignment)
+                return experiment_id, scope, _Credit(request, scope, assignment)
             person = Person.of(request)
         except Problem as problem:
             return problem
         if request.decision_id is None and has_ids and (request.experiment or request.metric):
-            credit = _Credit(request, None, person)
-            return (request.experiment, credit) if request.experiment else credit
+            credit = _Credit(request, scope, None, person)
+            return (request.experiment, scope, credit) if request.experiment else credit
         return invalid("decision_id", "must be given alone, or else `user_id` with `experiment` or `metric`.")
 
     def _spread(
         self, items: Sequence[_Item | _Credit], has_metric: Callable[[Experiment], bool]
     ) -> Work[list[dict[str, _Item]]]:
-        """Copies each bare credit to every experiment that has its metric and a decision of its person.
+        """Copies each bare credit to each experiment in its scope with its metric and its person's decision.
 
         Returns each item's copies by experiment name. The key "" holds any other item, or a Problem.
         """
@@ -145,8 +152,8 @@ class Rewarder:
             credits = [(replace(credit, hashes=each.hashes), own) for (credit, own), each in pairs]
         for index, experiment in found:
             credit, own = credits[index]
-            if credit.request.metric in experiment.metrics_by_name:
-                own[experiment.name] = experiment.name, credit
+            if credit.request.metric in experiment.metrics_by_name and credit.scope.has(experiment.name):
+                own[experiment.name] = experiment.name, credit.scope, credit
         return copies
 
     def _reward_each(self, items: Sequence[_Item], is_public: bool) -> Work[list[_Answer]]:

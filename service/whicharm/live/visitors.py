@@ -11,6 +11,7 @@ from whicharm.live.gateway import Gateway, refuse
 from whicharm.live.layers import Layers
 from whicharm.live.links import split_hashes
 from whicharm.model import events
+from whicharm.model.access import Scope
 from whicharm.model.events import RewardStatus
 from whicharm.model.experiment import Experiment
 from whicharm.model.requests import ExposeRequest, Identified, IdentifyRequest, Outcome, Person
@@ -39,17 +40,21 @@ class VisitorUpdater:
     layers: Layers
 
     def expose(
-        self, requests: Sequence[ExposeRequest | Problem], is_public: bool
+        self, requests: Sequence[ExposeRequest | Problem], scopes: Sequence[Scope], is_public: bool
     ) -> Work[list[Outcome | Problem]]:
         """Turns deferred decisions into trials, now that their visitors have seen them."""
-        items = [item if isinstance(item, Problem) else self._read(item) for item in requests]
+        items = [
+            item if isinstance(item, Problem) else self._read(item, scope)
+            for item, scope in zip(requests, scopes, strict=True)
+        ]
         return self.gateway.by_experiment(items, partial(self._expose_in, is_public), refuse("exposure"))
 
-    def _read(self, request: ExposeRequest) -> tuple[int, Assignment | None] | Problem:
+    def _read(self, request: ExposeRequest, scope: Scope) -> tuple[int, Scope, Assignment | None] | Problem:
         try:
-            return self.gateway.signer.read(request.decision_id)
+            experiment_id, assignment = self.gateway.signer.read(request.decision_id)
         except Problem as problem:
             return problem
+        return experiment_id, scope, assignment
 
     def _expose_in(
         self, is_public: bool, experiment: Experiment, assignments: list[Assignment | None]

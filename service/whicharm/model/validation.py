@@ -14,8 +14,10 @@ MAX_USER_ID = 256
 
 # `$` alone would let a final newline through.
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$(?!\n)"
+NAME_PATTERN = r"^[A-Za-z0-9*][A-Za-z0-9._*-]{0,127}$(?!\n)"
 LABEL = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
 TEXT = r"^[^\x00]*$"
+CURSOR = r"^[0-9]{0,18}$(?!\n)"
 
 Label = Annotated[str, msgspec.Meta(min_length=1, max_length=300, pattern=LABEL)]
 UserId = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_USER_ID, pattern=TEXT)]
@@ -27,8 +29,10 @@ _DECODER = msgspec.json.Decoder(float_hook=float)
 
 PATTERN_IN_WORDS = {
     NAME: "1 to 128 letters, digits, dots, underscores or hyphens, starting with a letter or digit",
+    NAME_PATTERN: "an experiment's name, in which * may stand for any text, as in growth-*",
     LABEL: "text without control characters",
     TEXT: "text without NUL characters",
+    CURSOR: "the `next` of an earlier page",
 }
 
 

@@ -11,6 +11,7 @@ from whicharm.history.database import Connection
 from whicharm.inference.gain import GainEstimate, margin
 from whicharm.inference.ledger import Ledger
 from whicharm.learners.registry import LEARNERS
+from whicharm.model.access import Scope
 from whicharm.model.experiment import Experiment
 from whicharm.model.validation import means
 from whicharm.stats.sums import Extremes
@@ -63,8 +64,8 @@ def _gain_of(ledger: Ledger) -> GainEstimate:
     return GainEstimate(float(ledger.gain.estimate), float(ledger.gain.variance))
 
 
-def summary(connection: Connection) -> Summary:
-    real, simulated = _total(connection, simulated=False), _total(connection, simulated=True)
+def summary(connection: Connection, scope: Scope) -> Summary:
+    real, simulated = _total(connection, scope, simulated=False), _total(connection, scope, simulated=True)
     return Summary(**msgspec.structs.asdict(real), simulated=simulated)
 
 
@@ -73,18 +74,18 @@ def _with_interval(gain: GainEstimate) -> Gain:
     return Gain(gain.estimate, (gain.estimate - half, gain.estimate + half), None)
 
 
-def _total(connection: Connection, simulated: bool) -> Total:
+def _total(connection: Connection, scope: Scope, simulated: bool) -> Total:
     # Conversions and money cannot be added, so each range has its own sum.
     by_range = [
         RangeGain(reward_range, count, _with_interval(gain))
-        for reward_range, count, gain in ledgers.gains_by_range(connection, simulated)
+        for reward_range, count, gain in ledgers.gains_by_range(connection, scope, simulated)
     ]
     headline = [entry.gain for entry in by_range if len(by_range) == 1 or entry.reward_range == (0, 1)]
     reason = (
         "The ranges differ: see `gain_by_range`." if by_range else "No experiment's log supports a gain yet."
     )
     gain = headline[0] if headline else Gain(None, None, reason)
-    return Total(*totals.count_all(connection, simulated), gain, by_range)
+    return Total(*totals.count_all(connection, scope, simulated), gain, by_range)
 
 
 def _no_gain_because(experiment: Experiment, ledger: Ledger, extremes: Extremes) -> str | None:

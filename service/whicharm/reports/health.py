@@ -1,6 +1,6 @@
 """Runs the health checks on an experiment's rollups."""
 
-from whicharm.history import contexts, experiments
+from whicharm.history import changes, contexts
 from whicharm.history.progress import Progress
 from whicharm.inference import health, turnout
 from whicharm.inference.health import Check
@@ -49,7 +49,7 @@ def other_checks(
         checks.append(health.rate_limit(progress.limited, progress.trials))
     definition = experiment.definition
     if attributes := [name for name in definition.attributes if name not in definition.features]:
-        since_ms = experiments.last_change_ms(main.connection, experiment, "attributes", 0)
+        since_ms = changes.last_change_ms(main.connection, experiment, "attributes", 0)
         latest = contexts.latest(main.connection, experiment, since_ms, turnout.LATEST_CALLS)
         checks.append(turnout.attributes_check(attributes, latest))
     if progress.exposures:

@@ -9,6 +9,7 @@ from cachetools import LRUCache
 from whicharm.history import experiments
 from whicharm.history.database import Connection
 from whicharm.history.experiments import Entry
+from whicharm.model.access import Scope
 from whicharm.model.definition import Definition
 from whicharm.model.states import State
 from whicharm.reports.recommendation import Recommendation
@@ -60,13 +61,15 @@ class Overview:
     def __init__(self) -> None:
         self._ranks, self._lock = LRUCache[tuple[int, int, int], int](10 * RANKED), threading.Lock()
 
-    def page(self, connection: Connection, state: str, text: str, number: int, now_ms: int) -> OverviewPage:
+    def page(
+        self, connection: Connection, scope: Scope, state: str, text: str, number: int, now_ms: int
+    ) -> OverviewPage:
         """Returns page `number` (from 1, capped at the last), ordered by rank, then state, then name.
 
         It lists the experiments in `state` whose name contains `text`. An empty string matches all.
         Only the RANKED busiest live experiments can move to an earlier page by their rank.
         """
-        entries, states = experiments.entries(connection, state, text), get_args(State)
+        entries, states = experiments.entries(connection, scope, state, text), get_args(State)
         live = [each for each in entries if each.trials and _is_live(each.state)]
         busiest = heapq.nlargest(RANKED, live, key=lambda each: (each.trials, each.id))
         ranks = {

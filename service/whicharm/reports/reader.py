@@ -6,10 +6,12 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from whicharm.history import dead_letters, experiments, jobs, outbox, totals, trials
+from whicharm.history import changes, dead_letters, experiments, jobs, outbox, totals, trials
+from whicharm.history.changes import Change, Log
 from whicharm.history.database import Database
 from whicharm.history.totals import Curve
 from whicharm.model import validation
+from whicharm.model.access import Scope
 from whicharm.model.clock import Clock
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment
@@ -26,7 +28,7 @@ from whicharm.reports.retired import RetiredPage, RetiredQuery, RetiredVariant, 
 from whicharm.reports.shipping import Hold
 
 # What a detail lists of the two things that grow without end.
-_LATEST_CHANGES, _LATEST_RETIRED = 50, 10
+_LATEST_CHANGES, _LATEST_RETIRED = 8, 10
 
 _Words = Annotated[str, Meta(max_length=128, pattern=validation.TEXT)]
 
@@ -36,6 +38,21 @@ class Search(Struct, forbid_unknown_fields=True):
     q: Annotated[_Words, means("Part of the name.")] = ""
     limit: Annotated[int, Meta(ge=1, le=1000), means("The most experiments on a page.")] = 100
     cursor: Annotated[_Words, means("The `next` of the page before.")] = ""
+
+
+_LogCursor = Annotated[str, Meta(pattern=validation.CURSOR), means("The `next` of the page before.")]
+_LogLimit = Annotated[int, Meta(ge=1, le=1000), means("The most changes on a page.")]
+
+
+class LogQuery(Struct, forbid_unknown_fields=True):
+    experiment: Annotated[_Words, means("Only the changes under this name, deleted experiments' too.")] = ""
+    limit: _LogLimit = 100
+    cursor: _LogCursor = ""
+
+
+class ChangesQuery(Struct, forbid_unknown_fields=True):
+    limit: _LogLimit = 1000
+    cursor: _LogCursor = ""
 
 
 class ListedExperiment(Definition, frozen=True, kw_only=True):
@@ -54,7 +71,7 @@ class ExperimentDetail(NamedTuple):
     report: Report
     regret: Regret
     curve: Curve
-    changes: list[experiments.Change]  # the latest, in order
+    changes: list[Change]  # the latest ones, the last first
     holds: dict[str, Hold]  # by name, for each variant that may not be shipped
     choice: str  # the variant to conclude on, if it must end now
     proofs: list[Proof]  # for each metric, the main one first
@@ -72,9 +89,11 @@ class Reports:
         with self._database.reading() as connection:
             return experiments.get(connection, name)
 
-    def search(self, search: Search) -> Listing:
+    def search(self, search: Search, scope: Scope) -> Listing:
         with self._database.reading() as connection:
-            page, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
+            page, cursor = experiments.page(
+                connection, scope, search.state, search.q, search.cursor, search.limit
+            )
             listed = [
                 ListedExperiment(
                     **asdict(experiment.definition),
@@ -84,9 +103,9 @@ class Reports:
             ]
         return Listing(listed, cursor)
 
-    def overview(self, search: Search, number: int) -> OverviewPage:
+    def overview(self, search: Search, number: int, scope: Scope) -> OverviewPage:
         with self._database.reading() as connection:
-            return self._overview.page(connection, search.state, search.q, number, self.clock())
+            return self._overview.page(connection, scope, search.state, search.q, number, self.clock())
 
     def detail(self, name: str) -> ExperimentDetail:
         with self._database.reading() as connection:
@@ -98,16 +117,18 @@ class Reports:
                 results.report(),
                 describe_regret(results.main),
                 totals.read_curve(connection, experiment),
-                experiments.log_of(connection, experiment, _LATEST_CHANGES),
+                changes.of_experiment(
+                    connection, experiment, "", _LATEST_CHANGES, is_latest_first=True
+                ).changes,
                 {name: hold for name, hold in holds.items() if hold},
                 results.shipping.conclusion().variant,
                 results.proofs(),
                 describe_retired(connection, experiment, RetiredQuery(_LATEST_RETIRED)).variants,
             )
 
-    def summary(self) -> gain.Summary:
+    def summary(self, scope: Scope) -> gain.Summary:
         with self._database.reading() as connection:
-            return gain.summary(connection)
+            return gain.summary(connection, scope)
 
     def dead_letters(self) -> int:
         with self._database.reading() as connection:
@@ -121,9 +142,16 @@ class Reports:
         with self._database.reading() as connection:
             return outbox.failing_for_ms(connection, self.clock())
 
-    def changes(self, name: str) -> list[experiments.Change]:
+    def log(self, query: LogQuery, scope: Scope) -> Log:
+        if query.experiment:
+            scope.require(query.experiment)
         with self._database.reading() as connection:
-            return experiments.log_of(connection, experiments.get(connection, name))
+            return changes.latest(connection, scope, query.experiment, query.cursor, query.limit)
+
+    def changes(self, name: str, query: ChangesQuery) -> Log:
+        with self._database.reading() as connection:
+            experiment = experiments.get(connection, name)
+            return changes.of_experiment(connection, experiment, query.cursor, query.limit)
 
     def report(self, name: str) -> Report:
         with self._database.reading() as connection:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from whicharm.history import experiments, trials
+from whicharm.history import changes, trials
 from whicharm.history.database import Connection
 from whicharm.model.clock import in_words
 from whicharm.model.experiment import Experiment
@@ -66,7 +66,7 @@ class Traffic:
         if not self.is_coming:
             return 0.0
         since_ms = max(self._now_ms - _RECENT_MS, self.first_ms, self._experiment.state_since_ms)
-        from_ms = experiments.last_change_ms(self._connection, self._experiment, "traffic", since_ms)
+        from_ms = changes.last_change_ms(self._connection, self._experiment, "traffic", since_ms)
         cohorts = self._cohorts()
         times_ms, counts = cohorts.growth(self._now_ms, with_retired=True)
         # A cohort that began earlier cannot be split, so count from its end: as far past its mean time as

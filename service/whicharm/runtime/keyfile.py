@@ -8,9 +8,10 @@ from typing import get_args
 
 import msgspec
 
+from whicharm.model.access import Role
 from whicharm.problems import Problem
 from whicharm.runtime.settings import KEY_VARIABLES, Settings, check_own_keys
-from whicharm.web.auth import Keys, Role
+from whicharm.web.auth import Keys
 
 _NAME = "keys.json"
 

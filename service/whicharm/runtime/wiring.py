@@ -12,6 +12,7 @@ from random import Random
 
 from whicharm.admin.changes import Admin
 from whicharm.admin.erasure import Eraser, Scrubber
+from whicharm.admin.named_keys import KeyAdmin
 from whicharm.history import schema
 from whicharm.history.database import Database
 from whicharm.history.definition_cache import SqlDefinitionCache
@@ -22,6 +23,7 @@ from whicharm.live.choosing import Chooser
 from whicharm.live.confirming import Confirmer
 from whicharm.live.definition_cache import DefinitionCache
 from whicharm.live.gateway import Gateway
+from whicharm.live.keyring import RedisKeyring
 from whicharm.live.layers import Layers
 from whicharm.live.links import Resolver
 from whicharm.live.rate_limit import RateLimit
@@ -40,6 +42,7 @@ from whicharm.web import app
 from whicharm.web.api.browsers import Network, Proxies
 from whicharm.web.api.handler import DecisionHandler
 from whicharm.web.auth import Keys
+from whicharm.web.callers import Callers
 from whicharm.web.prometheus import CounterTable, Metrics, StoreGauges
 from whicharm.web.server.connection import Connections
 from whicharm.web.server.routing import Router
@@ -47,6 +50,7 @@ from whicharm.web.services import Services
 from whicharm.writer.binding import StoreBinding
 from whicharm.writer.fitting import Fitter
 from whicharm.writer.jobs.runner import JobRunner
+from whicharm.writer.keyring import KeyringPublisher
 from whicharm.writer.loop import Writer
 from whicharm.writer.shards import Shards
 from whicharm.writer.webhooks import Receiver, Sender
@@ -82,7 +86,8 @@ class Parts:
         self.shards = Shards(database, store, installation, clock)
         self.binding = StoreBinding(database, store, self.shards, clock)
         self.jobs = JobRunner(database, store, clock)
-        self.writer = Writer(database, self.shards, self.jobs, self.binding, clock)
+        self.keyring = KeyringPublisher(database, RedisKeyring(store, signer))
+        self.writer = Writer(database, self.shards, self.jobs, self.binding, self.keyring, clock)
         self.gateway = Gateway(
             self.definitions, self.confirmer, signer, clock, Resolver(self.confirmer, signer)
         )
@@ -107,15 +112,17 @@ class Parts:
     ) -> Services:
         self.refresh_definitions()
         self.replicas.refresh()
+        callers = Callers(keys, self.database, self.sql_definitions, self.keyring.in_redis, self.clock)
         gauges = StoreGauges(self.shards, self.sql_definitions, self.reports, self.clock)
         metrics, proxies = Metrics(gauges, counters or CounterTable()), Proxies(trusted_proxies)
         actors = self.chooser, self.rewarder, self.visitors, self.assignments, self.definitions
-        handler = DecisionHandler(*actors, keys, cors_origins, proxies, metrics)
+        handler = DecisionHandler(*actors, callers, cors_origins, proxies, metrics)
         return Services(
-            keys,
+            callers,
             handler,
             self.confirmer,
             self.admin,
+            KeyAdmin(self.database, self.keyring, self.clock),
             self.reports,
             self.eraser,
             self.shards,
@@ -175,6 +182,8 @@ def create_server(
         key_command = f"whicharm keys --role admin --data-dir {shlex.quote(str(settings.data_dir))}"
     services = parts.services(keys, settings.cors_origins, settings.trusted_proxies, counters, key_command)
     threads.start("refreshes definitions", _repeat, parts.refresh_definitions)
+    threads.start("refreshes keys", _repeat, services.callers.refresh)
+    threads.start("notes the use of keys", _repeat, services.callers.note_uses)
     threads.start("logs unavailable choices", _repeat, lambda: parts.chooser.unavailable.log(store))
     threads.start("lists Redis's replicas", _repeat, parts.replicas.refresh)
     threads.start("watches the clock for jumps", _repeat, parts.clock)  # an idle worker would not read it

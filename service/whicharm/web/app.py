@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.routing import BaseConverter
 
 from whicharm.problems import Problem, unavailable
-from whicharm.web.api import admin, flask_io
+from whicharm.web.api import admin, flask_io, scoping
 from whicharm.web.api.flask_io import reply, response
 from whicharm.web.api.handler import ROUTES, AdmittedCall
 from whicharm.web.dashboard import site
@@ -59,7 +59,7 @@ def _add_probes_and_metrics(app: Flask, services: Services) -> None:
 
     @app.get("/metrics")
     def metrics() -> Response:
-        services.keys.authorise(request.headers.get("Authorization", ""), "viewer")
+        scoping.admit(services.callers.authorise(request.headers.get("Authorization", ""), "viewer"))
         return Response(services.metrics.render(), content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.before_request

@@ -4,23 +4,25 @@ from dataclasses import dataclass
 
 from whicharm.admin.changes import Admin
 from whicharm.admin.erasure import Eraser
+from whicharm.admin.named_keys import KeyAdmin
 from whicharm.history.database import LOCK_TIMEOUT_SECONDS
 from whicharm.history.definition_cache import SqlDefinitionCache
 from whicharm.live.confirming import Confirmer
 from whicharm.problems import unavailable
 from whicharm.reports.reader import Reports
 from whicharm.web.api.handler import DecisionHandler
-from whicharm.web.auth import Keys
+from whicharm.web.callers import Callers
 from whicharm.web.prometheus import Metrics
 from whicharm.writer.shards import Shards
 
 
 @dataclass(frozen=True)
 class Services:
-    keys: Keys
+    callers: Callers
     handler: DecisionHandler
     confirmer: Confirmer
     admin: Admin
+    keys: KeyAdmin
     reports: Reports
     eraser: Eraser
     shards: Shards

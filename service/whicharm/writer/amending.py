@@ -1,8 +1,8 @@
 """Stores a changed definition, and updates what depends on it."""
 
 from whicharm.history import breakdowns, experiments, jobs, ledgers, sequential_tests, totals
+from whicharm.history.changes import Author
 from whicharm.history.database import Connection
-from whicharm.history.experiments import Author
 from whicharm.history.trials import last_time
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, new_token

@@ -17,6 +17,7 @@ from whicharm.model.experiment import ALL_SHARDS, LINK_SHARD
 from whicharm.writer import links
 from whicharm.writer.binding import StoreBinding
 from whicharm.writer.jobs.runner import JobRunner
+from whicharm.writer.keyring import KeyringPublisher
 from whicharm.writer.shards import Shards
 
 log = logging.getLogger(__name__)
@@ -32,12 +33,19 @@ _COMPLAINT_MS = 10_000
 
 class Writer:
     def __init__(
-        self, database: Database, shards: Shards, jobs: JobRunner, binding: StoreBinding, clock: Clock
+        self,
+        database: Database,
+        shards: Shards,
+        jobs: JobRunner,
+        binding: StoreBinding,
+        keyring: KeyringPublisher,
+        clock: Clock,
     ) -> None:
         self._database = database
         self._shards = shards
         self._jobs = jobs
         self._binding = binding
+        self._keyring = keyring
         self._clock = clock
         self._complained_ms = 0
         self._turns = deque(ALL_SHARDS)  # the shard that has waited longest comes first
@@ -78,6 +86,8 @@ class Writer:
         With `routine_can_wait`, routine jobs that the round had no time for do not count as work left.
         """
         is_drained = self._store_events()
+        with self._patiently():
+            self._keyring.publish()
         return self._do_other_work(routine_can_wait) and is_drained
 
     def _listen(self, wake: threading.Event, stop: threading.Event) -> None:

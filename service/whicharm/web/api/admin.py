@@ -1,23 +1,28 @@
 """The routes under /admin."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from flask import Blueprint, Response, g, request
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import asdict
 
 from whicharm.admin.changes import Seen
-from whicharm.history.experiments import Change
+from whicharm.history.changes import Change, Log
 from whicharm.model import validation
+from whicharm.model.access import Caller
 from whicharm.model.experiment import Experiment
+from whicharm.model.named_keys import ListedKey
 from whicharm.model.overrides import AnyDefinition, concealed
 from whicharm.model.requests import Text, as_text
 from whicharm.model.validation import means
 from whicharm.reports.export import Format
-from whicharm.reports.reader import Search
+from whicharm.reports.reader import ChangesQuery, LogQuery, Search
 from whicharm.reports.retired import RetiredQuery
-from whicharm.web.api import flask_io
+from whicharm.web.api import flask_io, scoping
 from whicharm.web.api.flask_io import reply
-from whicharm.web.auth import Caller, Keys
+from whicharm.web.api.scoping import keeps_to_scope
+from whicharm.web.callers import Callers, lapsed
 from whicharm.web.services import Services
 
 MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/x-ndjson"}
@@ -31,8 +36,16 @@ class Erased(Struct):
     status: Literal["erased"]
 
 
-class Changes(Struct):
-    changes: list[Change]
+class ExperimentChange(Change):
+    fields: Annotated[dict[str, Raw], means("The same as `after`.")]
+
+
+class Changes(Log):
+    changes: list[ExperimentChange]  # type: ignore[assignment]
+
+
+class KeyList(Struct):
+    keys: list[ListedKey]
 
 
 class ApplyQuery(Struct, forbid_unknown_fields=True):
@@ -45,8 +58,8 @@ class ExportQuery(Struct, forbid_unknown_fields=True):
     ] = "csv"
 
 
-def authorise(keys: Keys, method: str, authorization: str) -> Caller:
-    return keys.authorise(authorization, "viewer" if method in ("GET", "HEAD") else "admin")
+def authorise(callers: Callers, method: str, authorization: str) -> Caller:
+    return callers.authorise(authorization, "viewer" if method in ("GET", "HEAD") else "admin")
 
 
 def blueprint(services: Services) -> Blueprint:
@@ -55,33 +68,57 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.before_request
     def identify() -> None:
-        g.caller = authorise(services.keys, request.method, request.headers.get("Authorization", ""))
+        scoping.admit(authorise(services.callers, request.method, request.headers.get("Authorization", "")))
 
     routes.before_request(services.require_database)
 
     @routes.post("/erasures")
     def erase() -> Response:
         user_id = validation.convert(flask_io.read_json(), Erasure).user_id
-        services.eraser.erase(str(as_text(user_id, "user_id")))
+        services.eraser.erase(str(as_text(user_id, "user_id")), g.caller)
         return reply(Erased("erased"))
 
+    @routes.post("/keys")
+    def create_key() -> Response:
+        return reply(services.keys.create(flask_io.read_json(), g.caller), 201)
+
+    @routes.get("/keys")
+    def list_keys() -> Response:
+        services.callers.authorise(request.headers["Authorization"], "admin")
+        return reply(KeyList(services.keys.listing()))
+
+    @routes.delete("/keys/<key_name>")
+    def revoke_key(key_name: str) -> Response:
+        services.keys.revoke(key_name, g.caller)
+        services.callers.refresh()
+        return Response(status=204)
+
+    @routes.get("/changes")
+    @keeps_to_scope
+    def log() -> Response:
+        return reply(reports.log(flask_io.read_query(LogQuery), g.caller.scope))
+
     @routes.get("/summary")
+    @keeps_to_scope
     def summary() -> Response:
-        return reply(reports.summary())
+        return reply(reports.summary(g.caller.scope))
 
     @routes.post("/experiments")
+    @keeps_to_scope
     def create() -> Response:
-        definition, is_new = admin.create(flask_io.read_definition(), g.caller.fingerprint)
+        definition, is_new = admin.create(flask_io.read_definition(), g.caller)
         return reply(definition, 201 if is_new else 200)
 
     @routes.post("/apply")
+    @keeps_to_scope
     def apply() -> Response:
         dry_run = flask_io.read_query(ApplyQuery).dry_run
-        return reply(admin.apply(flask_io.read_definition(), g.caller.fingerprint, dry_run, _if_match()))
+        return reply(admin.apply(flask_io.read_definition(), g.caller, dry_run, _if_match()))
 
     @routes.get("/experiments")
+    @keeps_to_scope
     def search() -> Response:
-        listing = reports.search(flask_io.read_query(Search))
+        listing = reports.search(flask_io.read_query(Search), g.caller.scope)
         listing.experiments = list(map(_for_the_caller, listing.experiments))
         return reply(listing)
 
@@ -91,11 +128,11 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.patch("/experiments/<name>")
     def update(name: str) -> Response:
-        return _tagged(admin.update(name, flask_io.read_definition(), g.caller.fingerprint, _if_match()))
+        return _tagged(admin.update(name, flask_io.read_definition(), g.caller, _if_match()))
 
     @routes.delete("/experiments/<name>")
     def delete(name: str) -> Response:
-        admin.delete(name, _if_match())
+        admin.delete(name, g.caller, _if_match())
         return Response(status=204)
 
     @routes.get("/experiments/<name>/users/<text:user_id>")
@@ -104,7 +141,9 @@ def blueprint(services: Services) -> Blueprint:
 
     @routes.get("/experiments/<name>/changes")
     def changes(name: str) -> Response:
-        return reply(Changes(reports.changes(name)))
+        page = reports.changes(name, flask_io.read_query(ChangesQuery))
+        listed = [ExperimentChange(**asdict(each), fields=each.after) for each in page.changes]
+        return reply(Changes(listed, page.next))
 
     @routes.get("/experiments/<name>/history")
     def export(name: str) -> Response:
@@ -142,9 +181,16 @@ def _if_match() -> Seen:
     return request.if_match.as_set(include_weak=True)
 
 
+def _while_key_holds(chunks: Iterator[bytes], callers: Callers, caller: Caller) -> Iterator[bytes]:
+    for chunk in chunks:
+        if not callers.holds(caller):
+            raise lapsed()
+        yield chunk
+
+
 def download(services: Services, name: str) -> Response:
     format = flask_io.read_query(ExportQuery).format
     chunks = services.reports.export(name, format, user_ids=g.caller.role == "admin")
-    response = Response(chunks, mimetype=MEDIA_TYPES[format])
+    response = Response(_while_key_holds(chunks, services.callers, g.caller), mimetype=MEDIA_TYPES[format])
     response.headers.set("Content-Disposition", "attachment", filename=f"{name}.{format}")
     return response

@@ -24,6 +24,7 @@ from whicharm.live.definition_cache import DefinitionCache
 from whicharm.live.rewarding import Rewarder
 from whicharm.live.visitors import VisitorUpdater
 from whicharm.model import validation
+from whicharm.model.access import Caller, Scope, needs_no_scope
 from whicharm.model.requests import (
     Batch,
     Choice,
@@ -39,7 +40,7 @@ from whicharm.problems import Problem, describe, internal_error, overloaded, una
 from whicharm.web import messages
 from whicharm.web.api import browsers, ofrep
 from whicharm.web.api.browsers import Proxies
-from whicharm.web.auth import AnyRole, Keys
+from whicharm.web.callers import Callers, lapsed
 from whicharm.web.messages import BASE_HEADERS, JSON_HEADERS, Failure, Head, Headers, Reply, encode
 from whicharm.web.prometheus import Metrics
 
@@ -80,7 +81,7 @@ class AdmittedCall(NamedTuple):
 
     route: Route
     head: Head
-    role: AnyRole
+    caller: Caller
     cors: Headers
 
 
@@ -95,7 +96,7 @@ class DecisionHandler:
     visitors: VisitorUpdater
     assignments: AssignmentLookup
     definitions: DefinitionCache
-    keys: Keys
+    callers: Callers
     cors_origins: frozenset[str]
     proxies: Proxies
     metrics: Metrics
@@ -113,16 +114,16 @@ class DecisionHandler:
             is_preflight = head.method == "OPTIONS" and cors
             return Reply(204, browsers.PREFLIGHT + cors + BASE_HEADERS) if is_preflight else None
         try:
-            role = self._role(route, head)
+            caller = self._caller(route, head)
         except Problem as problem:
             return self.refuse(head, problem)
         # A browser sends the call even if CORS hides the answer, which would count a trial that nobody saw.
         # A reward may have any origin: some referrer policies hide a beacon's, and the id is proof enough.
-        is_public_choice = role == "public" and route.core in ("choose", "all_flags")
+        is_public_choice = caller.role == "public" and route.core in ("choose", "all_flags")
         if is_public_choice and not cors and browsers.is_foreign(head):
             detail = "This page's origin is not in WHICHARM_CORS_ORIGINS."
             return self.refuse(head, Problem(403, "forbidden_origin", detail))
-        return AdmittedCall(route, head, role, cors)
+        return AdmittedCall(route, head, caller, cors)
 
     def refuse(self, head: Head, problem: Problem) -> Reply:
         """Returns the error reply for a Problem, in the route's format and with its CORS headers."""
@@ -140,8 +141,14 @@ class DecisionHandler:
         """
         parsed = [self._parse(call, body) for call, body in calls]
         items = [item for call_items in parsed if not isinstance(call_items, Problem) for item in call_items]
+        scopes = [
+            call.caller.scope
+            for (call, _), call_items in zip(calls, parsed, strict=True)
+            if not isinstance(call_items, Problem)
+            for _ in call_items
+        ]
         try:
-            answers = yield from self._run(calls[0][0], items, is_overloaded)
+            answers = yield from self._run(calls[0][0], items, scopes, is_overloaded)
         except Problem as problem:
             answers = [problem] * len(items)
         except Exception:
@@ -160,35 +167,42 @@ class DecisionHandler:
     def _cors_headers(self, route: Route, head: Head) -> Headers:
         return () if route.core == "identify" else browsers.cors_headers(self.cors_origins, head)
 
-    def _role(self, route: Route, head: Head) -> AnyRole:
+    def _caller(self, route: Route, head: Head) -> Caller:
         authorization = head.header(b"authorization")
         if route in (_ONE_FLAG, _ALL_FLAGS) and (key := head.header(b"x-api-key")):
             authorization = f"Bearer {key}"
-        if route.core == "identify":  # not for public keys: a visitor could take over another's trial
-            return self.keys.authorise(authorization, "client").role
+        if route.core == "identify":
+            if not (linker := self.callers.authorise(authorization, "client")).may_link:
+                raise needs_no_scope("A link")
+            return linker
         if not authorization and (in_query := _key_in(head.query)) is not None:
             # A secret key is refused like a wrong one, since URLs end up in logs.
-            if (caller := self.keys.caller(in_query)) and caller.role == "public":
-                return "public"
+            if (caller := self.callers.with_key(in_query)) and caller.role == "public":
+                return caller
             detail = "`?key=` takes only a public key. Send any other as `Authorization: Bearer KEY`."
-            raise Problem(401, "unauthorized", detail)
-        return self.keys.authorise(authorization, "client", "public").role
+            raise self.callers.refusal(in_query, detail)
+        return self.callers.authorise(authorization, "client", "public")
 
     def _parse(self, call: AdmittedCall, body: bytes) -> Sequence[Any] | Problem:
         """Returns a body's requests, or a Problem if it is invalid. A batch's bad items become Problems."""
-        route, head, is_public = call.route, call.head, call.role == "public"
-        body = body.removeprefix(BOM_UTF8)
+        route, head, is_public = call.route, call.head, call.caller.role == "public"
+        body, may_link = body.removeprefix(BOM_UTF8), call.caller.may_link
+        # A kept connection's call was admitted long ago, and any call may have waited for its body.
+        if not self.callers.holds(call.caller):
+            return lapsed()
         try:
             if route is _ALL_FLAGS and not is_public:
-                return [ofrep.lookup(body)]
+                return [ofrep.lookup(body, may_link=may_link)]
             if route in (_ONE_FLAG, _ALL_FLAGS):
-                request = ofrep.request(_flag_key(head.path), body, may_link=not is_public)
+                request = ofrep.request(_flag_key(head.path), body, may_link=may_link)
                 return [Choice(request, self._address(call), True)]
             requests = _requests(body, route.request_type, route.is_batch)
         except Problem as problem:
             return problem
         if is_public:
             requests = [_refuse_private_fields(item) for item in requests]
+        elif not may_link:
+            requests = [_refuse_link(item) for item in requests]
         if route.core != "choose":
             return requests
         address = self._address(call)
@@ -196,46 +210,50 @@ class DecisionHandler:
 
     def _address(self, call: AdmittedCall) -> bytes | None:
         """Returns the visitor's IP address for the rate limit, or None unless the call has a public key."""
-        if call.role != "public":
+        if call.caller.role != "public":
             return None
         return self.proxies.visitor(call.head.peer, call.head.header(b"x-forwarded-for"))
 
-    def _run(self, call: AdmittedCall, items: list[Any], is_overloaded: bool) -> Work[Iterable[Any]]:
-        core, is_public = call.route.core, call.role == "public"
+    def _run(
+        self, call: AdmittedCall, items: list[Any], scopes: list[Scope], is_overloaded: bool
+    ) -> Work[Iterable[Any]]:
+        core, is_public = call.route.core, call.caller.role == "public"
         if core == "choose":
             if is_overloaded:
                 decisions = [
-                    item if isinstance(item, Problem) else self.chooser.fall_back(item) for item in items
+                    item if isinstance(item, Problem) else self.chooser.fall_back(item, scope)
+                    for item, scope in zip(items, scopes, strict=True)
                 ]
             else:
-                decisions = yield from self.chooser.choose(items)
+                decisions = yield from self.chooser.choose(items, scopes)
             self.metrics.count_decisions(decisions)
             return decisions
         if core == "reward":
             outcomes: list[Outcome | Problem] = [overloaded()] * len(items)
             if not is_overloaded:
-                outcomes = yield from self.rewarder.reward(items, is_public)
+                outcomes = yield from self.rewarder.reward(items, scopes, is_public)
             self.metrics.count_rewards(outcomes)
             return outcomes
         if is_overloaded:
             raise overloaded()
         if core == "expose":
-            return (yield from self.visitors.expose(items, is_public))
+            return (yield from self.visitors.expose(items, scopes, is_public))
         if core == "identify":
             return (yield from self.visitors.identify(items))
         if is_public:
-            return (yield from self._draw_public_flags(items))
-        return (yield from self.assignments.decisions(items))
+            return (yield from self._draw_public_flags(items, scopes))
+        return (yield from self.assignments.decisions(items, scopes))
 
     def _draw_public_flags(
-        self, choices: list[Choice]
+        self, choices: list[Choice], scopes: list[Scope]
     ) -> Work[list[list[Decision | ofrep.EvaluationFailure]]]:
-        """Draws a deferred decision for each visitor in every experiment that is marked `public`."""
-        names = yield from self.assignments.public_experiments()
+        """Draws a deferred decision for each visitor in each `public` experiment of its scope."""
+        public = yield from self.assignments.public_experiments()
         flags = []
-        for choice in choices:
+        for choice, scope in zip(choices, scopes, strict=True):
+            names = list(filter(scope.has, public))
             each_flag = [replace(choice, request=replace(choice.request, experiment=name)) for name in names]
-            answers = yield from self.chooser.choose(each_flag)
+            answers = yield from self.chooser.choose(each_flag, [scope] * len(names))
             self.metrics.count_decisions(answers)
             flags.append(
                 [
@@ -248,7 +266,7 @@ class DecisionHandler:
 
     def _reply(self, call: AdmittedCall, answers: list[Any]) -> Reply:
         route, headers = call.route, JSON_HEADERS + call.cors
-        if call.role == "public":
+        if call.caller.role == "public":
             answers = [_for_the_public(item) if isinstance(item, Problem) else item for item in answers]
         if route.is_batch:
             results = [Failure(describe(item)) if isinstance(item, Problem) else item for item in answers]
@@ -258,7 +276,7 @@ class DecisionHandler:
         if isinstance(answer := answers[0], Problem):
             return self.refuse(call.head, answer)
         if route is _ALL_FLAGS:
-            flags = ofrep.bulk_evaluation(answer, self.definitions.latest, call.role == "public")
+            flags = ofrep.bulk_evaluation(answer, self.definitions.latest, call.caller.role == "public")
             return _all_flags(call, flags)
         if route is _ONE_FLAG:
             answer = ofrep.evaluation(answer, self.definitions.latest)
@@ -306,6 +324,13 @@ def _refuse_private_fields(item: T) -> T | Problem:
         if getattr(item, field) is not None:
             return not_for_public_keys(field)
     return item
+
+
+def _refuse_link(item: T) -> T | Problem:
+    """Returns a scoped caller's request as it is, or a Problem if it has both ids, which would link them."""
+    if getattr(item, "anonymous_id", None) is None or getattr(item, "user_id", None) is None:
+        return item
+    return needs_no_scope("Sending `anonymous_id` beside `user_id` links them. A link", "anonymous_id")
 
 
 def _for_the_public(problem: Problem) -> Problem:

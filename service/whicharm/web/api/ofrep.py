@@ -48,7 +48,7 @@ class Context(Struct, frozen=True, rename="camel"):
     segment: Annotated[Any, means("The segment, if the experiment has segments.")] = None
     eligible: Annotated[Any, means("The variants allowed, if it is a list that names any.")] = None
     anonymous_id: Annotated[
-        Any, means("The device, as in /choose. With a public key it is ignored beside a `targetingKey`.")
+        Any, means("The device, as in /choose. Beside a `targetingKey`, a public or scoped key's is ignored.")
     ] = field(default=None, name="anonymous_id")
 
 
@@ -86,11 +86,11 @@ class BulkEvaluation(Struct):
     flags: list[Annotated[Any, Meta(extra_json_schema={"anyOf": _FLAG_SCHEMAS})]]
 
 
-def lookup(body: bytes) -> Visit:
+def lookup(body: bytes, *, may_link: bool) -> Visit:
     """Converts an OFREP body into a visit that only asks what its person already has."""
     parsed = validation.parse(body)
     context = _context(parsed)
-    person = Person.of(ChooseRequest("", _user_in(context), anonymous_id=_device_in(context)))
+    person = Person.of(ChooseRequest("", _user_in(context), anonymous_id=_device_in(context, may_link)))
     return Visit(person, Offer(), forced=None, address=None, sent_context=parsed.get("context"))
 
 
@@ -103,8 +103,7 @@ def request(key: str, body: bytes, *, may_link: bool) -> ChooseRequest:
     context = _context(parsed)
     if key and not _NAME.match(key):
         raise unknown_experiment(key)
-    user = _user_in(context)
-    device = _device_in(context) if may_link or user is None else None
+    user, device = _user_in(context), _device_in(context, may_link)
     if user is None and device is None:
         detail = "`context.targetingKey` is required: without a user, each evaluation would be a new trial."
         raise Problem(400, "targeting_key_missing", detail)
@@ -124,8 +123,10 @@ def _user_in(context: Context) -> str | None:
     return as_text(context.targeting_key, "context.targetingKey") or None
 
 
-def _device_in(context: Context) -> str | None:
-    """Returns None for a value that is no id, which is then an ordinary attribute."""
+def _device_in(context: Context, may_link: bool) -> str | None:
+    """Returns None if the value is no id, or may not be linked to the user. It is then a mere attribute."""
+    if not may_link and _user_in(context) is not None:
+        return None
     try:
         return as_text(convert(context.anonymous_id, Text | int | None), "context.anonymous_id")
     except (ValidationError, Problem):

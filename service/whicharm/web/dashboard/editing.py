@@ -12,6 +12,7 @@ from flask.typing import ResponseReturnValue
 from whicharm.model.definition import define
 from whicharm.model.experiment import Experiment
 from whicharm.problems import Problem, changed
+from whicharm.web.api.scoping import keeps_to_scope
 from whicharm.web.dashboard import sessions
 from whicharm.web.dashboard.definition_form import Body, DefinitionForm
 from whicharm.web.dashboard.fields import errors_in, fields_of
@@ -22,8 +23,7 @@ from whicharm.web.dashboard.words import moment
 from whicharm.web.services import Services
 
 _GET_AND_POST = ["GET", "POST"]
-# Saves a body, logging the API key's fingerprint as its author. With None for a fingerprint, it is a dry run.
-_Save = Callable[[Body, str | None], object]
+_Save = Callable[[Body], object]
 
 
 def blueprint(services: Services) -> Blueprint:
@@ -32,16 +32,21 @@ def blueprint(services: Services) -> Blueprint:
     pages.before_request(lambda: sessions.guard(services, "admin"))
     pages.context_processor(lambda: {"labels": LABELS})
 
-    def add(body: Body, key_fingerprint: str | None) -> None:
-        if not admin.create(body, key_fingerprint)[1]:
+    def add(body: Body, dry_run: bool = False) -> None:
+        scope = g.caller.scope
+        if not scope.has(body["name"]):
+            detail = f"`name` must match {' or '.join(scope.patterns or ())}, which is your key's scope."
+            raise Problem(422, "out_of_scope", detail, "name")
+        if not admin.create(body, g.caller, dry_run)[1]:
             raise Problem(409, "name_taken", "That name is taken.", "name")
 
     @pages.route("/new", methods=_GET_AND_POST)
+    @keeps_to_scope
     def create() -> ResponseReturnValue:
         form, notes = DefinitionForm(None, request.form), None
         guesses = fields_of(Guesses, None, request.form, "guess.", labels=GUESS_LABELS)
         if _is_submitted():
-            body = form.check(lambda body: add(body, None))
+            body = form.check(lambda body: add(body, dry_run=True))
             guessed = {each.name: each.read() for each in guesses}
             if not form.errors and "start" in request.form and _saved(form, add, body):
                 return _show(body["name"])
@@ -52,16 +57,16 @@ def blueprint(services: Services) -> Blueprint:
         return page, 422 if errors else 200
 
     def amend(name: str, template: str, only_adds: bool) -> ResponseReturnValue:
-        def update(body: Body, key_fingerprint: str | None) -> None:
+        def update(body: Body, dry_run: bool = False) -> None:
             _refuse_archiving_at_once(experiment, body.get("archive_after_seconds"), reports.clock())
-            admin.update(name, body, key_fingerprint, {experiment.etag})
+            admin.update(name, body, g.caller, {experiment.etag}, dry_run)
 
         experiment = _as_seen(services, name)
         if experiment.definition.state == "archived":
             return _show(name)
         form = DefinitionForm(experiment.definition, request.form, only_adds)
         if _is_submitted():
-            body = form.check(lambda body: update(body, None))
+            body = form.check(lambda body: update(body, dry_run=True))
             if not form.errors and _saved(form, update, body):
                 return _show(name)
         return render_template(template, form=form, experiment=experiment), 422 if form.errors else 200
@@ -75,7 +80,7 @@ def blueprint(services: Services) -> Blueprint:
         return amend(name, "add_variant.html", only_adds=True)
 
     def change(name: str, **patch: Any) -> ResponseReturnValue:
-        return _show(admin.update(name, patch, g.caller.fingerprint, {_seen()}).name)
+        return _show(admin.update(name, patch, g.caller, {_seen()}).name)
 
     def confirm(template: str, name: str) -> ResponseReturnValue:
         detail = reports.detail(name)
@@ -127,7 +132,7 @@ def blueprint(services: Services) -> Blueprint:
         if request.method != "POST":
             experiment, report, *_ = reports.detail(name)
             return render_template("delete.html", experiment=experiment, report=report)
-        admin.delete(name, {_seen()})
+        admin.delete(name, g.caller, {_seen()})
         return redirect("/", 303)
 
     return pages
@@ -164,7 +169,7 @@ def _refuse_archiving_at_once(experiment: Experiment, after_seconds: int | None,
 
 def _saved(form: DefinitionForm, change: _Save, body: Body) -> bool:
     try:
-        change(body, g.caller.fingerprint)
+        change(body)
     except Problem as problem:
         if problem.status not in (409, 422):
             raise

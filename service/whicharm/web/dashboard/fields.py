@@ -18,7 +18,7 @@ from whicharm.problems import Problem
 from whicharm.web.dashboard import rule_lines
 from whicharm.web.dashboard.labels import LABELS, OPTIONS, PARTS, Caption
 
-_SHARES = ("traffic", "min_share", "tolerated_loss", "tolerance", "from", "to", "rate", "lift")
+SHARES = ("traffic", "min_share", "tolerated_loss", "tolerance", "from", "to", "rate", "lift")
 _UNITS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 _THOUSANDS_OR_DECIMALS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
@@ -167,9 +167,9 @@ def _widget_for(name: str, kind: inspect.Type, stored: Any = None) -> Widget:
         case inspect.LiteralType():
             return _choice({str(value): value for value in kind.values})
         case inspect.IntType() | inspect.FloatType() if name.endswith("_seconds"):
-            return _bounded(kind, _seconds, _duration)
-        case inspect.IntType() | inspect.FloatType() if name in _SHARES:
-            return _bounded(kind, _share, _percent)
+            return _bounded(kind, _seconds, show_duration)
+        case inspect.IntType() | inspect.FloatType() if name in SHARES:
+            return _bounded(kind, _share, show_share)
         case inspect.IntType() | inspect.FloatType():
             return _bounded(kind, _number, _digits)
         case inspect.StrType():
@@ -224,7 +224,7 @@ def _share(text: str) -> Decimal:
     return number / 100
 
 
-def _percent(share: float) -> str:
+def show_share(share: float) -> str:
     return f"{_digits(100 * Decimal(str(share)))}%"
 
 
@@ -234,7 +234,7 @@ def _seconds(text: str) -> Decimal:
     raise ValueError("Give a number and a unit, such as 30 seconds, 10 minutes, 2 hours or 7 days.")
 
 
-def _duration(seconds: float) -> str:
+def show_duration(seconds: float) -> str:
     whole = (unit for unit, size in _UNITS.items() if unit != "week" and seconds and seconds % size == 0)
     unit = next(whole, "second")
     return f"{_digits(seconds / _UNITS[unit])} {unit}{'s' * (seconds != _UNITS[unit])}"

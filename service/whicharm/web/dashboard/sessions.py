@@ -10,14 +10,18 @@ from flask import Blueprint, Flask, Request, g, redirect, render_template, reque
 from flask.sessions import SecureCookieSessionInterface
 from flask.typing import ResponseReturnValue
 
+from whicharm.model.access import AnyRole
 from whicharm.model.ids import Signer
+from whicharm.model.named_keys import cookie_proof
 from whicharm.problems import Problem
-from whicharm.web.auth import AnyRole, Caller, Keys
+from whicharm.web.api import scoping
+from whicharm.web.callers import Callers
 from whicharm.web.messages import MAX_FORM_BYTES
 from whicharm.web.services import Services
 
 _OWN_PAGE = re.compile(
-    r"/(new|experiments/[\w.-]+(/(edit|variants|conclude|archive|delete))?)?(\?[\w%+.=&*~-]*)?", re.ASCII
+    r"/(new|changes|keys|experiments/[\w.-]+(/(edit|variants|conclude|archive|delete))?)?(\?[\w%+.=&*~-]*)?",
+    re.ASCII,
 )
 
 
@@ -38,16 +42,16 @@ def configure(app: Flask, signer: Signer) -> None:
     )
 
 
-def role(app: Flask, keys: Keys, cookies: str) -> AnyRole | None:
+def role(app: Flask, callers: Callers, cookies: str) -> AnyRole | None:
     """Returns the role of the session in a Cookie header, or None. Works outside a Flask request."""
     opened = app.session_interface.open_session(app, Request({"HTTP_COOKIE": cookies}))
-    caller = _caller_with(keys, opened.get("proof", "")) if opened else None
+    caller = callers.with_cookie(opened.get("proof", "")) if opened else None
     return caller and caller.role
 
 
 def guard(services: Services, needs: Literal["viewer", "admin"] = "viewer") -> ResponseReturnValue | None:
-    """Checks sign-in, role, a POST's CSRF token, and that SQL is up. Sends a signed-out GET to sign-in."""
-    caller = _caller_with(services.keys, session.get("proof", ""))
+    """Checks sign-in, scope, role, a POST's CSRF token, and that SQL is up. Redirects a signed-out GET."""
+    caller = services.callers.with_cookie(session.get("proof", ""))
     if caller is None and request.method == "POST":
         detail = (
             "Your sign-in has ended, so nothing was changed. Sign in, then go back and send the form again."
@@ -56,7 +60,7 @@ def guard(services: Services, needs: Literal["viewer", "admin"] = "viewer") -> R
     if caller is None:
         wanted = request.full_path.removesuffix("?")
         return redirect(url_for("dashboard.sessions.sign_in", next=None if wanted == "/" else wanted), 303)
-    g.caller = caller
+    scoping.admit(caller)
     if g.caller.role == "admin":
         request.max_content_length = request.max_form_memory_size = MAX_FORM_BYTES
     if request.method == "POST":
@@ -75,8 +79,8 @@ def blueprint(services: Services) -> Blueprint:
         session.setdefault("csrf", secrets.token_hex(16))
         if request.method != "POST":
             return render_template("sign_in.html")
-        proof = _proof(request.form.get("key", "").strip())
-        if _caller_with(services.keys, proof) is None:
+        proof = cookie_proof(request.form.get("key", "").strip())
+        if services.callers.with_cookie(proof) is None:
             return _ask_again("That is not an admin or viewer key of this service.")
         # If another tab has signed in with this key, there is nothing left to do.
         if session.get("proof") != proof:
@@ -89,7 +93,7 @@ def blueprint(services: Services) -> Blueprint:
     @pages.get("/session")
     def describe() -> ResponseReturnValue:
         """Tells a page's script whether it is still signed in, and the CSRF token, before it sends a form."""
-        is_signed_in = _caller_with(services.keys, session.get("proof", "")) is not None
+        is_signed_in = services.callers.with_cookie(session.get("proof", "")) is not None
         return {"signed_in": is_signed_in, "csrf": session.setdefault("csrf", secrets.token_hex(16))}
 
     @pages.post("/sign-out")
@@ -100,19 +104,6 @@ def blueprint(services: Services) -> Blueprint:
         return redirect(url_for(".sign_in"), 303)
 
     return pages
-
-
-def _proof(key: str) -> str:
-    """Returns the digest that stands for `key` in the session cookie.
-
-    It must differ from the key's fingerprint, which is in SQL, or whoever reads SQL could forge a cookie.
-    """
-    return hmac.new(key.encode(), b"dashboard", "sha256").hexdigest()
-
-
-def _caller_with(keys: Keys, proof: str) -> Caller | None:
-    matching = (key for key in (*keys.admin, *keys.viewer) if hmac.compare_digest(_proof(key), proof))
-    return next(map(keys.caller, matching), None)
 
 
 def _ask_again(error: str) -> ResponseReturnValue:

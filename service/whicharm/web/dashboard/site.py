@@ -7,7 +7,7 @@ from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import NotFound
 
 from whicharm.web.api.flask_io import as_problem, error_response
-from whicharm.web.dashboard import charts, editing, sessions, views, words
+from whicharm.web.dashboard import changes, charts, editing, keys, sessions, views, words
 from whicharm.web.dashboard.labels import reworded
 from whicharm.web.messages import MAX_BODY_BYTES
 from whicharm.web.services import Services
@@ -34,19 +34,24 @@ _WORDS = {
 def install(app: Flask, services: Services) -> None:
     sessions.configure(app, services.reports.signer)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
-    app.jinja_env.filters.update(words.FILTERS)
+    app.jinja_env.filters.update(words.FILTERS, described=changes.described)
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     site = Blueprint("dashboard", __name__)
     site.register_blueprint(sessions.blueprint(services))
     site.register_blueprint(views.blueprint(services))
     site.register_blueprint(editing.blueprint(services))
+    site.register_blueprint(keys.blueprint(services))
     site.add_url_rule("/static/plotly-<version>.js", "plotly", charts.serve_plotly)
 
     @site.errorhandler(Exception)
     def explain(error: Exception) -> tuple[str, int]:
         problem = as_problem(error)
         words = _WORDS.get(problem.code) or reworded(problem.detail)
-        name = None if problem.status == 404 else (request.view_args or {}).get("name")
+        name = (
+            None
+            if problem.status == 404 or problem.code == "out_of_scope"
+            else (request.view_args or {}).get("name")
+        )
         title = _TITLES.get(problem.status, "That cannot be done")
         return render_template("problem.html", title=title, words=words, name=name), problem.status
 

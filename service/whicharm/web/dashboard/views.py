@@ -2,14 +2,15 @@
 
 from typing import get_args
 
-from flask import Blueprint, Response, render_template, request
+from flask import Blueprint, Response, g, render_template, request
 
 from whicharm.model import validation
 from whicharm.model.states import State
 from whicharm.reports.overview import RANKED
-from whicharm.reports.reader import Search
+from whicharm.reports.reader import LogQuery, Search
 from whicharm.web.api.admin import download
-from whicharm.web.dashboard import changes, sessions
+from whicharm.web.api.scoping import keeps_to_scope
+from whicharm.web.dashboard import sessions
 from whicharm.web.dashboard.charts import charts, plotly_bundle
 from whicharm.web.dashboard.rule_lines import show_audience
 from whicharm.web.dashboard.shown import Shown
@@ -23,18 +24,26 @@ def blueprint(services: Services) -> Blueprint:
     pages.context_processor(lambda: {"key_command": services.key_command})
 
     @pages.get("/")
+    @keeps_to_scope
     def overview() -> str:
         query = {name: request.args.get(name, "").strip() for name in ("q", "state")}
         search = validation.convert(query, Search)
         return render_template(
             "overview.html",
-            summary=reports.summary(),
+            summary=reports.summary(g.caller.scope),
             search=search,
-            page=reports.overview(search, max(request.args.get("page", 1, int), 1)),
+            page=reports.overview(search, max(request.args.get("page", 1, int), 1), g.caller.scope),
             ranked=RANKED,
             states=get_args(State),
             first_calls=FIRST_CALLS,
         )
+
+    @pages.get("/changes")
+    @keeps_to_scope
+    def log() -> str:
+        given = {name: request.args.get(name, "").strip() for name in ("experiment", "cursor")}
+        query = validation.convert(given, LogQuery)
+        return render_template("changes.html", query=query, log=reports.log(query, g.caller.scope))
 
     @pages.get("/experiments/<name>")
     def experiment(name: str) -> str:
@@ -50,7 +59,7 @@ def blueprint(services: Services) -> Blueprint:
             regret=detail.regret,
             holds=detail.holds,
             retired=detail.retired,
-            changes=changes.latest_first(detail.changes),
+            changes=detail.changes,
             recommendation=detail.report.recommendation,
             charts=charts(detail, shown, shown.main.units),
             shown=shown,

@@ -4,7 +4,9 @@ from functools import cache, partial
 from importlib.metadata import metadata
 
 from whicharm.admin.changes import Applied
+from whicharm.history.changes import Log
 from whicharm.model.definition import Definition, Draft
+from whicharm.model.named_keys import KeyDraft, NewKey
 from whicharm.model.requests import (
     ChooseRequest,
     Decision,
@@ -16,11 +18,11 @@ from whicharm.model.requests import (
 )
 from whicharm.reports.export import Row
 from whicharm.reports.gain import Summary
-from whicharm.reports.reader import Listing, Search
+from whicharm.reports.reader import ChangesQuery, Listing, LogQuery, Search
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
 from whicharm.reports.retired import RetiredPage, RetiredQuery
-from whicharm.web.api.admin import MEDIA_TYPES, ApplyQuery, Changes, Erased, Erasure, ExportQuery
+from whicharm.web.api.admin import MEDIA_TYPES, ApplyQuery, Changes, Erased, Erasure, ExportQuery, KeyList
 from whicharm.web.api.ofrep import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
 from whicharm.web.messages import Healthy
 from whicharm.web.openapi import schemas
@@ -104,6 +106,7 @@ _DECISIONS = (
         replies={200: json("Linked.", Identified)},
         body=IdentifyRequest,
         example={"user_id": "u42", "anonymous_id": "device-7"},
+        takes_scoped_keys=False,
     ),
 )
 
@@ -165,7 +168,7 @@ _EXPERIMENTS = (
         "deleteExperiment",
         "DELETE /admin/experiments/{name}",
         "Delete an experiment",
-        "Its history goes too. One with trials must be archived first.",
+        "Its history goes too, apart from the log of changes. One with trials must be archived first.",
         replies={204: ReplySpec("Deleted.")},
         problems=(409, 412, 503),
         path_examples={"name": "old-banner"},
@@ -174,8 +177,9 @@ _EXPERIMENTS = (
         "listChanges",
         "GET /admin/experiments/{name}/changes",
         "List its changes",
-        "When, what and by which key.",
-        replies={200: json("Every change.", Changes)},
+        "When, what and by whom, the first one first. Follow `next` until it is null.",
+        replies={200: json("A page of changes.", Changes)},
+        query=ChangesQuery,
     ),
 )
 
@@ -235,6 +239,46 @@ _USERS = (
         replies={200: json("Erased, or never known.", Erased)},
         body=Erasure,
         example={"user_id": "u7"},
+        takes_scoped_keys=False,
+    ),
+)
+
+_TEAMS = (
+    _write(
+        "createKey",
+        "POST /admin/keys",
+        "Create a named key",
+        "It works at once, on every node. Only a hash of it is stored.",
+        replies={201: json("The key, which is never shown again.", NewKey)},
+        problems=(409, 503),
+        body=KeyDraft,
+        example={"name": "ana", "role": "admin", "experiments": ["growth-*"]},
+        takes_scoped_keys=False,
+    ),
+    _write(
+        "listKeys",
+        "GET /admin/keys",
+        "List the named keys",
+        "Those from the environment or the data folder are not listed.",
+        replies={200: json("Each one, with its last use.", KeyList)},
+        takes_scoped_keys=False,
+    ),
+    _write(
+        "revokeKey",
+        "DELETE /admin/keys/{key_name}",
+        "Revoke a key",
+        "Within 2 seconds it fails on every node, and in the dashboard.",
+        replies={204: ReplySpec("Revoked.")},
+        problems=(404, 503),
+        takes_scoped_keys=False,
+    ),
+    _read(
+        "readLog",
+        "GET /admin/changes",
+        "Read the log of changes",
+        "Of all experiments, deleted ones too, and of keys and erasures, the latest first. No user ids.",
+        replies={200: json("A page of changes.", Log)},
+        query=LogQuery,
     ),
 )
 
@@ -260,7 +304,7 @@ _STATUS = (
         "Read the metrics",
         "For Prometheus.",
         replies={200: ReplySpec("The text exposition format.", {"text/plain": str})},
-        problems=(),
+        takes_scoped_keys=False,
     ),
 )
 
@@ -298,12 +342,14 @@ _BY_TAG = {
     "Decisions": _DECISIONS,
     "Results": _RESULTS,
     "Users": _USERS,
+    "Teams": _TEAMS,
     "OpenFeature": _OPENFEATURE,
     "Status": _STATUS,
 }
 _DESCRIPTION = (
     "A body is read as JSON whatever its `Content-Type`, and a refused request changes nothing."
     " Rules that span fields, or that depend on the experiment, are checked beyond these schemas."
+    " A key with a scope reaches only the experiments whose names match it, in lists and sums too."
 )
 
 

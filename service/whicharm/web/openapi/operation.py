@@ -34,10 +34,10 @@ SECURITY_SCHEMES = {
 
 _PROBLEMS = {
     400: "The body is not JSON.",
-    401: "The key is missing or unknown.",
-    403: "The key's role does not allow this.",
-    404: "No such experiment, decision or user.",
-    409: "It conflicts with the experiment as it stands.",
+    401: "The key is missing, unknown, expired or revoked.",
+    403: "The key's role or scope does not allow this.",
+    404: "No such experiment, decision, user or key.",
+    409: "It conflicts with what is stored.",
     412: "The experiment is no longer as `If-Match` says.",
     413: "The body is too large.",
     422: "A field is unknown or has a wrong value.",
@@ -52,6 +52,7 @@ _IF_MATCH = {
 _IN_PATH = {
     "name": ("The experiment's name.", "checkout"),
     "key": ("The experiment's name.", "checkout"),
+    "key_name": ("The name that the key was given.", "leaver"),
     "user_id": ("As it was sent to /choose.", "u42"),
 }
 
@@ -91,6 +92,7 @@ class Operation:
     query: type | None = None
     path_examples: Mapping[str, str] = field(default_factory=dict)
     family: CallFamily = _NATIVE
+    takes_scoped_keys: bool = True
 
     @property
     def kinds(self) -> list[type]:
@@ -102,9 +104,10 @@ class Operation:
         described: Schema = {
             "operationId": self.id,
             "summary": self.summary,
-            "description": self.description,
+            "description": self.description + " It needs a key with no scope." * (not self.takes_scoped_keys),
             "security": [{scheme: []} for scheme in schemes] if self.roles else [],
             "x-roles": list(self.roles),
+            "x-takes-scoped-keys": self.takes_scoped_keys,
             "parameters": self._path_parameters()
             + self._query_parameters(schemas)
             + [dict(_IF_MATCH)] * (412 in self.problems),

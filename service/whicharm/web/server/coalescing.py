@@ -110,7 +110,7 @@ class Coalescer:
             asyncio.get_running_loop().call_soon(self._gather, queue, 0, 0)
 
     def _queue(self, call: AdmittedCall, lane: Lane) -> _Queue:
-        key = call.route.core, call.role == "public", lane
+        key = call.route.core, call.caller.role == "public", lane
         return self._queues.get(key) or self._queues.setdefault(key, _Queue(lane))
 
     def _gather(self, queue: _Queue, seen_bytes: int, quiet_turns: int) -> None:

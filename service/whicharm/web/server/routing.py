@@ -54,7 +54,7 @@ class Router:
             return self._counted(head, call)
         try:
             if call:
-                admission = Admission(head, call, MAX_BODY_BYTES, call.role)
+                admission = Admission(head, call, MAX_BODY_BYTES, call.caller.role)
             else:
                 admission = self._for_flask(head, declared_bytes)
         except Problem as problem:
@@ -81,13 +81,13 @@ class Router:
 
     def _for_flask(self, head: Head, declared_bytes: int | None) -> Admission:
         """Sets a Flask request's body limit by role. Raises if a large /admin call's key is refused."""
-        keys, authorization = self._services.keys, head.header(b"authorization")
-        role = keys.role(authorization)
+        callers, authorization = self._services.callers, head.header(b"authorization")
+        role = callers.role(authorization)
         if declared_bytes is not None and declared_bytes <= KEYLESS_BODY_BYTES:
             return Admission(head, None, KEYLESS_BODY_BYTES, role)
         if head.path.startswith("/admin/"):
-            role = admin.authorise(keys, head.method, authorization).role
-        elif session_role := sessions.role(self._app, keys, head.header(b"cookie")):
+            role = admin.authorise(callers, head.method, authorization).role
+        elif session_role := sessions.role(self._app, callers, head.header(b"cookie")):
             limit_bytes = MAX_FORM_BYTES if session_role == "admin" else MAX_BODY_BYTES
             return Admission(head, None, limit_bytes, session_role)
         return Admission(head, None, MAX_ADMIN_BODY_BYTES if role == "admin" else KEYLESS_BODY_BYTES, role)

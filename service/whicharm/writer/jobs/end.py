@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from whicharm.history import experiments, jobs
-from whicharm.history.experiments import Author
+from whicharm.history.changes import Author
 from whicharm.reports.report import Results
 from whicharm.writer.amending import amend
 from whicharm.writer.jobs import Turn

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from whicharm.history import jobs, progress, sequential_tests, totals
-from whicharm.history.experiments import Author
+from whicharm.history.changes import Author
 from whicharm.history.progress import Catch, MetricProgress
 from whicharm.inference.guardrails import Harm
 from whicharm.inference.sequential_test import SequentialTest
