@@ -90,7 +90,7 @@ def test_both_lists_are_paged_by_number_and_by_size(service, monkeypatch):
     whole = service.read("changes")["changes"]
     assert all(each.pop("fields") == each["after"] for each in whole)
     latest_first = pages(service, "/admin/changes?limit=3")
-    assert (list(map(len, latest_first)), sum(latest_first, [])) == ([3, 3, 1], whole[::-1])
+    assert latest_first == [whole[::-1][start : start + 3] for start in (0, 3, 6)]
     monkeypatch.setattr(changes, "_PAGE_BYTES", 4500)
     in_order = pages(service, "/admin/experiments/test/changes?limit=7")
     assert list(map(len, in_order)) == [3, 2, 2]

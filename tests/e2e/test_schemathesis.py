@@ -35,6 +35,7 @@ def seed(server):
     server.post("/admin/experiments", {"name": "revenue", "variants": variants, **revenue})
     for name in ("empty", "old-banner"):
         server.post("/admin/experiments", {"name": name, "variants": variants, "segments": ["phone"]})
+    server.post("/admin/keys", {"name": "leaver", "role": "viewer"})
     visits = [{"experiment": name, "user_id": f"u{n}"} for n in range(60) for name in ("checkout", "revenue")]
     ids = [each["decision_id"] for each in server.post("/choose/batch", {"requests": visits})["results"]]
     rewards = [{"decision_id": each, "reward": 1, "event_id": 1} for each in ids[::3]]

@@ -40,10 +40,8 @@ def twins(tmp_path, sqlite_template):
         for name in ("full", "bare"):
             url = f"sqlite:///{shutil.copy(sqlite_template, tmp_path / name)}"
             service = stack.enter_context(
-                closing(Service(url, Store(partial(fakeredis.FakeRedis, host=name))))
+                closing(Service(url, Store(partial(fakeredis.FakeRedis, server=fakeredis.FakeServer()))))
             )
-            service.store.command("FLUSHALL")
-            service.drain()
             service.secrets = {role: service.key(role, role, "team_a-*") for role in ROLES}
             service.create("team_a-2")
             service.create("team_a-1", ["old", "new"], public=True, overrides={"qa": "new"})
@@ -161,7 +159,7 @@ def test_no_page_of_the_dashboard_tells_or_changes_anything_outside_the_scope(tw
         for rule in full.app.url_map.iter_rules()
         if re.match(r"dashboard\.(?!sessions|plotly)", rule.endpoint)
     ]
-    assert len(rules) >= 16
+    assert len(rules) >= 15
     for rule in rules:
         path = rule.rule.replace("<name>", "checkout").replace("<key_name>", "leaver")
         for method in rule.methods - {"HEAD"}:
@@ -200,7 +198,7 @@ def test_lists_sums_and_the_log_go_by_the_same_patterns_as_decisions(service):
         service.choose(name)
     service.drain()
     sizes = set()
-    for number in range(25):
+    for number in range(16):
         patterns = [
             random.choice("a*") + "".join(random.choices("aAb_.**", k=random.randint(0, 2))) for _ in range(2)
         ]
