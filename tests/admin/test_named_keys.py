@@ -218,7 +218,6 @@ def test_the_dashboard_makes_lists_and_revokes_keys(service):
     service.create("growth-1")
     form = {
         "name": "ana",
-        "role": "viewer",
         "experiments": "growth-*\r\nhome",
         "expires_at": "2030-01-31T18:00",
     }
@@ -230,6 +229,7 @@ def test_the_dashboard_makes_lists_and_revokes_keys(service):
     key = re.search(r'id="secret">(.*?)<', made.text)[1]
     assert made.headers["Cache-Control"] == "no-store"
     assert service.send("GET", "/admin/experiments/growth-1", key=key).status_code == 200
+    assert service.ok("GET", "/admin/keys")["keys"][0]["role"] == "viewer", "The form starts on a safe role"
     assert "already" in mistakes(open_form(service, "/keys")(form))[0]
     page = page_of(service, "/keys")
     assert key not in page and "growth-* home 2030-01-31 18:00 UTC 2027-01-15 08:00 UTC Revoke" in words(page)

@@ -18,6 +18,7 @@ PATHS = [
         f"/experiments/checkout{action}"
         for action in ("", "/edit", "/variants", "/conclude", "/archive", "/delete")
     ),
+    *("/changes", "/keys", "/keys/ana/revoke"),
     "/experiments/fresh-and-with-a-very-long-name-that-has-no-spaces-in-it-at-all",
 ]
 GRAVE = """async () => (await axe.run({resultTypes: ["violations"]})).violations
@@ -55,6 +56,7 @@ def test_no_page_has_a_grave_fault_or_scrolls_sideways(service):
     if not AXE.exists():
         pytest.skip("The npm packages are not installed: run `npm ci` in tests/e2e/node")
     play_months(service)
+    service.key("ana", "admin", "growth-*", "checkout", expires_at="2030-01-31T00:00:00Z")
     with shown(service) as url, chromium() as browser:
         page, faults = browser.new_page(base_url=url), []
         # A refresh would replace the elements that are being checked.

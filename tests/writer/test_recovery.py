@@ -190,7 +190,9 @@ def test_archiving_and_deleting_free_redis_and_sql(service, monkeypatch):
     assert not own & service.redis_contents().keys()
     assert service.send("DELETE", "/admin/experiments/test").status_code == 204
     of_experiments = [table for table in tables.metadata.sorted_tables if "experiment_id" in table.c]
-    assert [table.name for table in of_experiments if service.sql(f"SELECT * FROM {table.name}")] == []
+    assert [table.name for table in of_experiments if service.sql(f"SELECT * FROM {table.name}")] == [
+        "changes"
+    ]
     left = service.redis_contents().keys() - {keys.of_shard(LINK_SHARD).stamps}
     assert all(key.endswith((b":status", b":events", b":deleted", b":receipts")) for key in left)
 

@@ -40,7 +40,7 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.route("/keys", methods=["GET", "POST"])
     def listing() -> ResponseReturnValue:
-        fields = fields_of(KeyDraft, None, request.form, labels=_LABELS)
+        fields = fields_of(KeyDraft, KeyDraft(name="", role="viewer"), request.form, labels=_LABELS)
         if request.method == "POST" and (new := create(fields)):
             return render_template("new_key.html", key=new)
         errors, now = errors_in(fields), to_datetime(keys.clock())
