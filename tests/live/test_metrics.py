@@ -192,6 +192,7 @@ def test_erasing_and_deleting_cover_the_metrics(service):
     service.patch(state="archived")
     service.send("DELETE", "/admin/experiments/test")
     assert {table.name for table, rows in service.sql_contents().items() if rows} == {
+        "changes",
         "installation",
         "shards",
     }

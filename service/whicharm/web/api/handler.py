@@ -139,7 +139,10 @@ class DecisionHandler:
 
         The calls must share one `route.core`, and either all or none of them must have a public key.
         """
-        parsed = [self._parse(call, body) for call, body in calls]
+        # Keys are checked again: a kept connection's call was admitted long ago, and a body can come late.
+        by_digest = {call.caller.digest: call.caller for call, _ in calls}
+        holds = {digest: self.callers.holds(caller) for digest, caller in by_digest.items()}
+        parsed = [self._parse(call, body) if holds[call.caller.digest] else lapsed() for call, body in calls]
         items = [item for call_items in parsed if not isinstance(call_items, Problem) for item in call_items]
         scopes = [
             call.caller.scope
@@ -187,9 +190,6 @@ class DecisionHandler:
         """Returns a body's requests, or a Problem if it is invalid. A batch's bad items become Problems."""
         route, head, is_public = call.route, call.head, call.caller.role == "public"
         body, may_link = body.removeprefix(BOM_UTF8), call.caller.may_link
-        # A kept connection's call was admitted long ago, and any call may have waited for its body.
-        if not self.callers.holds(call.caller):
-            return lapsed()
         try:
             if route is _ALL_FLAGS and not is_public:
                 return [ofrep.lookup(body, may_link=may_link)]
