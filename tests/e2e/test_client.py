@@ -196,6 +196,13 @@ def test_list_and_show_keep_users_text_inert(client, run):
     assert listed == {"experiments": [client.admin.experiment("inert")]}
 
 
+def test_tags_are_added_removed_and_searched_once_archived(client, run, name):
+    run("update", name, "--state", "archived", "--tag", "Größe", "--tag", "draft")
+    run("update", name, "--untag", "draft", "--tag", "lost", "--tag", "Größe")
+    assert [each["tags"] for each in client.admin.experiments(q="GRÖSSE")] == [["Größe", "lost"]]
+    assert "Größe, lost" in run("list", "--search", "größe").stdout
+
+
 def test_update_takes_a_file_and_options(client, run, name):
     run("update", name, "-", "--traffic", 0, input='{"variants": ["third"], "traffic": 0.5}')
     run("update", name, "--disable", "old", "--winner", "new")

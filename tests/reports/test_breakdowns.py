@@ -257,6 +257,7 @@ def test_a_value_that_erasures_make_rare_is_stored_no_longer(service):
     service.choose_many(50, context={"device": "phone"})
     assert "rare-device" in groups(service, 8 * DAY)[1]
     service.ok("POST", "/admin/erasures", {"user_id": "u3"})
+    assert service.sql("SELECT recap FROM recaps") == [(None,)]  # a recommendation can name a group
     assert "rare-device" not in str(
         [bytes(each) for (each,) in service.sql("SELECT figures FROM breakdowns")]
     )

@@ -328,7 +328,7 @@ def test_the_time_to_archiving_runs_from_the_first_conclusion(service):
     assert send({"archive_after_seconds": "50 days"}).status_code == 303
     assert f"archived for good on {due:%Y-%m-%d %H:%M}" in page_of(service, "/experiments/test/conclude")
     service.patch(state="archived")
-    for action in ("conclude", "archive", "edit", "variants"):
+    for action in ("conclude", "archive", "variants"):
         assert service.client.get(f"/experiments/test/{action}").location == "/experiments/test"
 
 

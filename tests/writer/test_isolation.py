@@ -241,7 +241,7 @@ def test_the_writer_rests_although_routine_jobs_are_left_but_not_if_others_are(s
     service.create()
     service.drain()
     service.choose()
-    service.clock.advance(60)
+    service.clock.advance(30)
     monkeypatch.setattr(loop, "_OTHER_WORK_SECONDS", -1)
     assert not service.parts.writer.round()
     assert service.parts.writer.round(routine_can_wait=True)

@@ -22,6 +22,7 @@ from whicharm.web.messages import MAX_ADMIN_BODY_BYTES, MIB
 _STATES = click.Choice(get_args(State), case_sensitive=False)
 
 _PAYLOAD_CHARACTERS = 40
+_TAGS_CHARACTERS = 30
 _CHANGE_CHARACTERS = 200
 
 
@@ -41,7 +42,7 @@ def command() -> None:
 
 @command.command("list")
 @click.option("--state", type=_STATES, help="Only those in this state.")
-@click.option("--search", help="Only those whose name holds this text.")
+@click.option("--search", help="Only those with this text in their name, description or a tag.")
 @_service_options
 def list_(
     state: State | None, search: str | None, url: str | None, as_json: bool, settings: Settings
@@ -103,6 +104,8 @@ def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
 @click.option("--retire", metavar="VARIANT", multiple=True, help="Take this variant out for good.")
 @float_option("--traffic", type=click.FloatRange(0, 1), help="The share of visitors to enrol.")
 @click.option("--description", help="Free text.")
+@click.option("--tag", metavar="TAG", multiple=True, help="Add this tag.")
+@click.option("--untag", metavar="TAG", multiple=True, help="Remove this tag.")
 @_service_options
 def update(
     name: str,
@@ -110,6 +113,8 @@ def update(
     enable: tuple[str, ...],
     disable: tuple[str, ...],
     retire: tuple[str, ...],
+    tag: tuple[str, ...],
+    untag: tuple[str, ...],
     url: str | None,
     as_json: bool,
     settings: Settings,
@@ -122,7 +127,7 @@ def update(
       whicharm experiments update checkout --winner new
     """
     patch: Json = {field: value for field, value in fields.items() if value is not None}
-    if file is None and not (patch or enable or disable or retire):
+    if file is None and not (patch or enable or disable or retire or tag or untag):
         raise invalid("FILE", "or an option such as `--state` is needed, to say what to change.")
     if "winner" in patch:
         patch.setdefault("state", "concluded")
@@ -136,6 +141,11 @@ def update(
             if not isinstance(listed := patch.get("variants", []), list):
                 raise invalid("variants", "must be a list.")
             patch["variants"] = [*listed, *({"name": each, "retired": True} for each in retire)]
+        if tag or untag:
+            if "tags" in patch:
+                raise invalid("tags", "is in FILE, so list them all there, not by --tag or --untag.")
+            kept = [each for each in client.admin.experiment(name)["tags"] if each not in untag]
+            patch["tags"] = list(dict.fromkeys([*kept, *tag]))
         _print(client.admin.update(name, patch), as_json)
 
 
@@ -239,6 +249,7 @@ def _finite(text: str) -> float:
 
 
 def _print_definitions(definitions: list[Json]) -> None:
+    has_tags = any(definition["tags"] for definition in definitions)
     print_rows(
         {
             "experiment": definition["name"] + (" (simulated)" if definition["simulated"] else ""),
@@ -249,6 +260,7 @@ def _print_definitions(definitions: list[Json]) -> None:
             "traffic": f"{definition['traffic'] * 100:g}%",
             "recommendation": definition["recommendation"]["action"],
         }
+        | ({"tags": _short(", ".join(definition["tags"]), _TAGS_CHARACTERS)} if has_tags else {})
         for definition in definitions
     )
 

@@ -29,7 +29,7 @@ class Admin:
         return self._call("POST", "/admin/apply" + "?dry_run=true" * dry_run, dict(definition))
 
     def experiments(self, *, state: str | None = None, q: str | None = None) -> Iterator[Json]:
-        """Yields the experiments in `state` whose name contains `q`, fetching further pages as needed."""
+        """Yields the experiments in `state` with `q` in their name, description or a tag, page by page."""
         query = {"limit": _PAGE, "state": state, "q": q}
         while True:
             given = {name: value for name, value in query.items() if value is not None}

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct, msgpack
 from sqlalchemy import delete, false, insert, select, tuple_, update
 
-from whicharm.history import bulk, jobs
+from whicharm.history import bulk, jobs, recaps
 from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import breakdown_stragglers as stragglers
 from whicharm.history.tables import breakdowns, rewards
@@ -139,6 +139,7 @@ def note_erased(connection: Connection, experiment_ids: Iterable[int]) -> None:
         outdated = delete(breakdowns).where(own, breakdowns.c.erasures > breakdowns.c.most_erasures)
         if connection.execute(outdated).rowcount:
             jobs.request_by_id(connection, experiment_id, "break_down")
+            recaps.discard(connection, experiment_id)  # its message may quote an erased value
 
 
 def note_trials(connection: Connection, experiment: Experiment, new: Iterable[Trial], at_ms: int) -> None:

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from cachetools import LRUCache
 from msgspec import Raw, Struct
-from sqlalchemy import bindparam, delete, func, insert, or_, select, tuple_, update
+from sqlalchemy import bindparam, delete, func, insert, or_, select, true, tuple_, update
 
-from whicharm.history import contexts, progress, tables
+from whicharm.history import contexts, lookups, progress, recaps, tables
 from whicharm.history.database import Condition, Connection
 from whicharm.history.shards import revise_shard
 from whicharm.history.tables import changes, experiments
@@ -21,6 +21,7 @@ from whicharm.model.clock import to_datetime
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, stamp
 from whicharm.model.overrides import without_ids
+from whicharm.model.searching import folded, search_text
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.problems import unknown_experiment
@@ -129,22 +130,24 @@ def page(
 
 
 def _matching(state: str | None, text: str) -> Condition:
-    has_text = func.lower(experiments.c.name).contains(text.lower(), autoescape=True)
+    has_text = experiments.c.search_text.contains(folded(text), autoescape=True) if text else true()
     return has_text & (experiments.c.state == state) if state else has_text
 
 
 class Entry(NamedTuple):
     id: int
-    version: int
     name: str
     state: State
     trials: int
+    rank: int | None  # that of its last recap
 
 
 def entries(connection: Connection, state: str | None, text: str) -> list[Entry]:
-    """Lists the experiments in that state whose names contain `text`, without reading their definitions."""
-    columns = *(experiments.c[name] for name in Entry._fields[:-1]), tables.progress.c.trials
-    query = select(*columns).where(tables.progress.c.experiment_id == experiments.c.id)
+    """Lists the experiments in that state that match `text`, without reading their definitions."""
+    query = select(*experiments.c["id", "name", "state"], tables.progress.c.trials, tables.recaps.c.rank)
+    query = query.where(
+        *(each.c.experiment_id == experiments.c.id for each in (tables.progress, tables.recaps))
+    )
     return list(map(Entry._make, connection.execute(query.where(_matching(state, text))).all()))
 
 
@@ -193,6 +196,8 @@ def add(connection: Connection, experiment: Experiment, author: Author) -> None:
     connection.execute(insert(experiments), row | {"original": row["definition"]})
     progress.start(connection, experiment)
     contexts.start_model(connection, experiment)
+    lookups.write(connection, experiment)
+    recaps.start(connection, experiment)
     fields = msgspec.structs.asdict(experiment.definition)
     _log(connection, experiment, experiment.state_since_ms, "created", fields, author)
 
@@ -200,6 +205,8 @@ def add(connection: Connection, experiment: Experiment, author: Author) -> None:
 def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int, author: Author) -> None:
     connection.execute(update(experiments).where(experiments.c.id == new.id), _row(new))
     contexts.start_model(connection, new)
+    lookups.write(connection, new)
+    recaps.discard(connection, new.id)
     fields = amendments.differences(old.definition, new.definition)
     _log(connection, new, at_ms, "updated", fields, author)
 
@@ -293,5 +300,6 @@ def _row(experiment: Experiment) -> dict[str, Any]:
         "simulated": experiment.definition.simulated,
         "reward_range": _json(experiment.definition.reward_range),
         "definition": _json(experiment.definition),
+        "search_text": search_text(experiment.definition),
         "metrics_since_ms": _json(experiment.metrics_since_ms),
     }

@@ -62,6 +62,11 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     due_guards = union(_ids(in_progress.where(_is_complete(progress.guard_at_ms))), _ids(_requested("guard")))
     to_guard = in_progress.where(_COMPLETE_AT_MS > 0, progress.experiment_id.in_(due_guards))
     to_catch_up = _requested("compare").where(_COMPLETE_AT_MS > 0)
+    recaps = tables.recaps.c
+    is_from_the_future = recaps.as_of_ms > _NOW_MS + 2 * LONGEST_PAUSE_MS
+    to_recap = select(recaps.experiment_id, recaps.shard).where(
+        (recaps.due_at_ms <= _NOW_MS) | is_from_the_future
+    )
     unsettled = union(*map(_ids, (to_recount, to_judge, to_compare, to_catch_up, to_guard)))
 
     def once_settled(due: Select[int, int]) -> Select[int, int]:
@@ -79,6 +84,7 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
         ("announce", False): once_settled(_requested("announce")),
         ("end", False): once_settled(to_end),
         ("break_down", False): _requested("break_down"),
+        ("recap", False): to_recap.order_by(recaps.due_at_ms),
         ("sweep", False): in_progress.where(progress.sweep_at_ms <= _COMPLETE_AT_MS),
         ("purge", False): select(deletions.experiment_id, deletions.shard),
     }

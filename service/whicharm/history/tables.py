@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Column, ForeignKeyConstraint, Index, MetaData, Table, false, text
+from sqlalchemy import Column, ForeignKeyConstraint, Index, MetaData, Table, false, text, true
 from sqlalchemy.schema import SchemaItem
 from sqlalchemy.types import BigInteger, Boolean, Double, Integer, LargeBinary, SmallInteger, Text, TypeEngine
 
@@ -83,6 +83,7 @@ experiments = Table(
     Column("layer", Text),  # its name, while the experiment holds a range in it
     _count("erased_overrides"),  # how many ids erasures have taken out of `definition` or `original`
     Column("retired", LargeBinary),  # `RetiredNames`; null until a variant retires
+    Column("search_text", Text, nullable=False, server_default=""),  # see `model.searching`
     Index("experiments_by_name", "name", unique=True),
     Index("experiments_by_layer", "layer"),
     Index("experiments_by_shard", "shard"),
@@ -111,6 +112,24 @@ retired_variants = _per_experiment(
     _required("retired_at_ms"),
     _required("definition", Text),
     Index("retired_by_variant", "experiment_id", "variant", unique=True),
+)
+
+# The views `trial_results` and `variant_results` look names and rules up in these three.
+variant_names = _per_experiment("variant_names", _key("variant", SmallInteger), _required("name", Text))
+stratum_names = _per_experiment(
+    "stratum_names",
+    _key("segment", SmallInteger),
+    Column("name", Text),  # a segment's
+    Column("rival", SmallInteger),  # in a duel, a variant's id
+)
+metric_rules = _per_metric(
+    "metric_rules",
+    _required("name", Text),
+    *map(_required, ("since_ms", "window_ms", "delivery_ms")),
+    _required("low", Double),
+    _required("high", Double),
+    _required("is_mean", Boolean),
+    Column("missing_reward", Double),  # null under a mean and in a duel, where such a trial has no value
 )
 
 allocations = _per_experiment("allocations", _key("id"), _required("probabilities", LargeBinary))
@@ -361,6 +380,28 @@ breakdown_stragglers = _per_experiment(
 # Which variant beat which at the planned look. This is kept when a widening restarts the sequential test.
 looks = _per_experiment("looks", _required("beats", LargeBinary))
 
+# What each experiment's report last said, for lists and the view `variant_results`.
+recaps = _per_experiment(
+    "recaps",
+    _required("shard", Integer),
+    _count("as_of_ms"),
+    Column("due_at_ms", BigInteger, server_default="0"),  # null while time alone cannot change it
+    Column("is_outdated", Boolean, nullable=False, server_default=true()),  # its inputs have changed since
+    Column("action", Text),  # this and the next two repeat parts of `recap`, for SQL to read
+    Column("recommended_variant", Text),
+    Column("rank", SmallInteger),
+    Column("recap", Text),  # JSON of a `reports.recap.Recap`; null if it must not be listed
+    Index("recaps_by_due", "due_at_ms"),
+    Index("recaps_by_time", "as_of_ms"),
+)
+
+variant_recaps = _per_metric(
+    "variant_recaps",
+    _key("variant", SmallInteger),
+    _required("trials"),
+    *(Column(name, Double) for name in ("rate", "lift", "lift_low", "lift_high")),
+)
+
 # Recounts under way. Trials past `after_ms` and `after_nonce` still count by these old times and range.
 recounts = _per_metric(
     "recounts",
@@ -403,7 +444,7 @@ outbox = Table(
 announcements = _per_experiment("announcements", _required("said", Text))
 
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
-DELETED_AT_ONCE = (progress, models, predictors, breakdowns, recounts, job_requests, job_failures)
+DELETED_AT_ONCE = (progress, models, predictors, breakdowns, recaps, recounts, job_requests, job_failures)
 # Its other rows are purged afterwards. Those that a foreign key or an erasure finds by their trial go first.
 _PURGED_FIRST = (rewards, contexts, draws, trials)
 PURGED = _PURGED_FIRST + tuple(

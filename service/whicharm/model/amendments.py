@@ -16,6 +16,8 @@ from whicharm.model.overrides import check_overrides
 from whicharm.problems import Problem, invalid
 
 Fields = dict[str, Any]
+# The fields that only people read, and which can change even once an experiment is archived.
+NOTES = ("description", "tags")
 
 
 def _patch_of(name: str, whole: type[Struct]) -> Any:
@@ -76,7 +78,7 @@ def amend(experiment: Experiment, patch: Any, now_ms: int) -> Definition:
     if amended.kind != current.kind:
         # Even before any trial, a deferred decision's id may be out, and it would be misread.
         raise invalid("kind", "cannot change. Create a new experiment instead.")
-    if current.state == "archived" and differences(current, amended):
+    if current.state == "archived" and differences(current, amended).keys() - NOTES:
         raise _archived()
     restated = {item["name"] for item in variant_patches if "prior" in item}
     variants = (
@@ -146,7 +148,8 @@ def _patch_further_metric(stored: Fields, patch: Fields) -> Fields:
 
 
 def _archived() -> Problem:
-    return Problem(409, "archived", "An archived experiment is final. Create a new one.", "state")
+    detail = "An archived experiment is final, but for its `description` and `tags`. Create a new one."
+    return Problem(409, "archived", detail, "state")
 
 
 def _in_new_range(variant: Variant, place: int, old: Definition, new: Definition) -> Variant:

@@ -24,6 +24,7 @@ MAX_LISTED = 2 * MAX_VARIANTS  # with the retired ones, so that one change can r
 MAX_FEATURES, MAX_CONTEXT_VARIANTS, MAX_DUEL_VARIANTS = 32, 50, 20
 MAX_ATTRIBUTES = 32
 MAX_OVERRIDES = 1000
+MAX_TAGS = 20
 MAX_METRICS = 20  # beside the main one
 TOLERATED_LOSS = 0.0025
 LAYER_DECIMALS = 12
@@ -42,6 +43,7 @@ Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
 Pseudocount = Annotated[float, Meta(ge=MIN_PSEUDOCOUNT, le=MAX_PSEUDOCOUNT)]
 Moment = Annotated[datetime, Meta(tz=True)]
 Name = Annotated[str, Meta(pattern=validation.NAME)]
+_Tag = Annotated[str, Meta(min_length=1, max_length=100, pattern=validation.LABEL)]
 _Weight = Annotated[float, Meta(ge=1e-6, le=1e6), means("Under `uniform`, shares are in proportion to it.")]
 _Payload = Annotated[Raw, means("Up to 16 KiB, returned with each decision.")]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -146,7 +148,14 @@ class _Fields(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         Literal["single", "duel"], means("Whether a decision serves one variant, or two to be compared.")
     ] = "single"
     winner: Annotated[Label | None, means("An enabled variant; goes with the state `concluded`.")] = None
-    description: Annotated[str, Meta(max_length=10_000, pattern=validation.TEXT), means("Free text.")] = ""
+    description: Annotated[
+        str, Meta(max_length=10_000, pattern=validation.TEXT), means("Free text. It can change in any state.")
+    ] = ""
+    tags: Annotated[
+        tuple[_Tag, ...],
+        Meta(max_length=MAX_TAGS),
+        means("Words to find it by. They can change in any state."),
+    ] = ()
     metric: Annotated[Name, means("The name of the main metric, which the policy learns from.")] = "reward"
     direction: _Direction = "higher"
     window_seconds: Annotated[_Window, means("How long after a trial its reward counts.")] = (
@@ -279,6 +288,8 @@ def define(body: Any) -> Definition:
     check_audience(definition.audience)
     if _repeated(definition.attributes):
         raise invalid("attributes", "names an attribute more than once.")
+    if tag := _repeated(definition.tags):
+        raise invalid("tags", f"has {tag!r} more than once.")
     if definition.features:
         _check_features(definition)
     if definition.kind == "duel":

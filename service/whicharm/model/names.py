@@ -1,4 +1,4 @@
-"""Refuses a new variant, segment or feature whose name is invisible, or looks the same as another's.
+"""Refuses a new variant, segment, feature or tag whose name is invisible, or looks the same as another's.
 
 Only new names are checked, so an experiment that got such names under version 0.1.0 can still be changed.
 """
@@ -38,6 +38,7 @@ def _names(definition: Definition) -> dict[str, list[str]]:
         "segments": list(definition.segments),
         "features": list(definition.features),
         "attributes": list(definition.attributes),
+        "tags": list(definition.tags),
     }
 
 

@@ -17,8 +17,9 @@ from whicharm.model.ids import Signer
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports import export, gain
-from whicharm.reports.overview import Overview, OverviewPage
+from whicharm.reports.overview import OverviewPage, overview_page
 from whicharm.reports.proof import Proof
+from whicharm.reports.recap import stored_recaps
 from whicharm.reports.recommendation import Recommendation
 from whicharm.reports.regret import Regret, describe_regret
 from whicharm.reports.report import Report, Results
@@ -33,13 +34,13 @@ _Words = Annotated[str, Meta(max_length=128, pattern=validation.TEXT)]
 
 class Search(Struct, forbid_unknown_fields=True):
     state: Annotated[Literal[State, ""], means("Only experiments in this state; empty for all.")] = ""
-    q: Annotated[_Words, means("Part of the name.")] = ""
+    q: Annotated[_Words, means("Part of the name, the description or a tag, in any letter case.")] = ""
     limit: Annotated[int, Meta(ge=1, le=1000), means("The most experiments on a page.")] = 100
     cursor: Annotated[_Words, means("The `next` of the page before.")] = ""
 
 
 class ListedExperiment(Definition, frozen=True, kw_only=True):
-    recommendation: Recommendation
+    recommendation: Annotated[Recommendation, means("The report's. It can lag new results by a minute.")]
 
 
 class Listing(Struct):
@@ -66,7 +67,6 @@ class Reports:
         self._database = database
         self.signer = signer
         self.clock = clock
-        self._overview = Overview()
 
     def experiment(self, name: str) -> Experiment:
         with self._database.reading() as connection:
@@ -75,10 +75,13 @@ class Reports:
     def search(self, search: Search) -> Listing:
         with self._database.reading() as connection:
             page, cursor = experiments.page(connection, search.state, search.q, search.cursor, search.limit)
+            stored = stored_recaps(connection, [each.id for each in page], self.clock())
             listed = [
                 ListedExperiment(
                     **asdict(experiment.definition),
-                    recommendation=Results(connection, experiment, self.clock()).recommendation(),
+                    recommendation=stored[experiment.id].recommendation
+                    if experiment.id in stored
+                    else Results(connection, experiment, self.clock()).recommendation(),
                 )
                 for experiment in page
             ]
@@ -86,7 +89,7 @@ class Reports:
 
     def overview(self, search: Search, number: int) -> OverviewPage:
         with self._database.reading() as connection:
-            return self._overview.page(connection, search.state, search.q, number, self.clock())
+            return overview_page(connection, search.state, search.q, number, self.clock())
 
     def detail(self, name: str) -> ExperimentDetail:
         with self._database.reading() as connection:

@@ -89,6 +89,7 @@ class Results:
             )
             for position, metric in enumerate(experiment.metrics)
         )
+        self.metrics = self.main, *self._further
         self._guardrails = {
             each: GuardrailResults(each, self.main) for each in self._further if each.metric.is_guardrail
         }
@@ -137,7 +138,7 @@ class Results:
         return Adviser(self.shipping, self._further, self._breakdowns).recommend()
 
     def proofs(self) -> list[Proof]:
-        return [Proof(each) for each in (self.main, *self._further)]
+        return [Proof(each) for each in self.metrics]
 
     def health(self) -> list[Check]:
         others = other_checks(self.main, self._further, self.shipping.guardrails, self.progress)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.history import contexts, experiments, jobs, progress, rewards, totals, trials
+from whicharm.history import contexts, experiments, jobs, progress, recaps, rewards, totals, trials
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.contexts import Refit
 from whicharm.history.database import Connection, Database, DatabaseError
@@ -101,9 +101,11 @@ class Fitter:
                     raise failure
                 times_ms = {"fitted_at_ms": now_ms, "rests_until_ms": now_ms + rest_ms}
                 contexts.write_model(connection, refit, model, due_trials=due_trials, **times_ms)
+                recaps.outdate(connection, current.id)
                 request_announcement(connection, current)
                 loading.set_model(self._store, current, model)
                 if previous and previous.erasures != refit.erasures:
+                    recaps.discard(connection, current.id)  # its message may quote an erased value
                     note_erasure(connection, current.shard)  # so the old model is scrubbed from disk
 
 

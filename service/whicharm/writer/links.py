@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from whicharm.history import experiments, links, people, progress
+from whicharm.history import experiments, links, people, progress, recaps
 from whicharm.history.database import Connection, Database
 from whicharm.history.shards import move_link_cursor, read_shards, try_shard
 from whicharm.live import link_shard
@@ -85,5 +85,6 @@ def follow(database: Database) -> bool:
                 for state in states:
                     state.add_crossed_users(crossed[state.experiment_id])
                 progress.write(connection, *states)
+                recaps.outdate(connection, *crossed)
             move_link_cursor(connection, numbers, through)
     return all(after + _LINKS_AT_ONCE >= last for after in by_cursor)

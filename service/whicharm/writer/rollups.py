@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.history import breakdowns, progress, rewards, sequential_tests, totals
+from whicharm.history import breakdowns, progress, recaps, rewards, sequential_tests, totals
 from whicharm.history.cohorts import append_updates
 from whicharm.history.contexts import Context
 from whicharm.history.database import Connection
@@ -59,6 +59,7 @@ class Rollups:
         append_updates(self._connection, updated)
         self._increments.store(self._connection, *self._experiments)
         progress.write(self._connection, *self.progress.values())
+        recaps.outdate(self._connection, *self.progress)
 
     def add_trials(
         self, experiment: Experiment, trials: Sequence[Trial], allocations: Mapping[int, bytes]

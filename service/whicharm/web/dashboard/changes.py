@@ -68,6 +68,8 @@ def _setting(field: str, value: Any) -> str:
         return ", ".join([f"Policy set to “{OPTIONS.get(value['name'], value['name'])}”", *parameters])
     if field == "control":
         return f"Control set to “{value}”"
+    if field == "tags":
+        return "Tags set to " + (", ".join(f"“{tag}”" for tag in value) or "none")
     if field == "overrides":
         return f"Overrides changed, to {value:,} in all"
     if field == "audience":

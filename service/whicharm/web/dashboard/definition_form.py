@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from whicharm.model import payloads
+from whicharm.model.amendments import NOTES
 from whicharm.model.definition import MAX_METRICS, Definition, Draft, MetricDraft, Variant
 from whicharm.problems import Problem
 from whicharm.web.dashboard.fields import Field, errors_in, fields_of
@@ -42,7 +43,7 @@ class FormRow(NamedTuple):
 class DefinitionForm:
     """A form to edit the `current` definition, or to create one if None. `sent` is the posted form data.
 
-    With `only_adds`, it asks for new variants and nothing else.
+    With `only_adds`, it asks for new variants and nothing else. Of an archived one it asks for the notes.
     """
 
     def __init__(self, current: Definition | None, sent: Mapping[str, str], only_adds: bool = False) -> None:
@@ -50,6 +51,8 @@ class DefinitionForm:
         shown = _as_shown(current)
         self.fields = [] if only_adds else fields_of(Draft, shown, sent, without=(*NOT_ASKED, *_LISTS))
         self.rows = {name: self._rows(name) for name in (["variants"] if only_adds else _LISTS)}
+        if current and current.state == "archived":
+            self.fields, self.rows = [field for field in self.fields if field.name in NOTES], {}
         self._other_errors: dict[str, str] = {}  # keyed by "variants", "metrics" or "fields"
         for field in self.fields:
             field.is_fixed = bool(current) and field.name in ("name", "kind")

@@ -57,7 +57,7 @@ def blueprint(services: Services) -> Blueprint:
             admin.update(name, body, key_fingerprint, {experiment.etag})
 
         experiment = _as_seen(services, name)
-        if experiment.definition.state == "archived":
+        if experiment.definition.state == "archived" and only_adds:
             return _show(name)
         form = DefinitionForm(experiment.definition, request.form, only_adds)
         if _is_submitted():

@@ -13,7 +13,8 @@ class Caption(NamedTuple):
 # A field that is not listed here still gets a widget, under the API's name and description.
 LABELS = {
     "name": Caption("Name", "What your code will use.", True),
-    "description": Caption("Description", "Optional.", True),
+    "description": Caption("Description", "Optional: what you expect, and later what you learned.", True),
+    "tags": Caption("Tags", "Optional, one on each line. The search finds them.", True),
     "metric": Caption(
         "Main metric", "What to call the outcome that it learns from, such as click or revenue.", True
     ),

@@ -6,7 +6,6 @@ from flask import Blueprint, Response, render_template, request
 
 from whicharm.model import validation
 from whicharm.model.states import State
-from whicharm.reports.overview import RANKED
 from whicharm.reports.reader import Search
 from whicharm.web.api.admin import download
 from whicharm.web.dashboard import changes, sessions
@@ -31,7 +30,6 @@ def blueprint(services: Services) -> Blueprint:
             summary=reports.summary(),
             search=search,
             page=reports.overview(search, max(request.args.get("page", 1, int), 1)),
-            ranked=RANKED,
             states=get_args(State),
             first_calls=FIRST_CALLS,
         )

@@ -6,7 +6,7 @@ changed, it starts again from the first trial that breakdowns cover.
 
 import numpy as np
 
-from whicharm.history import breakdowns, jobs, progress, tables, totals, trials
+from whicharm.history import breakdowns, jobs, progress, recaps, tables, totals, trials
 from whicharm.history.attributes import AttributeReader, read_sample
 from whicharm.history.breakdowns import IS_NO_STRAGGLER, Breakdowns, Layout
 from whicharm.history.cohorts import read_cohorts
@@ -54,6 +54,7 @@ def break_down(turn: Turn) -> None:
             state = _started(connection, experiment, layout)
             has_caught_up = _Step(connection, experiment, state).take(own.compared_at_ms)
     breakdowns.write(connection, experiment, state, _most_erasures(state))
+    recaps.outdate(connection, experiment.id)
     if not has_caught_up:
         jobs.request(connection, experiment, "break_down")
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 import numpy as np
 from msgspec.structs import replace
 
-from whicharm.history import jobs, progress, sequential_tests, totals
+from whicharm.history import jobs, progress, recaps, sequential_tests, totals
 from whicharm.history.experiments import Author
 from whicharm.history.progress import Catch, MetricProgress
 from whicharm.inference.guardrails import Harm
@@ -46,6 +46,8 @@ def guard(turn: Turn) -> None:
         if experiment.definition.auto_conclude:
             jobs.request(connection, experiment, "end")
     progress.write(connection, state)
+    if was_requested or any(tests.values()):
+        recaps.outdate(connection, experiment.id)
     if reasons:
         variants = tuple(
             replace(variant, enabled=False) if variant_id in reasons else variant

@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from whicharm.history import ledgers, progress, rewards, totals, trials
+from whicharm.history import ledgers, progress, recaps, rewards, totals, trials
 from whicharm.history.database import Connection
 from whicharm.history.frames import FrameReader, Span
 from whicharm.history.progress import MetricProgress, Progress
@@ -31,6 +31,7 @@ def judge(turn: Turn) -> None:
     ):
         state.schedule_judging(turn.complete_at_ms)
     progress.write(connection, state)
+    recaps.outdate(connection, experiment.id)
     request_announcement(connection, experiment)  # matured trials can make a check fail
 
 

@@ -16,6 +16,7 @@ from whicharm.writer.jobs.compare import compare
 from whicharm.writer.jobs.end import end
 from whicharm.writer.jobs.guard import guard
 from whicharm.writer.jobs.judge import judge
+from whicharm.writer.jobs.recap import recap
 from whicharm.writer.jobs.recount import recount
 from whicharm.writer.jobs.sweep import sweep
 from whicharm.writer.jobs.weigh import weigh
@@ -45,6 +46,7 @@ JOBS = (
     Job("break_down", break_down),
     Job("announce", announce),
     Job("end", end, needs_next_round=True),
+    Job("recap", recap),
     Job("sweep", sweep, needs_next_round=True),
     Job("purge", lambda turn: experiments.purge(turn.connection, turn.experiment_id)),
 )

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from whicharm.history import jobs, progress, sequential_tests, totals
+from whicharm.history import jobs, progress, recaps, sequential_tests, totals
 from whicharm.history.cohorts import read_cohorts, write_cohorts
 from whicharm.history.database import Connection
 from whicharm.history.jobs import LONGEST_PAUSE_MS
@@ -35,6 +35,7 @@ def weigh(turn: Turn) -> None:
     # the trials in the backlog would seem too young to count, while their rewards counted in full.
     as_of_ms = min(int(cohorts.means_ms.max(initial=turn.complete_at_ms)), now_ms)
     loading.set_snapshot(turn.store, experiment, snapshot_of(connection, experiment, as_of_ms, cohorts))
+    recaps.outdate(connection, experiment.id)
     request_announcement(connection, experiment)
 
 
