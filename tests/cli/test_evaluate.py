@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.logs import answer, refusal, run
 from whicharm.offline.files.cells import unguard
-from whicharm.reports.export import guard
+from whicharm.reports.csv_cells import guard
 
 OPEN_BANDIT = Path(__file__).parents[3] / "shared/data/open-bandit-bts.csv"
 CLEAN = "variant,reward,probability\n" + "a,1,0.25\nb,0,0.75\nb,1,0.75\nb,0,0.75\n" * 100

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.service import KEYS
-from whicharm.history import trials
+from whicharm.reports import export
 
 pytestmark = pytest.mark.storage
 
@@ -86,14 +86,13 @@ def test_only_an_admin_key_exports_user_ids(service, format):
     assert row["variant"] in "ab"
 
 
-def test_the_export_reads_a_page_at_a_time_and_loses_no_row_between_pages(service):
+def test_the_export_reads_a_page_at_a_time_and_loses_no_row_between_pages(service, monkeypatch):
+    monkeypatch.setattr(export, "PAGE_CELLS", 12 * 2000)
     service.create()
     decisions = [each for _ in range(5) for each in service.choose_many(1000)]
     service.reward_many(decisions[::10])
     service.drain()
-    assert (
-        max(chunk.count(b"\n") for chunk in service.parts.reports.export("test", "csv")) == trials.PAGE_TRIALS
-    )
+    assert max(chunk.count(b"\n") for chunk in service.parts.reports.export("test", "csv")) == 2000
     rewards = {row["decision_id"]: row["reward"] for row in service.history()}
     assert rewards == {each["decision_id"]: None if n % 10 else 1 for n, each in enumerate(decisions)}
 

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
-from sqlalchemy import ColumnElement, FromClause, Table, and_, bindparam, func, select, tuple_
+from sqlalchemy import ColumnElement, FromClause, Select, Table, and_, bindparam, func, select, tuple_
 
 from whicharm.history import bulk, dead_letters
 from whicharm.history.database import Condition, Connection
 from whicharm.history.tables import allocations, trials
 from whicharm.model.experiment import Experiment
-from whicharm.model.trial import Cell, Position, Trial
+from whicharm.model.trial import Cell, Position, Trial, TrialColumns
 
 PAGE_TRIALS = 2000
 START: Position = (-1, 0)  # before every trial
@@ -88,10 +88,24 @@ def read_trials(
     connection: Connection, experiment: Experiment, after: Position, through_ms: int = _LAST, limit: int = 0
 ) -> list[Trial]:
     """Returns, in order, up to `limit` (if 0, `PAGE_TRIALS`) trials past `after`, up to `through_ms`."""
-    order = in_order(trials)
-    query = select(trials).filter_by(experiment_id=experiment.id).order_by(*order).limit(limit or PAGE_TRIALS)
-    rows = connection.execute(query.where(tuple_(*order) > after, trials.c.decided_at_ms <= through_ms))
+    rows = connection.execute(_page(experiment, after, through_ms, limit or PAGE_TRIALS))
     return list(map(Trial._make, rows.all()))
+
+
+def read_columns(
+    connection: Connection, experiment: Experiment, after: Position, through_ms: int, limit: int
+) -> TrialColumns | None:
+    """Returns the trials of `read_trials` by column, or None if there are none."""
+    names = ("segment" if name == "stratum" else name for name in TrialColumns._fields)
+    query = _page(experiment, after, through_ms, limit).with_only_columns(*(trials.c[name] for name in names))
+    rows = connection.execute(query).all()
+    return TrialColumns(*zip(*rows, strict=True)) if rows else None
+
+
+def _page(experiment: Experiment, after: Position, through_ms: int, limit: int) -> Select[*bulk.Values]:
+    order = in_order(trials)
+    query = select(trials).filter_by(experiment_id=experiment.id).order_by(*order).limit(limit)
+    return query.where(tuple_(*order) > after, trials.c.decided_at_ms <= through_ms)
 
 
 def trials_at(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> list[Trial]:

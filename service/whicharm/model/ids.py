@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from binascii import a2b_base64, b2a_base64
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from whicharm.model.requests import PLACEHOLDERS, Person
@@ -34,6 +35,15 @@ class Signer:
         """Returns a decision's id. `assignment` is None if no variant was drawn."""
         body = experiment_id.to_bytes(_EXPERIMENT_BYTES) + encode_for_id(assignment)
         return FORMAT + self._sign(body).decode()
+
+    def decision_ids(self, experiment_id: int, encoded: Iterable[bytes]) -> list[str]:
+        """Returns `decision_id` for many assignments, each given as `encode_for_id` gives it."""
+        start, new_signature, lines = experiment_id.to_bytes(_EXPERIMENT_BYTES), self._signature.copy, [b""]
+        for assignment in encoded:
+            signature = new_signature()
+            signature.update(body := start + assignment)
+            lines.append(b2a_base64(body + signature.digest()))
+        return FORMAT.encode().join(lines).translate(_TO_URL_SAFE).decode().split("\n")[:-1]
 
     def read(self, decision_id: str) -> tuple[int, Assignment | None]:
         """Returns the experiment id and the assignment in a decision id, after checking its signature."""

@@ -152,6 +152,32 @@ class Trial(NamedTuple):
         return Assignment(*fields, self.allocation_id, self.deferred or 0)
 
 
+class TrialColumns(NamedTuple):
+    """Many rows of the table `trials`, by column. An object for each would take most of an export's time."""
+
+    decided_at_ms: Sequence[int]
+    nonce: Sequence[int]
+    variant: Sequence[int]
+    stratum: Sequence[int]
+    probability: Sequence[float]
+    allocation_id: Sequence[int]
+    user_id: Sequence[str | None]
+    deferred: Sequence[int | None]
+    draw: Sequence[bytes | None]
+
+    def positions(self) -> Iterator[Position]:
+        return zip(self.decided_at_ms, self.nonce, strict=True)
+
+    def encoded_for_ids(self) -> Iterator[bytes]:
+        """Yields `encode_for_id` of each trial's assignment."""
+        fields = self.variant, self.stratum, self.decided_at_ms, self.nonce
+        if not any(self.deferred):
+            return map(_TRIAL.pack, *fields)
+        rest = self.probability, self.allocation_id, [each or 0 for each in self.deferred]
+        drawn = zip(self.draw, map(Assignment, *fields, *rest), strict=True)
+        return (draw or encode_for_id(assignment) for draw, assignment in drawn)
+
+
 class Reward(NamedTuple):
     """A row of the table `rewards`."""
 
@@ -217,6 +243,15 @@ def decode_allocation(data: bytes) -> Floats:
     if not is_run.any():
         return stored
     return np.repeat(np.where(is_run, np.nan, stored), np.where(is_run, -stored, 1).astype(int))
+
+
+def offered_shares(data: bytes) -> Iterator[tuple[int, float]]:
+    """Yields the id and probability of each variant that an encoded allocation offers."""
+    variant = 0
+    for (number,) in struct.iter_unpack("<d", data):
+        if number >= 0:
+            yield variant, number
+        variant += int(-number) if number < 0 else 1
 
 
 def decode_allocations(encoded: Sequence[bytes], roster: Roster) -> tuple[Floats, list[int]]:
