@@ -12,8 +12,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.speed import rig
+from benchmarks.speed.exporting import exporting
 from benchmarks.speed.isolation import bounds, long_work
 from benchmarks.speed.links import links
+from benchmarks.speed.listing import listing
 from benchmarks.speed.long_history import long_history
 from benchmarks.speed.overview import overview
 from benchmarks.speed.refits import refits
@@ -50,7 +52,7 @@ def service(folder, program=WHICHARM, **env):
 def released(folder):
     with (
         service(folder / "ours") as ours,
-        service(folder / "theirs", released_program(folder / "venv")) as theirs,
+        service(folder / "theirs", released_program(folder / "venv"), **rig.RELEASE_ENV) as theirs,
         baseline("empty", folder) as empty,
     ):
         found = alternate(
@@ -347,7 +349,7 @@ CASES = {
     for each in (
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
         *(long_history, slot, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
-        *(audience, attributes, links, uvicorn),
+        *(audience, attributes, links, listing, exporting, uvicorn),
     )
 }
 

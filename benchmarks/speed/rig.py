@@ -24,6 +24,7 @@ CONNECTIONS = 32
 KEYS = {f"WHICHARM_{role}_KEYS": f"{role}-key-for-benchmarks" for role in ("ADMIN", "CLIENT", "PUBLIC")}
 PUBLIC_KEY = KEYS["WHICHARM_PUBLIC_KEYS"]
 RELEASE = "0573b01"
+RELEASE_ENV = {"PYTHONPATH": ""}  # or the release could import the code that it is compared with
 UVICORN = "uvicorn==0.58.0"
 ROUNDS, SECONDS = int(os.environ.get("ROUNDS", 5)), int(os.environ.get("SECONDS_A_ROUND", 5))
 _seeds = count(1)
@@ -196,6 +197,14 @@ class Measured:
     def await_weighing(self):
         """Returns once the job `weigh` has caught up with every experiment."""
         wait_for(lambda: not self._count("progress WHERE weigh_at_ms IS NOT NULL"), seconds=300)
+
+    def await_requests(self):
+        """Returns once no job has been requested."""
+        wait_for(lambda: not self._count("job_requests"), seconds=300)
+
+    def await_recaps(self):
+        """Returns once the job `recap` has caught up with every experiment."""
+        wait_for(lambda: not self._count("recaps WHERE is_outdated"), seconds=300)
 
     def _trials(self):
         return self.server.get("/admin/summary")["trials"]
