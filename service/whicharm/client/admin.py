@@ -30,7 +30,7 @@ class Admin:
         return self._call("POST", "/admin/apply" + "?dry_run=true" * dry_run, dict(definition))
 
     def experiments(self, *, state: str | None = None, q: str | None = None) -> Iterator[Json]:
-        """Yields the experiments in `state` whose name contains `q`, fetching further pages as needed."""
+        """Yields the experiments in `state` with `q` in their name, description or a tag, page by page."""
         return self._pages("/admin/experiments", "experiments", limit=_PAGE, state=state, q=q)
 
     def experiment(self, name: str) -> Json:

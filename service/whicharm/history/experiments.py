@@ -10,7 +10,7 @@ import msgspec
 from cachetools import LRUCache
 from sqlalchemy import delete, func, insert, or_, select, tuple_, update
 
-from whicharm.history import changes, contexts, progress, tables
+from whicharm.history import changes, contexts, lookups, progress, recaps, tables
 from whicharm.history.changes import Author
 from whicharm.history.database import Condition, Connection
 from whicharm.history.scopes import within
@@ -20,6 +20,7 @@ from whicharm.model.access import Scope
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, stamp
 from whicharm.model.overrides import without_ids
+from whicharm.model.searching import folded, search_text
 from whicharm.model.states import State
 from whicharm.problems import unknown_experiment
 
@@ -112,22 +113,24 @@ def in_scope(connection: Connection, scope: Scope) -> Condition:
 
 
 def _matching(state: str | None, text: str) -> Condition:
-    has_text = func.lower(experiments.c.name).contains(text.lower(), autoescape=True)
+    has_text = experiments.c.search_text.contains(folded(text), autoescape=True) if text else true()
     return has_text & (experiments.c.state == state) if state else has_text
 
 
 class Entry(NamedTuple):
     id: int
-    version: int
     name: str
     state: State
     trials: int
+    rank: int | None  # that of its last recap
 
 
 def entries(connection: Connection, scope: Scope, state: str | None, text: str) -> list[Entry]:
-    """Lists the experiments in that state whose names contain `text`, without reading their definitions."""
-    columns = *(experiments.c[name] for name in Entry._fields[:-1]), tables.progress.c.trials
-    query = select(*columns).where(tables.progress.c.experiment_id == experiments.c.id)
+    """Lists the experiments in that state that match `text`, without reading their definitions."""
+    query = select(*experiments.c["id", "name", "state"], tables.progress.c.trials, tables.recaps.c.rank)
+    query = query.where(
+        *(each.c.experiment_id == experiments.c.id for each in (tables.progress, tables.recaps))
+    )
     query = query.where(_matching(state, text), in_scope(connection, scope))
     return list(map(Entry._make, connection.execute(query).all()))
 
@@ -177,6 +180,8 @@ def add(connection: Connection, experiment: Experiment, author: Author) -> None:
     connection.execute(insert(experiments), row | {"original": row["definition"]})
     progress.start(connection, experiment)
     contexts.start_model(connection, experiment)
+    lookups.write(connection, experiment)
+    recaps.start(connection, experiment)
     changes.log_creation(connection, experiment, author)
     revise_shard(connection, experiment.shard)
 
@@ -184,6 +189,8 @@ def add(connection: Connection, experiment: Experiment, author: Author) -> None:
 def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int, author: Author) -> None:
     connection.execute(update(experiments).where(experiments.c.id == new.id), _row(new))
     contexts.start_model(connection, new)
+    lookups.write(connection, new)
+    recaps.discard(connection, new.id)
     changes.log_update(connection, old, new, at_ms, author)
     revise_shard(connection, new.shard)
 
@@ -235,5 +242,6 @@ def _row(experiment: Experiment) -> dict[str, Any]:
         "simulated": experiment.definition.simulated,
         "reward_range": _json(experiment.definition.reward_range),
         "definition": _json(experiment.definition),
+        "search_text": search_text(experiment.definition),
         "metrics_since_ms": _json(experiment.metrics_since_ms),
     }

@@ -6,7 +6,6 @@ from flask import Blueprint, Response, g, render_template, request
 
 from whicharm.model import validation
 from whicharm.model.states import State
-from whicharm.reports.overview import RANKED
 from whicharm.reports.reader import LogQuery, Search
 from whicharm.web.api.admin import download
 from whicharm.web.api.scoping import keeps_to_scope
@@ -33,7 +32,6 @@ def blueprint(services: Services) -> Blueprint:
             summary=reports.summary(g.caller.scope),
             search=search,
             page=reports.overview(search, max(request.args.get("page", 1, int), 1), g.caller.scope),
-            ranked=RANKED,
             states=get_args(State),
             first_calls=FIRST_CALLS,
         )
