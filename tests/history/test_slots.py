@@ -21,7 +21,7 @@ def test_the_arrays_leave_out_trials_that_are_stored_after_their_variant_has_ret
             for nonce, variant in enumerate([0, 1, 1, 2, 2, 2])
         ]
         rewards = [Reward(experiment.id, now_ms, nonce, "", now_ms, 1.0) for nonce in (0, 5)]
-        trials.add_allocations(connection, [(experiment.id, *pair) for pair in allocations.items()])
+        trials.add_allocations(connection, [(experiment.id, *pair, 0) for pair in allocations.items()])
         trials.add_trials(connection, new)
         rollups = Rollups(connection, experiment)
         rollups.add_trials(experiment, new, allocations)

@@ -14,8 +14,9 @@ from standardwebhooks import Webhook
 
 from tests.history.plain_sums import assert_sums_are_of_the_rows
 from tests.history.released import RECORDS, read_record, run_script
+from tests.support.differences import differences
 from tests.support.receivers import SECRET, Hook
-from tests.support.service import KEYS, Clock, Service, client_of
+from tests.support.service import KEYS, Clock, Service, client_of, lose_redis
 from whicharm.history import cohorts as stored_cohorts
 from whicharm.history import experiments, progress, totals
 from whicharm.history.cohorts import read_cohorts
@@ -77,18 +78,6 @@ def upgraded(request, single, hook, edits):
             service.parts.binding.verify()
             service.parts.shards.upgrade()
             yield service, record
-
-
-def differences(now, then, place="", rel=1e-9):
-    """Returns where they differ. A later version may add fields, and sum in another order."""
-    if isinstance(then, dict) and isinstance(now, dict):
-        pairs = [(now.get(field, "absent"), value, f"{place}.{field}") for field, value in then.items()]
-    elif isinstance(then, list) and isinstance(now, list) and len(now) == len(then):
-        pairs = [(*pair, f"{place}[{at}]") for at, pair in enumerate(zip(now, then, strict=True))]
-    else:
-        is_same = now == (pytest.approx(then, rel=rel) if isinstance(then, float) else then)
-        return [] if is_same else [f"{place}: {now!r}, and the release gave {then!r}"]
-    return [each for pair in pairs for each in differences(*pair, rel)]
 
 
 def without(said, *fields):
@@ -173,12 +162,6 @@ def assert_reads_as(service, readings):
         assert differences(now, then, name) == []
     assert service.audit().faults == []
     assert service.sql("SELECT * FROM set_aside") == []
-
-
-def lose_redis(service):
-    service.drain()
-    service.restore_redis({})
-    service.drain()
 
 
 @first_release
@@ -306,6 +289,18 @@ def test_users_keep_their_decisions_and_old_ids_are_rewarded_once(upgraded, redi
     service.clock.advance(300)
     for name, said in record["said"].items():
         assert service.report(name)["verdict"]["matured_trials"] == len(said["history"]), name
+    assert service.audit().faults == []
+
+
+@on([path for path in RECORDS if path.name.startswith("0573b01-sqlite")])
+def test_a_stored_history_can_be_pruned(upgraded):
+    service, record = upgraded
+    service.clock.advance(400 * 86_400)
+    before = {name: service.report(name) for name in record["said"]}
+    service.retain(1)
+    lose_redis(service)
+    assert {name: service.report(name) for name in before} == before
+    assert service.sql("SELECT count(*) FROM progress WHERE pruned_through_ms > 0")[0][0] > len(before) / 2
     assert service.audit().faults == []
 
 

@@ -64,7 +64,7 @@ def test_an_experiment_without_attributes_has_none_and_stores_nothing(service):
 
 def test_there_are_no_groups_until_enough_trials_have_come(service):
     create(service)
-    assert read(service)["breakdowns"] == [{"name": "device", "differs": False, "groups": []}]
+    assert read(service)["breakdowns"] == [{"name": "device", "differs": False, "groups": [], "since": None}]
     service.choose_many(19, context={"device": "phone"})
     assert read(service, 60)["breakdowns"][0]["groups"] == []
     service.choose_many(1, context={"device": "phone"}, eligible=["b"])

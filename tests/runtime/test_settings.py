@@ -105,6 +105,14 @@ def test_idle_connections_are_kept_for_75_seconds_unless_told_otherwise():
             load({"WHICHARM_IDLE_SECONDS": value})
 
 
+def test_trials_are_kept_for_good_unless_a_number_of_days_is_set():
+    given = ({}, {"WHICHARM_RETAIN_DAYS": ""}, {"WHICHARM_RETAIN_DAYS": "30"})
+    assert [load(each).retain_days for each in given] == [None, None, 30]
+    for value in ("0", "-1", "1.5", "30d", "100000"):
+        with pytest.raises(Problem, match="WHICHARM_RETAIN_DAYS must be a whole number of days"):
+            load({"WHICHARM_RETAIN_DAYS": value})
+
+
 def test_a_webhook_secret_should_have_24_bytes_and_one_of_16_still_works():
     def with_secret(length):
         return load({"WHICHARM_WEBHOOK_SECRET": f"whsec_{b64encode(bytes(length)).decode()}"})

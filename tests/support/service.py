@@ -43,6 +43,12 @@ def name_in_shard(number, prefix="other"):
     return next(name for n in itertools.count() if shard_of_name(name := f"{prefix}{n}") == number)
 
 
+def lose_redis(service):
+    service.drain()
+    service.restore_redis({})
+    service.drain()
+
+
 def _strict(constant):
     raise AssertionError(f"{constant} is not JSON")
 
@@ -86,6 +92,14 @@ class Service:
     def app(self):
         """Flask alone, without the server's router in front of it."""
         return app.create(self.services)
+
+    def retain(self, days):
+        """Restarts the writer with that time of retention, and lets it catch up."""
+        parts = self.parts
+        parts.writer = Parts(
+            self.database, self.store, parts.installation, self.clock, retain_days=days
+        ).writer
+        self.drain()
 
     def another_worker(self, drain=True):
         self.others.append(

@@ -1,37 +1,43 @@
 """The audit behind `whicharm check`: compares the counts in Redis and SQL, without stopping traffic."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 import numpy as np
 from msgspec import Struct
 
-from whicharm.history import dead_letters, experiments, jobs, links, tables, totals, visitors
+from whicharm.history import dead_letters, experiments, jobs, links, progress, tables, totals, visitors
 from whicharm.history.database import Connection, Database
 from whicharm.history.shards import last_link, lock_shard
 from whicharm.history.trials import count_rows
 from whicharm.live import link_shard, servers
 from whicharm.live.shards import LiveCounts, Shard
 from whicharm.live.store import Store
+from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import LINK_SHARD, Experiment
 from whicharm.writer.ingest import Intake
 from whicharm.writer.shards import Shards
 
 
-class Audit(Struct):
+class Audit(Struct, omit_defaults=True):
     ok: bool
     experiments: int
     faults: list[str]
     warnings: list[str]
+    trials_since: dict[str, datetime] = {}  # of each experiment that has pruned trials
 
 
 def audit(database: Database, store: Store, shards: Shards) -> Audit:
     faults, warnings = servers.inspect(store)
-    checked = 0
+    checked, trials_since = 0, {}
     for number, shard in enumerate(shards.live):
         with database.writing() as connection:
             row = lock_shard(connection, number)
             in_sql = experiments.in_shard(connection, number)
             checked += len(in_sql)
+            for each in in_sql:
+                if since_ms := progress.read(connection, each).stored_since_ms:
+                    trials_since[each.name] = to_datetime(since_ms)
             shard.advance(row.cursor, or_close=False)
             status, has_links = shard.peek(), last_link(connection) > 0
             if status.cursor != row.cursor:
@@ -51,7 +57,7 @@ def audit(database: Database, store: Store, shards: Shards) -> Audit:
             faults.append(f"{subject}: the job `{job}` fails with {error}. The writer's log has the cause.")
         for reason, events in dead_letters.by_reason(connection, limit=10).items():
             warnings.append(f"Set aside, in the table `set_aside`: {events:,} refused with “{reason}”.")
-    return Audit(not faults, checked, faults, warnings)
+    return Audit(not faults, checked, faults, warnings, trials_since)
 
 
 def _compare_links(connection: Connection, shard: Shard, cursor: str) -> Iterator[str]:
@@ -97,5 +103,7 @@ def _compare(connection: Connection, experiment: Experiment, live: LiveCounts) -
     for what, (in_redis, in_sql, term) in compared.items():
         if not np.allclose(in_redis, in_sql, rtol=rounding if term else 0, atol=1e-11 * term * rewards):
             yield f"{name}: {what} differ; Redis has {in_redis.sum():,.10g} and SQL {in_sql.sum():,.10g}."
-    if rows != (trials := counts.trials.sum() + stored.retired.trials):
-        yield f"{name}: SQL's totals have {trials:,.0f} trials, but it holds {rows:,} rows."
+    pruned = totals.count_pruned(connection, experiment.id, experiment.metric)
+    if rows + pruned != (trials := counts.trials.sum() + stored.retired.trials):
+        gone = f" and has pruned {pruned:,}" if pruned else ""
+        yield f"{name}: SQL's totals have {trials:,.0f} trials, but it holds {rows:,} rows{gone}."

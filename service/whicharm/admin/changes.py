@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from whicharm.admin.narrowing import check_narrowing, keeping_misfits_out
+from whicharm.admin.recounts import check_recounts
 from whicharm.history import experiments, people, progress, retired
 from whicharm.history.database import OUTAGES, Connection, Database
 from whicharm.history.experiments import Author
@@ -17,7 +18,7 @@ from whicharm.live import keys, links, loading
 from whicharm.live.choosing import decision
 from whicharm.live.store import Store, Unavailable
 from whicharm.model import amendments, validation
-from whicharm.model.clock import Clock
+from whicharm.model.clock import Clock, in_minutes
 from whicharm.model.definition import (
     LAYER_DECIMALS,
     Definition,
@@ -113,6 +114,10 @@ class Admin:
         with self._database.reading() as connection:
             experiment = experiments.get(connection, name)
             trial = None if "\0" in user_id else people.trial_of(connection, experiment, user_id)
+            pruned_ms = progress.read(connection, experiment).pruned_through_ms
+        if trial is None and pruned_ms and experiment.definition.state == "archived":
+            detail = f"This user has no trial after {in_minutes(pruned_ms)}. Earlier ones have been pruned."
+            raise Problem(404, "not_enrolled", detail, "user_id")
         assignment = trial.assignment if trial else self._held_in_redis(experiment, user_id)
         rival = experiment.rival(assignment.variant, assignment.stratum)
         shown = [assignment.variant] if rival is None else [assignment.variant, rival]
@@ -166,6 +171,7 @@ class Admin:
         if objection and progress.read(connection, old).trials:
             raise objection
         check_missing_rewards(definition, patch, old.definition)
+        check_recounts(connection, old, definition)
         shard = self._shards.live[old.shard]
         if key_fingerprint is None:
             check_narrowing(connection, shard, old, definition)

@@ -29,6 +29,7 @@ from whicharm.offline.evaluation.log import Log
 from whicharm.offline.files import cells, logs, names
 from whicharm.offline.files.table import TextFile
 from whicharm.problems import invalid
+from whicharm.reports.retention import pruned_note
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
 
@@ -142,6 +143,8 @@ def command(
             )
         reward_range, missing_reward = definition.reward_range, definition.missing_reward
         direction = definition.direction
+        if since := reports.trials_since(experiment):
+            click.echo(pruned_note(since), err=True)
         # Contexts come with the user ids, as both are for admins.
         pages = reports.export(experiment, "jsonl", user_ids=bool(features))
         chunks = logs.export_chunks(experiment, pages, features)

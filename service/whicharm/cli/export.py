@@ -12,6 +12,7 @@ from whicharm.cli.options import settings_option
 from whicharm.cli.output import progress
 from whicharm.problems import invalid
 from whicharm.reports.export import Format
+from whicharm.reports.retention import pruned_note
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
 
@@ -46,6 +47,8 @@ def command(settings: Settings, name: str, format: Format | None, as_json: bool,
         format = "jsonl" if as_json or (output and output.suffix.lower() in _JSON_SUFFIXES) else "csv"
     reports = open_reports(settings)
     chunks = reports.export(name, format)
+    if since := reports.trials_since(name):
+        click.echo(pruned_note(since), err=True)
     if output is None or output == Path("-"):
         # Click ends quietly on a closed pipe, but only if the error is raised here and not at exit.
         sys.stdout.buffer.writelines(chunks)

@@ -17,6 +17,7 @@ from whicharm.reports.rate_format import rate_format
 from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.regret import Regret
 from whicharm.reports.report import Report
+from whicharm.reports.retention import still_counted_note
 from whicharm.reports.variants import VariantReport
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
@@ -53,6 +54,8 @@ def _print(detail: ExperimentDetail) -> None:
     )
     if statuses := [f"{count:,} {status}" for status, count in report.reward_statuses.items() if count]:
         click.echo(f"Rewards: {', '.join(statuses)}.")
+    if detail.trials_since:
+        click.echo(still_counted_note(detail.trials_since, experiment))
     control = experiment.roster.names[experiment.roster.control]
     lifts = (
         "" if experiment.is_duel else " Lifts are over it, and their intervals hold however often you look."
@@ -104,7 +107,8 @@ def _print_main_metric(detail: ExperimentDetail, control: str) -> None:
 
 def _print_breakdown(breakdown: Breakdown, style: str) -> None:
     finding = "the groups differ" if breakdown.differs else "no clear difference among the groups"
-    print_line(f"By {breakdown.name}: {finding if breakdown.groups else 'too few trials so far'}.")
+    since = f", since {breakdown.since:%Y-%m-%d}" if breakdown.since else ""
+    print_line(f"By {breakdown.name}{since}: {finding if breakdown.groups else 'too few trials so far'}.")
     print_rows(
         {
             "group: variant": f"{group.name}: {variant.name}",

@@ -11,6 +11,7 @@ from whicharm.cli.output import print_json, print_line, progress
 from whicharm.history import schema
 from whicharm.history.database import Database
 from whicharm.model.experiment import ALL_SHARDS
+from whicharm.reports.retention import pruned_note
 from whicharm.runtime import folder
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_stores
@@ -58,6 +59,8 @@ def check(settings: Settings, as_json: bool) -> None:
         for label, lines in (("Fault", findings.faults), ("Warning", findings.warnings)):
             for line in lines:
                 print_line(f"{label}: {line}")
+        for name, since in findings.trials_since.items():
+            print_line(f"Note: {name}: {pruned_note(since)} Their totals were compared.")
         click.echo(f"Experiments checked: {findings.experiments:,}. Faults: {len(findings.faults):,}.")
     raise SystemExit(0 if findings.ok else 1)
 

@@ -124,10 +124,13 @@ def clear(connection: Connection, experiment: Experiment) -> None:
         connection.execute(delete(table).filter_by(experiment_id=experiment.id))
 
 
-def clear_if_changed(connection: Connection, old: Experiment, new: Experiment) -> None:
-    """Clears the breakdowns if their sums would mean something else under the new definition."""
+def clear_if_changed(connection: Connection, old: Experiment, new: Experiment, has_pruned: bool) -> None:
+    """Clears the breakdowns if their sums would mean something else under the new definition.
+
+    Once trials are pruned, the metric can change only in ways that leave every outcome as it was.
+    """
     before, after = ((each.attributes, each.definition.learner, each.control) for each in (old, new))
-    if old.attributes and (before != after or old.metric != new.metric):
+    if old.attributes and (before != after or (old.metric != new.metric and not has_pruned)):
         clear(connection, new)
 
 

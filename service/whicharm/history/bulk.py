@@ -54,7 +54,7 @@ def insert_or_skip(connection: Connection, table: Table, rows: Sequence[Values])
 
 
 def insert_or_add(
-    connection: Connection, table: Table, rows: Sequence[Values], least: str, most: str
+    connection: Connection, table: Table, rows: Sequence[Values], least: str = "", most: str = ""
 ) -> None:
     """Inserts rows. If a row's key is taken, adds its other values to the stored row's (`a = a + new`).
 
@@ -72,6 +72,16 @@ def insert_or_add(
     if rows:
         statement = f"{_insert(connection, table)} ON CONFLICT ({key}) DO UPDATE SET {sums}"
         connection.exec_driver_sql(statement, list(rows))
+
+
+def insert_or_raise(connection: Connection, table: Table, rows: Sequence[Values], column: str) -> None:
+    """Inserts rows. If a row's key is taken, only raises the stored row's `column` to the new value."""
+    key, new = ", ".join(table.primary_key.columns.keys()), f"excluded.{column}"
+    if rows:
+        update = f"UPDATE SET {column} = {new} WHERE {table.name}.{column} < {new}"
+        connection.exec_driver_sql(
+            f"{_insert(connection, table)} ON CONFLICT ({key}) DO {update}", list(rows)
+        )
 
 
 def update_all(connection: Connection, table: Table, rows: Sequence[Values]) -> None:

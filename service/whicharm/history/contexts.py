@@ -92,12 +92,13 @@ def sweep_unheld(connection: Connection, experiment: Experiment, through_ms: int
 
 
 def latest(
-    connection: Connection, experiment: Experiment, after_ms: int, limit: int
-) -> list[dict[str, Value]]:
-    """Returns the contexts of the last `limit` decisions since that time, exposed or not."""
-    query = select(contexts.c.context).filter_by(experiment_id=experiment.id)
-    query = query.where(contexts.c.decided_at_ms >= after_ms).order_by(contexts.c.decided_at_ms.desc())
-    return [_decode_context(text) for text in connection.scalars(query.limit(limit)) if text]
+    connection: Connection, experiment: Experiment, last_ms: int, limit: int
+) -> list[tuple[int, dict[str, Value] | None]]:
+    """Returns the time and context of the last `limit` decisions up to `last_ms`, the latest first."""
+    time_ms, nonce = in_order(contexts)
+    query = select(time_ms, contexts.c.context).filter_by(experiment_id=experiment.id)
+    query = query.where(time_ms <= last_ms).order_by(time_ms.desc(), nonce.desc()).limit(limit)
+    return [(at_ms, _decode_context(text) if text else None) for at_ms, text in connection.execute(query)]
 
 
 def _rows(experiment: Experiment, with_values: bool) -> Select[*tuple[Any, ...]]:
@@ -176,6 +177,10 @@ def write_model(connection: Connection, refit: Refit, model: FittedModel | None,
     """Stores a fitted model. `schedule` has the columns `fitted_at_ms`, `rests_until_ms` and `due_trials`."""
     values = {"inputs": refit.inputs, "model": model and msgspec.msgpack.encode(model), **schedule}
     connection.execute(update(models).filter_by(experiment_id=refit.experiment_id).values(values))
+
+
+def last_fit_ms(connection: Connection, experiment: Experiment) -> int:
+    return connection.scalar(select(models.c.fitted_at_ms).filter_by(experiment_id=experiment.id)) or 0
 
 
 def read_model(connection: Connection, experiment: Experiment) -> FittedModel | None:

@@ -6,7 +6,18 @@ from sqlalchemy import BindParameter, FromClause, Table, bindparam, delete, sele
 
 from whicharm.history import breakdowns, bulk, links, shards, tables
 from whicharm.history.database import Condition, Connection
-from whicharm.history.tables import contexts, deletions, draws, experiments, models, set_aside, trials
+from whicharm.history.tables import (
+    contexts,
+    deletions,
+    draws,
+    experiments,
+    models,
+    set_aside,
+    sticky_users,
+    trials,
+)
+
+_IDS = "user_id", "anonymous_id"
 
 
 def ids_of(connection: Connection, user_id: str) -> set[str]:
@@ -29,7 +40,7 @@ def knows_any(connection: Connection, user_ids: Sequence[str], before_ms: int) -
     """Returns whether one of the ids has a trial or a deferred decision from before that time."""
     earlier = (
         select(column).where(column.in_(user_ids), column.table.c.decided_at_ms < before_ms)
-        for column in (trials.c.user_id, trials.c.anonymous_id, draws.c.user_id)
+        for column in (*trials.c[_IDS], *sticky_users.c[_IDS], draws.c.user_id)
     )
     return any(connection.execute(query.limit(1)).first() for query in earlier)
 
@@ -53,12 +64,13 @@ def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
         return tuple_(*(table.c[name] for name in key)).in_(decisions)
 
     # A trial goes with the id that started it, as it does in Redis.
-    handing_back = update(trials).values(user_id=trials.c.anonymous_id, anonymous_id=None)
-    # Adding 0 stops SQLite from reading whole experiments.
-    connection.execute(
-        handing_back.where(trials.c.anonymous_id.in_(ids), (trials.c.experiment_id + 0).in_(in_shard))
-    )
-    connection.execute(handing_back.where(theirs(trials), trials.c.anonymous_id.is_not(None)))
+    for table in (trials, sticky_users):
+        handing_back = update(table).values(user_id=table.c.anonymous_id, anonymous_id=None)
+        # Adding 0 stops SQLite from reading whole experiments.
+        connection.execute(
+            handing_back.where(table.c.anonymous_id.in_(ids), (table.c.experiment_id + 0).in_(in_shard))
+        )
+        connection.execute(handing_back.where(theirs(table), table.c.anonymous_id.is_not(None)))
     cleared = update(contexts).where(of_their_decisions(contexts, trials)).values(context=None)
     erased_in = connection.scalars(cleared.returning(contexts.c.experiment_id)).all()
     breakdowns.note_erased(connection, erased_in)
@@ -67,7 +79,9 @@ def unlink(connection: Connection, shard: int, user_ids: Sequence[str]) -> None:
     fitted, predictors = models.c.experiment_id.in_(affected), tables.predictors
     connection.execute(update(predictors).where(predictors.c.experiment_id.in_(affected)).values(model=None))
     connection.execute(update(models).where(fitted).values(erasures=models.c.erasures + 1, due_trials=0))
-    for table in (trials, set_aside):
+    # An exposed one stays without its user, as it does in Redis.
+    connection.execute(delete(sticky_users).where(theirs(sticky_users), sticky_users.c.deferred.is_(None)))
+    for table in (trials, sticky_users, set_aside):
         connection.execute(update(table).where(theirs(table)).values(user_id=None))
     for table in (contexts, draws):
         connection.execute(delete(table).where(of_their_decisions(table, draws)))

@@ -88,9 +88,8 @@ def _with_sizes(
             row = connection.execute(select(*_COLUMNS).where(experiments.c.id == experiment_id)).one()
             definition = msgspec.json.decode(row.definition.encode(), type=Definition)
             since_ms = msgspec.json.decode(row.metrics_since_ms, type=tuple[int, ...])
-            experiment = Experiment(
-                row.id, row.generation, row.version, definition, row.state_since_ms, since_ms, row.retired
-            )
+            rest = definition, row.state_since_ms, since_ms, row.retired, row.has_one_age
+            experiment = Experiment(row.id, row.generation, row.version, *rest)
             size = len(row.definition) + 2 * len(row.retired or b"")
             entry = experiment, size + _BYTES_A_VARIANT * len(definition.variants)
             with _cache_lock, suppress(ValueError):  # larger than the whole cache

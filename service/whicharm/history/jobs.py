@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # No pause exceeds this. So a pause that ends far later was set while a clock was ahead, and is ignored.
 LONGEST_PAUSE_MS = 300_000
+PRUNE_PAUSE_MS = 3_600_000  # the one exception
 _RETRY_MS = 30_000
 # The shard's history is complete up to this time, so windows and endings are measured against it.
 _COMPLETE_AT_MS = bindparam("complete_at_ms", type_=BigInteger)
@@ -62,6 +63,10 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
     due_guards = union(_ids(in_progress.where(_is_complete(progress.guard_at_ms))), _ids(_requested("guard")))
     to_guard = in_progress.where(_COMPLETE_AT_MS > 0, progress.experiment_id.in_(due_guards))
     to_catch_up = _requested("compare").where(_COMPLETE_AT_MS > 0)
+    to_prune = in_progress.where(
+        (progress.prune_at_ms <= _COMPLETE_AT_MS) | (progress.prune_at_ms > _NOW_MS + 2 * PRUNE_PAUSE_MS),
+        progress.experiment_id.not_in(_ids(_requested("break_down"))),
+    )
     unsettled = union(*map(_ids, (to_recount, to_judge, to_compare, to_catch_up, to_guard)))
 
     def once_settled(due: Select[int, int]) -> Select[int, int]:
@@ -80,6 +85,7 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
         ("end", False): once_settled(to_end),
         ("break_down", False): _requested("break_down"),
         ("sweep", False): in_progress.where(progress.sweep_at_ms <= _COMPLETE_AT_MS),
+        ("prune", False): once_settled(to_prune).order_by(progress.prune_at_ms),
         ("purge", False): select(deletions.experiment_id, deletions.shard),
     }
     return {
@@ -90,12 +96,16 @@ def _due_queries() -> dict[tuple[str, bool], Select[int, int]]:
 
 _DUE = _due_queries()
 _DUE_IN_SHARD = {key: due.where(due.selected_columns[1] == bindparam("number")) for key, due in _DUE.items()}
-_SHARDS_DUE = union(
-    *(
-        due.with_only_columns(due.selected_columns[1], bindparam(None, value=is_routine)).order_by(None)
-        for (_, is_routine), due in _DUE.items()
+_SHARDS_DUE = {
+    prunes: union(
+        *(
+            due.with_only_columns(due.selected_columns[1], bindparam(None, value=is_routine)).order_by(None)
+            for (job, is_routine), due in _DUE.items()
+            if prunes or job != "prune"
+        )
     )
-)
+    for prunes in (False, True)
+}
 
 
 def request(connection: Connection, experiment: Experiment, job: str) -> None:
@@ -114,9 +124,9 @@ def clear_request(connection: Connection, experiment: Experiment, job: str) -> b
     )
 
 
-def shards_due(connection: Connection, now_ms: int) -> tuple[set[int], set[int]]:
+def shards_due(connection: Connection, now_ms: int, prunes: bool) -> tuple[set[int], set[int]]:
     """Returns the shards that are due for any job, and those due for more than a routine one."""
-    rows = connection.execute(_SHARDS_DUE, {"now_ms": now_ms, "complete_at_ms": now_ms}).all()
+    rows = connection.execute(_SHARDS_DUE[prunes], {"now_ms": now_ms, "complete_at_ms": now_ms}).all()
     return {shard for shard, _ in rows}, {shard for shard, is_routine in rows if not is_routine}
 
 

@@ -1,10 +1,10 @@
-"""Stores the main metric's ledger, and its gain."""
+"""Stores the main metric's ledger, its gain, and a second ledger of just the pruned trials."""
 
 import msgspec
 from sqlalchemy import delete, func, insert, select, update
 
 from whicharm.history.database import Connection
-from whicharm.history.tables import experiments, ledgers
+from whicharm.history.tables import experiments, ledgers, pruned_ledgers
 from whicharm.history.trials import START
 from whicharm.inference.gain import GainEstimate
 from whicharm.inference.ledger import Ledger
@@ -16,33 +16,55 @@ from whicharm.stats.sums import Packed
 
 def read(connection: Connection, experiment: Experiment) -> tuple[Ledger, Position]:
     """Returns the ledger, and the position of the last trial in it. Variants may have been added since."""
-    ledger = Ledger(len(experiment.roster))
     if (row := connection.execute(select(ledgers).filter_by(experiment_id=experiment.id)).first()) is None:
-        return ledger, START
-    stored = msgspec.msgpack.decode(row.sums, type=list[Packed])
-    for array, packed in zip(_arrays(ledger)[: len(stored)], stored, strict=True):
-        array[...] = packed.unpack(*array.shape)
-    ledger.take_stock()
-    return ledger, (row.after_ms, row.after_nonce)
+        return _decode(experiment, None), START
+    return _decode(experiment, row.sums), (row.after_ms, row.after_nonce)
+
+
+def read_pruned(connection: Connection, experiment: Experiment) -> Ledger:
+    query = select(pruned_ledgers.c.sums).filter_by(experiment_id=experiment.id)
+    return _decode(experiment, connection.scalar(query))
 
 
 def write(connection: Connection, experiment: Experiment, ledger: Ledger, after: Position) -> None:
     clear(connection, experiment.id)
-    sums = msgspec.msgpack.encode(list(map(Packed.of, _arrays(ledger))))
+    sums = _encode(ledger)
     row = {"experiment_id": experiment.id, "after_ms": after[0], "after_nonce": after[1], "sums": sums}
     connection.execute(insert(ledgers), row)
 
 
+def write_pruned(connection: Connection, experiment: Experiment, ledger: Ledger) -> None:
+    connection.execute(delete(pruned_ledgers).filter_by(experiment_id=experiment.id))
+    connection.execute(insert(pruned_ledgers).values((experiment.id, _encode(ledger))))
+
+
 def keep_slots(connection: Connection, experiment: Experiment, kept: list[int]) -> None:
-    """Renumbers the ledger. The caller then stores its gain again."""
+    """Renumbers both ledgers. The caller then stores the gain again."""
     ledger, after = read(connection, experiment)
     if after != START:
         ledger.keep(kept)
         write(connection, experiment, ledger, after)
+    if (pruned := read_pruned(connection, experiment)).trials:
+        pruned.keep(kept)
+        write_pruned(connection, experiment, pruned)
 
 
 def clear(connection: Connection, experiment_id: int) -> None:
     connection.execute(delete(ledgers).filter_by(experiment_id=experiment_id))
+
+
+def _encode(ledger: Ledger) -> bytes:
+    return msgspec.msgpack.encode(list(map(Packed.of, _arrays(ledger))))
+
+
+def _decode(experiment: Experiment, sums: bytes | None) -> Ledger:
+    ledger = Ledger(len(experiment.roster))
+    if sums:
+        stored = msgspec.msgpack.decode(sums, type=list[Packed])
+        for array, packed in zip(_arrays(ledger)[: len(stored)], stored, strict=True):
+            array[...] = packed.unpack(*array.shape)
+        ledger.take_stock()
+    return ledger
 
 
 def _arrays(ledger: Ledger) -> list[Floats]:

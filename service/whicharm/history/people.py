@@ -1,23 +1,34 @@
 """Brings trials in line with the links. The caller holds the locks of the experiments' shards.
 
 A person's first trial, in the order of `links.people`, has their account's `user_id`. If a device started it,
-it is *handed over*, and keeps that device's id as its `anonymous_id`.
+it is *handed over*, and keeps that device's id as its `anonymous_id`. Pruned trials take part too.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import bindparam, exists, select, update
+from sqlalchemy import Table, bindparam, exists, select, update
 
 from whicharm.history import bulk, links, tables
 from whicharm.history.bulk import with_any
 from whicharm.history.database import Connection
-from whicharm.history.tables import crossings, trials
+from whicharm.history.tables import crossings, sticky_users, trials
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Trial
 
 _KEY = trials.primary_key.columns.keys()
-_SET_IDS = update(trials).where(*(trials.c[name] == bindparam(f"its_{name}") for name in _KEY))
+_ANY_PRUNED = select(sticky_users.c.nonce).limit(1)
+
+
+class _PrunedTrial(Trial):
+    """A row of the table `sticky_users`."""
+
+
+_ROW_TYPES = {trials: Trial, sticky_users: _PrunedTrial}
+_SET_IDS = {
+    row_type: update(table).where(*(table.c[name] == bindparam(f"its_{name}") for name in _KEY))
+    for table, row_type in _ROW_TYPES.items()
+}
 
 
 def make_way(connection: Connection, new: Sequence[Trial]) -> set[str]:
@@ -37,7 +48,9 @@ def accounts_to_settle(connection: Connection, after: int, through: int) -> set[
     link = tables.links.c
     new = select(link.user_id).where(link.number > after, link.number <= through, link.holds)
     has_trial = (
-        exists().where(column == link.anonymous_id) for column in (trials.c.user_id, trials.c.anonymous_id)
+        exists().where(column == link.anonymous_id)
+        for table in _tables_in_use(connection)
+        for column in table.c["user_id", "anonymous_id"]
     )
     return {account for condition in has_trial for account in connection.scalars(new.where(condition))}
 
@@ -77,28 +90,36 @@ def trial_of(connection: Connection, experiment: Experiment, user_id: str) -> Tr
     return next((by_holder[each] for each in ids if each in by_holder), None)
 
 
+def _tables_in_use(connection: Connection) -> list[Table]:
+    return [trials, sticky_users] if connection.execute(_ANY_PRUNED).first() else [trials]
+
+
 def _trials_of(
     connection: Connection,
     experiment_ids: Collection[int],
     user_ids: Collection[str],
     devices: Collection[str],
 ) -> set[Trial]:
-    # Adding 0 stops SQLite from reading whole experiments, or trying each id in each of them.
-    query = select(trials).where((trials.c.experiment_id + 0).in_(experiment_ids))
-    rows = with_any(connection, query, trials.c.user_id, user_ids)
-    return set(map(Trial._make, rows + with_any(connection, query, trials.c.anonymous_id, devices)))
+    found: set[Trial] = set()
+    for table in _tables_in_use(connection):
+        # Adding 0 stops SQLite from reading whole experiments, or trying each id in each of them.
+        query = select(table).where((table.c.experiment_id + 0).in_(experiment_ids))
+        for column, ids in ((table.c.user_id, user_ids), (table.c.anonymous_id, devices)):
+            found.update(map(_ROW_TYPES[table]._make, with_any(connection, query, column, ids)))
+    return found
 
 
 def _set_ids(connection: Connection, owners: list[tuple[Trial, str | None]]) -> None:
     """Gives each trial that `user_id`."""
-    rows = [
-        {f"its_{name}": getattr(trial, name) for name in _KEY}
-        | {"user_id": owner, "anonymous_id": None if owner == trial.holder else trial.holder}
-        for trial, owner in owners
-        if trial.user_id != owner
-    ]
-    if rows:
-        connection.execute(_SET_IDS, rows)
+    for row_type, statement in _SET_IDS.items():
+        rows = [
+            {f"its_{name}": getattr(trial, name) for name in _KEY}
+            | {"user_id": owner, "anonymous_id": None if owner == trial.holder else trial.holder}
+            for trial, owner in owners
+            if type(trial) is row_type and trial.user_id != owner
+        ]
+        if rows:
+            connection.execute(statement, rows)
 
 
 def _add_crossings(connection: Connection, crossed: list[list[Trial]]) -> Counter[int]:

@@ -85,6 +85,18 @@ class Progress(Struct):
     turnout: Turnout = field(default_factory=Turnout)
     choices_lately: float = 0.0  # see `add_choices`
     unavailable_lately: float = 0.0
+    prune_at_ms: int | None = 0  # when the job `prune` is due; None once it can never have work again
+    pruned_through_ms: int = 0  # when the last pruned trial was decided, or 0
+    first_pruned_ms: int | None = None  # and the first
+
+    @property
+    def stored_since_ms(self) -> int:
+        """The time from which trials are stored, or 0 if none has been pruned."""
+        return self.pruned_through_ms and self.pruned_through_ms + 1
+
+    def has_pruned(self, metric: Metric) -> bool:
+        """Returns whether some trial that the metric covers has been pruned."""
+        return self.stored_since_ms > metric.since_ms
 
     def add_choices(self, choices: int, unavailable: int) -> None:
         """Counts choices, and those of them that were `unavailable`. Earlier ones fade as more come."""
@@ -182,12 +194,13 @@ def _from_row(row: Sequence[Any]) -> Progress:
 
 
 def rewind(connection: Connection, progress: Progress, metric: Metric) -> None:
-    """Makes `judge` go through a metric's trials again from the first. The caller stores `progress`."""
-    totals.clear_expired(connection, progress.experiment_id, metric)
+    """Makes `judge` go through a metric's stored trials again. The caller stores `progress`."""
+    totals.rewind_expired(connection, progress.experiment_id, metric)
     if metric.is_main:
         ledgers.clear(connection, progress.experiment_id)
     own = progress.of(metric)
-    own.matured = own.matured_through_ms = 0
+    own.matured = totals.count_pruned(connection, progress.experiment_id, metric)
+    own.matured_through_ms = progress.pruned_through_ms
     progress.schedule_judging(metric.since_ms + metric.maturing_ms)  # the earliest that a trial can mature
 
 

@@ -122,13 +122,12 @@ def tallies_between(
 
 def latest_tallies(
     connection: Connection, experiment: Experiment, metric: Metric, last_ms: int, count: int
-) -> list[Tally]:
-    """Returns the tallies of the latest trials up to `last_ms` that hold `count` rewards, or else none."""
+) -> dict[Position, Tally]:
+    """Returns the tallies of the latest trials up to `last_ms` that hold `count` rewards, or else of all."""
     decided = rewards.c.decided_at_ms
     times = select(decided).where(_of_metric(experiment, metric), decided <= last_ms)
-    if (first_ms := connection.scalar(times.order_by(decided.desc()).offset(count - 1).limit(1))) is None:
-        return []
-    return list(_tallies(connection, experiment, metric, decided.between(first_ms, last_ms)).values())
+    first_ms = connection.scalar(times.order_by(decided.desc()).offset(count - 1).limit(1)) or 0
+    return tallies_between(connection, experiment, metric, first_ms, last_ms)
 
 
 def tallies_at(

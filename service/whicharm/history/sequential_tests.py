@@ -15,7 +15,7 @@ from whicharm.history import bulk
 from whicharm.history.database import Connection
 from whicharm.history.tables import looks, sequential_test_slices, sequential_tests, stragglers
 from whicharm.history.trials import in_order
-from whicharm.inference.ages import ages_ms
+from whicharm.inference.ages import MAX_PAIRS_BY_AGE, ages_ms
 from whicharm.inference.contrast import DUEL_RHO, RHO
 from whicharm.inference.pairwise import PairwiseSums, places_for
 from whicharm.inference.sequential_test import SequentialTest, Terms
@@ -53,8 +53,14 @@ class Stragglers(NamedTuple):
 
 def ages_of(experiment: Experiment, metric: Metric) -> list[int]:
     """Returns the ages, in ms, at which the metric's trials are compared."""
+    if has_one_age(experiment):
+        return [metric.final_age_ms]
+    return [int(age) for age in ages_ms(metric.final_age_ms, 1)]
+
+
+def has_one_age(experiment: Experiment) -> bool:
     pairs = (1 + len(experiment.segments)) * len(experiment.roster) ** 2
-    return [int(age) for age in ages_ms(metric.final_age_ms, pairs)]
+    return experiment.has_one_age or pairs > MAX_PAIRS_BY_AGE
 
 
 def is_adjusted(experiment: Experiment) -> bool:
@@ -139,6 +145,15 @@ def keep_slots(connection: Connection, experiment: Experiment, kept: list[int]) 
             write(connection, experiment, metric, test, standing.compared_at_ms)
         else:  # sums of other ages may be stored, which would fit again once the variants are fewer
             clear(connection, experiment, metric)
+
+
+def keep_final_age(connection: Connection, experiment: Experiment) -> None:
+    """Stores each metric's test as one with a single age, without reading any trial."""
+    for metric in experiment.metrics:
+        if (standing := read_standing(connection, experiment, metric)).compared_at_ms:
+            test = read(connection, experiment, metric, Extremes(0, 0), standing)
+            test.pairs.keep_final_age()
+            write(connection, experiment, metric, test, standing.compared_at_ms)
 
 
 def write_time(connection: Connection, experiment: Experiment, metric: Metric, compared_at_ms: int) -> None:

@@ -83,6 +83,7 @@ experiments = Table(
     Column("layer", Text),  # its name, while the experiment holds a range in it
     _count("erased_overrides"),  # how many ids erasures have taken out of `definition` or `original`
     Column("retired", LargeBinary),  # `RetiredNames`; null until a variant retires
+    Column("has_one_age", Boolean, nullable=False, server_default=false()),
     Index("experiments_by_name", "name", unique=True),
     Index("experiments_by_layer", "layer"),
     Index("experiments_by_shard", "shard"),
@@ -113,33 +114,44 @@ retired_variants = _per_experiment(
     Index("retired_by_variant", "experiment_id", "variant", unique=True),
 )
 
-allocations = _per_experiment("allocations", _key("id"), _required("probabilities", LargeBinary))
-
-trials = _per_decision(
-    "trials",
-    _required("variant", SmallInteger),
-    _required("segment", SmallInteger),
-    _required("probability", Double),
-    _required("allocation_id"),
-    Column("user_id", Text),  # the account's, once a device's trial is linked to one
-    Column("deferred", SmallInteger),  # null, or for an exposed decision: 1 without a user, and 2 with one
-    Column("draw", LargeBinary),  # what its decision id holds, if a restore changed the row's probability
-    Column("anonymous_id", Text),  # the device that started it, once `user_id` is that device's account
-    Index(
-        "trials_by_device",
-        "anonymous_id",
-        sqlite_where=text("anonymous_id IS NOT NULL"),
-        postgresql_where=text("anonymous_id IS NOT NULL"),
-    ),
-    Index(
-        "trials_by_user",
-        "user_id",
-        "experiment_id",
-        unique=True,
-        sqlite_where=text("user_id IS NOT NULL"),
-        postgresql_where=text("user_id IS NOT NULL"),
-    ),
+allocations = _per_experiment(
+    "allocations",
+    _key("id"),
+    _required("probabilities", LargeBinary),
+    _count("used_at_ms"),  # no decision was drawn from it later
+    Index("allocations_by_use", "experiment_id", "used_at_ms"),
 )
+
+
+def _of_trials(name: str) -> Table:
+    """Defines a table whose rows are `Trial`s."""
+    has_device, has_user = text("anonymous_id IS NOT NULL"), text("user_id IS NOT NULL")
+    return _per_decision(
+        name,
+        _required("variant", SmallInteger),
+        _required("segment", SmallInteger),
+        _required("probability", Double),
+        _required("allocation_id"),
+        Column("user_id", Text),  # the account's, once a device's trial is linked to one
+        Column("deferred", SmallInteger),  # null, or for an exposed decision: 1 without a user, 2 with one
+        Column("draw", LargeBinary),  # what its decision id holds, if a restore changed the row's probability
+        Column("anonymous_id", Text),  # the device that started it, once `user_id` is that device's account
+        Index(f"{name}_by_device", "anonymous_id", sqlite_where=has_device, postgresql_where=has_device),
+        Index(
+            f"{name}_by_user",
+            "user_id",
+            "experiment_id",
+            unique=True,
+            sqlite_where=has_user,
+            postgresql_where=has_user,
+        ),
+    )
+
+
+trials = _of_trials("trials")
+
+# The pruned trials that have a user, until their experiment is archived. All precede the rows of `trials`.
+sticky_users = _of_trials("sticky_users")
 
 links = Table(
     "links",
@@ -221,6 +233,8 @@ rewards = _per_metric(
     ForeignKeyConstraint(
         ["experiment_id", "decided_at_ms", "nonce"], list(trials.primary_key), name="all_rewards_of_trials"
     ),
+    # Without it, deleting one trial makes the foreign key read all of the experiment's rewards.
+    Index("all_rewards_by_trial", "experiment_id", "decided_at_ms", "nonce"),
     sqlite_with_rowid=False,
 )
 
@@ -297,6 +311,10 @@ progress = _per_experiment(
     Column("turnout", Text, nullable=False, server_default="{}"),
     _sum("choices_lately"),
     _sum("unavailable_lately"),
+    Column("prune_at_ms", BigInteger, server_default="0"),
+    _count("pruned_through_ms"),
+    Column("first_pruned_ms", BigInteger),
+    Index("progress_by_prune", "prune_at_ms"),
     Index("progress_by_compare", "compare_at_ms"),
     Index("progress_by_guard", "guard_at_ms"),
     Index("progress_by_due", "due_at_ms"),
@@ -361,6 +379,18 @@ breakdown_stragglers = _per_experiment(
 # Which variant beat which at the planned look. This is kept when a widening restarts the sequential test.
 looks = _per_experiment("looks", _required("beats", LargeBinary))
 
+# The job `judge` goes on from these two when it starts over: the pruned trials' totals, and their ledger.
+pruned_totals = _per_metric(
+    "pruned_totals",
+    _key("segment", SmallInteger),
+    _key("variant", SmallInteger),
+    *map(_required, ("trials", "expired")),
+)
+pruned_ledgers = _per_experiment("pruned_ledgers", _required("sums", LargeBinary))
+
+# `history.latest` explains the blob.
+pruned_latest = _per_experiment("pruned_latest", _required("outline", LargeBinary))
+
 # Recounts under way. Trials past `after_ms` and `after_nonce` still count by these old times and range.
 recounts = _per_metric(
     "recounts",
@@ -405,7 +435,7 @@ announcements = _per_experiment("announcements", _required("said", Text))
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
 DELETED_AT_ONCE = (progress, models, predictors, breakdowns, recounts, job_requests, job_failures)
 # Its other rows are purged afterwards. Those that a foreign key or an erasure finds by their trial go first.
-_PURGED_FIRST = (rewards, contexts, draws, trials)
+_PURGED_FIRST = (rewards, contexts, draws, trials, sticky_users)
 PURGED = _PURGED_FIRST + tuple(
     table
     for table in metadata.tables.values()

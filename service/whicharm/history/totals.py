@@ -12,7 +12,7 @@ from sqlalchemy import Double, bindparam, cast, delete, func, select, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
-from whicharm.history.tables import curve, experiments, progress, retired_totals, totals
+from whicharm.history.tables import curve, experiments, progress, pruned_totals, retired_totals, totals
 from whicharm.history.trials import last_time
 from whicharm.model.experiment import Experiment
 from whicharm.model.metric import Metric, Tally
@@ -203,9 +203,18 @@ def rescale_successes(connection: Connection, experiment: Experiment, metric: Me
     connection.execute(statement.values(successes=_successes(metric, totals.c.total, count)))
 
 
-def clear_expired(connection: Connection, experiment_id: int, metric: Metric) -> None:
+def rewind_expired(connection: Connection, experiment_id: int, metric: Metric) -> None:
+    """Leaves only the pruned trials in the column `expired`."""
+    is_same = (column == pruned_totals.c[column.name] for column in totals.primary_key)
+    pruned = select(pruned_totals.c.expired).where(*is_same).scalar_subquery()
     statement = update(totals).filter_by(experiment_id=experiment_id, metric=metric.position)
-    connection.execute(statement.values(expired=0))
+    connection.execute(statement.values(expired=func.coalesce(pruned, 0)))
+
+
+def count_pruned(connection: Connection, experiment_id: int, metric: Metric) -> int:
+    """Returns how many of the trials that the metric covers have been pruned."""
+    is_own = pruned_totals.c.experiment_id == experiment_id, pruned_totals.c.metric == metric.position
+    return int(connection.scalar(select(func.sum(pruned_totals.c.trials)).where(*is_own)) or 0)
 
 
 def count_all(connection: Connection, simulated: bool) -> tuple[int, int, int]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
-from sqlalchemy import ColumnElement, FromClause, Table, and_, bindparam, func, select, tuple_
+from sqlalchemy import Column, ColumnElement, FromClause, Table, and_, bindparam, func, select, tuple_
 
 from whicharm.history import bulk, dead_letters
 from whicharm.history.database import Condition, Connection
-from whicharm.history.tables import allocations, trials
+from whicharm.history.tables import allocations, progress, sticky_users, trials
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Cell, Position, Trial
 
@@ -21,7 +22,17 @@ _TRIALS_A_QUERY = 5000
 _TIME, _IS_OWN = trials.c.decided_at_ms, trials.c.experiment_id == bindparam("id")
 _FIRST_TIME = select(_TIME).where(_IS_OWN, bindparam("ms", type_=_TIME.type) < _TIME).order_by(_TIME)
 _FIRST_TIME = _FIRST_TIME.offset(bindparam("skip")).limit(1)
-_LAST_TIME = select(func.max(_TIME)).where(_IS_OWN, bindparam("ms", type_=_TIME.type) >= _TIME)
+
+
+def _last_up_to(time_ms: Column[Any]) -> ColumnElement[Any]:
+    is_wanted = time_ms.table.c.experiment_id == bindparam("id"), bindparam("ms", type_=_TIME.type) >= time_ms
+    return select(func.max(time_ms)).where(*is_wanted).scalar_subquery()
+
+
+_LAST_TIME = select(func.coalesce(_last_up_to(_TIME), _last_up_to(progress.c.pruned_through_ms)))
+_START_TIME = select(
+    func.coalesce(progress.c.first_pruned_ms, select(func.min(_TIME)).where(_IS_OWN).scalar_subquery())
+).where(progress.c.experiment_id == bindparam("id"))
 
 
 def in_order(table: Table) -> tuple[ColumnElement[int], ColumnElement[int]]:
@@ -74,9 +85,9 @@ def stored_allocations(
     }
 
 
-def add_allocations(connection: Connection, rows: Sequence[tuple[int, int, bytes]]) -> None:
-    """Stores allocations, each given as (experiment id, allocation id, encoded probabilities)."""
-    bulk.insert_or_skip(connection, allocations, rows)
+def add_allocations(connection: Connection, rows: Sequence[tuple[int, int, bytes, int]]) -> None:
+    """Stores allocations, each as (experiment id, allocation id, encoded probabilities, time of last use)."""
+    bulk.insert_or_raise(connection, allocations, rows, "used_at_ms")
 
 
 def end_of(time_ms: int) -> Position:
@@ -94,6 +105,13 @@ def read_trials(
     return list(map(Trial._make, rows.all()))
 
 
+def read_sticky_users(connection: Connection, experiment: Experiment, after: Position) -> list[Trial]:
+    """Returns a page of the pruned trials past `after` that are kept for their users."""
+    own = sticky_users.c.experiment_id == experiment.id
+    in_page, _ = page_after(connection, sticky_users, own, after, PAGE_TRIALS)
+    return list(map(Trial._make, connection.execute(select(sticky_users).where(in_page))))
+
+
 def trials_at(connection: Connection, experiment: Experiment, positions: Collection[Position]) -> list[Trial]:
     query = select(trials).filter_by(experiment_id=experiment.id)
     pages = (connection.execute(query.where(wanted)) for wanted in at_positions(trials, positions))
@@ -103,9 +121,14 @@ def trials_at(connection: Connection, experiment: Experiment, positions: Collect
 def first_time(
     connection: Connection, experiment: Experiment, after_ms: int = -1, skip: int = 0
 ) -> int | None:
-    """Returns the time of the first trial after `after_ms`, once `skip` trials are skipped, or None."""
+    """Returns the time of the first stored trial after `after_ms`, once `skip` are skipped, or None."""
     first: int | None = connection.scalar(_FIRST_TIME, {"id": experiment.id, "ms": after_ms, "skip": skip})
     return first
+
+
+def start_time(connection: Connection, experiment: Experiment) -> int:
+    """Returns when the first trial was decided, even if it is pruned, or 0 if there is none."""
+    return connection.scalar(_START_TIME, {"id": experiment.id}) or 0
 
 
 def nth_position(
@@ -129,7 +152,7 @@ def count_between(
 
 
 def last_time(connection: Connection, experiment: Experiment, through_ms: int = _LAST) -> int:
-    """Returns when the last trial up to that time was decided, or 0 if there is none."""
+    """Returns when the last trial up to that time was decided, or 0. Of pruned ones it knows the last."""
     return connection.scalar(_LAST_TIME, {"id": experiment.id, "ms": through_ms}) or 0
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import delete, func, select
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
-from whicharm.history.tables import draws, trials
+from whicharm.history.tables import draws, sticky_users, trials
 from whicharm.history.trials import PAGE_TRIALS, at_positions, count_rows, page_after
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Position, VisitorCounts
@@ -58,5 +58,8 @@ def first_deferred_time(connection: Connection, experiment: Experiment) -> int |
 
 def count(connection: Connection, experiment: Experiment) -> VisitorCounts:
     rows = partial(count_rows, connection, experiment)
-    users, exposures = (rows(trials, column.is_not(None)) for column in (trials.c.user_id, trials.c.deferred))
+    users, exposures = (
+        sum(rows(table, table.c[name].is_not(None)) for table in (trials, sticky_users))
+        for name in ("user_id", "deferred")
+    )
     return VisitorCounts(users, exposures, rows(draws))

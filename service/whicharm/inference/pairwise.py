@@ -95,6 +95,15 @@ class PairwiseSums:
         """Drops every variant but those in `slots`."""
         self.trials, self.sums = self.trials.take(slots, -1), self.sums.take(slots, -1).take(slots, -2)
 
+    def keep_final_age(self) -> None:
+        """Keeps only the whole outcomes of the final trials, which is all that one age would have summed."""
+        self.ages, self.trials, self.sums = 1, self.trials[-1:], self.sums[:, :, -1:]
+
+    def subtract(self, other: "PairwiseSums") -> None:
+        """Takes out sums that were added before. What is left only by rounding becomes 0."""
+        self.trials -= other.trials
+        self.sums = np.where(np.isclose(self.sums, other.sums, rtol=1e-10, atol=0), 0, self.sums - other.sums)
+
     def bands(self) -> list[slice]:
         """Splits the variants into slices that are small enough to pass to `contrast`."""
         variants = self.trials.shape[-1]

@@ -91,6 +91,11 @@ class SequentialTest:
             least[..., rows, :] = self._lower_bounds(contrast, contrast.margin(alpha), alpha)
         self._record(least)
 
+    def judge_anew(self, look: Bools | None = None) -> None:
+        """Forgets every proof but the planned `look`'s, and judges the sums as they are."""
+        self.proven *= False if look is None else look
+        self.judge()
+
     def take_planned_look(self, first_trials: PairwiseSums, earlier: Bools | None = None) -> Bools:
         """Runs a fixed-horizon z-test on the sums of the planned trials, and returns who beat whom in it.
 

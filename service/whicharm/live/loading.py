@@ -118,6 +118,12 @@ def drop_retired_counts(store: Store, experiment: Experiment) -> None:
         store.command("HDEL", counts_key, *fields)
 
 
+def forget_exposures(store: Store, experiment: Experiment, nonces: Sequence[int]) -> None:
+    """Forgets that these decisions were exposed. They have expired, so they cannot be exposed again."""
+    for members in pages([nonce.to_bytes(8) for nonce in nonces]):
+        store.command("SREM", keys.of_experiment(experiment.id).exposed, *members)
+
+
 def set_extremes(store: Store, experiment: Experiment, extremes: Extremes, *, only_outwards: bool) -> None:
     """Sets the main metric's extremes. With `only_outwards`, Redis keeps any that lies further out."""
     seen = [float(each) for each in extremes] if extremes.lowest <= extremes.highest else []

@@ -54,6 +54,11 @@ def to_ms(moment: datetime) -> int:
     return (moment - _ZERO) // timedelta(milliseconds=1)
 
 
+def in_minutes(time_ms: int) -> str:
+    """Formats a time to the minute, such as `2026-03-01 14:05 UTC`."""
+    return f"{to_datetime(time_ms):%Y-%m-%d %H:%M} UTC"
+
+
 def in_words(seconds: float) -> str:
     """Formats a duration in a rounded unit, such as `3.5 hours` or `12 days`."""
     units = (("day", 86_400), ("hour", 3600), ("minute", 60))

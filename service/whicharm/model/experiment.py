@@ -74,6 +74,7 @@ class Experiment(Struct, dict=True):
     state_since_ms: int
     metrics_since_ms: tuple[int, ...] = ()  # each further metric covers the trials from its time on
     retired: bytes | None = None  # read it as `retired_names`
+    has_one_age: bool = False  # whether its sequential tests keep to one age, however few its variants become
 
     @cached_property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """What a report says of each attribute's groups of visitors."""
 
+from datetime import datetime
 from functools import cached_property
 from typing import Annotated, NamedTuple
 
@@ -9,6 +10,7 @@ from msgspec import Struct
 from whicharm.history import breakdowns
 from whicharm.inference.breakdown import GroupResults, compare_groups, differ, log_evidence
 from whicharm.inference.lift import Bounded
+from whicharm.model.clock import to_datetime
 from whicharm.model.metric import TIE
 from whicharm.model.validation import means
 from whicharm.policies import Bools
@@ -39,6 +41,7 @@ class Breakdown(Struct):
         bool, means("Whether a lift really varies among the groups, allowing for how many were looked at.")
     ]
     groups: list[BreakdownGroup]
+    since: Annotated[datetime | None, means("Earlier trials are left out; null if none are.")] = None
 
 
 class _Table(NamedTuple):
@@ -50,6 +53,7 @@ class _Table(NamedTuple):
     slots: list[int]  # of the columns, the control's first
     results: GroupResults
     differs: Bools  # by attribute
+    since: datetime | None
 
 
 class BreakdownResults:
@@ -67,7 +71,7 @@ class BreakdownResults:
             rates = [None if np.isnan(rate) else rate for rate in (table.results.rates[row] + 0.0).tolist()]
             lifts = figures(Bounded._make(each[row] for each in table.results.lift))
             variants = [GroupVariant(names[table.slots[each]], rates[each], *lifts[each]) for each in order]
-            described[at].differs = bool(table.differs[at])
+            described[at].differs, described[at].since = bool(table.differs[at]), table.since
             described[at].groups.append(BreakdownGroup(table.names[row], table.trials[row], variants))
         return described
 
@@ -125,6 +129,7 @@ class BreakdownResults:
             slots,
             _of_duel(results) if experiment.is_duel else results,
             differs,
+            to_datetime(layout.since_ms) if layout.since_ms else None,
         )
 
 

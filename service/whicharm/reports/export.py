@@ -22,6 +22,7 @@ from whicharm.model.metric import Metric, Tally
 from whicharm.model.requests import Value
 from whicharm.model.trial import Position, Trial, decode_allocation
 from whicharm.model.validation import means
+from whicharm.reports.retention import check_no_gap
 
 Format = Literal["csv", "jsonl"]
 
@@ -104,6 +105,7 @@ def export(
     after = trials.START
     while True:
         with database.reading() as connection:
+            check_no_gap(connection, experiment, after)
             if not (page := trials.read_trials(connection, experiment, after, through_ms, limit)):
                 return
             rows = list(_rows(connection, signer, experiment, names, page, user_ids, format == "jsonl"))

@@ -1,6 +1,6 @@
 """Runs the health checks on an experiment's rollups."""
 
-from whicharm.history import contexts, experiments
+from whicharm.history import experiments, latest
 from whicharm.history.progress import Progress
 from whicharm.inference import health, turnout
 from whicharm.inference.health import Check
@@ -50,8 +50,8 @@ def other_checks(
     definition = experiment.definition
     if attributes := [name for name in definition.attributes if name not in definition.features]:
         since_ms = experiments.last_change_ms(main.connection, experiment, "attributes", 0)
-        latest = contexts.latest(main.connection, experiment, since_ms, turnout.LATEST_CALLS)
-        checks.append(turnout.attributes_check(attributes, latest))
+        sent = latest.read_contexts(main.connection, experiment, since_ms)
+        checks.append(turnout.attributes_check(attributes, sent))
     if progress.exposures:
         rewarded = max(map(_rewarded, (main, *further)))
         checks.append(health.exposed_by_reward(progress.exposures_by_reward, rewarded))

@@ -28,7 +28,7 @@ from whicharm.reports.frozen_test import FrozenTest
 from whicharm.reports.traffic import Traffic
 from whicharm.stats.cohorts import Cohorts
 
-_LATEST_VISITORS = 500
+LATEST_VISITORS = 500
 # With less of the variance removed, adjusting moves a rate by too little to matter beside its interval.
 _NOTABLY_REMOVED = 0.1
 
@@ -184,7 +184,7 @@ class MetricResults:
         definition, enabled = self.experiment.definition, self.roster.enabled
         if definition.state != "running":
             return np.asarray(np.equal(self.roster.ids, self.experiment.default), float)
-        latest = contexts.read_back(self.connection, self.experiment, _LATEST_VISITORS) if self.model else []
+        latest = contexts.read_back(self.connection, self.experiment, LATEST_VISITORS) if self.model else []
         if visitors := [tuple(map(trial.values().get, definition.features)) for trial in latest]:
             request = AllocationRequest(np.tile(enabled, (len(visitors), 1)), contexts=visitors)
         else:

@@ -1,6 +1,7 @@
 """The read-only queries on the history that the HTTP routes and the commands share."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -22,6 +23,7 @@ from whicharm.reports.proof import Proof
 from whicharm.reports.recommendation import Recommendation
 from whicharm.reports.regret import Regret, describe_regret
 from whicharm.reports.report import Report, Results
+from whicharm.reports.retention import trials_since
 from whicharm.reports.retired import RetiredPage, RetiredQuery, RetiredVariant, describe_retired
 from whicharm.reports.shipping import Hold
 
@@ -59,6 +61,7 @@ class ExperimentDetail(NamedTuple):
     choice: str  # the variant to conclude on, if it must end now
     proofs: list[Proof]  # for each metric, the main one first
     retired: list[RetiredVariant]  # the latest
+    trials_since: datetime | None  # the earlier ones have been pruned
 
 
 class Reports:
@@ -103,6 +106,7 @@ class Reports:
                 results.shipping.conclusion().variant,
                 results.proofs(),
                 describe_retired(connection, experiment, RetiredQuery(_LATEST_RETIRED)).variants,
+                trials_since(connection, experiment),
             )
 
     def summary(self) -> gain.Summary:
@@ -136,6 +140,10 @@ class Reports:
     def regret(self, name: str) -> Regret:
         with self._database.reading() as connection:
             return describe_regret(Results(connection, experiments.get(connection, name), self.clock()).main)
+
+    def trials_since(self, name: str) -> datetime | None:
+        with self._database.reading() as connection:
+            return trials_since(connection, experiments.get(connection, name))
 
     def export(self, name: str, format: export.Format, user_ids: bool = True) -> Iterator[bytes]:
         with self._database.reading() as connection:

@@ -2,15 +2,11 @@
 
 import numpy as np
 
-from whicharm.history import rewards
+from whicharm.history import latest
 from whicharm.inference import guardrails, health
 from whicharm.inference.health import Check
 from whicharm.inference.silence import Events, Silence, longest_usual_delay_ms
-from whicharm.model.metric import Tally
 from whicharm.reports.metric_results import MetricResults
-
-# So many of the latest rewards tell whether a fault has ended.
-_LATEST_REWARDS = 200
 
 
 def reward_checks(results: MetricResults) -> list[Check]:
@@ -62,32 +58,24 @@ def _late(results: MetricResults) -> Check:
     check = health.late_rewards(results.roster.names, late, counted)
     if check.ok or not health.hit_alike(late, late + counted, results.cohorts.sums.trials.sum((1, 2))):
         return check
-    latest = _latest_tallies(results)
-    still_late, count = sum(each.late_rewards for each in latest), sum(each.rewards for each in latest)
-    return health.mended(check) if still_late < health.LATE_SHARE / 2 * count else check
+    lately = _latest_rewards(results)
+    return health.mended(check) if lately.late_rewards < health.LATE_SHARE / 2 * lately.rewards else check
 
 
 def _capped(results: MetricResults) -> Check:
-    metric, stored = results.metric, results.totals
+    stored = results.totals
     capped, rewarded = stored.capped.sum(0), stored.counts.rewarded.sum(0)
     check = health.capped_rewards(results.roster.names, capped, rewarded)
     if check.ok or not health.hit_alike(capped, rewarded, results.cohorts.sums.trials.sum((1, 2))):
         return check
-    values = [
-        each.reward / (each.rewards - each.late_rewards if metric.is_mean else 1)
-        for each in _latest_tallies(results)
-        if each.reward is not None
-    ]
-    still_capped = sum(metric.cap(value) != value for value in values)
-    return health.mended(check) if still_capped < health.CAPPED_SHARE / 2 * len(values) else check
+    lately = _latest_rewards(results)
+    return health.mended(check) if lately.capped < health.CAPPED_SHARE / 2 * lately.rewarded else check
 
 
-def _latest_tallies(results: MetricResults) -> list[Tally]:
-    """Returns the rewards of the latest trials that are old enough to have had them all, late ones too."""
+def _latest_rewards(results: MetricResults) -> latest.RewardCounts:
+    """Counts the rewards of the latest trials that are old enough to have had them all, late ones too."""
     last_ms = int(results.now_ms - longest_usual_delay_ms(results.cohorts, results.now_ms))
-    return rewards.latest_tallies(
-        results.connection, results.experiment, results.metric, last_ms, _LATEST_REWARDS
-    )
+    return latest.read_rewards(results.connection, results.experiment, results.metric, last_ms)
 
 
 def _events(results: MetricResults) -> Events:

@@ -28,7 +28,7 @@ class Traffic:
     @cached_property
     def first_ms(self) -> int:
         """When the first trial was decided, or 0."""
-        return trials.first_time(self._connection, self._experiment) or 0
+        return trials.start_time(self._connection, self._experiment)
 
     @cached_property
     def last_ms(self) -> int:

@@ -44,6 +44,7 @@ class Settings:
     idle_seconds: int = DEFAULT_IDLE_SECONDS
     webhook_urls: tuple[str, ...] = field(default=(), repr=False)
     webhook_secret: str = field(default="", repr=False)
+    retain_days: int | None = None  # None: for good
 
     @property
     def self_contained(self) -> bool:
@@ -77,6 +78,7 @@ def load(environment: Mapping[str, str], data_dir: Path | None = None) -> Settin
         idle_seconds=_idle_seconds(given),
         webhook_urls=tuple(dict.fromkeys(map(_webhook_url, _items(given, "WHICHARM_WEBHOOK_URLS")))),
         webhook_secret=_webhook_secret(given),
+        retain_days=_retain_days(given),
     )
 
 
@@ -151,6 +153,13 @@ def _idle_seconds(given: Mapping[str, str]) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", text := given.get(variable, str(DEFAULT_IDLE_SECONDS))):
         raise _bad(variable, "must be a whole number of seconds, 1 or more")
     return int(text)
+
+
+def _retain_days(given: Mapping[str, str]) -> int | None:
+    if (text := given.get("WHICHARM_RETAIN_DAYS")) and not re.fullmatch(r"[1-9][0-9]{0,4}", text):
+        complaint = "must be a whole number of days, from 1 to 99999. Leave it unset to keep every trial"
+        raise _bad("WHICHARM_RETAIN_DAYS", complaint)
+    return int(text) if text else None
 
 
 def _network(text: str) -> Network:

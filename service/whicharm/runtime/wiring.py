@@ -69,6 +69,7 @@ class Parts:
         clock: Clock = wall_clock,
         random: Random | None = None,
         public_rate_limit: int = DEFAULT_PUBLIC_RATE_LIMIT,
+        retain_days: int | None = None,
     ) -> None:
         signer, random = Signer(installation.secret), random or Random()
         self.database = database
@@ -81,8 +82,9 @@ class Parts:
         self.confirmer = Confirmer(store, self.replicas, random)
         self.shards = Shards(database, store, installation, clock)
         self.binding = StoreBinding(database, store, self.shards, clock)
-        self.jobs = JobRunner(database, store, clock)
-        self.writer = Writer(database, self.shards, self.jobs, self.binding, clock)
+        self.jobs = JobRunner(database, store, clock)  # for admin calls, which must not wait for pruning
+        writers_jobs = JobRunner(database, store, clock, retain_days)
+        self.writer = Writer(database, self.shards, writers_jobs, self.binding, clock)
         self.gateway = Gateway(
             self.definitions, self.confirmer, signer, clock, Resolver(self.confirmer, signer)
         )
@@ -145,7 +147,8 @@ def connected(
         closing(connect(redis_url)) as store,
     ):
         try:
-            yield Parts(database, store, installation or schema.migrate(database))
+            installation = installation or schema.migrate(database)
+            yield Parts(database, store, installation, retain_days=settings.retain_days)
         except Unavailable as error:
             raise unavailable(f"Redis is not available: {error}") from error
 

@@ -1,6 +1,8 @@
 """Stores a changed definition, and updates what depends on it."""
 
-from whicharm.history import breakdowns, experiments, jobs, ledgers, sequential_tests, totals
+from msgspec.structs import replace
+
+from whicharm.history import breakdowns, experiments, jobs, ledgers, progress, sequential_tests, totals
 from whicharm.history.database import Connection
 from whicharm.history.experiments import Author
 from whicharm.history.trials import last_time
@@ -19,10 +21,16 @@ def amend(
     """Stores the new definition, and starts any recount it needs. The caller holds the shard's lock."""
     since_ms = old.state_since_ms if definition.state == old.definition.state else now_ms
     metrics_since_ms = _metrics_since_ms(connection, old, definition, now_ms)
-    rest = definition, since_ms, metrics_since_ms, old.retired_after(definition)
+    rest = definition, since_ms, metrics_since_ms, old.retired_after(definition), old.has_one_age
     new = Experiment(old.id, old.generation, new_token(), *rest)
     if not all(map(Metric.counts_like, old.metrics, new.metrics)):
         new = Experiment(old.id, new_token(), new_token(), *rest)
+    state = progress.read(connection, old)
+    if state.pruned_through_ms and any(map(sequential_tests.has_one_age, (old, new))):
+        # A test starts over when its ages change, which it no longer can.
+        if not sequential_tests.has_one_age(old):
+            sequential_tests.keep_final_age(connection, old)
+        old, new = replace(old, has_one_age=True), replace(new, has_one_age=True)
     retire(connection, old, definition, now_ms)
     experiments.replace(connection, old, new, now_ms, author)
     if new.generation != old.generation:
@@ -31,8 +39,8 @@ def amend(
     ledger, _ = ledgers.read(connection, new)
     ledgers.write_gain(connection, new, estimate_gain(new, ledger, totals.read(connection, new).extremes))
     for before, metric in zip(old.metrics, new.metrics, strict=False):
-        _restart_test(connection, new, before, metric)
-    breakdowns.clear_if_changed(connection, old, new)
+        (_rejudge_test if state.has_pruned(metric) else _restart_test)(connection, new, before, metric)
+    breakdowns.clear_if_changed(connection, old, new, state.has_pruned(new.metric))
     jobs.request(connection, new, "compare")
     if new.guardrails:
         jobs.request(connection, new, "guard")
@@ -51,6 +59,16 @@ def _restart_test(connection: Connection, experiment: Experiment, old: Metric, n
         sequential_tests.clear(connection, experiment, new)
     elif not new.counts_like(old):
         sequential_tests.write_time(connection, experiment, new, 0)
+
+
+def _rejudge_test(connection: Connection, experiment: Experiment, old: Metric, new: Metric) -> None:
+    """Proves anew under a wider range. The sums stand: `admin/recounts.py` lets no outcome change."""
+    if new.low < old.low or new.high > old.high:
+        standing = sequential_tests.read_standing(connection, experiment, new)
+        extremes = totals.read(connection, experiment, new).extremes
+        test = sequential_tests.read(connection, experiment, new, extremes, standing)
+        test.judge_anew()
+        sequential_tests.write(connection, experiment, new, test, standing.compared_at_ms)
 
 
 def _metrics_since_ms(

@@ -7,7 +7,7 @@ from whicharm.history import jobs, sequential_tests, totals, trials
 from whicharm.history.frames import FrameReader, Span
 from whicharm.history.jobs import LONGEST_PAUSE_MS
 from whicharm.history.progress import Progress
-from whicharm.history.sequential_tests import Standing
+from whicharm.history.sequential_tests import Standing, Stragglers
 from whicharm.history.trials import end_of
 from whicharm.inference.pairwise import PairwiseSums
 from whicharm.inference.sequential_test import SequentialTest
@@ -35,7 +35,7 @@ class Comparer:
     def __init__(self, turn: Turn, experiment: Experiment, state: Progress) -> None:
         self._connection, self._experiment, self._state = turn.connection, experiment, state
         self._now_ms = turn.now_ms
-        self._first_ms = trials.first_time(turn.connection, experiment) or turn.now_ms
+        self._first_ms = trials.start_time(turn.connection, experiment) or turn.now_ms
         self._last_ms = trials.last_time(turn.connection, experiment)
         # Rewards are ignored once it is archived, so no trial grows older.
         self._stops_ms = experiment.state_since_ms if experiment.definition.state == "archived" else math.inf
@@ -58,10 +58,7 @@ class Comparer:
             predicting = Predicting(connection, experiment, metric, self._now_ms)
             predicting.add_stragglers(waiting.trials)
             predicting.advance(before_ms, at_ms)
-        if any(waiting):
-            for span in self._spans(metric, 0, before_ms):
-                reader.read_stragglers(span, waiting)
-            sequential_tests.clear_stragglers(connection, experiment, metric)
+        self._take_stragglers(reader, metric, waiting, before_ms)
         for span in spans:
             reader.read(span)
         self._state.compared_at_ms = max(self._state.compared_at_ms, at_ms)
@@ -74,8 +71,9 @@ class Comparer:
         judged_before = test.judged_trials
         self._add(reader, metric, test.pairs)
         test.judge()
-        if metric.planned_trials and judged_before < metric.planned_trials <= test.judged_trials:
-            self._take_planned_look(metric, test, metric.planned_trials)
+        planned = None if self._state.has_pruned(metric) else metric.planned_trials  # pruning waits for it
+        if planned and judged_before < planned <= test.judged_trials:
+            self._take_planned_look(metric, test, planned)
         sequential_tests.write(connection, experiment, metric, test, at_ms)
         return test
 
@@ -96,10 +94,42 @@ class Comparer:
         """Restarts each test that a clock which ran ahead took past now: young trials passed for old ones."""
         connection, experiment = self._connection, self._experiment
         for metric in experiment.metrics:
-            if sequential_tests.read_standing(connection, experiment, metric).compared_at_ms > self._now_ms:
-                sequential_tests.clear(connection, experiment, metric)
+            standing = sequential_tests.read_standing(connection, experiment, metric)
+            if standing.compared_at_ms > self._now_ms:
+                if self._state.has_pruned(metric):
+                    self._step_back(metric, standing)
+                else:
+                    sequential_tests.clear(connection, experiment, metric)
                 jobs.request(connection, experiment, "guard" if metric.is_guardrail else "compare")
         self._state.compared_at_ms = self._now_ms
+
+    def _step_back(self, metric: Metric, standing: Standing) -> None:
+        """Takes out of a test what it has added past the present, since it cannot start over."""
+        connection, experiment = self._connection, self._experiment
+        extremes = totals.read(connection, experiment, metric).extremes
+        test = sequential_tests.read(connection, experiment, metric, extremes, standing)
+        stragglers = FrameReader(connection, experiment, metric, self._is_adjusted)
+        waiting = sequential_tests.read_stragglers(connection, experiment, metric)
+        self._take_stragglers(stragglers, metric, waiting, standing.compared_at_ms)
+        self._add(stragglers, metric, test.pairs)
+        early = sequential_tests.empty_sums(experiment, metric, test.pairs.ages, self._is_adjusted)
+        for span in self._spans(metric, self._until_ms, standing.compared_at_ms):
+            reader = FrameReader(connection, experiment, metric, self._is_adjusted)
+            reader.read(span)
+            self._add(reader, metric, early)
+        test.pairs.subtract(early)
+        look = sequential_tests.read_look(connection, experiment) if metric.planned_trials else None
+        test.judge_anew(look)
+        sequential_tests.write(connection, experiment, metric, test, self._until_ms)
+
+    def _take_stragglers(
+        self, reader: FrameReader, metric: Metric, waiting: Stragglers, before_ms: int
+    ) -> None:
+        """Reads what the stragglers add to a test that stands at that time, and strikes them off."""
+        if any(waiting):
+            for span in self._spans(metric, 0, before_ms):
+                reader.read_stragglers(span, waiting)
+            sequential_tests.clear_stragglers(self._connection, self._experiment, metric)
 
     def _spans(self, metric: Metric, before_ms: int, at_ms: int) -> list[Span]:
         """Returns the trials that reach each age between the two times, if there can be any."""

@@ -11,12 +11,14 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from whicharm.history import contexts, experiments, jobs, progress, rewards, totals, trials
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.contexts import Refit
 from whicharm.history.database import Connection, Database, DatabaseError
 from whicharm.history.jobs import LONGEST_PAUSE_MS
+from whicharm.history.progress import Progress
 from whicharm.history.shards import lock_shard, note_erasure
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.context.fitted_model import FittedModel
@@ -44,6 +46,8 @@ _PAGE_TRIALS = 1000
 # Callers choose a context's size, so a fit's memory is capped: bytes read, plus a cost per distinct text.
 MAX_BYTES = 100_000_000
 _BYTES_A_TEXT = 200
+# A fit to this many trials replaces a model even if pruning has left it far fewer than that one had.
+_ENOUGH_TRIALS = 2000
 
 
 class TrainingSet(NamedTuple):
@@ -82,10 +86,14 @@ class Fitter:
             with self._database.reading() as connection:
                 if (experiment := experiments.find(connection, refit.experiment_id)) is None:
                     return
-                due_trials = next_fit(progress.read(connection, experiment).trials)
+                state = progress.read(connection, experiment)
+                due_trials = next_fit(state.trials)
                 previous = contexts.read_model(connection, experiment)
                 sample = read_sample(connection, experiment, self._clock())
-            model = sample and _fit(experiment, sample, previous, refit.erasures)
+            model = None
+            if state.pruned_through_ms and previous and previous.erasures == refit.erasures:
+                model = _kept(previous, experiment, state, sample)
+            model = model or (sample and _fit(experiment, sample, previous, refit.erasures))
         except DatabaseError:
             raise
         except Exception as error:
@@ -105,6 +113,21 @@ class Fitter:
                 loading.set_model(self._store, current, model)
                 if previous and previous.erasures != refit.erasures:
                     note_erasure(connection, current.shard)  # so the old model is scrubbed from disk
+
+
+def _kept(
+    fitted: FittedModel, experiment: Experiment, state: Progress, sample: TrainingSet | None
+) -> FittedModel | None:
+    """Returns the stored model if pruning has left too little for a better one, and else None."""
+    if (model := fitted.model_for(experiment)) is None:
+        return None
+    if sample is None or model.trials == state.trials == state.of(experiment.metric).matured:
+        is_better = sample and sample.observations.weights.sum() >= model.weight
+        return None if is_better else fitted
+    is_current = experiment.is_lasting and model.variants == len(experiment.roster)
+    if is_current and sample.observations.weights.sum() < min(model.weight / 2, _ENOUGH_TRIALS):
+        return replace(fitted, mistakes=sample.mistakes)
+    return None
 
 
 def _fit(

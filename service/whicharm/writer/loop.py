@@ -114,7 +114,7 @@ class Writer:
     def _do_other_work(self, routine_can_wait: bool) -> bool:
         """Runs due jobs and Redis reloads, shard by shard, for a short time. Returns whether all are done."""
         with self._database.reading() as connection:
-            due, urgent = shards_due(connection, self._clock())
+            due, urgent = shards_due(connection, self._clock(), self._jobs.prunes)
         is_done, until = True, time.monotonic() + _OTHER_WORK_SECONDS
         for number in [number for number in self._turns if number in due or number in self._unloaded]:
             if time.monotonic() > until:

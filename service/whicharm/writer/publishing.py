@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from whicharm.history import contexts, experiments, jobs, progress, rewards, totals, visitors
 from whicharm.history.database import Connection
-from whicharm.history.trials import START, read_trials
+from whicharm.history.trials import START, read_sticky_users, read_trials
 from whicharm.live import keys, loading
 from whicharm.live.loading import Load, Page, Stage
 from whicharm.live.shards import Shard
@@ -193,7 +193,8 @@ class Publisher:
         """Returns the next page of users or deferred decisions, and the load's progress after it."""
         page, user_hash = Page(), self.signer.user_hash
         if load.stage == "users":
-            trials = read_trials(self.connection, experiment, load.after)
+            place = self.connection, experiment, load.after
+            trials = read_sticky_users(*place) or read_trials(*place)
             page.users = {
                 user_hash(trial.holder): trial.assignment.encode() for trial in trials if trial.holder
             }

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from whicharm.history import contexts, dead_letters, experiments, people, visitors
+from whicharm.history import contexts, dead_letters, experiments, people, pruning, visitors
 from whicharm.history.contexts import Context
 from whicharm.history.database import Connection
 from whicharm.history.rewards import add_rewards, take_late
@@ -43,6 +43,7 @@ Row = TypeVar("Row", Trial, Reward)
 _BARRED = bytes([VisitStatus.LIMITED, VisitStatus.PLACEHOLDER, VisitStatus.OUTSIDE_AUDIENCE])
 _STORED = RewardStatus.COUNTED, RewardStatus.LATE
 _MISFIT = "it does not fit the stored definition"
+_PRUNED = "the trials of its time have been pruned"
 
 
 @dataclass
@@ -73,6 +74,7 @@ class Rows:
     """One experiment's SQL rows and health counts, collected from consecutive events."""
 
     allocations: dict[int, bytes] = field(default_factory=dict)
+    drawn_at_ms: int = 0  # no decision was drawn from those later
     trials: list[Trial] = field(default_factory=list)
     contexts: dict[Position, Context] = field(default_factory=dict)  # of new trials and deferred decisions
     deferred: set[Position] = field(default_factory=set)  # the new deferred decisions that have a context
@@ -112,6 +114,8 @@ class Rows:
             statuses[place] != VisitStatus.RETURNING for place in event.beside_placeholder
         )
         assignments = list(Assignment.decode_all(event.assignments))
+        if assignments:  # which share one time
+            self.drawn_at_ms = max(self.drawn_at_ms, assignments[0].decided_at_ms)
         outside = note.count(VisitStatus.OUTSIDE_AUDIENCE)
         calls = outside + len(statuses) - statuses.count(VisitStatus.RETURNING) + event.returning
         # Some of those who lacked an attribute may have had a trial, and were not excluded.
@@ -171,6 +175,7 @@ class Rows:
                 only_this_variant = np.append([np.nan] * trial.variant, 1)
                 self.allocations[trial.allocation_id] = encode_allocation(only_this_variant)
             self.trials.append(trial)
+            self.drawn_at_ms = max(self.drawn_at_ms, trial.decided_at_ms)
 
     def fitting_trials(self, connection: Connection, experiment: Experiment) -> list[Trial]:
         """Dead-letters the trials of unknown variants and strata, and returns the rest.
@@ -196,11 +201,22 @@ class Rows:
                 dead_letters.add_row(connection, trial, _MISFIT)
         return fitting
 
+    def past_pruning(self, connection: Connection, trials: list[Trial], through_ms: int) -> list[Trial]:
+        """Returns the trials past that time. The others may have been pruned already, so they are misfits."""
+        for trial in trials if through_ms else ():
+            if trial.decided_at_ms <= through_ms:
+                dead_letters.add_row(connection, trial._replace(user_id=None), _PRUNED)  # they may be erased
+                self.has_misfits = True
+        return [each for each in trials if each.decided_at_ms > through_ms] if through_ms else trials
+
     def fitting_rewards(
         self, connection: Connection, experiment: Experiment, position: int, rollups: Rollups
     ) -> list[Reward]:
         """Returns the rewards to store for the metric at `position`, and dead-letters the misfits."""
         rewards = self.rewards[position]
+        if pruned_ms := rollups.progress[experiment.id].pruned_through_ms:
+            # Nothing tells any more whether a pruned trial's reward is a repeat.
+            rewards.rows = [each for each in rewards.rows if each.decided_at_ms > pruned_ms]
         metric = experiment.metrics[position] if position < len(experiment.metrics) else None
         if metric:
             rewards.make_way(connection, experiment, metric)
@@ -298,13 +314,18 @@ def store(connection: Connection, by_experiment: dict[int, Rows]) -> None:
     rewards: defaultdict[int, list[Reward]] = defaultdict(list)  # by the metric's position
     for experiment, rows in known:
         rows.add_exposed_trials(connection, experiment)
-        trials += rows.fitting_trials(connection, experiment)
+        pruned_ms = rollups.progress[experiment.id].pruned_through_ms
+        trials += rows.past_pruning(connection, rows.fitting_trials(connection, experiment), pruned_ms)
         for position in rows.rewards:
             rewards[position] += rows.fitting_rewards(connection, experiment, position, rollups)
-    allocations = [(experiment.id, *pair) for experiment, rows in known for pair in rows.allocations.items()]
+    allocations = [
+        (each.id, *pair, rows.drawn_at_ms) for each, rows in known for pair in rows.allocations.items()
+    ]
     add_allocations(connection, allocations)
     has_links = any(trial.user_id for trial in trials) and last_link(connection) > 0
     accounts = people.make_way(connection, trials) if has_links else set()
+    if any(each.pruned_through_ms for each in rollups.progress.values()):
+        trials = pruning.without_second_trials(connection, trials)
     new_trials = _by_experiment(add_trials(connection, trials))
     if accounts:
         for experiment_id, count in people.settle(connection, rollups.progress, accounts).items():

@@ -32,9 +32,7 @@ class Design:
     def __init__(self, observations: Observations, contexts: Contexts, encoder: Encoder, count: int) -> None:
         self.encoder, self.contexts = encoder, contexts
         self.variants = np.asarray(observations.variants, np.intp)
-        self.weights, events = np.asarray(observations.trials, float), observations.events
-        if events is not None:
-            self.weights = self.weights * events
+        self.weights, events = observations.weights, observations.events
         successes = observations.scale.outcomes(self.weights, np.asarray(observations.total, float)).successes
         worth = _worth(self.variants, self.weights, successes, events, count)[self.variants]
         self.trials, self.successes = self.weights * worth, successes * worth

@@ -107,3 +107,9 @@ class Observations(NamedTuple):
     scale: Scale = Scale()  # on which to fit
     events: Floats | None = None  # under a mean, how many events each row's `total` is the sum of
     phase_starts: Sequence[int] = ()  # the first row after each change to the definition that moved traffic
+
+    @property
+    def weights(self) -> Floats:
+        """What each row counts for: under a mean, once for each of its events."""
+        weights = np.asarray(self.trials, float)
+        return weights if self.events is None else weights * self.events

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from flask import Blueprint, Response, g, request
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from whicharm.admin.changes import Seen
 from whicharm.history.experiments import Change
@@ -147,4 +147,6 @@ def download(services: Services, name: str) -> Response:
     chunks = services.reports.export(name, format, user_ids=g.caller.role == "admin")
     response = Response(chunks, mimetype=MEDIA_TYPES[format])
     response.headers.set("Content-Disposition", "attachment", filename=f"{name}.{format}")
+    if since := services.reports.trials_since(name):
+        response.headers["Whicharm-Trials-Since"] = to_builtins(since)
     return response

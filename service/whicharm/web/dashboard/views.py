@@ -8,6 +8,7 @@ from whicharm.model import validation
 from whicharm.model.states import State
 from whicharm.reports.overview import RANKED
 from whicharm.reports.reader import Search
+from whicharm.reports.retention import still_counted_note
 from whicharm.web.api.admin import download
 from whicharm.web.dashboard import changes, sessions
 from whicharm.web.dashboard.charts import charts, plotly_bundle
@@ -50,6 +51,9 @@ def blueprint(services: Services) -> Blueprint:
             regret=detail.regret,
             holds=detail.holds,
             retired=detail.retired,
+            pruned_note=still_counted_note(since, detail.experiment)
+            if (since := detail.trials_since)
+            else "",
             changes=changes.latest_first(detail.changes),
             recommendation=detail.report.recommendation,
             charts=charts(detail, shown, shown.main.units),

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 
 import msgspec
 from markupsafe import Markup, escape
 
-from whicharm.model.clock import in_words, to_datetime
+from whicharm.model.clock import in_minutes, in_words, to_ms
 from whicharm.model.metric import Metric
 from whicharm.reports.metrics import MetricVariant
 from whicharm.reports.rate_format import is_share, rate_format
@@ -55,8 +55,7 @@ def chance(share: float | None) -> str:
 
 def moment(time: datetime | int) -> str:
     """Formats a datetime, or milliseconds since 1970, as a UTC time to the minute."""
-    time = to_datetime(time) if isinstance(time, int) else time
-    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+    return in_minutes(time if isinstance(time, int) else to_ms(time))
 
 
 def ticks(text: str) -> Markup:

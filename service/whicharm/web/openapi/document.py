@@ -206,7 +206,7 @@ _RESULTS = (
         "exportHistory",
         "GET /admin/experiments/{name}/history",
         "Export the history",
-        "Streamed, a row for each trial.",
+        "Streamed, a row for each trial. Once some are pruned, `Whicharm-Trials-Since` says from when.",
         replies={200: ReplySpec("A line for each row.", _EXPORTS)},
         query=ExportQuery,
     ),

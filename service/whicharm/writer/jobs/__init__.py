@@ -16,6 +16,7 @@ class Turn(NamedTuple):
     experiment_id: int
     complete_at_ms: int  # the history holds all of the shard's events before this time
     now_ms: int
+    retain_ms: int | None = None  # for how long final trials are kept; None for good
 
     def read_experiment(self) -> Experiment:
         return experiments.get(self.connection, self.experiment_id)

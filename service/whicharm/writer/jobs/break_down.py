@@ -1,7 +1,7 @@
 """The job `break_down`: adds trials, and their rewards of each age, to the groups of the attributes.
 
 It follows `compare`, and goes up to the same time. Where the groups or the variants to show have clearly
-changed, it starts again from the first trial that breakdowns cover.
+changed, it starts again from the first trial that breakdowns cover, unless too many have been pruned.
 """
 
 import numpy as np
@@ -34,6 +34,8 @@ _MIN_VARIANTS = 4
 _ADVANTAGE = 2
 # An erased trial stays in its groups, but its later rewards go to `missing`. So few may be erased.
 _ERASED_SHARE = 0.001
+# Better groups are not worth leaving out more than this share of the trials.
+_PRUNED_SHARE = 0.1
 
 
 def break_down(turn: Turn) -> None:
@@ -43,11 +45,14 @@ def break_down(turn: Turn) -> None:
     if not experiment.attributes or not own.trials:
         return
     state = breakdowns.read(connection, experiment)
+    if state is None and trials.first_time(connection, experiment) is None:
+        return  # all have been pruned
     if state is None or state.cursors.at_ms > own.compared_at_ms:  # a clock had run ahead
         state = _started(connection, experiment, _revised(turn, experiment, own, None))
     has_caught_up = _Step(connection, experiment, state).take(own.compared_at_ms)
     counts = np.where(state.sums.trials >= MIN_GROUP_TRIALS, state.sums.trials, 0)
-    if has_caught_up and (counts > _REVIEW_GROWTH * np.array(state.cursors.reviewed)).any():
+    has_grown = (counts > _REVIEW_GROWTH * np.array(state.cursors.reviewed)).any()
+    if has_caught_up and has_grown and _can_start_again(connection, experiment, own, state):
         state.cursors.reviewed = counts.tolist()
         layout = _revised(turn, experiment, own, state.layout)
         if layout.groupings != state.layout.groupings or set(layout.variants) != set(state.layout.variants):
@@ -56,6 +61,14 @@ def break_down(turn: Turn) -> None:
     breakdowns.write(connection, experiment, state, _most_erasures(state))
     if not has_caught_up:
         jobs.request(connection, experiment, "break_down")
+
+
+def _can_start_again(
+    connection: Connection, experiment: Experiment, own: Progress, state: Breakdowns
+) -> bool:
+    """Returns whether nearly all the trials in the sums are still stored."""
+    stored = own.trials - totals.count_pruned(connection, experiment.id, experiment.metric)
+    return bool(stored >= (1 - _PRUNED_SHARE) * state.sums.trials.sum() / len(experiment.attributes))
 
 
 def _started(connection: Connection, experiment: Experiment, layout: Layout) -> Breakdowns:
@@ -80,12 +93,12 @@ def _since_ms(turn: Turn, experiment: Experiment, own: Progress) -> int:
     """Returns when breakdowns begin: at the start, or once variants have retired, when the control came.
 
     Nothing before can be compared with the control. And a slot's control retires every few days, which must
-    not mean reading years of trials again.
+    not mean reading years of trials again. Pruned trials are left out in any case.
     """
     if not experiment.retired_names:
-        return 0
+        return own.stored_since_ms
     (cohorts,) = read_cohorts(turn.connection, experiment, own, turn.now_ms, metrics=1)
-    return cohorts.first_served_ms(experiment.roster.control)
+    return max(cohorts.first_served_ms(experiment.roster.control), own.stored_since_ms)
 
 
 def _room(layout: Layout) -> int:

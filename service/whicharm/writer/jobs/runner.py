@@ -16,6 +16,7 @@ from whicharm.writer.jobs.compare import compare
 from whicharm.writer.jobs.end import end
 from whicharm.writer.jobs.guard import guard
 from whicharm.writer.jobs.judge import judge
+from whicharm.writer.jobs.prune import prune
 from whicharm.writer.jobs.recount import recount
 from whicharm.writer.jobs.sweep import sweep
 from whicharm.writer.jobs.weigh import weigh
@@ -46,15 +47,20 @@ JOBS = (
     Job("announce", announce),
     Job("end", end, needs_next_round=True),
     Job("sweep", sweep, needs_next_round=True),
+    Job("prune", prune),
     Job("purge", lambda turn: experiments.purge(turn.connection, turn.experiment_id)),
 )
 
 
 class JobRunner:
-    def __init__(self, database: Database, store: Store, clock: Clock) -> None:
+    def __init__(
+        self, database: Database, store: Store, clock: Clock, retain_days: int | None = None
+    ) -> None:
         self._database = database
         self._store = store
         self._clock = clock
+        self._retain_ms = retain_days and retain_days * 86_400_000
+        self.prunes = retain_days is not None
 
     def run(
         self,
@@ -75,12 +81,15 @@ class JobRunner:
             if lock(connection, number) is None:
                 return False
             for job in JOBS:
+                if job.name == "prune" and not self.prunes:
+                    continue
                 due = partial(jobs.experiments_due, connection, job.name, job.is_routine, only=only, **moment)
                 ids = due(limit=1 if job.is_routine else _EXPERIMENTS_AT_ONCE)
                 until = time.monotonic() + SLICE_SECONDS
                 for experiment_id in ids:
                     with jobs.isolated(connection, job.name, experiment_id, now_ms, Unavailable):
-                        job.run(Turn(connection, self._store, experiment_id, complete_at_ms, now_ms))
+                        times_ms = complete_at_ms, now_ms, self._retain_ms
+                        job.run(Turn(connection, self._store, experiment_id, *times_ms))
                     if time.monotonic() > until:
                         break
                 if ids and not (job.is_routine and routine_can_wait):
