@@ -10,7 +10,7 @@ from alembic.util import CommandError
 from msgspec import Struct, json
 
 revision = "0018"
-down_revision = "0016"
+down_revision = "0017"
 
 # Subqueries for each row, and no grouping, so that a filter on the view reaches the trials' index.
 _COUNTED_REWARDS = """

@@ -23,6 +23,7 @@ from whicharm.model.requests import Value
 from whicharm.model.trial import TrialColumns, offered_shares
 from whicharm.model.validation import means
 from whicharm.reports import csv_cells
+from whicharm.reports.retention import check_no_gap
 
 Format = Literal["csv", "jsonl"]
 
@@ -96,6 +97,7 @@ def export(
     after = trials.START
     while True:
         with database.reading() as connection:
+            check_no_gap(connection, experiment, after)
             if not (drawn := trials.read_columns(connection, experiment, after, through_ms, limit)):
                 return
             page = exporter.read(connection, drawn, with_allocations=format == "jsonl")

@@ -73,6 +73,7 @@ class Parts:
         clock: Clock = wall_clock,
         random: Random | None = None,
         public_rate_limit: int = DEFAULT_PUBLIC_RATE_LIMIT,
+        retain_days: int | None = None,
     ) -> None:
         signer, random = Signer(installation.secret), random or Random()
         self.database = database
@@ -85,9 +86,10 @@ class Parts:
         self.confirmer = Confirmer(store, self.replicas, random)
         self.shards = Shards(database, store, installation, clock)
         self.binding = StoreBinding(database, store, self.shards, clock)
-        self.jobs = JobRunner(database, store, clock)
+        self.jobs = JobRunner(database, store, clock)  # for admin calls, which must not wait for pruning
+        writers_jobs = JobRunner(database, store, clock, retain_days)
         self.keyring = KeyringPublisher(database, RedisKeyring(store, signer))
-        self.writer = Writer(database, self.shards, self.jobs, self.binding, self.keyring, clock)
+        self.writer = Writer(database, self.shards, writers_jobs, self.binding, self.keyring, clock)
         self.gateway = Gateway(
             self.definitions, self.confirmer, signer, clock, Resolver(self.confirmer, signer)
         )
@@ -152,7 +154,8 @@ def connected(
         closing(connect(redis_url)) as store,
     ):
         try:
-            yield Parts(database, store, installation or schema.migrate(database))
+            installation = installation or schema.migrate(database)
+            yield Parts(database, store, installation, retain_days=settings.retain_days)
         except Unavailable as error:
             raise unavailable(f"Redis is not available: {error}") from error
 

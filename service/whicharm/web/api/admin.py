@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from flask import Blueprint, Response, g, request
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, to_builtins
 from msgspec.structs import asdict
 
 from whicharm.admin.changes import Seen
@@ -193,4 +193,6 @@ def download(services: Services, name: str) -> Response:
     chunks = services.reports.export(name, format, user_ids=g.caller.role == "admin")
     response = Response(_while_key_holds(chunks, services.callers, g.caller), mimetype=MEDIA_TYPES[format])
     response.headers.set("Content-Disposition", "attachment", filename=f"{name}.{format}")
+    if since := services.reports.trials_since(name):
+        response.headers["Whicharm-Trials-Since"] = to_builtins(since)
     return response

@@ -7,6 +7,7 @@ from flask import Blueprint, Response, g, render_template, request
 from whicharm.model import validation
 from whicharm.model.states import State
 from whicharm.reports.reader import LogQuery, Search
+from whicharm.reports.retention import still_counted_note
 from whicharm.web.api.admin import download
 from whicharm.web.api.scoping import keeps_to_scope
 from whicharm.web.dashboard import sessions
@@ -57,6 +58,9 @@ def blueprint(services: Services) -> Blueprint:
             regret=detail.regret,
             holds=detail.holds,
             retired=detail.retired,
+            pruned_note=still_counted_note(since, detail.experiment)
+            if (since := detail.trials_since)
+            else "",
             changes=detail.changes,
             recommendation=detail.report.recommendation,
             charts=charts(detail, shown, shown.main.units),
