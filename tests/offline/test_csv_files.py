@@ -1,4 +1,5 @@
 import csv
+import io
 
 import pytest
 from hypothesis import given, settings
@@ -66,6 +67,49 @@ def test_a_later_chunk_keeps_row_numbers_and_only_the_wanted_columns(tmp_path):
     assert first.columns == {"click": ["1", "0"]}
     with pytest.raises(Problem, match="row 6, column `click`: 'oops' is not a number"):
         second.numbers("click")
+
+
+_CELLS = st.sampled_from(["", " ", "a", " b ", "1", '"c,d"', '"e\nf"', 'g"h'])
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    records=st.lists(st.lists(_CELLS, min_size=3, max_size=3) | st.lists(_CELLS, max_size=4), max_size=8),
+    end=st.sampled_from(["\n", "\r\n", "\r"]),
+    chunk_rows=st.integers(1, 4),
+    is_sampled=st.booleans(),
+)
+def test_chunks_hold_what_the_csv_module_reads(records, end, chunk_rows, is_sampled):
+    text = "".join(",".join(record) + end for record in [["x", "y", "z"], *records])
+    _, *parsed = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True)
+    filled = {row: [cell.strip() for cell in record] + [""] * 4 for row, record in enumerate(parsed, 2)}
+    table = Table("log.csv", io.StringIO(text, newline=""), Wanted(["x", "z"]))
+    assert not is_sampled or table.sample[0] == [record[0] for record in filled.values() if any(record)]
+    chunks = table.chunks({"x": 0, "z": 2}, chunk_rows)
+    if too_long := [row for row, record in filled.items() if record[3]]:
+        with pytest.raises(Problem, match=f"row {too_long[0]} has more cells"):
+            list(chunks)
+    else:
+        read = [row for each in chunks for row in zip(each.rows, *each.columns.values(), strict=True)]
+        assert read == [(row, record[0], record[2]) for row, record in filled.items() if any(record)]
+
+
+def test_a_short_row_does_not_make_up_for_a_long_one():
+    table = Table("log.csv", iter(["x,y\n", "1\n", "2,3,4\n"]), Wanted(["x", "y"]))
+    with pytest.raises(Problem, match="row 3 has more cells"):
+        list(table.chunks({"x": 0}))
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    text=st.text("0123.,-+e", min_size=1, max_size=6) | st.sampled_from(["1.234", "1,234", "1e999"]),
+    separator=st.sampled_from(",;\t"),
+    mark=st.sampled_from([None, ".", ","]),
+)
+def test_numbers_read_at_once_are_those_read_one_by_one(text, separator, mark):
+    values = cells.plain_numbers([text], separator, mark)
+    assert values is None or values.tolist() == [cells.number(text, separator, mark)]
+    assert values is not None or not text.isdigit()
 
 
 def test_utf8_far_below_an_ascii_top_is_read(tmp_path):

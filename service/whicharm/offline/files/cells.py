@@ -2,8 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
+from itertools import product
+
+import numpy as np
+
+from whicharm.policies import Bools, Floats
 
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(
@@ -49,6 +55,16 @@ def number(text: str, separator: str, decimal_mark: str | None = None) -> float:
     return _unambiguous(digits)
 
 
+def plain_numbers(texts: Sequence[str], separator: str, decimal_mark: str | None) -> Floats | None:
+    """Returns what `number` would for each text, all at once, or None unless they are all bare numerals."""
+    mark = decimal_mark or ("." if separator == "," else "")
+    if re.fullmatch(f"[-+0-9eE{mark}]*", "".join(texts)):
+        with suppress(ValueError):
+            values = np.array([text.replace(",", ".") for text in texts] if mark == "," else texts, float)
+            return values if np.isfinite(values).all() else None
+    return None
+
+
 def is_number(text: str) -> bool:
     try:
         number(text, ",", ".")
@@ -63,7 +79,8 @@ def currency(text: str) -> str | None:
 
 def decimal_mark(texts: Iterable[str]) -> str | None:
     """Returns the decimal mark (`.` or `,`) that these numbers use, or None if that is unclear or mixed."""
-    marks = {match[1] for text in texts if (match := _DECIMALS.search(_bare(text)))}
+    marked = (text for text in texts if "." in text or "," in text)
+    marks = {match[1] for text in marked if (match := _DECIMALS.search(_bare(text)))}
     return marks.pop() if len(marks) == 1 else None
 
 
@@ -114,6 +131,21 @@ def truth(text: str, separator: str) -> float:
     if (value := _TRUTH.get(text.lower(), {"1": 1.0, "0": 0.0}.get(text))) is None:
         raise ValueError("is neither true nor false")
     return value
+
+
+def among(texts: Sequence[str], words: frozenset[str]) -> Bools:
+    """Marks the texts that are one of a few short `words`, in any letter case."""
+    spellings = _in_every_case(words)
+    if spellings.isdisjoint(texts):
+        return np.zeros(len(texts), bool)
+    return np.frombuffer(bytearray(map(spellings.__contains__, texts)), bool)
+
+
+@cache
+def _in_every_case(words: frozenset[str]) -> frozenset[str]:
+    """Spells the words in every way, which is far quicker than putting a million cells in lower case."""
+    choices = ([{letter, letter.upper()} for letter in word] for word in words)
+    return frozenset("".join(letters) for each in choices for letters in product(*each))
 
 
 def unguard(text: str) -> str:

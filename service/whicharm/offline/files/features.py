@@ -13,6 +13,7 @@ from whicharm.learners.context.observations import Contexts
 from whicharm.model.definition import MAX_CONTEXT_VARIANTS, MAX_FEATURES
 from whicharm.model.requests import Value
 from whicharm.offline.files import cells, names
+from whicharm.offline.files.coded import Coded
 from whicharm.offline.files.columns import FEATURE, AcceptedHeaders, Wanted, key
 from whicharm.offline.files.table import Chunk, Table, TextFile, open_lines
 from whicharm.problems import bad_file
@@ -37,10 +38,11 @@ class FeatureColumns:
     def add(self, chunk: Chunk) -> None:
         self._separator, self._is_json = chunk.separator, chunk.is_json
         for name, codes, known in zip(self._features, self._codes, self._texts, strict=True):
-            texts = chunk.columns[FEATURE + name]
+            column = Coded.of(chunk.columns[FEATURE + name])
             if chunk.headers[FEATURE + name].startswith(FEATURE) and not chunk.is_json:
-                texts = cells.unguard_all(texts)
-            codes.extend(known.setdefault(text, len(known)) for text in texts)
+                column = column.rewritten(cells.unguard)
+            own = np.array([known.setdefault(text, len(known)) for text in column.texts], np.intc)
+            codes.frombytes(own[column.codes].tobytes())
 
     def finish(self, source: Path | str) -> Contexts:
         shape = len(self._features), len(self._codes[0])

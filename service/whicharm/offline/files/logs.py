@@ -96,7 +96,7 @@ class LogBuilder:
         self._spellings = names.Spellings()
         # Keyed by the variants on offer and those with probability 0, or None if a row does not say.
         self._offer_ids: dict[tuple[bytes, bytes] | None, int] = {None: 0}
-        self._variants, self._offers, self._decisions = array("i"), array("i"), array("Q")
+        self._variants, self._offers, self._decisions = array("i"), array("i"), array("q")
         self._rewards, self._probabilities = array("d"), array("d")
         self.rewards, self.unmatured_rows = RewardReader(missing_reward, reward_range), 0
 
@@ -164,7 +164,7 @@ class LogBuilder:
 
     def _add_decisions(self, chunk: Chunk) -> None:
         ids = [text for text in chunk.columns.get("decision_id", []) if text.lower() not in cells.BLANKS]
-        self._decisions.frombytes(trial_rows.fingerprints(ids).tobytes())
+        self._decisions.frombytes(trial_rows.hashes(ids).tobytes())
         # Only a repeat within one chunk can be shown by its row. `finish` counts the others.
         if len(set(ids)) < len(ids):
             firsts: dict[str, int] = {}

@@ -4,25 +4,28 @@ import csv
 import io
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from itertools import chain, compress, islice
+from functools import cached_property
+from itertools import chain, compress, islice, tee
 from pathlib import Path
 from typing import NamedTuple
 
 import chardet
 import numpy as np
-from numpy.typing import NDArray
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from whicharm.offline.files import cells
+from whicharm.offline.files.coded import Coded
 from whicharm.offline.files.columns import Wanted
 from whicharm.offline.files.names import Spellings, find_name, listed, plainly
+from whicharm.policies import Bools, Floats
 from whicharm.problems import Problem, bad_file
 
-CHUNK_ROWS = 50_000
+# The first chunk is long, since it settles how a column is spelled. Later ones fit the processor's cache.
+CHUNK_ROWS, _LATER_CHUNK_ROWS = 50_000, 3000
+_BATCH_ROWS = 250  # are turned into columns at a time
 _SEPARATORS = ",;\t|"
 HEAD_LINES = 100
 _HEAD_BYTES = 1 << 18
@@ -30,6 +33,9 @@ _SAMPLE_CELLS = 10_000
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+
+# Some rows' numbers, and their cells by column.
+_Batch = tuple[Iterable[int], list[list[str]]]
 
 
 @dataclass(frozen=True)
@@ -45,40 +51,47 @@ class Chunk:
 
     def texts(self, column: str) -> list[str]:
         texts = self.columns[column]
-        if "" in texts:
+        if not all(texts):
             raise self.bad_cell(texts.index(""), column, "is empty")
         return texts
 
-    def numbers(self, column: str, read: Callable[[str, str], float] = cells.number) -> NDArray[np.float64]:
-        texts = self.texts(column)
-        # Logs repeat a few values, so each is read once.
-        values = dict.fromkeys(texts, 0.0)
-        for text in values:
+    def numbers(self, column: str, read: Callable[[str, str], float] = cells.number) -> Floats:
+        texts, codes = Coded.of(self.texts(column))
+        return self.read_each(column, texts, read)[codes]
+
+    def read_each(self, column: str, texts: Sequence[str], read: Callable[[str, str], float]) -> Floats:
+        """Parses some cells of a column. Raises a Problem that names the first row with a bad one."""
+        values = []
+        for text in texts:
             try:
-                values[text] = read(text, self.separator)
+                values.append(read(text, self.separator))
             except ValueError as error:
-                raise self.bad_cell(texts.index(text), column, str(error)) from None
-        return np.array([values[text] for text in texts])
+                raise self.bad_cell(self.columns[column].index(text), column, str(error)) from None
+        return np.array(values, float)
 
     def names(self, column: str, spellings: Spellings | None = None) -> list[str]:
+        return self.coded_names(column, spellings).cells()
+
+    def coded_names(self, column: str, spellings: Spellings | None = None) -> Coded:
         """Returns a column's cells in one Unicode form. With `spellings`, refuses a name spelled two ways."""
-        names = list(map(cache(plainly), self.texts(column)))
-        for name in dict.fromkeys(names):
+        names = Coded.of(self.texts(column)).rewritten(plainly)
+        for name in names.texts:
             if spellings and (complaint := spellings.complaint(name)):
-                raise self.bad_cell(names.index(name), column, complaint)
+                raise self.bad_cell(names.first(name), column, complaint)
         return names
 
-    def experiments(self, default: str, spellings: Spellings | None = None) -> list[str]:
+    def experiments(self, default: str, spellings: Spellings | None = None) -> Coded:
         """Returns each row's experiment, which is `default` if the file has no column for it."""
         if "experiment" in self.columns:
-            return self.names("experiment", spellings)
-        return [default] * len(self.rows)
+            return self.coded_names("experiment", spellings)
+        return Coded.repeated(default, len(self.rows))
 
-    def only(self, kept: Sequence[bool]) -> "Chunk":
-        if all(kept):
+    def only(self, kept: Sequence[bool] | Bools) -> "Chunk":
+        if np.all(kept):
             return self
-        columns = {name: list(compress(texts, kept)) for name, texts in self.columns.items()}
-        return replace(self, rows=list(compress(self.rows, kept)), columns=columns)
+        marks = np.asarray(kept).tolist()
+        columns = {name: list(compress(texts, marks)) for name, texts in self.columns.items()}
+        return replace(self, rows=list(compress(self.rows, marks)), columns=columns)
 
     def bad_cell(self, position: int, column: str, complaint: str) -> Problem:
         text = self.columns[column][position]
@@ -132,36 +145,93 @@ class Table:
             raise bad_file(path, "it is JSON, and this needs a table. Save or export it as CSV.")
         above = _header_position(head, wanted)
         self.path, self.separator = path, _separator(head[above], wanted)
-        self._records = _records(path, chain(head[above:], lines), self.separator, above)
-        self.header = next(self._records, (0, []))[1]
+        self._lines: Iterator[str] = chain(head[above:], lines)
+        self._row, self.header = next(self._filled_records(self._lines, above), (above, []))
 
     @cached_property
     def sample(self) -> list[list[str]]:
         """Returns the first cells of each column, without consuming them: `chunks` still yields them."""
-        top = list(islice(self._records, max(_SAMPLE_CELLS // max(len(self.header), 1), 20)))
-        self._records = chain(top, self._records)
-        places = range(max(len(self.header), 1))
-        return [[record[at].strip() if at < len(record) else "" for _, record in top] for at in places]
+        self._lines, ahead = tee(self._lines)
+        width = max(len(self.header), 1)
+        top = list(islice(self._filled_records(ahead, self._row), max(_SAMPLE_CELLS // width, 20)))
+        return [[record[at].strip() if at < len(record) else "" for _, record in top] for at in range(width)]
 
     def chunks(self, places: Mapping[str, int], chunk_rows: int = CHUNK_ROWS) -> Iterator[Chunk]:
         """Yields the rows in chunks. `places` maps the name of each wanted column to its index in a row."""
-        header, width = self.header, len(self.header)
-        headers = {name: header[place].strip() for name, place in places.items()}
+        headers = {name: self.header[place].strip() for name, place in places.items()}
         while True:
-            chunk = Chunk(self.path, self.separator, [], {name: [] for name in places}, headers)
-            targets = [(chunk.columns[name], place) for name, place in places.items()]
-            for row, record in islice(self._records, chunk_rows):
-                if len(record) < width:
-                    record += [""] * (width - len(record))
-                elif len(record) > width and "".join(record[width:]).strip():
-                    remedy = f"Quote any cell that holds {self.separator!r}."
-                    raise bad_file(self.path, f"row {row} has more cells than the header. {remedy}")
-                chunk.rows.append(row)
-                for column, place in targets:
-                    column.append(record[place].strip())
-            if not chunk.rows:
+            rows: list[int] = []
+            columns: dict[int, list[str]] = {place: [] for place in places.values()}
+            while lines := self._next_lines(min(_BATCH_ROWS, chunk_rows - len(rows))):
+                numbers, new = self._split(lines, list(columns)) or self._parsed(lines, list(columns))
+                self._row += len(lines)
+                rows += numbers
+                for column, texts in zip(columns.values(), new, strict=True):
+                    column += texts
+            if not rows:
                 return
-            yield chunk
+            named = {name: columns[place] for name, place in places.items()}
+            yield Chunk(self.path, self.separator, rows, named, headers)
+            chunk_rows = min(chunk_rows, _LATER_CHUNK_ROWS)
+
+    def _next_lines(self, count: int) -> list[str]:
+        # Several files may be open, so catch read errors here, where the path is known.
+        with _read_errors(self.path):
+            return list(islice(self._lines, count))
+
+    def _split(self, lines: list[str], places: list[int]) -> _Batch | None:
+        """Returns what `_parsed` would, in half the time, or None unless the lines are plain and regular."""
+        if '"' in (text := self.separator.join(lines)):
+            return None
+        width, texts = len(self.header), text.split(self.separator)
+        if len(texts) != width * len(lines) or "".join(texts[width - 1 :: width]).count("\n") != len(lines):
+            return None
+        columns = [list(map(str.strip, texts[place::width])) for place in places]
+        has_no_blank_row = any(map(all, columns))
+        return (range(self._row + 1, self._row + 1 + len(lines)), columns) if has_no_blank_row else None
+
+    def _parsed(self, lines: list[str], places: list[int]) -> _Batch:
+        """Reads as many records as there are `lines`, going on past them if a cell holds a line break."""
+        records = self._records(chain(lines, self._lines), self._row, len(lines))
+        rows = range(self._row + 1, self._row + 1 + len(records))
+        if set(map(len, records)) != {len(self.header)}:
+            records = list(map(self._fitted, rows, records))
+        columns = [list(map(str.strip, map(operator.itemgetter(place), records))) for place in places]
+        if any(map(all, columns)):
+            return rows, columns
+        is_filled = list(map(_is_filled, records))
+        return compress(rows, is_filled), [list(compress(texts, is_filled)) for texts in columns]
+
+    def _fitted(self, row: int, record: list[str]) -> list[str]:
+        """Pads a short record to the header's width, and refuses one with more cells that hold anything."""
+        width = len(self.header)
+        if len(record) > width and _is_filled(record[width:]):
+            remedy = f"Quote any cell that holds {self.separator!r}."
+            raise bad_file(self.path, f"row {row} has more cells than the header. {remedy}")
+        return record + [""] * (width - len(record))
+
+    def _filled_records(self, lines: Iterator[str], row: int) -> Iterator[tuple[int, list[str]]]:
+        """Yields each record that is not blank, with its number. `row` is that of the one before."""
+        while records := self._records(lines, row, 1):
+            row += 1
+            if _is_filled(records[0]):
+                yield row, records[0]
+
+    def _records(self, lines: Iterator[str], row: int, count: int) -> list[list[str]]:
+        """Reads up to `count` records after the one numbered `row`, and takes no line beyond them."""
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        records: list[list[str]] = []
+        try:
+            with _read_errors(self.path):
+                records.extend(islice(reader, count))
+        except csv.Error as error:
+            complaint = f"row {row + len(records) + 1} cannot be read ({error}). Check its quotes."
+            raise bad_file(self.path, complaint) from None
+        return records
+
+
+def _is_filled(record: list[str]) -> bool:
+    return bool("".join(record).strip())
 
 
 def is_comment(line: str) -> bool:
@@ -195,18 +265,6 @@ def _header_position(head: list[str], wanted: Wanted) -> int:
 def _separator(header: str, wanted: Wanted) -> str:
     """Returns the delimiter that finds the most required columns. A tie goes to the commonest in `header`."""
     return max(_SEPARATORS, key=lambda mark: (wanted.named_in(header.split(mark)), header.count(mark)))
-
-
-def _records(path: Path, lines: Iterator[str], separator: str, row: int) -> Iterator[tuple[int, list[str]]]:
-    try:
-        # Several files may be open, so catch read errors here, where the path is known.
-        with _read_errors(path):
-            for record in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
-                row += 1
-                if any(map(str.strip, record)):
-                    yield row, record
-    except csv.Error as error:
-        raise bad_file(path, f"row {row + 1} cannot be read ({error}). Check its quotes.") from None
 
 
 def _sheet_lines(path: Path, sheet: str | None) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import re
 from base64 import urlsafe_b64decode
 from collections.abc import Iterable, Iterator, Sequence
-from hashlib import blake2b
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from whicharm.model import ids
 from whicharm.offline.files import cells, names
+from whicharm.offline.files.coded import Coded
 from whicharm.offline.files.table import Chunk
 from whicharm.policies import Floats
 from whicharm.problems import Problem, bad_file
@@ -32,17 +32,18 @@ def matured(chunk: Chunk) -> Chunk:
     """Keeps an export's matured rows. For a further metric, drops trials from before it was added."""
     if ":" in chunk.headers["matured"]:
         chunk = chunk.only(list(map(bool, chunk.columns["matured"])))
-    return chunk.only((chunk.numbers("matured", cells.truth) > 0).tolist())
+    return chunk.only(chunk.numbers("matured", cells.truth) > 0)
 
 
 def of_one_export(chunks: Iterable[Chunk], ids_column: str) -> Iterator[Chunk]:
     """Yields the chunks, but refuses an export that mixes experiments and has no `experiment` column."""
     experiments: set[bytes] = set()
     for chunk in chunks:
-        if is_export(chunk) and "experiment" not in chunk.columns:
-            found = [_DECISION_ID.match(text) for text in chunk.columns.get(ids_column, [])]
+        if is_export(chunk) and "experiment" not in chunk.columns and (own := chunk.columns.get(ids_column)):
+            # Ids start with their experiment, so if any two differ in it, the least and the greatest do.
+            found = [_DECISION_ID.match(text) for text in (min(own), max(own))]
             if all(found):
-                experiments |= {urlsafe_b64decode(start)[:8] for start in {each[1] for each in found if each}}
+                experiments |= {urlsafe_b64decode(each[1])[:8] for each in found if each}
             if len(experiments) > 1:
                 complaint = "its decision ids are from more than one experiment. Give one export at a time."
                 raise bad_file(chunk.path, complaint)
@@ -51,7 +52,7 @@ def of_one_export(chunks: Iterable[Chunk], ids_column: str) -> Iterator[Chunk]:
 
 def without_totals(chunk: Chunk) -> Chunk:
     """Drops the rows that name no variant and are labelled as totals."""
-    if "" not in (variants := chunk.columns["variant"]):
+    if all(variants := chunk.columns["variant"]):
         return chunk
     rows = zip(variants, *chunk.columns.values(), strict=True)
     return chunk.only([bool(row[0]) or not any(map(names.is_total, row)) for row in rows])
@@ -61,10 +62,12 @@ def none_matured(source: Path | str, trials: int) -> Problem:
     return bad_file(source, f"none of its {trials:,} trials has matured. Wait for their windows to close.")
 
 
-def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:
-    """Returns a 64-bit hash of each id. Among 10 million ids, a collision has a chance of 1 in 400,000."""
-    digests = [blake2b(text.encode(errors="replace"), digest_size=8).digest() for text in texts]
-    return np.frombuffer(b"".join(digests), np.uint64)
+def hashes(texts: Sequence[str]) -> NDArray[np.int64]:
+    """Returns a 64-bit hash of each id, which holds only within this process.
+
+    Among 10 million ids, a collision has a chance of 1 in 400,000.
+    """
+    return np.fromiter(map(hash, texts), np.int64, len(texts))
 
 
 class RewardReader:
@@ -86,33 +89,36 @@ class RewardReader:
         self.missing, self.missing_reward = 0, missing_reward or 0.0
 
     def read(self, chunk: Chunk, column: str = "reward") -> Floats:
-        texts = chunk.columns[column]
-        blanks = {text for text in set(texts) if text.lower() in cells.BLANKS}
-        is_missing = np.array([text in blanks for text in texts] if blanks else np.zeros(len(texts)), bool)
-        self.missing += int(is_missing.sum())
+        is_missing = cells.among(chunk.columns[column], cells.BLANKS)
+        self.missing += (blanks := int(is_missing.sum()))
         if is_export(chunk) and "value" in chunk.columns:
             if self._given is None:
                 values = self.numbers(chunk, "value")
-                self.missing_reward = float(values[is_missing][0]) if blanks else self.missing_reward
+                self.missing_reward = float(values[is_missing.argmax()]) if blanks else self.missing_reward
                 return values
             column = "value"
         # In another tool's file, an empty cell may be lost data rather than no reward.
         elif blanks and self._given is None and not is_export(chunk):
             position = int(is_missing.argmax())
-            complaint = "is no reward" if texts[position] else "is empty"
+            complaint = "is no reward" if chunk.columns[column][position] else "is empty"
             raise chunk.bad_cell(position, column, f"{complaint}. Give its worth with --missing-reward")
         low, high = self._range
         if blanks and not low <= self.missing_reward <= high:
             complaint = "counts as 0, outside the reward range. Give its worth with --missing-reward"
             raise chunk.bad_cell(int(is_missing.argmax()), column, complaint)
-        values = np.full(len(texts), self.missing_reward)
-        values[~is_missing] = self.numbers(chunk.only((~is_missing).tolist()) if blanks else chunk, column)
+        values = np.full(len(is_missing), self.missing_reward)
+        values[~is_missing] = self.numbers(chunk.only(~is_missing), column)
         return values
 
     def numbers(self, chunk: Chunk, column: str) -> Floats:
         """Parses a column of amounts, and raises a Problem at an empty cell."""
-        self._decimal_mark = self._decimal_mark or cells.decimal_mark(set(chunk.columns[column]))
-        return chunk.numbers(column, self._number)
+        coded = Coded.of(chunk.texts(column))
+        self._decimal_mark = self._decimal_mark or cells.decimal_mark(coded.texts)
+        values = cells.plain_numbers(coded.texts, chunk.separator, self._decimal_mark)
+        low, high = self._range
+        if values is None or ((values < low) | (values > high)).any():
+            values = chunk.read_each(column, coded.texts, self._number)
+        return values[coded.codes]
 
     def _number(self, text: str, separator: str) -> float:
         try:

@@ -86,14 +86,14 @@ def _trials(source: Source, rewards: UserOutcomes, missing_reward: float | None)
     chunk_rows = max(_CHUNK_CELLS // len(source.places), 10)
     for chunk in map(_without_totals, table.chunks(source.places | {_LABEL: 0}, chunk_rows)):
         for variant in source.places:
-            filled = [text.lower() not in cells.BLANKS for text in chunk.columns[variant]]
+            filled = ~cells.among(chunk.columns[variant], cells.BLANKS)
             own = replace(chunk, columns={"reward": chunk.columns[variant]}, headers={"reward": variant})
             values = rewards.read(own.only(filled) if missing_reward is None else own)
             outcomes.variants[variant] = outcomes.variants[variant].merged(Sample.of(values))
             outcomes.scale = int(scales(values).max(initial=outcomes.scale))
-            if any(filled):
+            if filled.any():
                 ends[variant] = rows + int(np.flatnonzero(filled)[-1]) + 1
-            if filled:
+            if len(filled):
                 last_values[variant] = values[-1] if filled[-1] else math.nan
         rows, last = rows + len(chunk.rows), chunk if chunk.rows else last
     if missing_reward is None:

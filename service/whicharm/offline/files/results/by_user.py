@@ -1,29 +1,27 @@
 """Reads results with a row per user, Whicharm's own exports among them."""
 
-from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import compress
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names, trial_rows
+from whicharm.offline.files.coded import Coded
 from whicharm.offline.files.results.event_means import EventTotals
 from whicharm.offline.files.results.outcomes import AMOUNTS, BINARY, OneMetric, PastTest, UserOutcomes, scales
 from whicharm.offline.files.results.roles import is_among
 from whicharm.offline.files.results.source import ResultsFile, Source
+from whicharm.offline.files.results.users import NO_USER, Groups, MergedRows, UserRows
 from whicharm.offline.files.table import Chunk
 from whicharm.offline.files.trial_rows import MAX_VARIANTS, REPEATED_DECISIONS
 from whicharm.policies import Floats
 from whicharm.problems import bad_file
 
-# A group is one variant of one experiment. Arrays hold its number.
-_Groups = NDArray[np.uint16]
-# Users are sorted one partition at a time, so that sorting needs little memory.
-_PARTITIONS = 32
-_NO_USER = cells.BLANKS | {"undefined", "(not set)"}
+_PLACEHOLDERS = cells.BLANKS | {"undefined", "(not set)"}
+# Kept rows are added up this many at a time, which bounds the temporary arrays.
+_ROWS_AT_ONCE = 500_000
 
 
 def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
@@ -65,34 +63,6 @@ def _have_local_ids(sources: Sequence[Source]) -> bool:
     )
 
 
-class _Users:
-    """Stores rows that have a user id compactly, so that each user's rows can be merged at the end."""
-
-    def __init__(self) -> None:
-        self._partitions = [(array("Q"), array("H"), array("d")) for _ in range(_PARTITIONS)]
-
-    def add(self, users: NDArray[np.uint64], groups: _Groups, rewards: Floats) -> None:
-        partition_of = users % _PARTITIONS
-        for number, (own_users, own_groups, own_rewards) in enumerate(self._partitions):
-            rows = partition_of == number
-            own_users.frombytes(users[rows].tobytes())
-            own_groups.frombytes(groups[rows].tobytes())
-            own_rewards.frombytes(rewards[rows].tobytes())
-
-    def merged(self) -> Iterator[tuple[_Groups, Floats, NDArray[np.intp], NDArray[np.bool_]]]:
-        """Merges each user's rows, and yields four arrays by user, one partition of the users at a time.
-
-        They hold the first row's group, the total reward, the number of rows, and whether the groups differ.
-        """
-        for users, groups, rewards in self._partitions:
-            if not users:
-                continue
-            _, first, user_of, rows = np.unique(users, True, True, True)
-            own = np.asarray(groups)[first]
-            crossed = np.bincount(user_of, own[user_of] != np.asarray(groups)) > 0
-            yield own, np.bincount(user_of, rewards).astype(float), rows, crossed
-
-
 class _UserTotals:
     """Adds up users' rows into a `Sample` for each variant of each experiment.
 
@@ -105,7 +75,7 @@ class _UserTotals:
         self._headers, self._rewards, self._name, self._ids_are_local = headers, rewards, name, ids_are_local
         self._groups: dict[tuple[str, str], int] = {}
         self._experiments, self._variants = names.Spellings(), names.Spellings()
-        self._samples, self._users = [Sample()] * MAX_VARIANTS, _Users()
+        self._samples, self._users = [Sample()] * MAX_VARIANTS, UserRows()
         self._event_totals = EventTotals() if "events" in headers else None
         self._scales, self._greatest = np.zeros((2, MAX_VARIANTS))
         self._least = np.ones(MAX_VARIANTS)  # each group's least logged probability; `_greatest` likewise
@@ -113,13 +83,11 @@ class _UserTotals:
 
     def add(self, chunk: Chunk) -> None:
         if trial_rows.is_export(chunk):
-            self.unmatured.update(chunk.experiments(self._name))
+            self.unmatured.update(dict(chunk.experiments(self._name).counts()))
             chunk = trial_rows.matured(chunk)
-            self.unmatured.subtract(chunk.experiments(self._name))
-        ids = [text.lower() for text in chunk.columns.get("user", [])]
-        if not names.TOTAL_LABELS.isdisjoint(ids):
-            chunk = chunk.only([text not in names.TOTAL_LABELS for text in ids])
-            ids = [text for text in ids if text not in names.TOTAL_LABELS]
+            self.unmatured.subtract(dict(chunk.experiments(self._name).counts()))
+        if "user" in chunk.columns:
+            chunk = chunk.only(~cells.among(chunk.columns["user"], names.TOTAL_LABELS))
         experiments = chunk.experiments(self._name, self._experiments)
         groups = self._numbered(chunk, experiments)
         if self._event_totals:
@@ -130,16 +98,9 @@ class _UserTotals:
             probabilities = chunk.numbers("probability", cells.probability)
             np.minimum.at(self._least, groups, probabilities)
             np.maximum.at(self._greatest, groups, probabilities)
-        known = np.zeros(len(groups), bool)
-        if ids:
-            known[:] = [text not in _NO_USER for text in ids]
-            users = chunk.columns["user"]
-            if "experiment" in chunk.columns:  # One person may be in several.
-                users = list(map("\0".join, zip(experiments, users, strict=True)))
-            if self._ids_are_local:
-                users = list(map("\0".join, zip(chunk.columns["variant"], users, strict=True)))
-            users = list(compress(users, known.tolist()))
-            self._users.add(trial_rows.fingerprints(users), groups[known], rewards[known])
+        users = self._hashed_users(chunk, experiments)
+        known = users != NO_USER
+        self._users.add(users[known], groups[known], rewards[known])
         self._count(groups[~known], rewards[~known])
 
     def finish(self) -> dict[str, PastTest]:
@@ -152,12 +113,11 @@ class _UserTotals:
                 if self._samples[numbers[total]].trials == 1:
                     del numbers[total]
             self._scales[list(numbers.values())] = self._scales[list(numbers.values())].max(initial=BINARY)
-        repeated, crossed = np.zeros((2, MAX_VARIANTS), int)
-        for own, rewards, rows, is_crossed in self._users.merged():
-            repeated += np.bincount(own[rows > 1], minlength=MAX_VARIANTS)
-            crossed += np.bincount(own[is_crossed], minlength=MAX_VARIANTS)
-            rewards = np.where(self._scales[own] == BINARY, rewards > 0, rewards)
-            self._count(own[~is_crossed], rewards[~is_crossed])
+        rows = self._users.merged()
+        self._count_kept(rows)
+        repeated, crossed = (
+            np.bincount(each, minlength=MAX_VARIANTS) for each in (rows.repeated, rows.crossed)
+        )
         experiments = {}
         for experiment, numbers in groups.items():
             if not numbers:
@@ -178,35 +138,59 @@ class _UserTotals:
             outcomes.unmatured_rows = self.unmatured[experiment]
         return experiments
 
-    def _add_events(self, totals: EventTotals, chunk: Chunk, groups: _Groups) -> None:
+    def _add_events(self, totals: EventTotals, chunk: Chunk, groups: Groups) -> None:
         events = chunk.numbers("events", cells.count)
         has_event = events > 0
-        has_reward = np.array([text.lower() not in cells.BLANKS for text in chunk.columns["reward"]], bool)
+        has_reward = ~cells.among(chunk.columns["reward"], cells.BLANKS)
         if (is_odd := has_event != has_reward).any():
             complaint = "does not fit the row: in a mean, a trial has a value just if it has an event"
             raise chunk.bad_cell(int(is_odd.argmax()), "events", complaint)
-        values = self._rewards.read(chunk.only(has_event.tolist()))
+        values = self._rewards.read(chunk.only(has_event))
         totals.add(groups[has_event], values, events[has_event])
         np.maximum.at(self._scales, groups[has_event], np.maximum(scales(values), AMOUNTS))
 
-    def _numbered(self, chunk: Chunk, experiments: list[str]) -> _Groups:
+    def _numbered(self, chunk: Chunk, experiments: Coded) -> Groups:
         # An export has no typos, and may hold both `A` and `a`.
-        is_export = trial_rows.is_export(chunk)
-        variants = cells.unguard_all(chunk.texts("variant")) if is_export else chunk.names("variant")
-        keys = list(zip(experiments, variants, strict=True))
-        for key in dict.fromkeys(keys):
-            if key in self._groups:
-                continue
-            if not is_export and (complaint := self._variants.complaint(key[1], within=key[0])):
-                raise chunk.bad_cell(keys.index(key), "variant", complaint)
-            if len(self._groups) == MAX_VARIANTS:
-                header = chunk.headers["variant"]
-                raise bad_file(chunk.path, f"column `{header}` holds more than {MAX_VARIANTS:,} variants.")
-            self._groups[key] = len(self._groups)
-        return np.array([self._groups[key] for key in keys], np.uint16)
+        if is_export := trial_rows.is_export(chunk):
+            variants = Coded.of(chunk.texts("variant")).rewritten(cells.unguard)
+        else:
+            variants = chunk.coded_names("variant")
+        pairs = experiments.codes * len(variants.texts) + variants.codes
+        # NumPy sorts small integers in linear time.
+        _, firsts, pair_of = np.unique(pairs.astype(np.min_scalar_type(pairs.max(initial=0))), True, True)
+        numbers = np.zeros(len(firsts), np.uint16)
+        for position in np.sort(firsts).tolist():
+            key = experiments.texts[experiments.codes[position]], variants.texts[variants.codes[position]]
+            if key not in self._groups:
+                if not is_export and (complaint := self._variants.complaint(key[1], within=key[0])):
+                    raise chunk.bad_cell(position, "variant", complaint)
+                if len(self._groups) == MAX_VARIANTS:
+                    complaint = f"holds more than {MAX_VARIANTS:,} variants"
+                    raise bad_file(chunk.path, f"column `{chunk.headers['variant']}` {complaint}.")
+            numbers[pair_of[position]] = self._groups.setdefault(key, len(self._groups))
+        return numbers[pair_of]
 
-    def _count(self, groups: _Groups, rewards: Floats) -> None:
+    def _hashed_users(self, chunk: Chunk, experiments: Coded) -> NDArray[np.int64]:
+        if "user" not in chunk.columns:
+            return np.full(len(chunk.rows), NO_USER, np.int64)
+        ids = chunk.columns["user"]
+        # One person may be in several experiments. The factors keep the terms from changing places.
+        users = trial_rows.hashes(ids) + 3 * trial_rows.hashes(experiments.texts)[experiments.codes]
+        if self._ids_are_local:
+            users += 5 * trial_rows.hashes(chunk.columns["variant"])
+        return np.where(cells.among(ids, _PLACEHOLDERS), NO_USER, users)
+
+    def _count_kept(self, rows: MergedRows) -> None:
+        for start in range(0, len(rows.groups), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            groups, rewards, is_trial = rows.groups[part], rows.rewards[part], rows.is_trial[part]
+            # A user is a success if any of their rows is.
+            np.minimum(rewards, 1, out=rewards, where=(self._scales == BINARY)[groups])
+            self._count(groups[is_trial], rewards[is_trial])
+
+    def _count(self, groups: Groups, rewards: Floats) -> None:
         order = np.argsort(groups, kind="stable")
-        numbers, starts = np.unique(groups[order], return_index=True)
-        for number, own in zip(numbers.tolist(), np.split(rewards[order], starts)[1:], strict=True):
+        numbers = np.flatnonzero(counts := np.bincount(groups))
+        parts = np.split(rewards[order], counts[numbers].cumsum())[:-1]
+        for number, own in zip(numbers.tolist(), parts, strict=True):
             self._samples[number] = self._samples[number].merged(Sample.of(own))

@@ -45,7 +45,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
             metric.check(chunk)
             counted = samples(chunk.only([not blank for blank in is_blank]), least_trials=0)
             keys = zip(
-                chunk.experiments(file.experiment, spellings),
+                chunk.experiments(file.experiment, spellings).cells(),
                 chunk.names("variant"),
                 chunk.columns[time_column] if time_column else [""] * len(chunk.rows),
                 strict=True,

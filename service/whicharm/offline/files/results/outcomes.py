@@ -7,6 +7,7 @@ import numpy as np
 
 from whicharm.inference.fixed_horizon import Sample
 from whicharm.offline.files import cells, names
+from whicharm.offline.files.coded import Coded
 from whicharm.offline.files.results.event_means import EventMean
 from whicharm.offline.files.results.source import ResultsFile, Shape
 from whicharm.offline.files.table import Chunk
@@ -67,14 +68,14 @@ class UserOutcomes:
     def read(self, chunk: Chunk) -> Floats:
         if self._typed is None:
             return self._numbers.read(chunk)
-        texts, success = chunk.columns["reward"], names.loosely(names.plainly(self._typed))
-        values = {text: self._value(text, success) for text in dict.fromkeys(texts)}
-        for text, value in values.items():
-            if value is None:
-                fault = "is no outcome" if text else "is empty"
-                remedy = "If that is a failure, give --missing-reward 0"
-                raise chunk.bad_cell(texts.index(text), "reward", f"{fault}. {remedy}")
-        return np.array([values[text] for text in texts], float)
+        coded, success = Coded.of(chunk.columns["reward"]), names.loosely(names.plainly(self._typed))
+        values = [self._value(text, success) for text in coded.texts]
+        if None in values:
+            text = coded.texts[values.index(None)]
+            fault = "is no outcome" if text else "is empty"
+            remedy = "If that is a failure, give --missing-reward 0"
+            raise chunk.bad_cell(coded.first(text), "reward", f"{fault}. {remedy}")
+        return np.array(values, float)[coded.codes]
 
     def check(self, source: Path | str) -> None:
         """Raises a Problem if the word given as --success never occurred, which suggests a typo."""
