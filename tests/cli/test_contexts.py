@@ -89,7 +89,7 @@ def test_both_forms_of_an_export_read_as_plain_columns_do(saved):
     ("write", "features", "cause"),
     [
         (as_csv, "devise", "no column is named `devise`"),
-        (as_json_lines, "devise", "no row has a value for the feature `devise`"),
+        (as_json_lines, "devise", "no row has a value for `devise`"),
         (as_csv, "reward", "one column cannot be two"),
         (as_csv, "age,,device", "different names"),
         (as_csv, "age,Age", "different names"),

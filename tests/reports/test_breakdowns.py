@@ -8,7 +8,7 @@ from tests.support.logs import run
 from tests.support.pages import page_of, words
 from whicharm.cli import report as report_command
 from whicharm.history import attributes
-from whicharm.reports import breakdowns as report_breakdowns
+from whicharm.inference import group_table
 from whicharm.writer.jobs import break_down
 
 AMOUNTS = {"reward_range": [0, 1000], "missing_reward": 0}
@@ -229,8 +229,8 @@ def test_a_slot_whose_control_retires_reads_again_only_the_next_controls_trials(
 
 
 def test_retiring_the_other_variants_does_not_make_a_difference_clearer(service, monkeypatch):
-    seen, differ = [], report_breakdowns.differ
-    monkeypatch.setattr(report_breakdowns, "differ", lambda each: seen.append(each[0]) or differ(each))
+    seen, differ = [], group_table.differ
+    monkeypatch.setattr(group_table, "differ", lambda each: seen.append(each[0]) or differ(each))
     create(service, variants=list("abc"))
     play(service, 900, clicks(phone=[0.4, 0.7, 0.4], desk=[0.4, 0.4, 0.4]))
     groups(service)

@@ -1,16 +1,21 @@
 """`whicharm analyze`."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import click
+from msgspec import UNSET
 
+from whicharm.cli.breakdowns import LIFT, print_breakdown
+from whicharm.cli.features import features_option
 from whicharm.cli.options import json_option
 from whicharm.cli.output import between, figure, print_json, print_line, print_rows, progress
 from whicharm.cli.results_options import results_options
 from whicharm.offline.analysis import Analysis, ClassicComparison, analyze, p_text
 from whicharm.offline.files import cells, names
-from whicharm.offline.files.results.outcomes import SHARES, PastTest
+from whicharm.offline.files.columns import FEATURE, key
+from whicharm.offline.files.results.outcomes import BINARY, SHARES, PastTest
 from whicharm.offline.files.results.reader import ResultsFile, read_outcomes
 from whicharm.problems import bad_file, invalid
 
@@ -22,10 +27,18 @@ from whicharm.problems import bad_file, invalid
     "--control", help="The variant to compare with.  [default: one named like a control, or the first]"
 )
 @click.option("--weights", help="The planned split, as 90,10 or old=90,new=10.  [default: even]")
+@features_option("Columns of FILE to break the results down by, such as country.", "--by")
+@features_option("Columns from before the test that foretell the outcome, to take out noise.", "--covariate")
 @results_options
 @json_option
 def command(
-    file: ResultsFile, experiment: str | None, control: str | None, weights: str | None, as_json: bool
+    file: ResultsFile,
+    experiment: str | None,
+    control: str | None,
+    weights: str | None,
+    by: list[str],
+    covariate: list[str],
+    as_json: bool,
 ) -> None:
     """Report on a finished A/B test: rates, lift, interval, p-value and a check of the split.
 
@@ -37,19 +50,25 @@ def command(
     Example:
       whicharm analyze results.csv --reward-column revenue --weights 90,10
       whicharm analyze control.csv test.csv --success purchase
+      whicharm analyze users.csv --by country,device --covariate spend_before
     """
+    spellings = {key(name): name for name in [*covariate, *by]}
+    covariates = [spellings[key(name)] for name in covariate]
+    file = replace(file, attributes=list(spellings.values()))
     with progress() as bar:
         bar.add_task("Reading", total=None)
         _, outcomes = read_outcomes(file, experiment)
     _check_comparable(file.name, outcomes)
     variants = list(outcomes.variants)
     control = names.likely_control(variants) if control is None else _variant("--control", control, variants)
-    result = analyze(outcomes, control, None if weights is None else _weights(weights, variants))
+    result = analyze(
+        outcomes, control, None if weights is None else _weights(weights, variants), by, covariates
+    )
     if as_json:
         print_json(result)
     else:
         _print_reading(outcomes, file.success)
-        _print(result)
+        _print(result, outcomes.scale == BINARY)
 
 
 def _check_comparable(path: str, outcomes: PastTest) -> None:
@@ -99,7 +118,8 @@ def _weights(text: str, variants: list[str]) -> list[float]:
 
 def _print_reading(outcomes: PastTest, success: str | None) -> None:
     parts = ["variants from the files' names"] * outcomes.variants_are_files
-    parts += [f"{name} from `{header}`" for name, header in outcomes.columns.items()]
+    roles = {name: header for name, header in outcomes.columns.items() if not name.startswith(FEATURE)}
+    parts += [f"{name} from `{header}`" for name, header in roles.items()]
     print_line(f"Read as a {outcomes.shape.replace('_', ' ')}{': ' if parts else ''}{', '.join(parts)}.")
     if success is not None:
         failures = f" Failures: {names.listed(outcomes.failures)}." if outcomes.failures else ""
@@ -112,8 +132,7 @@ def _print_reading(outcomes: PastTest, success: str | None) -> None:
         click.echo(f"Left out: {outcomes.unmatured_rows:,} trials that have not matured.")
 
 
-def _print(result: Analysis) -> None:
-    is_binary = result.test == "two_proportions"
+def _print(result: Analysis, is_binary: bool) -> None:
     scale = max(abs(variant.rate) for variant in result.variants)
     # Enough decimals for three figures of a small rate.
     decimals = max(2, 2 - math.floor(math.log10(scale * (100 if is_binary else 1)))) if scale else 2
@@ -125,16 +144,21 @@ def _print(result: Analysis) -> None:
             **({"events": f"{each.events:,}"} if each.events else {}),
             "successes" if is_binary else "total": f"{each.total:,.{0 if is_binary else 2}f}",
             "rate" if is_binary else "mean": f"{each.rate:{style}}",
+            **({} if each.adjusted_rate is UNSET else {"with covariates": f"{each.adjusted_rate:{style}}"}),
         }
         for each in result.variants
     )
-    print_line(f"Against {result.control!r}, by the {'two-proportion' if is_binary else 'Welch'} test:")
+    if result.variance_removed is not UNSET:
+        share = f"{result.variance_removed:.0%}" if result.variance_removed else "none"
+        click.echo(f"The covariates take out {share} of the variance.")
+    test = "Welch" if result.test == "welch" else "two-proportion"
+    print_line(f"Against {result.control!r}, by the {test} test:")
     print_rows(
         {
             "variant": each.variant,
             "difference": figure(each.difference, f"+{style}").replace("%", " pp"),
             "95% interval": between(each.interval, f"+{style}").replace("%", " pp"),
-            "lift": figure(each.lift, "+,.1%"),
+            "lift": figure(each.lift, LIFT),
             "p-value": _p_value(each.p_value),
             **({"adjusted": _p_value(each.adjusted_p_value)} if len(result.comparisons) > 1 else {}),
         }
@@ -147,6 +171,8 @@ def _print(result: Analysis) -> None:
             print_line(check.message)
     if not any(check.is_serious for check in result.health):
         _print_findings([each for each in result.comparisons if each.significant], result.control)
+        for breakdown in result.breakdowns or ():
+            print_breakdown(breakdown, style)
 
 
 def _p_value(value: float | None) -> str:
@@ -156,7 +182,7 @@ def _p_value(value: float | None) -> str:
 def _print_findings(significant: list[ClassicComparison], control: str) -> None:
     for each in significant:
         side = "higher" if each.difference > 0 else "lower"
-        lift = f" (lift {between(each.lift_interval, '+,.1%')})" if each.lift_interval else ""
+        lift = f" (lift {between(each.lift_interval, LIFT)})" if each.lift_interval else ""
         print_line(f"{each.variant!r} is {side} than {control!r}, significant at 5%{lift}.")
     if not significant:
         click.echo("No difference is significant at 5%. The intervals show how large one could still be.")

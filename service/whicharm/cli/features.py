@@ -12,20 +12,21 @@ from whicharm.offline.files.columns import FEATURE, key
 from whicharm.problems import invalid
 
 
-def _parse(_ctx: click.Context, _option: object, text: str | None) -> list[str]:
-    if text is None:
-        return []
-    names = [name.strip().removeprefix(FEATURE) for name in text.split(",")]
+def _parse(_ctx: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+    names = [name.strip().removeprefix(FEATURE) for text in texts for name in text.split(",")]
     if not all(names) or len(set(map(key, names))) < len(names):
-        raise invalid("--features", f"takes different names between commas, as device,basket, not {text!r}.")
+        complaint = f"takes different names between commas, as device,basket, not {','.join(texts)!r}."
+        raise invalid(option.opts[0], complaint)
     if len(names) > MAX_FEATURES:
-        raise invalid("--features", f"takes at most {MAX_FEATURES} names.")
+        raise invalid(option.opts[0], f"takes at most {MAX_FEATURES} names.")
     return names
 
 
-def features_option(meaning: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Returns the `--features` option, which passes `features: list[str]`. `meaning` is its help text."""
-    return click.option("--features", metavar="A,B,C", callback=_parse, help=meaning)
+def features_option(
+    meaning: str, name: str = "--features"
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Returns an option that names columns, and passes them as a list. `meaning` is its help text."""
+    return click.option(name, metavar="A,B,C", multiple=True, callback=_parse, help=meaning)
 
 
 def print_findings(findings: list[Finding]) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import click
 import msgspec
 
+from whicharm.cli.breakdowns import LIFT, print_breakdown
 from whicharm.cli.options import json_option, settings_option
 from whicharm.cli.output import amount, between, figure, print_json, print_line, print_rows
 from whicharm.model.metric import Metric
-from whicharm.reports.breakdowns import Breakdown
 from whicharm.reports.comparisons import Comparison
 from whicharm.reports.gain import Gain
 from whicharm.reports.metrics import MetricReport, MetricVariant
@@ -20,8 +20,6 @@ from whicharm.reports.report import Report
 from whicharm.reports.variants import VariantReport
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
-
-_LIFT = "+,.1%"
 
 
 @click.command("report")
@@ -99,23 +97,7 @@ def _print_main_metric(detail: ExperimentDetail, control: str) -> None:
     for feature in report.features:
         print_line(f"Feature {feature.name}: {feature.message}")
     for breakdown in report.breakdowns:
-        _print_breakdown(breakdown, style)
-
-
-def _print_breakdown(breakdown: Breakdown, style: str) -> None:
-    finding = "the groups differ" if breakdown.differs else "no clear difference among the groups"
-    print_line(f"By {breakdown.name}: {finding if breakdown.groups else 'too few trials so far'}.")
-    print_rows(
-        {
-            "group: variant": f"{group.name}: {variant.name}",
-            "group's trials": "" if place else amount(group.trials),
-            "rate": figure(variant.rate, style),
-            "lift": figure(variant.lift, _LIFT),
-            "lift's interval": between(variant.lift_interval, _LIFT),
-        }
-        for group in breakdown.groups
-        for place, variant in enumerate(group.variants)
-    )
+        print_breakdown(breakdown, style)
 
 
 def _print_retired(detail: ExperimentDetail) -> None:
@@ -184,8 +166,8 @@ def _print_rates(
             "with an event" if metric.is_mean else "rewarded": amount(variant.rewarded),
             "mean" if metric.is_mean else "rate": figure(variant.rate, style),
             "95% interval": between(variant.interval, style),
-            **({"lift": figure(variant.lift, _LIFT)} if has_lifts else {}),
-            **({"lift's interval": between(variant.lift_interval, _LIFT)} if has_lifts else {}),
+            **({"lift": figure(variant.lift, LIFT)} if has_lifts else {}),
+            **({"lift's interval": between(variant.lift_interval, LIFT)} if has_lifts else {}),
         }
         for name, variant in named
     )

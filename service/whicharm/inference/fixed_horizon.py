@@ -94,8 +94,11 @@ def _least_ratio(top: float, top_low: float, bottom: float, bottom_high: float) 
     return above / (top * bottom + math.sqrt(max((top * bottom) ** 2 - above * below, 0)))
 
 
-def welch(variant: Sample, control: Sample) -> Difference:
-    """Returns Welch's t-test and its interval."""
+def welch(variant: Sample, control: Sample, shared: float = 0.0) -> Difference:
+    """Returns Welch's t-test and its interval.
+
+    `shared` is the variance of a further error that both means have. It leaves the difference as it is.
+    """
     if min(variant.trials, control.trials) < 2:
         return _difference(variant, control, (0, 0), 0, None)
     own, base = (each.deviations / (each.trials - 1) / each.trials for each in (variant, control))
@@ -105,11 +108,17 @@ def welch(variant: Sample, control: Sample) -> Difference:
     share = own / (own + base)
     freedom = 1 / (share**2 / (variant.trials - 1) + (1 - share) ** 2 / (control.trials - 1))
     p_value = 2 * float(special.stdtr(freedom, -abs(variant.mean - control.mean) / math.sqrt(own + base)))
-    return _difference(variant, control, (own, base), float(special.stdtrit(freedom, 1 - ALPHA / 2)), p_value)
+    quantile = float(special.stdtrit(freedom, 1 - ALPHA / 2))
+    return _difference(variant, control, (own, base), quantile, p_value, shared)
 
 
 def _difference(
-    variant: Sample, control: Sample, variances: tuple[float, float], quantile: float, p_value: float | None
+    variant: Sample,
+    control: Sample,
+    variances: tuple[float, float],
+    quantile: float,
+    p_value: float | None,
+    shared: float = 0.0,
 ) -> Difference:
     """Returns the difference with a symmetric interval, and the lift with Fieller's interval.
 
@@ -122,9 +131,11 @@ def _difference(
         return Difference(difference, interval, p_value=p_value)
     lift, lift_interval = difference / control.mean, None
     # Fieller's interval holds 0 exactly when the difference's does. It has no ends if the control may be 0.
-    if interval and (certainty := 1 - quantile**2 * base / control.mean**2) > 0:
-        margin = quantile * math.sqrt(own * certainty + (1 + lift) ** 2 * base) / control.mean
-        lift_interval = (1 + lift - margin) / certainty - 1, (1 + lift + margin) / certainty - 1
+    scale = (quantile / control.mean) ** 2
+    if interval and (certainty := 1 - scale * (base + shared)) > 0:
+        variance = own * certainty + (1 + lift) ** 2 * base + shared * (lift**2 - scale * base)
+        centre, margin = 1 + lift - scale * shared, math.sqrt(scale * max(variance, 0))
+        lift_interval = (centre - margin) / certainty - 1, (centre + margin) / certainty - 1
     return Difference(difference, interval, lift, lift_interval, p_value)
 
 
@@ -134,6 +145,13 @@ def holm(p_values: Sequence[float]) -> list[float]:
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
     return [min(float(each), 1.0) for each in adjusted]
+
+
+def independence_p_value(counts: Floats) -> float:
+    """Returns the p-value of Pearson's χ² test that a table's rows are all in the same proportions."""
+    expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
+    freedom = (counts.shape[0] - 1) * (counts.shape[1] - 1)
+    return float(special.chdtrc(freedom, ((counts - expected) ** 2 / expected).sum()))
 
 
 def split_p_value(trials: Floats, expected: Floats) -> float:

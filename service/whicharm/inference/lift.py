@@ -4,14 +4,21 @@ The estimates are those of the rates that a report shows. The intervals come fro
 stretched to hold the estimates.
 """
 
-from typing import NamedTuple
+import math
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from whicharm.inference.sequential_test import SequentialTest
 from whicharm.model.metric import Metric
+from whicharm.model.validation import means
 from whicharm.policies import Bools, Floats
 from whicharm.stats.sums import Ints
+
+Lift = Annotated[float | None, means("`rate` over the control's `rate`, less 1, if that is positive.")]
+LiftInterval = Annotated[tuple[float, float] | None, means("At 95%, however often it is read.")]
+# An estimate and its interval. A plain tuple, since a report may hold several thousand.
+Figure = tuple[float | None, tuple[float, float] | None]
 
 
 class Bounded(NamedTuple):
@@ -20,6 +27,14 @@ class Bounded(NamedTuple):
     estimate: Floats
     low: Floats
     high: Floats
+
+
+def figures(bounded: Bounded) -> list[Figure]:
+    """Returns each slot's estimate and interval, with None for what is unknown."""
+    return [
+        (estimate if math.isfinite(estimate) else None, (low, high) if math.isfinite(high - low) else None)
+        for estimate, low, high in zip(*((each + 0.0).tolist() for each in bounded), strict=True)
+    ]
 
 
 class Lifts(NamedTuple):

@@ -1,5 +1,7 @@
 """The report of a classic A/B test, from the outcomes in a file."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -7,9 +9,13 @@ from msgspec import UNSET, Struct, UnsetType
 
 from whicharm.inference import fixed_horizon
 from whicharm.inference.fixed_horizon import ALPHA, Difference, Interval, Sample
+from whicharm.inference.group_table import Breakdown
 from whicharm.inference.health import Check
+from whicharm.offline.covariates import adjust
 from whicharm.offline.files.results.outcomes import BINARY, SIGNED, PastTest
 from whicharm.offline.files.results.source import Shape
+from whicharm.offline.files.results.trials import Trials
+from whicharm.offline.groups import Grouped, break_down
 
 _SPLIT_ALARM_RATE = 0.001
 # With fewer successes or failures, or fewer amounts, than this the normal approximation is rough.
@@ -25,6 +31,7 @@ class VariantTotals(Struct):
     total: float  # the successes, or the sum of the amounts
     rate: float
     events: int | UnsetType = UNSET  # under a mean for each event, what `total` is divided by
+    adjusted_rate: float | UnsetType = UNSET  # had its users been like all the others, by the covariates
 
 
 class ClassicComparison(Struct):
@@ -48,31 +55,57 @@ class Analysis(Struct):
     variants: list[VariantTotals]
     comparisons: list[ClassicComparison]
     health: list[Check]
+    variance_removed: float | UnsetType = UNSET
+    breakdowns: list[Breakdown] | UnsetType = UNSET
 
 
-def analyze(outcomes: PastTest, control: str, weights: list[float] | None) -> Analysis:
-    """Compares each variant with the control. `weights` are the planned split, in the variants' order."""
-    samples, is_binary = _samples(outcomes), outcomes.scale == BINARY
-    test = fixed_horizon.two_proportions if is_binary else fixed_horizon.welch
+def analyze(
+    outcomes: PastTest,
+    control: str,
+    weights: list[float] | None,
+    by: Sequence[str] = (),
+    covariates: Sequence[str] = (),
+) -> Analysis:
+    """Compares each variant with the control. `weights` are the planned split, in the variants' order.
+
+    The results are broken down `by` some of the trials' attributes, and adjusted by the `covariates`.
+    """
+    samples, trials = _samples(outcomes), outcomes.trials
+    variants = [_totals(name, outcomes) for name in samples]
+    adjusted = adjust(list(samples.values()), trials, covariates) if trials and covariates else None
+    if adjusted:
+        samples = dict(zip(samples, adjusted.samples, strict=True))
+        for each in variants:
+            each.adjusted_rate = samples[each.name].mean
+    are_proportions = outcomes.scale == BINARY and not adjusted
+    welch = partial(fixed_horizon.welch, shared=adjusted.shared_variance if adjusted else 0.0)
+    test = fixed_horizon.two_proportions if are_proportions else welch
     differences = {
         name: test(sample, samples[control]) for name, sample in samples.items() if name != control
     }
-    adjusted = fixed_horizon.holm(
+    p_values = fixed_horizon.holm(
         [1 if each.p_value is None else each.p_value for each in differences.values()]
     )
-    return Analysis(
+    result = Analysis(
         outcomes.shape,
         outcomes.columns,
-        "two_proportions" if is_binary else "welch",
+        "two_proportions" if are_proportions else "welch",
         control,
         outcomes.unmatured_rows,
-        [_totals(name, outcomes) for name in samples],
+        variants,
         [
             _comparison(name, control, each, p_value, outcomes.scale)
-            for (name, each), p_value in zip(differences.items(), adjusted, strict=True)
+            for (name, each), p_value in zip(differences.items(), p_values, strict=True)
         ],
         [_split(outcomes, weights), _enough_data(outcomes), *_row_checks(outcomes)],
     )
+    if trials:
+        result.health.append(_balance(trials, covariates))
+    if covariates:
+        result.variance_removed = adjusted.variance_removed if adjusted else 0.0
+    if trials and by:
+        result.breakdowns = break_down(trials, by, list(samples), control)
+    return result
 
 
 def _samples(outcomes: PastTest) -> dict[str, Sample]:
@@ -131,6 +164,21 @@ def _split(outcomes: PastTest, weights: list[float] | None) -> Check:
     )
     hint = "" if weights or logged else " If the split was not meant to be even, give --weights."
     return Check("allocation_match", False, message + hint, is_serious=True)
+
+
+def _balance(trials: Trials, covariates: Sequence[str]) -> Check:
+    """Checks that the variants got alike users, as they do by any attribute from before the decision."""
+    for name in dict.fromkeys([*covariates, *trials.attributes]):
+        counts = Grouped.of(trials, name).by_group
+        p_value = fixed_horizon.independence_p_value(counts) if len(counts) > 1 else 1.0
+        if p_value < _SPLIT_ALARM_RATE / len(trials.attributes):
+            result = "the adjusted comparisons" if name in covariates else "its groups"
+            message = (
+                f"The variants' users differ in `{name}` (p {p_text(p_value, 2)}), so do not trust {result}."
+                " Use only what was known before a user got a variant."
+            )
+            return Check("attribute_balance", False, message, is_serious=name in covariates)
+    return Check("attribute_balance", True, "The variants' users are alike in the columns that were named.")
 
 
 def _enough_data(outcomes: PastTest) -> Check:

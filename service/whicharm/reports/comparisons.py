@@ -1,16 +1,13 @@
 """What a report says of how one variant compares with another."""
 
-import math
 from typing import Annotated
 
 from msgspec import Struct
 
-from whicharm.inference.lift import Bounded
+from whicharm.inference.lift import Figure, LiftInterval, figures
 from whicharm.model.validation import means
 from whicharm.reports.metric_results import MetricResults
 
-Lift = Annotated[float | None, means("`rate` over the control's `rate`, less 1, if that is positive.")]
-LiftInterval = Annotated[tuple[float, float] | None, means("At 95%, however often it is read.")]
 VarianceRemoved = Annotated[
     float | None, means("The share of the noise that the attributes took out of the comparisons, if any.")
 ]
@@ -24,18 +21,6 @@ class Comparison(Struct):
     beats: Annotated[bool, means("Whether `variant` is proven better, in the metric's direction.")]
     lift: Annotated[float | None, means("The difference over the rate of `versus`, if that is positive.")]
     lift_interval: LiftInterval
-
-
-# An estimate and its interval. A plain tuple, since a report may hold several thousand.
-Figure = tuple[float | None, tuple[float, float] | None]
-
-
-def figures(bounded: Bounded) -> list[Figure]:
-    """Returns each slot's estimate and interval, with None for what is unknown."""
-    return [
-        (estimate if math.isfinite(estimate) else None, (low, high) if math.isfinite(high - low) else None)
-        for estimate, low, high in zip(*((each + 0.0).tolist() for each in bounded), strict=True)
-    ]
 
 
 def lifts_over_control(results: MetricResults, segment: int | None = None) -> list[Figure]:

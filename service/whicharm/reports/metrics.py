@@ -5,10 +5,11 @@ from typing import Annotated
 
 from msgspec import UNSET, Struct, UnsetType
 
+from whicharm.inference.lift import Lift, LiftInterval
 from whicharm.learners.learner import ALL_STRATA
 from whicharm.model.metric import Direction
 from whicharm.model.validation import means
-from whicharm.reports.comparisons import Comparison, Lift, LiftInterval, VarianceRemoved, comparisons
+from whicharm.reports.comparisons import Comparison, VarianceRemoved, comparisons
 from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.variants import rates_in_units

@@ -9,6 +9,7 @@ from msgspec import Struct
 from whicharm.history import progress
 from whicharm.history.cohorts import read_cohorts
 from whicharm.history.database import Connection
+from whicharm.inference.group_table import Breakdown
 from whicharm.inference.health import Check
 from whicharm.learners.context.learner import ContextLearner
 from whicharm.learners.duel import DuelLearner
@@ -19,7 +20,7 @@ from whicharm.model.requests import Status
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports.base_rate import BaseRatePoint, describe_base_rate
-from whicharm.reports.breakdowns import Breakdown, BreakdownResults
+from whicharm.reports.breakdowns import BreakdownResults
 from whicharm.reports.comparisons import VarianceRemoved
 from whicharm.reports.delay import Delay, describe_delay
 from whicharm.reports.duels import Preference, describe_preferences

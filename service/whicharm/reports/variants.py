@@ -6,12 +6,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
-from whicharm.inference.lift import Bounded
+from whicharm.inference.lift import Bounded, Lift, LiftInterval, figures
 from whicharm.learners.learner import ALL_STRATA, Estimate
 from whicharm.model.metric import Metric
 from whicharm.model.validation import means
 from whicharm.policies import Floats
-from whicharm.reports.comparisons import Lift, LiftInterval, figures, lifts_over_control
+from whicharm.reports.comparisons import lifts_over_control
 from whicharm.reports.metric_results import MetricResults
 
 

@@ -53,7 +53,7 @@ class FeatureColumns:
             except ValueError as error:
                 raise bad_file(source, f"column `{name}`: {error}.") from None
             if all(value is None for value in values):
-                raise bad_file(source, f"no row has a value for the feature `{name}`.")
+                raise bad_file(source, f"no row has a value for `{name}`.")
             column = Contexts.of([(value,) for value in values], 1)[np.asarray(self._codes[at], np.intp)]
             contexts.codes[at], contexts.numbers[at] = column.codes[0], column.numbers[0]
             contexts.texts.extend(column.texts)

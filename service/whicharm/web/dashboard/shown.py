@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 import msgspec
 
+from whicharm.inference.group_table import BreakdownGroup, GroupVariant
 from whicharm.model import payloads
 from whicharm.model.metric import Metric
-from whicharm.reports.breakdowns import BreakdownGroup, GroupVariant
 from whicharm.reports.comparisons import Comparison
 from whicharm.reports.features import PROBABLY
 from whicharm.reports.metrics import MetricVariant

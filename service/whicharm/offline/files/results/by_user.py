@@ -1,5 +1,6 @@
 """Reads results with a row per user, Whicharm's own exports among them."""
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 
@@ -7,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whicharm.inference.fixed_horizon import Sample
+from whicharm.learners.context.observations import Contexts
 from whicharm.offline.files import cells, names, trial_rows
 from whicharm.offline.files.coded import Coded
+from whicharm.offline.files.features import FeatureColumns
 from whicharm.offline.files.results.event_means import EventTotals
 from whicharm.offline.files.results.outcomes import AMOUNTS, BINARY, OneMetric, PastTest, UserOutcomes, scales
 from whicharm.offline.files.results.roles import is_among
 from whicharm.offline.files.results.source import ResultsFile, Source
+from whicharm.offline.files.results.trials import Trials
 from whicharm.offline.files.results.users import NO_USER, Groups, MergedRows, UserRows
 from whicharm.offline.files.table import Chunk
 from whicharm.offline.files.trial_rows import MAX_VARIANTS, REPEATED_DECISIONS
@@ -33,7 +37,7 @@ def read(sources: Sequence[Source], file: ResultsFile) -> dict[str, PastTest]:
     if "events" in headers and file.missing_reward is not None:
         complaint = "it holds a mean for each event, to which a trial with no event adds nothing."
         raise bad_file(file.name, f"{complaint} Leave out --missing-reward.")
-    tally = _UserTotals(headers, rewards, file.experiment, _have_local_ids(sources))
+    tally = _UserTotals(headers, rewards, file, _have_local_ids(sources))
     chunks = (chunk for source in sources for chunk in source.chunks({"label": 0}))
     for chunk in map(trial_rows.without_totals, trial_rows.of_one_export(chunks, "user")):
         metric.check(chunk)
@@ -66,13 +70,16 @@ def _have_local_ids(sources: Sequence[Source]) -> bool:
 class _UserTotals:
     """Adds up users' rows into a `Sample` for each variant of each experiment.
 
-    `name` is the default experiment. With `ids_are_local`, the same id in two variants means two users.
+    With `ids_are_local`, the same id in two variants means two users.
     """
 
     def __init__(
-        self, headers: dict[str, str], rewards: UserOutcomes, name: str, ids_are_local: bool
+        self, headers: dict[str, str], rewards: UserOutcomes, file: ResultsFile, ids_are_local: bool
     ) -> None:
-        self._headers, self._rewards, self._name, self._ids_are_local = headers, rewards, name, ids_are_local
+        self._headers, self._rewards, self._file, self._ids_are_local = headers, rewards, file, ids_are_local
+        self._name = file.experiment
+        self._attributes = FeatureColumns(file.attributes) if file.attributes else None
+        self._events = array("d")  # of each kept row, if there are attributes
         self._groups: dict[tuple[str, str], int] = {}
         self._experiments, self._variants = names.Spellings(), names.Spellings()
         self._samples, self._users = [Sample()] * MAX_VARIANTS, UserRows()
@@ -91,30 +98,35 @@ class _UserTotals:
         experiments = chunk.experiments(self._name, self._experiments)
         groups = self._numbered(chunk, experiments)
         if self._event_totals:
-            self._add_events(self._event_totals, chunk, groups)
-        rewards = np.zeros(len(groups)) if self._event_totals else self._rewards.read(chunk)
-        np.maximum.at(self._scales, groups, scales(rewards))
+            rewards = self._add_events(self._event_totals, chunk, groups)
+        else:
+            rewards = self._rewards.read(chunk)
+            np.maximum.at(self._scales, groups, scales(rewards))
         if "probability" in chunk.columns:
             probabilities = chunk.numbers("probability", cells.probability)
             np.minimum.at(self._least, groups, probabilities)
             np.maximum.at(self._greatest, groups, probabilities)
         users = self._hashed_users(chunk, experiments)
-        known = users != NO_USER
-        self._users.add(users[known], groups[known], rewards[known])
-        self._count(groups[~known], rewards[~known])
+        is_kept = (users != NO_USER) | bool(self._attributes)
+        self._users.add(users[is_kept], groups[is_kept], rewards[is_kept])
+        self._count(groups[~is_kept], rewards[~is_kept])
+        if self._attributes:
+            self._attributes.add(chunk)
 
     def finish(self) -> dict[str, PastTest]:
         groups: dict[str, dict[str, int]] = {}
         for (experiment, variant), number in self._groups.items():
             groups.setdefault(experiment, {})[variant] = number
+        rows = self._users.merged()
+        unnamed_rows = np.bincount(rows.groups[rows.is_unnamed], minlength=MAX_VARIANTS)
         for numbers in groups.values():
             # Drop a row of totals. A real variant that is named `Total` has more than one row.
             for total in [name for name in numbers if names.is_total(name)]:
-                if self._samples[numbers[total]].trials == 1:
+                if self._samples[numbers[total]].trials + unnamed_rows[numbers[total]] == 1:
                     del numbers[total]
             self._scales[list(numbers.values())] = self._scales[list(numbers.values())].max(initial=BINARY)
-        rows = self._users.merged()
         self._count_kept(rows)
+        contexts = self._attributes.finish(self._file.name) if self._attributes and groups else None
         repeated, crossed = (
             np.bincount(each, minlength=MAX_VARIANTS) for each in (rows.repeated, rows.crossed)
         )
@@ -136,9 +148,21 @@ class _UserTotals:
                 outcomes.repeated_users = int(repeated[list(numbers.values())].sum())
                 outcomes.crossed_users = int(crossed[list(numbers.values())].sum())
             outcomes.unmatured_rows = self.unmatured[experiment]
+            if contexts is not None:
+                outcomes.trials = self._trials(rows, contexts, [numbers[each] for each in outcomes.variants])
         return experiments
 
-    def _add_events(self, totals: EventTotals, chunk: Chunk, groups: Groups) -> None:
+    def _trials(self, rows: MergedRows, contexts: Contexts, groups: list[int]) -> Trials:
+        """Returns the trials of these groups, which are one experiment's variants."""
+        positions = np.full(MAX_VARIANTS, -1)
+        positions[groups] = np.arange(len(groups))
+        own = np.flatnonzero(rows.is_trial & (positions[rows.groups] >= 0))
+        events = np.asarray(self._events)[own] if self._event_totals else None
+        attributes = list(self._file.attributes)
+        return Trials(positions[rows.groups[own]], rows.rewards[own], events, attributes, contexts[own])
+
+    def _add_events(self, totals: EventTotals, chunk: Chunk, groups: Groups) -> Floats:
+        """Adds trials under a mean for each event, and returns the sum of each one's events."""
         events = chunk.numbers("events", cells.count)
         has_event = events > 0
         has_reward = ~cells.among(chunk.columns["reward"], cells.BLANKS)
@@ -148,6 +172,11 @@ class _UserTotals:
         values = self._rewards.read(chunk.only(has_event))
         totals.add(groups[has_event], values, events[has_event])
         np.maximum.at(self._scales, groups[has_event], np.maximum(scales(values), AMOUNTS))
+        if self._attributes:
+            self._events.frombytes(events.tobytes())
+        sums = np.zeros(len(events))
+        sums[has_event] = values * events[has_event]
+        return sums
 
     def _numbered(self, chunk: Chunk, experiments: Coded) -> Groups:
         # An export has no typos, and may hold both `A` and `a`.

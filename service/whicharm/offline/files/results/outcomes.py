@@ -10,6 +10,7 @@ from whicharm.offline.files import cells, names
 from whicharm.offline.files.coded import Coded
 from whicharm.offline.files.results.event_means import EventMean
 from whicharm.offline.files.results.source import ResultsFile, Shape
+from whicharm.offline.files.results.trials import Trials
 from whicharm.offline.files.table import Chunk
 from whicharm.offline.files.trial_rows import RewardReader
 from whicharm.policies import Floats
@@ -44,6 +45,8 @@ class PastTest:
     probabilities: dict[str, tuple[float, float]] = field(default_factory=dict)  # the least and the greatest
     # Only from the export of a mean for each event. `variants` then only counts the trials.
     event_means: dict[str, EventMean] = field(default_factory=dict)
+    # Only from a row per user, if attributes were asked for.
+    trials: Trials | None = None
     # Only from a column per variant: the empty cells that have a value somewhere below them.
     gaps: int = 0
 

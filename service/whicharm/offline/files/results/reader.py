@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from whicharm.offline.files import columns, names
 from whicharm.offline.files.columns import AcceptedHeaders, Wanted, key
+from whicharm.offline.files.features import feature_headers
 from whicharm.offline.files.results import by_column, by_user, by_variant, doubts
 from whicharm.offline.files.results.outcomes import PastTest
 from whicharm.offline.files.results.roles import (
@@ -28,6 +30,10 @@ _READERS = {
     "column_per_variant": by_column.read,
 }
 _OUTCOMES = ("reward", "successes", "rate", "mean")
+_EXPORTED_RESULTS = (
+    *("reward", "rewarded_at", "late_reward", "matured", "value", "occurred_at", "events", "probability"),
+)
+_NO_ATTRIBUTE = "so --by and --covariate cannot use it"
 
 # Further headers for the trials, beside a mean and a deviation.
 _SIZES = (*FREQUENCIES, "size", "sample size")
@@ -67,6 +73,8 @@ def _check_options(file: ResultsFile) -> None:
         raise invalid(f"--{given[0]}-column", complaint)
     if file.variant_columns and file.columns:
         raise invalid("--variant-columns", f"cannot go with --{next(iter(file.columns))}-column.")
+    if file.variant_columns and file.attributes:
+        raise invalid("--variant-columns", "cannot go with --by or --covariate, which need a row per user.")
 
 
 def _file_variants(paths: Sequence[Path]) -> Sequence[str | None]:
@@ -121,6 +129,39 @@ def _lay_out(table: Table, file: ResultsFile, variant_header: str | None, own_va
     If no header marks the variant's column, the column `variant_header` is used. Failing that, every row
     belongs to the variant `own_variant`.
     """
+    attributes = _attribute_places(table, file)
+    if not attributes:
+        return _shaped(table, file, variant_header, own_variant)
+    # Named columns take no other role, so a covariate `sessions` is not taken for a row's trials.
+    named = {name: table.header[place] for name, place in attributes.items()}
+    plain = ColumnRoles(table, _accepted_headers(file), file.columns)
+    others = ColumnRoles(table, plain.headers, {**file.columns, **named})
+    for role in ("variant", "reward", "user", "experiment", "metric"):
+        if (column := plain.find(role)) and not others.has(role):
+            remedy = f" If another column is, give --{role}-column." * (role in NAMEABLE)
+            raise plain.bad(f"`{column.header}` is read as the {role}, {_NO_ATTRIBUTE}.{remedy}")
+    source = _shaped(table, replace(file, columns={**file.columns, **named}), variant_header, own_variant)
+    if source.shape != "row_per_user":
+        shape = source.shape.replace("_", " ")
+        raise plain.bad(f"it has a {shape}, and --by and --covariate need a row per user.")
+    return replace(source, places=source.places | attributes)
+
+
+def _attribute_places(table: Table, file: ResultsFile) -> dict[str, int]:
+    """Finds the attributes' columns, and refuses one that is known to depend on the variant."""
+    accepted = feature_headers(file.attributes)
+    places = Wanted(list(accepted), headers=accepted).places(table.path, table.header)
+    is_export = bool(columns.matches({}, "matured", table.header))
+    roles = {key(header): role for role, header in file.columns.items()}
+    for header in (table.header[place].strip() for place in places.values()):
+        if key(header) in roles:
+            raise bad_file(table.path, f"`{header}` is the {roles[key(header)]}, {_NO_ATTRIBUTE}.")
+        if is_export and is_among(header.partition(":")[0], _EXPORTED_RESULTS):
+            raise bad_file(table.path, f"`{header}` is a result of the trial, {_NO_ATTRIBUTE}.")
+    return places
+
+
+def _shaped(table: Table, file: ResultsFile, variant_header: str | None, own_variant: str | None) -> Source:
     roles = ColumnRoles(table, _accepted_headers(file), file.columns)
     if file.variant_columns:
         wanted = Wanted(file.variant_columns)

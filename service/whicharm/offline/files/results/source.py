@@ -20,6 +20,7 @@ class ResultsFile:
     success: str | None = None  # the outcome that is a success, where outcomes are words
     variant_columns: Sequence[str] = ()  # the headers of a column per variant
     more: Sequence[TextFile] = ()  # further files, read with the first as one
+    attributes: Sequence[str] = ()  # the headers of further columns, to be kept with each trial
 
     @property
     def texts(self) -> list[TextFile]:

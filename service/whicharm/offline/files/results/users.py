@@ -22,6 +22,7 @@ class MergedRows(NamedTuple):
     groups: Groups
     rewards: Floats  # in a user's first row, the sum over all of their rows
     is_trial: Bools  # false for a user's later rows, and for a user who is in several groups
+    is_unnamed: Bools  # true for a row with no user id
     repeated: Groups  # the first group of each user who has several rows
     crossed: Groups  # likewise, of each who is in several groups
 
@@ -43,7 +44,7 @@ class UserRows:
         is_trial, repeated, crossed = np.ones(len(users), bool), [groups[:0]], [groups[:0]]
         partitions = users.astype(np.uint8)
         partitions &= _PARTITIONS - 1
-        partitions[users == NO_USER] = _PARTITIONS
+        partitions[is_unnamed := users == NO_USER] = _PARTITIONS
         for partition in range(_PARTITIONS):
             rows = np.flatnonzero(partitions == partition)
             if np.diff(np.sort(users[rows])).all():
@@ -56,4 +57,6 @@ class UserRows:
             is_trial[firsts] = ~is_crossed
             repeated.append(groups[firsts[counts > 1]])
             crossed.append(groups[firsts[is_crossed]])
-        return MergedRows(groups, rewards, is_trial, np.concatenate(repeated), np.concatenate(crossed))
+        return MergedRows(
+            groups, rewards, is_trial, is_unnamed, np.concatenate(repeated), np.concatenate(crossed)
+        )
