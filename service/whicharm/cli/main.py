@@ -17,6 +17,7 @@ COMMANDS = {
     "keys": ("keys:command", "Show the keys in the data folder."),
     "experiments": ("experiments:command", "List, create, show and change experiments."),
     "drive": ("drive:command", "Play simulated visitors against a running service."),
+    "rewards": ("rewards:command", "Send a file of rewards to a running service."),
     "report": ("report:command", "Show an experiment's counts, rates, regret and verdict."),
     "export": ("export:command", "Write an experiment's history, a row per trial."),
     "analyze": ("analyze:command", "Report on a finished A/B test, from a file of results."),

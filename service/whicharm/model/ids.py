@@ -39,7 +39,7 @@ class Signer:
         """Returns the experiment id and the assignment in a decision id, after checking its signature."""
         try:
             signed = decision_id[1:].encode("ascii")
-            body = a2b_base64(signed.translate(_FROM_URL_SAFE))[:-_SIGNATURE_BYTES]
+            body = _body(signed)
         except ValueError:
             raise unknown_decision() from None
         # Comparing whole ids also refuses other spellings of the same bytes.
@@ -68,6 +68,20 @@ class Signer:
         signature = self._signature.copy()
         signature.update(body)
         return b2a_base64(body + signature.digest(), newline=False).translate(_TO_URL_SAFE)
+
+
+def claimed_experiment(decision_id: str) -> int | None:
+    """Returns the experiment id in a decision id, unverified. None if it has not the form of one."""
+    try:
+        body = _body(decision_id[1:].encode("ascii"))
+        decode_from_id(body[_EXPERIMENT_BYTES:])
+    except (ValueError, KeyError):
+        return None
+    return int.from_bytes(body[:_EXPERIMENT_BYTES]) if decision_id[:1] == FORMAT else None
+
+
+def _body(signed: bytes) -> bytes:
+    return a2b_base64(signed.translate(_FROM_URL_SAFE))[:-_SIGNATURE_BYTES]
 
 
 def event_hash(event_id: str) -> bytes:

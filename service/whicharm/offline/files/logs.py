@@ -4,16 +4,17 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 
 from whicharm.offline.evaluation.log import Log
 from whicharm.offline.files import cells, columns, names, trial_rows
-from whicharm.offline.files.columns import FEATURE, AcceptedHeaders, Wanted
+from whicharm.offline.files.columns import AcceptedHeaders, Wanted
 from whicharm.offline.files.features import FeatureColumns, feature_headers
-from whicharm.offline.files.table import HEAD_LINES, Chunk, Table, TextFile, is_comment, is_json, open_lines
+from whicharm.offline.files.json_lines import json_chunks
+from whicharm.offline.files.table import HEAD_LINES, Chunk, Table, TextFile, is_json, open_lines
 from whicharm.offline.files.trial_rows import MAX_VARIANTS, REPEATED_DECISIONS, RewardReader
 from whicharm.problems import bad_file
 
@@ -28,10 +29,6 @@ _HEADERS: AcceptedHeaders = {
 }
 _OPTIONAL = ("probability", "matured", "value", "events", "experiment", "decision_id", "rival")
 _ALLOCATION = msgspec.json.Decoder(dict[str, Annotated[float, msgspec.Meta(ge=0)]])
-
-# JSON Lines are chunked by size and not by rows, since a line can list a thousand variants.
-_CHUNK_CHARACTERS = 1 << 22
-_DECODER = msgspec.json.Decoder(dict[str, Any])
 
 
 def file_chunks(
@@ -200,52 +197,3 @@ def _range_of(lowest: float, highest: float) -> tuple[float, float]:
     if lowest >= 0 and highest <= 1:
         return 0.0, 1.0
     return (lowest, highest) if lowest < highest else (min(lowest, 0.0), max(highest, 0.0))
-
-
-def json_chunks(
-    source: Path | str, lines: Iterable[str | bytes], wanted: Wanted, features: Sequence[str] = ()
-) -> Iterator[Chunk]:
-    headers: dict[str, str] = {}
-    for batch in _batches(source, lines):
-        if not headers:
-            keys = list({key: None for record in batch.values() for key in record})
-            headers = {name: keys[place] for name, place in wanted.places(source, keys).items()}
-        texts = {name: [_text(row.get(key)) for row in batch.values()] for name, key in headers.items()}
-        for name in features:
-            texts[FEATURE + name] = [
-                msgspec.json.encode(_feature(row, name)).decode() for row in batch.values()
-            ]
-        named = headers | {FEATURE + name: name for name in features}
-        yield Chunk(source, ",", list(batch), texts, named, is_json=True)
-
-
-def _feature(record: dict[str, Any], name: str) -> object:
-    """Returns a feature from the record's `context`, or from its top level if there is no `context`."""
-    context = record.get("context", record)
-    value = context.get(name) if isinstance(context, dict) else None
-    return None if isinstance(value, list | dict) else value
-
-
-def _batches(source: Path | str, lines: Iterable[str | bytes]) -> Iterator[dict[int, dict[str, Any]]]:
-    batch, size = {}, 0
-    for row, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            batch[row] = _DECODER.decode(line)
-        except (msgspec.DecodeError, RecursionError) as error:
-            if isinstance(line, str) and is_comment(line):
-                continue
-            raise bad_file(source, f"row {row} is not one JSON object on one line ({error}).") from None
-        size += len(line)
-        if size >= _CHUNK_CHARACTERS:
-            yield batch
-            batch, size = {}, 0
-    if batch:
-        yield batch
-
-
-def _text(value: object) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()

@@ -13,20 +13,9 @@ from whicharm.model.definition import MAX_VARIANTS
 from whicharm.offline.files.names import loosely
 from whicharm.offline.files.results.outcomes import AMOUNTS, PastTest
 from whicharm.offline.files.results.reader import ResultsFile, read_outcomes, read_results
+from whicharm.offline.files.times import readings
 from whicharm.policies import Floats
 from whicharm.problems import bad_file, invalid
-
-# Date formats for strptime. Punctuation is replaced by spaces before parsing.
-_DAYS = [
-    *("%Y %m %d", "%Y%m%d", "%Y %m"),
-    *(
-        f"{day} {year}"
-        for year in ("%Y", "%y")
-        for day in ("%d %m", "%m %d", "%d %b", "%b %d", "%d %B", "%B %d")
-    ),
-    *("%b %Y", "%B %Y"),
-]
-_TIMES = ("", " %H %M", " %H %M %S", " %I %M %p", " %I %M %S %p")
 
 
 class Rates(NamedTuple):
@@ -136,10 +125,4 @@ def _readings(labels: Sequence[str]) -> list[list[float]]:
     """Parses the labels by each date format that fits them all. Returns their times in seconds, by format."""
     with suppress(ValueError):
         return [[datetime.fromisoformat(label).timestamp() for label in labels]]
-    words = [" ".join(re.findall(r"\w+", label)) for label in labels]
-    readings = []
-    for spelling in (day + time for day in _DAYS for time in _TIMES):
-        with suppress(ValueError):
-            times = [datetime.strptime(each, spelling) - datetime.min for each in words]
-            readings.append([each.total_seconds() for each in times])
-    return readings
+    return [[(each - datetime.min).total_seconds() for each in own] for own in readings(labels).values()]
