@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.speed import rig
+from benchmarks.speed.files import analyze, rewards
 from benchmarks.speed.isolation import bounds, long_work
 from benchmarks.speed.links import links
 from benchmarks.speed.long_history import long_history
@@ -348,6 +349,7 @@ CASES = {
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
         *(long_history, slot, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
         *(audience, attributes, links, uvicorn),
+        *(analyze, rewards),
     )
 }
 
