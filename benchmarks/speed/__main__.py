@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.speed import rig
 from benchmarks.speed.exporting import exporting
+from benchmarks.speed.files import analyze, rewards
 from benchmarks.speed.isolation import bounds, long_work
 from benchmarks.speed.links import links
 from benchmarks.speed.listing import listing
@@ -374,7 +375,7 @@ CASES = {
     for each in (
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
         *(long_history, slot, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
-        *(audience, attributes, links, listing, exporting, uvicorn, keys),
+        *(audience, attributes, links, keys, listing, exporting, analyze, rewards, uvicorn),
     )
 }
 

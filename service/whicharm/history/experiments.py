@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from cachetools import LRUCache
-from sqlalchemy import delete, func, insert, or_, select, tuple_, update
+from sqlalchemy import delete, func, insert, or_, select, true, tuple_, update
 
 from whicharm.history import changes, contexts, lookups, progress, recaps, tables
 from whicharm.history.changes import Author

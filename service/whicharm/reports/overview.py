@@ -25,7 +25,9 @@ class OverviewPage(NamedTuple):
     pages: int
 
 
-def overview_page(connection: Connection, scope: Scope, state: str, text: str, number: int, now_ms: int) -> OverviewPage:
+def overview_page(
+    connection: Connection, scope: Scope, state: str, text: str, number: int, now_ms: int
+) -> OverviewPage:
     """Returns page `number` (from 1, capped at the last), ordered by rank, then state, then name.
 
     It lists the experiments in `state` with `text` in a name, description or tag. Empty strings match all.

@@ -2,7 +2,16 @@
 
 from msgspec.structs import replace
 
-from whicharm.history import breakdowns, experiments, jobs, ledgers, predictions, progress, sequential_tests, totals
+from whicharm.history import (
+    breakdowns,
+    experiments,
+    jobs,
+    ledgers,
+    predictions,
+    progress,
+    sequential_tests,
+    totals,
+)
 from whicharm.history.changes import Author
 from whicharm.history.database import Connection
 from whicharm.history.trials import last_time
