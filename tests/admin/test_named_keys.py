@@ -187,6 +187,31 @@ def test_after_a_restore_the_keys_are_those_in_sql(service):
     assert [status(service, each) for each in (kept, lost)] == [200, 401]
 
 
+@pytest.mark.storage
+def test_a_restore_brings_back_no_revoked_key_and_a_later_backup_still_has_its_own(service):
+    service.create()
+    leaver = service.key("leaver")
+    earlier = service.sql_contents()
+    hired = service.key("hired")
+    later = service.sql_contents()
+    service.send("DELETE", "/admin/keys/leaver")
+    for backup, statuses in ((earlier, [401, 401]), (later, [401, 200])):
+        service.restore_sql(backup)
+        service.drain()
+        assert [status_on_a_new_worker(service, each) for each in (leaver, hired)] == statuses
+        last = service.ok("GET", "/admin/changes")["changes"][0]
+        assert (last["action"], last["before"]["name"], last["actor"]) == ("key_revoked", "leaver", None)
+
+
+def test_a_revoked_key_is_told_so_and_costs_no_call_to_redis(service):
+    key = service.key("shop", "client")
+    service.services.callers.refresh()
+    service.send("DELETE", "/admin/keys/shop")
+    with failing(Store, AssertionError("asked Redis"), "command"):
+        refused = service.send("POST", "/choose", CHOICE, key=key)
+    assert refused.status_code == 401 and "revoked" in refused.json["detail"]
+
+
 def test_a_keyring_that_was_edited_in_redis_is_not_believed(service):
     service.create()
     key, other = service.key("shop", "client"), "whicharm-made-up"
@@ -218,7 +243,7 @@ def test_the_dashboard_makes_lists_and_revokes_keys(service):
     service.create("growth-1")
     form = {
         "name": "ana",
-        "experiments": "growth-*\r\nhome",
+        "experiments": "growth-*, shop\r\nhome",
         "expires_at": "2030-01-31T18:00",
     }
     wrong = open_form(service, "/keys")(form | {"name": "a b", "experiments": "x y"})
@@ -232,7 +257,9 @@ def test_the_dashboard_makes_lists_and_revokes_keys(service):
     assert service.ok("GET", "/admin/keys")["keys"][0]["role"] == "viewer", "The form starts on a safe role"
     assert "already" in mistakes(open_form(service, "/keys")(form))[0]
     page = page_of(service, "/keys")
-    assert key not in page and "growth-* home 2030-01-31 18:00 UTC 2027-01-15 08:00 UTC Revoke" in words(page)
+    assert key not in page and "growth-* shop home 2030-01-31 18:00 UTC 2027-01-15 08:00 UTC Revoke" in words(
+        page
+    )
     assert service.client.post("/keys/ana/revoke").status_code == 403, "It lacks the CSRF token"
     assert open_form(service, "/keys/ana/revoke")().status_code == 303
     assert service.send("GET", "/admin/experiments/growth-1", key=key).status_code == 401

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import asdict
 
-from whicharm.history import changes, named_keys
+from whicharm.history import named_keys
 from whicharm.history.changes import Author
 from whicharm.history.database import OUTAGES, Database
 from whicharm.live.store import Unavailable
@@ -26,6 +26,8 @@ from whicharm.model.named_keys import (
 )
 from whicharm.problems import Problem, invalid
 from whicharm.writer.keyring import KeyringPublisher
+
+Key = TypeVar("Key", ListedKey, StoredKey)
 
 # With its offset, a time in the year 9999 can lie past the last that can be given in UTC.
 _LAST_MS = to_ms(datetime.max.replace(tzinfo=UTC))
@@ -53,9 +55,8 @@ class KeyAdmin:
                 detail = f"There can be at most {MAX_KEYS:,} named keys. Revoke some that are not in use."
                 raise Problem(409, "too_many_keys", detail)
             stored = StoredKey(draft.name, draft.role, draft.experiments, expires_at_ms, *digests)
-            named_keys.add(connection, stored, now_ms)
+            named_keys.add(connection, stored, now_ms, Author(caller))
             key = named_keys.listing(connection)[draft.name]
-            changes.log(connection, "key_created", now_ms, Author(caller), after=_settings(key))
         self._publish()
         return NewKey(**asdict(key), key=secret)
 
@@ -70,9 +71,10 @@ class KeyAdmin:
     def revoke(self, name: str, caller: Caller) -> None:
         with self.database.writing() as connection:
             named_keys.lock(connection)
-            key, now_ms = _named(name, named_keys.listing(connection)), self.clock()
-            named_keys.remove(connection, name, now_ms)
-            changes.log(connection, "key_revoked", now_ms, Author(caller), before=_settings(key))
+            key = _named(name, {each.name: each for each in named_keys.keyring(connection).keys})
+            named_keys.remove(connection, key, self.clock(), Author(caller))
+        with suppress(Unavailable):
+            self.publisher.in_redis.note_revoked(key.digest)
         self._publish()
 
     def _publish(self) -> None:
@@ -81,12 +83,8 @@ class KeyAdmin:
             self.publisher.publish()
 
 
-def _named(name: str, keys: dict[str, ListedKey]) -> ListedKey:
+def _named(name: str, keys: dict[str, Key]) -> Key:
     if name not in keys:
         others = "One from the environment or the data folder is removed there."
         raise Problem(404, "unknown_key", f"No key is named {name!r}. {others}", "name")
     return keys[name]
-
-
-def _settings(key: ListedKey) -> dict[str, Any]:
-    return {field: getattr(key, field) for field in KeyDraft.__struct_fields__}

@@ -1,14 +1,16 @@
-"""Stores the named keys, as digests."""
+"""Stores the named keys, as digests, and logs each change to them."""
 
 from collections.abc import Mapping
 
 import msgspec
 from sqlalchemy import delete, func, insert, select, update
 
+from whicharm.history import changes
+from whicharm.history.changes import Author
 from whicharm.history.database import Connection
 from whicharm.history.tables import installation, named_keys
 from whicharm.model.clock import to_datetime
-from whicharm.model.named_keys import Keyring, ListedKey, StoredKey
+from whicharm.model.named_keys import KeyDraft, Keyring, ListedKey, StoredKey
 
 _VERSION = select(installation.c.keyring_version)
 _read_patterns = msgspec.json.Decoder[tuple[str, ...] | None](tuple[str, ...] | None).decode
@@ -60,17 +62,24 @@ def listing(connection: Connection) -> dict[str, ListedKey]:
     }
 
 
-def add(connection: Connection, key: StoredKey, now_ms: int) -> None:
+def add(connection: Connection, key: StoredKey, now_ms: int, author: Author) -> None:
     patterns = msgspec.json.encode(key.experiments).decode()
     row = msgspec.structs.asdict(key) | {"experiments": patterns, "created_at_ms": now_ms}
     connection.execute(insert(named_keys), row)
+    changes.log(connection, "key_created", now_ms, author, after=_settings(key))
     # A version that goes by the clock is not given twice, even after a restore.
     raise_version(connection, now_ms)
 
 
-def remove(connection: Connection, name: str, now_ms: int) -> None:
-    connection.execute(delete(named_keys).filter_by(name=name))
+def remove(connection: Connection, key: StoredKey, now_ms: int, author: Author) -> None:
+    connection.execute(delete(named_keys).filter_by(name=key.name))
+    changes.log(connection, "key_revoked", now_ms, author, before=_settings(key))
     raise_version(connection, now_ms)
+
+
+def _settings(key: StoredKey) -> dict[str, object]:
+    expires_at = None if key.expires_at_ms is None else to_datetime(key.expires_at_ms)
+    return msgspec.structs.asdict(KeyDraft(key.name, key.role, key.experiments, expires_at))
 
 
 def note_uses(connection: Connection, times_ms: Mapping[str, int]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from whicharm.live.keys import KEYRING
+from whicharm.live.keys import KEYRING, REVOKED_KEYS
 from whicharm.live.store import Store
 from whicharm.model.ids import Signer
 from whicharm.model.named_keys import Keyring
@@ -32,6 +32,13 @@ class RedisKeyring:
         text = msgspec.json.encode(keyring)
         fields = "version", keyring.version, "keyring", text, "signature", self._signature(text)
         self.store.command("HSET", KEYRING, *fields)
+
+    def note_revoked(self, digest: str) -> None:
+        """Remembers it for good, since SQL forgets if it is restored from a backup."""
+        self.store.command("SADD", REVOKED_KEYS, digest)
+
+    def revoked(self) -> set[str]:
+        return {digest.decode() for digest in self.store.command("SMEMBERS", REVOKED_KEYS)}
 
     def _signature(self, text: bytes) -> bytes:
         return hmac.digest(self.signer.derive(b"keyring"), text, "sha256")

@@ -22,6 +22,7 @@ FORMAT = "6"
 REDIS_ID = b"whicharm:redis-id"
 WAKE = b"whicharm:wake"  # list: pushing an item wakes a resting writer
 KEYRING = b"whicharm:keyring"  # hash: version, keyring (JSON), signature
+REVOKED_KEYS = b"whicharm:revoked_keys"  # set of their digests
 
 REWARD_COUNT_SUFFIX = b"#"
 

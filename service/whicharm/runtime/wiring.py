@@ -88,7 +88,7 @@ class Parts:
         self.binding = StoreBinding(database, store, self.shards, clock)
         self.jobs = JobRunner(database, store, clock)  # for admin calls, which must not wait for pruning
         writers_jobs = JobRunner(database, store, clock, retain_days)
-        self.keyring = KeyringPublisher(database, RedisKeyring(store, signer))
+        self.keyring = KeyringPublisher(database, RedisKeyring(store, signer), clock)
         self.writer = Writer(database, self.shards, writers_jobs, self.binding, self.keyring, clock)
         self.gateway = Gateway(
             self.definitions, self.confirmer, signer, clock, Resolver(self.confirmer, signer)

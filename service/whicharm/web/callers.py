@@ -41,6 +41,7 @@ class Callers:
             for key in getattr(unnamed, role)
         ]
         self._known = self._index(Keyring())
+        self._revoked: set[str] = set()  # the digests that this worker has seen leave the keyring
         self._lock = threading.Lock()
         # By digest: each key's last use, and the last use that SQL has been told of, with when it was told.
         self._used_ms: dict[str, int] = {}
@@ -56,7 +57,7 @@ class Callers:
     def with_key(self, key: str) -> Caller | None:
         """Returns the key's caller, if it is known and has not expired."""
         digest = digest_of(key := key.strip())
-        if digest not in self._known.by_key and key.startswith(PREFIX):
+        if digest not in self._known.by_key and digest not in self._revoked and key.startswith(PREFIX):
             self.refresh()  # another worker may have made it a moment ago
         caller = self._known.by_key.get(digest)
         return caller if caller and self.holds(caller) else None
@@ -95,7 +96,8 @@ class Callers:
     def refusal(self, key: str, advice: str) -> Problem:
         """Returns the Problem for a key that will not do, with the `advice` if no more can be said."""
         caller = self._known.by_key.get(digest_of(key))
-        if caller and not self.holds(caller):
+        has_lapsed = not self.holds(caller) if caller else digest_of(key) in self._revoked
+        if has_lapsed:
             return lapsed()
         if key.startswith(PREFIX) and not (caller or self._known.version or self._sql.read_at):
             return unavailable("The named keys cannot be read yet. Try again shortly.")
@@ -117,7 +119,8 @@ class Callers:
     def _take(self, keyring: Keyring) -> None:
         with self._lock:
             if keyring.version > self._known.version:
-                self._known = self._index(keyring)
+                earlier, self._known = self._known, self._index(keyring)
+                self._revoked |= earlier.by_key.keys() - self._known.by_key.keys()
 
     def _index(self, keyring: Keyring) -> _Known:
         named = {

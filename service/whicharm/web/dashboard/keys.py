@@ -40,7 +40,11 @@ def blueprint(services: Services) -> Blueprint:
 
     @pages.route("/keys", methods=["GET", "POST"])
     def listing() -> ResponseReturnValue:
-        fields = fields_of(KeyDraft, KeyDraft(name="", role="viewer"), request.form, labels=_LABELS)
+        # No name has a comma, and the pages and the command line list a scope with them.
+        sent = request.form.to_dict()
+        if "experiments" in sent:
+            sent["experiments"] = sent["experiments"].replace(",", "\n")
+        fields = fields_of(KeyDraft, KeyDraft(name="", role="viewer"), sent, labels=_LABELS)
         if request.method == "POST" and (new := create(fields)):
             return render_template("new_key.html", key=new)
         errors, now = errors_in(fields), to_datetime(keys.clock())
