@@ -98,7 +98,14 @@ def upgrade() -> None:
     inspector = sa.inspect(connection)
     if taken := [name for name in ("trial_results", "variant_results") if inspector.has_table(name)]:
         raise CommandError(f"This upgrade adds the view {taken[0]}, and that name is taken. Rename yours.")
-    op.add_column("experiments", sa.Column("search_text", sa.Text, nullable=False, server_default=""))
+    op.create_index("experiments_for_sums", "experiments", ["simulated", "id", "name", "reward_range"])
+    _per_experiment(
+        "listings",
+        _required("name", sa.Text),
+        _required("state", sa.Text),
+        sa.Column("rank", sa.SmallInteger),
+        _required("search_text", sa.Text),
+    )
     lookups = _create_lookups()
     for (experiment_id,) in connection.execute(sa.text("SELECT id FROM experiments")).all():
         _convert(connection, experiment_id, lookups)
@@ -142,7 +149,6 @@ def _create_recaps() -> None:
         sa.Column("is_outdated", sa.Boolean, nullable=False, server_default=sa.true()),
         sa.Column("action", sa.Text),
         sa.Column("recommended_variant", sa.Text),
-        sa.Column("rank", sa.SmallInteger),
         sa.Column("recap", sa.Text),
     )
     op.create_index("recaps_by_due", "recaps", ["due_at_ms"])
@@ -158,7 +164,7 @@ def _create_recaps() -> None:
 
 
 def _convert(connection: sa.Connection, experiment_id: int, lookups: list[sa.Table]) -> None:
-    """Fills in one experiment's `search_text`, and its rows in the look-up tables."""
+    """Fills in one experiment's rows in `listings` and the look-up tables."""
 
     def run(statement: str, **values: str) -> Any:
         return connection.execute(sa.text(statement), {"id": experiment_id, **values})
@@ -166,7 +172,7 @@ def _convert(connection: sa.Connection, experiment_id: int, lookups: list[sa.Tab
     stored, since_ms = run("SELECT definition, metrics_since_ms FROM experiments WHERE id = :id").one()
     definition = json.decode(stored, type=_Definition)
     text = "\n".join(map(_folded, (definition.name, definition.description)))
-    run("UPDATE experiments SET search_text = :text WHERE id = :id", text=text)
+    run("INSERT INTO listings SELECT id, name, state, NULL, :text FROM experiments WHERE id = :id", text=text)
 
     names = dict(run("SELECT variant, name FROM retired_variants WHERE experiment_id = :id").all())
     other_ids = (number for number in count() if number not in names)

@@ -242,7 +242,7 @@ def test_an_upgrade_gives_stored_experiments_the_rows_that_new_ones_get(request,
         for experiment in stored:
             lookups.write(connection, experiment)
         assert looked_up(connection) == migrated
-        texts = dict(connection.execute(text("SELECT name, search_text FROM experiments")).all())
+        texts = dict(connection.execute(text("SELECT name, search_text FROM listings")).all())
         assert texts == {each.name: search_text(each.definition) for each in stored}
         assert "grösse" in texts["payloads"]
         assert connection.scalar(text("SELECT count(*) FROM recaps WHERE due_at_ms = 0")) == len(stored)

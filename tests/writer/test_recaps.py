@@ -8,6 +8,8 @@ from tests.history.test_result_views import moment, select
 from tests.support.pages import sign_in
 from tests.support.service import KEYS
 from tests.support.traffic import play
+from whicharm.model.access import EVERYTHING
+from whicharm.reports.reader import Search
 from whicharm.reports.report import Results
 
 DAY = 86_400
@@ -156,3 +158,27 @@ def test_the_overview_puts_first_what_needs_attention_on_any_page(service, worke
     worked_out.clear()
     names = re.findall(r'href="/experiments/([\w-]+)"', service.client.get("/").text)
     assert (names[:2], worked_out) == (["stalled", "calm-00"], [])
+
+
+@pytest.mark.storage
+def test_the_overview_is_paged_by_state_and_name_and_a_deletion_leaves_it_at_once(service, monkeypatch):
+    def overview(number=1, **search):
+        page = service.parts.reports.overview(Search(**search), number, EVERYTHING)
+        return {row.definition.name: row.trials for row in page.rows}, page.number, page.pages
+
+    monkeypatch.setattr("whicharm.reports.overview.EXPERIMENTS_A_PAGE", 2)
+    for trials, name in enumerate("CabDe", 1):
+        service.create(name, simulated=name == "e")
+        service.choose_many(trials, name)
+    service.drain()
+    service.patch("a", state="archived", tags=["Old"])
+    service.drain()
+    pages = [overview(number) for number in (1, 2, 9)]
+    assert pages == [({"b": 3, "C": 1}, 1, 3), ({"D": 4, "e": 5}, 2, 3), ({"a": 2}, 3, 3)]
+    assert overview(q="OLD") == overview(state="archived") == ({"a": 2}, 1, 1)
+
+    monkeypatch.setattr("whicharm.history.experiments.purge", lambda *_: None)
+    monkeypatch.setattr("whicharm.admin.changes._PATIENCE_SECONDS", 0.2)
+    assert service.send("DELETE", "/admin/experiments/a").status_code == 204
+    summary = service.ok("GET", "/admin/summary")
+    assert (summary["trials"], summary["simulated"]["trials"], overview(q="old")) == (8, 5, ({}, 1, 1))

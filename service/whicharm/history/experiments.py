@@ -4,24 +4,21 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from cachetools import LRUCache
-from sqlalchemy import delete, func, insert, or_, select, true, tuple_, update
+from sqlalchemy import delete, func, insert, or_, select, tuple_, update
 
-from whicharm.history import changes, contexts, lookups, progress, recaps, tables
+from whicharm.history import changes, contexts, listings, lookups, progress, recaps, tables
 from whicharm.history.changes import Author
 from whicharm.history.database import Condition, Connection
-from whicharm.history.scopes import within
 from whicharm.history.shards import revise_shard
 from whicharm.history.tables import experiments
 from whicharm.model.access import Scope
 from whicharm.model.definition import Definition
 from whicharm.model.experiment import Experiment, stamp
 from whicharm.model.overrides import without_ids
-from whicharm.model.searching import folded, search_text
-from whicharm.model.states import State
 from whicharm.problems import unknown_experiment
 
 _COLUMNS = [experiments.c[name] for name in Experiment.__struct_fields__]
@@ -93,10 +90,11 @@ def get(connection: Connection, reference: str | int) -> Experiment:
 
 
 def page(
-    connection: Connection, scope: Scope, state: str | None, text: str, after: str, limit: int
+    connection: Connection, scope: Scope, state: str, text: str, after: str, limit: int
 ) -> tuple[list[Experiment], str | None]:
     """Returns up to `limit` matching experiments with names past `after`, and the next `after` or None."""
-    wanted = (experiments.c.name > after) & _matching(state, text) & in_scope(connection, scope)
+    matching = listings.matching(connection, scope, state, text)
+    wanted = (experiments.c.name > after) & experiments.c.id.in_(matching)
     listed: list[Experiment] = []
     total_bytes = 0
     for experiment, size in _with_sizes(connection, wanted, limit + 1):
@@ -105,33 +103,6 @@ def page(
             return listed, listed[-1].name
         listed.append(experiment)
     return listed, None
-
-
-def in_scope(connection: Connection, scope: Scope) -> Condition:
-    return within(connection, experiments.c.name, scope)
-
-
-def _matching(state: str | None, text: str) -> Condition:
-    has_text = experiments.c.search_text.contains(folded(text), autoescape=True) if text else true()
-    return has_text & (experiments.c.state == state) if state else has_text
-
-
-class Entry(NamedTuple):
-    id: int
-    name: str
-    state: State
-    trials: int
-    rank: int | None  # that of its last recap
-
-
-def entries(connection: Connection, scope: Scope, state: str | None, text: str) -> list[Entry]:
-    """Lists the experiments in that state that match `text`, without reading their definitions."""
-    query = select(*experiments.c["id", "name", "state"], tables.progress.c.trials, tables.recaps.c.rank)
-    query = query.where(
-        *(each.c.experiment_id == experiments.c.id for each in (tables.progress, tables.recaps))
-    )
-    query = query.where(_matching(state, text), in_scope(connection, scope))
-    return list(map(Entry._make, connection.execute(query).all()))
 
 
 def original(connection: Connection, experiment: Experiment) -> Definition:
@@ -180,6 +151,7 @@ def add(connection: Connection, experiment: Experiment, author: Author) -> None:
     progress.start(connection, experiment)
     contexts.start_model(connection, experiment)
     lookups.write(connection, experiment)
+    listings.add(connection, experiment)
     recaps.start(connection, experiment)
     changes.log_creation(connection, experiment, author)
     revise_shard(connection, experiment.shard)
@@ -189,6 +161,7 @@ def replace(connection: Connection, old: Experiment, new: Experiment, at_ms: int
     connection.execute(update(experiments).where(experiments.c.id == new.id), _row(new))
     contexts.start_model(connection, new)
     lookups.write(connection, new)
+    listings.replace(connection, new)
     recaps.discard(connection, new.id)
     changes.log_update(connection, old, new, at_ms, author)
     revise_shard(connection, new.shard)
@@ -241,6 +214,5 @@ def _row(experiment: Experiment) -> dict[str, Any]:
         "simulated": experiment.definition.simulated,
         "reward_range": _json(experiment.definition.reward_range),
         "definition": _json(experiment.definition),
-        "search_text": search_text(experiment.definition),
         "metrics_since_ms": _json(experiment.metrics_since_ms),
     }

@@ -97,12 +97,20 @@ experiments = Table(
     Column("layer", Text),  # its name, while the experiment holds a range in it
     _count("erased_overrides"),  # how many ids erasures have taken out of `definition` or `original`
     Column("retired", LargeBinary),  # `RetiredNames`; null until a variant retires
-    Column("search_text", Text, nullable=False, server_default=""),  # see `model.searching`
     Column("has_one_age", Boolean, nullable=False, server_default=false()),
     Index("experiments_by_name", "name", unique=True),
     Index("experiments_by_layer", "layer"),
     Index("experiments_by_shard", "shard"),
     Index("experiments_by_review", "review_at_ms"),
+    Index("experiments_for_sums", "simulated", "id", "name", "reward_range"),  # spares reading the rows
+)
+
+listings = _per_experiment(
+    "listings",
+    _required("name", Text),
+    _required("state", Text),
+    Column("rank", SmallInteger),  # that of its last recap
+    _required("search_text", Text),  # see `model.searching`
 )
 
 # The log. It outlives its experiments.
@@ -430,9 +438,8 @@ recaps = _per_experiment(
     _count("as_of_ms"),
     Column("due_at_ms", BigInteger, server_default="0"),  # null while time alone cannot change it
     Column("is_outdated", Boolean, nullable=False, server_default=true()),  # its inputs have changed since
-    Column("action", Text),  # this and the next two repeat parts of `recap`, for SQL to read
+    Column("action", Text),  # this and the next repeat parts of `recap`, for SQL to read
     Column("recommended_variant", Text),
-    Column("rank", SmallInteger),
     Column("recap", Text),  # JSON of a `reports.recap.Recap`; null if it must not be listed
     Index("recaps_by_due", "due_at_ms"),
     Index("recaps_by_time", "as_of_ms"),
@@ -499,7 +506,17 @@ outbox = Table(
 announcements = _per_experiment("announcements", _required("said", Text))
 
 # An experiment's rows in these tables are deleted with it, since they would trigger jobs on it:
-DELETED_AT_ONCE = (progress, models, predictors, breakdowns, recaps, recounts, job_requests, job_failures)
+DELETED_AT_ONCE = (
+    listings,
+    progress,
+    models,
+    predictors,
+    breakdowns,
+    recaps,
+    recounts,
+    job_requests,
+    job_failures,
+)
 # Its other rows are purged afterwards. Those that a foreign key or an erasure finds by their trial go first.
 _PURGED_FIRST = (rewards, contexts, draws, trials, sticky_users)
 PURGED = _PURGED_FIRST + tuple(

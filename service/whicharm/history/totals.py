@@ -8,12 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import Double, bindparam, cast, delete, func, select, update
+from sqlalchemy import Double, bindparam, cast, delete, func, select, union_all, update
 
 from whicharm.history import bulk
 from whicharm.history.database import Connection
 from whicharm.history.scopes import within
-from whicharm.history.tables import curve, experiments, progress, pruned_totals, retired_totals, totals
+from whicharm.history.tables import (
+    curve,
+    deletions,
+    experiments,
+    progress,
+    pruned_totals,
+    retired_totals,
+    totals,
+)
 from whicharm.history.trials import last_time
 from whicharm.model.access import Scope
 from whicharm.model.experiment import Experiment
@@ -222,8 +230,13 @@ def count_pruned(connection: Connection, experiment_id: int, metric: Metric) -> 
 def count_all(connection: Connection, scope: Scope, simulated: bool) -> tuple[int, int, int]:
     """Returns the numbers of experiments, trials and rewarded trials, for simulated or for real traffic."""
     chosen = (experiments.c.simulated == simulated) & within(connection, experiments.c.name, scope)
+    if simulated or scope.is_limited:
+        is_chosen = totals.c.experiment_id.in_(select(experiments.c.id).where(chosen))
+    else:  # nearly all are, and one pass that skips the rest is quicker than a look-up for each
+        rest = select(experiments.c.id).where(experiments.c.simulated), select(deletions.c.experiment_id)
+        is_chosen = totals.c.experiment_id.not_in(union_all(*rest))
     sums = select(func.sum(totals.c.trials), func.sum(totals.c.rewarded)).where(totals.c.metric == 0)
-    trials, rewards = connection.execute(sums.where(totals.c.experiment_id == experiments.c.id, chosen)).one()
+    trials, rewards = connection.execute(sums.where(is_chosen)).one()
     count = connection.execute(select(func.count()).where(chosen)).scalar_one()
     return count, int(trials or 0), int(rewards or 0)
 

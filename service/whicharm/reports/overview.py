@@ -1,12 +1,11 @@
 """The list of experiments, with those that need attention first."""
 
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from whicharm.history import experiments
+from whicharm.history import experiments, listings
 from whicharm.history.database import Connection
 from whicharm.model.access import Scope
 from whicharm.model.definition import Definition
-from whicharm.model.states import State
 from whicharm.reports.recap import CALM_RANK, Recap, describe_recap, stored_recaps
 from whicharm.reports.report import Results
 
@@ -32,21 +31,15 @@ def overview_page(
 
     It lists the experiments in `state` with `text` in a name, description or tag. Empty strings match all.
     """
-    entries, states = experiments.entries(connection, scope, state, text), get_args(State)
-    entries.sort(
-        key=lambda each: (
-            CALM_RANK if each.rank is None else each.rank,
-            states.index(each.state),
-            each.name.lower(),
-            each.name,
-        )
-    )
-    pages = max(1, -(-len(entries) // EXPERIMENTS_A_PAGE))
+    matching = listings.matching(connection, scope, state, text)
+    pages = max(1, -(-listings.count(connection, matching) // EXPERIMENTS_A_PAGE))
     number = min(number, pages)
-    shown = entries[(number - 1) * EXPERIMENTS_A_PAGE :][:EXPERIMENTS_A_PAGE]
-    by_id = {each.id: each for each in experiments.with_ids(connection, [each.id for each in shown])}
+    start = (number - 1) * EXPERIMENTS_A_PAGE
+    shown = listings.ranked(connection, matching, CALM_RANK, start, EXPERIMENTS_A_PAGE)
+    by_id = {each.id: each for each in experiments.with_ids(connection, list(shown))}
     stored, rows = stored_recaps(connection, by_id, now_ms), []
-    for entry in shown:
-        recap = stored.get(entry.id) or describe_recap(Results(connection, by_id[entry.id], now_ms))
-        rows.append(OverviewRow(by_id[entry.id].definition, entry.trials, recap))
+    for experiment_id, trials in shown.items():
+        experiment = by_id[experiment_id]
+        recap = stored.get(experiment_id) or describe_recap(Results(connection, experiment, now_ms))
+        rows.append(OverviewRow(experiment.definition, trials, recap))
     return OverviewPage(sorted(rows, key=lambda row: row.recap.rank), number, pages)

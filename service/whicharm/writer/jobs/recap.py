@@ -2,7 +2,7 @@
 
 from msgspec import json
 
-from whicharm.history import recaps
+from whicharm.history import listings, recaps
 from whicharm.model.definition import DAY_SECONDS
 from whicharm.model.experiment import Experiment
 from whicharm.reports.recap import describe_recap, describe_variant_recaps
@@ -28,9 +28,9 @@ def recap(turn: Turn) -> None:
         due_at_ms=_next_due_ms(experiment, results.main.traffic.last_ms, now_ms),
         action=described.recommendation.action,
         recommended_variant=described.recommendation.variant,
-        rank=described.rank,
         recap=json.encode(described).decode(),
     )
+    listings.write_rank(connection, experiment, described.rank)
 
 
 def _next_due_ms(experiment: Experiment, last_trial_ms: int, now_ms: int) -> int | None:
