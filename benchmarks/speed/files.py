@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from statistics import median
 
-from benchmarks.speed.rig import KEYS, ROUNDS, Measured, ratio, released_program
+from benchmarks.speed.rig import KEYS, RELEASE_ENV, ROUNDS, Measured, ratio, released_program
 from tests.support.servers import WHICHARM, serve, wait_for
 
 ROWS, BATCH = int(os.environ.get("ROWS", 1_000_000)), 1000
@@ -65,7 +65,7 @@ def analyze(folder):
     subprocess.run(install, check=True, capture_output=True)
     programs = {
         "pandas": ([sys.executable, "-c", READ_AND_GROUP, path], {"PYTHONPATH": str(site)}),
-        "released": ([released_program(folder / "venv"), "analyze", path, "--json"], {"PYTHONPATH": ""}),
+        "released": ([released_program(folder / "venv"), "analyze", path, "--json"], RELEASE_ENV),
         "now": ([WHICHARM, "analyze", path, "--json"], {}),
     }
     rounds = [{name: timed(*program) for name, program in programs.items()} for _ in range(ROUNDS)]

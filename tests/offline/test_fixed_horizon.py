@@ -29,9 +29,28 @@ def test_amounts_agree_with_scipy_however_they_are_split(seed, size, other_size,
     ours, theirs = offset + rng.lognormal(3, 1, size), offset + rng.lognormal(3, 0.5, other_size)
     cut = rng.integers(size + 1)
     result = welch(Sample.of(ours[:cut]).merged(Sample.of(ours[cut:])), Sample.of(theirs))
-    expected = stats.ttest_ind(ours, theirs, equal_var=False)
-    assert result.p_value == pytest.approx(expected.pvalue, rel=1e-5)
-    assert result.interval == pytest.approx(tuple(expected.confidence_interval()), abs=1e-4)
+    expected, students = (stats.ttest_ind(ours, theirs, equal_var=pools) for pools in (False, True))
+    is_uneven = max(size, other_size) > 1.5 * min(size, other_size)
+    if is_uneven and abs(students.statistic) < abs(expected.statistic):
+        pooled = abs(result.difference / students.statistic) / np.sqrt(1 / size + 1 / other_size)
+        summaries = result.difference, pooled, size, 0, pooled, other_size
+        p_value = stats.ttest_ind_from_stats(*summaries, equal_var=False).pvalue
+        assert result.p_value == pytest.approx(p_value, rel=1e-4)
+    else:
+        assert result.p_value == pytest.approx(expected.pvalue, rel=1e-5)
+        assert result.interval == pytest.approx(tuple(expected.confidence_interval()), abs=1e-4)
+
+
+@pytest.mark.parametrize(("size", "lift"), [(60, 0), (300, 0), (300, 0.5), (300, -0.4), (1100, 0)])
+def test_skewed_amounts_at_an_uneven_split_are_covered(size, lift):
+    rng = np.random.default_rng(0)
+
+    def spend(users, chance):
+        buyers = rng.binomial(users, chance)
+        return Sample.of(rng.lognormal(3, 1, buyers)).merged(Sample(users - buyers))
+
+    found = [welch(spend(size, 0.05 * (1 + lift)), spend(3000 - size, 0.05)).interval for _ in range(1000)]
+    assert np.mean([low <= 0.05 * lift * np.exp(3.5) <= high for low, high in found]) >= 0.95
 
 
 def test_the_lifts_interval_covers_the_true_lift():

@@ -12,6 +12,8 @@ from whicharm.policies import Floats
 ALPHA = 0.05
 # A lift needs a positive control, and this keeps its square from vanishing.
 _SMALLEST_BASE = 1e-100
+# A split is uneven if one sample has over this many times the other's trials.
+_UNEVEN = 1.5
 Interval = tuple[float, float]
 
 
@@ -95,13 +97,13 @@ def _least_ratio(top: float, top_low: float, bottom: float, bottom_high: float) 
 
 
 def welch(variant: Sample, control: Sample, shared: float = 0.0) -> Difference:
-    """Returns Welch's t-test and its interval.
+    """Returns Welch's t-test and its interval. At an uneven split, its error is at least that of Student's.
 
     `shared` is the variance of a further error that both means have. It leaves the difference as it is.
     """
     if min(variant.trials, control.trials) < 2:
         return _difference(variant, control, (0, 0), 0, None)
-    own, base = (each.deviations / (each.trials - 1) / each.trials for each in (variant, control))
+    own, base = _variances_of_means(variant, control)
     # Equal amounts leave a spread of rounding errors, which would prove any difference.
     if math.sqrt(own + base) <= 1e-14 * max(abs(variant.mean), abs(control.mean)):
         return _difference(variant, control, (0, 0), 0, None)
@@ -110,6 +112,19 @@ def welch(variant: Sample, control: Sample, shared: float = 0.0) -> Difference:
     p_value = 2 * float(special.stdtr(freedom, -abs(variant.mean - control.mean) / math.sqrt(own + base)))
     quantile = float(special.stdtrit(freedom, 1 - ALPHA / 2))
     return _difference(variant, control, (own, base), quantile, p_value, shared)
+
+
+def _variances_of_means(*samples: Sample) -> list[float]:
+    """Returns them by each sample's own spread or, at an uneven split, by the pooled one if that gives more.
+
+    A small sample of skewed amounts often lacks the few large ones, and is then both too low and too steady.
+    At an even split the two ways give the same sum.
+    """
+    sizes = [each.trials for each in samples]
+    own = [each.deviations / (each.trials - 1) / each.trials for each in samples]
+    spread = sum(each.deviations for each in samples) / (sum(sizes) - len(sizes))
+    pooled = [spread / size for size in sizes]
+    return max(own, pooled, key=sum) if max(sizes) > _UNEVEN * min(sizes) else own
 
 
 def _difference(
