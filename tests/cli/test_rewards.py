@@ -168,6 +168,20 @@ def test_options_pick_rows_and_what_is_left_out_is_said(service, front):
     assert earned(service, metric="signup") == {"u0": 1} and not earned(service)
 
 
+def test_a_row_with_any_id_is_no_row_of_totals(service, front):
+    service.create(metrics=[{"name": "total"} | AMOUNTS])
+    service.choose_many(1, users="u")
+    assert front.send("metric,decision_id,user_id,reward\ntotal,,u0,3\nTotal,,,3\n") == {"counted": 1}
+
+
+def test_a_key_that_first_comes_far_down_in_json_lines_is_not_overlooked(service, front, monkeypatch):
+    monkeypatch.setattr("whicharm.offline.files.json_lines._CHUNK_CHARACTERS", 1)
+    service.create(metrics=["refund"])
+    text = '{"user_id": "u0"}\n{"user_id": "u1", "metric": "refund"}\n'
+    assert "row 2 is the first with 'metric'" in refusal(*front.words(text, "--experiment", "test"))
+    assert front.batches == 0
+
+
 def test_a_duels_answers_are_sent(service, front):
     service.create(kind="duel")
     won, tied, _ = (each["decision_id"] for each in service.choose_many(3, users="u"))

@@ -37,6 +37,16 @@ def test_times_are_read_as_warehouses_and_spreadsheets_write_them(text, in_utc):
     assert read(text) == [datetime.fromisoformat(f"2026-01-31T{in_utc}Z")]
 
 
+@pytest.mark.parametrize("midnight", ["2026-01-31 00:00:00", "2026-01-31 00:00", "2026-01-31"])
+def test_among_times_of_day_a_midnight_is_no_whole_day(midnight):
+    reader = TimeReader(ZoneInfo("UTC"))
+    in_one_chunk, in_the_next = (
+        read(midnight, "2026-01-31 09:30", reader=reader),
+        read(midnight, reader=reader),
+    )
+    assert f"{in_one_chunk[0]:%d %H:%M}" == f"{in_the_next[0]:%d %H:%M}" == "31 00:00"
+
+
 def test_other_rows_settle_whether_the_day_comes_first():
     with pytest.raises(Problem, match=r"row 3.*day first or month first"):
         read("1/1/2026", "1/2/2026")

@@ -1,11 +1,13 @@
 """Reads JSON Lines as the chunks of a table."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from whicharm.offline.files import names
 from whicharm.offline.files.columns import FEATURE, Wanted
 from whicharm.offline.files.table import Chunk, is_comment
 from whicharm.problems import bad_file
@@ -19,10 +21,15 @@ def json_chunks(
     source: Path | str, lines: Iterable[str | bytes], wanted: Wanted, features: Sequence[str] = ()
 ) -> Iterator[Chunk]:
     headers: dict[str, str] = {}
+    keys: list[str] = []
     for batch in _batches(source, lines):
-        if not headers:
-            keys = list({key: None for record in batch.values() for key in record})
-            headers = {name: keys[place] for name, place in wanted.places(source, keys).items()}
+        keys = list(dict.fromkeys(chain(keys, *batch.values())))
+        found = {name: keys[place] for name, place in wanted.places(source, keys).items()}
+        # The rows above were read without it, perhaps as something else.
+        if headers and (late := [key for name, key in found.items() if headers.get(name) != key]):
+            row = next(row for row, record in batch.items() if not record.keys().isdisjoint(late))
+            raise bad_file(source, f"row {row} is the first with {names.listed(late)}. Give it in every row.")
+        headers = found
         texts = {name: [_text(row.get(key)) for row in batch.values()] for name, key in headers.items()}
         for name in features:
             texts[FEATURE + name] = [

@@ -189,12 +189,9 @@ class RewardsReader:
 
 def _without_totals(chunk: Chunk) -> Chunk:
     """Drops the rows that have `Total` in place of an id, or have no id and start with that word."""
-    ids = next(chunk.columns[role] for role in _OWNERS if role in chunk.columns)
-    labels = (
-        ids
-        if all(ids)
-        else [own or label for own, label in zip(ids, chunk.columns.get("label", ids), strict=True)]
-    )
+    labels, *others = (chunk.columns[role] for role in (*_OWNERS, "label") if role in chunk.columns)
+    if not all(labels):
+        labels = [next(filter(None, row), "") for row in zip(labels, *others, strict=True)]
     return chunk.only(~cells.among(labels, names.TOTAL_LABELS))
 
 

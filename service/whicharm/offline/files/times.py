@@ -43,6 +43,7 @@ class TimeReader:
 
     def __init__(self, zone: tzinfo | None) -> None:
         self._zone, self._spellings = zone, _SPELLINGS
+        self._holds_days = True  # every time so far is a midnight, as databases and spreadsheets write dates
 
     def read(self, chunk: Chunk, column: str) -> list[datetime]:
         """Returns the times in UTC. One that stops at the day or the minute stands for its last second."""
@@ -50,6 +51,7 @@ class TimeReader:
         times = {text: _standard(text) for text in texts}
         if others := [text for text, found in times.items() if found is None]:
             times |= zip(others, self._spelled(chunk, column, others), strict=True)
+        self._holds_days &= all(found and found.time() == time() for found in times.values())
         placed = {}
         for text, found in times.items():
             assert found is not None
@@ -57,7 +59,7 @@ class TimeReader:
                 complaint = "names no time zone. Give one with --timezone, such as UTC or Europe/Berlin"
                 raise chunk.bad_cell(texts.index(text), column, complaint)
             if not found.second and not found.microsecond:
-                found = _to_its_end(found, text)
+                found = _to_its_end(found, text, self._holds_days)
             try:
                 placed[text] = (found if found.tzinfo else found.replace(tzinfo=self._zone)).astimezone(UTC)
             except OverflowError:
@@ -94,9 +96,8 @@ def _standard(text: str) -> datetime | None:
         return None
 
 
-def _to_its_end(start: datetime, text: str) -> datetime:
+def _to_its_end(start: datetime, text: str, is_day: bool) -> datetime:
     """Moves a time that was cut short to its last second, or a reward could seem to precede its decision."""
-    # Databases and spreadsheets write a bare date as its midnight.
-    if start.tzinfo is None and start.time() == time():
+    if is_day and start.tzinfo is None:
         return start.replace(hour=23, minute=59, second=59)
     return start.replace(second=59) if re.search(r"[ T]\d\d?:\d\d(?![:\d])", text) else start
