@@ -1,11 +1,13 @@
 """What pruning deletes, and what outlasts it."""
 
 from contextlib import closing
+from itertools import islice
 from random import Random
 
 import pytest
 from click.testing import CliRunner
 
+from tests.history.test_result_views import assert_trials_are_as_exported, select
 from tests.support.differences import differences
 from tests.support.pages import page_of, words
 from tests.support.service import Service, lose_redis
@@ -15,6 +17,7 @@ from whicharm.history import pruning, sequential_tests, trials
 from whicharm.history.progress import Progress
 from whicharm.history.tables import metadata
 from whicharm.problems import Problem
+from whicharm.reports import export
 from whicharm.runtime import wiring
 from whicharm.writer import predicting
 
@@ -269,6 +272,11 @@ def add_a_metric_and_a_variant(service, visitors):
     visitors.play(1)
 
 
+def add_an_attribute(service, visitors):
+    service.patch("amounts", attributes=["device", "basket", "plan"])
+    visitors.play(3, count=300)
+
+
 def change_ranges_and_retire(service, visitors):
     service.patch("clicks", reward_range=[0, 2], metrics=[{"name": "spend", "reward_range": [0, 300]}])
     service.retire("c", name="clicks")
@@ -293,6 +301,7 @@ def run_a_clock_ahead(service, visitors):
     ("kind", "story"),
     [
         ("amounts", go_on),
+        ("amounts", add_an_attribute),
         ("clicks", add_a_metric_and_a_variant),
         ("clicks", change_ranges_and_retire),
         ("clicks", store_a_reward_after_its_trial_has_matured),
@@ -306,6 +315,8 @@ def test_a_pruned_experiment_goes_on_like_one_that_has_all_its_trials(service, k
     visitors.wait(3 * DAY)
     visitors.play(1)
     pruned, whole = with_and_without_pruning(service, visitors, story)
+    if story is add_an_attribute:  # which starts them again
+        assert pruned.pop("breakdowns")[0]["since"] and not whole.pop("breakdowns")[0]["since"]
     # A ledger that goes on from the pruned trials has other checkpoints.
     (low, high), gain = whole.pop("gain")["interval"], pruned.pop("gain")
     assert gain["interval"] == pytest.approx([low, high], abs=0.01 * (high - low))
@@ -461,11 +472,49 @@ def test_whatever_reads_single_trials_says_from_when_it_has_them(service, single
         assert (note in result.stderr) == command.startswith("e")
 
 
-def test_an_export_that_pruning_overtakes_fails(service, monkeypatch):
-    monkeypatch.setattr(trials, "PAGE_TRIALS", 10)
+@pytest.mark.parametrize("pages_read", [0, 1])
+def test_an_export_that_pruning_overtakes_fails(service, monkeypatch, pages_read):
+    monkeypatch.setattr(export, "PAGE_CELLS", 150)
     Visitors(service, "slot").create().play(4, count=20)
     pages = service.parts.reports.export("slot", "jsonl")
-    next(pages)
+    assert len(list(islice(pages, pages_read))) == pages_read
     service.retain(1)
     with pytest.raises(Problem, match="pruned while they were being exported"):
         list(pages)
+
+
+@on_both_databases
+def test_the_views_follow_pruning_and_a_deletion_leaves_no_row(service):
+    def in_view():
+        rows = (row for name in visitors.kinds for row in select(service, "variant_results", name))
+        return {(row["experiment"], row["variant"], row["metric"]): row | {"as_of": None} for row in rows}
+
+    visitors = Visitors(service, "clicks", "amounts").create()
+    visitors.play(1, user_share=1, days_apart=3)
+    visitors.play(1, count=30, user_share=1)
+    before = in_view()
+    service.retain(1)
+    assert count(service, "pruned_totals") and before
+    service.sql("UPDATE recaps SET due_at_ms = 0")
+    service.drain()
+    assert in_view() == before
+    for name in visitors.kinds:
+        assert_trials_are_as_exported(service, name)
+        service.patch(name, state="archived")
+        assert service.send("DELETE", f"/admin/experiments/{name}").status_code == 204
+    service.drain()
+    own = [name for name, table in metadata.tables.items() if "experiment_id" in table.c]
+    assert [name for name in own if count(service, name)] == ["changes"]
+
+
+def test_late_rewards_of_retired_variants_are_still_noticed_once_they_are_pruned(service):
+    service.create(variants=["a", "b", "c"], policy="uniform", window_seconds=60)
+    tardy = [each for each in service.choose_many(900) if each["variant"] == "c"]
+    service.clock.advance(100)
+    service.retire("c")
+    assert set(service.reward_many(tardy)) == {"late"}
+    service.clock.advance(30 * DAY)
+    before = service.report()
+    assert "late_rewards" in service.failing_checks()
+    service.retain(1)
+    assert count(service, "trials") == 0 and service.report() == before

@@ -143,10 +143,10 @@ def command(
             )
         reward_range, missing_reward = definition.reward_range, definition.missing_reward
         direction = definition.direction
-        if since := reports.trials_since(experiment):
-            click.echo(pruned_note(since), err=True)
         # Contexts come with the user ids, as both are for admins.
         pages = reports.export(experiment, "jsonl", user_ids=bool(features))
+        if since := reports.trials_since(experiment):
+            click.echo(pruned_note(since), err=True)
         chunks = logs.export_chunks(experiment, pages, features)
     else:
         raise invalid("FILE", "or `--experiment` is needed.")

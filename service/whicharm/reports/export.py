@@ -84,9 +84,10 @@ def export(
     experiment: Experiment,
     format: Format,
     user_ids: bool,
+    after_ms: int,
     through_ms: int,
 ) -> Iterator[bytes]:
-    """Yields the trials up to `through_ms`, a page per transaction, so a slow reader blocks nothing."""
+    """Yields the trials between two times, a page per transaction, so a slow reader blocks nothing."""
     with database.reading() as connection:
         names = retired.all_names(connection, experiment)
     exporter = _Exporter(signer, experiment, names, user_ids)
@@ -94,7 +95,7 @@ def export(
     if format == "csv":
         yield csv_cells.lines([[",".join(csv_cells.texts(header))]])
     limit = PAGE_CELLS // (len(header) + (format == "jsonl") * len(experiment.variants))
-    after = trials.START
+    after = trials.end_of(after_ms)
     while True:
         with database.reading() as connection:
             check_no_gap(connection, experiment, after)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from whicharm.history import changes, dead_letters, experiments, jobs, outbox, totals, trials
+from whicharm.history import changes, dead_letters, experiments, jobs, outbox, progress, totals, trials
 from whicharm.history.changes import Change, Log
 from whicharm.history.database import Database
 from whicharm.history.totals import Curve
@@ -181,4 +181,5 @@ class Reports:
             experiment = experiments.get(connection, name)
             # Read in the same transaction, so that no exported trial has a variant that was added later.
             through_ms = trials.last_time(connection, experiment)
-        return export.export(self._database, self.signer, experiment, format, user_ids, through_ms)
+            pruned_ms = progress.read(connection, experiment).pruned_through_ms
+        return export.export(self._database, self.signer, experiment, format, user_ids, pruned_ms, through_ms)

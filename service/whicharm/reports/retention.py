@@ -4,6 +4,7 @@ from datetime import datetime
 
 from whicharm.history import progress
 from whicharm.history.database import Connection
+from whicharm.history.trials import end_of
 from whicharm.model.clock import in_minutes, to_datetime, to_ms
 from whicharm.model.experiment import Experiment
 from whicharm.model.trial import Position
@@ -27,5 +28,5 @@ def still_counted_note(since: datetime, experiment: Experiment) -> str:
 
 def check_no_gap(connection: Connection, experiment: Experiment, after: Position) -> None:
     """Fails an export that has come as far as `after`, if trials past there may have been pruned since."""
-    if 0 < after[0] <= progress.read(connection, experiment).pruned_through_ms:
+    if after < end_of(progress.read(connection, experiment).pruned_through_ms):
         raise Problem(409, "pruned", "Trials were pruned while they were being exported. Export them again.")
