@@ -10,6 +10,7 @@ from random import Random
 
 from werkzeug import Request
 
+from tests.support.compiled import share_compiled_statements, share_compiled_templates
 from whicharm.admin.audit import audit
 from whicharm.history import schema, tables
 from whicharm.history.database import Database
@@ -50,6 +51,7 @@ def _strict(constant):
 def client_of(services):
     """A test client whose decisions go as in production: through the server's router and coalescer."""
     flask = app.create(services)
+    share_compiled_templates(flask)
     ask_flask = flask.wsgi_app
 
     async def decide(request):
@@ -76,6 +78,7 @@ class Service:
         self.database_url, self.store, self.clock, self.seed = database_url, store, clock or Clock(), seed
         self.database = Database(database_url)
         self.parts = Parts(self.database, store, schema.migrate(self.database), self.clock, Random(seed))
+        share_compiled_statements(self.database.engine)
         self.others = []
         self.services = self.parts.services(KEYS)
         self.client = client_of(self.services)

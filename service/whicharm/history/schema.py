@@ -1,6 +1,7 @@
 """Migrates a database to the current schema, and stores the installation's identity and heartbeat."""
 
 import secrets
+from functools import cache
 from pathlib import Path
 
 from alembic import command
@@ -29,18 +30,23 @@ def _config() -> Config:
     return config
 
 
-def head() -> str | None:
-    return ScriptDirectory.from_config(_config()).get_current_head()
+@cache
+def _revisions() -> list[str]:
+    """Returns the schema's revisions, the latest first."""
+    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
+
+
+def head() -> str:
+    return _revisions()[0]
 
 
 def is_current(connection: Connection) -> bool:
     """Returns whether the schema is the latest. Raises a Problem if it is newer, or is not Whicharm's."""
     revision = MigrationContext.configure(connection).get_current_revision()
-    scripts = ScriptDirectory.from_config(_config())
     if revision and not all(map(inspect(connection).has_table, ("installation", "shards"))):
         detail = "Another application keeps its tables in this database. Give Whicharm a database of its own."
         raise Problem(409, "foreign_database", detail)
-    if revision and revision not in {script.revision for script in scripts.walk_revisions()}:
+    if revision and revision not in _revisions():
         detail = f"The database has schema {revision}, from a later Whicharm. Upgrade this one."
         raise Problem(409, "newer_schema", detail)
     return revision == head()
