@@ -37,6 +37,7 @@ from benchmarks.speed.step import step, upworthy
 from tests.support.engines import Postgres, RedisNode, Sentinels
 from tests.support.servers import WHICHARM, serve
 from tests.support.shoppers import shop_at
+from whicharm.history.recaps import PAUSE_MS
 from whicharm.offline.simulation import audiences
 
 DURABLE = ("appendonly yes", "appendfsync always")
@@ -292,7 +293,8 @@ def many(folder):
         idle_alone = writer_load(ours.server)
         ours.create("many", experiments=1000, trials=int(os.environ.get("MANY_TRIALS", 10_000)))
         ours.await_weighing()
-        idle = writer_load(ours.server)
+        ours.await_recaps()
+        idle = writer_load(ours.server, seconds=PAUSE_MS / 1000)  # one renewal of every recap
         print(f"  idle writer: {idle_alone:.1%} of a core with one experiment, {idle:.1%} with 1,001")
         found = alternate(
             {

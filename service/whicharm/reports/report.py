@@ -27,7 +27,7 @@ from whicharm.reports.duels import Preference, describe_preferences
 from whicharm.reports.features import FeatureReport, describe_features, describe_personalisation
 from whicharm.reports.gain import Gain, describe_gain
 from whicharm.reports.guardrails import GuardrailResults
-from whicharm.reports.health import other_checks, set_up_checks
+from whicharm.reports.health import other_checks
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.metrics import MetricReport, describe_metric
 from whicharm.reports.proof import Proof
@@ -143,4 +143,4 @@ class Results:
 
     def health(self) -> list[Check]:
         others = other_checks(self.main, self._further, self.shipping.guardrails, self.progress)
-        return set_up_checks(self.main, self.progress) + others
+        return self.shipping.set_up_checks + others

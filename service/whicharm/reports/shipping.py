@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from whicharm.history.progress import Progress
+from whicharm.inference.health import Check
 from whicharm.reports.guardrails import GuardrailResults
 from whicharm.reports.health import set_up_checks
 from whicharm.reports.metric_results import MetricResults
@@ -44,9 +45,13 @@ class Shipping:
         self._is_paused = main.experiment.definition.state == "paused"
 
     @cached_property
+    def set_up_checks(self) -> list[Check]:
+        return set_up_checks(self.main, self.progress)
+
+    @cached_property
     def fault(self) -> str | None:
         """The message of the first serious failed health check on the main metric or a guardrail, if any."""
-        for check in set_up_checks(self.main, self.progress):
+        for check in self.set_up_checks:
             if check.is_serious:
                 return check.message
         blind = (each.fault.within(each.metric.name) for each in self.guardrails if each.fault)
