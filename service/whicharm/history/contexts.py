@@ -129,12 +129,13 @@ def read_back(
 ) -> list[Described]:
     """Returns the last `limit` trials before `before` that were decided by features, the latest first."""
     order = in_order(trials)
-    query = select(*order, trials.c.variant, trials.c.allocation_id, contexts.c.context)
-    query = query.join_from(trials, contexts, same_decision(contexts, trials)).where(
-        trials.c.experiment_id == experiment.id, tuple_(*order) < before, contexts.c.context.is_not(None)
-    )
     # Trials from when there were only attributes would make a new feature seem to be left out.
-    query = query.where(contexts.c.probabilities != b"")
+    by_features = contexts.c.probabilities != b""
+    # A lookup, since PostgreSQL expects few rows from a join, and then reads and sorts the whole history.
+    context = select(contexts.c.context).where(same_decision(contexts, trials), by_features).scalar_subquery()
+    query = select(*order, trials.c.variant, trials.c.allocation_id, context).where(
+        trials.c.experiment_id == experiment.id, tuple_(*order) < before, context.is_not(None)
+    )
     rows = connection.execute(query.order_by(*(column.desc() for column in order)).limit(limit))
     return list(map(Described._make, rows.all()))
 
