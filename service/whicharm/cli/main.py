@@ -4,12 +4,12 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pkgutil import resolve_name
 from typing import Any
 
 import click
 
 from whicharm.runtime import logs
+from whicharm.runtime.loading import load
 
 # Each command's `module:attribute` in this package, and its summary in the help.
 COMMANDS = {
@@ -38,7 +38,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return resolve_name(f"whicharm.cli.{COMMANDS[cmd_name][0]}") if cmd_name in COMMANDS else None
+        return load(f"whicharm.cli.{COMMANDS[cmd_name][0]}") if cmd_name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import numpy as np
 from msgspec import Struct
-from scipy.sparse.csgraph import shortest_path
 
 from whicharm.learners.duel import Preferences
 from whicharm.model.validation import means
@@ -35,6 +34,9 @@ def ring(beats: Bools, enabled: Bools) -> list[int]:
     among = beats & enabled & enabled[:, None]
     if not enabled.any() or not among[:, enabled].any(0).all():
         return []
+    # Rings are rare, and this import would add a tenth to every process's start.
+    from scipy.sparse.csgraph import shortest_path
+
     steps, previous = shortest_path(among, unweighted=True, return_predecessors=True)
     first, last = divmod(int(np.where(among.T, steps, np.inf).argmin()), len(enabled))
     slots = [last]

@@ -100,8 +100,9 @@ def web_server(
 
 
 def _child(name: str, work: Callable[[], None], stop_seconds: float, *descriptors: int) -> Child:
+    code = f"from whicharm.runtime.loading import load; load('{__name__}:run_child')()"
     # -P keeps the working folder off sys.path. The name labels the process in `ps` and in its log.
-    command = [sys.executable, "-P", "-c", f"from {__name__} import run_child; run_child()", name]
+    command = [sys.executable, "-P", "-c", code, name]
     inherited = {key: os.environ[key] for key in os.environ if not key.startswith(_FOREIGN_VARIABLES)}
     environment = _RETURN_MEMORY | inherited | _ONE_THREAD
     return Child(name, command, stop_seconds, pickle.dumps(work), environment, descriptors=descriptors)
