@@ -67,6 +67,7 @@ def test_waiting_calls_of_every_form_for_many_experiments_share_each_round_trip(
 def test_past_its_bound_in_bytes_a_queue_falls_back_and_turns_rewards_away(service, monkeypatch):
     monkeypatch.setattr(coalescing, "MAX_WAITING_BYTES", 450)
     service.create()
+    service.drain()  # a fallback needs the worker's copy of the definition
     decisions = in_order(service, [("/choose", {"experiment": "test"})] * 5)
     assert [each["reason"] for each in decisions] == ["policy"] * 4 + ["fallback"]
     longer = in_order(service, [("/choose", {"experiment": "test", "user_id": user * 200}) for user in "abc"])
