@@ -38,6 +38,7 @@ _REASONS: dict[int, Reason] = {
 # Python 3.11 is slow to look up an enum's member.
 _NEW_TRIAL = VisitStatus.NEW_TRIAL
 _DEFERRED = VisitStatus.DEFERRED
+_NO_NAMES = msgspec.Raw(b"[]")
 # Arguments of `choose.lua` that propose nothing and skip the check of the epoch.
 _NO_PROPOSAL: dict[str, Argument] = {"ends_at_trials": "", "revision": "", "event": "", "statuses": ""}
 
@@ -108,7 +109,11 @@ class Chooser:
         )
         ruling = ruling or default(experiment, checked, "fallback")
         reason: Reason = "forced" if ruling.reason == "forced" else "fallback"
-        return decision(experiment, signer, ruling.variant, reason)
+        answer = decision(experiment, signer, ruling.variant, reason)
+        if reason == "fallback" and checked.person.user_id is not None:
+            keeps_variant = ruling.keeps_trial and not ruling.with_trial
+            answer.still_served = experiment.enabled_names_json if keeps_variant else _NO_NAMES
+        return answer
 
     def _choose_in(self, experiment: Experiment, choices: list[Choice]) -> Steps[list[Decision | Problem]]:
         signer = self.gateway.signer

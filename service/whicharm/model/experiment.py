@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 
 from whicharm.model import payloads
 from whicharm.model.audience import Audience
@@ -129,6 +129,10 @@ class Experiment(Struct, dict=True):
     @cached_property
     def roster(self) -> Roster:
         return Roster(self.variants, self.control, self.id_count)
+
+    @cached_property
+    def enabled_names_json(self) -> Raw:
+        return Raw(json.encode([variant.name for variant in self.variants.values() if variant.enabled]))
 
     @cached_property
     def strata(self) -> list[Stratum]:

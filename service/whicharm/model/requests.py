@@ -119,6 +119,11 @@ class Decision(Struct, gc=False):
         str | UnsetType | None, means("In a duel, the variant to show second; null to show the first alone.")
     ] = UNSET
     rival_payload: Raw | UnsetType = UNSET
+    still_served: Annotated[
+        Raw | UnsetType,
+        means("In a fallback for a user: if you know their variant and it is one of these, keep serving it."),
+        Meta(extra_json_schema={"type": "array", "items": {"type": "string"}}),
+    ] = UNSET
 
 
 class RewardRequest(Struct, forbid_unknown_fields=True, gc=False):

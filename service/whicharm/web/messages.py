@@ -45,7 +45,7 @@ class ListBody:
     def __init__(self, name: str, items: Sequence[Any], largest_payload_bytes: int) -> None:
         self._name = name
         self._items = items
-        self._step = _PIECE_BYTES // (largest_payload_bytes + _ITEM_BYTES)
+        self._step = max(1, _PIECE_BYTES // (largest_payload_bytes + _ITEM_BYTES))
         self.held_bytes = _ITEM_BYTES * len(items) + _PIECE_BYTES
 
     def __iter__(self) -> Iterator[bytes]:

@@ -31,7 +31,7 @@ def cors_headers(origins: frozenset[str], head: Head) -> Headers:
         ("Access-Control-Allow-Origin", origin),
         # sendBeacon always sends credentials, and fails silently without this. These routes read no cookie.
         ("Access-Control-Allow-Credentials", "true"),
-        ("Access-Control-Expose-Headers", "Retry-After, ETag"),
+        ("Access-Control-Expose-Headers", "Retry-After, ETag, Date"),
         ("Vary", "Origin"),
     )
 

@@ -271,8 +271,12 @@ class DecisionHandler:
         if route.is_batch:
             results = [Failure(describe(item)) if isinstance(item, Problem) else item for item in answers]
             decisions = [item for item in answers if isinstance(item, Decision)]
-            payloads = (each for item in decisions for each in (item.payload, item.rival_payload) if each)
-            return Reply(200, headers, messages.list_body("results", results, payloads))
+            parts = (
+                each for item in decisions for each in (item.payload, item.rival_payload, item.still_served)
+            )
+            return Reply(
+                200, headers, messages.list_body("results", results, (each for each in parts if each))
+            )
         if isinstance(answer := answers[0], Problem):
             return self.refuse(call.head, answer)
         if route is _ALL_FLAGS:
