@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scripted import DROP, Answer, scripted
+from tests.support.servers import wait_for
 from whicharm import Client, Decision, NoAnswer, Outcome, Problem
 from whicharm.client.sending import Retries
 
@@ -125,10 +126,11 @@ def test_a_pages_calls_log_an_error_in_place_of_raising(answer, caplog):
 
 
 def test_expose_and_identify_do_not_wait_for_a_service_that_is_down(caplog):
-    with client_of(refusal(503)) as (client, seen):
+    with client_of(refusal(503), reward_seconds=0.1) as (client, _):
         outcomes = [client.expose("d1"), client.identify("u1", "a1"), *client.expose_batch(["d1"])]
+        assert {record.levelname for record in caplog.records} == {"WARNING"}
     assert outcomes == [Outcome("failed", "Some cause.")] * 3
-    assert [record.levelname for record in caplog.records] == ["WARNING"] * len(seen) == ["WARNING"] * 3
+    assert "Dropped 2 of the queued" in caplog.text, "The exposures were kept until the end"
 
 
 @pytest.mark.parametrize("visitor", [{"user_id": 0}, {"anonymous_id": 0}])
@@ -244,3 +246,22 @@ def test_a_failure_survives_the_way_back_from_another_process():
     sent.retry_after_seconds = 2
     received = pickle.loads(pickle.dumps(sent))
     assert (type(received), str(received), vars(received)) == (NoAnswer, "Try again.", vars(sent))
+
+
+def test_a_forked_child_sends_its_own_queued_rewards_and_not_its_parents():
+    unavailable = refusal(503, ("Retry-After", "3600"))
+    with client_of(unavailable, Answer(200, {"results": [COUNTED.body]})) as (client, seen):
+        client.reward_later("parent")
+        wait_for(lambda: seen)
+        child = multiprocessing.get_context("fork").Process(target=client.reward_later, args=("child",))
+        child.start()
+        child.join()
+    sent = [[each["decision_id"] for each in call.body["requests"]] for call in seen]
+    assert sent == [["parent"], ["child"], ["parent"]]
+    assert seen[0].body == seen[2].body, "It keeps the time of the call"
+
+
+def test_reward_later_logs_what_cannot_be_sent(caplog):
+    with client_of(COUNTED) as (client, seen):
+        client.reward_later("d1", float("nan"))
+    assert ([record.levelname for record in caplog.records], seen) == (["ERROR"], [])

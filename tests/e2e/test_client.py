@@ -168,8 +168,12 @@ def test_the_manuals_examples_run(server, client, monkeypatch, capsys):
     monkeypatch.setenv("WHICHARM_KEY", server.keys.client[0])
     code = "".join(code_blocks("docs/client.md", "python")).replace("from whicharm_client", "from whicharm")
     names = {}
-    exec(code.replace("http://127.0.0.1:8000", server.url).replace('"])', '"], choose_seconds=30)', 1), names)
-    assert capsys.readouterr().out.endswith("counted\n")
+    exec(
+        code.replace("http://127.0.0.1:8000", server.url).replace('KEY"])', 'KEY"], choose_seconds=30)'),
+        names,
+    )
+    assert capsys.readouterr().out.endswith("duplicate\n"), "The queued reward came first"
+    assert client.reward(experiment="checkout", user_id="u1").status == "duplicate"
     assert names["outcomes"][0].status == "counted"
     assert client.admin.decision_of("checkout", "u77")["decision_id"] == names["deferred"].decision_id
 

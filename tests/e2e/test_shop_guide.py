@@ -17,7 +17,7 @@ import pytest
 
 from tests.support.browser import chromium
 from tests.support.docs import ROOT, code_blocks
-from tests.support.servers import WHICHARM, environment, running, serve, wait_for
+from tests.support.servers import WHICHARM, environment, is_listening, running, serve, wait_for
 
 GUIDE = "docs/guides/shop.md"
 
@@ -33,7 +33,7 @@ def shop(tmp_path_factory, server):
     """The folder with the guide's files, and the variables to run its commands with."""
     folder = tmp_path_factory.mktemp("shop")
     for code in code_blocks(GUIDE, "python"):
-        patient = code.replace("reward_seconds=2", "choose_seconds=30, reward_seconds=30")
+        patient = code.replace('["WHICHARM_KEY"]', '["WHICHARM_KEY"], choose_seconds=30, reward_seconds=30')
         (folder / re.match(r"# (\S+)", code)[1]).write_text(
             patient.replace("http://127.0.0.1:8000", server.url)
         )
@@ -58,11 +58,6 @@ def port():
 def results(server):
     variants = server.get("/admin/experiments/buy-button/report")["variants"]
     return {each["name"]: (each["trials"], each["successes"]) for each in variants if each["trials"]}
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_a_customer_is_one_rewarded_trial_and_a_crawler_is_none(server, shop, port):

@@ -3,16 +3,19 @@
 It must therefore use relative imports, import nothing else from the service, and run on Python 3.10.
 """
 
+from .async_client import AsyncClient
 from .client import Client
-from .fake import Call, FakeClient
+from .fake import Call, FakeAsyncClient, FakeClient
 from .messages import ChooseRequest, Decision, Outcome, RewardRequest
 from .problems import NoAnswer, Problem
 
 __all__ = [
+    "AsyncClient",
     "Call",
     "ChooseRequest",
     "Client",
     "Decision",
+    "FakeAsyncClient",
     "FakeClient",
     "NoAnswer",
     "Outcome",

@@ -1,26 +1,41 @@
 """The client's calls that choose, reward, expose and identify."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from datetime import datetime
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timezone
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from .admin import Admin
+from .breaker import Breaker
+from .cache import Cache
 from .messages import (
     DEFAULT_ID,
-    MAX_VALUE_CHARACTERS,
     NOT_A_TRIAL,
     ChooseRequest,
     Decision,
     Outcome,
     RewardRequest,
 )
+from .per_process import PerProcess
 from .problems import NoAnswer, Problem, invalid
+from .queue import Kind, Queue
+from .requests import choose_body, default_of, id_of, names_a_visitor
 from .sending import Retries, given, log_failure, send_batch, twice_if_dropped, unsendable
-from .transport import Json, Transport
+from .transport import Json, Transport, encode
 
+T = TypeVar("T")
 _Self = TypeVar("_Self", bound="Client")
+
+
+class ForOutages(NamedTuple):
+    """What carries one process through an outage."""
+
+    breaker: Breaker
+    cache: Cache
+    queue: Queue
 
 
 class Client:
@@ -34,12 +49,25 @@ class Client:
         choose_seconds: float = 0.5,
         reward_seconds: float = 5.0,
         admin_seconds: float = 60.0,
+        cache_size: int = 10_000,
+        queue_size: int = 10_000,
     ) -> None:
         limits = {"choose": choose_seconds, "reward": reward_seconds, "admin": admin_seconds}
         for call, seconds in limits.items():
             if not 0 < seconds < math.inf:
                 raise invalid(f"{call}_seconds", "must be a finite number above 0.")
-        self._transport = Transport(url, key)
+        for name, size, least in (("cache_size", cache_size, 0), ("queue_size", queue_size, 1)):
+            if not least <= size < math.inf:
+                raise invalid(name, f"must be a finite number, at least {least}.")
+        self._transport = transport = Transport(url, key)
+        probe = partial(transport.call, "POST", "/choose/batch", {"requests": []}, Json, choose_seconds)
+        self._for_outages = PerProcess(
+            lambda: ForOutages(
+                Breaker(probe, choose_seconds),
+                Cache(cache_size),
+                Queue(transport, queue_size, reward_seconds),
+            )
+        )
         self._choose_seconds = choose_seconds
         self._reward_seconds = reward_seconds
         self.admin = Admin(self._transport, admin_seconds)
@@ -61,8 +89,8 @@ class Client:
         """Returns the decision: which variant this user should see, out of `eligible` if that is given.
 
         `anonymous_id` is the device's id, from before signing in. With `defer`, the decision is no trial
-        until it is exposed. If the call fails in any way, logs why and returns the variant named by
-        `default`. Without a default it raises Problem.
+        until it is exposed. If the call fails in any way, logs why and returns the user's earlier
+        decision or the variant named by `default`. Without a default it raises Problem.
         """
         request = ChooseRequest(
             experiment=experiment,
@@ -76,18 +104,14 @@ class Client:
             eligible=eligible,
             context=context,
         )
-        body = _choose_body(request)
+        body = choose_body(request)
         send = partial(self._transport.call, "POST", "/choose", body, Decision)
+        result: Decision | Problem
         try:
-            # Without an id, a retry could count a second trial.
-            if "user_id" in body or "anonymous_id" in body:
-                return twice_if_dropped(send, self._choose_seconds)
-            return send(self._choose_seconds)
+            result = self._for_a_page(send, may_repeat=names_a_visitor(body))
         except Problem as problem:
-            if (decision := _default(request)) is None:
-                raise
-            log_failure(problem, "Serving the default %r of %r", decision.variant, decision.experiment)
-            return decision
+            result = problem
+        return self._decide(request, body, result)
 
     def reward(
         self,
@@ -110,7 +134,7 @@ class Client:
         retried for `reward_seconds`, and then raises NoAnswer. Sending the reward again later is safe.
         """
         request = RewardRequest(
-            decision_id=None if decision is None else _id_of(decision),
+            decision_id=None if decision is None else id_of(decision),
             reward=reward,
             experiment=experiment,
             user_id=user_id,
@@ -132,22 +156,60 @@ class Client:
                 if not retries.wait(problem.retry_after_seconds):
                     raise
 
+    def reward_later(
+        self,
+        decision: Decision | str | None = None,
+        reward: float | None = None,
+        *,
+        experiment: str | None = None,
+        user_id: str | int | None = None,
+        anonymous_id: str | int | None = None,
+        metric: str | None = None,
+        event_id: str | int | None = None,
+        occurred_at: datetime | None = None,
+        preferred: str | None = None,
+        tie: bool = False,
+    ) -> None:
+        """Queues a reward, which takes the arguments of `reward`, and returns at once. It never raises.
+
+        `occurred_at` is now, unless given. The reward is sent until the service answers; a refusal is logged.
+        """
+        request = RewardRequest(
+            decision_id=None if decision is None else id_of(decision),
+            reward=reward,
+            experiment=experiment,
+            user_id=user_id,
+            anonymous_id=anonymous_id,
+            metric=metric,
+            event_id=event_id,
+            occurred_at=occurred_at or datetime.now(timezone.utc),
+            preferred=preferred,
+            tie=tie or None,
+        )
+        if request.get("decision_id") != DEFAULT_ID:
+            self._enqueue("reward", given(request))
+
+    def flush(self) -> bool:
+        """Sends what is queued. Returns whether that was done in `reward_seconds`; the rest stays queued."""
+        return self._for_outages.get().queue.flush()
+
     def expose(self, decision: Decision | str) -> Outcome:
         """Reports that a deferred decision's variant was seen, which makes it a trial. Safe to repeat.
 
         Takes the decision or its id, and waits up to `choose_seconds`. If the call fails, logs why and
-        returns the status `failed`.
+        returns the status `failed`. An exposure that went unanswered is queued, and so is not lost.
         """
-        if _id_of(decision) == DEFAULT_ID:
+        if id_of(decision) == DEFAULT_ID:
             return NOT_A_TRIAL
-        return self._post("/expose", {"decision_id": _id_of(decision)})
+        body = {"decision_id": id_of(decision)}
+        return self._exposed([body], [self._post("/expose", body)])[0]
 
     def identify(self, user_id: str | int, anonymous_id: str | int) -> Outcome:
         """Links an account to the device that it signed in on, in every experiment. Safe to repeat.
 
         Waits up to `choose_seconds`. If the call fails, logs why and returns the status `failed`.
         """
-        return self._post("/identify", {"user_id": user_id, "anonymous_id": anonymous_id})
+        return self._identified(self._post("/identify", {"user_id": user_id, "anonymous_id": anonymous_id}))
 
     def choose_batch(self, requests: Iterable[ChooseRequest]) -> list[Decision | Problem]:
         """Returns a decision for each of up to 1,000 requests, in order.
@@ -156,21 +218,26 @@ class Client:
         whole batch, that Problem is raised, unless some request has a default.
         """
         requests = list(requests)
-        bodies = [_choose_body(each) for each in requests]
-        defaults = [_default(each) for each in requests]
+        bodies = [choose_body(each) for each in requests]
+        defaults = [default_of(each) for each in requests]
         try:
-            results = send_batch(self._transport, "/choose/batch", bodies, Decision, self._choose_seconds)
+            results = self._ask_for_decisions(bodies, may_repeat=False)
         except Problem as problem:
             if not isinstance(problem, NoAnswer) and not any(defaults):
                 raise
             results = self._after_failure(bodies, problem)
         causes: dict[str, list[Problem]] = {}
-        for index, (result, default) in enumerate(zip(results, defaults, strict=True)):
+        for index, (body, result, default) in enumerate(zip(bodies, results, defaults, strict=True)):
+            results[index] = self._served(body, result, default)
             if isinstance(result, Problem) and default:
-                results[index] = default
                 causes.setdefault(result.code, []).append(result)
         for alike in causes.values():
-            log_failure(alike[0], "Serving defaults for %d of %d requests", len(alike), len(requests))
+            log_failure(
+                alike[0],
+                "Serving earlier decisions or defaults for %d of %d requests",
+                len(alike),
+                len(requests),
+            )
         return results
 
     def reward_batch(self, requests: Iterable[RewardRequest]) -> list[Outcome | Problem]:
@@ -201,16 +268,13 @@ class Client:
 
     def expose_batch(self, decisions: Iterable[Decision | str]) -> list[Outcome]:
         """Exposes up to 1,000 decisions (or their ids) as `expose` does. The outcomes are in order."""
-        ids = list(map(_id_of, decisions))
+        ids = list(map(id_of, decisions))
         bodies = [{"decision_id": each} for each in ids if each != DEFAULT_ID]
         try:
-            send = partial(send_batch, self._transport, "/expose/batch", bodies, Outcome)
-            results = twice_if_dropped(send, self._choose_seconds)
+            results = self._ask_to_expose(bodies)
         except Problem as problem:
             results = [problem] * len(bodies)
-        if problems := [each for each in results if isinstance(each, Problem)]:
-            log_failure(problems[0], "/expose failed for %d of %d decisions", len(problems), len(results))
-        outcomes = (Outcome("failed", each.detail) if isinstance(each, Problem) else each for each in results)
+        outcomes = iter(self._exposed(bodies, results))
         return [NOT_A_TRIAL if each == DEFAULT_ID else next(outcomes) for each in ids]
 
     def _after_failure(self, bodies: list[Json], failure: Problem) -> list[Decision | Problem]:
@@ -223,21 +287,80 @@ class Client:
             return [failure] * len(bodies)
         rest = [body for body, fault in zip(bodies, faults, strict=True) if fault is None]
         try:
-            answers = iter(send_batch(self._transport, "/choose/batch", rest, Decision, self._choose_seconds))
+            answers = iter(self._ask_for_decisions(rest, may_repeat=False))
         except Problem as problem:
             return [fault or problem for fault in faults]
         return [fault or next(answers) for fault in faults]
 
-    def _post(self, path: str, body: Json) -> Outcome:
-        """POSTs within `choose_seconds`. If the call fails, logs why and returns the status `failed`."""
+    def _decide(self, request: ChooseRequest, body: Json, result: Decision | Problem) -> Decision:
+        """Returns what one `choose` gives after this result, or raises."""
+        served = self._served(body, result, default_of(request))
+        if isinstance(served, Problem):
+            raise served
+        if isinstance(result, Problem):
+            source = "default" if served.is_default else "earlier decision"
+            log_failure(result, "Serving the %s %r of %r", source, served.variant, served.experiment)
+        return served
+
+    def _served(self, body: Json, result: Decision | Problem, default: Decision | None) -> Decision | Problem:
+        earlier = self._for_outages.get().cache.settle(body, result)
+        if isinstance(result, Problem) and default is None:
+            return result
+        if earlier is None:
+            return default if isinstance(result, Problem) and default else result
+        if earlier.reason == "deferred" and not body.get("defer"):
+            # As the service would have, had it got the call.
+            self._enqueue("expose", {"decision_id": earlier.decision_id})
+        return earlier
+
+    def _exposed(self, bodies: list[Json], results: list[Outcome | Problem]) -> list[Outcome]:
+        for body, result in zip(bodies, results, strict=True):
+            if isinstance(result, NoAnswer):
+                self._enqueue("expose", body)
+        if problems := [each for each in results if isinstance(each, Problem)]:
+            log_failure(problems[0], "/expose failed for %d of %d decisions", len(problems), len(results))
+        return [Outcome("failed", each.detail) if isinstance(each, Problem) else each for each in results]
+
+    def _identified(self, result: Outcome | Problem) -> Outcome:
+        if not isinstance(result, Problem):
+            return result
+        log_failure(result, "/identify failed")
+        return Outcome("failed", result.detail)
+
+    def _enqueue(self, kind: Kind, body: Json) -> None:
         try:
-            send = partial(self._transport.call, "POST", path, body, Outcome)
-            return twice_if_dropped(send, self._choose_seconds)
+            plain = msgspec.json.decode(encode(body))  # a copy, which the caller cannot change
         except Problem as problem:
-            log_failure(problem, "%s failed", path)
-            return Outcome("failed", problem.detail)
+            log_failure(problem, "Dropped a call to /%s", kind)
+        else:
+            self._for_outages.get().queue.add(kind, plain)
+
+    def _ask_for_decisions(self, bodies: list[Json], may_repeat: bool) -> list[Decision | Problem]:
+        send = partial(send_batch, self._transport, "/choose/batch", bodies, Decision)
+        return self._for_a_page(send, may_repeat) if bodies else []
+
+    def _ask_to_expose(self, bodies: list[Json]) -> list[Outcome | Problem]:
+        send = partial(send_batch, self._transport, "/expose/batch", bodies, Outcome)
+        return self._for_a_page(send, may_repeat=True) if bodies else []
+
+    def _post(self, path: str, body: Json) -> Outcome | Problem:
+        try:
+            return self._for_a_page(
+                partial(self._transport.call, "POST", path, body, Outcome), may_repeat=True
+            )
+        except Problem as problem:
+            return problem
+
+    def _for_a_page(self, send: Callable[[float], T], may_repeat: bool) -> T:
+        """Calls `send(timeout)` within `choose_seconds`, unless the breaker is open."""
+        attempt = partial(twice_if_dropped, send) if may_repeat else send
+        return self._for_outages.get().breaker.call(lambda: attempt(self._choose_seconds))
 
     def close(self) -> None:
+        """Flushes, drops and logs whatever is still queued, and closes the connections."""
+        if for_outages := self._for_outages.pop():
+            for_outages.breaker.stop_probing()
+            for_outages.queue.close()
         self._transport.close()
 
     def __enter__(self: _Self) -> _Self:
@@ -245,43 +368,3 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _id_of(decision: Decision | str) -> str:
-    # Not isinstance: where both distributions are installed, each has its own Decision.
-    return cast(str, getattr(decision, "decision_id", decision))
-
-
-def _choose_body(request: ChooseRequest) -> Json:
-    body = given({**request, "default": None, "default_payload": None})
-    if body.get("defer") is False:
-        del body["defer"]
-    if isinstance(context := body.get("context"), Mapping):
-        body["context"] = _readable(context)
-    return body
-
-
-def _readable(context: Mapping[str, object]) -> Json:
-    """Returns a copy of the context with only its JSON-encodable scalars, and long strings shortened."""
-    scalars = {
-        name: _ends(value) if isinstance(value, str) else value
-        for name, value in context.items()
-        if isinstance(value, str) or not isinstance(value, Collection)
-    }
-    if unsendable(scalars) is None:
-        return scalars
-    # A value such as NaN is left out, so the service takes it as missing, as pandas would.
-    return {name: value for name, value in scalars.items() if unsendable({name: value}) is None}
-
-
-def _ends(text: str) -> str:
-    """Returns a text without its middle, if it is long. The service reads only its start and its end."""
-    most = MAX_VALUE_CHARACTERS
-    return text if len(text) <= 2 * most else text[:most] + text[-most:]
-
-
-def _default(request: ChooseRequest) -> Decision | None:
-    if (variant := request.get("default")) is None:
-        return None
-    payload = request.get("default_payload")
-    return Decision(DEFAULT_ID, request.get("experiment", ""), variant, payload, None, "default", False)

@@ -1,4 +1,4 @@
-"""A client for users' tests: the real Client, connected to an in-memory stand-in for the service."""
+"""Clients for users' tests: the real ones, connected to an in-memory stand-in for the service."""
 
 from collections.abc import Iterator, Mapping
 from itertools import count
@@ -8,8 +8,13 @@ from urllib.parse import unquote
 import msgspec
 
 from .admin import Admin
-from .client import Client
+from .async_client import AsyncClient
+from .breaker import Breaker
+from .cache import Cache
+from .client import Client, ForOutages
+from .per_process import PerProcess
 from .problems import NoAnswer, Problem, invalid, unknown_experiment
+from .queue import Kind, Queue
 from .transport import Json, Transport, encode
 
 T = TypeVar("T")
@@ -18,6 +23,7 @@ _STATUSES = {"reward": "counted", "expose": "counted", "identify": "linked"}
 _ADMIN_ACTIONS = {"erasures": "admin.erase", "apply": "admin.apply"}
 _ADMIN_CHANGES = {"POST": "admin.create", "PATCH": "admin.update", "DELETE": "admin.delete"}
 _KEY_CHANGES = {"POST": "admin.create_key", "DELETE": "admin.revoke_key"}
+_SHARED = ("variants", "payloads", "rivals", "down", "calls", "sent")
 # Too short for a retry, so that a test of an outage does not wait.
 _NO_TIME_SECONDS = 0.001
 
@@ -50,11 +56,56 @@ class FakeClient(Client):
         self.calls: list[Call] = []
         self._transport = _FakeService(self)
         self._choose_seconds = self._reward_seconds = _NO_TIME_SECONDS
+        # No call depends on an earlier one, so that a test may switch `down` at will.
+        self._for_outages = PerProcess(lambda: ForOutages(_NeverOpen(), Cache(0), _Recorder(self)))
         self.admin = Admin(self._transport, _NO_TIME_SECONDS)
 
     def sent(self, name: str) -> list[dict[str, Any]]:
         """Returns the fields of each recorded call to the method `name`, such as "reward", in order."""
         return [call.fields for call in self.calls if call.name == name]
+
+
+class FakeAsyncClient(AsyncClient):
+    """An AsyncClient that needs no service. It has the arguments and attributes of FakeClient."""
+
+    def __init__(
+        self,
+        variants: Mapping[str, str] | None = None,
+        *,
+        payloads: Mapping[tuple[str, str], Any] | None = None,
+        rivals: Mapping[str, str] | None = None,
+        down: bool = False,
+    ) -> None:
+        self._fake = fake = FakeClient(variants, payloads=payloads, rivals=rivals, down=down)
+        self._wrap(fake, None, None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SHARED:
+            raise AttributeError(name)
+        return getattr(self._fake, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        object.__setattr__(self._fake if name in _SHARED else self, name, value)
+
+
+class _NeverOpen(Breaker):
+    def __init__(self) -> None:
+        super().__init__(lambda: None, 0)
+
+    def record(self, problem: Problem | None) -> None:
+        pass
+
+
+class _Recorder(Queue):
+    """Records a queued reward at once. An exposure is queued only after it has failed, and been recorded."""
+
+    def __init__(self, fake: FakeClient) -> None:
+        super().__init__(fake._transport, 0, 0)
+        self._fake = fake
+
+    def add(self, kind: Kind, body: Json) -> None:
+        if kind == "reward":
+            self._fake.calls.append(Call(kind, body))
 
 
 class _FakeService(Transport):

@@ -22,6 +22,7 @@ class Decision(Struct, frozen=True):
     counted: bool
     rival: str | None = None  # in a duel, the variant to show second, if there is one
     rival_payload: Any = None
+    still_served: tuple[str, ...] | None = None  # in a fallback, the variants that a user may keep
 
     @property
     def is_default(self) -> bool:

@@ -22,6 +22,16 @@ class NoAnswer(Problem):
     retry_after_seconds = 0.0
 
 
+class NotAsked(NoAnswer):
+    """The call was not made, since the last few went unanswered. It has their `status` and `code`."""
+
+
+def is_silence(problem: Problem) -> bool:
+    """Returns whether no answer came from the service. Its own refusals, a 503 too, show that it is up."""
+    codes = ("unreachable", "timeout", "connection_failed", "not_whicharm")
+    return isinstance(problem, NoAnswer) and problem.code in codes
+
+
 def invalid(field: str, complaint: str) -> Problem:
     return Problem(422, "invalid_field", f"`{field}` {complaint}", field)
 

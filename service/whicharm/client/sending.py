@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from .problems import NoAnswer, Problem
+from .problems import NoAnswer, NotAsked, Problem
 from .transport import Json, Transport, encode, problem_from
 
 T = TypeVar("T")
@@ -16,8 +16,9 @@ T = TypeVar("T")
 # The service holds a batch this large for up to a second while its history writer is behind.
 _LARGE_ITEMS = 100
 _HELD_SECONDS = 1.0
+SMALL_BATCH = _LARGE_ITEMS - 1
 
-_log = logging.getLogger("whicharm.client")
+log = logging.getLogger("whicharm.client")
 
 _FIRST_WAIT_SECONDS = 0.1
 _SHORTEST_TRY_SECONDS = 0.05
@@ -36,8 +37,10 @@ def given(fields: Mapping[str, object]) -> Json:
 
 def log_failure(problem: Problem, consequence: str, *values: object) -> None:
     """Logs `consequence % values` and the problem: as a warning for NoAnswer, and otherwise as an error."""
+    if isinstance(problem, NotAsked):  # The breaker has said so once.
+        return
     level = logging.WARNING if isinstance(problem, NoAnswer) else logging.ERROR
-    _log.log(level, consequence + ": %s", *values, problem)
+    log.log(level, consequence + ": %s", *values, problem)
 
 
 def twice_if_dropped(send: Callable[[float], T], timeout_seconds: float) -> T:
@@ -79,6 +82,24 @@ def send_batch(
         raise transport.not_whicharm(200) from None
 
 
+def each_result(send: Callable[[list[Json]], list[T | Problem]], bodies: list[Json]) -> list[T | Problem]:
+    """Sends separate calls as a batch, and never raises.
+
+    If the batch's body is refused, its halves are sent apart, so that one bad value costs the others nothing.
+    """
+    try:
+        return send(bodies)
+    except Problem as problem:
+        if len(bodies) == 1 or problem.status not in (400, 413, 422):
+            return [problem] * len(bodies)
+    half = len(bodies) // 2
+    return each_result(send, bodies[:half]) + each_result(send, bodies[half:])
+
+
+def jittered(seconds: float, random: Callable[[], float] = _JITTER.random) -> float:
+    return seconds * (1 + random()) / 2
+
+
 class Retries:
     """The time budget of one call and its retries, with exponential backoff and jitter."""
 
@@ -101,7 +122,7 @@ class Retries:
 
     def wait(self, at_least_seconds: float) -> bool:
         """Sleeps `at_least_seconds` plus backoff and returns True, or returns False if time would run out."""
-        wait_seconds = at_least_seconds + self._wait_seconds * (1 + self._random()) / 2
+        wait_seconds = at_least_seconds + jittered(self._wait_seconds, self._random)
         if self._seconds() + wait_seconds + _SHORTEST_TRY_SECONDS > self._deadline:
             return False
         self._wait_seconds *= 2

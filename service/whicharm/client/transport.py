@@ -1,24 +1,25 @@
 """Makes HTTP calls to the service, and raises every failure as a Problem."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 import urllib3
 from urllib3 import exceptions
 
+from .per_process import PerProcess
 from .problems import NoAnswer, Problem, invalid
 
 T = TypeVar("T")
 Json = dict[str, Any]
 
 # Threads beyond this number still get a connection, but it is closed after their call.
-_KEPT_CONNECTIONS = 64
+KEPT_CONNECTIONS = 64
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -57,11 +58,11 @@ class Transport:
         self._url = address.url.rstrip("/")
         self._prefix = (address.path or "").rstrip("/")
         self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        # By process id: a forked child that read from its parent's sockets would get the parent's answers.
-        self._pools: dict[int, urllib3.HTTPConnectionPool] = {}
+        # A forked child that read from its parent's sockets would get the parent's answers.
+        self._pool = PerProcess(partial(urllib3.connection_from_url, self._url, maxsize=KEPT_CONNECTIONS))
 
     def close(self) -> None:
-        if pool := self._pools.pop(os.getpid(), None):
+        if pool := self._pool.pop():
             pool.close()
 
     def call(self, method: str, path: str, body: object, kind: type[T], timeout_seconds: float) -> T:
@@ -80,7 +81,7 @@ class Transport:
         self, method: str, path: str, body: object, timeout_seconds: float, preload: bool
     ) -> urllib3.BaseHTTPResponse:
         # A retry could count a trial twice, and a redirect could carry the key elsewhere.
-        reply = self._pool().urlopen(
+        reply = self._pool.get().urlopen(
             method,
             self._prefix + path,
             None if body is None else encode(body),
@@ -101,12 +102,6 @@ class Transport:
                 problem.retry_after_seconds = urllib3.Retry().get_retry_after(reply) or 0.0
         raise problem
 
-    def _pool(self) -> urllib3.HTTPConnectionPool:
-        pid = os.getpid()
-        return self._pools.get(pid) or self._pools.setdefault(
-            pid, urllib3.connection_from_url(self._url, maxsize=_KEPT_CONNECTIONS)
-        )
-
     @contextmanager
     def _as_problems(self) -> Iterator[None]:
         try:
@@ -114,9 +109,12 @@ class Transport:
         except exceptions.NewConnectionError as error:
             raise NoAnswer(503, "unreachable", f"Nothing answers at {self._url}.") from error
         except exceptions.TimeoutError as error:
-            raise NoAnswer(504, "timeout", f"{self._url} did not answer in time.") from error
+            raise self.timed_out() from error
         except exceptions.HTTPError as error:
             raise NoAnswer(502, "connection_failed", f"The call to {self._url} failed: {error}") from error
+
+    def timed_out(self) -> NoAnswer:
+        return NoAnswer(504, "timeout", f"{self._url} did not answer in time.")
 
     def not_whicharm(self, status: int) -> Problem:
         detail = f"{self._url} answered {status}, and not as Whicharm does."
