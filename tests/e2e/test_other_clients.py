@@ -2,9 +2,7 @@
 
 import subprocess
 import sys
-import threading
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from openfeature import api
@@ -12,7 +10,7 @@ from openfeature.contrib.provider.ofrep import OFREPProvider
 from openfeature.evaluation_context import EvaluationContext
 
 from tests.support import node
-from tests.support.browser import chromium
+from tests.support.browser import chromium, static_site
 from tests.support.docs import code_blocks
 from tests.support.servers import environment, serve, wait_for
 
@@ -26,10 +24,8 @@ def example(page, language):
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as pages:
-        threading.Thread(target=pages.serve_forever, daemon=True).start()
-        yield folder, f"http://127.0.0.1:{pages.server_port}"
-        pages.shutdown()
+    with static_site(folder) as url:
+        yield folder, url
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,10 @@
 """The system's Chromium, driven through Playwright."""
 
 import shutil
+import threading
 from contextlib import closing, contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -17,6 +20,17 @@ def chromium():
         closing(playwright.chromium.launch(executable_path=program)) as browser,
     ):
         yield browser
+
+
+@contextmanager
+def static_site(folder):
+    """Serves the folder's files on loopback, and gives their origin."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as pages:
+        threading.Thread(target=pages.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{pages.server_port}"
+        finally:
+            pages.shutdown()
 
 
 def sign_in(page, key, path="/"):

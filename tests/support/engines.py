@@ -15,7 +15,7 @@ from redis import Redis, RedisError, exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tests.support.servers import descendants, wait_for
+from tests.support.servers import descendants, frozen, wait_for
 from whicharm.runtime import private_redis
 
 # PostgreSQL and PgBouncer refuse to run as root.
@@ -76,13 +76,8 @@ class RedisNode:
         self.port, self.url = port, f"redis://127.0.0.1:{port}"
         self.start()
 
-    @contextmanager
     def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
+        return frozen([self.process.pid])
 
 
 @contextmanager
@@ -213,14 +208,9 @@ class Postgres:
 
     @contextmanager
     def frozen(self):
-        """Its connections stay open, so no timeout of TCP's ever fires."""
-        self.process.send_signal(signal.SIGSTOP)
-        backends = descendants(self.process.pid)
-        try:
-            _signal(backends, signal.SIGSTOP)
+        # The parent goes first, so that it starts no other backend.
+        with frozen([self.process.pid]), frozen(descendants(self.process.pid)):
             yield
-        finally:
-            _signal([*backends, self.process.pid], signal.SIGCONT)
 
     def url(self, database="postgres"):
         return f"postgres://tester@127.0.0.1:{self.port}/{database}"
@@ -257,9 +247,3 @@ class Postgres:
             self.execute("SELECT 1")
             return True
         return False
-
-
-def _signal(pids, number):
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)

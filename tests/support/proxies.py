@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from tests.support.engines import SERVER_USER, free_port, self_signed
-from tests.support.servers import running, wait_for
+from tests.support.servers import is_listening, running, wait_for
 
 OPERATIONS = Path(__file__).parents[2] / "docs" / "operations.md"
 
@@ -30,8 +30,7 @@ def _program(name):
 def _listening(command, port, **options):
     def accepts():
         assert process.poll() is None, f"{command[0]} did not start"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        return is_listening(port)
 
     with running(command, stderr=subprocess.DEVNULL, **options) as process:
         wait_for(accepts)

@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import NamedTuple
@@ -27,6 +29,11 @@ def wait_for(condition, seconds=PATIENCE_SECONDS):
         assert waited < seconds, f"Still false after {seconds} s"
         time.sleep(min(max(waited / 10, 0.02), 0.2))
     return result
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def environment(env=None):
@@ -64,6 +71,26 @@ def child(server, word):
         pid for pid, (parent, words) in processes().items() if parent == server.process.pid and word in words
     )
     return pid
+
+
+@contextmanager
+def frozen(pids):
+    """Their connections stay open, so no timeout of TCP's ever fires."""
+    try:
+        _signal(pids, signal.SIGSTOP)
+        yield
+    finally:
+        _signal(pids, signal.SIGCONT)
+
+
+def _signal(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def frozen_service(server):
+    return frozen([server.process.pid, *descendants(server.process.pid)])
 
 
 def refusal(data_dir, port=0, env=None):
