@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.speed import rig
+from benchmarks.speed.clients import clients
 from benchmarks.speed.exporting import exporting
 from benchmarks.speed.files import analyze, rewards
 from benchmarks.speed.isolation import bounds, long_work
@@ -377,7 +378,7 @@ CASES = {
     for each in (
         *(decisions, released, callers, sentinel, metrics, visitors, features, batches, wide, readers, many),
         *(long_history, slot, refits, learning, overview, memory, bounds, stalls, long_work, step, upworthy),
-        *(audience, attributes, links, keys, listing, exporting, analyze, rewards, uvicorn),
+        *(audience, attributes, links, keys, listing, exporting, analyze, rewards, clients, uvicorn),
     )
 }
 
