@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whicharm.inference.ages import MAX_PAIRS_BY_AGE, ages_ms
+from whicharm.inference.ages import ages_ms, has_too_many_pairs
 from whicharm.inference.guardrails import Harm
 from whicharm.inference.lift import lifts_over
 from whicharm.inference.pairwise import PairwiseSums
@@ -83,9 +83,9 @@ def test_a_winner_needs_the_whole_window_to_have_been_seen(final_trials, is_whol
 
 
 def test_the_ages_double_up_to_the_window_unless_the_experiment_is_wide():
-    assert ages_ms(60_000, 4).tolist() == [7500, 15_000, 30_000, 60_000]
-    assert ages_ms(1000, 4).tolist() == [1000]
-    assert ages_ms(60_000, MAX_PAIRS_BY_AGE + 1).tolist() == [60_000]
+    assert ages_ms(60_000, has_too_many_pairs(2, 100)).tolist() == [7500, 15_000, 30_000, 60_000]
+    assert ages_ms(1000).tolist() == [1000]
+    assert ages_ms(60_000, has_too_many_pairs(2, 101)).tolist() == [60_000]
 
 
 def test_variants_never_served_side_by_side_are_not_compared():

@@ -13,7 +13,7 @@ from tests.support.pages import page_of, words
 from tests.support.service import Service, lose_redis
 from tests.support.weeks import DAY, KINDS, Visitors
 from whicharm.cli.main import main
-from whicharm.history import pruning, sequential_tests, trials
+from whicharm.history import pruning, trials
 from whicharm.history.progress import Progress
 from whicharm.history.tables import metadata
 from whicharm.problems import Problem
@@ -374,7 +374,7 @@ def test_a_test_keeps_its_trials_when_it_grows_too_wide_for_ages_and_narrow_agai
         twin.retire("d", name="slot")
         visitors.play(1)
 
-    monkeypatch.setattr(sequential_tests, "MAX_PAIRS_BY_AGE", 9)
+    monkeypatch.setattr("whicharm.inference.ages.MAX_PAIRS_BY_AGE", 9)
     visitors = Visitors(service, "slot").create()
     visitors.play(2, days_apart=2)
     pruned, whole = with_and_without_pruning(service, visitors, story)

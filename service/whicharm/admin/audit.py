@@ -6,15 +6,15 @@ from datetime import datetime
 import numpy as np
 from msgspec import Struct
 
-from whicharm.history import dead_letters, experiments, jobs, links, progress, tables, totals, visitors
+from whicharm.history import dead_letters, experiments, jobs, links, tables, totals, visitors
 from whicharm.history.database import Connection, Database
 from whicharm.history.shards import last_link, lock_shard
 from whicharm.history.trials import count_rows
 from whicharm.live import link_shard, servers
 from whicharm.live.shards import LiveCounts, Shard
 from whicharm.live.store import Store
-from whicharm.model.clock import to_datetime
 from whicharm.model.experiment import LINK_SHARD, Experiment
+from whicharm.reports import retention
 from whicharm.writer.ingest import Intake
 from whicharm.writer.shards import Shards
 
@@ -36,8 +36,8 @@ def audit(database: Database, store: Store, shards: Shards) -> Audit:
             in_sql = experiments.in_shard(connection, number)
             checked += len(in_sql)
             for each in in_sql:
-                if since_ms := progress.read(connection, each).stored_since_ms:
-                    trials_since[each.name] = to_datetime(since_ms)
+                if since := retention.trials_since(connection, each):
+                    trials_since[each.name] = since
             shard.advance(row.cursor, or_close=False)
             status, has_links = shard.peek(), last_link(connection) > 0
             if status.cursor != row.cursor:

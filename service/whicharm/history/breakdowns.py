@@ -176,4 +176,4 @@ def clear_stragglers(connection: Connection, experiment: Experiment, is_trial: b
 
 
 def _ages_of(experiment: Experiment) -> list[int]:
-    return [int(age) for age in ages_ms(experiment.metric.final_age_ms, 1)]
+    return [int(age) for age in ages_ms(experiment.metric.final_age_ms)]

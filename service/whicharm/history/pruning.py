@@ -6,7 +6,7 @@ from sqlalchemy import Table, delete, func, insert, select, tuple_
 
 from whicharm.history import bulk, dead_letters, tables
 from whicharm.history.database import Connection
-from whicharm.history.rewards import count_rewarded
+from whicharm.history.rewards import count_rewarded, in_metric
 from whicharm.history.tables import allocations, pruned_totals, rewards, sticky_users, trials
 from whicharm.history.trials import START, count_between, first_time, last_time, page_after
 from whicharm.model.experiment import Experiment
@@ -19,8 +19,7 @@ def end_of_slice(connection: Connection, experiment: Experiment, limit_ms: int) 
     """Returns the time of the last trial to prune in one step, which is `limit_ms` at most."""
     ends_ms = [limit_ms, first_time(connection, experiment, skip=_ROWS_AT_ONCE) or limit_ms]
     for metric in experiment.metrics:
-        own = (rewards.c.experiment_id == experiment.id) & (rewards.c.metric == metric.position)
-        if end := page_after(connection, rewards, own, START, _ROWS_AT_ONCE)[1]:
+        if end := page_after(connection, rewards, in_metric(experiment, metric), START, _ROWS_AT_ONCE)[1]:
             ends_ms.append(end[0])
     return last_time(connection, experiment, min(ends_ms))
 

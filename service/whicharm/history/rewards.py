@@ -63,7 +63,7 @@ def take_late(
     connection: Connection, experiment: Experiment, metric: Metric, successors: Collection[Reward]
 ) -> list[Reward]:
     """Deletes and returns the late rewards that have the same trial and event id as one of `successors`."""
-    wanted, late = {reward.key for reward in successors}, _of_metric(experiment, metric) & ~is_counted(metric)
+    wanted, late = {reward.key for reward in successors}, in_metric(experiment, metric) & ~is_counted(metric)
     query = select(*(rewards.c[name] for name in Reward._fields)).where(late)
     pages = at_positions(rewards, {reward.position for reward in successors})
     stored = (Reward._make(row) for page in pages for row in connection.execute(query.where(page)))
@@ -72,11 +72,11 @@ def take_late(
         names = "decided_at_ms", "nonce", "event_id"
         is_row = (rewards.c[name] == bindparam(f"its_{name}") for name in names)
         keys = [{f"its_{name}": getattr(reward, name) for name in names} for reward in taken]
-        connection.execute(delete(rewards).where(_of_metric(experiment, metric), *is_row), keys)
+        connection.execute(delete(rewards).where(in_metric(experiment, metric), *is_row), keys)
     return taken
 
 
-def _of_metric(experiment: Experiment, metric: Metric) -> Condition:
+def in_metric(experiment: Experiment, metric: Metric) -> Condition:
     return (rewards.c.experiment_id == experiment.id) & (rewards.c.metric == metric.position)
 
 
@@ -87,7 +87,7 @@ def read_page(
 
     The page size is divided by `pages`: the number of metrics that the caller reads together.
     """
-    of_metric = _of_metric(experiment, metric)
+    of_metric = in_metric(experiment, metric)
     in_page, last = page_after(connection, rewards, of_metric, after, _PAGE_REWARDS // pages)
     fields = (rewards.c[name] for name in Reward._fields)
     query = select(*fields, trials.c.segment, trials.c.variant).join_from(rewards, trials)
@@ -107,7 +107,7 @@ def count_rewarded(
     period = rewards.c.decided_at_ms.between(first_ms, last_ms)
     # The query starts from the rewards, since most trials have none.
     rewarded = select(rewards.c.experiment_id, *in_order(rewards)).distinct()
-    keys = rewarded.where(_of_metric(experiment, metric), is_counted(metric), period).subquery()
+    keys = rewarded.where(in_metric(experiment, metric), is_counted(metric), period).subquery()
     cell = trials.c.segment, trials.c.variant
     query = select(*cell, func.count()).join_from(keys, trials, same_decision(keys, trials)).group_by(*cell)
     return {(stratum, variant): count for stratum, variant, count in connection.execute(query)}
@@ -125,7 +125,7 @@ def latest_tallies(
 ) -> dict[Position, Tally]:
     """Returns the tallies of the latest trials up to `last_ms` that hold `count` rewards, or else of all."""
     decided = rewards.c.decided_at_ms
-    times = select(decided).where(_of_metric(experiment, metric), decided <= last_ms)
+    times = select(decided).where(in_metric(experiment, metric), decided <= last_ms)
     first_ms = connection.scalar(times.order_by(decided.desc()).offset(count - 1).limit(1)) or 0
     return tallies_between(connection, experiment, metric, first_ms, last_ms)
 
@@ -156,7 +156,7 @@ def _tallies(
             func.sum(case((counts, capped(metric)), else_=0.0)),
             func.count(case((counts & ~reward.between(metric.low, metric.high), reward))) > 0,
         ]
-    query = select(*in_order(rewards), *columns).where(_of_metric(experiment, metric), condition)
+    query = select(*in_order(rewards), *columns).where(in_metric(experiment, metric), condition)
     return {row[:2]: Tally(*row[2:]) for row in connection.execute(query.group_by(*in_order(rewards))).all()}
 
 
@@ -167,7 +167,7 @@ def occurrences_between(
     occurred = rewards.c.occurred_at_ms
     latest = func.coalesce(func.max(case((is_counted(metric), occurred))), func.max(occurred))
     wanted = rewards.c.decided_at_ms.between(first_ms, last_ms) & occurred.is_not(None)
-    query = select(*in_order(rewards), latest).where(_of_metric(experiment, metric), wanted)
+    query = select(*in_order(rewards), latest).where(in_metric(experiment, metric), wanted)
     rows = connection.execute(query.group_by(*in_order(rewards)))
     return {(decided_at_ms, nonce): at_ms for decided_at_ms, nonce, at_ms in rows}
 
@@ -180,7 +180,7 @@ def amount_bounds(connection: Connection, experiment: Experiment, metric: Metric
     query = select(rewards.c.reward.label("amount"))
     if metric.aggregate == "sum":
         query = select(func.sum(rewards.c.reward).label("amount")).group_by(*in_order(rewards))
-    amount = query.where(_of_metric(experiment, metric), is_counted(metric)).subquery().c.amount
+    amount = query.where(in_metric(experiment, metric), is_counted(metric)).subquery().c.amount
     least, most = connection.execute(select(func.min(amount), func.max(amount))).one()
     return () if least is None else (least, most)
 
@@ -191,7 +191,7 @@ def misfit(connection: Connection, experiment: Experiment, old: Metric, new: Met
     "It" in the clause is the narrower setting. An end of the range that does not move in is no obstacle.
     """
     if old.outwaits(new):
-        dropped = _of_metric(experiment, old) & is_counted(old) & ~is_counted(new)
+        dropped = in_metric(experiment, old) & is_counted(old) & ~is_counted(new)
         delay_ms = func.max(rewards.c.rewarded_at_ms - rewards.c.decided_at_ms)
         if (longest_ms := connection.scalar(select(delay_ms).where(dropped))) is not None:
             return f"a counted reward that came {in_words(longest_ms / 1000)} after its trial lies outside it"

@@ -15,7 +15,7 @@ from whicharm.history import bulk
 from whicharm.history.database import Connection
 from whicharm.history.tables import looks, sequential_test_slices, sequential_tests, stragglers
 from whicharm.history.trials import in_order
-from whicharm.inference.ages import MAX_PAIRS_BY_AGE, ages_ms
+from whicharm.inference.ages import ages_ms, has_too_many_pairs
 from whicharm.inference.contrast import DUEL_RHO, RHO
 from whicharm.inference.pairwise import PairwiseSums, places_for
 from whicharm.inference.sequential_test import SequentialTest, Terms
@@ -53,14 +53,11 @@ class Stragglers(NamedTuple):
 
 def ages_of(experiment: Experiment, metric: Metric) -> list[int]:
     """Returns the ages, in ms, at which the metric's trials are compared."""
-    if has_one_age(experiment):
-        return [metric.final_age_ms]
-    return [int(age) for age in ages_ms(metric.final_age_ms, 1)]
+    return [int(age) for age in ages_ms(metric.final_age_ms, has_one_age(experiment))]
 
 
 def has_one_age(experiment: Experiment) -> bool:
-    pairs = (1 + len(experiment.segments)) * len(experiment.roster) ** 2
-    return experiment.has_one_age or pairs > MAX_PAIRS_BY_AGE
+    return experiment.has_one_age or has_too_many_pairs(1 + len(experiment.segments), len(experiment.roster))
 
 
 def is_adjusted(experiment: Experiment) -> bool:

@@ -13,9 +13,13 @@ _YOUNGEST_MS = 4000
 MAX_PAIRS_BY_AGE = 20_000
 
 
-def ages_ms(final_age_ms: float, pairs: int) -> Floats:
-    """Returns the ages, each twice the one before, up to the final age. With many `pairs`, only that one."""
+def has_too_many_pairs(segments: int, variants: int) -> bool:
+    return segments * variants**2 > MAX_PAIRS_BY_AGE
+
+
+def ages_ms(final_age_ms: float, has_one_age: bool = False) -> Floats:
+    """Returns the ages, each twice the one before, up to the final age; or only that one."""
     ages = [final_age_ms]
-    while ages[0] / 2 >= _YOUNGEST_MS and pairs <= MAX_PAIRS_BY_AGE:
+    while ages[0] / 2 >= _YOUNGEST_MS and not has_one_age:
         ages.insert(0, ages[0] / 2)
     return np.ceil(ages)

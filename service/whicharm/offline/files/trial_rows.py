@@ -1,7 +1,5 @@
 """Helpers for files that have a row per trial: reading rewards and ids, and handling Whicharm's exports."""
 
-import re
-from base64 import urlsafe_b64decode
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -15,8 +13,6 @@ from whicharm.offline.files.table import Chunk
 from whicharm.policies import Floats
 from whicharm.problems import Problem, bad_file
 
-# The first eight bytes of a decision id identify its experiment.
-_DECISION_ID = re.compile(ids.FORMAT + r"([\w-]{12})[\w-]{28}", re.ASCII)
 MAX_VARIANTS = 10_000
 MAX_REWARD = 1e15
 REPEATED_DECISIONS = (
@@ -37,13 +33,13 @@ def matured(chunk: Chunk) -> Chunk:
 
 def of_one_export(chunks: Iterable[Chunk], ids_column: str) -> Iterator[Chunk]:
     """Yields the chunks, but refuses an export that mixes experiments and has no `experiment` column."""
-    experiments: set[bytes] = set()
+    experiments: set[int | None] = set()
     for chunk in chunks:
         if is_export(chunk) and "experiment" not in chunk.columns and (own := chunk.columns.get(ids_column)):
             # Ids start with their experiment, so if any two differ in it, the least and the greatest do.
-            found = [_DECISION_ID.match(text) for text in (min(own), max(own))]
-            if all(found):
-                experiments |= {urlsafe_b64decode(each[1])[:8] for each in found if each}
+            found = {ids.claimed_experiment(text) for text in (min(own), max(own))}
+            if None not in found:
+                experiments |= found
             if len(experiments) > 1:
                 complaint = "its decision ids are from more than one experiment. Give one export at a time."
                 raise bad_file(chunk.path, complaint)

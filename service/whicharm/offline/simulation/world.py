@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whicharm.inference.ages import ages_ms
+from whicharm.inference.ages import ages_ms, has_too_many_pairs
 from whicharm.inference.contrast import RHO
 from whicharm.learners.config import LearnerConfig
 from whicharm.learners.learner import Allocation, AllocationRequest, Learner
@@ -72,7 +72,8 @@ class World(ABC):
     @cached_property
     def ages(self) -> list[float]:
         """The ages at which the sequential test compares trials."""
-        by_age = ages_ms(self.config.window_ms, self.segments * self.variants**2) / self.scenario.decision_ms
+        has_one_age = has_too_many_pairs(self.segments, self.variants)
+        by_age = ages_ms(self.config.window_ms, has_one_age) / self.scenario.decision_ms
         return [*by_age[:-1], self.window]
 
     def epoch_end(self, start: int) -> int:
