@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from whicharm.web.dashboard.labels import LABELS
 
 from tests.support.pages import Inputs, mistakes, open_form, page_of, sign_in, token, words
 from tests.support.service import KEYS
@@ -10,7 +11,6 @@ from tests.support.traffic import play
 from whicharm.model.clock import to_datetime
 from whicharm.model.definition import Draft, MetricDraft, Variant
 from whicharm.web.dashboard.definition_form import NOT_ASKED
-from whicharm.web.dashboard.labels import LABELS
 
 NEW = {"name": "test", "variants.0.name": "a", "variants.1.name": "b", "start": ""}
 RICH = {

@@ -1,4 +1,4 @@
-"""How `report` and `analyze` print a breakdown."""
+"""How `analyze` prints a breakdown."""
 
 from whicharm.cli.output import amount, between, figure, print_line, print_rows
 from whicharm.inference.group_table import Breakdown

@@ -8,9 +8,10 @@ import msgspec
 from whicharm.cli.connection import connected, service_options
 from whicharm.cli.output import print_json, print_line
 from whicharm.history.changes import Change
+from whicharm.plain.labels import reworded
+from whicharm.plain.numbers import moment
 from whicharm.runtime.settings import Settings
 from whicharm.web.dashboard.changes import described
-from whicharm.web.dashboard.words import moment
 
 
 @click.command("changes")
@@ -33,7 +34,7 @@ def command(name: str | None, limit: int, url: str | None, as_json: bool, settin
         return
     for change in msgspec.json.decode(msgspec.json.encode(entries), type=list[Change]):
         subject = f"{change.experiment}: " if change.experiment else ""
-        reason = f". {change.reason}" if change.reason else ""
+        reason = f". {reworded(change.reason)}" if change.reason else ""
         print_line(
             f"{moment(change.at)}  {change.actor or 'the service'}  {subject}{described(change)}{reason}"
         )

@@ -1,26 +1,26 @@
 """`whicharm report`."""
 
-from collections.abc import Sequence
+from textwrap import fill
 
 import click
 import msgspec
 
-from whicharm.cli.breakdowns import LIFT, print_breakdown
 from whicharm.cli.options import json_option, settings_option
-from whicharm.cli.output import amount, between, figure, print_json, print_line, print_rows
-from whicharm.model.metric import Metric
-from whicharm.reports.comparisons import Comparison
-from whicharm.reports.gain import Gain
-from whicharm.reports.metrics import MetricReport, MetricVariant
-from whicharm.reports.proof import Proof
-from whicharm.reports.rate_format import rate_format
+from whicharm.cli.output import print_json, print_line, print_rows
+from whicharm.plain import listing
+from whicharm.plain.earnings import earnings
+from whicharm.plain.findings import feature_notes, suited_visitors, warnings
+from whicharm.plain.labels import STATES, reworded
+from whicharm.plain.numbers import NOTHING, percent
+from whicharm.plain.tables import Row, Table, Tables
 from whicharm.reports.reader import ExperimentDetail
-from whicharm.reports.regret import Regret
-from whicharm.reports.report import Report
 from whicharm.reports.retention import still_counted_note
-from whicharm.reports.variants import VariantReport
 from whicharm.runtime.settings import Settings
 from whicharm.runtime.wiring import open_reports
+
+# So that a figure can be pasted into a spreadsheet.
+_PLAIN_DASHES = str.maketrans("−–", "--")
+_HEADING_WIDTH = 12
 
 
 @click.command("report")
@@ -28,7 +28,9 @@ from whicharm.runtime.wiring import open_reports
 @json_option
 @settings_option
 def command(settings: Settings, name: str, as_json: bool) -> None:
-    """Show an experiment's rates, lifts, metrics, regret and recommendation.
+    """Say what to do with an experiment, and show its results.
+
+    With --json, it prints the API's report, with the regret under `regret`.
 
     \b
     Example:
@@ -42,183 +44,99 @@ def command(settings: Settings, name: str, as_json: bool) -> None:
 
 
 def _print(detail: ExperimentDetail) -> None:
-    experiment, report = detail.experiment, detail.report
-    label = ", simulated" if report.simulated else ""
+    report, tables = detail.report, Tables(detail, listing.listed(detail, None))
+    state = STATES[report.state] + ", simulated" * report.simulated
     click.echo(
-        f"{report.experiment} ({report.state}{label}) at {report.as_of:%Y-%m-%d %H:%M:%S} UTC\n"
-        f"Trials: {report.trials:,}. Late rewards: {report.late_rewards:,}."
-        + f" People with two variants: {report.crossed_users:,}."
-        * (report.crossed_users > 0)
+        f"{report.experiment} ({state}): {report.trials:,} visitors at {report.as_of:%Y-%m-%d %H:%M:%S} UTC\n"
     )
-    if statuses := [f"{count:,} {status}" for status, count in report.reward_statuses.items() if count]:
-        click.echo(f"Rewards: {', '.join(statuses)}.")
-    if detail.trials_since:
-        click.echo(still_counted_note(detail.trials_since, experiment))
-    control = experiment.roster.names[experiment.roster.control]
-    lifts = (
-        "" if experiment.is_duel else " Lifts are over it, and their intervals hold however often you look."
-    )
-    print_line(f"Control: {control}.{lifts}")
-    _print_main_metric(detail, control)
-    _print_retired(detail)
-    for metric, results, proof in zip(experiment.metrics[1:], report.metrics, detail.proofs[1:], strict=True):
-        _print_metric(metric, results, proof, control, experiment.is_lasting)
-    if not experiment.metric.is_mean:
-        _print_earnings(report, detail.regret)
-    print_line(f"Delay: {report.delay.message}")
-    for check in report.health:
-        if not check.ok and check.message not in report.recommendation.message:
-            print_line(f"Warning: {check.message}")
-    print_line(f"Recommendation ({report.recommendation.action}): {report.recommendation.message}")
+    _say(report.recommendation.message)
+    for warning in warnings(detail):
+        _say(f"Check: {warning}")
+    click.echo()
+    _print_table(tables.main())
+    _print_kinds(detail)
+    segments = [tables.segments(report.segments)] if report.segments else []
+    for table in (*tables.further(), *segments, *map(tables.breakdown, listing.breakdowns(detail))):
+        _print_table(table)
+    _print_retired(detail, tables)
+    _print_traffic(detail)
+    _print_method(detail)
 
 
-def _print_main_metric(detail: ExperimentDetail, control: str) -> None:
-    metric, report, proof = detail.experiment.metric, detail.report, detail.proofs[0]
-    style = rate_format(metric, report.variants)
+def _say(message: str) -> None:
+    print_line(reworded(message, with_fields=True))
 
-    _print_heading(metric, proof)
-    named = [(_name(variant), variant) for variant in report.variants]
-    _print_variants("variant", named, metric, style)
-    # With a half-life, a proof over the whole run does not say which variant is better now.
-    _print_comparisons(
-        report.verdict.comparisons, proof if detail.experiment.is_lasting else None, control, style
-    )
-    named = [(f"{each.name}: {_name(arm)}", arm) for each in report.segments for arm in each.variants]
-    _print_variants("segment: variant", named, metric, style)
+
+def _print_table(table: Table) -> None:
+    print_line(" ".join([f"{table.title}.", *table.notes]))
+
+    def cells(row: Row) -> dict[str, str]:
+        marks = ["control"] * row.is_control + ([row.mark.words] if row.mark else [])
+        change = row.change and row.change.text + f" ({row.change.range})" * bool(row.change.interval)
+        figures = zip((*table.columns, table.change), (*row.figures, change or NOTHING), strict=True)
+        name = row.title + f" ({', '.join(marks)})" * bool(marks)
+        return {"Variant": name} | {
+            fill(caption.text, _HEADING_WIDTH, break_long_words=False): text.translate(_PLAIN_DASHES)
+            for caption, text in figures
+        }
+
+    for group in table.groups:
+        if group.title:
+            print_line(f"{group.title}:")
+        print_rows(map(cells, group.rows))
+
+
+def _print_kinds(detail: ExperimentDetail) -> None:
+    """Prints which variant suits whom, or the pairs of a duel that its first table lacks."""
+    roster = detail.experiment.roster
+    if detail.report.features:
+        print_line(" ".join(["Which variant suits whom.", *feature_notes(detail)]))
+        for name, kinds in suited_visitors(detail).items():
+            print_line(f"  {roster.title_of(name)}: {'; '.join(kinds)}")
+        click.echo()
     print_rows(
         {
-            "preference": f"{pair.variant} over {pair.rival}",
-            "wins": amount(pair.wins),
-            "losses": amount(pair.losses),
-            "ties": amount(pair.ties),
-            "rate": figure(pair.rate, style),
-            "95% interval": between(pair.interval, style),
+            "Pair": f"{roster.title_of(pair.variant)} against {roster.title_of(pair.rival)}",
+            "Won-tied-lost": pair.record.translate(_PLAIN_DASHES),
         }
-        for pair in report.preferences
-        if pair.is_ahead
+        for pair in listing.other_pairs(detail)
     )
-    for feature in report.features:
-        print_line(f"Feature {feature.name}: {feature.message}")
-    for breakdown in report.breakdowns:
-        print_breakdown(breakdown, style)
 
 
-def _print_retired(detail: ExperimentDetail) -> None:
+def _print_retired(detail: ExperimentDetail, tables: Tables) -> None:
     if not detail.retired:
         return
-    summary, style = detail.report.retired, rate_format(detail.experiment.metric, detail.report.variants)
+    summary = detail.report.retired
     latest = f" The latest {len(detail.retired)}:" * (len(detail.retired) < summary.variants)
-    print_line(f"Retired variants: {summary.variants:,}, with {summary.trials:,} trials.{latest}")
+    print_line(f"Retired: {summary.variants:,} in all, with {summary.trials:,} visitors.{latest}")
     print_rows(
         {
-            "retired": each.name,
-            "trials": f"{each.trials:,}",
-            "rewarded": f"{each.rewarded:,}",
-            "observed": figure(each.observed_rate, style),
-            "on": f"{each.retired_at:%Y-%m-%d}",
+            "Variant": each.label or each.name,
+            "Visitors": f"{each.trials:,}",
+            "Average": tables.units.rate(each.observed_rate).translate(_PLAIN_DASHES),
+            "Retired": f"{each.retired_at:%Y-%m-%d}",
         }
         for each in detail.retired
     )
 
 
-def _print_variants(header: str, named: list[tuple[str, VariantReport]], metric: Metric, style: str) -> None:
-    """Prints traffic and results in a table each, so that both fit in a terminal."""
-    print_rows(
-        {
-            header: name,
-            "trials": amount(variant.trials),
-            "pending": amount(variant.pending),
-            "P(best)": figure(variant.probability_best, ".1%").replace("100.0%", ">99.9%"),
-            "allocation": figure(variant.allocation, ".1%"),
-        }
-        for name, variant in named
-    )
-    _print_rates(header, named, metric, style)
+def _print_traffic(detail: ExperimentDetail) -> None:
+    shares = zip(detail.experiment.roster.titles, detail.report.variants, strict=True)
+    print_line(f"Traffic now: {', '.join(f'{title} {percent(each.allocation)}' for title, each in shares)}.")
+    for caption, value, note in earnings(detail):
+        _say(f"{caption.text}: {'unknown' if value == NOTHING else value}. {note}")
 
 
-def _print_metric(
-    metric: Metric, results: MetricReport, proof: Proof, control: str, is_lasting: bool
-) -> None:
-    style = rate_format(metric, results.variants)
-    _print_heading(metric, proof)
-    _print_rates("variant", [(each.name, each) for each in results.variants], metric, style)
-    has_results = is_lasting and not metric.is_guardrail  # a guardrail has findings of its own
-    _print_comparisons(results.comparisons, proof if has_results else None, control, style)
-    found = {"Harmed": results.harmed, "Cleared": results.cleared, "Catch retracted": results.retracted}
-    for finding, names in found.items():
-        if names:
-            print_line(f"{finding}: {', '.join(names)}.")
-
-
-def _print_heading(metric: Metric, proof: Proof) -> None:
-    notes = [f"{metric.direction} is better"] + ["a mean for each event"] * metric.is_mean
-    if metric.tolerance is not None:
-        notes.append(f"a guardrail, with a tolerance of {100 * metric.tolerance:g}%")
-    print_line(f"Metric {metric.name} ({'; '.join(notes)}). {proof.reach}".rstrip())
-    if proof.adjustment:
-        print_line(proof.adjustment)
-
-
-def _print_rates(
-    header: str, named: Sequence[tuple[str, VariantReport | MetricVariant]], metric: Metric, style: str
-) -> None:
-    has_lifts = any(variant.lift is not None for _, variant in named)
-    print_rows(
-        {
-            header: name,
-            "with an event" if metric.is_mean else "rewarded": amount(variant.rewarded),
-            "mean" if metric.is_mean else "rate": figure(variant.rate, style),
-            "95% interval": between(variant.interval, style),
-            **({"lift": figure(variant.lift, LIFT)} if has_lifts else {}),
-            **({"lift's interval": between(variant.lift_interval, LIFT)} if has_lifts else {}),
-        }
-        for name, variant in named
-    )
-
-
-def _print_comparisons(comparisons: list[Comparison], proof: Proof | None, control: str, style: str) -> None:
-    """Prints the difference of each pair that has no lift and, given a `proof`, what is proven of each."""
-    # The control against the leader only mirrors the leader against the control.
-    pairs = {
-        f"{pair.variant} against {pair.versus}": pair
-        for pair in comparisons
-        if pair.interval and pair.variant != control
-    }
-    print_rows(
-        {
-            "comparison": name,
-            "difference": figure(pair.difference, f"+{style}").replace("%", " pp"),
-            "interval": between(pair.interval, f"+{style}").replace("%", " pp"),
-        }
-        for name, pair in pairs.items()
-        if pair.lift is None
-    )
-    if proof:
-        print_rows(
-            {"comparison": name, "result": proof.result(pair.variant, pair.versus)}
-            for name, pair in pairs.items()
-        )
-
-
-def _print_earnings(report: Report, regret: Regret) -> None:
-    if regret.at_most is None:
-        print_line(f"Regret: unknown. {regret.reason}")
-    else:
-        click.echo(
-            f"Regret: at most {figure(regret.at_most)}, estimated at {figure(regret.estimate)}. "
-            f"An even split's: {figure(regret.even_split)}."
-        )
-    print_line(f"Gain over an even split: {_gain(report.gain)}")
-    if report.personalisation:
-        print_line(f"Gain over the best single variant: {_gain(report.personalisation)}")
-
-
-def _gain(gain: Gain) -> str:
-    if gain.interval is None:
-        return f"unknown. {gain.reason}"
-    return f"{figure(gain.estimate)} ({between(gain.interval)})."
-
-
-def _name(variant: VariantReport) -> str:
-    name = f"{variant.name}: {variant.label}" if variant.label else variant.name
-    return name if variant.enabled else f"{name} (disabled)"
+def _print_method(detail: ExperimentDetail) -> None:
+    report = detail.report
+    if statuses := [
+        f"{count:,} {status.replace('_', ' ')}" for status, count in report.reward_statuses.items() if count
+    ]:
+        _say(f"Rewards sent: {', '.join(statuses)}. {report.delay.message}")
+    for proof in detail.proofs:
+        if proof.adjustment:
+            print_line(proof.adjustment)
+    if report.crossed_users:
+        click.echo(f"People with two variants: {report.crossed_users:,}.")
+    if detail.trials_since:
+        click.echo(still_counted_note(detail.trials_since, detail.experiment))

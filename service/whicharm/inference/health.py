@@ -25,7 +25,7 @@ _CROSSED_SHARE = 0.05
 _UNAVAILABLE_SHARE = 0.2
 _SILENT_MATURED_TRIALS = 500
 _LATE_REMEDY = (
-    "Widen `window_seconds`. If they occur inside it and are only sent later, as by a nightly job, set"
+    "Lengthen `window_seconds`. If they occur in time and are only sent later, as by a nightly job, set"
     " `delivery_seconds` and send their `occurred_at`."
 )
 
@@ -38,7 +38,7 @@ class Check(Struct):
 
     def within(self, metric: str) -> str:
         """Returns the message, prefixed with the name of the further metric that it is about."""
-        return f"In {metric!r}, {self.message}"
+        return f"In “{metric}”, {self.message}"
 
 
 class ExpectedTrials(NamedTuple):
@@ -65,13 +65,13 @@ def allocation_match(
     excess = np.abs(served - expected) / boundary(variance, RHO, FALSE_ALARM_RATE / len(names))
     worst = int(excess.argmax())
     if excess[worst] <= 1:
-        return Check("allocation_match", True, "Traffic matches the logged probabilities.")
-    cause = "Trials were lost or altered: run `whicharm check`, and look in the table `set_aside`."
+        return Check("allocation_match", True, "Each variant has had the share of visitors that it should.")
+    cause = "Records were lost or altered: run `whicharm check`, and look in the table `set_aside`."
     if is_deferred:
         worst = int(((expected - served) / np.sqrt(variance + RHO)).argmax())
         cause = "It is exposed less often than it is drawn: call /expose at the same point for every variant."
     message = (
-        f"{names[worst]!r} has {served[worst]:,.0f} trials where the logged probabilities give about"
+        f"“{names[worst]}” has {served[worst]:,.0f} visitors where it should have about"
         f" {expected[worst]:,.0f}, so do not trust the comparisons. {cause}"
     )
     return Check("allocation_match", False, message, is_serious=True)
@@ -83,9 +83,9 @@ def late_rewards(names: list[str], late: Floats, counted: Floats) -> Check:
         return Check(
             "late_rewards",
             True,
-            f"{late.sum():,.0f} of {(late + counted).sum():,.0f} rewards came after the window.",
+            f"{late.sum():,.0f} of {(late + counted).sum():,.0f} rewards came too late.",
         )
-    message = f"{words} came after the window, and are not counted. {_LATE_REMEDY}"
+    message = f"{words} came too late, and are not counted. {_LATE_REMEDY}"
     return Check("late_rewards", False, message, is_serious=True)
 
 
@@ -94,7 +94,7 @@ def late_among_latest(late: int, rewards: int) -> Check:
 
     It is never serious, since those rewards tilt no comparison that is left.
     """
-    words = f"{late:,} of the latest {rewards:,} rewards came after the window"
+    words = f"{late:,} of the latest {rewards:,} rewards came too late"
     if late < _MIN_EVENTS or late <= LATE_SHARE * rewards:
         return Check("late_rewards", True, f"{words}.")
     return Check("late_rewards", False, f"{words}, and are not counted. {_LATE_REMEDY}")
@@ -121,7 +121,7 @@ def _worst_share(names: list[str], some: Floats, rewards: Floats) -> tuple[float
     some, rewards = np.append(some.sum(), some), np.append(rewards.sum(), rewards)
     shares = np.where(some >= _MIN_EVENTS, some / np.maximum(rewards, 1), 0)
     worst = int(shares.argmax())
-    whose = f" for {names[worst - 1]!r}" if worst else ""
+    whose = f" for “{names[worst - 1]}”" if worst else ""
     return float(shares[worst]), f"{some[worst]:,.0f} of {rewards[worst]:,.0f} rewards{whose}"
 
 
@@ -159,14 +159,12 @@ def equal_reporting(
     high = int(np.where(is_known, least[1], -np.inf).argmax())
     is_low = is_known & (most < _EQUAL_REPORTING * least[:, [high]]).all(0)
     if not is_low.any():
-        return Check(
-            "equal_reporting", True, "No variant is known to have events in far fewer of its trials."
-        )
+        return Check("equal_reporting", True, "No variant is known to have far fewer visitors with an event.")
     low = int(np.where(is_low, shares, np.inf).argmin())
     message = (
-        f"{100 * shares[high]:.3g}% of the trials of {names[high]!r} have an event, and"
-        f" {100 * shares[low]:.3g}% of those of {names[low]!r}, so their means describe different visitors."
-        " If every visitor should report, find out who does not. For orders, compare their `sum` too."
+        f"{100 * shares[high]:.3g}% of the visitors of “{names[high]}” have an event, and"
+        f" {100 * shares[low]:.3g}% of those of “{names[low]}”, so their means describe different visitors."
+        " If every visitor should report, find out who does not. For orders, compare their total too."
     )
     return Check("equal_reporting", False, message)
 
@@ -181,23 +179,25 @@ def further_metrics(checks: dict[str, list[Check]], is_blind: bool) -> Check:
 def unheard_guardrail(matured: int, late: int, metric: Metric) -> Check | None:
     """Fails a guardrail that has no counted reward, or returns None if its `matured` trials are too few.
 
-    Call it for no other guardrail. `late` is the number of rewards that came after the window.
+    Call it for no other guardrail. `late` is the number of rewards that came too late.
     """
     if matured < _SILENT_MATURED_TRIALS:
         return None
     if late:
-        message = f"every reward came after the window, so the guardrail is blind. {_LATE_REMEDY}"
+        message = f"every reward came too late, so the guardrail is blind. {_LATE_REMEDY}"
         return Check("metric_rewards", False, message, is_serious=True)
-    return _blind(f"no reward has come, though {matured:,} trials are final", "", metric)
+    return _blind(f"no reward has come, though {matured:,} visitors have had their time", "", metric)
 
 
 def unheard_variant(name: str, metric: Metric) -> Check:
-    return _blind(f"no reward has been counted for {name!r}, unlike the others", f" of {name!r}", metric)
+    return _blind(f"no reward has been counted for “{name}”, unlike the others", f" of “{name}”", metric)
 
 
 def silent_guardrail(names: list[str], silence: Silence, metric: Metric) -> Check:
-    whose = "" if silence.variant is None else f" of {names[silence.variant]!r}"
-    finding = f"events have stopped: the last {silence.trials:,.0f} trials{whose} should have had some by now"
+    whose = "" if silence.variant is None else f" of “{names[silence.variant]}”"
+    finding = (
+        f"events have stopped: the last {silence.trials:,.0f} visitors{whose} should have had some by now"
+    )
     return _blind(finding, whose, metric)
 
 
@@ -213,7 +213,7 @@ def _ask_zero(whose: str, metric: Metric) -> str:
         return ""  # it would count in the mean
     return (
         f" If there was truly nothing to report, send one reward of {metric.missing_reward:g} for a new"
-        f" trial{whose} to show that it works."
+        f" visitor{whose} to show that it works."
     )
 
 
@@ -251,13 +251,13 @@ def exposed_by_reward(by_reward: int, rewarded: int) -> Check:
 def rewards_before_exposure(lost: int, rewarded: int) -> Check:
     ok = lost < _MIN_EVENTS or lost <= _UNEXPOSED_SHARE * (lost + rewarded)
     hint = "" if ok else " Wait for /expose to answer before you call /reward, or reward by `decision_id`."
-    message = f"{lost:,} trials lost a reward that came by user just before they were exposed.{hint}"
+    message = f"{lost:,} visitors lost a reward that came by user just before they were exposed.{hint}"
     return Check("rewards_before_exposure", ok, message)
 
 
 def crossed_users(crossed: int, trials: int) -> Check:
     ok = crossed < _MIN_EVENTS or crossed <= _CROSSED_SHARE * trials
-    message = f"{crossed:,} people had two variants before their ids were linked, among {trials:,} trials."
+    message = f"{crossed:,} people had two variants before their ids were linked, among {trials:,} visitors."
     if not ok:
         message += (
             " That blurs the difference between the variants. Link a device at sign-in, before its account"
@@ -298,11 +298,11 @@ def no_rewards(rewards: int, trials: int, matured: int, metric: Metric) -> Check
     ok = matured < _SILENT_MATURED_TRIALS
     hint = "Check that /reward is called, with the same user id or the decision id."
     if ok:
-        hint = f"They are overdue once {_SILENT_MATURED_TRIALS} trials are final."
+        hint = f"They are overdue once {_SILENT_MATURED_TRIALS} visitors have had their time."
     return Check(
         "no_rewards",
         ok,
-        f"No reward yet, after {trials:,} trials. {hint}",
+        f"No reward yet, after {trials:,} visitors. {hint}",
         is_serious=not ok and not is_silence_best(metric),
     )
 
@@ -315,16 +315,16 @@ def stopped_rewards(names: list[str], silence: Silence | None, metric: Metric) -
     """
     if silence is None:
         return Check("stopped_rewards", True, "Rewards have not stopped.")
-    whose = "" if silence.variant is None else f" of {names[silence.variant]!r}"
+    whose = "" if silence.variant is None else f" of “{names[silence.variant]}”"
     message = (
-        f"Rewards{whose} have stopped: the last {silence.trials:,.0f} trials{whose} should have had some by"
+        f"Rewards{whose} have stopped: the last {silence.trials:,.0f} visitors{whose} should have had some by"
         f" now, but have none other than {metric.missing_reward:g}."
         " Check what /reward is sent, and what it answers."
     )
     if is_silence_best(metric):
         message += _ask_zero(whose, metric)
     elif whose:
-        message += " If the variant has truly stopped earning, disable it."
+        message += " If the variant truly gets none any more, disable it."
     return Check("stopped_rewards", False, message, is_serious=bool(whose) or not is_silence_best(metric))
 
 
@@ -336,9 +336,9 @@ def is_silence_best(metric: Metric) -> bool:
 def comparable_rates(best: str, beaten_by: str | None) -> Check:
     """Fails if `best`, the variant with the best rate, has been beaten in the sequential test."""
     if beaten_by is None:
-        return Check("comparable_rates", True, "The judged trials do not contradict the rates.")
+        return Check("comparable_rates", True, "The comparisons do not contradict the rates.")
     message = (
-        f"{best!r} has the best rate, but {beaten_by!r} has beaten it side by side. Which one is better"
+        f"“{best}” has the best rate, but “{beaten_by}” is proven better side by side. Which one is better"
         " may have changed over time: if so, set `half_life_seconds`."
     )
     return Check("comparable_rates", False, message)

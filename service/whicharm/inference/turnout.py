@@ -37,7 +37,7 @@ def audience_check(turnout: Turnout, attributes: Collection[str], trials: int) -
     if turnout.calls < _LEAST_CALLS or not names:
         return Check("audience", True, "The audience is not known to lack an attribute.")
     message = (
-        f"Nearly all of the latest visitors were excluded for want of {' and '.join(map(repr, names))}."
+        f"Nearly all of the latest visitors were excluded for want of “{'” and “'.join(names)}”."
         " Send it in `context` with every call, under that name, and in the type and letter case that the"
         " `audience` has."
     )
@@ -49,9 +49,9 @@ def attributes_check(attributes: Sequence[str], latest: Sequence[Mapping[str, ob
     sent = {name for context in latest for name, value in context.items() if value is not None}
     misnamed = {plain_spelling(name): name for context in latest for name in context if name not in sent}
     faults = [
-        f"The attribute {name!r} comes as {other!r}. Send it under its declared name."
+        f"The attribute “{name}” comes as “{other}”. Send it under its declared name."
         if (other := misnamed.get(plain_spelling(name)))
-        else f"The attribute {name!r} came with none of the latest decisions. Send it in `context`."
+        else f"The attribute “{name}” came with none of the latest decisions. Send it in `context`."
         for name in attributes
         if name not in sent and len(latest) >= _LEAST_CALLS
     ]

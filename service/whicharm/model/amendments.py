@@ -193,7 +193,7 @@ def objection(old: Definition, new: Definition) -> Problem | None:
     if old.metric != new.metric:
         instead = f"Rewards that are still sent as {old.metric!r} would be lost, so keep that name."
         return Problem(
-            409, "has_trials", f"`metric` cannot change after the first trial. {instead}", "metric"
+            409, "has_trials", f"`metric` cannot change after the first visitor. {instead}", "metric"
         )
     payloads = {variant.name: variant.payload for variant in new.variants}
     for before in old.variants:
@@ -203,7 +203,7 @@ def objection(old: Definition, new: Definition) -> Problem | None:
         instead = "Keep each segment in the list, and stop sending those you are done with."
         return _has_trials("segments", instead)
     if old.features and not new.features:
-        return _has_trials("features", "Keep one at least: the trials so far were served by their context.")
+        return _has_trials("features", "Keep one at least: the visitors so far were served by their context.")
     if old.layer != new.layer and not _widens_layer(old.layer, new.layer):
         instead = "Its range can only be widened, and is held until the experiment is archived."
         return _has_trials("layer", instead)
@@ -250,7 +250,7 @@ def _has_ended(planned: Definition, now_ms: int) -> bool:
 
 
 def _has_trials(field: str, instead: str) -> Problem:
-    detail = f"This change to `{field}` would alter what the trials so far mean. {instead}"
+    detail = f"This change to `{field}` would alter what the results so far mean. {instead}"
     return Problem(409, "has_trials", detail, field)
 
 

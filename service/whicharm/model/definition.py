@@ -405,7 +405,7 @@ def _missing_reward(draft: Draft | MetricDraft, path: str = "") -> float:
         raise invalid(f"{path}reward_range", "must be [low, high], with low below high by 1e-9 at least.")
     missing = draft.missing_reward or 0.0
     if draft.aggregate == "mean" and missing:
-        complaint = "does not apply to a `mean`: a trial with no event adds nothing to it. Leave it out."
+        complaint = "does not apply to a `mean`: a visitor with no event adds nothing. Leave it out."
         raise invalid(f"{path}missing_reward", complaint)
     if draft.aggregate == "mean" or low <= missing <= high:
         return missing
@@ -424,8 +424,8 @@ def _unstated_missing_reward(metric: MetricSource | Draft | MetricDraft, path: s
     score = "the best score" if metric.reward_range[0] >= 0 else "0"
     return invalid(
         f"{path}missing_reward",
-        f"is required when lower amounts are better, or a trial with no report would count as {score}. State"
-        ' what such a trial is worth, or set `"aggregate": "mean"` to leave it out.',
+        f"is required when lower amounts are better, or a visitor with no report would count as {score}. State"
+        ' what such a visitor is worth, or set `"aggregate": "mean"` to leave it out.',
     )
 
 

@@ -1,6 +1,6 @@
 """Refuses a new variant, segment, feature or tag whose name is invisible, or looks the same as another's.
 
-Only new names are checked, so an experiment that got such names under version 0.1.0 can still be changed.
+Only new names are checked, so an experiment that has such names already can still be changed.
 """
 
 import unicodedata
@@ -10,6 +10,7 @@ from whicharm.problems import invalid
 
 # Invisible characters that are not in Unicode's category of format characters.
 _BLANKS = frozenset("\u034f\u115f\u1160\u2800\u3164\ufe0e\ufe0f\uffa0")
+_MOST_QUOTED = 30
 _SEPARATORS = str.maketrans("", "", "-_. ")
 
 
@@ -21,15 +22,18 @@ def plain_spelling(name: str) -> str:
 def check_new_names(definition: Definition, before: Definition | None = None) -> None:
     for field, names in _names(definition).items():
         stored = set(_names(before)[field]) if before else set()
-        by_look = {_look(name): name for name in stored.intersection(names)}
+        by_look = {look(name): name for name in stored.intersection(names)}
         for name in names:
             if name in stored:
                 continue
-            if not (look := _look(name)):
-                raise invalid(field, f"has a blank name, {name!a}.")
-            if (twin := by_look.setdefault(look, name)) != name:
+            if not (seen := look(name)):
+                raise invalid(field, f"has a blank name, {_shortened(name)}.")
+            if (twin := by_look.setdefault(seen, name)) != name:
                 cause = "differ only in spaces, invisible characters or Unicode form"
-                raise invalid(field, f"would have {twin!a} and {name!a}, which {cause}. Use one spelling.")
+                raise invalid(
+                    field,
+                    f"would have {_shortened(twin)} and {_shortened(name)}, which {cause}. Use one spelling.",
+                )
 
 
 def _names(definition: Definition) -> dict[str, list[str]]:
@@ -42,7 +46,14 @@ def _names(definition: Definition) -> dict[str, list[str]]:
     }
 
 
-def _look(name: str) -> str:
+def look(name: str) -> str:
     """Returns a name as it appears: normalised, without invisible characters or extra spaces."""
     visible = "".join(char for char in name if unicodedata.category(char) != "Cf" and char not in _BLANKS)
     return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def _shortened(name: str) -> str:
+    """Quotes a name, with only its invisible characters escaped."""
+    return repr(
+        name if len(name) <= _MOST_QUOTED else f"{name[: _MOST_QUOTED // 2]}…{name[-_MOST_QUOTED // 2 :]}"
+    )

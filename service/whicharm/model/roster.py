@@ -6,7 +6,9 @@ reports and rollups. A retired variant has no slot, and those after it move up.
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -38,6 +40,16 @@ class Roster:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @cached_property
+    def titles(self) -> list[str]:
+        """What people call each variant: its label, unless that is missing or ambiguous, or its name."""
+        uses = Counter(word for each in self.variants for word in {each.name, each.label})
+        return [each.label if each.label and uses[each.label] == 1 else each.name for each in self.variants]
+
+    def title_of(self, name: str) -> str:
+        """The name itself serves for one that has retired."""
+        return self.titles[self.names.index(name)] if name in self.names else name
 
     def slots(self, ids: ArrayLike) -> NDArray[np.intp]:
         """Returns each id's slot, which is `NO_SLOT` if its variant is retired."""

@@ -7,8 +7,10 @@ import numpy as np
 from msgspec import Struct
 
 from whicharm.learners.duel import Preferences
+from whicharm.model.experiment import Stratum
 from whicharm.model.validation import means
 from whicharm.policies import Bools
+from whicharm.reports.metric_results import MetricResults
 
 
 class Preference(Struct):
@@ -19,6 +21,14 @@ class Preference(Struct):
     ties: int
     rate: Annotated[float | None, means("The share of their answers that prefer `variant`; a tie is half.")]
     interval: Annotated[tuple[float, float] | None, means("At 95%, for `rate`.")]
+
+    @property
+    def answers(self) -> int:
+        return self.wins + self.ties + self.losses
+
+    @property
+    def record(self) -> str:
+        return f"{self.wins:,}–{self.ties:,}–{self.losses:,}"
 
     @property
     def is_ahead(self) -> bool:
@@ -43,6 +53,13 @@ def ring(beats: Bools, enabled: Bools) -> list[int]:
     while slots[0] != first:
         slots.insert(0, int(previous[first, slots[0]]))
     return slots
+
+
+def count_shown_alone(main: MetricResults) -> int:
+    """Returns how many of a duel's trials showed one variant, with no rival."""
+    experiment, trials = main.experiment, main.totals.counts.trials
+    own_strata = [experiment.strata.index(Stratum(rival=variant)) for variant in main.roster.ids]
+    return int(trials[own_strata, range(len(own_strata))].sum())
 
 
 def describe_preferences(names: list[str], preferences: Preferences) -> list[Preference]:

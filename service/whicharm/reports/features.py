@@ -42,6 +42,13 @@ class Losers(NamedTuple):
     better: str = ""  # the variant that suits them better
 
 
+class Suited(NamedTuple):
+    """A kind of visitor, and the variant that is clearly best for it."""
+
+    who: str  # a clause, such as: “device” is phone
+    variant: str
+
+
 def who_would_lose(main: MetricResults, variant: int) -> Losers | None:
     """Returns who would be worse off under that slot than under another enabled one, or None if nobody."""
     features, model = main.experiment.definition.features, main.model
@@ -60,6 +67,39 @@ def who_would_lose(main: MetricResults, variant: int) -> Losers | None:
 def _tried(main: MetricResults) -> list[int]:
     """Returns the enabled slots that have trials. The others suit nobody, whatever their prior allows."""
     return np.flatnonzero(main.roster.enabled & main.totals.counts.trials.any(0)).tolist()
+
+
+def telling_features(features: list[FeatureReport]) -> list[FeatureReport]:
+    """Returns those that probably change the winner, the likeliest first."""
+    return sorted(
+        (each for each in features if each.matters_at(PROBABLY)), key=lambda each: -(each.matters or 0)
+    )
+
+
+def who_suits_whom(main: MetricResults, features: list[FeatureReport]) -> list[Suited]:
+    """Returns kinds of visitor that do not overlap, by the two most telling features, the commonest first.
+
+    Each feature's own groups would contradict the other's for a visitor who is in both.
+    """
+    telling, model = telling_features(features)[:2], main.model
+    if model is None or len(telling) < 2:
+        alone = [(each.name, group) for each in telling for group in each.groups]
+        alone.sort(key=lambda pair: -pair[1].share)
+        return [Suited(f"“{name}” is {group.values}", group.variant) for name, group in alone]
+    # With the one of fewer levels outermost, there are fewer groups.
+    first, second = sorted(
+        map(features.index, telling), key=lambda at: len(model.encoder.features[at].shares)
+    )
+    among = [slot for slot in _tried(main) if slot < model.variants]
+    suited = []
+    for group in sorted(
+        model.joint_groups((first, second), main.roster.names, among), key=lambda each: -each.share
+    ):
+        clauses = ((features[first].name, group.first), (features[second].name, group.second))
+        suited.append(
+            Suited(" and ".join(f"“{name}” is {own}" for name, own in clauses if own), group.variant)
+        )
+    return suited
 
 
 def feature_mistakes(main: MetricResults) -> dict[str, str]:
@@ -104,9 +144,9 @@ def describe_personalisation(main: MetricResults) -> Gain:
     if reason := earns_nothing_because(main.experiment):
         return Gain(None, None, reason)
     if not ledger.has_enough_rewards(main.totals.extremes):
-        return Gain(None, None, "Too few trials and rewards have matured.")
+        return Gain(None, None, "Too few visitors have had their time.")
     if (result := ledger.personalisation.result(ledger.trials)) is None:
         return Gain(
-            None, None, "No variant has been on offer in every trial, with `features` from the first."
+            None, None, "No variant has been on offer to every visitor, with `features` from the first."
         )
     return Gain(result.estimate, (result.low, result.high), None)

@@ -14,7 +14,12 @@ _NAMES_LISTED = 3
 
 
 def quoted(roster: Roster, slot: int) -> str:
-    return f"“{roster.names[slot]}”"
+    return f"“{roster.titles[slot]}”"
+
+
+def verb_for(roster: Roster, slot: int) -> str:
+    """Returns what it is to give everyone the variant. They have the control already."""
+    return "keep" if slot == roster.control else "ship"
 
 
 def listed(roster: Roster, mask: Bools) -> str:
@@ -48,7 +53,9 @@ class Findings:
     def caveats(self) -> str:
         """Sentences on what speaks against the leader: a disabled variant that beat it, or another metric."""
         better = self._main.test.beats[:, self._leader] & ~self._roster.enabled
-        disabled = f" It is only the best of those enabled: {listed(self._roster, better)} beat it."
+        disabled = (
+            f" It is only the best of those enabled: it is proven worse than {listed(self._roster, better)}."
+        )
         return disabled * bool(better.any()) + "".join(map(self._worse_on, self._further))
 
     @property
@@ -119,4 +126,4 @@ class Findings:
         lead, other = Lead(results, self._versus, self._leader), quoted(self._roster, self._versus)
         finding = f"it is worse than {other}" if lead.is_of_worse else f"{other} is better"
         by = f" by {lead.least} to {lead.most}" if lead.is_clear else ""
-        return f" But on `{results.metric.name}`, {finding}{by}{'' if lead.is_whole else ' so far'}."
+        return f" But on “{results.metric.name}”, {finding}{by}{'' if lead.is_whole else ' so far'}."

@@ -82,7 +82,7 @@ def _total(connection: Connection, scope: Scope, simulated: bool) -> Total:
     ]
     headline = [entry.gain for entry in by_range if len(by_range) == 1 or entry.reward_range == (0, 1)]
     reason = (
-        "The ranges differ: see `gain_by_range`." if by_range else "No experiment's log supports a gain yet."
+        "The ranges differ: see `gain_by_range`." if by_range else "No experiment has enough results yet."
     )
     gain = headline[0] if headline else Gain(None, None, reason)
     return Total(*totals.count_all(connection, scope, simulated), gain, by_range)
@@ -95,13 +95,13 @@ def _no_gain_because(experiment: Experiment, ledger: Ledger, extremes: Extremes)
     promised = policies.promised_share(definition.policy, definition.min_share)
     if not promised:
         return (
-            f"`{definition.policy.name}` keeps no traffic on the variants that it gives up on, so the log"
-            " cannot say what an even split would have earned. Set `min_share`, or use `tuned_thompson`."
+            f"`{definition.policy.name}` keeps no traffic on the variants that it gives up on, so nothing"
+            " says how an even split would have done. Set `min_share`, or set `policy` to `tuned_thompson`."
         )
     if not ledger.trials:
-        return "Too few trials have matured."
+        return "Too few visitors have had their time."
     if not ledger.gain_has_floor(promised):
-        return "A variant's probability was too low for this many trials. A higher `min_share` prevents that."
+        return "A variant's share was too low for this many visitors. A higher `min_share` prevents that."
     if not ledger.has_enough_rewards(extremes):
-        return "The matured trials hold too few successes, or too few failures."
+        return "The results so far are too few, or too alike."
     return None

@@ -9,15 +9,15 @@ def clearance(guardrails: list[GuardrailResults], variant: int) -> str:
     """Says whether harm is ruled out, for a variant that no guardrail holds back."""
     if not guardrails or variant == guardrails[0].results.roster.control:
         return ""
-    if uncleared := ", ".join(f"`{each.metric.name}`" for each in guardrails if not each.cleared[variant]):
+    if uncleared := ", ".join(f"“{each.metric.name}”" for each in guardrails if not each.cleared[variant]):
         return f" No guardrail has found harm, though some harm to {uncleared} is not ruled out."
-    return " The guardrails have been cleared."
+    return " The guardrails rule out harm."
 
 
 def stops(guardrail: GuardrailResults) -> str:
     """Names the variants that the guardrail has stopped, and that are still disabled."""
     roster, sentences = guardrail.results.roster, ""
-    opening = f" The guardrail `{guardrail.metric.name}` stopped"
+    opening = f" The guardrail “{guardrail.metric.name}” stopped"
     if (stopped := guardrail.stopped & ~roster.enabled).any():
         lead = Lead(guardrail.results, roster.control, int(stopped.argmax()))
         sentences += f"{opening} {listed(roster, stopped)}"
@@ -25,10 +25,10 @@ def stops(guardrail: GuardrailResults) -> str:
             sentences += f", which was worse than {quoted(roster, roster.control)} by at least {lead.least}"
         sentences += "."
         if guardrail.is_in_doubt[stopped].all():
-            sentences += " The whole window has not borne that out, but has too few trials to rule it out."
+            sentences += " Later results have not borne that out, but are too few to rule it out."
     if (retracted := guardrail.retracted & ~roster.enabled).any():
         sentences += (
-            f"{opening} {listed(roster, retracted)} on early results, which the whole window has not borne"
+            f"{opening} {listed(roster, retracted)} on early results, which later ones have not borne"
             f" out. You can enable {'it' if retracted.sum() == 1 else 'them'} again."
         )
     return sentences

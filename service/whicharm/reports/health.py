@@ -14,7 +14,7 @@ from whicharm.reports.wide_range import range_check
 
 def set_up_checks(main: MetricResults, progress: Progress) -> list[Check]:
     """Runs the main metric's checks whose failure can be serious. They are quick: no learner is fitted."""
-    names, stored = main.roster.names, main.totals
+    names, stored = main.roster.titles, main.totals
     checks = [
         health.allocation_match(
             names, stored.counts.trials.sum(0), progress.expected_trials(len(names)), progress.exposures > 0
@@ -34,7 +34,7 @@ def other_checks(
     main: MetricResults, further: list[MetricResults], guardrails: list[GuardrailResults], progress: Progress
 ) -> list[Check]:
     experiment = main.experiment
-    names, best = main.roster.names, main.estimate.highest_rate(main.roster.enabled)
+    names, best = main.roster.titles, main.estimate.highest_rate(main.roster.enabled)
     rivals = main.test.beats[:, best] & experiment.roster.enabled & experiment.is_lasting
     checks = [
         health.duplicate_rewards(progress.duplicates, _rewarded(main)),

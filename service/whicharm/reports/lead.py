@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from whicharm.reports.metric_results import MetricResults
-from whicharm.reports.rate_format import is_share
 
 _WIDEST_LIFT = 10
 
@@ -23,7 +22,7 @@ class Lead:
         slot, versus, sign = (worse, better, -1) if self.is_of_worse else (better, worse, 1)
         lifts = results.lifts_over(versus)
         self._is_lift = bool(np.isfinite(lifts.lift.estimate[slot]))
-        self._is_share = is_share(metric)
+        self._is_share = metric.is_share
         bounded = lifts.lift if self._is_lift else lifts.difference
         self._estimate, *ends = (float(sign * metric.sign * each[slot]) for each in bounded)
         self._low, self._high = sorted(ends)

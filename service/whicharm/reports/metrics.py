@@ -29,12 +29,14 @@ class MetricVariant(Struct):
 class MetricReport(Struct):
     name: str
     direction: Direction
-    matured_trials: int
+    matured_trials: Annotated[int, means("Trials whose outcome in this metric is final.")]
     variants: list[MetricVariant]
     comparisons: list[Comparison]
     variance_removed: VarianceRemoved
     harmed: Annotated[list[str] | UnsetType, means("The variants that a guardrail has caught.")] = UNSET
-    cleared: Annotated[list[str] | UnsetType, means("Those for which it rules such harm out.")] = UNSET
+    cleared: Annotated[
+        list[str] | UnsetType, means("Those for which it rules such harm out; none if blind.")
+    ] = UNSET
     retracted: Annotated[list[str] | UnsetType, means("Those whose catch was not borne out.")] = UNSET
 
 

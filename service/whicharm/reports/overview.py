@@ -5,7 +5,7 @@ from typing import NamedTuple
 from whicharm.history import experiments, listings
 from whicharm.history.database import Connection
 from whicharm.model.access import Scope
-from whicharm.model.definition import Definition
+from whicharm.model.experiment import Experiment
 from whicharm.reports.recap import CALM_RANK, Recap, describe_recap, stored_recaps
 from whicharm.reports.report import Results
 
@@ -13,7 +13,7 @@ EXPERIMENTS_A_PAGE = 25
 
 
 class OverviewRow(NamedTuple):
-    definition: Definition
+    experiment: Experiment
     trials: int
     recap: Recap
 
@@ -41,5 +41,5 @@ def overview_page(
     for experiment_id, trials in shown.items():
         experiment = by_id[experiment_id]
         recap = stored.get(experiment_id) or describe_recap(Results(connection, experiment, now_ms))
-        rows.append(OverviewRow(experiment.definition, trials, recap))
+        rows.append(OverviewRow(experiment, trials, recap))
     return OverviewPage(sorted(rows, key=lambda row: row.recap.rank), number, pages)

@@ -22,7 +22,7 @@ class Proof:
         """A sentence on the noise that attributes took out, or "" if there are none, or no comparison."""
         if self._variance_removed is None:
             return ""
-        return f"Attributes took {self._variance_removed:.0%} of the noise out of the comparisons."
+        return f"Attributes took {self._variance_removed:.0%} of the noise out of “{self._metric.name}”."
 
     @property
     def reach(self) -> str:
@@ -32,6 +32,6 @@ class Proof:
             return ""
         delivery = f" and {in_words(metric.delivery_ms / 1000)} for delivery" if metric.delivery_ms else ""
         return (
-            f"So far, lifts compare the first {in_words(self._horizon_ms / 1000)} after each trial,"
-            f" of a window of {in_words(metric.window_ms / 1000)}{delivery}."
+            f"So far, lifts compare the first {in_words(self._horizon_ms / 1000)} after each visit,"
+            f" of the {in_words(metric.window_ms / 1000)} allowed for a reward{delivery}."
         )

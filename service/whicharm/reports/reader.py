@@ -20,10 +20,12 @@ from whicharm.model.ids import Signer
 from whicharm.model.states import State
 from whicharm.model.validation import means
 from whicharm.reports import export, gain
+from whicharm.reports.duels import count_shown_alone
+from whicharm.reports.features import Suited, who_suits_whom
 from whicharm.reports.overview import OverviewPage, overview_page
 from whicharm.reports.proof import Proof
 from whicharm.reports.recap import stored_recaps
-from whicharm.reports.recommendation import Recommendation
+from whicharm.reports.recommendation import Advice, Recommendation
 from whicharm.reports.regret import Regret, describe_regret
 from whicharm.reports.report import Report, Results
 from whicharm.reports.retention import trials_since
@@ -72,6 +74,7 @@ class ExperimentDetail(NamedTuple):
 
     experiment: Experiment
     report: Report
+    advice: Advice
     regret: Regret
     curve: Curve
     changes: list[Change]  # the latest ones, the last first
@@ -80,6 +83,8 @@ class ExperimentDetail(NamedTuple):
     proofs: list[Proof]  # for each metric, the main one first
     retired: list[RetiredVariant]  # the latest
     trials_since: datetime | None  # the earlier ones have been pruned
+    suited: list[Suited]  # with features
+    shown_alone: int  # the trials of a duel that had no rival
 
 
 class Reports:
@@ -118,9 +123,11 @@ class Reports:
             experiment = experiments.get(connection, name)
             results = Results(connection, experiment, self.clock())
             holds = {name: results.shipping.hold(slot) for slot, name in enumerate(experiment.roster.names)}
+            report = results.report()
             return ExperimentDetail(
                 experiment,
-                results.report(),
+                report,
+                results.advice,
                 describe_regret(results.main),
                 totals.read_curve(connection, experiment),
                 changes.of_experiment(
@@ -131,6 +138,8 @@ class Reports:
                 results.proofs(),
                 describe_retired(connection, experiment, RetiredQuery(_LATEST_RETIRED)).variants,
                 trials_since(connection, experiment),
+                who_suits_whom(results.main, report.features),
+                count_shown_alone(results.main) if experiment.is_duel else 0,
             )
 
     def summary(self, scope: Scope) -> gain.Summary:

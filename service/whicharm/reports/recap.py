@@ -23,7 +23,6 @@ class Recap(Struct):
     recommendation: Recommendation
     leader: str | None
     winner: str | None
-    is_winner_held: bool  # the verdict has a winner, which may not be shipped
     is_healthy: bool
     is_live: bool  # running or paused
     has_guardrail_stop: bool  # in an experiment that is still live
@@ -57,7 +56,6 @@ def describe_recap(results: Results) -> Recap:
         recommendation,
         verdict.leader,
         verdict.winner,
-        is_winner_held=bool(verdict.winner and results.shipping.hold(main.leader)),
         is_healthy=all(check.ok for check in results.health()),
         is_live=is_live,
         has_guardrail_stop=any(each.stopped[~enabled].any() for each in guardrails),

@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property, partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -15,7 +15,7 @@ from whicharm.model.validation import means
 from whicharm.reports.breakdowns import BreakdownResults
 from whicharm.reports.duels import ring
 from whicharm.reports.features import who_would_lose
-from whicharm.reports.findings import Findings, listed, quoted
+from whicharm.reports.findings import Findings, listed, quoted, verb_for
 from whicharm.reports.forecast import Forecast
 from whicharm.reports.guardrail_findings import clearance, stops
 from whicharm.reports.metric_results import MetricResults
@@ -34,6 +34,22 @@ class Recommendation(Struct):
         float | None, means("What concluding on the leader is expected to lose, as a share of its rate.")
     ] = None
     days_left: Annotated[float | None, means("An estimate of the time to `ship` or `safe_to_ship`.")] = None
+
+
+class Advice(NamedTuple):
+    """A recommendation, with its message in two parts."""
+
+    action: Action
+    instruction: str  # a few words, with no full stop
+    grounds: str  # sentences, of which the first follows a colon
+    variant: str | None = None
+    expected_loss: float | None = None
+    days_left: float | None = None
+
+    @property
+    def recommendation(self) -> Recommendation:
+        message = f"{self.instruction}: {self.grounds}"
+        return Recommendation(self.action, self.variant, message, self.expected_loss, self.days_left)
 
 
 class Adviser:
@@ -59,20 +75,19 @@ class Adviser:
     def _forecast(self) -> Forecast:
         return Forecast(self._main, self._guardrails)
 
-    def recommend(self) -> Recommendation:
+    def advise(self) -> Advice:
         if self._definition.state in ("concluded", "archived"):
-            return Recommendation("none", None, self._settled())
+            return self._settled()
         stopped = "".join(map(stops, self._guardrails))
         if self._roster.enabled.sum() < 2:
-            return Recommendation("none", None, self._alone(stopped))
-        recommendation = self._among_several()
-        recommendation.message += stopped
-        return recommendation
+            return self._alone(stopped)
+        advice = self._among_several()
+        return advice._replace(grounds=advice.grounds + stopped)
 
-    def _among_several(self) -> Recommendation:
+    def _among_several(self) -> Advice:
         main, experiment = self._main, self._experiment
         if fault := self._shipping.fault:
-            return Recommendation("fix_setup", None, f"Fix the set-up before you trust the results. {fault}")
+            return Advice("fix_setup", "Fix the set-up", f"the results cannot be trusted. {fault}")
         if not experiment.is_lasting or is_turning_over(main):
             ahead = f" {self._quoted(main.leader)} is ahead for now." if main.has_leader else ""
             if experiment.is_lasting:
@@ -82,7 +97,8 @@ class Adviser:
             return self._undecided(self._no_leader(), None)
         losers = who_would_lose(main, main.leader)
         if losers and losers.certainty == "clearly":
-            cause = f"“{losers.better}” is better where “{losers.feature}” is {losers.values}"
+            better = self._roster.title_of(losers.better)
+            cause = f"“{better}” is better where “{losers.feature}” is {losers.values}"
             return self._keep_running(cause, self._on_average())
         if experiment.segments and segments_differ(main.test, self._roster.enabled, main.leader):
             return self._keep_running(self._findings.dissent, self._on_average())
@@ -91,7 +107,7 @@ class Adviser:
             return self._keep_running(f"the preferences form a ring ({self._quoted(slots[0])} beats {beats})")
         return self._on_the_leader(losers.feature if losers else None)
 
-    def _on_the_leader(self, doubtful_feature: str | None) -> Recommendation:
+    def _on_the_leader(self, doubtful_feature: str | None) -> Advice:
         main, findings, leader = self._main, self._findings, self._main.leader
         who, is_proven = self._quoted(leader), main.winners.named[leader]
         if not is_proven and (apart := findings.apart):
@@ -110,24 +126,26 @@ class Adviser:
         if doubtful_feature:
             state = f"the best variant may depend on “{doubtful_feature}”.{self._on_average()}"
             return self._wait(state, loss)
-        name, verb = self._roster.names[leader], "keep" if leader == self._roster.control else "ship"
+        name, verb = self._roster.names[leader], verb_for(self._roster, leader)
         found = f"{findings.standing}.{findings.caveats}{clearance(self._guardrails, leader)}"
         found += self._breakdowns.loss_by(leader)
         if is_proven:
-            return Recommendation("ship", name, f"{verb.capitalize()} {who}: it is {found}", loss, 0)
-        message = f"It is safe to {verb} {who}: the expected loss is {_share(loss or 0)}. It is {found}"
-        return Recommendation("safe_to_ship", name, message + self._wide_range(), loss, 0)
+            return Advice("ship", f"{verb.capitalize()} {who}", f"it is {found}", name, loss, 0)
+        grounds = (
+            f"by stopping now you can expect to lose {_share(loss or 0)}. It is {found}{self._wide_range()}"
+        )
+        return Advice("safe_to_ship", f"It is safe to {verb} {who}", grounds, name, loss, 0)
 
-    def _held(self, hold: Hold, loss: float | None) -> Recommendation:
+    def _held(self, hold: Hold, loss: float | None) -> Advice:
         who, findings, days = self._quoted(self._main.leader), self._findings, None
         if hold.cause == "caught":
-            message = f"Do not ship {who}: {hold.words}. Disable it, so that the others can be decided on."
-            return Recommendation("wait", None, message, loss)
+            grounds = f"{hold.words}. Disable it, so that the others can be decided on."
+            return Advice("wait", f"Do not ship {who}", grounds, expected_loss=loss)
         if hold.cause == "late_rewards":
-            state = f"{who} is ahead within the window, but {hold.words}. Widen `window_seconds`."
+            state = f"{who} is ahead on the rewards counted, but {hold.words}. Lengthen `window_seconds`."
             return self._wait(state, loss)
         state = (
-            f"on `{self._main.metric.name}`, {who} is {findings.standing}.{findings.caveats}"
+            f"on “{self._main.metric.name}”, {who} is {findings.standing}.{findings.caveats}"
             f" It cannot be shipped yet: {hold.words}."
         )
         if hold.cause == "unheard":
@@ -137,32 +155,32 @@ class Adviser:
             days = self._forecast.until_judged()
         return self._wait(state, loss, days)
 
-    def _undecided(self, state: str, loss: float | None, outlook: Outlook | None = None) -> Recommendation:
+    def _undecided(self, state: str, loss: float | None, outlook: Outlook | None = None) -> Advice:
         """Advises to wait for more trials, or for their windows, and forecasts for how long."""
         planned = self._definition.planned_trials
         if planned and self._main.test.judged_trials < planned and self._shipping.progress.trials:
-            event = f"The planned look at {planned:,} trials"
+            event = f"The planned look at {planned:,} visitors"
             return self._wait(state, loss, self._forecast.until_final(planned), event)
         needed = _defined(outlook.trials_needed()) if outlook else None
         return self._wait(state, loss, None if needed is None else self._forecast.until_decided(needed))
 
     def _wait(
         self, state: str, loss: float | None, days: float | None = None, event: str = "A decision"
-    ) -> Recommendation:
+    ) -> Advice:
         if self._definition.state == "paused":
-            until = "until you resume" + ", or it reaches its end" * bool(self._definition.ends_at)
-            paused = f"Paused with no decision: everyone gets {self._quoted(self._default)} {until}."
-            return Recommendation("wait", None, f"{paused} {state[0].upper()}{state[1:]}", loss)
+            until = "until then" + ", or its end" * bool(self._definition.ends_at)
+            grounds = f"everyone gets {self._quoted(self._default)} {until}. {state[0].upper()}{state[1:]}"
+            return Advice("wait", "Resume it to get an answer", grounds, expected_loss=loss)
         away = "" if days is None else f" {event} is about {in_words(max(days * DAY_SECONDS, 1))} away."
-        return Recommendation("wait", None, f"Wait: {state}{away}{self._main.traffic.words}", loss, days)
+        return Advice("wait", "Wait", f"{state}{away}{self._main.traffic.words}", None, loss, days)
 
-    def _keep_running(self, cause: str, more: str = "") -> Recommendation:
-        keep = "Keep it running" if self._definition.traffic else "Raise its `traffic` from 0"
+    def _keep_running(self, cause: str, more: str = "") -> Advice:
+        keep = "Keep it running" if self._definition.traffic else "Raise `traffic` from 0"
         keep = "Resume it" if self._definition.state == "paused" else keep
-        message = f"{keep}: {cause}, so no one variant is the answer.{more}"
+        grounds = f"{cause}, so no one variant is the answer.{more}"
         if not self._definition.policy.kind.learns and not self._experiment.is_duel:
-            message += " To serve each visitor what works best, set `policy` to `tuned_thompson`."
-        return Recommendation("keep_running", None, message)
+            grounds += " To serve each visitor what works best, set `policy` to `tuned_thompson`."
+        return Advice("keep_running", keep, grounds)
 
     def _outlook(self) -> Outlook:
         main, fields = self._main, self._definition
@@ -170,31 +188,41 @@ class Adviser:
         rule = StoppingRule(main.metric, self._roster.enabled, *settings)
         return Outlook(rule, main.test, main.estimate.rates, main.estimate.variances, main.leader)
 
-    def _settled(self) -> str:
+    def _settled(self) -> Advice:
         served, named = self._quoted(self._default), self._main.winners.named
         harm = self._shipping.caught(self._default)
-        caught = f" {harm.sentence}" if harm else ""
-        gets = f"{self._definition.everyone} gets {served}"
+        gets, caught = f"{self._definition.everyone} gets {served}", f" {harm.sentence}" if harm else ""
+        winner, is_doubtful = int(named.argmax()), bool(harm)
         if named[self._default]:
-            findings = self._findings
-            return f"Done: {gets}. It is {findings.standing}.{findings.caveats}{caught}"
-        if named.any():
-            winner, hold = self._quoted(int(named.argmax())), self._shipping.hold(int(named.argmax()))
-            if hold:
-                return f"{gets[0].upper()}{gets[1:]}.{caught} {winner} beat it, but {hold.words}."
-            return f"{gets[0].upper()}{gets[1:]}.{caught} But {winner} is {self._findings.standing}."
-        return f"Done: {gets}, which the test did not prove best.{caught}"
+            grounds = f"{gets}. It is {self._findings.standing}.{self._findings.caveats}{caught}"
+        elif not named.any():
+            grounds = f"{gets}, which the test did not prove best.{caught}"
+        elif hold := self._shipping.hold(winner):
+            grounds = f"{gets}.{caught} {self._quoted(winner)} did better, but {hold.words}."
+        else:
+            grounds, is_doubtful = (
+                f"{gets}.{caught} But {self._quoted(winner)} is {self._findings.standing}.",
+                True,
+            )
+        return Advice("none", "Look again" if is_doubtful else "Done", grounds)
 
-    def _alone(self, stopped: str) -> str:
+    def _alone(self, stopped: str) -> Advice:
         served, harm = self._quoted(self._default), self._shipping.caught(self._default)
-        message = f"Everyone gets {served}, the only enabled variant."
+        alone = f"everyone gets {served}, the only enabled variant."
+        gets = alone + stopped
         if harm:
-            return f"{message} {harm.sentence} Enable another variant.{stopped}"
+            return Advice("none", "Enable another variant", f"{alone} {harm.sentence}{stopped}")
         if not stopped and (better := self._main.test.beats[:, self._default]).any():
-            return f"{message} But {listed(self._roster, better)} beat it."
+            return Advice(
+                "none", "Look again", f"{gets} But it is proven worse than {listed(self._roster, better)}."
+            )
         if any(each.retracted[~self._roster.enabled].any() for each in self._guardrails):
-            return message + stopped
-        return f"{message}{stopped} Conclude on {served}, or add a variant to compare it with."
+            return Advice("none", "Look again", gets)
+        return Advice(
+            "none",
+            f"Keep {served}",
+            f"it is the only enabled variant.{stopped} End the test, or add a variant.",
+        )
 
     def _on_average(self) -> str:
         return f" On average, {self._findings.subject} is {self._findings.standing}."
@@ -203,8 +231,8 @@ class Adviser:
         if not self._shipping.progress.trials:
             return "no visitor has been enrolled yet."
         if not self._main.totals.counts.rewarded.any():
-            return f"no reward has been counted for `{self._main.metric.name}` yet, so no variant leads."
-        return "the rewards do not tell the variants apart yet, so none leads."
+            return f"no reward has been counted for “{self._main.metric.name}” yet, so no variant is ahead."
+        return "the rewards do not tell the variants apart yet."
 
     def _wide_range(self) -> str:
         return "" if (check := range_check(self._main)).ok else f" {check.message}"
@@ -215,16 +243,16 @@ class Adviser:
         if wide_range := self._wide_range():
             return wide_range
         if main.test.judged_trials and (is_new := enabled & (main.test.final_trials == 0)).any():
-            return f" No trial of {listed(self._roster, is_new)} is final yet."
+            return f" No visitor of {listed(self._roster, is_new)} has had their full time yet."
         if definition.planned_trials and main.test.judged_trials >= definition.planned_trials:
-            return f" The planned look at {definition.planned_trials:,} trials found no winner."
+            return f" The planned look at {definition.planned_trials:,} visitors found no winner."
         has_floor = (
             policies.promised_share(definition.policy, definition.min_share) or definition.goal == "decide"
         )
         if definition.policy.kind.learns and not has_floor:
             return (
                 f" `{definition.policy.name}` may leave a trailing variant too little traffic to compare."
-                " Set `min_share`, or `goal: decide`."
+                " Set `min_share`, or set `goal` to `decide`."
             )
         return ""
 

@@ -14,7 +14,7 @@ from whicharm.reports.metric_results import MetricResults
 
 class VariantRegret(Struct):
     name: str
-    gap: float | None
+    gap: Annotated[float | None, means("What each of its trials lost against the best variant.")]
     trials: int
     regret: float | None
 
@@ -29,7 +29,7 @@ class Regret(Struct):
     at_most: Annotated[float | None, means("The 97.5% quantile; the figure to quote.")]
     even_split: Annotated[float | None, means("The regret had the same trials been split evenly.")]
     variants: list[VariantRegret]
-    curve: list[RegretPoint]
+    curve: Annotated[list[RegretPoint], means("The estimate, as the trials grew.")]
     reason: Annotated[str | None, means("Why there are no figures.")] = None
 
 
@@ -67,5 +67,5 @@ def _unknown_because(main: MetricResults) -> str | None:
     if main.totals.retired.trials:
         return "It is measured against a best variant among all, and some have retired."
     if not main.totals.counts.trials.any():
-        return "No trials yet."
-    return None if main.estimate.has_leader else "No two trials have differed in their reward yet."
+        return "No visitors yet."
+    return None if main.estimate.has_leader else "No two visitors have differed in their reward yet."

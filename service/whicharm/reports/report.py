@@ -1,7 +1,7 @@
 """An experiment's report, from its rollups alone."""
 
 from datetime import datetime
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Annotated, get_args
 
 from msgspec import Struct
@@ -31,7 +31,7 @@ from whicharm.reports.health import other_checks
 from whicharm.reports.metric_results import MetricResults
 from whicharm.reports.metrics import MetricReport, describe_metric
 from whicharm.reports.proof import Proof
-from whicharm.reports.recommendation import Adviser, Recommendation
+from whicharm.reports.recommendation import Advice, Adviser, Recommendation
 from whicharm.reports.retired import RetiredSummary
 from whicharm.reports.shipping import Shipping
 from whicharm.reports.variants import SegmentReport, VariantReport, describe_variants
@@ -48,7 +48,12 @@ class Report(Struct):
     trials: int
     crossed_users: Annotated[int, means("People who are known, through links, to have had two variants.")]
     late_rewards: Annotated[int, means("Trials whose only reward came after the window.")]
-    reward_statuses: Annotated[dict[Status, int], means("How many rewards got each, over all metrics.")]
+    reward_statuses: Annotated[
+        dict[Status, int],
+        means(
+            "How many rewards got each, over all metrics. A Redis restore can repeat a few uncounted ones."
+        ),
+    ]
     variants: list[VariantReport]
     retired: Annotated[RetiredSummary, means("The retired variants together. /retired lists each.")]
     segments: list[SegmentReport]
@@ -60,7 +65,7 @@ class Report(Struct):
     variance_removed: VarianceRemoved
     gain: Gain
     health: list[Check]
-    features: list[FeatureReport] = []
+    features: Annotated[list[FeatureReport], means("Which of the enabled variants suits whom.")] = []
     personalisation: Annotated[
         Gain | None, means("With features: the gain over the best single variant.")
     ] = None
@@ -135,8 +140,12 @@ class Results:
                 report.preferences = describe_preferences(main.roster.names, preferences)
         return report
 
+    @cached_property
+    def advice(self) -> Advice:
+        return Adviser(self.shipping, self._further, self._breakdowns).advise()
+
     def recommendation(self) -> Recommendation:
-        return Adviser(self.shipping, self._further, self._breakdowns).recommend()
+        return self.advice.recommendation
 
     def proofs(self) -> list[Proof]:
         return [Proof(each) for each in self.metrics]

@@ -18,7 +18,7 @@ def trials_since(connection: Connection, experiment: Experiment) -> datetime | N
 
 
 def pruned_note(since: datetime) -> str:
-    return f"The trials up to {in_minutes(to_ms(since))} have been pruned."
+    return f"The records up to {in_minutes(to_ms(since))} have been pruned."
 
 
 def still_counted_note(since: datetime, experiment: Experiment) -> str:

@@ -18,13 +18,13 @@ def reward_checks(results: MetricResults) -> list[Check]:
     if metric.is_mean:
         trials, rewarded = stored.counts.trials.sum(0), stored.counts.rewarded.sum(0)
         expected = _events(results).expected(roster.enabled)
-        checks.append(health.equal_reporting(roster.names, roster.enabled, trials, rewarded, expected))
+        checks.append(health.equal_reporting(roster.titles, roster.enabled, trials, rewarded, expected))
     return checks
 
 
 def silence_checks(main: MetricResults) -> list[Check]:
     """Checks whether the main metric's rewards never came, or have stopped for all variants or for one."""
-    metric, stored, names = main.metric, main.totals, main.roster.names
+    metric, stored, names = main.metric, main.totals, main.roster.titles
     count, trials = int(stored.counted_rewards.sum() + stored.late_rewards.sum()), stored.counts.trials.sum()
     count += stored.retired.counted_rewards + stored.retired.late_rewards
     heard = health.no_rewards(count, int(trials) + stored.retired.trials, main.progress.matured, metric)
@@ -41,7 +41,7 @@ def silence_checks(main: MetricResults) -> list[Check]:
 
 def guardrail_fault(results: MetricResults) -> Check | None:
     """Returns a guardrail's first serious failed check, if any. It is then blind: unable to detect harm."""
-    metric, stored, names = results.metric, results.totals, results.roster.names
+    metric, stored, names = results.metric, results.totals, results.roster.titles
     if serious := [check for check in reward_checks(results) if check.is_serious]:
         return serious[0]
     if not (stored.counted_rewards.any() or stored.retired.counted_rewards):
@@ -55,7 +55,7 @@ def guardrail_fault(results: MetricResults) -> Check | None:
 
 def _late(results: MetricResults) -> Check:
     late, counted = results.totals.late_rewards.sum(0), results.totals.counted_rewards.sum(0)
-    check = health.late_rewards(results.roster.names, late, counted)
+    check = health.late_rewards(results.roster.titles, late, counted)
     if check.ok and (retired := results.totals.retired).late_rewards:
         lately = _latest_rewards(results)
         still_late, count = lately.late_rewards, lately.rewards
@@ -72,7 +72,7 @@ def _late(results: MetricResults) -> Check:
 def _capped(results: MetricResults) -> Check:
     stored = results.totals
     capped, rewarded = stored.capped.sum(0), stored.counts.rewarded.sum(0)
-    check = health.capped_rewards(results.roster.names, capped, rewarded)
+    check = health.capped_rewards(results.roster.titles, capped, rewarded)
     if check.ok or not health.hit_alike(capped, rewarded, results.cohorts.sums.trials.sum((1, 2))):
         return check
     lately = _latest_rewards(results)

@@ -67,13 +67,15 @@ class Shipping:
         if variant == self._control:
             return None
         if self.fault:
-            return Hold("set_up", "a failed health check puts its results in doubt")
+            return Hold("set_up", "a failed check puts its results in doubt")
         if self.main.is_only_quicker(variant):
             return ONLY_QUICKER
         if harmed := _listed([each for each in self.guardrails if each.looks_harmed[variant]]):
             return Hold("looks_harmed", f"so far it looks worse than the control on the guardrail {harmed}")
         if unjudged := _listed([each for each in self.guardrails if each.share_judged[variant] < 1]):
-            return Hold("unjudged", f"it has not yet been judged over the window of the guardrail {unjudged}")
+            return Hold(
+                "unjudged", f"too few of its visitors have had time to show on the guardrail {unjudged}"
+            )
         if unheard := _listed([each for each in self.guardrails if not each.has_rewards]):
             return Hold("unheard", f"no reward has been counted for the guardrail {unheard}")
         return None
@@ -89,17 +91,17 @@ class Shipping:
         if self._is_paused:
             return self._keep("it was paused")
         if not main.has_leader:
-            return self._keep("no variant led")
-        name = self._names[main.leader]
+            return self._keep("no variant was ahead")
+        name, title = self._names[main.leader], main.roster.titles[main.leader]
         if hold := self.hold(main.leader):
-            return self._keep(f"“{name}” led, but {hold.words}")
+            return self._keep(f"“{title}” was ahead, but {hold.words}")
         if self.main.winners.named[main.leader]:
-            return Conclusion(name, "the verdict named this winner")
+            return Conclusion(name, "this variant was proven best")
         if main.leader != control and main.apart_from(control)[main.leader]:
-            return self._keep(f"“{name}” led, but was never on offer together with the control")
+            return self._keep(f"“{title}” was ahead, but was never on offer together with the control")
         if main.leader != control and main.estimate.chance_above(main.leader, control) < _LEAST_CHANCE:
             return self._keep("no variant was likely enough to beat the control")
-        return Conclusion(name, "this variant led, with no verdict")
+        return Conclusion(name, "this variant was ahead, though not proven best")
 
     def _keep(self, cause: str) -> Conclusion:
         # A caught variant becomes the control if it is enabled again and those before it are disabled.
@@ -113,4 +115,4 @@ class Shipping:
 
 
 def _listed(guardrails: list[GuardrailResults]) -> str:
-    return ", ".join(f"`{each.metric.name}`" for each in guardrails)
+    return ", ".join(f"“{each.metric.name}”" for each in guardrails)

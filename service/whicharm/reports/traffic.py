@@ -45,7 +45,9 @@ class Traffic:
         """A sentence, with a space before it, if traffic has stopped or is held back. Otherwise empty."""
         if not (share := self._experiment.definition.traffic):
             return " It enrols nobody while `traffic` is 0."
-        stop = f" No trial has come for {in_words((self._now_ms - self.last_ms) / 1000)}." * self._has_stopped
+        stop = (
+            f" No visitor has come for {in_words((self._now_ms - self.last_ms) / 1000)}." * self._has_stopped
+        )
         return stop + f" It enrols only {100 * share:g}% of the visitors." * (share < 1)
 
     def time_of_trial(self, number: float, cohorts: Cohorts) -> float:

@@ -24,22 +24,24 @@ class VariantReport(Struct):
     name: str
     label: str | None
     enabled: bool
-    trials: int
+    trials: Annotated[int, means("`successes`, `failures` and `pending` together, except under a mean.")]
     rewarded: Annotated[int, means("The trials with a counted reward.")]
     successes: Annotated[float, means("The sum of rewards, with `reward_range` rescaled to [0, 1].")]
-    failures: float
+    failures: Annotated[float, means("The rest of the trials that are not pending. In a duel, its losses.")]
     pending: Annotated[int, means("Trials still waiting for a reward.")]
     effective_trials: Annotated[
         float, means("The trials that the policy sees, weighted by delay and age. Under a mean, the events.")
     ]
-    observed_rate: Annotated[float | None, means("The mean reward of its own trials so far, in your units.")]
+    observed_rate: Annotated[
+        float | None, means("The mean reward of its own trials, with pending ones as `missing_reward`.")
+    ]
     rate: Annotated[float | None, means("The mean reward had it been given to every trial, in your units.")]
     interval: Annotated[
         tuple[float, float] | None, means("At 95%, for `rate`. Null while all rewards are equal.")
     ]
     lift: Lift
     lift_interval: LiftInterval
-    posterior: Posterior
+    posterior: Annotated[Posterior, means("The Beta behind `rate`, with `reward_range` rescaled to [0, 1].")]
     probability_best: Annotated[
         float | None, means("The posterior chance of the best rate. No stopping rule: act on the verdict.")
     ]

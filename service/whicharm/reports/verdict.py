@@ -14,17 +14,17 @@ from whicharm.reports.metric_results import MetricResults
 
 class Verdict(Struct):
     winner: Annotated[str | None, means("The variant that has beaten every other enabled one.")]
-    leader: Annotated[str | None, means("The contender that looks best so far.")]
+    leader: Annotated[str | None, means("The contender that looks best so far; null while all are alike.")]
     contenders: Annotated[list[str], means("The enabled variants that none has beaten.")]
     matured_trials: Annotated[int, means("Trials whose outcome is final.")]
     judged_trials: Annotated[int, means("The matured trials that the comparisons have taken in.")]
     horizon_seconds: Annotated[
         float, means("The age of trials up to which the comparisons reach, at most the window.")
     ]
-    first_matures_at: datetime | None
+    first_matures_at: Annotated[datetime | None, means("When the first trial is final.")]
     last_trial_at: Annotated[datetime | None, means("When traffic last came.")]
     message: Annotated[str, means("The same as the recommendation's.")]
-    comparisons: list[Comparison]
+    comparisons: Annotated[list[Comparison], means("Each variant against the control, and the leader.")]
 
 
 def describe_verdict(main: MetricResults, message: str) -> Verdict:

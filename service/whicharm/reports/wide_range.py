@@ -16,7 +16,7 @@ def range_check(main: MetricResults, guardrails: Sequence[GuardrailResults] = ()
         return _failed("A proof", main)
     for each in guardrails:
         if (_held_up(each.results, main.roster.control) & each.looks_harmed & ~each.harmed).any():
-            return _failed(f"To stop a variant, the guardrail `{each.metric.name}`", each.results)
+            return _failed(f"To stop a variant, the guardrail “{each.metric.name}”", each.results)
     return Check("reward_range", True, "The width of `reward_range` delays nothing.")
 
 

@@ -3,6 +3,8 @@
 import gc
 import logging
 import shlex
+import shutil
+import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -46,7 +48,7 @@ from whicharm.web.callers import Callers
 from whicharm.web.prometheus import CounterTable, Metrics, StoreGauges
 from whicharm.web.server.connection import Connections
 from whicharm.web.server.routing import Router
-from whicharm.web.services import Services
+from whicharm.web.services import Command, Services
 from whicharm.writer.binding import StoreBinding
 from whicharm.writer.fitting import Fitter
 from whicharm.writer.jobs.runner import JobRunner
@@ -110,7 +112,7 @@ class Parts:
         cors_origins: frozenset[str] = frozenset(),
         trusted_proxies: tuple[Network, ...] = (),
         counters: CounterTable | None = None,
-        key_command: str | None = None,
+        command: Command | None = None,
     ) -> Services:
         self.refresh_definitions()
         self.replicas.refresh()
@@ -130,7 +132,7 @@ class Parts:
             self.shards,
             self.sql_definitions,
             metrics,
-            key_command,
+            command or Command(),
         )
 
     def refresh_definitions(self) -> None:
@@ -180,10 +182,12 @@ def create_server(
 ) -> Connections:
     database, store = Database(settings.database_url), connect(redis_url)
     parts = Parts(database, store, installation, public_rate_limit=settings.public_rate_limit)
-    key_command = None
-    if not settings.keys:
-        key_command = f"whicharm keys --role admin --data-dir {shlex.quote(str(settings.data_dir))}"
-    services = parts.services(keys, settings.cors_origins, settings.trusted_proxies, counters, key_command)
+    # `make run` puts nothing on PATH.
+    program = shutil.which("whicharm", path=sysconfig.get_path("scripts")) or "whicharm"
+    command = Command(
+        shlex.quote(program), f"--data-dir {shlex.quote(str(settings.data_dir))}", not settings.keys
+    )
+    services = parts.services(keys, settings.cors_origins, settings.trusted_proxies, counters, command)
     threads.start("refreshes definitions", _repeat, parts.refresh_definitions)
     threads.start("refreshes keys", _repeat, services.callers.refresh)
     threads.start("notes the use of keys", _repeat, services.callers.note_uses)

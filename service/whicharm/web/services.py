@@ -17,6 +17,15 @@ from whicharm.writer.shards import Shards
 
 
 @dataclass(frozen=True)
+class Command:
+    """How to run `whicharm` on the service's machine, for the pages that show commands."""
+
+    program: str = "whicharm"  # quoted for a shell
+    data_option: str = ""  # names the data folder
+    prints_keys: bool = False  # not if they come from the environment
+
+
+@dataclass(frozen=True)
 class Services:
     callers: Callers
     handler: DecisionHandler
@@ -28,7 +37,7 @@ class Services:
     shards: Shards
     sql_definitions: SqlDefinitionCache
     metrics: Metrics
-    key_command: str | None  # prints an admin key; None if the keys come from the environment
+    command: Command
 
     def require_database(self) -> None:
         """Raises a 503 unless SQL answers in time, so that a frozen database cannot hold every thread."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -44,6 +44,15 @@ class Loss(Struct):
     group: FeatureGroup  # its `variant` is the one that is better for them
 
 
+class JointGroup(NamedTuple):
+    """The visitors who have one of some values of a feature, and one of some values of another."""
+
+    first: str  # the values in words, or empty for any
+    second: str
+    variant: str  # the one that suits them best
+    share: float  # of the trials, were the two features independent
+
+
 def findings(
     features: Sequence[str],
     variants: Sequence[str],
@@ -57,12 +66,8 @@ def findings(
     Only a change for at least `MIN_CHANGED_SHARE` of the visitors counts.
     `chances` has each feature's chance of having any effect that differs between the variants.
     """
-    # A fixed seed makes the findings a function of the model. So does the symmetric square root: the
-    # eigenvectors alone differ between processors.
-    rng = np.random.default_rng(0)
-    spreads, axes = np.linalg.eigh(covariances)
-    root = (axes * np.sqrt(np.maximum(spreads, 0))[:, None]) @ axes.swapaxes(1, 2)
-    draws = (weights[..., None] + root @ rng.standard_normal((*weights.shape, _DRAWS))).transpose(2, 1, 0)
+    rng = np.random.default_rng(0)  # a fixed seed makes the findings a function of the model
+    draws = _draws(weights, covariances, rng)
     levels = [np.cumsum(each.shares).searchsorted(rng.random(_VISITORS)) for each in encoder.features]
     visitors = encoder.columns(np.array(levels, np.intp).reshape(-1, _VISITORS)).T
     log_odds = visitors @ draws
@@ -70,12 +75,65 @@ def findings(
     for name, feature, span, chance in zip(features, encoder.features, encoder.spans, chances, strict=True):
         changed = (log_odds - visitors[:, span] @ draws[:, span]).argmax(-1) != winners
         matters = chance * float((changed.mean(1) >= MIN_CHANGED_SHARE).mean())
-        best = (weights[:, :1] + weights[:, span] @ feature.table).argmax(0)
-        drawn_best = (draws[:, :1] + feature.table.T @ draws[:, span]).argmax(-1)
-        is_clear = (drawn_best == best).mean(0) >= _CLEAR_CHANCE
-        suited = [variants[at] if clear else _UNCLEAR for at, clear in zip(best, is_clear, strict=True)]
+        suited = _suited(_visitors_by_level(encoder, feature, span), variants, weights, draws)
         results.append(Finding(name, matters, _groups(feature, suited)))
     return results
+
+
+def joint_groups(
+    pair: tuple[int, int], variants: Sequence[str], encoder: Encoder, weights: Floats, covariances: Floats
+) -> list[JointGroup]:
+    """Returns which variant suits whom, by the two features at these places. No visitor is in two groups."""
+    draws = _draws(weights, covariances, np.random.default_rng(0))
+    (first, first_span), (second, second_span) = ((encoder.features[at], encoder.spans[at]) for at in pair)
+    visitors, patterns = _visitors_by_level(encoder, second, second_span), []
+    for columns in first.table.T:
+        visitors[:, first_span] = columns
+        suited = _suited(visitors, variants, weights, draws)
+        patterns.append(
+            [each if share else _UNCLEAR for each, share in zip(suited, second.shares, strict=True)]
+        )
+    # Values of the second feature for which the first makes no difference need no word of it.
+    present = [each for each, share in zip(patterns, first.shares, strict=True) if share]
+    agreed = [own[0] if len(set(own)) == 1 else _UNCLEAR for own in zip(*present, strict=True)]
+    groups = [JointGroup("", each.values, each.variant, each.share) for each in _groups(second, agreed)]
+    patterns = [
+        [_UNCLEAR if known else own for own, known in zip(each, agreed, strict=True)] for each in patterns
+    ]
+    # Values of the first go together if they agree for every value of the second.
+    for own in _groups(first, [str(patterns.index(each)) for each in patterns]):
+        within = _groups(second, patterns[int(own.variant)])
+        if len({each.variant for each in within}) == 1 and math.isclose(
+            sum(each.share for each in within), 1
+        ):
+            within = [FeatureGroup("", within[0].variant, 1)]
+        groups += [
+            JointGroup(own.values, each.values, each.variant, own.share * each.share) for each in within
+        ]
+    return groups
+
+
+def _draws(weights: Floats, covariances: Floats, rng: np.random.Generator) -> Floats:
+    """Returns draws of the weights from their posterior, (draws, columns, variants)."""
+    # The square root is symmetric, since the eigenvectors alone differ between processors.
+    spreads, axes = np.linalg.eigh(covariances)
+    root = (axes * np.sqrt(np.maximum(spreads, 0))[:, None]) @ axes.swapaxes(1, 2)
+    noise = root @ rng.standard_normal((*weights.shape, _DRAWS))
+    return np.asarray(weights[..., None] + noise).transpose(2, 1, 0)
+
+
+def _visitors_by_level(encoder: Encoder, feature: Feature, span: slice) -> Floats:
+    """Returns the columns of a visitor at each level of the feature, who is average in the others."""
+    visitors = np.zeros((len(feature.shares), encoder.width))
+    visitors[:, 0], visitors[:, span] = 1, feature.table.T
+    return visitors
+
+
+def _suited(visitors: Floats, variants: Sequence[str], weights: Floats, draws: Floats) -> list[str]:
+    """Returns the variant that is best for each visitor, or `_UNCLEAR`."""
+    best = (visitors @ weights.T).argmax(-1)
+    is_clear = ((visitors @ draws).argmax(-1) == best).mean(0) >= _CLEAR_CHANCE
+    return [variants[at] if clear else _UNCLEAR for at, clear in zip(best, is_clear, strict=True)]
 
 
 def likeliest_loss(
@@ -94,8 +152,7 @@ def likeliest_loss(
     """
     losses = []
     for name, feature, span, chance in zip(features, encoder.features, encoder.spans, chances, strict=True):
-        levels = np.zeros((len(feature.shares), encoder.width))
-        levels[:, 0], levels[:, span] = 1, feature.table.T
+        levels = _visitors_by_level(encoder, feature, span)
         means, variances = weights @ levels.T, ((levels @ covariances) * levels).sum(-1)
         errors = np.sqrt(np.maximum(variances[1:] + variances[0], 1e-12))
         by_rival = chance * ndtr((means[1:] - means[0] - margin) / errors)

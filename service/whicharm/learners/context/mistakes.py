@@ -25,14 +25,14 @@ class Mistake(Struct, frozen=True, array_like=True):
 
     def in_words(self, feature: str) -> str:
         if self.kind == "misnamed":
-            return f"The feature {feature!r} comes as {self.example!r}. Send it under its declared name."
+            return f"The feature “{feature}” comes as “{self.example}”. Send it under its declared name."
         if self.kind == "number_as_text":
             return (
-                f"The feature {feature!r} comes as text, such as {self.example!r}, whose size is not read."
+                f"The feature “{feature}” comes as text, such as “{self.example}”, whose size is not read."
                 " Send it as a number or, if it is a code, put a letter in front."
             )
         return (
-            f"The feature {feature!r} has not come with any trial."
+            f"The feature “{feature}” has not come with any visitor."
             " Send it in `context`, as text, a number or a boolean."
         )
 

@@ -80,6 +80,15 @@ class Model(Struct, frozen=True, dict=True):
         weights, covariances = self.weights[among], self._covariances[among]
         return describing.findings(features, names, self.encoder, weights, covariances, self.priors.chances)
 
+    def joint_groups(
+        self, pair: tuple[int, int], variants: Sequence[str], among: list[int]
+    ) -> list[describing.JointGroup]:
+        """Returns which of the slots in `among` suits whom, by the two features at these places."""
+        names = [variants[slot] for slot in among]
+        return describing.joint_groups(
+            pair, names, self.encoder, self.weights[among], self._covariances[among]
+        )
+
     def likeliest_loss(
         self,
         features: Sequence[str],

@@ -1,29 +1,16 @@
 """Turns an entry of the log into a sentence, with each value exactly as it was and as it became."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from whicharm.history.changes import Change
-from whicharm.model.audience import Condition
-from whicharm.model.definition import MetricDraft, Variant
-from whicharm.web.dashboard.fields import SHARES, show_duration, show_share
-from whicharm.web.dashboard.labels import OPTIONS
-from whicharm.web.dashboard.rule_lines import show_audience
-from whicharm.web.dashboard.words import as_json, moment
+from whicharm.plain.labels import STATES
+from whicharm.web.dashboard.values import DEFAULTS, Fields, exact_moment, label, stated, value
 
-Fields = dict[str, Raw]
-
-_STATES = {"running": "Set running", "paused": "Paused", "concluded": "Concluded", "archived": "Archived"}
+_NEW_STATES = {"running": "Set running", "paused": "Paused", "concluded": "Ended", "archived": "Archived"}
 _read, _read_items = msgspec.json.decode, msgspec.json.Decoder(list[Fields]).decode
-# What goes without saying of a new variant or metric.
-_DEFAULTS = {
-    listed: msgspec.json.decode(as_json(blank), type=Fields)
-    for listed, blank in (("variants", Variant("")), ("metrics", MetricDraft(name="", missing_reward=0.0)))
-}
 
 
 def described(change: Change) -> str:
@@ -47,16 +34,16 @@ def _key(fields: Fields) -> str:
         _read(fields[each]) for each in ("name", "role", "experiments", "expires_at")
     )
     reach = ", ".join(patterns) if patterns else "every experiment"
-    return f"the {role} key “{name}”, for {reach}" + (f", until {_moment(expiry)}" if expiry else "")
+    return f"the {role} key “{name}”, for {reach}" + (f", until {exact_moment(expiry)}" if expiry else "")
 
 
 def _updates(before: Fields, after: Fields) -> Iterator[str]:
     if "state" in after:
         winner, was_winner = (_read(each.get("winner", b"null")) for each in (after, before))
-        was = f"{_read(before['state'])}{f' on “{was_winner}”' if was_winner else ''}"
-        yield f"{_STATES[_read(after['state'])]}{f' on “{winner}”' if winner else ''} (was {was})"
+        was = f"{STATES[_read(before['state'])]}{f' on “{was_winner}”' if was_winner else ''}"
+        yield f"{_NEW_STATES[_read(after['state'])]}{f' on “{winner}”' if winner else ''} (was {was})"
     for field, text in after.items():
-        if field in _DEFAULTS:
+        if field in DEFAULTS:
             known = {_read(item["name"]): item for item in _read_items(before.get(field, b"[]"))}
             for item in _read_items(text):
                 yield from _item_updates(field, known.get(_read(item["name"])), item)
@@ -70,12 +57,7 @@ def _item_updates(listed: str, before: Fields | None, after: Fields) -> Iterator
     if after.get("retired") == Raw(b"true"):
         yield f"Retired {name}"
     elif before is None:
-        stated = (
-            f", {_label(field).lower()} {_value(field, text)}"
-            for field, text in after.items()
-            if field not in ("name", "follows_window") and text != _DEFAULTS[listed].get(field)
-        )
-        yield f"Added {name}{''.join(stated)}"
+        yield ", ".join([f"Added {name}", *stated(listed, after)])
     else:
         for field, text in after.items():
             if text != before.get(field, text):
@@ -84,50 +66,8 @@ def _item_updates(listed: str, before: Fields | None, after: Fields) -> Iterator
 
 
 def _setting(field: str, before: Raw | None, after: Raw, whose: str = "") -> str:
-    name, value = _label(field) + whose, _value(field, after)
+    name, now = f"“{label(field)}”{whose}", value(field, after)
     if field != "payload" and isinstance(_read(after), bool):
-        return f"{name} turned {value}"
-    was = "" if before is None else f" (was {_value(field, before)})"
-    return f"{name} {'changed, to' if field == 'overrides' else 'set to'} {value}{was}"
-
-
-def _label(field: str) -> str:
-    return "End" if field == "ends_at" else field.removesuffix("_seconds").replace("_", " ").capitalize()
-
-
-def _value(field: str, text: Raw) -> str:
-    # A payload is not parsed, which could round its numbers.
-    return bytes(text).decode() if field == "payload" else _in_words(field, _read(text))
-
-
-def _in_words(field: str, value: Any) -> str:
-    if field == "audience":
-        return show_audience(msgspec.convert(value, list[Condition])).replace("\n", " and ") or "everyone"
-    if value in (None, "", []):
-        return "none"
-    if field == "policy":
-        parameters = (f"{key} {own}" for key, own in value.items() if key != "name" and own is not None)
-        return ", ".join([f"“{OPTIONS.get(value['name'], value['name'])}”", *parameters])
-    if field == "overrides":
-        return f"{value:,} in all"
-    if field == "ends_at":
-        return _moment(value)
-    if field == "reward_range":
-        return " to ".join(_in_words("", each) for each in value)
-    match value:
-        case bool():
-            return "on" if value else "off"
-        case str():
-            return f"“{value}”"
-        case list():
-            return ", ".join(_in_words("", each) for each in value)
-        case dict():
-            return ", ".join(f"{key} {_in_words(key, own)}" for key, own in value.items())
-    if field.endswith("_seconds"):
-        return show_duration(value)
-    return show_share(value) if field in SHARES else repr(value).removesuffix(".0")
-
-
-def _moment(text: str) -> str:
-    time = datetime.fromisoformat(text).astimezone(UTC)
-    return f"{time.replace(tzinfo=None)} UTC" if time.second or time.microsecond else moment(time)
+        return f"{name} turned {now}"
+    was = "" if before is None else f" (was {value(field, before)})"
+    return f"{name} {'changed, to' if field == 'overrides' else 'set to'} {now}{was}"

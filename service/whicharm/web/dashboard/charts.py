@@ -15,11 +15,11 @@ from scipy.special import betaincinv, ndtri, xlog1py, xlogy
 
 from whicharm.model.clock import in_words, to_datetime
 from whicharm.model.metric import Metric
+from whicharm.plain import headings
 from whicharm.policies import Floats
 from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.variants import Posterior
 from whicharm.web.dashboard.shown import Shown
-from whicharm.web.dashboard.words import Units
 
 _CURVE_POINTS = 80
 # A curve leaves out this much of each tail, which for a normal one is beyond so many standard deviations.
@@ -50,34 +50,40 @@ class Chart(Struct):
     series: list[Series]
 
 
-def charts(detail: ExperimentDetail, shown: Shown, units: Units) -> list[Chart]:
+def traffic_charts(detail: ExperimentDetail, shown: Shown) -> list[Chart]:
+    """Returns the charts of an experiment whose traffic adapts."""
+    if not detail.report.trials or not detail.experiment.definition.policy.kind.learns:
+        return []
+    return list(filter(None, [_traffic(detail, shown), _regret(detail)]))
+
+
+def method_charts(detail: ExperimentDetail, shown: Shown) -> list[Chart]:
     if not detail.report.trials:
         return []
-    candidates = [
-        _posteriors(detail, shown, units),
-        _traffic(detail, shown),
-        _base_rate(detail, units),
-        _regret(detail),
-        _delay(detail),
-    ]
-    return [chart for chart in candidates if chart]
+    split = None if detail.experiment.definition.policy.kind.learns else _traffic(detail, shown)
+    posteriors = None if detail.experiment.is_duel else _posteriors(detail, shown)
+    return list(filter(None, [posteriors, _base_rate(detail), split, _delay(detail)]))
 
 
-def _posteriors(detail: ExperimentDetail, shown: Shown, units: Units) -> Chart | None:
-    series = []
+def _axis_format(metric: Metric) -> str:
+    return ".2~%" if metric.is_share else ",.4~r"  # in d3's notation
+
+
+def _posteriors(detail: ExperimentDetail, shown: Shown) -> Chart | None:
+    metric, series = detail.experiment.metric, []
     for variant in shown.charted:
         if variant.rate is None or variant.interval is None:
             continue
-        if units.is_share:
-            x, logs = _log_density_of_share(variant.posterior, detail.experiment.metric)
+        if metric.is_share:
+            x, logs = _log_density_of_share(variant.posterior, metric)
         else:
             x, logs = _log_density_of_amount(variant.rate, variant.interval)
         # Scaled to equal height, or the busiest variant's spike would flatten the rest.
         heights = np.exp(logs - logs.max()).round(4).tolist()
-        series.append(Series(variant.name, shown.tone(variant.name), x.tolist(), heights))
+        series.append(Series(shown.title(variant.name), shown.tone(variant.name), x.tolist(), heights))
     if not series:
         return None
-    x_axis = {"title": units.rate_name, "format": units.axis_format}
+    x_axis = {"title": headings.rate(metric).text, "format": _axis_format(metric)}
     note = "The narrower a curve, the better that variant is known."
     return Chart("Where the true values may lie", note, "areas", x_axis, {"visible": False}, series)
 
@@ -112,24 +118,26 @@ def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
     shares = (added / np.diff(all_trials[kept], prepend=0)[:, None])[[0, *range(len(kept))]]
     times = [to_datetime(times_ms[index]).replace(tzinfo=None) for index in (0, *kept)]
     columns = {arm.name: shares[:, detail.experiment.roster.names.index(arm.name)] for arm in shown.charted}
-    series = [Series(name, shown.tone(name), times, y.round(4).tolist()) for name, y in columns.items()]
+    series = [
+        Series(shown.title(name), shown.tone(name), times, y.round(4).tolist()) for name, y in columns.items()
+    ]
     if others := detail.experiment.id_count - len(columns):
         rest = (1 - np.sum(list(columns.values()), axis=0)).round(4).tolist()
         series.append(Series(f"{others:,} other{'s' * (others > 1)}", "other", times, rest))
-    note = "Each variant's share of the trials."
+    note = "Each variant's share of the visitors."
     y_axis = {"format": ".0%", "range": [0, 1]}
     return Chart("Traffic over time", note, "stack", _TIME_AXIS, y_axis, series)
 
 
-def _base_rate(detail: ExperimentDetail, units: Units) -> Chart | None:
+def _base_rate(detail: ExperimentDetail) -> Chart | None:
     if not (points := detail.report.base_rate):
         return None
     times = [point.at.replace(tzinfo=None) for point in points]
     lows, highs = zip(*(point.interval for point in points), strict=True)
-    series = [Series("Base rate", "0", times, [point.rate for point in points], band=(lows, highs))]
-    note = "How results moved, apart from which variants were served. Shaded: the 95% interval."
-    y_axis = {"format": units.axis_format, "rangemode": "tozero"}
-    return Chart("The base rate over time", note, "lines", _TIME_AXIS, y_axis, series)
+    series = [Series("All variants", "0", times, [point.rate for point in points], band=(lows, highs))]
+    note = "The level that all variants share, such as a quiet weekend. Shaded: its 95% range."
+    y_axis = {"format": _axis_format(detail.experiment.metric), "rangemode": "tozero"}
+    return Chart("Results over time", note, "lines", _TIME_AXIS, y_axis, series)
 
 
 def _regret(detail: ExperimentDetail) -> Chart | None:
@@ -142,9 +150,9 @@ def _regret(detail: ExperimentDetail) -> Chart | None:
         Series("This experiment", "0", x, [0, *(point.regret for point in regret.curve)]),
         Series("An even split", "other", x, even_split, dashed=True),
     ]
-    note = "Estimated reward lost by not always serving the best variant (regret)."
-    axes = {"title": "Trials", "format": ",~r"}, {"format": ",.3~r"}
-    return Chart("The cost of learning", note, "lines", *axes, series)
+    note = "About how much worse it has done than if everyone had got the best variant."
+    axes = {"title": "Visitors", "format": ",~r"}, {"format": ",.3~r"}
+    return Chart("The cost of testing", note, "lines", *axes, series)
 
 
 def _delay(detail: ExperimentDetail) -> Chart | None:
@@ -154,7 +162,7 @@ def _delay(detail: ExperimentDetail) -> Chart | None:
     x, y = [point.seconds for point in delay.curve], [point.share for point in delay.curve]
     ticks = [tick for tick in _TICK_SECONDS if x[0] / 10 <= tick <= x[-1] * 10]
     labels = [in_words(tick) for tick in ticks]
-    x_axis = {"title": "Time since the decision", "type": "log", "tickvals": ticks, "ticktext": labels}
+    x_axis = {"title": "Time since the visit", "type": "log", "tickvals": ticks, "ticktext": labels}
     y_axis = {"format": ".0%", "range": [0, 1.03]}
     series = [Series("Rewards arrived", "0", [x[0] / 3, *x, x[-1] * 3], [0, *y, y[-1]])]
     return Chart("How long rewards take", delay.message, "lines", x_axis, y_axis, series)

@@ -1,162 +1,131 @@
-"""The form that creates or edits an experiment. It submits only the fields that the user changed."""
+"""The form that creates or edits an experiment: its fields and rows, and what the user has typed in them."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from hashlib import blake2s
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from whicharm.model import payloads
 from whicharm.model.amendments import NOTES
-from whicharm.model.definition import MAX_METRICS, Definition, Draft, MetricDraft, Variant
-from whicharm.problems import Problem
-from whicharm.web.dashboard.fields import Field, errors_in, fields_of
-from whicharm.web.dashboard.labels import reworded
+from whicharm.model.definition import MAX_METRICS, Draft, MetricDraft, Variant
+from whicharm.model.experiment import Experiment
+from whicharm.web.dashboard.fields import Field, errors_in, fields_of, tidy
 
 # The experiment's page has buttons for these.
 NOT_ASKED = ("state", "winner")
-_LISTS: dict[str, type[Struct]] = {"variants": Variant, "metrics": MetricDraft}
+LISTS: dict[str, type[Struct]] = {"variants": Variant, "metrics": MetricDraft}
 # The most variants that the form lists, and the most that it adds at once.
 MAX_ROWS = 50
-# Placeholders for required fields that are wrong, so that the other fields can still be checked.
-_STAND_INS = {"name": "unnamed.experiment", "variants": ["a", "b"]}
 
-Body = dict[str, Any]
+# The fields that are asked for at once. Each other is in a fold, by default the last.
+_OPEN = ("name", "description", "metric", "direction", "reward_range", "window_seconds")
+_FOLDS = {
+    "Traffic": ("policy", "goal", "min_share", "features", "segments", "half_life_seconds", "kind"),
+    "Who takes part": ("audience", "traffic", "control", "overrides", "layer", "attributes"),
+    "Rewards": ("aggregate", "delivery_seconds", "clip_rewards", "missing_reward", "public"),
+    "How it ends": ("planned_trials", "tolerated_loss", "ends_at", "auto_conclude", "archive_after_seconds"),
+}
+_LAST_FOLD = "Tags and more"
+_OPEN_IN_A_ROW = ("name", "label", "direction", "guardrail")
 
 
 class FormRow(NamedTuple):
     """The group of fields for one variant or one further metric."""
 
-    number: int  # from 0, counting the stored ones
+    id: str
+    place: str  # such as "Variant 2"
     fields: list[Field]
-    is_new: bool
+    stored: Any  # None if it is new
 
     @property
     def is_blank(self) -> bool:
-        return self.is_new and not any(field.is_changed for field in self.fields)
+        return self.stored is None and not any(field.is_changed for field in self.fields)
 
     def field(self, name: str) -> Field:
         return next(field for field in self.fields if field.name == name)
 
 
 class DefinitionForm:
-    """A form to edit the `current` definition, or to create one if None. `sent` is the posted form data.
+    """A form to edit `experiment`, or to create one if that is None. `sent` is the posted form data.
 
     With `only_adds`, it asks for new variants and nothing else. Of an archived one it asks for the notes.
+    An input that the user left alone shows its present value, even if that has changed since it was sent.
     """
 
-    def __init__(self, current: Definition | None, sent: Mapping[str, str], only_adds: bool = False) -> None:
-        self._current, self._sent, self.only_adds = current, sent, only_adds
-        shown = _as_shown(current)
-        self.fields = [] if only_adds else fields_of(Draft, shown, sent, without=(*NOT_ASKED, *_LISTS))
-        self.rows = {name: self._rows(name) for name in (["variants"] if only_adds else _LISTS)}
+    def __init__(
+        self, experiment: Experiment | None, sent: Mapping[str, str], only_adds: bool = False
+    ) -> None:
+        self.experiment, self.only_adds = experiment, only_adds
+        self.current = current = experiment.definition if experiment else None
+        shown = set(sent.get("shown", "").split())
+        self._typed = {name: text for name, text in sent.items() if _digest(name, tidy(text)) not in shown}
+        without = *NOT_ASKED, *LISTS
+        self.fields = [] if only_adds else fields_of(Draft, _as_shown(current), self._typed, without=without)
+        self.rows = {name: self._rows(name) for name in (["variants"] if only_adds else LISTS)}
         if current and current.state == "archived":
             self.fields, self.rows = [field for field in self.fields if field.name in NOTES], {}
-        self._other_errors: dict[str, str] = {}  # keyed by "variants", "metrics" or "fields"
+        self.other_errors: dict[str, str] = {}  # keyed by "variants", "metrics" or "fields"
         for field in self.fields:
             field.is_fixed = bool(current) and field.name in ("name", "kind")
 
-    def _rows(self, name: str) -> list[FormRow]:
-        stored, rows = getattr(self._current, name, ()), []
-        for number, item in enumerate(() if self.only_adds or len(stored) > MAX_ROWS else stored):
-            rows.append(self._row(name, number, item))
-            rows[-1].field("name").is_fixed = True
-        least = 1 if self.only_adds else 0 if self._current or name == "metrics" else 2
-        sent = sum(f"{name}.{len(stored) + more}.name" in self._sent for more in range(MAX_ROWS))
-        most = MAX_METRICS if name == "metrics" else MAX_ROWS
-        count = min(max(least, sent) + (self._sent.get("more") == name), most)
-        for number in range(len(stored), len(stored) + count):
-            rows.append(self._row(name, number, None))
-        return rows
-
-    def _row(self, name: str, number: int, item: Any) -> FormRow:
-        shown = _as_shown(item)
-        without = "follows_window", "retired"  # the experiment's page has a button for the second
-        fields = fields_of(_LISTS[name], shown, self._sent, f"{name}.{number}.", without=without)
-        return FormRow(number, fields, is_new=item is None)
+    @property
+    def shown(self) -> str:
+        """Digests of the stored values, which the page sends back to tell what the user has changed."""
+        stored_rows = (row for rows in self.rows.values() for row in rows if row.stored)
+        fields = [*self.fields, *(field for row in stored_rows for field in row.fields)]
+        return " ".join(_digest(each.id, each.initial) for field in fields for each in field.inputs)
 
     @property
     def errors(self) -> list[tuple[str, str]]:
         """Returns each mistake as a pair: the HTML id of the element at fault, and the message."""
-        placed = (error for place, field in self._all_fields() for error in errors_in([field], place))
-        return [*self._other_errors.items(), *placed]
+        placed = (errors_in(row.fields, f"{row.place}, ") for rows in self.rows.values() for row in rows)
+        return [
+            *self.other_errors.items(),
+            *errors_in(self.fields),
+            *(each for own in placed for each in own),
+        ]
 
-    def _all_fields(self) -> Iterator[tuple[str, Field]]:
-        yield from (("", field) for field in self.fields)
-        for name, rows in self.rows.items():
-            for row in rows:
-                yield from ((f"{name[:-1].capitalize()} {row.number + 1}, ", field) for field in row.fields)
+    def folds(self) -> Iterator[tuple[str, list[Field]]]:
+        """Yields the title and fields of each fold, after "" and the fields that are in none."""
+        titles = dict.fromkeys(_OPEN, "") | {name: title for title, names in _FOLDS.items() for name in names}
+        for title in ("", *_FOLDS, _LAST_FOLD):
+            yield title, [field for field in self.fields if titles.get(field.name, _LAST_FOLD) == title]
 
-    def check(self, try_out: Callable[[Body], object]) -> Body:
-        """Returns the form as a body for the admin API, and records every mistake on its field.
+    def is_open(self, field: Field) -> bool:
+        """Returns whether a row asks for the field at once, and not in its fold."""
+        if field.name == "weight" and self.current:
+            return not self.current.policy.kind.learns
+        if field.name == "weight":
+            return any(row.field("weight").is_changed for row in self.rows["variants"])
+        return field.name in _OPEN_IN_A_ROW or (field.name == "payload" and self.only_adds)
 
-        `try_out` is a dry run that raises only the first Problem, so it is rerun without each refused field.
-        """
-        body = _read(self.fields)
-        wrong = {field.name for field in self.fields if field.has_error}
-        for name, rows in self.rows.items():
-            filled = [row for row in rows if not row.is_blank]
-            stored = getattr(self._current, name, ())
-            items = [
-                _read(row.fields) | ({} if row.is_new else {"name": stored[row.number].name})
-                for row in filled
-            ]
-            if name == "variants":
-                self._check_variants(filled)
-            if name in self._other_errors or any(field.has_error for row in filled for field in row.fields):
-                wrong.add(name)
-            elif items:
-                body[name] = items
-        while True:
-            rest = {key: value for key, value in body.items() if key not in wrong}
-            try:
-                try_out(rest if self._current else _STAND_INS | rest)
-                return body
-            except Problem as problem:
-                if problem.status not in (409, 422):
-                    raise
-                key = re.split(r"[.\[]", problem.field or "")[0]
-                # Skip a Problem that names a refused field: leaving that field out may have caused it.
-                if not any(f"`{each}" in problem.detail for each in wrong):
-                    self.refuse(problem)
-                if key in wrong or key not in body:
-                    return body
-                if not _set_row_aside(body, problem.field or ""):
-                    wrong.add(key)
+    def _rows(self, name: str) -> list[FormRow]:
+        stored, rows = getattr(self.current, name, ()), []
+        if self.experiment and not self.only_adds and len(stored) <= MAX_ROWS:
+            # By id, which stays the same if another user retires a variant meanwhile.
+            ids = self.experiment.roster.ids if name == "variants" else range(len(stored))
+            rows = [self._row(name, f"{name}.{ids[at]}", at, item) for at, item in enumerate(stored)]
+        least = 1 if self.only_adds else 0 if self.current or name == "metrics" else 2
+        sent = sum(f"new_{name}.{number}.name" in self._typed for number in range(MAX_ROWS))
+        most = MAX_METRICS if name == "metrics" else MAX_ROWS
+        count = min(max(least, sent) + (self._typed.get("more") == name), most)
+        return rows + [self._row(name, f"new_{name}.{at}", len(stored) + at, None) for at in range(count)]
 
-    def _check_variants(self, rows: list[FormRow]) -> None:
-        stored, added = getattr(self._current, "variants", ()), [row for row in rows if row.is_new]
-        names = {variant.name for variant in stored}
-        all_have_payloads = stored and all(variant.payload != payloads.NULL for variant in stored)
-        for row in added:
-            name = row.field("name").inputs[0]
-            payload = row.field("payload").inputs[0]
-            if name.text in names and not name.error:
-                name.error = "Another variant has this name."
-            names.add(name.text)
-            if all_have_payloads and payload.text in ("", "null"):
-                payload.error = (
-                    "Give one, as every other variant has. It cannot be added after the first trial."
-                )
-        if len(stored) + len(added) < 2 or (self.only_adds and not added):
-            words = "Name the new variant." if stored else "Name two variants at least."
-            self._other_errors["variants"] = words
+    def _row(self, name: str, row_id: str, number: int, stored: Any) -> FormRow:
+        # The experiment's page has buttons for a stored variant, which first say what would follow.
+        without = ("follows_window", "retired", *(["enabled"] if stored else []))
+        fields = fields_of(LISTS[name], _as_shown(stored), self._typed, f"{row_id}.", without=without)
+        row = FormRow(row_id, f"{name[:-1].capitalize()} {number + 1}", fields, stored)
+        row.field("name").is_fixed = bool(stored)
+        if name == "variants" and not stored:
+            weight = row.field("weight").inputs[0]
+            weight.initial, weight.text = "", tidy(self._typed.get(weight.id, ""))
+        return row
 
-    def refuse(self, problem: Problem) -> None:
-        """Records an API Problem as an error on the field that it names, reworded with the form's labels."""
-        words = "That name is taken." if problem.code == "name_taken" else reworded(problem.detail)
-        path = problem.field or ""
-        if match := re.fullmatch(r"(variants|metrics)\[(\d+)\](.*)", path):
-            stored = len(getattr(self._current, match[1], ()))
-            added = [row.number for row in self.rows[match[1]] if row.is_new and not row.is_blank]
-            numbers = [*range(stored), *added]
-            path = f"{match[1]}.{numbers[int(match[2])]}{match[3] or '.name'}"
-        for _, field in self._all_fields():
-            if f"{path}.".startswith((f"{field.id}.", f"{field.id}[")):
-                field.inputs[0].error = re.sub(f"^“{re.escape(field.label.text)}”", "It", words)
-                return
-        self._other_errors[path if path in self.rows else "fields"] = words
+
+def _digest(input_id: str, text: str) -> str:
+    return blake2s(f"{input_id}={text}".encode(), digest_size=6).hexdigest()
 
 
 def _as_shown(stored: Any) -> Any:
@@ -170,22 +139,3 @@ def _as_shown(stored: Any) -> Any:
     ):
         stored = replace(stored, missing_reward=None)
     return stored
-
-
-def _set_row_aside(body: Body, path: str) -> bool:
-    """Deletes all but the name from the row at `path`, like `variants[2]`. Returns whether it changed."""
-    match = re.match(r"(variants|metrics)\[(\d+)\]", path)
-    rows = body[match[1]][int(match[2]) :] if match else []
-    if not rows or len(rows[0]) == 1:
-        return False
-    for key in rows[0].keys() - {"name"}:
-        del rows[0][key]
-    return True
-
-
-def _read(fields: list[Field]) -> Body:
-    return {
-        field.name: field.read()
-        for field in fields
-        if field.is_changed or (field.is_required and not field.is_fixed)
-    }

@@ -3,7 +3,7 @@
 A change fails if its page showed an older version of the experiment.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flask import Blueprint, g, redirect, render_template, request, url_for
@@ -11,19 +11,21 @@ from flask.typing import ResponseReturnValue
 
 from whicharm.model.definition import define
 from whicharm.model.experiment import Experiment
+from whicharm.plain.labels import LABELS
+from whicharm.plain.numbers import moment
 from whicharm.problems import Problem, changed
+from whicharm.reports.reader import LogQuery
 from whicharm.web.api.scoping import keeps_to_scope
 from whicharm.web.dashboard import sessions
-from whicharm.web.dashboard.definition_form import Body, DefinitionForm
+from whicharm.web.dashboard.definition_form import DefinitionForm
 from whicharm.web.dashboard.fields import errors_in, fields_of
-from whicharm.web.dashboard.labels import LABELS
+from whicharm.web.dashboard.form_reading import Body, FormReading
+from whicharm.web.dashboard.purposes import PURPOSES
 from whicharm.web.dashboard.review import GUESS_LABELS, Guesses, review
 from whicharm.web.dashboard.standing import preselected, standings, switch_warnings
-from whicharm.web.dashboard.words import moment
 from whicharm.web.services import Services
 
 _GET_AND_POST = ["GET", "POST"]
-_Save = Callable[[Body], object]
 
 
 def blueprint(services: Services) -> Blueprint:
@@ -34,26 +36,34 @@ def blueprint(services: Services) -> Blueprint:
 
     def add(body: Body, dry_run: bool = False) -> None:
         scope = g.caller.scope
-        if not scope.has(body["name"]):
+        if not scope.has(define(body).name):
             detail = f"`name` must match {' or '.join(scope.patterns or ())}, which is your key's scope."
             raise Problem(422, "out_of_scope", detail, "name")
         if not admin.create(body, g.caller, dry_run)[1]:
             raise Problem(409, "name_taken", "That name is taken.", "name")
 
-    @pages.route("/new", methods=_GET_AND_POST)
+    @pages.get("/new")
     @keeps_to_scope
-    def create() -> ResponseReturnValue:
-        form, notes = DefinitionForm(None, request.form), None
+    def ask_purpose() -> str:
+        return render_template("purposes.html", purposes=PURPOSES)
+
+    @pages.route(f"/new/<any({', '.join(PURPOSES)}):purpose>", methods=_GET_AND_POST)
+    @keeps_to_scope
+    def create(purpose: str) -> ResponseReturnValue:
+        form, notes = DefinitionForm(None, request.form or PURPOSES[purpose].texts), None
         guesses = fields_of(Guesses, None, request.form, "guess.", labels=GUESS_LABELS)
         if _is_submitted():
-            body = form.check(lambda body: add(body, dry_run=True))
+            reading = FormReading(form)
+            reading.check(partial(add, dry_run=True))
             guessed = {each.name: each.read() for each in guesses}
-            if not form.errors and "start" in request.form and _saved(form, add, body):
-                return _show(body["name"])
+            if "start" in request.form and reading.save(add):
+                return _show(reading.body()["name"])
             if not form.errors and not errors_in(guesses):
-                notes = review(define(body), Guesses(**guessed), reports.clock())
+                notes = review(define(reading.body()), Guesses(**guessed), reports.clock())
         errors = form.errors + errors_in(guesses)
-        page = render_template("create.html", form=form, guesses=guesses, review=notes, errors=errors)
+        page = render_template(
+            "create.html", purpose=PURPOSES[purpose], form=form, guesses=guesses, review=notes, errors=errors
+        )
         return page, 422 if errors else 200
 
     def amend(name: str, template: str, only_adds: bool) -> ResponseReturnValue:
@@ -61,13 +71,19 @@ def blueprint(services: Services) -> Blueprint:
             _refuse_archiving_at_once(experiment, body.get("archive_after_seconds"), reports.clock())
             admin.update(name, body, g.caller, {experiment.etag}, dry_run)
 
-        experiment = _as_seen(services, name)
-        if experiment.definition.state == "archived" and only_adds:
+        experiment = reports.experiment(name)
+        if experiment.definition.state == "archived" and only_adds and request.method != "POST":
             return _show(name)
-        form = DefinitionForm(experiment.definition, request.form, only_adds)
+        form = DefinitionForm(experiment, request.form, only_adds)
+        if request.method == "POST" and experiment.etag != _seen():
+            if not form.fields and not form.rows:
+                raise changed()
+            missed = reports.log(LogQuery(name, limit=1), g.caller.scope).changes[0]
+            return render_template(template, form=form, experiment=experiment, missed=missed), 412
         if _is_submitted():
-            body = form.check(lambda body: update(body, dry_run=True))
-            if not form.errors and _saved(form, update, body):
+            reading = FormReading(form)
+            reading.check(partial(update, dry_run=True))
+            if reading.save(update):
                 return _show(name)
         return render_template(template, form=form, experiment=experiment), 422 if form.errors else 200
 
@@ -90,32 +106,30 @@ def blueprint(services: Services) -> Blueprint:
             template,
             experiment=detail.experiment,
             report=detail.report,
+            advice=detail.advice,
             standings=standings(detail),
             preselected=preselected(detail),
+            now_ms=reports.clock(),
         )
 
-    @pages.post("/experiments/<name>/switch")
-    def switch_variant(name: str) -> ResponseReturnValue:
-        variant, enabled = request.form["variant"], bool(request.form["enabled"])
-        experiment = _as_seen(services, name)
-        is_confirmed = "confirmed" in request.form
-        if not is_confirmed and (warnings := switch_warnings(reports.detail(name), variant, enabled)):
-            return render_template(
-                "switch.html", experiment=experiment, variant=variant, enabled=enabled, warnings=warnings
-            )
-        return change(name, variants=[{"name": variant, "enabled": enabled}])
+    @pages.route("/experiments/<name>/<any(enable, disable, retire):verb>", methods=_GET_AND_POST)
+    def switch_variant(name: str, verb: str) -> ResponseReturnValue:
+        experiment, variant = reports.experiment(name), request.values.get("variant", "")
+        if variant not in experiment.variant_ids or experiment.definition.state == "archived":
+            raise changed()
+        if request.method == "POST":
+            fields = {"retired": True} if verb == "retire" else {"enabled": verb == "enable"}
+            return change(name, variants=[{"name": variant} | fields])
+        warnings = switch_warnings(reports.detail(name), variant, enabled=verb == "enable")
+        return render_template(
+            "switch.html", experiment=experiment, variant=variant, verb=verb, warnings=warnings
+        )
 
-    @pages.post("/experiments/<name>/retire")
-    def retire_variant(name: str) -> ResponseReturnValue:
-        variant, experiment = request.form["variant"], _as_seen(services, name)
-        if "confirmed" in request.form:
-            return change(name, variants=[{"name": variant, "retired": True}])
-        warnings = switch_warnings(reports.detail(name), variant, enabled=False)
-        return render_template("retire.html", experiment=experiment, variant=variant, warnings=warnings)
-
-    @pages.post("/experiments/<name>/run")
+    @pages.route("/experiments/<name>/run", methods=_GET_AND_POST)
     def run(name: str) -> ResponseReturnValue:
-        return change(name, state="running" if request.form["state"] == "running" else "paused")
+        if request.method == "POST":
+            return change(name, state="running" if request.form["state"] == "running" else "paused")
+        return confirm("run_again.html", name)
 
     @pages.route("/experiments/<name>/conclude", methods=_GET_AND_POST)
     def conclude(name: str) -> ResponseReturnValue:
@@ -142,14 +156,6 @@ def _seen() -> str:
     return request.form.get("seen", "")
 
 
-def _as_seen(services: Services, name: str) -> Experiment:
-    """Returns the experiment. On a POST, raises a Problem if it has changed since the form was shown."""
-    experiment = services.reports.experiment(name)
-    if request.method == "POST" and experiment.etag != _seen():
-        raise changed()
-    return experiment
-
-
 def _show(name: str) -> ResponseReturnValue:
     return redirect(url_for("dashboard.views.experiment", name=name), 303)
 
@@ -163,15 +169,5 @@ def _refuse_archiving_at_once(experiment: Experiment, after_seconds: int | None,
     """Raises a Problem if the experiment concluded `after_seconds` or more ago, since archiving is final."""
     since_ms, is_concluded = experiment.state_since_ms, experiment.definition.state == "concluded"
     if is_concluded and after_seconds is not None and since_ms + 1000 * after_seconds <= now_ms:
-        detail = f"That time has passed since it was concluded, on {moment(since_ms)}. Give a longer one."
+        detail = f"That time has passed since it ended, on {moment(since_ms)}. Give a longer one."
         raise Problem(422, "invalid", detail, "archive_after_seconds")
-
-
-def _saved(form: DefinitionForm, change: _Save, body: Body) -> bool:
-    try:
-        change(body)
-    except Problem as problem:
-        if problem.status not in (409, 422):
-            raise
-        form.refuse(problem)
-    return not form.errors

@@ -5,10 +5,10 @@ from flask.typing import ResponseReturnValue
 
 from whicharm.model.clock import to_datetime
 from whicharm.model.named_keys import KeyDraft, NewKey
+from whicharm.plain.labels import Caption
 from whicharm.problems import Problem
 from whicharm.web.dashboard import sessions
 from whicharm.web.dashboard.fields import Field, errors_in, fields_of
-from whicharm.web.dashboard.labels import Caption
 from whicharm.web.services import Services
 
 _LABELS = {
@@ -35,7 +35,7 @@ def blueprint(services: Services) -> Blueprint:
         except Problem as problem:
             if (field := next((each for each in fields if each.name == problem.field), None)) is None:
                 raise
-            field.inputs[0].error = problem.detail.replace(f"`{field.name}`", "It")
+            field.refuse(problem.detail.replace(f"`{field.name}`", "It"))
             return None
 
     @pages.route("/keys", methods=["GET", "POST"])

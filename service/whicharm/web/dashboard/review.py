@@ -12,7 +12,9 @@ from whicharm.model import payloads
 from whicharm.model.clock import in_words, to_ms
 from whicharm.model.definition import DAY_SECONDS, Definition, MetricSource
 from whicharm.model.metric import Metric
-from whicharm.web.dashboard.labels import Caption
+from whicharm.plain.labels import Caption
+from whicharm.plain.numbers import percent
+from whicharm.plain.tables import guardrail_rule
 
 # Order values with a standard deviation of 0.7 times their mean, as the simulator's have.
 _SPREAD_OF_AMOUNTS = 1.5
@@ -33,26 +35,35 @@ class Guesses(Struct):
 def review(definition: Definition, guesses: Guesses, now_ms: int) -> list[str]:
     """Returns the review's sentences: the estimated duration, then notes on what its settings mean."""
     notes = [
-        f"A variant is disabled if its `{metric.name}` is shown to be"
-        f" {'lower' if metric.direction == 'higher' else 'higher'} than the control's."
+        f"On “{metric.name}”, {metric.direction} is better. {guardrail_rule(metric.guardrail.tolerance)}"
         for metric in definition.metrics
         if metric.guardrail
     ]
     if definition.kind != "duel":
         notes.append(f"“{_control(definition)}” is the control, which the others are compared with.")
+    if not definition.policy.kind.learns and definition.kind != "duel":
+        notes.append(_split(definition))
     names = [definition.metric, *(metric.name for metric in definition.metrics)]
     for name, fields in zip(names, definition.all_metrics, strict=True):
         if fields.aggregate == "mean":
-            notes.append(f"`{name}` is a mean for each event, so a visitor with none adds nothing to it.")
+            notes.append(f"“{name}” is an average for each event, so a visitor with none adds nothing to it.")
         if fields.delivery_seconds:
             delay = in_words(fields.delivery_seconds)
-            notes.append(f"`{name}` may be sent up to {delay} after its window, with its `occurred_at`.")
+            notes.append(f"“{name}” may be sent up to {delay} late, with its `occurred_at`.")
     if definition.audience:
         notes.append("The estimate takes all of those visitors to be in the audience.")
     bare = [variant.name for variant in definition.variants if variant.payload == payloads.NULL]
     if 0 < len(bare) < len(definition.variants):
-        notes.append(f"“{bare[0]}” has no payload, unlike others. It cannot get one after the first trial.")
+        notes.append(f"“{bare[0]}” has no payload, unlike others. It cannot get one after the first visitor.")
     return [_duration(definition, guesses, now_ms), *notes]
+
+
+def _split(definition: Definition) -> str:
+    weights = {variant.name: variant.weight for variant in definition.variants if variant.enabled}
+    if len(set(weights.values())) == 1:
+        return "Visitors are split evenly."
+    shares = (f"“{name}” gets {percent(weight / sum(weights.values()))}" for name, weight in weights.items())
+    return f"Of the visitors, {', '.join(shares)}."
 
 
 def _control(definition: Definition) -> str:
@@ -84,11 +95,11 @@ def _duration(definition: Definition, guesses: Guesses, now_ms: int) -> str:
     enrolling = trials / daily * DAY_SECONDS
     if definition.planned_trials:
         total = enrolling + window
-        made_of = f"{definition.planned_trials:,} trials, and then {in_words(window)} for their rewards"
+        made_of = f"{definition.planned_trials:,} visitors, and then {in_words(window)} for their rewards"
     else:
         # Trials are compared as they age, but the first few must have seen the whole window.
         total = max(enrolling, window / (1 - SHARE_TO_FINISH))
-        made_of = f"{int(float(f'{trials:.2g}')):,} trials"
+        made_of = f"{int(float(f'{trials:.2g}')):,} visitors"
         if total > enrolling:
             made_of += f" come sooner, but the first must have had {in_words(window)} for their rewards"
     ends_first = definition.ends_at and to_ms(definition.ends_at) < now_ms + 1000 * total

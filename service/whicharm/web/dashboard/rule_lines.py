@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from whicharm.model.audience import COMPARISONS, LIST_OPS, Condition, Op, misfit, spelled
-from whicharm.web.dashboard.words import as_json
+from whicharm.web.dashboard.filters import as_json
 
 T = TypeVar("T")
 

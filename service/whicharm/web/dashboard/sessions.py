@@ -20,7 +20,7 @@ from whicharm.web.messages import MAX_FORM_BYTES
 from whicharm.web.services import Services
 
 _OWN_PAGE = re.compile(
-    r"/(new|changes|keys|experiments/[\w.-]+(/(edit|variants|conclude|archive|delete))?)?(\?[\w%+.=&*~-]*)?",
+    r"/(new(/[a-z]+)?|changes|keys|experiments/[\w.-]+(/(?!history)[a-z]+)?)?(\?[\w%+.=&*~-]*)?",
     re.ASCII,
 )
 

@@ -6,9 +6,9 @@ from flask import Blueprint, Flask, Response, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import NotFound
 
+from whicharm.plain.labels import reworded
 from whicharm.web.api.flask_io import as_problem, error_response
-from whicharm.web.dashboard import changes, charts, editing, keys, sessions, views, words
-from whicharm.web.dashboard.labels import reworded
+from whicharm.web.dashboard import changes, charts, editing, filters, keys, sessions, views
 from whicharm.web.messages import MAX_BODY_BYTES
 from whicharm.web.services import Services
 
@@ -25,7 +25,7 @@ _TITLES = {
 }
 # By problem code: replacements for API messages that would make no sense on a page.
 _WORDS = {
-    "has_trials": "The experiment has trials, so archive it before you delete it.",
+    "has_trials": "The experiment has had visitors, so archive it before you delete it.",
     "not_found": "There is no such page.",
     "unknown_experiment": "No experiment has this name. It may have been deleted.",
 }
@@ -34,7 +34,7 @@ _WORDS = {
 def install(app: Flask, services: Services) -> None:
     sessions.configure(app, services.reports.signer)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
-    app.jinja_env.filters.update(words.FILTERS, described=changes.described)
+    app.jinja_env.filters.update(filters.FILTERS, described=changes.described)
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     site = Blueprint("dashboard", __name__)
     site.register_blueprint(sessions.blueprint(services))

@@ -6,14 +6,15 @@ from flask import Blueprint, Response, g, render_template, request
 
 from whicharm.model import validation
 from whicharm.model.states import State
+from whicharm.plain.earnings import total_gains
+from whicharm.plain.headings import SHARE_NOW
 from whicharm.reports.reader import LogQuery, Search
 from whicharm.reports.retention import still_counted_note
 from whicharm.web.api.admin import download
 from whicharm.web.api.scoping import keeps_to_scope
-from whicharm.web.dashboard import sessions
-from whicharm.web.dashboard.charts import charts, plotly_bundle
-from whicharm.web.dashboard.rule_lines import show_audience
-from whicharm.web.dashboard.shown import Shown
+from whicharm.web.dashboard import charts, sessions
+from whicharm.web.dashboard.shown import Scale, Shown
+from whicharm.web.dashboard.values import settings
 from whicharm.web.first_calls import FIRST_CALLS, first_calls_of
 from whicharm.web.services import Services
 
@@ -21,7 +22,7 @@ from whicharm.web.services import Services
 def blueprint(services: Services) -> Blueprint:
     pages, reports = Blueprint("views", __name__), services.reports
     pages.before_request(lambda: sessions.guard(services))
-    pages.context_processor(lambda: {"key_command": services.key_command})
+    pages.context_processor(lambda: {"command": services.command})
 
     @pages.get("/")
     @keeps_to_scope
@@ -31,6 +32,7 @@ def blueprint(services: Services) -> Blueprint:
         return render_template(
             "overview.html",
             summary=reports.summary(g.caller.scope),
+            total_gains=total_gains,
             search=search,
             page=reports.overview(search, max(request.args.get("page", 1, int), 1), g.caller.scope),
             states=get_args(State),
@@ -48,25 +50,23 @@ def blueprint(services: Services) -> Blueprint:
     def experiment(name: str) -> str:
         detail = reports.detail(name)
         shown = Shown(detail, everything="all" in request.args)
+        experiment, since = detail.experiment, detail.trials_since
         return render_template(
             "experiment.html",
-            experiment=detail.experiment,
-            first_calls=first_calls_of(detail.experiment.definition),
-            definition=detail.experiment.definition,
-            conditions=show_audience(detail.experiment.definition.audience).split("\n"),
+            experiment=experiment,
+            definition=experiment.definition,
+            detail=detail,
             report=detail.report,
-            regret=detail.regret,
-            holds=detail.holds,
-            retired=detail.retired,
-            pruned_note=still_counted_note(since, detail.experiment)
-            if (since := detail.trials_since)
-            else "",
-            changes=detail.changes,
-            recommendation=detail.report.recommendation,
-            charts=charts(detail, shown, shown.main.units),
+            advice=detail.advice,
             shown=shown,
-            units=shown.main.units,
-            plotly=plotly_bundle(),
+            scale_of=Scale.of,
+            share_now=SHARE_NOW,
+            first_calls=first_calls_of(experiment.definition),
+            settings=settings(experiment.definition),
+            pruned_note=still_counted_note(since, experiment) if since else "",
+            traffic_charts=charts.traffic_charts(detail, shown),
+            method_charts=charts.method_charts(detail, shown),
+            plotly=charts.plotly_bundle(),
         )
 
     @pages.get("/experiments/<name>/history")

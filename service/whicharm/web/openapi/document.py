@@ -24,6 +24,7 @@ from whicharm.reports.report import Report
 from whicharm.reports.retired import RetiredPage, RetiredQuery
 from whicharm.web.api.admin import MEDIA_TYPES, ApplyQuery, Changes, Erased, Erasure, ExportQuery, KeyList
 from whicharm.web.api.ofrep import BulkEvaluation, Evaluation, EvaluationFailure, EvaluationRequest
+from whicharm.web.first_calls import FIRST_CALLS
 from whicharm.web.messages import Healthy
 from whicharm.web.openapi import schemas
 from whicharm.web.openapi.operation import JSON, SECURITY_SCHEMES, CallFamily, Operation, ReplySpec, json
@@ -122,11 +123,7 @@ _EXPERIMENTS = (
         },
         problems=(409, 503),
         body=Draft,
-        example={
-            "name": "checkout",
-            "variants": ["old", {"name": "new", "payload": {"colour": "green"}}],
-            "public": True,
-        },
+        example=FIRST_CALLS[0].body,  # so that whoever has made that call can repeat it
     ),
     _read(
         "listExperiments",

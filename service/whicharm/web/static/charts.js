@@ -42,8 +42,21 @@ function axis({ title, format, ...rest }) {
   };
 }
 
-export function plotCharts() {
-  for (const element of document.querySelectorAll(".chart")) {
+// Plotly is large, so it is fetched only for a page that has a chart in sight.
+let plotly;
+const loadPlotly = () => (plotly ??= new Promise((onload) => {
+  const src = document.querySelector("[data-script]").dataset.script;
+  document.head.append(Object.assign(document.createElement("script"), { src, onload, onerror: () => (plotly = null) }));
+}));
+
+const plotted = new Set();
+
+export async function plotCharts() {
+  const inSight = () => [...document.querySelectorAll(".chart")].filter((each) => !each.closest("details:not([open])"));
+  if (inSight().length) await loadPlotly();
+  for (const element of plotted) if (!element.isConnected && plotted.delete(element)) Plotly.purge(element);
+  for (const element of inSight()) {
+    plotted.add(element);
     const chart = JSON.parse(element.dataset.chart);
     const layout = {
       xaxis: axis(chart.x), yaxis: axis(chart.y), showlegend: false, dragmode: false,
@@ -56,10 +69,6 @@ export function plotCharts() {
     const traces = [...chart.series.filter((each) => each.band).map(band), ...chart.series.map((each) => trace(each, chart, element.clientWidth * 0.35))];
     Plotly.react(element, traces, layout, { displayModeBar: false, responsive: true });
   }
-}
-
-export function eraseCharts(parent) {
-  for (const element of parent.querySelectorAll(".chart")) Plotly.purge(element);
 }
 
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", plotCharts);

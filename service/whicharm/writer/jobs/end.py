@@ -22,13 +22,13 @@ def end(turn: Turn) -> None:
         amend(connection, experiment, replace(definition, **fields), now_ms, Author(reason=reason))
 
     if is_time and definition.state == "concluded":
-        return change("`archive_after_seconds` passed since it was concluded.", state="archived")
+        return change("`archive_after_seconds` passed since it ended.", state="archived")
     if is_time:
         winner, why = results.shipping.conclusion()
         return change(f"`ends_at`: {why}.", state="concluded", winner=winner)
     if definition.auto_conclude and definition.state == "running" and results.main.winners.named.any():
         if (advice := results.recommendation()).action == "ship" and advice.variant:
-            reason = "`auto_conclude`: the verdict named this winner."
+            reason = "`auto_conclude`: this variant was proven best."
             return change(reason, state="concluded", winner=advice.variant)
         # Whatever holds the winner back, such as a failed check, can pass without a new checkpoint.
         review_at_ms = min(now_ms + _RECHECK_MS, review_at_ms or now_ms + _RECHECK_MS)

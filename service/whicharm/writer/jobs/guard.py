@@ -71,9 +71,11 @@ def _catch(
             continue
         by = f" by over {100 * metric.tolerance:g}%" if metric.tolerance else ""
         horizon_ms = sequential_tests.ages_of(experiment, metric)[harm.horizon[slot]]
-        when = "" if harm.is_whole[slot] else f", in the first {in_words(horizon_ms / 1000)} after a trial"
-        control = roster.names[roster.control]
-        finding = f"The guardrail `{metric.name}` showed “{name}” to be worse than “{control}”{by}{when}."
+        when = "" if harm.is_whole[slot] else f", in the first {in_words(horizon_ms / 1000)} after a visit"
+        own_title, control = roster.titles[slot], roster.titles[roster.control]
+        finding = (
+            f"The guardrail “{metric.name}” showed “{own_title}” to be worse than “{control}”{by}{when}."
+        )
         own.harmed = sorted({*own.harmed, variant})
         own.retracted = [each for each in own.retracted if each != variant]
         own.catches[variant] = Catch(int(test.trials[slot]), float(harm.past_tolerance[slot]))

@@ -1,0 +1,1 @@
+"""Results and settings in plain words, which the dashboard and the command line share."""

@@ -1,0 +1,50 @@
+"""The sentences that go with an experiment's instruction and tables."""
+
+from whicharm.reports.features import telling_features
+from whicharm.reports.reader import ExperimentDetail
+
+_KINDS_IN_WORDS = 4
+
+
+def warnings(detail: ExperimentDetail) -> list[str]:
+    """Returns what a reader must know beside the advice: failed checks, and overruled guardrails."""
+    experiment, advice = detail.experiment, detail.advice
+    found = [check.message for check in detail.report.health if not check.ok]
+    if experiment.definition.state in ("running", "paused") and advice.action != "none":
+        found += [
+            f"“{title}” is enabled, though {hold.words}."
+            for variant, title in zip(experiment.roster.variants, experiment.roster.titles, strict=True)
+            if variant.enabled and (hold := detail.holds.get(variant.name)) and hold.cause == "caught"
+            if not advice.grounds.startswith(hold.words)
+        ]
+    return [each for each in found if each not in advice.grounds]
+
+
+def suited_visitors(detail: ExperimentDetail) -> dict[str, list[str]]:
+    """Returns the commonest kinds of visitor that each variant clearly suits best, by the variant's name."""
+    kinds: dict[str, list[str]] = {}
+    for who, variant in detail.suited:
+        kinds.setdefault(variant, []).append(who)
+    return {
+        name: own[:_KINDS_IN_WORDS]
+        + [f"and {len(own) - _KINDS_IN_WORDS} rarer kinds"] * (len(own) > _KINDS_IN_WORDS)
+        for name, own in kinds.items()
+    }
+
+
+def feature_notes(detail: ExperimentDetail) -> list[str]:
+    """Returns sentences on the features that `suited_visitors` leaves out."""
+    features, definition = detail.report.features, detail.experiment.definition
+    telling = [each.name for each in telling_features(features)]
+    groups = {
+        "These matter too, and are taken at their average here": telling[2:],
+        "No sign so far that these change which variant is best": [
+            each.name for each in features if each.name not in telling
+        ],
+    }
+    notes = [f"{words}: “{'”, “'.join(names)}”." for words, names in groups.items() if names]
+    if telling and not detail.suited:
+        notes.insert(0, f"“{telling[0]}” seems to matter, but it is not clear yet which variant suits whom.")
+    if definition.state == "running" and definition.policy.kind.learns:
+        return ["Each visitor gets the variant that suits their features.", *notes]
+    return ["Features do not decide who gets what at present.", *notes]

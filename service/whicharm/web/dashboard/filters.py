@@ -1,0 +1,46 @@
+"""The filters that templates use to write figures, names and messages."""
+
+import re
+
+import msgspec
+from markupsafe import Markup, escape
+
+from whicharm.model.clock import in_words
+from whicharm.plain import numbers
+from whicharm.plain.labels import STATES, reworded
+
+
+def ticks(text: str) -> Markup:
+    """Renders text as HTML: `backticked` words become code, and “quoted” names are isolated by <bdi>."""
+
+    def marked(match: re.Match[str]) -> str:
+        return f"<code>{match[1]}</code>" if match[1] else f"“<bdi>{match[2]}</bdi>”"
+
+    return Markup(re.sub(r"`([\w:\[\]. -]+)`|“([^”]+)”", marked, str(escape(text))))
+
+
+def message(text: str) -> Markup:
+    """Renders one of the API's messages as HTML, in the forms' words."""
+    return ticks(reworded(text))
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def name(text: str, most: int = 300) -> Markup:
+    """Renders a user-chosen name as HTML, cut to `most` characters by dropping its middle."""
+    short = text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 + 1 :]}"
+    return Markup("<bdi>{}</bdi>").format(short)
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+_OWN_NAMES = (ticks, message, sentence, name, numbers.amount, numbers.chance, numbers.moment, numbers.percent)
+FILTERS = {each.__name__: each for each in _OWN_NAMES} | {
+    "duration": in_words,
+    "json": as_json,
+    "state": STATES.get,
+}
