@@ -24,9 +24,15 @@ from whicharm.problems import bad_file, invalid
 @click.argument("file", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--experiment", help="Which experiment of FILE, if it holds several.")
 @click.option(
-    "--control", help="The variant to compare with.  [default: one named like a control, or the first]"
+    "--control",
+    help="The variant to compare with.  [default: one named like control, old or A; else the lowest of a"
+    " series such as Ad 1; else the first]",
 )
-@click.option("--weights", help="The planned split, as 90,10 or old=90,new=10.  [default: even]")
+@click.option(
+    "--weights",
+    help="The planned split: old=90,new=10, or 90,10 in the order in which the variants are printed."
+    "  [default: even, or an export's probabilities]",
+)
 @features_option("Columns of FILE to break the results down by, such as country.", "--by")
 @features_option("Columns from before the test that foretell the outcome, to take out noise.", "--covariate")
 @results_options
@@ -45,6 +51,9 @@ def command(
     FILE is a CSV or Excel file with a row per user (user_id, group, converted), a row per variant (variant,
     trials, successes) or a column per variant. Outcomes may be 0 or 1, words, or amounts such as revenue.
     Several files are read together. Each that has no variant column is one variant, named after the file.
+
+    --json gives `variants`, `comparisons` and `health`, and the `shape` and `columns` that were read. --by
+    adds `breakdowns`. --covariate adds `variance_removed` and, if that is above 0, each `adjusted_rate`.
 
     \b
     Example:

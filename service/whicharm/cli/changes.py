@@ -20,7 +20,9 @@ from whicharm.web.dashboard.words import moment
 )
 @service_options
 def command(name: str | None, limit: int, url: str | None, as_json: bool, settings: Settings) -> None:
-    """Show who changed what, the latest first: of the experiment NAME, or of all experiments and keys.
+    """Show who changed what, the latest first: of the experiment NAME, or of everything.
+
+    Without NAME, it covers keys and erasures too.
 
     \b
     Example:

@@ -20,7 +20,9 @@ _TIMEOUT_SECONDS = 60
 
 # Passes `url: str | None`.
 url_option = click.option(
-    "--url", help=f"The service.  [default: the one on the data folder, or {_DEFAULT_URL}]"
+    "--url",
+    help="The service. Its key is WHICHARM_KEY or, for a loopback address, the first of WHICHARM_ADMIN_KEYS"
+    f" or the data folder's admin key.  [default: the one on the data folder, or {_DEFAULT_URL}]",
 )
 
 

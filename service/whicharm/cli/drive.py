@@ -24,14 +24,25 @@ from whicharm.runtime.settings import Settings
 @click.command("drive", context_settings={"show_default": True})
 @click.argument("file", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--experiment", help="Which experiment of FILE to play, if it holds several.")
-@click.option("--rates", help="True rates in place of FILE, such as 0.04,0.06.")
+@click.option(
+    "--rates", help="True rates in place of FILE, such as 0.04,0.06, for variants v1, v2 and so on."
+)
 @url_option
 @click.option("--decisions", type=click.IntRange(1), default=10_000, help="How many visitors.")
 @click.option("--per-second", type=click.IntRange(1), help="Visitors a second.  [default: no limit]")
-@click.option("--policy", default="tuned_thompson", help="A policy's name, or its JSON.")
-@click.option("--goal", type=click.Choice(get_args(Goal)), default="earn")
-@click.option("--seed", type=click.IntRange(0), help="Fixes the visitors' luck, not the service's draws.")
-@click.option("--window", type=click.IntRange(1), default=5, help="Seconds a reward may take.")
+@click.option(
+    "--policy",
+    default="tuned_thompson",
+    help="""A policy's name, or JSON such as {"name": "ucb", "delta": 0.01}."""
+    " Plain ucb takes --decisions as its horizon.",
+)
+@click.option("--goal", type=click.Choice(get_args(Goal)), default="earn", help="The experiment's goal.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    help="Fixes the visitors' luck but not the service's draws, so runs still differ.",
+)
+@click.option("--window", type=click.IntRange(1), default=5, help="The experiment's window, in seconds.")
 @results_options
 @json_option
 @settings_option
@@ -50,6 +61,9 @@ def command(
     as_json: bool,
 ) -> None:
     """Play simulated visitors against a running service, in a new experiment.
+
+    Prints the true regret and an even split's and, once the last window has closed, the recommendation.
+    Pausing or concluding the experiment, or adding a variant, ends the run with an error.
 
     FILE is a CSV or Excel file with a row per variant (variant, trials, successes), a row per user or a
     column per variant. A headline column becomes the payload. Totals by date are played period by period.

@@ -68,14 +68,25 @@ def _parse_probability(_ctx: click.Context, _option: object, text: str | None) -
     help="uniform, always:VARIANT, or a learning policy's name or JSON. Give several to compare.",
 )
 @features_option("Columns of the log. Tells whether learning from them would have paid.")
-@click.option("--variant-column", help="[default: variant, item_id, action, arm, group and the like]")
-@click.option("--reward-column", help="[default: an export's value; reward, click, converted and the like]")
-@click.option("--probability-column", help="[default: probability, propensity_score, propensity]")
+@click.option(
+    "--variant-column",
+    help="The column of the variant.  [default: variant, item_id, action, arm, group and the like]",
+)
+@click.option(
+    "--reward-column",
+    help="The column of the reward. In an export, value:NAME is a further metric."
+    "  [default: an export's value; reward, click, converted and the like]",
+)
+@click.option(
+    "--probability-column",
+    help="The column of the chance with which the variant was drawn, above 0 and at most 1."
+    "  [default: probability, propensity_score, propensity]",
+)
 @click.option(
     "--probability",
     metavar="P|even",
     callback=_parse_probability,
-    help="Every trial's probability, for a log without that column.",
+    help="Every trial's probability, for a log without that column. `even` is 1 over the number of variants.",
 )
 @range_option
 @float_option(
@@ -84,7 +95,13 @@ def _parse_probability(_ctx: click.Context, _option: object, text: str | None) -
 @click.option(
     "--direction", type=click.Choice(get_args(Direction)), help="Which rewards are better.  [default: higher]"
 )
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Fixes the replays.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    default=0,
+    show_default=True,
+    help="Fixes the replays of learning policies.",
+)
 @encoding_option
 @sheet_option
 @json_option
@@ -108,7 +125,11 @@ def command(
     """Estimate what other policies would have earned on logged trials.
 
     FILE is CSV, Excel or JSON Lines: a row per trial in order of time, with its variant, reward and
-    probability.
+    probability. A reward outside --reward-range is refused. By default the range is 0,1 if the rewards fit,
+    and otherwise their own. Without FILE, the experiment brings its own range, direction and missing reward.
+
+    --json gives `rows`, `logged_value` and `policies`, each with its `estimate` and `interval`, or a `reason`
+    why it has none. --features adds `features`, with `difference`, `interval`, `paid` and `findings`.
 
     \b
     Example:

@@ -66,6 +66,8 @@ def list_(
 def create(file: str, url: str | None, as_json: bool, settings: Settings) -> None:
     """Create an experiment from its JSON in FILE, or on standard input for `-`. Repeating it is safe.
 
+    FILE holds one JSON object, in UTF-8 or UTF-16. A field that is given twice is refused.
+
     \b
     Example:
       echo '{"name": "checkout", "variants": ["old", "new"]}' | whicharm experiments create -
@@ -92,13 +94,13 @@ def show(name: str, url: str | None, as_json: bool, settings: Settings) -> None:
 @command.command()
 @click.argument("name")
 @click.argument("file", required=False)
-@click.option("--state", type=_STATES, help="`archived` is final.")
+@click.option("--state", type=_STATES, help="The new state. `archived` is final.")
 @click.option("--winner", metavar="VARIANT", help="Conclude, and serve this variant to the whole audience.")
 @click.option("--enable", metavar="VARIANT", multiple=True, help="Serve this variant again.")
 @click.option("--disable", metavar="VARIANT", multiple=True, help="Stop serving this variant.")
 @click.option("--retire", metavar="VARIANT", multiple=True, help="Take this variant out for good.")
 @float_option("--traffic", type=click.FloatRange(0, 1), help="The share of visitors to enrol.")
-@click.option("--description", help="Free text.")
+@click.option("--description", help="The new description.")
 @click.option("--tag", metavar="TAG", multiple=True, help="Add this tag.")
 @click.option("--untag", metavar="TAG", multiple=True, help="Remove this tag.")
 @service_options
@@ -116,6 +118,9 @@ def update(
     **fields: str | float | None,
 ) -> None:
     """Change an experiment. Give the new values as options, or as JSON in FILE (`-` is standard input).
+
+    An option overrides FILE. New variants go in FILE. Repeat --enable, --disable, --retire, --tag and --untag
+    for several. Tags and the description can be changed even once it is archived.
 
     \b
     Example:

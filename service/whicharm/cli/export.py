@@ -31,11 +31,12 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
     "--output",
     "-o",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="A file in place of standard output.",
+    help="A file in place of standard output. Only you can read it, and it replaces an earlier one only"
+    " once it is complete.",
 )
 @settings_option
 def command(settings: Settings, name: str, format: Format | None, as_json: bool, output: Path | None) -> None:
-    """Write an experiment's history, a row per trial.
+    """Write an experiment's history, a row per trial, with user ids.
 
     \b
     Example:

@@ -58,7 +58,10 @@ def _parse_time(_ctx: click.Context, _option: object, text: str | None) -> datet
     help="Its scope: names in which * stands for any text.  [default: no limit]",
 )
 @click.option(
-    "--expires-at", metavar="TIME", callback=_parse_time, help="When it stops working; UTC unless given."
+    "--expires-at",
+    metavar="TIME",
+    callback=_parse_time,
+    help="When it stops working: a date or a time, in UTC unless it has an offset.",
 )
 @service_options
 def create(

@@ -21,7 +21,7 @@ settings_option = click.option(
 )
 
 # Passes `as_json: bool`.
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in UTF-8, for programs.")
 
 
 def _parse_range(_ctx: click.Context, _option: object, text: str | None) -> tuple[float, float] | None:
@@ -69,7 +69,7 @@ encoding_option = click.option(
 )
 
 # Passes `sheet: str | None`.
-sheet_option = click.option("--sheet", help="Which sheet of a workbook, if it has several.")
+sheet_option = click.option("--sheet", help="Which sheet of a workbook, if several visible ones hold data.")
 
 
 def is_given(name: str) -> bool:

@@ -14,15 +14,27 @@ _FINEST = 1e-9
 
 
 @click.command("plan", context_settings={"show_default": True})
-@float_option("--tolerance", type=float, help="How far a mean may be off, in reward units.")
-@click.option("--samples", type=click.IntRange(1, 10**15), help="Trials of one variant.")
+@float_option(
+    "--tolerance",
+    type=float,
+    help="How far a variant's mean may be off, in reward units. Gives the trials needed."
+    "  [default: with --rates, half the gap between the best two]",
+)
+@click.option(
+    "--samples",
+    type=click.IntRange(1, 10**15),
+    help="Trials of one variant. Gives the tolerance that they reach.",
+)
 @float_option(
     "--delta",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     default=0.05,
-    help="The chance of being further off, on one side.",
+    help="The chance of being off by more than the tolerance, on one side.",
 )
-@click.option("--rates", help="The rates you expect, such as 0.04,0.06.")
+@click.option(
+    "--rates",
+    help="The rates you expect, such as 0.04,0.06. For amounts, the means as shares of --reward-range.",
+)
 @float_option(
     "--power",
     type=click.FloatRange(0.5, 1, max_open=True),
@@ -30,12 +42,15 @@ _FINEST = 1e-9
 )
 @range_option
 @click.option(
-    "--decisions", type=click.IntRange(2, 10**8), default=100_000, help="The run's length, with --rates."
+    "--decisions",
+    type=click.IntRange(2, 10**8),
+    default=100_000,
+    help="With --rates, the run's length, for regret and the time to a verdict.",
 )
 @float_option(
     "--visitors-per-day",
     type=click.FloatRange(0.001),
-    help="New visitors over all variants, to answer in days.",
+    help="New visitors over all variants, to answer in days. Assumes two variants unless --rates has more.",
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="Fixes the simulation.")
 @json_option
@@ -52,6 +67,10 @@ def command(
     as_json: bool,
 ) -> None:
     """Work out sample sizes, regret bounds and the likely time to a verdict.
+
+    Rewards are from 0 to 1 unless --reward-range is given. --json gives `hoeffding_samples` and
+    `kl_samples`, or `hoeffding_tolerance` and `kl_tolerance`; `regret_bounds`, `time_to_verdict` and
+    `classic_test`.
 
     \b
     Examples:

@@ -18,10 +18,10 @@ _REWARD = click.FloatRange(-MAX_REWARD, MAX_REWARD)
 _COLUMNS = {
     "variant": "The column of FILE that names the variant.",
     "trials": "With a row per variant, the column of its trials.",
-    "successes": "With a row per variant, the column of its successes.",
+    "successes": "With a row per variant, the column of its successes, or of percentages written with %.",
     "mean": "With a row per variant, the column of its mean amount.",
     "sd": "With a row per variant, the column of that amount's standard deviation.",
-    "reward": "With a row per user, the column of the outcome.",
+    "reward": "With a row per user, the column of the outcome. In an export, value:NAME is a further metric.",
     "user": "With a row per user, the column of the user's id.",
 }
 
@@ -36,9 +36,11 @@ def results_options(command: Callable[..., None]) -> Callable[..., None]:
         "--variant-columns", metavar="HEADERS", help="With a column per variant, those columns, as red,blue."
     )
     @click.option(
-        "--success", metavar="WORD", help="The outcome that is a success. Any other word is a failure."
+        "--success",
+        metavar="WORD",
+        help="The outcome that is a success, in any letter case. Any other word is a failure.",
     )
-    @float_option("--missing-reward", type=_REWARD, help="What an empty outcome is worth.")
+    @float_option("--missing-reward", type=_REWARD, help="What an empty outcome is worth, such as 0.")
     @encoding_option
     @sheet_option
     @wraps(command)

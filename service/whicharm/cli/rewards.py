@@ -60,7 +60,12 @@ def _parse_zone(_ctx: click.Context, _option: object, name: str | None) -> ZoneI
     "--reward", type=click.FloatRange(-MAX_REWARD, MAX_REWARD), help="Every row's reward, such as 1."
 )
 @_column_options
-@click.option("--timezone", "zone", callback=_parse_zone, help="Of the times in FILE that name none.")
+@click.option(
+    "--timezone",
+    "zone",
+    callback=_parse_zone,
+    help="The zone of the times in FILE that name none, such as UTC or Europe/Berlin.",
+)
 @encoding_option
 @sheet_option
 @url_option
@@ -83,11 +88,16 @@ def command(
 
     FILE is a CSV, Excel or JSON Lines file with a row for each reward: a user_id or a decision_id, and
     optionally reward, event_id, occurred_at, metric and experiment. Every row is checked before any is sent.
+    If FILE has a column of experiments or metrics, --experiment and --metric pick the rows to send.
+
+    Prints the count of each status, and the first row for each reason why some did not count. --json gives
+    them as `statuses` and `reasons`, with the rows that were left out as `empty_rows` and `other_rows`.
 
     \b
     Example:
       whicharm rewards orders.csv --metric revenue --reward-column total
       whicharm rewards signups.csv --experiment checkout --reward 1
+      psql --csv -c 'SELECT * FROM orders' | whicharm rewards /dev/stdin --metric revenue
     """
     columns = {role: header for role in _COLUMNS if (header := headers[f"{role}_column"])}
     if reward is not None and "reward" in columns:

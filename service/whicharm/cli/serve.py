@@ -17,7 +17,11 @@ from whicharm.web.first_calls import FIRST_CALLS
 @click.command("serve", context_settings={"show_default": True})
 @click.option("--host", default="127.0.0.1", envvar="WHICHARM_HOST", help="The address to listen on.")
 @click.option(
-    "--port", default=8000, type=click.IntRange(0, 65535), envvar="WHICHARM_PORT", help="0 takes a free one."
+    "--port",
+    default=8000,
+    type=click.IntRange(0, 65535),
+    envvar="WHICHARM_PORT",
+    help="The port to listen on. 0 takes a free one.",
 )
 @click.option(
     "--workers",
@@ -25,7 +29,7 @@ from whicharm.web.first_calls import FIRST_CALLS
     default=min(max(os.cpu_count() or 2, 2), 4),
     type=click.IntRange(1, 256),
     envvar="WHICHARM_WORKERS",
-    help="How many web processes.",
+    help="How many web processes. By default one per core, from 2 to 4.",
 )
 @settings_option
 def command(host: str, port: int, workers: int, settings: Settings) -> None:
@@ -33,6 +37,8 @@ def command(host: str, port: int, workers: int, settings: Settings) -> None:
 
     Migrates the database, then runs the web workers, the history writer and, unless WHICHARM_REDIS_URL
     is set, a private Redis.
+
+    WHICHARM_HOST, WHICHARM_PORT and WHICHARM_WORKERS set the options of those names.
 
     \b
     Example:

@@ -99,35 +99,51 @@ class _Options:
 
 @click.command("simulate", cls=ComparesPolicies, context_settings={"show_default": True})
 @click.argument("file", nargs=-1, type=click.Path(path_type=Path))
-@click.option("--experiment", help="Only this experiment of FILE.")
+@click.option("--experiment", help="Which experiment of FILE.  [default: all]")
 @click.option(
-    "--rates", multiple=True, help="True rates in place of FILE, as 0.04,0.06. Repeat it for segments."
+    "--rates",
+    multiple=True,
+    help="True rates in place of FILE, as 0.04,0.06. Repeat it for segments of equal size.",
 )
 @click.option(
     "--policy",
     "names",
     multiple=True,
     default=[_DEFAULT_POLICY, "thompson"],
-    help="A name or JSON. Give several to compare.",
+    help="A policy's name or JSON. Give several to compare.",
 )
-@click.option("--decisions", type=click.IntRange(1, _MAX_DECISIONS), default=20_000, help="In each run.")
+@click.option(
+    "--decisions", type=click.IntRange(1, _MAX_DECISIONS), default=20_000, help="Decisions in each run."
+)
 @click.option(
     "--per-day",
     type=click.IntRange(1, _MAX_DECISIONS),
-    help="Decisions a day. Gives runs the default 7-day window, and 28 days unless --decisions is given.",
+    help="Decisions a day. Gives runs the default 7-day window, and 28 days unless --decisions is given."
+    " Adds the median days to a verdict, if most runs have one.",
 )
-@click.option("--runs", type=click.IntRange(1, 100_000), default=200, help="Of each experiment.")
-@click.option("--seed", type=click.IntRange(0), default=0)
-@click.option("--goal", type=click.Choice(get_args(Goal)), default="earn")
-@float_option("--min-share", type=click.FloatRange(0, 0.5), default=0.0, help="A floor under each variant.")
+@click.option("--runs", type=click.IntRange(1, 100_000), default=200, help="Runs of each experiment.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="The same seed gives the same output.")
+@click.option("--goal", type=click.Choice(get_args(Goal)), default="earn", help="The experiment's goal.")
+@float_option(
+    "--min-share",
+    type=click.FloatRange(0, 0.5),
+    default=0.0,
+    help="The least share of traffic for each variant.",
+)
 @click.option(
     "--drift",
     type=click.Choice(get_args(Drift)),
     default="none",
-    help="Moves all rates together, or swaps them.",
+    help="Multiplies all rates: rising from 0.6 to 1.6, falling the reverse, sine by 0.5 to 1.5 over five"
+    " cycles, step by 2 from 15% of the run on, burst by 4 from 10% to 15% of it. swap reverses the"
+    " variants' rates halfway.",
 )
 @float_option(
-    "--delay", type=click.FloatRange(0, 10), default=0.0, help="A reward's mean delay, as a share of the run."
+    "--delay",
+    type=click.FloatRange(0, 10),
+    default=0.0,
+    help="A reward's mean delay, as a share of the run. Delays are exponential. Without --per-day, the"
+    " window is twice the mean.",
 )
 @float_option(
     "--half-life", type=click.FloatRange(1e-6, 100), help="How fast evidence fades, as a share of the run."
@@ -137,14 +153,19 @@ class _Options:
     "--eligible",
     type=click.FloatRange(0, 1, min_open=True),
     default=1.0,
-    help="A variant's chance of being on offer.",
+    help="Each variant's chance of being on offer, drawn again at each new allocation. If none is, all are.",
 )
-@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A .png, .svg or .pdf to draw.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draws the regret curves to a .png, .svg or .pdf. Needs the extra: pip install '.[plot]'",
+)
 @results_options
 @click.option(
     "--preferences",
     multiple=True,
-    help="Plays duels. One for each variant: its chances against all in turn, as 0.5,0.6,0.7.",
+    help="Plays duels. Give it once for each variant: its chances of being preferred to each in turn,"
+    " itself included, as 0.5,0.6,0.7.",
 )
 @float_option(
     "--first-bias",
@@ -155,10 +176,16 @@ class _Options:
 @click.option(
     "--context",
     type=click.Choice(get_args(audiences.Case)),
-    help="Plays a made-up shop whose visitors have features.",
+    help="Plays a made-up shop with four variants and eight features. useless: the features change nothing."
+    " base: they move all rates together. category: each device has its own best variant. number: the"
+    " basket's size decides. junk: category, with three misleading features. equal: each variant suits a"
+    " quarter of the day.",
 )
 @click.option(
-    "--class-column", metavar="HEADER", help="Plays FILE's rows as visitors, who each want their class."
+    "--class-column",
+    metavar="HEADER",
+    help="Plays FILE's rows as visitors, shuffled and repeated as needed. Each of this column's 2 to 50"
+    " classes is a variant, which earns 1 on its own rows.",
 )
 @features_option("With --class-column, the columns to learn from.  [default: all others]")
 @json_option
@@ -178,6 +205,14 @@ def command(
 
     FILE is a CSV or Excel file with a row per variant (variant, trials, successes), a row per user or a
     column per variant. Totals by date are played period by period.
+
+    Prints each policy's regret, with a proved bound where there is one, how often and how soon it named a
+    winner, and how often its gain's interval held the true gain.
+
+    --context and --class-column compare learning from features with each --policy without them. The defaults
+    are then 10 runs and tuned_thompson, and --decisions times the features (or the variants, if more) may be
+    10 million at most. --preferences compares adaptive pairs with even ones. These three refuse the options
+    that do not apply to them.
 
     \b
     Example:

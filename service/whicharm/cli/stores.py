@@ -44,7 +44,11 @@ def migrate(settings: Settings, as_json: bool) -> None:
 def check(settings: Settings, as_json: bool) -> None:
     """Compare Redis with SQL, and check Redis's settings. Exits with 1 on a fault.
 
-    Where the two differ, `whicharm rebuild` makes Redis agree with SQL.
+    Compares definitions, counts, sticky users and linked ids, allowing for events that have yet to reach
+    SQL. Where the two differ, `whicharm rebuild` makes Redis agree with SQL. A failing job or an empty Redis
+    is a fault too; events that were set aside are a warning.
+
+    --json gives `ok`, `experiments`, `faults` and `warnings`, and `trials_since` for pruned experiments.
 
     \b
     Example:
@@ -71,8 +75,8 @@ def check(settings: Settings, as_json: bool) -> None:
 def rebuild(settings: Settings, as_json: bool) -> None:
     """Restore Redis from SQL: counts, sticky users, links and reward marks.
 
-    Events still in Redis reach SQL first. While an experiment loads, its decisions fall back and its
-    rewards get 503.
+    Events still in Redis reach SQL first. Shards load one at a time, small experiments first. While an
+    experiment loads, its decisions fall back and its rewards get 503.
 
     \b
     Example:

@@ -96,7 +96,10 @@ def sizes(
 
 
 def classic_test(rates: list[float], power: float) -> ClassicTest:
-    """Sizes an even split so that the pooled z-test tells the best two distinct rates apart with `power`."""
+    """Sizes an even split so that the pooled z-test tells the best two distinct rates apart with `power`.
+
+    Rewards are taken to be 0 or 1, which have the greatest variance, so for amounts this is an upper bound.
+    """
     second, best = sorted(set(rates))[-2:]
     gap, pooled = best - second, (best + second) / 2
     spread_if_equal = math.sqrt(2 * pooled * (1 - pooled))
