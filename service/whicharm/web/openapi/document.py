@@ -132,7 +132,8 @@ _EXPERIMENTS = (
         "listExperiments",
         "GET /admin/experiments",
         "List experiments",
-        "Follow `next` until it is null.",
+        "Follow `next` until it is null; a page is cut short past 16 MiB. An item can be sent back as it is."
+        " Its `recommendation` follows a change at once, but can lag new results by a minute.",
         replies={200: json("A page of experiments.", Listing)},
         query=Search,
     ),
@@ -168,7 +169,8 @@ _EXPERIMENTS = (
         "deleteExperiment",
         "DELETE /admin/experiments/{name}",
         "Delete an experiment",
-        "Its history goes too, apart from the log of changes. One with trials must be archived first.",
+        "Its history goes too, apart from the log of changes. One with trials must be archived first."
+        " After 20 seconds it answers, and finishes in the background.",
         replies={204: ReplySpec("Deleted.")},
         problems=(409, 412, 503),
         path_examples={"name": "old-banner"},
@@ -218,7 +220,8 @@ _RESULTS = (
         "showSummary",
         "GET /admin/summary",
         "Total all experiments",
-        "Simulated experiments are totalled apart.",
+        "Simulated experiments are totalled apart. `gain` sums those with rewards in [0, 1], or in the only"
+        " range in use; `gain_by_range` has a sum for each range.",
         replies={200: json("Trials, rewards and gain.", Summary)},
     ),
 )
@@ -287,7 +290,7 @@ _STATUS = (
         "checkAlive",
         "GET /healthz",
         "Is it alive?",
-        "Route traffic by this: a node that cannot count still gives fallbacks.",
+        "Route traffic by this: a node that cannot count still gives fallbacks. HEAD and OPTIONS work too.",
         replies={200: json("The process is alive.", Healthy)},
         problems=(),
     ),
@@ -295,7 +298,7 @@ _STATUS = (
         "checkReady",
         "GET /readyz",
         "Can it count?",
-        "Fails while Redis is away or being loaded.",
+        "Fails while Redis is away or being loaded. HEAD and OPTIONS work too.",
         replies={200: json("Decisions are counted.", Healthy)},
     ),
     _read(
