@@ -1,6 +1,7 @@
 """The default policy's regret as a multiple of `thompson`'s, on a file of real tests. A few minutes.
 
 Every other test, from the first on, is the half to tune on. The rest are held out to check the tuning.
+FILE has the columns `experiment`, `variant`, `trials` and `successes`.
 """
 
 from pathlib import Path

@@ -18,7 +18,7 @@ OFFERS = [None, None, None, ["control", "best"], ["middling", "best"]]  # None s
 WINDOW_SECONDS = 3600
 ROUND_SIZES = [60, 200, 40]
 MIN_SHARE = 0.15
-COMPARED_SHARE = 0.4  # what `decide` and a guardrail spread evenly, by docs/policies.md
+COMPARED_SHARE = 0.4  # what `decide` and a guardrail spread evenly, by docs/methods/policies.md
 
 POLICIES = {name: name for name in get_args(PolicyName)} | {"ucb": {"name": "ucb", "delta": 0.2}}
 LEARNERS = {

@@ -1,4 +1,8 @@
-"""Estimates what the policy earned over an even split, by a doubly robust sum over the trials."""
+"""Estimates what the policy earned over an even split, by a doubly robust sum over the trials.
+
+With probabilities p and forecast rates m for K variants, a trial of variant a with the outcome r adds
+(1 − 1/(Kpₐ))(r − mₐ) + Σ(pᵢ − 1/K)mᵢ. That is unbiased however wrong m is.
+"""
 
 from typing import NamedTuple, Self
 

@@ -1,4 +1,8 @@
-"""Tsallis-INF (Zimmert and Seldin), a policy for rewards whose distribution may change arbitrarily."""
+"""Tsallis-INF (Zimmert and Seldin), a policy for rewards whose distribution may change arbitrarily.
+
+The published form is far too slow at web rates, so rewards are centred on the pooled rate: see
+`learners/rates/advantages.py`. That, and reusing an allocation for an epoch, void the paper's bounds.
+"""
 
 import numpy as np
 
