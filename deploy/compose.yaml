@@ -1,4 +1,4 @@
-# The passwords, keys and other settings come from deploy/.env; docs/operations.md shows how to make it.
+# The passwords, keys and other settings come from deploy/.env: see docs/operations/deploying.md.
 name: whicharm
 
 services:

@@ -1,4 +1,5 @@
-# Needs your image, and a Secret named whicharm with the URLs, keys and other settings: see docs/operations.md.
+# Needs your image, and a Secret named whicharm with the URLs, keys and other settings.
+# See docs/operations/deploying.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,4 @@
-# For a scrape job named whicharm. docs/operations.md says what to do about each.
+# For a scrape job named whicharm. docs/operations/monitoring.md says what to do about each.
 groups:
   - name: whicharm
     rules:

@@ -7,6 +7,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from tests.support.docs import code_blocks
 from tests.support.engines import (
     Cluster,
     Postgres,
@@ -17,7 +18,7 @@ from tests.support.engines import (
     wait_until_replicated,
 )
 from tests.support.load import OUTAGE, Load
-from tests.support.proxies import OPERATIONS, MovingAddress
+from tests.support.proxies import MovingAddress
 from tests.support.servers import KEYS, run_whicharm, serve, wait_for
 from whicharm.live import servers
 from whicharm.live.store import connect
@@ -83,7 +84,7 @@ def test_a_standby_is_passed_over_and_a_read_only_database_is_an_outage(tmp_path
 
 
 def test_the_documented_acl_is_enough_and_no_answer_waits_for_sql(tmp_path):
-    rules = re.search(r"ACL SETUSER (.*)", OPERATIONS.read_text())[1]
+    rules = re.search(r"ACL SETUSER (.*)", code_blocks("docs/operations/deploying.md", "redis")[0])[1]
     durable = "appendonly yes", "appendfsync always", f"user {rules}"
     with ExitStack() as stack:
         url, primary, _ = stack.enter_context(cluster_with_replica(*durable))

@@ -200,7 +200,7 @@ def test_the_documented_role_reads_the_views_and_nothing_else(service):
     service.create()
     service.choose_many(3)
     service.drain()
-    (statements,) = (each for each in code_blocks("docs/sql.md", "sql") if "CREATE ROLE" in each)
+    (statements,) = (each for each in code_blocks("docs/reference/sql.md", "sql") if "CREATE ROLE" in each)
     run_script(service.database_url, statements)
     try:
         with psycopg.connect(service.database_url, user="analyst", autocommit=True) as analyst:

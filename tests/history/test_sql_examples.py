@@ -5,7 +5,7 @@ from tests.support.traffic import play
 
 pytestmark = pytest.mark.storage
 
-LIFTS, BY_DAY, WEIGHTED = code_blocks("docs/sql.md", "sql")[:3]
+LIFTS, BY_DAY, WEIGHTED = code_blocks("docs/reference/sql.md", "sql")[:3]
 # The docs of 0.2.0 gave these, and users may still run them.
 OLD_BY_DAY = """
 SELECT t.decided_at_ms / 86400000 AS day, t.variant,

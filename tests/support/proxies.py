@@ -14,10 +14,9 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+from tests.support.docs import code_blocks
 from tests.support.engines import SERVER_USER, free_port, self_signed
 from tests.support.servers import is_listening, running, wait_for
-
-OPERATIONS = Path(__file__).parents[2] / "docs" / "operations.md"
 
 
 def _program(name):
@@ -46,7 +45,7 @@ def nginx(service_url, *other_urls, documented):
         certificate, key = self_signed(Path(folder))
         block = f"server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {service_url}; }} }}"
         if documented:
-            block = re.search(r"```nginx\n(.*?)```", OPERATIONS.read_text(), re.DOTALL)[1]
+            (block,) = code_blocks("docs/operations/deploying.md", "nginx")
             (line,) = re.findall(r"server 127.0.0.1:8000.*\n", block)
             nodes = (url.removeprefix("http://") for url in (service_url, *other_urls))
             block = block.replace(line, "".join(line.replace("127.0.0.1:8000", node) for node in nodes))

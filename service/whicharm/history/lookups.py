@@ -1,6 +1,7 @@
 """Copies from each definition into plain rows what the views `trial_results` and `variant_results` join.
 
 The views would otherwise parse definitions, which can be megabytes, and work each variant's id out again.
+`trial_results` restates `Metric.is_in_time` and `Metric.value` in SQL, so it must change with them.
 """
 
 from sqlalchemy import delete

@@ -1,4 +1,7 @@
-"""Stores each experiment's recap: the parts of its report that lists and the view `variant_results` show."""
+"""Stores each experiment's recap: the parts of its report that lists and the view `variant_results` show.
+
+Whatever changes a report's inputs must call `outdate`. A change of the definition discards the recap.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple

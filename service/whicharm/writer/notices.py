@@ -1,4 +1,7 @@
-"""Decides which webhooks to send, words them, and puts them in the outbox. `webhooks.py` sends them."""
+"""Decides which webhooks to send, words them, and puts them in the outbox. `webhooks.py` sends them.
+
+To add one, name a `Topic`, and call `notify` in the transaction that makes it true.
+"""
 
 import html
 from typing import Any, Literal

@@ -1,4 +1,9 @@
-"""Background work on one experiment at a time. Each job takes a `Turn`, and `runner.py` lists them."""
+"""Background work on one experiment at a time. Each job takes a `Turn`, and `runner.py` lists them.
+
+To add one, list it in `runner.JOBS`, and add its query to `_due_queries` in `history/jobs.py`. It must clear
+what made it due. It holds the shard's lock, so it must be short and call nothing but Redis. If it reads
+single trials, it must go on without pruned ones, and `_read_through_ms` in `prune.py` must say how far it is.
+"""
 
 from typing import NamedTuple
 
