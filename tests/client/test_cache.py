@@ -29,3 +29,21 @@ def test_an_outage_gives_the_visitors_own_last_decision_if_it_is_among_the_lates
             served = cache.settle(body, OUTAGE)
             is_kept = size and visitor in list(last)[-size:]
             assert (served and served.decision_id) == (last[visitor] if is_kept else None)
+
+
+def test_no_caller_can_change_a_payload_that_is_kept():
+    cache, body = Cache(1), {"experiment": "x", "user_id": 1}
+    decision = Decision("d1", "x", "a", {"items": [1]}, 1, "policy", True, "b", [2])
+    cache.settle(body, decision)
+    for _ in range(2):
+        decision.payload["items"].clear()
+        decision.rival_payload.clear()
+        decision = cache.settle(body, OUTAGE)
+        assert (decision.payload, decision.rival_payload) == ({"items": [1]}, [2])
+
+
+def test_a_pause_is_heard_in_a_call_with_no_id():
+    cache, body = Cache(1), {"experiment": "x", "user_id": 1}
+    cache.settle(body, Decision("d1", "x", "b", None, 1, "policy", True))
+    cache.settle({"experiment": "x"}, Decision("d2", "x", "a", None, None, "paused", False))
+    assert cache.settle(body, OUTAGE) is None

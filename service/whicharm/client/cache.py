@@ -3,6 +3,8 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -15,37 +17,62 @@ from .transport import Json, encode
 _DRAWN = ("policy", "sticky", "deferred")
 
 
+class _Entry(NamedTuple):
+    """Payloads are kept as JSON, so that no caller can change them and many visitors share one copy."""
+
+    bare: Decision
+    payloads: bytes
+
+    @classmethod
+    def of(cls, decision: Decision) -> "_Entry":
+        payloads = msgspec.json.encode([decision.payload, decision.rival_payload])
+        return cls(replace(decision, payload=None, rival_payload=None), _one_copy(payloads))
+
+    def served_again(self) -> Decision:
+        payload, rival_payload = msgspec.json.decode(self.payloads)
+        reason = "sticky" if self.bare.reason == "policy" else self.bare.reason
+        return replace(self.bare, payload=payload, rival_payload=rival_payload, reason=reason, counted=False)
+
+
+@lru_cache(maxsize=1000)
+def _one_copy(data: bytes) -> bytes:
+    return data
+
+
 class Cache:
     def __init__(self, size: int) -> None:
         self._size = size
         self._lock = threading.Lock()
-        self._decisions: OrderedDict[tuple[str, ...], Decision] = OrderedDict()
+        self._entries: OrderedDict[tuple[str, ...], _Entry] = OrderedDict()
         self._stopped: set[str] = set()  # paused or concluded when last heard of, whoever asked
 
     def settle(self, body: Json, result: Decision | Problem) -> Decision | None:
         """Takes note of a call's result. Returns the visitor's earlier decision, if that is to be served."""
-        if "force" in body or (key := _key(body)) is None:
-            return None
+        key = _key(body) if self._size and "force" not in body else None
         with self._lock:
+            if isinstance(result, Decision):
+                self._note_state(result)
+            if key is None:
+                return None
             if isinstance(result, NoAnswer) or (isinstance(result, Decision) and result.reason == "fallback"):
                 return self._earlier(key, body, result)
-            self._decisions.pop(key, None)
+            self._entries.pop(key, None)
             if isinstance(result, Decision):
-                self._keep(key, result)
+                self._entries[key] = _Entry.of(result)
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
         return None
 
-    def _keep(self, key: tuple[str, ...], decision: Decision) -> None:
+    def _note_state(self, decision: Decision) -> None:
         if decision.reason in _DRAWN:
             self._stopped.discard(decision.experiment)
         elif decision.reason in ("paused", "winner"):
             self._stopped.add(decision.experiment)
-        self._decisions[key] = decision
-        if len(self._decisions) > self._size:
-            self._decisions.popitem(last=False)
 
     def _earlier(self, key: tuple[str, ...], body: Json, result: Decision | NoAnswer) -> Decision | None:
-        if (earlier := self._decisions.get(key)) is None:
+        if (entry := self._entries.get(key)) is None:
             return None
+        earlier = entry.bare
         if earlier.reason in _DRAWN and earlier.experiment in self._stopped:
             return None
         shown = {earlier.variant, earlier.rival or earlier.variant}
@@ -53,14 +80,12 @@ class Cache:
             if earlier.reason not in _DRAWN:
                 return None
             if result.still_served is not None and not shown.issubset(result.still_served):
-                del self._decisions[key]
+                del self._entries[key]
                 return None
         eligible = body.get("eligible", shown)
         if not isinstance(eligible, Iterable) or not all(name in list(eligible) for name in shown):
             return None
-        return replace(
-            earlier, counted=False, reason="sticky" if earlier.reason == "policy" else earlier.reason
-        )
+        return entry.served_again()
 
 
 def _key(body: Json) -> tuple[str, ...] | None:
