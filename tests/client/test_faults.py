@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import DROP, Answer, scripted
 from tests.support.servers import wait_for
-from whicharm import Client, Decision, NoAnswer, Outcome, Problem
+from whicharm import Client, Decision, FakeClient, NoAnswer, Outcome, Problem
 from whicharm.client.sending import Retries
 
 KEY = "a-client-key-for-tests"
@@ -265,3 +265,11 @@ def test_reward_later_logs_what_cannot_be_sent(caplog):
     with client_of(COUNTED) as (client, seen):
         client.reward_later("d1", float("nan"))
     assert ([record.levelname for record in caplog.records], seen) == (["ERROR"], [])
+
+
+def test_a_client_can_be_pickled_for_another_process():
+    with client_of(CHOSEN) as (client, _):
+        assert client.choose("x", "u1") == pickle.loads(pickle.dumps(client)).choose("x", "u1")
+    fake = pickle.loads(pickle.dumps(FakeClient()))
+    fake.reward_later("d1")
+    assert len(fake.calls) == 1

@@ -37,6 +37,20 @@ class ForOutages(NamedTuple):
     cache: Cache
     queue: Queue
 
+    @classmethod
+    def of(
+        cls,
+        transport: Transport,
+        choose_seconds: float,
+        reward_seconds: float,
+        cache_size: int,
+        queue_size: int,
+    ) -> "ForOutages":
+        probe = partial(transport.call, "POST", "/choose/batch", {"requests": []}, Json, choose_seconds)
+        return cls(
+            Breaker(probe, choose_seconds), Cache(cache_size), Queue(transport, queue_size, reward_seconds)
+        )
+
 
 class Client:
     """A client of one service, safe to share among threads and forks. It connects at the first call."""
@@ -59,14 +73,9 @@ class Client:
         for name, size, least in (("cache_size", cache_size, 0), ("queue_size", queue_size, 1)):
             if not least <= size < math.inf:
                 raise invalid(name, f"must be a finite number, at least {least}.")
-        self._transport = transport = Transport(url, key)
-        probe = partial(transport.call, "POST", "/choose/batch", {"requests": []}, Json, choose_seconds)
+        self._transport = Transport(url, key)
         self._for_outages = PerProcess(
-            lambda: ForOutages(
-                Breaker(probe, choose_seconds),
-                Cache(cache_size),
-                Queue(transport, queue_size, reward_seconds),
-            )
+            partial(ForOutages.of, self._transport, choose_seconds, reward_seconds, cache_size, queue_size)
         )
         self._choose_seconds = choose_seconds
         self._reward_seconds = reward_seconds

@@ -56,13 +56,16 @@ class FakeClient(Client):
         self.calls: list[Call] = []
         self._transport = _FakeService(self)
         self._choose_seconds = self._reward_seconds = _NO_TIME_SECONDS
-        # No call depends on an earlier one, so that a test may switch `down` at will.
-        self._for_outages = PerProcess(lambda: ForOutages(_NeverOpen(), Cache(0), _Recorder(self)))
+        self._for_outages = PerProcess(self._without_memory)
         self.admin = Admin(self._transport, _NO_TIME_SECONDS)
 
     def sent(self, name: str) -> list[dict[str, Any]]:
         """Returns the fields of each recorded call to the method `name`, such as "reward", in order."""
         return [call.fields for call in self.calls if call.name == name]
+
+    def _without_memory(self) -> ForOutages:
+        """No call depends on an earlier one, so that a test may switch `down` at will."""
+        return ForOutages(_NeverOpen(), Cache(0), _Recorder(self))
 
 
 class FakeAsyncClient(AsyncClient):

@@ -12,6 +12,10 @@ class PerProcess(Generic[T]):
         self._make = make
         self._values: dict[int, T] = {}
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy starts afresh too, so that a client can be pickled for a pool of processes."""
+        return type(self), (self._make,)
+
     def get(self) -> T:
         pid = os.getpid()
         return self._values[pid] if pid in self._values else self._values.setdefault(pid, self._make())
