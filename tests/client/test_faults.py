@@ -127,10 +127,11 @@ def test_a_pages_calls_log_an_error_in_place_of_raising(answer, caplog):
 
 def test_expose_and_identify_do_not_wait_for_a_service_that_is_down(caplog):
     with client_of(refusal(503), reward_seconds=0.1) as (client, _):
-        outcomes = [client.expose("d1"), client.identify("u1", "a1"), *client.expose_batch(["d1"])]
+        outcomes = [client.expose("d2"), client.identify("u1", "a1")]
+        outcomes += client.expose_batch(["d2", "d3", Decision(**DECISION)])
         assert {record.levelname for record in caplog.records} == {"WARNING"}
-    assert outcomes == [Outcome("failed", "Some cause.")] * 3
-    assert "Dropped 2 of the queued" in caplog.text, "The exposures were kept until the end"
+    assert outcomes == [Outcome("failed", "Some cause.")] * 5
+    assert "Dropped 2 of the queued" in caplog.text, "Each that may make a trial was kept once, until the end"
 
 
 @pytest.mark.parametrize("visitor", [{"user_id": 0}, {"anonymous_id": 0}])
@@ -273,3 +274,15 @@ def test_a_client_can_be_pickled_for_another_process():
     fake = pickle.loads(pickle.dumps(FakeClient()))
     fake.reward_later("d1")
     assert len(fake.calls) == 1
+
+
+def test_a_queued_reward_by_user_does_not_overtake_an_exposure(monkeypatch):
+    monkeypatch.setattr("whicharm.client.queue._GATHER_SECONDS", 3600)  # Only `flush` starts the first round.
+    monkeypatch.setattr("whicharm.client.queue._LONGEST_WAIT_SECONDS", 0.01)
+    with client_of(refusal(503), refusal(503), Answer(200, {"results": [COUNTED.body]})) as (client, seen):
+        client.expose("d1")
+        client.reward_later(experiment="x", user_id="u1")
+        client.reward_later("d2")
+        assert client.flush()
+    sent = [(call.path, call.body["requests"][0].get("decision_id")) for call in seen[2:]]
+    assert sent == [("/reward/batch", "d2"), ("/expose/batch", "d1"), ("/reward/batch", None)]

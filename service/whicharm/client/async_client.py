@@ -13,7 +13,7 @@ from .gathering import Gatherer
 from .messages import DEFAULT_ID, NOT_A_TRIAL, ChooseRequest, Decision, Outcome, RewardRequest
 from .per_process import PerProcess
 from .problems import Problem
-from .requests import choose_body, id_of, names_a_visitor
+from .requests import choose_body, expose_body, id_of, names_a_visitor
 from .sending import each_result
 from .transport import KEPT_CONNECTIONS, Json
 
@@ -129,7 +129,7 @@ class AsyncClient:
         """As `Client.expose`."""
         if id_of(decision) == DEFAULT_ID:
             return NOT_A_TRIAL
-        return await self._exposures.call({"decision_id": id_of(decision)})
+        return await self._exposures.call(decision)
 
     async def identify(self, user_id: str | int, anonymous_id: str | int) -> Outcome:
         """As `Client.identify`."""
@@ -170,8 +170,9 @@ class AsyncClient:
         send = partial(self._client._ask_for_decisions, may_repeat=all(map(names_a_visitor, bodies)))
         return await self._for_a_page(send, bodies)
 
-    async def _send_exposures(self, bodies: list[Json]) -> list[Outcome]:
-        return self._client._exposed(bodies, await self._for_a_page(self._client._ask_to_expose, bodies))
+    async def _send_exposures(self, decisions: list[Decision | str]) -> list[Outcome]:
+        results = await self._for_a_page(self._client._ask_to_expose, list(map(expose_body, decisions)))
+        return self._client._exposed(decisions, results)
 
     async def _send_rewards(self, requests: list[Json]) -> list[Outcome | Problem]:
         def send(some: list[Json]) -> list[Outcome | Problem]:

@@ -6,8 +6,6 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import msgspec
-
 from .admin import Admin
 from .breaker import Breaker
 from .cache import Cache
@@ -22,7 +20,7 @@ from .messages import (
 from .per_process import PerProcess
 from .problems import NoAnswer, Problem, invalid
 from .queue import Kind, Queue
-from .requests import choose_body, default_of, id_of, names_a_visitor
+from .requests import choose_body, default_of, expose_body, id_of, may_be_deferred, names_a_visitor
 from .sending import Retries, given, log_failure, send_batch, twice_if_dropped, unsendable
 from .transport import Json, Transport, encode
 
@@ -210,8 +208,7 @@ class Client:
         """
         if id_of(decision) == DEFAULT_ID:
             return NOT_A_TRIAL
-        body = {"decision_id": id_of(decision)}
-        return self._exposed([body], [self._post("/expose", body)])[0]
+        return self._exposed([decision], [self._post("/expose", expose_body(decision))])[0]
 
     def identify(self, user_id: str | int, anonymous_id: str | int) -> Outcome:
         """Links an account to the device that it signed in on, in every experiment. Safe to repeat.
@@ -277,14 +274,14 @@ class Client:
 
     def expose_batch(self, decisions: Iterable[Decision | str]) -> list[Outcome]:
         """Exposes up to 1,000 decisions (or their ids) as `expose` does. The outcomes are in order."""
-        ids = list(map(id_of, decisions))
-        bodies = [{"decision_id": each} for each in ids if each != DEFAULT_ID]
+        decisions = list(decisions)
+        sent = [each for each in decisions if id_of(each) != DEFAULT_ID]
         try:
-            results = self._ask_to_expose(bodies)
+            results = self._ask_to_expose(list(map(expose_body, sent)))
         except Problem as problem:
-            results = [problem] * len(bodies)
-        outcomes = iter(self._exposed(bodies, results))
-        return [NOT_A_TRIAL if each == DEFAULT_ID else next(outcomes) for each in ids]
+            results = [problem] * len(sent)
+        outcomes = iter(self._exposed(sent, results))
+        return [NOT_A_TRIAL if id_of(each) == DEFAULT_ID else next(outcomes) for each in decisions]
 
     def _after_failure(self, bodies: list[Json], failure: Problem) -> list[Decision | Problem]:
         """Returns a result for each request of a batch whose whole call failed.
@@ -319,13 +316,13 @@ class Client:
             return default if isinstance(result, Problem) and default else result
         if earlier.reason == "deferred" and not body.get("defer"):
             # As the service would have, had it got the call.
-            self._enqueue("expose", {"decision_id": earlier.decision_id})
+            self._enqueue("expose", expose_body(earlier))
         return earlier
 
-    def _exposed(self, bodies: list[Json], results: list[Outcome | Problem]) -> list[Outcome]:
-        for body, result in zip(bodies, results, strict=True):
-            if isinstance(result, NoAnswer):
-                self._enqueue("expose", body)
+    def _exposed(self, decisions: list[Decision | str], results: list[Outcome | Problem]) -> list[Outcome]:
+        for decision, result in zip(decisions, results, strict=True):
+            if isinstance(result, NoAnswer) and may_be_deferred(decision):
+                self._enqueue("expose", expose_body(decision))
         if problems := [each for each in results if isinstance(each, Problem)]:
             log_failure(problems[0], "/expose failed for %d of %d decisions", len(problems), len(results))
         return [Outcome("failed", each.detail) if isinstance(each, Problem) else each for each in results]
@@ -338,11 +335,9 @@ class Client:
 
     def _enqueue(self, kind: Kind, body: Json) -> None:
         try:
-            plain = msgspec.json.decode(encode(body))  # a copy, which the caller cannot change
+            self._for_outages.get().queue.add(kind, encode(body))
         except Problem as problem:
             log_failure(problem, "Dropped a call to /%s", kind)
-        else:
-            self._for_outages.get().queue.add(kind, plain)
 
     def _ask_for_decisions(self, bodies: list[Json], may_repeat: bool) -> list[Decision | Problem]:
         send = partial(send_batch, self._transport, "/choose/batch", bodies, Decision)

@@ -106,9 +106,9 @@ class _Recorder(Queue):
         super().__init__(fake._transport, 0, 0)
         self._fake = fake
 
-    def add(self, kind: Kind, body: Json) -> None:
+    def add(self, kind: Kind, body: bytes) -> None:
         if kind == "reward":
-            self._fake.calls.append(Call(kind, body))
+            self._fake.calls.append(Call(kind, msgspec.json.decode(body)))
 
 
 class _FakeService(Transport):

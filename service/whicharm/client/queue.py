@@ -1,5 +1,6 @@
 """Sends exposures and rewards from a thread, until the service has answered. Each counts once."""
 
+import json
 import threading
 from collections import Counter
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Literal, NamedTuple
 from .messages import Outcome
 from .problems import NoAnswer, Problem, is_silence
 from .sending import SMALL_BATCH, each_result, jittered, log, send_batch
-from .transport import Json, Transport
+from .transport import Transport
 
 Kind = Literal["expose", "reward"]
 
@@ -20,7 +21,7 @@ _LONGEST_WAIT_SECONDS = 5.0
 
 class _Item(NamedTuple):
     kind: Kind
-    body: Json
+    body: bytes  # JSON
 
 
 class Queue:
@@ -32,19 +33,22 @@ class Queue:
         self._timeout_seconds = timeout_seconds
         self._changed = threading.Condition()
         self._wake = threading.Event()
-        self._items: dict[int, _Item] = {}  # by number, until the service has answered
+        # Each with its number, until the service has answered. A repeat counts once, so it takes no room.
+        self._items: dict[_Item, int] = {}
         self._numbers = count()
         self._overflow = 0
         self._is_running = False
 
-    def add(self, kind: Kind, body: Json) -> None:
+    def add(self, kind: Kind, body: bytes) -> None:
         with self._changed:
+            if (item := _Item(kind, body)) in self._items:
+                return
             if len(self._items) >= self._size:
                 # The first is logged at once, and the rest together after each round.
                 self._overflow += 1
                 _log_dropped(int(self._overflow == 1), "the queue is full.")
                 return
-            self._items[next(self._numbers)] = _Item(kind, body)
+            self._items[item] = next(self._numbers)
             if self._is_running:
                 return
             self._is_running = True
@@ -63,7 +67,7 @@ class Queue:
             if self._items:
                 self._wake.set()
             return self._changed.wait_for(
-                lambda: next(iter(self._items), later) >= later, self._timeout_seconds
+                lambda: next(iter(self._items.values()), later) >= later, self._timeout_seconds
             )
 
     def close(self) -> None:
@@ -97,28 +101,36 @@ class Queue:
     def _send_round(self) -> NoAnswer | None:
         """Tries each item once. Returns a problem that calls for another round, if there was one."""
         with self._changed:
-            items = self._items.copy()
-        failures: list[NoAnswer] = []
+            items = list(self._items)
         # Exposures come first, since a reward by user counts only once its decision is a trial.
-        for kind in ("expose", "reward"):
-            alike = [(number, item.body) for number, item in items.items() if item.kind == kind]
-            for start in range(0, len(alike), SMALL_BATCH):
-                failures += (kept := self._send(f"/{kind}/batch", dict(alike[start : start + SMALL_BATCH])))
-                # Nothing overtakes a call that went unanswered. One experiment's trouble holds up no other.
-                if any(map(is_silence, kept)):
-                    return failures[0]
+        failures = self._send_all([item for item in items if item.kind == "expose"])
+        if not any(map(is_silence, failures)):
+            rewards = [item for item in items if item.kind == "reward"]
+            if failures:
+                rewards = [item for item in rewards if "decision_id" in json.loads(item.body)]
+            failures += self._send_all(rewards)
         return next(iter(failures), None)
 
-    def _send(self, path: str, bodies: dict[int, Json]) -> list[NoAnswer]:
+    def _send_all(self, alike: list[_Item]) -> list[NoAnswer]:
+        """Goes on past one experiment's trouble, but not past a call that went unanswered."""
+        failures: list[NoAnswer] = []
+        for start in range(0, len(alike), SMALL_BATCH):
+            failures += (kept := self._send(alike[start : start + SMALL_BATCH]))
+            if any(map(is_silence, kept)):
+                break
+        return failures
+
+    def _send(self, batch: list[_Item]) -> list[NoAnswer]:
         """Returns the problems of the items that are kept for another try."""
+        path = f"/{batch[0].kind}/batch"
         send = partial(send_batch, self._transport, path, kind=Outcome, timeout_seconds=self._timeout_seconds)
-        results = each_result(send, list(bodies.values()))
+        results = each_result(send, [json.loads(item.body) for item in batch])
         for cause, items in Counter(filter(None, map(_refusal, results))).items():
             _log_dropped(items, cause)
         with self._changed:
-            for number, result in zip(bodies, results, strict=True):
+            for item, result in zip(batch, results, strict=True):
                 if not isinstance(result, NoAnswer):
-                    self._items.pop(number, None)
+                    self._items.pop(item, None)
             self._changed.notify_all()
         return [result for result in results if isinstance(result, NoAnswer)]
 

@@ -13,6 +13,15 @@ def id_of(decision: Decision | str) -> str:
     return cast(str, getattr(decision, "decision_id", decision))
 
 
+def may_be_deferred(decision: Decision | str) -> bool:
+    """Returns whether exposing it could make a trial. An id alone does not tell."""
+    return getattr(decision, "reason", "deferred") == "deferred"
+
+
+def expose_body(decision: Decision | str) -> Json:
+    return {"decision_id": id_of(decision)}
+
+
 def choose_body(request: ChooseRequest) -> Json:
     body = given({**request, "default": None, "default_payload": None})
     if body.get("defer") is False:
