@@ -286,3 +286,25 @@ def test_a_queued_reward_by_user_does_not_overtake_an_exposure(monkeypatch):
         assert client.flush()
     sent = [(call.path, call.body["requests"][0].get("decision_id")) for call in seen[2:]]
     assert sent == [("/reward/batch", "d2"), ("/expose/batch", "d1"), ("/reward/batch", None)]
+
+
+def test_an_exit_handler_can_choose_and_queue_a_reward():
+    code = """
+import asyncio, atexit, sys
+async def last():
+    ab.reward_later(await ab.choose("x", default="old"))
+atexit.register(lambda: asyncio.run(last()))
+from whicharm import AsyncClient
+ab = AsyncClient(*sys.argv[1:], choose_seconds=30, reward_seconds=30)
+"""
+    with scripted(*(Answer(200, {"results": [each]}) for each in (DECISION, COUNTED.body))) as (url, seen):
+        subprocess.run([sys.executable, "-c", code, url, KEY], check=True)
+    assert [call.path for call in seen] == ["/choose/batch", "/reward/batch"]
+
+
+def test_closing_logs_all_that_a_full_queue_turned_away(caplog, monkeypatch):
+    monkeypatch.setattr("whicharm.client.queue.Queue._start", lambda _: None)  # as if a round never ended
+    with client_of(COUNTED, queue_size=1, reward_seconds=0.01) as (client, _):
+        for decision_id in "abcde":
+            client.reward_later(decision_id)
+    assert [record.args[0] for record in caplog.records] == [1, 3, 1]

@@ -214,7 +214,14 @@ def _awaitable(call: Callable[P, None]) -> Callable[P, Awaitable[None]]:
 
 
 def _in(threads: PerProcess[ThreadPoolExecutor], call: Callable[[], T]) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(threads.get(), call)
+    loop = asyncio.get_running_loop()
+    calls = [call]  # A pool that fails to start a thread still keeps the call, which must not be made twice.
+    try:
+        return loop.run_in_executor(threads.get(), lambda: calls.pop()())
+    except RuntimeError:  # Pools take no work once the main thread has ended, so the loop itself must wait.
+        future: asyncio.Future[T] = loop.create_future()
+        future.set_result(calls.pop()())
+        return future
 
 
 async def _within(seconds: float | None, future: asyncio.Future[T]) -> T | None:

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from functools import partial
 from itertools import count
-from multiprocessing.util import Finalize
+from multiprocessing.util import Finalize, is_exiting
 from typing import Literal, NamedTuple
 
 from .messages import Outcome
@@ -49,9 +49,13 @@ class Queue:
                 _log_dropped(int(self._overflow == 1), "the queue is full.")
                 return
             self._items[item] = next(self._numbers)
-            if self._is_running:
-                return
-            self._is_running = True
+            was_running, self._is_running = self._is_running, True
+        if not was_running:
+            self._start()
+        if is_exiting():  # Our turn among the exit handlers has passed.
+            self.close()
+
+    def _start(self) -> None:
         # Unlike `atexit`, this also runs as a process of `multiprocessing` ends, and never in a fork.
         at_exit = Finalize(None, self.close, exitpriority=0)
         try:
@@ -73,6 +77,7 @@ class Queue:
     def close(self) -> None:
         if not self.flush():
             with self._changed:
+                self._log_overflow()
                 _log_dropped(len(self._items), "the service had not confirmed them by the end.")
                 self._items.clear()
                 self._changed.notify_all()
@@ -91,12 +96,15 @@ class Queue:
             else:
                 wait_seconds, backoff_seconds = _GATHER_SECONDS, 0.0
             with self._changed:
-                _log_dropped(self._overflow - 1, "the queue is full.")
-                self._overflow = 0
+                self._log_overflow()
                 if not self._items:
                     self._is_running = False
                     at_exit.cancel()
                     return
+
+    def _log_overflow(self) -> None:
+        _log_dropped(self._overflow - 1, "the queue is full.")
+        self._overflow = 0
 
     def _send_round(self) -> NoAnswer | None:
         """Tries each item once. Returns a problem that calls for another round, if there was one."""
