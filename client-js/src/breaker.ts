@@ -11,8 +11,8 @@ export interface Breaker {
   record(result: unknown): void;
 }
 
-export function createBreaker([stored, save]: Slot<[number, number]>, timeoutMs: number, probe: () => Promise<unknown>, log: Log): Breaker {
-  let [failures, openUntil] = stored ?? [0, 0];
+export function createBreaker([stored, save]: Slot<number>, timeoutMs: number, probe: () => Promise<unknown>, log: Log): Breaker {
+  let [failures = 0, openUntil = 0] = stored;
   let usedAt = 0;
   let isProbing = false;
 

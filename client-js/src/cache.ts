@@ -6,8 +6,8 @@ import type { Slot } from "./runtime.js";
 /** Takes note of the result of a call. Returns the visitor's earlier decision, if that is to be served in its place. */
 export type Cache = (request: ChooseRequest, result: Decision | Problem) => Decision | undefined;
 
-export function createCache([stored, save]: Slot<Iterable<[string, Decision]>>, size: number): Cache {
-  const decisions = new Map(stored);
+export function createCache([stored, save]: Slot<[string, Decision]>, size: number): Cache {
+  const decisions = new Map(stored.filter(Array.isArray));
   /** The experiments that were paused or concluded when last heard of, whoever asked. */
   const stopped = new Set<string>();
 

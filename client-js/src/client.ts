@@ -59,7 +59,7 @@ export class Client {
       const least = name === "cacheSize" ? 0 : 1;
       if (!Number.isInteger(value) || value < least || value > 1e9) throw invalid(name, `an integer from ${least} to 1e9`);
     }
-    const stored = <List extends Iterable<unknown>>(name: string) => slot<List>(store && inPage() && name);
+    const stored = <Item>(name: string) => slot<Item>(store && inPage() && name);
     const transport = createTransport(url, key);
     const probe = () => transport.post("/choose/batch", { requests: [] }, AbortSignal.timeout(chooseMs));
     this.#log = (consequence, cause) => logger[cause.isTemporary ? "warn" : "error"](`Whicharm: ${consequence}: ${cause.detail}`);
@@ -70,8 +70,8 @@ export class Client {
     this.post = transport.post;
     this.enqueue = this.#queue.add;
     if (inPage()) {
-      const [device, save] = stored<[string]>("device");
-      save([(this.anonymousId = device?.[0] ?? randomId())]);
+      const [[device], save] = stored<string>("device");
+      save([(this.anonymousId = device ?? randomId())]);
     }
   }
 
@@ -93,8 +93,7 @@ export class Client {
       if (variant == null) throw result;
       if (result !== NOT_ASKED) this.#log(`serving the ${earlier ? "earlier decision" : "default"} of "${experiment}"`, result);
       if (!earlier) {
-        const cause = result.code;
-        return { decision_id: DEFAULT_ID, experiment, variant, payload: defaultPayload, probability: null, reason: "default", counted: false, cause };
+        return { decision_id: DEFAULT_ID, experiment, variant, payload: defaultPayload, probability: null, reason: "default", counted: false, cause: result.code };
       }
     } else if (!earlier) {
       return result;

@@ -33,8 +33,6 @@ export const DEFAULT_ID = "default";
 
 // The service reads only 256 characters at each end of a text in a context, which is at most this much of its length.
 const END = 512;
-// It refuses a body that has half of a character.
-const HALVES = /\p{Cs}/gu;
 
 /** Whether the decision holds the visitor's own variant, so that a reward for it counts. */
 export const isDrawn = ({ reason }: Decision): boolean => ["policy", "sticky", "deferred"].includes(reason);
@@ -43,7 +41,8 @@ export const isDrawn = ({ reason }: Decision): boolean => ["policy", "sticky", "
 export function toBody(options: object): Json {
   const body: Json = {};
   for (const [name, value] of Object.entries(options)) {
-    if (value != null) body[name.replace(/[A-Z]/g, "_$&").toLowerCase()] = value;
+    // In JSON, NaN would be null, and so pass for no id. The service refuses an empty text.
+    if (value != null) body[name.replace(/[A-Z]/g, "_$&").toLowerCase()] = Number.isNaN(value) ? "" : value;
   }
   return body;
 }
@@ -52,7 +51,8 @@ export function toBody(options: object): Json {
 export function readable(context: Json): Json {
   const values: Json = {};
   for (const [name, value] of Object.entries(context)) {
-    if (typeof value === "string") values[name] = (value.slice(0, END) + value.slice(END).slice(-END)).replace(HALVES, "");
+    // The service refuses a body that has half of a character.
+    if (typeof value === "string") values[name] = (value.slice(0, END) + value.slice(END).slice(-END)).replace(/\p{Cs}/gu, "");
     else if (typeof value === "boolean" || Number.isFinite(value) || value instanceof Date) values[name] = value;
   }
   return values;

@@ -21,19 +21,19 @@ export function whenVisible(callback: () => void): () => void {
 }
 
 /** A list that outlasts the page: what an earlier page stored, and a function that stores another. */
-export type Slot<List extends Iterable<unknown>> = [stored: List | undefined, save: (list: List) => void];
+export type Slot<Item> = [stored: Item[], save: (items: Iterable<Item>) => void];
 
 /** Returns the slot of that name in `localStorage`. Without a name, or where storage is blocked, it keeps nothing. */
-export function slot<List extends Iterable<unknown>>(name: string | false): Slot<List> {
+export function slot<Item>(name: string | false): Slot<Item> {
   const attempt = (use: (name: string) => unknown) => {
     try {
-      return name ? use(`whicharm.${name}`) : undefined;
+      return name ? use(`whicharm.${name}`) : [];
     } catch {
-      return undefined;
+      return [];
     }
   };
   return [
-    attempt((key) => [...(JSON.parse(localStorage.getItem(key)!) as List)]) as List | undefined,
-    (list) => void attempt((key) => localStorage.setItem(key, JSON.stringify([...list]))),
+    attempt((key) => [...(JSON.parse(localStorage.getItem(key)!) as Item[])]) as Item[],
+    (items) => attempt((key) => localStorage.setItem(key, JSON.stringify([...items]))),
   ];
 }

@@ -5,8 +5,8 @@ import { inPage } from "./runtime.js";
 
 /** The service may hold a larger batch for a second. This many rewards also fit the 64 KiB that may outlive a page. */
 export const BATCH_ITEMS = 99;
-// The `Date` header is too coarse to correct a smaller error.
-const CLOCK_ERROR_MS = 60_000;
+// A slow reply makes our clock seem fast, so a smaller lead is not corrected.
+const FAST_CLOCK_MS = 60_000;
 
 export interface Transport {
   post: (path: string, body: Json, signal: AbortSignal) => Promise<Json | Problem>;
@@ -38,12 +38,12 @@ export function createTransport(address: string, key: string): Transport {
       if (signal.aborted) return new Problem(504, "timeout", `${url} did not answer in time.`);
       if (text === undefined) return new Problem(502, "connection_failed", `The call to ${url} failed.`);
     }
-    const { headers, ok, status } = reply;
-    const offsetMs = Date.parse(headers.get("Date") ?? "") - Date.now();
-    if (!isNaN(offsetMs)) clockOffsetMs = Math.abs(offsetMs) > CLOCK_ERROR_MS ? offsetMs : 0;
-    if (ok && answer) return answer;
-    const problem = toProblem(answer, status);
-    problem.retryAfterMs = 1000 * Number(headers.get("Retry-After")) || 0;
+    const offsetMs = Date.parse(reply.headers.get("Date") ?? "") - Date.now();
+    // The header is cut to whole seconds. A correction errs late, since a reward from before its decision is ignored.
+    if (!isNaN(offsetMs)) clockOffsetMs = offsetMs > 0 || offsetMs < -FAST_CLOCK_MS ? offsetMs + 1000 : 0;
+    if (reply.ok && answer) return answer;
+    const problem = toProblem(answer, reply.status);
+    problem.retryAfterMs = 1000 * Number(reply.headers.get("Retry-After")) || 0;
     return problem;
   };
 

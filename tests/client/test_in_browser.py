@@ -162,13 +162,19 @@ def test_with_the_service_frozen_later_pages_ask_nothing_and_keep_their_variants
             assert page.evaluate(choose, [known, unknown]) == [[variants[known], "fallen"], int(number < 3)]
 
 
-def test_told_not_to_store_or_unable_to_it_stores_nothing_and_works(server, page):
+def test_it_works_with_storage_that_is_unwanted_corrupt_or_blocked(server, page):
     (name,) = create(server)
     page.open(store=False)
     show(page, [name])
     assert page.evaluate(
         "ab.flush().then(() => [localStorage.length, sessionStorage.length, document.cookie])"
     ) == [0, 0, ""]
+    page.open()
+    show(page, [name])
+    for junk in ("[1", "[1]", '"text"'):
+        page.evaluate("junk => Object.keys(localStorage).forEach(key => localStorage[key] = junk)", junk)
+        page.open()
+        assert show(page, [name])[name] in "abc"
     page.add_init_script(
         "Object.defineProperty(window, 'localStorage', {get() { throw new Error('Blocked') }})"
     )

@@ -145,6 +145,8 @@ def test_the_manuals_examples_and_openfeatures_server_sdk(script, tmp_path):
         printed = script(
             code.replace("process.env.WHICHARM_KEY", key)
             + """
+            const now = Date.now;
+            Date.now = () => now() - 5000; // A slow clock must not date a reward before its decision.
             const evaluate = (n) => flags.getStringDetails(`flag${n}`, "", { targetingKey: "u7" });
             const six = await Promise.all([0, 1, 2, 3, 4, 5].map(evaluate));
             const wrong = [
@@ -155,13 +157,15 @@ def test_the_manuals_examples_and_openfeatures_server_sdk(script, tmp_path):
             flags.track("revenue", { targetingKey: "u7" }, { value: 5 });
             flags.track("revenue", { targetingKey: "u7" }, { value: 5 });
             await OpenFeature.close();
+            const { cause } = await ab.choose("flag0", { userId: NaN, default: "old" });
             const reasons = six.map((each) => each.reason);
-            console.log(JSON.stringify([reasons, wrong.map((each) => each.errorCode)]));
+            console.log(JSON.stringify([reasons, wrong.map((each) => each.errorCode), cause]));
             """
         )
         assert json.loads(printed.splitlines()[-1]) == [
             ["SPLIT"] * 6,
             ["FLAG_NOT_FOUND", "TARGETING_KEY_MISSING", "TYPE_MISMATCH"],
+            "invalid_field",
         ]
 
         def earned(name):
@@ -170,5 +174,5 @@ def test_the_manuals_examples_and_openfeatures_server_sdk(script, tmp_path):
 
         wait_for(lambda: all(earned(f"flag{n}") == {"u7": (None, 10)} for n in range(6)))
         assert earned("checkout") == {"u42": (1, 59.5), "u43": (None, 20)}
-        # The manual's three, the six together, and two of the wrong ones.
-        assert server.metrics()['whicharm_requests_total{route="/choose/batch",status="200"}'] == 6
+        # The manual's three, the six together, two of the wrong flags, and the wrong id.
+        assert server.metrics()['whicharm_requests_total{route="/choose/batch",status="200"}'] == 7
