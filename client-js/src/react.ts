@@ -2,15 +2,15 @@
 /** React bindings. A decision becomes a trial only when a component that uses it is mounted in a visible page. */
 import { createContext, createElement, type ReactElement, type ReactNode, useContext, useEffect, useMemo, useSyncExternalStore } from "react";
 import type { Client } from "./client.js";
-import type { ChooseOptions, Decision, RewardOptions } from "./messages.js";
+import { type ChooseOptions, type Decision, readable, type RewardOptions } from "./messages.js";
 import { whenVisible } from "./runtime.js";
 
 // A component that mounts later than this asks again, so that a long visit learns of a pause.
 const FRESH_MS = 60_000;
 
-type Visitor = Pick<ChooseOptions, "userId" | "anonymousId" | "context">;
+type Ids = Pick<ChooseOptions, "userId" | "anonymousId">;
 
-export interface WhicharmProviderProps extends Visitor {
+export interface WhicharmProviderProps extends Ids, Pick<ChooseOptions, "context"> {
   client: Client;
   /** Decisions that the server made, as plain JSON. The page never asks for these experiments. */
   decisions?: readonly Decision[] | undefined;
@@ -35,7 +35,7 @@ function createVisit() {
   const listeners = new Set<() => void>();
   return {
     decisions: new Map<string, Decision>(),
-    askedAt: new Map<string, number>(),
+    asked: new Map<string, { at: number; contextText: string }>(),
     exposed: new Set<string>(),
     notify: () => listeners.forEach((listener) => listener()),
     subscribe: (listener: () => void) => {
@@ -45,23 +45,27 @@ function createVisit() {
   };
 }
 
-/** The account that each of the server's decisions has been shown to. */
-const owners = new WeakMap<Decision, Visitor["userId"]>();
+/** The visitor that each of the server's decisions was handed over for. */
+const owners = new WeakMap<Decision, Ids>();
 
 /** A visitor who signs in keeps the server's decisions. Whoever comes after them in the same page does not. */
-function isFor(decision: Decision, userId: Visitor["userId"]): boolean {
-  if (owners.get(decision) == null) owners.set(decision, userId);
-  return owners.get(decision) === userId;
+function isFor(decision: Decision, { userId, anonymousId }: Ids): boolean {
+  const owner = owners.get(decision) ?? {};
+  if (owner.userId != null) return owner.userId === userId;
+  const device = owner.anonymousId ?? anonymousId;
+  if (anonymousId != null && anonymousId !== device) return false;
+  owners.set(decision, { userId, anonymousId: device });
+  return true;
 }
 
 const Context = createContext<[WhicharmProviderProps, ReturnType<typeof createVisit>] | undefined>(undefined);
 
 export function WhicharmProvider({ client, decisions, userId, anonymousId, context, children }: WhicharmProviderProps): ReactElement {
   const visit = useMemo(createVisit, [client, userId, anonymousId]);
-  const value = useMemo(
-    (): [WhicharmProviderProps, typeof visit] => [{ client, decisions, userId, anonymousId, context }, visit],
-    [client, decisions, userId, anonymousId, context, visit],
-  );
+  const value = useMemo((): [WhicharmProviderProps, typeof visit] => {
+    const ids = { userId, anonymousId };
+    return [{ client, decisions: decisions?.filter((each) => isFor(each, ids)), context, ...ids }, visit];
+  }, [client, decisions, userId, anonymousId, context, visit]);
   return createElement(Context.Provider, { value }, children);
 }
 
@@ -69,20 +73,27 @@ export function WhicharmProvider({ client, decisions, userId, anonymousId, conte
 export function useVariant(experiment: string, options: VariantOptions): Variant {
   const provided = useContext(Context);
   if (!provided) throw new Error("useVariant needs a <WhicharmProvider> above it.");
-  const [{ client, decisions, context, ...ids }, visit] = provided;
-  const given = decisions?.filter((each) => isFor(each, ids.userId)).find((each) => each.experiment === experiment);
-  // A context that changes is no new question: the visitor would keep their variant.
+  const [{ client, decisions, context: shared, ...ids }, visit] = provided;
+  const given = decisions?.find((each) => each.experiment === experiment);
   const question = JSON.stringify([experiment, options.force, options.eligible, options.segment]);
   const decision = useSyncExternalStore(visit.subscribe, () => given ?? visit.decisions.get(question), () => given);
+  const context = readable({ ...shared, ...options.context });
+  const contextText = JSON.stringify(context);
+  // Another context may bring an excluded visitor into the audience. Anyone else would keep their variant.
+  const isExcluded = decision?.reason === "excluded";
 
   useEffect(() => {
-    if (given || Date.now() - (visit.askedAt.get(question) ?? 0) < FRESH_MS) return;
-    visit.askedAt.set(question, Date.now());
-    void client.choose(experiment, { ...options, ...ids, context: { ...context, ...options.context }, defer: true }).then((chosen) => {
+    const last = visit.asked.get(question);
+    const isAnswered = last && Date.now() - last.at < FRESH_MS && (!isExcluded || last.contextText === contextText);
+    if (given || isAnswered) return;
+    visit.asked.set(question, { at: Date.now(), contextText });
+    void client.choose(experiment, { ...options, ...ids, context, defer: true }).then((chosen) => {
+      // With the time in its context, a component that rendered for the same answer would ask for ever.
+      if (isExcluded && chosen.reason === "excluded" && chosen.variant === decision.variant) return;
       visit.decisions.set(question, chosen);
       visit.notify();
     });
-  }, [visit, question, given]);
+  }, [visit, question, given, isExcluded && contextText]);
 
   useEffect(() => {
     if (!decision) return undefined;

@@ -123,9 +123,37 @@ def test_with_the_servers_decisions_nothing_is_asked_and_only_the_mounted_are_ex
     assert page.evaluate("painted") == {each["experiment"]: [each["variant"]] for each in decisions[:2]}
     assert (page.calls, [history(server, name) for name in names[2:]]) == (["/expose/batch"], [[]] * 4)
 
-    page.evaluate(render, [names[2:3], "bob"])
-    (row,) = wait_for(lambda: history(server, names[2]))
-    assert row["user_id"] == "bob", "The next person in the page gets a decision of their own"
+
+def test_the_servers_decisions_outlast_a_sign_in_but_go_to_nobody_else(server, page):
+    (name,) = create(server)
+    page.open()
+    phone, ann = {"anonymousId": "phone"}, {"anonymousId": "phone", "userId": "ann"}
+    for visitors, is_kept in [
+        ([phone, ann], True),
+        ([phone, ann, phone], False),
+        ([ann, {"userId": "bob"}], False),
+        ([phone, {"anonymousId": "tablet"}], False),
+    ]:
+        page.evaluate(
+            """([experiment, visitors]) => {
+                window.decisions = [{experiment, variant: "given", decision_id: "default"}];
+                for (const ids of visitors) show([], {decisions, ...ids});
+            }""",
+            [name, visitors],
+        )
+        page.evaluate("([name, ids]) => show([name], {decisions, ...ids})", [name, visitors[-1]])
+        assert (page.text_content(f"#{name}") == "given") == is_kept, visitors
+
+
+def test_a_visitor_who_comes_into_the_audience_is_asked_for_again(server, page):
+    (name,) = create(server, audience=[{"attribute": "basket", "op": ">", "value": 50}])
+    page.open()
+    show(page, [name], context={"basket": 0})
+    show(page, [name], context={"basket": 0})
+    show(page, [name], context={"basket": 60})
+    assert len(wait_for(lambda: history(server, name))) == 1
+    show(page, [name], context={"basket": 70})
+    assert (page.evaluate("ab.flush()"), page.calls.count("/choose/batch")) == (True, 2)
 
 
 def test_a_hidden_page_exposes_nothing_until_it_is_shown(server, page):

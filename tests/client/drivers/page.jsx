@@ -1,6 +1,7 @@
 // The page of test_in_browser.py. Its tests call what it puts on `window`.
 import { OpenFeature } from "@openfeature/web-sdk";
 import { StrictMode } from "react";
+import { flushSync } from "react-dom";
 import { createRoot } from "react-dom/client";
 import { Client } from "whicharm";
 import { WhicharmWebProvider } from "whicharm/openfeature";
@@ -22,13 +23,14 @@ function Link({ experiment }) {
 const root = createRoot(document.querySelector("main"));
 
 function show(experiments, props) {
-  root.render(
+  const tree = (
     <StrictMode>
       <WhicharmProvider client={window.ab} {...props}>
         {experiments.map((each) => <Link key={each} experiment={each} />)}
       </WhicharmProvider>
-    </StrictMode>,
+    </StrictMode>
   );
+  flushSync(() => root.render(tree));
 }
 
 Object.assign(window, { Client, OpenFeature, WhicharmWebProvider, painted, show });
