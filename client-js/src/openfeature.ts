@@ -93,7 +93,10 @@ export class WhicharmWebProvider {
   readonly runsOn = "client";
   readonly #client: Client;
   readonly #options: WebProviderOptions;
-  readonly #exposed = new Set<string>();
+  /** By experiment, what `track()` credits. A trial outlasts a pause or a fallback, whose decisions earn nothing. */
+  readonly #trials = new Map<string, Decision>();
+  /** The flags that have been evaluated and wait for the page to be visible. */
+  readonly #evaluated = new Set<string>();
   #decisions: Decision[] = [];
   #context: EvaluationContext | undefined;
   #isRefreshing = false;
@@ -110,8 +113,14 @@ export class WhicharmWebProvider {
   }
 
   onContextChange(old: EvaluationContext, context: EvaluationContext): Promise<void> {
-    // Until the reply comes, the next visitor must not be served or rewarded as the last one.
-    if (JSON.stringify(idsOf(old)) !== JSON.stringify(idsOf(context))) this.#decisions = [];
+    const [last, next] = [idsOf(old), idsOf(context)];
+    const isSameDevice = last.anonymousId === (next.anonymousId ?? last.anonymousId);
+    // A visitor who signs in is still the same person. Anyone else must not be served or rewarded as the last one.
+    if (last.userId === undefined ? !isSameDevice : last.userId !== next.userId) {
+      this.#decisions = [];
+      this.#trials.clear();
+      this.#evaluated.clear();
+    }
     return this.initialize(context);
   }
 
@@ -124,10 +133,8 @@ export class WhicharmWebProvider {
     }
     const resolved = resolution(decision, defaultValue);
     if (!resolved.errorCode) {
-      whenVisible(() => {
-        if (!this.#exposed.has(decision.decision_id)) this.#client.expose(decision);
-        this.#exposed.add(decision.decision_id);
-      });
+      this.#evaluated.add(flag);
+      whenVisible(this.#exposeEvaluated);
     }
     return resolved;
   };
@@ -139,8 +146,7 @@ export class WhicharmWebProvider {
 
   /** Rewards the visitor's trials, from this page or an earlier one. A reward would expose a decision that nobody saw. */
   track(metric: string, _context?: EvaluationContext, details?: TrackingEventDetails): void {
-    const trials = this.#decisions.filter((each) => isDrawn(each) && (each.reason !== "deferred" || this.#exposed.has(each.decision_id)));
-    this.#client.reward(trials, rewardOf(metric, details));
+    this.#client.reward([...this.#trials.values()], rewardOf(metric, details));
   }
 
   onClose(): Promise<void> {
@@ -148,10 +154,22 @@ export class WhicharmWebProvider {
     return this.#client.close();
   }
 
+  readonly #exposeEvaluated = () => {
+    for (const decision of this.#decisions) {
+      const { experiment, decision_id, reason } = decision;
+      if (reason !== "deferred" || !this.#evaluated.has(experiment)) continue;
+      if (this.#trials.get(experiment)?.decision_id !== decision_id) this.#client.expose(decision);
+      this.#trials.set(experiment, decision);
+    }
+    this.#evaluated.clear();
+  };
+
   async #fetch(context: EvaluationContext): Promise<void> {
     const ask = (flag: string) => this.#client.choose(flag, question(flag, context, this.#options));
     const decisions = await Promise.all(this.#options.experiments.map(ask));
-    if (context === this.#context) this.#decisions = decisions;
+    if (context !== this.#context) return;
+    this.#decisions = decisions;
+    for (const each of decisions) if (each.reason === "sticky") this.#trials.set(each.experiment, each);
   }
 
   /** Asks again while the page is visible, so that a long visit learns of a pause. */

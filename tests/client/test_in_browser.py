@@ -264,3 +264,32 @@ def test_openfeatures_web_sdk_evaluates_and_tracks(server, page):
         )
     )
     assert history(server, unused) == []
+
+
+def test_the_web_provider_credits_a_trial_after_a_sign_in_or_a_pause_but_not_for_the_next_person(
+    server, page
+):
+    (name,) = create(server, metrics=[REVENUE])
+    page.open()
+    page.evaluate(
+        """async name => {
+            await OpenFeature.setProviderAndWait(new WhicharmWebProvider(ab, {experiments: [name]}));
+            window.flags = OpenFeature.getClient();
+            flags.getStringValue(name, "fallen");
+            const signingIn = OpenFeature.setContext({targetingKey: "ann"});
+            flags.track("revenue", {value: 1});
+            await Promise.all([signingIn, ab.flush()]);
+        }""",
+        name,
+    )
+    server.request("PATCH", f"/admin/experiments/{name}", {"state": "paused"})
+    page.evaluate(
+        """async () => {
+            await OpenFeature.setContext({targetingKey: "ann", plan: "pro"});
+            flags.track("revenue", {value: 2});
+            await OpenFeature.setContext({targetingKey: "bob"});
+            flags.track("revenue", {value: 4});
+            await ab.flush();
+        }"""
+    )
+    wait_for(lambda: [row["metrics"]["revenue"]["reward"] for row in history(server, name)] == [3])
