@@ -15,7 +15,7 @@ import {
 import { invalid, isProblem, type Log, type Logger, Problem } from "./problems.js";
 import { createQueue, type Queue, type Queued } from "./queue.js";
 import { inPage, randomId, slot } from "./runtime.js";
-import { BATCH_ITEMS, createTransport, sendBatch, toProblem, type Transport } from "./transport.js";
+import { createTransport, inBatches, sendBatch, toProblem, type Transport } from "./transport.js";
 
 export interface ClientOptions {
   url: string;
@@ -49,7 +49,7 @@ export class Client {
   readonly #cache: Cache;
   readonly #queue: Queue;
   readonly #log: Log;
-  readonly #chooseMs: number;
+  readonly #deadline: () => AbortSignal;
   readonly #gathered: Call[] = [];
 
   constructor(options: ClientOptions) {
@@ -61,9 +61,9 @@ export class Client {
     }
     const stored = <Item>(name: string) => slot<Item>(store && inPage() && name);
     const transport = createTransport(url, key);
-    const probe = () => transport.post("/choose/batch", { requests: [] }, AbortSignal.timeout(chooseMs));
+    const probe = () => transport.post("/choose/batch", { requests: [] }, this.#deadline());
     this.#log = (consequence, cause) => logger[cause.isTemporary ? "warn" : "error"](`Whicharm: ${consequence}: ${cause.detail}`);
-    this.#chooseMs = chooseMs;
+    this.#deadline = () => AbortSignal.timeout(chooseMs);
     this.#breaker = createBreaker(stored(`breaker ${url}`), chooseMs, probe, this.#log);
     this.#cache = createCache(stored(`cache ${url}`), cacheSize);
     this.#queue = createQueue(transport, queueSize, rewardMs, this.#log);
@@ -85,8 +85,7 @@ export class Client {
     if (inPage()) fields.anonymousId = fields.userId == null ? (fields.anonymousId ?? this.anonymousId) : null;
     const request = toBody({ ...fields, experiment, context: context && readable(context) }) as ChooseRequest;
     const result = await new Promise<Decision | Problem>((resolve) => {
-      if (this.#breaker.isOpen()) resolve(NOT_ASKED);
-      else if (this.#gathered.push([request, resolve]) === 1) queueMicrotask(() => this.#askGathered());
+      if (this.#gathered.push([request, resolve]) === 1) queueMicrotask(() => this.#askGathered());
     });
     const earlier = this.#cache(request, result);
     if (isProblem(result)) {
@@ -95,18 +94,16 @@ export class Client {
       if (!earlier) {
         return { decision_id: DEFAULT_ID, experiment, variant, payload: defaultPayload, probability: null, reason: "default", counted: false, cause: result.code };
       }
-    } else if (!earlier) {
-      return result;
     }
     // As the service would have, had it got the call.
-    if (!request.defer) this.expose(earlier);
-    return earlier;
+    if (earlier && !request.defer) this.expose(earlier);
+    return earlier ?? (result as Decision);
   }
 
   /** Queues the report that a deferred decision's variant was seen, which makes it a trial. Safe to repeat. */
   expose(decision: Decision | string): void {
     const id = typeof decision === "string" ? decision : decision.reason === "deferred" && decision.decision_id;
-    if (id && id !== DEFAULT_ID) this.enqueue({ kind: "expose", body: { decision_id: id } });
+    if (id && id !== DEFAULT_ID) this.enqueue(id);
   }
 
   /** Queues a reward for a decision or its id. Of several decisions, it credits those whose experiment has the `metric`. */
@@ -119,14 +116,14 @@ export class Client {
       .map((each) => (typeof each === "string" ? { decision_id: each } : each && "variant" in each ? { decision_id: each.decision_id } : toBody({ ...each })))
       .filter((body) => body.decision_id !== DEFAULT_ID);
     const group = { size: bodies.length };
-    for (const body of bodies) this.enqueue({ kind: "reward", body: { ...body, ...details }, group, at: Date.now() });
+    for (const body of bodies) this.enqueue({ body: { ...body, ...details }, group, at: Date.now() });
   }
 
   /** Links an account to the device that it signed in on. It needs a client key with no scope, and never throws. */
   async identify(userId: string | number, anonymousId: string | number): Promise<Identified> {
-    const reply = this.#breaker.isOpen() ? NOT_ASKED : await this.#ask("/identify", toBody({ userId, anonymousId }), true);
+    const reply = await this.#ask("/identify", toBody({ userId, anonymousId }), true);
     if (!isProblem(reply) && reply.status) return reply as Identified;
-    const problem = isProblem(reply) ? reply : toProblem();
+    const problem = toProblem(reply);
     this.#log("/identify failed", problem);
     return { status: "failed", message: problem.detail };
   }
@@ -142,11 +139,10 @@ export class Client {
   }
 
   #askGathered(): void {
-    while (this.#gathered.length) {
-      const calls = this.#gathered.splice(0, BATCH_ITEMS);
+    for (const calls of inBatches(this.#gathered)) {
       const requests = calls.map(([request]) => request);
       // Without an id, a retry could count a second trial.
-      const countsOnce = requests.every((request) => (request.user_id ?? request.anonymous_id) != null);
+      const countsOnce = requests.every((request) => request.user_id ?? request.anonymous_id);
       void sendBatch<Decision>((body) => this.#ask("/choose/batch", body, countsOnce), requests, "variant").then((results) =>
         calls.forEach(([, resolve], index) => resolve(results[index]!)),
       );
@@ -155,7 +151,8 @@ export class Client {
 
   /** Makes a call that a page waits for. A server process that dies drops its connections, and another can answer at once. */
   async #ask(path: string, body: Json, mayRepeat: boolean): Promise<Json | Problem> {
-    const signal = AbortSignal.timeout(this.#chooseMs);
+    if (this.#breaker.isOpen()) return NOT_ASKED;
+    const signal = this.#deadline();
     let reply = await this.post(path, body, signal);
     if (mayRepeat && reply.code === "connection_failed") reply = await this.post(path, body, signal);
     this.#breaker.record(reply);

@@ -12,7 +12,8 @@ export class Problem extends Error {
     readonly field?: string | null,
   ) {
     super(detail);
-    this.isTemporary = status >= 500 || status === 408 || status === 429;
+    // Some proxies answer 404 while they have no service to pass a call to.
+    this.isTemporary = status >= 500 || [408, 429, code === "not_whicharm" && 404].includes(status);
   }
 }
 

@@ -2,19 +2,23 @@
 import type { Json, Outcome } from "./messages.js";
 import { isProblem, isSilence, type Log, type Problem } from "./problems.js";
 import { inBackground, inPage } from "./runtime.js";
-import { BATCH_ITEMS, sendBatch, type Transport } from "./transport.js";
+import { inBatches, sendBatch, type Transport } from "./transport.js";
 
 const GATHER_MS = 50;
 const LONGEST_WAIT_MS = 5000;
 
-export interface Queued {
-  kind: "expose" | "reward";
+interface Reward {
   body: Json;
   /** By our clock, the time to send as `occurred_at`, unless the body has one. */
-  at?: number;
+  at: number;
   /** Shared by the rewards of one call: how many are not known to lack the metric. It is a mistake only if all do. */
-  group?: { size: number };
+  group: { size: number };
 }
+
+/** An exposure is its decision's id, so a repeat takes no room. */
+export type Queued = Reward | string;
+
+export const isExposure = (item: Queued): item is string => typeof item === "string";
 
 export interface Queue {
   add: (item: Queued) => void;
@@ -44,7 +48,6 @@ export function createQueue({ post, dateOf }: Transport, size: number, timeoutMs
   const onTheirWay = new Set<Queued>();
   let overflow = 0;
   let backoffMs = 0;
-  let isRunning = false;
 
   const logDropped = (count: number, detail = "the queue is full.") => count > 0 && log(`dropped ${count} of the queued rewards and exposures`, { detail });
 
@@ -53,21 +56,20 @@ export function createQueue({ post, dateOf }: Transport, size: number, timeoutMs
     items.clear();
   };
 
-  /** Exposures come first, since a reward by user counts only once its decision is a trial. */
+  /** Exposures come first. A reward by user waits for them, since it counts only once its decision is a trial. */
   function* batches() {
     const all = [...items];
-    for (const kind of ["expose", "reward"]) {
-      const alike = all.filter((item) => item.kind === kind);
-      while (alike.length) yield alike.splice(0, BATCH_ITEMS);
-    }
+    yield* inBatches(all.filter(isExposure));
+    const isHeld = all.some((item) => isExposure(item) && items.has(item));
+    yield* inBatches(all.filter((item) => !isExposure(item) && (item.body.decision_id || !isHeld)));
   }
 
   /** Sends those of the items that are not on their way. Returns the problems of those that are kept for another try. */
   const send = async (batch: Queued[], signal = AbortSignal.timeout(timeoutMs)) => {
     const sent = batch.filter((item) => items.has(item) && !onTheirWay.has(item) && onTheirWay.add(item));
     if (!sent.length) return [];
-    const bodies = sent.map(({ at, body }) => ({ occurred_at: at && dateOf(at), ...body }));
-    const results = await sendBatch<Outcome>((body) => post(`/${sent[0]!.kind}/batch`, body, signal), bodies, "status");
+    const bodies = sent.map((item) => (isExposure(item) ? { decision_id: item } : { occurred_at: dateOf(item.at), ...item.body }));
+    const results = await sendBatch<Outcome>((body) => post(isExposure(sent[0]!) ? "/expose/batch" : "/reward/batch", body, signal), bodies, "status");
     const refusals = new Map<string, number>();
     const kept = results.filter((result, index): result is Problem => {
       const item = sent[index]!;
@@ -75,7 +77,7 @@ export function createQueue({ post, dateOf }: Transport, size: number, timeoutMs
       if (isProblem(result) && result.isTemporary) return true;
       items.delete(item);
       const refusal = isProblem(result) ? result : result.results?.find((each) => each.error)?.error;
-      if (refusal && !(refusal.field === "metric" && item.group && --item.group.size)) {
+      if (refusal && !(refusal.field === "metric" && --(item as Reward).group.size)) {
         refusals.set(refusal.detail, (refusals.get(refusal.detail) ?? 0) + 1);
       }
       return false;
@@ -102,22 +104,20 @@ export function createQueue({ post, dateOf }: Transport, size: number, timeoutMs
   };
 
   const run = async () => {
-    isRunning = true;
     atTheEnd.add(onEnd);
     listenForTheEnd();
     for (let waitMs = GATHER_MS; items.size; waitMs = await round()) await new Promise<void>((resolve) => inBackground(resolve, waitMs));
-    isRunning = false;
     atTheEnd.delete(onEnd);
   };
 
   const add = (item: Queued) => {
-    if (items.size >= size) {
+    if (items.size >= size && !items.has(item)) {
       // The first is logged at once, and the rest together after each round.
       if (!overflow++) logDropped(1);
       return;
     }
     items.add(item);
-    if (!isRunning) void run();
+    if (!atTheEnd.has(onEnd)) void run();
     // A hidden page may be closing, and run no more timers.
     if (inPage() && document.hidden) void send([item]);
   };
@@ -142,7 +142,7 @@ export function createQueue({ post, dateOf }: Transport, size: number, timeoutMs
     // A page that is closing cannot wait for a reply, so every request starts now.
     if (inPage()) for (const batch of batches()) void send(batch);
     else if (event === "exit") dropAll();
-    else if (items.size) void close();
+    else void close();
   };
 
   return { add, flush, close };

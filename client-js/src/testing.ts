@@ -2,6 +2,7 @@
 import { Client } from "./client.js";
 import type { ChooseRequest, Decision, Json } from "./messages.js";
 import { invalid, type Logger, Problem } from "./problems.js";
+import { isExposure } from "./queue.js";
 
 export interface Call {
   name: "choose" | "expose" | "reward" | "identify";
@@ -35,7 +36,7 @@ export class FakeClient extends Client {
     this.payloads = payloads;
     this.rivals = rivals;
     this.down = down;
-    this.enqueue = ({ kind, body }) => this.calls.push({ name: kind, fields: body });
+    this.enqueue = (item) => this.calls.push(isExposure(item) ? { name: "expose", fields: { decision_id: item } } : { name: "reward", fields: item.body });
     this.post = (path, body) => Promise.resolve(this.#answer(path, body));
   }
 

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.clients import KINDS, driven
 from tests.support.docs import ROOT
+from tests.support.scripted import Answer, scripted
 from tests.support.servers import child, frozen, frozen_service, serve, wait_for
 from whicharm import Client
 
@@ -18,6 +19,8 @@ RELEASE = "0573b01"
 # For a test that waits for timeouts, and for one that must meet none on a busy machine.
 HASTY, PATIENT = {"choose_seconds": 2.5}, {"choose_seconds": 30, "reward_seconds": 60}
 REVENUE = {"name": "revenue", "reward_range": [0, 1000], "aggregate": "sum"}
+DEFERRED = {"decision_id": "d1", "experiment": "test", "variant": "a", "payload": None, "probability": 0.5}
+DEFERRED |= {"reason": "deferred", "counted": False}
 _numbers = count()
 
 
@@ -162,7 +165,8 @@ def test_a_frozen_service_is_soon_left_alone_and_its_rewards_count_once_it_thaws
         assert client.identify("u1", "device") == "failed"
         client.expose(client.choose(name, user_id="waiting", defer=True, default="fallen"))
         client.reward(experiment=name, user_id="waiting")
-        assert not client.flush()
+        # Over a second passes, which is by how much the client may date a reward late.
+        assert not (client.flush() or client.flush())
         thawed_at = datetime.now(UTC)
     wait_for(client.flush)
     recovered(client, name, "later")
@@ -190,7 +194,7 @@ def test_the_cache_serves_nobody_anothers_decision_and_is_bounded(connect, creat
     client.choose(name, user_id="tester", force="bold")
     client.choose(paused, user_id="u1")
     server.request("PATCH", f"/admin/experiments/{paused}", {"state": "paused"})
-    assert client.choose(paused, user_id="u2")["reason"] == "paused"
+    assert client.choose(paused)["reason"] == "paused"
     both = {"anonymous_id": f"{name}-tablet"}
     with frozen_service(server):
         again, *others = client.choose_together(
@@ -256,6 +260,21 @@ def test_the_queue_is_bounded_and_logs_all_that_it_drops(connect, create, admin,
     drops = [re.search(r"ropped (\d+) .*?: (.*)", line).groups() for line in client.logged("ERROR")]
     assert sum(int(number) for number, cause in drops if cause == "the queue is full.") == 4
     assert [number for number, cause in drops if "reward_range" in cause] == ["1"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_exposure_is_queued_once_outlasts_a_proxys_404_and_is_not_overtaken(kind):
+    busy = Answer(503, {"status": 503, "code": "unavailable", "detail": "Not now."})
+    counted = Answer(200, {"results": [{"status": "counted"}]})
+    with (
+        scripted(busy, busy, Answer(404, b"page not found"), busy, counted) as (url, seen),
+        driven(kind, url, "a-key", **PATIENT, queue_size=2) as client,
+    ):
+        for _ in range(2):
+            client.expose(DEFERRED)
+        client.reward(experiment="test", user_id="u1")
+        assert (client.flush(), client.logged("ERROR")) == (True, [])
+    assert [call.path.split("/")[1] for call in seen] == ["expose"] * 5 + ["reward"]
 
 
 def test_a_program_that_ends_sends_what_is_queued_or_says_that_it_could_not(connect, create, admin, server):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime, timezone
+from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -189,7 +189,7 @@ class Client:
             anonymous_id=anonymous_id,
             metric=metric,
             event_id=event_id,
-            occurred_at=occurred_at or datetime.now(timezone.utc),
+            occurred_at=occurred_at or self._transport.clock.now(),
             preferred=preferred,
             tie=tie or None,
         )

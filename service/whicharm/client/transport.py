@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
@@ -14,6 +15,7 @@ from urllib3 import exceptions
 
 from .per_process import PerProcess
 from .problems import NoAnswer, Problem, invalid
+from .service_clock import ServiceClock
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -58,6 +60,7 @@ class Transport:
         self._url = address.url.rstrip("/")
         self._prefix = (address.path or "").rstrip("/")
         self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        self.clock = ServiceClock()
         # A forked child that read from its parent's sockets would get the parent's answers.
         self._pool = PerProcess(partial(urllib3.connection_from_url, self._url, maxsize=KEPT_CONNECTIONS))
 
@@ -80,6 +83,7 @@ class Transport:
     def _open(
         self, method: str, path: str, body: object, timeout_seconds: float, preload: bool
     ) -> urllib3.BaseHTTPResponse:
+        asked_at = time.time()
         # A retry could count a trial twice, and a redirect could carry the key elsewhere.
         reply = self._pool.get().urlopen(
             method,
@@ -91,6 +95,7 @@ class Transport:
             timeout=urllib3.Timeout(total=timeout_seconds),
             preload_content=preload,
         )
+        self.clock.note(reply.headers.get("Date", ""), asked_at)
         if reply.status < 300:
             return reply
         try:
@@ -118,7 +123,8 @@ class Transport:
 
     def not_whicharm(self, status: int) -> Problem:
         detail = f"{self._url} answered {status}, and not as Whicharm does."
-        return _problem_type(status)(status, "not_whicharm", detail)
+        # Some proxies answer 404 while they have no service to pass a call to.
+        return (NoAnswer if status == 404 else _problem_type(status))(status, "not_whicharm", detail)
 
 
 def _plain(value: Any) -> object:
