@@ -123,9 +123,37 @@ def test_with_the_servers_decisions_nothing_is_asked_and_only_the_mounted_are_ex
     assert page.evaluate("painted") == {each["experiment"]: [each["variant"]] for each in decisions[:2]}
     assert (page.calls, [history(server, name) for name in names[2:]]) == (["/expose/batch"], [[]] * 4)
 
-    page.evaluate(render, [names[2:3], "bob"])
-    (row,) = wait_for(lambda: history(server, names[2]))
-    assert row["user_id"] == "bob", "The next person in the page gets a decision of their own"
+
+def test_the_servers_decisions_outlast_a_sign_in_but_go_to_nobody_else(server, page):
+    (name,) = create(server)
+    page.open()
+    phone, ann = {"anonymousId": "phone"}, {"anonymousId": "phone", "userId": "ann"}
+    for visitors, is_kept in [
+        ([phone, ann], True),
+        ([phone, ann, phone], False),
+        ([ann, {"userId": "bob"}], False),
+        ([phone, {"anonymousId": "tablet"}], False),
+    ]:
+        page.evaluate(
+            """([experiment, visitors]) => {
+                window.decisions = [{experiment, variant: "given", decision_id: "default"}];
+                for (const ids of visitors) show([], {decisions, ...ids});
+            }""",
+            [name, visitors],
+        )
+        page.evaluate("([name, ids]) => show([name], {decisions, ...ids})", [name, visitors[-1]])
+        assert (page.text_content(f"#{name}") == "given") == is_kept, visitors
+
+
+def test_a_visitor_who_comes_into_the_audience_is_asked_for_again(server, page):
+    (name,) = create(server, audience=[{"attribute": "basket", "op": ">", "value": 50}])
+    page.open()
+    show(page, [name], context={"basket": 0})
+    show(page, [name], context={"basket": 0})
+    show(page, [name], context={"basket": 60})
+    assert len(wait_for(lambda: history(server, name))) == 1
+    show(page, [name], context={"basket": 70})
+    assert (page.evaluate("ab.flush()"), page.calls.count("/choose/batch")) == (True, 2)
 
 
 def test_a_hidden_page_exposes_nothing_until_it_is_shown(server, page):
@@ -162,13 +190,19 @@ def test_with_the_service_frozen_later_pages_ask_nothing_and_keep_their_variants
             assert page.evaluate(choose, [known, unknown]) == [[variants[known], "fallen"], int(number < 3)]
 
 
-def test_told_not_to_store_or_unable_to_it_stores_nothing_and_works(server, page):
+def test_it_works_with_storage_that_is_unwanted_corrupt_or_blocked(server, page):
     (name,) = create(server)
     page.open(store=False)
     show(page, [name])
     assert page.evaluate(
         "ab.flush().then(() => [localStorage.length, sessionStorage.length, document.cookie])"
     ) == [0, 0, ""]
+    page.open()
+    show(page, [name])
+    for junk in ("[1", "[1]", '"text"'):
+        page.evaluate("junk => Object.keys(localStorage).forEach(key => localStorage[key] = junk)", junk)
+        page.open()
+        assert show(page, [name])[name] in "abc"
     page.add_init_script(
         "Object.defineProperty(window, 'localStorage', {get() { throw new Error('Blocked') }})"
     )
@@ -230,3 +264,32 @@ def test_openfeatures_web_sdk_evaluates_and_tracks(server, page):
         )
     )
     assert history(server, unused) == []
+
+
+def test_the_web_provider_credits_a_trial_after_a_sign_in_or_a_pause_but_not_for_the_next_person(
+    server, page
+):
+    (name,) = create(server, metrics=[REVENUE])
+    page.open()
+    page.evaluate(
+        """async name => {
+            await OpenFeature.setProviderAndWait(new WhicharmWebProvider(ab, {experiments: [name]}));
+            window.flags = OpenFeature.getClient();
+            flags.getStringValue(name, "fallen");
+            const signingIn = OpenFeature.setContext({targetingKey: "ann"});
+            flags.track("revenue", {value: 1});
+            await Promise.all([signingIn, ab.flush()]);
+        }""",
+        name,
+    )
+    server.request("PATCH", f"/admin/experiments/{name}", {"state": "paused"})
+    page.evaluate(
+        """async () => {
+            await OpenFeature.setContext({targetingKey: "ann", plan: "pro"});
+            flags.track("revenue", {value: 2});
+            await OpenFeature.setContext({targetingKey: "bob"});
+            flags.track("revenue", {value: 4});
+            await ab.flush();
+        }"""
+    )
+    wait_for(lambda: [row["metrics"]["revenue"]["reward"] for row in history(server, name)] == [3])
