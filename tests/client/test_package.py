@@ -141,7 +141,8 @@ def test_the_manuals_examples_and_openfeatures_server_sdk(script, tmp_path):
                 "/admin/experiments", {"name": name, "variants": ["old", "new"], "metrics": [revenue]}
             )
         key = f'"{server.keys.client[0]}", chooseMs: 30000, rewardMs: 30000'
-        code = "".join(code_blocks("docs/typescript.md", "js")).replace("http://127.0.0.1:8000", server.url)
+        code = "".join(code_blocks("docs/reference/typescript.md", "js"))
+        code = code.replace("http://127.0.0.1:8000", server.url)
         printed = script(
             code.replace("process.env.WHICHARM_KEY", key)
             + """

@@ -166,7 +166,8 @@ def test_experiments_are_paged_changed_and_deleted(client, monkeypatch):
 def test_the_manuals_examples_run(server, client, monkeypatch, capsys):
     client.admin.create({"name": "checkout", "variants": ["old", "new"]})
     monkeypatch.setenv("WHICHARM_KEY", server.keys.client[0])
-    code = "".join(code_blocks("docs/client.md", "python")).replace("from whicharm_client", "from whicharm")
+    code = "".join(code_blocks("docs/reference/python.md", "python"))
+    code = code.replace("from whicharm_client", "from whicharm")
     names = {}
     exec(
         code.replace("http://127.0.0.1:8000", server.url).replace('KEY"])', 'KEY"], choose_seconds=30)'),

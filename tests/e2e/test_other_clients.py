@@ -17,10 +17,6 @@ from tests.support.servers import environment, serve, wait_for
 PUBLIC = "public-key-for-tests"
 
 
-def example(page, language):
-    return code_blocks(f"docs/{page}", language)[0]
-
-
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
@@ -52,7 +48,8 @@ def rewarded(server, name):
 
 def test_the_openfeature_example_ends_in_a_counted_reward(server):
     create(server, "checkout")
-    code = example("openfeature.md", "python").replace("http://localhost:8000", server.url)
+    (code,) = code_blocks("docs/reference/openfeature.md", "python")
+    code = code.replace("http://localhost:8000", server.url)
     env = environment({"WHICHARM_KEY": server.keys.client[0]})
     printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=60)
     assert printed.strip() == rewarded(server, "checkout")
@@ -78,7 +75,8 @@ def test_an_unchanged_bulk_reply_leaves_the_connection_usable(server):
 
 def test_the_browser_example_sends_a_beacon_from_another_origin(server, shop):
     create(server, "button")
-    html = example("browsers.md", "html").replace("https://whicharm.example", server.url)
+    (html,) = code_blocks("docs/guides/browsers.md", "html")
+    html = html.replace("https://whicharm.example", server.url)
     (shop[0] / "index.html").write_text(html.replace("PUBLIC_KEY", PUBLIC).replace("checkout", "button"))
     with chromium() as browser:
         page = browser.new_page()
@@ -119,7 +117,8 @@ def web_provider_page(server, shop, tmp_path, request):
     """Returns the URL of the docs' example for the web provider, and the experiment that it evaluates."""
     name = request.node.originalname[:40]
     create(server, name)
-    code = example("openfeature.md", "js").replace("https://whicharm.example", server.url)
+    (code,) = code_blocks("docs/reference/openfeature.md", "js")
+    code = code.replace("https://whicharm.example", server.url)
     code = code.replace("PUBLIC_KEY", PUBLIC).replace("checkout", name).replace("2000", "30000")
     (tmp_path / "page.js").write_text(
         code + "window.flags = OpenFeature.getClient(); window.provider = provider;"

@@ -11,7 +11,7 @@ from random import Random
 
 import pytest
 
-from tests.support.docs import ROOT, code_blocks
+from tests.support.docs import ROOT
 from tests.support.months import shown
 from tests.support.servers import environment
 from tests.support.service import KEYS
@@ -32,11 +32,12 @@ def follow(service):
     sections = dict(re.findall(r"## ([^\n]*)\n(.*?)(?=\n## |\Z)", (ROOT / GUIDE).read_text(), re.DOTALL))
 
     def run(heading, date=""):
-        # The commands that read the real clock or a data folder are stood in for.
-        stand_ins = f"whicharm() {{ echo {KEYS.admin[0]}; }}; date() {{ echo {date}; }}; sleep() {{ :; }}"
+        # The guide's `call` reads a data folder for its key, and `date` reads the real clock.
+        call = f'curl -fsS -X "$1" "{url}$2" -H "Authorization: Bearer {KEYS.admin[0]}" -d "$3"'
+        stand_ins = f"call() {{ {call}; }}; date() {{ echo {date}; }}"
         commands = re.findall("```sh\n(.*?)```", sections[heading], re.DOTALL)
-        script = "\n".join([stand_ins, code_blocks(GUIDE, "sh")[0], *commands])
-        printed = subprocess.check_output(["sh", "-ec", script], env=environment({"URL": url}), text=True)
+        script = "\n".join([stand_ins, *commands])
+        printed = subprocess.check_output(["sh", "-ec", script], env=environment(), text=True)
         service.drain()
         return re.findall(r'"status":"(\w+)"', printed)
 

@@ -28,7 +28,7 @@ def test_the_shop_counts_what_is_seen_and_clicked_and_outlives_the_service(tmp_p
     }
     shop.mkdir()
     node.client_project(shop)
-    create, _install, start = code_blocks(GUIDE, "sh")
+    create, start = code_blocks(GUIDE, "sh")
     with chromium() as browser, serve(tmp_path, workers=1, env=settings) as server:
         for code in code_blocks(GUIDE, "jsx"):
             own = code.replace("http://127.0.0.1:8000", server.url).replace("8080", str(port))

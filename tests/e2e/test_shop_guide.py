@@ -62,8 +62,7 @@ def results(server):
 
 def test_a_customer_is_one_rewarded_trial_and_a_crawler_is_none(server, shop, port):
     folder, env = shop
-    create, _install, *rest = code_blocks(GUIDE, "sh")
-    script = "\n".join([create, *rest]).replace("8080", str(port))
+    script = "\n".join(code_blocks(GUIDE, "sh")).replace("8080", str(port))
     options = {"cwd": folder, "env": env, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(["sh", "-e", "-c", script], **options) as shell:
         try:

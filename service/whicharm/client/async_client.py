@@ -26,7 +26,10 @@ _MARGIN_SECONDS = 0.1
 
 
 class AsyncClient:
-    """`Client`'s methods, awaited. Calls made together share one request, and none blocks the loop."""
+    """`Client`'s methods, awaited. Calls made together share one request, and none blocks the loop.
+
+    A shared request is retried only if all its calls may be. The iterators of `admin` take `async for`.
+    """
 
     def __init__(
         self,

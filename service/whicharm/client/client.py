@@ -51,7 +51,12 @@ class ForOutages(NamedTuple):
 
 
 class Client:
-    """A client of one service, safe to share among threads and forks. It connects at the first call."""
+    """A client of one service, safe to share among threads and forks. It connects at the first call.
+
+    `choose_seconds` limits `choose`, `expose` and `identify`. `reward_seconds` limits all the tries of
+    `reward`, and `flush` and `close`. `admin_seconds` limits each call of `admin`. For an outage it keeps
+    `cache_size` decisions, and lets `queue_size` rewards and exposures wait.
+    """
 
     def __init__(
         self,
@@ -97,7 +102,9 @@ class Client:
 
         `anonymous_id` is the device's id, from before signing in. With `defer`, the decision is no trial
         until it is exposed. If the call fails in any way, logs why and returns the user's earlier
-        decision or the variant named by `default`. Without a default it raises Problem.
+        decision or the variant named by `default`, with `default_payload` and the reason `default`. Without a
+        default it raises Problem. `force` previews a variant. In `context`, a long text keeps its first and
+        last 256 characters, and a list or a value that JSON cannot carry is left out.
         """
         request = ChooseRequest(
             experiment=experiment,
@@ -139,6 +146,7 @@ class Client:
         Given only a user and `metric`, it credits the user's trial in every experiment that has that metric.
         A duel takes `preferred` (the winning variant) or `tie` in place of a reward. An unanswered call is
         retried for `reward_seconds`, and then raises NoAnswer. Sending the reward again later is safe.
+        Retries back off, and obey Retry-After. A default decision is `ignored`, with no call to the service.
         """
         request = RewardRequest(
             decision_id=None if decision is None else id_of(decision),
@@ -205,6 +213,7 @@ class Client:
 
         Takes the decision or its id, and waits up to `choose_seconds`. If the call fails, logs why and
         returns the status `failed`. An exposure that went unanswered is queued, and so is not lost.
+        A default decision is `ignored`, with no call to the service.
         """
         if id_of(decision) == DEFAULT_ID:
             return NOT_A_TRIAL

@@ -38,7 +38,9 @@ class FakeClient(Client):
 
     `variants` maps an experiment to its variant, and `payloads` maps (experiment, variant) to a payload.
     `rivals` maps a duel to its second variant. A test may change all three attributes.
-    While `down` is true, the service seems unreachable.
+    `force` and `eligible` are obeyed. While `down` is true, the service seems unreachable, with no waiting
+    and no cache, but `reward_later` and `flush` still succeed. `admin.create` and `admin.update` return what
+    they were given.
     """
 
     def __init__(
@@ -60,7 +62,10 @@ class FakeClient(Client):
         self.admin = Admin(self._transport, _NO_TIME_SECONDS)
 
     def sent(self, name: str) -> list[dict[str, Any]]:
-        """Returns the fields of each recorded call to the method `name`, such as "reward", in order."""
+        """Returns the fields of each recorded call to the method `name`, such as "reward", in order.
+
+        `reward_later` is recorded as "reward", and an admin call under a name such as "admin.create".
+        """
         return [call.fields for call in self.calls if call.name == name]
 
     def _without_memory(self) -> ForOutages:
