@@ -1,35 +1,46 @@
-"""Every page, with months of history: on a phone and a desktop, in light and dark, under axe-core."""
+"""Every page and kind of experiment: on a phone and a desktop, in light and dark, under axe-core and in print."""
 
 import os
+import re
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, sign_in
-from tests.support.months import NAMES, play_months, shown
+from tests.support.gallery import KINDS, LONG_NAMES, play_gallery
 from tests.support.node import MODULES
 from tests.support.servers import wait_for
 from tests.support.service import KEYS
+from tests.support.shown import shown
 
 AXE = MODULES / "axe-core" / "axe.min.js"
+ACTIONS = "edit", "variants", "conclude", "archive", "delete", "run", "disable?variant=b"
 PATHS = [
-    *("/", "/new", "/docs", "/nothing", "/sign-in", "/experiments/offer", "/experiments/answers"),
-    *(
-        f"/experiments/checkout{action}"
-        for action in ("", "/edit", "/variants", "/conclude", "/archive", "/delete")
-    ),
-    *("/changes", "/keys", "/keys/ana/revoke"),
-    "/experiments/fresh-and-with-a-very-long-name-that-has-no-spaces-in-it-at-all",
+    *("/", "/new", "/new/rollout", "/docs", "/nothing", "/sign-in", "/changes", "/keys", "/keys/ana/revoke"),
+    *(f"/experiments/checkout/{action}" for action in ACTIONS),
 ]
 GRAVE = """async () => (await axe.run({resultTypes: ["violations"]})).violations
   .filter((each) => ["serious", "critical"].includes(each.impact))
   .map((each) => `${each.id}: ${each.nodes[0].html}`)"""
-CUT_OFF = """() => [...document.querySelectorAll(".scroll, .scroll td")]
+CUT_OFF = """() => [...document.querySelectorAll("td:not(.bar), th")]
   .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.innerText.slice(0, 60))"""
 TOOLTIP = """(chart) => {
   const tip = chart.querySelector(".hoverlayer .legend"), box = tip?.getBoundingClientRect();
   return tip && [box.left, box.right, tip.textContent];
 }"""
+
+
+@pytest.fixture
+def page(service):
+    if not AXE.exists():
+        pytest.skip("The npm packages are not installed: run `npm ci` in tests/e2e/node")
+    with shown(service) as url, chromium() as browser:
+        page = browser.new_page(base_url=url)
+        # The figures do not change, so there is nothing to refresh.
+        page.route("**/*\\?", lambda route: None)
+        sign_in(page, KEYS.admin[0])
+        yield page
+        page.unroute_all(behavior="ignoreErrors")
 
 
 def faults_of(page, label):
@@ -52,39 +63,54 @@ def faults_of(page, label):
     return faults
 
 
-def test_no_page_has_a_grave_fault_or_scrolls_sideways(service):
-    if not AXE.exists():
-        pytest.skip("The npm packages are not installed: run `npm ci` in tests/e2e/node")
-    play_months(service)
+def printed_pages(page):
+    return len(re.findall(rb"/Type /Page\b", page.pdf(format="Letter")))
+
+
+def test_no_form_or_list_has_a_grave_fault_or_scrolls_sideways(service, page):
+    play_gallery(service, ["checkout", "onboarding", list(KINDS)[-1]])
     service.key("ana", "admin", "growth-*", "checkout", expires_at="2030-01-31T00:00:00Z")
-    with shown(service) as url, chromium() as browser:
-        page, faults = browser.new_page(base_url=url), []
-        # A refresh would replace the elements that are being checked.
-        page.route(
-            "**/*",
-            lambda route: route.abort() if route.request.resource_type == "fetch" else route.continue_(),
-        )
-        sign_in(page, KEYS.admin[0])
-        for path in PATHS:
-            page.goto(path)
-            faults += faults_of(page, path)
-        page.goto("/new")
-        page.get_by_role("button", name="Review").click()
-        expect(page.get_by_text("Nothing was saved")).to_be_visible(timeout=30_000)
-        assert faults + faults_of(page, "mistakes") == []
+    faults = []
+    for path in PATHS:
+        page.goto(path)
+        faults += faults_of(page, path)
+    page.goto("/new/classic")
+    page.get_by_role("button", name="Review").click()
+    expect(page.get_by_text("Nothing was saved")).to_be_visible(timeout=30_000)
+    assert faults + faults_of(page, "mistakes") == []
 
 
-def test_on_a_phone_intervals_stay_and_long_names_can_be_told_apart(service):
-    play_months(service, weeks=4)
-    with shown(service) as url, chromium() as browser:
-        page = browser.new_page(base_url=url, viewport={"width": 320, "height": 800})
-        sign_in(page, KEYS.viewer[0], "/experiments/checkout")
-        for cell in ("td.rate", "td.lift"):
-            intervals = page.get_by_role("region", name="Variants").locator(cell).get_by_text("% to ")
-            expect(intervals.first).to_be_visible(timeout=30_000)
-        legend = page.locator("section:has-text('Traffic over time') .legend li")
-        expect(legend).to_contain_text(["for members", "for all", *NAMES[2:]])
-        chart = page.locator("section:has-text('Traffic over time') .chart")
-        # Again and again, since a refresh that was under way redraws the chart.
-        left, right, text = wait_for(lambda: chart.hover() or chart.evaluate(TOOLTIP))
-        assert 0 <= left < right <= 320 and "all" in text and "bers" in text
+def test_every_kind_has_its_answer_on_a_phones_first_screen_prints_on_one_page_and_has_no_grave_fault(service, page):
+    play_gallery(service)
+    faults = []
+    for name in KINDS:
+        page.set_viewport_size({"width": 320, "height": 640})
+        page.goto(f"/experiments/{name}")
+        if name != "shop":  # whose names alone fill a screen
+            expect(page.locator("#answer")).to_be_in_viewport(ratio=1)
+            for row in page.locator("#results tbody tr").all()[:3]:
+                expect(row).to_be_in_viewport(ratio=1)
+        assert printed_pages(page) == 1, name
+        if name in ("shop", "offer"):
+            page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
+        faults += faults_of(page, name)
+    assert faults == []
+
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.goto("/experiments/shop")
+    section = page.locator("[data-key='Traffic over time']")
+    expect(section.locator(".legend li")).to_contain_text(["for members", "for all", *LONG_NAMES[2:]])
+    left, right, text = wait_for(lambda: section.locator(".chart").hover() or section.evaluate(TOOLTIP))
+    assert 0 <= left < right <= 320 and "all" in text and "bers" in text
+
+
+def test_the_most_variants_and_metrics_still_print_on_one_page_and_a_heading_says_what_it_means(service, page):
+    variants = [{"name": str(number), "label": f"A label of the usual length, {number}"} for number in range(40)]
+    metrics = [{"name": f"further_metric_{number}", "guardrail": True} for number in range(20)]
+    service.create(variants=variants, metrics=metrics, description="Some words. " * 100)
+    service.reward_many(service.choose_many(400)[:100])
+    service.drain()
+    page.goto("/experiments/test")
+    assert printed_pages(page) == 1
+    page.locator("#results").get_by_role("button", name="Lift over control").click()
+    expect(page.locator("#results").get_by_text("5% against 4% is +25%")).to_be_in_viewport()

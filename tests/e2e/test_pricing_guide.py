@@ -12,7 +12,7 @@ from random import Random
 import pytest
 
 from tests.support.docs import ROOT
-from tests.support.months import shown
+from tests.support.shown import shown
 from tests.support.servers import environment
 from tests.support.service import KEYS
 

@@ -10,10 +10,10 @@ HOUR, DAY = 3600, 86_400
 OPENINGS = {
     "ship": "(Ship|Keep) “",
     "safe_to_ship": "It is safe to (ship|keep) “",
-    "wait": "Wait: |Paused |Do not ship “",
+    "wait": "Wait: |Resume it to get an answer: |Do not ship “",
     "fix_setup": "Fix the set-up",
-    "keep_running": "Keep it running: |Resume it: |Raise its",
-    "none": "Done: |Everyone gets “",
+    "keep_running": "Keep it running: |Resume it: |Raise `traffic`",
+    "none": "Done: |Look again: |Keep “|Enable another variant: ",
 }
 
 

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.engines import Cluster, Postgres, Sentinels
+from tests.support.logs import run
 from tests.support.servers import redis_server
 from tests.support.service import Service
 from whicharm.history import schema, tables
@@ -101,3 +102,10 @@ def service(request, engines):
     yield service
     service.close()
     store.close()
+
+
+@pytest.fixture
+def printed(service, monkeypatch):
+    """A function that gives what `whicharm report` prints of the service's experiment, on one line."""
+    monkeypatch.setattr("whicharm.cli.report.open_reports", lambda _: service.parts.reports)
+    return lambda name="test": " ".join(run("report", name).stdout.split())

@@ -56,6 +56,12 @@ class Inputs(HTMLParser):
             self._open = None
 
 
+def section(page, name):
+    """Returns the words of the card with that id, without those that say what its columns mean."""
+    found = re.search(rf'id="{name}"[^>]*>(.*?)</(section|details)>', page, re.DOTALL)[1]
+    return words(re.sub(r"<span [^>]*popover>.*?</span>", "", found, flags=re.DOTALL).replace("<t", " <t"))
+
+
 def open_form(service, path):
     """Returns a function that sends the form as it is now, with some of its inputs changed."""
     values = Inputs(page_of(service, path)).values

@@ -5,24 +5,10 @@ import re
 import numpy as np
 import pytest
 
-from tests.support.logs import run
 from tests.support.pages import Inputs, mistakes, open_form, page_of, words
 from tests.support.traffic import play
-from whicharm.cli import report as report_command
 from whicharm.model.definition import define
 from whicharm.web.dashboard.review import Guesses, review
-
-
-@pytest.fixture
-def printed(service, monkeypatch):
-    monkeypatch.setattr(report_command, "open_reports", lambda _: service.parts.reports)
-    return lambda name="test": " ".join(run("report", name).stdout.split())
-
-
-def table(page, label):
-    found = re.search(rf'aria-label="{label}">(.*?)</table>', page, re.DOTALL)[1]
-    found = re.sub(r'<(small|span) class="narrow-only.*?</\1>', "", found)
-    return words(found.replace("<", " <")).replace("−", "-")
 
 
 def play_amounts(service, name, means, share):

@@ -48,7 +48,8 @@ def test_the_example_works_with_the_stated_roles_and_no_other(service, method, p
     operation = document()["paths"][path][method]
     in_path = {each["name"]: each["example"] for each in operation["parameters"] if each["in"] == "path"}
     body = operation.get("requestBody") and operation["requestBody"]["content"]["application/json"]["example"]
-    service.create("checkout", ["old", {"name": "new", "payload": {"colour": "green"}}], public=True)
+    service.create("checkout", ["old", "new"])
+    service.patch("checkout", public=True)
     service.create("old-banner")
     service.key("leaver")
     body = json.loads(

@@ -1,0 +1,123 @@
+"""Each kind of experiment gives its answer in plain words, alike on its page and in `whicharm report`."""
+
+import re
+
+import pytest
+
+from tests.support.gallery import KINDS, play_gallery
+from tests.support.pages import Inputs, page_of, section, words
+from tests.support.traffic import play
+
+JARGON = re.compile(
+    r"(?i)\b(trials?|matured?|windows?|beaten|conclu\w+|verdict|leader|looks best|lost to learning|pt|pp|base rate"
+    r"|logged|posterior|tuned_thompson|earn\w*|[a-z]+_seconds)\b"
+)
+# By experiment: its instruction, and words in the row of the variant that matters.
+ANSWERS = {
+    "checkout": ("Ship “One page”", "One page winner"),
+    "pop-up": ("Keep “none”", "pop-up proven worse"),
+    "button-colour": ("It is safe to ", "green not proven"),
+    "onboarding": ("Wait", "checklist not proven"),
+    "pricing": ("Ship “€29 a month”", "Revenue per visitor"),
+    "landing": ("Ship “text”", "Cases Bounce rate Lift over control ← better"),
+    "express-pay": ("Keep “current”", "express stopped by a guardrail"),
+    "newsletter": ("Fix the set-up", "long in doubt"),
+    "offer": ("Keep it running", "Order rate"),
+    "answers": ("Ship “cited”", "were shown just one"),
+    "load-time": ("Ship “edge”", "Average load ms"),
+    "shop": ("Ship “Free", "stopped by a guardrail"),
+}
+
+
+def read_by_people(page):
+    """Without the commands for developers."""
+    return words(re.sub(r"(?s)<(pre|head)>.*?</\1>", "", page).replace("<", " <"))
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_it_answers_in_plain_words_in_every_state(service, printed, name):
+    play_gallery(service, [name])
+    path, (instruction, in_results) = f"/experiments/{name}", ANSWERS[name]
+    page, text = page_of(service, path), printed(name)
+    assert section(page, "answer").startswith(instruction) and in_results in section(page, "results")
+    assert instruction in text
+    figures = re.findall(r"[+−]?\d[\d,.]*\d%?", section(page, "results"))
+    assert figures and [each for each in figures if each.replace("−", "-") not in text] == []
+    adapts = "policy" not in KINDS[name][0] and name != "answers"
+    assert ("Gain over an even split" in page) == ("Gain over an even split" in text) == adapts
+
+    last = service.report(name)["variants"][0]["name"]
+    for state, winner in (("running", None), ("paused", None), ("concluded", last), ("archived", last)):
+        service.patch(name, state=state, winner=winner)
+        actions = ("", "/conclude", "/archive", "/run", "/edit", "/delete") if state != "archived" else ("",)
+        pages = [page_of(service, each) for each in ("/", *(path + action for action in actions))]
+        # The command also gives a setting's name in the API, in brackets.
+        said = [*map(read_by_people, pages), re.sub(r"” \(\w+\)", "”", printed(name))]
+        assert JARGON.findall(" ".join(said)) == [], state
+
+
+def test_a_stopped_variant_is_never_green_and_bounces_are_avoided(service):
+    play_gallery(service, ["express-pay", "landing"])
+    assert not re.search(r'(badge|range) good">(?!Fine)', page_of(service, "/experiments/express-pay"))
+    assert "cases avoided" in section(page_of(service, "/experiments/landing"), "traffic")
+
+
+def test_with_features_nobody_is_in_two_rows_and_ending_it_says_who_would_lose(service):
+    play_gallery(service, ["offer"])
+    page, ending = (page_of(service, f"/experiments/offer{each}") for each in ("", "/conclude"))
+    rows = dict(re.findall(r"<dt>(\w+)</dt><dd>(.*?)</dd>", page.partition('id="variants"')[0]))
+    small = {name: re.fullmatch(rf"“device” is {device} and “basket” is under ([\d.]+)", words(rows[name])) for name, device in (("gift", "phone"), ("discount", "desktop"))}
+    large = re.fullmatch(r"“basket” is ([\d.]+) or more", words(rows["shipping"]))
+    assert all(60 < float(each[1]) <= float(large[1]) < 80 for each in small.values())
+    assert "winner" not in section(page, "results") and "By device" not in page
+    assert "winner" not in Inputs(ending).values and words(ending).count("Some visitors would lose") == 3
+
+
+def test_a_duel_has_one_figure_for_each_pair_and_counts_those_shown_alone(service):
+    play_gallery(service, ["answers"])
+    page, rows = page_of(service, "/experiments/answers"), service.history("answers")
+    alone = sum(row["rival"] is None for row in rows)
+    assert f"{len(rows) - alone:,} visitors saw two variants" in page and f"Another {alone:,} were" in page
+    assert "%" not in section(page, "results") + section(page, "pairs")
+
+
+def test_a_long_list_has_the_best_with_their_lifts_and_all_that_are_charted(service):
+    names = [f"v{number}" for number in range(60)]
+    service.create(variants=names, policy="uniform")
+    play(service, dict.fromkeys(names, 0.2) | {"v41": 0.9, "v57": 0.7}, 3000, batch=1000)
+    service.clock.advance(3600)
+    page = page_of(service)
+    listed = re.findall(r"\bv\d+", section(page, "results"))
+    charted = set(re.findall(r'<li title="(v\d+)"', page))
+    assert (listed[:3], len(listed), len(charted)) == (["v0", "v41", "v57"], 20, 7) and charted <= set(listed)
+    assert f"{service.column('lift')[57]:+.1%}" in section(page, "results")
+    assert re.findall(r"\bv\d+", section(page, "variants")) == [each for each in names if each in listed]
+
+
+def test_a_reported_failure_is_no_conversion(service):
+    service.create(policy="uniform")
+    decisions = service.choose_many(100, eligible=["a"])
+    service.reward_many(decisions[:7])
+    service.reward_many(decisions[7:], reward=0)
+    assert "a control 100 7 " in section(page_of(service), "results")
+
+
+def test_a_label_is_used_unless_it_is_ambiguous_and_a_metric_is_never_taken_for_a_setting(service):
+    variants = [{"name": "a", "label": "Same"}, {"name": "b", "label": "Same"}, {"name": "c", "label": "`goal`"}]
+    service.create(variants=variants, metric="traffic")
+    service.choose()
+    page = page_of(service)
+    assert re.findall(r"\b[ab]\b|Same|`goal`", section(page, "results"))[:3] == ["a", "b", "`goal`"]
+    assert "counted for “traffic”" in section(page, "answer")
+
+
+def test_with_no_rewards_the_control_is_preselected_and_running_again_says_what_it_turns_off(service):
+    service.create(variants=["new", "control", "bold"], auto_conclude=True)
+    service.choose_many(50)
+    assert Inputs(page_of(service, "/experiments/test/conclude")).values["winner"] == "control"
+    service.patch(state="concluded", winner="new")
+    assert "“End once a winner is proven” will be turned off" in page_of(service, "/experiments/test/run")
+    values = Inputs(page_of(service, "/experiments/test/conclude")).values
+    service.client.post("/experiments/test/conclude", data=values | {"winner": "bold"})
+    changed = service.ok("GET", "/admin/experiments/test")
+    assert (changed["winner"], changed["auto_conclude"]) == ("bold", True)
