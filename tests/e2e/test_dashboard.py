@@ -219,14 +219,18 @@ def test_a_refresh_that_hangs_is_pointed_out_wherever_the_page_is_scrolled(page,
     expect(page.get_by_text("The service is not answering")).to_be_hidden()
 
 
-def test_the_empty_pages_commands_work_as_pasted_and_so_does_the_first_one_of_the_apis_page(browser, tmp_path):
+def test_the_empty_pages_commands_work_as_pasted_and_so_does_the_first_one_of_the_apis_page(
+    browser, tmp_path
+):
     with serve(tmp_path, workers=1) as empty, browser.new_context(base_url=empty.url) as context:
         page = context.new_page()
         sign_in(page, empty.keys.viewer[0])
         *calls, drive = page.locator("#live :is(p code, pre)").all_text_contents()
         page.goto("/docs")
         script = "\n".join([*calls, page.locator("pre").first.text_content(), f"{drive} --decisions 10"])
-        printed = subprocess.check_output(["sh", "-ec", script], env=environment({"PATH": os.defpath}), cwd="/", text=True)
+        printed = subprocess.check_output(
+            ["sh", "-ec", script], env=environment({"PATH": os.defpath}), cwd="/", text=True
+        )
         assert '"status":"counted"' in printed and '"code"' not in printed
         assert len(empty.get("/admin/experiments")["experiments"]) == 2
 

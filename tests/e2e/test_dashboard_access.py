@@ -80,7 +80,9 @@ def test_no_form_or_list_has_a_grave_fault_or_scrolls_sideways(service, page):
     assert faults + faults_of(page, "mistakes") == []
 
 
-def test_every_kind_has_its_answer_on_a_phones_first_screen_prints_on_one_page_and_has_no_grave_fault(service, page):
+def test_every_kind_has_its_answer_on_a_phones_first_screen_prints_on_one_page_and_has_no_grave_fault(
+    service, page
+):
     play_gallery(service)
     faults = []
     for name in KINDS:
@@ -104,8 +106,12 @@ def test_every_kind_has_its_answer_on_a_phones_first_screen_prints_on_one_page_a
     assert 0 <= left < right <= 320 and "all" in text and "bers" in text
 
 
-def test_the_most_variants_and_metrics_still_print_on_one_page_and_a_heading_says_what_it_means(service, page):
-    variants = [{"name": str(number), "label": f"A label of the usual length, {number}"} for number in range(40)]
+def test_the_most_variants_and_metrics_still_print_on_one_page_and_a_heading_says_what_it_means(
+    service, page
+):
+    variants = [
+        {"name": str(number), "label": f"A label of the usual length, {number}"} for number in range(40)
+    ]
     metrics = [{"name": f"further_metric_{number}", "guardrail": True} for number in range(20)]
     service.create(variants=variants, metrics=metrics, description="Some words. " * 100)
     service.reward_many(service.choose_many(400)[:100])

@@ -52,7 +52,9 @@ def conclude(page, name, winner):
     expect(page.locator("#answer")).to_contain_text(f"Everyone gets “{winner}”")
 
 
-@pytest.mark.parametrize(("action", "button"), [("archive", "Archive for good"), ("conclude", "End the test")])
+@pytest.mark.parametrize(
+    ("action", "button"), [("archive", "Archive for good"), ("conclude", "End the test")]
+)
 def test_concluding_otherwise_in_another_tab_stops_an_action(tabs, server, name, action, button):
     first, second = tabs
     first.goto(f"/experiments/{name}/{action}")
@@ -142,7 +144,9 @@ def test_both_of_two_sign_in_pages_work(site, server):
 def visit(server, name, rates, count=1000):
     decisions = server.post("/choose/batch", {"requests": [{"experiment": name}] * count})["results"]
     luck = Random(0)
-    won = [{"decision_id": each["decision_id"]} for each in decisions if luck.random() < rates(each["variant"])]
+    won = [
+        {"decision_id": each["decision_id"]} for each in decisions if luck.random() < rates(each["variant"])
+    ]
     server.post("/reward/batch", {"requests": won})
 
 
@@ -158,7 +162,9 @@ def test_a_rollout_is_made_from_its_purpose_and_back_does_not_send_it_again(tabs
     top = more.bounding_box()["y"]
     more.click()
     expect(page.get_by_label("Variant 3: Name")).to_be_focused()
-    assert abs(page.locator("[id='new_variants.2']").bounding_box()["y"] - top) < 200 < page.evaluate("scrollY")
+    assert (
+        abs(page.locator("[id='new_variants.2']").bounding_box()["y"] - top) < 200 < page.evaluate("scrollY")
+    )
     press(page, "Review")
     expect(page.locator("#review")).to_contain_text("“current” gets 90.0%, “new” gets 10.0%")
     expect(page.locator("#review")).to_contain_text("worse than the control by over 10%")
@@ -173,7 +179,11 @@ def test_a_win_is_on_a_phones_first_screen_and_its_ending_can_be_changed(tabs, s
     page, _ = tabs
     page.set_viewport_size({"width": 375, "height": 667})
     variants = [{"name": "b", "label": "Bee"}]
-    server.request("PATCH", f"/admin/experiments/{name}", {"policy": "uniform", "window_seconds": 5, "variants": variants})
+    server.request(
+        "PATCH",
+        f"/admin/experiments/{name}",
+        {"policy": "uniform", "window_seconds": 5, "variants": variants},
+    )
     visit(server, name, {"a": 0.1, "b": 0.6, "c": 0.1}.get)
     expect(page.locator("#answer h2")).to_have_text("Ship “Bee”")
     winner = page.locator("#results tr[data-key=b]")
@@ -201,7 +211,11 @@ def test_a_refresh_moves_nothing_under_the_pointer_or_the_focus(tabs, server, na
     box = target.bounding_box()
     for _ in range(2):
         visit(server, name, lambda variant: 1 if variant in ("v1", "v2", "b", "c") else 0)
-    server.request("PATCH", f"/admin/experiments/{name}", {"variants": [{"name": "a", "payload": None, "label": "Long " * 50}]})
+    server.request(
+        "PATCH",
+        f"/admin/experiments/{name}",
+        {"variants": [{"name": "a", "payload": None, "label": "Long " * 50}]},
+    )
     expect(page.locator("#held")).to_be_in_viewport()
     assert target.bounding_box() == box
     page.mouse.click(box["x"] + 20, box["y"] + 10)
@@ -260,7 +274,10 @@ def test_no_failure_of_a_save_loses_what_was_typed(tabs, server, name):
     save.click()
     expect(page.locator("#live")).to_contain_text("typed with care")
     saved = server.get(path)
-    assert (saved["traffic"], [(each["name"], each["label"]) for each in saved["variants"]]) == (0.5, [("a", None), ("c", "Sea"), ("d", None)])
+    assert (saved["traffic"], [(each["name"], each["label"]) for each in saved["variants"]]) == (
+        0.5,
+        [("a", None), ("c", "Sea"), ("d", None)],
+    )
 
 
 def test_each_mistake_marks_its_field_and_a_phones_typing_is_understood(tabs, server):

@@ -12,9 +12,9 @@ from random import Random
 import pytest
 
 from tests.support.docs import ROOT
-from tests.support.shown import shown
 from tests.support.servers import environment
 from tests.support.service import KEYS
+from tests.support.shown import shown
 
 GUIDE = "docs/guides/pricing.md"
 DAY_SECONDS, TRIAL_DAYS, VISITORS_A_DAY = 86_400, 14, 600

@@ -71,7 +71,7 @@ KINDS = {
         [chances(none=0.2, **{"pop-up": 0.13})],
     ),
     "button-colour": (
-        EVEN | {"variants": ["blue", "green"], "tolerated_loss": 0.01},
+        EVEN | {"variants": ["blue", "green"], "tolerated_loss": 0.02},
         2000,
         [chances(blue=0.3, green=0.3)],
     ),

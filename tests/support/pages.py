@@ -5,6 +5,7 @@ from html import unescape
 from html.parser import HTMLParser
 
 from tests.support.service import KEYS
+from whicharm.plain.labels import reworded
 
 
 def token(client, path):
@@ -60,6 +61,11 @@ def section(page, name):
     """Returns the words of the card with that id, without those that say what its columns mean."""
     found = re.search(rf'id="{name}"[^>]*>(.*?)</(section|details)>', page, re.DOTALL)[1]
     return words(re.sub(r"<span [^>]*popover>.*?</span>", "", found, flags=re.DOTALL).replace("<t", " <t"))
+
+
+def as_said(message):
+    """Returns one of the API's messages in a page's words, in lower case and without its punctuation."""
+    return re.sub("[`:]", "", reworded(message)).lower()
 
 
 def open_form(service, path):

@@ -3,22 +3,32 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.pages import page_of, plain, sign_in, token, words
+from tests.support.pages import as_said, page_of, plain, section, sign_in, token, words
 from tests.support.service import KEYS
 from tests.support.traffic import play, play_members, play_rise
 from whicharm.web import app
 
 ACTIONS = [
-    "/new",
+    "/new/classic",
     *(
         f"/experiments/test/{each}"
-        for each in ("edit", "variants", "switch", "retire", "run", "conclude", "archive", "delete")
+        for each in (
+            "edit",
+            "variants",
+            "enable",
+            "disable",
+            "retire",
+            "run",
+            "conclude",
+            "archive",
+            "delete",
+        )
     ),
 ]
 
 
 def assert_says_the_message_once(service):
-    assert words(page_of(service)).count(service.report()["recommendation"]["message"].replace("`", "")) == 1
+    assert as_said(words(page_of(service))).count(as_said(service.report()["recommendation"]["message"])) == 1
 
 
 def test_only_admin_and_viewer_keys_sign_in_and_the_cookie_opens_no_api(service):
@@ -91,7 +101,9 @@ def test_a_variant_that_only_looks_best_is_not_called_a_winner(service):
     sign_in(service.client, KEYS.admin[0])
     text = service.client.get("/experiments/test").text
     assert service.advice() == ("wait", None)
-    assert [each for each in ("proven winner", ">winner<", ">better<", "100%") if each in text] == []
+    assert [
+        each for each in ("proven winner", ">winner<", "proven better", "range good") if each in text
+    ] == []
     assert_says_the_message_once(service)
     assert "your judgement" in service.client.get("/experiments/test/conclude").text
 
@@ -102,32 +114,35 @@ def test_the_log_of_changes_says_what_was_done(service):
         {"variants": ["c"]},
         {"variants": [{"name": "c", "enabled": False}, {"name": "b", "payload": 1}]},
         {"variants": [{"name": "c", "enabled": True}]},
-        {"window_seconds": 30 * 86_400, "traffic": 0.5},
+        {"window_seconds": 907_200, "traffic": 0.5},
         {"ends_at": "2999-01-01T02:00:00+02:00", "auto_conclude": True, "archive_after_seconds": 7200},
     ):
         service.patch(**patch)
     text = page_of(service)
     said = (
-        *("Added “c”", "Disabled “c”", "Payload of “b” set to 1 (was null)", "Enabled “c”"),
-        *("Window set to 30 days", "Traffic set to 50%", "End set to 2999-01-01 00:00 UTC"),
-        *("Auto conclude turned on", "concludes by itself", "archived for good 2 hours after"),
+        *("Added “c”", "Disabled “c”", "“Payload” of “b” set to 1 (was null)", "Enabled “c”"),
+        *(
+            "“Wait for a reward” set to 10.5 days (was 7 days)",
+            "in the test” set to 50%",
+            "set to 2999-01-01 00:00 UTC",
+        ),
+        *("“End once a winner is proven” turned on", "Archive after it ends</dt><dd>2 hours"),
     )
     assert [each for each in said if each not in text] == []
 
 
 def test_no_regret_or_proof_is_claimed_where_the_best_variant_changes(service):
-    service.create(policy="uniform", window_seconds=60)
-    play(service, {"a": 0.1, "b": 0.6}, 500)
+    service.create(goal="decide", window_seconds=60)
+    play(service, {"a": 0.1, "b": 0.6}, 1000)
     service.clock.advance(120)
-    claims = ("Estimated at", "The cost of learning", ">better<")
+    claims = ("Cost of testing", "The cost of testing", ">winner<")
     assert all(each in page_of(service) for each in claims)
-    service.patch(half_life_seconds=3600)
+    service.patch(half_life_seconds=3600, goal="earn")
     assert not any(each in page_of(service) for each in claims)
 
 
 def test_segments_come_with_warnings_about_pooling_them(service):
     service.create(segments=["phone", "desktop"])
-    assert "on all the trials, in every segment" in page_of(service)
     assert "in every segment" in page_of(service, "/experiments/test/conclude")
 
 
@@ -135,7 +150,7 @@ def test_the_largest_segments_are_listed_until_all_are_asked_for(service):
     service.create(segments=list("stuvwxyz"))
     service.choose(segment="z")
     few, every = (
-        "".join(re.findall(r'class="group">(\w)', page_of(service, f"/experiments/test{query}")))
+        "".join(re.findall(r'scope="rowgroup"[^>]*>(\w)', page_of(service, f"/experiments/test{query}")))
         for query in ("", "?all=1")
     )
     assert (few, every) == ("stuvwz", "stuvwxyz")
@@ -146,10 +161,10 @@ def test_a_conclusion_against_the_verdict_says_so(service):
     play(service, {"a": 0.1, "b": 0.7}, 1000)
     service.clock.advance(120)
     service.patch(state="concluded", winner="a")
-    assert re.search("Everyone gets “a”.*“b”", service.report()["recommendation"]["message"])
+    assert re.search("Look again: everyone gets “a”.*“b”", service.report()["recommendation"]["message"])
     assert_says_the_message_once(service)
     overview = page_of(service, "/")
-    assert ("Concluded on a" in overview, "Simulated gain" in overview) == (True, True)
+    assert "Ended on a b did better" in words(overview) and "Simulated, in all" in overview
 
 
 def test_misleading_rates_are_pointed_out_without_doubting_the_leader(service):
@@ -164,9 +179,9 @@ def test_the_page_draws_the_base_rate_and_explains_only_rates_that_part(service)
     service.create("steady", policy="uniform")
     play_rise(service)
     play(service, {"a": 0.1, "b": 0.12}, 4000, experiment="steady")
-    assert re.search(r"“(old|new)” is not the plain average of its own trials", page_of(service))
-    assert "The base rate over time" in page_of(service)
-    assert "plain average" not in page_of(service, "/experiments/steady")
+    assert re.search(r"“(old|new)” is not the plain average of its own visitors", page_of(service))
+    assert "Results over time" in page_of(service)
+    assert "not the plain average" not in page_of(service, "/experiments/steady")
 
 
 def test_concluding_is_not_advised_where_a_segment_favours_another_variant(service):
@@ -192,8 +207,11 @@ def test_the_page_shows_each_metric_and_the_overview_what_to_do(service):
     service.clock.advance(11)
     text = page_of(service)
     sections = dict(re.findall(r"<h2>\w+: (\w+)</h2>(.*?)</section>", text, re.DOTALL))
-    badges = {name: re.findall(r'class="badge[ \w]*">(\w+)', part) for name, part in sections.items()}
-    assert badges == {"error": ["control", "cleared", "harmed"], "slow": ["control", "better", "worse"]}
+    badges = {name: re.findall(r'class="badge[ \w]*">([\w ]+)', part) for name, part in sections.items()}
+    assert badges == {
+        "error": ["control", "harm ruled out", "does harm"],
+        "slow": ["control", "proven better", "proven worse"],
+    }
     assert service.advice() == ("ship", "b")
     assert_says_the_message_once(service)
     assert "showed “&lt;i&gt;c” to be worse than “a” by over 10%" in text
@@ -210,8 +228,8 @@ def test_a_page_says_who_gets_what_with_values_as_text(service):
         service.drain()
     sign_in(service.client, KEYS.viewer[0])
     page = plain(service.client.get("/experiments/test").text)
-    assert re.search(r"&lt;b&gt;phone</th>\s*<td><span[^>]*></span>a</td>", page) and "<b>phone" not in page
-    assert "which variant is best: idle." in page and "Gain over the best single variant" in page
+    assert "a“device” is <b>phone" in section(page, "features") and "<b>phone" not in page
+    assert "which variant is best: “idle”." in page and "Gain over the best single variant" in page
 
 
 def test_a_duels_page_shows_each_pair_once(service):

@@ -66,7 +66,10 @@ def test_with_features_nobody_is_in_two_rows_and_ending_it_says_who_would_lose(s
     play_gallery(service, ["offer"])
     page, ending = (page_of(service, f"/experiments/offer{each}") for each in ("", "/conclude"))
     rows = dict(re.findall(r"<dt>(\w+)</dt><dd>(.*?)</dd>", page.partition('id="variants"')[0]))
-    small = {name: re.fullmatch(rf"“device” is {device} and “basket” is under ([\d.]+)", words(rows[name])) for name, device in (("gift", "phone"), ("discount", "desktop"))}
+    small = {
+        name: re.fullmatch(rf"“device” is {device} and “basket” is under ([\d.]+)", words(rows[name]))
+        for name, device in (("gift", "phone"), ("discount", "desktop"))
+    }
     large = re.fullmatch(r"“basket” is ([\d.]+) or more", words(rows["shipping"]))
     assert all(60 < float(each[1]) <= float(large[1]) < 80 for each in small.values())
     assert "winner" not in section(page, "results") and "By device" not in page
@@ -87,7 +90,7 @@ def test_a_long_list_has_the_best_with_their_lifts_and_all_that_are_charted(serv
     play(service, dict.fromkeys(names, 0.2) | {"v41": 0.9, "v57": 0.7}, 3000, batch=1000)
     service.clock.advance(3600)
     page = page_of(service)
-    listed = re.findall(r"\bv\d+", section(page, "results"))
+    listed = list(dict.fromkeys(re.findall(r"\bv\d+", section(page, "results"))))
     charted = set(re.findall(r'<li title="(v\d+)"', page))
     assert (listed[:3], len(listed), len(charted)) == (["v0", "v41", "v57"], 20, 7) and charted <= set(listed)
     assert f"{service.column('lift')[57]:+.1%}" in section(page, "results")
@@ -103,7 +106,11 @@ def test_a_reported_failure_is_no_conversion(service):
 
 
 def test_a_label_is_used_unless_it_is_ambiguous_and_a_metric_is_never_taken_for_a_setting(service):
-    variants = [{"name": "a", "label": "Same"}, {"name": "b", "label": "Same"}, {"name": "c", "label": "`goal`"}]
+    variants = [
+        {"name": "a", "label": "Same"},
+        {"name": "b", "label": "Same"},
+        {"name": "c", "label": "`goal`"},
+    ]
     service.create(variants=variants, metric="traffic")
     service.choose()
     page = page_of(service)

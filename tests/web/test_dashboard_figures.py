@@ -5,10 +5,14 @@ import re
 import numpy as np
 import pytest
 
-from tests.support.pages import Inputs, mistakes, open_form, page_of, words
+from tests.support.pages import Inputs, mistakes, open_form, page_of, section, words
 from tests.support.traffic import play
 from whicharm.model.definition import define
 from whicharm.web.dashboard.review import Guesses, review
+
+
+def table(page, card):
+    return section(page, card).replace("−", "-")
 
 
 def play_amounts(service, name, means, share):
@@ -30,29 +34,29 @@ def test_every_metric_and_segment_has_its_lift_beside_its_rate_and_none_is_prove
         play(service, {"new": 0.5, "Control": 0.2}, 600, seed, segment=segment, metrics=rates)
     service.clock.advance(3600)
     report, page, text = service.report(), page_of(service), printed()
-    parts = [("Variants", report), ("click", report["metrics"][0])]
-    for label, part in parts + [("Segments", each) for each in report["segments"]]:
+    parts = [("results", report), ("metric-1", report["metrics"][0])]
+    for label, part in parts + [("groups-1", each) for each in report["segments"]]:
         new = part["variants"][0]
         rate, lift = f"{new['rewarded']} {new['rate']:.2%}", f"{new['lift']:+.1%}"
         interval = "{:+.1%} to {:+.1%}".format(*new["lift_interval"])
-        row = rf"{re.escape(rate)} [^a-z]*to[^a-z]*{re.escape(lift)} (unproven )?{re.escape(interval)}"
+        row = rf"{re.escape(rate)} ([\d.]+% )?{re.escape(lift)} \(?{re.escape(interval)}"
         assert re.search(row, table(page, label)) and re.search(row, text), label
-        assert text.count(interval) == words(page).replace("−", "-").count(interval) == 1
+        assert text.count(interval) == table(page, label).count(interval) == 1
     assert (
         report["variants"][0]["lift_interval"][0]
         > 0
         > report["metrics"][0]["variants"][0]["lift_interval"][1]
     )
-    assert not re.search(">(better|worse|winner)<", page) and text.count(" unproven ") == 2
-    reach = f"the first {report['verdict']['horizon_seconds'] / 60:.0f} minutes after each trial"
+    assert not re.search("proven (better|worse)|>winner<", page + text) and text.count("(not proven)") == 2
+    reach = f"the first {report['verdict']['horizon_seconds'] / 60:.0f} minutes after each visit"
     assert reach in words(page) and reach in text
-    assert "over the control, “Control”" in page and "Control: Control." in text
+    assert "Control control" in table(page, "results") and "Control (control)" in text
     assert text.count(" ".join(report["recommendation"]["message"].split())) == 1
 
     service.clock.advance(8 * 86_400)
     page, text = page_of(service), printed()
-    assert re.findall(">(better|worse|unproven)<", page) == ["better", "worse"]
-    assert re.findall(r"new against Control (\w+)", text) == ["better", "worse"]
+    assert ">winner<" in page and "new proven worse" in table(page, "metric-1")
+    assert re.findall(r"new \(([\w ]+)\)", text) == ["winner", "proven worse"]
     assert "So far, lifts" not in page + text
 
 
@@ -63,18 +67,18 @@ def test_amounts_are_written_alike_under_any_range(service, printed):
         play_amounts(service, name, {"a": 0.35, "b": 0.7}, 0.1)
     for name in ("tight", "generous"):
         page = page_of(service, f"/experiments/{name}")
-        figures = table(page, "Variants") + printed(name).partition("rewarded")[2].partition("Regret")[0]
+        figures = table(page, "results") + printed(name).partition("Results.")[2]
         shown.append(re.findall(r"\b0\.0\d{3,}\b", figures))
     assert shown[0] == shown[1] and f"{service.column('rate', 'tight')[1]:.4f}" in shown[0]
 
 
 def test_a_mean_has_no_gain_regret_or_successes(service, printed):
-    service.create(policy="uniform", reward_range=[0, 60_000], aggregate="mean", direction="lower")
+    service.create(reward_range=[0, 60_000], aggregate="mean", direction="lower")
     play_amounts(service, "test", {"a": 1100, "b": 1600}, 0.5)
     page, mean = words(page_of(service)), f"{service.column('rate')[1]:,.0f}"
     for text in (page, printed()):
-        assert mean in text and "a mean for each event" in text
-        assert not re.search(r"\b(gain|regret|success|(to|of) learning)", text, re.I)
+        assert mean in text and "Average" in text
+        assert not re.search(r"\b(gain|regret|success|cost of)", text, re.I)
 
 
 def test_a_retracted_catch_is_named(service, printed):
@@ -84,12 +88,12 @@ def test_a_retracted_catch_is_named(service, printed):
     service.reward_many(quick[::2], metric="paid")
     service.clock.advance(300)
     assert service.report()["metrics"][0]["harmed"] == ["b"]
-    assert "harmed" in table(page_of(service), "paid") and "Harmed: b." in printed()
+    assert "b does harm" in table(page_of(service), "metric-1") and "b (does harm)" in printed()
     service.reward_many(slow[: len(slow) * 3 // 4], metric="paid")
     service.clock.advance(600)
     assert service.report()["metrics"][0]["retracted"] == ["b"]
-    assert "catch retracted" in table(page_of(service), "paid") and "Catch retracted: b." in printed()
-    assert "harmed" not in table(page_of(service), "paid")
+    assert "b false alarm" in table(page_of(service), "metric-1") and "b (false alarm)" in printed()
+    assert "does harm" not in page_of(service)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from tests.support.pages import page_of, words
+from tests.support.pages import as_said, page_of, section, words
 from tests.support.traffic import play
 from whicharm.inference.stopping import Outlook, StoppingRule, trials_to_decide
 from whicharm.learners.config import LearnerConfig
@@ -42,15 +42,15 @@ def test_the_words_fit_every_state(service, verdict, health, segments):
         winner = "a" if state in ("concluded", "archived") else None
         service.patch(state=state, winner=winner, traffic=traffic, variants=[{"name": "b", "enabled": both}])
         report, page = service.report(), page_of(service)
-        top = words(re.search(r'aria-label="What to do">(.*?)</section>', page, re.DOTALL)[1])
+        top = as_said(section(page, "answer"))
         action, failed = (
             report["recommendation"]["action"],
             [each for each in report["health"] if not each["ok"]],
         )
         case = state, both, traffic, top
-        assert top.startswith(report["recommendation"]["message"].replace("`", "")), case
-        assert top.count(report["recommendation"]["message"].replace("`", "")) == 1, case
-        assert all(each["message"].replace("`", "") in top for each in failed), case
+        assert top.startswith(as_said(report["recommendation"]["message"])), case
+        assert top.count(as_said(report["recommendation"]["message"])) == 1, case
+        assert all(as_said(each["message"]) in top for each in failed), case
         assert bool(failed) == (health != "fine"), case
         is_open = state in ("running", "paused") and both
         assert (action == "none") == (not is_open), case
@@ -59,12 +59,12 @@ def test_the_words_fit_every_state(service, verdict, health, segments):
             assert (action == "ship") == (is_open and verdict == "winner"), case
         if not (state == "running" and both and traffic):
             assert not re.search(
-                "Keep it running|needs more traffic|leaving it running|away\\.|has arrived", top
+                "keep it running|needs more traffic|leaving it running|away\\.|has arrived", top
             ), case
         overview = page_of(service, "/")
         if failed:
-            assert not re.search(r'(badge|recommendation) good">(winner|Winner|Ship)', page + overview), case
-            assert "recommendation good" not in page, case
+            assert not re.search(r'(badge|range) good">(?!Fine)', page + overview), case
+            assert "answer good" not in page, case
         is_served = state == "running" and traffic == 1
         assert ("traffic at once" in page_of(service, "/experiments/test/variants")) == is_served, case
 
@@ -78,7 +78,7 @@ def test_a_fixed_split_does_not_claim_to_give_each_visitor_their_variant(service
     fixed = page_of(service)
     service.patch(policy="tuned_thompson")
     learning = page_of(service)
-    ignored = "Features do not decide who gets what while the experiment is a fixed split"
+    ignored = "Features do not decide who gets what at present"
     assert ignored in fixed and "Each visitor gets" not in fixed
     assert "Each visitor gets" in learning and ignored not in learning
 
@@ -124,8 +124,8 @@ def test_the_first_calls_and_the_figures_suit_the_experiment(service, fields, ne
     service.create(**fields)
     text = words(page_of(service))
     assert needed in text
-    assert ("A duel without one is no evidence" in text) == ("kind" in fields)
-    assert ("Who gets what" in text) == ("features" in fields)
+    assert ("Lead over control" in text) == ("kind" in fields)
+    assert ("Which variant suits whom" in text) == ("features" in fields)
     conclusion = page_of(service, "/experiments/test/conclude")
     assert ("whatever their features" in conclusion) == ("features" in fields)
 
@@ -135,25 +135,25 @@ def test_long_lists_are_ranked_and_complete(service):
     service.create(variants=names, policy="uniform", segments=["s"])
     play(service, {name: 0.1 + 0.8 * (name in names[-2:]) for name in names}, 1500, segment="s", batch=500)
 
-    def rows(section, query=""):
-        table = re.search(
-            rf'aria-label="{section}">(.*?)</table>', page_of(service, f"/experiments/test{query}"), re.DOTALL
-        )[1]
-        return re.findall(r"</span>(v\d+)", table)
+    def rows(card, query=""):
+        return re.findall(r"\bv\d+", section(page_of(service, f"/experiments/test{query}"), card))
 
-    assert set(rows("Variants")[:2]) == set(names[-2:]) and "v0" in rows("Variants")
-    assert [
-        len(rows(section, query)) for section in ("Variants", "Segments") for query in ("", "?all=1")
-    ] == [20, 30] * 2
+    assert rows("results")[0] == "v0" and set(rows("results")[1:3]) == set(names[-2:])
+    assert [len(rows(card, query)) for card in ("results", "groups-1") for query in ("", "?all=1")] == [
+        20,
+        30,
+        7,
+        30,
+    ]
 
 
 def test_each_range_has_a_tile_that_names_it(service):
     for high in (0.05, 1, 20, 500):
-        service.create(f"to-{high}", reward_range=[0, high], policy="uniform", window_seconds=1)
+        service.create(f"to-{high}", reward_range=[0, high], window_seconds=1)
         play(service, RATES["open"], 300, experiment=f"to-{high}", reward=high)
     service.clock.advance(5)
-    units = re.findall(r"<small>([^<]*)\. 95% interval", page_of(service, "/"))
-    assert sorted(units) == [*(f"In rewards of 0 to {high}" for high in (0.05, 20, 500)), "Successes"]
+    units = re.findall(r'class="value">[+−][\d.,]+ ([^<]*)', page_of(service, "/"))
+    assert sorted(units) == ["good outcomes", *(f"in rewards of 0 to {high}" for high in (0.05, 20, 500))]
 
 
 def test_a_mistyped_address_gets_a_page_in_a_browser_alone(service):

@@ -15,7 +15,7 @@ def warnings(detail: ExperimentDetail) -> list[str]:
             f"“{title}” is enabled, though {hold.words}."
             for variant, title in zip(experiment.roster.variants, experiment.roster.titles, strict=True)
             if variant.enabled and (hold := detail.holds.get(variant.name)) and hold.cause == "caught"
-            if not advice.grounds.startswith(hold.words)
+            if variant.name != detail.report.verdict.leader or hold.words not in advice.grounds
         ]
     return [each for each in found if each not in advice.grounds]
 

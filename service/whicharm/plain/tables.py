@@ -296,6 +296,6 @@ def _direction(metric: Metric) -> str:
 def _guardrail_mark(results: MetricReport, name: str) -> Mark:
     if name in (results.harmed or ()):
         return Mark("does harm", "bad")
-    if name in (results.cleared or ()):
-        return Mark("harm ruled out", "good")
-    return Mark("false alarm" if name in (results.retracted or ()) else "not clear yet")
+    if name in (results.retracted or ()):
+        return Mark("false alarm")
+    return Mark("harm ruled out", "good") if name in (results.cleared or ()) else Mark("not clear yet")
