@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
@@ -30,17 +31,17 @@ TOOLTIP = """(chart) => {
 }"""
 
 
-@pytest.fixture
-def page(service):
+@contextmanager
+def signed_in(service):
+    """Playwright takes the thread's event loop, so the service's decisions must be made first."""
     if not AXE.exists():
         pytest.skip("The npm packages are not installed: run `npm ci` in tests/e2e/node")
     with shown(service) as url, chromium() as browser:
         page = browser.new_page(base_url=url)
-        # The figures do not change, so there is nothing to refresh.
-        page.route("**/*\\?", lambda route: None)
+        # As in a tab that is out of sight, nothing refreshes.
+        page.add_init_script("Object.defineProperty(document, 'hidden', {value: true})")
         sign_in(page, KEYS.admin[0])
         yield page
-        page.unroute_all(behavior="ignoreErrors")
 
 
 def faults_of(page, label):
@@ -67,48 +68,48 @@ def printed_pages(page):
     return len(re.findall(rb"/Type /Page\b", page.pdf(format="Letter")))
 
 
-def test_no_form_or_list_has_a_grave_fault_or_scrolls_sideways(service, page):
+def test_no_form_or_list_has_a_grave_fault_or_scrolls_sideways(service):
     play_gallery(service, ["checkout", "onboarding", list(KINDS)[-1]])
     service.key("ana", "admin", "growth-*", "checkout", expires_at="2030-01-31T00:00:00Z")
-    faults = []
-    for path in PATHS:
-        page.goto(path)
-        faults += faults_of(page, path)
-    page.goto("/new/classic")
-    page.get_by_role("button", name="Review").click()
-    expect(page.get_by_text("Nothing was saved")).to_be_visible(timeout=30_000)
-    assert faults + faults_of(page, "mistakes") == []
+    with signed_in(service) as page:
+        faults = []
+        for path in PATHS:
+            page.goto(path)
+            faults += faults_of(page, path)
+        page.goto("/new/classic")
+        page.get_by_role("button", name="Review").click()
+        expect(page.get_by_text("Nothing was saved")).to_be_visible(timeout=30_000)
+        assert faults + faults_of(page, "mistakes") == []
 
 
 def test_every_kind_has_its_answer_on_a_phones_first_screen_prints_on_one_page_and_has_no_grave_fault(
-    service, page
+    service,
 ):
     play_gallery(service)
-    faults = []
-    for name in KINDS:
+    with signed_in(service) as page:
+        faults = []
+        for name in KINDS:
+            page.set_viewport_size({"width": 320, "height": 640})
+            page.goto(f"/experiments/{name}")
+            if name != "shop":  # whose names alone fill a screen
+                expect(page.locator("#answer")).to_be_in_viewport(ratio=1)
+                for row in page.locator("#results tbody tr").all()[:3]:
+                    expect(row).to_be_in_viewport(ratio=1)
+            assert printed_pages(page) == 1, name
+            if name in ("shop", "offer"):
+                page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
+            faults += faults_of(page, name)
+        assert faults == []
+
         page.set_viewport_size({"width": 320, "height": 640})
-        page.goto(f"/experiments/{name}")
-        if name != "shop":  # whose names alone fill a screen
-            expect(page.locator("#answer")).to_be_in_viewport(ratio=1)
-            for row in page.locator("#results tbody tr").all()[:3]:
-                expect(row).to_be_in_viewport(ratio=1)
-        assert printed_pages(page) == 1, name
-        if name in ("shop", "offer"):
-            page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
-        faults += faults_of(page, name)
-    assert faults == []
-
-    page.set_viewport_size({"width": 320, "height": 640})
-    page.goto("/experiments/shop")
-    section = page.locator("[data-key='Traffic over time']")
-    expect(section.locator(".legend li")).to_contain_text(["for members", "for all", *LONG_NAMES[2:]])
-    left, right, text = wait_for(lambda: section.locator(".chart").hover() or section.evaluate(TOOLTIP))
-    assert 0 <= left < right <= 320 and "all" in text and "bers" in text
+        page.goto("/experiments/shop")
+        section = page.locator("[data-key='Traffic over time']")
+        expect(section.locator(".legend li")).to_contain_text(["for members", "for all", *LONG_NAMES[2:]])
+        left, right, text = wait_for(lambda: section.locator(".chart").hover() or section.evaluate(TOOLTIP))
+        assert 0 <= left < right <= 320 and "all" in text and "bers" in text
 
 
-def test_the_most_variants_and_metrics_still_print_on_one_page_and_a_heading_says_what_it_means(
-    service, page
-):
+def test_the_most_variants_and_metrics_still_print_on_one_page_and_a_heading_says_what_it_means(service):
     variants = [
         {"name": str(number), "label": f"A label of the usual length, {number}"} for number in range(40)
     ]
@@ -116,7 +117,8 @@ def test_the_most_variants_and_metrics_still_print_on_one_page_and_a_heading_say
     service.create(variants=variants, metrics=metrics, description="Some words. " * 100)
     service.reward_many(service.choose_many(400)[:100])
     service.drain()
-    page.goto("/experiments/test")
-    assert printed_pages(page) == 1
-    page.locator("#results").get_by_role("button", name="Lift over control").click()
-    expect(page.locator("#results").get_by_text("5% against 4% is +25%")).to_be_in_viewport()
+    with signed_in(service) as page:
+        page.goto("/experiments/test")
+        assert printed_pages(page) == 1
+        page.locator("#results").get_by_role("button", name="Lift over control").click()
+        expect(page.locator("#results").get_by_text("5% against 4% is +25%")).to_be_in_viewport()

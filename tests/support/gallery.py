@@ -84,7 +84,7 @@ KINDS = {
         EVEN
         | ORDERS
         | {
-            "variants": labelled(low="€19 a month", high="€29 a month"),
+            "variants": labelled(low="Single items", high="Bundles"),
             "metric": "revenue",
             "attributes": ["device", "basket"],
         },

@@ -170,18 +170,16 @@ def test_a_conclusion_against_the_verdict_says_so(service):
 def test_misleading_rates_are_pointed_out_without_doubting_the_leader(service):
     service.create(variants=["a", "b", "c"], window_seconds=1)
     play_members(service, 30)
-    assert "“c” is not the plain average" in page_of(service)
+    assert "can differ from the plain averages" in page_of(service)
     assert service.advice() in (("wait", None), ("safe_to_ship", "a"), ("safe_to_ship", "b"))
 
 
-def test_the_page_draws_the_base_rate_and_explains_only_rates_that_part(service):
+def test_the_page_draws_the_base_rate_and_gives_the_rates_that_allow_for_it(service):
     service.create(variants=["old", "new"], policy="uniform")
-    service.create("steady", policy="uniform")
     play_rise(service)
-    play(service, {"a": 0.1, "b": 0.12}, 4000, experiment="steady")
-    assert re.search(r"“(old|new)” is not the plain average of its own visitors", page_of(service))
-    assert "Results over time" in page_of(service)
-    assert "not the plain average" not in page_of(service, "/experiments/steady")
+    page, (old, new) = page_of(service), service.report()["variants"]
+    assert "Results over time" in page and new["observed_rate"] < old["observed_rate"]
+    assert f"{new['rate']:.2%} +" in section(page, "results") and "Rates are adjusted" in page
 
 
 def test_concluding_is_not_advised_where_a_segment_favours_another_variant(service):

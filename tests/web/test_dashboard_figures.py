@@ -1,6 +1,7 @@
 """The dashboard and `whicharm report` give the API's rate, lift and message, and each just once."""
 
 import re
+from math import ceil, floor
 
 import numpy as np
 import pytest
@@ -37,9 +38,10 @@ def test_every_metric_and_segment_has_its_lift_beside_its_rate_and_none_is_prove
     parts = [("results", report), ("metric-1", report["metrics"][0])]
     for label, part in parts + [("groups-1", each) for each in report["segments"]]:
         new = part["variants"][0]
+        low, high = new["lift_interval"]
         rate, lift = f"{new['rewarded']} {new['rate']:.2%}", f"{new['lift']:+.1%}"
-        interval = "{:+.1%} to {:+.1%}".format(*new["lift_interval"])
-        row = rf"{re.escape(rate)} ([\d.]+% )?{re.escape(lift)} \(?{re.escape(interval)}"
+        interval = f"{floor(1000 * low) / 1000:+.1%} to {ceil(1000 * high) / 1000:+.1%}"
+        row = rf"{re.escape(rate)} ([\d.]+% )?{re.escape(lift)} (lift |\(){re.escape(interval)}"
         assert re.search(row, table(page, label)) and re.search(row, text), label
         assert text.count(interval) == table(page, label).count(interval) == 1
     assert (

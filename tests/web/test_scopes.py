@@ -149,8 +149,8 @@ def test_each_call_works_inside_the_scope_unless_the_document_says_that_it_needs
 
 def test_no_page_of_the_dashboard_tells_or_changes_anything_outside_the_scope(twins):
     full, untouched = twins[0], outside(twins[0])
-    form = {"state": "paused", "winner": "new", "variant": "new", "enabled": "", "confirmed": "", "start": ""}
-    form |= {"name": "checkout", "role": "admin", "variants.0.name": "a", "variants.1.name": "b"}
+    form = {"state": "paused", "winner": "new", "variant": "new", "start": ""}
+    form |= {"name": "checkout", "role": "admin", "new_variants.0.name": "a", "new_variants.1.name": "b"}
     form["seen"] = full.parts.reports.experiment("checkout").etag
     for service in twins:
         sign_in(service.client, service.secrets["admin"])
@@ -162,6 +162,7 @@ def test_no_page_of_the_dashboard_tells_or_changes_anything_outside_the_scope(tw
     assert len(rules) >= 15
     for rule in rules:
         path = rule.rule.replace("<name>", "checkout").replace("<key_name>", "leaver")
+        path = re.sub(r"<any\((\w+).*>", r"\1", path)
         for method in rule.methods - {"HEAD"}:
             replies = [
                 service.client.open(path, method=method, data=form | {"csrf": token(service.client, "/")})
@@ -169,10 +170,13 @@ def test_no_page_of_the_dashboard_tells_or_changes_anything_outside_the_scope(tw
             ]
             with_others, alone = ((reply.status_code, RANDOM.sub("", reply.text)) for reply in replies)
             assert with_others == alone, (method, path)
-            assert (alone[0] == 403) == (path not in ("/", "/new", "/changes")), (method, path)
+            assert (alone[0] == 403) == (path not in ("/", "/new", "/new/classic", "/changes")), (
+                method,
+                path,
+            )
     assert outside(full) == untouched
     assert "team_a-1" in full.client.get("/").text and "/keys" not in full.client.get("/").text
-    refused = full.client.post("/new", data=form | {"csrf": token(full.client, "/")})
+    refused = full.client.post("/new/earn", data=form | {"csrf": token(full.client, "/")})
     assert mistakes(refused) == ["Name: It must match team_a-*, which is your key's scope."]
     assert full.client.get("/experiments/team_a-1").status_code == 200
 

@@ -54,7 +54,7 @@ def total_gains(total: Total) -> list[Figure]:
             else "in rewards of " + " to ".join(map(exact, each.reward_range)),
         )
         for each in ranges
-        if each.gain.interval and round(each.gain.interval[1] - each.gain.interval[0], 6)
+        if round(each.gain.estimate or 0, 6)
     ]
 
 

@@ -1,5 +1,6 @@
 """The sentences that go with an experiment's instruction and tables."""
 
+from whicharm.plain.earnings import earnings
 from whicharm.reports.features import telling_features
 from whicharm.reports.reader import ExperimentDetail
 
@@ -18,6 +19,17 @@ def warnings(detail: ExperimentDetail) -> list[str]:
             if variant.name != detail.report.verdict.leader or hold.words not in advice.grounds
         ]
     return [each for each in found if each not in advice.grounds]
+
+
+def worth_of_running(detail: ExperimentDetail) -> str:
+    """Where no one variant is the answer, returns a sentence on what running on has gained so far, or ""."""
+    if (
+        detail.advice.action != "keep_running"
+        or not detail.report.gain.interval
+        or not (figures := earnings(detail))
+    ):
+        return ""
+    return f"{figures[0].caption.text} so far: {figures[0].value}. {figures[0].note}"
 
 
 def suited_visitors(detail: ExperimentDetail) -> dict[str, list[str]]:

@@ -5,7 +5,9 @@ from whicharm.plain.labels import Caption
 
 VISITORS = Caption("Visitors", "How many got this variant. Someone with a user id counts once.")
 SHARE_NOW = Caption("Traffic now", "Its share of the next visitors.")
-ANSWERS = Caption("Answers", "How often someone saw it beside another variant, and said which was better.")
+ANSWERS = Caption(
+    "Times judged", "How often someone saw it beside another variant, and said which was better."
+)
 RECORD = Caption(
     "Won–tied–lost against control", "The answers in which it was set against the control, in either order."
 )
@@ -20,9 +22,14 @@ _UNNAMED = "reward"  # the main metric's name by default
 
 def count(metric: Metric) -> Caption:
     if not metric.is_share:
-        return Caption("With a value", f"The visitors for whom a value of “{metric.name}” was reported.")
+        return Caption(
+            f"With {_in_words(metric, 'a value')}",
+            f"The visitors for whom a value of “{metric.name}” was reported.",
+        )
     if metric.direction == "lower":
-        return Caption("Cases", f"How many times “{metric.name}” happened. Fewer is better.")
+        return Caption(
+            f"With {_in_words(metric, 'an event')}", f"To how many “{metric.name}” happened. Fewer is better."
+        )
     return Caption("Conversions", f"How many did what “{metric.name}” stands for.")
 
 
@@ -34,7 +41,7 @@ def rate(metric: Metric) -> Caption:
     if not metric.is_share:
         name = _capitalised(_in_words(metric, "value"))
         return Caption(f"{name} per visitor", f"What the variant would have had for each visitor,{_RATE}")
-    name = _capitalised(_in_words(metric, "conversion" if metric.direction == "higher" else "case"))
+    name = _capitalised(_in_words(metric, "conversion" if metric.direction == "higher" else "event"))
     return Caption(
         f"{name} rate", f"The share of visitors with “{metric.name}” that the variant would have had,{_RATE}"
     )

@@ -39,7 +39,7 @@ def _decimals(variants: Sequence[VariantReport | MetricVariant]) -> int:
 
 
 def amount(value: float, signed: bool = False) -> str:
-    return _written(value, f"{'+' * signed},.{0 if abs(value) >= 100 else 1}f").removesuffix(".0")
+    return _written(value, f"{'+' * signed},.{0 if abs(value) >= 10 else 1}f").removesuffix(".0")
 
 
 def exact(value: float) -> str:

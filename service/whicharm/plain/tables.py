@@ -1,5 +1,6 @@
 """An experiment's results as tables. All have one form: counts, a rate, and a change against the control."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
@@ -16,6 +17,10 @@ from whicharm.reports.variants import SegmentReport, VariantReport
 
 _Named = TypeVar("_Named", VariantReport, MetricVariant, GroupVariant)
 _Counted = VariantReport | MetricVariant
+
+_ADJUSTED = "Rates are adjusted for luck and timing, so they can differ from the plain averages."
+_FOR_EVERYONE = "Each rate is what the variant would get if everyone saw it, and so not its plain average."
+_CONFIDENCE = "Ranges hold with 95% confidence."
 
 
 class Mark(NamedTuple):
@@ -38,7 +43,13 @@ class Change(NamedTuple):
 
     @property
     def range(self) -> str:
-        return " to ".join(map(self.write, self.interval or ())).replace(" points", "")
+        if self.interval is None:
+            return ""
+        low, high = self.interval
+        if self.write in (numbers.lift, numbers.points):
+            # Rounded outwards, so that it never claims more than the advice's "at least".
+            low, high = math.floor(round(1000 * low, 6)) / 1000, math.ceil(round(1000 * high, 6)) / 1000
+        return f"{self.write(low)} to {self.write(high)}".replace(" points", "")
 
 
 class Row(NamedTuple):
@@ -88,7 +99,8 @@ class Tables:
             )
             for each in self._in_order(report.variants)
         ]
-        notes = [_direction(metric), proof.reach, self._unlike_average()]
+        meaning = _FOR_EVERYONE if self._experiment.definition.features else _ADJUSTED
+        notes = [_direction(metric), proof.reach, *[meaning, _CONFIDENCE] * (report.trials > 0)]
         return _table("Results", notes, metric, changes, [Group("", rows)])
 
     def further(self) -> list[Table]:
@@ -164,7 +176,7 @@ class Tables:
         alone, answered = self._detail.shown_alone, report.reward_statuses["counted"]
         note = f"{report.trials - alone:,} visitors saw two variants, and {answered:,} answered."
         note += f" Another {alone:,} were shown just one, usually the best so far." * (alone > 0)
-        notes = list(filter(None, [note, self._detail.proofs[0].reach]))
+        notes = list(filter(None, [note, self._detail.proofs[0].reach, _CONFIDENCE]))
         return Table(
             "Results", notes, [headings.ANSWERS, headings.RECORD], headings.LEAD, False, [Group("", rows)]
         )
@@ -241,22 +253,6 @@ class Tables:
     @property
     def _is_healthy(self) -> bool:
         return all(check.ok for check in self._report.health)
-
-    def _unlike_average(self) -> str:
-        """Returns a sentence if some variant's plain average lies outside its rate's interval, or else ""."""
-
-        def excess(variant: VariantReport) -> float:
-            if variant.interval is None or variant.observed_rate is None:
-                return 0
-            low, high = variant.interval
-            return max(low - variant.observed_rate, variant.observed_rate - high) * variant.trials
-
-        if excess(most := max(self._in_order(self._report.variants), key=excess)) <= 0:
-            return ""
-        return (
-            f"The figure for “{self._titles[most.name]}” is not the plain average of its own visitors."
-            " It allows for luck, for when and to whom it was shown, and for rewards still to come."
-        )
 
 
 def guardrail_rule(tolerance: float | None) -> str:

@@ -50,6 +50,18 @@ class Findings:
         return self._proven() if self._main.test.beats[self._leader, self._versus] else self._unproven()
 
     @property
+    def best_guess(self) -> str:
+        """A sentence on the likeliest size of a proven lead, of which `standing` gives the least."""
+        main = self._main
+        if (
+            not main.test.beats[self._leader, self._versus]
+            or not (lead := Lead(main, self._leader, self._versus)).is_clear
+        ):
+            return ""
+        of = "the share who prefer it" if main.experiment.is_duel else f"“{main.metric.name}”"
+        return f" The best guess is {lead.estimate}, in {of}."
+
+    @property
     def caveats(self) -> str:
         """Sentences on what speaks against the leader: a disabled variant that beat it, or another metric."""
         better = self._main.test.beats[:, self._leader] & ~self._roster.enabled

@@ -22,8 +22,12 @@ def stops(guardrail: GuardrailResults) -> str:
         lead = Lead(guardrail.results, roster.control, int(stopped.argmax()))
         sentences += f"{opening} {listed(roster, stopped)}"
         if stopped.sum() == 1 and lead.is_clear:
-            sentences += f", which was worse than {quoted(roster, roster.control)} by at least {lead.least}"
+            sentences += (
+                f", which was worse than {quoted(roster, roster.control)} by at least {lead.least} on it"
+            )
         sentences += "."
+        if stopped.sum() == 1 and Lead(guardrail.main, int(stopped.argmax()), roster.control).is_clear:
+            sentences += f" It did better on “{guardrail.main.metric.name}”, so it may be worth mending."
         if guardrail.is_in_doubt[stopped].all():
             sentences += " Later results have not borne that out, but are too few to rule it out."
     if (retracted := guardrail.retracted & ~roster.enabled).any():

@@ -20,7 +20,7 @@ class GuardrailResults:
         self.harmed: Bools = np.isin(results.roster.ids, results.progress.harmed)
         self.stopped: Bools = np.isin(results.roster.ids, results.progress.stopped)
         self.retracted: Bools = np.isin(results.roster.ids, results.progress.retracted)
-        self._main = main
+        self.main = main
 
     @property
     def has_rewards(self) -> bool:
@@ -34,7 +34,7 @@ class GuardrailResults:
     @cached_property
     def share_judged(self) -> Floats:
         """Each variant's judged trials, as a share of those that the guardrail needs. 1 or more is enough."""
-        return self._harm.share_judged(self._main.test)
+        return self._harm.share_judged(self.main.test)
 
     @cached_property
     def looks_harmed(self) -> Bools:
@@ -55,5 +55,5 @@ class GuardrailResults:
 
     @cached_property
     def _harm(self) -> Harm:
-        experiment = self._main.experiment
+        experiment = self.main.experiment
         return Harm(self.results.test, self.metric, experiment.roster.control, len(experiment.guardrails))

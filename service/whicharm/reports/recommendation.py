@@ -98,8 +98,8 @@ class Adviser:
         losers = who_would_lose(main, main.leader)
         if losers and losers.certainty == "clearly":
             better = self._roster.title_of(losers.better)
-            cause = f"“{better}” is better where “{losers.feature}” is {losers.values}"
-            return self._keep_running(cause, self._on_average())
+            cause = f"“{better}” is clearly better where “{losers.feature}” is {losers.values}"
+            return self._keep_running(cause, self._if_personalised())
         if experiment.segments and segments_differ(main.test, self._roster.enabled, main.leader):
             return self._keep_running(self._findings.dissent, self._on_average())
         if experiment.is_duel and (slots := ring(main.test.beats, self._roster.enabled)):
@@ -127,13 +127,12 @@ class Adviser:
             state = f"the best variant may depend on “{doubtful_feature}”.{self._on_average()}"
             return self._wait(state, loss)
         name, verb = self._roster.names[leader], verb_for(self._roster, leader)
-        found = f"{findings.standing}.{findings.caveats}{clearance(self._guardrails, leader)}"
+        found = f"{findings.standing}.{findings.best_guess}{findings.caveats}{clearance(self._guardrails, leader)}"
         found += self._breakdowns.loss_by(leader)
         if is_proven:
             return Advice("ship", f"{verb.capitalize()} {who}", f"it is {found}", name, loss, 0)
-        grounds = (
-            f"by stopping now you can expect to lose {_share(loss or 0)}. It is {found}{self._wide_range()}"
-        )
+        risk = f"stopping now risks {_share(loss or 0)} of the rate, on average"
+        grounds = f"no variant is proven best, but {risk}. It is {found}{self._wide_range()}"
         return Advice("safe_to_ship", f"It is safe to {verb} {who}", grounds, name, loss, 0)
 
     def _held(self, hold: Hold, loss: float | None) -> Advice:
@@ -223,6 +222,12 @@ class Adviser:
             f"Keep {served}",
             f"it is the only enabled variant.{stopped} End the test, or add a variant.",
         )
+
+    def _if_personalised(self) -> str:
+        definition = self._definition
+        if definition.state == "running" and definition.traffic and definition.policy.kind.learns:
+            return " Each visitor already gets the one that suits them."
+        return self._on_average()
 
     def _on_average(self) -> str:
         return f" On average, {self._findings.subject} is {self._findings.standing}."

@@ -8,7 +8,7 @@ import msgspec
 from whicharm.model import payloads
 from whicharm.plain import headings, listing
 from whicharm.plain.earnings import earnings
-from whicharm.plain.findings import feature_notes, suited_visitors, warnings
+from whicharm.plain.findings import feature_notes, suited_visitors, warnings, worth_of_running
 from whicharm.plain.labels import Caption
 from whicharm.plain.tables import Group, Table, Tables
 from whicharm.reports.reader import ExperimentDetail
@@ -57,6 +57,7 @@ class Shown:
         self.units, self.main, self.further = tables.units, tables.main(), tables.further()
         self.against_the_leader = tables.against_the_leader()
         self.warnings, self.earnings = warnings(detail), earnings(detail)
+        self.worth_of_running = worth_of_running(detail)
         self.suited, self.feature_notes = suited_visitors(detail), feature_notes(detail)
 
         in_groups = tables if everything else Tables(detail, [name for name in names if name in coloured])

@@ -11,7 +11,10 @@ export function morph(old, fresh) {
   // Plotly owns all of a chart but its data.
   if (old.dataset.chart && fresh.dataset.chart) return void (old.dataset.chart = fresh.dataset.chart);
   for (const name of old.getAttributeNames()) if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
-  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  // Not through `attributes`, which in a form is the input of that name.
+  for (const name of fresh.getAttributeNames()) {
+    if (old.getAttribute(name) !== fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+  }
   const left = [...old.childNodes];
   for (const child of [...fresh.childNodes]) {
     // Moving a node would take the focus from it, so those that come before a match are dropped instead.
