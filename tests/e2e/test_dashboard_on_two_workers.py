@@ -187,13 +187,13 @@ def test_a_win_is_on_a_phones_first_screen_and_its_ending_can_be_changed(tabs, s
     visit(server, name, {"a": 0.1, "b": 0.6, "c": 0.1}.get)
     expect(page.locator("#answer h2")).to_have_text("Ship “Bee”")
     winner = page.locator("#results tr[data-key=b]")
-    expect(winner).to_contain_text(re.compile(r"Bee\s+winner.*\+\d+\.\d%\s+\+[\d.]+% to \+", re.DOTALL))
+    expect(winner).to_contain_text(re.compile(r"Bee\s+winner.*\+\d+\.\d% lift \+[\d.]+% to \+", re.DOTALL))
     expect(winner.locator(".range.good")).to_be_in_viewport(ratio=1)
     expect(page.get_by_text("Gain over")).to_have_count(0)
     conclude(page, name, "c")
     expect(page.locator("#answer h2")).to_have_text("Look again")
     press(page, "Change the ending", "link")
-    page.get_by_role("radio", name="Bee").check()
+    page.get_by_role("radio", name="Bee (b)").check()
     press(page, "Change the ending")
     expect(page.locator("#answer h2")).to_have_text("Done")
     page.goto(f"/?q={name}")
@@ -238,9 +238,9 @@ def test_a_refresh_moves_nothing_under_the_pointer_or_the_focus(tabs, server, na
 def test_a_chart_under_the_pointer_and_an_open_fold_go_on_refreshing(tabs, server, name):
     page, _ = tabs
     visit(server, name, lambda _: 0.2, 500)
-    page.get_by_text("Method and checks").click()
     chart = page.locator("[data-key='The cost of testing'] .chart")
     expect(chart.locator("svg").first).to_be_visible()
+    page.get_by_text("Method and checks").click()
     chart.hover()
     visit(server, name, lambda _: 0.2, 100)
     # If the advice above it has grown by a line, the page says that it is waiting.

@@ -81,7 +81,7 @@ def test_a_duel_has_one_figure_for_each_pair_and_counts_those_shown_alone(servic
     page, rows = page_of(service, "/experiments/answers"), service.history("answers")
     alone = sum(row["rival"] is None for row in rows)
     assert f"{len(rows) - alone:,} visitors saw two variants" in page and f"Another {alone:,} were" in page
-    assert "%" not in section(page, "results") + section(page, "pairs")
+    assert re.findall(r"[\d.]+%", section(page, "results") + section(page, "pairs")) == ["95%"]
 
 
 def test_a_long_list_has_the_best_with_their_lifts_and_all_that_are_charted(service):

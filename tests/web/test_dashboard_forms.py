@@ -3,13 +3,13 @@
 import re
 
 import pytest
-from whicharm.plain.labels import LABELS
 
 from tests.support.pages import Inputs, mistakes, open_form, page_of, sign_in, token, words
 from tests.support.service import KEYS
 from tests.support.traffic import play
 from whicharm.model.clock import to_datetime
 from whicharm.model.definition import Draft, MetricDraft, Variant
+from whicharm.plain.labels import LABELS
 from whicharm.web.dashboard.definition_form import NOT_ASKED
 
 NEW = {"name": "test", "new_variants.0.name": "a", "new_variants.1.name": "b", "start": ""}

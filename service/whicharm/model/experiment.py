@@ -41,6 +41,7 @@ def new_id(name: str) -> int:
 
 
 def stamp(experiment_id: int, generation: int, version: int) -> str:
+    """Returns what identifies one version of an experiment's definition."""
     return f"{experiment_id}:{generation}:{version}"
 
 

@@ -52,16 +52,17 @@ class Row(Struct, gc=False):
     user_id: Annotated[str | UnsetType | None, means("Shown to admin keys only.")]
     variant: str
     probability: float
-    reward: Annotated[float | None, means("Null unless it counted.")]
-    rewarded_at: datetime | None
-    late_reward: float | None
+    reward: Annotated[float | None, means("Null unless it counted. Uncapped; of several, their sum or mean.")]
+    rewarded_at: Annotated[datetime | None, means("When the last reward came.")]
+    late_reward: Annotated[float | None, means("One that came after the window, and did not count.")]
     matured: Annotated[bool, means("Whether the outcome is final.")]
     segment: str | None
     value: Annotated[float | None, _VALUE]
     occurred_at: Annotated[datetime | None, _OCCURRED]
     events: Annotated[int | UnsetType, _EVENTS] = UNSET
     rival: Annotated[
-        str | UnsetType | None, means("In a duel; `reward` is 1 if `variant` was preferred.")
+        str | UnsetType | None,
+        means("In a duel; `reward` is 1 if `variant` won, 0 if this did, and 0.5 for a tie."),
     ] = UNSET
     allocation: Annotated[
         dict[str, float] | UnsetType, means("Each variant's probability at that draw; in `jsonl` only.")

@@ -31,6 +31,7 @@ class Beta(NamedTuple):
 
     @property
     def rarer(self) -> Floats:
+        """The successes, or the failures if those are fewer. Their number sets how well a rate is known."""
         return np.minimum(self.successes, self.failures)
 
     @property

@@ -98,7 +98,7 @@ class Shown:
         for table in self.further:
             control, *others = table.groups[0].rows
             own = next(row for row in others if row.name == name)
-            title = table.title + " (lower is better)" * bool(table.is_lower_better)
+            title = table.title.partition(": ")[2] + " (lower is better)" * bool(table.is_lower_better)
             rows.append(own._replace(name=title, title=title, figures=[control.figures[-1], own.figures[-1]]))
         columns = [Caption("Control"), Caption(self.title(name))]
         return Table(

@@ -27,7 +27,7 @@ const counterpart = (wanted, root) => [...root.querySelectorAll(USABLE)].find((e
 // Lays the fresh copy out, unseen, over the page.
 function wouldMove(fresh, elements) {
   const trial = document.importNode(fresh, true);
-  trial.className = "trial";
+  trial.id = "trial";
   trial.querySelectorAll("details").forEach((each) => (each.open = document.getElementById(each.id)?.open ?? false));
   live.append(trial);
   const moves = elements.some((element) => {
