@@ -111,7 +111,7 @@ def test_an_admin_creates_watches_concludes_and_archives(page, server):
     page.get_by_role("button", name="Add").click()
     page.get_by_role("link", name="Disable third").click()
     page.get_by_role("button", name="Disable").click()
-    page.get_by_role("link", name="End the test").click()
+    page.get_by_role("link", name="Give everyone “new”").click()
     page.get_by_role("button", name="End the test").click()
     expect(page.locator("#answer")).to_contain_text("Everyone gets “new”")
     assert server.post("/choose", {"experiment": "banner"})["reason"] == "winner"

@@ -1,4 +1,4 @@
-"""Refreshes, old views and failed saves, in Chromium: on PostgreSQL with two workers, behind the documented proxy."""
+"""Refreshes, old views and failed saves, in Chromium: on PostgreSQL with two workers, behind nginx."""
 
 import re
 from random import Random
@@ -187,7 +187,9 @@ def test_a_win_is_on_a_phones_first_screen_and_its_ending_can_be_changed(tabs, s
     visit(server, name, {"a": 0.1, "b": 0.6, "c": 0.1}.get)
     expect(page.locator("#answer h2")).to_have_text("Ship “Bee”")
     winner = page.locator("#results tr[data-key=b]")
-    expect(winner).to_contain_text(re.compile(r"Bee\s+winner.*\+\d+\.\d% lift \+[\d.]+% to \+", re.DOTALL))
+    expect(winner).to_contain_text(
+        re.compile(r"Bee\s+winner.*\+\d+\.\d% vs control \+[\d.]+% to \+", re.DOTALL)
+    )
     expect(winner.locator(".range.good")).to_be_in_viewport(ratio=1)
     expect(page.get_by_text("Gain over")).to_have_count(0)
     conclude(page, name, "c")

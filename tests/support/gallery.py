@@ -1,4 +1,4 @@
-"""An experiment of every kind and with every kind of answer, played over three weeks of the injected clock."""
+"""An experiment of every kind, and for every answer, played over three weeks of the injected clock."""
 
 from random import Random
 

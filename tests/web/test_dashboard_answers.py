@@ -9,8 +9,8 @@ from tests.support.pages import Inputs, page_of, section, words
 from tests.support.traffic import play
 
 JARGON = re.compile(
-    r"(?i)\b(trials?|matured?|windows?|beaten|conclu\w+|verdict|leader|looks best|lost to learning|pt|pp|base rate"
-    r"|logged|posterior|tuned_thompson|earn\w*|[a-z]+_seconds)\b"
+    r"(?i)\b(trials?|matured?|windows?|beaten|conclu\w+|verdict|leader|looks best|lost to learning|pt|pp"
+    r"|base rate|logged|posterior|tuned_thompson|earn\w*|[a-z]+_seconds)\b"
 )
 # By experiment: its instruction, and words in the row of the variant that matters.
 ANSWERS = {

@@ -41,7 +41,7 @@ def test_every_metric_and_segment_has_its_lift_beside_its_rate_and_none_is_prove
         low, high = new["lift_interval"]
         rate, lift = f"{new['rewarded']} {new['rate']:.2%}", f"{new['lift']:+.1%}"
         interval = f"{floor(1000 * low) / 1000:+.1%} to {ceil(1000 * high) / 1000:+.1%}"
-        row = rf"{re.escape(rate)} ([\d.]+% )?{re.escape(lift)} (lift |\(){re.escape(interval)}"
+        row = rf"{re.escape(rate)} ([\d.]+% )?{re.escape(lift)} (vs control |\(){re.escape(interval)}"
         assert re.search(row, table(page, label)) and re.search(row, text), label
         assert text.count(interval) == table(page, label).count(interval) == 1
     assert (

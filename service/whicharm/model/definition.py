@@ -424,7 +424,7 @@ def _unstated_missing_reward(metric: MetricSource | Draft | MetricDraft, path: s
     score = "the best score" if metric.reward_range[0] >= 0 else "0"
     return invalid(
         f"{path}missing_reward",
-        f"is required when lower amounts are better, or a visitor with no report would count as {score}. State"
+        f"is required when lower amounts are better, or a visitor with no report counts as {score}. State"
         ' what such a visitor is worth, or set `"aggregate": "mean"` to leave it out.',
     )
 

@@ -52,14 +52,13 @@ class Findings:
     @property
     def best_guess(self) -> str:
         """A sentence on the likeliest size of a proven lead, of which `standing` gives the least."""
-        main = self._main
-        if (
-            not main.test.beats[self._leader, self._versus]
-            or not (lead := Lead(main, self._leader, self._versus)).is_clear
-        ):
+        main, lead = self._main, Lead(self._main, self._leader, self._versus)
+        if not (main.test.beats[self._leader, self._versus] and lead.is_clear):
             return ""
-        of = "the share who prefer it" if main.experiment.is_duel else f"“{main.metric.name}”"
-        return f" The best guess is {lead.estimate}, in {of}."
+        if main.experiment.is_duel:
+            return f" Its lead among the answers is most likely {lead.estimate}."
+        who, side = (quoted(self._roster, self._versus), "worse") if lead.is_of_worse else ("it", "better")
+        return f" On “{main.metric.name}”, {who} is most likely {lead.estimate} {side}."
 
     @property
     def caveats(self) -> str:

@@ -27,7 +27,8 @@ def stops(guardrail: GuardrailResults) -> str:
             )
         sentences += "."
         if stopped.sum() == 1 and Lead(guardrail.main, int(stopped.argmax()), roster.control).is_clear:
-            sentences += f" It did better on “{guardrail.main.metric.name}”, so it may be worth mending."
+            name, metric = listed(roster, stopped), guardrail.main.metric.name
+            sentences += f" But {name} did better on “{metric}”, so it may be worth mending."
         if guardrail.is_in_doubt[stopped].all():
             sentences += " Later results have not borne that out, but are too few to rule it out."
     if (retracted := guardrail.retracted & ~roster.enabled).any():

@@ -131,8 +131,8 @@ class Adviser:
         found += self._breakdowns.loss_by(leader)
         if is_proven:
             return Advice("ship", f"{verb.capitalize()} {who}", f"it is {found}", name, loss, 0)
-        risk = f"stopping now risks {_share(loss or 0)} of the rate, on average"
-        grounds = f"no variant is proven best, but {risk}. It is {found}{self._wide_range()}"
+        grounds = f"no variant is proven best, but testing on is expected to gain {_share(loss or 0)}."
+        grounds += f" It is {found}{self._wide_range()}"
         return Advice("safe_to_ship", f"It is safe to {verb} {who}", grounds, name, loss, 0)
 
     def _held(self, hold: Hold, loss: float | None) -> Advice:
