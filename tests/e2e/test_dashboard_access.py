@@ -1,4 +1,4 @@
-"""Every page and kind of experiment: on a phone and a desktop, light and dark, under axe-core and in print."""
+"""Every page and kind of experiment: on a phone and a desktop, light and dark, under axe and in print."""
 
 import os
 import re

@@ -127,8 +127,8 @@ class Adviser:
             state = f"the best variant may depend on “{doubtful_feature}”.{self._on_average()}"
             return self._wait(state, loss)
         name, verb = self._roster.names[leader], verb_for(self._roster, leader)
-        found = f"{findings.standing}.{findings.best_guess}{findings.caveats}{clearance(self._guardrails, leader)}"
-        found += self._breakdowns.loss_by(leader)
+        found = f"{findings.standing}.{findings.best_guess}{findings.caveats}"
+        found += clearance(self._guardrails, leader) + self._breakdowns.loss_by(leader)
         if is_proven:
             return Advice("ship", f"{verb.capitalize()} {who}", f"it is {found}", name, loss, 0)
         grounds = f"no variant is proven best, but testing on is expected to gain {_share(loss or 0)}."
