@@ -4,11 +4,17 @@ import gc
 
 import pytest
 
+from tests.support.compiled import share_compiled_routes
+
 pytest_plugins = ["tests.support.fixtures"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
+
+
+def pytest_configure():
+    share_compiled_routes()
 
 
 def pytest_collection_finish():

@@ -1,7 +1,8 @@
-"""Lets the tests' many short-lived services compile each SQL statement and template once between them."""
+"""Lets the tests' many short-lived services compile each SQL statement, template and route once between them."""
 
 from jinja2 import MemcachedBytecodeCache
 from sqlalchemy import event
+from werkzeug.routing import Rule
 
 
 class _ByKindOfDatabase(dict):
@@ -23,6 +24,18 @@ _statements, _templates = _ByKindOfDatabase(), MemcachedBytecodeCache(_Memory())
 
 def share_compiled_statements(engine):
     event.listen(engine, "engine_connect", lambda each: each.execution_options(compiled_cache=_statements))
+
+
+def share_compiled_routes():
+    """Werkzeug generates two functions for each route, which depend only on its text and defaults."""
+    builders, compile_builder = {}, Rule._compile_builder
+
+    def compile_once(rule, append_unknown=True):
+        if (key := (rule.rule, repr(rule.defaults), append_unknown)) not in builders:
+            builders[key] = compile_builder(rule, append_unknown)
+        return builders[key]
+
+    Rule._compile_builder = compile_once
 
 
 def share_compiled_templates(flask):

@@ -3,12 +3,8 @@
 import secrets
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from alembic.util import CommandError
 from sqlalchemy import func, insert, inspect, select, text, update
 
 from whicharm.history import tables
@@ -17,6 +13,10 @@ from whicharm.model.experiment import ALL_SHARDS
 from whicharm.model.ids import Installation
 from whicharm.problems import Problem
 
+# Alembic is imported where it is used. The writer and the web server never need it, and start sooner.
+if TYPE_CHECKING:
+    from alembic.config import Config
+
 _MIGRATION_LOCK = int.from_bytes(b"whicharm")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the migrations inside the package. A checkout has them at its top level.
@@ -24,7 +24,9 @@ _IN_WHEEL = _PACKAGE / "migrations"
 _MIGRATIONS = _IN_WHEEL if (_IN_WHEEL / "env.py").exists() else _PACKAGE.parents[1] / "migrations"
 
 
-def _config() -> Config:
+def _config() -> "Config":
+    from alembic.config import Config
+
     config = Config()
     config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
     return config
@@ -33,6 +35,8 @@ def _config() -> Config:
 @cache
 def _revisions() -> list[str]:
     """Returns the schema's revisions, the latest first."""
+    from alembic.script import ScriptDirectory
+
     return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
 
 
@@ -42,6 +46,8 @@ def head() -> str:
 
 def is_current(connection: Connection) -> bool:
     """Returns whether the schema is the latest. Raises a Problem if it is newer, or is not Whicharm's."""
+    from alembic.runtime.migration import MigrationContext
+
     revision = MigrationContext.configure(connection).get_current_revision()
     if revision and not all(map(inspect(connection).has_table, ("installation", "shards"))):
         detail = "Another application keeps its tables in this database. Give Whicharm a database of its own."
@@ -59,6 +65,9 @@ def migrate(database: Database) -> Installation:
             connection.execute(text("SET LOCAL lock_timeout = 0"))
             connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         if not is_current(connection):
+            from alembic import command
+            from alembic.util import CommandError
+
             config = _config()
             config.attributes["connection"] = connection
             try:
