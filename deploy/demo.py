@@ -18,7 +18,7 @@ from whicharm.runtime.settings import load
 CHANCES = {"three-steps": (0.05, 0.03), "one-page": (0.075, 0.025), "express": (0.06, 0.09)}
 FIELDS = {
     "description": "Made-up shoppers, whose mood swings twice a minute.",
-    "variants": list(CHANCES),
+    "variants": [{"name": name, "label": name.replace("-", " ").capitalize()} for name in CHANCES],
     "metric": "purchase",
     "metrics": [{"name": "failed_payment", "direction": "lower", "guardrail": {"tolerance": 0.1}}],
     "goal": "decide",

@@ -1,4 +1,4 @@
-"""Lets the tests' many short-lived services compile each SQL statement, template and route once between them."""
+"""Lets the tests' many short-lived services compile each SQL statement, template and route only once."""
 
 from jinja2 import MemcachedBytecodeCache
 from sqlalchemy import event
