@@ -47,13 +47,13 @@ def test_it_moves_only_when_told_to(service):
 
 
 def test_the_dashboard_sets_it_and_says_so(service):
-    new = {"name": "test", "variants.0.name": "a", "variants.1.name": "b", "control": "b"}
+    new = {"name": "test", "new_variants.0.name": "a", "new_variants.1.name": "b", "control": "b"}
     new |= {"aggregate": "mean", "delivery_seconds": "2 days"}
-    review = words(open_form(service, "/new")(new).text)
-    for note in ("“b” is the control", "a mean for each event", "up to 2 days after its window"):
+    review = words(open_form(service, "/new/earn")(new).text)
+    for note in ("“b” is the control", "an average for each event", "up to 2 days late"):
         assert note in review
-    assert len(mistakes(open_form(service, "/new")(new | {"control": "c"}))) == 1
-    open_form(service, "/new")(new | {"start": ""})
+    assert len(mistakes(open_form(service, "/new/earn")(new | {"control": "c"}))) == 1
+    open_form(service, "/new/earn")(new | {"start": ""})
     open_form(service, "/experiments/test/edit")({"control": "a", "delivery_seconds": "3 days"})
     page = words(service.client.get("/experiments/test").text)
-    assert "Control set to “a”" in page and "Delivery set to 3 days" in page
+    assert "“Control” set to “a”" in page and "“Wait for its delivery” set to 3 days" in page

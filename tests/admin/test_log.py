@@ -116,26 +116,27 @@ def test_a_fields_last_change_is_not_taken_from_a_payload_that_names_it(service)
 def test_the_dashboard_gives_each_value_before_and_after_unrounded(service):
     service.create(reward_range=[0, 100], metrics=["m"])
     said = {
-        "Traffic set to 12.3456789% (was 100%)": {"traffic": 0.123456789},
-        "Window set to 604801 seconds (was 7 days)": {"window_seconds": 604_801},
-        "Reward range set to 0 to 1234567.891 (was 0 to 100)": {"reward_range": [0, 1234567.891]},
-        "End set to 2999-01-01 00:00:30 UTC (was none)": {"ends_at": "2999-01-01T00:00:30Z"},
-        "Description set to “<b>x</b>” (was none)": {"description": "<b>x</b>"},
-        "Added “c”, payload 12345678901234567890123, weight 2": {
+        "“Share of visitors in the test” set to 12.3456789% (was 100%)": {"traffic": 0.123456789},
+        "“Wait for a reward” set to 604801 seconds (was 7 days)": {"window_seconds": 604_801},
+        "“Range of a reward” set to 0 to 1234567.891 (was 0 to 100)": {"reward_range": [0, 1234567.891]},
+        "“End (UTC)” set to 2999-01-01 00:00:30 UTC (was none)": {"ends_at": "2999-01-01T00:00:30Z"},
+        "“Description” set to “<b>x</b>” (was none)": {"description": "<b>x</b>"},
+        "Added “c”, payload: 12345678901234567890123, share of traffic: 2": {
             "variants": [{"name": "c", "payload": 12345678901234567890123, "weight": 2}]
         },
-        "Label of “b” set to “Bold” (was none)": {"variants": [{"name": "b", "label": "Bold"}]},
-        "Guardrail of the metric “m” set to tolerance 2.5% (was none)": {
+        "“Label” of “b” set to “Bold” (was none)": {"variants": [{"name": "b", "label": "Bold"}]},
+        "“Guardrail” of the metric “m” set to tolerance 2.5% (was none)": {
             "metrics": [{"name": "m", "guardrail": {"tolerance": 0.025}}]
         },
-        "Added the metric “n”, aggregate “mean”, window 1 hour": {
+        "Added the metric “n”, several rewards for one visitor: “Take the average for each event”,"
+        " wait for a reward: 1 hour": {
             "metrics": [{"name": "n", "aggregate": "mean", "window_seconds": 3600}]
         },
-        "Layer set to name “l”, from 0%, to 50% (was none)": {"layer": {"name": "l", "from": 0, "to": 0.5}},
+        "“Layer” set to name “l”, from 0%, to 50% (was none)": {"layer": {"name": "l", "from": 0, "to": 0.5}},
         "Retired “c”": {"variants": [{"name": "c", "retired": True}]},
-        "Concluded on “a” (was running)": {"state": "concluded", "winner": "a"},
-        "Winner set to “b” (was “a”)": {"winner": "b"},
-        "Set running (was concluded on “b”)": {"state": "running"},
+        "Ended on “a” (was running)": {"state": "concluded", "winner": "a"},
+        "“Variant for everyone” set to “b” (was “a”)": {"winner": "b"},
+        "Set running (was ended on “b”)": {"state": "running"},
     }
     key = service.key("ana", "admin", "test")
     service.patch(policy="uniform")
@@ -147,7 +148,7 @@ def test_the_dashboard_gives_each_value_before_and_after_unrounded(service):
         "by ana",
         "test: Deleted",
         "Created the admin key “ana”, for test",
-        "Policy set to “A fixed split” (was “Towards what works”)",
+        "“How traffic is shared” set to “A fixed split” (was “Towards what works”)",
     )
     assert [each for each in (*said, *others) if each not in words(page)] == [], words(page)
     assert "<b>" not in page and json.dumps("Bold") in words(page)

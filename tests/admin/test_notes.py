@@ -81,11 +81,11 @@ def test_the_dashboard_edits_shows_and_finds_the_notes_of_an_archived_experiment
     service.patch(state="archived")
     path, tag, lesson = "/experiments/test/edit", "<b>R&D", "It lost. " * 100 + "The end."
     assert f'href="{path}"' in page_of(service)
-    assert Inputs(page_of(service, path)).values.keys() == {"csrf", "seen", "description", "tags"}
+    assert Inputs(page_of(service, path)).values.keys() == {"csrf", "seen", "shown", "description", "tags"}
     assert mistakes(open_form(service, path)({"tags": "a\r\na"})) == ["Tags: It has 'a' more than once."]
     for change in ({"tags": f"{tag}\r\nq3"}, {"description": lesson}):
         assert open_form(service, path)(change).status_code == 303
     page = page_of(service)
-    assert lesson in page and tag not in page and "Tags set to “&lt;b&gt;R&amp;D”, “q3”" in page
+    assert lesson in page and tag not in page and "“Tags” set to “&lt;b&gt;R&amp;D”, “q3”" in page
     link = re.search(r'class="badge tag" href="([^"]*)">&lt;b&gt;R&amp;D<', page)[1]
     assert re.findall(r'href="/experiments/(\w+)"', page_of(service, link)) == ["test"]

@@ -1,5 +1,6 @@
 """A retired variant leaves the definition for good, and its trials stay."""
 
+import re
 from collections import Counter
 from random import Random
 
@@ -282,13 +283,13 @@ def test_a_worker_takes_no_snapshot_that_has_other_slots_than_its_definition(ser
 def test_the_dashboard_asks_before_it_retires_and_then_lists_it(service):
     service.create(variants=["<i>a</i>", "b", "c"], policy="uniform")
     service.reward_many(service.choose_many(300)[::3])
-    form = Inputs(page_of(service)).values | {"variant": "<i>a</i>"}
-    question = service.client.post("/experiments/test/retire", data=form).text
+    link = re.search(r'href="([^"]*/retire[^"]*)" aria-label="Retire &lt;i&gt;a', page_of(service))[1]
+    question = page_of(service, link)
     assert "“b” will be the control" in words(question)
     assert len(service.ok("GET", PATH)["variants"]) == 3
-    assert service.client.post("/experiments/test/retire", data=Inputs(question).values).status_code == 303
+    assert service.client.post(link, data=Inputs(question).values).status_code == 303
     page, trials = page_of(service), service.report()["retired"]["trials"]
-    assert f"1 in all, with {trials} trials" in words(page) and "Retired “<i>a</i>”" in words(page)
+    assert f"1 in all, with {trials} visitors" in words(page) and "Retired “<i>a</i>”" in words(page)
     assert "<i>" not in page and "/retire" not in page
     for path in ("conclude", "archive", "edit"):
         assert service.client.get(f"/experiments/test/{path}").status_code == 200

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import socket
 import subprocess
 from collections import Counter
@@ -21,6 +22,7 @@ from whicharm.cli import drive as drive_command
 from whicharm.cli.main import main
 from whicharm.live.shards import Shard
 from whicharm.live.store import connect
+from whicharm.plain.numbers import amount
 from whicharm.runtime import settings, wiring
 
 UPWORTHY = Path(__file__).parents[3] / "shared" / "data" / "upworthy.csv"
@@ -134,16 +136,19 @@ def test_drive_says_when_nothing_answers(caller):
 def test_report_shows_counts_and_regret(caller, driven):
     shown = caller.output("report", driven["experiment"])
     best = driven["variants"][1]
-    starts = [line.split()[:2] for line in shown.splitlines()]
-    assert ["v2", f"{best['trials']:,}"] in starts and ["v2", f"{best['successes']:,}"] in starts
+    assert re.search(rf"^ *v2 (\(.*?\))? +{best['trials']:,} +{best['successes']:,.0f} ", shown, re.MULTILINE)
     assert "simulated" in shown
     regret = caller.ok("GET", f"/admin/experiments/{driven['experiment']}/regret")
-    assert f"at most {regret['at_most']:,.1f}" in shown
+    assert f"Cost of testing: at most {amount(regret['at_most'])} conversions" in shown
 
 
 def test_report_shows_an_experiment_with_no_trials(caller):
     caller.create("idle")
-    assert "Regret: unknown. No trials yet." in caller.output("report", "idle")
+    shown = caller.output("report", "idle")
+    assert "idle (running): 0 visitors" in shown and "Wait: no visitor has been enrolled yet." in shown
+    assert "Cost of testing" not in shown
+    regret = json.loads(caller.output("report", "idle", "--json"))["regret"]
+    assert (regret["at_most"], regret["reason"]) == (None, "No visitors yet.")
 
 
 @pytest.mark.parametrize("name", ["trials.jsonl", "trials.json"])
@@ -196,5 +201,5 @@ def test_a_variant_is_retired_and_the_workers_tell_of_the_users_who_held_it(call
     caller.ok("POST", "/choose/batch", {"requests": visits})
     wait_for(lambda: not caller.ok("GET", "/admin/experiments/slot/report")["health"][-1]["ok"])
     shown = " ".join(caller.output("report", "slot").split())
-    assert "Retired variants: 1, with 20 trials." in shown
+    assert "Retired: 1 in all, with 20 visitors." in shown
     assert "100% of the latest choices" in shown

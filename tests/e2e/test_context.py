@@ -46,7 +46,8 @@ def test_it_learns_over_http_and_goes_on_after_redis_is_emptied(tmp_path):
         wait_for(is_served_well)
         # An even split loses 300.
         assert shop_at(server.post, audience, 1000, rng) < 100
-        assert "Feature device: It matters" in server.run("report", "test").stdout
+        shown = " ".join(server.run("report", "test").stdout.split())
+        assert "Which variant suits whom." in shown and "a: “device” is phone" in shown
         server.request("PATCH", "/admin/experiments/test", {"state": "paused"})
         wait_for(lambda: report()["verdict"]["matured_trials"] > 5000)
         assert "phone" in server.run("evaluate", "--experiment", "test", "--features", "device").stdout

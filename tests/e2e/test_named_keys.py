@@ -117,7 +117,7 @@ def test_the_commands_make_list_and_revoke_keys_and_show_the_log(nodes, tmp_path
     assert "No key is named 'ana'" in run("keys", "revoke", "ana", code=1)
     revoked, updated = run("changes", "--limit", "2").splitlines()
     assert revoked.endswith("Revoked the admin key “ana”, for growth-*, home, until 2999-01-31 00:00 UTC")
-    assert updated.endswith("UTC  ana  growth-1: Traffic set to 99.5% (was 100%)")
+    assert updated.endswith("UTC  ana  growth-1: “Share of visitors in the test” set to 99.5% (was 100%)")
     with Client(nodes[1].url, nodes[1].keys.admin[0]) as client:
         log = list(client.admin.log("growth-1"))
         assert [each["after"] for each in client.admin.changes("growth-1")] == [

@@ -118,7 +118,7 @@ def test_the_guides_table_is_what_the_report_gives(service, follow):
         if advice["action"] == "ship":
             break
     assert rows == printed, "The guide should have:\n" + "\n".join(rows)
-    assert advice["action"] == "ship" and "`signup`" in advice["message"]
+    assert advice["action"] == "ship" and "“signup”" in advice["message"]
     for results, true_lift in ((report, 0.305), (signup, -0.1), (order_value, 0.45)):
         low, high = results["variants"][0]["lift_interval"]
         assert low < true_lift < high

@@ -100,7 +100,7 @@ def test_an_attribute_that_does_not_come_only_warns(service):
     service.create(attributes=["country", "spend"])
     service.choose_many(60, context={"Country": "DE"})
     (check,) = [each for each in service.report()["health"] if not each["ok"]]
-    assert "'country' comes as 'Country'" in check["message"] and "'spend' came with none" in check["message"]
+    assert "“country” comes as “Country”" in check["message"] and "“spend” came with none" in check["message"]
     assert service.advice() == ("wait", None)
     service.choose(context=SENT)
     assert service.failing_checks() == []

@@ -121,9 +121,8 @@ def test_an_override_holds_under_every_linked_id(service, listed):
 def test_overrides_go_when_their_variant_retires(service):
     file = {"name": "test", "variants": ["a", "b", "c"], "overrides": {TESTER: "b", "kept": "c"}}
     service.ok("POST", "/admin/experiments", file)
-    form = Inputs(page_of(service)).values
     for variant in "ab":
-        question = service.client.post("/experiments/test/retire", data=form | {"variant": variant}).text
+        question = page_of(service, f"/experiments/test/retire?variant={variant}")
         assert ("overrides that name it" in question) == (variant == "b")
     assert service.retire("b")["overrides"] == {"kept": "c"}
     assert service.choose(user_id=TESTER)["reason"] == "policy"
@@ -172,7 +171,7 @@ def test_a_check_names_the_attribute_that_keeps_everyone_out_until_it_comes(serv
     service.create(audience=AUDIENCE)
     service.choose_many(1000, users="u", context=wrong)
     check = check_of(service, "audience")
-    assert not check["ok"] and "'plan'" in check["message"] and "seats" not in check["message"]
+    assert not check["ok"] and "“plan”" in check["message"] and "seats" not in check["message"]
     assert service.advice() == ("fix_setup", None)
     service.choose_many(30, users="v", context=mended)
     assert service.failing_checks() == []
@@ -262,8 +261,8 @@ def test_applying_a_definition_changes_the_rules_that_it_names(service):
 
 def test_the_forms_take_the_rules_as_lines_and_the_page_shows_a_call_that_gets_in(service):
     lines = {"audience": "plan in pro\r\n\r\nseats<10", "overrides": "qa <b> = b", "attributes": "country"}
-    new = {"name": "test", "variants.0.name": "a", "variants.1.name": "b", "start": ""}
-    assert open_form(service, "/new")(new | lines).status_code == 303
+    new = {"name": "test", "new_variants.0.name": "a", "new_variants.1.name": "b", "start": ""}
+    assert open_form(service, "/new/earn")(new | lines).status_code == 303
     stored = service.ok("GET", "/admin/experiments/test")
     assert (stored["audience"], stored["overrides"]) == (AUDIENCE, {"qa <b>": "b"})
     page = words(page_of(service))
@@ -288,4 +287,6 @@ def test_the_forms_take_the_rules_as_lines_and_the_page_shows_a_call_that_gets_i
         assert complaint in mistake
     assert edit({"audience": "", "overrides": ""}).status_code == 303
     said = words(page_of(service))
-    assert "Audience set to everyone (was plan in" in said and "Overrides changed, to 0 in all (was" in said
+    assert (
+        "“Audience” set to everyone (was plan in" in said and "“Overrides” changed, to 0 in all (was" in said
+    )

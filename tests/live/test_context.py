@@ -309,12 +309,12 @@ def send(service, context_of, count=1000):
 @pytest.mark.parametrize(
     ("context_of", "words"),
     [
-        (lambda x: {"CartValue": "secret"}, "comes as 'CartValue'"),
-        (lambda x: {"cart_value" if x < 0.7 else "Cart_Value": x}, "comes as 'Cart_Value'"),
-        (lambda x: {"cart_value": f"{100 * x:.2f}"}, "comes as text, such as '"),
-        (lambda x: {"cart_value": x if x < 0.7 else str(int(200 * x))}, "comes as text, such as '"),
-        (lambda x: {"cart_value": [x], "total": x}, "has not come with any trial"),
-        (lambda x: None, "has not come with any trial"),
+        (lambda x: {"CartValue": "secret"}, "comes as “CartValue”"),
+        (lambda x: {"cart_value" if x < 0.7 else "Cart_Value": x}, "comes as “Cart_Value”"),
+        (lambda x: {"cart_value": f"{100 * x:.2f}"}, "comes as text, such as “"),
+        (lambda x: {"cart_value": x if x < 0.7 else str(int(200 * x))}, "comes as text, such as “"),
+        (lambda x: {"cart_value": [x], "total": x}, "has not come with any visitor"),
+        (lambda x: None, "has not come with any visitor"),
     ],
     ids=["misnamed", "partly misnamed", "text", "partly text", "list", "absent"],
 )

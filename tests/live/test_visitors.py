@@ -215,7 +215,7 @@ def test_health_notices_uneven_exposure_and_exposure_by_reward(service):
     expose(service, *(each for place, each in enumerate(drawn) if each["variant"] == "a" or place % 2))
     assert service.failing_checks("uneven") == ["allocation_match"]
     message = service.report("uneven")["recommendation"]["message"]
-    assert "'b' has" in message and "exposed less often" in message
+    assert "“b” has" in message and "exposed less often" in message
     assert set(service.reward_many(service.choose_many(100, "forgotten", defer=True)[:20])) == {"counted"}
     assert (service.failing_checks("forgotten"), service.report("forgotten")["trials"]) == (
         ["exposed_by_reward"],

@@ -112,7 +112,7 @@ def _check_words(report, control):
         assert (action == "ship") == (verdict["winner"] == variant)
     if "proven better than" in message and "not yet proven" not in message:
         assert verdict["winner"]
-    if re.search("not (yet )?proven|did not prove", message):
+    if re.search("not (yet )?proven|did not prove|no variant is proven", message):
         assert not verdict["winner"]
     assert (" away." in message) == (action == "wait" and report["recommendation"]["days_left"] is not None)
     if least := re.search(r"(?:than|of|beats) “(\w+)”(, which is worse)? by at least ([\d.,]+)%", message):

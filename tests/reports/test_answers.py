@@ -43,7 +43,7 @@ class TestGuardrails:
                 break
         report, (tripped,) = read(service), sent("guardrail_tripped")
         assert tripped["data"] == {"experiment": "test", "metric": "error", "variant": bad, "disabled": True}
-        assert report["metrics"][0]["harmed"] == [bad] and f"`error` stopped “{bad}”" in said(report)[2]
+        assert report["metrics"][0]["harmed"] == [bad] and f"“error” stopped “{bad}”" in said(report)[2]
         assert bad not in {each["variant"] for each in service.choose_many(50)}
 
     def test_a_stop_that_the_whole_window_does_not_bear_out_is_retracted(self, service):
@@ -54,8 +54,8 @@ class TestGuardrails:
         send(service, b[::2], "error")
         send(service, a[::7] + b[::7])
         assert re.fullmatch(
-            "Everyone gets “a”, the only enabled variant. The guardrail `error` stopped “b”, which was worse"
-            r" than “a” by at least \d+ points. Conclude on “a”, or add a variant to compare it with.",
+            "Keep “a”: it is the only enabled variant. The guardrail “error” stopped “b”, which was worse"
+            r" than “a” by at least \d+ points on it. End the test, or add a variant.",
             said(read(service, 30))[2],
         )
         service.clock.advance(3 * DAY)
@@ -80,7 +80,7 @@ class TestGuardrails:
     def test_a_range_that_holds_up_a_stop_is_named(self, service):
         service.create(metrics=[ERRORS[0] | {"aggregate": "sum", "reward_range": [0, 1e9]}])
         visit(service, 2000, EVEN, metrics={"error": revenue})
-        assert "the guardrail `error` must allow for" in failing(read(service, HOUR))["reward_range"]
+        assert "the guardrail “error” must allow for" in failing(read(service, HOUR))["reward_range"]
         service.patch(metrics=[{"name": "error", "reward_range": [0, 100]}])
         report = read(service, 1)
         assert (report["metrics"][0]["harmed"], failing(report)) == (["b"], {})
@@ -96,7 +96,11 @@ class TestLift:
         assert re.match(r"Wait: “b” is ahead of “a” by at least \d+% so far. That is not", said(report)[2])
         assert report["recommendation"]["days_left"] == pytest.approx(7 - 1 / 24, abs=0.01)
         report = read(service, 7 * DAY)
-        assert re.fullmatch(r"Ship “b”: it is proven better than “a” by at least [\d.]+%.", said(report)[2])
+        assert re.fullmatch(
+            r"Ship “b”: it is proven better than “a” by at least [\d.]+%."
+            r" On “reward”, it is most likely [\d.]+% better.",
+            said(report)[2],
+        )
         assert report["verdict"]["horizon_seconds"] == 7 * DAY
 
     def test_a_bandit_has_one_in_the_first_hour_too(self, service):
@@ -135,7 +139,7 @@ class TestLift:
                     None,
                     None,
                 )
-                assert "none leads" in said(report)[2]
+                assert "the rewards do not tell the variants apart" in said(report)[2]
 
     def test_a_slower_page_that_reports_less_loses_and_fails_a_check(self, service):
         def load_time(variant, rng):
@@ -165,7 +169,8 @@ class TestMessage:
         assert re.search(r"than “a” by at least \d+%, but not yet proven better than", said(read(service))[2])
         service.patch(variants=[{"name": "c", "enabled": False}])
         action, variant, message = said(read(service))
-        assert (action, variant) == ("ship", "b") and "only the best of those enabled: “d” beat it" in message
+        assert (action, variant) == ("ship", "b")
+        assert "only the best of those enabled: it is proven worse than “d”" in message
 
     @pytest.mark.parametrize(("best", "words"), [("b", "it is worse than “a” by"), ("a", "“b” is better by")])
     def test_it_names_a_further_metric_on_which_the_leader_loses(self, service, best, words):
@@ -174,7 +179,7 @@ class TestMessage:
         visit(service, 2000, clicks(**{"a": 0.1, "b": 0.1} | {best: 0.3}), metrics=halved)
         for wait, action in ((HOUR, "wait"), (WEEK, "ship")):
             advice = said(read(service, wait))
-            assert advice[0] == action and f"But on `revenue`, {words}" in advice[2]
+            assert advice[0] == action and f"But on “revenue”, {words}" in advice[2]
 
     @pytest.mark.parametrize("count", [10, 20])
     def test_further_metrics_share_one_error_rate(self, service, count):
@@ -220,7 +225,7 @@ class TestMessage:
         assert "together" not in said(read(service, 10))[2]
         visit(service, 1000, clicks(a=0.1, b=0.3, c=0.1), 1)
         report = read(service, DAY)
-        assert "No trial of “c” is final yet" in said(report)[2]
+        assert "No visitor of “c” has had their full time yet" in said(report)[2]
         assert report["recommendation"]["days_left"] == pytest.approx(6, abs=0.1)
 
     @pytest.mark.parametrize(
@@ -264,8 +269,8 @@ class TestMessage:
         for day in range(5):
             visit(service, 250, EVEN, day)
             report = read(service, DAY)
-        assert "The planned look at 1,000 trials is about 6 days away" in said(report)[2]
-        assert "The planned look at 1,000 trials found no winner" in said(read(service, 6 * DAY))[2]
+        assert "The planned look at 1,000 visitors is about 6 days away" in said(report)[2]
+        assert "The planned look at 1,000 visitors found no winner" in said(read(service, 6 * DAY))[2]
 
     @pytest.mark.parametrize("slow", "ab")
     def test_a_window_too_short_for_the_slower_variant_names_no_winner(self, service, slow):
@@ -278,7 +283,7 @@ class TestMessage:
             service.reward_many(due)
         report = read(service, HOUR)
         assert (said(report)[0], report["verdict"]["winner"]) == ("wait", None)
-        assert "Widen `window_seconds`" in said(report)[2] and "shorter" not in report["delay"]["message"]
+        assert "Lengthen `window_seconds`" in said(report)[2] and "shorter" not in report["delay"]["message"]
 
 
 class TestChecks:
@@ -287,7 +292,7 @@ class TestChecks:
         for seed in range(6):
             visit(service, 1000, clicks(a=0.1, b=0.1 * (seed < 2)), seed)
             report = read(service, 2 * DAY)
-        assert said(report)[0] == "fix_setup" and "Rewards of 'b' have stopped" in said(report)[2]
+        assert said(report)[0] == "fix_setup" and "Rewards of “b” have stopped" in said(report)[2]
 
     @pytest.mark.parametrize("mended_by", ["widening", "the application"])
     def test_checks_clear_once_late_rewards_are_mended(self, service, mended_by):
@@ -302,7 +307,7 @@ class TestChecks:
             visit(service, 2000, clicks(a=0.2, b=0.2))
         report = read(service, 10 * DAY)
         assert failing(report) == {} and "No reward" not in str(report)
-        assert "Widen" not in report["delay"]["message"]
+        assert "Lengthen" not in report["delay"]["message"]
 
 
 class TestTraffic:
@@ -325,7 +330,7 @@ class TestTraffic:
         assert report["recommendation"]["days_left"] - 7 == pytest.approx(15_200 / pace - 1, rel=0.05)
         assert said(report)[2].endswith("It enrols only 10% of the visitors.")
         report = read(service, 2 * DAY)
-        assert "No trial has come for 2.5 days" in said(report)[2]
+        assert "No visitor has come for 2.5 days" in said(report)[2]
         assert report["recommendation"]["days_left"] is None
 
     def test_a_decision_that_needs_no_more_trials_is_foretold_although_none_come(self, service):
@@ -333,7 +338,7 @@ class TestTraffic:
         visit(service, 1000, clicks(a=0.1, b=0.3))
         report = read(service, 3 * DAY)
         assert report["recommendation"]["days_left"] == pytest.approx(4, abs=0.01)
-        assert "No trial has come for 3 days" in said(report)[2]
+        assert "No visitor has come for 3 days" in said(report)[2]
         assert said(read(service, 4 * DAY + 60))[0] == "ship"
 
     @pytest.mark.storage
@@ -390,7 +395,7 @@ def test_a_harm_that_later_events_only_drown_is_not_retracted(service):
         service.reward(decision_id=decision, metric="error", reward=15, event_id="2")
     report = read(service, WEEK)
     assert (report["metrics"][0]["harmed"], report["metrics"][0]["retracted"]) == (["b"], [])
-    assert "has too few trials to rule it out" in said(report)[2]
+    assert "are too few to rule it out" in said(report)[2]
 
 
 def test_nothing_is_safe_to_ship_for_paying_sooner_than_a_control_that_the_window_cuts_off(service):

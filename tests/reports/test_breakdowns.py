@@ -5,7 +5,7 @@ import pytest
 
 from tests.reports.reading import DAY, HOUR, read, said, send
 from tests.support.logs import run
-from tests.support.pages import page_of, words
+from tests.support.pages import page_of, section, words
 from whicharm.cli import report as report_command
 from whicharm.history import attributes
 from whicharm.inference import group_table
@@ -87,7 +87,7 @@ def test_a_group_that_would_lose_is_named_everywhere_and_holds_nothing_up(servic
     assert message.endswith(" But “a” does better where “device” is “desk”.")
     lift = f"{groups(service)[1]['desk']['b']['lift']:+.1%}"
     page = words(page_of(service)).replace("−", "-")
-    assert "device Differs" in page and "desk (1,000 trials)" in page and lift in page
+    assert "By device: the groups differ" in page and "desk (1,000 visitors)" in page and lift in page
     monkeypatch.setattr(report_command, "open_reports", lambda _: service.parts.reports)
     printed = run("report", "test").stdout
     assert "By device: the groups differ." in printed and lift in printed
@@ -205,7 +205,10 @@ def test_a_duel_gives_shares_of_wins_against_the_control(service):
     differs, by_name = groups(service)
     assert differs
     assert [by_name[device]["b"]["rate"] for device in ("phone", "desk")] == [0, 1]
-    assert "Wins against a" in page_of(service)
+    shown = section(page_of(service), "groups-1")
+    assert "Lead over control" in shown
+    for device, lead in (("phone", "−100.0"), ("desk", "+100.0")):
+        assert f"{device} (200 visitors) a control b {lead} points" in shown
 
 
 def test_a_few_duels_against_the_control_give_no_share(service):

@@ -79,7 +79,7 @@ def test_one_variants_late_refunds_are_noticed(service, variants):
     service.clock.advance(11)
     assert set(service.reward_many(of("v1", decisions), reward=-50, event_id="refund")) == {"late"}
     assert (service.failing_checks(), service.advice()) == (["late_rewards"], ("fix_setup", None))
-    assert "for 'v1'" in service.report()["recommendation"]["message"]
+    assert "for “v1”" in service.report()["recommendation"]["message"]
 
 
 def test_rewards_that_stop_are_noticed_and_auto_conclude_goes_on_once_they_are_back(service):

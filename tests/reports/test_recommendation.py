@@ -245,4 +245,4 @@ def test_nothing_is_safe_where_late_rewards_may_be_all_the_difference(service):
     service.reward_many(a[1::22])
     said = service.report()["recommendation"]
     assert (service.failing_checks(), said["action"], said["days_left"]) == ([], "wait", None)
-    assert "Widen `window_seconds`" in said["message"]
+    assert "Lengthen `window_seconds`" in said["message"]

@@ -45,7 +45,7 @@ class TestOneVariantStops:
             service.clock.advance(31)
             assert service.advice()[0] != "ship"
         assert (service.advice(), service.failing_checks()) == (FIX, ["stopped_rewards"])
-        assert "Rewards of 'b' have stopped" in message(service)
+        assert "Rewards of “b” have stopped" in message(service)
 
     def test_it_stays_named_while_the_default_policy_starves_it(self, service):
         service.create(window_seconds=1, auto_conclude=True)
@@ -54,7 +54,7 @@ class TestOneVariantStops:
             play(service, {"a": 0.1, "b": 0}, 2000, seed)
             service.clock.advance(31)
             assert (service.advice(), service.report()["verdict"]["winner"]) == (FIX, None)
-        assert "Rewards of 'b' have stopped" in message(service)
+        assert "Rewards of “b” have stopped" in message(service)
 
     def test_a_variant_that_never_earns_is_only_bad(self, service):
         service.create(policy="uniform", window_seconds=1)
@@ -68,7 +68,7 @@ class TestOneVariantStops:
         play(service, {"a": 0.2, "b": 0.2}, 500)
         play(service, {"a": 0.2, "b": 0}, 1000, 1)
         service.clock.advance(2)
-        assert service.advice() == FIX and "reward of 0 for a new trial of 'b'" in message(service)
+        assert service.advice() == FIX and "reward of 0 for a new visitor of “b”" in message(service)
         service.reward(service.choose(eligible=["b"]), reward=0)
         assert (service.advice(), service.failing_checks()) == (("ship", "b"), [])
 
@@ -171,7 +171,9 @@ class TestEqualReporting:
     def test_unequal_shares_warn(self):
         check = self.check([[300, 300]], [[285, 120]])
         assert (check.ok, check.is_serious) == (False, False)
-        assert check.message.startswith("95% of the trials of 'old' have an event, and 40% of those of 'new'")
+        assert check.message.startswith(
+            "95% of the visitors of “old” have an event, and 40% of those of “new”"
+        )
 
     def test_a_variant_whose_trials_are_younger_reports_no_less(self):
         assert self.check([[9000, 1000], [1000, 9000]], [[8100, 900], [100, 900]]).ok

@@ -1,6 +1,7 @@
 """Nothing advises or ships a variant that a guardrail has caught, cannot see, or has not judged."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -142,7 +143,7 @@ class TestUnjudged:
         visit(service, 2000, HARMLESS, clicks={"a": 0.2, "b": 0.23})
         assert after(service, 8 * DAY) == WAIT
         said = service.report()["recommendation"]
-        assert "`refund`" in said["message"] and said["days_left"] == pytest.approx(22, abs=0.1)
+        assert "“refund”" in said["message"] and said["days_left"] == pytest.approx(22, abs=0.1)
         assert after(service, 22.1 * DAY) == ("safe_to_ship", "b")
 
     def test_a_guardrail_that_is_added_or_widened_is_waited_for(self, service):
@@ -180,7 +181,7 @@ class TestBlind:
         visit(service, 2000, SILENT)
         assert (after(service, 6.9 * DAY), service.failing_checks()) == (WAIT, [])
         assert (after(service, 0.2 * DAY), service.failing_checks()) == (FIX, ["metric_rewards"])
-        assert "'refund'" in message(service) and "one reward of 0" in message(service)
+        assert "“refund”" in message(service) and "one reward of 0" in message(service)
         assert (service.report()["metrics"][0]["cleared"], winner(service)) == ([], None)
         send_zero(service)
         service.clock.advance(31)
@@ -202,7 +203,7 @@ class TestBlind:
         assert after(service, 7.1 * DAY) == SHIP
         visit(service, 2000, {name: 0.1 * (name not in broken) for name in "ab"}, 1, set_up=set_up)
         assert after(service, 60) == FIX
-        assert "stopped" in message(service) and (f"of '{broken}'" in message(service)) == (broken != "ab")
+        assert "stopped" in message(service) and (f"of “{broken}”" in message(service)) == (broken != "ab")
         assert service.report()["metrics"][0]["cleared"] == []
         visit(service, 400, {"a": 0.1, "b": 0.1}, 2, set_up=set_up)
         assert after(service, 60) == SHIP
@@ -211,7 +212,7 @@ class TestBlind:
         guarded(service)
         visit(service, 2000, {"a": 0.05, "b": 0})
         assert (after(service, 11), service.report()["metrics"][0]["cleared"]) == (FIX, [])
-        assert "for 'b'" in message(service)
+        assert "for “b”" in message(service)
         send_zero(service, "a")
         assert service.advice() == FIX
         send_zero(service, "b")
@@ -238,7 +239,7 @@ class TestBlind:
         service.reward_many([each for each in decisions if each["variant"] == "b"][::2])
         service.clock.advance(11)
         assert set(service.reward_many(decisions[:count], metric="refund")) == {"late"}
-        assert service.advice() == FIX and "after the window" in message(service)
+        assert service.advice() == FIX and "came too late" in message(service)
         service.patch(metrics=[{"name": "refund", "window_seconds": 20}])
         assert after(service, 10) == SHIP
 
@@ -284,15 +285,16 @@ class TestCaught:
 
     def test_it_is_never_advised(self, service):
         assert (service.report()["verdict"]["winner"], service.advice()) == ("b", WAIT)
-        assert message(service).startswith("Do not ship “b”: a guardrail has shown that it harms `refund`")
+        assert message(service).startswith("Do not ship “b”: a guardrail has shown that it harms “refund”")
         assert preselected(service) == "a" and "b" not in dict(self.announced()).values()
-        assert "“b” has beaten it, but may not be shipped" in words(
+        assert "“b” did better, but may not be shipped" in words(
             page_of(service, "/experiments/test/conclude")
         )
         assert 'class="badge good"' not in page_of(service, "/") and 'good">winner' not in page_of(service)
-        assert "Guardrail overruled" in page_of(service, "/") and "“b” wins" not in page_of(service)
+        assert "Guardrail overruled" in page_of(service, "/")
+        assert not re.search("(Ship|Give everyone) “b”", words(page_of(service)))
         assert end_now(service) == "a"
-        assert "harms `refund`" in reason(service) and "harms `refund`" in message(service)
+        assert "harms “refund”" in reason(service) and "harms “refund”" in message(service)
 
     def test_nor_as_the_control(self, service):
         service.patch(variants=[{"name": "a", "enabled": False}])
@@ -319,9 +321,9 @@ class TestEndsAt:
     @pytest.mark.parametrize(
         ("refund", "days", "concluded_on", "why"),
         [
-            (HARMLESS, 8, "b", "the verdict named"),
-            (HARMLESS, 6, "a", "not yet been judged"),
-            (SILENT, 8, "a", "health check"),
+            (HARMLESS, 8, "b", "was proven best"),
+            (HARMLESS, 6, "a", "too few of its visitors have had time"),
+            (SILENT, 8, "a", "a failed check"),
             ({"a": 0.05, "b": 0.085}, 8, "a", "looks worse"),
         ],
     )

@@ -48,12 +48,13 @@ def test_a_new_variant_reopens_the_question_and_what_was_shown_stands(service):
     service.patch(variants=["c"])
     verdict = service.report()["verdict"]
     assert (verdict["winner"], verdict["contenders"]) == (None, ["b", "c"])
-    assert "No trial of “c” is final yet" in verdict["message"]
+    assert "No visitor of “c” has had their full time yet" in verdict["message"]
     play(service, {"a": 0.1, "b": 0.4, "c": 0.7}, 2000)
     assert settle(service)["verdict"]["winner"] == "c"
     service.patch(variants=[{"name": "c", "enabled": False}])
     verdict = service.report()["verdict"]
-    assert verdict["winner"] == "b" and "only the best of those enabled: “c” beat it" in verdict["message"]
+    assert verdict["winner"] == "b"
+    assert "only the best of those enabled: it is proven worse than “c”" in verdict["message"]
 
 
 def test_the_service_and_the_simulator_give_one_verdict_for_one_log(service):

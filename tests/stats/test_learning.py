@@ -70,7 +70,7 @@ def test_widening_the_window_counts_the_late_rewards_once(service):
     winners = [each for each in decisions if each["variant"] == "b"]
     service.clock.advance(60)
     assert set(service.reward_many(winners[:50])) == {"late"}
-    assert "A wider `window_seconds`" in service.report()["delay"]["message"]
+    assert "A longer `window_seconds`" in service.report()["delay"]["message"]
     service.reward_many(winners[50:100])  # these are still in the stream
     service.patch(window_seconds=100)
     assert (service.column("successes"), service.report()["late_rewards"]) == ([0, 100], 0)
@@ -321,7 +321,7 @@ def test_a_window_too_short_for_the_slower_of_two_equals_makes_no_winner(service
         ["a"],
         "running",
     )
-    assert "Widen `window_seconds`" in report["verdict"]["message"]
+    assert "Lengthen `window_seconds`" in report["verdict"]["message"]
     service.patch(window_seconds=30)
     service.clock.advance(20)
     assert service.report()["verdict"]["contenders"] == ["a", "b"]

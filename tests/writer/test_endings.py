@@ -49,7 +49,7 @@ def test_auto_conclude_waits_for_the_verdict_and_a_resumed_experiment_stays_runn
     assert state(service) == ("running", None)
     service.patch(auto_conclude=True)
     assert state(service) == ("concluded", "b")
-    assert reasons(service) == ["`auto_conclude`: the verdict named this winner."] * 2
+    assert reasons(service) == ["`auto_conclude`: this variant was proven best."] * 2
 
 
 @pytest.mark.parametrize(("rewards", "winner"), [(1, "a"), (8, "b")])

@@ -34,8 +34,8 @@ def test_a_harmful_leader_is_disabled_once_with_two_nodes_until_a_person_overrul
     assert min(each["probability"] for each in service.choose_many(200)) >= 0.2
     assert outcome(other) == outcome(service) == (False, ["b"], [])
     assert {each["variant"] for each in other.choose_many(50)} == {"a"}
-    assert reasons(service) == ["The guardrail `error` showed “b” to be worse than “a”."]
-    assert "`error` stopped “b”" in service.report()["recommendation"]["message"]
+    assert reasons(service) == ["The guardrail “error” showed “b” to be worse than “a”."]
+    assert "“error” stopped “b”" in service.report()["recommendation"]["message"]
 
     service.patch(variants=[{"name": "b", "enabled": True}])
     play(service, CLICKS, 2000, metrics=ERRORS)
@@ -76,7 +76,7 @@ def test_after_a_conclusion_it_only_alerts_until_the_test_is_resumed(service):
     play(service, CLICKS, 3000, metrics=ERRORS)
     service.patch(state="concluded", winner="b")
     assert (outcome(service), service.choose()["variant"]) == ((True, ["b"], []), "b")
-    assert "harms `error`" in service.report()["recommendation"]["message"]
+    assert "harms “error”" in service.report()["recommendation"]["message"]
     service.patch(state="running")
     assert outcome(service)[0] is False
 
@@ -94,4 +94,4 @@ def test_the_recommendation_says_when_a_guardrail_is_not_cleared(service):
     guarded(service, window_seconds=10)
     play(service, CLICKS, 3000, metrics={"error": {"a": 0.1, "b": 0.1}})
     assert (outcome(service), service.advice()) == ((True, [], []), ("ship", "b"))
-    assert "harm to `error` is not ruled out" in service.report()["recommendation"]["message"]
+    assert "harm to “error” is not ruled out" in service.report()["recommendation"]["message"]

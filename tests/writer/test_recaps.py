@@ -164,7 +164,7 @@ def test_the_overview_puts_first_what_needs_attention_on_any_page(service, worke
 def test_the_overview_is_paged_by_state_and_name_and_a_deletion_leaves_it_at_once(service, monkeypatch):
     def overview(number=1, **search):
         page = service.parts.reports.overview(Search(**search), number, EVERYTHING)
-        return {row.definition.name: row.trials for row in page.rows}, page.number, page.pages
+        return {row.experiment.name: row.trials for row in page.rows}, page.number, page.pages
 
     monkeypatch.setattr("whicharm.reports.overview.EXPERIMENTS_A_PAGE", 2)
     for trials, name in enumerate("CabDe", 1):

@@ -452,14 +452,14 @@ def test_breakdowns_that_start_again_say_from_when(service):
     device, rows = service.report("amounts")["breakdowns"][0], service.history("amounts")
     assert sum(group["trials"] for group in device["groups"]) == len(rows)
     assert device["since"] == "2027-01-16T08:00:00.001000Z"
-    assert "They cover the trials since 2027-01-16." in words(page_of(service, "/experiments/amounts"))
+    assert "It covers the visitors since 2027-01-16." in words(page_of(service, "/experiments/amounts"))
 
 
 def test_whatever_reads_single_trials_says_from_when_it_has_them(service, single, monkeypatch):
     monkeypatch.setattr(wiring, "wall_clock", service.clock)
     Visitors(service, "slot").create().play(4)
     service.retain(1)
-    note = "The trials up to 2027-01-16 08:00 UTC have been pruned."
+    note = "The records up to 2027-01-16 08:00 UTC have been pruned."
     reply = service.send("GET", "/admin/experiments/slot/history")
     assert reply.headers["Whicharm-Trials-Since"] == "2027-01-16T08:00:00.001000Z"
     assert {row["decided_at"][:10] for row in service.history("slot")} == {"2027-01-17", "2027-01-18"}

@@ -68,7 +68,7 @@ def test_a_test_tells_its_whole_story_once(service, hook, post):
     messages = {message["type"].removeprefix("experiment."): message for message in hook.messages()}
     assert len(hook.messages()) == len(messages) == 5
     assert messages["changed"]["data"]["disabled"] == [names[2]]
-    assert "guardrail `error`" in messages["changed"]["data"]["reason"]
+    assert "guardrail “error”" in messages["changed"]["data"]["reason"]
     assert messages["health_failed"]["data"]["check"] == "placeholder_ids"
     tripped = messages["guardrail_tripped"]
     assert tripped["data"] == {"experiment": "test", "metric": "error", "variant": names[2], "disabled": True}
