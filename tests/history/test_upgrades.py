@@ -35,6 +35,19 @@ REGRETS = ["estimate", "at_most", "even_split", "gap", "regret"]
 ESTIMATED_ANEW = {"revenue", "sum", "recounting", "widened", "eligible"}
 # In these a variant was disabled or added, which now starts a phase.
 ESTIMATED_ANEW |= {"tripped", "grown"}
+# The releases' words for why there is no gain, and today's.
+REWORDED = {
+    "The matured trials hold too few successes, or too few failures.": (
+        "The results so far are too few, or too alike."
+    ),
+    "Too few trials and rewards have matured.": "Too few visitors have had their time.",
+    "Too few trials have matured.": "Too few visitors have had their time.",
+    "the log cannot say what an even split would have earned": (
+        "nothing says how an even split would have done"
+    ),
+    "No experiment's log supports a gain yet.": "No experiment has enough results yet.",
+    "or use `tuned_thompson`": "or set `policy` to `tuned_thompson`",
+}
 
 
 def on(records):
@@ -86,6 +99,12 @@ def without(said, *fields):
     return [without(each, *fields) for each in said] if isinstance(said, list) else said
 
 
+def in_todays_words(reason):
+    for then, now in REWORDED.items():
+        reason = reason and reason.replace(then, now)
+    return reason
+
+
 def assert_rates_are_near(variants, released, name):
     for now, then in zip(variants, released, strict=True):
         if then["interval"]:
@@ -106,7 +125,7 @@ def assert_estimates_stand(report, regret, said, name):
 
 def assert_gain_is_near(gain, released, name):
     """Its variance no longer comes from the declared range, and it may cover a few more trials."""
-    assert gain["reason"] == released["reason"], name
+    assert gain["reason"] == in_todays_words(released["reason"]), name
     if not gain["reason"]:
         margin = released["interval"][1] - released["estimate"]
         assert gain["estimate"] == pytest.approx(released["estimate"], abs=0.1 * margin), name
@@ -143,12 +162,9 @@ def assert_reads_as(service, readings):
         if name not in ESTIMATED_ANEW:
             assert_estimates_stand(report, now["regret"], said, name)
         # The forecast that it subtracts no longer comes from the declared range.
-        assert (
-            differences(
-                report["personalisation"], without(released["personalisation"], "message"), name, rel=1e-6
-            )
-            == []
-        )
+        if personalisation := without(released["personalisation"], "message"):
+            personalisation["reason"] = in_todays_words(personalisation["reason"])
+        assert differences(report["personalisation"], personalisation, name, rel=1e-6) == []
         # It rests on 100 random draws, which in the release depended on the processor.
         matters = [[each["matters"] for each in part["features"]] for part in (report, released)]
         assert matters[0] == pytest.approx(matters[1], abs=0.02), name
@@ -387,7 +403,9 @@ def test_every_figure_and_export_is_as_the_release_gave_it(upgraded):
     )
     assert_reads_as(service, record["said"])
     summary = service.ok("GET", "/admin/summary")
-    assert differences(summary, without(record["summary"], "interval")) == []
+    released = without(record["summary"], "interval")
+    released["simulated"]["gain"]["reason"] = in_todays_words(released["simulated"]["gain"]["reason"])
+    assert differences(summary, released) == []
     assert_gain_is_near(summary["gain"], record["summary"]["gain"], "summary")
     for name, body in record["bodies"].items():
         assert service.send("POST", "/admin/experiments", body).status_code == 200, name
