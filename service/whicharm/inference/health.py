@@ -25,7 +25,7 @@ _CROSSED_SHARE = 0.05
 _UNAVAILABLE_SHARE = 0.2
 _SILENT_MATURED_TRIALS = 500
 _LATE_REMEDY = (
-    "Lengthen `window_seconds`, and they will be. If a nightly job only sends them late, set"
+    "Lengthen `window_seconds` to count them. If a nightly job only sends them late, set"
     " `delivery_seconds` and send their `occurred_at`."
 )
 
