@@ -447,8 +447,13 @@ def test_a_variant_added_to_an_uneven_split_is_given_its_share(service):
     assert marked(send({"new_variants.0.name": "c"})) == {"new_variants.0.weight"}
     send({"new_variants.0.name": "c", "new_variants.0.weight": "20%"})
     assert [each["weight"] for each in definition(service)["variants"]] == [72, 8, 20]
-    open_form(service, "/experiments/test/edit")({"variants.0.weight": "30 %"})
+    assert 'value="72%"' in page_of(service, "/experiments/test/edit")
+    send = open_form(service, "/experiments/test/edit")
+    assert marked(send({"variants.0.weight": "30"})) == {"variants.0.weight"}
+    send({"variants.0.weight": "30 %"})
     assert service.column("allocation") == pytest.approx([0.3, 0.2, 0.5])
+    open_form(service, "/experiments/test/edit")({f"variants.{at}.weight": "1" for at in range(3)})
+    assert [each["weight"] for each in definition(service)["variants"]] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The form that creates or edits an experiment: its fields and rows, and what the user has typed in them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from hashlib import blake2s
 from typing import Any, NamedTuple
@@ -58,6 +59,8 @@ class DefinitionForm:
     ) -> None:
         self.experiment, self.only_adds = experiment, only_adds
         self.current = current = experiment.definition if experiment else None
+        weights = (each.weight for each in getattr(current, "variants", ()) if each.enabled)
+        self.has_shares = is_whole(sum(weights) / 100)  # the stored weights are percentages
         shown = set(sent.get("shown", "").split())
         self._typed = {name: text for name, text in sent.items() if _digest(name, tidy(text)) not in shown}
         without = *NOT_ASKED, *LISTS
@@ -118,10 +121,16 @@ class DefinitionForm:
         fields = fields_of(LISTS[name], _as_shown(stored), self._typed, f"{row_id}.", without=without)
         row = FormRow(row_id, f"{name[:-1].capitalize()} {number + 1}", fields, stored)
         row.field("name").is_fixed = bool(stored)
-        if name == "variants" and not stored:
+        if name == "variants":
             weight = row.field("weight").inputs[0]
-            weight.initial, weight.text = "", tidy(self._typed.get(weight.id, ""))
+            weight.initial = weight.initial + "%" * (self.has_shares and stored.enabled) if stored else ""
+            weight.text = tidy(self._typed.get(weight.id, weight.initial))
         return row
+
+
+def is_whole(share: float) -> bool:
+    """Returns whether shares add up to all the traffic. Thirds are written as 33% or 33.3%."""
+    return math.isclose(share, 1, abs_tol=0.0101)
 
 
 def _digest(input_id: str, text: str) -> str:

@@ -1,6 +1,5 @@
 """Reads a definition's form as a body for the admin API, and marks every mistake on its field."""
 
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from whicharm.model.names import look
 from whicharm.plain.labels import reworded
 from whicharm.plain.numbers import exact
 from whicharm.problems import Problem
-from whicharm.web.dashboard.definition_form import DefinitionForm, FormRow
+from whicharm.web.dashboard.definition_form import DefinitionForm, FormRow, is_whole
 from whicharm.web.dashboard.fields import Field
 from whicharm.web.dashboard.widgets import Share
 
@@ -117,6 +116,11 @@ class FormReading:
         """Marks mistakes among the variants. If shares were typed, returns all weights as percentages."""
         stored, added = self._stored["variants"], self._added("variants")
         typed = {row.stored.name: self._value(row, "weight") for row in self._rows["variants"] if row.stored}
+        # Beside a share that stays at 90%, a bare 50 would be a weight, and get 36%.
+        if self._form.has_shares and not all(typed.get(each.name) for each in stored if each.enabled):
+            for row in self._rows["variants"]:
+                if not isinstance(self._value(row, "weight"), Share | None):
+                    row.field("weight").refuse("Add the % sign, since the other variants have shares.")
         weights = [typed.get(each.name) or each.weight for each in stored]
         weights += [self._value(row, "weight") or 1.0 for row in added]
         enabled = [each.enabled for each in stored] + [
@@ -150,8 +154,7 @@ class FormReading:
         taken = sum(
             each for each, is_on in zip(weights, enabled, strict=True) if is_on and isinstance(each, Share)
         )
-        # Thirds are written as 33% or 33.3%.
-        if taken >= 1 - 1e-9 if plain_sum else not math.isclose(taken, 1, abs_tol=0.0101):
+        if taken >= 1 - 1e-9 if plain_sum else not is_whole(taken):
             rule = "which leaves nothing for the other variants" if plain_sum else "not 100%"
             last = [row for row in self._rows["variants"] if isinstance(self._value(row, "weight"), Share)][
                 -1
