@@ -116,6 +116,8 @@ def test_a_label_is_used_unless_it_is_ambiguous_and_a_metric_is_never_taken_for_
     page = page_of(service)
     assert re.findall(r"\b[ab]\b|Same|`goal`", section(page, "results"))[:3] == ["a", "b", "`goal`"]
     assert "counted for “traffic”" in section(page, "answer")
+    service.patch(state="concluded", winner="c", variants=[{"name": "c", "label": "“Hi” `goal`"}])
+    assert "gets ““Hi” `goal`”" in section(page_of(service), "answer")
 
 
 def test_with_no_rewards_the_control_is_preselected_and_running_again_says_what_it_turns_off(service):

@@ -125,6 +125,8 @@ OPTIONS = {
     "tsallis_inf": "Tsallis-INF",
 }
 STATES = {"running": "running", "paused": "paused", "concluded": "ended", "archived": "archived"}
+# A user's name as a message quotes it. The name may quote something itself.
+QUOTED = "“((?:[^“”]|“[^“”]*”)+)”"
 
 
 def reworded(message: str, with_fields: bool = False) -> str:
@@ -134,11 +136,11 @@ def reworded(message: str, with_fields: bool = False) -> str:
     """
 
     def word(match: re.Match[str]) -> str:
-        own = match[1] or ""
+        own = match[2] or ""
         field = own.rpartition(".")[2].partition("[")[0]
         if field in LABELS:
             return f"“{LABELS[field].text}”" + f" ({own})" * with_fields
         return f"“{OPTIONS[own]}”" if own in OPTIONS else match[0]
 
     message = re.sub(r'`"(\w+)": "(\w+)"`', r"`\1` to `\2`", message)
-    return re.sub(r"“[^”]*”|`([\w.\[\]]+)`", word, message)
+    return re.sub(rf"{QUOTED}|`([\w.\[\]]+)`", word, message)

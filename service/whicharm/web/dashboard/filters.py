@@ -7,7 +7,7 @@ from markupsafe import Markup, escape
 
 from whicharm.model.clock import in_words
 from whicharm.plain import numbers
-from whicharm.plain.labels import STATES, reworded
+from whicharm.plain.labels import QUOTED, STATES, reworded
 
 
 def ticks(text: str) -> Markup:
@@ -16,7 +16,7 @@ def ticks(text: str) -> Markup:
     def marked(match: re.Match[str]) -> str:
         return f"<code>{match[1]}</code>" if match[1] else f"“<bdi>{match[2]}</bdi>”"
 
-    return Markup(re.sub(r"`([\w:\[\]. -]+)`|“([^”]+)”", marked, str(escape(text))))
+    return Markup(re.sub(rf"`([\w:\[\]. -]+)`|{QUOTED}", marked, str(escape(text))))
 
 
 def message(text: str) -> Markup:
