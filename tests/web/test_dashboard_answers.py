@@ -7,6 +7,9 @@ import pytest
 from tests.support.gallery import KINDS, play_gallery
 from tests.support.pages import Inputs, page_of, section, words
 from tests.support.traffic import play
+from whicharm.plain import numbers
+from whicharm.plain.tables import Change, Group, Row, Table
+from whicharm.web.dashboard.shown import Scale
 
 JARGON = re.compile(
     r"(?i)\b(trials?|matured?|windows?|beaten|conclu\w+|verdict|leader|looks best|lost to learning|pt|pp"
@@ -95,6 +98,13 @@ def test_a_long_list_has_the_best_with_their_lifts_and_all_that_are_charted(serv
     assert (listed[:3], len(listed), len(charted)) == (["v0", "v41", "v57"], 20, 7) and charted <= set(listed)
     assert f"{service.column('lift')[57]:+.1%}" in section(page, "results")
     assert re.findall(r"\bv\d+", section(page, "variants")) == [each for each in names if each in listed]
+
+
+def test_a_vast_range_is_cut_short_and_leaves_its_estimate_clear_of_zero():
+    change = Change(3.157, (-0.921, 353.787), numbers.lift)
+    table = Table("", [], [], None, False, [Group("", [Row("b", "b", [], change, None, False)])])
+    assert (change.range, Scale.of(table).at(change.estimate)) == ("−92.1% to over +1,000%", "73.8%")
+    assert Change(12, (11, 13), numbers.lift).range == "+1,100.0% to +1,300.0%"
 
 
 def test_a_reported_failure_is_no_conversion(service):

@@ -21,6 +21,8 @@ _Counted = VariantReport | MetricVariant
 _ADJUSTED = "Rates are adjusted for luck and timing, so they can differ from the plain averages."
 _FOR_EVERYONE = "Each rate is what the variant would get if everyone saw it, and so not its plain average."
 _CONFIDENCE = "Ranges hold with 95% confidence."
+# Where the control has few conversions, a lift's range can end in the hundreds of thousands of percent.
+_VAST_LIFT = 10
 
 
 class Mark(NamedTuple):
@@ -38,6 +40,10 @@ class Change(NamedTuple):
     write: Callable[[float], str]
 
     @property
+    def is_lift(self) -> bool:
+        return self.write is numbers.lift
+
+    @property
     def text(self) -> str:
         return self.write(self.estimate)
 
@@ -49,6 +55,8 @@ class Change(NamedTuple):
         if self.write in (numbers.lift, numbers.points):
             # Rounded outwards, so that it never claims more than the advice's "at least".
             low, high = math.floor(round(1000 * low, 6)) / 1000, math.ceil(round(1000 * high, 6)) / 1000
+        if self.is_lift and self.estimate < _VAST_LIFT < high:
+            return f"{self.write(low)} to over {_VAST_LIFT:+,.0%}"
         return f"{self.write(low)} to {self.write(high)}".replace(" points", "")
 
 
@@ -267,7 +275,7 @@ def _table(
     title: str, notes: list[str], metric: Metric, changes: dict[str, Change], groups: list[Group]
 ) -> Table:
     columns = [headings.VISITORS, headings.count(metric), headings.rate(metric)]
-    change = headings.change(is_lift=all(each.write is numbers.lift for each in changes.values()))
+    change = headings.change(is_lift=all(each.is_lift for each in changes.values()))
     return Table(title, list(filter(None, notes)), columns, change, metric.direction == "lower", groups)
 
 

@@ -32,7 +32,9 @@ class Scale(NamedTuple):
         farthest = max((abs(change.estimate) for change in changes), default=0)
         usual_width = median(high - low for low, high in intervals)
         widest = max(abs(end) for interval in intervals for end in interval)
-        return cls(1.05 * max(farthest, min(widest, farthest + usual_width)) or 1)
+        # A lift has no upper bound, so vast ranges would push every estimate onto zero.
+        room = min(usual_width, max(farthest, 1)) if all(each.is_lift for each in changes) else usual_width
+        return cls(1.05 * max(farthest, min(widest, farthest + room)) or 1)
 
     def at(self, value: float) -> str:
         return f"{min(max(0.5 + value / self.reach / 2, 0), 1):.1%}"
