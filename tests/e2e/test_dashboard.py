@@ -217,6 +217,8 @@ def test_a_refresh_that_hangs_is_pointed_out_wherever_the_page_is_scrolled(page,
     assert page.evaluate("scrollY") > 200
     page.unroute_all(behavior="ignoreErrors")
     expect(page.get_by_text("The service is not answering")).to_be_hidden()
+    page.route("**/experiments/hung?*", lambda route: route.fulfill(body="<h1>Back soon</h1>"))
+    expect(page.get_by_text("The service is not answering")).to_be_in_viewport()
 
 
 def test_the_empty_pages_commands_work_as_pasted_and_so_does_the_first_one_of_the_apis_page(

@@ -255,6 +255,7 @@ def test_a_chart_under_the_pointer_and_an_open_fold_go_on_refreshing(tabs, serve
 def test_no_failure_of_a_save_loses_what_was_typed(tabs, server, name):
     page, _ = tabs
     path, save = f"/admin/experiments/{name}", page.get_by_role("button", name="Save")
+    page.set_viewport_size({"width": 320, "height": 640})  # where a notice could cover Save
     press(page, "Edit", "link")
     page.get_by_label("Description").fill("typed with care")
     page.get_by_label("Variant 3: Label").fill("Sea")

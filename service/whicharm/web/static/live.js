@@ -57,8 +57,10 @@ async function refresh() {
     if (reply?.redirected && !document.getElementById("signed-out").hidden) return setTimeout(refresh, PERIOD_MS);
     if (reply?.redirected || reply?.status === 404) return location.assign(live.dataset.url);
     const page = reply?.ok && (await reply.text().catch(() => null));
-    stale.hidden = Boolean(page);
-    if (page) waiting = parsed(page).getElementById("live");
+    // A proxy may answer with a page of its own.
+    const fresh = page && parsed(page).getElementById("live");
+    stale.hidden = Boolean(fresh);
+    if (fresh) waiting = fresh;
     update();
   }
   setTimeout(refresh, PERIOD_MS);
