@@ -25,6 +25,8 @@ GRAVE = """async () => (await axe.run({resultTypes: ["violations"]})).violations
   .map((each) => `${each.id}: ${each.nodes[0].html}`)"""
 CUT_OFF = """() => [...document.querySelectorAll("td:not(.bar), th")]
   .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.innerText.slice(0, 60))"""
+BROKEN_WORDS = """() => [...document.querySelectorAll(".results thead .term bdi")]
+  .filter((each) => each.getClientRects().length > each.textContent.split(/[ –]/).length).map((each) => each.textContent)"""
 TOOLTIP = """(chart) => {
   const tip = chart.querySelector(".hoverlayer .legend"), box = tip?.getBoundingClientRect();
   return tip && [box.left, box.right, tip.textContent];
@@ -59,6 +61,7 @@ def faults_of(page, label):
             faults.append(f"{label} scrolls sideways at {width}")
         faults += [f"{label} at {width}: {each}" for each in page.evaluate(GRAVE)]
         faults += [f"{label} at {width} cuts off {each!r}" for each in page.evaluate(CUT_OFF)]
+        faults += [f"{label} at {width} breaks {each!r}" for each in page.evaluate(BROKEN_WORDS)]
         if folder := os.environ.get("SCREENSHOTS"):
             page.screenshot(path=f"{folder}/{label.replace('/', '_')[:40]}-{width}.png", full_page=True)
     return faults

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from whicharm.model import payloads
-from whicharm.plain import headings, listing
+from whicharm.plain import listing
 from whicharm.plain.earnings import earnings
 from whicharm.plain.findings import feature_notes, suited_visitors, warnings, worth_of_running
 from whicharm.plain.labels import Caption
@@ -102,15 +102,8 @@ class Shown:
             own = next(row for row in others if row.name == name)
             title = table.title.partition(": ")[2] + " (lower is better)" * bool(table.is_lower_better)
             rows.append(own._replace(name=title, title=title, figures=[control.figures[-1], own.figures[-1]]))
-        columns = [Caption("Control"), Caption(self.title(name))]
-        return Table(
-            f"Other metrics of “{self.title(name)}”",
-            [],
-            columns,
-            headings.change(True),
-            None,
-            [Group("", rows)],
-        )
+        *columns, change = map(Caption, ("Control", "This variant", "Against control"))
+        return Table(f"Other metrics of “{self.title(name)}”", [], columns, change, None, [Group("", rows)])
 
 
 def _payload_text(payload: msgspec.Raw) -> str:
