@@ -107,6 +107,14 @@ def test_a_vast_range_is_cut_short_and_leaves_its_estimate_clear_of_zero():
     assert Change(12, (11, 13), numbers.lift).range == "+1,100.0% to +1,300.0%"
 
 
+def test_the_overview_says_which_variants_an_ending_is_best_among(service):
+    service.create(variants=["a", "b", "c"], policy="uniform", window_seconds=5)
+    play(service, {"a": 0.1, "b": 0.5, "c": 0.9}, 600, batch=300)
+    service.clock.advance(3600)
+    service.patch(variants=[{"name": "c", "enabled": False}], state="concluded", winner="b")
+    assert "Ended on b Proven best of those enabled" in words(page_of(service, "/"))
+
+
 def test_a_reported_failure_is_no_conversion(service):
     service.create(policy="uniform")
     decisions = service.choose_many(100, eligible=["a"])
