@@ -7,16 +7,22 @@ from whicharm.reports.reader import ExperimentDetail
 _KINDS_IN_WORDS = 4
 
 
+def is_caught(detail: ExperimentDetail, name: str) -> bool:
+    """Returns whether a guardrail has shown that the variant does harm."""
+    return name in detail.holds and detail.holds[name].cause == "caught"
+
+
 def warnings(detail: ExperimentDetail) -> list[str]:
     """Returns what a reader must know beside the advice: failed checks, and overruled guardrails."""
     experiment, advice = detail.experiment, detail.advice
     found = [check.message for check in detail.report.health if not check.ok]
     if experiment.definition.state in ("running", "paused") and advice.action != "none":
         found += [
-            f"“{title}” is enabled, though {hold.words}."
+            f"“{title}” is enabled, though {detail.holds[variant.name].words}."
             for variant, title in zip(experiment.roster.variants, experiment.roster.titles, strict=True)
-            if variant.enabled and (hold := detail.holds.get(variant.name)) and hold.cause == "caught"
-            if variant.name != detail.report.verdict.leader or hold.words not in advice.grounds
+            if variant.enabled and is_caught(detail, variant.name)
+            if variant.name != detail.report.verdict.leader
+            or detail.holds[variant.name].words not in advice.grounds
         ]
     return [each for each in found if each not in advice.grounds]
 

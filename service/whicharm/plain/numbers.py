@@ -23,9 +23,6 @@ class Units:
     def rate(self, value: float | None) -> str:
         return NOTHING if value is None else _written(value, self._format)
 
-    def between(self, interval: tuple[float, float] | None) -> str:
-        return NOTHING if interval is None else " to ".join(map(self.rate, interval))
-
     def difference(self, value: float) -> str:
         return points(value) if self._is_share else _written(value, f"+{self._format}")
 
@@ -57,11 +54,6 @@ def lift(share: float) -> str:
 def points(difference: float) -> str:
     """Writes a difference between two shares."""
     return f"{_written(100 * difference, '+.1f')} points"
-
-
-def chance(share: float | None) -> str:
-    """Writes a probability, never as 100%, which would read as a proof."""
-    return NOTHING if share is None else ">99%" if share > 0.99 else "<1%" if share < 0.01 else f"{share:.0%}"
 
 
 def moment(time: datetime | int) -> str:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 from whicharm.inference.group_table import Breakdown, GroupVariant
 from whicharm.model.metric import Metric
 from whicharm.plain import headings, numbers
+from whicharm.plain.findings import is_caught
 from whicharm.plain.labels import Caption
 from whicharm.plain.numbers import NOTHING, Units, amount
 from whicharm.reports.comparisons import Comparison
@@ -232,7 +233,7 @@ class Tables:
 
     def _main_mark(self, name: str, changes: dict[str, Change]) -> Mark | None:
         detail, advice = self._detail, self._detail.advice
-        if name in detail.holds and detail.holds[name].cause == "caught":
+        if is_caught(detail, name):
             return Mark("harms a guardrail" if name in self._enabled else "stopped by a guardrail", "warn")
         if name not in self._enabled:
             return Mark("disabled")

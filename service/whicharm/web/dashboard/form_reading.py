@@ -119,7 +119,7 @@ class FormReading:
         # Beside a share that stays at 90%, a bare 50 would be a weight, and get 36%.
         if self._form.has_shares and not all(typed.get(each.name) for each in stored if each.enabled):
             for row in self._rows["variants"]:
-                if not isinstance(self._value(row, "weight"), Share | None):
+                if self._value(row, "weight") and not self._is_share(row):
                     row.field("weight").refuse("Add the % sign, since the other variants have shares.")
         weights = [typed.get(each.name) or each.weight for each in stored]
         weights += [self._value(row, "weight") or 1.0 for row in added]
@@ -156,9 +156,7 @@ class FormReading:
         )
         if taken >= 1 - 1e-9 if plain_sum else not is_whole(taken):
             rule = "which leaves nothing for the other variants" if plain_sum else "not 100%"
-            last = [row for row in self._rows["variants"] if isinstance(self._value(row, "weight"), Share)][
-                -1
-            ]
+            *_, last = (row for row in self._rows["variants"] if self._is_share(row))
             last.field("weight").refuse(f"The shares add up to {exact(round(100 * taken, 6))}%, {rule}.")
             return []
         scale = (1 - taken) / plain_sum if plain_sum else 0.01
@@ -167,6 +165,9 @@ class FormReading:
     def _value(self, row: FormRow, name: str) -> Any:
         field = row.field(name)
         return None if field.has_error else self._values.get(field.id)
+
+    def _is_share(self, row: FormRow) -> bool:
+        return isinstance(self._value(row, "weight"), Share)
 
     def _objection(self, attempt: Attempt, without: str = "") -> Problem | None:
         try:
@@ -191,9 +192,8 @@ class FormReading:
         if match := re.match(r"(variants|metrics)\[(\d+)\]", problem.field or ""):
             rows, stored = self._rows.get(match[1], []), self._stored.get(match[1], ())
             shown = {row.stored.name: row for row in rows if row.stored}
-            return [*(shown.get(each.name) for each in stored), *(row for row in rows if not row.stored)][
-                int(match[2])
-            ]
+            in_body = [*(shown.get(each.name) for each in stored), *(row for row in rows if not row.stored)]
+            return in_body[int(match[2])]
         return None
 
     def _fields_at(self, problem: Problem) -> list[Field]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from whicharm.plain.findings import suited_visitors
+from whicharm.plain.findings import is_caught, suited_visitors
 from whicharm.reports.reader import ExperimentDetail
 
 
@@ -45,7 +45,7 @@ def _standing(detail: ExperimentDetail, name: str) -> Standing:
 def _overall(detail: ExperimentDetail, name: str) -> Standing:
     experiment, report, holds = detail.experiment, detail.report, detail.holds
     verdict, title = report.verdict, experiment.roster.title_of
-    if name in holds and (name in verdict.contenders or _is_caught(detail, name)):
+    if name in holds and (name in verdict.contenders or is_caught(detail, name)):
         return Standing(holds[name].sentence, True)
     if verdict.winner and verdict.winner in holds and name not in verdict.contenders:
         words = f"“{title(verdict.winner)}” did better, but may not be shipped."
@@ -55,7 +55,7 @@ def _overall(detail: ExperimentDetail, name: str) -> Standing:
         return Standing(f"It is proven worse than {better_one}.", True)
     # The verdict is among the enabled variants, so whatever beats a contender is disabled.
     better = (pair.variant for pair in verdict.comparisons if pair.versus == name and pair.beats)
-    if experiment.is_lasting and (rivals := [each for each in better if not _is_caught(detail, each)]):
+    if experiment.is_lasting and (rivals := [each for each in better if not is_caught(detail, each)]):
         return Standing(f"It is proven worse than “{title(rivals[0])}”, which is disabled.", True)
     if name == verdict.winner:
         if any(check.is_serious for check in report.health):
@@ -76,7 +76,7 @@ def switch_warnings(detail: ExperimentDetail, name: str, enabled: bool) -> list[
     left = [each.name for each in definition.variants if (enabled if each.name == name else each.enabled)]
     if not left:
         return []  # the change will be refused
-    if enabled and _is_caught(detail, name):
+    if enabled and is_caught(detail, name):
         warnings.append(f"{detail.holds[name].sentence.removesuffix('.')}, and will not disable it again.")
     if not enabled and name == detail.report.verdict.winner and name not in detail.holds:
         warnings.append("It is the proven winner.")
@@ -90,7 +90,3 @@ def switch_warnings(detail: ExperimentDetail, name: str, enabled: bool) -> list[
     else:
         return warnings
     return [*warnings, *([] if enabled else [_standing(detail, control).words])]
-
-
-def _is_caught(detail: ExperimentDetail, name: str) -> bool:
-    return name in detail.holds and detail.holds[name].cause == "caught"
