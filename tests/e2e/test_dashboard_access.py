@@ -113,9 +113,7 @@ def test_every_kind_has_its_answer_on_a_phones_first_screen_prints_on_one_page_a
 
 
 def test_the_most_variants_and_metrics_still_print_on_one_page_and_a_heading_says_what_it_means(service):
-    variants = [
-        {"name": str(number), "label": f"A label of the usual length, {number}"} for number in range(40)
-    ]
+    variants = [{"name": str(number), "label": f"{LONG_NAMES[0]} {number}"} for number in range(40)]
     metrics = [{"name": f"further_metric_{number}", "guardrail": True} for number in range(20)]
     service.create(variants=variants, metrics=metrics, description="Some words. " * 100)
     service.reward_many(service.choose_many(400)[:100])
