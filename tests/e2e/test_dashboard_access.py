@@ -1,4 +1,4 @@
-"""Every page and kind of experiment: on a phone and a desktop, light and dark, under axe-core and in print."""
+"""Every page and kind of experiment: phone and desktop, light and dark, under axe-core and in print."""
 
 import os
 import re
@@ -26,7 +26,8 @@ GRAVE = """async () => (await axe.run({resultTypes: ["violations"]})).violations
 CUT_OFF = """() => [...document.querySelectorAll("td:not(.bar), th")]
   .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.innerText.slice(0, 60))"""
 BROKEN_WORDS = """() => [...document.querySelectorAll(".results thead .term bdi")]
-  .filter((each) => each.getClientRects().length > each.textContent.split(/[ –]/).length).map((each) => each.textContent)"""
+  .filter((each) => each.getClientRects().length > each.textContent.split(/[ –]/).length)
+  .map((each) => each.textContent)"""
 TOOLTIP = """(chart) => {
   const tip = chart.querySelector(".hoverlayer .legend"), box = tip?.getBoundingClientRect();
   return tip && [box.left, box.right, tip.textContent];
