@@ -25,6 +25,9 @@ GRAVE = """async () => (await axe.run({resultTypes: ["violations"]})).violations
   .map((each) => `${each.id}: ${each.nodes[0].html}`)"""
 CUT_OFF = """() => [...document.querySelectorAll("td:not(.bar), th")]
   .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.innerText.slice(0, 60))"""
+BROKEN_WORDS = """() => [...document.querySelectorAll(".results thead .term bdi")]
+  .filter((each) => each.getClientRects().length > each.textContent.split(/[ –]/).length)
+  .map((each) => each.textContent)"""
 TOOLTIP = """(chart) => {
   const tip = chart.querySelector(".hoverlayer .legend"), box = tip?.getBoundingClientRect();
   return tip && [box.left, box.right, tip.textContent];
@@ -59,6 +62,7 @@ def faults_of(page, label):
             faults.append(f"{label} scrolls sideways at {width}")
         faults += [f"{label} at {width}: {each}" for each in page.evaluate(GRAVE)]
         faults += [f"{label} at {width} cuts off {each!r}" for each in page.evaluate(CUT_OFF)]
+        faults += [f"{label} at {width} breaks {each!r}" for each in page.evaluate(BROKEN_WORDS)]
         if folder := os.environ.get("SCREENSHOTS"):
             page.screenshot(path=f"{folder}/{label.replace('/', '_')[:40]}-{width}.png", full_page=True)
     return faults
@@ -110,9 +114,7 @@ def test_every_kind_has_its_answer_on_a_phones_first_screen_prints_on_one_page_a
 
 
 def test_the_most_variants_and_metrics_still_print_on_one_page_and_a_heading_says_what_it_means(service):
-    variants = [
-        {"name": str(number), "label": f"A label of the usual length, {number}"} for number in range(40)
-    ]
+    variants = [{"name": str(number), "label": f"{LONG_NAMES[0]} {number}"} for number in range(40)]
     metrics = [{"name": f"further_metric_{number}", "guardrail": True} for number in range(20)]
     service.create(variants=variants, metrics=metrics, description="Some words. " * 100)
     service.reward_many(service.choose_many(400)[:100])

@@ -7,6 +7,9 @@ import pytest
 from tests.support.gallery import KINDS, play_gallery
 from tests.support.pages import Inputs, page_of, section, words
 from tests.support.traffic import play
+from whicharm.plain import numbers
+from whicharm.plain.tables import Change, Group, Row, Table
+from whicharm.web.dashboard.shown import Scale
 
 JARGON = re.compile(
     r"(?i)\b(trials?|matured?|windows?|beaten|conclu\w+|verdict|leader|looks best|lost to learning|pt|pp"
@@ -97,6 +100,21 @@ def test_a_long_list_has_the_best_with_their_lifts_and_all_that_are_charted(serv
     assert re.findall(r"\bv\d+", section(page, "variants")) == [each for each in names if each in listed]
 
 
+def test_a_vast_range_is_cut_short_and_leaves_its_estimate_clear_of_zero():
+    change = Change(3.157, (-0.921, 353.787), numbers.lift)
+    table = Table("", [], [], None, False, [Group("", [Row("b", "b", [], change, None, False)])])
+    assert (change.range, Scale.of(table).at(change.estimate)) == ("−92.1% to over +1,000%", "73.8%")
+    assert Change(12, (11, 13), numbers.lift).range == "+1,100.0% to +1,300.0%"
+
+
+def test_the_overview_says_which_variants_an_ending_is_best_among(service):
+    service.create(variants=["a", "b", "c"], policy="uniform", window_seconds=5)
+    play(service, {"a": 0.1, "b": 0.5, "c": 0.9}, 600, batch=300)
+    service.clock.advance(3600)
+    service.patch(variants=[{"name": "c", "enabled": False}], state="concluded", winner="b")
+    assert "Ended on b Proven best of those enabled" in words(page_of(service, "/"))
+
+
 def test_a_reported_failure_is_no_conversion(service):
     service.create(policy="uniform")
     decisions = service.choose_many(100, eligible=["a"])
@@ -116,6 +134,8 @@ def test_a_label_is_used_unless_it_is_ambiguous_and_a_metric_is_never_taken_for_
     page = page_of(service)
     assert re.findall(r"\b[ab]\b|Same|`goal`", section(page, "results"))[:3] == ["a", "b", "`goal`"]
     assert "counted for “traffic”" in section(page, "answer")
+    service.patch(state="concluded", winner="c", variants=[{"name": "c", "label": "“Hi” `goal`"}])
+    assert "gets ““Hi” `goal`”" in section(page_of(service), "answer")
 
 
 def test_with_no_rewards_the_control_is_preselected_and_running_again_says_what_it_turns_off(service):

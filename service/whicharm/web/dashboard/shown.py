@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from whicharm.model import payloads
-from whicharm.plain import headings, listing
+from whicharm.plain import listing
 from whicharm.plain.earnings import earnings
 from whicharm.plain.findings import feature_notes, suited_visitors, warnings, worth_of_running
 from whicharm.plain.labels import Caption
@@ -32,7 +32,9 @@ class Scale(NamedTuple):
         farthest = max((abs(change.estimate) for change in changes), default=0)
         usual_width = median(high - low for low, high in intervals)
         widest = max(abs(end) for interval in intervals for end in interval)
-        return cls(1.05 * max(farthest, min(widest, farthest + usual_width)) or 1)
+        # A lift has no upper bound, so vast ranges would push every estimate onto zero.
+        room = min(usual_width, max(farthest, 1)) if all(each.is_lift for each in changes) else usual_width
+        return cls(1.05 * max(farthest, min(widest, farthest + room)) or 1)
 
     def at(self, value: float) -> str:
         return f"{min(max(0.5 + value / self.reach / 2, 0), 1):.1%}"
@@ -100,15 +102,8 @@ class Shown:
             own = next(row for row in others if row.name == name)
             title = table.title.partition(": ")[2] + " (lower is better)" * bool(table.is_lower_better)
             rows.append(own._replace(name=title, title=title, figures=[control.figures[-1], own.figures[-1]]))
-        columns = [Caption("Control"), Caption(self.title(name))]
-        return Table(
-            f"Other metrics of “{self.title(name)}”",
-            [],
-            columns,
-            headings.change(True),
-            None,
-            [Group("", rows)],
-        )
+        *columns, change = map(Caption, ("Control", "This variant", "Against control"))
+        return Table(f"Other metrics of “{self.title(name)}”", [], columns, change, None, [Group("", rows)])
 
 
 def _payload_text(payload: msgspec.Raw) -> str:
