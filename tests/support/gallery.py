@@ -158,6 +158,7 @@ def play_gallery(service, names=KINDS):
         service.clock.advance(60)
         for start in range(0, len(rewards), 1000):
             service.ok("POST", "/reward/batch", {"requests": rewards[start : start + 1000]})
+        service.clock.advance(600)
         service.drain()
         service.clock.advance((0.5 if step == 5 else 3.5) * DAY)
         service.drain()

@@ -57,6 +57,8 @@ def test_the_words_fit_every_state(service, verdict, health, segments):
         assert (action == "fix_setup") == (is_open and health == "broken"), case
         if health != "broken":
             assert (action == "ship") == (is_open and verdict == "winner"), case
+        if action == "ship":
+            assert ("everyone gets “a”" in top) == (state == "paused"), case
         if not (state == "running" and both and traffic):
             assert not re.search(
                 "keep it running|needs more traffic|leaving it running|away\\.|has arrived", top

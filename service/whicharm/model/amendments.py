@@ -242,7 +242,7 @@ def _widens_layer(old: Layer | None, new: Layer | None) -> bool:
 
 def check_end(new: Definition, now_ms: int) -> None:
     if _has_ended(new, now_ms):
-        raise invalid("ends_at", "is in the past. To end an experiment now, conclude it.")
+        raise invalid("ends_at", "is in the past. Give a later time, or end the experiment now.")
 
 
 def _has_ended(planned: Definition, now_ms: int) -> bool:

@@ -19,8 +19,8 @@ class Proof:
 
     @property
     def adjustment(self) -> str:
-        """A sentence on the noise that attributes took out, or "" if there are none, or no comparison."""
-        if self._variance_removed is None:
+        """A sentence on the noise that attributes took out, or "" if that is next to none."""
+        if not round(self._variance_removed or 0, 2):
             return ""
         return f"Attributes took {self._variance_removed:.0%} of the noise out of “{self._metric.name}”."
 

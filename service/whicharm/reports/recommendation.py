@@ -129,6 +129,8 @@ class Adviser:
         name, verb = self._roster.names[leader], verb_for(self._roster, leader)
         found = f"{findings.standing}.{findings.best_guess}{findings.caveats}"
         found += clearance(self._guardrails, leader) + self._breakdowns.loss_by(leader)
+        if self._definition.state == "paused" and leader != self._default:
+            found += f" While the test is paused, everyone gets {self._quoted(self._default)}."
         if is_proven:
             return Advice("ship", f"{verb.capitalize()} {who}", f"it is {found}", name, loss, 0)
         grounds = f"no variant is proven best, but testing on is expected to gain {_share(loss or 0)}."
