@@ -4,13 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from whicharm.model import payloads
-from whicharm.model.names import look
 from whicharm.plain.labels import reworded
-from whicharm.plain.numbers import exact
 from whicharm.problems import Problem
-from whicharm.web.dashboard.definition_form import DefinitionForm, FormRow, is_whole
+from whicharm.web.dashboard.definition_form import DefinitionForm, FormRow
 from whicharm.web.dashboard.fields import Field
+from whicharm.web.dashboard.row_checks import Split, check_names, check_payloads
 from whicharm.web.dashboard.widgets import Share
 
 Body = dict[str, Any]
@@ -31,9 +29,7 @@ class FormReading:
         self._fields = {field.id: field for field in fields}
         asked = (field for field in fields if field.is_changed or (field.is_required and not field.is_fixed))
         self._values = {field.id: field.read() for field in asked}
-        for name in form.rows:
-            self._check_names(name)
-        self._weights = self._check_variants() if "variants" in form.rows else []
+        self._weights = self._check_rows()
         self._values = {key: value for key, value in self._values.items() if not self._fields[key].has_error}
 
     def check(self, try_out: Attempt) -> None:
@@ -42,15 +38,11 @@ class FormReading:
             at_fault = self._fields_at(problem)
             # Leaving out a field with a mistake may itself cause a problem, which then names that field.
             left_out = {each.name for each in self._fields.values() if each.has_error}
-            if not any(
-                f"`{name}`" in problem.detail or f'`"{name}"' in problem.detail
-                for name in left_out - {each.name for each in at_fault}
-            ):
+            mentioned = set(re.findall(r'`"?(\w+)', problem.detail)) - {each.name for each in at_fault}
+            if not left_out & mentioned:
                 self._mark(problem)
-            causes = [each.id for each in at_fault if each.id in self._values] or self._causes(
-                problem, try_out
-            )
-            if not causes:
+            named = [each.id for each in at_fault if each.id in self._values]
+            if not (causes := named or self._causes(problem, try_out)):
                 return
             for key in causes:
                 del self._values[key]
@@ -96,78 +88,19 @@ class FormReading:
         unneeded = [row.id for row in rows if row.is_blank][max(lacking, 0) :]
         return [row for row in rows if row.id not in unneeded]
 
-    def _added(self, name: str) -> list[FormRow]:
-        return [row for row in self._rows[name] if not row.stored]
-
-    def _check_names(self, name: str) -> None:
-        taken = {look(each.name): each.name for each in self._stored[name]}
-        if name == "metrics":
-            main = next(each for each in self._form.fields if each.name == "metric").inputs[0].text
-            taken[main] = main
-        for own in (row.field("name").inputs[0] for row in self._added(name)):
-            if not own.error and not look(own.text):
-                own.error = "Fill this in with something that can be seen."
-            elif not own.error and (twin := taken.get(look(own.text))):
-                alike = "this name" if twin == own.text else "a name that looks the same"
-                own.error = f"Another {name[:-1]} has {alike}."
-            taken[look(own.text)] = own.text
-
-    def _check_variants(self) -> list[float]:
-        """Marks mistakes among the variants. If shares were typed, returns all weights as percentages."""
-        stored, added = self._stored["variants"], self._added("variants")
-        typed = {row.stored.name: self._value(row, "weight") for row in self._rows["variants"] if row.stored}
-        # Beside a share that stays at 90%, a bare 50 would be a weight, and get 36%.
-        if self._form.has_shares and not all(typed.get(each.name) for each in stored if each.enabled):
-            for row in self._rows["variants"]:
-                if self._value(row, "weight") and not self._is_share(row):
-                    row.field("weight").refuse("Add the % sign, since the other variants have shares.")
-        weights = [typed.get(each.name) or each.weight for each in stored]
-        weights += [self._value(row, "weight") or 1.0 for row in added]
-        enabled = [each.enabled for each in stored] + [
-            self._value(row, "enabled") is not False for row in added
-        ]
-        if not any(enabled):
-            added[0].field("enabled").refuse("One variant at least must be enabled.")
-        plain = [
-            each
-            for each, is_on in zip(weights, enabled, strict=True)
-            if is_on and not isinstance(each, Share)
-        ]
-        for row in added:
-            payload, weight = row.field("payload"), row.field("weight")
-            if (
-                stored
-                and all(each.payload != payloads.NULL for each in stored)
-                and payload.inputs[0].text in ("", "null")
-            ):
-                payload.refuse(
-                    "Give one, as every other variant has. It cannot be added after the first visitor."
-                )
-            if not weight.is_changed and set(plain) - {1}:
-                weight.refuse("Give one, such as 10%, since the others have weights of their own.")
-        return self._as_percentages(weights, enabled, sum(plain))
-
-    def _as_percentages(self, weights: list[float], enabled: list[bool], plain_sum: float) -> list[float]:
-        """Each share stands as it is typed. The other variants divide the rest by their weights."""
-        if not any(isinstance(each, Share) for each in weights):
+    def _check_rows(self) -> list[float]:
+        """Marks the rows' mistakes. If shares were typed, returns every variant's weight as a percentage."""
+        main = [field.inputs[0].text for field in self._form.fields if field.name == "metric"]
+        added = {name: [row for row in rows if not row.stored] for name, rows in self._rows.items()}
+        for name, stored in self._stored.items():
+            others = [each.name for each in stored] + (main if name == "metrics" else [])
+            check_names(added[name], others, name.removesuffix("s"))
+        if "variants" not in self._rows:
             return []
-        taken = sum(
-            each for each, is_on in zip(weights, enabled, strict=True) if is_on and isinstance(each, Share)
-        )
-        if taken >= 1 - 1e-9 if plain_sum else not is_whole(taken):
-            rule = "which leaves nothing for the other variants" if plain_sum else "not 100%"
-            *_, last = (row for row in self._rows["variants"] if self._is_share(row))
-            last.field("weight").refuse(f"The shares add up to {exact(round(100 * taken, 6))}%, {rule}.")
-            return []
-        scale = (1 - taken) / plain_sum if plain_sum else 0.01
-        return [float(f"{100 * each * (1 if isinstance(each, Share) else scale):.6g}") for each in weights]
-
-    def _value(self, row: FormRow, name: str) -> Any:
-        field = row.field(name)
-        return None if field.has_error else self._values.get(field.id)
-
-    def _is_share(self, row: FormRow) -> bool:
-        return isinstance(self._value(row, "weight"), Share)
+        check_payloads(added["variants"], self._stored["variants"])
+        split = Split(self._rows["variants"], self._stored["variants"])
+        split.check(self._form.has_shares)
+        return split.percentages()
 
     def _objection(self, attempt: Attempt, without: str = "") -> Problem | None:
         try:
