@@ -49,7 +49,9 @@ def test_a_cluster_with_one_primary_down_counts_on_the_others(tmp_path):
         load.verify(server, OUTAGE)
 
 
-def test_no_caller_waits_while_a_cluster_client_asks_frozen_servers_for_the_layout():
+def test_no_caller_waits_while_a_cluster_client_asks_frozen_servers_for_the_layout(monkeypatch):
+    # On a busy machine a refused call can seem slow, and the open breaker would then answer every later one.
+    monkeypatch.setattr("whicharm.live.store._SLOW_SECONDS", 60)
     with Cluster() as redis, closing(connect(redis.url)) as store:
         assert store.command("GET", "b") is None  # on the first primary
         redis.nodes[0].kill()
