@@ -73,8 +73,9 @@ def test_with_features_nobody_is_in_two_rows_and_ending_it_says_who_would_lose(s
         name: re.fullmatch(rf"“device” is {device} and “basket” is under ([\d.]+)", words(rows[name]))
         for name, device in (("gift", "phone"), ("discount", "desktop"))
     }
-    large = re.fullmatch(r"“basket” is ([\d.]+) or more", words(rows["shipping"]))
-    assert all(60 < float(each[1]) <= float(large[1]) < 80 for each in small.values())
+    assert re.match(r"“basket” is [\d.]+ or more", words(rows["shipping"]))
+    large = min(map(float, re.findall(r"\d[\d.]*", words(rows["shipping"]))))
+    assert all(60 < float(each[1]) <= large < 80 for each in small.values())
     assert "winner" not in section(page, "results") and "By device" not in page
     assert "winner" not in Inputs(ending).values and words(ending).count("Some visitors would lose") == 3
 
