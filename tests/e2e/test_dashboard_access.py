@@ -95,8 +95,8 @@ def test_every_kind_has_its_answer_on_a_phones_first_screen_prints_on_one_page_a
         for name in KINDS:
             page.set_viewport_size({"width": 320, "height": 640})
             page.goto(f"/experiments/{name}")
+            expect(page.locator("#answer")).to_be_in_viewport(ratio=1)
             if name != "shop":  # whose names alone fill a screen
-                expect(page.locator("#answer")).to_be_in_viewport(ratio=1)
                 for row in page.locator("#results tbody tr").all()[:3]:
                     expect(row).to_be_in_viewport(ratio=1)
             assert printed_pages(page) == 1, name

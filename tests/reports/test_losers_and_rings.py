@@ -18,7 +18,7 @@ def test_a_winner_is_held_back_only_where_someone_would_lose(service, elsewhere,
     service.drain()
     service.clock.advance(60)
     assert service.advice() == advice
-    words = "“a” is clearly better where “country” is FR"
+    words = "“a” is clearly better than “b” where “country” is FR"
     assert (words in service.report()["recommendation"]["message"]) == (elsewhere < 0.3)
 
 

@@ -65,6 +65,29 @@ def test_a_stopped_variant_is_never_green_and_bounces_are_avoided(service):
     assert "cases avoided" in section(page_of(service, "/experiments/landing"), "traffic")
 
 
+def test_an_ended_test_still_says_what_its_guardrail_stopped(service):
+    play_gallery(service, ["express-pay"])
+    service.patch("express-pay", state="concluded", winner="current")
+    answer = section(page_of(service, "/experiments/express-pay"), "answer")
+    assert answer.startswith("Done") and "The guardrail “payment_error” stopped “express”" in answer
+
+
+def test_no_reward_is_not_shown_as_a_tie(service):
+    play_gallery(service, ["newsletter"])
+    results = section(page_of(service, "/experiments/newsletter"), "results")
+    assert re.search(r"long in doubt \d+ 0 0.00% –", results)
+
+
+def test_a_long_name_is_whole_in_the_instruction_and_cut_short_in_its_grounds(service):
+    service.create(
+        variants=[{"name": "a", "label": f"<b> & {'very ' * 10}long"}, {"name": "b", "enabled": False}]
+    )
+    assert f"Keep “<b> & {'very ' * 10}long”" in section(page_of(service), "answer")
+    service.patch(state="concluded", winner="a")
+    page = page_of(service)
+    assert "gets “<b> & very very … very very long”" in section(page, "answer") and "<b>" not in page
+
+
 def test_with_features_nobody_is_in_two_rows_and_ending_it_says_who_would_lose(service):
     play_gallery(service, ["offer"])
     page, ending = (page_of(service, f"/experiments/offer{each}") for each in ("", "/conclude"))

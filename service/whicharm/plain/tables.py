@@ -216,10 +216,10 @@ class Tables:
     def _row(
         self, name: str, figures: list[str], changes: dict[str, Change], mark: Mark | None = None
     ) -> Row:
-        is_control = name == self._control
-        return Row(
-            name, self._titles[name], figures, None if is_control else changes.get(name), mark, is_control
-        )
+        is_control, change = name == self._control, changes.get(name)
+        # With no reward on either side, a difference of 0 would read as a tie.
+        is_empty = is_control or change is None or not (change.estimate or change.interval)
+        return Row(name, self._titles[name], figures, None if is_empty else change, mark, is_control)
 
     def _changes(self, comparisons: list[Comparison], versus: str, units: Units) -> dict[str, Change]:
         write = numbers.points if self._experiment.is_duel else units.difference

@@ -11,7 +11,7 @@ def clearance(guardrails: list[GuardrailResults], variant: int) -> str:
         return ""
     if uncleared := ", ".join(f"“{each.metric.name}”" for each in guardrails if not each.cleared[variant]):
         return f" No guardrail has found harm, though some harm to {uncleared} is not ruled out."
-    return " The guardrails rule out harm."
+    return " The guardrails rule out harm from it."
 
 
 def stops(guardrail: GuardrailResults) -> str:

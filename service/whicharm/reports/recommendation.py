@@ -76,12 +76,13 @@ class Adviser:
         return Forecast(self._main, self._guardrails)
 
     def advise(self) -> Advice:
-        if self._definition.state in ("concluded", "archived"):
-            return self._settled()
         stopped = "".join(map(stops, self._guardrails))
-        if self._roster.enabled.sum() < 2:
+        if self._definition.state in ("concluded", "archived"):
+            advice = self._settled()
+        elif self._roster.enabled.sum() < 2:
             return self._alone(stopped)
-        advice = self._among_several()
+        else:
+            advice = self._among_several()
         return advice._replace(grounds=advice.grounds + stopped)
 
     def _among_several(self) -> Advice:
@@ -97,8 +98,8 @@ class Adviser:
             return self._undecided(self._no_leader(), None)
         losers = who_would_lose(main, main.leader)
         if losers and losers.certainty == "clearly":
-            better = self._roster.title_of(losers.better)
-            cause = f"“{better}” is clearly better where “{losers.feature}” is {losers.values}"
+            better, leader = self._roster.title_of(losers.better), self._quoted(main.leader)
+            cause = f"“{better}” is clearly better than {leader} where “{losers.feature}” is {losers.values}"
             return self._keep_running(cause, self._if_personalised())
         if experiment.segments and segments_differ(main.test, self._roster.enabled, main.leader):
             return self._keep_running(self._findings.dissent, self._on_average())

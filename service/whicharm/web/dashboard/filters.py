@@ -10,18 +10,18 @@ from whicharm.plain import numbers
 from whicharm.plain.labels import QUOTED, STATES, reworded
 
 
-def ticks(text: str) -> Markup:
-    """Renders text as HTML: `backticked` words become code, and “quoted” names are isolated by <bdi>."""
+def ticks(text: str, most: int = 300) -> Markup:
+    """Renders text as HTML: `backticked` words become code, and “quoted” ones go through `name`."""
 
     def marked(match: re.Match[str]) -> str:
-        return f"<code>{match[1]}</code>" if match[1] else f"“<bdi>{match[2]}</bdi>”"
+        return f"<code>{match[1]}</code>" if match[1] else f"“{name(Markup(match[2]).unescape(), most)}”"
 
     return Markup(re.sub(rf"`([\w:\[\]. -]+)`|{QUOTED}", marked, str(escape(text))))
 
 
-def message(text: str) -> Markup:
+def message(text: str, most: int = 300) -> Markup:
     """Renders one of the API's messages as HTML, in the forms' words."""
-    return ticks(reworded(text))
+    return ticks(reworded(text), most)
 
 
 def sentence(text: str) -> str:
