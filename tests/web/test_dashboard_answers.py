@@ -25,7 +25,7 @@ ANSWERS = {
     "landing": ("Ship “text”", "With bounce Bounce rate Lift over control ← better"),
     "express-pay": ("Keep “current”", "express stopped by a guardrail"),
     "newsletter": ("Fix the set-up", "long in doubt"),
-    "offer": ("Keep it running", "Order rate"),
+    "offer": ("Keep it running", "Order rate if all got it"),
     "answers": ("Ship “cited”", "were shown just one"),
     "load-time": ("Ship “edge”", "Average load ms"),
     "shop": ("Ship “Free", "stopped by a guardrail"),
@@ -70,6 +70,13 @@ def test_an_ended_test_still_says_what_its_guardrail_stopped(service):
     service.patch("express-pay", state="concluded", winner="current")
     answer = section(page_of(service, "/experiments/express-pay"), "answer")
     assert answer.startswith("Done") and "The guardrail “payment_error” stopped “express”" in answer
+
+
+def test_the_rates_behind_a_stop_are_on_the_first_screen(service):
+    play_gallery(service, ["express-pay"])
+    control, stopped = (each["rate"] for each in service.report("express-pay")["metrics"][0]["variants"])
+    sentence = f"Payment error rate: {stopped:.2%} with “express”, and {control:.2%} with the control."
+    assert sentence in section(page_of(service, "/experiments/express-pay"), "results")
 
 
 def test_no_reward_is_not_shown_as_a_tie(service):

@@ -108,9 +108,14 @@ class Tables:
             )
             for each in self._in_order(report.variants)
         ]
-        meaning = _FOR_EVERYONE if self._experiment.definition.features else _ADJUSTED
-        notes = [_direction(metric), proof.reach, *[meaning, _CONFIDENCE] * (report.trials > 0)]
-        return _table("Results", notes, metric, changes, [Group("", rows)])
+        has_features = bool(self._experiment.definition.features)
+        notes = [self._harm(), _direction(metric), proof.reach]
+        notes += [_FOR_EVERYONE if has_features else _ADJUSTED, _CONFIDENCE] * (report.trials > 0)
+        table = _table("Results", notes, metric, changes, [Group("", rows)])
+        if has_features:  # each variant then gets those whom it suits, so its plain average is far higher
+            rate = table.columns[-1]
+            table.columns[-1] = Caption(f"{rate.text} if all got it", rate.hint)
+        return table
 
     def further(self) -> list[Table]:
         """Returns a table for each further metric, the guardrails first."""
@@ -189,6 +194,18 @@ class Tables:
         return Table(
             "Results", notes, [headings.ANSWERS, headings.RECORD], headings.LEAD, False, [Group("", rows)]
         )
+
+    def _harm(self) -> str:
+        """Returns a sentence with the rates behind the first harm that a guardrail has found, or ""."""
+        for metric, results in zip(self._experiment.metrics[1:], self._report.metrics, strict=True):
+            if results.harmed:
+                name, units = results.harmed[0], Units(metric, results.variants)
+                rates = {each.name: units.rate(each.rate) for each in results.variants}
+                return (
+                    f"{headings.rate(metric).text}: {rates[name]} with “{self._titles[name]}”,"
+                    f" and {rates[self._control]} with the control."
+                )
+        return ""
 
     def _further(self, metric: Metric, results: MetricReport, proof: Proof) -> Table:
         units, rows = Units(metric, results.variants), []

@@ -56,7 +56,7 @@ class Findings:
         if not (main.test.beats[self._leader, self._versus] and lead.is_clear):
             return ""
         if main.experiment.is_duel:
-            return f" Its lead among the answers is most likely {lead.estimate}."
+            return f" Among those who compared the two, it most likely leads by {lead.estimate}."
         who, side = (quoted(self._roster, self._versus), "worse") if lead.is_of_worse else ("it", "better")
         return f" On “{main.metric.name}”, {who} is most likely {lead.estimate} {side}."
 

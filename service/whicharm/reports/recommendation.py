@@ -135,7 +135,7 @@ class Adviser:
         if is_proven:
             return Advice("ship", f"{verb.capitalize()} {who}", f"it is {found}", name, loss, 0)
         grounds = f"no variant is proven best, but testing on is expected to gain {_share(loss or 0)}."
-        grounds += f" It is {found}{self._wide_range()}"
+        grounds += f" {who} is {found}{self._wide_range()}"
         return Advice("safe_to_ship", f"It is safe to {verb} {who}", grounds, name, loss, 0)
 
     def _held(self, hold: Hold, loss: float | None) -> Advice:
