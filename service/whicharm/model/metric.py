@@ -52,7 +52,7 @@ class Metric:
         """Whether its rates are shares of the trials, as for clicks, and not amounts."""
         return (self.low, self.high) == (0, 1) and not self.is_mean
 
-    @property
+    @cached_property
     def is_mean(self) -> bool:
         """Whether the metric's rate is a mean for each event, and not for each trial."""
         return self.aggregate == "mean"
