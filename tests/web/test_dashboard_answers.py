@@ -79,6 +79,12 @@ def test_the_rates_behind_a_stop_are_on_the_first_screen(service):
     assert sentence in section(page_of(service, "/experiments/express-pay"), "results")
 
 
+def test_one_visitor_is_not_several(service, printed):
+    service.create()
+    service.choose()
+    assert "1 visitor, as of" in page_of(service) and "1 visitor at" in printed()
+
+
 def test_no_reward_is_not_shown_as_a_tie(service):
     play_gallery(service, ["newsletter"])
     results = section(page_of(service, "/experiments/newsletter"), "results")

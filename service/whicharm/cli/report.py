@@ -11,7 +11,7 @@ from whicharm.plain import listing
 from whicharm.plain.earnings import earnings
 from whicharm.plain.findings import feature_notes, suited_visitors, warnings
 from whicharm.plain.labels import STATES, reworded
-from whicharm.plain.numbers import NOTHING, percent
+from whicharm.plain.numbers import NOTHING, percent, several
 from whicharm.plain.tables import Row, Table, Tables
 from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.retention import still_counted_note
@@ -47,7 +47,8 @@ def _print(detail: ExperimentDetail) -> None:
     report, tables = detail.report, Tables(detail, listing.listed(detail, None))
     state = STATES[report.state] + ", simulated" * report.simulated
     click.echo(
-        f"{report.experiment} ({state}): {report.trials:,} visitors at {report.as_of:%Y-%m-%d %H:%M:%S} UTC\n"
+        f"{report.experiment} ({state}): {several(report.trials, 'visitor')}"
+        f" at {report.as_of:%Y-%m-%d %H:%M:%S} UTC\n"
     )
     _say(report.recommendation.message)
     for warning in warnings(detail):
@@ -108,7 +109,7 @@ def _print_retired(detail: ExperimentDetail, tables: Tables) -> None:
         return
     summary = detail.report.retired
     latest = f" The latest {len(detail.retired)}:" * (len(detail.retired) < summary.variants)
-    print_line(f"Retired: {summary.variants:,} in all, with {summary.trials:,} visitors.{latest}")
+    print_line(f"Retired: {summary.variants:,} in all, with {several(summary.trials, 'visitor')}.{latest}")
     print_rows(
         {
             "Variant": each.label or each.name,

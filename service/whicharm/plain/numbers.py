@@ -39,6 +39,11 @@ def amount(value: float, signed: bool = False) -> str:
     return _written(value, f"{'+' * signed},.{0 if abs(value) >= 10 else 1}f").removesuffix(".0")
 
 
+def several(count: int, noun: str) -> str:
+    """Writes a count with its noun: "1 visitor", or "1,200 visitors"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def exact(value: float) -> str:
     return _written(value, ",.12g")
 

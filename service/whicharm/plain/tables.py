@@ -9,7 +9,7 @@ from whicharm.model.metric import Metric
 from whicharm.plain import headings, numbers
 from whicharm.plain.findings import is_caught
 from whicharm.plain.labels import Caption
-from whicharm.plain.numbers import NOTHING, Units, amount
+from whicharm.plain.numbers import NOTHING, Units, amount, several
 from whicharm.reports.comparisons import Comparison
 from whicharm.reports.metrics import MetricReport, MetricVariant
 from whicharm.reports.proof import Proof
@@ -150,7 +150,7 @@ class Tables:
                 self._row(each.name, [] if is_duel else [self.units.rate(each.rate)], changes)
                 for each in self._in_order(group.variants)
             ]
-            groups.append(Group(f"{group.name} ({group.trials:,} visitors)", rows))
+            groups.append(Group(f"{group.name} ({several(group.trials, 'visitor')})", rows))
         finding = (
             "the groups differ"
             if breakdown.differs
@@ -188,7 +188,7 @@ class Tables:
             record = pairs[self._control].record if self._control in pairs else NOTHING
             rows.append(self._row(name, [amount(answers), record], changes, self._main_mark(name, changes)))
         alone, answered = self._detail.shown_alone, report.reward_statuses["counted"]
-        note = f"{report.trials - alone:,} visitors saw two variants, and {answered:,} answered."
+        note = f"{several(report.trials - alone, 'visitor')} saw two variants, and {answered:,} answered."
         note += f" Another {alone:,} were shown just one, usually the best so far." * (alone > 0)
         notes = list(filter(None, [note, self._detail.proofs[0].reach, _CONFIDENCE]))
         return Table(

@@ -38,7 +38,16 @@ def as_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-_OWN_NAMES = (ticks, message, sentence, name, numbers.amount, numbers.moment, numbers.percent)
+_OWN_NAMES = (
+    ticks,
+    message,
+    sentence,
+    name,
+    numbers.amount,
+    numbers.moment,
+    numbers.percent,
+    numbers.several,
+)
 FILTERS = {each.__name__: each for each in _OWN_NAMES} | {
     "duration": in_words,
     "json": as_json,
