@@ -122,7 +122,7 @@ class _Options:
     " Adds the median days to a verdict, if most runs have one.",
 )
 @click.option("--runs", type=click.IntRange(1, 100_000), default=200, help="Runs of each experiment.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="The same seed gives the same output.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="Repeats the output on the same machine.")
 @click.option("--goal", type=click.Choice(get_args(Goal)), default="earn", help="The experiment's goal.")
 @float_option(
     "--min-share",
