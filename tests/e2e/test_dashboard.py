@@ -102,6 +102,7 @@ def test_an_admin_creates_watches_concludes_and_archives(page, server):
 
     page.get_by_role("button", name="Pause").click()
     page.get_by_role("button", name="Resume").click()
+    expect(page.locator(".badge.running")).to_be_visible()
     page.get_by_role("link", name="Add a variant").click()
     page.get_by_label("Name").fill("third")
     page.get_by_label("Payload").fill("not JSON")

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium, sign_in
 from tests.support.proxies import nginx
-from tests.support.servers import serve
+from tests.support.servers import serve, wait_for
 
 expect.set_options(timeout=30_000)
 
@@ -114,6 +114,26 @@ def test_a_double_click_acts_once(tabs, server, name, pace):
     double_click("Add", then="Resume")
     page.reload()
     assert len(server.get(f"/admin/experiments/{name}/changes")["changes"]) == 4
+
+
+@pytest.mark.parametrize("slow_call", ["session", "run"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_link_followed_while_a_form_is_sent_waits_for_its_reply(tabs, server, name, slow_call, fails):
+    page, _ = tabs
+    held = []
+    page.route(f"**/{slow_call}", lambda route: held.append(route), times=1)
+    press(page, "Pause")
+    wait_for(lambda: page.title() and held)  # a call to the page lets the route's handler run
+    press(page, "Add a variant", "link")
+    if fails:
+        held[0].abort()
+        expect(page.locator("#unanswered")).to_be_visible()
+        press(page, "Pause")
+        expect(page.get_by_role("button", name="Resume")).to_be_visible()
+    else:
+        held[0].continue_()
+        expect(page.locator("#fields")).to_contain_text("is paused")
+    assert server.get(f"/admin/experiments/{name}")["state"] == "paused"
 
 
 def test_a_form_outlives_the_sign_in(tabs, server, name):

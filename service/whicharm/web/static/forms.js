@@ -8,6 +8,15 @@ const notify = (id) => NOTICES.forEach((each) => (document.getElementById(each).
 // The second click of a double click can land on the next page, on the button that undoes the first.
 addEventListener("click", (event) => event.detail > 1 && event.target.closest("button, .button") && event.preventDefault(), true);
 
+// A link waits for a form that is on its way, since leaving could drop it or hide its refusal.
+let isSending = false, nextUrl = null;
+addEventListener("click", (event) => {
+  const link = event.target.closest("a[href]");
+  if (!isSending || !link || link.hash || link.target || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  nextUrl = link.href;
+});
+
 async function send(form, submitter) {
   const signal = AbortSignal.timeout(PATIENCE_MS);
   const sent = new URLSearchParams(new FormData(form, submitter));
@@ -19,8 +28,9 @@ async function send(form, submitter) {
   if ("keyless" in form.dataset) return form.submit();
   const reply = await fetch(form.action, { method: "POST", body: sent, signal });
   if (reply.redirected) {
+    if (nextUrl) location.assign(nextUrl);
     // The form leaves the history, so Back cannot send it again.
-    location.replace(reply.url);
+    else location.replace(reply.url);
     return true;
   }
   const page = parsed(await reply.text()), problem = page.getElementById("problem");
@@ -49,7 +59,10 @@ addEventListener("submit", async (event) => {
   if (form.ariaBusy) return;
   form.ariaBusy = "true";
   notify(null);
+  isSending = true;
   const isLeaving = await send(form, event.submitter).catch(() => notify("unanswered"));
+  isSending = false;
+  nextUrl = null;
   // Long enough to stop a double click, though the user may yet stop the next page from loading.
   setTimeout(() => (form.ariaBusy = null), isLeaving ? 2000 : 0);
 });
