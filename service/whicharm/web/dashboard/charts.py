@@ -16,6 +16,7 @@ from scipy.special import betaincinv, ndtri, xlog1py, xlogy
 from whicharm.model.clock import in_words, to_datetime
 from whicharm.model.metric import Metric
 from whicharm.plain import headings
+from whicharm.plain.numbers import several
 from whicharm.policies import Floats
 from whicharm.reports.reader import ExperimentDetail
 from whicharm.reports.variants import Posterior
@@ -123,7 +124,7 @@ def _traffic(detail: ExperimentDetail, shown: Shown) -> Chart | None:
     ]
     if others := detail.experiment.id_count - len(columns):
         rest = (1 - np.sum(list(columns.values()), axis=0)).round(4).tolist()
-        series.append(Series(f"{others:,} other{'s' * (others > 1)}", "other", times, rest))
+        series.append(Series(several(others, "other"), "other", times, rest))
     note = "Each variant's share of the visitors."
     y_axis = {"format": ".0%", "range": [0, 1]}
     return Chart("Traffic over time", note, "stack", _TIME_AXIS, y_axis, series)
