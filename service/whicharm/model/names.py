@@ -27,12 +27,12 @@ def check_new_names(definition: Definition, before: Definition | None = None) ->
             if name in stored:
                 continue
             if not (seen := look(name)):
-                raise invalid(field, f"has a blank name, {_shortened(name)}.")
+                raise invalid(field, f"has a blank name, {_quoted(name)}.")
             if (twin := by_look.setdefault(seen, name)) != name:
                 cause = "differ only in spaces, invisible characters or Unicode form"
                 raise invalid(
                     field,
-                    f"would have {_shortened(twin)} and {_shortened(name)}, which {cause}. Use one spelling.",
+                    f"would have {_quoted(twin)} and {_quoted(name)}, which {cause}. Use one spelling.",
                 )
 
 
@@ -52,8 +52,11 @@ def look(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
-def _shortened(name: str) -> str:
+def shortened(name: str, most: int) -> str:
+    """Cuts a name to `most` characters by dropping its middle, since alike names often differ at the end."""
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[-most // 2 + 1 :]}"
+
+
+def _quoted(name: str) -> str:
     """Quotes a name, with only its invisible characters escaped."""
-    return repr(
-        name if len(name) <= _MOST_QUOTED else f"{name[: _MOST_QUOTED // 2]}…{name[-_MOST_QUOTED // 2 :]}"
-    )
+    return repr(shortened(name, _MOST_QUOTED))

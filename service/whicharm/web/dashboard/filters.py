@@ -6,6 +6,7 @@ import msgspec
 from markupsafe import Markup, escape
 
 from whicharm.model.clock import in_words
+from whicharm.model.names import shortened
 from whicharm.plain import numbers
 from whicharm.plain.labels import QUOTED, STATES, reworded
 
@@ -29,9 +30,8 @@ def sentence(text: str) -> str:
 
 
 def name(text: str, most: int = 300) -> Markup:
-    """Renders a user-chosen name as HTML, cut to `most` characters by dropping its middle."""
-    short = text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 + 1 :]}"
-    return Markup("<bdi>{}</bdi>").format(short)
+    """Renders a user-chosen name as HTML, in at most `most` characters."""
+    return Markup("<bdi>{}</bdi>").format(shortened(text, most))
 
 
 def as_json(value: object) -> str:
